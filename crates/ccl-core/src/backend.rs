@@ -1,0 +1,72 @@
+//! A backend, and the communicators that it makes.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::{Call, Device, Rendezvous, Result};
+
+/// A way to run collectives: the CPU, NCCL, RCCL, or one written elsewhere.
+pub trait Backend: Send + Sync {
+    /// The name that users select it by, in lower case.
+    fn name(&self) -> &str;
+
+    /// How many devices are visible, at least one; otherwise why the backend cannot work here and
+    /// what to do about it. It loads libraries as needed, and never panics.
+    fn device_count(&self) -> Result<usize>;
+
+    /// Readies the process for ranks that share a device. Where that is asked for, it is called
+    /// before the other methods and before worker threads start.
+    fn prepare_sharing(&self) {}
+
+    /// Opens a device. An ordinal out of range is an error that gives the count.
+    fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>>;
+
+    /// Makes this rank's end of a communicator, on a device that [`open`](Self::open) gave. Every
+    /// rank calls it. It returns by the deadline of `rendezvous`, and soon after any rank fails.
+    fn connect(
+        &self,
+        device: &Arc<dyn Device>,
+        setup: &Setup,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<Arc<dyn Collectives>>;
+}
+
+/// What the user chose for a communicator.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Setup {
+    /// What messages call the communicator.
+    pub name: String,
+    /// Whether several ranks may use one GPU.
+    pub share_devices: bool,
+}
+
+/// One rank's end of a communicator.
+///
+/// It watches the [`Health`](crate::Health) it was built with: once that fails, every wait ends
+/// and all queued work drains. A failure of queued work is recorded there before later work on the
+/// stream begins. Dropping it leaves the communicator, within the timeout.
+///
+/// # Safety
+///
+/// An implementation writes only a call's output, and touches its memory only in stream order.
+pub unsafe trait Collectives: Any + Send + Sync {
+    /// Queues `calls`, which make progress together, each on its stream. The first is on `self`;
+    /// the others are on communicators of the same backend.
+    ///
+    /// `InvalidArgument` and `Unsupported` mean that nothing was queued. Any other error fails
+    /// every communicator in `calls`.
+    ///
+    /// # Safety
+    ///
+    /// Each call is valid as [`Op`](crate::Op) describes, and its memory and stream stay alive
+    /// until it is done. The caller orders a communicator's collectives, its sends to each peer
+    /// and its receives from each peer: each is issued after the one before it, and runs after it
+    /// too unless they are in one slice. Different such sequences may be issued concurrently.
+    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()>;
+
+    /// Whether an even all-to-all may have the same memory as input and output.
+    fn exchanges_in_place(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,345 @@
+//! One checked operation as a backend receives it, and which bytes it moves between which ranks.
+
+use std::fmt;
+use std::ops::Range;
+use std::panic::Location;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Collectives, DType, Error, ErrorKind, Ranks, RawStream, ReduceOp};
+
+/// An operation, with where it runs and where it came from.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Call<'a> {
+    /// The communicator.
+    pub comm: &'a dyn Collectives,
+    /// The stream, of the communicator's device.
+    pub stream: RawStream,
+    /// What to do.
+    pub op: Op<'a>,
+    /// Its place, from 0, among the communicator's collectives, or its messages to or from a peer.
+    pub seq: u64,
+    /// The user's line of source.
+    pub site: &'static Location<'static>,
+}
+
+impl<'a> Call<'a> {
+    /// A call with these fields.
+    #[inline]
+    pub fn new(
+        comm: &'a dyn Collectives,
+        stream: RawStream,
+        op: Op<'a>,
+        seq: u64,
+        site: &'static Location<'static>,
+    ) -> Self {
+        Self { comm, stream, op, seq, site }
+    }
+}
+
+/// Which operation. With `n` for the count and `W` for the world size, each variant gives the
+/// lengths of its input and output; a buffer that a rank does not use is empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum OpKind {
+    /// `n` to `n`.
+    AllReduce,
+    /// `n` to `n` on the root.
+    Reduce,
+    /// `n` on the root to `n`.
+    Broadcast,
+    /// `n` to `W × n`.
+    AllGather,
+    /// `W × n` to `n`.
+    ReduceScatter,
+    /// `W × n` on the root to `n`.
+    Scatter,
+    /// `n` to `W × n` on the root.
+    Gather,
+    /// `W × n` to `W × n`.
+    AllToAll,
+    /// This rank's entry of `recv_counts` to their sum.
+    AllGatherV,
+    /// The sum of `send_counts` to this rank's entry.
+    ReduceScatterV,
+    /// The sum of `send_counts` to the sum of `recv_counts`.
+    AllToAllV,
+    /// No data.
+    Barrier,
+    /// `n` to the peer.
+    Send,
+    /// `n` from the peer.
+    Recv,
+}
+
+impl OpKind {
+    /// Every kind; `kind as usize` is its index here.
+    pub const ALL: &[Self] = {
+        use OpKind::*;
+        &[
+            AllReduce,
+            Reduce,
+            Broadcast,
+            AllGather,
+            ReduceScatter,
+            Scatter,
+            Gather,
+            AllToAll,
+            AllGatherV,
+            ReduceScatterV,
+            AllToAllV,
+            Barrier,
+            Send,
+            Recv,
+        ]
+    };
+
+    /// Whether it has a root.
+    #[inline]
+    pub const fn is_rooted(self) -> bool {
+        matches!(self, Self::Reduce | Self::Broadcast | Self::Scatter | Self::Gather)
+    }
+
+    /// Whether it involves one peer rather than all ranks.
+    #[inline]
+    pub const fn is_point_to_point(self) -> bool {
+        matches!(self, Self::Send | Self::Recv)
+    }
+
+    /// Whether it has a count for each rank.
+    #[inline]
+    pub const fn is_uneven(self) -> bool {
+        matches!(self, Self::AllGatherV | Self::ReduceScatterV | Self::AllToAllV)
+    }
+}
+
+/// The name of the method that issues it.
+impl fmt::Display for OpKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::AllReduce => "all_reduce",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::Scatter => "scatter",
+            Self::Gather => "gather",
+            Self::AllToAll => "all_to_all",
+            Self::AllGatherV => "all_gather_v",
+            Self::ReduceScatterV => "reduce_scatter_v",
+            Self::AllToAllV => "all_to_all_v",
+            Self::Barrier => "barrier",
+            Self::Send => "send",
+            Self::Recv => "recv",
+        })
+    }
+}
+
+/// Bytes of a device's memory. It owns and borrows nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The first byte. Anything, if there are none.
+    pub ptr: *mut u8,
+    /// The length.
+    pub bytes: usize,
+}
+
+// SAFETY: a span is an address and a length; using the memory takes `unsafe`.
+unsafe impl Send for Span {}
+// SAFETY: as above.
+unsafe impl Sync for Span {}
+
+impl Span {
+    /// No memory.
+    pub const EMPTY: Self = Self { ptr: std::ptr::null_mut(), bytes: 0 };
+
+    /// The part at the given byte offsets, which the caller has checked.
+    #[inline]
+    pub fn part(self, range: Range<usize>) -> Self {
+        debug_assert!(range.start <= range.end && range.end <= self.bytes);
+        Self { ptr: self.ptr.wrapping_add(range.start), bytes: range.len() }
+    }
+
+    /// The addresses that it covers.
+    #[inline]
+    pub fn addresses(self) -> Range<usize> {
+        self.ptr.addr()..self.ptr.addr() + self.bytes
+    }
+
+    /// Whether the two have a byte in common.
+    #[inline]
+    pub fn overlaps(self, other: Self) -> bool {
+        let (a, b) = (self.addresses(), other.addresses());
+        a.start.max(b.start) < a.end.min(b.end)
+    }
+}
+
+/// What every rank of a collective must agree on, but for the counts of the uneven forms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Signature {
+    /// Which operation.
+    pub kind: OpKind,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The operator, if it reduces; the dtype supports it.
+    pub reduce: Option<ReduceOp>,
+    /// The root, or the peer of a send or receive; otherwise 0.
+    pub root: usize,
+    /// The `n` of [`OpKind`], in elements; 0 in the uneven forms.
+    pub count: usize,
+}
+
+impl Signature {
+    /// A signature with no operator, root 0 and count 0.
+    #[inline]
+    pub const fn new(kind: OpKind, dtype: DType) -> Self {
+        Self { kind, dtype, reduce: None, root: 0, count: 0 }
+    }
+
+    /// The error for collective `seq` of communicator `name`, given what each rank passed, in
+    /// words. The ranks outside the largest group of like calls are at fault.
+    pub fn mismatch(&self, seq: u64, name: &str, calls: &[(String, String)]) -> Error {
+        let mut groups: Vec<Vec<usize>> = Vec::new();
+        for (rank, (call, _)) in calls.iter().enumerate() {
+            match groups.iter_mut().find(|group| calls[group[0]].0 == *call) {
+                Some(group) => group.push(rank),
+                None => groups.push(vec![rank]),
+            }
+        }
+        groups.sort_by_key(|group| (group.len(), std::cmp::Reverse(group[0])));
+        let sides = groups.iter().map(|group| {
+            let (call, site) = &calls[group[0]];
+            format!("{} called {call} at {site}", Ranks(group))
+        });
+        let sides = sides.collect::<Vec<_>>().join("; ");
+        groups.pop();
+        let mut at_fault = groups.concat();
+        at_fault.sort_unstable();
+        Error::new(ErrorKind::Mismatch, format!("{} #{seq} on {name:?}: {sides}", self.kind))
+            .with_ranks(at_fault)
+    }
+}
+
+/// A checked operation. Its buffers have the lengths that [`OpKind`] gives and are aligned for the
+/// dtype. They do not overlap, unless the operation is in place: then the part of the input that a
+/// rank sends to itself is the very part of the output where it belongs.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Op<'a> {
+    /// What is done, to how many elements.
+    pub signature: Signature,
+    /// What is read.
+    pub input: Span,
+    /// What is written.
+    pub output: Span,
+    /// In the uneven forms that have them, the elements that go to each rank; otherwise empty.
+    pub send_counts: &'a [usize],
+    /// In the uneven forms that have them, the elements that come from each rank; otherwise empty.
+    pub recv_counts: &'a [usize],
+    /// What matches a receive to a send; otherwise 0.
+    pub tag: u32,
+}
+
+impl Op<'_> {
+    /// An operation with no counts and tag 0.
+    #[inline]
+    pub const fn new(signature: Signature, input: Span, output: Span) -> Self {
+        Self { signature, input, output, send_counts: &[], recv_counts: &[], tag: 0 }
+    }
+
+    /// The bytes of `rank`'s input that `peer`'s output depends on. `peer` may be `rank` itself.
+    #[inline]
+    pub fn sent_to(&self, rank: usize, peer: usize) -> Range<usize> {
+        use OpKind::*;
+        let Signature { kind, root, .. } = self.signature;
+        match kind {
+            AllReduce | AllGather | AllGatherV => 0..self.input.bytes,
+            Broadcast if rank == root => 0..self.input.bytes,
+            Reduce | Gather | Send if peer == root => 0..self.input.bytes,
+            ReduceScatter | AllToAll => self.even_part(peer),
+            Scatter if rank == root => self.even_part(peer),
+            ReduceScatterV | AllToAllV => self.uneven_part(self.send_counts, peer),
+            _ => 0..0,
+        }
+    }
+
+    /// The bytes of `rank`'s output that depend on `peer`'s input. `peer` may be `rank` itself.
+    #[inline]
+    pub fn received_from(&self, rank: usize, peer: usize) -> Range<usize> {
+        use OpKind::*;
+        let Signature { kind, root, .. } = self.signature;
+        match kind {
+            AllReduce | Reduce | ReduceScatter | ReduceScatterV => 0..self.output.bytes,
+            Broadcast | Scatter | Recv if peer == root => 0..self.output.bytes,
+            AllGather | AllToAll => self.even_part(peer),
+            Gather if rank == root => self.even_part(peer),
+            AllGatherV | AllToAllV => self.uneven_part(self.recv_counts, peer),
+            _ => 0..0,
+        }
+    }
+
+    #[inline]
+    fn even_part(&self, index: usize) -> Range<usize> {
+        let bytes = self.signature.count * self.signature.dtype.size();
+        index * bytes..(index + 1) * bytes
+    }
+
+    fn uneven_part(&self, counts: &[usize], index: usize) -> Range<usize> {
+        let size = self.signature.dtype.size();
+        let start = counts[..index].iter().sum::<usize>() * size;
+        start..start + counts[index] * size
+    }
+}
+
+/// As a call reads in a message: `reduce(1000 × f32, sum, root 2)`.
+impl fmt::Display for Op<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Signature { kind, dtype, reduce, root, count } = self.signature;
+        let (sends, recvs) = (self.send_counts, self.recv_counts);
+        match kind {
+            OpKind::Barrier => return f.write_str("barrier()"),
+            OpKind::AllGatherV => write!(f, "{kind}({recvs:?} × {dtype}")?,
+            OpKind::ReduceScatterV => write!(f, "{kind}({sends:?} × {dtype}")?,
+            OpKind::AllToAllV => write!(f, "{kind}({sends:?} out, {recvs:?} in × {dtype}")?,
+            _ => write!(f, "{kind}({count} × {dtype}")?,
+        }
+        if let Some(op) = reduce {
+            write!(f, ", {op}")?;
+        }
+        match kind {
+            OpKind::Send => write!(f, ", to {root}")?,
+            OpKind::Recv => write!(f, ", from {root}")?,
+            _ if kind.is_rooted() => write!(f, ", root {root}")?,
+            _ => {}
+        }
+        if self.tag != 0 {
+            write!(f, ", tag {}", self.tag)?;
+        }
+        f.write_str(")")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_list_of_kinds_is_indexed_by_discriminant() {
+        assert!(OpKind::ALL.iter().enumerate().all(|(i, &kind)| kind as usize == i));
+    }
+
+    #[test]
+    fn a_mismatch_blames_the_minority_and_shows_both_calls() {
+        let call = |text: &str| (text.to_owned(), "model.rs:88".to_owned());
+        let calls = [call("a"), call("a"), call("b"), call("a")];
+        let error = Signature::new(OpKind::AllReduce, DType::F32).mismatch(42, "tp", &calls);
+        assert_eq!(error.ranks(), [2]);
+        assert_eq!(
+            error.to_string(),
+            "all_reduce #42 on \"tp\": rank 2 called b at model.rs:88; \
+             ranks 0, 1, 3 called a at model.rs:88"
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! A device as a backend presents it: memory, streams and events, all unchecked.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, Span};
+
+/// A backend's stream handle: a `CUstream`, a `hipStream_t`, or the CPU backend's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct RawStream(pub *mut c_void);
+
+/// A backend's event handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct RawEvent(pub *mut c_void);
+
+// SAFETY: a handle is only a name; `Device` requires that any thread may use it.
+unsafe impl Send for RawStream {}
+// SAFETY: as above.
+unsafe impl Sync for RawStream {}
+// SAFETY: as above.
+unsafe impl Send for RawEvent {}
+// SAFETY: as above.
+unsafe impl Sync for RawEvent {}
+
+impl RawStream {
+    /// On a device with host memory, the stream whose work is done before the call returns. On a
+    /// GPU, the vendor's legacy default stream.
+    pub const NULL: Self = Self(std::ptr::null_mut());
+}
+
+/// What a device is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The model's name.
+    pub name: String,
+    /// The identity of a GPU, which no visibility mask changes.
+    pub uuid: Option<[u8; 16]>,
+    /// Whether the device's pointers are ordinary host pointers.
+    pub host_memory: bool,
+}
+
+impl DeviceInfo {
+    /// Describes a device that works on host memory.
+    pub fn host(name: impl Into<String>) -> Self {
+        Self { name: name.into(), uuid: None, host_memory: true }
+    }
+
+    /// Describes a device with memory of its own.
+    pub fn gpu(name: impl Into<String>, uuid: [u8; 16]) -> Self {
+        Self { name: name.into(), uuid: Some(uuid), host_memory: false }
+    }
+}
+
+/// One device of one backend. `ccl` checks arguments and tracks lifetimes above this trait.
+///
+/// Any thread may call any method, and finds its own current device unchanged afterwards. No method
+/// waits for a stream or for the whole device unless it says so: a peer may be waiting for us.
+///
+/// Callers of the unsafe methods pass live memory and handles of this device, and keep the memory
+/// of queued work alive and otherwise unused until that work is done.
+///
+/// # Safety
+///
+/// Safe code relies on what each method promises: the size and contents of allocations, the order
+/// of work on a stream, and that an event completes only after the work before it.
+#[expect(clippy::missing_safety_doc, reason = "the methods share the contract above")]
+pub unsafe trait Device: Any + Send + Sync {
+    /// What this device is.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Allocates `bytes` > 0 of zeroed memory, aligned to 64 and ready for use on any stream.
+    fn alloc(&self, bytes: usize) -> Result<NonNull<u8>>;
+
+    /// Frees exactly what [`alloc`](Self::alloc) gave. No queued work uses it.
+    unsafe fn free(&self, memory: Span);
+
+    /// Copies from the host, on no caller's stream, and returns when that is done.
+    unsafe fn upload(&self, from: &[u8], to: *mut u8) -> Result<()>;
+
+    /// Copies to the host, on no caller's stream, and returns when that is done.
+    unsafe fn download(&self, from: Span, to: *mut u8) -> Result<()>;
+
+    /// Queues a copy between regions of this device that do not overlap.
+    unsafe fn copy(&self, from: Span, to: *mut u8, stream: RawStream) -> Result<()>;
+
+    /// Queues a function that runs on the host and holds back the stream until it returns. The
+    /// function does not unwind.
+    unsafe fn run_on_host(&self, work: Box<dyn FnOnce() + Send>, stream: RawStream) -> Result<()>;
+
+    /// Makes a stream that is ordered against no other.
+    fn create_stream(&self) -> Result<RawStream>;
+
+    /// Releases a stream. Work queued on it still runs.
+    unsafe fn destroy_stream(&self, stream: RawStream);
+
+    /// Whether this handle names a different stream on each thread.
+    fn is_per_thread(&self, _stream: RawStream) -> bool {
+        false
+    }
+
+    /// Whether work given to `stream` is being captured into a graph instead of run.
+    unsafe fn is_capturing(&self, _stream: RawStream) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Makes an event, which counts as complete until it is recorded.
+    fn create_event(&self) -> Result<RawEvent>;
+
+    /// Releases an event. Waits already queued for it still hold.
+    unsafe fn destroy_event(&self, event: RawEvent);
+
+    /// Makes `event` stand for the work now on `stream`. Waits already queued keep its old meaning.
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+
+    /// Makes later work on `stream` wait for `event`. Never called for the inline host stream.
+    unsafe fn queue_wait(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+
+    /// Waits up to `timeout` for `event`, mostly asleep, and returns whether it is complete. With
+    /// a timeout of zero it only looks.
+    unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
+}

@@ -1,0 +1,190 @@
+//! The one error type. It can be cloned and serialised, since a failure is reported to every rank.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of anything in `ccl` that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What failed, and which ranks are at fault.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    ranks: Vec<usize>,
+    code: Option<i32>,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The call was refused before anything was done; the communicator is still usable.
+    InvalidArgument,
+    /// The backend, or this version of its library, cannot do that.
+    Unsupported,
+    /// A backend, library or device is not there.
+    Unavailable,
+    /// An allocation failed.
+    OutOfMemory,
+    /// Ranks made calls that do not belong together.
+    Mismatch,
+    /// A deadline passed.
+    Timeout,
+    /// The communicator or its job was aborted.
+    Aborted,
+    /// Another rank failed; the message carries its cause.
+    PeerFailed,
+    /// Another rank dropped the communicator while this one still needed it.
+    PeerLeft,
+    /// Another rank died or became unreachable.
+    PeerLost,
+    /// A vendor library returned an error; see [`Error::code`].
+    Vendor,
+    /// A system call failed.
+    Io,
+    /// A peer sent something that cannot be read.
+    Protocol,
+    /// A worker panicked.
+    Panic,
+    /// A worker process ended without a result; see [`Error::code`].
+    Exit,
+    /// An error of the program's own.
+    Other,
+}
+
+impl Error {
+    /// An error of the given kind.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into(), ranks: Vec::new(), code: None }))
+    }
+
+    /// Wraps an error of the program's own, so that a worker can return it.
+    pub fn other(error: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Other, format!("{error:#}"))
+    }
+
+    /// An [`ErrorKind::InvalidArgument`] error.
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    /// An [`ErrorKind::Io`] error that says what was being done.
+    pub fn io(action: impl fmt::Display, error: impl Into<std::io::Error>) -> Self {
+        Self::from(error.into()).context(action)
+    }
+
+    /// Names the ranks at fault.
+    #[must_use]
+    pub fn with_ranks(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        self.0.ranks = ranks.into_iter().collect();
+        self
+    }
+
+    /// Attaches a vendor's status or a process's exit code.
+    #[must_use]
+    pub fn with_code(mut self, code: i32) -> Self {
+        self.0.code = Some(code);
+        self
+    }
+
+    /// Puts `context` before the message.
+    #[must_use]
+    pub fn context(mut self, context: impl fmt::Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
+    /// The class of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The first rank at fault, if any is known.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.ranks.first().copied()
+    }
+
+    /// Every rank at fault.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+
+    /// The vendor's status, or the worker's exit code (128 + N for signal N).
+    pub fn code(&self) -> Option<i32> {
+        self.0.code
+    }
+
+    /// This failure of `rank` as its peers report it. A mismatch, a timeout or news of a third
+    /// rank already names those at fault, and is passed on as it is.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn seen_by_peers(&self, rank: usize) -> Self {
+        use ErrorKind::{Mismatch, PeerFailed, PeerLeft, PeerLost, Timeout};
+        match self.kind() {
+            Mismatch | Timeout | PeerFailed | PeerLeft | PeerLost if self.rank().is_some() => {
+                self.clone()
+            }
+            _ => Self::new(PeerFailed, format!("rank {rank} failed: {self}")).with_ranks([rank]),
+        }
+    }
+}
+
+/// The message itself, since this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        let kind = match error.kind() {
+            std::io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+/// Displays ascending ranks for a message: `rank 2`, `ranks 0, 1, 3` or `ranks 0-7, 9`.
+#[derive(Clone, Copy, Debug)]
+pub struct Ranks<'a>(pub &'a [usize]);
+
+impl fmt::Display for Ranks<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut parts = Vec::new();
+        for run in self.0.chunk_by(|a, b| a + 1 == *b) {
+            match run {
+                [first, _, _, .., last] => parts.push(format!("{first}-{last}")),
+                _ => parts.extend(run.iter().map(usize::to_string)),
+            }
+        }
+        let noun = if self.0.len() == 1 { "rank" } else { "ranks" };
+        write!(f, "{noun} {}", parts.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_runs_of_ranks_are_shortened() {
+        assert_eq!(Ranks(&[2]).to_string(), "rank 2");
+        assert_eq!(Ranks(&[0, 1, 3]).to_string(), "ranks 0, 1, 3");
+        assert_eq!(Ranks(&[0, 1, 2, 3, 4, 9]).to_string(), "ranks 0-4, 9");
+    }
+
+    #[test]
+    fn relaying_a_failure_keeps_the_blame_on_its_origin() {
+        let relayed = Error::other("disk full").seen_by_peers(2).seen_by_peers(0);
+        assert_eq!((relayed.kind(), relayed.ranks()), (ErrorKind::PeerFailed, &[2][..]));
+        assert_eq!(relayed.to_string(), "rank 2 failed: disk full");
+    }
+}

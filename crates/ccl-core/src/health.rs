@@ -1,0 +1,115 @@
+//! A communicator's first error and its deadline, which every wait looks at.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use crate::sync::lock;
+use crate::{Error, Result};
+
+/// Whether a communicator has failed. The first error stays for good.
+#[derive(Debug)]
+pub struct Health {
+    error: OnceLock<Error>,
+    timeout_ns: AtomicU64,
+    listeners: Mutex<Vec<Weak<dyn FailureListener>>>,
+}
+
+/// Something that must act when a [`Health`] fails: wake a sleeper, or tell the peers.
+pub trait FailureListener: Send + Sync {
+    /// Called once, on the thread that reported the failure. It must not block.
+    fn on_failure(&self, error: &Error);
+}
+
+impl Health {
+    /// The timeout where none is given.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+    /// A healthy state, whose waits may last `timeout` each.
+    pub fn new(timeout: Duration) -> Arc<Self> {
+        let health = Self {
+            error: OnceLock::new(),
+            timeout_ns: AtomicU64::new(0),
+            listeners: Mutex::default(),
+        };
+        health.set_timeout(timeout);
+        Arc::new(health)
+    }
+
+    /// A state that fails when this one does, but not the other way round.
+    pub fn child(&self) -> Arc<Self> {
+        let child = Self::new(self.timeout());
+        self.subscribe(&child);
+        child
+    }
+
+    /// The first error, if there is one. One load when there is none.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.error.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Records `error` unless one came before, and returns whichever was first.
+    pub fn fail(&self, error: Error) -> Error {
+        let _ = self.error.set(error.clone());
+        self.notify();
+        self.error.get().cloned().unwrap_or(error)
+    }
+
+    /// Tells `listener` of the failure when it comes, or now if it has, for as long as it lives.
+    pub fn subscribe(&self, listener: &Arc<impl FailureListener + 'static>) {
+        let mut listeners = lock(&self.listeners);
+        listeners.retain(|listener| listener.strong_count() > 0);
+        listeners.push(Arc::downgrade(listener) as Weak<dyn FailureListener>);
+        drop(listeners);
+        self.notify();
+    }
+
+    /// How long one wait may last.
+    pub fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout_ns.load(Ordering::Relaxed))
+    }
+
+    /// Changes the timeout of waits that begin from now on.
+    pub fn set_timeout(&self, timeout: Duration) {
+        let nanos = u64::try_from(timeout.as_nanos()).unwrap_or(u64::MAX);
+        self.timeout_ns.store(nanos, Ordering::Relaxed);
+    }
+
+    /// When a wait that begins now must end.
+    pub fn deadline(&self) -> Instant {
+        Instant::now() + self.timeout()
+    }
+
+    fn notify(&self) {
+        let Some(error) = self.error.get() else { return };
+        let listeners = std::mem::take(&mut *lock(&self.listeners));
+        for listener in listeners.iter().filter_map(Weak::upgrade) {
+            listener.on_failure(error);
+        }
+    }
+}
+
+impl FailureListener for Health {
+    fn on_failure(&self, error: &Error) {
+        self.fail(error.clone());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_error_stays_and_flows_only_downwards() {
+        let job = Health::new(Duration::MAX);
+        let (a, b) = (job.child(), job.child());
+        a.fail(Error::other("a"));
+        assert_eq!((job.check(), b.check()), (Ok(()), Ok(())));
+        job.fail(Error::other("job"));
+        assert_eq!(a.fail(Error::other("later")), Error::other("a"));
+        assert_eq!(b.check(), Err(Error::other("job")));
+        assert_eq!(job.child().check(), Err(Error::other("job")));
+        assert!(job.deadline() > Instant::now());
+    }
+}

@@ -1,0 +1,28 @@
+//! The vocabulary of `ccl` and the traits that a backend implements.
+//!
+//! Programs use the `ccl` crate. This one is for those who write a backend or a store: it does no
+//! I/O and knows no vendor.
+
+mod backend;
+mod call;
+mod device;
+mod dtype;
+mod error;
+mod health;
+mod rendezvous;
+mod store;
+
+#[doc(hidden)]
+pub mod codec;
+pub mod scalar;
+#[doc(hidden)]
+pub mod sync;
+
+pub use backend::{Backend, Collectives, Setup};
+pub use call::{Call, Op, OpKind, Signature, Span};
+pub use device::{Device, DeviceInfo, RawEvent, RawStream};
+pub use dtype::{DType, Element, ReduceOp};
+pub use error::{Error, ErrorKind, Ranks, Result};
+pub use health::{FailureListener, Health};
+pub use rendezvous::Rendezvous;
+pub use store::Store;

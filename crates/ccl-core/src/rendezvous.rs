@@ -1,0 +1,131 @@
+//! The steps by which the ranks of a new communicator exchange what they need, through a store.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, ErrorKind, Health, Ranks, Result, Store, codec};
+
+/// How long a rank waits on the store between looks at its health and at the peers' failures.
+const SLICE: Duration = Duration::from_millis(50);
+/// How long the store gets for a request that reports or tidies, where the deadline may be past.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// One rank's part in setting up one communicator. All ranks take the same steps in the same order.
+pub struct Rendezvous {
+    store: Arc<dyn Store>,
+    health: Arc<Health>,
+    rank: usize,
+    world_size: usize,
+    deadline: Instant,
+    steps: usize,
+}
+
+impl Rendezvous {
+    /// Begins set-up, which has the timeout of `health` in all. No one else uses `store`'s keys.
+    pub fn new(store: Arc<dyn Store>, health: Arc<Health>, rank: usize, world_size: usize) -> Self {
+        Self { deadline: health.deadline(), store, health, rank, world_size, steps: 0 }
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    /// The health of the communicator being made.
+    pub fn health(&self) -> &Arc<Health> {
+        &self.health
+    }
+
+    /// When set-up must end.
+    pub fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    /// Gives every rank every rank's value, in rank order. A timeout names those that are missing.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
+        let step = self.steps;
+        self.steps += 1;
+        let (store, deadline) = (&self.store, self.deadline + GRACE);
+        store.set(&rank_key(step, self.rank), &codec::encode(value)?, deadline)?;
+        // Rank 0 collects, so that the store sees a few requests a rank, not one a pair of ranks.
+        if self.rank != 0 {
+            return codec::decode(&self.get(&result_key(step), step)?);
+        }
+        let values = (0..self.world_size)
+            .map(|rank| codec::decode(&self.get(&rank_key(step, rank), step)?))
+            .collect::<Result<Vec<T>>>()?;
+        store.set(&result_key(step), &codec::encode(&values)?, deadline)?;
+        Ok(values)
+    }
+
+    /// Fails if this rank has been aborted or any rank has reported a failure. A backend calls this
+    /// while it waits for something other than the store.
+    pub fn check(&self) -> Result<()> {
+        self.health.check()?;
+        let deadline = self.deadline + GRACE;
+        if self.store.check(&[FAILURE_KEY], deadline)? {
+            return Err(codec::decode(&self.store.get(FAILURE_KEY, deadline)?)?);
+        }
+        Ok(())
+    }
+
+    /// Tells the other ranks that this one cannot go on, unless another has spoken first.
+    pub fn report(&self, error: &Error) {
+        if let Ok(bytes) = codec::encode(&error.seen_by_peers(self.rank)) {
+            // If the store is gone too, the peers find that out for themselves.
+            let _ = self.store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now() + GRACE);
+        }
+    }
+
+    /// Removes this rank's keys. Call it once every rank is known to have taken the last step.
+    pub fn finish(self) {
+        let own = (0..self.steps).map(|step| rank_key(step, self.rank));
+        let results = (0..self.steps).filter(|_| self.rank == 0).map(result_key);
+        let deadline = Instant::now() + GRACE;
+        // A store that is gone holds no keys.
+        let _ = own.chain(results).try_for_each(|key| self.store.delete(&key, deadline).map(drop));
+    }
+
+    fn get(&self, key: &str, step: usize) -> Result<Vec<u8>> {
+        loop {
+            match self.store.wait(&[key], Instant::now() + SLICE) {
+                Err(error) if error.kind() == ErrorKind::Timeout => self.check()?,
+                result => return result.and_then(|()| self.store.get(key, self.deadline + GRACE)),
+            }
+            if Instant::now() >= self.deadline {
+                return Err(self.timed_out(step));
+            }
+        }
+    }
+
+    fn timed_out(&self, step: usize) -> Error {
+        let deadline = Instant::now() + GRACE;
+        let mut missing: Vec<_> = (0..self.world_size)
+            .filter(|&rank| self.store.check(&[&rank_key(step, rank)], deadline) == Ok(false))
+            .collect();
+        if missing.is_empty() {
+            missing.push(0);
+        }
+        let (timeout, ranks) = (self.health.timeout(), Ranks(&missing));
+        let message = format!("set-up timed out after {timeout:?} waiting for {ranks}");
+        Error::new(ErrorKind::Timeout, message).with_ranks(missing)
+    }
+}
+
+const FAILURE_KEY: &str = "failure";
+
+fn rank_key(step: usize, rank: usize) -> String {
+    format!("{step}/{rank}")
+}
+
+fn result_key(step: usize) -> String {
+    format!("{step}/all")
+}

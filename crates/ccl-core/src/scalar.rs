@@ -1,0 +1,199 @@
+//! The scalar definition of ordered reduction. Every faster form must give these bits.
+//!
+//! Values are widened, folded in rank order, divided once for an average, and narrowed once.
+
+use half::{bf16, f16};
+
+use crate::ReduceOp;
+
+/// A number that can be reduced. Bool reduces as `u8`, with [`bool_op`].
+pub trait Reducible: Copy {
+    /// The type that the fold runs in.
+    type Wide: Accumulator;
+    /// Converts exactly.
+    fn widen(self) -> Self::Wide;
+    /// Rounds to nearest even.
+    fn narrow(wide: Self::Wide) -> Self;
+}
+
+/// A number that a fold runs in.
+pub trait Accumulator: Copy {
+    /// One step of the fold. For an average, a sum.
+    fn combine(self, op: ReduceOp, next: Self) -> Self;
+    /// The last step of an average.
+    fn divide(self, ranks: usize) -> Self;
+}
+
+/// The operator on bytes of 0 and 1 that has the meaning of `op` on bool.
+pub const fn bool_op(op: ReduceOp) -> ReduceOp {
+    match op {
+        ReduceOp::Prod | ReduceOp::Min => ReduceOp::Min,
+        _ => ReduceOp::Max,
+    }
+}
+
+/// Reduces one element, given each rank's value in rank order. `None` if there are no values.
+pub fn fold<T: Reducible>(op: ReduceOp, values: impl ExactSizeIterator<Item = T>) -> Option<T> {
+    let ranks = values.len();
+    let total = values.map(T::widen).reduce(|total, next| total.combine(op, next))?;
+    Some(T::narrow(if op == ReduceOp::Avg { total.divide(ranks) } else { total }))
+}
+
+macro_rules! folds_in_itself {
+    ($($type:ty),*) => {$(
+        impl Reducible for $type {
+            type Wide = Self;
+            #[inline(always)]
+            fn widen(self) -> Self {
+                self
+            }
+            #[inline(always)]
+            fn narrow(wide: Self) -> Self {
+                wide
+            }
+        }
+    )*};
+}
+folds_in_itself!(i8, u8, i32, u32, i64, u64, f32, f64);
+
+macro_rules! integers {
+    ($($type:ty as $quotient:ty),*) => {$(
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn combine(self, op: ReduceOp, next: Self) -> Self {
+                match op {
+                    ReduceOp::Sum | ReduceOp::Avg => self.wrapping_add(next),
+                    ReduceOp::Prod => self.wrapping_mul(next),
+                    ReduceOp::Min => self.min(next),
+                    ReduceOp::Max => self.max(next),
+                }
+            }
+            #[inline(always)]
+            fn divide(self, ranks: usize) -> Self {
+                (self as $quotient / ranks as $quotient) as Self
+            }
+        }
+    )*};
+}
+// The world size need not fit in the element type.
+integers!(i8 as i32, u8 as u32, i32 as i32, u32 as u32, i64 as i64, u64 as u64);
+
+macro_rules! floats {
+    ($($type:ty),*) => {$(
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn combine(self, op: ReduceOp, next: Self) -> Self {
+                // Each selection gives its second operand on a tie or a NaN, so the pair holds both
+                // operands then. OR-ing their bits keeps a NaN, and picks -0 over +0.
+                let least = |a: Self, b: Self| {
+                    let (x, y) = (if a < b { a } else { b }, if b < a { b } else { a });
+                    Self::from_bits(x.to_bits() | y.to_bits())
+                };
+                match op {
+                    ReduceOp::Sum | ReduceOp::Avg => self + next,
+                    ReduceOp::Prod => self * next,
+                    ReduceOp::Min => least(self, next),
+                    ReduceOp::Max => -least(-self, -next),
+                }
+            }
+            #[inline(always)]
+            fn divide(self, ranks: usize) -> Self {
+                self / ranks as Self
+            }
+        }
+    )*};
+}
+floats!(f32, f64);
+
+// The conversions below use selections rather than branches, so that loops over them vectorise.
+
+impl Reducible for bf16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    #[inline(always)]
+    fn narrow(wide: f32) -> Self {
+        let bits = wide.to_bits();
+        let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+        Self::from_bits((if wide.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16)
+    }
+}
+
+/// The difference between the exponent biases of f32 and f16, in an f32's exponent field.
+const F16_REBIAS: u32 = (127 - 15) << 23;
+
+impl Reducible for f16 {
+    type Wide = f32;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        let bits = u32::from(self.to_bits());
+        let magnitude = bits & 0x7fff;
+        let subnormal = (magnitude as f32 / (1 << 24) as f32).to_bits();
+        let rebias = if magnitude >= 0x7c00 { 2 * F16_REBIAS } else { F16_REBIAS };
+        let wide = if magnitude < 0x400 { subnormal } else { (magnitude << 13) + rebias };
+        f32::from_bits((bits & 0x8000) << 16 | wide)
+    }
+
+    #[inline(always)]
+    fn narrow(wide: f32) -> Self {
+        let magnitude = wide.abs().to_bits();
+        // At 0.5 an f32's last place is an f16's smallest step, so the addition does the rounding.
+        let subnormal = (wide.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
+        let rounded = (magnitude + 0xfff + (magnitude >> 13 & 1)).wrapping_sub(F16_REBIAS) >> 13;
+        let tiny = magnitude < F16_REBIAS + (1 << 23);
+        let number = if tiny { subnormal } else { rounded.min(0x7c00) };
+        let narrow = if wide.is_nan() { 0x7e00 } else { number };
+        Self::from_bits((wide.to_bits() >> 16 & 0x8000 | narrow) as u16)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ReduceOp::*;
+
+    fn same(a: f32, b: f32) -> bool {
+        a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
+    }
+
+    #[test]
+    fn every_half_widens_as_the_half_crate_says() {
+        for bits in 0..=u16::MAX {
+            assert!(same(f16::from_bits(bits).widen(), f16::from_bits(bits).to_f32()), "{bits:x}");
+            assert!(same(bf16::from_bits(bits).widen(), bf16::from_bits(bits).to_f32()));
+        }
+    }
+
+    #[test]
+    fn narrowing_rounds_at_and_around_every_tie() {
+        for tie in (0..=u32::MAX).step_by(1 << 12) {
+            for x in [tie.wrapping_sub(1), tie, tie + 1].map(f32::from_bits) {
+                assert!(same(f16::narrow(x).to_f32(), f16::from_f32(x).to_f32()), "{x:e}");
+                assert!(same(bf16::narrow(x).to_f32(), bf16::from_f32(x).to_f32()), "{x:e}");
+            }
+        }
+    }
+
+    #[test]
+    fn min_and_max_keep_nan_and_order_the_zeros() {
+        for (a, b) in [(0.0f32, -0.0), (-0.0, 0.0)] {
+            assert!(same(a.combine(Min, b), -0.0) && same(a.combine(Max, b), 0.0));
+        }
+        for (a, b) in [(f32::NAN, 1.0), (f32::NEG_INFINITY, f32::NAN)] {
+            assert!(a.combine(Min, b).is_nan() && a.combine(Max, b).is_nan());
+        }
+        assert_eq!((2.0f64.combine(Min, -3.0), 2.0f64.combine(Max, -3.0)), (-3.0, 2.0));
+    }
+
+    #[test]
+    fn an_integer_average_divides_the_wrapped_sum_towards_zero() {
+        assert_eq!(fold(Avg, [-1, -2, -4].into_iter()), Some(-2i32));
+        assert_eq!(fold(Avg, [100, 100].into_iter()), Some(-28i8));
+        assert_eq!(fold(Avg, std::iter::repeat_n(1u8, 256)), Some(0));
+    }
+}
