@@ -1,0 +1,173 @@
+//! The client of a TCP store, ours or PyTorch's.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Mutex, OnceLock};
+use std::time::Instant;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Result, Store};
+
+use crate::Secret;
+use crate::limits::with_grace;
+use crate::net::{self, Timed, link_error, read_array};
+use crate::server::PURPOSE;
+use crate::table::timed_out;
+use crate::wire::{NOT_READY, Op, READY, Request, WORKERS_KEY, read_value};
+
+/// A client of a [`TcpStoreServer`](crate::TcpStoreServer) or of PyTorch's `TCPStore`.
+///
+/// A connection carries one call at a time, so threads that call at once open more of them.
+pub struct TcpStore {
+    name: String,
+    server: SocketAddr,
+    local: SocketAddr,
+    secret: Option<Secret>,
+    idle: Mutex<Vec<TcpStream>>,
+    /// Final, since whatever listens on that port next belongs to another job.
+    lost: OnceLock<Error>,
+}
+
+impl TcpStore {
+    /// Connects to `host:port` or `[::1]:port`. Until the deadline it keeps trying a name that
+    /// does not resolve and a port that is closed; a wrong or missing secret fails at once.
+    pub fn connect(addr: &str, secret: Option<&Secret>, deadline: Instant) -> Result<Self> {
+        let name = format!("the store at {}", addr.trim());
+        let stream = net::connect_patiently(addr.trim(), secret, PURPOSE, deadline)
+            .map_err(|error| error.context(format_args!("cannot connect to {name}")))?;
+        Ok(Self {
+            name,
+            server: stream.peer_addr()?,
+            local: stream.local_addr()?,
+            secret: secret.cloned(),
+            idle: Mutex::new(vec![stream]),
+            lost: OnceLock::new(),
+        })
+    }
+
+    /// Our end of the connection: the address at which hosts that reach the store can reach us.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// Counts this client as a worker, for a server that waits for its workers.
+    pub fn join(&self, deadline: Instant) -> Result<()> {
+        self.increase(WORKERS_KEY.to_vec(), 1, deadline).map(drop)
+    }
+
+    fn increase(&self, key: Vec<u8>, number: i64, deadline: Instant) -> Result<i64> {
+        let request = Request { op: Op::Add, blobs: vec![key], number };
+        self.call(&[request], deadline, |reply| read_array(reply).map(i64::from_ne_bytes))
+    }
+
+    /// Sends `requests` and reads their replies. A connection that fails is not used again.
+    fn call<T>(
+        &self,
+        requests: &[Request],
+        deadline: Instant,
+        read: impl FnOnce(&mut Timed) -> io::Result<T>,
+    ) -> Result<T> {
+        if let Some(error) = self.lost.get() {
+            return Err(error.clone());
+        }
+        let mut bytes = Vec::new();
+        requests.iter().try_for_each(|request| request.encode(&mut bytes))?;
+        let deadline = with_grace(deadline);
+        let idle = lock(&self.idle).pop();
+        let stream = idle
+            .map_or_else(|| net::connect(self.server, self.secret.as_ref(), PURPOSE, deadline), Ok)
+            .map_err(|error| self.failed(error))?;
+        let mut timed = Timed { stream: &stream, deadline };
+        let result = timed.write_all(&bytes).and_then(|()| read(&mut timed));
+        let reply = result.map_err(link_error).map_err(|error| match requests[0].op {
+            // The protocol has no error replies: a server hangs up on an add that it cannot do.
+            Op::Add if error.kind() == ErrorKind::PeerLost => error.context(format_args!(
+                "cannot add: either the value is not a decimal integer or we lost {}",
+                self.name
+            )),
+            _ => self.failed(error),
+        })?;
+        lock(&self.idle).push(stream);
+        Ok(reply)
+    }
+
+    fn failed(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::PeerLost {
+            return error.context(&self.name);
+        }
+        let message = format!("lost {}: {error}; has the process that hosts it ended?", self.name);
+        self.lost.get_or_init(|| Error::new(ErrorKind::PeerLost, message)).clone()
+    }
+}
+
+impl Store for TcpStore {
+    fn set(&self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
+        // A set has no reply. That of the check shows that other connections now see the value.
+        let requests = [request(Op::Set, &[key], &[value]), request(Op::Check, &[key], &[])];
+        self.call(&requests, deadline, read_ready).map(drop)
+    }
+
+    fn get(&self, key: &str, deadline: Instant) -> Result<Vec<u8>> {
+        // A key that was deleted after the wait reads as empty. The checks tell the two apart.
+        let requests = [Op::Check, Op::Get, Op::Check].map(|op| request(op, &[key], &[]));
+        loop {
+            self.wait(&[key], deadline)?;
+            let (before, value, after) = self.call(&requests, deadline, |reply| {
+                Ok((read_ready(reply)?, read_value(&mut *reply)?, read_ready(reply)?))
+            })?;
+            if !value.is_empty() || (before && after) {
+                return Ok(value);
+            }
+        }
+    }
+
+    fn add(&self, key: &str, amount: i64, deadline: Instant) -> Result<i64> {
+        self.increase(wire_key(key), amount, deadline)
+    }
+
+    fn compare_set(&self, key: &str, old: &[u8], new: &[u8], deadline: Instant) -> Result<Vec<u8>> {
+        let request = request(Op::CompareSet, &[key], &[old, new]);
+        self.call(&[request], deadline, |reply| read_value(reply))
+    }
+
+    fn wait(&self, keys: &[&str], deadline: Instant) -> Result<()> {
+        let ready = self.call(&[request(Op::Wait, keys, &[])], deadline, |reply| {
+            reply.deadline = deadline;
+            match read_ready(reply) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                result => return result,
+            }
+            reply.deadline = with_grace(deadline);
+            reply.write_all(&[Op::CancelWait as u8])?;
+            // The wait's own reply may still come before that of the cancelling.
+            Ok(read_ready(reply)? && !read_ready(reply)?)
+        })?;
+        if ready { Ok(()) } else { Err(timed_out(keys)) }
+    }
+
+    fn check(&self, keys: &[&str], deadline: Instant) -> Result<bool> {
+        self.call(&[request(Op::Check, keys, &[])], deadline, read_ready)
+    }
+
+    fn delete(&self, key: &str, deadline: Instant) -> Result<bool> {
+        let reply = self.call(&[request(Op::Delete, &[key], &[])], deadline, |r| read_array(r))?;
+        Ok(i64::from_ne_bytes(reply) == 1)
+    }
+}
+
+fn wire_key(key: &str) -> Vec<u8> {
+    format!("/{key}").into_bytes()
+}
+
+fn request(op: Op, keys: &[&str], values: &[&[u8]]) -> Request {
+    let blobs = keys.iter().map(|key| wire_key(key)).chain(values.iter().map(|v| v.to_vec()));
+    Request { op, blobs: blobs.collect(), number: keys.len() as i64 }
+}
+
+fn read_ready(reply: &mut Timed) -> io::Result<bool> {
+    match read_array(reply)? {
+        [READY] => Ok(true),
+        [NOT_READY] => Ok(false),
+        [other] => Err(io::Error::new(io::ErrorKind::InvalidData, format!("a status of {other}"))),
+    }
+}

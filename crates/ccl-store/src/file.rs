@@ -1,0 +1,223 @@
+//! The store in a file.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Result};
+
+use crate::journal::{HEADER, MAGIC, Record};
+use crate::limits::{Backoff, STORED, with_grace};
+use crate::sys::{Lock, try_lock};
+use crate::table::{Table, impl_store};
+
+/// The byte whose exclusive lock is held to read, write, open or close the store.
+const TURN: libc::off_t = 0;
+/// The byte on which every user holds a shared lock. The kernel drops that of one that is killed.
+const USERS: libc::off_t = 1;
+/// The longest sleep between looks at the file. Other hosts' writes raise no event to wait for.
+const POLL: Duration = Duration::from_millis(10);
+/// How long opening waits for its turn.
+const OPENING: Duration = Duration::from_secs(30);
+
+/// A store in a file, for processes that share a file system with working locks.
+///
+/// Its keys last as long as someone has it open: the last user removes the file, and the first
+/// discards whatever a killed job left in it.
+pub struct FileStore {
+    path: PathBuf,
+    file: File,
+    replica: Mutex<Replica>,
+}
+
+/// The table that the first `length` bytes of records give.
+#[derive(Default)]
+struct Replica {
+    table: Table,
+    length: u64,
+}
+
+impl FileStore {
+    /// Opens the store at `path`, which may be absent or empty. Any other file is left untouched.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, deadline) = (path.as_ref(), Instant::now() + OPENING);
+        let mut backoff = Backoff::up_to(POLL);
+        loop {
+            match Self::try_open(path).map_err(|error| about(path, error))? {
+                Some(store) => return Ok(store),
+                None if backoff.sleep(deadline) => {}
+                None => return Err(busy(path)),
+            }
+        }
+    }
+
+    fn try_open(path: &Path) -> Result<Option<Self>> {
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)?;
+        if !file.metadata()?.is_file() {
+            return Err(Error::invalid("it is not a regular file"));
+        }
+        let Some(turn) = Turn::take(&file)? else { return Ok(None) };
+        // The last user may have removed the file since we opened it.
+        if !is_at(&file, path) {
+            return Ok(None);
+        }
+        let mut header = Vec::new();
+        (&file).take(HEADER.len() as u64).read_to_end(&mut header)?;
+        if !header.is_empty() && header != HEADER {
+            return Err(Error::invalid(if header.starts_with(MAGIC) {
+                "another version of ccl wrote it; remove it if no job is using it"
+            } else {
+                "it holds something other than a store; choose another path"
+            }));
+        }
+        if try_lock(&file, USERS, Lock::Exclusive)? {
+            file.write_all_at(HEADER, 0)?;
+            file.set_len(HEADER.len() as u64)?;
+        }
+        let joined = try_lock(&file, USERS, Lock::Shared)?;
+        let path = fs::canonicalize(path)?;
+        drop(turn);
+        Ok(joined.then(|| Self { path, file, replica: Mutex::default() }))
+    }
+
+    /// Runs `f` while no other thread or process uses the file.
+    fn exclusively<T>(
+        &self,
+        deadline: Instant,
+        f: impl FnOnce(&mut Replica) -> Result<T>,
+    ) -> Result<T> {
+        let (deadline, mut backoff) = (with_grace(deadline), Backoff::up_to(POLL));
+        loop {
+            let mut replica = lock(&self.replica);
+            if let Some(_turn) = Turn::take(&self.file)? {
+                return f(&mut replica).map_err(|error| about(&self.path, error));
+            }
+            drop(replica);
+            if !backoff.sleep(deadline) {
+                return Err(busy(&self.path));
+            }
+        }
+    }
+
+    fn update<T>(&self, deadline: Instant, f: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
+        self.exclusively(deadline, |replica| {
+            // After a failure the replica may differ from the file, and is read afresh.
+            replica.catch_up(&self.file).inspect_err(|_| *replica = Replica::default())?;
+            let result = f(&mut replica.table);
+            replica.record(&self.file).inspect_err(|_| *replica = Replica::default())?;
+            result
+        })
+    }
+
+    fn watch<T>(
+        &self,
+        deadline: Instant,
+        mut f: impl FnMut(&Table) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let mut backoff = Backoff::up_to(POLL);
+        loop {
+            let found = self.update(deadline, |table| Ok(f(table)))?;
+            if found.is_some() || !backoff.sleep(deadline) {
+                return Ok(found);
+            }
+        }
+    }
+}
+
+impl_store!(FileStore);
+
+impl Drop for FileStore {
+    fn drop(&mut self) {
+        // A file that cannot be removed does no harm: its next user empties it.
+        let _ = self.exclusively(Instant::now(), |_| {
+            if try_lock(&self.file, USERS, Lock::Exclusive)? && is_at(&self.file, &self.path) {
+                fs::remove_file(&self.path)?;
+            }
+            // Within our turn, so that of two who leave together the second knows it is the last.
+            Ok(try_lock(&self.file, USERS, Lock::Released)?)
+        });
+    }
+}
+
+impl Replica {
+    fn end(&self) -> u64 {
+        HEADER.len() as u64 + self.length
+    }
+
+    /// Applies the records that others have written.
+    fn catch_up(&mut self, file: &File) -> Result<()> {
+        let damaged = |error: Error| Error::new(ErrorKind::Protocol, format!("damaged: {error}"));
+        let unread = file.metadata()?.len().checked_sub(self.end());
+        let unread =
+            unread.ok_or_else(|| damaged(Error::other("it was cut short while in use")))?;
+        let mut bytes = vec![0; STORED.check(unread).map_err(damaged)?];
+        file.read_exact_at(&mut bytes, self.end())?;
+        let mut rest = &bytes[..];
+        while let Some(Record { key, value }) = Record::decode(&mut rest).map_err(damaged)? {
+            match value {
+                Some(value) => self.table.set(key, value)?,
+                None => drop(self.table.delete(key)),
+            }
+            self.table.changed.clear();
+        }
+        self.length += (bytes.len() - rest.len()) as u64;
+        if !rest.is_empty() {
+            // It is our turn, so the writer of this part of a record died or failed.
+            file.set_len(self.end())?;
+        }
+        Ok(())
+    }
+
+    /// Writes the changes made to the table.
+    fn record(&mut self, file: &File) -> Result<()> {
+        let mut bytes = Vec::new();
+        for key in std::mem::take(&mut self.table.changed) {
+            Record { key: &key, value: self.table.get(&key) }.encode(&mut bytes);
+        }
+        let length = STORED.check(self.length + bytes.len() as u64)?;
+        file.write_all_at(&bytes, self.end())?;
+        self.length = length as u64;
+        Ok(())
+    }
+}
+
+/// The lock on [`TURN`].
+struct Turn<'a>(&'a File);
+
+impl<'a> Turn<'a> {
+    fn take(file: &'a File) -> Result<Option<Self>> {
+        let taken = try_lock(file, TURN, Lock::Exclusive)
+            .map_err(|error| Error::io("cannot lock a file there; use a TCP store", error))?;
+        Ok(taken.then(|| Self(file)))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let _ = try_lock(self.0, TURN, Lock::Released);
+    }
+}
+
+fn is_at(file: &File, path: &Path) -> bool {
+    let [ours, theirs] = [file.metadata(), fs::metadata(path)]
+        .map(|metadata| metadata.ok().map(|metadata| (metadata.dev(), metadata.ino())));
+    ours.is_some() && ours == theirs
+}
+
+fn about(path: &Path, error: Error) -> Error {
+    error.context(format_args!("the store file {}", path.display()))
+}
+
+fn busy(path: &Path) -> Error {
+    about(path, Error::new(ErrorKind::Timeout, "it stays locked; is one of its users stopped?"))
+}

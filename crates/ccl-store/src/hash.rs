@@ -1,0 +1,71 @@
+//! The store in memory.
+
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Instant;
+
+use ccl_core::Result;
+use ccl_core::sync::lock;
+
+use crate::limits::time_left;
+use crate::table::{Table, impl_store};
+
+/// A store in memory, for ranks that are threads of one process.
+#[derive(Default)]
+pub struct HashStore {
+    table: Mutex<Table>,
+    changed: Condvar,
+    /// Wakes the server that serves this table, if there is one.
+    server: Option<mio::Waker>,
+}
+
+impl HashStore {
+    /// An empty store.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub(crate) fn served(server: mio::Waker) -> Self {
+        Self { server: Some(server), ..Self::default() }
+    }
+
+    /// Runs `f` on the table, then lets this process's waiters look at it again.
+    pub(crate) fn with_table<T>(&self, f: impl FnOnce(&mut Table) -> T) -> T {
+        let result = f(&mut lock(&self.table));
+        self.changed.notify_all();
+        result
+    }
+
+    pub(crate) fn wake_server(&self) -> Result<()> {
+        Ok(self.server.as_ref().map_or(Ok(()), mio::Waker::wake)?)
+    }
+
+    pub(crate) fn watch<T>(
+        &self,
+        deadline: Instant,
+        mut f: impl FnMut(&Table) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let mut table = lock(&self.table);
+        loop {
+            let found = f(&table);
+            let (None, Some(left)) = (&found, time_left(deadline)) else { return Ok(found) };
+            table =
+                self.changed.wait_timeout(table, left).unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    fn update<T>(&self, _: Instant, f: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
+        let mut table = lock(&self.table);
+        let result = f(&mut table);
+        if !table.changed.is_empty() {
+            if self.server.is_none() {
+                table.changed.clear();
+            }
+            drop(table);
+            self.changed.notify_all();
+            self.wake_server()?;
+        }
+        result
+    }
+}
+
+impl_store!(HashStore);

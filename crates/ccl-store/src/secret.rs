@@ -1,0 +1,46 @@
+//! The secret that the processes of a job share.
+
+use std::env::{self, VarError};
+use std::fmt;
+use std::sync::Arc;
+
+use ccl_core::{Error, Result};
+
+/// Text that only the processes of one job know. They prove that they know it, and never send it.
+#[derive(Clone)]
+pub struct Secret(Arc<str>);
+
+impl Secret {
+    /// A new secret of 256 random bits, in hexadecimal.
+    pub fn generate() -> Result<Self> {
+        Self::new(&crate::sys::random()?.map(|byte| format!("{byte:02x}")).concat())
+    }
+
+    /// The secret `text`, without the white space around it. It must not be empty.
+    pub fn new(text: &str) -> Result<Self> {
+        match text.trim() {
+            "" => Err(Error::invalid("the secret is empty; make one with `openssl rand -hex 32`")),
+            text => Ok(Self(text.into())),
+        }
+    }
+
+    /// The secret in `CCL_SECRET`, if that is set. An empty one is an error, not the lack of one.
+    pub fn from_env() -> Result<Option<Self>> {
+        match env::var("CCL_SECRET") {
+            Ok(text) => Self::new(&text).map(Some).map_err(|error| error.context("CCL_SECRET")),
+            Err(VarError::NotPresent) => Ok(None),
+            Err(VarError::NotUnicode(_)) => Err(Error::invalid("CCL_SECRET is not UTF-8 text")),
+        }
+    }
+
+    /// The text, to hand to a process of the job.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}

@@ -1,0 +1,171 @@
+//! The server of a TCP store: its handle, and the thread that serves every client.
+
+mod connection;
+mod service;
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Result, Store};
+use mio::{Token, Waker};
+
+use self::connection::{Connection, Progress};
+use self::service::Service;
+use crate::gate::{Gate, WAKER};
+use crate::handshake::Policy;
+use crate::limits::{BUFFERED, time_left};
+use crate::wire::WORKERS_KEY;
+use crate::{HashStore, PrefixStore, Secret};
+
+/// What the handshake of a store is for.
+pub(crate) const PURPOSE: &str = "store";
+/// How many connections are served at once.
+const MAX_CLIENTS: usize = 1 << 16;
+
+/// Serves [`TcpStore`](crate::TcpStore) and PyTorch clients on one thread, until it is dropped.
+pub struct TcpStoreServer {
+    addr: SocketAddr,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    store: Arc<HashStore>,
+    stop: AtomicBool,
+    clients: Mutex<usize>,
+    deserted: Condvar,
+}
+
+impl TcpStoreServer {
+    /// Listens on `addr`; port 0 picks a free one. With a secret, only clients that know it are
+    /// served, which rules out PyTorch's.
+    pub fn bind(addr: impl ToSocketAddrs, secret: Option<Secret>) -> Result<Self> {
+        let addrs: Vec<_> = addr
+            .to_socket_addrs()
+            .map_err(|error| Error::io("cannot resolve the store's host:port", error))?
+            .collect();
+        let listener = TcpListener::bind(&addrs[..]).map_err(|error| {
+            let addrs: Vec<_> = addrs.iter().map(SocketAddr::to_string).collect();
+            Error::io(format_args!("cannot host the store on {}", addrs.join(" or ")), error)
+        })?;
+        let addr = listener.local_addr()?;
+        if secret.is_none() && !addr.ip().to_canonical().is_loopback() {
+            tracing::warn!("anyone who reaches {addr} can use the store there; set CCL_SECRET");
+        }
+        let policy = Policy { secret, purpose: PURPOSE.to_owned(), greeting: None };
+        let gate = Gate::new(listener, policy)?;
+        let shared = Arc::new(Shared {
+            store: Arc::new(HashStore::served(Waker::new(gate.poll.registry(), WAKER)?)),
+            stop: AtomicBool::new(false),
+            clients: Mutex::new(0),
+            deserted: Condvar::new(),
+        });
+        let thread = thread::Builder::new().name("ccl-store".into()).spawn({
+            let shared = shared.clone();
+            move || {
+                if let Err(error) = serve(gate, &shared) {
+                    tracing::error!("the store on {addr} has stopped: {error}");
+                }
+                shared.count_clients(0);
+            }
+        })?;
+        Ok(Self { addr, shared, thread: Some(thread) })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.addr
+    }
+
+    /// The keys that clients see, without a connection. It does not count as a client or a worker.
+    pub fn store(&self) -> Arc<dyn Store> {
+        // Clients put a `/` before each key.
+        Arc::new(PrefixStore::new(self.shared.store.clone(), ""))
+    }
+
+    /// Waits until `workers` clients have [joined](crate::TcpStore::join), as PyTorch's do when
+    /// they are given a world size.
+    pub fn wait_for_workers(&self, workers: usize, deadline: Instant) -> Result<()> {
+        let mut joined = 0;
+        let done = self.shared.store.watch(deadline, |table| {
+            joined = table.integer(WORKERS_KEY).map_or(0, |count| count.max(0) as usize);
+            (joined >= workers).then_some(())
+        })?;
+        done.ok_or_else(|| {
+            let message = format!("only {joined} of {workers} workers joined the store in time");
+            Error::new(ErrorKind::Timeout, message)
+        })
+    }
+
+    /// Waits until no client is connected, and returns false if the deadline comes first. A host
+    /// that is done calls this before it drops the server, so that slower ranks can finish.
+    pub fn linger(&self, deadline: Instant) -> bool {
+        let (clients, left) = (lock(&self.shared.clients), time_left(deadline).unwrap_or_default());
+        let waited = self.shared.deserted.wait_timeout_while(clients, left, |count| *count > 0);
+        *waited.unwrap_or_else(PoisonError::into_inner).0 == 0
+    }
+}
+
+impl Drop for TcpStoreServer {
+    fn drop(&mut self) {
+        // Pairs with the load in `serve`, which follows the wake-up.
+        self.shared.stop.store(true, Ordering::Release);
+        if let (Ok(()), Some(thread)) = (self.shared.store.wake_server(), self.thread.take()) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn count_clients(&self, count: usize) {
+        if std::mem::replace(&mut *lock(&self.clients), count) > 0 && count == 0 {
+            self.deserted.notify_all();
+        }
+    }
+}
+
+fn serve(mut gate: Gate, shared: &Shared) -> io::Result<()> {
+    let mut clients = HashMap::<Token, Connection>::new();
+    let mut service = Service::default();
+    // Those with work to do. Each gets one read a round, so that none can starve the others.
+    let mut ready = BTreeSet::new();
+    let mut buffered = 0;
+    let mut scratch = vec![0; 64 << 10];
+    while !shared.stop.load(Ordering::Acquire) {
+        gate.turn((!ready.is_empty()).then(Instant::now), |token| ready.extend([token]))?;
+        for peer in gate.admitted.drain(..).take(MAX_CLIENTS - clients.len()) {
+            ready.insert(peer.token);
+            clients.insert(peer.token, Connection::new(peer.token, peer.stream));
+        }
+        shared.count_clients(clients.len());
+        for token in std::mem::take(&mut ready) {
+            let Some(client) = clients.get_mut(&token) else { continue };
+            buffered -= client.bytes();
+            let progress = client.turn(&mut scratch, &mut service, &shared.store);
+            let total = buffered + client.bytes() + service.bytes();
+            match progress.and_then(|progress| BUFFERED.check(total).map(|_| progress)) {
+                Ok(Progress::Busy) => ready.extend([token]),
+                Ok(Progress::Blocked) => {}
+                end => {
+                    if let Err(error) = end {
+                        tracing::warn!("the store dropped a client: {error}");
+                    }
+                    service.forget(token);
+                    clients.remove(&token);
+                    continue;
+                }
+            }
+            buffered += client.bytes();
+        }
+        shared.store.with_table(|table| service.wake(table));
+        ready.extend(&service.woken);
+        shared.count_clients(clients.len());
+    }
+    Ok(())
+}

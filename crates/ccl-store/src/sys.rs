@@ -1,0 +1,62 @@
+//! The system calls that the standard library lacks.
+
+use std::fs::File;
+use std::io;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+
+pub(crate) fn random() -> io::Result<[u8; 32]> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Lets as many connections queue as the system allows: one that does not fit waits a second.
+pub(crate) fn widen_backlog(listener: &TcpListener) -> io::Result<()> {
+    Ok(rustix::net::listen(listener, i32::MAX)?)
+}
+
+/// Sends small messages at once, and notices within two minutes that the other host is gone.
+pub(crate) fn tune(socket: impl AsFd) -> io::Result<()> {
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepcnt(&socket, 6)?;
+    Ok(sockopt::set_socket_keepalive(&socket, true)?)
+}
+
+/// Closes `stream` so that its port is free at once.
+pub(crate) fn reset(stream: TcpStream) -> io::Result<()> {
+    Ok(sockopt::set_socket_linger(stream, Some(Duration::ZERO))?)
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Lock {
+    Shared,
+    Exclusive,
+    Released,
+}
+
+/// Changes the lock on one byte of `file`, or returns false if another's lock is in the way. The
+/// lock belongs to this opening of the file, not to the process, and ends with it.
+pub(crate) fn try_lock(file: &File, byte: libc::off_t, lock: Lock) -> io::Result<bool> {
+    let kind = match lock {
+        Lock::Shared => libc::F_RDLCK,
+        Lock::Exclusive => libc::F_WRLCK,
+        Lock::Released => libc::F_UNLCK,
+    };
+    let (l_type, l_whence) = (kind as libc::c_short, libc::SEEK_SET as libc::c_short);
+    let range = libc::flock { l_type, l_whence, l_start: byte, l_len: 1, l_pid: 0 };
+    // SAFETY: `file` keeps the descriptor open, and the call only reads `range`, which outlives it.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &range) } == 0 {
+        return Ok(true);
+    }
+    let error = io::Error::last_os_error();
+    match error.raw_os_error() {
+        Some(libc::EAGAIN | libc::EACCES) => Ok(false),
+        _ => Err(error),
+    }
+}
