@@ -1,6 +1,6 @@
 //! The store in memory.
 
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use ccl_core::Result;
@@ -28,11 +28,13 @@ impl HashStore {
         Self { server: Some(server), ..Self::default() }
     }
 
-    /// Runs `f` on the table, then lets this process's waiters look at it again.
-    pub(crate) fn with_table<T>(&self, f: impl FnOnce(&mut Table) -> T) -> T {
-        let result = f(&mut lock(&self.table));
+    /// The table. Whoever changes it calls `wake_waiters` afterwards.
+    pub(crate) fn table(&self) -> MutexGuard<'_, Table> {
+        lock(&self.table)
+    }
+
+    pub(crate) fn wake_waiters(&self) {
         self.changed.notify_all();
-        result
     }
 
     pub(crate) fn wake_server(&self) -> Result<()> {
@@ -44,7 +46,7 @@ impl HashStore {
         deadline: Instant,
         mut f: impl FnMut(&Table) -> Option<T>,
     ) -> Result<Option<T>> {
-        let mut table = lock(&self.table);
+        let mut table = self.table();
         loop {
             let found = f(&table);
             let (None, Some(left)) = (&found, time_left(deadline)) else { return Ok(found) };
@@ -54,14 +56,14 @@ impl HashStore {
     }
 
     fn update<T>(&self, _: Instant, f: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
-        let mut table = lock(&self.table);
+        let mut table = self.table();
         let result = f(&mut table);
         if !table.changed.is_empty() {
             if self.server.is_none() {
                 table.changed.clear();
             }
             drop(table);
-            self.changed.notify_all();
+            self.wake_waiters();
             self.wake_server()?;
         }
         result

@@ -163,7 +163,8 @@ fn serve(mut gate: Gate, shared: &Shared) -> io::Result<()> {
             }
             buffered += client.bytes();
         }
-        shared.store.with_table(|table| service.wake(table));
+        service.wake(&mut shared.store.table());
+        shared.store.wake_waiters();
         ready.extend(&service.woken);
         shared.count_clients(clients.len());
     }

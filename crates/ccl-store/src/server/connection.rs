@@ -71,8 +71,7 @@ impl Connection {
         let mut rest = &self.input[..];
         while self.output.len() < BACKLOG {
             let Some(request) = self.decoder.decode(&mut rest)? else { break };
-            store
-                .with_table(|table| service.handle(table, self.token, request, &mut self.output))?;
+            service.handle(&mut store.table(), self.token, request, &mut self.output)?;
         }
         if rest.len() < self.input.len() {
             self.input = rest.to_vec();

@@ -1,0 +1,4 @@
+//! Fuzzes the codec decoder against the properties that its seeded tests check.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ccl_fuzz::codec(bytes));
