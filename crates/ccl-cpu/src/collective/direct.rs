@@ -1,0 +1,78 @@
+//! Large collectives that read the peers' buffers where they lie. No rank writes another's memory.
+
+use ccl_core::{Error, ErrorKind, OpKind, Result, Span};
+
+use super::{Rounds, window};
+
+/// What is read under one lease, and for an all-reduce in one round: it stays in the cache.
+const CHUNK: usize = 256 << 10;
+
+/// # Safety
+///
+/// The call's memory may be used, and the opening found all ranks in reach.
+pub(super) async unsafe fn run(rounds: &mut Rounds<'_>) -> Result<()> {
+    let (comm, op) = (rounds.comm, rounds.op);
+    // SAFETY: the caller's contract; each range below is what the two ranks agreed to move.
+    unsafe {
+        if op.signature.kind == OpKind::AllReduce {
+            all_reduce(rounds).await?;
+        } else if op.signature.reduce.is_some() {
+            for offset in (0..op.output.bytes).step_by(CHUNK) {
+                fold(rounds, offset, op.output.part(window(0..op.output.bytes, offset, CHUNK)))?;
+            }
+        } else {
+            for rank in comm.peers().chain([comm.rank]) {
+                let part = op.received_from(comm.rank, rank);
+                for offset in (0..part.len()).step_by(4 * CHUNK) {
+                    let to = op.output.part(window(part.clone(), offset, 4 * CHUNK));
+                    fetch(rounds, rank, 0, offset, to)?;
+                }
+            }
+        }
+    }
+    // No rank may return while another still reads its buffers.
+    rounds.exchange().await
+}
+
+/// Each rank folds its share of a chunk into its own output, then fetches the other shares.
+async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
+    let (comm, output) = (rounds.comm, rounds.op.output);
+    let share = output.bytes.min(2 * CHUNK).div_ceil(comm.world).next_multiple_of(64);
+    for start in (0..output.bytes).step_by(share * comm.world) {
+        let share_of = |rank| window(0..output.bytes, start + rank * share, share);
+        // SAFETY: no peer reads this share of our input, nor of our output until the next round.
+        unsafe { fold(rounds, share_of(comm.rank).start, output.part(share_of(comm.rank)))? };
+        rounds.exchange().await?;
+        for peer in comm.peers() {
+            // SAFETY: the peer has finished this share, and so with this part of our input.
+            unsafe { fetch(rounds, peer, 1, share_of(peer).start, output.part(share_of(peer)))? };
+        }
+    }
+    Ok(())
+}
+
+/// Reduces into `to` what all ranks' inputs hold at `offset`.
+unsafe fn fold(rounds: &mut Rounds, offset: usize, to: Span) -> Result<()> {
+    let comm = rounds.comm;
+    let operand = |rounds: &Rounds, rank: usize| rounds.sources()[rank][0].skip(offset).as_ptr();
+    // SAFETY: the lease keeps the operands alive, and the caller vouches for the ranges.
+    leased(comm, || unsafe { rounds.fold(to, operand) })
+}
+
+/// Fills `to` from `offset` in the input (0) or output (1) of `rank`.
+unsafe fn fetch(rounds: &Rounds, rank: usize, side: usize, offset: usize, to: Span) -> Result<()> {
+    let source = rounds.sources()[rank][side].skip(offset);
+    // SAFETY: the lease keeps the source alive, and the caller vouches for the ranges.
+    leased(rounds.comm, || unsafe { source.read(to) })?.map_err(|error| {
+        let message = format!("cannot read the memory of rank {rank}: {error}");
+        rounds.blame(Error::new(ErrorKind::PeerLost, message).with_ranks([rank]))
+    })
+}
+
+fn leased<T>(comm: &crate::comm::Comm, read: impl FnOnce() -> T) -> Result<T> {
+    let lease = &comm.segment.seats()[comm.rank].lease;
+    match lease.hold(comm.segment.verdict(), read) {
+        Some(value) => Ok(value),
+        None => Err(comm.check().expect_err("a verdict is never withdrawn")),
+    }
+}

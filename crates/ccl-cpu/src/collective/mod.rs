@@ -1,0 +1,101 @@
+//! Collectives over shared memory, and the choice between their algorithms.
+//!
+//! | Message | Algorithm |
+//! |---|---|
+//! | small | one round: the data travels in the slots, beside the header |
+//! | large, peers' buffers readable | [`direct`]: each rank reads what it needs where it lies |
+//! | large otherwise | [`staged`]: chunks travel through the slots |
+//!
+//! Each element is folded once, in rank order, so the choice never changes the result.
+
+#![expect(clippy::await_holding_lock, reason = "`ccl` runs a lane's calls one at a time")]
+
+mod direct;
+mod opening;
+mod reach;
+mod rounds;
+mod staged;
+
+use std::ops::Range;
+
+use ccl_core::sync::lock;
+use ccl_core::{Call, Op, OpKind, Result, Span};
+
+pub(crate) use reach::{Beacon, Reach};
+use rounds::Rounds;
+pub(crate) use rounds::Sequence;
+
+use crate::comm::Comm;
+use crate::wait::Waiter;
+
+/// From this many bytes between two ranks, two more rounds cost less than a copy.
+const DIRECT_FROM: usize = 16 << 10;
+/// The same when a round is a turn of the scheduler.
+const DIRECT_FROM_CROWDED: usize = 64 << 10;
+/// A reduction takes one round, in which each rank folds everything, until that is this many bytes.
+const FOLD_ALL_UP_TO: usize = 8 << 10;
+/// The same when a round is a turn of the scheduler.
+const FOLD_ALL_UP_TO_CROWDED: usize = 32 << 10;
+
+/// # Safety
+///
+/// The call is valid, and its memory may be used until this ends. If it ends in an error, or is
+/// dropped, the caller fails the communicator before that memory is used for anything else.
+#[inline]
+pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
+    comm.health.check()?;
+    let op = &call.op;
+    if comm.world == 1 {
+        // SAFETY: the caller's contract. With one rank every operation is a copy, even an average.
+        unsafe { copy(op.input.ptr, op.output) };
+        return Ok(());
+    }
+    let mut sequence = lock(&comm.sequence);
+    let mut rounds = Rounds::new(comm, waiter, call, &mut sequence);
+    let (direct_from, fold_all_up_to) = match comm.crowded {
+        false => (DIRECT_FROM, FOLD_ALL_UP_TO),
+        true => (DIRECT_FROM_CROWDED, FOLD_ALL_UP_TO_CROWDED),
+    };
+    let mut largest = op.signature.count * op.signature.dtype.size();
+    let mut in_reach = false;
+    if op.signature.kind.is_uneven() || largest >= direct_from {
+        (largest, in_reach) = opening::open(&mut rounds).await?;
+    }
+    let reduces_whole = matches!(op.signature.kind, OpKind::AllReduce | OpKind::Reduce);
+    // SAFETY: the caller's contract.
+    unsafe {
+        if in_reach && largest >= direct_from {
+            direct::run(&mut rounds).await
+        } else if reduces_whole && comm.world > 2 && largest * comm.world > fold_all_up_to {
+            staged::reduce_then_share(&mut rounds).await
+        } else {
+            staged::exchange(&mut rounds, largest).await
+        }
+    }
+}
+
+/// Whether a rank sends each peer a different part of its input.
+#[inline]
+fn is_personal(op: &Op) -> bool {
+    use OpKind::*;
+    matches!(op.signature.kind, ReduceScatter | ReduceScatterV | Scatter | AllToAll | AllToAllV)
+}
+
+/// The `bytes` of `part` that begin `offset` into it, as far as it goes.
+#[inline]
+fn window(part: Range<usize>, offset: usize, bytes: usize) -> Range<usize> {
+    (part.start + offset).min(part.end)..(part.start + offset + bytes).min(part.end)
+}
+
+/// Fills `to`.
+///
+/// # Safety
+///
+/// `to` may be written, and as many bytes may be read at `from`: the same bytes, or none of them.
+#[inline]
+pub(crate) unsafe fn copy(from: *const u8, to: Span) {
+    if to.bytes > 0 && from != to.ptr {
+        // SAFETY: the caller's contract.
+        unsafe { to.ptr.copy_from_nonoverlapping(from, to.bytes) };
+    }
+}

@@ -1,0 +1,61 @@
+//! The first round of a large or uneven collective: the ranks compare their counts, and say where
+//! their buffers can be read.
+
+use ccl_core::{OpKind, Result};
+
+use super::reach::Offer;
+use super::{Rounds, is_personal};
+
+/// Returns the most bytes that go from one rank to another, and whether every rank can read its
+/// peers' buffers, at [`Rounds::sources`]. All ranks get the same answer.
+pub(super) async fn open(rounds: &mut Rounds<'_>) -> Result<(usize, bool)> {
+    let (comm, op) = (rounds.comm, rounds.op);
+    let (kind, size) = (op.signature.kind, op.signature.dtype.size());
+    let counts = op.send_counts.iter().chain(op.recv_counts);
+    let bytes = size_of::<[Offer; 2]>() + counts.clone().count() * size_of::<usize>();
+    let offers = comm.reach.offer(op);
+    // SAFETY: the slot is this rank's until it is posted, is aligned, and has room for these.
+    unsafe {
+        let head = rounds.outgoing(bytes).ptr.cast::<[Offer; 2]>();
+        head.write(offers);
+        counts.enumerate().for_each(|(i, &count)| head.add(1).cast::<usize>().add(i).write(count));
+    }
+    rounds.exchange().await?;
+
+    // A rank's offers, and its counts: those it sends, then those it receives.
+    let posted = |rounds: &Rounds, rank| match rank == comm.rank {
+        true => (offers, op.send_counts, op.recv_counts),
+        // SAFETY: the peer made the same kind of call, so it wrote the same layout, and nobody
+        // writes the slot before our next post, by when the slices are out of use.
+        false => unsafe {
+            let head = rounds.incoming(rank, bytes).ptr.cast::<[Offer; 2]>();
+            let length = op.send_counts.len() + op.recv_counts.len();
+            let counts = std::slice::from_raw_parts(head.add(1).cast::<usize>(), length);
+            let (sends, recvs) = counts.split_at(op.send_counts.len());
+            (head.read(), sends, recvs)
+        },
+    };
+    let (mut largest, mut in_reach, mut agreed) = (op.signature.count, true, true);
+    for rank in 0..comm.world {
+        let ([input, output], sends, recvs) = posted(rounds, rank);
+        largest = sends.iter().chain(recvs).copied().fold(largest, usize::max);
+        agreed &= match kind {
+            OpKind::AllToAllV => (0..comm.world).all(|to| sends[to] == posted(rounds, to).2[rank]),
+            _ => (sends, recvs) == (op.send_counts, op.recv_counts),
+        };
+        // Where our part of its input begins.
+        let skip = match is_personal(op) {
+            true if kind.is_uneven() => sends[..comm.rank].iter().sum(),
+            true => op.signature.count * comm.rank,
+            false => 0,
+        };
+        in_reach &= input.is_made() && output.is_made();
+        let own = [op.input, op.output];
+        rounds.sources_mut()[rank] = [(input, skip * size, own[0]), (output, 0, own[1])]
+            .map(|(offer, skip, own)| comm.reach.source(rank, offer, own).skip(skip));
+    }
+    if !agreed {
+        return Err(Box::pin(rounds.mismatch()).await);
+    }
+    Ok((largest * size, in_reach))
+}

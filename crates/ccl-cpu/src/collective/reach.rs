@@ -1,0 +1,199 @@
+//! How a rank reads a peer's own buffer: by its address between threads, through a mapping of the
+//! peer's arena, or by asking the kernel to copy.
+
+use std::sync::{Arc, OnceLock};
+
+use ccl_core::{Error, Op, OpKind, Result, Span};
+use serde::{Deserialize, Serialize};
+
+use super::copy;
+use crate::shm::{Arena, PeerArena};
+use crate::sys::{self, FileAddress};
+
+/// From this many bytes the kernel's one copy beats two of ours.
+const KERNEL_COPY_FROM: usize = 64 << 10;
+
+/// What a process tells its peers, so that they can try to read it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Beacon {
+    pid: u32,
+    /// A random number, and where the process keeps it.
+    token: u64,
+    address: usize,
+    arena: Option<FileAddress>,
+}
+
+impl Beacon {
+    pub fn here() -> Result<Self> {
+        static TOKEN: OnceLock<u64> = OnceLock::new();
+        let fresh = getrandom::u64().map_err(Error::other)?;
+        let token = TOKEN.get_or_init(|| fresh);
+        let (pid, address) = (std::process::id(), (&raw const *token).expose_provenance());
+        Ok(Self { pid, token: *token, address, arena: Arena::get().map(Arena::address) })
+    }
+}
+
+/// The ways in which a rank can read all its peers; once agreed, in which all ranks can.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Abilities {
+    threads: bool,
+    arenas: bool,
+    kernel: bool,
+}
+
+/// This rank's ways into its peers' memory.
+pub(crate) struct Reach {
+    rank: usize,
+    peers: Vec<Peer>,
+    abilities: Abilities,
+}
+
+struct Peer {
+    pid: u32,
+    is_thread: bool,
+    arena: Option<Arc<PeerArena>>,
+}
+
+/// How a rank lets its peers read one buffer.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Offer {
+    way: u64,
+    /// An address in the rank's process, or an offset in its arena.
+    place: usize,
+    bytes: usize,
+}
+
+const REFUSED: u64 = 0;
+const BY_ADDRESS: u64 = 1;
+const BY_ARENA: u64 = 2;
+const BY_KERNEL: u64 = 3;
+
+/// Where this rank reads a buffer of some rank.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Source {
+    address: usize,
+    /// The process that the address belongs to, if it is not this one.
+    process: Option<u32>,
+}
+
+impl Reach {
+    /// Tries every way on every peer.
+    pub fn probe(beacons: &[Beacon], rank: usize) -> Self {
+        let own = &beacons[rank];
+        let peer = |beacon: &Beacon| {
+            let is_thread = (beacon.pid, beacon.token) == (own.pid, own.token);
+            let arena = beacon.arena.and_then(|address| PeerArena::open(&address).ok());
+            Peer { pid: beacon.pid, is_thread, arena }
+        };
+        let peers: Vec<_> = beacons.iter().map(peer).collect();
+        let kernel_reads = |beacon: &Beacon| {
+            let mut token = 0u64;
+            let to = Span { ptr: (&raw mut token).cast(), bytes: size_of::<u64>() };
+            // SAFETY: `to` is the local variable.
+            unsafe { sys::read_process(beacon.pid, beacon.address, to) }.is_ok()
+                && token == beacon.token
+        };
+        let threads = peers.iter().all(|peer| peer.is_thread);
+        let arenas = peers.iter().all(|peer| peer.arena.is_some());
+        let abilities =
+            Abilities { threads, arenas, kernel: !threads && beacons.iter().all(kernel_reads) };
+        Self { rank, peers, abilities }
+    }
+
+    pub fn abilities(&self) -> Abilities {
+        self.abilities
+    }
+
+    /// Keeps to the ways that work for every rank.
+    pub fn agree(&mut self, all: Vec<Abilities>) {
+        self.abilities = Abilities {
+            threads: all.iter().all(|rank| rank.threads),
+            arenas: all.iter().all(|rank| rank.arenas),
+            kernel: all.iter().all(|rank| rank.kernel),
+        };
+        let Abilities { threads, arenas, kernel } = self.abilities;
+        tracing::debug!(self.rank, threads, arenas, kernel, "direct reads");
+    }
+
+    /// Whether `peer` may read this rank's memory by its address.
+    pub fn is_thread(&self, peer: usize) -> bool {
+        self.peers[peer].is_thread
+    }
+
+    /// How the peers may read this rank's input and output, as far as they need to.
+    pub(super) fn offer(&self, op: &Op) -> [Offer; 2] {
+        let (kind, reduces) = (op.signature.kind, op.signature.reduce.is_some());
+        let offer = |span: Span| {
+            let Abilities { threads, arenas, kernel } = self.abilities;
+            let address = span.ptr.expose_provenance();
+            let (way, place) = match Arena::get().and_then(|arena| arena.offset_of(span)) {
+                _ if threads || span.bytes == 0 => (BY_ADDRESS, address),
+                Some(offset) if arenas => (BY_ARENA, offset),
+                // A fold would have to copy first, which is no better than staging.
+                _ if kernel && !reduces && span.bytes >= KERNEL_COPY_FROM => (BY_KERNEL, address),
+                _ => (REFUSED, 0),
+            };
+            Offer { way, place, bytes: span.bytes }
+        };
+        let refused = [Offer { way: REFUSED, place: 0, bytes: 0 }; 2];
+        match kind {
+            OpKind::AllReduce => [offer(op.input), offer(op.output)],
+            // Only the root has an output to share the work through.
+            OpKind::Reduce if self.peers.len() > 2 => refused,
+            // Peers would read what this rank is overwriting.
+            OpKind::AllToAll if op.input.overlaps(op.output) => refused,
+            _ => [offer(op.input), offer(Span::EMPTY)],
+        }
+    }
+
+    /// Where to read what `rank` offered; `own` if it is this rank.
+    pub(super) fn source(&self, rank: usize, offer: Offer, own: Span) -> Source {
+        let peer = &self.peers[rank];
+        let (address, process) = match (offer.way, &peer.arena) {
+            _ if rank == self.rank => (own.ptr.expose_provenance(), None),
+            (BY_ARENA, Some(arena)) => {
+                let place = arena.locate(offer.place, offer.bytes);
+                (place.expect("a peer offers memory inside its arena").expose_provenance(), None)
+            }
+            (BY_KERNEL, _) => (offer.place, Some(peer.pid)),
+            _ => (offer.place, None),
+        };
+        Source { address, process }
+    }
+}
+
+impl Offer {
+    pub fn is_made(self) -> bool {
+        self.way != REFUSED
+    }
+}
+
+impl Source {
+    pub fn skip(self, bytes: usize) -> Self {
+        Self { address: self.address.wrapping_add(bytes), ..self }
+    }
+
+    /// The address here, of a source that was offered for a reduction.
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        debug_assert!(self.process.is_none());
+        std::ptr::with_exposed_provenance(self.address)
+    }
+
+    /// Fills `to`.
+    ///
+    /// # Safety
+    ///
+    /// `to` may be written, the source is as long, and this rank holds its lease.
+    pub unsafe fn read(self, to: Span) -> std::io::Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.process {
+                Some(pid) => return sys::read_process(pid, self.address, to),
+                None => copy(self.as_ptr(), to),
+            }
+        }
+        Ok(())
+    }
+}

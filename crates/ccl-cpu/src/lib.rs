@@ -1,0 +1,51 @@
+//! The CPU backend of `ccl`: shared memory between the threads and processes of a host.
+//!
+//! Programs reach it through the `ccl` crate.
+
+mod collective;
+mod comm;
+mod connect;
+mod device;
+mod message;
+mod reduce;
+mod run;
+mod shm;
+mod sys;
+mod wait;
+
+use std::sync::Arc;
+
+use ccl_core::{Backend, Collectives, Device, Error, Rendezvous, Result, Setup};
+
+/// The backend named `cpu`.
+pub fn backend() -> Arc<dyn Backend> {
+    Arc::new(Cpu)
+}
+
+struct Cpu;
+
+impl Backend for Cpu {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn device_count(&self) -> Result<usize> {
+        Ok(1)
+    }
+
+    fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>> {
+        if ordinal != 0 {
+            return Err(Error::invalid(format!("there is no cpu:{ordinal}; the CPU is 1 device")));
+        }
+        Ok(Arc::new(device::Host::new()))
+    }
+
+    fn connect(
+        &self,
+        _: &Arc<dyn Device>,
+        setup: &Setup,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<Arc<dyn Collectives>> {
+        Ok(Arc::new(run::Endpoint(connect::connect(setup, rendezvous)?)))
+    }
+}

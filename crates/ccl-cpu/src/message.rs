@@ -1,0 +1,134 @@
+//! Send and receive: an envelope and then the bytes, through the queue between two ranks.
+
+#![expect(clippy::await_holding_lock, reason = "`ccl` runs a lane's calls one at a time")]
+
+use std::collections::{HashMap, VecDeque};
+
+use bytemuck::{Pod, Zeroable};
+use ccl_core::sync::lock;
+use ccl_core::{Call, DType, Error, ErrorKind, Result, Span};
+
+use crate::collective::copy;
+use crate::comm::Comm;
+use crate::shm::Bell;
+use crate::wait::Waiter;
+
+/// Messages from one peer that came before the one with the wanted tag, by tag.
+#[derive(Default)]
+pub(crate) struct Inbox(HashMap<u32, VecDeque<(Envelope, Vec<u8>)>>);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Envelope {
+    bytes: u64,
+    tag: u32,
+    dtype: u32,
+}
+
+/// The most that is copied before the other end is told, so that both ends work at once.
+const PIECE: usize = 32 << 10;
+
+/// # Safety
+///
+/// The call's input may be read until this ends.
+pub(crate) async unsafe fn send(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
+    comm.check()?;
+    let (op, peer) = (&call.op, call.op.signature.root);
+    let (ring, buffer) = comm.segment.ring(comm.rank, peer);
+    let mut envelope =
+        Envelope { bytes: op.input.bytes as u64, tag: op.tag, dtype: op.signature.dtype as u32 };
+    let mut parts = [span_of(bytemuck::bytes_of_mut(&mut envelope)), op.input];
+    while parts.iter().any(|part| part.bytes > 0) {
+        let room = || Some(ring.writable(buffer.bytes)).filter(|room| !room.is_empty());
+        let room = buffer.part(comm.until(waiter, call, room, |rank| rank == peer).await?);
+        let mut filled = 0;
+        for part in &mut parts {
+            let bytes = part.bytes.min(room.bytes.min(PIECE) - filled);
+            // SAFETY: the part may be read, and that stretch of the queue is the sender's.
+            unsafe { copy(part.ptr, room.part(filled..filled + bytes)) };
+            (*part, filled) = (part.part(bytes..part.bytes), filled + bytes);
+        }
+        ring.wrote(filled);
+        Bell::ring_all([&comm.segment.bells()[peer]]);
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// The call's output may be written until this ends.
+pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
+    comm.health.check()?;
+    let mut inbox = lock(&comm.inboxes[call.op.signature.root]);
+    if let Some((envelope, bytes)) = inbox.take(call.op.tag) {
+        check(comm, call, envelope)?;
+        // SAFETY: the output may be written, and is as long as the message.
+        unsafe { copy(bytes.as_ptr(), call.op.output) };
+        return Ok(());
+    }
+    loop {
+        let mut envelope = Envelope::zeroed();
+        // SAFETY: the envelope outlives the read, and any bytes are one.
+        unsafe { read(comm, waiter, call, span_of(bytemuck::bytes_of_mut(&mut envelope))).await? };
+        if envelope.tag == call.op.tag {
+            check(comm, call, envelope)?;
+            // SAFETY: the output may be written.
+            return unsafe { read(comm, waiter, call, call.op.output).await };
+        }
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(envelope.bytes as usize).map_err(|_| {
+            let message = format!("{}: no memory to set a message aside", comm.describe(call));
+            Error::new(ErrorKind::OutOfMemory, message)
+        })?;
+        bytes.resize(envelope.bytes as usize, 0);
+        // SAFETY: the vector outlives the read.
+        unsafe { read(comm, waiter, call, span_of(&mut bytes)).await? };
+        inbox.0.entry(envelope.tag).or_default().push_back((envelope, bytes));
+    }
+}
+
+/// Fills `to`, which may be written, with the next bytes from the call's peer.
+async unsafe fn read(comm: &Comm, waiter: &Waiter, call: &Call<'_>, mut to: Span) -> Result<()> {
+    let peer = call.op.signature.root;
+    let (ring, buffer) = comm.segment.ring(peer, comm.rank);
+    while to.bytes > 0 {
+        let data = || Some(ring.readable(buffer.bytes)).filter(|data| !data.is_empty());
+        let data = buffer.part(comm.until(waiter, call, data, |rank| rank == peer).await?);
+        let bytes = to.bytes.min(data.bytes).min(PIECE);
+        // SAFETY: that stretch of the queue is the receiver's, and the caller vouches for `to`.
+        unsafe { copy(data.ptr, to.part(0..bytes)) };
+        to = to.part(bytes..to.bytes);
+        ring.took(bytes);
+        Bell::ring_all([&comm.segment.bells()[peer]]);
+    }
+    Ok(())
+}
+
+fn check(comm: &Comm, call: &Call, envelope: Envelope) -> Result<()> {
+    let (op, peer) = (&call.op, call.op.signature.root);
+    if (envelope.bytes, envelope.dtype) == (op.output.bytes as u64, op.signature.dtype as u32) {
+        return Ok(());
+    }
+    let dtype = DType::ALL.get(envelope.dtype as usize).unwrap_or(&DType::U8);
+    let (count, rank) = (envelope.bytes / dtype.size() as u64, comm.rank);
+    let (what, file, line) = (comm.describe(call), call.site.file(), call.site.line());
+    let message = format!(
+        "{what}: rank {peer} sent {count} × {dtype}; rank {rank} called {op} at {file}:{line}"
+    );
+    Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank.min(peer), rank.max(peer)]))
+}
+
+fn span_of(bytes: &mut [u8]) -> Span {
+    Span { ptr: bytes.as_mut_ptr(), bytes: bytes.len() }
+}
+
+impl Inbox {
+    fn take(&mut self, tag: u32) -> Option<(Envelope, Vec<u8>)> {
+        let queue = self.0.get_mut(&tag)?;
+        let message = queue.pop_front();
+        if queue.is_empty() {
+            self.0.remove(&tag);
+        }
+        message
+    }
+}

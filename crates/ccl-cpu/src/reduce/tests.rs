@@ -1,0 +1,72 @@
+//! Every instruction set of this processor against the scalar definition.
+
+use bytemuck::Pod;
+use ccl_core::scalar;
+
+use super::*;
+
+/// Random bits, which make every kind of float: NaN, infinite and subnormal ones too.
+fn noise<T: Pod>(len: usize, seed: &mut u64) -> Vec<T> {
+    let mut values = vec![T::zeroed(); len];
+    for byte in bytemuck::cast_slice_mut::<T, u8>(&mut values) {
+        *seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        *byte = [0, 0x80, 0xff, 0x7f].get(*seed as usize >> 60).map_or((*seed >> 40) as u8, |&b| b);
+    }
+    values
+}
+
+fn span<T>(values: &mut [T]) -> Span {
+    Span { ptr: values.as_mut_ptr().cast(), bytes: size_of_val(values) }
+}
+
+#[expect(clippy::eq_op, reason = "only a NaN differs from itself")]
+fn check<T: Reducible + Pod + PartialEq + std::fmt::Debug>(dtype: DType) {
+    let mut seed = 7;
+    for (set, select) in instruction_sets().into_iter().enumerate() {
+        for &op in ReduceOp::ALL {
+            for (ranks, len) in [(1, 130), (2, 0), (2, 1), (2, 4099), (3, 127), (5, 4099)] {
+                let mut inputs: Vec<Vec<T>> = (0..ranks).map(|_| noise(len, &mut seed)).collect();
+                let column = |i| scalar::fold(op, inputs.iter().map(|input: &Vec<T>| input[i]));
+                let expected: Vec<T> = (0..len).filter_map(column).collect();
+                let spans: Vec<_> = inputs.iter_mut().map(|input| span(input)).collect();
+                let operands: Vec<_> = spans.iter().map(|span| span.ptr.cast_const()).collect();
+                // SAFETY: the operands are as long as the output, which is the last of them.
+                unsafe { select(dtype, op)(&operands, spans[ranks - 1]) };
+                for (got, want) in inputs[ranks - 1].iter().zip(&expected) {
+                    let same = bytemuck::bytes_of(got) == bytemuck::bytes_of(want);
+                    assert!(
+                        same || (got != got && want != want),
+                        "set {set}, {dtype} {op}: {got:?}, not {want:?}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_kernel_gives_the_bits_of_the_scalar_definition() {
+    check::<i8>(DType::I8);
+    check::<u8>(DType::U8);
+    check::<i32>(DType::I32);
+    check::<u32>(DType::U32);
+    check::<i64>(DType::I64);
+    check::<u64>(DType::U64);
+    check::<f16>(DType::F16);
+    check::<bf16>(DType::BF16);
+    check::<f32>(DType::F32);
+    check::<f64>(DType::F64);
+}
+
+#[test]
+fn a_thread_that_flushes_to_zero_gets_subnormals_and_keeps_its_mode() {
+    let (tiny, mut sum) = ([1u32; 40], [0u32; 40]);
+    let usual = float_mode::read();
+    float_mode::write(usual | float_mode::UNUSUAL);
+    let unusual = float_mode::read();
+    // SAFETY: the operands are as long as the output.
+    unsafe { fold(DType::F32, ReduceOp::Sum, &[tiny.as_ptr().cast(); 2], span(&mut sum)) };
+    let after = float_mode::read();
+    float_mode::write(usual);
+    assert_eq!((sum, after), ([2; 40], unusual));
+}

@@ -1,0 +1,55 @@
+//! The reduction loops compiled for AVX2 and for AVX-512.
+
+use std::arch::x86_64::*;
+
+use ccl_core::Span;
+use half::f16;
+
+use super::{Isa, Lanes, fold_all};
+
+macro_rules! instruction_set {
+    ($name:ident: $($feature:tt),*; $lanes:literal lanes, $widen:ident, $narrow:ident) => {
+        pub(super) struct $name;
+
+        impl $name {
+            pub fn is_present() -> bool {
+                $(is_x86_feature_detected!($feature))&&*
+            }
+        }
+
+        impl Isa for $name {
+            $(#[target_feature(enable = $feature)])*
+            unsafe fn kernel<T: Lanes, const OP: usize, const N: usize>(
+                operands: &[*const u8],
+                to: Span,
+            ) {
+                // SAFETY: the caller's contract.
+                unsafe { fold_all::<Self, T, OP, N>(operands, to) }
+            }
+
+            #[inline(always)]
+            unsafe fn widen_f16<const N: usize>(block: [f16; N]) -> [f32; N] {
+                let mut wide = [0.0; N];
+                for (from, to) in block.as_chunks::<$lanes>().0.iter().zip(wide.as_chunks_mut::<$lanes>().0) {
+                    // SAFETY: the caller has the instruction set.
+                    *to = bytemuck::cast(unsafe { $widen(bytemuck::cast(*from)) });
+                }
+                wide
+            }
+
+            #[inline(always)]
+            unsafe fn narrow_f16<const N: usize>(wide: [f32; N]) -> [f16; N] {
+                let mut block = [f16::ZERO; N];
+                for (from, to) in wide.as_chunks::<$lanes>().0.iter().zip(block.as_chunks_mut::<$lanes>().0) {
+                    let from = bytemuck::cast(*from);
+                    // SAFETY: the caller has the instruction set.
+                    *to = bytemuck::cast(unsafe { $narrow::<_MM_FROUND_TO_NEAREST_INT>(from) });
+                }
+                block
+            }
+        }
+    };
+}
+
+instruction_set!(Avx2: "avx2", "f16c"; 8 lanes, _mm256_cvtph_ps, _mm256_cvtps_ph);
+instruction_set!(Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl"; 16 lanes, _mm512_cvtph_ps, _mm512_cvtps_ph);

@@ -1,0 +1,140 @@
+//! Takes calls from `ccl`, and runs them on the calling thread or on a stream's.
+
+use std::any::Any;
+use std::panic::Location;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use ccl_core::{Call, Collectives, Op, OpKind, RawStream, Result};
+use smallvec::SmallVec;
+
+use crate::comm::Comm;
+use crate::device::stream;
+use crate::wait::Waiter;
+use crate::{collective, message};
+
+/// The handle that `ccl` holds. Queued calls hold the communicator too.
+pub(crate) struct Endpoint(pub Arc<Comm>);
+
+// SAFETY: the algorithms write only a call's output. A call runs when its streams have reached it,
+// and returns only once no peer reads its buffers.
+unsafe impl Collectives for Endpoint {
+    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
+        if calls.iter().all(|call| call.stream == RawStream::NULL) {
+            // SAFETY: the caller's contract.
+            return unsafe { run(&self.0, calls) };
+        }
+        let mut streams: Vec<_> = calls.iter().map(|call| call.stream).collect();
+        streams.sort_unstable_by_key(|stream| stream.0);
+        streams.dedup();
+        let queued: Vec<_> = calls.iter().map(QueuedCall::new).collect();
+        let work = move || {
+            let calls: Vec<_> = queued.iter().map(QueuedCall::call).collect();
+            // SAFETY: the caller keeps the calls' memory alive until they are done.
+            unsafe { run(&queued[0].endpoint.0, &calls) }
+        };
+        // SAFETY: the caller passes live streams. A failure in the background is in `Health`.
+        unsafe { stream::run_on_all(&streams, self.0.health.timeout(), work) }
+    }
+
+    fn exchanges_in_place(&self) -> bool {
+        true
+    }
+}
+
+/// Runs `calls` together; the first is on `first`. An error fails all their communicators.
+///
+/// # Safety
+///
+/// As for [`Collectives::enqueue`], with the memory free for use now.
+#[inline]
+unsafe fn run(first: &Comm, calls: &[Call]) -> Result<()> {
+    let waiter = Waiter::default();
+    let mut context = Context::from_waker(Waker::noop());
+    // SAFETY: the caller's contract.
+    let result = unsafe {
+        match calls {
+            [call] if !call.op.signature.kind.is_point_to_point() => {
+                let mut work = pin!(collective::run(first, &waiter, call));
+                waiter.drive(first, true, || work.as_mut().poll(&mut context))
+            }
+            _ => run_lanes(first, &waiter, calls),
+        }
+    };
+    result.map_err(|error| {
+        let error = first.fail(error);
+        calls.iter().for_each(|call| drop(comm_of(call).fail(error.clone())));
+        error
+    })
+}
+
+/// Runs each sequence of calls that must keep its order as a future of its own.
+unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()> {
+    let lane = |call: &Call| {
+        let (kind, peer) = (call.op.signature.kind, call.op.signature.root);
+        (Arc::as_ptr(comm_of(call)), kind.is_point_to_point().then_some((kind as u8, peer)))
+    };
+    let mut calls: SmallVec<[&Call; 16]> = calls.iter().collect();
+    calls.sort_unstable_by_key(|call| (lane(call), call.seq));
+    let alone = calls.iter().all(|call| std::ptr::eq(lane(call).0, first));
+    let mut lanes = SmallVec::<[_; 16]>::new();
+    lanes.extend(calls.chunk_by(|a, b| lane(a) == lane(b)).map(|calls| {
+        Some(async move {
+            for call in calls {
+                let comm = comm_of(call);
+                // SAFETY: the caller's contract.
+                unsafe {
+                    match call.op.signature.kind {
+                        OpKind::Send => message::send(comm, waiter, call).await?,
+                        OpKind::Recv => message::receive(comm, waiter, call).await?,
+                        _ => collective::run(comm, waiter, call).await?,
+                    }
+                }
+            }
+            Ok::<_, ccl_core::Error>(())
+        })
+    }));
+    let mut context = Context::from_waker(Waker::noop());
+    waiter.drive(first, alone, || {
+        for place in &mut lanes {
+            let Some(lane) = place else { continue };
+            // SAFETY: the list is neither moved nor grown from here on, and drops lanes in place.
+            if unsafe { Pin::new_unchecked(lane) }.poll(&mut context)?.is_ready() {
+                *place = None;
+            }
+        }
+        if lanes.iter().all(Option::is_none) { Poll::Ready(Ok(())) } else { Poll::Pending }
+    })
+}
+
+fn comm_of<'a>(call: &Call<'a>) -> &'a Arc<Comm> {
+    let endpoint: Option<&Endpoint> = (call.comm as &dyn Any).downcast_ref();
+    &endpoint.expect("a batch is on one backend").0
+}
+
+/// A call that owns what it refers to.
+struct QueuedCall {
+    endpoint: Endpoint,
+    op: Op<'static>,
+    send_counts: Vec<usize>,
+    recv_counts: Vec<usize>,
+    seq: u64,
+    site: &'static Location<'static>,
+}
+
+impl QueuedCall {
+    fn new(call: &Call) -> Self {
+        let mut op = Op::new(call.op.signature, call.op.input, call.op.output);
+        op.tag = call.op.tag;
+        let (send_counts, recv_counts) = (call.op.send_counts.into(), call.op.recv_counts.into());
+        let endpoint = Endpoint(comm_of(call).clone());
+        Self { endpoint, op, send_counts, recv_counts, seq: call.seq, site: call.site }
+    }
+
+    fn call(&self) -> Call<'_> {
+        let mut op = self.op;
+        (op.send_counts, op.recv_counts) = (&self.send_counts, &self.recv_counts);
+        Call::new(&self.endpoint, RawStream::NULL, op, self.seq, self.site)
+    }
+}

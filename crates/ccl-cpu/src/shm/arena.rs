@@ -1,0 +1,147 @@
+//! The shared memory that this process's large buffers come from, so that peers can read them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use ccl_core::Span;
+use ccl_core::sync::lock;
+use memmap2::MmapRaw;
+
+use crate::sys::{self, FileAddress, SharedFile};
+
+/// Address space for this much, or for the host's memory if that is less. Only used pages cost.
+const MAX_BYTES: usize = 64 << 30;
+
+/// One sparse file for the whole process, mapped once.
+pub(crate) struct Arena {
+    file: SharedFile,
+    map: MmapRaw,
+    /// A forked child shares the pages, and must neither hand them out nor discard them.
+    owner: u32,
+    free: Mutex<FreeList>,
+}
+
+impl Arena {
+    /// `None` if the process may not have one; its buffers are then ordinary memory.
+    pub fn get() -> Option<&'static Self> {
+        static ARENA: OnceLock<Option<Arena>> = OnceLock::new();
+        let create = || Self::new().inspect_err(|error| tracing::info!(%error, "no shared arena"));
+        ARENA.get_or_init(|| create().ok()).as_ref()
+    }
+
+    pub fn address(&self) -> FileAddress {
+        self.file.address
+    }
+
+    /// Zeroed pages, if there is room.
+    pub fn alloc(&self, bytes: usize) -> Option<NonNull<u8>> {
+        let bytes = bytes.checked_next_multiple_of(sys::page_size()).filter(|_| self.is_ours())?;
+        NonNull::new(self.map.as_mut_ptr().wrapping_add(lock(&self.free).take(bytes)?))
+    }
+
+    /// Takes back `memory`, if it came from here.
+    pub fn free(&self, memory: Span) -> bool {
+        let Some(offset) = self.offset_of(memory) else { return false };
+        let bytes = memory.bytes.next_multiple_of(sys::page_size());
+        if self.is_ours() && self.file.discard(offset, bytes).is_ok() {
+            lock(&self.free).give(offset, bytes);
+        }
+        true
+    }
+
+    /// Where `memory` is in the file, if it is.
+    pub fn offset_of(&self, memory: Span) -> Option<usize> {
+        let offset = memory.ptr.addr().checked_sub(self.map.as_ptr().addr())?;
+        (offset < self.map.len() && memory.bytes <= self.map.len() - offset).then_some(offset)
+    }
+
+    fn new() -> io::Result<Self> {
+        let bytes = sys::physical_memory().min(MAX_BYTES);
+        let file = SharedFile::create(bytes)?;
+        let free = Mutex::new(FreeList(BTreeMap::from([(0, bytes)])));
+        Ok(Self { map: file.map()?, file, owner: std::process::id(), free })
+    }
+
+    fn is_ours(&self) -> bool {
+        self.owner == std::process::id()
+    }
+}
+
+/// Another process's arena, mapped for reading.
+pub(crate) struct PeerArena(MmapRaw);
+
+impl PeerArena {
+    /// Maps it, unless another communicator has.
+    pub fn open(address: &FileAddress) -> io::Result<Arc<Self>> {
+        static OPEN: Mutex<BTreeMap<u64, Weak<PeerArena>>> = Mutex::new(BTreeMap::new());
+        let mut open = lock(&OPEN);
+        if let Some(arena) = open.get(&address.id).and_then(Weak::upgrade) {
+            return Ok(arena);
+        }
+        let arena = Arc::new(Self(address.map(false)?));
+        open.retain(|_, arena| arena.strong_count() > 0);
+        open.insert(address.id, Arc::downgrade(&arena));
+        Ok(arena)
+    }
+
+    /// The address here of that part of it, if it has one.
+    pub fn locate(&self, offset: usize, bytes: usize) -> Option<*const u8> {
+        (offset.checked_add(bytes)? <= self.0.len()).then(|| self.0.as_ptr().wrapping_add(offset))
+    }
+}
+
+/// The length of each free range, by offset. No two are adjacent.
+struct FreeList(BTreeMap<usize, usize>);
+
+impl FreeList {
+    fn take(&mut self, bytes: usize) -> Option<usize> {
+        let (&offset, &length) = self.0.iter().find(|&(_, &length)| length >= bytes)?;
+        self.0.remove(&offset);
+        if length > bytes {
+            self.0.insert(offset + bytes, length - bytes);
+        }
+        Some(offset)
+    }
+
+    fn give(&mut self, offset: usize, bytes: usize) {
+        let bytes = bytes + self.0.remove(&(offset + bytes)).unwrap_or(0);
+        match self.0.range_mut(..offset).next_back() {
+            Some((start, length)) if start + *length == offset => *length += bytes,
+            _ => drop(self.0.insert(offset, bytes)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn freed_ranges_join_up_in_any_order() {
+        for order in [[0, 1, 2], [0, 2, 1], [2, 1, 0], [1, 0, 2]] {
+            let mut list = FreeList(BTreeMap::from([(0, 30)]));
+            let taken = [10, 10, 10].map(|bytes| list.take(bytes).unwrap());
+            assert_eq!((taken, list.take(1)), ([0, 10, 20], None));
+            order.into_iter().for_each(|i| list.give(taken[i], 10));
+            assert_eq!(list.take(30), Some(0));
+        }
+    }
+
+    #[test]
+    fn a_peer_sees_a_buffer_and_its_successor_starts_as_zeros() {
+        let arena = Arena::new().unwrap();
+        let peer = PeerArena::open(&arena.address()).unwrap();
+        let first = Span { ptr: arena.alloc(5000).unwrap().as_ptr(), bytes: 5000 };
+        let seen = peer.locate(arena.offset_of(first).unwrap() + 4999, 1).unwrap();
+        // SAFETY: both pointers are within mappings that live to the end of the test.
+        unsafe {
+            first.ptr.add(4999).write_volatile(7);
+            assert_eq!(seen.read_volatile(), 7);
+            assert!(arena.free(first));
+            assert_eq!(arena.alloc(5000).unwrap().as_ptr(), first.ptr);
+            assert_eq!(seen.read_volatile(), 0);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Rounds, of which every collective is made: each rank fills a slot, posts it, waits until all
+//! have posted, and reads theirs.
+//!
+//! Nothing is acknowledged. A rank posts a round only after reading the one before, so whoever has
+//! seen all of round `k` posted knows that the slots of round `k - 1` are free.
+
+use super::atomic::{AtomicU32, AtomicU64, Ordering};
+
+/// What a rank says it is doing. All ranks' must be equal, in every round.
+pub(crate) type Header = [u64; 3];
+
+/// The start of a slot.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Post {
+    /// The round that the slot holds. Its release orders the header and the payload.
+    round: AtomicU32,
+    header: [AtomicU64; 3],
+}
+
+/// One rank's place in the sequence of rounds.
+pub(crate) struct Board {
+    rank: usize,
+    ranks: usize,
+    /// The round that it last posted. It wraps, and is only compared with its two predecessors.
+    round: u32,
+}
+
+impl Board {
+    pub fn new(rank: usize, ranks: usize) -> Self {
+        Self { rank, ranks, round: 0 }
+    }
+
+    /// The slot, of `2 × ranks`, that this rank may fill once it has read the last round. With two
+    /// ranks that is the very slot that it read.
+    #[inline]
+    pub fn next_slot(&self) -> usize {
+        self.slot(self.rank, self.round.wrapping_add(1))
+    }
+
+    /// The slot that holds `rank`'s part of the round last posted.
+    #[inline]
+    pub fn slot_of(&self, rank: usize) -> usize {
+        self.slot(rank, self.round)
+    }
+
+    /// Posts the next slot, which starts with `post`.
+    #[inline]
+    pub fn post(&mut self, post: &Post, header: &Header) {
+        self.round = self.round.wrapping_add(1);
+        for (word, &value) in post.header.iter().zip(header) {
+            word.store(value, Ordering::Relaxed);
+        }
+        post.round.store(self.round, Ordering::Release);
+    }
+
+    /// The header in a peer's `post`, if the peer has posted the round that this rank has.
+    ///
+    /// Posting rings no bell, which would stall on the store. Instead, whoever finds the round
+    /// complete rings them all; the last to post always does.
+    #[inline]
+    pub fn read(&self, post: &Post) -> Option<Header> {
+        let posted = post.round.load(Ordering::Acquire) == self.round;
+        posted.then(|| post.header.each_ref().map(|word| word.load(Ordering::Relaxed)))
+    }
+
+    #[inline]
+    fn slot(&self, rank: usize, round: u32) -> usize {
+        let parity = round as usize & 1;
+        // A pair swaps two slots, so that each writes into cache lines that it has just pulled in.
+        if self.ranks == 2 { rank ^ parity } else { 2 * rank + parity }
+    }
+}
+
+#[cfg(all(test, loom))]
+impl Board {
+    pub fn near_wrap_around(rank: usize, ranks: usize) -> Self {
+        Self { rank, ranks, round: u32::MAX - 1 }
+    }
+
+    /// Leaves in `posts` what the rounds so far would have.
+    pub fn pretend_posted(&self, posts: &[Post]) {
+        for slot in [self.slot_of(self.rank), self.next_slot()] {
+            posts[slot].round.store(self.round, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Model checks of the protocols, on their real code. Payloads are loom cells, so an access that
+//! the protocol does not order fails the model, as does a sleeper that nobody wakes.
+
+use std::time::Duration;
+
+use loom::cell::UnsafeCell;
+use loom::sync::Arc;
+
+use super::board::Post;
+use super::ring::Ring;
+use super::standing::{Lease, Verdict};
+use super::{Bell, Board};
+
+/// Runs `rank_main` for each rank on a fresh `make()`, in every order with few enough preemptions.
+fn model<S: 'static>(ranks: usize, preemptions: usize, make: fn() -> S, rank_main: fn(&S, usize)) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(preemptions);
+    builder.check(move || {
+        let shared = Arc::new(make());
+        let spawn = |rank| {
+            let shared = shared.clone();
+            loom::thread::spawn(move || rank_main(&shared, rank))
+        };
+        let others: Vec<_> = (1..ranks).map(spawn).collect();
+        rank_main(&shared, 0);
+        others.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+/// The waiter's loop, without its spinning.
+fn until<T>(bell: &Bell, mut ready: impl FnMut() -> Option<T>) -> T {
+    let mut armed = None;
+    loop {
+        match (ready(), armed.take()) {
+            (Some(value), _) => return value,
+            (None, Some(armed)) => bell.sleep(armed, Duration::MAX),
+            (None, None) => armed = Some(bell.arm()),
+        }
+    }
+}
+
+struct Slots {
+    posts: Vec<Post>,
+    payloads: Vec<UnsafeCell<[u64; 2]>>,
+    bells: Vec<Bell>,
+}
+
+impl Slots {
+    fn new<const RANKS: usize>() -> Self {
+        fn many<T: Default>(count: usize) -> Vec<T> {
+            (0..count).map(|_| T::default()).collect()
+        }
+        let posts: Vec<Post> = many(2 * RANKS);
+        (0..RANKS).for_each(|rank| Board::near_wrap_around(rank, RANKS).pretend_posted(&posts));
+        Self { posts, payloads: many(2 * RANKS), bells: many(RANKS) }
+    }
+
+    fn rounds<const ROUNDS: u64>(&self, rank: usize) {
+        let ranks = self.bells.len();
+        let mut board = Board::near_wrap_around(rank, ranks);
+        for round in 0..ROUNDS {
+            let slot = board.next_slot();
+            // SAFETY: loom checks that the protocol makes this access exclusive.
+            self.payloads[slot].with_mut(|payload| unsafe { *payload = [round, rank as u64] });
+            board.post(&self.posts[slot], &[round, rank as u64, 0]);
+            let peers = || (0..ranks).filter(|&peer| peer != rank);
+            let header = |peer| board.read(&self.posts[board.slot_of(peer)]);
+            let headers: Vec<_> = until(&self.bells[rank], || peers().map(header).collect());
+            Bell::ring_all(&self.bells);
+            for (peer, header) in peers().zip(headers) {
+                // SAFETY: loom checks that the protocol orders this read after the write.
+                let payload =
+                    self.payloads[board.slot_of(peer)].with(|payload| unsafe { *payload });
+                assert_eq!((payload, header), ([round, peer as u64], [round, peer as u64, 0]));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_pair_swaps_its_slots_safely_across_the_wrap_around() {
+    model(2, 3, Slots::new::<2>, Slots::rounds::<3>);
+}
+
+#[test]
+fn three_ranks_reuse_their_slots_safely_across_the_wrap_around() {
+    model(3, 1, Slots::new::<3>, Slots::rounds::<3>);
+}
+
+#[test]
+fn a_ring_delivers_more_than_it_holds_in_order() {
+    type Queue = (Ring, [UnsafeCell<usize>; 2], [Bell; 2]);
+    model(2, 3, Queue::default, |(ring, bytes, bells), rank| {
+        for value in 1..=3 {
+            let stretch = if rank == 0 { Ring::writable } else { Ring::readable };
+            let at = until(&bells[rank], || stretch(ring, bytes.len()).next());
+            if rank == 0 {
+                // SAFETY: loom checks that the protocol makes this access exclusive.
+                bytes[at].with_mut(|byte| unsafe { *byte = value });
+                ring.wrote(1);
+            } else {
+                // SAFETY: loom checks that the protocol orders this read after the write.
+                assert_eq!(bytes[at].with(|byte| unsafe { *byte }), value);
+                ring.took(1);
+            }
+            Bell::ring_all([&bells[1 - rank]]);
+        }
+    });
+}
+
+#[test]
+fn a_failing_rank_gets_its_buffer_back_only_from_a_finished_reader() {
+    type Shared = (Verdict, Lease, UnsafeCell<u8>);
+    model(2, 4, Shared::default, |(verdict, lease, buffer), rank| {
+        if rank == 0 {
+            verdict.raise(0);
+            while !lease.is_free() {
+                loom::thread::yield_now();
+            }
+            // SAFETY: loom checks that the lease makes this access exclusive.
+            buffer.with_mut(|byte| unsafe { *byte = 1 });
+        } else {
+            for _chunk in 0..2 {
+                // SAFETY: loom checks that the lease orders this read before the write.
+                let read = lease.hold(verdict, || buffer.with(|byte| unsafe { *byte }));
+                assert_ne!(read, Some(1));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_process_never_accepts_what_a_failed_rank_wrote_afterwards() {
+    use super::atomic::{AtomicU8, Ordering::Relaxed};
+    type Shared = (Verdict, Lease, AtomicU8);
+    model(2, 4, Shared::default, |(verdict, lease, buffer), rank| {
+        if rank == 0 {
+            verdict.raise(0);
+            buffer.store(1, Relaxed);
+        } else {
+            assert_ne!(lease.hold(verdict, || buffer.load(Relaxed)), Some(1));
+        }
+    });
+}
+
+#[test]
+fn a_failure_wakes_every_thread_asleep_on_a_bell() {
+    model(3, 3, <(Verdict, Bell)>::default, |(verdict, bell), thread| {
+        if thread == 0 {
+            verdict.raise(4);
+            Bell::ring_all([bell]);
+        } else {
+            assert_eq!(until(bell, || verdict.failed_rank()), 4);
+        }
+    });
+}

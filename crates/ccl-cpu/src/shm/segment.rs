@@ -1,0 +1,151 @@
+//! The layout of the memory that a communicator's ranks on one host share.
+//!
+//! Its size is fixed by the number of ranks, and a page costs nothing until it is used.
+
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
+
+use ccl_core::{Error, ErrorKind, Span, codec};
+use memmap2::MmapRaw;
+
+use super::Bell;
+use super::board::Post;
+use super::ring::Ring;
+use super::standing::{Lease, Verdict};
+
+/// The payload of a slot. A chunk of this size stays in a core's second-level cache.
+pub(crate) const SLOT_BYTES: usize = 256 << 10;
+
+/// A payload up to this size shares its cache line with the post.
+const INLINE_BYTES: usize = 32;
+/// Two cache lines, since neighbours are fetched together.
+const LINE: usize = 128;
+const LAST_WORDS_BYTES: usize = 3968;
+
+/// What a rank tells the others outside of calls.
+#[repr(C, align(128))]
+pub(crate) struct Seat {
+    pub lease: Lease,
+    /// It has dropped the communicator. The release orders all that it posted or sent.
+    pub left: AtomicBool,
+    /// Its encoded error, which the verdict orders.
+    length: AtomicUsize,
+    last_words: [AtomicU8; LAST_WORDS_BYTES],
+}
+
+/// The mapping, and where things are in it.
+pub(crate) struct Segment {
+    map: MmapRaw,
+    layout: Layout,
+}
+
+#[derive(Clone, Copy)]
+struct Layout {
+    ranks: usize,
+    seats: usize,
+    slots: usize,
+    rings: usize,
+    ring_bytes: usize,
+    end: usize,
+}
+
+impl Layout {
+    fn new(ranks: usize) -> Self {
+        let seats = (LINE + ranks * size_of::<Bell>()).next_multiple_of(LINE);
+        let slots = seats + ranks * size_of::<Seat>();
+        let rings = slots + 2 * ranks * (LINE + SLOT_BYTES);
+        // A rank's rings hold 4 MiB at most, unless each is down to a page.
+        let ring_bytes = ((2 << 20) / ranks.next_power_of_two()).clamp(4 << 10, 256 << 10);
+        let end = rings + ranks * ranks * (size_of::<Ring>() + ring_bytes);
+        Self { ranks, seats, slots, rings, ring_bytes, end }
+    }
+}
+
+impl Segment {
+    /// The most ranks that can share one.
+    pub const MAX_RANKS: usize = 1024;
+
+    pub fn size(ranks: usize) -> usize {
+        Layout::new(ranks).end
+    }
+
+    /// Takes a mapping of [`size`](Self::size) bytes that began as zeros.
+    pub fn new(map: MmapRaw, ranks: usize) -> Self {
+        assert!(map.len() == Self::size(ranks));
+        Self { map, layout: Layout::new(ranks) }
+    }
+
+    #[inline]
+    pub fn verdict(&self) -> &Verdict {
+        // SAFETY: the first line is the verdict's.
+        unsafe { &*self.at(0).cast() }
+    }
+
+    #[inline]
+    pub fn bells(&self) -> &[Bell] {
+        // SAFETY: the layout has a bell for each rank there.
+        unsafe { std::slice::from_raw_parts(self.at(LINE).cast(), self.layout.ranks) }
+    }
+
+    #[inline]
+    pub fn seats(&self) -> &[Seat] {
+        // SAFETY: the layout has a seat for each rank there.
+        unsafe { std::slice::from_raw_parts(self.at(self.layout.seats).cast(), self.layout.ranks) }
+    }
+
+    #[inline]
+    pub fn post(&self, slot: usize) -> &Post {
+        // SAFETY: a slot starts with its post.
+        unsafe { &*self.slot(slot).cast() }
+    }
+
+    /// Where `slot` keeps a payload of `bytes`.
+    #[inline]
+    pub fn payload(&self, slot: usize, bytes: usize) -> Span {
+        assert!(bytes <= SLOT_BYTES);
+        let offset = if bytes <= INLINE_BYTES { 64 - INLINE_BYTES } else { LINE };
+        Span { ptr: self.slot(slot).wrapping_add(offset), bytes }
+    }
+
+    /// The queue from one rank to another, and its buffer.
+    pub fn ring(&self, from: usize, to: usize) -> (&Ring, Span) {
+        let Layout { ranks, rings, ring_bytes, .. } = self.layout;
+        assert!(from < ranks && to < ranks);
+        let start = rings + (from * ranks + to) * (size_of::<Ring>() + ring_bytes);
+        let buffer = Span { ptr: self.at(start + size_of::<Ring>()), bytes: ring_bytes };
+        // SAFETY: the layout has a ring there.
+        (unsafe { &*self.at(start).cast() }, buffer)
+    }
+
+    #[inline]
+    fn slot(&self, slot: usize) -> *mut u8 {
+        assert!(slot < 2 * self.layout.ranks);
+        self.at(self.layout.slots + slot * (LINE + SLOT_BYTES))
+    }
+
+    #[inline]
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(offset)
+    }
+}
+
+impl Seat {
+    /// Leaves `error` for the peers, shortened if need be. Called once, before raising the verdict.
+    pub fn write_error(&self, error: &Error) {
+        let shortened = || {
+            let message: String = error.to_string().chars().take(LAST_WORDS_BYTES / 5).collect();
+            codec::encode(&Error::new(error.kind(), message + "…").with_ranks(error.rank())).ok()
+        };
+        let whole = codec::encode(error).ok().filter(|bytes| bytes.len() <= LAST_WORDS_BYTES);
+        let bytes = whole.or_else(shortened).unwrap_or_default();
+        for (place, &byte) in self.last_words.iter().zip(&bytes) {
+            place.store(byte, Ordering::Relaxed);
+        }
+        self.length.store(bytes.len(), Ordering::Relaxed);
+    }
+
+    pub fn read_error(&self) -> Error {
+        let words = self.last_words.iter().take(self.length.load(Ordering::Relaxed));
+        let bytes: Vec<_> = words.map(|byte| byte.load(Ordering::Relaxed)).collect();
+        codec::decode(&bytes).unwrap_or_else(|_| Error::new(ErrorKind::PeerFailed, "a rank failed"))
+    }
+}

@@ -1,0 +1,122 @@
+//! This crate's system calls.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use ccl_core::Span;
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::thread::{CpuSet, futex};
+use serde::{Deserialize, Serialize};
+
+/// Zeroed memory that other processes can map. It has no name in any file system, so it goes with
+/// its last user however that ends, and the size of `/dev/shm` does not limit it.
+pub(crate) struct SharedFile {
+    file: File,
+    pub address: FileAddress,
+}
+
+/// Where a process of the same host and PID namespace finds a [`SharedFile`] while it is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct FileAddress {
+    pid: u32,
+    fd: i32,
+    /// Random, and part of the file's label, so that no other file is mistaken for it.
+    pub id: u64,
+    pub bytes: usize,
+}
+
+impl SharedFile {
+    pub fn create(bytes: usize) -> io::Result<Self> {
+        let id = getrandom::u64().map_err(io::Error::other)?;
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(rustix::fs::memfd_create(label(id), flags)?);
+        file.set_len(bytes as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+        let address = FileAddress { pid: std::process::id(), fd: file.as_raw_fd(), id, bytes };
+        Ok(Self { file, address })
+    }
+
+    pub fn map(&self) -> io::Result<MmapRaw> {
+        map(&self.file, self.address.bytes, true)
+    }
+
+    /// Gives these pages back to the kernel. They read as zeros afterwards.
+    pub fn discard(&self, offset: usize, bytes: usize) -> io::Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(&self.file, flags, offset as u64, bytes as u64)?)
+    }
+}
+
+impl FileAddress {
+    pub fn map(&self, writable: bool) -> io::Result<MmapRaw> {
+        let path = format!("/proc/{}/fd/{}", self.pid, self.fd);
+        if !std::fs::read_link(&path)?.to_string_lossy().contains(&label(self.id)) {
+            return Err(io::Error::other("the process is in another PID namespace, or gone"));
+        }
+        map(&File::options().read(true).write(writable).open(path)?, self.bytes, writable)
+    }
+}
+
+fn label(id: u64) -> String {
+    format!("ccl-{id:016x}")
+}
+
+fn map(file: &File, bytes: usize, writable: bool) -> io::Result<MmapRaw> {
+    let mut options = MmapOptions::new();
+    let options = options.len(bytes).no_reserve_swap();
+    let map = if writable { options.map_raw(file) } else { options.map_raw_read_only(file) }?;
+    // A core dump would fill in every hole of these sparse files.
+    map.advise(memmap2::Advice::DontDump)?;
+    Ok(map)
+}
+
+/// The same for all processes that see each other's process ids, and for no others.
+pub(crate) fn pid_space() -> io::Result<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(format!("{} {}", boot.trim(), std::fs::read_link("/proc/self/ns/pid")?.display()))
+}
+
+/// Copies from another process's memory, which the kernel or a sandbox may forbid.
+///
+/// # Safety
+///
+/// `to` may be written.
+pub(crate) unsafe fn read_process(pid: u32, from: usize, to: Span) -> io::Result<()> {
+    let local = libc::iovec { iov_base: to.ptr.cast(), iov_len: to.bytes };
+    let remote = libc::iovec { iov_base: from as *mut _, iov_len: to.bytes };
+    // SAFETY: the kernel writes only `to`, and checks the other range itself.
+    match unsafe { libc::process_vm_readv(pid as libc::pid_t, &local, 1, &remote, 1, 0) } {
+        read if read == to.bytes as isize => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::ErrorKind::UnexpectedEof.into()),
+    }
+}
+
+/// The CPUs that the calling thread may run on.
+pub(crate) fn allowed_cpus() -> Vec<usize> {
+    let set = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
+}
+
+pub(crate) fn physical_memory() -> usize {
+    let info = rustix::system::sysinfo();
+    info.totalram as usize * info.mem_unit as usize
+}
+
+pub(crate) fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+/// Sleeps while `word`, which may be in shared memory, holds `expected`. It may return early.
+#[cfg_attr(loom, expect(dead_code))]
+pub(crate) fn futex_wait(word: &std::sync::atomic::AtomicU32, expected: u32, timeout: Duration) {
+    let _ = futex::wait(word, futex::Flags::empty(), expected, timeout.try_into().ok().as_ref());
+}
+
+#[cfg_attr(loom, expect(dead_code))]
+pub(crate) fn futex_wake_all(word: &std::sync::atomic::AtomicU32) {
+    let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
+}

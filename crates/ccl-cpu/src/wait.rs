@@ -1,0 +1,72 @@
+//! Runs operations to their end on the calling thread: spinning, then yielding, then asleep.
+//!
+//! Operations are futures, so that those of a batch can take turns. Nothing wakes them: they are
+//! polled until they finish, and tell the [`Waiter`] when they get anywhere.
+
+use std::cell::Cell;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use crate::comm::Comm;
+
+/// Polls before the first yield, when every rank has a core: a few microseconds.
+const SPINS: u32 = 200;
+/// How long to yield before sleeping. Waking a sleeper costs tens of microseconds.
+const YIELD_FOR: Duration = Duration::from_micros(500);
+/// The longest sleep of a batch that waits on more than one bell.
+const NAP: Duration = Duration::from_millis(10);
+
+/// What the operations being polled and the loop that polls them know of each other.
+#[derive(Default)]
+pub(crate) struct Waiter {
+    progressed: Cell<bool>,
+    stalled: Cell<Option<Duration>>,
+}
+
+impl Waiter {
+    /// Notes that something an operation waited for has happened.
+    #[inline]
+    pub fn progress(&self) {
+        self.progressed.set(true);
+        self.stalled.set(None);
+    }
+
+    /// How long nothing has happened, once that is long enough to look for trouble.
+    #[inline]
+    pub fn stalled(&self) -> Option<Duration> {
+        self.stalled.get()
+    }
+
+    /// Calls `poll` until it is ready. `comm` is the communicator whose bell to sleep on; `alone`
+    /// says that there is no other to wait for.
+    #[inline]
+    pub fn drive<T>(&self, comm: &Comm, alone: bool, mut poll: impl FnMut() -> Poll<T>) -> T {
+        let spins = if comm.crowded { 0 } else { SPINS };
+        let (mut idle, mut since, mut armed) = (0, None, None);
+        loop {
+            if let Poll::Ready(result) = poll() {
+                return result;
+            }
+            if self.progressed.take() {
+                (idle, since, armed) = (0, None, None);
+            }
+            if idle < spins {
+                idle += 1;
+                std::hint::spin_loop();
+                continue;
+            }
+            let since = *since.get_or_insert_with(Instant::now);
+            let mut stalled = since.elapsed();
+            if stalled < YIELD_FOR {
+                std::thread::yield_now();
+            } else if let Some(armed) = armed.take() {
+                let left = comm.health.timeout().saturating_sub(stalled);
+                comm.bell().sleep(armed, if alone { left } else { NAP.min(stalled / 8) });
+                stalled = since.elapsed();
+            } else {
+                armed = Some(comm.bell().arm());
+            }
+            self.stalled.set(Some(stalled));
+        }
+    }
+}

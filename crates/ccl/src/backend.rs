@@ -1,0 +1,143 @@
+//! The registry of backends, and how a name selects one.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use ccl_core::{Error, ErrorKind, Result};
+
+use crate::{Device, env};
+
+/// A way to run collectives: `cpu`, `nccl`, `rccl`, or one of your own.
+#[derive(Clone)]
+pub struct Backend {
+    pub(crate) raw: Arc<dyn ccl_core::Backend>,
+    /// The library that was asked for by path, which process workers must load too.
+    pub(crate) library: Option<PathBuf>,
+}
+
+type Constructor = fn(Option<PathBuf>) -> Arc<dyn ccl_core::Backend>;
+
+struct Entry {
+    name: &'static str,
+    /// The devices that it serves, and what other libraries call it.
+    aliases: &'static [&'static str],
+    constructor: Option<Constructor>,
+    instance: OnceLock<Backend>,
+}
+
+/// In the order in which `auto` tries them.
+static REGISTRY: [Entry; 3] = [
+    Entry::new("nccl", &["cuda"], NCCL),
+    Entry::new("rccl", &["rocm", "hip"], RCCL),
+    Entry::new("cpu", &["gloo", "mps"], Some(|_| ccl_cpu::backend())),
+];
+const NCCL: Option<Constructor> = None;
+const RCCL: Option<Constructor> = None;
+
+impl Backend {
+    /// The CPU backend, which is always there.
+    pub fn cpu() -> Self {
+        Self::custom(ccl_cpu::backend())
+    }
+
+    /// The first of NCCL, RCCL and the CPU that works here.
+    pub fn auto() -> Self {
+        Self::available().next().unwrap_or_else(Self::cpu)
+    }
+
+    /// The backend of that name, in any letter case: `auto`, `cpu`, `nccl` or `rccl`, or a kind of
+    /// device, as in [`Device::open`]. Whether it works here shows when it is first used.
+    pub fn named(name: &str) -> Result<Self> {
+        if name.trim().eq_ignore_ascii_case("auto") {
+            return Ok(Self::auto());
+        }
+        Entry::find(name)?.instance()
+    }
+
+    /// The backend that `CCL_BACKEND` names, or else [`auto`](Self::auto).
+    pub fn from_env() -> Result<Self> {
+        let named = |name: String| Self::named(&name).map_err(|e| e.context("CCL_BACKEND"));
+        env::var("CCL_BACKEND").map_or_else(|| Ok(Self::auto()), named)
+    }
+
+    /// `nccl` or `rccl` on the library at `path`, and no other.
+    pub fn with_library(name: &str, path: impl AsRef<Path>) -> Result<Self> {
+        let entry = Entry::find(name)?;
+        if entry.name == "cpu" {
+            return Err(Error::invalid("the cpu backend loads no library"));
+        }
+        let library = Some(path.as_ref().to_owned());
+        Ok(Self { raw: entry.constructor()?(library.clone()), library })
+    }
+
+    /// A backend written against `ccl-core`.
+    pub fn custom(backend: Arc<dyn ccl_core::Backend>) -> Self {
+        Self { raw: backend, library: None }
+    }
+
+    /// The backends that were built in, whether or not they work here.
+    pub fn compiled() -> impl Iterator<Item = Self> {
+        REGISTRY.iter().filter_map(|entry| entry.instance().ok())
+    }
+
+    /// The backends that work here, best first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        Self::compiled().filter(|backend| backend.device_count().is_ok())
+    }
+
+    /// Its name, in lower case.
+    pub fn name(&self) -> &str {
+        self.raw.name()
+    }
+
+    /// How many devices are visible, or why the backend does not work here. The CPU is one device.
+    pub fn device_count(&self) -> Result<usize> {
+        self.raw.device_count()
+    }
+
+    /// Opens the device with this ordinal.
+    pub fn device(&self, ordinal: usize) -> Result<Device> {
+        Device::new(self.clone(), ordinal)
+    }
+}
+
+impl fmt::Debug for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl Entry {
+    const fn new(
+        name: &'static str,
+        aliases: &'static [&'static str],
+        constructor: Option<Constructor>,
+    ) -> Self {
+        Self { name, aliases, constructor, instance: OnceLock::new() }
+    }
+
+    fn find(name: &str) -> Result<&'static Self> {
+        let wanted = name.trim().to_ascii_lowercase();
+        let matches = |entry: &&Self| entry.name == wanted || entry.aliases.contains(&&*wanted);
+        REGISTRY.iter().find(matches).ok_or_else(|| {
+            let describe = |entry: &Self| format!("{} ({})", entry.name, entry.aliases.join(", "));
+            let known = REGISTRY.each_ref().map(describe).join(", ");
+            Error::invalid(format!("there is no backend for {name:?}; there are {known}"))
+        })
+    }
+
+    fn constructor(&self) -> Result<Constructor> {
+        self.constructor.ok_or_else(|| {
+            let name = self.name;
+            let message =
+                format!("the {name} backend is not compiled in; build with `--features {name}`");
+            Error::new(ErrorKind::Unavailable, message)
+        })
+    }
+
+    fn instance(&self) -> Result<Backend> {
+        let constructor = self.constructor()?;
+        Ok(self.instance.get_or_init(|| Backend::custom(constructor(None))).clone())
+    }
+}

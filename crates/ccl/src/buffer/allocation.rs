@@ -1,0 +1,235 @@
+//! Device memory that we own, the queued work that uses it, and when it may be freed.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Result, Span};
+use smallvec::SmallVec;
+
+use crate::Device;
+use crate::stream::{Doubts, Mark, Queue};
+
+/// How work uses memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    /// Replaces every byte.
+    Write,
+    Update,
+}
+
+/// One allocation.
+pub(crate) struct Allocation {
+    pub device: Device,
+    pub span: Span,
+    /// Whether `state` is anything but empty, so that inline calls can skip the lock. It is stored
+    /// under the lock; the borrow of the buffer orders that before any use that conflicts.
+    busy: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    uses: Uses,
+    /// Some work on it has no mark, so it is never freed.
+    leaked: bool,
+    /// Why work that was queued on it can no longer be waited for.
+    lost: Option<Error>,
+}
+
+type Uses = SmallVec<[Use; 2]>;
+
+/// The last reading, or writing, on one timeline.
+#[derive(Clone)]
+struct Use {
+    addresses: Range<usize>,
+    writes: bool,
+    mark: Mark,
+    doubts: Doubts,
+}
+
+/// With this many uses, those that are over are looked for and forgotten.
+const CROWDED: usize = 8;
+
+impl Allocation {
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        device.graveyard().sweep();
+        let ptr = match bytes {
+            0 => std::ptr::without_provenance_mut(64),
+            _ => device.raw().alloc(bytes)?.as_ptr(),
+        };
+        let (device, span) = (device.clone(), Span { ptr, bytes });
+        Ok(Self { device, span, busy: AtomicBool::new(false), state: Mutex::default() })
+    }
+
+    /// Orders the coming work on `queue` after earlier work that it conflicts with, and adds to
+    /// `doubts` what the bytes that it reads depend on.
+    #[inline]
+    pub fn acquire(
+        &self,
+        span: Span,
+        access: Access,
+        queue: Queue,
+        doubts: &mut Doubts,
+    ) -> Result<()> {
+        if self.busy.load(Ordering::Acquire) {
+            self.follow_uses(span, access, queue, doubts)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Remembers the work just given to `queue`, or that its mark could not be recorded.
+    #[inline]
+    pub fn release(
+        &self,
+        span: Span,
+        access: Access,
+        queue: Queue,
+        mark: &Result<Option<Mark>>,
+        doubts: &Doubts,
+    ) {
+        if !matches!(queue, Queue::Inline(_)) || self.busy.load(Ordering::Acquire) {
+            self.note_use(span.addresses(), access != Access::Read, queue, mark, doubts);
+        }
+    }
+
+    fn follow_uses(
+        &self,
+        span: Span,
+        access: Access,
+        queue: Queue,
+        doubts: &mut Doubts,
+    ) -> Result<()> {
+        let wanted = span.addresses();
+        let conflicts = |earlier: &&Use| {
+            (earlier.writes || access != Access::Read)
+                && earlier.addresses.start < wanted.end
+                && wanted.start < earlier.addresses.end
+        };
+        // Copied out, because an inline wait must not hold up users of other parts.
+        let state = lock(&self.state);
+        state.lost.clone().map_or(Ok(()), Err)?;
+        let earlier: Uses = state.uses.iter().filter(conflicts).cloned().collect();
+        drop(state);
+        for earlier in &earlier {
+            queue.follow(&earlier.mark, &earlier.doubts)?;
+            if !earlier.writes || access == Access::Write {
+                continue;
+            } else if let Queue::Inline(_) = queue {
+                earlier.doubts.settle()?;
+            } else {
+                earlier.doubts.check()?;
+                doubts.merge(&earlier.doubts);
+            }
+        }
+        Ok(())
+    }
+
+    fn note_use(
+        &self,
+        addresses: Range<usize>,
+        writes: bool,
+        queue: Queue,
+        mark: &Result<Option<Mark>>,
+        doubts: &Doubts,
+    ) {
+        let state = &mut *lock(&self.state);
+        let covered = |earlier: &Use| {
+            writes
+                && addresses.start <= earlier.addresses.start
+                && earlier.addresses.end <= addresses.end
+        };
+        match (mark, queue) {
+            (Err(error), _) => (state.leaked, state.lost) = (true, Some(error.clone())),
+            (Ok(None), Queue::Inline(_)) => {
+                state.uses.retain(|earlier| !covered(earlier) && !earlier.is_over())
+            }
+            (Ok(None), _) => state.leaked = true,
+            (Ok(Some(mark)), _) => {
+                let crowded = state.uses.len() >= CROWDED;
+                state.uses.retain(|earlier| !(covered(earlier) || crowded && earlier.is_over()));
+                let alike =
+                    |u: &&mut Use| u.writes == writes && u.mark.timeline() == mark.timeline();
+                match state.uses.iter_mut().find(alike) {
+                    Some(earlier) => earlier.extend(addresses, mark, doubts),
+                    None => state.uses.push(Use {
+                        addresses,
+                        writes,
+                        mark: mark.clone(),
+                        doubts: doubts.clone(),
+                    }),
+                }
+            }
+        }
+        self.busy.store(state.lost.is_some() || !state.uses.is_empty(), Ordering::Release);
+    }
+}
+
+impl Use {
+    /// Whether it is complete, and left nothing wrong behind.
+    fn is_over(&self) -> bool {
+        self.mark.is_done() && (self.doubts.settle().is_ok() || !self.writes)
+    }
+
+    fn extend(&mut self, addresses: Range<usize>, mark: &Mark, doubts: &Doubts) {
+        self.addresses =
+            self.addresses.start.min(addresses.start)..self.addresses.end.max(addresses.end);
+        self.doubts.merge(doubts);
+        // Two threads on one stream may get here in either order.
+        if mark.is_after(&self.mark) {
+            self.mark = mark.clone();
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let state = std::mem::take(&mut *lock(&self.state));
+        if self.span.bytes > 0 && !state.leaked {
+            self.device.graveyard().bury(self.span, state.uses);
+        }
+    }
+}
+
+/// Dropped allocations that queued work may still use. Dropping a buffer never waits, since the
+/// work may depend on a peer that waits for our next call.
+pub(crate) struct Graveyard {
+    device: Arc<dyn ccl_core::Device>,
+    graves: Mutex<Vec<(Span, Uses)>>,
+}
+
+impl Graveyard {
+    pub fn new(device: Arc<dyn ccl_core::Device>) -> Self {
+        Self { device, graves: Mutex::default() }
+    }
+
+    /// Frees what is no longer in use.
+    pub fn sweep(&self) {
+        lock(&self.graves).retain(|(span, uses)| !self.try_free(*span, uses));
+    }
+
+    fn bury(&self, span: Span, uses: Uses) {
+        if !self.try_free(span, &uses) {
+            lock(&self.graves).push((span, uses));
+        }
+    }
+
+    fn try_free(&self, span: Span, uses: &Uses) -> bool {
+        let unused = uses.iter().all(|work| work.mark.is_done());
+        if unused {
+            // SAFETY: the span is a whole allocation, its owner is gone and its work is done.
+            unsafe { self.device.free(span) };
+        }
+        unused
+    }
+}
+
+/// What is still in use when the device goes is leaked.
+impl Drop for Graveyard {
+    fn drop(&mut self) {
+        self.sweep();
+    }
+}

@@ -1,0 +1,139 @@
+//! The host's side of buffers: slices as arguments, copies in and out, and direct access.
+
+use ccl_core::{DType, Element, Error, ErrorKind, Result, Span};
+
+use super::raw::Owner;
+use super::{Access, AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
+use crate::Device;
+use crate::stream::{Doubts, Queue};
+
+macro_rules! host_slices {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<T: Element, $($generics)*> AsBuffer for $type {
+            #[inline]
+            fn as_raw(&self) -> RawBuffer<'_> {
+                RawBuffer::of(self.as_ptr().cast_mut(), self.len(), Owner::HostSlice)
+            }
+        }
+
+        impl<T: Element, $($generics)*> AsBufferMut for $type {
+            #[inline]
+            fn as_raw_mut(&mut self) -> RawBufferMut<'_> {
+                RawBufferMut(RawBuffer::of(self.as_mut_ptr(), self.len(), Owner::HostSlice))
+            }
+        }
+    )*};
+}
+host_slices!([] [T], [] Vec<T>, [const N: usize] [T; N]);
+
+/// The bytes of `values`.
+pub(super) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
+    // SAFETY: an element has no padding.
+    unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
+}
+
+impl<'a> RawBuffer<'a> {
+    /// Turns the bytes of a host slice of bools, just written, into 0 and 1. A peer or a device may
+    /// hold any byte in a bool, but Rust must not see one.
+    ///
+    /// # Safety
+    ///
+    /// If it is a host slice, it is borrowed for writing.
+    pub(crate) unsafe fn repair_bools(&self) {
+        if self.dtype == DType::Bool && self.is_host_slice() {
+            // SAFETY: the caller may write the slice, and it is initialised.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(self.span.ptr, self.span.bytes) };
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+    }
+
+    /// Copies it into a vector of `T`, whose size divides its length in bytes.
+    pub(super) fn download<T: Element>(&self) -> Result<Vec<T>> {
+        self.check("buffer")?;
+        let (mut values, len) = (Vec::<T>::new(), self.span.bytes / size_of::<T>());
+        values.try_reserve_exact(len).map_err(|_| {
+            Error::new(ErrorKind::OutOfMemory, format!("no host memory for a copy of {self}"))
+        })?;
+        self.download_into(RawBufferMut(RawBuffer::of(
+            values.as_mut_ptr(),
+            len,
+            Owner::HostSlice,
+        )))?;
+        // SAFETY: the copy filled the room with valid elements.
+        unsafe { values.set_len(len) };
+        Ok(values)
+    }
+
+    /// Copies it into a host slice of as many bytes.
+    pub(crate) fn download_into(&self, RawBufferMut(target): RawBufferMut) -> Result<()> {
+        assert_eq!(self.span.bytes, target.span.bytes);
+        if self.is_empty() {
+            return Ok(());
+        }
+        let device = self.wait_for_host(Access::Read)?;
+        // SAFETY: the lengths agree, no work writes the source, and the target is ours to write.
+        unsafe {
+            match device {
+                Some(device) => device.raw().download(self.span, target.span.ptr)?,
+                None => self.span.ptr.copy_to_nonoverlapping(target.span.ptr, self.span.bytes),
+            }
+            target.repair_bools();
+        }
+        Ok(())
+    }
+
+    /// Waits until the host may use it in place, and checks that it holds valid elements.
+    pub(super) fn expose(&self, access: Access) -> Result<Span> {
+        if let Owner::Allocation(allocation) = self.owner
+            && !allocation.device.info().host_memory
+        {
+            let device = &allocation.device;
+            return Err(Error::invalid(format!("memory on {device} is no slice; use to_vec")));
+        }
+        self.wait_for_host(access)?;
+        // SAFETY: it is initialised host memory, which no work writes any more.
+        let bytes = || unsafe { std::slice::from_raw_parts(self.span.ptr, self.span.bytes) };
+        if self.dtype == DType::Bool && bytes().iter().any(|&byte| byte > 1) {
+            return Err(Error::invalid("the bools hold bytes other than 0 and 1; use to_vec"));
+        }
+        Ok(self.span)
+    }
+
+    /// Waits for conflicting work, and gives the device that can copy it, unless it is a slice.
+    fn wait_for_host(&self, access: Access) -> Result<Option<&'a Device>> {
+        let device = match self.owner {
+            Owner::HostSlice => return Ok(None),
+            Owner::Allocation(allocation) => &allocation.device,
+            Owner::Caller(device) => self.check("buffer").map(|()| device)?,
+            Owner::Library(_) => {
+                return Err(Error::invalid("copy this buffer with the library that owns it"));
+            }
+        };
+        let (queue, mut doubts) = (Queue::Inline(device), Doubts::default());
+        self.acquire(access, queue, &mut doubts)?;
+        self.release(access, queue, &Ok(None), &doubts);
+        Ok(Some(device))
+    }
+}
+
+impl RawBufferMut<'_> {
+    pub(super) fn upload(&mut self, bytes: &[u8]) -> Result<()> {
+        let target = self.0;
+        if bytes.len() != target.span.bytes {
+            let (given, needed) = (bytes.len(), target.span.bytes);
+            return Err(Error::invalid(format!("{target} takes {needed} bytes, not {given}")));
+        } else if bytes.is_empty() {
+            return Ok(());
+        }
+        let device = target.wait_for_host(Access::Write)?;
+        // SAFETY: the lengths agree, the target is borrowed for writing, and no work uses it.
+        unsafe {
+            match device {
+                Some(device) => device.raw().upload(bytes, target.span.ptr)?,
+                None => target.span.ptr.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
+            }
+            target.repair_bools();
+        }
+        Ok(())
+    }
+}

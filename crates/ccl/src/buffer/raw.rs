@@ -1,0 +1,296 @@
+//! Untyped views, which is what every kind of buffer becomes in a call.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ops::{Bound, RangeBounds};
+
+use ccl_core::{DType, Element, Error, RawStream, Result, Span};
+
+use super::{Access, Allocation};
+use crate::Device;
+use crate::stream::{Doubts, Mark, Queue};
+
+/// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.
+pub trait AsBuffer {
+    /// An untyped view of it.
+    fn as_raw(&self) -> RawBuffer<'_>;
+}
+
+/// Memory that a call can write.
+pub trait AsBufferMut: AsBuffer {
+    /// An untyped, writable view of it.
+    fn as_raw_mut(&mut self) -> RawBufferMut<'_>;
+}
+
+/// A view whose dtype is known only at run time.
+#[derive(Clone, Copy)]
+pub struct RawBuffer<'a> {
+    pub(crate) span: Span,
+    pub(crate) dtype: DType,
+    pub(crate) owner: Owner<'a>,
+}
+
+/// A writable view whose dtype is known only at run time.
+#[derive(Debug)]
+pub struct RawBufferMut<'a>(pub(crate) RawBuffer<'a>);
+
+/// Who keeps the memory alive while work on it is queued.
+#[derive(Clone, Copy)]
+pub(crate) enum Owner<'a> {
+    /// Nobody: it is borrowed for the call, which must therefore block.
+    HostSlice,
+    /// We do.
+    Allocation(&'a Allocation),
+    /// The caller, who promised to.
+    Caller(&'a Device),
+    /// Another library, provided that it is told of the work.
+    #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
+    Library(&'a dyn Lender),
+}
+
+/// Another library's buffer, whose use and freeing that library orders on a stream of its own.
+pub(crate) trait Lender: Sync {
+    /// The backend's name and the device's ordinal.
+    fn device(&self) -> (&'static str, usize);
+    /// Its stream, which is alive, and already waits for the library's own work on the buffer.
+    fn stream(&self) -> RawStream;
+    /// Tells the library that the work now on that stream used the buffer.
+    fn used(&self, written: bool);
+}
+
+impl<'a> RawBuffer<'a> {
+    /// Views `len` elements of foreign memory.
+    ///
+    /// # Safety
+    ///
+    /// The memory is on `device`, and stays alive and unwritten until all work queued on it is
+    /// done. The caller orders that work against other streams and the host. Length, alignment
+    /// and null are checked by each call.
+    pub unsafe fn new(device: &'a Device, ptr: *const c_void, len: usize, dtype: DType) -> Self {
+        let span = Span { ptr: ptr.cast_mut().cast(), bytes: len.saturating_mul(dtype.size()) };
+        Self { span, dtype, owner: Owner::Caller(device) }
+    }
+
+    /// The type of its elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.span.bytes >> self.dtype.size().trailing_zeros()
+    }
+
+    /// Whether there are no elements.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.span.bytes == 0
+    }
+
+    /// The address of the first element. Work that you queue through it is not tracked.
+    pub fn as_ptr(&self) -> *const c_void {
+        self.span.ptr.cast()
+    }
+
+    /// The elements in `range`.
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len(),
+        };
+        if start > end || end > self.len() {
+            return Err(Error::invalid(format!("{start}..{end} is not a range within {self}")));
+        }
+        let size = self.dtype.size();
+        Ok(Self { span: self.span.part(start * size..end * size), ..self })
+    }
+
+    /// The same bytes as another dtype, whose size must divide their address and length.
+    pub fn reinterpret(self, dtype: DType) -> Result<Self> {
+        if !(self.span.ptr.addr() | self.span.bytes).is_multiple_of(dtype.size()) {
+            let at = self.span.ptr;
+            return Err(Error::invalid(format!("{self} at {at:p} is not whole, aligned {dtype}")));
+        }
+        Ok(Self { dtype, ..self })
+    }
+
+    /// Waits for the work that writes it, and copies its bytes to the host.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.download()
+    }
+
+    pub(crate) const EMPTY: Self =
+        Self { span: Span::EMPTY, dtype: DType::U8, owner: Owner::HostSlice };
+
+    #[inline]
+    pub(crate) fn of<T: Element>(ptr: *mut T, len: usize, owner: Owner<'a>) -> Self {
+        const { assert!(size_of::<T>() == T::DTYPE.size()) };
+        Self { span: Span { ptr: ptr.cast(), bytes: len * size_of::<T>() }, dtype: T::DTYPE, owner }
+    }
+
+    /// Whether it is memory that is borrowed only until the call returns.
+    #[inline]
+    pub(crate) fn is_host_slice(&self) -> bool {
+        matches!(self.owner, Owner::HostSlice) && !self.is_empty()
+    }
+
+    /// Fails unless a call on `device` can use it as its `what`.
+    #[inline]
+    pub(crate) fn require_device(&self, device: &Device, what: &str) -> Result<()> {
+        match self.owner {
+            Owner::HostSlice => Ok(()),
+            Owner::Allocation(allocation) => device.require(&allocation.device, what),
+            Owner::Caller(other) => device.require(other, what).and_then(|()| self.check(what)),
+            Owner::Library(lender) => match lender.device() {
+                place if place == (device.backend().name(), device.ordinal()) => self.check(what),
+                (name, ordinal) => Err(Error::invalid(format!(
+                    "the {what} is on {name}:{ordinal}, but the call is on {device}"
+                ))),
+            },
+        }
+    }
+
+    /// Checks what can be checked of a foreign pointer.
+    pub(super) fn check(&self, what: &str) -> Result<()> {
+        let Span { ptr, bytes } = self.span;
+        let fault = match () {
+            () if bytes == 0 => return Ok(()),
+            () if ptr.is_null() => "is null",
+            () if !ptr.addr().is_multiple_of(self.dtype.size()) => "is misaligned",
+            () if bytes > isize::MAX as usize || ptr.addr().checked_add(bytes).is_none() => {
+                "is longer than memory"
+            }
+            () => return Ok(()),
+        };
+        Err(Error::invalid(format!("the {what}, {self} at {ptr:p}, {fault}")))
+    }
+
+    /// Orders the coming work on `queue`, which is on its device, after earlier work on it.
+    #[inline]
+    pub(crate) fn acquire(&self, access: Access, queue: Queue, doubts: &mut Doubts) -> Result<()> {
+        match (self.owner, queue) {
+            _ if self.is_empty() => Ok(()),
+            (Owner::Allocation(allocation), _) => {
+                allocation.acquire(self.span, access, queue, doubts)
+            }
+            (Owner::Library(lender), Queue::Deferred(stream)) if lender.stream() != queue.raw() => {
+                // SAFETY: the lender keeps its stream alive, on the same device.
+                let mark = unsafe { stream.device().marks().record(lender.stream(), None)? };
+                queue.follow(&mark, doubts)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Orders later use, and freeing, after the work that `mark` stands for.
+    #[inline]
+    pub(crate) fn release(
+        &self,
+        access: Access,
+        queue: Queue,
+        mark: &Result<Option<Mark>>,
+        doubts: &Doubts,
+    ) {
+        match (self.owner, queue, mark) {
+            _ if self.is_empty() => {}
+            (Owner::Allocation(allocation), ..) => {
+                allocation.release(self.span, access, queue, mark, doubts)
+            }
+            (Owner::Library(lender), Queue::Deferred(stream), Ok(Some(mark))) => {
+                if lender.stream() != queue.raw() {
+                    // SAFETY: the lender keeps its stream alive, on the same device.
+                    let held = unsafe { mark.hold_back(&**stream.device().raw(), lender.stream()) };
+                    // Only a broken context refuses, and then no more work runs in it.
+                    held.unwrap_or_else(|error| tracing::error!(%error, "cannot order a stream"));
+                }
+                lender.used(access != Access::Read);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<'a> RawBufferMut<'a> {
+    /// Views `len` elements of foreign memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`RawBuffer::new`], and nothing else reads the memory while queued work writes it.
+    /// One call's input may be the part of its output that the in-place form would use, or the
+    /// reverse; any other overlap is refused.
+    pub unsafe fn new(device: &'a Device, ptr: *mut c_void, len: usize, dtype: DType) -> Self {
+        // SAFETY: this function's contract includes that one.
+        Self(unsafe { RawBuffer::new(device, ptr, len, dtype) })
+    }
+
+    /// The address of the first element. Work that you queue through it is not tracked.
+    pub fn as_mut_ptr(&mut self) -> *mut c_void {
+        self.0.span.ptr.cast()
+    }
+
+    /// The elements in `range`.
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.0.slice(range).map(Self)
+    }
+
+    /// The elements before `mid`, and the rest.
+    pub fn split_at(self, mid: usize) -> Result<(Self, Self)> {
+        Ok((Self(self.0.slice(..mid)?), Self(self.0.slice(mid..)?)))
+    }
+
+    /// The same bytes as another dtype, whose size must divide their address and length. Bools
+    /// stay bools, since not every byte is one.
+    pub fn reinterpret(self, dtype: DType) -> Result<Self> {
+        if self.0.dtype == DType::Bool && dtype != DType::Bool {
+            return Err(Error::invalid(format!("bools cannot be written as {dtype}")));
+        }
+        self.0.reinterpret(dtype).map(Self)
+    }
+
+    /// Waits for the work that uses it, and fills it with as many bytes from the host.
+    pub fn copy_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        self.upload(bytes)
+    }
+}
+
+impl AsBuffer for RawBuffer<'_> {
+    #[inline]
+    fn as_raw(&self) -> RawBuffer<'_> {
+        *self
+    }
+}
+
+impl AsBuffer for RawBufferMut<'_> {
+    #[inline]
+    fn as_raw(&self) -> RawBuffer<'_> {
+        self.0
+    }
+}
+
+impl AsBufferMut for RawBufferMut<'_> {
+    #[inline]
+    fn as_raw_mut(&mut self) -> RawBufferMut<'_> {
+        RawBufferMut(self.0)
+    }
+}
+
+/// `1000 × f32`.
+impl fmt::Display for RawBuffer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} × {}", self.len(), self.dtype)
+    }
+}
+
+impl fmt::Debug for RawBuffer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} at {:p}", self.span.ptr)
+    }
+}

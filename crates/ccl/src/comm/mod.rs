@@ -1,0 +1,167 @@
+//! The communicator: a group of ranks, and this rank's end of it.
+
+mod batch;
+mod builder;
+mod lane;
+mod operations;
+mod request;
+mod split;
+mod staging;
+mod submit;
+mod values;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use ccl_core::{Collectives, Error, ErrorKind, Health, Result, Setup, Store};
+
+pub use batch::Batch;
+pub use builder::{CommunicatorBuilder, MAX_WORLD_SIZE};
+pub(crate) use builder::{Job, Member, check_world_size};
+use lane::Lanes;
+
+use crate::{Device, Stream};
+
+/// One rank's handle on a group of ranks.
+///
+/// Every rank makes the same collective calls in the same order. They run in that order, whichever
+/// streams carry them; for concurrency, [`split`](Self::split). A call on device buffers is queued
+/// on the handle's [`stream`](Self::stream). A call with a host slice returns when it is done.
+///
+/// A refused argument leaves the communicator as it was. After any other error it keeps returning
+/// that error, and the outputs of unfinished calls are unspecified.
+///
+/// Clones are the same rank, each with a default stream of its own choosing. Dropping the last one
+/// waits for queued calls and leaves the group.
+#[derive(Clone)]
+pub struct Communicator {
+    shared: Arc<Shared>,
+    stream: Stream,
+}
+
+struct Shared {
+    rank: usize,
+    world_size: usize,
+    setup: Setup,
+    device: Device,
+    health: Arc<Health>,
+    backend: Arc<dyn Collectives>,
+    lanes: Lanes,
+    /// The same on all ranks, and different for every communicator.
+    id: u64,
+    splits: AtomicU64,
+    job: Job,
+}
+
+/// Aborts a communicator from any thread, without keeping it alive.
+#[derive(Clone, Debug)]
+pub struct AbortHandle(Arc<Health>);
+
+impl Communicator {
+    /// Sets up a communicator by hand, for ranks that [`launch`](crate::launch()) did not start.
+    pub fn builder() -> CommunicatorBuilder {
+        CommunicatorBuilder::default()
+    }
+
+    /// This rank, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shared.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn world_size(&self) -> usize {
+        self.shared.world_size
+    }
+
+    /// What messages call it.
+    pub fn name(&self) -> &str {
+        &self.shared.setup.name
+    }
+
+    /// This rank's device.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.shared.device
+    }
+
+    /// The stream that this handle's calls go to. At first that is a stream of the communicator's
+    /// own on a GPU, and on the CPU the default stream, which runs calls inline.
+    #[inline]
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Replaces this handle's stream.
+    pub fn set_stream(&mut self, stream: &Stream) -> Result<()> {
+        self.device().require(stream.device(), "stream")?;
+        self.stream = stream.clone();
+        Ok(())
+    }
+
+    /// A handle whose calls go to `stream`, as in `comm.on(&stream).all_reduce(&mut x, Sum)`.
+    #[must_use]
+    pub fn on(&self, stream: &Stream) -> Self {
+        Self { shared: self.shared.clone(), stream: stream.clone() }
+    }
+
+    /// Waits for every call queued so far on this communicator, on any stream. Returns its error,
+    /// if it has failed.
+    pub fn synchronize(&self) -> Result<()> {
+        self.shared.lanes.drain(self.device())?;
+        self.check()
+    }
+
+    /// Returns the communicator's error, if it has failed. It does not wait.
+    pub fn check(&self) -> Result<()> {
+        self.shared.health.check()
+    }
+
+    /// How long a call may wait for the other ranks.
+    pub fn timeout(&self) -> Duration {
+        self.shared.health.timeout()
+    }
+
+    /// Changes the timeout, on this rank.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.shared.health.set_timeout(timeout);
+    }
+
+    /// A handle with which another thread can end this communicator's waits.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(self.shared.health.clone())
+    }
+
+    /// The store that the ranks met through.
+    pub fn store(&self) -> &Arc<dyn Store> {
+        &self.shared.job.store
+    }
+}
+
+impl AbortHandle {
+    /// Fails the communicator with `reason`, unless it has failed already. It does not wait.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        self.0.fail(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")));
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, rank, world_size) = (self.name(), self.rank(), self.world_size());
+        write!(f, "Communicator({name:?}, rank {rank} of {world_size}, on {})", self.device())
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.health.fail(Error::new(ErrorKind::Panic, "its thread panicked"));
+        }
+        if let Err(error) = self.lanes.drain(&self.device) {
+            tracing::debug!(%error, name = self.setup.name, "dropped a failed communicator");
+        }
+    }
+}

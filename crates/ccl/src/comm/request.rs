@@ -1,0 +1,227 @@
+//! Checks a call's arguments, once and for every backend.
+
+use std::panic::Location;
+
+use ccl_core::{Error, Op, OpKind, ReduceOp, Result, Signature, Span};
+
+use super::Communicator;
+use crate::buffer::Access;
+use crate::{RawBuffer, RawBufferMut};
+
+/// A call as the user made it.
+pub(super) struct Arguments<'a> {
+    pub kind: OpKind,
+    pub buffers: Buffers<'a>,
+    pub reduce: Option<ReduceOp>,
+    /// The root or the peer.
+    pub root: usize,
+    pub send_counts: &'a [usize],
+    pub recv_counts: &'a [usize],
+    pub tag: u32,
+}
+
+pub(super) enum Buffers<'a> {
+    None,
+    Input(RawBuffer<'a>),
+    /// The output of a receive, or the one buffer of an in-place form.
+    One(RawBufferMut<'a>),
+    Two(RawBuffer<'a>, RawBufferMut<'a>),
+}
+
+/// A checked call.
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
+    pub comm: &'a Communicator,
+    pub signature: Signature,
+    pub input: RawBuffer<'a>,
+    pub output: RawBuffer<'a>,
+    pub send_counts: &'a [usize],
+    pub recv_counts: &'a [usize],
+    pub tag: u32,
+    pub site: &'static Location<'static>,
+}
+
+impl<'a> Arguments<'a> {
+    #[inline]
+    pub fn new(kind: OpKind, buffers: Buffers<'a>) -> Self {
+        Self { kind, buffers, reduce: None, root: 0, send_counts: &[], recv_counts: &[], tag: 0 }
+    }
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    #[track_caller]
+    pub fn new(comm: &'a Communicator, arguments: Arguments<'a>) -> Result<Self> {
+        let Arguments { kind, buffers, reduce, root, send_counts, recv_counts, tag } = arguments;
+        let mut signature = Signature::new(kind, RawBuffer::EMPTY.dtype());
+        (signature.reduce, signature.root) = (reduce, root);
+        let (input, output, site) = (RawBuffer::EMPTY, RawBuffer::EMPTY, Location::caller());
+        let mut request =
+            Self { comm, signature, input, output, send_counts, recv_counts, tag, site };
+        match request.bind(buffers) {
+            Ok(()) => Ok(request),
+            Err(error) => Err(request.blame(error)),
+        }
+    }
+
+    #[inline]
+    pub fn op(&self) -> Op<'a> {
+        let mut op = Op::new(self.signature, self.input.span, self.output.span);
+        (op.send_counts, op.recv_counts, op.tag) = (self.send_counts, self.recv_counts, self.tag);
+        op
+    }
+
+    /// The buffers that it uses, and how.
+    #[inline]
+    pub fn operands(&self) -> [(RawBuffer<'a>, Access); 2] {
+        if self.input.span == self.output.span {
+            return [(RawBuffer::EMPTY, Access::Read), (self.output, Access::Update)];
+        }
+        [(self.input, Access::Read), (self.output, Access::Write)]
+    }
+
+    /// Says which call a refusal is about.
+    #[cold]
+    pub fn blame(&self, error: Error) -> Error {
+        let (kind, name, site) = (self.signature.kind, self.comm.name(), self.site);
+        error.context(format_args!("{kind} on {name:?} at {}:{}", site.file(), site.line()))
+    }
+
+    /// Works out the count and the buffers that this rank uses, and checks them.
+    #[inline]
+    fn bind(&mut self, buffers: Buffers<'a>) -> Result<()> {
+        use OpKind::*;
+        let Signature { kind, root, .. } = self.signature;
+        let (rank, world) = (self.comm.rank(), self.comm.world_size());
+        self.comm.device().require(self.comm.stream().device(), "stream")?;
+        if root >= world {
+            let role = if kind.is_rooted() { "root" } else { "peer" };
+            return Err(Error::invalid(format!("{role} {root} is not one of {world} ranks")));
+        }
+        self.check_count_lists()?;
+        let (input, output) = match buffers {
+            Buffers::None => return Ok(()),
+            Buffers::Input(input) => (input, input),
+            Buffers::One(buffer) => self.in_place(buffer.0)?,
+            Buffers::Two(input, output) => (input, output.0),
+        };
+        let reads = kind != Recv && (rank == root || !matches!(kind, Broadcast | Scatter));
+        let writes = kind != Send && (rank == root || !matches!(kind, Reduce | Gather));
+        let count = match kind {
+            Broadcast | ReduceScatter | Scatter => output.len(),
+            AllToAll => even_share(&input, world)?,
+            _ if kind.is_uneven() => 0,
+            _ => input.len(),
+        };
+        let all = count.saturating_mul(world);
+        let (input_len, output_len) = match kind {
+            AllGather | Gather => (count, all),
+            ReduceScatter | Scatter => (all, count),
+            AllToAll => (all, all),
+            AllGatherV => (self.recv_counts[rank], total(self.recv_counts)),
+            ReduceScatterV => (total(self.send_counts), self.send_counts[rank]),
+            AllToAllV => (total(self.send_counts), total(self.recv_counts)),
+            _ => (count, count),
+        };
+        (self.signature.count, self.signature.dtype) =
+            (count, if reads { input } else { output }.dtype());
+        if reads {
+            self.input = self.checked(input, input_len, "input")?;
+        }
+        if writes {
+            self.output = self.checked(output, output_len, "output")?;
+        }
+        if let Signature { reduce: Some(op), dtype, .. } = self.signature
+            && !dtype.supports(op)
+        {
+            return Err(Error::invalid(format!("{op} is not defined for {dtype}")));
+        }
+        self.check_overlap()
+    }
+
+    #[inline]
+    fn check_count_lists(&self) -> Result<()> {
+        let (rank, world) = (self.comm.rank(), self.comm.world_size());
+        let (sends, recvs) = (self.send_counts, self.recv_counts);
+        let lists: &[_] = match self.signature.kind {
+            OpKind::AllGatherV => &[recvs],
+            OpKind::ReduceScatterV => &[sends],
+            OpKind::AllToAllV => &[sends, recvs],
+            _ => return Ok(()),
+        };
+        match lists.iter().find(|list| list.len() != world) {
+            Some(list) => Err(Error::invalid(format!("{} counts for {world} ranks", list.len()))),
+            None if lists.len() == 2 && sends[rank] != recvs[rank] => Err(Error::invalid(format!(
+                "rank {rank} sends itself {} elements but expects {}",
+                sends[rank], recvs[rank]
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The input and output that the one buffer of an in-place form stands for.
+    #[inline]
+    fn in_place(&self, buffer: RawBuffer<'a>) -> Result<(RawBuffer<'a>, RawBuffer<'a>)> {
+        use OpKind::*;
+        let (kind, rank) = (self.signature.kind, self.comm.rank());
+        let own = |counts: &[usize]| {
+            if kind.is_uneven() {
+                self.checked_length(&buffer, total(counts), "buffer")?;
+                return buffer.slice(total(&counts[..rank])..total(&counts[..=rank]));
+            }
+            let share = even_share(&buffer, self.comm.world_size())?;
+            buffer.slice(rank * share..(rank + 1) * share)
+        };
+        Ok(match kind {
+            AllGather | AllGatherV | Gather => (own(self.recv_counts)?, buffer),
+            ReduceScatter | ReduceScatterV | Scatter => (buffer, own(self.send_counts)?),
+            _ => (buffer, buffer),
+        })
+    }
+
+    #[inline]
+    fn checked(&self, buffer: RawBuffer<'a>, len: usize, what: &str) -> Result<RawBuffer<'a>> {
+        buffer.require_device(self.comm.device(), what)?;
+        let dtype = self.signature.dtype;
+        if buffer.dtype() != dtype {
+            return Err(Error::invalid(format!("the input is {dtype}, the {what} {buffer}")));
+        }
+        self.checked_length(&buffer, len, what).map(|()| buffer)
+    }
+
+    #[inline]
+    fn checked_length(&self, buffer: &RawBuffer, len: usize, what: &str) -> Result<()> {
+        if buffer.len() == len {
+            return Ok(());
+        }
+        let world = self.comm.world_size();
+        Err(Error::invalid(format!("the {what} is {buffer}; with {world} ranks it must be {len}")))
+    }
+
+    #[inline]
+    fn check_overlap(&self) -> Result<()> {
+        let (input, output, rank) = (self.input.span, self.output.span, self.comm.rank());
+        if !input.overlaps(output) {
+            return Ok(());
+        }
+        let op = self.op();
+        let own: [Span; 2] =
+            [input.part(op.sent_to(rank, rank)), output.part(op.received_from(rank, rank))];
+        if own[0] == own[1] && self.signature.kind != OpKind::AllToAllV {
+            return Ok(());
+        }
+        Err(Error::invalid("the output overlaps the input, and not as the in-place form has it"))
+    }
+}
+
+/// Saturates, and so never equals the length of a buffer if it overflows.
+fn total(counts: &[usize]) -> usize {
+    counts.iter().fold(0, |sum, &count| sum.saturating_add(count))
+}
+
+fn even_share(buffer: &RawBuffer, world: usize) -> Result<usize> {
+    if !buffer.len().is_multiple_of(world) {
+        return Err(Error::invalid(format!("{buffer} does not divide among {world} ranks")));
+    }
+    Ok(buffer.len() / world)
+}

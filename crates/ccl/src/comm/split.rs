@@ -1,0 +1,42 @@
+//! Dividing a communicator into smaller ones.
+
+use std::sync::atomic::Ordering;
+
+use ccl_core::{Error, Result};
+
+use super::{Communicator, Member};
+
+impl Communicator {
+    /// Makes a communicator of the ranks that pass the same `color`, in their present order.
+    ///
+    /// Every rank calls it. The new communicator starts with this handle's stream and timeout, and
+    /// from then on is independent: it works concurrently with this one, and may outlive it.
+    #[track_caller]
+    pub fn split(&self, color: usize) -> Result<Self> {
+        let split = self.split_by_key(Some(color), 0)?;
+        split.ok_or_else(|| Error::other("a rank with a colour got no communicator"))
+    }
+
+    /// As [`split`](Self::split), with the new ranks ordered by `key` and then by their present
+    /// order. A rank without a colour joins none.
+    #[track_caller]
+    pub fn split_by_key(&self, color: Option<usize>, key: i64) -> Result<Option<Self>> {
+        let choices = self.all_gather_values(&(color, key))?;
+        let shared = &*self.shared;
+        let nth = shared.splits.fetch_add(1, Ordering::Relaxed);
+        let Some(color) = color else { return Ok(None) };
+        let peers = choices.iter().enumerate().filter(|(_, choice)| choice.0 == Some(color));
+        let order: Vec<_> = peers.map(|(rank, choice)| (choice.1, rank)).collect();
+        let mut setup = shared.setup.clone();
+        setup.name = format!("{}/{nth}.{color}", setup.name);
+        let member = Member {
+            job: shared.job.clone(),
+            prefix: format!("ccl/{:x}/{nth}.{color}", shared.id),
+            rank: order.iter().filter(|&&other| other < (key, self.rank())).count(),
+            world_size: order.len(),
+            timeout: self.timeout(),
+            setup,
+        };
+        member.connect(|| Ok(self.stream.clone())).map(Some)
+    }
+}

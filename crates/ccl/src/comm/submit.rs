@@ -1,0 +1,188 @@
+//! Hands checked calls to the backend, in order with the work before them, and tracks them.
+
+use std::sync::{Mutex, MutexGuard};
+
+use ccl_core::sync::lock;
+use ccl_core::{Call, Error, ErrorKind, OpKind, Result};
+use smallvec::SmallVec;
+
+use super::lane::Lane;
+use super::request::{Arguments, Request};
+use super::{Communicator, staging};
+use crate::stream::{Doubts, Queue};
+
+/// Something for each operation of a batch. Up to 16 need no allocation.
+pub(super) type List<T> = SmallVec<[T; 16]>;
+
+impl Communicator {
+    #[inline]
+    #[track_caller]
+    pub(super) fn issue(&self, arguments: Arguments<'_>) -> Result<()> {
+        let request = Request::new(self, arguments)?;
+        if self.stream.is_inline() && !request.is_loopback() && !request.needs_copy() {
+            return run_inline(&request);
+        }
+        submit(std::slice::from_ref(&request))
+    }
+}
+
+/// Issues `requests` as one, and waits for them if a host slice or a barrier asks for that.
+pub(super) fn submit(requests: &[Request]) -> Result<()> {
+    check_loopbacks(requests)?;
+    if requests.iter().any(|request| request.has_host_slice() || request.needs_copy()) {
+        staging::submit(requests)?;
+    } else {
+        dispatch(requests, |request| request.comm.stream.queue())?;
+    }
+    for barrier in requests.iter().filter(|request| request.signature.kind == OpKind::Barrier) {
+        if let Queue::Deferred(stream) = barrier.comm.stream.queue()? {
+            stream.record()?.synchronize()?;
+        }
+    }
+    Ok(())
+}
+
+/// What [`dispatch`] comes to for one call on the inline stream, where nanoseconds count.
+#[inline]
+fn run_inline(request: &Request) -> Result<()> {
+    let shared = &*request.comm.shared;
+    let (queue, mut doubts) = (Queue::Inline(&shared.device), Doubts::default());
+    let mut lane = lock(request.lane());
+    prepare(request, &mut lane, queue, &mut doubts)?;
+    let call = Call::new(&*shared.backend, queue.raw(), request.op(), lane.next(), request.site);
+    // SAFETY: the call was checked, and ordered by `prepare`; it is done before the borrows end.
+    let result = unsafe { shared.backend.enqueue(&[call]) };
+    // SAFETY: the output is borrowed for writing.
+    unsafe { request.output.repair_bools() };
+    match result {
+        Err(error) if is_refusal(&error) => {
+            lane.retract();
+            Err(request.blame(error))
+        }
+        Err(error) => Err(shared.health.fail(error)),
+        Ok(()) => {
+            for (buffer, access) in request.operands() {
+                buffer.release(access, queue, &Ok(None), &doubts);
+            }
+            Ok(())
+        }
+    }
+}
+
+/// Enqueues `requests`, each on the queue that `queue_of` gives. One with a host slice must get an
+/// inline queue, on a device that works on host memory.
+pub(super) fn dispatch<'a>(
+    requests: &[Request<'a>],
+    queue_of: impl Fn(&Request<'a>) -> Result<Queue<'a>>,
+) -> Result<()> {
+    let Some(first) = requests.first() else { return Ok(()) };
+    let mut lanes = LockedLanes::new(requests);
+    let (mut queues, mut doubts) = (List::new(), Doubts::default());
+    for request in requests {
+        let queue = queue_of(request)?;
+        prepare(request, lanes.of(request), queue, &mut doubts)?;
+        queues.push(queue);
+    }
+    let mut calls = List::new();
+    for (request, queue) in requests.iter().zip(&queues) {
+        let (backend, lane) = (&*request.comm.shared.backend, lanes.of(request));
+        let seq = lane.next();
+        lane.doubt(seq, &mut doubts);
+        calls.push(Call::new(backend, queue.raw(), request.op(), seq, request.site));
+    }
+    // SAFETY: the calls were checked, and ordered by `prepare` under their lanes' locks. Memory is
+    // kept alive by `release` below, by its owner's promise, or by a borrow that outlasts the call.
+    let mut result = unsafe { first.comm.shared.backend.enqueue(&calls) };
+    if let Err(error) = &result
+        && is_refusal(error)
+    {
+        requests.iter().for_each(|request| lanes.of(request).retract());
+        return result.map_err(|error| first.blame(error));
+    }
+    // Even a failed batch may have queued some work, so it is tracked all the same.
+    let mut mark = Ok(None);
+    for (index, (request, &queue)) in requests.iter().zip(&queues).enumerate() {
+        if index == 0 || !queue.is(queues[index - 1]) {
+            mark = queue.mark(&doubts);
+        }
+        match &mark {
+            Ok(Some(mark)) => lanes.of(request).queued(mark),
+            Ok(None) => {}
+            Err(error) => result = result.and(Err(error.clone())),
+        }
+        for (buffer, access) in request.operands() {
+            buffer.release(access, queue, &mark, &doubts);
+        }
+        // SAFETY: the output is borrowed for writing.
+        unsafe { request.output.repair_bools() };
+    }
+    result.map_err(|error| {
+        let error = first.comm.shared.health.fail(error);
+        requests.iter().for_each(|request| drop(request.comm.shared.health.fail(error.clone())));
+        error
+    })
+}
+
+/// Orders `request` after the last call of its lane and after the work on its buffers.
+#[inline]
+fn prepare(request: &Request, lane: &mut Lane, queue: Queue, doubts: &mut Doubts) -> Result<()> {
+    request.comm.check()?;
+    lane.follow(queue)?;
+    request
+        .operands()
+        .iter()
+        .try_for_each(|(buffer, access)| buffer.acquire(*access, queue, doubts))
+}
+
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
+}
+
+/// A message from a rank to itself has its receive in the same batch, as the vendors demand.
+fn check_loopbacks(requests: &[Request]) -> Result<()> {
+    let ends = |kind| {
+        let wanted = |request: &&Request| request.is_loopback() && request.signature.kind == kind;
+        let mut ends: List<_> = requests.iter().filter(wanted).collect();
+        ends.sort_by_key(|request| (&raw const *request.comm.shared, request.tag));
+        ends
+    };
+    let Some(any) = requests.iter().find(|request| request.is_loopback()) else { return Ok(()) };
+    let message = |request: &&Request| {
+        let signature = request.signature;
+        (&raw const *request.comm.shared, request.tag, signature.dtype, signature.count)
+    };
+    if ends(OpKind::Send).iter().map(message).eq(ends(OpKind::Recv).iter().map(message)) {
+        return Ok(());
+    }
+    let message = "a rank's sends to itself and receives from itself must match, in one batch";
+    Err(any.blame(Error::invalid(message)))
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    fn lane(&self) -> &'a Mutex<Lane> {
+        self.comm.shared.lanes.of(&self.signature)
+    }
+
+    #[inline]
+    fn is_loopback(&self) -> bool {
+        self.signature.kind.is_point_to_point() && self.signature.root == self.comm.rank()
+    }
+}
+
+/// The lanes of a batch, locked in the order of their addresses so that batches cannot deadlock.
+struct LockedLanes<'a>(List<(*const Mutex<Lane>, MutexGuard<'a, Lane>)>);
+
+impl<'a> LockedLanes<'a> {
+    fn new(requests: &[Request<'a>]) -> Self {
+        let mut lanes: List<_> = requests.iter().map(Request::lane).collect();
+        lanes.sort_unstable_by_key(|&lane| &raw const *lane);
+        lanes.dedup_by_key(|lane| &raw const **lane);
+        Self(lanes.iter().map(|&lane| (&raw const *lane, lock(lane))).collect())
+    }
+
+    fn of(&mut self, request: &Request) -> &mut Lane {
+        let index = self.0.partition_point(|(lane, _)| *lane < &raw const *request.lane());
+        &mut self.0[index].1
+    }
+}

@@ -1,0 +1,66 @@
+//! Turns what happened to the workers into one result, with the cause rather than its echoes.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ccl_core::{Error, ErrorKind, Result};
+
+/// The results of a launch's workers, as they come in.
+pub(super) struct Outcomes<T> {
+    values: Vec<Option<T>>,
+    failure: Option<Error>,
+}
+
+impl<T> Outcomes<T> {
+    pub fn new(workers: usize) -> Self {
+        Self { values: (0..workers).map(|_| None).collect(), failure: None }
+    }
+
+    pub fn add(&mut self, rank: usize, result: Result<T>) {
+        match result {
+            Ok(value) => self.values[rank] = Some(value),
+            Err(error) => {
+                if self.failure.as_ref().is_none_or(|first| is_echo(first) && !is_echo(&error)) {
+                    self.failure = Some(error);
+                }
+            }
+        }
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// Every worker's value, once all have reported.
+    pub fn finish(self) -> Result<Vec<T>> {
+        self.failure.map_or_else(|| Ok(self.values.into_iter().flatten().collect()), Err)
+    }
+}
+
+/// Runs `work`, and puts the name of `rank` on its error or panic.
+pub(super) fn catch<T>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let result = catch_unwind(AssertUnwindSafe(work));
+    result.unwrap_or_else(|panic| Err(panic_error(&*panic))).map_err(|error| blame(rank, error))
+}
+
+/// Says that `error` happened on `rank`, which is at fault unless the error names others.
+pub(super) fn blame(rank: usize, error: Error) -> Error {
+    let error = error.context(format_args!("rank {rank}"));
+    if error.rank().is_some() { error } else { error.with_ranks([rank]) }
+}
+
+/// What the other workers' calls return once a worker has failed with `error`.
+pub(super) fn echo(error: &Error) -> Error {
+    Error::new(ErrorKind::PeerFailed, format!("the job failed: {error}"))
+        .with_ranks(error.ranks().iter().copied())
+}
+
+pub(crate) fn panic_error(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    Error::new(ErrorKind::Panic, format!("panicked: {text}"))
+}
+
+fn is_echo(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::PeerLeft | ErrorKind::PeerLost)
+}

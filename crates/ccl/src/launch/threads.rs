@@ -1,0 +1,41 @@
+//! Workers as threads of this process.
+
+use std::sync::{Arc, Mutex};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Health, Result};
+use ccl_store::HashStore;
+
+use super::Launch;
+use super::outcome::{self, Outcomes};
+use crate::Communicator;
+use crate::comm::Job;
+
+impl Launch {
+    /// Runs `work` on a thread for each worker, and returns their values in rank order.
+    ///
+    /// The first error or panic is returned with its rank, and fails the others' communicators, so
+    /// that their calls return. A thread cannot be killed: one that waits for something else is
+    /// waited for.
+    pub fn threads<T: Send>(
+        self,
+        work: impl Fn(&Communicator) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let (backend, seats) = self.plan()?;
+        let job = Job { store: Arc::new(HashStore::new()), health: Health::new(seats[0].timeout) };
+        let outcomes = Mutex::new(Outcomes::new(seats.len()));
+        let report = |rank, result| lock(&outcomes).add(rank, result);
+        std::thread::scope(|scope| {
+            for seat in &seats {
+                let worker = || seat.run(&backend, job.clone(), &work, |r| report(seat.rank, r));
+                let thread = std::thread::Builder::new().name(format!("ccl rank {}", seat.rank));
+                if let Err(error) = thread.spawn_scoped(scope, worker) {
+                    let error = outcome::blame(seat.rank, Error::io("starting a thread", error));
+                    job.health.fail(outcome::echo(&error));
+                    return report(seat.rank, Err(error));
+                }
+            }
+        });
+        std::mem::replace(&mut *lock(&outcomes), Outcomes::new(0)).finish()
+    }
+}

@@ -1,0 +1,41 @@
+//! Collective communication for inference engines: one program for NCCL, RCCL and plain CPUs.
+//!
+//! ```
+//! use ccl::ReduceOp::Sum;
+//!
+//! let sums = ccl::launch().workers(2).threads(|comm| {
+//!     let mut x = comm.device().upload(&[comm.rank() as f32 + 1.0; 4])?;
+//!     comm.all_reduce(&mut x, Sum)?;
+//!     x.to_vec()
+//! })?;
+//! assert_eq!(sums, [[3.0; 4]; 2]);
+//! # Ok::<(), ccl::Error>(())
+//! ```
+//!
+//! [`launch()`] starts workers and gives each a [`Communicator`]. Its calls work on a [`Buffer`], a
+//! host slice or foreign memory, in the order of a [`Stream`]. The Cargo features `nccl` and
+//! `rccl` add the GPU [`Backend`]s, whose libraries are loaded at run time.
+
+mod backend;
+mod buffer;
+mod comm;
+mod device;
+mod env;
+mod launch;
+mod stream;
+mod sys;
+
+pub use backend::Backend;
+pub use buffer::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, View, ViewMut};
+pub use ccl_core::{DType, DeviceInfo, Element, Error, ErrorKind, ReduceOp, Result};
+pub use comm::{AbortHandle, Batch, Communicator, CommunicatorBuilder, MAX_WORLD_SIZE};
+pub use device::Device;
+pub use half::{bf16, f16};
+pub use launch::{AnyTask, Launch, Task, launch, worker_main};
+pub use stream::{Event, Stream};
+
+/// Key-value stores, through which ranks find each other.
+pub mod store {
+    pub use ccl_core::Store;
+    pub use ccl_store::{HashStore, PrefixStore, Secret, TcpStore, TcpStoreServer};
+}

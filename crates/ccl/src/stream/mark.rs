@@ -1,0 +1,116 @@
+//! Marks: pooled, shared events, each standing for the work on a stream up to some point.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex};
+use std::thread::ThreadId;
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Device, RawEvent, RawStream, Result};
+
+/// A queue of work whose order is guaranteed: one stream, or one thread's share of a per-thread
+/// stream. Unlike a vendor's handle, it is never reused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Timeline(pub u64, pub Option<ThreadId>);
+
+/// A recorded event, which returns to its pool when the last clone is dropped.
+#[derive(Clone)]
+pub(crate) struct Mark(ManuallyDrop<Arc<Slot>>);
+
+/// A device's spare events.
+pub(crate) struct MarkPool {
+    device: Arc<dyn Device>,
+    spare: Mutex<Vec<Arc<Slot>>>,
+}
+
+struct Slot {
+    device: Arc<dyn Device>,
+    event: RawEvent,
+    /// Its timeline and its index there, if it is on one of our streams.
+    place: Option<(Timeline, u64)>,
+    /// Empty while the slot is spare, or the pool would own itself.
+    pool: Option<Arc<MarkPool>>,
+}
+
+impl MarkPool {
+    pub fn new(device: Arc<dyn Device>) -> Arc<Self> {
+        Arc::new(Self { device, spare: Mutex::default() })
+    }
+
+    /// Marks the work now on `stream`.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of this pool's device.
+    pub unsafe fn record(
+        self: &Arc<Self>,
+        stream: RawStream,
+        place: Option<(Timeline, u64)>,
+    ) -> Result<Mark> {
+        let spare = lock(&self.spare).pop();
+        let mut slot = match spare {
+            Some(slot) => slot,
+            None => {
+                let (device, event) = (self.device.clone(), self.device.create_event()?);
+                Arc::new(Slot { device, event, place: None, pool: None })
+            }
+        };
+        let fresh = Arc::get_mut(&mut slot).expect("only unshared slots are pooled");
+        (fresh.place, fresh.pool) = (place, Some(self.clone()));
+        // SAFETY: the slot owns the event, and the caller vouches for the stream.
+        unsafe { self.device.record_event(slot.event, stream)? };
+        Ok(Mark(ManuallyDrop::new(slot)))
+    }
+}
+
+impl Mark {
+    pub fn timeline(&self) -> Option<Timeline> {
+        self.0.place.map(|(timeline, _)| timeline)
+    }
+
+    /// Whether this mark's completion implies that of `other`.
+    pub fn is_after(&self, other: &Self) -> bool {
+        matches!((self.0.place, other.0.place), (Some(a), Some(b)) if a.0 == b.0 && a.1 >= b.1)
+    }
+
+    /// Waits up to `timeout`, and returns whether the work is done.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        // SAFETY: the slot owns the event.
+        unsafe { self.0.device.wait_event(self.0.event, timeout) }
+    }
+
+    /// Whether the work is provably done.
+    pub fn is_done(&self) -> bool {
+        matches!(self.wait(Duration::ZERO), Ok(true))
+    }
+
+    /// Makes later work on `stream` wait for this mark.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of `device`, not the inline one, and the mark is of its backend.
+    pub unsafe fn hold_back(&self, device: &dyn Device, stream: RawStream) -> Result<()> {
+        // SAFETY: the slot owns the event, and the caller vouches for the rest.
+        unsafe { device.queue_wait(self.0.event, stream) }
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut slot = unsafe { ManuallyDrop::take(&mut self.0) };
+        // Of two last clones dropped at once neither may look unique; the event is then destroyed.
+        if Arc::strong_count(&slot) == 1
+            && let Some(pool) = Arc::get_mut(&mut slot).and_then(|slot| slot.pool.take())
+        {
+            lock(&pool.spare).push(slot);
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // SAFETY: the slot owns the event.
+        unsafe { self.device.destroy_event(self.event) };
+    }
+}

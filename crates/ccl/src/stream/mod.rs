@@ -1,0 +1,263 @@
+//! Streams: queues of work that run in order, on every backend.
+
+mod doubt;
+mod event;
+mod mark;
+mod queue;
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Health, RawStream, Result};
+
+pub(crate) use doubt::{Doubts, Progress};
+pub use event::Event;
+use mark::Timeline;
+pub(crate) use mark::{Mark, MarkPool};
+pub(crate) use queue::Queue;
+
+use crate::buffer::Access;
+use crate::launch::panic_error;
+use crate::{AsBuffer, AsBufferMut, Device};
+
+/// A queue of work on one device. Clones are the same stream.
+///
+/// Work runs in order and in the background, except on the CPU's default stream, where it is done
+/// when the call returns. Buffers order themselves between streams; [`Event`]s order all else.
+#[derive(Clone)]
+pub struct Stream(Arc<Shared>);
+
+struct Shared {
+    device: Device,
+    raw: RawStream,
+    /// What keeps a borrowed stream alive. `None` if the stream is ours to destroy.
+    lender: Option<Box<dyn Any + Send + Sync>>,
+    id: u64,
+    inline: bool,
+    per_thread: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    marks: u64,
+    /// The operations that the next synchronisation answers for.
+    doubts: Doubts,
+}
+
+impl Stream {
+    /// Borrows a `CUstream` or `hipStream_t`, or what [`as_raw`](Self::as_raw) gave. On the CPU,
+    /// null is the default stream. Dropping the result leaves the stream alone.
+    ///
+    /// # Safety
+    ///
+    /// `stream` belongs to `device` (on a GPU, to its primary context) and outlives every use of
+    /// the result. Calls captured from it into a graph are not tracked: the caller orders the
+    /// graph's launches against other use of their buffers and communicators.
+    pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
+        Self::new(device, RawStream(stream), Some(Box::new(())))
+    }
+
+    /// The backend's handle, valid while the stream lives.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.raw.0
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Waits for all work queued so far. If an operation has failed since the last such wait, the
+    /// result is its error.
+    pub fn synchronize(&self) -> Result<()> {
+        let result = self.event(std::mem::take)?.synchronize();
+        self.device().graveyard().sweep();
+        result
+    }
+
+    /// An event that completes with the work queued so far.
+    pub fn record(&self) -> Result<Event> {
+        self.event(|doubts| doubts.clone())
+    }
+
+    /// Makes later work wait for `event`. The host waits only if this is the CPU's default stream,
+    /// or the event is of another backend.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.refuse_capture("a wait for an event")?;
+        match &event.mark {
+            Some(mark)
+                if !self.is_inline()
+                    && event.device.backend().name() == self.device().backend().name() =>
+            {
+                self.follow(mark)?;
+                lock(&self.0.state).doubts.merge(&event.doubts);
+                Ok(())
+            }
+            _ => event.synchronize(),
+        }
+    }
+
+    /// Queues a copy between buffers of this device that have the same dtype and length.
+    pub fn copy(
+        &self,
+        from: &(impl AsBuffer + ?Sized),
+        to: &mut (impl AsBufferMut + ?Sized),
+    ) -> Result<()> {
+        let (from, to) = (from.as_raw(), to.as_raw_mut().0);
+        from.require_device(self.device(), "source")?;
+        to.require_device(self.device(), "destination")?;
+        if from.is_host_slice() || to.is_host_slice() {
+            return Err(Error::invalid("a host slice cannot be queued; use upload or to_vec"));
+        } else if (from.dtype(), from.len()) != (to.dtype(), to.len()) {
+            return Err(Error::invalid(format!("cannot copy {from} to {to}")));
+        } else if from.span.overlaps(to.span) {
+            return Err(Error::invalid("the source and destination of a copy overlap"));
+        } else if from.is_empty() {
+            return Ok(());
+        }
+        let operands = [(from, Access::Read), (to, Access::Write)];
+        let queue = self.queue()?;
+        let mut doubts = Doubts::default();
+        for (buffer, access) in &operands {
+            buffer.acquire(*access, queue, &mut doubts)?;
+        }
+        // SAFETY: both spans were checked, and `release` keeps them alive until the copy is done.
+        let result = unsafe { self.device().raw().copy(from.span, to.span.ptr, self.0.raw) };
+        let mark = queue.mark(&doubts);
+        operands.iter().for_each(|(buffer, access)| buffer.release(*access, queue, &mark, &doubts));
+        result.and(mark.map(drop))
+    }
+
+    /// Queues a function that runs on the host, and holds back later work until it returns. On a
+    /// GPU it must not call the vendor's API, and so not `ccl`'s. If it panics in the background,
+    /// the next synchronisation returns that.
+    pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        if self.is_inline() {
+            work();
+            return Ok(());
+        }
+        self.refuse_capture("a host function")?;
+        let health = Health::new(self.device().timeout());
+        let progress = Progress::new(health.clone());
+        let outcome = progress.clone();
+        let work = Box::new(move || match catch_unwind(AssertUnwindSafe(work)) {
+            Ok(()) => outcome.confirm(0),
+            Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
+        });
+        // SAFETY: the stream is alive, and the function does not unwind.
+        unsafe { self.device().raw().run_on_host(work, self.0.raw)? };
+        lock(&self.0.state).doubts.add(&progress, 0);
+        Ok(())
+    }
+
+    pub(crate) fn create(device: &Device) -> Result<Self> {
+        Ok(Self::new(device, device.raw().create_stream()?, None))
+    }
+
+    /// The stream that a communicator starts with: inline on the CPU, a new one on a GPU.
+    pub(crate) fn default_for(device: &Device) -> Result<Self> {
+        if device.info().host_memory {
+            return Ok(Self::new(device, RawStream::NULL, Some(Box::new(()))));
+        }
+        Self::create(device)
+    }
+
+    /// Wraps `raw`, which `lender` keeps alive.
+    pub(crate) fn new(
+        device: &Device,
+        raw: RawStream,
+        lender: Option<Box<dyn Any + Send + Sync>>,
+    ) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self(Arc::new(Shared {
+            device: device.clone(),
+            raw,
+            lender,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            inline: device.info().host_memory && raw == RawStream::NULL,
+            per_thread: device.raw().is_per_thread(raw),
+            state: Mutex::default(),
+        }))
+    }
+
+    #[inline]
+    pub(crate) fn is_inline(&self) -> bool {
+        self.0.inline
+    }
+
+    #[inline]
+    pub(crate) fn queue(&self) -> Result<Queue<'_>> {
+        if self.is_inline() {
+            return Ok(Queue::Inline(self.device()));
+        }
+        // SAFETY: the stream is alive.
+        let capturing = unsafe { self.device().raw().is_capturing(self.0.raw)? };
+        Ok(if capturing { Queue::Captured(self) } else { Queue::Deferred(self) })
+    }
+
+    pub(crate) fn refuse_capture(&self, what: &str) -> Result<()> {
+        match self.queue()? {
+            Queue::Captured(_) => Err(Error::invalid(format!("{what} cannot be part of a graph"))),
+            _ => Ok(()),
+        }
+    }
+
+    fn event(&self, doubts: fn(&mut Doubts) -> Doubts) -> Result<Event> {
+        self.refuse_capture("an event or a synchronisation")?;
+        // First the doubts, then the mark, so that it follows all of them.
+        let doubts = doubts(&mut lock(&self.0.state).doubts);
+        let mark = (!self.is_inline()).then(|| self.mark(&Doubts::default())).transpose()?;
+        Ok(Event { device: self.device().clone(), mark, doubts })
+    }
+
+    fn timeline(&self) -> Timeline {
+        Timeline(self.0.id, self.0.per_thread.then(|| std::thread::current().id()))
+    }
+
+    fn follow(&self, mark: &Mark) -> Result<()> {
+        if mark.timeline() == Some(self.timeline()) {
+            return Ok(());
+        }
+        // SAFETY: the stream is alive and not inline, and callers pass marks of its backend.
+        unsafe { mark.hold_back(&**self.device().raw(), self.0.raw) }
+    }
+
+    fn mark(&self, doubts: &Doubts) -> Result<Mark> {
+        // The lock makes the order of indices that of the records.
+        let mut state = lock(&self.0.state);
+        state.doubts.merge(doubts);
+        state.marks += 1;
+        // SAFETY: the stream is alive, and of this device.
+        unsafe { self.device().marks().record(self.0.raw, Some((self.timeline(), state.marks))) }
+    }
+}
+
+/// Streams are equal when they have the same handle on the same device.
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.raw == other.0.raw && self.device() == other.device()
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:p} on {})", self.as_raw(), self.device())
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.lender.is_none() {
+            // SAFETY: we made the stream, and this was its last handle.
+            unsafe { self.device.raw().destroy_stream(self.raw) };
+        }
+    }
+}
