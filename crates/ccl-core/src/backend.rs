@@ -1,9 +1,12 @@
 //! A backend, and the communicators that it makes.
 
 use std::any::Any;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Call, Device, Rendezvous, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{Call, DType, Device, ReduceOp, Rendezvous, Result};
 
 /// A way to run collectives: the CPU, NCCL, RCCL, or one written elsewhere.
 pub trait Backend: Send + Sync {
@@ -29,6 +32,41 @@ pub trait Backend: Send + Sync {
         setup: &Setup,
         rendezvous: &mut Rendezvous,
     ) -> Result<Arc<dyn Collectives>>;
+
+    /// Each library that the backend loads, or why it cannot be loaded. It needs no device.
+    fn libraries(&self) -> Vec<Result<LibraryInfo>> {
+        Vec::new()
+    }
+
+    /// What the vendor's library is given to reduce `dtype` with `op`, or with no `op` to move it.
+    /// `None` if there is no such library, or if the dtype does not support `op`.
+    fn mapping(&self, _dtype: DType, _op: Option<ReduceOp>) -> Option<Mapping> {
+        None
+    }
+}
+
+/// A shared library in use.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LibraryInfo {
+    /// What its vendor calls it.
+    pub name: String,
+    /// The file that was loaded.
+    pub path: PathBuf,
+    /// The version that it reports.
+    pub version: String,
+    /// Each optional feature that it lacks, with the version that brings it.
+    pub missing: Vec<(String, String)>,
+}
+
+/// A dtype and an operator, by the names of the vendor's constants.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Mapping {
+    /// The vendor's dtype.
+    pub dtype: String,
+    /// The vendor's operator, in a reduction.
+    pub op: Option<String>,
 }
 
 /// What the user chose for a communicator.

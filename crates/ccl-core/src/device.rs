@@ -44,18 +44,47 @@ pub struct DeviceInfo {
     pub uuid: Option<[u8; 16]>,
     /// Whether the device's pointers are ordinary host pointers.
     pub host_memory: bool,
+    /// A GPU's place on its host, as sysfs spells it: `0000:3b:00.0`.
+    pub pci_bus_id: Option<String>,
 }
 
 impl DeviceInfo {
     /// Describes a device that works on host memory.
     pub fn host(name: impl Into<String>) -> Self {
-        Self { name: name.into(), uuid: None, host_memory: true }
+        Self { name: name.into(), uuid: None, host_memory: true, pci_bus_id: None }
     }
 
     /// Describes a device with memory of its own.
     pub fn gpu(name: impl Into<String>, uuid: [u8; 16]) -> Self {
-        Self { name: name.into(), uuid: Some(uuid), host_memory: false }
+        Self { name: name.into(), uuid: Some(uuid), host_memory: false, pci_bus_id: None }
     }
+}
+
+/// How one device reaches another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Link {
+    /// What joins them.
+    pub kind: LinkKind,
+    /// Whether it can address the other's memory; `None` if this process cannot see the other.
+    pub peer_access: Option<bool>,
+}
+
+/// What joins two devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum LinkKind {
+    /// The vendor does not say, or they are on different hosts.
+    #[default]
+    Unknown,
+    /// They are one device.
+    Same,
+    /// PCI Express.
+    Pcie,
+    /// NVIDIA's NVLink, directly or through a switch.
+    NvLink,
+    /// AMD's xGMI.
+    Xgmi,
 }
 
 /// One device of one backend. `ccl` checks arguments and tracks lifetimes above this trait.
@@ -74,6 +103,11 @@ impl DeviceInfo {
 pub unsafe trait Device: Any + Send + Sync {
     /// What this device is.
     fn info(&self) -> &DeviceInfo;
+
+    /// How this device reaches `other`, a device of the same backend.
+    fn link_to(&self, _other: &DeviceInfo) -> Link {
+        Link::default()
+    }
 
     /// Allocates `bytes` > 0 of zeroed memory, aligned to 64 and ready for use on any stream.
     fn alloc(&self, bytes: usize) -> Result<NonNull<u8>>;

@@ -18,9 +18,9 @@ pub mod scalar;
 #[doc(hidden)]
 pub mod sync;
 
-pub use backend::{Backend, Collectives, Setup};
+pub use backend::{Backend, Collectives, LibraryInfo, Mapping, Setup};
 pub use call::{Call, Op, OpKind, Signature, Span};
-pub use device::{Device, DeviceInfo, RawEvent, RawStream};
+pub use device::{Device, DeviceInfo, Link, LinkKind, RawEvent, RawStream};
 pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, ErrorKind, Ranks, Result};
 pub use health::{FailureListener, Health};
