@@ -1,0 +1,128 @@
+//! The backend of a vendor, which loads its libraries when they are first needed.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use ccl_core::sync::lock;
+use ccl_core::{
+    Backend, Collectives, DType, Device, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp,
+    Rendezvous, Result, Setup,
+};
+
+use crate::compiler::Compiler;
+use crate::device::GpuDevice;
+use crate::gpu::Gpu;
+use crate::library::Library;
+use crate::{Vendor, connect, nccl, sharing};
+
+/// The backend of `V`, with the collective library at `path` if one is given.
+pub fn backend<V: Vendor>(path: Option<PathBuf>) -> Arc<dyn Backend> {
+    Arc::new(GpuBackend::<V> { path, library: OnceLock::new(), vendor: PhantomData })
+}
+
+struct GpuBackend<V> {
+    path: Option<PathBuf>,
+    library: OnceLock<Result<&'static Library>>,
+    vendor: PhantomData<V>,
+}
+
+impl<V: Vendor> GpuBackend<V> {
+    /// Backends that find the same file share one `Library`, so that a batch may span them.
+    fn library(&self) -> Result<&'static Library> {
+        static LOADED: Mutex<Vec<&'static Library>> = Mutex::new(Vec::new());
+        let load = || {
+            let (name, object) = (V::COLLECTIVES.name, V::COLLECTIVES.load(self.path.as_deref())?);
+            let mut loaded = lock(&LOADED);
+            let same =
+                |known: &&Library| known.name == name && known.object.path() == object.path();
+            if let Some(library) = loaded.iter().copied().find(same) {
+                return Ok(library);
+            }
+            let library: &Library = Box::leak(Box::new(Library::new(name, object)?));
+            loaded.push(library);
+            Ok(library)
+        };
+        self.library.get_or_init(load).clone()
+    }
+}
+
+impl<V: Vendor> Backend for GpuBackend<V> {
+    fn name(&self) -> &str {
+        V::NAME
+    }
+
+    fn device_count(&self) -> Result<usize> {
+        let count = || match V::get()?.device_count()? {
+            0 => Err(Error::other(format!("no GPU is visible ({})", visibility::<V>()))),
+            count => self.library().map(|_| count),
+        };
+        count().map_err(|cause| {
+            let message = format!("the {} backend cannot run here: {cause}", V::NAME);
+            cause
+                .code()
+                .into_iter()
+                .fold(Error::new(ErrorKind::Unavailable, message), Error::with_code)
+        })
+    }
+
+    fn prepare_sharing(&self) {
+        sharing::prepare(V::MOST_QUEUES);
+    }
+
+    fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>> {
+        let count = self.device_count()?;
+        if ordinal >= count {
+            let are = if count == 1 { "GPU is" } else { "GPUs are" };
+            let message = format!(
+                "there is no GPU {ordinal}: {count} {are} visible ({}); use fewer ranks, or let \
+                 them share GPUs with `share_devices`",
+                visibility::<V>()
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let gpu = Gpu::get(V::get()?, ordinal as c_int)?;
+        Ok(Arc::new(GpuDevice { gpu, copy: Arc::default() }))
+    }
+
+    fn connect(
+        &self,
+        device: &Arc<dyn Device>,
+        setup: &Setup,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<Arc<dyn Collectives>> {
+        let device = (&**device as &dyn Any).downcast_ref::<GpuDevice<V>>().ok_or_else(|| {
+            Error::invalid(format!("the device does not belong to the {} backend", V::NAME))
+        })?;
+        Ok(Arc::new(connect::connect(device, self.library()?, setup, rendezvous)?))
+    }
+
+    fn libraries(&self) -> Vec<Result<LibraryInfo>> {
+        vec![
+            V::get().map(V::library),
+            self.library().map(Library::info),
+            Compiler::load(&V::COMPILER).map(|compiler| compiler.info()),
+        ]
+    }
+
+    fn mapping(&self, dtype: DType, op: Option<ReduceOp>) -> Option<Mapping> {
+        let (dtype, op) = match op {
+            Some(op) => nccl::reduction(dtype, op).map(|(dtype, op)| (dtype, op.name()))?,
+            None => (nccl::BYTES, None),
+        };
+        let mut mapping = Mapping::default();
+        (mapping.dtype, mapping.op) = (dtype.name()?.into(), op.map(Into::into));
+        Some(mapping)
+    }
+}
+
+/// The variables that hide devices, as they stand. Only the vendor knows how to read them.
+fn visibility<V: Vendor>() -> String {
+    let describe = |name: &&str| match std::env::var_os(name) {
+        Some(value) => format!("{name}={value:?}"),
+        None => format!("{name} is not set"),
+    };
+    V::VISIBILITY.iter().map(describe).collect::<Vec<_>>().join(", ")
+}

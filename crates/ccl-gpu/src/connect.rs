@@ -1,0 +1,179 @@
+//! Setting up a communicator: who is on which GPU, the vendor's id, and the vendor's init.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use ccl_core::{Error, ErrorKind, Ranks, Rendezvous, Result, Setup};
+use serde::{Deserialize, Serialize};
+
+use crate::collectives::Communicator;
+use crate::device::GpuDevice;
+use crate::gpu::Gpu;
+use crate::handle::Owner;
+use crate::library::Library;
+use crate::nccl::ncclUniqueId;
+use crate::sharing::{PrivateCopy, Tenancy};
+use crate::{Vendor, sys};
+
+/// How long a rank waits for its helper between looks at the peers' failures.
+const SLICE: Duration = Duration::from_millis(50);
+
+pub(crate) fn connect<V: Vendor>(
+    device: &GpuDevice<V>,
+    library: &'static Library,
+    setup: &Setup,
+    rendezvous: &mut Rendezvous,
+) -> Result<Communicator<V>> {
+    let (gpu, rank, world_size) = (device.gpu, rendezvous.rank(), rendezvous.world_size());
+    let own = Seat::of(device, setup);
+    let seats = rendezvous.all_gather(&own)?;
+    refuse_unwanted_sharing(&seats)?;
+    let neighbours: Vec<_> = seats.iter().filter(|seat| seat.gpu == own.gpu).collect();
+    let shares_gpu = neighbours.len() > 1;
+    let shares_context = device.copy.get().is_some_and(PrivateCopy::shares_context)
+        || neighbours.iter().filter(|seat| seat.process == own.process).count() > 1;
+
+    let (copy, timeout) = (device.copy.clone(), rendezvous.health().timeout());
+    let (library, tenancy, id) = on_helper(gpu, rendezvous, "loading", move || {
+        let tenancy = shares_context.then(Tenancy::begin);
+        if shares_gpu && copy.get().is_none() {
+            // If another thread of this rank got there first, this copy goes back unused.
+            let _ = copy.set(PrivateCopy::take(gpu, library, timeout)?);
+        }
+        if let Some(copy) = copy.get().filter(|_| shares_context) {
+            copy.mark_shared_context();
+            gpu.keep_memory()?;
+        }
+        let library = copy.get().map_or(library, PrivateCopy::library);
+        let id = if rank == 0 { library.unique_id()?.internal.to_vec() } else { Vec::new() };
+        Ok((library, tenancy, id))
+    })?;
+    let offers = rendezvous.all_gather(&(id, shares_context))?;
+    let internal = offers[0].0.as_slice().try_into();
+    let internal = internal.map_err(|_| Error::new(ErrorKind::Protocol, "rank 0 sent no id"))?;
+
+    let owner = Owner::new(gpu, library, rendezvous.health().clone(), &setup.name, tenancy)?;
+    let comm = Communicator::new(owner, device.copy.clone(), rank, world_size);
+    let finish = |rendezvous: &mut Rendezvous| {
+        let handle = comm.owner.handle.clone();
+        let init = move || handle.init(ncclUniqueId { internal }, rank, world_size);
+        on_helper(gpu, rendezvous, "initialising", init)?;
+        // No kernel may start to spin while a rank in the same context still loads its own.
+        rendezvous.all_gather(&())?;
+        if world_size > 1 && offers.iter().any(|&(_, shares_context)| shares_context) {
+            let (end, handle) = (comm.end, Arc::clone(&comm.owner.handle));
+            on_helper(gpu, rendezvous, "connecting", move || end.connect_all(gpu, &handle))?;
+        }
+        Ok(())
+    };
+    finish(rendezvous).map_err(|error| {
+        // The peers get the cause before the abort gives them errors of their own.
+        rendezvous.report(&error);
+        rendezvous.health().fail(error)
+    })?;
+    Ok(comm)
+}
+
+/// Where a rank runs.
+#[derive(Serialize, Deserialize)]
+struct Seat {
+    gpu: GpuIdentity,
+    name: String,
+    process: u64,
+    share_devices: bool,
+}
+
+/// The UUID, with the host and the bus id for those AMD cards that all report the same one.
+type GpuIdentity = (Option<[u8; 16]>, String, Option<String>);
+
+impl Seat {
+    fn of<V: Vendor>(device: &GpuDevice<V>, setup: &Setup) -> Self {
+        // Process ids repeat across containers.
+        static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
+        let info = &device.gpu.info;
+        Self {
+            gpu: (info.uuid, sys::boot_id(), info.pci_bus_id.clone()),
+            name: info.name.clone(),
+            process: *PROCESS,
+            share_devices: setup.share_devices,
+        }
+    }
+}
+
+/// Gives every rank the same error, if any two are on one GPU without both having asked for that.
+fn refuse_unwanted_sharing(seats: &[Seat]) -> Result<()> {
+    let mut users = HashMap::<_, Vec<_>>::new();
+    for (rank, seat) in seats.iter().enumerate() {
+        users.entry(&seat.gpu).or_default().push(rank);
+    }
+    let unwanted = |ranks: &Vec<usize>| ranks.iter().any(|&rank| !seats[rank].share_devices);
+    let Some(ranks) = users.into_values().filter(|ranks| ranks.len() > 1 && unwanted(ranks)).min()
+    else {
+        return Ok(());
+    };
+    let Seat { name, gpu: (_, _, bus), .. } = &seats[ranks[0]];
+    let message = format!(
+        "{} are on the same GPU ({name} at {}); give each its own, or set `share_devices` on all \
+         of them",
+        Ranks(&ranks),
+        bus.as_deref().unwrap_or("an unknown address"),
+    );
+    Err(Error::invalid(message).with_ranks(ranks))
+}
+
+/// Runs `work` on a thread that is abandoned at the deadline, or when any rank fails.
+fn on_helper<V: Vendor, T: Send + 'static>(
+    gpu: &'static Gpu<V>,
+    rendezvous: &Rendezvous,
+    doing: &str,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, receiver) = mpsc::channel();
+    gpu.spawn("ccl-gpu-setup", move || drop(sender.send(work())))?;
+    let name = V::COLLECTIVES.name;
+    loop {
+        match receiver.recv_timeout(SLICE) {
+            // A peer's failure explains ours.
+            Ok(result) => return result.or_else(|error| rendezvous.check().and(Err(error))),
+            Err(RecvTimeoutError::Timeout) => rendezvous.check()?,
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(Error::new(ErrorKind::Panic, format!("{doing} {name} panicked")));
+            }
+        }
+        if Instant::now() >= rendezvous.deadline() {
+            let timeout = rendezvous.health().timeout();
+            let message = format!(
+                "set-up timed out after {timeout:?} while {name} was {doing}; NCCL_DEBUG=INFO \
+                 shows where it stopped"
+            );
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seat(host: &str, gpu: u8, share_devices: bool) -> Seat {
+        let gpu = (Some([gpu; 16]), host.into(), Some("0000:3b:00.0".into()));
+        Seat { gpu, name: "H100".into(), process: 0, share_devices }
+    }
+
+    #[test]
+    fn ranks_on_one_gpu_are_named_unless_all_of_them_share() {
+        let seats = |last| [seat("a", 1, false), seat("a", 2, true), seat("a", 2, last)];
+        assert_eq!(refuse_unwanted_sharing(&seats(true)), Ok(()));
+        let error = refuse_unwanted_sharing(&seats(false)).unwrap_err();
+        assert_eq!(error.ranks(), [1, 2]);
+        assert!(error.to_string().starts_with("ranks 1, 2 are on the same GPU (H100 at 0000:3b"));
+    }
+
+    #[test]
+    fn cards_without_a_uuid_on_different_hosts_do_not_collide() {
+        assert_eq!(refuse_unwanted_sharing(&[seat("a", 0, false), seat("b", 0, false)]), Ok(()));
+    }
+}

@@ -1,0 +1,139 @@
+//! A GPU as one rank sees it.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use ccl_core::{
+    Device, DeviceInfo, Error, ErrorKind, Link, LinkKind, RawEvent, RawStream, Result, Span,
+};
+
+use crate::Vendor;
+use crate::gpu::{Gpu, log_failure};
+use crate::sharing::PrivateCopy;
+
+/// `CU_STREAM_PER_THREAD` and `hipStreamPerThread`.
+pub(crate) const PER_THREAD_STREAM: RawStream = RawStream(std::ptr::without_provenance_mut(2));
+
+pub(crate) struct GpuDevice<V: Vendor> {
+    pub gpu: &'static Gpu<V>,
+    /// Set once the rank has had to share its GPU, and used by all its later communicators.
+    pub copy: Arc<OnceLock<PrivateCopy>>,
+}
+
+type HostWork = Box<dyn FnOnce() + Send>;
+
+// SAFETY: each method is the vendor's call of the same meaning, in the device's context; vendors
+// align allocations to 256 bytes, and `Gpu::alloc` zeroes them and waits.
+unsafe impl<V: Vendor> Device for GpuDevice<V> {
+    fn info(&self) -> &DeviceInfo {
+        &self.gpu.info
+    }
+
+    fn link_to(&self, other: &DeviceInfo) -> Link {
+        let Gpu { vendor, ordinal, ref info, .. } = *self.gpu;
+        let mut link = Link::default();
+        if other == info {
+            (link.kind, link.peer_access) = (LinkKind::Same, Some(true));
+            return link;
+        }
+        let mut visible = 0..vendor.device_count().unwrap_or(0) as c_int;
+        let peer = visible.find(|&peer| vendor.device_info(peer).as_ref() == Ok(other));
+        link.kind = vendor.link((info, ordinal), (other, peer));
+        link.peer_access = peer.and_then(|peer| vendor.can_access(ordinal, peer).ok());
+        link
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<NonNull<u8>> {
+        let null = || Error::new(ErrorKind::OutOfMemory, "the runtime returned no memory");
+        self.gpu.alloc(bytes).and_then(|memory| NonNull::new(memory).ok_or_else(null)).map_err(
+            |e| {
+                e.context(format_args!("cannot allocate {bytes} bytes on GPU {}", self.gpu.ordinal))
+            },
+        )
+    }
+
+    unsafe fn free(&self, memory: Span) {
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.free(memory.ptr) }
+    }
+
+    unsafe fn upload(&self, from: &[u8], to: *mut u8) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.transfer(from.as_ptr(), to, from.len()) }
+    }
+
+    unsafe fn download(&self, from: Span, to: *mut u8) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.transfer(from.ptr, to, from.bytes) }
+    }
+
+    unsafe fn copy(&self, from: Span, to: *mut u8, stream: RawStream) -> Result<()> {
+        if from.bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        self.gpu.enter(|vendor| unsafe { vendor.copy(from.ptr, to, from.bytes, stream) })
+    }
+
+    unsafe fn run_on_host(&self, work: HostWork, stream: RawStream) -> Result<()> {
+        unsafe extern "C" fn run(work: *mut c_void) {
+            // SAFETY: this is the box made below, and an uncaptured stream calls it once.
+            let work = unsafe { Box::from_raw(work.cast::<HostWork>()) };
+            work();
+        }
+        // SAFETY: the caller passes a live stream.
+        if unsafe { self.is_capturing(stream) }? {
+            let message = "a host function runs once, so it cannot be captured in a graph";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let work = Box::into_raw(Box::new(work));
+        // SAFETY: as above, and `run` takes this very type.
+        let queued = self.gpu.enter(|vendor| unsafe { vendor.call_host(run, work.cast(), stream) });
+        // SAFETY: it was not queued, so the box is still ours.
+        queued.inspect_err(|_| drop(unsafe { Box::from_raw(work) }))
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        self.gpu.relaxed(|vendor| vendor.create_stream(0))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) {
+        // SAFETY: the caller's promise.
+        log_failure(self.gpu.relaxed(|vendor| unsafe { vendor.destroy_stream(stream) }));
+    }
+
+    fn is_per_thread(&self, stream: RawStream) -> bool {
+        stream == PER_THREAD_STREAM
+    }
+
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        self.gpu.enter(|vendor| unsafe { vendor.is_capturing(stream) })
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        self.gpu.relaxed(|vendor| vendor.create_event(false))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) {
+        // SAFETY: the caller's promise.
+        log_failure(self.gpu.relaxed(|vendor| unsafe { vendor.destroy_event(event) }));
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.gpu.enter(|vendor| unsafe { vendor.record_event(event, stream) })
+    }
+
+    unsafe fn queue_wait(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.gpu.enter(|vendor| unsafe { vendor.queue_wait(event, stream) })
+    }
+
+    unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.wait_event(event, timeout) }
+    }
+}

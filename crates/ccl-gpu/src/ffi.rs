@@ -1,0 +1,162 @@
+//! Macros that declare a C interface once, for calling it and for checking it against its header.
+
+use std::ffi::{CStr, c_char};
+
+/// A declared function. Types are spelled as in Rust, with the header's names for its own types.
+#[derive(Clone, Copy, Debug)]
+pub struct Function {
+    /// The symbol.
+    pub symbol: &'static str,
+    /// If it is optional, the feature that it serves and the version that brings it.
+    pub optional: Option<(&'static str, &'static str)>,
+    /// The type of each parameter.
+    pub parameters: &'static [&'static str],
+    /// The type of the result.
+    pub returns: &'static str,
+}
+
+/// A declared struct.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// The name in the header.
+    pub name: &'static str,
+    /// The size in bytes.
+    pub size: usize,
+    /// The alignment in bytes.
+    pub align: usize,
+    /// The name and offset of each field. A trailing `_` is not part of the header's name.
+    pub fields: &'static [(&'static str, usize)],
+}
+
+/// Copies a C string; null reads as empty.
+///
+/// # Safety
+///
+/// `text` is null or ends in a zero byte.
+pub unsafe fn string(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
+/// The text in `buffer`, up to its first zero byte.
+pub fn text_in(buffer: &[u8]) -> String {
+    String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+/// Declares a table of C functions, which `load` fills through a name-to-pointer resolver.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! functions {
+    (
+        $(#[$doc:meta])* $vis:vis struct $table:ident;
+        $(fn $name:ident($($type:ty),*) -> $result:ty;)*
+        $(optional($feature:literal, $since:literal)
+            fn $new:ident($($new_type:ty),*) -> $new_result:ty;)*
+    ) => {
+        $(#[$doc])*
+        #[allow(missing_docs, non_snake_case, reason = "the fields are the C functions")]
+        $vis struct $table {
+            $(pub $name: unsafe extern "C" fn($($type),*) -> $result,)*
+            $(pub $new: Option<unsafe extern "C" fn($($new_type),*) -> $new_result>,)*
+        }
+
+        impl $table {
+            /// Every function of the table.
+            pub const FUNCTIONS: &[$crate::ffi::Function] = &[
+                $($crate::functions!(@describe $name, None, $result, $($type),*),)*
+                $($crate::functions!(
+                    @describe $new, Some(($feature, $since)), $new_result, $($new_type),*
+                ),)*
+            ];
+
+            /// Fills the table, or names the first required function that is missing.
+            ///
+            /// # Safety
+            ///
+            /// `resolve` gives functions of the declared types, which stay loaded.
+            pub unsafe fn load(
+                resolve: impl Fn(&str) -> Option<*mut ::std::ffi::c_void>,
+            ) -> ::std::result::Result<Self, &'static str> {
+                Ok(Self {
+                    $($name: $crate::functions!(@find resolve, $name, $result, $($type),*)
+                        .ok_or(stringify!($name))?,)*
+                    $($new: $crate::functions!(@find resolve, $new, $new_result, $($new_type),*),)*
+                })
+            }
+        }
+    };
+    (@describe $name:ident, $optional:expr, $result:ty, $($type:ty),*) => {
+        $crate::ffi::Function {
+            symbol: stringify!($name),
+            optional: $optional,
+            parameters: &[$(stringify!($type)),*],
+            returns: stringify!($result),
+        }
+    };
+    (@find $resolve:ident, $name:ident, $result:ty, $($type:ty),*) => {
+        // SAFETY: the caller of `load` vouches for the type.
+        $resolve(stringify!($name)).map(|address| unsafe {
+            ::std::mem::transmute::<*mut ::std::ffi::c_void, unsafe extern "C" fn($($type),*) -> $result>(
+                address,
+            )
+        })
+    };
+}
+
+/// Declares C enums as integer newtypes, since newer libraries add values, and plain constants.
+/// `CONSTANTS` lists them all.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! constants {
+    (
+        $(enum $enum:ident { $($variant:ident = $value:expr),* $(,)? })*
+        $(const $name:ident: $type:ty = $constant:expr;)*
+    ) => {
+        $(
+            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+            #[repr(transparent)]
+            pub struct $enum(pub ::std::ffi::c_int);
+            $(pub const $variant: $enum = $enum($value);)*
+
+            impl $enum {
+                /// The name in the header, if this value is declared.
+                pub fn name(self) -> Option<&'static str> {
+                    let names: &[(Self, &str)] = &[$(($variant, stringify!($variant))),*];
+                    names.iter().find(|(value, _)| *value == self).map(|(_, name)| *name)
+                }
+            }
+        )*
+        $(pub const $name: $type = $constant;)*
+
+        /// The name and value of every constant.
+        pub const CONSTANTS: &[(&str, i64)] = &[
+            $($((stringify!($variant), $variant.0 as i64),)*)*
+            $((stringify!($name), $name as i64),)*
+        ];
+    };
+}
+
+/// Declares C structs. `LAYOUTS` lists them all.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! structs {
+    ($($(#[$doc:meta])* struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug)]
+            #[repr(C)]
+            pub struct $name { $(pub $field: $type),* }
+        )*
+
+        /// The layout of every struct.
+        pub const LAYOUTS: &[$crate::ffi::Layout] = &[$($crate::ffi::Layout {
+            name: stringify!($name),
+            size: size_of::<$name>(),
+            align: align_of::<$name>(),
+            fields: &[$((stringify!($field), ::std::mem::offset_of!($name, $field))),*],
+        }),*];
+    };
+}

@@ -1,0 +1,210 @@
+//! What the process keeps for each GPU, however many ranks use it, and how a thread enters it.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use ccl_core::sync::lock;
+use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
+
+use crate::Vendor;
+use crate::vendor::{CaptureMode, Context, Pool, PoolAccess, PoolProperties};
+
+/// The unused memory that a pool keeps, so that small buffers come and go without the driver.
+const RESERVE: u64 = 64 << 20;
+
+pub(crate) struct Gpu<V: Vendor> {
+    pub vendor: &'static V,
+    pub ordinal: c_int,
+    pub info: DeviceInfo,
+    context: Context,
+    /// Carries allocations and host copies, and so never waits for a peer.
+    stream: RawStream,
+    /// Our own, since in the default pool we could be made to wait for an engine's streams.
+    pool: Option<Pool>,
+    /// The address of two bytes, which calls that carry no data send and overwrite with zeros.
+    scratch: usize,
+}
+
+impl<V: Vendor> Gpu<V> {
+    /// The GPU with this ordinal, which is in range.
+    pub fn get(vendor: &'static V, ordinal: c_int) -> Result<&'static Self> {
+        static OPEN: Mutex<Vec<&'static (dyn Any + Send + Sync)>> = Mutex::new(Vec::new());
+        let mut open = lock(&OPEN);
+        let others = || open.iter().filter_map(|&gpu| gpu.downcast_ref::<Self>());
+        if let Some(gpu) = others().find(|gpu| gpu.ordinal == ordinal) {
+            return Ok(gpu);
+        }
+        let gpu: &'static Self = Box::leak(Box::new(Self::new(vendor, ordinal)?));
+        for other in others() {
+            log_failure(gpu.share_with(other));
+            log_failure(other.share_with(gpu));
+        }
+        open.push(gpu);
+        Ok(gpu)
+    }
+
+    /// Runs `calls` in the GPU's context, and leaves the thread's context as it was.
+    #[inline]
+    pub fn enter<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
+        let before = self.vendor.current_context()?;
+        if before != self.context {
+            // SAFETY: a primary context is never released.
+            unsafe { self.vendor.set_context(self.context) }?;
+        }
+        let result = calls(self.vendor);
+        if before != self.context {
+            // SAFETY: it was current a moment ago.
+            log_failure(unsafe { self.vendor.set_context(before) });
+        }
+        result
+    }
+
+    /// As [`enter`](Self::enter), for calls that would otherwise invalidate a graph capture that
+    /// is under way on any thread.
+    pub fn relaxed<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
+        self.enter(|vendor| {
+            let before = vendor.swap_capture_mode(CaptureMode::RELAXED)?;
+            let result = calls(vendor);
+            log_failure(vendor.swap_capture_mode(before));
+            result
+        })
+    }
+
+    /// Starts a thread that nobody joins, for vendor calls that may never return.
+    pub fn spawn(&'static self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+            // SAFETY: a primary context is never released.
+            log_failure(unsafe { self.vendor.set_context(self.context) });
+            log_failure(self.vendor.swap_capture_mode(CaptureMode::RELAXED));
+            work();
+        });
+        thread.map(drop).map_err(|error| Error::io("cannot start a thread", error))
+    }
+
+    pub fn alloc(&self, bytes: usize) -> Result<*mut u8> {
+        let memory = self.relaxed(|vendor| match self.pool {
+            // SAFETY: the pool and the stream are never released.
+            Some(pool) => unsafe { vendor.alloc_async(pool, bytes, self.stream) },
+            None => vendor.malloc(bytes),
+        })?;
+        // SAFETY: the memory has that size, from this point of the stream on.
+        let zeroed = self.finish(|vendor| unsafe { vendor.zero(memory, bytes, self.stream) });
+        // SAFETY: nobody else has seen the memory.
+        zeroed.map(|()| memory).inspect_err(|_| unsafe { self.free(memory) })
+    }
+
+    /// # Safety
+    ///
+    /// `memory` came from [`alloc`](Self::alloc), and no queued work uses it.
+    pub unsafe fn free(&self, memory: *mut u8) {
+        // A pool hands memory back to the driver only when its stream is waited for.
+        // SAFETY: the caller's promise.
+        log_failure(self.finish(|vendor| unsafe {
+            match self.pool {
+                Some(_) => vendor.free_async(memory, self.stream),
+                None => vendor.free(memory),
+            }
+        }));
+    }
+
+    /// Copies to or from the host, and waits for that alone.
+    ///
+    /// # Safety
+    ///
+    /// Both regions are live and otherwise unused.
+    pub unsafe fn transfer(&self, from: *const u8, to: *mut u8, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        self.finish(|vendor| unsafe { vendor.copy(from, to, bytes, self.stream) })
+    }
+
+    /// # Safety
+    ///
+    /// `event` is live.
+    pub unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        self.relaxed(|vendor| poll(timeout, || unsafe { vendor.is_complete(event) }))
+    }
+
+    /// Stops handing memory back to the driver, which may wait for a peer's kernel to do so.
+    pub fn keep_memory(&self) -> Result<()> {
+        self.set_reserve(u64::MAX)
+    }
+
+    pub fn scratch(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.scratch)
+    }
+
+    fn new(vendor: &'static V, ordinal: c_int) -> Result<Self> {
+        let (info, context) = (vendor.device_info(ordinal)?, vendor.primary_context(ordinal)?);
+        let mut gpu = Self {
+            vendor,
+            ordinal,
+            info,
+            context,
+            stream: RawStream::NULL,
+            pool: None,
+            scratch: 0,
+        };
+        gpu.stream = gpu.relaxed(|vendor| vendor.create_stream(0))?;
+        gpu.pool = gpu.relaxed(|vendor| vendor.create_pool(&PoolProperties::on(ordinal))).ok();
+        gpu.set_reserve(RESERVE)?;
+        gpu.scratch = gpu.alloc(2)?.expose_provenance();
+        Ok(gpu)
+    }
+
+    fn set_reserve(&self, bytes: u64) -> Result<()> {
+        let Some(pool) = self.pool else { return Ok(()) };
+        // SAFETY: the pool is never released.
+        self.relaxed(|vendor| unsafe { vendor.set_pool_reserve(pool, bytes) })
+    }
+
+    /// Pools ignore the peer access that NCCL enables between GPUs of one process.
+    fn share_with(&self, peer: &Self) -> Result<()> {
+        self.relaxed(|vendor| match self.pool {
+            Some(pool) if vendor.can_access(peer.ordinal, self.ordinal)? => {
+                // SAFETY: the pool is never released.
+                unsafe { vendor.share_pool(pool, &PoolAccess::by(peer.ordinal)) }
+            }
+            _ => Ok(()),
+        })
+    }
+
+    /// Queues work on the private stream and waits for it.
+    fn finish(&self, queue: impl FnOnce(&V) -> Result<()>) -> Result<()> {
+        self.relaxed(|vendor| {
+            // SAFETY: the stream is never released.
+            queue(vendor).and_then(|()| unsafe { vendor.synchronize(self.stream) })
+        })
+    }
+}
+
+/// Asks until `done` says so or `timeout` passes, and returns the last answer. It spins briefly,
+/// then sleeps for an eighth of the time so far, which bounds what sleeping adds to the wait.
+pub(crate) fn poll(timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
+    const SPIN: Duration = Duration::from_micros(100);
+    const LONGEST_SLEEP: Duration = Duration::from_millis(4);
+    let mut start = None;
+    while !done()? {
+        let waited = start.get_or_insert_with(Instant::now).elapsed();
+        if waited >= timeout {
+            return Ok(false);
+        } else if waited < SPIN {
+            std::hint::spin_loop();
+        } else {
+            std::thread::sleep((waited / 8).min(LONGEST_SLEEP).min(timeout - waited));
+        }
+    }
+    Ok(true)
+}
+
+/// For a failure that no caller could act on.
+pub(crate) fn log_failure<T>(result: Result<T>) {
+    if let Err(error) = result {
+        tracing::warn!("{error}");
+    }
+}

@@ -1,0 +1,28 @@
+//! All that the NCCL and RCCL backends of `ccl` share, generic over a [`Vendor`].
+//!
+//! Programs use the `ccl` crate with its `nccl` or `rccl` feature. This one serves the vendor
+//! crates, `ccl-nccl` and `ccl-rccl`.
+
+mod backend;
+mod collectives;
+mod connect;
+mod device;
+mod gpu;
+mod handle;
+mod library;
+mod sharing;
+mod sys;
+
+#[doc(hidden)]
+pub mod compiler;
+#[doc(hidden)]
+pub mod discovery;
+#[doc(hidden)]
+pub mod ffi;
+#[doc(hidden)]
+pub mod nccl;
+#[doc(hidden)]
+pub mod vendor;
+
+#[doc(hidden)]
+pub use {backend::backend, sys::SharedObject, vendor::Vendor};

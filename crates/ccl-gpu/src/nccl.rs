@@ -1,0 +1,142 @@
+//! The C interface that NCCL and RCCL share, and how our dtypes and operators map onto it.
+
+#![allow(missing_docs, nonstandard_style, reason = "the names are those of nccl.h")]
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use ccl_core::{DType, RawStream, ReduceOp, scalar};
+
+pub type ncclComm_t = *mut c_void;
+
+crate::constants! {
+    enum ncclResult_t { ncclSuccess = 0, ncclInProgress = 7 }
+    enum ncclDataType_t {
+        ncclInt8 = 0, ncclUint8 = 1, ncclInt32 = 2, ncclUint32 = 3, ncclInt64 = 4, ncclUint64 = 5,
+        ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9,
+    }
+    enum ncclRedOp_t { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 }
+    const NCCL_UNIQUE_ID_BYTES: usize = 128;
+    const NCCL_CONFIG_UNDEF_INT: c_int = c_int::MIN;
+}
+
+crate::structs! {
+    struct ncclUniqueId { internal: [u8; NCCL_UNIQUE_ID_BYTES] }
+    /// The layout of 2.18. Later ones only add fields, and read `size` and `version` first.
+    struct ncclConfig_t {
+        size: usize,
+        magic: c_uint,
+        version: c_uint,
+        blocking: c_int,
+        cgaClusterSize: c_int,
+        minCTAs: c_int,
+        maxCTAs: c_int,
+        netName: *const c_char,
+        splitShare: c_int,
+    }
+}
+
+crate::functions! {
+    /// The functions of NCCL or RCCL.
+    pub struct Nccl;
+    fn ncclGetVersion(*mut c_int) -> ncclResult_t;
+    fn ncclGetErrorString(ncclResult_t) -> *const c_char;
+    fn ncclGetUniqueId(*mut ncclUniqueId) -> ncclResult_t;
+    fn ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> ncclResult_t;
+    fn ncclCommDestroy(ncclComm_t) -> ncclResult_t;
+    fn ncclCommAbort(ncclComm_t) -> ncclResult_t;
+    fn ncclCommGetAsyncError(ncclComm_t, *mut ncclResult_t) -> ncclResult_t;
+    fn ncclGroupStart() -> ncclResult_t;
+    fn ncclGroupEnd() -> ncclResult_t;
+    fn ncclAllReduce(
+        *const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, RawStream
+    ) -> ncclResult_t;
+    fn ncclReduce(
+        *const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, c_int, ncclComm_t, RawStream
+    ) -> ncclResult_t;
+    fn ncclReduceScatter(
+        *const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, RawStream
+    ) -> ncclResult_t;
+    fn ncclBroadcast(
+        *const c_void, *mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, RawStream
+    ) -> ncclResult_t;
+    fn ncclAllGather(
+        *const c_void, *mut c_void, usize, ncclDataType_t, ncclComm_t, RawStream
+    ) -> ncclResult_t;
+    fn ncclSend(*const c_void, usize, ncclDataType_t, c_int, ncclComm_t, RawStream) -> ncclResult_t;
+    fn ncclRecv(*mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, RawStream) -> ncclResult_t;
+    optional("detailed error messages", "2.13")
+    fn ncclGetLastError(ncclComm_t) -> *const c_char;
+    optional("aborting a call that is connecting to a peer", "2.14")
+    fn ncclCommInitRankConfig(
+        *mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut ncclConfig_t
+    ) -> ncclResult_t;
+    optional("aborting work that outlives its communicator", "2.14")
+    fn ncclCommFinalize(ncclComm_t) -> ncclResult_t;
+}
+
+impl ncclConfig_t {
+    /// The library's defaults, but for whether calls block.
+    pub(crate) fn new(blocking: bool) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 21800,
+            blocking: blocking.into(),
+            cgaClusterSize: NCCL_CONFIG_UNDEF_INT,
+            minCTAs: NCCL_CONFIG_UNDEF_INT,
+            maxCTAs: NCCL_CONFIG_UNDEF_INT,
+            netName: std::ptr::null(),
+            splitShare: NCCL_CONFIG_UNDEF_INT,
+        }
+    }
+}
+
+/// The type of whatever is only moved. So FP8 never meets RCCL's two readings of it.
+pub(crate) const BYTES: ncclDataType_t = ncclUint8;
+
+/// What reduces `dtype` with `op`, if anything does.
+#[inline]
+pub(crate) fn reduction(dtype: DType, op: ReduceOp) -> Option<(ncclDataType_t, ncclRedOp_t)> {
+    let vendor_dtype = match dtype {
+        _ if !dtype.supports(op) => return None,
+        DType::I8 => ncclInt8,
+        DType::U8 | DType::Bool => ncclUint8,
+        DType::I32 => ncclInt32,
+        DType::U32 => ncclUint32,
+        DType::I64 => ncclInt64,
+        DType::U64 => ncclUint64,
+        DType::F16 => ncclFloat16,
+        DType::BF16 => ncclBfloat16,
+        DType::F32 => ncclFloat32,
+        DType::F64 => ncclFloat64,
+        _ => return None,
+    };
+    let vendor_op = match if dtype == DType::Bool { scalar::bool_op(op) } else { op } {
+        ReduceOp::Sum => ncclSum,
+        ReduceOp::Prod => ncclProd,
+        ReduceOp::Min => ncclMin,
+        ReduceOp::Max => ncclMax,
+        ReduceOp::Avg => ncclAvg,
+        _ => return None,
+    };
+    Some((vendor_dtype, vendor_op))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exactly_the_supported_pairs_are_mapped() {
+        for &dtype in DType::ALL {
+            for &op in ReduceOp::ALL {
+                assert_eq!(reduction(dtype, op).is_some(), dtype.supports(op), "{dtype} {op}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_bool_sum_cannot_exceed_one() {
+        assert_eq!(reduction(DType::Bool, ReduceOp::Sum), Some((ncclUint8, ncclMax)));
+    }
+}

@@ -1,0 +1,201 @@
+//! Several ranks on one GPU.
+//!
+//! The library refuses two ranks on one GPU of one host, and reads its host id once. So each such
+//! rank loads a private copy that believes it is on a host of its own, and they talk over sockets.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Health, Result};
+
+use crate::gpu::Gpu;
+use crate::handle::{GRACE, Owner};
+use crate::library::Library;
+use crate::{Vendor, sys};
+
+const HOST_ID: &str = "NCCL_HOSTID";
+
+const SETTINGS: &[(&str, &str)] = &[
+    // Connect during init, while no kernel spins.
+    ("NCCL_RUNTIME_CONNECT", "0"),
+    // The pretended hosts are joined by loopback and nothing else.
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    ("NCCL_IB_DISABLE", "1"),
+    ("NCCL_MNNVL_ENABLE", "0"),
+    // The copies would share one plugin's state, and compete for one monitoring port.
+    ("NCCL_NET_PLUGIN", "none"),
+    ("NCCL_RAS_ENABLE", "0"),
+];
+
+/// Held while the host id is not the real one.
+static ENVIRONMENT: Mutex<()> = Mutex::new(());
+
+/// Sets the variables that sharing needs, unless the user has.
+pub(crate) fn prepare(most_queues: (&str, &str)) {
+    let _environment = lock(&ENVIRONMENT);
+    // This is the id that the library would work out, so ranks with a GPU each see no change.
+    let host = sys::host_name() + &sys::boot_id();
+    for &(name, value) in SETTINGS.iter().chain(&[most_queues, (HOST_ID, &host)]) {
+        if std::env::var_os(name).is_none() {
+            // SAFETY: `Backend::prepare_sharing` is called before worker threads start.
+            unsafe { sys::set_variable(name, value) };
+        }
+    }
+}
+
+/// A rank's own copy of the library. Dropping it leaves the copy for a later rank.
+pub(crate) struct PrivateCopy {
+    spare: Spare,
+    /// Only ever set, during a set-up that later ones follow; orders nothing.
+    shares_context: AtomicBool,
+}
+
+#[derive(Clone, Copy)]
+struct Spare {
+    original: &'static Library,
+    /// The GPU on which its kernels are loaded.
+    ordinal: i32,
+    copy: &'static Library,
+}
+
+static SPARES: Mutex<Vec<Spare>> = Mutex::new(Vec::new());
+
+impl PrivateCopy {
+    /// Takes a spare copy of `original`, or loads one. The thread is in the GPU's context.
+    pub fn take<V: Vendor>(
+        gpu: &'static Gpu<V>,
+        original: &'static Library,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let ordinal = gpu.ordinal;
+        let fits =
+            |spare: &Spare| std::ptr::eq(spare.original, original) && spare.ordinal == ordinal;
+        let mut spares = lock(&SPARES);
+        let spare = spares.iter().position(fits).map(|index| spares.swap_remove(index));
+        drop(spares);
+        let spare = match spare {
+            Some(spare) => spare,
+            None => Spare { original, ordinal, copy: load_copy(gpu, original, timeout)? },
+        };
+        Ok(Self { spare, shares_context: AtomicBool::new(false) })
+    }
+
+    pub fn library(&self) -> &'static Library {
+        self.spare.copy
+    }
+
+    /// Whether another rank is known to use this GPU from this process.
+    pub fn shares_context(&self) -> bool {
+        self.shares_context.load(Ordering::Relaxed)
+    }
+
+    pub fn mark_shared_context(&self) {
+        self.shares_context.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for PrivateCopy {
+    fn drop(&mut self) {
+        lock(&SPARES).push(self.spare);
+    }
+}
+
+/// A communicator of one rank makes the copy read its host id, and load its kernels, which could
+/// later wait for a peer's.
+fn load_copy<V: Vendor>(
+    gpu: &'static Gpu<V>,
+    original: &Library,
+    timeout: Duration,
+) -> Result<&'static Library> {
+    let environment = lock(&ENVIRONMENT);
+    let host = std::env::var_os(HOST_ID)
+        .ok_or_else(|| Error::invalid("sharing a GPU needs `Backend::prepare_sharing` first"))?;
+    let object = original.object.duplicate(V::COLLECTIVES.marker)?;
+    let copy: &Library = Box::leak(Box::new(Library::new(original.name, object)?));
+    let owner = Owner::new(gpu, copy, Health::new(timeout), "private copy", None)?;
+    let pretended = format!("ccl-{:016x}", RandomState::new().hash_one(std::process::id()));
+    // SAFETY: the variable exists.
+    unsafe { sys::set_variable(HOST_ID, pretended) };
+    let result = copy.unique_id().and_then(|id| owner.handle.init(id, 0, 1));
+    // SAFETY: as above.
+    unsafe { sys::set_variable(HOST_ID, host) };
+    drop(environment);
+    result.map(|()| copy)
+}
+
+/// Counts a communicator among those whose ranks share a context.
+///
+/// Teardown frees pinned memory, which waits for every kernel in the context and holds up new
+/// launches: a deadlock if one rank's kernel is spinning until another's is launched. So teardown
+/// is put off until no such communicator is in use, and new ones wait for it to finish.
+pub(crate) struct Tenancy(u64);
+
+struct Tenants {
+    next: u64,
+    active: BTreeSet<u64>,
+    retired: BTreeSet<u64>,
+}
+
+static TENANTS: Mutex<Tenants> =
+    Mutex::new(Tenants { next: 0, active: BTreeSet::new(), retired: BTreeSet::new() });
+static CHANGED: Condvar = Condvar::new();
+
+impl Tenancy {
+    pub fn begin() -> Self {
+        Self::wait_for_teardown(GRACE);
+        let mut tenants = lock(&TENANTS);
+        let id = tenants.next;
+        tenants.next += 1;
+        tenants.active.insert(id);
+        Self(id)
+    }
+
+    /// Says that the communicator will launch nothing more.
+    pub fn retire(&self) {
+        let mut tenants = lock(&TENANTS);
+        if tenants.active.remove(&self.0) {
+            tenants.retired.insert(self.0);
+        }
+        CHANGED.notify_all();
+    }
+
+    /// Retires, and waits until all have. Only threads that nobody waits for call this.
+    pub fn wait_until_quiet(&self) {
+        self.retire();
+        drop(CHANGED.wait_while(lock(&TENANTS), |tenants| !tenants.active.is_empty()));
+    }
+
+    /// Says that the communicator is freed.
+    pub fn end(&self) {
+        let mut tenants = lock(&TENANTS);
+        tenants.active.remove(&self.0);
+        tenants.retired.remove(&self.0);
+        CHANGED.notify_all();
+    }
+
+    /// If teardown is under way, waits for as long as it frees something every `patience`.
+    pub fn wait_for_teardown(patience: Duration) {
+        loop {
+            let tenants = lock(&TENANTS);
+            let left = tenants.retired.len();
+            if left == 0 || !tenants.active.is_empty() {
+                return;
+            }
+            let same = |now: &mut Tenants| now.retired.len() == left && now.active.is_empty();
+            let waited = CHANGED.wait_timeout_while(tenants, patience, same);
+            if waited.map_or(true, |(_, waited)| waited.timed_out()) {
+                return;
+            }
+        }
+    }
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        self.end();
+    }
+}

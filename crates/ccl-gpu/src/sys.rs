@@ -1,0 +1,131 @@
+//! The system calls of this crate: the dynamic loader, anonymous files and the environment.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::fs::File;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use ccl_core::{Error, ErrorKind, LibraryInfo, Result};
+use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::ffi::Function;
+
+/// A shared library. It is never unloaded, since vendors' libraries leave threads running.
+#[derive(Debug)]
+pub struct SharedObject {
+    library: ManuallyDrop<Library>,
+    path: PathBuf,
+}
+
+impl SharedObject {
+    /// The address of `name`.
+    pub fn symbol(&self, name: &str) -> Option<*mut c_void> {
+        address(&self.library, name)
+    }
+
+    /// The file that was loaded.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Describes the library, given the functions that we declare for it.
+    pub fn info(&self, name: &str, version: String, functions: &[Function]) -> LibraryInfo {
+        let absent = functions.iter().filter(|function| self.symbol(function.symbol).is_none());
+        let missing = absent.filter_map(|function| function.optional);
+        let mut info = LibraryInfo::default();
+        (info.name, info.path, info.version) = (name.into(), self.path.clone(), version);
+        info.missing = missing.map(|(feature, since)| (feature.into(), since.into())).collect();
+        info.missing.dedup();
+        info
+    }
+
+    /// The error for a required function that the library lacks.
+    pub fn lacks(&self, symbol: &str, needed: &str) -> Error {
+        let message = format!("{} has no {symbol}; install {needed} or newer", self.path.display());
+        Error::new(ErrorKind::Unavailable, message)
+    }
+
+    /// Loads a file or a soname, which must export `marker`.
+    pub(crate) fn open(name: &Path, marker: &str) -> Result<Self, String> {
+        // Another library in global scope with the same exports would capture this one's calls to
+        // itself. Deep binding prevents that, but upsets replaced allocators, so it is not the rule.
+        let shadowed = address(&Library::this(), marker).is_some();
+        Self::open_with(name, marker, if shadowed { libc::RTLD_DEEPBIND } else { 0 })
+    }
+
+    /// The library with this soname, if the process has loaded it.
+    pub(crate) fn already_loaded(soname: &str, marker: &str) -> Option<Self> {
+        Self::open_with(soname.as_ref(), marker, libc::RTLD_NOLOAD).ok()
+    }
+
+    /// Loads the library again, with global variables of its own and with nothing on disk.
+    pub(crate) fn duplicate(&self, marker: &str) -> Result<Self> {
+        let copy = || {
+            let mut file = File::from(memfd_create("ccl-private-library", MemfdFlags::CLOEXEC)?);
+            std::io::copy(&mut File::open(&self.path)?, &mut file)?;
+            std::io::Result::Ok(file)
+        };
+        let action = format!("cannot load a private copy of {}", self.path.display());
+        let file = copy().map_err(|error| Error::io(&action, error))?;
+        let object = Self::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(), marker)
+            .map_err(|why| Error::new(ErrorKind::Unavailable, why).context(action))?;
+        // The loader knows a library by its name, so no later copy may get this descriptor.
+        let _ = file.into_raw_fd();
+        Ok(object)
+    }
+
+    fn open_with(name: &Path, marker: &str, flags: c_int) -> Result<Self, String> {
+        let library = load(name, flags)?;
+        let marker = address(&library, marker)
+            .ok_or_else(|| format!("{}: it has no {marker}", name.display()))?;
+        Ok(Self { path: file_at(marker).unwrap_or_else(|| name.into()), library })
+    }
+}
+
+/// Loads a library for good, so that others find it by its soname.
+pub(crate) fn load(name: &Path, flags: c_int) -> Result<ManuallyDrop<Library>, String> {
+    // SAFETY: this runs the initialisers of a vendor's library, or of one the user named as such.
+    let library = unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_LOCAL | flags) };
+    library.map(ManuallyDrop::new).map_err(|error| {
+        std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
+    })
+}
+
+/// Sets a variable, which is the only way to configure the vendors' libraries.
+///
+/// # Safety
+///
+/// The variable exists already, or no other thread is reading the environment from C. Replacing a
+/// value stores one pointer and frees nothing, whereas adding one may move the whole list.
+pub(crate) unsafe fn set_variable(name: &str, value: impl AsRef<OsStr>) {
+    // SAFETY: the caller's promise.
+    unsafe { std::env::set_var(name, value) }
+}
+
+/// What names this running kernel, in every container on it.
+pub(crate) fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+fn address(library: &Library, name: &str) -> Option<*mut c_void> {
+    // SAFETY: the symbol is only taken as an address.
+    let symbol = unsafe { library.get::<*mut c_void>(name) };
+    symbol.ok().map(|symbol| symbol.into_raw()).filter(|address| !address.is_null())
+}
+
+fn file_at(address: *mut c_void) -> Option<PathBuf> {
+    let mut info = MaybeUninit::uninit();
+    // SAFETY: on success `dladdr` fills `info`, with a name that lives as long as the library.
+    let name = unsafe {
+        (libc::dladdr(address, info.as_mut_ptr()) != 0)
+            .then(|| CStr::from_ptr(info.assume_init().dli_fname))
+    };
+    std::path::absolute(OsStr::from_bytes(name?.to_bytes())).ok()
+}

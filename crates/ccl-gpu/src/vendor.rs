@@ -1,0 +1,255 @@
+//! What a GPU vendor supplies: library names and device calls, one for one and unchecked.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::null_mut;
+
+use ccl_core::{DeviceInfo, Error, ErrorKind, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
+
+use crate::compiler::CompilerNames;
+use crate::discovery::Search;
+
+/// A vendor's device runtime.
+///
+/// Methods that take no ordinal act on the calling thread's current context. Callers of the unsafe
+/// ones pass live handles and memory of that context, as the vendor's function requires.
+///
+/// # Safety
+///
+/// Each method does what the CUDA driver's function of that purpose does.
+pub unsafe trait Vendor: Sized + Send + Sync + 'static {
+    /// The name of the backend.
+    const NAME: &str;
+    /// The collective library.
+    const COLLECTIVES: Search;
+    /// The run-time compiler.
+    const COMPILER: CompilerNames;
+    /// The variables that hide devices.
+    const VISIBILITY: &[&str];
+    /// The variable and value that give streams as many hardware queues as there can be.
+    const MOST_QUEUES: (&str, &str);
+
+    /// The process's runtime, loaded on first use. It needs no device.
+    fn get() -> Result<&'static Self>;
+    /// Describes the runtime's library.
+    fn library(&self) -> LibraryInfo;
+
+    /// Starts the runtime and counts the visible devices, of which there may be none.
+    fn device_count(&self) -> Result<usize>;
+    /// Describes a device without making a context on it.
+    fn device_info(&self, ordinal: c_int) -> Result<DeviceInfo>;
+    /// Whether kernels of device `from` can address memory of device `to`.
+    fn can_access(&self, from: c_int, to: c_int) -> Result<bool>;
+    /// What joins two devices, each given with its ordinal if it is visible.
+    fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind;
+    /// A device's primary context, which stays for the life of the process.
+    fn primary_context(&self, ordinal: c_int) -> Result<Context>;
+    /// The calling thread's context.
+    fn current_context(&self) -> Result<Context>;
+    /// Changes the calling thread's context.
+    unsafe fn set_context(&self, context: Context) -> Result<()>;
+
+    /// Allocates memory that can be exported. It may wait for the whole device.
+    fn malloc(&self, bytes: usize) -> Result<*mut u8>;
+    /// Frees what [`malloc`](Self::malloc) gave. It waits for the whole device.
+    unsafe fn free(&self, memory: *mut u8) -> Result<()>;
+    /// Makes a pool for the stream-ordered allocator; an error where there is none.
+    fn create_pool(&self, properties: &PoolProperties) -> Result<Pool>;
+    /// Sets how many unused bytes a pool keeps.
+    unsafe fn set_pool_reserve(&self, pool: Pool, bytes: u64) -> Result<()>;
+    /// Lets another device use a pool's memory.
+    unsafe fn share_pool(&self, pool: Pool, access: &PoolAccess) -> Result<()>;
+    /// Allocates in stream order.
+    unsafe fn alloc_async(&self, pool: Pool, bytes: usize, stream: RawStream) -> Result<*mut u8>;
+    /// Frees in stream order.
+    unsafe fn free_async(&self, memory: *mut u8, stream: RawStream) -> Result<()>;
+    /// Queues setting memory to zero.
+    unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()>;
+    /// Queues a copy; either side may be host memory.
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()>;
+
+    /// The least and the most urgent stream priority. Lower numbers are more urgent; 0 is normal.
+    fn priority_range(&self) -> Result<(c_int, c_int)>;
+    /// Makes a stream that does not wait for the default stream.
+    fn create_stream(&self, priority: c_int) -> Result<RawStream>;
+    /// Releases a stream.
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+    /// Waits for a stream, with no deadline.
+    unsafe fn synchronize(&self, stream: RawStream) -> Result<()>;
+    /// Queues a call of `function` with `data` on a thread of the runtime.
+    unsafe fn call_host(&self, function: HostFn, data: *mut c_void, on: RawStream) -> Result<()>;
+
+    /// Makes an event. Only a timed one can be measured, and it costs more.
+    fn create_event(&self, timed: bool) -> Result<RawEvent>;
+    /// Releases an event.
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
+    /// Makes `event` stand for the work now on `stream`.
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// Makes later work on `stream` wait for `event`.
+    unsafe fn queue_wait(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+    /// Whether `event` is complete.
+    unsafe fn is_complete(&self, event: RawEvent) -> Result<bool>;
+    /// The milliseconds between two complete, timed events.
+    unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32>;
+
+    /// Sets which captures forbid this thread's unsafe calls, and returns the mode before.
+    fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode>;
+    /// Whether `stream` is being captured.
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+    /// Begins to capture `stream`.
+    unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()>;
+    /// Ends a capture, and readies its graph for launching.
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<Graph>;
+    /// Queues a graph.
+    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()>;
+    /// Releases a graph.
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()>;
+
+    /// Names memory from [`malloc`](Self::malloc) for other processes.
+    unsafe fn export_memory(&self, memory: *mut u8) -> Result<IpcHandle>;
+    /// Maps what another process exported.
+    unsafe fn import_memory(&self, handle: IpcHandle) -> Result<*mut u8>;
+    /// Unmaps what [`import_memory`](Self::import_memory) gave.
+    unsafe fn close_memory(&self, memory: *mut u8) -> Result<()>;
+
+    /// The compiler's option for a device, if it does not target the current one by itself.
+    fn target_option(&self, ordinal: c_int) -> Result<Option<String>>;
+    /// Loads the compiler's output. It may wait for the whole device.
+    unsafe fn load_module(&self, image: &[u8]) -> Result<Module>;
+    /// Unloads a module.
+    unsafe fn unload_module(&self, module: Module) -> Result<()>;
+    /// Finds a kernel by its unmangled name.
+    unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel>;
+    /// Queues a kernel, given a pointer to each of its arguments.
+    unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        shape: Shape,
+        arguments: &mut [*mut c_void],
+        stream: RawStream,
+    ) -> Result<()>;
+}
+
+macro_rules! handles {
+    ($($(#[$doc:meta])* $name:ident),*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(transparent)]
+        pub struct $name(pub *mut c_void);
+        // SAFETY: a handle is only a name, which the vendors let any thread use.
+        unsafe impl Send for $name {}
+        // SAFETY: as above.
+        unsafe impl Sync for $name {}
+    )*};
+}
+handles! {
+    /// What a thread's device calls go to: a CUDA context, or a HIP ordinal.
+    Context,
+    /// A pool of the stream-ordered allocator.
+    Pool,
+    /// A graph that is ready to launch.
+    Graph,
+    /// Loaded device code.
+    Module,
+    /// A function of a module.
+    Kernel
+}
+
+/// What a stream calls on the host.
+pub type HostFn = unsafe extern "C" fn(*mut c_void);
+
+/// Device memory as another process can name it.
+pub type IpcHandle = [u8; 64];
+
+/// Whose calls a capture forbids. The values are those of both vendors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct CaptureMode(pub c_int);
+
+impl CaptureMode {
+    /// Those of every thread that is not relaxed.
+    pub const GLOBAL: Self = Self(0);
+    /// Nobody's.
+    pub const RELAXED: Self = Self(2);
+}
+
+/// The size of a one-dimensional launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    /// Blocks in the grid.
+    pub blocks: u32,
+    /// Threads in a block.
+    pub threads: u32,
+    /// Dynamic shared memory for each block.
+    pub shared_bytes: u32,
+}
+
+pub use pool::{PoolAccess, PoolProperties};
+
+/// The structs that describe pools, which CUDA and HIP lay out alike. The fields have HIP's names.
+#[allow(missing_docs, nonstandard_style, reason = "the names are those of the headers")]
+pub mod pool {
+    use std::ffi::{c_int, c_void};
+
+    crate::constants! {
+        const hipMemAllocationTypePinned: c_int = 1;
+        const hipMemHandleTypeNone: c_int = 0;
+        const hipMemLocationTypeDevice: c_int = 1;
+        const hipMemAccessFlagsProtReadWrite: c_int = 3;
+    }
+    crate::structs! {
+        struct hipMemLocation { type_: c_int, id: c_int }
+        struct hipMemAccessDesc { location: hipMemLocation, flags: c_int }
+        /// Newer headers carve fields out of the padding, for which zero is the default.
+        struct hipMemPoolProps {
+            allocType: c_int,
+            handleTypes: c_int,
+            location: hipMemLocation,
+            win32SecurityAttributes: *mut c_void,
+            _padding: [u8; 64],
+        }
+    }
+    pub type PoolAccess = hipMemAccessDesc;
+    pub type PoolProperties = hipMemPoolProps;
+}
+
+impl PoolProperties {
+    /// A pool of plain memory on a device.
+    pub fn on(ordinal: c_int) -> Self {
+        Self {
+            allocType: pool::hipMemAllocationTypePinned,
+            handleTypes: pool::hipMemHandleTypeNone,
+            location: PoolAccess::by(ordinal).location,
+            win32SecurityAttributes: null_mut(),
+            _padding: [0; 64],
+        }
+    }
+}
+
+impl PoolAccess {
+    /// Reading and writing by a device.
+    pub fn by(ordinal: c_int) -> Self {
+        let location = pool::hipMemLocation { type_: pool::hipMemLocationTypeDevice, id: ordinal };
+        Self { location, flags: pool::hipMemAccessFlagsProtReadWrite }
+    }
+}
+
+/// The error for a device call that returned `code`.
+#[cold]
+pub fn device_error(call: &str, runtime: &str, code: c_int, text: &str) -> Error {
+    // Both vendors number running out of memory 2.
+    let kind = if code == 2 { ErrorKind::OutOfMemory } else { ErrorKind::Vendor };
+    Error::new(kind, format!("{call} failed with {runtime} error {code}: {text}")).with_code(code)
+}
+
+/// Describes a GPU from the buffers that its runtime filled.
+pub fn describe_gpu(name: &[u8], uuid: [u8; 16], pci_bus_id: &[u8]) -> DeviceInfo {
+    let mut info = DeviceInfo::gpu(crate::ffi::text_in(name), uuid);
+    info.pci_bus_id = Some(crate::ffi::text_in(pci_bus_id).to_ascii_lowercase());
+    info
+}
+
+/// Gives `call` a place for its result, as C functions want, and returns what it put there.
+#[inline]
+pub fn output<T>(mut place: T, call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
+    call(&mut place).map(|()| place)
+}
