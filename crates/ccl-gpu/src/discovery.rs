@@ -153,3 +153,6 @@ fn trimmed(value: OsString) -> OsString {
 fn unavailable(message: String) -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }
+
+#[cfg(test)]
+mod tests;

@@ -15,6 +15,9 @@ mod sys;
 
 #[doc(hidden)]
 pub mod compiler;
+#[cfg(feature = "conformance")]
+#[doc(hidden)]
+pub mod conformance;
 #[doc(hidden)]
 pub mod discovery;
 #[doc(hidden)]

@@ -1,0 +1,310 @@
+//! AMD's library names, and its device calls.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::{from_mut, null_mut, without_provenance_mut};
+use std::sync::LazyLock;
+
+use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
+use ccl_gpu::compiler::CompilerNames;
+use ccl_gpu::discovery::{Folders, Search};
+use ccl_gpu::vendor::{
+    CaptureMode, Context, Graph, HostFn, IpcHandle, Kernel, Module, Pool, PoolAccess,
+    PoolProperties, Shape, describe_gpu, device_error, output,
+};
+use ccl_gpu::{SharedObject, Vendor, ffi};
+
+use crate::api::{self, Runtime, hipError_t, hipGraph_t, hipIpcMemHandle_t, hipUUID};
+
+/// The HIP runtime.
+pub struct Hip {
+    runtime: Runtime,
+    object: SharedObject,
+}
+
+const FOLDERS: Option<Folders> = Some(Folders {
+    root_variables: &["ROCM_PATH", "ROCM_HOME", "HIP_PATH"],
+    root: "/opt/rocm",
+    wheels: &["torch/lib", "_rocm_sdk_core/lib", "_rocm_sdk_devel/lib"],
+});
+
+const RUNTIME: Search = Search {
+    name: "the HIP runtime",
+    variable: Some("CCL_HIP_LIBRARY"),
+    sonames: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"],
+    marker: "hipGetDeviceCount",
+    folders: FOLDERS,
+    advice: "install ROCm 6 or 7",
+};
+
+/// Calls the runtime and checks the status.
+macro_rules! call {
+    ($hip:ident.$function:ident($($argument:expr),*)) => {{
+        // SAFETY: results go to locals, and the contract of `Vendor` covers handles and memory.
+        let status = unsafe { ($hip.runtime.$function)($($argument),*) };
+        $hip.check(stringify!($function), status)
+    }};
+}
+
+impl Hip {
+    #[inline]
+    fn check(&self, call: &str, status: hipError_t) -> Result<()> {
+        if status == api::hipSuccess {
+            return Ok(());
+        }
+        // SAFETY: it returns a static string for any status.
+        let text = unsafe { ffi::string((self.runtime.hipGetErrorString)(status)) };
+        Err(device_error(call, "HIP", status.0, &text))
+    }
+}
+
+// SAFETY: each method is HIP's counterpart of the CUDA driver's function.
+unsafe impl Vendor for Hip {
+    const NAME: &str = "rccl";
+    const COLLECTIVES: Search = Search {
+        name: "RCCL",
+        variable: Some("CCL_RCCL_LIBRARY"),
+        sonames: &["librccl.so.1", "librccl.so"],
+        marker: "ncclGetVersion",
+        folders: FOLDERS,
+        advice: "install ROCm's rccl package",
+    };
+    const COMPILER: CompilerNames = CompilerNames {
+        search: Search {
+            name: "hiprtc",
+            variable: None,
+            sonames: &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5", "libhiprtc.so"],
+            marker: "hiprtcVersion",
+            ..RUNTIME
+        },
+        alias: |symbol| symbol.replace("nvrtc", "hiprtc").replace("CUBIN", "Code"),
+        builtins: "libhiprtc-builtins.so.",
+    };
+    const VISIBILITY: &[&str] =
+        &["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
+    const MOST_QUEUES: (&str, &str) = ("GPU_MAX_HW_QUEUES", "16");
+
+    fn get() -> Result<&'static Self> {
+        static HIP: LazyLock<Result<Hip>> = LazyLock::new(|| {
+            let object = RUNTIME.load(None)?;
+            // SAFETY: the table follows hip_runtime_api.h, and `object` is never unloaded.
+            let runtime = unsafe { Runtime::load(|symbol| object.symbol(symbol)) }
+                .map_err(|symbol| object.lacks(symbol, "ROCm 6"))?;
+            Ok(Hip { runtime, object })
+        });
+        HIP.as_ref().map_err(Clone::clone)
+    }
+
+    fn library(&self) -> LibraryInfo {
+        let version = match output(0, |version| call!(self.hipRuntimeGetVersion(version))) {
+            Ok(n) => format!("{}.{}.{}", n / 10_000_000, n / 100_000 % 100, n % 100_000),
+            Err(_) => "unknown".into(),
+        };
+        self.object.info("HIP runtime", version, Runtime::FUNCTIONS)
+    }
+
+    fn device_count(&self) -> Result<usize> {
+        match output(0, |count| call!(self.hipGetDeviceCount(count))) {
+            Err(error) if error.code() == Some(api::hipErrorNoDevice.0) => Ok(0),
+            count => Ok(count? as usize),
+        }
+    }
+
+    fn device_info(&self, ordinal: c_int) -> Result<DeviceInfo> {
+        let device = output(0, |device| call!(self.hipDeviceGet(device, ordinal)))?;
+        let (mut name, mut uuid, mut bus) = ([0_u8; 256], hipUUID { bytes: [0; 16] }, [0_u8; 32]);
+        call!(self.hipDeviceGetName(name.as_mut_ptr().cast(), 256, device))?;
+        call!(self.hipDeviceGetUuid(&mut uuid, device))?;
+        call!(self.hipDeviceGetPCIBusId(bus.as_mut_ptr().cast(), 32, ordinal))?;
+        Ok(describe_gpu(&name, uuid.bytes, &bus))
+    }
+
+    fn can_access(&self, from: c_int, to: c_int) -> Result<bool> {
+        Ok(output(0, |can| call!(self.hipDeviceCanAccessPeer(can, from, to)))? != 0)
+    }
+
+    fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
+        let (from, Some(to)) = (from.1, to.1) else { return LinkKind::Unknown };
+        match output(0, |kind| call!(self.hipExtGetLinkTypeAndHopCount(from, to, kind, &mut 0))) {
+            Ok(api::HSA_AMD_LINK_INFO_TYPE_XGMI) => LinkKind::Xgmi,
+            Ok(api::HSA_AMD_LINK_INFO_TYPE_PCIE) => LinkKind::Pcie,
+            _ => LinkKind::Unknown,
+        }
+    }
+
+    #[inline]
+    fn primary_context(&self, ordinal: c_int) -> Result<Context> {
+        Ok(Context(without_provenance_mut(ordinal as usize)))
+    }
+
+    #[inline]
+    fn current_context(&self) -> Result<Context> {
+        self.primary_context(output(0, |ordinal| call!(self.hipGetDevice(ordinal)))?)
+    }
+
+    #[inline]
+    unsafe fn set_context(&self, context: Context) -> Result<()> {
+        call!(self.hipSetDevice(context.0.addr() as c_int))
+    }
+
+    fn malloc(&self, bytes: usize) -> Result<*mut u8> {
+        Ok(output(null_mut(), |memory| call!(self.hipMalloc(memory, bytes)))?.cast())
+    }
+
+    unsafe fn free(&self, memory: *mut u8) -> Result<()> {
+        call!(self.hipFree(memory.cast()))
+    }
+
+    fn create_pool(&self, properties: &PoolProperties) -> Result<Pool> {
+        output(Pool(null_mut()), |pool| call!(self.hipMemPoolCreate(pool, properties)))
+    }
+
+    unsafe fn set_pool_reserve(&self, pool: Pool, mut bytes: u64) -> Result<()> {
+        let bytes = from_mut(&mut bytes).cast();
+        call!(self.hipMemPoolSetAttribute(pool, api::hipMemPoolAttrReleaseThreshold, bytes))
+    }
+
+    unsafe fn share_pool(&self, pool: Pool, access: &PoolAccess) -> Result<()> {
+        call!(self.hipMemPoolSetAccess(pool, access, 1))
+    }
+
+    unsafe fn alloc_async(&self, pool: Pool, bytes: usize, stream: RawStream) -> Result<*mut u8> {
+        output(null_mut(), |memory| call!(self.hipMallocFromPoolAsync(memory, bytes, pool, stream)))
+            .map(|memory| memory.cast())
+    }
+
+    unsafe fn free_async(&self, memory: *mut u8, stream: RawStream) -> Result<()> {
+        call!(self.hipFreeAsync(memory.cast(), stream))
+    }
+
+    unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
+        call!(self.hipMemsetAsync(memory.cast(), 0, bytes, stream))
+    }
+
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()> {
+        call!(self.hipMemcpyAsync(to.cast(), from.cast(), bytes, api::hipMemcpyDefault, on))
+    }
+
+    fn priority_range(&self) -> Result<(c_int, c_int)> {
+        output((0, 0), |(least, most)| call!(self.hipDeviceGetStreamPriorityRange(least, most)))
+    }
+
+    fn create_stream(&self, priority: c_int) -> Result<RawStream> {
+        let flags = api::hipStreamNonBlocking;
+        output(RawStream::NULL, |new| call!(self.hipStreamCreateWithPriority(new, flags, priority)))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        call!(self.hipStreamDestroy(stream))
+    }
+
+    unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
+        call!(self.hipStreamSynchronize(stream))
+    }
+
+    unsafe fn call_host(&self, function: HostFn, data: *mut c_void, on: RawStream) -> Result<()> {
+        call!(self.hipLaunchHostFunc(on, function, data))
+    }
+
+    fn create_event(&self, timed: bool) -> Result<RawEvent> {
+        let flags = if timed { api::hipEventDefault } else { api::hipEventDisableTiming };
+        output(RawEvent(null_mut()), |event| call!(self.hipEventCreateWithFlags(event, flags)))
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        call!(self.hipEventDestroy(event))
+    }
+
+    #[inline]
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        call!(self.hipEventRecord(event, stream))
+    }
+
+    unsafe fn queue_wait(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        call!(self.hipStreamWaitEvent(stream, event, 0))
+    }
+
+    unsafe fn is_complete(&self, event: RawEvent) -> Result<bool> {
+        // SAFETY: the caller passes a live event.
+        match unsafe { (self.runtime.hipEventQuery)(event) } {
+            api::hipErrorNotReady => Ok(false),
+            status => self.check("hipEventQuery", status).map(|()| true),
+        }
+    }
+
+    unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32> {
+        output(0.0, |ms| call!(self.hipEventElapsedTime(ms, start, end)))
+    }
+
+    fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode> {
+        output(mode, |mode| call!(self.hipThreadExchangeStreamCaptureMode(mode)))
+    }
+
+    #[inline]
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let none = api::hipStreamCaptureStatusNone;
+        Ok(output(none, |status| call!(self.hipStreamIsCapturing(stream, status)))? != none)
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
+        call!(self.hipStreamBeginCapture(stream, mode))
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<Graph> {
+        let (mut graph, mut ready) = (hipGraph_t(null_mut()), Graph(null_mut()));
+        call!(self.hipStreamEndCapture(stream, &mut graph))?;
+        let made = call!(self.hipGraphInstantiateWithFlags(&mut ready, graph, 0));
+        made.and(call!(self.hipGraphDestroy(graph))).map(|()| ready)
+    }
+
+    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
+        call!(self.hipGraphLaunch(graph, stream))
+    }
+
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        call!(self.hipGraphExecDestroy(graph))
+    }
+
+    unsafe fn export_memory(&self, memory: *mut u8) -> Result<IpcHandle> {
+        let mut handle = hipIpcMemHandle_t { reserved: [0; 64] };
+        call!(self.hipIpcGetMemHandle(&mut handle, memory.cast())).map(|()| handle.reserved)
+    }
+
+    unsafe fn import_memory(&self, reserved: IpcHandle) -> Result<*mut u8> {
+        let (handle, flags) = (hipIpcMemHandle_t { reserved }, api::hipIpcMemLazyEnablePeerAccess);
+        Ok(output(null_mut(), |new| call!(self.hipIpcOpenMemHandle(new, handle, flags)))?.cast())
+    }
+
+    unsafe fn close_memory(&self, memory: *mut u8) -> Result<()> {
+        call!(self.hipIpcCloseMemHandle(memory.cast()))
+    }
+
+    /// hiprtc targets the current device, whose architecture only a versioned struct would tell us.
+    fn target_option(&self, _ordinal: c_int) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    unsafe fn load_module(&self, image: &[u8]) -> Result<Module> {
+        output(Module(null_mut()), |new| call!(self.hipModuleLoadData(new, image.as_ptr().cast())))
+    }
+
+    unsafe fn unload_module(&self, module: Module) -> Result<()> {
+        call!(self.hipModuleUnload(module))
+    }
+
+    unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel> {
+        output(Kernel(null_mut()), |new| {
+            call!(self.hipModuleGetFunction(new, module, name.as_ptr()))
+        })
+    }
+
+    unsafe fn launch(
+        &self,
+        f: Kernel,
+        Shape { blocks, threads, shared_bytes: shared }: Shape,
+        arguments: &mut [*mut c_void],
+        on: RawStream,
+    ) -> Result<()> {
+        let (list, extra) = (arguments.as_mut_ptr(), null_mut());
+        call!(self.hipModuleLaunchKernel(f, blocks, 1, 1, threads, 1, 1, shared, on, list, extra))
+    }
+}

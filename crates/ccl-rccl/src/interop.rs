@@ -1,0 +1,55 @@
+//! The `hip-sys` crate: its handles as ours, and its types for checking our signatures.
+
+use std::ffi::c_void;
+
+use ccl_core::{RawEvent, RawStream};
+use hip_sys::hiprt;
+
+use crate::api;
+
+/// A `hip-sys` stream as `ccl` names it. Nothing is owned or checked.
+pub fn raw_stream(stream: hiprt::hipStream_t) -> RawStream {
+    RawStream(stream.cast())
+}
+
+/// A `hip-sys` event as `ccl` names it. Nothing is owned or checked.
+pub fn raw_event(event: hiprt::hipEvent_t) -> RawEvent {
+    RawEvent(event.cast())
+}
+
+/// What `hip-sys` has where we have `T`.
+pub(crate) type Theirs<T> = <T as Declared>::Theirs;
+
+pub(crate) trait Declared {
+    type Theirs;
+}
+
+impl<T: Declared> Declared for *mut T {
+    type Theirs = *mut T::Theirs;
+}
+
+impl<T: Declared> Declared for *const T {
+    type Theirs = *const T::Theirs;
+}
+
+macro_rules! declared {
+    ($($plain:ty),*; $($name:ident),*) => {
+        $(impl Declared for $plain {
+            type Theirs = Self;
+        })*
+        $(
+            impl Declared for api::$name {
+                type Theirs = hiprt::$name;
+            }
+            const _: () = assert!(size_of::<api::$name>() == size_of::<hiprt::$name>());
+            const _: () = assert!(align_of::<api::$name>() == align_of::<hiprt::$name>());
+        )*
+    };
+}
+
+declared! {
+    c_void, i8, u8, i32, u32, u64, usize, f32;
+    hipError_t, hipEvent_t, hipFunction_t, hipGraph_t, hipGraphExec_t, hipHostFn_t,
+    hipIpcMemHandle_t, hipMemAccessDesc, hipMemcpyKind, hipMemPool_t, hipMemPoolAttr,
+    hipMemPoolProps, hipModule_t, hipStream_t, hipStreamCaptureMode, hipStreamCaptureStatus, hipUUID
+}
