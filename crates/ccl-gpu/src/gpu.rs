@@ -13,6 +13,8 @@ use crate::vendor::{CaptureMode, Context, Pool, PoolAccess, PoolProperties};
 
 /// The unused memory that a pool keeps, so that small buffers come and go without the driver.
 const RESERVE: u64 = 64 << 20;
+/// NCCL's init searches the topology recursively on the calling thread, and counts on this much.
+const STACK: usize = 8 << 20;
 
 pub(crate) struct Gpu<V: Vendor> {
     pub vendor: &'static V,
@@ -74,7 +76,8 @@ impl<V: Vendor> Gpu<V> {
 
     /// Starts a thread that nobody joins, for vendor calls that may never return.
     pub fn spawn(&'static self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+        let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK);
+        let thread = builder.spawn(move || {
             // SAFETY: a primary context is never released.
             log_failure(unsafe { self.vendor.set_context(self.context) });
             log_failure(self.vendor.swap_capture_mode(CaptureMode::RELAXED));
