@@ -55,7 +55,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             let is_message = |call: &&Call<'_>| call.op.signature.kind.is_point_to_point();
             let collectives = calls.iter().filter(|call| !is_message(call));
             let mut ordered = collectives.chain(calls.iter().filter(is_message));
-            let group = || ordered.try_for_each(|call| issue(call).map(drop));
+            let group = || ordered.try_fold(false, |busy, call| Ok(busy | issue(call)?));
             self.owner.handle.library.group(group)
         };
         Handle::call(&handles, || {
@@ -138,8 +138,9 @@ impl End {
             unsafe { queue.exchange(scratch.part(0..1), scratch.part(1..2), peer) }
         };
         let mut peers = (0..self.world_size).filter(|&peer| peer != self.rank);
-        let queued =
-            Handle::call(&[handle], || handle.library.group(|| peers.try_for_each(exchange)));
+        let queued = Handle::call(&[handle], || {
+            handle.library.group(|| peers.try_for_each(exchange).map(|()| false))
+        });
         // SAFETY: the stream and the event are ours, and each is released after its last use.
         unsafe {
             let done = queued.and_then(|()| vendor.create_event(false)).and_then(|event| {

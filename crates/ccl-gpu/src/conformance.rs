@@ -28,6 +28,8 @@ pub fn main<V: Vendor>() -> ExitCode {
         Bench::<V>::open().and_then(|bench| bench.reverse_imported_memory()).expect("the importer");
         return ExitCode::SUCCESS;
     }
+    // A stream that a test holds back must not share a hardware queue with one that it waits for.
+    backend::<V>(None).prepare_sharing();
     let required = std::env::var("CCL_TEST_REQUIRE").unwrap_or_default();
     let required = required.split(',').any(|name| name.trim().eq_ignore_ascii_case(V::NAME));
     let trial = |name: &str, test: fn(&Bench<V>) -> Result<()>| {

@@ -137,7 +137,7 @@ impl Handle {
                     }
                 };
                 publish();
-                library.check("ncclCommInitRank", status).map(drop)
+                library.check("ncclCommInitRank", status)
             });
             publish();
             self.non_blocking.store(in_progress == Ok(true), Ordering::Relaxed);
@@ -309,7 +309,7 @@ impl Handle {
             if let Some(tenancy) = &self.tenancy {
                 tenancy.wait_until_quiet();
             }
-            stopped.map(drop)
+            stopped
         };
         library.group(stop).map(drop)
     }

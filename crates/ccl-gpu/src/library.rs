@@ -51,16 +51,16 @@ impl Library {
         Ok(id)
     }
 
-    /// Runs `calls` as one group, which is closed whatever they return. The result is whether the
-    /// group is still in progress.
+    /// Runs `calls` as one group, which is closed whatever they return. They return whether they
+    /// are still in progress, and so does the group.
     #[inline]
-    pub fn group(&self, calls: impl FnOnce() -> Result<()>) -> Result<bool> {
+    pub fn group(&self, calls: impl FnOnce() -> Result<bool>) -> Result<bool> {
         // SAFETY: it only changes this thread's state.
         self.check("ncclGroupStart", unsafe { (self.api.ncclGroupStart)() })?;
         let result = calls();
         // SAFETY: it runs what `calls` queued, whose own safety covers this.
         let status = unsafe { (self.api.ncclGroupEnd)() };
-        result.and_then(|()| self.check("ncclGroupEnd", status))
+        Ok(result? | self.check("ncclGroupEnd", status)?)
     }
 
     /// Turns a status into an error, or into whether the call is still in progress.
