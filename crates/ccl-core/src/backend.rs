@@ -1,6 +1,7 @@
 //! A backend, and the communicators that it makes.
 
 use std::any::Any;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -70,13 +71,19 @@ pub struct Mapping {
 }
 
 /// What the user chose for a communicator.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Setup {
     /// What messages call the communicator.
     pub name: String,
     /// Whether several ranks may use one GPU.
     pub share_devices: bool,
+    /// The address to listen on, if peers have to connect to this rank. `None` is loopback.
+    pub listen: Option<IpAddr>,
+    /// The address to give those peers, where it is not the one listened on.
+    pub advertise: Option<IpAddr>,
+    /// What those peers must prove that they know.
+    pub secret: Option<String>,
 }
 
 /// One rank's end of a communicator.

@@ -95,10 +95,12 @@ impl Rendezvous {
     }
 
     fn get(&self, key: &str, step: usize) -> Result<Vec<u8>> {
+        // Each slice costs the store three requests, so more ranks take longer slices.
+        let slice = SLICE.max(Duration::from_millis(self.world_size as u64));
         loop {
-            match self.store.wait(&[key], Instant::now() + SLICE) {
+            match self.store.get(key, self.deadline.min(Instant::now() + slice)) {
                 Err(error) if error.kind() == ErrorKind::Timeout => self.check()?,
-                result => return result.and_then(|()| self.store.get(key, self.deadline + GRACE)),
+                result => return result,
             }
             if Instant::now() >= self.deadline {
                 return Err(self.timed_out(step));

@@ -4,7 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{DType, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result};
+use cfg_if::cfg_if;
 
 use crate::{Device, env};
 
@@ -32,8 +33,20 @@ static REGISTRY: [Entry; 3] = [
     Entry::new("rccl", &["rocm", "hip"], RCCL),
     Entry::new("cpu", &["gloo", "mps"], Some(|_| ccl_cpu::backend())),
 ];
-const NCCL: Option<Constructor> = None;
-const RCCL: Option<Constructor> = None;
+cfg_if! {
+    if #[cfg(feature = "nccl")] {
+        const NCCL: Option<Constructor> = Some(ccl_nccl::backend);
+    } else {
+        const NCCL: Option<Constructor> = None;
+    }
+}
+cfg_if! {
+    if #[cfg(feature = "rccl")] {
+        const RCCL: Option<Constructor> = Some(ccl_rccl::backend);
+    } else {
+        const RCCL: Option<Constructor> = None;
+    }
+}
 
 impl Backend {
     /// The CPU backend, which is always there.
@@ -94,6 +107,17 @@ impl Backend {
     /// How many devices are visible, or why the backend does not work here. The CPU is one device.
     pub fn device_count(&self) -> Result<usize> {
         self.raw.device_count()
+    }
+
+    /// Each vendor library that it uses, with its path and version, or why it cannot be loaded.
+    pub fn libraries(&self) -> Vec<Result<LibraryInfo>> {
+        self.raw.libraries()
+    }
+
+    /// What the vendor's library is told in order to reduce `dtype` with `op`, or with no `op` to
+    /// move it. `None` if there is no such library, or the dtype does not support `op`.
+    pub fn mapping(&self, dtype: DType, op: Option<ReduceOp>) -> Option<Mapping> {
+        self.raw.mapping(dtype, op)
     }
 
     /// Opens the device with this ordinal.

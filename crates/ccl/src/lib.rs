@@ -21,13 +21,20 @@ mod buffer;
 mod comm;
 mod device;
 mod env;
+mod interop;
 mod launch;
 mod stream;
 mod sys;
 
 pub use backend::Backend;
 pub use buffer::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, View, ViewMut};
-pub use ccl_core::{DType, DeviceInfo, Element, Error, ErrorKind, ReduceOp, Result};
+pub use ccl_core::{
+    DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result,
+};
+#[cfg(feature = "nccl")]
+pub use ccl_nccl::cudarc;
+#[cfg(feature = "hip-sys")]
+pub use ccl_rccl::hip_sys;
 pub use comm::{AbortHandle, Batch, Communicator, CommunicatorBuilder, MAX_WORLD_SIZE};
 pub use device::Device;
 pub use half::{bf16, f16};
@@ -37,5 +44,5 @@ pub use stream::{Event, Stream};
 /// Key-value stores, through which ranks find each other.
 pub mod store {
     pub use ccl_core::Store;
-    pub use ccl_store::{HashStore, PrefixStore, Secret, TcpStore, TcpStoreServer};
+    pub use ccl_store::{FileStore, HashStore, PrefixStore, Secret, TcpStore, TcpStoreServer};
 }

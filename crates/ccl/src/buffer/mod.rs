@@ -2,7 +2,7 @@
 
 mod allocation;
 mod host;
-mod raw;
+pub(crate) mod raw;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,7 +11,7 @@ use std::ops::RangeBounds;
 use ccl_core::{DType, Element, Error, Result};
 
 pub(crate) use allocation::{Access, Allocation, Graveyard};
-pub(crate) use raw::Owner;
+use raw::Owner;
 pub use raw::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
 
 use crate::Device;

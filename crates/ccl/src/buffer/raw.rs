@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
 
-use ccl_core::{DType, Element, Error, RawStream, Result, Span};
+use ccl_core::{DType, Element, Error, RawEvent, RawStream, Result, Span};
 
 use super::{Access, Allocation};
-use crate::Device;
 use crate::stream::{Doubts, Mark, Queue};
+use crate::{Device, Stream};
 
 /// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.
 pub trait AsBuffer {
@@ -44,18 +44,37 @@ pub(crate) enum Owner<'a> {
     /// The caller, who promised to.
     Caller(&'a Device),
     /// Another library, provided that it is told of the work.
-    #[cfg_attr(not(feature = "nccl"), expect(dead_code))]
-    Library(&'a dyn Lender),
+    #[allow(dead_code, reason = "only the conversions from a vendor's types make one")]
+    Library(Loan),
 }
 
-/// Another library's buffer, whose use and freeing that library orders on a stream of its own.
-pub(crate) trait Lender: Sync {
-    /// The backend's name and the device's ordinal.
-    fn device(&self) -> (&'static str, usize);
-    /// Its stream, which is alive, and already waits for the library's own work on the buffer.
-    fn stream(&self) -> RawStream;
-    /// Tells the library that the work now on that stream used the buffer.
-    fn used(&self, written: bool);
+/// Another library's buffer, whose use and freeing that library orders on a stream of its own. The
+/// handles live as long as the view.
+#[derive(Clone, Copy)]
+pub(crate) struct Loan {
+    pub backend: &'static &'static str,
+    pub ordinal: u32,
+    /// It already waits for the library's own work on the buffer.
+    pub stream: RawStream,
+    /// What the library's other streams wait for before they use the buffer; null if nothing.
+    pub event: RawEvent,
+}
+
+impl Loan {
+    /// Makes the library wait for `mark`, the work on `stream`.
+    fn give_back(&self, stream: &Stream, mark: &Mark) -> Result<()> {
+        let device = &**stream.device().raw();
+        // SAFETY: the loan's handles are alive, and on the device of `stream`.
+        unsafe {
+            if self.stream.0 != stream.as_raw() {
+                mark.hold_back(device, self.stream)?;
+            }
+            if !self.event.0.is_null() {
+                device.record_event(self.event, self.stream)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl<'a> RawBuffer<'a> {
@@ -149,12 +168,14 @@ impl<'a> RawBuffer<'a> {
             Owner::HostSlice => Ok(()),
             Owner::Allocation(allocation) => device.require(&allocation.device, what),
             Owner::Caller(other) => device.require(other, what).and_then(|()| self.check(what)),
-            Owner::Library(lender) => match lender.device() {
-                place if place == (device.backend().name(), device.ordinal()) => self.check(what),
-                (name, ordinal) => Err(Error::invalid(format!(
-                    "the {what} is on {name}:{ordinal}, but the call is on {device}"
-                ))),
-            },
+            Owner::Library(Loan { backend, ordinal, .. }) => {
+                if (*backend, ordinal as usize) == (device.backend().name(), device.ordinal()) {
+                    return self.check(what);
+                }
+                Err(Error::invalid(format!(
+                    "the {what} is on {backend}:{ordinal}, but the call is on {device}"
+                )))
+            }
         }
     }
 
@@ -181,9 +202,9 @@ impl<'a> RawBuffer<'a> {
             (Owner::Allocation(allocation), _) => {
                 allocation.acquire(self.span, access, queue, doubts)
             }
-            (Owner::Library(lender), Queue::Deferred(stream)) if lender.stream() != queue.raw() => {
-                // SAFETY: the lender keeps its stream alive, on the same device.
-                let mark = unsafe { stream.device().marks().record(lender.stream(), None)? };
+            (Owner::Library(loan), Queue::Deferred(stream)) if loan.stream != queue.raw() => {
+                // SAFETY: the loan's stream is alive, and on the same device.
+                let mark = unsafe { stream.device().marks().record(loan.stream, None)? };
                 queue.follow(&mark, doubts)
             }
             _ => Ok(()),
@@ -204,14 +225,11 @@ impl<'a> RawBuffer<'a> {
             (Owner::Allocation(allocation), ..) => {
                 allocation.release(self.span, access, queue, mark, doubts)
             }
-            (Owner::Library(lender), Queue::Deferred(stream), Ok(Some(mark))) => {
-                if lender.stream() != queue.raw() {
-                    // SAFETY: the lender keeps its stream alive, on the same device.
-                    let held = unsafe { mark.hold_back(&**stream.device().raw(), lender.stream()) };
-                    // Only a broken context refuses, and then no more work runs in it.
-                    held.unwrap_or_else(|error| tracing::error!(%error, "cannot order a stream"));
+            (Owner::Library(loan), Queue::Deferred(stream), Ok(Some(mark))) => {
+                // Only a broken context refuses, and then no more work runs in it.
+                if let Err(error) = loan.give_back(stream, mark) {
+                    tracing::error!(%error, "cannot order another library's stream");
                 }
-                lender.used(access != Access::Read);
             }
             _ => {}
         }
