@@ -2,13 +2,17 @@
 
 use std::future::poll_fn;
 use std::sync::atomic::Ordering;
-use std::sync::{Mutex, Once};
+use std::sync::{Arc, Mutex, Once};
 use std::task::Poll;
+use std::time::Duration;
 
 use ccl_core::{Call, Error, ErrorKind, FailureListener, Health, Ranks, Result};
 
-use crate::collective::{Reach, Sequence};
+use crate::collective::{Engine, Reach};
+use crate::last_words;
 use crate::message::Inbox;
+use crate::net::{Parting, Watcher, Wire};
+use crate::pipe::Route;
 use crate::shm::{Bell, Segment};
 use crate::wait::Waiter;
 
@@ -16,12 +20,17 @@ pub(crate) struct Comm {
     pub name: String,
     pub rank: usize,
     pub world: usize,
-    pub health: std::sync::Arc<Health>,
-    pub segment: Segment,
-    /// Whether the ranks outnumber their cores, so that spinning only delays the others.
+    pub health: Arc<Health>,
+    pub routes: Box<[Route]>,
+    pub segment: Arc<Segment>,
+    /// This rank's place in the segment. If all ranks are there, each one's is its rank.
+    pub seat: usize,
+    /// The wires to the ranks that are not, if there are any.
+    pub watcher: Option<Watcher>,
+    /// Whether the host's ranks outnumber their cores, so that spinning only delays the others.
     pub crowded: bool,
     pub reach: Reach,
-    pub sequence: Mutex<Sequence>,
+    pub engine: Mutex<Engine>,
     /// For each peer, the messages set aside for a later receive.
     pub inboxes: Box<[Mutex<Inbox>]>,
     pub announced: Once,
@@ -29,7 +38,11 @@ pub(crate) struct Comm {
 
 impl Comm {
     pub fn bell(&self) -> &Bell {
-        &self.segment.bells()[self.rank]
+        &self.segment.bells()[self.seat]
+    }
+
+    pub fn wires(&self) -> &[Wire] {
+        self.watcher.as_ref().map_or(&[], Watcher::wires)
     }
 
     /// The other ranks, starting after this one, so that not all begin with the same.
@@ -70,8 +83,9 @@ impl Comm {
     /// The failure of this rank or of a peer, if there is one.
     pub fn check(&self) -> Result<()> {
         self.health.check()?;
-        let failed = self.segment.verdict().failed_rank();
-        failed.map_or(Ok(()), |rank| Err(self.segment.seats()[rank].read_error()))
+        let Some(seat) = self.segment.verdict().failed_rank() else { return Ok(()) };
+        let rank = self.routes.iter().position(|&route| route == Route::Seat(seat));
+        Err(last_words::decode(&self.segment.seats()[seat].last_words(), rank.unwrap_or(seat)))
     }
 
     /// Fails the communicator, and returns its first error once no peer reads this rank's buffers.
@@ -80,7 +94,7 @@ impl Comm {
         let error = self.health.fail(error);
         // The listener may be running on another thread, and not have got this far.
         self.on_failure(&error);
-        for peer in self.peers().filter(|&peer| self.reach.is_thread(peer)) {
+        for peer in self.reach.threads().filter(|_| self.watcher.is_none()) {
             while !self.segment.seats()[peer].lease.is_free() {
                 std::thread::yield_now();
             }
@@ -96,41 +110,60 @@ impl Comm {
     fn look_for_trouble(
         &self,
         call: &Call,
-        stalled: std::time::Duration,
+        stalled: Duration,
         awaited: &impl Fn(usize) -> bool,
     ) -> Result<()> {
-        let has_left = |&rank: &usize| self.segment.seats()[rank].left.load(Ordering::Acquire);
-        let gone: Vec<_> = (0..self.world).filter(has_left).filter(|&rank| awaited(rank)).collect();
-        // After the look at who has left, since a rank that fails says so before it leaves.
+        let parted = |rank| Some((rank, self.parting(rank)?)).filter(|_| awaited(rank));
+        let gone = self.peers().filter_map(parted).min_by_key(|&(_, how)| how == Parting::Left);
+        // After the look at who has gone, since a rank that fails says so before it goes.
         self.check()?;
         let timeout = self.health.timeout();
-        if !gone.is_empty() {
-            let message =
-                format!("{}: {} left the communicator", self.describe(call), Ranks(&gone));
-            return Err(Error::new(ErrorKind::PeerLeft, message).with_ranks(gone));
-        } else if stalled >= timeout {
-            let late: Vec<_> = (0..self.world).filter(|&rank| awaited(rank)).collect();
-            let (call, ranks) = (self.describe(call), Ranks(&late));
-            let message = format!("{call}: timed out after {timeout:?} waiting for {ranks}");
-            return Err(Error::new(ErrorKind::Timeout, message).with_ranks(late));
+        let (kind, ranks, what) = match gone {
+            Some((rank, Parting::Left)) => {
+                (ErrorKind::PeerLeft, vec![rank], "left the communicator".into())
+            }
+            Some((rank, Parting::Lost)) => {
+                (ErrorKind::PeerLost, vec![rank], "died or became unreachable".into())
+            }
+            None if stalled >= timeout => {
+                let late = (0..self.world).filter(|&rank| awaited(rank)).collect();
+                (
+                    ErrorKind::Timeout,
+                    late,
+                    format!("did not arrive before the timeout of {timeout:?}"),
+                )
+            }
+            None => return Ok(()),
+        };
+        let message = format!("{}: {} {what}", self.describe(call), Ranks(&ranks));
+        Err(Error::new(kind, message).with_ranks(ranks))
+    }
+
+    fn parting(&self, rank: usize) -> Option<Parting> {
+        match self.routes[rank] {
+            Route::Seat(seat) => {
+                self.segment.seats()[seat].left.load(Ordering::Acquire).then_some(Parting::Left)
+            }
+            Route::Wire(wire) => self.wires()[wire].parting(),
         }
-        Ok(())
     }
 }
 
 impl FailureListener for Comm {
     fn on_failure(&self, error: &Error) {
         self.announced.call_once(|| {
-            self.segment.seats()[self.rank].write_error(&error.seen_by_peers(self.rank));
-            self.segment.verdict().raise(self.rank);
+            let words = last_words::encode(error, self.rank);
+            self.segment.seats()[self.seat].write_last_words(&words);
+            self.segment.verdict().raise(self.seat);
             Bell::ring_all(self.segment.bells());
+            self.wires().iter().for_each(|wire| wire.part(Some(&words)));
         });
     }
 }
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        self.segment.seats()[self.rank].left.store(true, Ordering::Release);
+        self.segment.seats()[self.seat].left.store(true, Ordering::Release);
         Bell::ring_all(self.segment.bells());
     }
 }

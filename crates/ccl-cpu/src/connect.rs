@@ -1,4 +1,4 @@
-//! Set-up: the ranks map one segment, and find out by trying how they can read each other.
+//! Set-up: finds out by trying which ranks can share memory, and joins the others by TCP.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, Once};
@@ -6,56 +6,123 @@ use std::sync::{Arc, Mutex, Once};
 use ccl_core::{Error, ErrorKind, Rendezvous, Result, Setup};
 use serde::{Deserialize, Serialize};
 
-use crate::collective::{Beacon, Reach, Sequence};
+use crate::collective::{Abilities, Beacon, Engine, Reach};
 use crate::comm::Comm;
+use crate::net::{self, Watcher};
+use crate::pipe::Route;
 use crate::shm::Segment;
-use crate::sys::{self, FileAddress, SharedFile};
+use crate::sys::{self, SharedFile};
+
+const MAX_RANKS: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 struct Introduction {
-    pid_space: String,
+    kernel: Option<String>,
+    /// Ranks of one kernel that have the same may be able to share memory.
+    pid_namespace: Option<String>,
     cpus: Vec<usize>,
     beacon: Beacon,
-    segment: Option<FileAddress>,
 }
 
 pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Comm>> {
     let (rank, world) = (rendezvous.rank(), rendezvous.world_size());
-    if world > Segment::MAX_RANKS {
-        let message = format!("the cpu backend has at most {} ranks", Segment::MAX_RANKS);
+    if world > MAX_RANKS {
+        let message = format!("the cpu backend has at most {MAX_RANKS} ranks, not {world}");
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
-    let sharing = |error| Error::io("sharing memory", error);
-    let file = (rank == 0)
-        .then(|| SharedFile::create(Segment::size(world)))
-        .transpose()
-        .map_err(sharing)?;
     let ranks = rendezvous.all_gather(&Introduction {
-        pid_space: sys::pid_space().map_err(|error| Error::io("reading /proc", error))?,
+        kernel: sys::boot_id().ok(),
+        pid_namespace: may_share_memory()?.then(sys::pid_namespace).and_then(Result::ok),
         cpus: sys::allowed_cpus(),
         beacon: Beacon::here()?,
-        segment: file.as_ref().map(|file| file.address),
     })?;
-    let address = ranks[0].segment.filter(|_| ranks[0].pid_space == ranks[rank].pid_space);
-    let address = address.ok_or_else(|| {
-        Error::new(ErrorKind::Unsupported, format!("rank {rank} is not on the host of rank 0"))
-    })?;
-    let segment = Segment::new(address.map(true).map_err(sharing)?, world);
-    let mut reach = Reach::probe(&ranks.iter().map(|rank| rank.beacon).collect::<Vec<_>>(), rank);
-    reach.agree(rendezvous.all_gather(&reach.abilities())?);
-    let cpus: BTreeSet<_> = ranks.iter().flat_map(|rank| &rank.cpus).collect();
+    let (segment, routes, reach) = share_memory(&ranks, rendezvous)?;
+    let (segment, health) = (Arc::new(segment), rendezvous.health().clone());
+    let Route::Seat(seat) = routes[rank] else { unreachable!("a rank is in its own segment") };
+    let distant: Vec<_> =
+        (0..world).filter(|&peer| matches!(routes[peer], Route::Wire(_))).collect();
+    // If any rank is out of our segment, every rank has some peer that is out of its own.
+    let watcher = match distant.is_empty() {
+        true => None,
+        false => {
+            let wires = net::dial(setup, rendezvous, &distant)?;
+            Some(Watcher::start(wires, health.clone(), segment.clone(), seat)?)
+        }
+    };
+    let neighbours = || ranks.iter().filter(|other| other.kernel == ranks[rank].kernel);
+    let cpus: BTreeSet<_> = neighbours().flat_map(|other| &other.cpus).collect();
+    let crowded = neighbours().count() > cpus.len();
+    tracing::debug!(setup.name, rank, crowded, over_tcp = distant.len(), "connected the ranks");
     let comm = Arc::new(Comm {
         name: setup.name.clone(),
         rank,
         world,
-        health: rendezvous.health().clone(),
+        health,
+        routes,
         segment,
-        crowded: world > cpus.len(),
+        seat,
+        engine: Mutex::new(Engine::new(rank, world, watcher.is_none())),
+        watcher,
+        crowded,
         reach,
-        sequence: Mutex::new(Sequence::new(rank, world)),
         inboxes: (0..world).map(|_| Mutex::default()).collect(),
         announced: Once::new(),
     });
     comm.health.subscribe(&comm);
     Ok(comm)
+}
+
+fn may_share_memory() -> Result<bool> {
+    let value = std::env::var_os("CCL_TRANSPORT").unwrap_or_default();
+    match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+        "" | "auto" => Ok(true),
+        "tcp" => Ok(false),
+        _ => Err(Error::invalid(format!("CCL_TRANSPORT is {value:?}; use auto or tcp"))),
+    }
+}
+
+/// The lowest rank of each host makes a segment. A rank that cannot map it makes one of its own.
+fn share_memory(
+    ranks: &[Introduction],
+    rendezvous: &mut Rendezvous,
+) -> Result<(Segment, Box<[Route]>, Reach)> {
+    let rank = rendezvous.rank();
+    let host = |rank: usize| ranks[rank].kernel.as_ref().zip(ranks[rank].pid_namespace.as_ref());
+    let together =
+        |&other: &usize| other == rank || host(rank).is_some() && host(other) == host(rank);
+    let mut seats: Vec<_> = (0..ranks.len()).filter(together).collect();
+    let create = |seats| {
+        let file = SharedFile::create(Segment::size(seats))?;
+        Ok((file.map()?, file))
+    };
+    let failed = |error: std::io::Error| Error::io("making shared memory", error);
+    // The file stays open until all have said whether they could map it.
+    let (map, file) =
+        (seats[0] == rank).then(|| create(seats.len())).transpose().map_err(failed)?.unzip();
+    let offered = rendezvous.all_gather(&file.as_ref().map(|file| file.address))?[seats[0]];
+    let map = map.or_else(|| {
+        let refused = |error: &_| tracing::info!(rank, %error, "no shared memory, so TCP");
+        offered?.map(true).inspect_err(refused).ok()
+    });
+    // Direct reads serve only a communicator that is all on one host.
+    let whole = seats.len() == ranks.len();
+    let beacons: Vec<_> = ranks.iter().filter(|_| whole).map(|rank| rank.beacon).collect();
+    let mut reach = Reach::probe(&beacons, rank);
+    let outcomes: Vec<(bool, Abilities)> =
+        rendezvous.all_gather(&(map.is_some(), reach.abilities()))?;
+    reach.agree(outcomes.iter().map(|outcome| outcome.1));
+    let map = match map {
+        Some(map) => map,
+        None => {
+            seats = vec![rank];
+            create(1).map_err(failed)?.0
+        }
+    };
+    let mut wires = 0..;
+    let route = |other| match seats.binary_search(&other) {
+        Ok(seat) if other == rank || outcomes[other].0 => Route::Seat(seat),
+        _ => Route::Wire(wires.next().unwrap_or_default()),
+    };
+    let routes = (0..ranks.len()).map(route).collect();
+    Ok((Segment::new(map, seats.len()), routes, reach))
 }

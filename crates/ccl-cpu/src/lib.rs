@@ -1,4 +1,4 @@
-//! The CPU backend of `ccl`: shared memory between the threads and processes of a host.
+//! The CPU backend of `ccl`: shared memory within a host, and TCP between hosts.
 //!
 //! Programs reach it through the `ccl` crate.
 
@@ -6,7 +6,10 @@ mod collective;
 mod comm;
 mod connect;
 mod device;
+mod last_words;
 mod message;
+mod net;
+mod pipe;
 mod reduce;
 mod run;
 mod shm;

@@ -1,4 +1,4 @@
-//! Send and receive: an envelope and then the bytes, through the queue between two ranks.
+//! Send and receive: an envelope and then the bytes, down the pipe between two ranks.
 
 #![expect(clippy::await_holding_lock, reason = "`ccl` runs a lane's calls one at a time")]
 
@@ -10,7 +10,7 @@ use ccl_core::{Call, DType, Error, ErrorKind, Result, Span};
 
 use crate::collective::copy;
 use crate::comm::Comm;
-use crate::shm::Bell;
+use crate::pipe::{Channel, span_of};
 use crate::wait::Waiter;
 
 /// Messages from one peer that came before the one with the wanted tag, by tag.
@@ -25,31 +25,20 @@ struct Envelope {
     dtype: u32,
 }
 
-/// The most that is copied before the other end is told, so that both ends work at once.
-const PIECE: usize = 32 << 10;
-
 /// # Safety
 ///
 /// The call's input may be read until this ends.
 pub(crate) async unsafe fn send(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
     comm.check()?;
     let (op, peer) = (&call.op, call.op.signature.root);
-    let (ring, buffer) = comm.segment.ring(comm.rank, peer);
     let mut envelope =
         Envelope { bytes: op.input.bytes as u64, tag: op.tag, dtype: op.signature.dtype as u32 };
     let mut parts = [span_of(bytemuck::bytes_of_mut(&mut envelope)), op.input];
     while parts.iter().any(|part| part.bytes > 0) {
-        let room = || Some(ring.writable(buffer.bytes)).filter(|room| !room.is_empty());
-        let room = buffer.part(comm.until(waiter, call, room, |rank| rank == peer).await?);
-        let mut filled = 0;
-        for part in &mut parts {
-            let bytes = part.bytes.min(room.bytes.min(PIECE) - filled);
-            // SAFETY: the part may be read, and that stretch of the queue is the sender's.
-            unsafe { copy(part.ptr, room.part(filled..filled + bytes)) };
-            (*part, filled) = (part.part(bytes..part.bytes), filled + bytes);
-        }
-        ring.wrote(filled);
-        Bell::ring_all([&comm.segment.bells()[peer]]);
+        // SAFETY: the parts may be read, and sends to a peer run one at a time.
+        let write =
+            || unsafe { comm.write(waiter, peer, Channel::Messages, &mut parts) }.then_some(());
+        comm.until(waiter, call, write, |rank| rank == peer).await?;
     }
     Ok(())
 }
@@ -75,14 +64,19 @@ pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>
             // SAFETY: the output may be written.
             return unsafe { read(comm, waiter, call, call.op.output).await };
         }
+        // Memory grows with what arrives, not with what is announced.
         let mut bytes = Vec::new();
-        bytes.try_reserve_exact(envelope.bytes as usize).map_err(|_| {
-            let message = format!("{}: no memory to set a message aside", comm.describe(call));
-            Error::new(ErrorKind::OutOfMemory, message)
-        })?;
-        bytes.resize(envelope.bytes as usize, 0);
-        // SAFETY: the vector outlives the read.
-        unsafe { read(comm, waiter, call, span_of(&mut bytes)).await? };
+        while (bytes.len() as u64) < envelope.bytes {
+            let (start, more) =
+                (bytes.len(), (envelope.bytes - bytes.len() as u64).min(1 << 20) as usize);
+            bytes.try_reserve(more).map_err(|_| {
+                let message = format!("{}: no memory to set a message aside", comm.describe(call));
+                Error::new(ErrorKind::OutOfMemory, message)
+            })?;
+            bytes.resize(start + more, 0);
+            // SAFETY: the vector outlives the read.
+            unsafe { read(comm, waiter, call, span_of(&mut bytes[start..])).await? };
+        }
         inbox.0.entry(envelope.tag).or_default().push_back((envelope, bytes));
     }
 }
@@ -90,16 +84,10 @@ pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>
 /// Fills `to`, which may be written, with the next bytes from the call's peer.
 async unsafe fn read(comm: &Comm, waiter: &Waiter, call: &Call<'_>, mut to: Span) -> Result<()> {
     let peer = call.op.signature.root;
-    let (ring, buffer) = comm.segment.ring(peer, comm.rank);
     while to.bytes > 0 {
-        let data = || Some(ring.readable(buffer.bytes)).filter(|data| !data.is_empty());
-        let data = buffer.part(comm.until(waiter, call, data, |rank| rank == peer).await?);
-        let bytes = to.bytes.min(data.bytes).min(PIECE);
-        // SAFETY: that stretch of the queue is the receiver's, and the caller vouches for `to`.
-        unsafe { copy(data.ptr, to.part(0..bytes)) };
-        to = to.part(bytes..to.bytes);
-        ring.took(bytes);
-        Bell::ring_all([&comm.segment.bells()[peer]]);
+        // SAFETY: the caller vouches for `to`, and receives from a peer run one at a time.
+        let read = || unsafe { comm.read(waiter, peer, Channel::Messages, &mut to) }.then_some(());
+        comm.until(waiter, call, read, |rank| rank == peer).await?;
     }
     Ok(())
 }
@@ -116,10 +104,6 @@ fn check(comm: &Comm, call: &Call, envelope: Envelope) -> Result<()> {
         "{what}: rank {peer} sent {count} × {dtype}; rank {rank} called {op} at {file}:{line}"
     );
     Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank.min(peer), rank.max(peer)]))
-}
-
-fn span_of(bytes: &mut [u8]) -> Span {
-    Span { ptr: bytes.as_mut_ptr(), bytes: bytes.len() }
 }
 
 impl Inbox {

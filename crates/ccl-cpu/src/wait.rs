@@ -37,6 +37,11 @@ impl Waiter {
         self.stalled.get()
     }
 
+    /// Whether the thread is about to sleep, so that whatever it waits for must ring its bell.
+    pub fn is_drowsy(&self) -> bool {
+        self.stalled() >= Some(YIELD_FOR)
+    }
+
     /// Calls `poll` until it is ready. `comm` is the communicator whose bell to sleep on; `alone`
     /// says that there is no other to wait for.
     #[inline]

@@ -1,17 +1,21 @@
-//! Collectives over shared memory, and the choice between their algorithms.
+//! Collectives, and the choice between their algorithms.
 //!
-//! | Message | Algorithm |
-//! |---|---|
-//! | small | one round: the data travels in the slots, beside the header |
-//! | large, peers' buffers readable | [`direct`]: each rank reads what it needs where it lies |
-//! | large otherwise | [`staged`]: chunks travel through the slots |
+//! | Ranks | Message | Algorithm |
+//! |---|---|---|
+//! | one host | small | one round: the data travels in the slots, beside the header |
+//! | one host | large, in peers' reach | [`direct`]: each rank reads what it needs where it lies |
+//! | one host | large otherwise | [`staged`]: chunks travel through the slots |
+//! | several hosts | any | [`pairwise`]: each rank has a pipe to every other |
 //!
 //! Each element is folded once, in rank order, so the choice never changes the result.
 
 #![expect(clippy::await_holding_lock, reason = "`ccl` runs a lane's calls one at a time")]
 
+mod agreement;
 mod direct;
+mod frames;
 mod opening;
+mod pairwise;
 mod reach;
 mod rounds;
 mod staged;
@@ -21,12 +25,27 @@ use std::ops::Range;
 use ccl_core::sync::lock;
 use ccl_core::{Call, Op, OpKind, Result, Span};
 
-pub(crate) use reach::{Beacon, Reach};
-use rounds::Rounds;
-pub(crate) use rounds::Sequence;
+use frames::{Frames, Mailboxes};
+pub(crate) use reach::{Abilities, Beacon, Reach};
+use rounds::{Rounds, Sequence};
 
 use crate::comm::Comm;
 use crate::wait::Waiter;
+
+/// What a rank keeps from one collective to the next.
+pub(crate) enum Engine {
+    OneHost(Sequence),
+    SeveralHosts(Mailboxes),
+}
+
+impl Engine {
+    pub fn new(rank: usize, world: usize, one_host: bool) -> Self {
+        match one_host {
+            true => Self::OneHost(Sequence::new(rank, world)),
+            false => Self::SeveralHosts(Mailboxes::new(world)),
+        }
+    }
+}
 
 /// From this many bytes between two ranks, two more rounds cost less than a copy.
 const DIRECT_FROM: usize = 16 << 10;
@@ -50,8 +69,14 @@ pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) ->
         unsafe { copy(op.input.ptr, op.output) };
         return Ok(());
     }
-    let mut sequence = lock(&comm.sequence);
-    let mut rounds = Rounds::new(comm, waiter, call, &mut sequence);
+    let mut engine = lock(&comm.engine);
+    let mut rounds = match &mut *engine {
+        Engine::OneHost(sequence) => Rounds::new(comm, waiter, call, sequence),
+        Engine::SeveralHosts(mailboxes) => {
+            // SAFETY: the caller's contract.
+            return unsafe { pairwise::run(&mut Frames::new(comm, waiter, call, mailboxes)).await };
+        }
+    };
     let (direct_from, fold_all_up_to) = match comm.crowded {
         false => (DIRECT_FROM, FOLD_ALL_UP_TO),
         true => (DIRECT_FROM_CROWDED, FOLD_ALL_UP_TO_CROWDED),

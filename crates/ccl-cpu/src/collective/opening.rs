@@ -1,10 +1,10 @@
 //! The first round of a large or uneven collective: the ranks compare their counts, and say where
 //! their buffers can be read.
 
-use ccl_core::{OpKind, Result};
+use ccl_core::Result;
 
 use super::reach::Offer;
-use super::{Rounds, is_personal};
+use super::{Rounds, agreement, is_personal};
 
 /// Returns the most bytes that go from one rank to another, and whether every rank can read its
 /// peers' buffers, at [`Rounds::sources`]. All ranks get the same answer.
@@ -35,14 +35,16 @@ pub(super) async fn open(rounds: &mut Rounds<'_>) -> Result<(usize, bool)> {
             (head.read(), sends, recvs)
         },
     };
-    let (mut largest, mut in_reach, mut agreed) = (op.signature.count, true, true);
+    let counts_of = |rank| {
+        let (_, sends, recvs) = posted(rounds, rank);
+        (sends, recvs)
+    };
+    let Some(largest) = agreement::largest_part(op, comm.world, counts_of) else {
+        return Err(Box::pin(rounds.mismatch()).await);
+    };
+    let mut in_reach = true;
     for rank in 0..comm.world {
-        let ([input, output], sends, recvs) = posted(rounds, rank);
-        largest = sends.iter().chain(recvs).copied().fold(largest, usize::max);
-        agreed &= match kind {
-            OpKind::AllToAllV => (0..comm.world).all(|to| sends[to] == posted(rounds, to).2[rank]),
-            _ => (sends, recvs) == (op.send_counts, op.recv_counts),
-        };
+        let ([input, output], sends, _) = posted(rounds, rank);
         // Where our part of its input begins.
         let skip = match is_personal(op) {
             true if kind.is_uneven() => sends[..comm.rank].iter().sum(),
@@ -54,8 +56,5 @@ pub(super) async fn open(rounds: &mut Rounds<'_>) -> Result<(usize, bool)> {
         rounds.sources_mut()[rank] = [(input, skip * size, own[0]), (output, 0, own[1])]
             .map(|(offer, skip, own)| comm.reach.source(rank, offer, own).skip(skip));
     }
-    if !agreed {
-        return Err(Box::pin(rounds.mismatch()).await);
-    }
-    Ok((largest * size, in_reach))
+    Ok((largest, in_reach))
 }

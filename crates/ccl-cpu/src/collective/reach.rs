@@ -78,11 +78,10 @@ pub(super) struct Source {
 }
 
 impl Reach {
-    /// Tries every way on every peer.
+    /// Tries every way on every peer, if there are any `beacons`.
     pub fn probe(beacons: &[Beacon], rank: usize) -> Self {
-        let own = &beacons[rank];
         let peer = |beacon: &Beacon| {
-            let is_thread = (beacon.pid, beacon.token) == (own.pid, own.token);
+            let is_thread = (beacon.pid, beacon.token) == (beacons[rank].pid, beacons[rank].token);
             let arena = beacon.arena.and_then(|address| PeerArena::open(&address).ok());
             Peer { pid: beacon.pid, is_thread, arena }
         };
@@ -106,19 +105,19 @@ impl Reach {
     }
 
     /// Keeps to the ways that work for every rank.
-    pub fn agree(&mut self, all: Vec<Abilities>) {
-        self.abilities = Abilities {
-            threads: all.iter().all(|rank| rank.threads),
-            arenas: all.iter().all(|rank| rank.arenas),
-            kernel: all.iter().all(|rank| rank.kernel),
-        };
+    pub fn agree(&mut self, all: impl Iterator<Item = Abilities>) {
+        for rank in all {
+            self.abilities.threads &= rank.threads;
+            self.abilities.arenas &= rank.arenas;
+            self.abilities.kernel &= rank.kernel;
+        }
         let Abilities { threads, arenas, kernel } = self.abilities;
         tracing::debug!(self.rank, threads, arenas, kernel, "direct reads");
     }
 
-    /// Whether `peer` may read this rank's memory by its address.
-    pub fn is_thread(&self, peer: usize) -> bool {
-        self.peers[peer].is_thread
+    /// The peers that may read this rank's memory by its address.
+    pub fn threads(&self) -> impl Iterator<Item = usize> {
+        (0..self.peers.len()).filter(|&peer| peer != self.rank && self.peers[peer].is_thread)
     }
 
     /// How the peers may read this rank's input and output, as far as they need to.

@@ -1,37 +1,28 @@
-//! The rounds of one collective. Each carries the call's description, and compares everyone's.
+//! The rounds of one collective on one host. Each carries the call's description, and compares everyone's.
 
-use ccl_core::{Call, Error, Op, Result, Span, codec};
+use ccl_core::{Call, Error, Op, Result, Span};
 
+use super::agreement::{self, DESCRIPTION_BYTES};
 use super::copy;
 use super::reach::Source;
 use crate::comm::Comm;
-use crate::reduce;
-use crate::shm::{Bell, Board, Header, SLOT_BYTES};
+use crate::pipe;
+use crate::reduce::Operands;
+use crate::shm::{Bell, Board, Header};
 use crate::wait::Waiter;
 
 /// What a rank keeps from one collective to the next.
 pub(crate) struct Sequence {
     board: Board,
-    /// Room for where each rank's operand of a fold is.
-    operands: Box<[Operand]>,
+    operands: Operands,
     /// Room for where each rank's input and output are.
     sources: Box<[[Source; 2]]>,
 }
 
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Operand(*const u8);
-
-// SAFETY: an operand is only an address, set anew for each fold.
-unsafe impl Send for Operand {}
-
 impl Sequence {
     pub fn new(rank: usize, world: usize) -> Self {
-        Self {
-            board: Board::new(rank, world),
-            operands: vec![Operand(std::ptr::null()); world].into(),
-            sources: vec![Default::default(); world].into(),
-        }
+        let sources = vec![Default::default(); world].into();
+        Self { board: Board::new(rank, world), operands: Operands::new(world), sources }
     }
 }
 
@@ -53,11 +44,7 @@ impl<'a> Rounds<'a> {
         call: &'a Call,
         sequence: &'a mut Sequence,
     ) -> Self {
-        let signature = &call.op.signature;
-        let reduce = signature.reduce.map_or(0, |op| op as u64 + 1);
-        let what = signature.kind as u64 | (signature.dtype as u64) << 8 | reduce << 16;
-        let header = [call.seq, what | (signature.root as u64) << 32, signature.count as u64];
-        Self { comm, op: &call.op, waiter, call, header, sequence }
+        Self { comm, op: &call.op, waiter, call, header: agreement::header(call), sequence }
     }
 
     /// This rank's payload for the next round. It may be what a peer posted in the last, so read
@@ -81,43 +68,30 @@ impl<'a> Rounds<'a> {
 
     /// Has the ranks, which have all found a mismatch, tell each other what they called and where.
     pub async fn mismatch(&mut self) -> Error {
-        let Call { site, seq, op, .. } = *self.call;
-        let own = (op.to_string(), format!("{}:{}", site.file(), site.line()));
-        let text = codec::encode(&own).unwrap_or_default();
-        let text = &text[..text.len().min(SLOT_BYTES)];
+        let own = agreement::description(self.call);
         // SAFETY: the slot is this rank's until it is posted.
-        unsafe { copy(text.as_ptr(), self.outgoing(SLOT_BYTES).part(0..text.len())) };
+        unsafe { copy(own.as_ptr(), self.outgoing(DESCRIPTION_BYTES).part(0..own.len())) };
         if let Err(error) = self.meet().await {
             return error;
         }
-        let told_by = |rank| match self.incoming(rank, SLOT_BYTES) {
-            _ if rank == self.comm.rank => Ok(own.clone()),
-            // SAFETY: the peer has posted the slot, and nobody writes it before our next post.
-            text => codec::decode(unsafe { std::slice::from_raw_parts(text.ptr, text.bytes) }),
-        };
-        match (0..self.comm.world).map(told_by).collect::<Result<Vec<_>>>() {
-            Ok(calls) => op.signature.mismatch(seq, &self.comm.name, &calls),
-            Err(error) => error,
-        }
+        // SAFETY: the peer has posted the slot, and nobody writes it before our next post.
+        let told_by = |peer| unsafe { pipe::bytes(self.incoming(peer, DESCRIPTION_BYTES)) };
+        agreement::mismatch(self.comm, self.call, told_by)
     }
 
     /// Reduces into `to` the bytes that `operand` gives for each rank.
     ///
     /// # Safety
     ///
-    /// As for [`reduce::fold`].
+    /// As for [`Operands::fold`].
     #[inline]
     pub unsafe fn fold(&mut self, to: Span, operand: impl Fn(&Self, usize) -> *const u8) {
-        let Some(op) = self.op.signature.reduce.filter(|_| to.bytes > 0) else { return };
         for rank in 0..self.comm.world {
-            self.sequence.operands[rank] = Operand(operand(self, rank));
+            let operand = operand(self, rank);
+            self.sequence.operands.set(rank, operand);
         }
-        let operands = &self.sequence.operands;
-        // SAFETY: an operand is a transparent pointer, and the caller vouches for the memory.
-        unsafe {
-            let operands = std::slice::from_raw_parts(operands.as_ptr().cast(), operands.len());
-            reduce::fold(self.op.signature.dtype, op, operands, to);
-        }
+        // SAFETY: the caller's contract.
+        unsafe { self.sequence.operands.fold(&self.op.signature, to) };
     }
 
     /// Where each rank's input and output are, once the opening has found that out.

@@ -13,17 +13,42 @@ use std::array::from_fn;
 use std::sync::LazyLock;
 
 use ccl_core::scalar::{Accumulator, Reducible, bool_op};
-use ccl_core::{DType, ReduceOp, Span};
+use ccl_core::{DType, ReduceOp, Signature, Span};
 use half::{bf16, f16};
 
-/// Fills `to` with the reduction of `operands`, in their order.
-///
-/// # Safety
-///
-/// There is an operand, and `dtype` supports `op`. `to` holds whole elements and may be written;
-/// as many bytes may be read at each operand, which is `to` itself or does not overlap it.
+/// Where each rank's operand of the next fold is. It is kept, so that a fold allocates nothing.
+pub(crate) struct Operands(Box<[*const u8]>);
+
+// SAFETY: they are only addresses, set anew for each fold.
+unsafe impl Send for Operands {}
+
+impl Operands {
+    pub fn new(ranks: usize) -> Self {
+        Self(vec![std::ptr::null(); ranks].into())
+    }
+
+    #[inline]
+    pub fn set(&mut self, rank: usize, operand: *const u8) {
+        self.0[rank] = operand;
+    }
+
+    /// Fills `to` with the reduction of the operands, in rank order.
+    ///
+    /// # Safety
+    ///
+    /// `to` holds whole elements and may be written; as many bytes may be read at each operand,
+    /// which is `to` itself or does not overlap it.
+    #[inline]
+    pub unsafe fn fold(&self, signature: &Signature, to: Span) {
+        if let Some(op) = signature.reduce.filter(|_| to.bytes > 0) {
+            // SAFETY: the caller's contract.
+            unsafe { fold(signature.dtype, op, &self.0, to) };
+        }
+    }
+}
+
 #[inline]
-pub(crate) unsafe fn fold(dtype: DType, op: ReduceOp, operands: &[*const u8], to: Span) {
+unsafe fn fold(dtype: DType, op: ReduceOp, operands: &[*const u8], to: Span) {
     static BEST: LazyLock<Select> = LazyLock::new(|| instruction_sets()[0]);
     let _mode = float_mode::Standard::enter();
     // SAFETY: the processor has the instructions, and the caller vouches for the memory.

@@ -4,13 +4,14 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 
-use ccl_core::{Error, ErrorKind, Span, codec};
+use ccl_core::Span;
 use memmap2::MmapRaw;
 
 use super::Bell;
 use super::board::Post;
 use super::ring::Ring;
 use super::standing::{Lease, Verdict};
+use crate::last_words;
 
 /// The payload of a slot. A chunk of this size stays in a core's second-level cache.
 pub(crate) const SLOT_BYTES: usize = 256 << 10;
@@ -19,7 +20,8 @@ pub(crate) const SLOT_BYTES: usize = 256 << 10;
 const INLINE_BYTES: usize = 32;
 /// Two cache lines, since neighbours are fetched together.
 const LINE: usize = 128;
-const LAST_WORDS_BYTES: usize = 3968;
+/// The rings from one rank to another.
+const CHANNELS: usize = 2;
 
 /// What a rank tells the others outside of calls.
 #[repr(C, align(128))]
@@ -29,7 +31,7 @@ pub(crate) struct Seat {
     pub left: AtomicBool,
     /// Its encoded error, which the verdict orders.
     length: AtomicUsize,
-    last_words: [AtomicU8; LAST_WORDS_BYTES],
+    last_words: [AtomicU8; last_words::MAX_BYTES],
 }
 
 /// The mapping, and where things are in it.
@@ -53,17 +55,14 @@ impl Layout {
         let seats = (LINE + ranks * size_of::<Bell>()).next_multiple_of(LINE);
         let slots = seats + ranks * size_of::<Seat>();
         let rings = slots + 2 * ranks * (LINE + SLOT_BYTES);
-        // A rank's rings hold 4 MiB at most, unless each is down to a page.
+        // A rank's rings on a channel hold 4 MiB at most, unless each is down to a page.
         let ring_bytes = ((2 << 20) / ranks.next_power_of_two()).clamp(4 << 10, 256 << 10);
-        let end = rings + ranks * ranks * (size_of::<Ring>() + ring_bytes);
+        let end = rings + CHANNELS * ranks * ranks * (size_of::<Ring>() + ring_bytes);
         Self { ranks, seats, slots, rings, ring_bytes, end }
     }
 }
 
 impl Segment {
-    /// The most ranks that can share one.
-    pub const MAX_RANKS: usize = 1024;
-
     pub fn size(ranks: usize) -> usize {
         Layout::new(ranks).end
     }
@@ -106,11 +105,12 @@ impl Segment {
         Span { ptr: self.slot(slot).wrapping_add(offset), bytes }
     }
 
-    /// The queue from one rank to another, and its buffer.
-    pub fn ring(&self, from: usize, to: usize) -> (&Ring, Span) {
+    /// The queue from one seat to another, and its buffer.
+    pub fn ring(&self, from: usize, to: usize, channel: usize) -> (&Ring, Span) {
         let Layout { ranks, rings, ring_bytes, .. } = self.layout;
-        assert!(from < ranks && to < ranks);
-        let start = rings + (from * ranks + to) * (size_of::<Ring>() + ring_bytes);
+        assert!(from < ranks && to < ranks && channel < CHANNELS);
+        let start =
+            rings + ((channel * ranks + from) * ranks + to) * (size_of::<Ring>() + ring_bytes);
         let buffer = Span { ptr: self.at(start + size_of::<Ring>()), bytes: ring_bytes };
         // SAFETY: the layout has a ring there.
         (unsafe { &*self.at(start).cast() }, buffer)
@@ -129,23 +129,16 @@ impl Segment {
 }
 
 impl Seat {
-    /// Leaves `error` for the peers, shortened if need be. Called once, before raising the verdict.
-    pub fn write_error(&self, error: &Error) {
-        let shortened = || {
-            let message: String = error.to_string().chars().take(LAST_WORDS_BYTES / 5).collect();
-            codec::encode(&Error::new(error.kind(), message + "…").with_ranks(error.rank())).ok()
-        };
-        let whole = codec::encode(error).ok().filter(|bytes| bytes.len() <= LAST_WORDS_BYTES);
-        let bytes = whole.or_else(shortened).unwrap_or_default();
-        for (place, &byte) in self.last_words.iter().zip(&bytes) {
+    /// Leaves an encoded error for the peers. Called once, before raising the verdict.
+    pub fn write_last_words(&self, bytes: &[u8]) {
+        for (place, &byte) in self.last_words.iter().zip(bytes) {
             place.store(byte, Ordering::Relaxed);
         }
         self.length.store(bytes.len(), Ordering::Relaxed);
     }
 
-    pub fn read_error(&self) -> Error {
+    pub fn last_words(&self) -> Vec<u8> {
         let words = self.last_words.iter().take(self.length.load(Ordering::Relaxed));
-        let bytes: Vec<_> = words.map(|byte| byte.load(Ordering::Relaxed)).collect();
-        codec::decode(&bytes).unwrap_or_else(|_| Error::new(ErrorKind::PeerFailed, "a rank failed"))
+        words.map(|byte| byte.load(Ordering::Relaxed)).collect()
     }
 }

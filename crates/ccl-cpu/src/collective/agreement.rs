@@ -1,0 +1,54 @@
+//! What the ranks of a collective compare, and what they tell each other when it differs.
+
+use ccl_core::{Call, Error, Op, OpKind, Result, codec};
+
+use crate::comm::Comm;
+use crate::shm::Header;
+
+/// The most bytes in a [`description`].
+pub(super) const DESCRIPTION_BYTES: usize = 4096;
+
+/// The sequence number, operation, dtype, operator, root and count.
+#[inline]
+pub(super) fn header(call: &Call) -> Header {
+    let signature = &call.op.signature;
+    let reduce = signature.reduce.map_or(0, |op| op as u64 + 1);
+    let what = signature.kind as u64 | (signature.dtype as u64) << 8 | reduce << 16;
+    [call.seq, what | (signature.root as u64) << 32, signature.count as u64]
+}
+
+/// Compares the counts of an uneven form, given each rank's send counts and receive counts. If they
+/// fit together, returns the most bytes that go from one rank to another.
+pub(super) fn largest_part<'a>(
+    op: &Op,
+    world: usize,
+    counts_of: impl Fn(usize) -> (&'a [usize], &'a [usize]),
+) -> Option<usize> {
+    let mut largest = op.signature.count;
+    for rank in 0..world {
+        let (sends, recvs) = counts_of(rank);
+        let fits = match op.signature.kind {
+            OpKind::AllToAllV => (0..world).all(|to| sends[to] == counts_of(to).1[rank]),
+            _ => (sends, recvs) == (op.send_counts, op.recv_counts),
+        };
+        largest = fits.then(|| sends.iter().chain(recvs).copied().fold(largest, usize::max))?;
+    }
+    Some(largest * op.signature.dtype.size())
+}
+
+/// This rank's call and its place in the source, encoded.
+pub(super) fn description(call: &Call) -> Vec<u8> {
+    let clipped = |text: String| text.chars().take(DESCRIPTION_BYTES / 9).collect::<String>();
+    let site = format!("{}:{}", call.site.file(), call.site.line());
+    codec::encode(&(clipped(call.op.to_string()), clipped(site))).unwrap_or_default()
+}
+
+/// The error for a mismatch, given each peer's [`description`].
+pub(super) fn mismatch<'a>(comm: &Comm, call: &Call, told_by: impl Fn(usize) -> &'a [u8]) -> Error {
+    let own = description(call);
+    let told = |rank| codec::decode(if rank == comm.rank { &own } else { told_by(rank) });
+    match (0..comm.world).map(told).collect::<Result<Vec<_>>>() {
+        Ok(calls) => call.op.signature.mismatch(call.seq, &comm.name, &calls),
+        Err(error) => error,
+    }
+}
