@@ -1,0 +1,149 @@
+//! The command line of `ccl bench`, and the cases that it asks for.
+
+use std::collections::HashSet;
+use std::str::FromStr;
+
+use ccl::{DType, Error, ReduceOp, Result};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::collective::{Case, Collective};
+use super::memory::MemoryKind;
+use super::sizes::Sizes;
+use crate::tell;
+
+/// The most rows in one sweep.
+const MAX_CASES: usize = 100_000;
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub struct Args {
+    /// all-reduce, all-gather, reduce-scatter, broadcast, reduce, all-to-all, scatter, gather,
+    /// send-recv, barrier, or all
+    #[arg(value_name = "COLLECTIVE", default_value = "all-reduce")]
+    #[arg(value_parser = |text: &str| list(text, Collective::ALL))]
+    collectives: Vec<List<Collective>>,
+
+    /// How many ranks [default: one for each GPU, or each core up to 8; at least 2]
+    #[arg(short = 'n', long, value_parser = parse_ranks)]
+    pub ranks: Option<u16>,
+
+    /// auto, cpu, nccl or rccl [default: CCL_BACKEND, or auto]
+    #[arg(long)]
+    pub backend: Option<String>,
+
+    /// What the ranks are
+    #[arg(long, default_value = "thread", ignore_case = true)]
+    pub session: Session,
+
+    /// Element types, such as f32,bf16,i64, or all
+    #[arg(short, long, default_value = "f32", value_parser = |text: &str| list(text, DType::ALL))]
+    dtype: List<DType>,
+
+    /// Reductions among sum, prod, min, max and avg, or all
+    #[arg(short, long, default_value = "sum", value_parser = |text: &str| list(text, ReduceOp::ALL))]
+    op: List<ReduceOp>,
+
+    #[command(flatten)]
+    sizes: Sizes,
+
+    /// Where the data is
+    #[arg(long, default_value = "buffer", ignore_case = true)]
+    pub memory: MemoryKind,
+
+    /// Use one buffer as input and output [default for all-reduce, reduce and broadcast]
+    #[arg(long)]
+    in_place: bool,
+
+    /// Use separate buffers [default for the others]
+    #[arg(long, conflicts_with = "in_place")]
+    out_of_place: bool,
+
+    /// Let several ranks use one GPU
+    #[arg(long)]
+    pub share_devices: bool,
+
+    /// How long to time each row, at most 60
+    #[arg(long, default_value = "0.1", value_parser = parse_seconds)]
+    pub seconds: f64,
+
+    /// Print one JSON object a row
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Session {
+    /// Threads of this process
+    Thread,
+    /// Processes on this host
+    Process,
+}
+
+/// Under this name clap takes a list for one value, which [`list`] splits.
+type List<T> = Vec<T>;
+
+impl Args {
+    /// Each different case that the arguments combine to.
+    pub fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
+        let sizes = self.sizes.list()?;
+        let (mut cases, mut seen, mut undefined) = (Vec::new(), HashSet::new(), Vec::new());
+        for &collective in self.collectives.iter().flatten() {
+            let in_place = collective.in_place(self.in_place, self.out_of_place);
+            for (dtype, op) in self.types(collective) {
+                if let Some(op) = op.filter(|&op| !dtype.supports(op)) {
+                    undefined.push(format!("{op} of {dtype}"));
+                    continue;
+                }
+                let case = |&bytes| {
+                    let len = collective.len(bytes, dtype, ranks);
+                    Case { collective, dtype, op, len, in_place }
+                };
+                cases.extend(sizes.iter().map(case).filter(|&case| seen.insert(case)));
+                if cases.len() > MAX_CASES {
+                    return Err(Error::invalid(format!("a sweep has at most {MAX_CASES} rows")));
+                }
+            }
+        }
+        undefined.sort();
+        undefined.dedup();
+        let undefined = undefined.join(", ");
+        if cases.is_empty() {
+            return Err(Error::invalid(format!("there is no {undefined}; try another --dtype")));
+        } else if !undefined.is_empty() {
+            tell(format_args!("note: skipped, since there is no {undefined}"));
+        }
+        Ok(cases)
+    }
+
+    /// The dtypes and operators that make a difference to `collective`.
+    fn types(&self, collective: Collective) -> Vec<(DType, Option<ReduceOp>)> {
+        let dtypes = self.dtype.iter().copied();
+        match collective {
+            Collective::Barrier => dtypes.take(1).map(|dtype| (dtype, None)).collect(),
+            _ if !collective.reduces() => dtypes.map(|dtype| (dtype, None)).collect(),
+            _ => {
+                dtypes.flat_map(|dtype| self.op.iter().map(move |&op| (dtype, Some(op)))).collect()
+            }
+        }
+    }
+}
+
+/// Reads names with commas between them, or `all`.
+fn list<T: FromStr<Err = Error> + Clone>(text: &str, all: &[T]) -> Result<List<T>> {
+    if text.trim().eq_ignore_ascii_case("all") {
+        return Ok(all.to_vec());
+    }
+    text.trim().trim_end_matches(',').split(',').map(str::parse).collect()
+}
+
+fn parse_ranks(text: &str) -> Result<u16, &'static str> {
+    let ranks = text.trim().parse().ok().filter(|ranks| (1..=1024).contains(ranks));
+    ranks.ok_or("use a number from 1 to 1024")
+}
+
+fn parse_seconds(text: &str) -> Result<f64, &'static str> {
+    let seconds = text.trim().parse().ok().filter(|seconds| (0.0..=60.0).contains(seconds));
+    seconds.ok_or("use a number from 0 to 60, such as 0.5")
+}

@@ -1,0 +1,206 @@
+//! One rank's part in a row: checks the result, times the call, and checks again.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
+use std::time::Instant;
+
+use ccl::{AsBuffer, Communicator, RawBuffer, RawBufferMut, ReduceOp, Result};
+
+use super::collective::Case;
+use super::memory::{Memory, MemoryKind};
+use super::values::{Pattern, Values};
+
+const MIN_SAMPLES: usize = 5;
+/// Elements that are filled or compared at a time, so that no second copy of a buffer is needed.
+const CHUNK: usize = 1 << 16;
+
+/// A row's result.
+pub struct Measured {
+    /// The time of one call: the median over the samples.
+    pub seconds: f64,
+    /// The wrong elements on this rank, in both checks.
+    pub wrong_here: u64,
+    /// The sum of that over all ranks.
+    pub wrong: u64,
+}
+
+pub fn measure(
+    comm: &Communicator,
+    case: &Case,
+    memory: MemoryKind,
+    budget: f64,
+) -> Result<Measured> {
+    let mut trial = Trial::new(comm, case, memory)?;
+    let mut wrong_here = trial.check(0, |input, output| case.call(comm, input, output, 0))?;
+    let seconds = trial.time(budget)?;
+    let root = comm.world_size() - 1;
+    wrong_here += trial.check(root, |input, output| case.call(comm, input, output, root))?;
+    let mut wrong = [wrong_here];
+    comm.all_reduce(&mut wrong, ReduceOp::Sum)?;
+    Ok(Measured { seconds, wrong_here, wrong: wrong[0] })
+}
+
+struct Trial<'a> {
+    comm: &'a Communicator,
+    case: &'a Case,
+    input: Memory,
+    output: Memory,
+    /// It rotates while timing, so that a root cannot run ahead of its receivers.
+    root: usize,
+}
+
+impl<'a> Trial<'a> {
+    fn new(comm: &'a Communicator, case: &'a Case, kind: MemoryKind) -> Result<Self> {
+        let allocate = |len| Memory::new(kind, comm.device(), case.dtype, len);
+        let [input, output] = case.lens(comm.world_size()).map(allocate);
+        Ok(Self { comm, case, input: input?, output: output?, root: 0 })
+    }
+
+    /// Poisons the output, runs `call` on fresh values, and counts this rank's wrong elements.
+    fn check(
+        &mut self,
+        root: usize,
+        call: impl FnOnce(&RawBuffer, &mut RawBufferMut) -> Result<()>,
+    ) -> Result<u64> {
+        let (rank, ranks, case) = (self.comm.rank(), self.comm.world_size(), self.case);
+        // What an earlier call left in a staging buffer must not pass for this one's result.
+        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((case, root));
+        let values = Values { dtype: case.dtype, op: case.op, ranks, seed };
+        let deliveries = case.deliveries(rank, ranks, root);
+        for delivery in &deliveries {
+            let poison = values.pattern(delivery.sender, case.len).poison(case.dtype);
+            fill(&mut self.output, delivery.target.clone(), &poison, delivery.offset)?;
+        }
+        let input = if case.in_place { &mut self.output } else { &mut self.input };
+        fill(input, case.input(rank, ranks), &values.pattern(Some(rank), case.len), 0)?;
+
+        call(&self.input.view()?.as_raw(), &mut self.output.view()?)?;
+
+        let on_cpu = self.comm.device().backend().name() == "cpu";
+        let tolerance = if on_cpu { 0 } else { values.vendor_tolerance() };
+        let (output, mut wrong) = (self.output.view()?, 0);
+        for delivery in deliveries {
+            let expected = values.pattern(delivery.sender, case.len);
+            for (target, source) in chunks(delivery.target, delivery.offset) {
+                let found = output.as_raw().slice(target)?.to_bytes()?;
+                wrong += expected.count_wrong(source, &found, tolerance);
+            }
+        }
+        Ok(wrong)
+    }
+
+    /// The median of the samples. Every rank sees the same samples, and so takes as many.
+    fn time(&mut self, budget: f64) -> Result<f64> {
+        if self.case.in_place && self.case.op.is_some() {
+            // Results become inputs, and only zeros neither overflow nor shrink to subnormals.
+            fill(&mut self.output, 0..self.case.len, &Pattern::zeros(self.case.dtype), 0)?;
+        }
+        let calls = match self.sample(2)?.min(self.sample(2)?) {
+            ..20e-6 => 100,
+            ..200e-6 => 10,
+            _ => 1,
+        };
+        let (mut samples, mut spent) = (Vec::new(), 0.0);
+        while samples.len() < MIN_SAMPLES || spent < budget {
+            let sample = self.sample(calls)?;
+            spent += sample * f64::from(calls);
+            samples.push(sample);
+        }
+        samples.sort_by(f64::total_cmp);
+        Ok(samples[samples.len() / 2])
+    }
+
+    /// The mean time of back-to-back calls, on the slowest rank.
+    fn sample(&mut self, calls: u32) -> Result<f64> {
+        let (comm, ranks) = (self.comm, self.comm.world_size());
+        let (input, mut output) = (self.input.view()?, self.output.view()?);
+        let input = input.as_raw();
+        comm.barrier()?;
+        let start = Instant::now();
+        for _ in 0..calls {
+            self.case.call(comm, &input, &mut output, self.root)?;
+            self.root = if self.root + 1 == ranks { 0 } else { self.root + 1 };
+        }
+        comm.synchronize()?;
+        let mut seconds = [start.elapsed().as_secs_f64() / f64::from(calls)];
+        comm.all_reduce(&mut seconds, ReduceOp::Max)?;
+        Ok(seconds[0])
+    }
+}
+
+/// Writes the elements of `pattern` from `offset` on to `target`.
+fn fill(memory: &mut Memory, target: Range<usize>, pattern: &Pattern, offset: usize) -> Result<()> {
+    chunks(target, offset).try_for_each(|(target, source)| {
+        memory.view()?.slice(target)?.copy_from_bytes(&pattern.bytes(source))
+    })
+}
+
+/// The pieces of `target`, each with its place in a run that starts at `offset`.
+fn chunks(
+    target: Range<usize>,
+    offset: usize,
+) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+    (0..target.len()).step_by(CHUNK).map(move |start| {
+        let end = target.len().min(start + CHUNK);
+        (target.start + start..target.start + end, offset + start..offset + end)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use ccl::{AsBufferMut, Backend, DType};
+
+    use super::super::collective::Collective;
+    use super::*;
+
+    const LEN: usize = 3 * (CHUNK + 5);
+
+    /// How many wrong elements the last of three ranks finds, when `call` stands in for the call.
+    fn wrong_after(
+        case: Case,
+        call: impl Fn(&Communicator, &RawBuffer, &mut RawBufferMut) -> Result<()> + Sync,
+    ) -> u64 {
+        let check = |comm: &Communicator| {
+            let mut trial = Trial::new(comm, &case, MemoryKind::Buffer)?;
+            trial.check(2, |input, output| call(comm, input, output))
+        };
+        ccl::launch().backend(Backend::cpu()).workers(3).threads(check).unwrap()[2]
+    }
+
+    fn case(collective: Collective, dtype: DType) -> Case {
+        let op = collective.reduces().then_some(ReduceOp::Sum);
+        Case { collective, dtype, op, len: LEN, in_place: false }
+    }
+
+    #[test]
+    fn a_call_that_does_nothing_leaves_every_element_wrong() {
+        for &collective in Collective::ALL.iter().filter(|&&x| x != Collective::Barrier) {
+            for case in [DType::Bool, DType::BF16, DType::I64].map(|dtype| case(collective, dtype))
+            {
+                assert_eq!(wrong_after(case, |_, _, _| Ok(())), case.lens(3)[1] as u64, "{case}");
+            }
+        }
+    }
+
+    #[test]
+    fn one_flipped_bit_in_the_last_element_is_found() {
+        let case = case(Collective::AllReduce, DType::F32);
+        let wrong = wrong_after(case, |comm, input, output| {
+            case.call(comm, input, output, 2)?;
+            let mut last = output.as_raw_mut().slice(LEN - 1..)?;
+            let mut bytes = last.as_raw().to_bytes()?;
+            bytes[0] ^= 1;
+            last.copy_from_bytes(&bytes)
+        });
+        assert_eq!(wrong, 1);
+    }
+
+    #[test]
+    fn another_operator_or_root_is_found() {
+        for case in [Collective::AllReduce, Collective::Broadcast].map(|x| case(x, DType::F16)) {
+            let other = Case { op: Some(ReduceOp::Max), ..case };
+            let wrong = wrong_after(case, |comm, input, output| other.call(comm, input, output, 1));
+            assert!(wrong > LEN as u64 * 9 / 10, "{case}: {wrong}");
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! `ccl bench`: starts the ranks, which check and time each case of a sweep.
+
+mod args;
+mod collective;
+mod measure;
+mod memory;
+mod report;
+mod sizes;
+mod values;
+
+use std::thread::available_parallelism;
+
+use ccl::{Backend, Communicator, Error, ErrorKind, Result, Task};
+use serde::{Deserialize, Serialize};
+
+pub use args::Args;
+use args::Session;
+use collective::Case;
+use memory::MemoryKind;
+use report::Report;
+
+use crate::sys::{self, Stdout};
+use crate::tell;
+
+/// Every rank's work. It gives the rank's own count of wrong values, so that the exit code does not
+/// rest on the collectives that are being checked.
+pub static SWEEP: Task<Sweep, u64> = Task::new("bench", sweep);
+
+/// What the ranks are to do.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sweep {
+    cases: Vec<Case>,
+    session: Session,
+    memory: MemoryKind,
+    /// How long to sample each case.
+    seconds: f64,
+    json: bool,
+    stdout: Stdout,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let stdout = Stdout::reserve()?;
+    let backend = args.backend.as_deref().map_or_else(Backend::from_env, Backend::named)?;
+    let on_cpu = backend.name() == "cpu";
+    let (ranks, share_devices) = match args.ranks {
+        Some(ranks) => (usize::from(ranks), args.share_devices),
+        None if on_cpu => (available_parallelism()?.get().clamp(2, 8), false),
+        None => default_gpu_ranks(backend.device_count()?),
+    };
+    let cases = args.cases(ranks)?;
+    if on_cpu || args.memory == MemoryKind::Host {
+        check_host_memory(&cases, ranks)?;
+    }
+    let Args { session, memory, seconds, json, .. } = args;
+    let sweep = Sweep { cases, session, memory, seconds, json, stdout };
+    let launch = ccl::launch().backend(backend).workers(ranks);
+    let launch = launch.share_devices(share_devices).pin_cores(on_cpu);
+    let wrong = match session {
+        Session::Thread => launch.threads(|comm| SWEEP.run(comm, sweep.clone()))?,
+        Session::Process => launch.processes(&SWEEP, &sweep)?,
+    };
+    match wrong.iter().sum::<u64>() {
+        0 => Ok(()),
+        wrong => Err(Error::other(format!("{wrong} values were wrong"))),
+    }
+}
+
+/// The number of ranks, and whether they share a device. One rank alone would only copy.
+fn default_gpu_ranks(gpus: usize) -> (usize, bool) {
+    if gpus > 1 {
+        return (gpus, false);
+    }
+    tell("note: 2 ranks share the only GPU; this checks results, but says nothing about speed");
+    (2, true)
+}
+
+/// Refuses a sweep that could only end with the kernel killing something.
+fn check_host_memory(cases: &[Case], ranks: usize) -> Result<()> {
+    let most = cases.iter().map(|case| case.footprint(ranks)).max().unwrap_or(0);
+    let (needed, total) = (most as u64 * ranks as u64, sys::total_memory());
+    if needed <= total {
+        return Ok(());
+    }
+    let [needed, total] = [needed, total].map(indicatif::HumanBytes);
+    let message =
+        format!("{ranks} ranks need {needed}, but the host has {total}; use smaller sizes");
+    Err(Error::new(ErrorKind::OutOfMemory, message))
+}
+
+fn sweep(comm: &Communicator, sweep: Sweep) -> Result<u64> {
+    let mut report = (comm.rank() == 0).then(|| Report::start(comm, &sweep)).transpose()?;
+    let mut wrong = 0;
+    for case in &sweep.cases {
+        report.iter().for_each(|report| report.begin(case));
+        let measured = measure::measure(comm, case, sweep.memory, sweep.seconds)?;
+        wrong += measured.wrong_here;
+        let mut is_read =
+            [report.as_mut().map_or(Ok(true), |report| report.row(case, &measured))?];
+        comm.broadcast(&mut is_read, 0)?;
+        if is_read == [false] {
+            break;
+        }
+    }
+    Ok(wrong)
+}

@@ -1,0 +1,59 @@
+//! The `ccl` command. Each subcommand is a module; this file turns outcomes into exit codes.
+
+mod bench;
+mod sys;
+
+use std::io::{IsTerminal, Write, stderr};
+use std::process::ExitCode;
+
+use ccl::{Error, ErrorKind, Result};
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+/// Collective communication on NCCL, RCCL or CPUs
+#[derive(Parser)]
+#[command(name = "ccl", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check and time collectives
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    tell(format_args!("error: {error}"));
+    ExitCode::from(if error.kind() == ErrorKind::InvalidArgument { 2 } else { 1 })
+}
+
+fn run() -> Result<()> {
+    // Process workers log too, so this comes before they part from here.
+    start_logging()?;
+    ccl::worker_main(&[&bench::SWEEP]);
+    match Cli::parse().command {
+        Command::Bench(args) => bench::run(args),
+    }
+}
+
+/// Writes a line to stderr. Unlike `eprintln!`, it does not panic if nobody is listening.
+fn tell(line: impl std::fmt::Display) {
+    let _ = writeln!(stderr(), "{line}");
+}
+
+/// Logs to stderr what `CCL_LOG` selects, or else warnings.
+fn start_logging() -> Result<()> {
+    let setting = std::env::var("CCL_LOG").unwrap_or_default().to_lowercase();
+    let filter = match setting.split_whitespace().collect::<String>().as_str() {
+        "" => Targets::new().with_default(LevelFilter::WARN),
+        setting => setting.parse().map_err(|error| Error::invalid(format!("CCL_LOG: {error}")))?,
+    };
+    let layer = tracing_subscriber::fmt::layer().with_writer(stderr);
+    let layer = layer.with_ansi(stderr().is_terminal()).log_internal_errors(false);
+    tracing_subscriber::registry().with(layer).with(filter).init();
+    Ok(())
+}
