@@ -13,7 +13,7 @@ use std::array::from_fn;
 use std::sync::LazyLock;
 
 use ccl_core::scalar::{Accumulator, Reducible, bool_op};
-use ccl_core::{DType, ReduceOp, Signature, Span};
+use ccl_core::{DType, Element, ReduceOp, Signature, Span};
 use half::{bf16, f16};
 
 /// Where each rank's operand of the next fold is. It is kept, so that a fold allocates nothing.
@@ -141,31 +141,49 @@ impl Lanes for f16 {
     }
 }
 
+/// Kernels are shared where the bits allow, since each one costs time to compile.
 fn select<I: Isa>(dtype: DType, op: ReduceOp) -> Kernel {
-    fn with<I: Isa, T: Lanes, const N: usize>(op: ReduceOp) -> Kernel {
-        let kernels = [
-            I::kernel::<T, 0, N>,
-            I::kernel::<T, 1, N>,
-            I::kernel::<T, 2, N>,
-            I::kernel::<T, 3, N>,
-            I::kernel::<T, 4, N>,
-        ];
-        kernels[op as usize]
+    use ReduceOp::{Avg, Max, Min, Prod, Sum};
+    // The type's kernel for each listed operator, with a block of a few vector registers.
+    macro_rules! kernels {
+        ($type:ty, $block:literal: $($op:ident),*) => {
+            match op {
+                $($op => I::kernel::<$type, { $op as usize }, $block>,)*
+                _ => unreachable!("{op} on {dtype} is refused before it gets here"),
+            }
+        };
     }
-    // A block's accumulators take 128 bytes, which leaves registers to spare on every target.
-    match dtype {
-        DType::I8 => with::<I, i8, 128>(op),
-        DType::U8 => with::<I, u8, 128>(op),
-        DType::Bool => with::<I, u8, 128>(bool_op(op)),
-        DType::I32 => with::<I, i32, 32>(op),
-        DType::U32 => with::<I, u32, 32>(op),
-        DType::I64 => with::<I, i64, 16>(op),
-        DType::U64 => with::<I, u64, 16>(op),
-        DType::F16 => with::<I, f16, 32>(op),
-        DType::BF16 => with::<I, bf16, 32>(op),
-        DType::F32 => with::<I, f32, 32>(op),
-        DType::F64 => with::<I, f64, 16>(op),
+    match (dtype, op) {
+        (DType::F16, _) => kernels!(f16, 32: Sum, Prod, Min, Max, Avg),
+        (DType::BF16, _) => kernels!(bf16, 32: Sum, Prod, Min, Max, Avg),
+        (DType::F32, _) => kernels!(f32, 32: Sum, Prod, Min, Max, Avg),
+        (DType::F64, _) => kernels!(f64, 16: Sum, Prod, Min, Max, Avg),
+        (DType::Bool, _) => select::<I>(DType::U8, bool_op(op)),
+        (DType::I8, Avg) => integer_average::<I, i8>,
+        (DType::U8, Avg) => integer_average::<I, u8>,
+        (DType::I32, Avg) => integer_average::<I, i32>,
+        (DType::U32, Avg) => integer_average::<I, u32>,
+        (DType::I64, Avg) => integer_average::<I, i64>,
+        (DType::U64, Avg) => integer_average::<I, u64>,
+        (DType::I8, Min | Max) => kernels!(i8, 32: Min, Max),
+        (DType::I32, Min | Max) => kernels!(i32, 16: Min, Max),
+        (DType::I64, Min | Max) => kernels!(i64, 8: Min, Max),
+        (DType::I8 | DType::U8, _) => kernels!(u8, 32: Sum, Prod, Min, Max),
+        (DType::I32 | DType::U32, _) => kernels!(u32, 16: Sum, Prod, Min, Max),
+        (DType::I64 | DType::U64, _) => kernels!(u64, 8: Sum, Prod, Min, Max),
         _ => unreachable!("{dtype} is refused before it gets here"),
+    }
+}
+
+/// Integer division has no vector form, so it is a pass of its own.
+unsafe fn integer_average<I: Isa, T: Element + Accumulator>(operands: &[*const u8], to: Span) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        select::<I>(T::DTYPE, ReduceOp::Sum)(operands, to);
+        for at in 0..to.bytes / size_of::<T>() {
+            let sum = to.ptr.cast::<T>().add(at);
+            sum.write_unaligned(sum.read_unaligned().divide(operands.len()));
+        }
     }
 }
 
@@ -179,15 +197,8 @@ unsafe fn fold_all<I: Isa, T: Lanes, const OP: usize, const N: usize>(
     let blocks = len / N * N;
     // SAFETY: every block lies within the `len` elements that the caller vouches for.
     unsafe {
-        // With its length known, the loop over a pair disappears.
-        if let &[a, b] = operands {
-            for at in (0..blocks).step_by(N) {
-                fold_block::<I, T, OP, N>(&[a, b], to.ptr, at);
-            }
-        } else {
-            for at in (0..blocks).step_by(N) {
-                fold_block::<I, T, OP, N>(operands, to.ptr, at);
-            }
+        for at in (0..blocks).step_by(N) {
+            fold_block::<I, T, OP, N>(operands, to.ptr, at);
         }
         for at in blocks..len {
             fold_block::<Portable, T, OP, 1>(operands, to.ptr, at);
