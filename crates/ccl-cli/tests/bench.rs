@@ -1,7 +1,7 @@
 //! `ccl bench`, run as its users run it.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::{Value, json};
 
@@ -99,7 +99,7 @@ fn every_dtype_and_operator_is_right_or_skipped_with_a_note() {
 #[test]
 fn sizes_come_as_a_list_or_a_range() {
     let sizes = |args| column(&rows(&format!("-n 1 {args}")), "bytes");
-    assert_eq!(sizes("--sizes 8,1.5k,1MiB,1mb"), json!([8, 1536, 1 << 20]));
+    assert_eq!(sizes("--sizes 8,1.5k,1MiB,1mb,"), json!([8, 1536, 1 << 20]));
     assert_eq!(sizes("-b 8 -e 1K -f 4"), json!([8, 32, 128, 512]));
     assert_eq!(sizes("-b 0 -e 16"), json!([0, 4, 8, 16]));
 }
@@ -150,16 +150,36 @@ fn every_worker_logs_to_stderr() {
     assert!(["rank 0 of 2", "rank 1 of 2"].iter().all(|rank| text(&output.stderr).contains(rank)));
 }
 
+/// Starts a sweep with more rows than a pipe holds, which cannot finish unread, and reads one.
+fn start_long_sweep(session: &str) -> Child {
+    let mut command = bench("all -n 1 -d all -o all -b 8 -e 4K --json --session");
+    command.arg(session).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    let first = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    assert!(first.contains("all-reduce"));
+    child
+}
+
+/// Closes the reading end, and gives what the program wrote to stderr.
+fn stop_reading(mut child: Child) -> String {
+    drop(child.stdout.take());
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "{}", text(&output.stderr));
+    text(&output.stderr).to_owned()
+}
+
 #[test]
 fn a_reader_that_leaves_ends_the_sweep_quietly() {
     for session in ["thread", "process"] {
-        // More rows than a pipe holds, so the sweep cannot finish unread.
-        let mut command = bench("all -n 1 -d all -o all -b 8 -e 4K --json --session");
-        command.arg(session).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().unwrap();
-        let first = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        let output = child.wait_with_output().unwrap();
-        assert!(first.contains("all-reduce") && output.status.success());
-        assert!(text(&output.stderr).lines().all(|line| line.starts_with("note:")));
+        let stderr = stop_reading(start_long_sweep(session));
+        assert!(stderr.lines().all(|line| line.starts_with("note:")), "{stderr}");
     }
+}
+
+#[test]
+fn what_a_library_prints_goes_to_stderr() {
+    let child = start_long_sweep("process");
+    // This is the descriptor that `printf` writes to, and that workers have inherited.
+    std::fs::write(format!("/proc/{}/fd/1", child.id()), "NCCL version 2").unwrap();
+    assert!(stop_reading(child).contains("NCCL version 2"));
 }

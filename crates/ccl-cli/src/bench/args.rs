@@ -81,8 +81,8 @@ pub enum Session {
     Process,
 }
 
-/// Under this name clap takes a list for one value, which [`list`] splits.
-type List<T> = Vec<T>;
+/// Under this name clap takes a list for one value, and leaves the splitting to us.
+pub type List<T> = Vec<T>;
 
 impl Args {
     /// Each different case that the arguments combine to.
@@ -130,12 +130,17 @@ impl Args {
     }
 }
 
-/// Reads names with commas between them, or `all`.
+/// The items of a list that has commas between them.
+pub fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.trim().trim_end_matches(',').split(',')
+}
+
+/// Reads a list of names, or `all`.
 fn list<T: FromStr<Err = Error> + Clone>(text: &str, all: &[T]) -> Result<List<T>> {
     if text.trim().eq_ignore_ascii_case("all") {
         return Ok(all.to_vec());
     }
-    text.trim().trim_end_matches(',').split(',').map(str::parse).collect()
+    items(text).map(str::parse).collect()
 }
 
 fn parse_ranks(text: &str) -> Result<u16, &'static str> {

@@ -2,6 +2,8 @@
 
 use ccl::{Error, Result};
 
+use super::args::{List, items};
+
 const MAX_BYTES: u64 = 256 << 30;
 const DEFAULT_SIZES: [usize; 6] = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20];
 
@@ -9,9 +11,9 @@ const DEFAULT_SIZES: [usize; 6] = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 
 pub struct Sizes {
     /// Bytes in a rank's larger buffer; K, M and G are powers of 1024, and 256G is the most
     /// [default: 8,1K,16K,256K,4M,64M]
-    #[arg(long, value_delimiter = ',', value_parser = parse_bytes)]
+    #[arg(long, value_parser = parse_list)]
     #[arg(conflicts_with_all = ["min_bytes", "max_bytes", "factor"])]
-    sizes: Vec<usize>,
+    sizes: Option<List<usize>>,
 
     /// The first size of a range [default: 8]
     #[arg(short = 'b', long, alias = "minbytes", value_name = "SIZE", value_parser = parse_bytes)]
@@ -28,8 +30,8 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn list(&self) -> Result<Vec<usize>> {
-        if !self.sizes.is_empty() {
-            return Ok(self.sizes.clone());
+        if let Some(sizes) = &self.sizes {
+            return Ok(sizes.clone());
         } else if self.min_bytes.or(self.max_bytes).or(self.factor).is_none() {
             return Ok(DEFAULT_SIZES.to_vec());
         }
@@ -42,6 +44,10 @@ impl Sizes {
         let next = |size: &usize| Some(size.checked_mul(self.factor.unwrap_or(2))?.max(1));
         Ok(std::iter::successors(Some(first), next).take_while(|&size| size <= last).collect())
     }
+}
+
+fn parse_list(text: &str) -> Result<List<usize>, &'static str> {
+    items(text).map(parse_bytes).collect()
 }
 
 fn parse_bytes(text: &str) -> Result<usize, &'static str> {
