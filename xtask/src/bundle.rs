@@ -1,0 +1,50 @@
+//! `gpu-bundle`: a folder that tests a GPU host with one command and no toolchain.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::cargo::{self, Artifact};
+
+const FOLDER: &str = "target/gpu-bundle";
+const MAX_MIB: f64 = 40.0;
+
+pub fn build(sh: &Shell) -> Result<()> {
+    let targets =
+        "--locked --workspace --features nccl,rccl --lib --bins --test matrix --test vendor";
+    let artifacts = cargo::build(sh, targets)?;
+    sh.remove_path(FOLDER)?;
+    let folder = sh.create_dir(FOLDER)?;
+    sh.copy_file("xtask/assets/gpu-bundle.sh", folder.join("run"))?;
+    for (file, name) in artifacts.iter().filter_map(shipped) {
+        let copy = folder.join(name);
+        cmd!(sh, "strip -o {copy} {file}").quiet().run()?;
+    }
+    let mut total = 0.0;
+    for file in sh.read_dir(&folder)? {
+        let mib = file.metadata()?.len() as f64 / f64::from(1 << 20);
+        println!("{mib:5.1} MiB  {}", file.strip_prefix(&folder)?.display());
+        total += mib;
+    }
+    ensure!(total < MAX_MIB, "the bundle has {total:.1} MiB, and must stay under {MAX_MIB}");
+    println!("{total:5.1} MiB  in {FOLDER}; copy it to the GPU host, and start `run` there");
+    Ok(())
+}
+
+/// The file of a program or a shared library, and its name in the bundle.
+fn shipped(artifact: &Artifact) -> Option<(&Path, PathBuf)> {
+    let Artifact { manifest_path, target, filenames, executable } = artifact;
+    if let Some(program) = executable {
+        // Each vendor's crate has a test of the same name.
+        let package = manifest_path.parent()?.file_name()?.to_str()?;
+        let name = if target.name == "vendor" { &format!("{package}-test") } else { &target.name };
+        return Some((program, name.into()));
+    }
+    let library = filenames.iter().find(|file| file.extension() == Some("so".as_ref()))?;
+    target
+        .kind
+        .iter()
+        .any(|kind| kind == "cdylib")
+        .then_some((library, library.file_name()?.into()))
+}

@@ -1,0 +1,49 @@
+//! `cargo xtask`: the commands that check, measure and package the project.
+
+mod bundle;
+mod cargo;
+mod checks;
+mod peers;
+mod tools;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask", about)]
+enum Task {
+    /// Run rustfmt, clippy on each feature set, rustdoc, ruff, mypy and shellcheck
+    Lint,
+    /// Run every test that can run here, with both vendor features, and the loom models
+    Test,
+    /// Time ccl beside Open MPI, MPICH and Gloo
+    BenchPeers(Box<peers::Args>),
+    /// Build target/gpu-bundle, which tests a GPU host that has no Rust
+    GpuBundle,
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Lint => checks::lint(&shell()?),
+        Task::Test => checks::test(&shell()?),
+        Task::BenchPeers(args) => peers::run(&args),
+        Task::GpuBundle => bundle::build(&shell()?),
+    }
+}
+
+/// A shell in the workspace's root.
+fn shell() -> Result<Shell> {
+    let sh = Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(""));
+    Ok(sh)
+}

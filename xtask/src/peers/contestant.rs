@@ -1,0 +1,182 @@
+//! Where each contestant comes from, and the command that gives it its best case.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use xshell::{Cmd, Shell, cmd};
+
+use super::Job;
+use super::table::Role;
+use crate::tools;
+
+const MPI_SOURCE: &str = include_str!("../../assets/mpi_bench.c");
+const GLOO_SOURCE: &str = include_str!("../../assets/gloo_bench.py");
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Peer {
+    Openmpi,
+    Mpich,
+    Gloo,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Variant {
+    /// Processes on ordinary memory, as the peers are
+    Process,
+    /// Processes on buffers that ccl allocates
+    ProcessBuffer,
+    /// Threads on ordinary memory
+    Thread,
+    /// Threads on buffers that ccl allocates
+    ThreadBuffer,
+}
+
+/// Where to find the peers. Any other is installed under `target/tools`.
+#[derive(clap::Args)]
+pub struct Sources {
+    /// An Open MPI to use: the folder that holds bin/mpicc and bin/mpirun
+    #[arg(long, value_name = "PREFIX")]
+    openmpi: Option<PathBuf>,
+
+    /// An MPICH to use, likewise
+    #[arg(long, value_name = "PREFIX")]
+    mpich: Option<PathBuf>,
+
+    /// A Python with PyTorch to use for Gloo
+    #[arg(long, value_name = "PROGRAM")]
+    python: Option<PathBuf>,
+
+    /// Install nothing: for the other peers use the mpicc, mpirun and python3 on PATH
+    #[arg(long)]
+    system: bool,
+}
+
+pub struct Contestant {
+    pub name: String,
+    /// `ccl`, `mpirun` or Python.
+    launcher: PathBuf,
+    kind: Kind,
+}
+
+enum Kind {
+    Ccl { session: &'static str, memory: &'static str },
+    Peer { peer: Peer, program: PathBuf },
+}
+
+impl Variant {
+    pub fn contestant(self, ccl: &Path) -> Contestant {
+        let (session, memory) = match self {
+            Self::Process => ("process", "host"),
+            Self::ProcessBuffer => ("process", "buffer"),
+            Self::Thread => ("thread", "host"),
+            Self::ThreadBuffer => ("thread", "buffer"),
+        };
+        let name = format!("ccl {session}/{memory}");
+        Contestant { name, launcher: ccl.to_owned(), kind: Kind::Ccl { session, memory } }
+    }
+}
+
+impl Peer {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Openmpi => "Open MPI",
+            Self::Mpich => "MPICH",
+            Self::Gloo => "Gloo",
+        }
+    }
+
+    /// Finds or installs the peer, and puts its benchmark program in `scratch`.
+    pub fn contestant(self, sh: &Shell, sources: &Sources, scratch: &Path) -> Result<Contestant> {
+        let bin = |given: &Option<PathBuf>, tool, launcher: &str| match given {
+            Some(prefix) => Ok(std::path::absolute(prefix)?.join("bin")),
+            None if sources.system => folder_on_path(launcher),
+            None => tools::install(tool).map(|prefix| prefix.join("bin")),
+        };
+        let program = scratch.join(self.name().replace(' ', ""));
+        let (launcher, version) = match (self, &sources.python) {
+            (Self::Openmpi, _) => {
+                self.build_mpi(sh, &bin(&sources.openmpi, "openmpi", "mpirun")?, &program)?
+            }
+            (Self::Mpich, _) => {
+                self.build_mpi(sh, &bin(&sources.mpich, "mpich", "mpirun")?, &program)?
+            }
+            (Self::Gloo, Some(python)) => prepare_gloo(sh, python.clone(), &program)?,
+            (Self::Gloo, None) => {
+                prepare_gloo(sh, bin(&None, "torch", "python3")?.join("python3"), &program)?
+            }
+        };
+        let name = format!("{} {version}", self.name());
+        Ok(Contestant { name, launcher, kind: Kind::Peer { peer: self, program } })
+    }
+
+    /// Compiles the benchmark, and gives `mpirun` and its version.
+    fn build_mpi(self, sh: &Shell, bin: &Path, program: &Path) -> Result<(PathBuf, String)> {
+        let (mpicc, mpirun, source) =
+            (bin.join("mpicc"), bin.join("mpirun"), program.with_extension("c"));
+        let banner = cmd!(sh, "{mpirun} --version").read()?;
+        let is_mpich = banner.contains("HYDRA");
+        ensure!(is_mpich == (self == Self::Mpich), "{} is of another MPI", mpirun.display());
+        let version = banner.split_whitespace().find(|word| word.starts_with(char::is_numeric));
+        sh.write_file(&source, MPI_SOURCE)?;
+        // conda-forge's wrappers name a compiler that they do not bring, and MPICH's sets no rpath.
+        let rpath = bin.parent().map(|prefix| format!("-Wl,-rpath,{}/lib", prefix.display()));
+        let compile = cmd!(sh, "{mpicc} -O2 {source} -o {program} {rpath...}");
+        compile.env("OMPI_CC", "cc").env("MPICH_CC", "cc").quiet().run()?;
+        Ok((mpirun, version.unwrap_or_default().to_owned()))
+    }
+}
+
+fn folder_on_path(program: &str) -> Result<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folder = std::env::split_paths(&path).find(|folder| folder.join(program).is_file());
+    folder.with_context(|| format!("there is no {program} on PATH"))
+}
+
+/// Writes the benchmark, and gives Python and its PyTorch's version.
+fn prepare_gloo(sh: &Shell, python: PathBuf, program: &Path) -> Result<(PathBuf, String)> {
+    let probe = cmd!(sh, "{python} -c 'import torch; print(torch.__version__)'");
+    let output = probe.ignore_status().output()?;
+    ensure!(output.status.success(), "{} cannot import torch", python.display());
+    sh.write_file(program, GLOO_SOURCE)?;
+    Ok((python, String::from_utf8(output.stdout)?.trim().to_owned()))
+}
+
+impl Contestant {
+    pub fn role(&self) -> Role {
+        match self.kind {
+            Kind::Ccl { .. } => Role::Ccl,
+            Kind::Peer { peer: Peer::Gloo, .. } => Role::Other,
+            Kind::Peer { .. } => Role::Mpi,
+        }
+    }
+
+    /// The command that runs `job`, within this host: on shared memory, or for Gloo on loopback.
+    pub fn command<'a>(&self, sh: &'a Shell, job: &Job) -> Result<Cmd<'a>> {
+        let (launcher, Job { collective, seconds, .. }) = (&self.launcher, job);
+        let ranks = job.ranks.to_string();
+        let sizes: Vec<_> = job.sizes.iter().map(u64::to_string).collect();
+        let (peer, program) = match &self.kind {
+            Kind::Peer { peer, program } => (peer, program),
+            Kind::Ccl { session, memory } => {
+                let bench =
+                    cmd!(sh, "{launcher} bench {collective} --backend cpu -n {ranks} --json");
+                let bench = bench.args(["--session", session, "--memory", memory]);
+                return Ok(bench.args(["--seconds", seconds, "--sizes", &sizes.join(",")]));
+            }
+        };
+        let must_yield =
+            if job.ranks > std::thread::available_parallelism()?.get() { "1" } else { "0" };
+        // The MPI program pins its ranks itself, to the cores that ccl's ranks get.
+        let command = match peer {
+            Peer::Openmpi => cmd!(sh, "{launcher} -n {ranks} --bind-to none --oversubscribe")
+                .args(["--allow-run-as-root", "--mca", "mpi_yield_when_idle", must_yield])
+                .args(["--mca", "pml", "ob1", "--mca", "btl", "self,vader"])
+                .arg(program),
+            Peer::Mpich => cmd!(sh, "{launcher} -n {ranks} -hosts 127.0.0.1 {program}")
+                .env("UCX_TLS", "self,sm"),
+            Peer::Gloo => cmd!(sh, "{launcher} {program} {ranks}").env("GLOO_SOCKET_IFNAME", "lo"),
+        };
+        Ok(command.args([collective, seconds]).args(sizes))
+    }
+}

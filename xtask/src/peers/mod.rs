@@ -1,0 +1,176 @@
+//! `bench-peers`: times ccl and its peers in turns, since a machine's speed drifts between runs.
+
+mod contestant;
+mod table;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
+use serde::Deserialize;
+use xshell::{Cmd, Shell, cmd};
+
+use crate::cargo;
+use contestant::{Contestant, Peer, Sources, Variant};
+use table::Table;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// As for `ccl bench`, each on f32 in its default form
+    #[arg(value_name = "COLLECTIVE", default_value = "all-reduce")]
+    collectives: Vec<String>,
+
+    /// The numbers of ranks
+    #[arg(short = 'n', long, default_value = "2,8", value_delimiter = ',')]
+    ranks: Vec<usize>,
+
+    /// As for `ccl bench`
+    #[arg(long, default_value = "8,1K,16K,256K,4M,64M")]
+    sizes: String,
+
+    /// How often each contestant runs; a time is the median over the rounds
+    #[arg(long, default_value = "5", value_parser = value_parser!(u16).range(1..=1000))]
+    rounds: u16,
+
+    /// How long to time each size in a round
+    #[arg(long, default_value = "0.1")]
+    seconds: String,
+
+    /// The seconds after which a run is stopped. The sizes that it has finished count, and it sits
+    /// out the remaining rounds
+    #[arg(long, default_value = "60", value_parser = value_parser!(u32).range(1..))]
+    limit: u32,
+
+    /// The peers to run
+    #[arg(long, default_value = "openmpi,mpich,gloo", value_delimiter = ',', ignore_case = true)]
+    peers: Vec<Peer>,
+
+    /// The ways to run ccl
+    #[arg(long, default_value = "process,process-buffer,thread")]
+    #[arg(value_delimiter = ',', ignore_case = true)]
+    variants: Vec<Variant>,
+
+    /// A `ccl` program to use, instead of building one
+    #[arg(long, value_name = "PROGRAM")]
+    ccl: Option<PathBuf>,
+
+    #[command(flatten)]
+    sources: Sources,
+
+    /// Print one JSON object for each time, and one for each geometric mean
+    #[arg(long)]
+    json: bool,
+}
+
+/// What every contestant is to time in one run.
+struct Job<'a> {
+    collective: &'a str,
+    ranks: usize,
+    sizes: Vec<u64>,
+    seconds: &'a str,
+}
+
+/// A line that a contestant prints.
+#[derive(Deserialize)]
+struct Row {
+    collective: String,
+    bytes: u64,
+    time_us: f64,
+    wrong: u64,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let sh = Shell::new()?;
+    let scratch = sh.create_temp_dir()?;
+    let ccl = args.ccl.clone().map_or_else(build_ccl, Ok)?;
+    let plans = args.ranks.iter().map(|&ranks| plan(&sh, &ccl, args, ranks));
+    let plans = plans.collect::<Result<Vec<_>>>()?;
+    let mut contestants: Vec<_> = args.variants.iter().map(|x| x.contestant(&ccl)).collect();
+    for peer in &args.peers {
+        match peer.contestant(&sh, &args.sources, scratch.path()) {
+            Ok(contestant) => contestants.push(contestant),
+            Err(error) => eprintln!("SKIPPED: {}: {error:#}", peer.name()),
+        }
+    }
+    for (&ranks, plan) in args.ranks.iter().zip(&plans) {
+        for rows in plan.chunk_by(|a, b| a.collective == b.collective) {
+            let sizes = rows.iter().map(|row| row.bytes).collect();
+            let job = Job { collective: &rows[0].collective, ranks, sizes, seconds: &args.seconds };
+            let table = race(&sh, &contestants, &job, args)?;
+            print!("{}", if args.json { table.to_json() } else { table.to_text() });
+        }
+    }
+    Ok(())
+}
+
+fn build_ccl() -> Result<PathBuf> {
+    let artifacts = cargo::build(&crate::shell()?, "--package ccl-cli")?;
+    artifacts.into_iter().find_map(|artifact| artifact.executable).context("no program was built")
+}
+
+/// Has `ccl bench` read the collectives and sizes, so that the peers get exactly those that it runs.
+fn plan(sh: &Shell, ccl: &Path, args: &Args, ranks: usize) -> Result<Vec<Row>> {
+    let (Args { collectives, sizes, .. }, ranks) = (args, ranks.to_string());
+    let bench = cmd!(sh, "{ccl} bench {collectives...} --backend cpu -n {ranks} --sizes {sizes}");
+    let output = bench.args(["--seconds", "0", "--json"]).ignore_status().output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "ccl bench: {}",
+        complaint.trim().trim_start_matches("error: ")
+    );
+    Ok(parse_rows(&output.stdout))
+}
+
+fn race(sh: &Shell, contestants: &[Contestant], job: &Job, args: &Args) -> Result<Table> {
+    let Job { collective, ranks, .. } = job;
+    let mut table = Table::new(job, contestants.iter().map(|x| (x.name.clone(), x.role())));
+    let mut stopped = vec![false; contestants.len()];
+    for round in 0..usize::from(args.rounds) {
+        eprintln!("{collective}, {ranks} ranks: round {} of {}", round + 1, args.rounds);
+        // Each round starts with another contestant, so that none always follows the same one.
+        for turn in (0..contestants.len()).map(|turn| (turn + round) % contestants.len()) {
+            if stopped[turn] {
+                continue;
+            }
+            let (name, command) = (&contestants[turn].name, contestants[turn].command(sh, job)?);
+            let (rows, was_stopped) = run_within(args.limit, name, command)?;
+            stopped[turn] = was_stopped;
+            for row in rows {
+                ensure!(row.wrong == 0, "{name} got {collective} of {} bytes wrong", row.bytes);
+                table.add(turn, row.bytes, row.time_us);
+            }
+        }
+    }
+    Ok(table)
+}
+
+/// The rows that `command` prints within `limit` seconds, and whether it had to be stopped.
+/// MPICH never yields a core, so with more ranks than cores each of its calls takes time slices.
+fn run_within(limit: u32, name: &str, command: Cmd<'_>) -> Result<(Vec<Row>, bool)> {
+    let command = Command::from(command);
+    let mut timed = Command::new("timeout");
+    timed.args(["--foreground", "--kill-after=10", &limit.to_string()]);
+    timed.arg(command.get_program()).args(command.get_args()).stdin(Stdio::null());
+    timed.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    // Memory that a library frees stays mapped, which saves MPI page faults in every large call.
+    timed.env("MALLOC_MMAP_MAX_", "0").env("MALLOC_TRIM_THRESHOLD_", "4000000000");
+    let output = timed.output().context("starting `timeout`")?;
+    match output.status.code() {
+        Some(0) => {}
+        Some(124 | 137) => {
+            eprintln!("{name} was stopped after {limit} s, and sits out any later rounds")
+        }
+        _ => bail!("{name} failed: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr)),
+    }
+    Ok((parse_rows(&output.stdout), !output.status.success()))
+}
+
+/// Launchers print lines of their own, which are passed over.
+fn parse_rows(stdout: &[u8]) -> Vec<Row> {
+    stdout
+        .split(|&byte| byte == b'\n')
+        .filter_map(|line| serde_json::from_slice(line).ok())
+        .collect()
+}

@@ -1,0 +1,150 @@
+//! The times of one collective at one number of ranks, and ccl's speed against the best MPI.
+
+use serde_json::json;
+
+use super::Job;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Ccl,
+    Mpi,
+    Other,
+}
+
+pub struct Table {
+    collective: String,
+    ranks: usize,
+    sizes: Vec<u64>,
+    lines: Vec<Line>,
+}
+
+struct Line {
+    name: String,
+    role: Role,
+    /// For each size, the microseconds of each round that got that far.
+    rounds: Vec<Vec<f64>>,
+}
+
+/// A figure for each size, where there is one.
+type Figures = Vec<Option<f64>>;
+
+impl Table {
+    pub fn new(job: &Job, contestants: impl Iterator<Item = (String, Role)>) -> Self {
+        let line = |(name, role)| Line { name, role, rounds: vec![Vec::new(); job.sizes.len()] };
+        let (collective, sizes) = (job.collective.to_owned(), job.sizes.clone());
+        Self { collective, ranks: job.ranks, sizes, lines: contestants.map(line).collect() }
+    }
+
+    pub fn add(&mut self, contestant: usize, bytes: u64, time_us: f64) {
+        if let Some(size) = self.sizes.iter().position(|&size| size == bytes) {
+            self.lines[contestant].rounds[size].push(time_us);
+        }
+    }
+
+    /// A Markdown table.
+    pub fn to_text(&self) -> String {
+        let row = |label: &str, cells: Vec<String>, last: &str| {
+            let cells: String = cells.iter().map(|cell| format!(" {cell:>9} |")).collect();
+            format!("| {label:<33} |{cells} {last:>9} |\n")
+        };
+        let show = |figure: Option<f64>, unit| figure.map_or("-".into(), |x| rounded(x) + unit);
+        let cells = |figures: &Figures, unit| figures.iter().map(|&x| show(x, unit)).collect();
+        let title = format!("{}, {} ranks, µs", self.collective, self.ranks);
+        let mut text =
+            row(&title, self.sizes.iter().map(|&size| size_name(size)).collect(), "geo. mean");
+        text += &row(&"-".repeat(33), vec!["--------:".into(); self.sizes.len()], "--------:");
+        for line in &self.lines {
+            text += &row(&line.name, cells(&line.medians(), ""), "");
+        }
+        for line in self.lines.iter().filter(|line| line.role == Role::Ccl) {
+            let (label, ratios) = (format!("best MPI / {}", line.name), self.ratios(line));
+            text += &row(&label, cells(&ratios, "×"), &show(geometric_mean(&ratios), "×"));
+        }
+        text + "\n"
+    }
+
+    pub fn to_json(&self) -> String {
+        let (Self { collective, ranks, .. }, mut objects) = (self, Vec::new());
+        for line in &self.lines {
+            let (name, medians, ratios) = (&line.name, line.medians(), self.ratios(line));
+            objects.extend(self.sizes.iter().enumerate().map(|(size, bytes)| {
+                json!({
+                    "collective": collective, "ranks": ranks, "contestant": name, "bytes": bytes,
+                    "time_us": medians[size], "rounds_us": line.rounds[size], "ratio": ratios[size],
+                })
+            }));
+            objects.push(json!({
+                "collective": collective, "ranks": ranks, "contestant": name,
+                "geometric_mean": geometric_mean(&ratios),
+            }));
+        }
+        objects.iter().map(|object| format!("{object}\n")).collect()
+    }
+
+    /// The best MPI's time over this line's, at each size.
+    fn ratios(&self, line: &Line) -> Figures {
+        let mpis = self.lines.iter().filter(|line| line.role == Role::Mpi);
+        let mpis: Vec<_> = mpis.map(Line::medians).collect();
+        let best = |size: usize| mpis.iter().filter_map(|times| times[size]).reduce(f64::min);
+        line.medians()
+            .into_iter()
+            .enumerate()
+            .map(|(size, time)| Some(best(size)? / time?))
+            .collect()
+    }
+}
+
+impl Line {
+    fn medians(&self) -> Figures {
+        let median = |mut times: Vec<f64>| {
+            times.sort_by(f64::total_cmp);
+            Some((times.get(times.len() / 2)? + times[(times.len() - 1) / 2]) / 2.0)
+        };
+        self.rounds.iter().cloned().map(median).collect()
+    }
+}
+
+/// `None` unless every size has a ratio, since a mean over fewer would be another measure.
+fn geometric_mean(ratios: &Figures) -> Option<f64> {
+    let sum: f64 = ratios.iter().map(|ratio| ratio.map(f64::ln)).sum::<Option<_>>()?;
+    Some((sum / ratios.len() as f64).exp())
+}
+
+fn rounded(figure: f64) -> String {
+    let decimals = usize::from(figure < 100.0) + usize::from(figure < 10.0);
+    format!("{figure:.decimals$}")
+}
+
+fn size_name(bytes: u64) -> String {
+    let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() / 10).min(3) };
+    format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB"][power as usize])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(times: &[(usize, u64, f64)]) -> Table {
+        let job = Job { collective: "all-reduce", ranks: 2, sizes: vec![8, 1024], seconds: "0" };
+        let roles = [Role::Ccl, Role::Mpi, Role::Mpi, Role::Other];
+        let mut table = Table::new(&job, roles.into_iter().map(|role| (String::new(), role)));
+        times.iter().for_each(|&(contestant, bytes, time)| table.add(contestant, bytes, time));
+        table
+    }
+
+    #[test]
+    fn medians_are_compared_with_the_best_mpi_at_each_size() {
+        let ccl = [(0, 8, 90.0), (0, 8, 0.5), (0, 8, 1.0), (0, 1024, 1.0), (0, 1024, 3.0)];
+        let peers = [(1, 8, 2.0), (1, 1024, 99.0), (2, 8, 5.0), (2, 1024, 16.0), (3, 8, 0.1)];
+        let table = table(&[ccl, peers].concat());
+        assert_eq!(table.ratios(&table.lines[0]), [Some(2.0), Some(8.0)]);
+        assert!(table.to_text().trim_end().ends_with("2.00× |     8.00× |     4.00× |"));
+    }
+
+    #[test]
+    fn a_size_that_no_mpi_finished_leaves_no_mean() {
+        let table = table(&[(0, 8, 1.0), (0, 1024, 1.0), (2, 8, 3.0), (3, 1024, 1.0)]);
+        let ratios = table.ratios(&table.lines[0]);
+        assert_eq!((geometric_mean(&ratios), ratios), (None, vec![Some(3.0), None]));
+    }
+}
