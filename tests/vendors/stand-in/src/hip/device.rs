@@ -1,0 +1,123 @@
+//! Devices, versions and error texts; and kernels, which the stand-in lacks.
+
+use std::ffi::{CStr, c_char};
+use std::sync::LazyLock;
+
+use super::*;
+use crate::entry::setting;
+
+pub fn count() -> i32 {
+    static COUNT: LazyLock<i32> = LazyLock::new(|| setting("STAND_IN_DEVICES", 8));
+    *COUNT
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipRuntimeGetVersion(version: Out<i32>) -> Status {
+    call("hipRuntimeGetVersion", || put(version, 70_200_000))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipGetErrorString(status: Status) -> *const c_char {
+    let text: &CStr = match status {
+        0 => c"no error",
+        INVALID_VALUE => c"invalid argument",
+        OUT_OF_MEMORY => c"out of memory",
+        NO_DEVICE => c"no ROCm-capable device is detected",
+        INVALID_DEVICE => c"invalid device ordinal",
+        INVALID_HANDLE => c"invalid resource handle",
+        NOT_READY => c"device not ready",
+        NOT_SUPPORTED => c"operation not supported",
+        CAPTURE_UNSUPPORTED..=CAPTURE_WRONG_THREAD => c"a rule of stream capture was broken",
+        _ => c"unknown error",
+    };
+    text.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipGetDeviceCount(devices: Out<i32>) -> Status {
+    call("hipGetDeviceCount", || put(devices, count()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipGetDevice(device: Out<i32>) -> Status {
+    call("hipGetDevice", || put(device, DEVICE.get()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipSetDevice(device: i32) -> Status {
+    call("hipSetDevice", || check(device).map(|()| DEVICE.set(device)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceGet(device: Out<i32>, ordinal: i32) -> Status {
+    call("hipDeviceGet", || check(ordinal).and_then(|()| put(device, ordinal)))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipDeviceGetName(name: *mut u8, room: i32, device: i32) -> Status {
+    // SAFETY: the caller gives `room` bytes.
+    call("hipDeviceGetName", || unsafe { put_text(name, room, device, "Stand-in GPU") })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipDeviceGetPCIBusId(id: *mut u8, room: i32, device: i32) -> Status {
+    let text = format!("ffff:{device:02x}:00.0");
+    // SAFETY: the caller gives `room` bytes.
+    call("hipDeviceGetPCIBusId", || unsafe { put_text(id, room, device, &text) })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceGetUuid(uuid: Out<[u8; 16]>, device: i32) -> Status {
+    call("hipDeviceGetUuid", || {
+        check(device)?;
+        put(uuid, format!("stand-in{device:08x}").into_bytes().try_into().unwrap())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) -> Status {
+    call("hipDeviceCanAccessPeer", || {
+        check(device).and(check(peer)).and_then(|()| put(can, (device != peer).into()))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipExtGetLinkTypeAndHopCount(
+    from: i32,
+    to: i32,
+    kind: Out<u32>,
+    hops: Out<u32>,
+) -> Status {
+    const XGMI: u32 = 4;
+    call("hipExtGetLinkTypeAndHopCount", || {
+        check(from).and(check(to))?;
+        require(from != to, INVALID_VALUE, "a device has no link to itself")?;
+        put(kind, XGMI).and(put(hops, 1))
+    })
+}
+
+/// Exports functions that ignore their arguments, as the C calling convention allows.
+macro_rules! unsupported {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $name() -> Status {
+            call(stringify!($name), || Err(Failure::Status(NOT_SUPPORTED)))
+        }
+    )*};
+}
+
+unsupported! {
+    hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel
+}
+
+pub(super) fn check(device: i32) -> Result {
+    require((0..count()).contains(&device), INVALID_DEVICE, "no such device")
+}
+
+unsafe fn put_text(to: *mut u8, room: i32, device: i32, text: &str) -> Result {
+    check(device)?;
+    require(!to.is_null() && room > text.len() as i32, INVALID_VALUE, "no room for the text")?;
+    // SAFETY: the caller gives `room` bytes, which hold the text and its terminator.
+    unsafe { to.copy_from(format!("{text}\0").as_ptr(), text.len() + 1) };
+    Ok(())
+}
