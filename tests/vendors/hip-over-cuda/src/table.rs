@@ -1,0 +1,75 @@
+// The HIP functions whose arguments the CUDA driver takes as they are. The ABI tests include this
+// file too, and check each line against cuda.h.
+
+forward! {
+    hipDeviceGet => cuDeviceGet(device: *mut hipDevice_t, ordinal: c_int);
+    hipDeviceGetName => cuDeviceGetName(name: *mut c_char, room: c_int, device: hipDevice_t);
+    hipDeviceGetUuid => cuDeviceGetUuid_v2(uuid: *mut hipUUID, device: hipDevice_t);
+    hipDeviceGetPCIBusId => cuDeviceGetPCIBusId(id: *mut c_char, room: c_int, device: c_int);
+    hipDeviceCanAccessPeer => cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
+
+    hipMalloc => cuMemAlloc_v2(memory: *mut *mut c_void, bytes: usize);
+    hipFree => cuMemFree_v2(memory: *mut c_void);
+    hipMemPoolCreate => cuMemPoolCreate(pool: *mut hipMemPool_t, kind: *const hipMemPoolProps);
+    hipMemPoolSetAttribute => cuMemPoolSetAttribute(
+        pool: hipMemPool_t, attribute: hipMemPoolAttr, value: *mut c_void
+    );
+    hipMemPoolSetAccess => cuMemPoolSetAccess(
+        pool: hipMemPool_t, list: *const hipMemAccessDesc, count: usize
+    );
+    hipMallocFromPoolAsync => cuMemAllocFromPoolAsync(
+        memory: *mut *mut c_void, bytes: usize, pool: hipMemPool_t, stream: hipStream_t
+    );
+    hipFreeAsync => cuMemFreeAsync(memory: *mut c_void, stream: hipStream_t);
+
+    hipDeviceGetStreamPriorityRange => cuCtxGetStreamPriorityRange(
+        least: *mut c_int, most: *mut c_int
+    );
+    hipStreamCreateWithPriority => cuStreamCreateWithPriority(
+        stream: *mut hipStream_t, flags: c_uint, priority: c_int
+    );
+    hipStreamDestroy => cuStreamDestroy_v2(stream: hipStream_t);
+    hipStreamSynchronize => cuStreamSynchronize(stream: hipStream_t);
+    hipStreamWaitEvent => cuStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, flags: c_uint);
+    hipLaunchHostFunc => cuLaunchHostFunc(stream: hipStream_t, f: hipHostFn_t, data: *mut c_void);
+
+    hipEventCreateWithFlags => cuEventCreate(event: *mut hipEvent_t, flags: c_uint);
+    hipEventDestroy => cuEventDestroy_v2(event: hipEvent_t);
+    hipEventRecord => cuEventRecord(event: hipEvent_t, stream: hipStream_t);
+    hipEventQuery => cuEventQuery(event: hipEvent_t);
+    hipEventElapsedTime => cuEventElapsedTime(ms: *mut f32, start: hipEvent_t, end: hipEvent_t);
+
+    hipThreadExchangeStreamCaptureMode => cuThreadExchangeStreamCaptureMode(
+        mode: *mut hipStreamCaptureMode
+    );
+    hipStreamIsCapturing => cuStreamIsCapturing(
+        stream: hipStream_t, status: *mut hipStreamCaptureStatus
+    );
+    hipStreamBeginCapture => cuStreamBeginCapture_v2(
+        stream: hipStream_t, mode: hipStreamCaptureMode
+    );
+    hipStreamEndCapture => cuStreamEndCapture(stream: hipStream_t, graph: *mut hipGraph_t);
+    hipGraphInstantiateWithFlags => cuGraphInstantiateWithFlags(
+        ready: *mut hipGraphExec_t, graph: hipGraph_t, flags: c_ulonglong
+    );
+    hipGraphDestroy => cuGraphDestroy(graph: hipGraph_t);
+    hipGraphLaunch => cuGraphLaunch(ready: hipGraphExec_t, stream: hipStream_t);
+    hipGraphExecDestroy => cuGraphExecDestroy(ready: hipGraphExec_t);
+
+    hipIpcGetMemHandle => cuIpcGetMemHandle(handle: *mut hipIpcMemHandle_t, memory: *mut c_void);
+    hipIpcOpenMemHandle => cuIpcOpenMemHandle_v2(
+        memory: *mut *mut c_void, handle: hipIpcMemHandle_t, flags: c_uint
+    );
+    hipIpcCloseMemHandle => cuIpcCloseMemHandle(memory: *mut c_void);
+
+    hipModuleLoadData => cuModuleLoadData(module: *mut hipModule_t, image: *const c_void);
+    hipModuleUnload => cuModuleUnload(module: hipModule_t);
+    hipModuleGetFunction => cuModuleGetFunction(
+        kernel: *mut hipFunction_t, module: hipModule_t, name: *const c_char
+    );
+    hipModuleLaunchKernel => cuLaunchKernel(
+        kernel: hipFunction_t, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+        threads_x: c_uint, threads_y: c_uint, threads_z: c_uint, shared_bytes: c_uint,
+        stream: hipStream_t, arguments: *mut *mut c_void, extra: *mut *mut c_void
+    );
+}
