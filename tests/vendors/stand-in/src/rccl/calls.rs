@@ -20,8 +20,10 @@ macro_rules! operations {
 
 operations! {
     ncclAllReduce(from: usize, to: usize, count: usize, dtype: i32, reduction: i32) = AllReduce;
-    ncclReduce(from: usize, to: usize, count: usize, dtype: i32, reduction: i32, peer: i32) = Reduce;
-    ncclReduceScatter(from: usize, to: usize, count: usize, dtype: i32, reduction: i32) = ReduceScatter;
+    ncclReduce(from: usize, to: usize, count: usize, dtype: i32, reduction: i32, peer: i32)
+        = Reduce;
+    ncclReduceScatter(from: usize, to: usize, count: usize, dtype: i32, reduction: i32)
+        = ReduceScatter;
     ncclBroadcast(from: usize, to: usize, count: usize, dtype: i32, peer: i32) = Broadcast;
     ncclAllGather(from: usize, to: usize, count: usize, dtype: i32) = AllGather;
     ncclGather(from: usize, to: usize, count: usize, dtype: i32, peer: i32) = Gather;
