@@ -1,0 +1,9 @@
+//! What the tests of `ccl` share: a runner that crosses each case with every session kind, backend
+//! and world size, and a model that says what each operation must give.
+
+pub mod model;
+pub mod runner;
+mod support;
+pub mod sys;
+
+pub use support::{delay, eventually, expect_error, ramp, ramp_sum};

@@ -1,0 +1,125 @@
+//! The runner's side of a launch: a child process whose members run one case after another.
+//!
+//! Even thread workers live in a child, so that a hang can be killed, a crash costs one cell, and
+//! the variables of one backend reach no other. The members talk to the runner over a Unix socket,
+//! which owes nothing to the code under test and crosses network namespaces.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use ccl::{Error, Result};
+use tempfile::NamedTempFile;
+
+use super::member::Reply;
+use super::setting::Orders;
+use super::{Body, Case, Setting};
+
+/// How long a launch, a cell or a shutdown may take. It exceeds the communicators' timeout, whose
+/// error says more.
+const TIMEOUT: Duration = Duration::from_secs(150);
+/// How long the other ranks get to report after one has failed.
+const GRACE: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(2);
+
+pub(super) struct Crew {
+    pub setting: Setting,
+    child: Child,
+    members: Vec<UnixStream>,
+    /// `None` from a member that is gone.
+    replies: Receiver<Option<Reply>>,
+    /// What the child and its workers print.
+    log: NamedTempFile,
+}
+
+impl Crew {
+    /// Starts the members that `case` needs, and waits until they are ready.
+    pub fn start(setting: &Setting, case: &Case, nocapture: bool) -> Result<Self> {
+        let (folder, log) = (tempfile::tempdir()?, NamedTempFile::new()?);
+        let alone = matches!(case.body, Body::Launcher(_));
+        let orders = Orders { setting: setting.clone(), alone, socket: folder.path().join("crew") };
+        let listener = UnixListener::bind(&orders.socket)?;
+        listener.set_nonblocking(true)?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.env(Orders::VARIABLE, serde_json::to_string(&orders).map_err(Error::other)?);
+        command.envs(setting.target.env()?).envs(case.env.iter().copied()).stdin(Stdio::null());
+        if !nocapture {
+            command.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
+        }
+        let (sender, replies) = mpsc::channel();
+        let (setting, child) = (orders.setting, command.spawn()?);
+        let mut crew = Self { setting, child, members: Vec::new(), replies, log };
+        let deadline = Instant::now() + TIMEOUT;
+        while crew.members.len() < if alone { 1 } else { crew.setting.world } {
+            match listener.accept() {
+                Ok((member, _)) => {
+                    let (lines, sender) =
+                        (BufReader::new(member.try_clone()?).lines(), sender.clone());
+                    let replies = lines.map_while(|line| serde_json::from_str(&line.ok()?).ok());
+                    let mut replies = replies.map(Some).chain([None]);
+                    std::thread::spawn(move || replies.try_for_each(|reply| sender.send(reply)));
+                    crew.members.push(member);
+                }
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
+                Err(_) if crew.child.try_wait()?.is_some() || Instant::now() > deadline => {
+                    return Err(crew.failure("the workers did not start"));
+                }
+                Err(_) => std::thread::sleep(POLL),
+            }
+        }
+        Ok(crew)
+    }
+
+    /// Has every member run `case`. After a failure the crew is of no more use.
+    pub fn run(&mut self, case: &Case) -> Result<()> {
+        for mut member in &self.members {
+            // A member that is gone shows among the replies.
+            let _ = writeln!(member, "{}", case.name);
+        }
+        let (mut deadline, mut faults) = (Instant::now() + TIMEOUT, Vec::new());
+        for missing in (1..=self.members.len()).rev() {
+            match self.replies.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(Some(Ok(()))) => continue,
+                Ok(Some(Err(fault))) => faults.push(fault),
+                Ok(None) => faults.push("a worker ended".to_owned()),
+                Err(_) => {
+                    faults.push(format!("{missing} of {} did not finish", self.members.len()));
+                    break;
+                }
+            }
+            deadline = deadline.min(Instant::now() + GRACE);
+        }
+        if faults.is_empty() { Ok(()) } else { Err(self.failure(&faults.join("\n"))) }
+    }
+
+    /// Lets the members go, and checks that the launch ends well.
+    pub fn dismiss(mut self) -> Result<()> {
+        self.members.iter().try_for_each(|member| member.shutdown(std::net::Shutdown::Write))?;
+        let deadline = Instant::now() + TIMEOUT;
+        loop {
+            match self.child.try_wait()? {
+                Some(status) if status.success() => return Ok(()),
+                None if Instant::now() < deadline => std::thread::sleep(POLL),
+                _ => return Err(self.failure("the launch did not end cleanly")),
+            }
+        }
+    }
+
+    fn failure(&mut self, what: &str) -> Error {
+        let status = self.child.try_wait().ok().flatten();
+        let status = status.map_or(String::new(), |status| format!(" ({status})"));
+        let log = std::fs::read(self.log.path()).unwrap_or_default();
+        let (seed, log) = (self.setting.seed, String::from_utf8_lossy(&log));
+        Error::other(format!("{what}{status}\nCCL_TEST_SEED={seed}\n{log}"))
+    }
+}
+
+/// Process workers end with their launcher.
+impl Drop for Crew {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

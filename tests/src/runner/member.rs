@@ -1,0 +1,43 @@
+//! The child's side of a launch: members that run the cases that the runner names.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+
+use ccl::{Communicator, Error, Result, Task};
+
+use super::setting::Orders;
+use super::{Body, Case};
+
+/// How a case went on one member.
+pub(super) type Reply = Result<(), String>;
+
+pub(super) static CASES: OnceLock<Vec<Case>> = OnceLock::new();
+pub(super) static SERVE: Task<(), ()> = Task::new("serve", |comm, ()| serve(Some(comm)));
+
+pub(super) fn main(Orders { setting, alone, .. }: &Orders) -> Result<()> {
+    if *alone { serve(None) } else { setting.run(setting.launch()?, &SERVE, ()).map(drop) }
+}
+
+fn serve(comm: Option<&Communicator>) -> Result<()> {
+    let orders = Orders::get().expect("members have orders");
+    let mut socket = &UnixStream::connect(&orders.socket)?;
+    let who = comm.map_or("the launcher".to_owned(), |comm| format!("rank {}", comm.rank()));
+    for name in BufReader::new(socket).lines() {
+        let name = name?;
+        let case = CASES.get().into_iter().flatten().find(|case| case.name == name);
+        let run = || match (case.map(|case| case.body), comm) {
+            (Some(Body::Ranks(body)), Some(comm)) => body(comm).and_then(|()| comm.synchronize()),
+            (Some(Body::Launcher(body)), None) => body(&orders.setting),
+            _ => Err(Error::other(format!("this member cannot run {name}"))),
+        };
+        let reply: Reply = match catch_unwind(AssertUnwindSafe(run)) {
+            Ok(result) => result.map_err(|error| format!("{who}: {error:?}")),
+            // The panic hook has printed the message, with its line.
+            Err(_) => Err(format!("{who} panicked")),
+        };
+        writeln!(socket, "{}", serde_json::json!(reply))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! Runs each case for session kind × backend × world size, as a test named
+//! `process::cpu::w4::case`, and counts the outcomes.
+
+mod case;
+mod crew;
+mod member;
+mod setting;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
+
+use ccl::{AnyTask, Error, Result};
+use libtest_mimic::{Arguments, Completion, Trial};
+
+pub use case::{Body, Case};
+use crew::Crew;
+use setting::Orders;
+pub use setting::{Session, Setting, Target};
+
+/// The most ranks that a case can ask for.
+const MAX_WORLD: usize = 16;
+
+/// The `main` of a matrix. `tasks` are those that its launcher cases start.
+pub fn main(cases: Vec<Case>, tasks: &[&dyn AnyTask]) -> ExitCode {
+    let cases = member::CASES.get_or_init(|| cases);
+    ccl::worker_main(&[tasks, &[&member::SERVE]].concat());
+    let passed = match Orders::get() {
+        Some(orders) => member::main(orders).map(|()| true),
+        None => run_matrix(cases),
+    };
+    let passed = passed.inspect_err(|error| eprintln!("error: {error}"));
+    if passed == Ok(true) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// What lasts from cell to cell.
+#[derive(Default)]
+struct Runner {
+    seed: u64,
+    required: Vec<Target>,
+    nocapture: bool,
+    /// The workers of the last cell, if it passed.
+    crew: Option<Crew>,
+    /// Launches that passed their cells but then did not end well.
+    bad_endings: Vec<Error>,
+    /// Passed, failed and skipped cells, by session and backend.
+    counts: BTreeMap<String, [usize; 3]>,
+}
+
+fn run_matrix(cases: &'static [Case]) -> Result<bool> {
+    let mut names = BTreeSet::new();
+    if let Some(case) = cases.iter().find(|case| !names.insert(case.name)) {
+        return Err(Error::other(format!("two cases are named {}", case.name)));
+    }
+    // A cell has as many threads as ranks, and GPU cells must not meet.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let (seed, required, nocapture) = (seed()?, required()?, arguments.nocapture);
+    let runner = Arc::new(Mutex::new(Runner { seed, required, nocapture, ..Runner::default() }));
+    let mut trials = Vec::new();
+    for &(session, session_label) in Session::ALL {
+        for &(target, target_label) in Target::COMPILED {
+            for world in 1..=MAX_WORLD {
+                for case in cases.iter().filter(|case| case.is_listed(session, target, world)) {
+                    let (runner, group) =
+                        (runner.clone(), format!("{session_label}::{target_label}"));
+                    let name = format!("{group}::w{world}::{}", case.name);
+                    trials.push(Trial::ignorable_test(name, move || {
+                        let mut runner = runner.lock()?;
+                        let outcome = runner.run_cell(case, session, target, world);
+                        runner.count(group, &outcome);
+                        Ok(outcome?)
+                    }));
+                }
+            }
+        }
+    }
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    let mut runner = runner.lock().map_err(Error::other)?;
+    runner.dismiss_crew();
+    runner.print_summary();
+    Ok(!conclusion.has_failed() && runner.bad_endings.is_empty())
+}
+
+impl Runner {
+    fn run_cell(
+        &mut self,
+        case: &Case,
+        session: Session,
+        target: Target,
+        world: usize,
+    ) -> Result<Completion> {
+        if let Some(reason) = case.reason_to_skip(target) {
+            return Ok(Completion::ignored_with(reason));
+        }
+        let share_devices = match target.must_share(world) {
+            Ok(share_devices) => share_devices,
+            Err(why) if self.required.contains(&target) => {
+                return Err(why.context("CCL_TEST_REQUIRE"));
+            }
+            Err(why) => return Ok(Completion::ignored_with(why.to_string().replace('\n', " "))),
+        };
+        let setting = Setting { session, target, world, share_devices, seed: self.seed };
+        let reusable = matches!(case.body, Body::Ranks(_));
+        let mut crew = match self.crew.take_if(|crew| reusable && crew.setting == setting) {
+            Some(crew) => crew,
+            None => {
+                self.dismiss_crew();
+                Crew::start(&setting, case, self.nocapture)?
+            }
+        };
+        crew.run(case)?;
+        if reusable {
+            self.crew = Some(crew);
+        } else {
+            crew.dismiss()?;
+        }
+        Ok(Completion::Completed)
+    }
+
+    fn dismiss_crew(&mut self) {
+        if let Some(crew) = self.crew.take() {
+            let setting = format!("{:?}", crew.setting);
+            self.bad_endings.extend(crew.dismiss().err().map(|error| error.context(setting)));
+        }
+    }
+
+    fn count(&mut self, group: String, outcome: &Result<Completion>) {
+        self.counts.entry(group).or_default()[match outcome {
+            Ok(Completion::Completed) => 0,
+            Err(_) => 1,
+            Ok(_) => 2,
+        }] += 1;
+    }
+
+    fn print_summary(&self) {
+        for (group, [passed, failed, skipped]) in &self.counts {
+            eprintln!("{group:<24}{passed:>4} passed {failed:>4} failed {skipped:>4} skipped");
+        }
+        if !self.counts.is_empty() {
+            eprintln!("CCL_TEST_SEED={}", self.seed);
+        }
+        self.bad_endings.iter().for_each(|error| eprintln!("FAILED after its last cell: {error}"));
+    }
+}
+
+fn variable(name: &str) -> String {
+    std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_lowercase()
+}
+
+fn seed() -> Result<u64> {
+    match variable("CCL_TEST_SEED").as_str() {
+        "" => Ok(fastrand::u32(..).into()),
+        text => text.parse().map_err(|_| {
+            Error::invalid(format!("CCL_TEST_SEED must be a whole number, not {text:?}"))
+        }),
+    }
+}
+
+/// The backends that must work here.
+fn required() -> Result<Vec<Target>> {
+    let find = |name: &str| {
+        let found = Target::COMPILED.iter().find(|(_, label)| *label == name);
+        found.map(|&(target, _)| target).ok_or_else(|| {
+            let labels: Vec<_> = Target::COMPILED.iter().map(|(_, label)| label).collect();
+            Error::invalid(format!(
+                "CCL_TEST_REQUIRE names {name:?}, but this build has {labels:?}; see --features"
+            ))
+        })
+    };
+    variable("CCL_TEST_REQUIRE").replace(',', " ").split_whitespace().map(find).collect()
+}

@@ -1,0 +1,143 @@
+//! The axes of the matrix, and how workers are started at one point of it.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use ccl::{Backend, Launch, Result, Task};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// How ranks are started and joined. A new kind needs a label and an arm in [`Setting::run`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Session {
+    /// Threads of one process.
+    Thread,
+    /// Processes of one host.
+    Process,
+}
+
+/// A backend, and the library behind it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Target {
+    /// The CPU.
+    Cpu,
+    /// NCCL on NVIDIA GPUs.
+    Nccl,
+    /// RCCL on AMD GPUs.
+    Rccl,
+    /// The `rccl` backend on a library that imitates HIP and RCCL in host memory.
+    RcclStandIn,
+}
+
+/// Where a cell runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setting {
+    /// The session kind.
+    pub session: Session,
+    /// The backend.
+    pub target: Target,
+    /// The number of ranks.
+    pub world: usize,
+    /// Whether there are fewer GPUs than ranks.
+    pub share_devices: bool,
+    /// The run's seed.
+    pub seed: u64,
+}
+
+/// What the runner tells the processes that it starts, as JSON in [`Orders::VARIABLE`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Orders {
+    pub setting: Setting,
+    /// Whether the process serves a launcher case itself, instead of starting ranks.
+    pub alone: bool,
+    pub socket: PathBuf,
+}
+
+impl Session {
+    pub(super) const ALL: &[(Self, &str)] = &[(Self::Thread, "thread"), (Self::Process, "process")];
+}
+
+impl Target {
+    /// Those whose devices have memory of their own.
+    pub const GPUS: &[Self] = &[Self::Nccl, Self::Rccl, Self::RcclStandIn];
+
+    pub(super) const COMPILED: &[(Self, &str)] = &[
+        (Self::Cpu, "cpu"),
+        #[cfg(feature = "nccl")]
+        (Self::Nccl, "nccl"),
+        #[cfg(feature = "rccl")]
+        (Self::Rccl, "rccl"),
+        #[cfg(feature = "rccl")]
+        (Self::RcclStandIn, "rccl-stand-in"),
+    ];
+
+    /// Whether `ranks` must share devices, or why the backend cannot run here.
+    pub(super) fn must_share(self, ranks: usize) -> Result<bool> {
+        match self {
+            Self::Cpu => Ok(false),
+            Self::RcclStandIn => self.env().map(|_| false),
+            Self::Nccl | Self::Rccl => Ok(self.backend()?.device_count()? < ranks),
+        }
+    }
+
+    /// The variables that select its library.
+    pub(super) fn env(self) -> Result<Vec<(&'static str, std::ffi::OsString)>> {
+        Ok(Vec::new())
+    }
+
+    fn backend(self) -> Result<Backend> {
+        Backend::named(match self {
+            Self::Cpu => "cpu",
+            Self::Nccl => "nccl",
+            Self::Rccl | Self::RcclStandIn => "rccl",
+        })
+    }
+}
+
+impl Setting {
+    /// The setting of the cell that this process works for.
+    pub fn current() -> &'static Self {
+        &Orders::get().expect("only cases have a setting").setting
+    }
+
+    /// A launch with this setting's choices.
+    pub fn launch(&self) -> Result<Launch> {
+        let launch = ccl::launch().backend(self.target.backend()?).workers(self.world);
+        Ok(launch.share_devices(self.share_devices).timeout(Duration::from_secs(60)))
+    }
+
+    /// Runs `task` on workers of this session kind.
+    pub fn run<A, R>(&self, launch: Launch, task: &Task<A, R>, argument: A) -> Result<Vec<R>>
+    where
+        A: Clone + Serialize + Sync,
+        R: DeserializeOwned + Send,
+    {
+        match self.session {
+            Session::Thread => launch.threads(|comm| task.run(comm, argument.clone())),
+            Session::Process => launch.processes(task, &argument),
+        }
+    }
+
+    /// How many of `wanted` calls a case should make. Processes that share a GPU take turns on it,
+    /// which makes a call last milliseconds.
+    pub fn calls(&self, wanted: usize) -> usize {
+        match (self.target, self.session) {
+            (Target::Cpu, _) => wanted,
+            (_, Session::Process) if self.share_devices => wanted.min(128 / self.world),
+            _ => wanted.min(256),
+        }
+    }
+}
+
+impl Orders {
+    pub const VARIABLE: &str = "CCL_TEST_ORDERS";
+
+    pub fn get() -> Option<&'static Self> {
+        static ORDERS: LazyLock<Option<Orders>> = LazyLock::new(|| {
+            let text = std::env::var(Orders::VARIABLE).ok()?;
+            Some(serde_json::from_str(&text).expect(Orders::VARIABLE))
+        });
+        ORDERS.as_ref()
+    }
+}

@@ -1,0 +1,44 @@
+//! Assertions and inputs that many cases need.
+
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+use ccl::{Error, ErrorKind, Result, Stream};
+
+/// The error of `result`, which must be of `kind` and contain all of `phrases`.
+#[track_caller]
+pub fn expect_error<T: Debug>(result: Result<T>, kind: ErrorKind, phrases: &[&str]) -> Error {
+    let error = match result {
+        Ok(value) => panic!("expected {kind:?} with {phrases:?}, got Ok({value:?})"),
+        Err(error) => error,
+    };
+    let fits = error.kind() == kind && phrases.iter().all(|p| error.to_string().contains(p));
+    assert!(fits, "expected {kind:?} with {phrases:?}, got {error:?}");
+    error
+}
+
+/// Waits until `holds`, for a generous time.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !holds() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Makes later work on `stream` late.
+pub fn delay(stream: &Stream, by: Duration) -> Result<()> {
+    stream.run(move || std::thread::sleep(by))
+}
+
+/// Integers that differ from element to element and from rank to rank.
+pub fn ramp(rank: usize, len: usize) -> Vec<i32> {
+    (0..len).map(|i| ((rank + 1) * 1_000_003 + i * (rank + 2)) as i32).collect()
+}
+
+/// The sum of these ranks' [`ramp`]s.
+pub fn ramp_sum(ranks: std::ops::Range<usize>, len: usize) -> Vec<i32> {
+    let add = |sum: Vec<i32>, rank| sum.iter().zip(ramp(rank, len)).map(|(a, b)| a + b).collect();
+    ranks.fold(vec![0; len], add)
+}

@@ -1,0 +1,64 @@
+//! What the tests ask of the system and of the allocator.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use rustix::process::{self, Signal, WaitOptions};
+use rustix::time::{ClockId, clock_gettime};
+
+/// The system's allocator, counting each thread's allocations.
+pub struct CountingAllocator;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+/// How often this thread has allocated, where [`CountingAllocator`] is the global allocator.
+pub fn allocations() -> u64 {
+    ALLOCATIONS.get()
+}
+
+/// The CPU time of all threads of this process.
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().expect("CPU time is positive")
+}
+
+/// Whether this process has a child, running or not yet reaped.
+pub fn has_children() -> bool {
+    !matches!(process::wait(WaitOptions::NOHANG), Err(rustix::io::Errno::CHILD))
+}
+
+/// Whether a process exists and is no zombie.
+pub fn is_running(pid: u32) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"));
+    stat.is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// How many threads, and how many open files, this process has.
+pub fn threads_and_files() -> [usize; 2] {
+    ["/proc/self/task", "/proc/self/fd"].map(|path| std::fs::read_dir(path).expect(path).count())
+}
+
+/// Whether the kernel signals this process when the thread that started it ends.
+pub fn dies_with_parent_thread() -> bool {
+    process::parent_process_death_signal().expect("prctl").is_some()
+}
+
+/// Ends this process with SIGKILL.
+pub fn kill_self() -> ! {
+    let refusal = process::kill_process(process::getpid(), Signal::KILL);
+    unreachable!("survived SIGKILL: {refusal:?}")
+}
+
+// SAFETY: every request goes to `System` unchanged, and counting does not allocate.
+unsafe impl GlobalAlloc for CountingAllocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(allocations() + 1);
+        // SAFETY: the contract is the caller's.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        // SAFETY: `alloc` got it from `System`.
+        unsafe { System.dealloc(ptr, layout) }
+    }
+}

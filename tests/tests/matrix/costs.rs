@@ -1,0 +1,78 @@
+//! What calls must not cost: allocations on the hot path, and CPU time while they wait.
+
+use std::time::Duration;
+
+use ccl::ReduceOp::Sum;
+use ccl::{Communicator, Result};
+use ccl_tests::model::{self, Kind, Memory, Staged, Step};
+use ccl_tests::runner::{Case, Target};
+use ccl_tests::{case, sys};
+
+#[global_allocator]
+static ALLOCATOR: sys::CountingAllocator = sys::CountingAllocator;
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(inline_calls_do_not_allocate).targets(&[Target::Cpu]),
+        case!(small_inline_batches_do_not_allocate).targets(&[Target::Cpu]),
+        case!(waiting_ranks_sleep).worlds(&[2, 4]).cpu_only("the vendors' own threads spin"),
+    ]
+}
+
+/// The allocations of this thread in `work`, once that has warmed up.
+fn allocations_in(mut work: impl FnMut() -> Result<()>) -> Result<u64> {
+    let before = sys::allocations();
+    std::hint::black_box(Box::new(0));
+    assert_eq!(sys::allocations(), before + 1, "the allocator does not count");
+    (0..2).try_for_each(|_| work())?;
+    let before = sys::allocations();
+    (0..3).try_for_each(|_| work())?;
+    Ok(sys::allocations() - before)
+}
+
+fn inline_calls_do_not_allocate(comm: &Communicator) -> Result<()> {
+    let root = comm.world_size() - 1;
+    for step in [0, 16, 40_000].into_iter().flat_map(Step::every_form) {
+        for memory in [Memory::Buffer, Memory::Host] {
+            let step = Step { root, memory, ..step };
+            let mut staged = Staged::new(comm, step)?;
+            assert_eq!(allocations_in(|| staged.issue(comm))?, 0, "{step:?}");
+        }
+    }
+    assert_eq!(allocations_in(|| comm.barrier())?, 0);
+    Ok(())
+}
+
+fn small_inline_batches_do_not_allocate(comm: &Communicator) -> Result<()> {
+    let (rank, world) = (comm.rank(), comm.world_size());
+    let (sent, mut received) = (comm.device().zeros::<f32>(500)?, comm.device().zeros::<f32>(500)?);
+    let (mut reduced, mut slice) = (comm.device().zeros::<f32>(50_000)?, [0u8; 9]);
+    let batch = || {
+        comm.batch(|batch| {
+            batch.send(&sent, (rank + 1) % world)?;
+            batch.recv(&mut received, (rank + world - 1) % world)?;
+            batch.all_reduce(&mut reduced, Sum)?;
+            batch.broadcast(&mut slice, 0)
+        })
+    };
+    assert_eq!(allocations_in(batch)?, 0);
+    Ok(())
+}
+
+fn waiting_ranks_sleep(comm: &Communicator) -> Result<()> {
+    const WAIT: Duration = Duration::from_millis(300);
+    let queued = comm.on(&comm.device().stream()?);
+    for (comm, kind) in [(comm, Kind::AllReduce), (comm, Kind::Ring), (&queued, Kind::AllReduce)] {
+        comm.barrier()?;
+        let before = sys::cpu_time();
+        if comm.rank() == 0 {
+            std::thread::sleep(WAIT);
+        }
+        model::check(comm, [Step { root: 1, ..Step::new(kind, 8) }])?;
+        let spent = sys::cpu_time() - before;
+        // No thread rank starts on other work while one still measures.
+        comm.barrier()?;
+        assert!(spent < WAIT / 4, "waiting {WAIT:?} in {kind:?} took {spent:?} of CPU time");
+    }
+    Ok(())
+}

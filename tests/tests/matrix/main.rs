@@ -1,0 +1,39 @@
+//! The matrix: every case, for each session kind, backend and world size. See docs/testing.md.
+
+mod collectives;
+mod costs;
+#[cfg(feature = "nccl")]
+mod cudarc;
+mod failures;
+mod launcher;
+mod messages;
+mod numerics;
+mod random;
+mod refusals;
+mod split;
+mod streams;
+mod values;
+mod vendor_faults;
+mod views;
+
+fn main() -> std::process::ExitCode {
+    // Launcher cases come last, so that the others share one launch.
+    let cases = [
+        collectives::cases(),
+        numerics::cases(),
+        views::cases(),
+        messages::cases(),
+        values::cases(),
+        split::cases(),
+        refusals::cases(),
+        streams::cases(),
+        #[cfg(feature = "nccl")]
+        cudarc::cases(),
+        random::cases(),
+        costs::cases(),
+        failures::cases(),
+        launcher::cases(),
+        vendor_faults::cases(),
+    ];
+    ccl_tests::runner::main(cases.concat(), launcher::TASKS)
+}

@@ -1,0 +1,120 @@
+//! Sends, receives, and batches of them.
+
+use ccl::ReduceOp::Sum;
+use ccl::{Communicator, DType, Error, ErrorKind, Result};
+use ccl_tests::model::{self, Kind, Memory, Staged, Step};
+use ccl_tests::runner::Case;
+use ccl_tests::{case, expect_error, ramp, ramp_sum};
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(messages_pass_down_a_chain_in_order).with_peers(),
+        case!(messages_are_independent_of_the_collectives).with_peers(),
+        case!(tags_pick_messages_on_the_cpu_and_are_refused_on_gpus).with_peers(),
+        case!(a_ring_of_large_messages_does_not_deadlock),
+        case!(a_rank_sends_to_itself_in_a_batch),
+        case!(a_batch_spans_communicators_and_streams),
+        case!(a_batch_whose_builder_fails_issues_nothing),
+    ]
+}
+
+fn messages_pass_down_a_chain_in_order(comm: &Communicator) -> Result<()> {
+    let (rank, lens) = (comm.rank(), [1, 0, 300_000, 17, 5000]);
+    for (index, len) in lens.into_iter().enumerate().filter(|_| rank > 0) {
+        let mut message = comm.device().upload(&vec![-1; len])?;
+        comm.recv(&mut message, rank - 1)?;
+        assert!(message.to_vec()? == ramp(rank - 1 + index, len), "message {index} is wrong");
+    }
+    for (index, len) in lens.into_iter().enumerate().filter(|_| rank + 1 < comm.world_size()) {
+        comm.send(&ramp(rank + index, len), rank + 1)?;
+    }
+    Ok(())
+}
+
+fn messages_are_independent_of_the_collectives(comm: &Communicator) -> Result<()> {
+    for round in 0..3 {
+        let mut message = [-1; 9];
+        match comm.rank() {
+            0 => comm.send(&ramp(round, 9), 1)?,
+            1 => comm.recv(&mut message, 0).map(|()| assert_eq!(message[..], ramp(round, 9)))?,
+            _ => {}
+        }
+        model::check(comm, [Step::new(Kind::AllReduce, 10 + round)])?;
+    }
+    Ok(())
+}
+
+fn tags_pick_messages_on_the_cpu_and_are_refused_on_gpus(comm: &Communicator) -> Result<()> {
+    let (rank, world) = (comm.rank(), comm.world_size());
+    if comm.device().backend().name() != "cpu" {
+        let peer = (rank + 1) % world;
+        expect_error(comm.send_tagged(&[1], peer, 7), ErrorKind::Unsupported, &["tag"]);
+        expect_error(comm.recv_tagged(&mut [1], peer, 7), ErrorKind::Unsupported, &["tag"]);
+        return model::check(comm, [Step { root: 1, ..Step::new(Kind::Ring, 5) }]);
+    }
+    let messages = [(7, 3), (8, 200_000), (7, 4), (u32::MAX, 0), (0, 5)];
+    for (index, (tag, len)) in messages.into_iter().enumerate().filter(|_| rank == 0) {
+        comm.send_tagged(&ramp(index, len), world - 1, tag)?;
+    }
+    for index in [4, 0, 3, 2, 1].into_iter().filter(|_| rank == world - 1) {
+        let (tag, len) = messages[index];
+        let mut message = vec![-1; len];
+        comm.recv_tagged(&mut message, 0, tag)?;
+        assert!(message == ramp(index, len), "message {index} is wrong");
+    }
+    Ok(())
+}
+
+fn a_ring_of_large_messages_does_not_deadlock(comm: &Communicator) -> Result<()> {
+    let world = comm.world_size();
+    for memory in [Memory::Buffer, Memory::Host] {
+        let step = Step { dtype: DType::U64, memory, ..Step::new(Kind::Ring, 300_001) };
+        // Both ways round at once.
+        let mut staged =
+            model::stage(comm, [1 % world, world - 1].map(|root| Step { root, ..step }))?;
+        model::issue_together(comm, &mut staged)?;
+        staged.iter().try_for_each(Staged::verify)?;
+    }
+    Ok(())
+}
+
+fn a_rank_sends_to_itself_in_a_batch(comm: &Communicator) -> Result<()> {
+    let (rank, mut short) = (comm.rank(), [0; 2]);
+    expect_error(comm.send(&[1], rank), ErrorKind::InvalidArgument, &["itself", "batch"]);
+    let unequal =
+        comm.batch(|batch| batch.send(&[1, 2, 3], rank).and(batch.recv(&mut short, rank)));
+    expect_error(unequal, ErrorKind::InvalidArgument, &["itself"]);
+    model::check(comm, [0, 1, 100_000].map(|count| Step::new(Kind::Ring, count)))
+}
+
+fn a_batch_spans_communicators_and_streams(comm: &Communicator) -> Result<()> {
+    let (world, device) = (comm.world_size(), comm.device());
+    let reversed = comm.split_by_key(Some(0), -(comm.rank() as i64))?.expect("it has a colour");
+    let handles = [comm.on(&device.stream()?), reversed.on(&device.stream()?), comm.clone()];
+    let ring = Step { root: 1 % world, ..Step::new(Kind::Ring, 90_000) };
+    let steps = [Step::new(Kind::AllReduce, 70_000), Step::new(Kind::AllToAll, 9000), ring];
+    let staged = handles.iter().zip(steps).map(|(comm, step)| Staged::new(comm, step));
+    let mut staged = staged.collect::<Result<Vec<_>>>()?;
+    let mut calls = staged.iter_mut().map(Staged::call).collect::<Result<Vec<_>>>()?;
+    let mut parts: Vec<_> = calls.iter_mut().zip(&handles).collect();
+    if device.backend().name() == "cpu" {
+        // There the operations make progress together, in whatever order each rank lists them.
+        parts.rotate_left(comm.rank() % 3);
+    }
+    comm.batch(|batch| {
+        parts.into_iter().try_for_each(|(call, comm)| call.add_to(&batch.on(comm)))
+    })?;
+    staged.iter().try_for_each(Staged::verify)
+}
+
+fn a_batch_whose_builder_fails_issues_nothing(comm: &Communicator) -> Result<()> {
+    let mut buffer = comm.device().upload(&ramp(comm.rank(), 6))?;
+    if comm.rank() == 0 {
+        let given_up =
+            comm.batch(|batch| batch.all_reduce(&mut buffer, Sum).and(Err(Error::other("no"))));
+        expect_error(given_up, ErrorKind::Other, &["no"]);
+    }
+    comm.all_reduce(&mut buffer, Sum)?;
+    assert_eq!(buffer.to_vec()?, ramp_sum(0..comm.world_size(), 6));
+    Ok(())
+}
