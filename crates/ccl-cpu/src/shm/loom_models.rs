@@ -46,18 +46,19 @@ struct Slots {
 }
 
 impl Slots {
-    fn new<const RANKS: usize>() -> Self {
+    /// For `THREADS` ranks that take part, with the slots laid out as for `RANKS`.
+    fn new<const THREADS: usize, const RANKS: usize>() -> Self {
         fn many<T: Default>(count: usize) -> Vec<T> {
             (0..count).map(|_| T::default()).collect()
         }
         let posts: Vec<Post> = many(2 * RANKS);
-        (0..RANKS).for_each(|rank| Board::near_wrap_around(rank, RANKS).pretend_posted(&posts));
-        Self { posts, payloads: many(2 * RANKS), bells: many(RANKS) }
+        (0..THREADS).for_each(|rank| Board::near_wrap_around(rank, RANKS).pretend_posted(&posts));
+        Self { posts, payloads: many(2 * RANKS), bells: many(THREADS) }
     }
 
     fn rounds<const ROUNDS: u64>(&self, rank: usize) {
         let ranks = self.bells.len();
-        let mut board = Board::near_wrap_around(rank, ranks);
+        let mut board = Board::near_wrap_around(rank, self.posts.len() / 2);
         for round in 0..ROUNDS {
             let slot = board.next_slot();
             // SAFETY: loom checks that the protocol makes this access exclusive.
@@ -79,12 +80,17 @@ impl Slots {
 
 #[test]
 fn a_pair_swaps_its_slots_safely_across_the_wrap_around() {
-    model(2, 3, Slots::new::<2>, Slots::rounds::<3>);
+    model(2, 3, Slots::new::<2, 2>, Slots::rounds::<3>);
 }
 
 #[test]
-fn three_ranks_reuse_their_slots_safely_across_the_wrap_around() {
-    model(3, 1, Slots::new::<3>, Slots::rounds::<3>);
+fn ranks_of_a_larger_group_reuse_their_slots_safely_across_the_wrap_around() {
+    model(2, 3, Slots::new::<2, 3>, Slots::rounds::<3>);
+}
+
+#[test]
+fn a_round_of_three_wakes_every_sleeper() {
+    model(3, 2, Slots::new::<3, 3>, Slots::rounds::<1>);
 }
 
 #[test]
