@@ -82,7 +82,13 @@ impl Target {
     }
 
     /// The variables that select its library.
-    pub(super) fn env(self) -> Result<Vec<(&'static str, std::ffi::OsString)>> {
+    pub(super) fn env(self) -> Result<Vec<(&'static str, PathBuf)>> {
+        #[cfg(feature = "rccl")]
+        if self == Self::RcclStandIn {
+            let path =
+                ccl_stand_in::path().map_err(|e| ccl::Error::io("finding the stand-in", e))?;
+            return Ok(vec![("CCL_HIP_LIBRARY", path.clone()), ("CCL_RCCL_LIBRARY", path)]);
+        }
         Ok(Vec::new())
     }
 
