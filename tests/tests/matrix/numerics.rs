@@ -169,7 +169,7 @@ fn calls_of_cycling_sizes_with_delays_are_exact(comm: &Communicator) -> Result<(
     let sum = |i| (0..comm.world_size()).map(|rank| value(rank, i)).fold(0, u32::wrapping_add);
     let mine: Vec<_> = (0..SIZES[2] + calls).map(|i| value(comm.rank(), i)).collect();
     let sums: Vec<_> = (0..mine.len()).map(sum).collect();
-    let (input, mut output) = (comm.device().upload(&mine)?, comm.device().zeros(SIZES[2])?);
+    let (input, mut output) = (comm.device().upload(&mine)?, comm.device().zeros::<u32>(SIZES[2])?);
     let mut delays = fastrand::Rng::with_seed(seed ^ comm.rank() as u64);
     for (call, len) in (0..calls).zip(SIZES.into_iter().cycle()) {
         if delays.u8(..8) == 0 {
