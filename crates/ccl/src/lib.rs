@@ -25,11 +25,13 @@ mod interop;
 mod launch;
 mod stream;
 mod sys;
+mod topology;
 
 pub use backend::Backend;
 pub use buffer::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, View, ViewMut};
 pub use ccl_core::{
-    DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result,
+    DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping, ReduceOp,
+    Result,
 };
 #[cfg(feature = "nccl")]
 pub use ccl_nccl::cudarc;
@@ -40,6 +42,7 @@ pub use device::Device;
 pub use half::{bf16, f16};
 pub use launch::{AnyTask, Launch, Task, launch, worker_main};
 pub use stream::{Event, Stream};
+pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 
 /// Key-value stores, through which ranks find each other.
 pub mod store {

@@ -139,6 +139,10 @@ impl Communicator {
     pub fn store(&self) -> &Arc<dyn Store> {
         &self.shared.job.store
     }
+
+    pub(crate) fn setup(&self) -> &Setup {
+        &self.shared.setup
+    }
 }
 
 impl AbortHandle {

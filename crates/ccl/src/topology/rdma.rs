@@ -1,0 +1,125 @@
+//! A host's RDMA adapters, as sysfs describes them.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::attribute;
+
+/// An InfiniBand, RoCE or similar adapter. What the kernel does not tell is `None`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RdmaAdapter {
+    /// The name that `NCCL_IB_HCA` knows it by, such as `mlx5_0`.
+    pub name: String,
+    /// Its place on its host, such as `0000:3b:00.0`. An adapter made in software has none.
+    pub pci_bus_id: Option<String>,
+    /// The version of its firmware.
+    pub firmware: Option<String>,
+    /// Its ports, in order.
+    pub ports: Vec<RdmaPort>,
+}
+
+/// One port of an [`RdmaAdapter`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RdmaPort {
+    /// Its number, usually from 1.
+    pub number: u32,
+    /// Whether it can carry data.
+    pub state: PortState,
+    /// The state of the cable, in the kernel's words: `LinkUp`, `Polling`, `Disabled` and so on.
+    pub physical_state: Option<String>,
+    /// Its speed in 10⁹ bits a second, which means little unless it is active.
+    pub gigabits_per_second: Option<f64>,
+    /// `InfiniBand`, or `Ethernet` for RoCE and iWARP.
+    pub link_layer: Option<String>,
+}
+
+/// The logical state of an [`RdmaPort`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum PortState {
+    /// The kernel does not say.
+    Unknown,
+    /// There is no link.
+    Down,
+    /// There is a link, but no subnet manager has configured it.
+    Init,
+    /// It is configured, and about to become active.
+    Armed,
+    /// It carries data.
+    Active,
+    /// It was active, and is recovering from an error of the link.
+    ActiveDefer,
+}
+
+impl RdmaAdapter {
+    /// This host's adapters, by name. It needs no library and no communicator.
+    pub fn list() -> Vec<Self> {
+        Self::list_in(Path::new("/sys/class/infiniband"))
+    }
+
+    fn list_in(class: &Path) -> Vec<Self> {
+        let mut adapters: Vec<_> = folders(class).map(Self::read).collect();
+        // Shorter names first, so that `mlx5_10` follows `mlx5_9`.
+        adapters.sort_by_key(|adapter| (adapter.name.len(), adapter.name.clone()));
+        adapters
+    }
+
+    fn read((name, folder): (String, PathBuf)) -> Self {
+        let mut ports: Vec<_> = folders(&folder.join("ports")).filter_map(RdmaPort::read).collect();
+        ports.sort_by_key(|port| port.number);
+        let device = attribute(&folder, "device/uevent").unwrap_or_default();
+        let slot = device.lines().find_map(|line| line.strip_prefix("PCI_SLOT_NAME="));
+        let firmware = attribute(&folder, "fw_ver");
+        Self { name, pci_bus_id: slot.map(Into::into), firmware, ports }
+    }
+}
+
+impl RdmaPort {
+    fn read((name, folder): (String, PathBuf)) -> Option<Self> {
+        // A state reads `4: ACTIVE`, and a rate `2.5 Gb/sec (1X SDR)`.
+        let word = |name| Some(attribute(&folder, name)?.split_once(": ")?.1.to_owned());
+        let rate = || attribute(&folder, "rate")?.split_once(" Gb/sec")?.0.parse().ok();
+        Some(Self {
+            number: name.parse().ok()?,
+            state: match word("state").as_deref() {
+                Some("DOWN") => PortState::Down,
+                Some("INIT") => PortState::Init,
+                Some("ARMED") => PortState::Armed,
+                Some("ACTIVE") => PortState::Active,
+                Some("ACTIVE_DEFER") => PortState::ActiveDefer,
+                _ => PortState::Unknown,
+            },
+            physical_state: word("phys_state"),
+            gigabits_per_second: rate(),
+            link_layer: attribute(&folder, "link_layer").filter(|layer| layer != "Unknown"),
+        })
+    }
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Unknown => "in an unknown state",
+            Self::Down => "down",
+            Self::Init => "initialising",
+            Self::Armed => "armed",
+            Self::Active => "active",
+            Self::ActiveDefer => "recovering",
+        })
+    }
+}
+
+/// The name and path of each folder, or link to one, in `parent`.
+fn folders(parent: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let entries = parent.read_dir().into_iter().flatten().flatten();
+    entries
+        .map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
+        .filter(|(_, path)| path.is_dir())
+}
+
+#[cfg(test)]
+mod tests;
