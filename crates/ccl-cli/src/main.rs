@@ -1,6 +1,7 @@
 //! The `ccl` command. Each subcommand is a module; this file turns outcomes into exit codes.
 
 mod bench;
+mod doctor;
 mod sys;
 
 use std::io::{IsTerminal, Write, stderr};
@@ -23,6 +24,8 @@ struct Cli {
 enum Command {
     /// Check and time collectives
     Bench(bench::Args),
+    /// Find out what works on this host, and what to do about the rest
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -34,9 +37,10 @@ fn main() -> ExitCode {
 fn run() -> Result<()> {
     // Process workers log too, so this comes before they part from here.
     start_logging()?;
-    ccl::worker_main(&[&bench::SWEEP]);
+    ccl::worker_main(&[&bench::SWEEP, &doctor::ROUND_TRIP]);
     match Cli::parse().command {
         Command::Bench(args) => bench::run(args),
+        Command::Doctor(args) => doctor::run(args),
     }
 }
 

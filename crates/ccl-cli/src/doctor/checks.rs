@@ -1,0 +1,78 @@
+//! The checks that enter a vendor's library or a driver.
+
+use std::fmt;
+
+use ccl::{Backend, DeviceInfo, Error, RdmaAdapter, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
+
+use super::round_trip::Plan;
+
+#[derive(Serialize, Deserialize)]
+pub enum Check {
+    /// Gives a `Vec<Library>`.
+    Libraries { backend: String },
+    /// Gives a `Vec<DeviceInfo>`.
+    Devices { backend: String },
+    /// Gives an [`Outcome`](super::round_trip::Outcome).
+    RoundTrip(Plan),
+    /// Gives a `Vec<RdmaAdapter>`. Reading a port's state asks its firmware.
+    Adapters,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Library {
+    Loaded { name: String, version: String, path: String, missing: Vec<Feature> },
+    Absent { error: Error },
+}
+
+/// What an older library lacks.
+#[derive(Serialize, Deserialize)]
+pub struct Feature {
+    pub feature: String,
+    pub since: String,
+}
+
+impl Check {
+    pub fn answer(&self) -> Result<Value> {
+        let answer = match self {
+            Self::Libraries { backend } => to_value(libraries(&Backend::named(backend)?)),
+            Self::Devices { backend } => to_value(devices(&Backend::named(backend)?)?),
+            Self::RoundTrip(plan) => to_value(plan.run()?),
+            Self::Adapters => to_value(RdmaAdapter::list()),
+        };
+        answer.map_err(Error::other)
+    }
+}
+
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Libraries { backend } => write!(f, "loading the libraries of {backend}"),
+            Self::Devices { backend } => write!(f, "opening the devices of {backend}"),
+            Self::RoundTrip(plan) => write!(f, "running collectives on {}", plan.backend),
+            Self::Adapters => f.write_str("listing the RDMA adapters"),
+        }
+    }
+}
+
+fn libraries(backend: &Backend) -> Vec<Library> {
+    let feature = |(feature, since)| Feature { feature, since };
+    let loaded = |info: ccl::LibraryInfo| Library::Loaded {
+        name: info.name,
+        version: info.version,
+        path: info.path.display().to_string(),
+        missing: info.missing.into_iter().map(feature).collect(),
+    };
+    let results = backend.libraries().into_iter();
+    results.map(|result| result.map_or_else(|error| Library::Absent { error }, loaded)).collect()
+}
+
+fn devices(backend: &Backend) -> Result<Vec<DeviceInfo>> {
+    let open = |ordinal| match backend.device(ordinal) {
+        Ok(device) => Ok(device.info().clone()),
+        Err(error) => Err(error.context(format_args!("opening {}:{ordinal}", backend.name()))),
+    };
+    (0..backend.device_count()?).map(open).collect()
+}

@@ -1,0 +1,68 @@
+//! `ccl doctor`: finds out what works on this host, and says what to do about the rest.
+//!
+//! This process loads no vendor's library. Every check that does runs in a process of its own.
+
+mod checks;
+mod isolation;
+mod problems;
+mod report;
+mod round_trip;
+mod text;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use ccl::{Error, Result};
+
+use isolation::Isolation;
+use problems::{Problem, Severity};
+use report::Report;
+pub use round_trip::ROUND_TRIP;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the report as one JSON object
+    #[arg(long)]
+    json: bool,
+    /// How many seconds each check may take
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_timeout)]
+    timeout: Duration,
+    /// Run this one check for the doctor that is on standard input
+    #[arg(long, hide = true)]
+    check: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if let Some(check) = args.check {
+        return isolation::serve(&check);
+    }
+    let report = Report::gather(&Isolation::new(args.timeout));
+    let problems = problems::find(&report);
+    let failures = problems.iter().filter(|problem| problem.severity == Severity::Failure).count();
+    let output = match args.json {
+        true => {
+            let json = Json { ok: failures == 0, report: &report, problems: &problems };
+            serde_json::to_string(&json).map_err(Error::other)? + "\n"
+        }
+        false => text::Text { report: &report, problems: &problems }.to_string(),
+    };
+    match io::stdout().write_all(output.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ if failures == 0 => Ok(()),
+        _ => Err(Error::other("something that should work does not; see the report's problems")),
+    }
+}
+
+#[derive(serde::Serialize)]
+struct Json<'a> {
+    ok: bool,
+    #[serde(flatten)]
+    report: &'a Report,
+    problems: &'a [Problem],
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let number = text.trim().trim_end_matches(['s', 'S']).trim_end().parse().ok();
+    let seconds = number.filter(|seconds| (0.001..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a positive number of seconds, up to 3600")
+}

@@ -1,0 +1,141 @@
+//! The facts that the doctor collects. They are also its JSON.
+
+use std::path::Path;
+use std::time::Instant;
+
+use ccl::{Backend, DeviceInfo, Error, RdmaAdapter, Result, Topology};
+use serde::Serialize;
+
+use super::checks::{Check, Library};
+use super::isolation::Isolation;
+use super::round_trip::{Access, Outcome, Plan, Session};
+use crate::sys::{self, Resource};
+
+/// Every backend, in the order in which `auto` tries them, and the file that its driver makes.
+const BACKENDS: [(&str, Option<&str>); 3] =
+    [("nccl", Some("/dev/nvidiactl")), ("rccl", Some("/dev/kfd")), ("cpu", None)];
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub version: &'static str,
+    /// The backend that a program gets if it names none.
+    pub default_backend: Option<String>,
+    pub backends: Vec<BackendReport>,
+    pub memory: Memory,
+    pub rdma: Vec<RdmaAdapter>,
+    /// Why `CCL_BACKEND` cannot be followed.
+    #[serde(skip)]
+    pub choice_error: Option<Error>,
+    #[serde(skip)]
+    pub rdma_error: Option<Error>,
+}
+
+#[derive(Default, Serialize)]
+pub struct BackendReport {
+    pub name: &'static str,
+    pub compiled: bool,
+    /// Whether every round trip was right.
+    pub works: bool,
+    /// The file that shows that its vendor's driver is running, if it is there.
+    pub driver: Option<&'static str>,
+    pub libraries: Vec<Library>,
+    pub devices: Vec<DeviceInfo>,
+    /// Why it has no devices.
+    pub error: Option<Error>,
+    pub round_trips: Vec<RoundTrip>,
+    pub topology: Option<Topology>,
+}
+
+#[derive(Serialize)]
+pub struct RoundTrip {
+    pub session: Session,
+    pub ranks: usize,
+    pub share_devices: bool,
+    pub seconds: f64,
+    pub error: Option<Error>,
+}
+
+/// What limits the sharing of memory. A limit of `None` is no limit.
+#[derive(Default, Serialize)]
+pub struct Memory {
+    /// What process workers may do to each other; `None` if none could be asked.
+    pub access: Option<Access>,
+    pub address_space_limit: Option<u64>,
+    pub file_size_limit: Option<u64>,
+    pub locked_limit: Option<u64>,
+    /// `None` if there is no `/dev/shm` that may be written.
+    pub dev_shm_free: Option<u64>,
+}
+
+impl Report {
+    pub fn gather(isolation: &Isolation) -> Self {
+        let mut memory = Memory {
+            access: None,
+            address_space_limit: sys::limit(Resource::As),
+            file_size_limit: sys::limit(Resource::Fsize),
+            locked_limit: sys::limit(Resource::Memlock),
+            dev_shm_free: sys::room_in("/dev/shm").ok(),
+        };
+        let backends = Vec::from(BACKENDS.map(|(name, driver)| {
+            let driver = driver.filter(|file| Path::new(file).exists());
+            let compiled = Backend::compiled().any(|backend| backend.name() == name);
+            let mut backend = BackendReport { name, compiled, driver, ..BackendReport::default() };
+            if compiled {
+                backend.error = backend.examine(isolation, &mut memory).err();
+            }
+            backend
+        }));
+        let (choice, rdma) = (default_backend(&backends), isolation.run(&Check::Adapters));
+        Self {
+            version: env!("CARGO_PKG_VERSION"),
+            choice_error: choice.clone().err(),
+            default_backend: choice.ok().flatten(),
+            rdma_error: rdma.clone().err(),
+            rdma: rdma.unwrap_or_default(),
+            backends,
+            memory,
+        }
+    }
+}
+
+impl BackendReport {
+    pub fn has_gpus(&self) -> bool {
+        self.devices.iter().any(|device| !device.host_memory)
+    }
+
+    fn examine(&mut self, isolation: &Isolation, memory: &mut Memory) -> Result<()> {
+        self.libraries = isolation.run(&Check::Libraries { backend: self.name.into() })?;
+        self.devices = isolation.run(&Check::Devices { backend: self.name.into() })?;
+        // One rank alone would only copy.
+        let ranks = self.devices.len().max(2);
+        let share_devices = self.has_gpus() && ranks > self.devices.len();
+        // The ranks give up first, since they can say where they were stuck.
+        let timeout = isolation.timeout * 3 / 4;
+        for session in [Session::Thread, Session::Process] {
+            let plan = Plan { backend: self.name.into(), session, ranks, share_devices, timeout };
+            let start = Instant::now();
+            let result = isolation.run(&Check::RoundTrip(plan));
+            let seconds = start.elapsed().as_secs_f64();
+            let note = |Outcome { topology, access }| {
+                self.topology = Some(topology);
+                if session == Session::Process {
+                    memory.access = Some(access);
+                }
+            };
+            let error = result.map(note).err();
+            self.round_trips.push(RoundTrip { session, ranks, share_devices, seconds, error });
+        }
+        self.works = self.round_trips.iter().all(|trip| trip.error.is_none());
+        Ok(())
+    }
+}
+
+/// What `Backend::from_env` would give, without the loading of libraries that `auto` involves.
+fn default_backend(backends: &[BackendReport]) -> Result<Option<String>> {
+    let setting = std::env::var_os("CCL_BACKEND").unwrap_or_default();
+    if ["", "auto"].contains(&&*setting.to_string_lossy().trim().to_lowercase()) {
+        let usable = backends.iter().find(|backend| !backend.devices.is_empty());
+        return Ok(usable.map(|backend| backend.name.into()));
+    }
+    Ok(Some(Backend::from_env()?.name().into()))
+}

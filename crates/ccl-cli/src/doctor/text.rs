@@ -1,0 +1,151 @@
+//! The report as people read it.
+
+use std::fmt::{self, Display, Formatter};
+
+use ccl::{HostInfo, Link, LinkKind, RdmaAdapter};
+use indicatif::HumanBytes;
+
+use super::checks::Library;
+use super::problems::{Problem, Severity, headline};
+use super::report::{BackendReport, Memory, Report, RoundTrip};
+use super::round_trip::Access;
+
+/// The width of the column of labels, and that of the text beside it.
+const LABEL: usize = 16;
+const WIDTH: usize = 80;
+
+pub struct Text<'a> {
+    pub report: &'a Report,
+    pub problems: &'a [Problem],
+}
+
+impl Display for Text<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "ccl {}", self.report.version)?;
+        self.report.backends.iter().try_for_each(|backend| self.backend(f, backend))?;
+        memory(f, &self.report.memory)?;
+        let none = if self.report.rdma.is_empty() { ": none found" } else { "" };
+        writeln!(f, "\nRDMA adapters{none}")?;
+        self.report.rdma.iter().try_for_each(|adapter| ports(f, adapter))?;
+        if self.problems.is_empty() {
+            return writeln!(f, "\nNo problems found.");
+        }
+        for Problem { severity, subject, what, advice } in self.problems {
+            let severity = if *severity == Severity::Failure { "FAILURE" } else { "Warning" };
+            writeln!(f, "\n{severity}: {subject}")?;
+            row(f, "problem", what)?;
+            row(f, "what to do", advice)?;
+        }
+        Ok(())
+    }
+}
+
+impl Text<'_> {
+    fn backend(&self, f: &mut Formatter<'_>, backend: &BackendReport) -> fmt::Result {
+        let name = backend.name;
+        let fails = |p: &Problem| p.subject == name && p.severity == Severity::Failure;
+        let status = match backend {
+            BackendReport { compiled: false, .. } => &format!("not built in (--features {name})"),
+            BackendReport { works: true, .. } => "works",
+            _ if self.problems.iter().any(fails) => "FAILS",
+            _ => "built in, but no GPU is available",
+        };
+        let is_default = self.report.default_backend.as_deref() == Some(name);
+        writeln!(f, "\n{name}{}: {status}", if is_default { " (the default)" } else { "" })?;
+        for library in &backend.libraries {
+            match library {
+                Library::Loaded { name, version, path, .. } => {
+                    row(f, "library", format_args!("{name} {version} at {path}"))?;
+                }
+                Library::Absent { error } => row(f, "library", headline(error))?,
+            }
+        }
+        for (ordinal, device) in backend.devices.iter().enumerate() {
+            let place = device.pci_bus_id.as_ref().map(|bus| format!(" at {bus}"));
+            row(f, format!("device {ordinal}"), device.name.clone() + &place.unwrap_or_default())?;
+        }
+        let hosts = backend.topology.iter().flat_map(|topology| &topology.hosts);
+        hosts.filter(|host| host.devices.len() > 1).try_for_each(|host| links(f, host))?;
+        for RoundTrip { session, ranks, share_devices, seconds, error } in &backend.round_trips {
+            let sharing = if *share_devices { " sharing the GPU" } else { "" };
+            let result = if error.is_none() { "all values right" } else { "FAILED" };
+            row(f, "round trip", format!("{ranks} {session}{sharing}: {result} ({seconds:.2} s)"))?;
+        }
+        Ok(())
+    }
+}
+
+/// A table with a row for each device, which says how it reaches the others.
+fn links(f: &mut Formatter<'_>, host: &HostInfo) -> fmt::Result {
+    let cell = |link: &Link| {
+        let kind = match link.kind {
+            LinkKind::Same => "-",
+            LinkKind::Pcie => "PCIe",
+            LinkKind::NvLink => "NVLink",
+            LinkKind::Xgmi => "xGMI",
+            _ => "?",
+        };
+        format!("{:8}", kind.to_owned() + if link.peer_access == Some(false) { "*" } else { "" })
+    };
+    let heading: String = (0..host.links.len()).map(|to| format!("to {to:<5}")).collect();
+    line(f, "links", &heading)?;
+    for (from, links) in host.links.iter().enumerate() {
+        line(f, &format!("  from {from}"), &links.iter().map(cell).collect::<String>())?;
+    }
+    if host.links.iter().flatten().any(|link| link.peer_access == Some(false)) {
+        line(f, "", "* no peer access")?;
+    }
+    Ok(())
+}
+
+fn memory(f: &mut Formatter<'_>, memory: &Memory) -> fmt::Result {
+    let limit =
+        |bytes: Option<u64>| bytes.map_or("unlimited".into(), |n| HumanBytes(n).to_string());
+    let verdict = |allowed: fn(Access) -> bool| match memory.access.map(allowed) {
+        Some(true) => "allowed",
+        Some(false) => "forbidden",
+        None => "untested",
+    };
+    let shm = memory.dev_shm_free.map(|free| format!("{} free", HumanBytes(free)));
+    writeln!(f, "\nShared memory of the cpu backend")?;
+    row(f, "address space", limit(memory.address_space_limit))?;
+    row(f, "file size", limit(memory.file_size_limit))?;
+    row(f, "/proc/PID/fd", verdict(|access| access.files))?;
+    row(f, "process_vm_readv", verdict(|access| access.memory))?;
+    writeln!(f, "\nShared memory of NCCL and RCCL")?;
+    row(f, "/dev/shm", shm.as_deref().unwrap_or("missing or read-only"))?;
+    row(f, "locked memory", limit(memory.locked_limit))
+}
+
+fn ports(f: &mut Formatter<'_>, adapter: &RdmaAdapter) -> fmt::Result {
+    let list =
+        |parts: &[Option<String>]| Vec::from_iter(parts.iter().flatten().cloned()).join(", ");
+    let firmware = adapter.firmware.as_ref().map(|version| format!("firmware {version}"));
+    line(f, &adapter.name, &list(&[adapter.pci_bus_id.clone(), firmware]))?;
+    for port in &adapter.ports {
+        let parts = [
+            Some(port.state.to_string()),
+            port.physical_state.clone(),
+            port.gigabits_per_second.map(|rate| format!("{rate} Gb/s")),
+            port.link_layer.clone(),
+        ];
+        line(f, &format!("  port {}", port.number), &list(&parts))?;
+    }
+    Ok(())
+}
+
+/// A label, and beside it a text that is broken between words.
+fn row(f: &mut Formatter<'_>, label: impl AsRef<str>, text: impl Display) -> fmt::Result {
+    let (mut label, mut words) = (label.as_ref(), String::new());
+    for word in text.to_string().split_whitespace() {
+        if !words.is_empty() && words.len() + word.len() > WIDTH {
+            line(f, std::mem::take(&mut label), &std::mem::take(&mut words))?;
+        }
+        words.extend([word, " "]);
+    }
+    line(f, label, &words)
+}
+
+fn line(f: &mut Formatter<'_>, label: &str, text: &str) -> fmt::Result {
+    writeln!(f, "{}", format!("  {label:LABEL$} {text}").trim_end())
+}
