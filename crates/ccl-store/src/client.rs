@@ -50,6 +50,11 @@ impl TcpStore {
         self.local
     }
 
+    /// The address at which the store was reached.
+    pub fn server_addr(&self) -> SocketAddr {
+        self.server
+    }
+
     /// Counts this client as a worker, for a server that waits for its workers.
     pub fn join(&self, deadline: Instant) -> Result<()> {
         self.increase(WORKERS_KEY.to_vec(), 1, deadline).map(drop)

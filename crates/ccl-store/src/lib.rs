@@ -36,7 +36,8 @@ pub mod wire;
 pub mod link {
     pub use crate::gate::Acceptor;
     pub use crate::handshake::authenticate;
-    pub use crate::net::connect;
+    pub use crate::limits::Backoff;
+    pub use crate::net::{connect, resolve};
 }
 
 pub use ccl_core::Store;

@@ -42,18 +42,19 @@ pub(crate) fn time_left(deadline: Instant) -> Option<Duration> {
 }
 
 /// Sleeps between attempts: briefly at first, then for longer.
-pub(crate) struct Backoff {
+pub struct Backoff {
     pause: Duration,
     longest: Duration,
 }
 
 impl Backoff {
-    pub(crate) fn up_to(longest: Duration) -> Self {
+    /// One that sleeps at most `longest` at a time.
+    pub fn up_to(longest: Duration) -> Self {
         Self { pause: Duration::from_micros(250), longest }
     }
 
     /// Sleeps, or returns false if `deadline` has come.
-    pub(crate) fn sleep(&mut self, deadline: Instant) -> bool {
+    pub fn sleep(&mut self, deadline: Instant) -> bool {
         let Some(left) = time_left(deadline) else { return false };
         std::thread::sleep(self.pause.min(left));
         self.pause = (self.pause * 5 / 4).min(self.longest);

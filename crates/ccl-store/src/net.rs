@@ -60,7 +60,8 @@ pub(crate) fn connect_patiently(
     }
 }
 
-fn resolve(addr: &str, deadline: Instant) -> Result<Vec<SocketAddr>> {
+/// The addresses of `host:port`, in one attempt.
+pub fn resolve(addr: &str, deadline: Instant) -> Result<Vec<SocketAddr>> {
     if let Ok(addr) = addr.parse() {
         return Ok(vec![addr]);
     }

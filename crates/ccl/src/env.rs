@@ -11,7 +11,7 @@ pub(crate) fn var(name: &str) -> Option<String> {
 }
 
 /// `CCL_TIMEOUT`, or ten minutes.
-pub(crate) fn timeout() -> Result<Duration> {
+pub fn timeout() -> Result<Duration> {
     let parse = |text: String| parse_timeout(&text).map_err(|e| e.context("CCL_TIMEOUT"));
     var("CCL_TIMEOUT").map_or(Ok(Health::DEFAULT_TIMEOUT), parse)
 }

@@ -22,7 +22,9 @@ mod comm;
 mod device;
 mod env;
 mod interop;
+mod join;
 mod launch;
+mod mesh;
 mod stream;
 mod sys;
 mod topology;
@@ -40,9 +42,18 @@ pub use ccl_rccl::hip_sys;
 pub use comm::{AbortHandle, Batch, Communicator, CommunicatorBuilder, MAX_WORLD_SIZE};
 pub use device::Device;
 pub use half::{bf16, f16};
+pub use join::UniqueId;
 pub use launch::{AnyTask, Launch, Task, launch, worker_main};
+pub use mesh::Mesh;
 pub use stream::{Event, Stream};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
+
+/// What `ccl run` shares with the ranks that it starts.
+#[doc(hidden)]
+pub mod run {
+    pub use crate::env::timeout;
+    pub use crate::join::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
+}
 
 /// Key-value stores, through which ranks find each other.
 pub mod store {

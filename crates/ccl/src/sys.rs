@@ -1,9 +1,9 @@
 //! This crate's system calls.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -37,4 +37,47 @@ pub(crate) fn take_stdin() -> io::Result<UnixStream> {
 pub(crate) fn die() -> ! {
     let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
     std::process::abort()
+}
+
+/// The effective user id.
+pub(crate) fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// Whether the other end of `socket` belongs to this user.
+pub(crate) fn is_same_user(socket: &UnixStream) -> bool {
+    rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid.as_raw() == user())
+}
+
+/// Makes `accept` fail from now on, also where it is waiting.
+pub(crate) fn stop_accepting(listener: &UnixListener) -> io::Result<()> {
+    Ok(rustix::net::shutdown(listener, rustix::net::Shutdown::Both)?)
+}
+
+/// What processes have in common exactly if they share a loopback interface.
+pub(crate) fn network_identity() -> io::Result<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(format!("{} {}", boot.trim(), fs::read_link("/proc/thread-self/ns/net")?.display()))
+}
+
+/// What tells from all other processes the nearest ancestor that was not started with all of
+/// `variables`, each `NAME=value`.
+pub(crate) fn nearest_ancestor_without(variables: &[String]) -> io::Result<String> {
+    let mut pid = std::os::unix::process::parent_id().to_string();
+    loop {
+        let stat = fs::read(format!("/proc/{pid}/stat"))?;
+        let stat = String::from_utf8_lossy(&stat);
+        // After the name, which may hold anything, come the state, the parent and 20th the start.
+        let fields: Vec<_> = stat.rsplit(')').next().unwrap_or("").split_whitespace().collect();
+        let (Some(&parent), Some(start)) = (fields.get(1), fields.get(19)) else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        // An environment that may not be read is another user's, and so no part of this rank.
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        let has = |pair: &String| environment.split(|&b| b == 0).any(|it| it == pair.as_bytes());
+        if !variables.iter().all(has) {
+            return Ok(format!("{} {pid} {start}", fs::read_link("/proc/self/ns/pid")?.display()));
+        }
+        pid = parent.to_owned();
+    }
 }

@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use ccl_core::{Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, codec};
-use ccl_store::PrefixStore;
+use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
 use super::{Communicator, Lanes, Shared};
+use crate::join::{Stay, Venue, Wishes};
 use crate::{Backend, Device, Stream, env};
 
 /// The most ranks in one communicator.
@@ -23,6 +24,10 @@ pub struct CommunicatorBuilder {
     name: Option<String>,
     timeout: Option<Duration>,
     share_devices: bool,
+    pub(crate) rank: Option<usize>,
+    pub(crate) world_size: Option<usize>,
+    local_rank: Option<usize>,
+    secret: Option<Secret>,
 }
 
 impl CommunicatorBuilder {
@@ -32,7 +37,7 @@ impl CommunicatorBuilder {
     }
 
     /// This rank's device, and with it the backend. The default is the device whose ordinal is the
-    /// rank, or the only one visible.
+    /// local rank, or the only one visible.
     pub fn device(self, device: &Device) -> Self {
         Self { device: Some(device.clone()), ..self }
     }
@@ -54,32 +59,76 @@ impl CommunicatorBuilder {
         Self { share_devices, ..self }
     }
 
-    /// Joins the other ranks, which pass the same store and world size.
-    pub fn connect(
+    /// This rank, in place of the launcher's or the URL's.
+    pub fn rank(self, rank: usize) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// The number of ranks, in place of the launcher's or the URL's.
+    pub fn world_size(self, world_size: usize) -> Self {
+        Self { world_size: Some(world_size), ..self }
+    }
+
+    /// This rank's index among those on its host, which chooses the default device. The default is
+    /// the launcher's, or else the rank.
+    pub fn local_rank(self, local_rank: usize) -> Self {
+        Self { local_rank: Some(local_rank), ..self }
+    }
+
+    /// What the ranks prove to each other, and to a store at an address. The default is
+    /// `CCL_SECRET`. A [`UniqueId`](crate::UniqueId) brings its own.
+    pub fn secret(self, secret: Secret) -> Self {
+        Self { secret: Some(secret), ..self }
+    }
+
+    /// Meets the other ranks at `venue`.
+    pub(crate) fn join(
         self,
-        store: Arc<dyn Store>,
+        venue: Venue,
         rank: usize,
         world_size: usize,
+        local_rank: usize,
     ) -> Result<Communicator> {
-        check_world_size(world_size)?;
-        if rank >= world_size {
-            return Err(Error::invalid(format!("rank {rank} is not one of {world_size} ranks")));
-        }
-        let timeout = self.timeout.map_or_else(env::timeout, Ok)?;
-        let job = Job { store, health: Health::new(timeout) };
+        let health = Health::new(self.timeout.map_or_else(env::timeout, Ok)?);
+        let secret =
+            self.secret.clone().map_or_else(Secret::from_env, |secret| Ok(Some(secret)))?;
         let name = self.name.as_deref().unwrap_or("world");
-        Member::first(job, name, rank, world_size, self.share_devices).connect(|| {
-            let backend = match (&self.device, self.backend) {
-                (Some(device), _) => device.backend().clone(),
-                (None, Some(backend)) => backend,
-                (None, None) => Backend::from_env()?,
-            };
-            if self.share_devices {
-                backend.raw.prepare_sharing();
-            }
-            let default = || backend.device(backend.default_ordinal(rank, self.share_devices)?);
-            Stream::default_for(&self.device.map_or_else(default, Ok)?)
-        })
+        // Ranks open their devices side by side, and tell each other of a failure once they have met.
+        let (stream, wishes) =
+            (self.open(self.local_rank.unwrap_or(local_rank)), Wishes::from_env());
+        let deadline = health.deadline();
+        let has_begun = |store: &Arc<dyn Store>| {
+            let store = Arc::new(PrefixStore::new(store.clone(), first_prefix(name)));
+            // A failure that has been reported ends the wait too, and set-up then finds it again.
+            let rendezvous = Rendezvous::new(store.clone(), health.clone(), rank, world_size);
+            let failed = rendezvous.check().is_err();
+            Ok(store.check(&[&claim_key(0)], deadline)? || failed)
+        };
+        let stay = match venue.enter(rank, secret, deadline, has_begun) {
+            Ok(stay) => Arc::new(stay),
+            Err(error) => return Err(stream.err().or(wishes.err()).unwrap_or(error)),
+        };
+        let mut job = Job::new(stay.store.clone(), health, stay.secret.clone());
+        job.stay = Some(stay.clone());
+        let comm = Member::first(job, name, rank, world_size, self.share_devices).connect_with(
+            || stream,
+            |setup, rendezvous| wishes?.settle(stay.connection.as_deref(), setup, rendezvous),
+        );
+        venue.conclude(&stay, rank, world_size, comm.is_ok());
+        comm
+    }
+
+    fn open(&self, local_rank: usize) -> Result<Stream> {
+        let backend = match (&self.device, &self.backend) {
+            (Some(device), _) => device.backend().clone(),
+            (None, Some(backend)) => backend.clone(),
+            (None, None) => Backend::from_env()?,
+        };
+        if self.share_devices {
+            backend.raw.prepare_sharing();
+        }
+        let default = || backend.device(backend.default_ordinal(local_rank, self.share_devices)?);
+        Stream::default_for(&self.device.clone().map_or_else(default, Ok)?)
     }
 }
 
@@ -105,6 +154,15 @@ pub(crate) struct Job {
     pub store: Arc<dyn Store>,
     /// Failing it fails them all.
     pub health: Arc<Health>,
+    secret: Option<Secret>,
+    /// Keeps a store that this process hosts, and hears of every failure.
+    stay: Option<Arc<Stay>>,
+}
+
+impl Job {
+    pub fn new(store: Arc<dyn Store>, health: Arc<Health>, secret: Option<Secret>) -> Self {
+        Self { store, health, secret, stay: None }
+    }
 }
 
 /// A rank's place in a communicator that is about to be made.
@@ -130,6 +188,14 @@ struct Terms {
 
 const TERMS_KEY: &str = "terms";
 
+fn claim_key(rank: usize) -> String {
+    format!("rank/{rank}")
+}
+
+fn first_prefix(name: &str) -> String {
+    format!("ccl/{name}")
+}
+
 impl Member {
     /// A place in a job's first communicator.
     pub fn first(
@@ -141,22 +207,34 @@ impl Member {
     ) -> Self {
         let mut setup = Setup::default();
         (setup.name, setup.share_devices) = (name.to_owned(), share_devices);
-        let (prefix, timeout) = (format!("ccl/{name}"), job.health.timeout());
+        setup.secret = job.secret.as_ref().map(|secret| secret.expose().to_owned());
+        let (prefix, timeout) = (first_prefix(name), job.health.timeout());
         Self { job, prefix, rank, world_size, timeout, setup }
     }
 
     /// Joins, on the device of the stream that `open` gives. Any failure, that of `open` too,
     /// reaches the other ranks.
     pub fn connect(self, open: impl FnOnce() -> Result<Stream>) -> Result<Communicator> {
+        self.connect_with(open, |_, _| Ok(()))
+    }
+
+    /// As [`connect`](Self::connect), with a step that completes the set-up once all ranks agree.
+    fn connect_with(
+        mut self,
+        open: impl FnOnce() -> Result<Stream>,
+        locate: impl FnOnce(&mut Setup, &mut Rendezvous) -> Result<()>,
+    ) -> Result<Communicator> {
         let health = self.job.health.child();
+        self.job.stay.iter().for_each(|stay| health.subscribe(stay));
         health.set_timeout(self.timeout);
         let store = Arc::new(PrefixStore::new(self.job.store.clone(), self.prefix.as_str()));
         let mut rendezvous =
             Rendezvous::new(store.clone(), health.clone(), self.rank, self.world_size);
-        let claim = format!("rank/{}", self.rank);
+        let claim = claim_key(self.rank);
         let comm = open()
             .and_then(|stream| {
                 let id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
+                locate(&mut self.setup, &mut rendezvous)?;
                 self.build(id, stream, &mut rendezvous)
             })
             .map_err(|error| health.fail(error))

@@ -21,6 +21,17 @@ impl Communicator {
     /// order. A rank without a colour joins none.
     #[track_caller]
     pub fn split_by_key(&self, color: Option<usize>, key: i64) -> Result<Option<Self>> {
+        self.split_as(None, color, key)
+    }
+
+    /// As [`split_by_key`](Self::split_by_key), under `name` if there is one.
+    #[track_caller]
+    pub(crate) fn split_as(
+        &self,
+        name: Option<&str>,
+        color: Option<usize>,
+        key: i64,
+    ) -> Result<Option<Self>> {
         let choices = self.all_gather_values(&(color, key))?;
         let shared = &*self.shared;
         let nth = shared.splits.fetch_add(1, Ordering::Relaxed);
@@ -28,7 +39,7 @@ impl Communicator {
         let peers = choices.iter().enumerate().filter(|(_, choice)| choice.0 == Some(color));
         let order: Vec<_> = peers.map(|(rank, choice)| (choice.1, rank)).collect();
         let mut setup = shared.setup.clone();
-        setup.name = format!("{}/{nth}.{color}", setup.name);
+        setup.name = name.map_or_else(|| format!("{}/{nth}.{color}", setup.name), str::to_owned);
         let member = Member {
             job: shared.job.clone(),
             prefix: format!("ccl/{:x}/{nth}.{color}", shared.id),

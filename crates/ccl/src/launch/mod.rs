@@ -13,7 +13,7 @@ use std::time::Duration;
 use ccl_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use outcome::panic_error;
+pub(crate) use outcome::{is_echo, panic_error};
 pub use task::{AnyTask, Task};
 pub use worker::worker_main;
 

@@ -61,6 +61,7 @@ pub(crate) fn panic_error(panic: &(dyn Any + Send)) -> Error {
     Error::new(ErrorKind::Panic, format!("panicked: {text}"))
 }
 
-fn is_echo(error: &Error) -> bool {
+/// Whether `error` only reports that another rank has failed or gone.
+pub(crate) fn is_echo(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::PeerLeft | ErrorKind::PeerLost)
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Health, Result};
-use ccl_store::HashStore;
+use ccl_store::{HashStore, Secret};
 
 use super::Launch;
 use super::outcome::{self, Outcomes};
@@ -22,7 +22,8 @@ impl Launch {
         work: impl Fn(&Communicator) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let (backend, seats) = self.plan()?;
-        let job = Job { store: Arc::new(HashStore::new()), health: Health::new(seats[0].timeout) };
+        let health = Health::new(seats[0].timeout);
+        let job = Job::new(Arc::new(HashStore::new()), health, Some(Secret::generate()?));
         let outcomes = Mutex::new(Outcomes::new(seats.len()));
         let report = |rank, result| lock(&outcomes).add(rank, result);
         std::thread::scope(|scope| {

@@ -99,7 +99,7 @@ fn prepare<'a>(
     }
     let secret = Secret::new(&order.secret)?;
     let store = Arc::new(TcpStore::connect(&order.store, Some(&secret), health.deadline())?);
-    Ok((task, backend, Job { store, health }))
+    Ok((task, backend, Job::new(store, health, Some(secret))))
 }
 
 /// Fails the job when the launcher says so, and ends the process when the launcher is gone. The

@@ -1,0 +1,99 @@
+//! The stores that this process hosts: where they listen, and for how long.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Result};
+use ccl_store::TcpStoreServer;
+use ccl_store::link::{Backoff, resolve};
+
+use super::Wishes;
+use super::beacon::Beacon;
+use super::network::{authority, is_local, parse_ip};
+
+/// How long a host that is done serves ranks that are not, and how long after a failure.
+const LINGER: Duration = Duration::from_secs(10);
+const LINGER_AFTER_FAILURE: Duration = Duration::from_millis(250);
+
+/// An address takes one listener, so communicators of this process that meet there share it.
+static HOSTS: Mutex<Vec<(String, Weak<Host>)>> = Mutex::new(Vec::new());
+
+/// A store that lives as long as the communicators that met through it.
+pub(super) struct Host {
+    /// Tells ranks on this host where the server is, if they have no address.
+    pub _beacon: Option<Beacon>,
+    pub server: TcpStoreServer,
+    pub failed: AtomicBool,
+}
+
+impl Host {
+    pub fn new(server: TcpStoreServer, beacon: Option<Beacon>) -> Self {
+        Self { _beacon: beacon, server, failed: AtomicBool::new(false) }
+    }
+
+    /// The host of the venue called `name`, if it is in this process.
+    pub fn find(name: &str) -> Option<Arc<Self>> {
+        find(&lock(&HOSTS), name)
+    }
+
+    /// As [`find`](Self::find), or else the one that `start` makes.
+    pub fn find_or_start(name: &str, start: impl FnOnce() -> Result<Self>) -> Result<Arc<Self>> {
+        let mut hosts = lock(&HOSTS);
+        if let Some(host) = find(&hosts, name) {
+            return Ok(host);
+        }
+        let host = Arc::new(start()?);
+        hosts.retain(|(_, host)| host.strong_count() > 0);
+        hosts.push((name.to_owned(), Arc::downgrade(&host)));
+        Ok(host)
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        let failed = self.failed.load(Ordering::Relaxed) || std::thread::panicking();
+        self.server.linger(Instant::now() + if failed { LINGER_AFTER_FAILURE } else { LINGER });
+    }
+}
+
+/// Where to listen so as to be reached at `host` and `port`. A name is tried until the deadline.
+pub fn listen_address(host: &str, port: u16, deadline: Instant) -> Result<SocketAddr> {
+    let mut backoff = Backoff::up_to(Duration::from_millis(250));
+    let addrs = loop {
+        match resolve(&authority(host, port), deadline) {
+            Ok(addrs) => break addrs,
+            Err(_) if backoff.sleep(deadline) => {}
+            Err(error) => {
+                let message = format!("timed out looking up {host:?}: {error}");
+                return Err(Error::new(ErrorKind::Timeout, message));
+            }
+        }
+    };
+    let local = addrs.iter().map(SocketAddr::ip).filter(|&ip| is_local(ip));
+    let means_loopback = parse_ip(host).is_some() || host.to_lowercase().contains("localhost");
+    let ip = match local.min_by_key(IpAddr::is_loopback) {
+        // Debian maps a host's own name to 127.0.1.1. What it means to the others is unknown here.
+        Some(ip) if ip.is_loopback() && !means_loopback => any_address(),
+        Some(ip) => ip,
+        None => Wishes::from_env()?.listen.ok_or_else(|| {
+            Error::invalid(format!(
+                "{host} is not an address of this host, which is to serve the store; if it is \
+                 forwarded here, set CCL_SOCKET_IFNAME to the interface that receives it"
+            ))
+        })?,
+    };
+    Ok(SocketAddr::new(ip, port))
+}
+
+/// On Linux the IPv6 wildcard takes IPv4 too.
+fn any_address() -> IpAddr {
+    let any = Ipv6Addr::UNSPECIFIED.into();
+    if is_local(any) { any } else { Ipv4Addr::UNSPECIFIED.into() }
+}
+
+fn find(hosts: &[(String, Weak<Host>)], name: &str) -> Option<Arc<Host>> {
+    hosts.iter().filter(|(known, _)| known == name).find_map(|(_, host)| host.upgrade())
+}

@@ -1,0 +1,154 @@
+//! The id that one process makes and the caller carries to all ranks.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ccl_core::{Error, Health, Result};
+use ccl_store::{Secret, TcpStore, TcpStoreServer};
+use sha2::{Digest, Sha256};
+
+use super::Wishes;
+use super::host::Host;
+use crate::{env, sys};
+
+/// Set by rank 0 once set-up has succeeded.
+pub(super) const USED_KEY: &str = "ccl/used";
+const MAGIC: &[u8; 4] = b"ccl1";
+
+/// Where the ranks of one communicator meet, and their secret, in 128 bytes.
+///
+/// ```
+/// use ccl::{Communicator, UniqueId};
+///
+/// let bytes = UniqueId::new()?.to_bytes();
+/// // Carry the bytes to every rank, by any private means. There:
+/// let (rank, world_size) = (0, 1);
+/// let comm = Communicator::builder().connect_id(&UniqueId::from_bytes(&bytes)?, rank, world_size)?;
+/// # Ok::<(), ccl::Error>(())
+/// ```
+///
+/// The process that makes it hosts the store, whether or not it is a rank, and must live until
+/// set-up has ended. The store closes when the ranks are done with it, or after `CCL_TIMEOUT` unused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct UniqueId {
+    addr: SocketAddr,
+    /// A digest of the maker's network identity.
+    network: [u8; 16],
+    secret: [u8; 32],
+}
+
+impl UniqueId {
+    /// The length of [`to_bytes`](Self::to_bytes), which is that of NCCL's id.
+    pub const BYTES: usize = 128;
+
+    /// An id for ranks on this host, or on any host if `CCL_SOCKET_IFNAME` or `CCL_ADVERTISE_ADDR`
+    /// says how they reach this one.
+    pub fn new() -> Result<Self> {
+        let Wishes { listen, advertise } = Wishes::from_env()?;
+        if let (None, Some(ip)) = (listen, advertise) {
+            return Err(Error::invalid(format!(
+                "CCL_ADVERTISE_ADDR, {ip}, is not an address of this host; set CCL_SOCKET_IFNAME too"
+            )));
+        }
+        Self::keep(listen.unwrap_or(Ipv4Addr::LOCALHOST.into()), advertise)
+    }
+
+    /// An id for ranks that can reach `ip`, an address of this host.
+    pub fn on(ip: IpAddr) -> Result<Self> {
+        if ip.is_unspecified() {
+            return Err(Error::invalid(format!("ranks cannot connect to {ip}; name one address")));
+        }
+        Self::keep(ip, None)
+    }
+
+    /// The form in which it travels. Whoever has these bytes can join.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let ip = match self.addr.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        let port = self.addr.port().to_be_bytes();
+        let fields = [&MAGIC[..], &ip.octets(), &port, &self.network, &self.secret].concat();
+        let mut bytes = [0; Self::BYTES];
+        bytes[..fields.len()].copy_from_slice(&fields);
+        bytes[Self::BYTES - 16..].copy_from_slice(&digest(&fields));
+        bytes
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let read = || {
+            let (ip, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk::<16>()?;
+            let (&port, rest) = rest.split_first_chunk()?;
+            let (&network, rest) = rest.split_first_chunk()?;
+            let addr = (Ipv6Addr::from(*ip).to_canonical(), u16::from_be_bytes(port)).into();
+            Some(Self { addr, network, secret: *rest.first_chunk()? })
+        };
+        read().filter(|id| id.to_bytes() == bytes).ok_or_else(|| {
+            let (given, needed) = (bytes.len(), Self::BYTES);
+            Error::invalid(format!(
+                "these {given} bytes are not a ccl id; pass on all {needed} of them, unchanged"
+            ))
+        })
+    }
+
+    /// Starts a server with a new secret on a free port of `ip`.
+    pub(super) fn serve(ip: IpAddr) -> Result<(Self, TcpStoreServer)> {
+        let addr = SocketAddr::new(ip.to_canonical(), 0);
+        let mut id = Self { addr, network: digest(sys::network_identity()?), secret: [0; 32] };
+        getrandom::fill(&mut id.secret).map_err(Error::other)?;
+        let server = TcpStoreServer::bind(addr, Some(id.secret()?))?;
+        id.addr = server.local_addr();
+        Ok((id, server))
+    }
+
+    pub(super) fn dial(&self, deadline: Instant) -> Result<TcpStore> {
+        if self.addr.ip().is_loopback() && self.network != digest(sys::network_identity()?) {
+            return Err(Error::invalid(
+                "the id was made on another host, for that host alone; set CCL_SOCKET_IFNAME there",
+            ));
+        }
+        TcpStore::connect(&self.addr.to_string(), Some(&self.secret()?), deadline)
+    }
+
+    pub(super) fn secret(&self) -> Result<Secret> {
+        Secret::new(&self.secret.map(|byte| format!("{byte:02x}")).concat())
+    }
+
+    /// What its [`Host`] is known by.
+    pub(super) fn name(&self) -> String {
+        format!("{:x}", Sha256::digest(self.to_bytes()))
+    }
+
+    /// Makes an id whose store a thread keeps, since the id itself may be only bytes by then.
+    fn keep(listen: IpAddr, advertise: Option<IpAddr>) -> Result<Self> {
+        let deadline = Health::new(env::timeout()?).deadline();
+        let (mut id, server) = Self::serve(listen)?;
+        id.addr.set_ip(advertise.unwrap_or(listen).to_canonical());
+        let host = Host::find_or_start(&id.name(), || Ok(Host::new(server, None)))?;
+        std::thread::Builder::new().name("ccl id".to_owned()).spawn(move || {
+            let store = host.server.store();
+            let _ =
+                store.wait(&[USED_KEY], deadline).and_then(|()| store.delete(USED_KEY, deadline));
+            // A rank in this process takes the store over. Otherwise it stays for later splits.
+            if let Some(host) = Arc::into_inner(host) {
+                while !host.server.linger(Instant::now() + Duration::from_secs(3600)) {}
+            }
+        })?;
+        Ok(id)
+    }
+}
+
+/// Leaves the secret out.
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "UniqueId({})", self.addr)
+    }
+}
+
+fn digest(bytes: impl AsRef<[u8]>) -> [u8; 16] {
+    let digest = Sha256::digest(bytes);
+    std::array::from_fn(|index| digest[index])
+}

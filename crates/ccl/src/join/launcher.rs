@@ -1,0 +1,224 @@
+//! What the launchers' environment variables say. All fields come from one launcher's family.
+
+use ccl_core::{Error, Result};
+
+use super::network::{authority, parse_ip};
+use super::{Venue, number, port};
+use crate::comm::check_world_size;
+use crate::sys;
+
+/// Holds `RUN_ID@HOST:PORT`: the store that `ccl run` keeps for `ccl`, behind the job's secret.
+pub const RUN_STORE_VARIABLE: &str = "CCL_RUN_STORE";
+
+/// The key by which `rank` tells `ccl run` that it fails only because another rank has.
+pub fn echo_key(rank: usize) -> String {
+    format!("run/echo/{rank}")
+}
+
+/// Looks a variable up.
+#[derive(Clone, Copy)]
+pub(super) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<String>);
+
+/// Where this process is in its job.
+#[derive(Debug)]
+pub(super) struct Place {
+    pub rank: usize,
+    pub world_size: usize,
+    pub local_rank: Option<usize>,
+    /// Whether all ranks are on this host, if the launcher says.
+    one_host: Option<bool>,
+    family: Option<&'static Family>,
+}
+
+/// One launcher's variables. Of a list, the first that is set counts.
+#[derive(Debug, PartialEq)]
+struct Family {
+    rank: &'static str,
+    world_size: &'static [&'static str],
+    local_rank: &'static str,
+    local_size: &'static [&'static str],
+    hosts: &'static [&'static str],
+    /// Together these tell the job from all others on its host.
+    job: &'static [&'static str],
+}
+
+const TORCHRUN: Family = Family {
+    rank: "RANK",
+    world_size: &["WORLD_SIZE"],
+    local_rank: "LOCAL_RANK",
+    local_size: &["LOCAL_WORLD_SIZE"],
+    hosts: &[],
+    job: &[],
+};
+const OPEN_MPI: Family = Family {
+    rank: "OMPI_COMM_WORLD_RANK",
+    world_size: &["OMPI_COMM_WORLD_SIZE"],
+    local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+    local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
+    hosts: &[],
+    job: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2"],
+};
+const MPICH: Family = Family {
+    rank: "PMI_RANK",
+    world_size: &["PMI_SIZE"],
+    local_rank: "MPI_LOCALRANKID",
+    local_size: &["MPI_LOCALNRANKS"],
+    hosts: &[],
+    job: &[],
+};
+const SLURM: Family = Family {
+    rank: "SLURM_PROCID",
+    world_size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
+    local_rank: "SLURM_LOCALID",
+    local_size: &[],
+    hosts: &["SLURM_STEP_NUM_NODES", "SLURM_NNODES"],
+    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+};
+/// An inner launcher comes before one that may have started it.
+const FAMILIES: [&Family; 4] = [&TORCHRUN, &OPEN_MPI, &MPICH, &SLURM];
+
+impl Variables<'_> {
+    /// This process's place, with the given rank and world size in place of the launcher's.
+    pub fn place(self, rank: Option<usize>, world_size: Option<usize>) -> Result<Place> {
+        let family = self.family();
+        let (Some(rank), Some(world_size)) = (rank, world_size) else {
+            return self.read(family.ok_or_else(no_launcher)?, rank, world_size);
+        };
+        check_place(("rank", rank), ("the world size", world_size))?;
+        // What a launcher says of the host holds only if it speaks of this same place.
+        let told = family.and_then(|family| self.read(family, None, None).ok());
+        let told = told.filter(|told| (told.rank, told.world_size) == (rank, world_size));
+        Ok(told.unwrap_or(Place {
+            rank,
+            world_size,
+            local_rank: None,
+            one_host: None,
+            family: None,
+        }))
+    }
+
+    /// Where the ranks meet, if no address was given.
+    pub fn venue(self, place: &Place) -> Result<Venue> {
+        let host = self.get("MASTER_ADDR");
+        let port = self.get("MASTER_PORT").map(|text| port("MASTER_PORT", &text)).transpose()?;
+        // Variables of torchrun's family may be set by hand, for any number of jobs in one shell.
+        let launcher = place.family.filter(|&family| *family != TORCHRUN);
+        match (&host, port, launcher, place.one_host) {
+            (Some(host), Some(port), ..) => Ok(self.venue_at(host, port, place)),
+            _ if place.world_size == 1 => Ok(Venue::alone()),
+            (None, Some(port), _, None | Some(true)) => Ok(self.venue_at("127.0.0.1", port, place)),
+            (_, None, Some(family), Some(true)) | (None, None, Some(family), None) => {
+                Ok(Venue::Local { job: self.job(family)? })
+            }
+            _ => Err(Error::invalid(format!(
+                "{} is not set, so {} ranks cannot find each other; give them all MASTER_ADDR, \
+                 the host of rank 0, and MASTER_PORT, a free port there",
+                if host.is_none() { "MASTER_ADDR" } else { "MASTER_PORT" },
+                place.world_size
+            ))),
+        }
+    }
+
+    /// The store at `host` and `port`, which is the launcher's own or else rank 0's.
+    pub fn venue_at(self, host: &str, port: u16, place: &Place) -> Venue {
+        let is_agent = self.get("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|value| {
+            value.eq_ignore_ascii_case("true") && self.get("MASTER_PORT") == Some(port.to_string())
+        });
+        if !is_agent {
+            let is_loopback = parse_ip(host).is_some_and(|ip| ip.is_loopback());
+            let host =
+                if place.one_host == Some(true) && !is_loopback { "127.0.0.1" } else { host };
+            return Venue::Tcp { host: host.to_owned(), port };
+        }
+        let run = self.get("TORCHELASTIC_RUN_ID").unwrap_or_default();
+        let own = self.get(RUN_STORE_VARIABLE).unwrap_or_default();
+        // A launcher that `ccl run` started passes the variable on, but has another run id.
+        if let Some((_, addr)) = own.split_once('@').filter(|&(id, _)| id == run) {
+            return Venue::Run { addr: addr.to_owned() };
+        }
+        let restart = self.get("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
+        Venue::Agent { addr: authority(host, port), prefix: format!("ccl/{run}/{restart}") }
+    }
+
+    fn family(self) -> Option<&'static Family> {
+        // `srun --mpi=pmi2` sets MPICH's rank and size, but not its other variables.
+        let is_srun = self.get(MPICH.local_rank).is_none() && self.get(SLURM.rank).is_some();
+        let mut families = FAMILIES.into_iter().filter(|&family| !(is_srun && *family == MPICH));
+        families.find(|family| self.get(family.rank).is_some())
+    }
+
+    fn read(
+        self,
+        family: &'static Family,
+        rank: Option<usize>,
+        world_size: Option<usize>,
+    ) -> Result<Place> {
+        let require = |given: Option<usize>, what, names: &[&'static str]| match given {
+            Some(given) => Ok((what, given)),
+            None => self.number(names)?.ok_or_else(|| {
+                Error::invalid(format!("{} is set, but not {}", family.rank, names.join(" or ")))
+            }),
+        };
+        let rank = require(rank, "rank", &[family.rank])?;
+        let size = require(world_size, "the world size", family.world_size)?;
+        check_place(rank, size)?;
+        let is_batch = self.get("ENVIRONMENT").is_some_and(|value| value == "BATCH");
+        if *family == SLURM && size.1 > 1 && is_batch && self.get("SLURM_STEP_ID").is_none() {
+            return Err(Error::invalid(format!(
+                "{} is {}, but a batch script is one process; start the program with srun",
+                size.0, size.1
+            )));
+        }
+        let by_size = self.number(family.local_size)?.map(|(_, local)| local >= size.1);
+        let by_hosts = self.number(family.hosts)?.map(|(_, hosts)| hosts == 1);
+        Ok(Place {
+            rank: rank.1,
+            world_size: size.1,
+            local_rank: self.number(&[family.local_rank])?.map(|(_, local)| local),
+            one_host: by_size.or(by_hosts),
+            family: Some(family),
+        })
+    }
+
+    /// Text that all ranks of this job have, and no other job on this host.
+    fn job(self, family: &Family) -> Result<String> {
+        let ids: Vec<_> = family.job.iter().filter_map(|name| self.get(name)).collect();
+        if !ids.is_empty() {
+            return Ok(format!("{} {ids:?}", family.rank));
+        }
+        // The launcher is the nearest ancestor that is not, like a wrapper script, part of this rank.
+        let names = [family.rank, family.world_size[0], family.local_rank];
+        let marks = names.iter().filter_map(|name| Some(format!("{name}={}", self.get(name)?)));
+        sys::nearest_ancestor_without(&marks.collect::<Vec<_>>()).map_err(|error| {
+            Error::io("cannot find the launcher's process; set MASTER_PORT to a free port", error)
+        })
+    }
+
+    fn get(self, name: &str) -> Option<String> {
+        (self.0)(name)
+    }
+
+    /// The first of `names` that is set, and its value.
+    fn number(self, names: &[&'static str]) -> Result<Option<(&'static str, usize)>> {
+        let first = names.iter().find_map(|&name| Some((name, self.get(name)?)));
+        first.map(|(name, text)| Ok((name, number(name, &text)?))).transpose()
+    }
+}
+
+/// Each number comes with what messages call it.
+fn check_place((rank_name, rank): (&str, usize), (size_name, size): (&str, usize)) -> Result<()> {
+    check_world_size(size).map_err(|error| error.context(size_name))?;
+    if rank >= size {
+        let message = format!("{rank_name} {rank} is not one of {size} ranks");
+        return Err(Error::invalid(format!("{message}: it must be less than {size_name}")));
+    }
+    Ok(())
+}
+
+fn no_launcher() -> Error {
+    Error::invalid(format!(
+        "none of {} is set; start the program with `ccl run`, torchrun, mpirun or srun, or set \
+         RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT",
+        FAMILIES.map(|family| family.rank).join(", ")
+    ))
+}
