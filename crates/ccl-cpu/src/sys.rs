@@ -15,6 +15,7 @@ use rustix::event::epoll::{self, EventData};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::retry_on_intr;
 use rustix::net::SendFlags;
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, futex};
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,12 @@ pub(crate) struct FileAddress {
 
 impl SharedFile {
     pub fn create(bytes: usize) -> io::Result<Self> {
+        // Past this limit the kernel sends a fatal signal.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64) {
+            return Err(io::Error::other(format!(
+                "{bytes} bytes are more than `ulimit -f` allows"
+            )));
+        }
         let id = getrandom::u64().map_err(io::Error::other)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = File::from(rustix::fs::memfd_create(label(id), flags)?);

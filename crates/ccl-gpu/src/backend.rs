@@ -119,7 +119,7 @@ impl<V: Vendor> Backend for GpuBackend<V> {
 }
 
 /// The variables that hide devices, as they stand. Only the vendor knows how to read them.
-fn visibility<V: Vendor>() -> String {
+pub(crate) fn visibility<V: Vendor>() -> String {
     let describe = |name: &&str| match std::env::var_os(name) {
         Some(value) => format!("{name}={value:?}"),
         None => format!("{name} is not set"),

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use ccl_core::{Error, ErrorKind, Ranks, Rendezvous, Result, Setup};
 use serde::{Deserialize, Serialize};
 
+use crate::backend::visibility;
 use crate::collectives::Communicator;
 use crate::device::GpuDevice;
 use crate::gpu::Gpu;
@@ -30,7 +31,11 @@ pub(crate) fn connect<V: Vendor>(
     let (gpu, rank, world_size) = (device.gpu, rendezvous.rank(), rendezvous.world_size());
     let own = Seat::of(device, setup);
     let seats = rendezvous.all_gather(&own)?;
-    refuse_unwanted_sharing(&seats)?;
+    let visible = || {
+        let count = gpu.vendor.device_count().unwrap_or(0);
+        format!("visible GPUs: {count}; {}", visibility::<V>())
+    };
+    refuse_unwanted_sharing(&seats, visible)?;
     let neighbours: Vec<_> = seats.iter().filter(|seat| seat.gpu == own.gpu).collect();
     let shares_gpu = neighbours.len() > 1;
     let shares_context = device.copy.get().is_some_and(PrivateCopy::shares_context)
@@ -104,7 +109,7 @@ impl Seat {
 }
 
 /// Gives every rank the same error, if any two are on one GPU without both having asked for that.
-fn refuse_unwanted_sharing(seats: &[Seat]) -> Result<()> {
+fn refuse_unwanted_sharing(seats: &[Seat], visible: impl Fn() -> String) -> Result<()> {
     let mut users = HashMap::<_, Vec<_>>::new();
     for (rank, seat) in seats.iter().enumerate() {
         users.entry(&seat.gpu).or_default().push(rank);
@@ -117,9 +122,10 @@ fn refuse_unwanted_sharing(seats: &[Seat]) -> Result<()> {
     let Seat { name, gpu: (_, _, bus), .. } = &seats[ranks[0]];
     let message = format!(
         "{} are on the same GPU ({name} at {}); give each its own, or set `share_devices` on all \
-         of them",
+         of them ({})",
         Ranks(&ranks),
         bus.as_deref().unwrap_or("an unknown address"),
+        visible(),
     );
     Err(Error::invalid(message).with_ranks(ranks))
 }
@@ -166,14 +172,17 @@ mod tests {
     #[test]
     fn ranks_on_one_gpu_are_named_unless_all_of_them_share() {
         let seats = |last| [seat("a", 1, false), seat("a", 2, true), seat("a", 2, last)];
-        assert_eq!(refuse_unwanted_sharing(&seats(true)), Ok(()));
-        let error = refuse_unwanted_sharing(&seats(false)).unwrap_err();
+        assert_eq!(refuse_unwanted_sharing(&seats(true), String::new), Ok(()));
+        let error = refuse_unwanted_sharing(&seats(false), String::new).unwrap_err();
         assert_eq!(error.ranks(), [1, 2]);
         assert!(error.to_string().starts_with("ranks 1, 2 are on the same GPU (H100 at 0000:3b"));
     }
 
     #[test]
     fn cards_without_a_uuid_on_different_hosts_do_not_collide() {
-        assert_eq!(refuse_unwanted_sharing(&[seat("a", 0, false), seat("b", 0, false)]), Ok(()));
+        assert_eq!(
+            refuse_unwanted_sharing(&[seat("a", 0, false), seat("b", 0, false)], String::new),
+            Ok(())
+        );
     }
 }

@@ -30,7 +30,7 @@ const FOLDERS: Option<Folders> = Some(Folders {
 const RUNTIME: Search = Search {
     name: "the HIP runtime",
     variable: Some("CCL_HIP_LIBRARY"),
-    sonames: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"],
+    sonames: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
     marker: "hipGetDeviceCount",
     folders: FOLDERS,
     advice: "install ROCm 6 or 7",
@@ -72,7 +72,7 @@ unsafe impl Vendor for Hip {
         search: Search {
             name: "hiprtc",
             variable: None,
-            sonames: &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so.5", "libhiprtc.so"],
+            sonames: &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"],
             marker: "hiprtcVersion",
             ..RUNTIME
         },

@@ -15,6 +15,8 @@ pub struct Backend {
     pub(crate) raw: Arc<dyn ccl_core::Backend>,
     /// The library that was asked for by path, which process workers must load too.
     pub(crate) library: Option<PathBuf>,
+    /// Whether another process can find it by its name.
+    pub(crate) is_built_in: bool,
 }
 
 type Constructor = fn(Option<PathBuf>) -> Arc<dyn ccl_core::Backend>;
@@ -51,7 +53,7 @@ cfg_if! {
 impl Backend {
     /// The CPU backend, which is always there.
     pub fn cpu() -> Self {
-        Self::custom(ccl_cpu::backend())
+        Self::built_in(|_| ccl_cpu::backend(), None)
     }
 
     /// The first of NCCL, RCCL and the CPU that works here.
@@ -80,13 +82,12 @@ impl Backend {
         if entry.name == "cpu" {
             return Err(Error::invalid("the cpu backend loads no library"));
         }
-        let library = Some(path.as_ref().to_owned());
-        Ok(Self { raw: entry.constructor()?(library.clone()), library })
+        Ok(Self::built_in(entry.constructor()?, Some(path.as_ref().to_owned())))
     }
 
-    /// A backend written against `ccl-core`.
+    /// A backend written against `ccl-core`. A launch can use it for threads, not processes.
     pub fn custom(backend: Arc<dyn ccl_core::Backend>) -> Self {
-        Self { raw: backend, library: None }
+        Self { raw: backend, library: None, is_built_in: false }
     }
 
     /// The backends that were built in, whether or not they work here.
@@ -123,6 +124,10 @@ impl Backend {
     /// Opens the device with this ordinal.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
         Device::new(self.clone(), ordinal)
+    }
+
+    fn built_in(constructor: Constructor, library: Option<PathBuf>) -> Self {
+        Self { raw: constructor(library.clone()), library, is_built_in: true }
     }
 }
 
@@ -162,6 +167,6 @@ impl Entry {
 
     fn instance(&self) -> Result<Backend> {
         let constructor = self.constructor()?;
-        Ok(self.instance.get_or_init(|| Backend::custom(constructor(None))).clone())
+        Ok(self.instance.get_or_init(|| Backend::built_in(constructor, None)).clone())
     }
 }

@@ -36,17 +36,21 @@ impl Lanes {
 
     /// Waits for all queued calls, and returns the error of one that failed.
     pub fn drain(&self, device: &Device) -> Result<()> {
-        self.0.iter().try_for_each(|lane| {
-            let lane = lock(lane);
-            let (Some(last), doubts) = (lane.last.clone(), lane.doubts()) else { return Ok(()) };
-            drop(lane);
-            doubts.drain(&last, device.timeout())?;
-            doubts.settle()
-        })
+        self.0.iter().try_for_each(|lane| Lane::drain(lane, device))
     }
 }
 
 impl Lane {
+    /// Waits for the lane's queued calls, and returns the error of one that failed. Another
+    /// communicator's failure on the same stream is not its concern.
+    pub fn drain(lane: &Mutex<Self>, device: &Device) -> Result<()> {
+        let lane = lock(lane);
+        let (Some(last), doubts) = (lane.last.clone(), lane.doubts()) else { return Ok(()) };
+        drop(lane);
+        doubts.drain(&last, device.timeout())?;
+        doubts.settle()
+    }
+
     /// Orders the coming call on `queue` after the lane's last.
     #[inline]
     pub fn follow(&mut self, queue: Queue) -> Result<()> {

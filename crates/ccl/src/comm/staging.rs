@@ -19,13 +19,13 @@ pub(super) fn submit(requests: &[Request]) -> Result<()> {
     let staged = staged.collect::<Result<List<_>>>()?;
     if staged.iter().any(Request::has_host_slice) {
         // The device works on the slices themselves, so the calling thread does the work.
-        staged.iter().try_for_each(|request| request.comm.stream.record()?.synchronize())?;
+        staged.iter().try_for_each(|request| request.comm.stream.record()?.drain())?;
         return dispatch(&staged, |request| Ok(Queue::Inline(request.comm.device())));
     }
     dispatch(&staged, |request| request.comm.stream.queue())?;
     for (request, staged) in requests.iter().zip(&staged) {
         if request.has_host_slice() {
-            request.comm.stream.record()?.synchronize()?;
+            request.wait()?;
         }
         if request.output.is_host_slice() {
             staged.output.download_into(RawBufferMut(request.output))?;

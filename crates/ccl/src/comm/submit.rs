@@ -35,8 +35,8 @@ pub(super) fn submit(requests: &[Request]) -> Result<()> {
         dispatch(requests, |request| request.comm.stream.queue())?;
     }
     for barrier in requests.iter().filter(|request| request.signature.kind == OpKind::Barrier) {
-        if let Queue::Deferred(stream) = barrier.comm.stream.queue()? {
-            stream.record()?.synchronize()?;
+        if let Queue::Deferred(_) = barrier.comm.stream.queue()? {
+            barrier.wait()?;
         }
     }
     Ok(())
@@ -87,7 +87,9 @@ pub(super) fn dispatch<'a>(
     for (request, queue) in requests.iter().zip(&queues) {
         let (backend, lane) = (&*request.comm.shared.backend, lanes.of(request));
         let seq = lane.next();
-        lane.doubt(seq, &mut doubts);
+        if let Queue::Deferred(_) = queue {
+            lane.doubt(seq, &mut doubts);
+        }
         calls.push(Call::new(backend, queue.raw(), request.op(), seq, request.site));
     }
     // SAFETY: the calls were checked, and ordered by `prepare` under their lanes' locks. Memory is
@@ -159,6 +161,11 @@ fn check_loopbacks(requests: &[Request]) -> Result<()> {
 }
 
 impl<'a> Request<'a> {
+    /// Waits until it is done, once it has been issued.
+    pub fn wait(&self) -> Result<()> {
+        Lane::drain(self.lane(), self.comm.device())
+    }
+
     #[inline]
     fn lane(&self) -> &'a Mutex<Lane> {
         self.comm.shared.lanes.of(&self.signature)

@@ -20,7 +20,7 @@ impl<T> Outcomes<T> {
         match result {
             Ok(value) => self.values[rank] = Some(value),
             Err(error) => {
-                if self.failure.as_ref().is_none_or(|first| is_echo(first) && !is_echo(&error)) {
+                if self.failure.as_ref().is_none_or(|first| explains(&error, first)) {
                     self.failure = Some(error);
                 }
             }
@@ -29,6 +29,13 @@ impl<T> Outcomes<T> {
 
     pub fn failure(&self) -> Option<&Error> {
         self.failure.as_ref()
+    }
+
+    /// Whether the failure so far may only echo one that is still to be reported.
+    pub fn awaits_cause(&self) -> bool {
+        self.failure
+            .as_ref()
+            .is_some_and(|error| is_echo(error) || error.kind() == ErrorKind::Vendor)
     }
 
     /// Every worker's value, once all have reported.
@@ -64,4 +71,12 @@ pub(crate) fn panic_error(panic: &(dyn Any + Send)) -> Error {
 /// Whether `error` only reports that another rank has failed or gone.
 pub(crate) fn is_echo(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::PeerLeft | ErrorKind::PeerLost)
+}
+
+/// Whether `later` is the cause of `first`. A vendor's library may notice a dying peer before we do.
+fn explains(later: &Error, first: &Error) -> bool {
+    match first.kind() {
+        ErrorKind::Vendor => later.kind() == ErrorKind::Exit,
+        _ => is_echo(first) && !is_echo(later),
+    }
 }

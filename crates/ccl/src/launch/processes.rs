@@ -23,6 +23,9 @@ use crate::sys;
 /// How long workers get to stop by themselves after a failure, before they are killed.
 const GRACE: Duration = Duration::from_millis(500);
 
+/// How long a dying worker gets to be seen dead: releasing a GPU takes a while.
+const GRACE_FOR_CAUSE: Duration = Duration::from_secs(5);
+
 const FORGOT: &str = "call ccl::worker_main first in `main`; under `cargo test`, see its docs";
 
 impl Launch {
@@ -47,6 +50,12 @@ impl Launch {
 
     fn run_processes(&self, task: &str, argument: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (backend, seats) = self.plan()?;
+        if !backend.is_built_in {
+            let name = backend.name();
+            let message =
+                format!("process workers cannot load the custom backend {name:?}; use threads");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let secret = Secret::generate()?;
         let store = TcpStoreServer::bind("127.0.0.1:0", Some(secret.clone()))?;
         let (events, inbox) = mpsc::channel();
@@ -103,25 +112,25 @@ fn supervise(
     timeout: Duration,
 ) -> Result<Vec<Vec<u8>>> {
     let mut outcomes = Outcomes::new(workers.len());
-    let mut give_up: Option<Instant> = None;
+    let mut failed_at: Option<Instant> = None;
     for _ in 0..workers.len() {
-        let patience =
-            give_up.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        let grace = if outcomes.awaits_cause() { GRACE_FOR_CAUSE } else { GRACE };
+        let patience = failed_at.map_or(Duration::MAX, |at| grace.saturating_sub(at.elapsed()));
         let Ok((rank, event)) = inbox.recv_timeout(patience) else { break };
         let result = match event {
             Event::Finished(result) => result,
             Event::Vanished { ready } => {
-                let status = workers[rank].wait(Instant::now() + GRACE);
+                let status = workers[rank].wait(Instant::now() + GRACE_FOR_CAUSE);
                 Err(outcome::blame(rank, exit_error(status, ready)))
             }
         };
         outcomes.add(rank, result);
-        if let (None, Some(error)) = (give_up, outcomes.failure()) {
+        if let (None, Some(error)) = (failed_at, outcomes.failure()) {
             workers.iter().for_each(|worker| worker.link.stop(&outcome::echo(error)));
-            give_up = Some(Instant::now() + GRACE);
+            failed_at = Some(Instant::now());
         }
     }
-    let deadline = give_up.unwrap_or_else(|| Health::new(timeout).deadline());
+    let deadline = failed_at.map_or_else(|| Health::new(timeout).deadline(), |at| at + GRACE);
     for worker in workers {
         worker.wait(deadline);
     }

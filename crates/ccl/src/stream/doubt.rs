@@ -21,7 +21,7 @@ pub(crate) struct Progress {
 
 /// For each sequence that a result depends on, the last operation that it needs.
 #[derive(Clone, Default)]
-pub(crate) struct Doubts(SmallVec<[(Arc<Progress>, u64); 1]>);
+pub(crate) struct Doubts(SmallVec<[(Arc<Progress>, u64); 4]>);
 
 /// What a host wait adds to the timeout, so that a backend's own timeout, which can name the
 /// missing ranks, comes first.

@@ -26,10 +26,12 @@ impl Event {
 
     /// Waits until the work is done, and returns the error of an operation among it.
     pub fn synchronize(&self) -> Result<()> {
-        if let Some(mark) = &self.mark {
-            self.doubts.drain(mark, self.device.timeout())?;
-        }
-        self.doubts.settle()
+        self.drain().and_then(|()| self.doubts.settle())
+    }
+
+    /// Waits until the work is over, whether or not it succeeded.
+    pub(crate) fn drain(&self) -> Result<()> {
+        self.mark.as_ref().map_or(Ok(()), |mark| self.doubts.drain(mark, self.device.timeout()))
     }
 }
 
