@@ -30,7 +30,7 @@ pub(crate) struct Comm {
     /// Whether the host's ranks outnumber their cores, so that spinning only delays the others.
     pub crowded: bool,
     pub reach: Reach,
-    pub engine: Mutex<Engine>,
+    pub engine: Engine,
     /// For each peer, the messages set aside for a later receive.
     pub inboxes: Box<[Mutex<Inbox>]>,
     pub announced: Once,

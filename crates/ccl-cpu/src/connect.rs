@@ -61,7 +61,7 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<
         routes,
         segment,
         seat,
-        engine: Mutex::new(Engine::new(rank, world, watcher.is_none())),
+        engine: Engine::new(rank, world, watcher.is_none()),
         watcher,
         crowded,
         reach,

@@ -9,8 +9,6 @@
 //!
 //! Each element is folded once, in rank order, so the choice never changes the result.
 
-#![expect(clippy::await_holding_lock, reason = "`ccl` runs a lane's calls one at a time")]
-
 mod agreement;
 mod direct;
 mod frames;
@@ -20,9 +18,9 @@ mod reach;
 mod rounds;
 mod staged;
 
+use std::cell::UnsafeCell;
 use std::ops::Range;
 
-use ccl_core::sync::lock;
 use ccl_core::{Call, Op, OpKind, Result, Span};
 
 use frames::{Frames, Mailboxes};
@@ -33,17 +31,22 @@ use crate::comm::Comm;
 use crate::wait::Waiter;
 
 /// What a rank keeps from one collective to the next.
-pub(crate) enum Engine {
+pub(crate) struct Engine(UnsafeCell<State>);
+
+enum State {
     OneHost(Sequence),
     SeveralHosts(Mailboxes),
 }
 
+// SAFETY: only `run` looks inside, and its callers order one run after another.
+unsafe impl Sync for Engine {}
+
 impl Engine {
     pub fn new(rank: usize, world: usize, one_host: bool) -> Self {
-        match one_host {
-            true => Self::OneHost(Sequence::new(rank, world)),
-            false => Self::SeveralHosts(Mailboxes::new(world)),
-        }
+        Self(UnsafeCell::new(match one_host {
+            true => State::OneHost(Sequence::new(rank, world)),
+            false => State::SeveralHosts(Mailboxes::new(world)),
+        }))
     }
 }
 
@@ -58,7 +61,8 @@ const FOLD_ALL_UP_TO_CROWDED: usize = 32 << 10;
 
 /// # Safety
 ///
-/// The call is valid, and its memory may be used until this ends. If it ends in an error, or is
+/// The call is valid, the communicator's last collective has ended, and the call's memory may be
+/// used until this one does. If it ends in an error, or is
 /// dropped, the caller fails the communicator before that memory is used for anything else.
 #[inline]
 pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
@@ -69,10 +73,10 @@ pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) ->
         unsafe { copy(op.input.ptr, op.output) };
         return Ok(());
     }
-    let mut engine = lock(&comm.engine);
-    let mut rounds = match &mut *engine {
-        Engine::OneHost(sequence) => Rounds::new(comm, waiter, call, sequence),
-        Engine::SeveralHosts(mailboxes) => {
+    // SAFETY: a communicator's collectives run one after another.
+    let mut rounds = match unsafe { &mut *comm.engine.0.get() } {
+        State::OneHost(sequence) => Rounds::new(comm, waiter, call, sequence),
+        State::SeveralHosts(mailboxes) => {
             // SAFETY: the caller's contract.
             return unsafe { pairwise::run(&mut Frames::new(comm, waiter, call, mailboxes)).await };
         }

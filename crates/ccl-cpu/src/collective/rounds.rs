@@ -8,12 +8,18 @@ use super::reach::Source;
 use crate::comm::Comm;
 use crate::pipe;
 use crate::reduce::Operands;
-use crate::shm::{Bell, Board, Header};
+use crate::shm::{Bell, Board, Header, INLINE_BYTES};
 use crate::wait::Waiter;
+
+/// Looks at the posts before the wait proper, which takes longer to notice one: under a microsecond.
+const EAGER_POLLS: u32 = 200;
 
 /// What a rank keeps from one collective to the next.
 pub(crate) struct Sequence {
     board: Board,
+    /// A payload that will share the post's cache line. A peer polls that line, and would take it
+    /// away between two writes that are not back to back.
+    inline: [u64; INLINE_BYTES / 8],
     operands: Operands,
     /// Room for where each rank's input and output are.
     sources: Box<[[Source; 2]]>,
@@ -22,7 +28,8 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub fn new(rank: usize, world: usize) -> Self {
         let sources = vec![Default::default(); world].into();
-        Self { board: Board::new(rank, world), operands: Operands::new(world), sources }
+        let (board, operands) = (Board::new(rank, world), Operands::new(world));
+        Self { board, inline: Default::default(), operands, sources }
     }
 }
 
@@ -50,7 +57,10 @@ impl<'a> Rounds<'a> {
     /// This rank's payload for the next round. It may be what a peer posted in the last, so read
     /// that first.
     #[inline]
-    pub fn outgoing(&self, bytes: usize) -> Span {
+    pub fn outgoing(&mut self, bytes: usize) -> Span {
+        if bytes <= INLINE_BYTES {
+            return pipe::span_of(&mut self.sequence.inline);
+        }
         self.comm.segment.payload(self.sequence.board.next_slot(), bytes)
     }
 
@@ -63,7 +73,11 @@ impl<'a> Rounds<'a> {
     /// Posts the outgoing payload, and waits until every rank has posted the same call.
     #[inline]
     pub async fn exchange(&mut self) -> Result<()> {
-        if self.meet().await? { Ok(()) } else { Err(Box::pin(self.mismatch()).await) }
+        let alike = match self.post() {
+            Some(alike) => alike,
+            None => self.await_posts().await?,
+        };
+        if alike { Ok(()) } else { Err(Box::pin(self.mismatch()).await) }
     }
 
     /// Has the ranks, which have all found a mismatch, tell each other what they called and where.
@@ -71,7 +85,9 @@ impl<'a> Rounds<'a> {
         let own = agreement::description(self.call);
         // SAFETY: the slot is this rank's until it is posted.
         unsafe { copy(own.as_ptr(), self.outgoing(DESCRIPTION_BYTES).part(0..own.len())) };
-        if let Err(error) = self.meet().await {
+        if self.post().is_none()
+            && let Err(error) = self.await_posts().await
+        {
             return error;
         }
         // SAFETY: the peer has posted the slot, and nobody writes it before our next post.
@@ -108,24 +124,45 @@ impl<'a> Rounds<'a> {
         error.context(self.comm.describe(self.call))
     }
 
-    /// One round. Returns whether all headers were the same, on which all ranks agree.
+    /// Posts the round, and gives the peers a moment. Returns as [`Self::compare`] does.
     #[inline]
-    async fn meet(&mut self) -> Result<bool> {
-        let (comm, board, header) = (self.comm, &mut self.sequence.board, self.header);
-        board.post(comm.segment.post(board.next_slot()), &header);
-        let posted = |peer| board.read(comm.segment.post(board.slot_of(peer)));
-        let (mut peers, mut alike) = (comm.peers(), true);
-        let mut next = peers.next();
-        let all_posted = || {
-            while let Some(peer) = next {
-                alike &= posted(peer)? == header;
-                next = peers.next();
-            }
-            Some(alike)
-        };
-        let awaited = |rank| rank != comm.rank && posted(rank).is_none();
-        let alike = comm.until(self.waiter, self.call, all_posted, awaited).await?;
-        Bell::ring_all(comm.segment.bells());
-        Ok(alike)
+    fn post(&mut self) -> Option<bool> {
+        let (segment, sequence) = (&self.comm.segment, &mut *self.sequence);
+        let slot = sequence.board.next_slot();
+        let (post, inline) = (segment.post(slot), segment.payload(slot, INLINE_BYTES));
+        // SAFETY: the slot is this rank's until it is posted.
+        unsafe { copy(sequence.inline.as_ptr().cast(), inline) };
+        sequence.board.post(post, &self.header);
+        self.compare(if self.comm.crowded { 0 } else { EAGER_POLLS })
+    }
+
+    async fn await_posts(&self) -> Result<bool> {
+        let awaited = |rank| rank != self.comm.rank && self.posted(rank).is_none();
+        self.comm.until(self.waiter, self.call, || self.compare(0), awaited).await
+    }
+
+    /// If all peers have posted, after at most `retries` more looks: whether all headers are the
+    /// same, on which all ranks agree.
+    #[inline]
+    fn compare(&self, mut retries: u32) -> Option<bool> {
+        let mut alike = true;
+        for peer in self.comm.peers() {
+            let header = loop {
+                match self.posted(peer) {
+                    Some(header) => break header,
+                    None => retries = retries.checked_sub(1)?,
+                }
+            };
+            alike &= header == self.header;
+        }
+        Bell::ring_all(self.comm.segment.bells());
+        self.waiter.progress();
+        Some(alike)
+    }
+
+    #[inline]
+    fn posted(&self, peer: usize) -> Option<Header> {
+        let board = &self.sequence.board;
+        board.read(self.comm.segment.post(board.slot_of(peer)))
     }
 }

@@ -21,4 +21,4 @@ use loom::sync::atomic;
 pub(crate) use arena::{Arena, PeerArena};
 pub(crate) use bell::Bell;
 pub(crate) use board::{Board, Header};
-pub(crate) use segment::{SLOT_BYTES, Segment};
+pub(crate) use segment::{INLINE_BYTES, SLOT_BYTES, Segment};

@@ -17,7 +17,7 @@ use crate::last_words;
 pub(crate) const SLOT_BYTES: usize = 256 << 10;
 
 /// A payload up to this size shares its cache line with the post.
-const INLINE_BYTES: usize = 32;
+pub(crate) const INLINE_BYTES: usize = 32;
 /// Two cache lines, since neighbours are fetched together.
 const LINE: usize = 128;
 /// The rings from one rank to another.

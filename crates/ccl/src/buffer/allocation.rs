@@ -64,6 +64,11 @@ impl Allocation {
         Ok(Self { device, span, busy: AtomicBool::new(false), state: Mutex::default() })
     }
 
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.busy.load(Ordering::Acquire)
+    }
+
     /// Orders the coming work on `queue` after earlier work that it conflicts with, and adds to
     /// `doubts` what the bytes that it reads depend on.
     #[inline]
@@ -74,11 +79,7 @@ impl Allocation {
         queue: Queue,
         doubts: &mut Doubts,
     ) -> Result<()> {
-        if self.busy.load(Ordering::Acquire) {
-            self.follow_uses(span, access, queue, doubts)
-        } else {
-            Ok(())
-        }
+        if self.is_busy() { self.follow_uses(span, access, queue, doubts) } else { Ok(()) }
     }
 
     /// Remembers the work just given to `queue`, or that its mark could not be recorded.
@@ -91,7 +92,7 @@ impl Allocation {
         mark: &Result<Option<Mark>>,
         doubts: &Doubts,
     ) {
-        if !matches!(queue, Queue::Inline(_)) || self.busy.load(Ordering::Acquire) {
+        if !matches!(queue, Queue::Inline(_)) || self.is_busy() {
             self.note_use(span.addresses(), access != Access::Read, queue, mark, doubts);
         }
     }

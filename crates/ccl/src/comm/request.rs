@@ -49,7 +49,8 @@ impl<'a> Arguments<'a> {
 }
 
 impl<'a> Request<'a> {
-    #[inline]
+    /// Inlined, so that each operation keeps only its own checks.
+    #[inline(always)]
     #[track_caller]
     pub fn new(comm: &'a Communicator, arguments: Arguments<'a>) -> Result<Self> {
         let Arguments { kind, buffers, reduce, root, send_counts, recv_counts, tag } = arguments;
@@ -88,7 +89,7 @@ impl<'a> Request<'a> {
     }
 
     /// Works out the count and the buffers that this rank uses, and checks them.
-    #[inline]
+    #[inline(always)]
     fn bind(&mut self, buffers: Buffers<'a>) -> Result<()> {
         use OpKind::*;
         let Signature { kind, root, .. } = self.signature;
@@ -139,7 +140,7 @@ impl<'a> Request<'a> {
         self.check_overlap()
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_count_lists(&self) -> Result<()> {
         let (rank, world) = (self.comm.rank(), self.comm.world_size());
         let (sends, recvs) = (self.send_counts, self.recv_counts);
@@ -160,7 +161,7 @@ impl<'a> Request<'a> {
     }
 
     /// The input and output that the one buffer of an in-place form stands for.
-    #[inline]
+    #[inline(always)]
     fn in_place(&self, buffer: RawBuffer<'a>) -> Result<(RawBuffer<'a>, RawBuffer<'a>)> {
         use OpKind::*;
         let (kind, rank) = (self.signature.kind, self.comm.rank());
@@ -179,7 +180,7 @@ impl<'a> Request<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn checked(&self, buffer: RawBuffer<'a>, len: usize, what: &str) -> Result<RawBuffer<'a>> {
         buffer.require_device(self.comm.device(), what)?;
         let dtype = self.signature.dtype;
@@ -189,7 +190,7 @@ impl<'a> Request<'a> {
         self.checked_length(&buffer, len, what).map(|()| buffer)
     }
 
-    #[inline]
+    #[inline(always)]
     fn checked_length(&self, buffer: &RawBuffer, len: usize, what: &str) -> Result<()> {
         if buffer.len() == len {
             return Ok(());
@@ -198,10 +199,11 @@ impl<'a> Request<'a> {
         Err(Error::invalid(format!("the {what} is {buffer}; with {world} ranks it must be {len}")))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_overlap(&self) -> Result<()> {
         let (input, output, rank) = (self.input.span, self.output.span, self.comm.rank());
-        if !input.overlaps(output) {
+        // Where the two are one, so are a rank's own parts of them.
+        if !input.overlaps(output) || input == output && !self.signature.kind.is_uneven() {
             return Ok(());
         }
         let op = self.op();

@@ -15,7 +15,7 @@ use crate::stream::{Doubts, Queue};
 pub(super) type List<T> = SmallVec<[T; 16]>;
 
 impl Communicator {
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn issue(&self, arguments: Arguments<'_>) -> Result<()> {
         let request = Request::new(self, arguments)?;
@@ -43,14 +43,18 @@ pub(super) fn submit(requests: &[Request]) -> Result<()> {
 }
 
 /// What [`dispatch`] comes to for one call on the inline stream, where nanoseconds count.
-#[inline]
 fn run_inline(request: &Request) -> Result<()> {
     let shared = &*request.comm.shared;
     let (queue, mut doubts) = (Queue::Inline(&shared.device), Doubts::default());
     let mut lane = lock(request.lane());
-    prepare(request, &mut lane, queue, &mut doubts)?;
+    let tracked = request.input.is_tracked() || request.output.is_tracked();
+    request.comm.check()?;
+    lane.follow(queue)?;
+    if tracked {
+        acquire(request, queue, &mut doubts)?;
+    }
     let call = Call::new(&*shared.backend, queue.raw(), request.op(), lane.next(), request.site);
-    // SAFETY: the call was checked, and ordered by `prepare`; it is done before the borrows end.
+    // SAFETY: the call was checked, and ordered above; it is done before the borrows end.
     let result = unsafe { shared.backend.enqueue(&[call]) };
     // SAFETY: the output is borrowed for writing.
     unsafe { request.output.repair_bools() };
@@ -60,6 +64,7 @@ fn run_inline(request: &Request) -> Result<()> {
             Err(request.blame(error))
         }
         Err(error) => Err(shared.health.fail(error)),
+        Ok(()) if !tracked => Ok(()),
         Ok(()) => {
             for (buffer, access) in request.operands() {
                 buffer.release(access, queue, &Ok(None), &doubts);
@@ -80,7 +85,9 @@ pub(super) fn dispatch<'a>(
     let (mut queues, mut doubts) = (List::new(), Doubts::default());
     for request in requests {
         let queue = queue_of(request)?;
-        prepare(request, lanes.of(request), queue, &mut doubts)?;
+        request.comm.check()?;
+        lanes.of(request).follow(queue)?;
+        acquire(request, queue, &mut doubts)?;
         queues.push(queue);
     }
     let mut calls = List::new();
@@ -92,7 +99,7 @@ pub(super) fn dispatch<'a>(
         }
         calls.push(Call::new(backend, queue.raw(), request.op(), seq, request.site));
     }
-    // SAFETY: the calls were checked, and ordered by `prepare` under their lanes' locks. Memory is
+    // SAFETY: the calls were checked, and ordered above under their lanes' locks. Memory is
     // kept alive by `release` below, by its owner's promise, or by a borrow that outlasts the call.
     let mut result = unsafe { first.comm.shared.backend.enqueue(&calls) };
     if let Err(error) = &result
@@ -125,11 +132,8 @@ pub(super) fn dispatch<'a>(
     })
 }
 
-/// Orders `request` after the last call of its lane and after the work on its buffers.
-#[inline]
-fn prepare(request: &Request, lane: &mut Lane, queue: Queue, doubts: &mut Doubts) -> Result<()> {
-    request.comm.check()?;
-    lane.follow(queue)?;
+/// Orders `request` after the work on its buffers.
+fn acquire(request: &Request, queue: Queue, doubts: &mut Doubts) -> Result<()> {
     request
         .operands()
         .iter()
