@@ -2,6 +2,8 @@
 
 mod bench;
 mod doctor;
+mod run;
+mod store;
 mod sys;
 
 use std::io::{IsTerminal, Write, stderr};
@@ -26,6 +28,13 @@ enum Command {
     Bench(bench::Args),
     /// Find out what works on this host, and what to do about the rest
     Doctor(doctor::Args),
+    /// Start a program once for each rank, with torchrun's variables
+    Run(run::Args),
+    /// Serve a TCP store, behind CCL_SECRET if that is set, and print its address
+    Store(store::Args),
+    /// End what `ccl run` has started, if that is killed
+    #[command(hide = true)]
+    RunGuard,
 }
 
 fn main() -> ExitCode {
@@ -41,6 +50,9 @@ fn run() -> Result<()> {
     match Cli::parse().command {
         Command::Bench(args) => bench::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Store(args) => store::run(args),
+        Command::RunGuard => run::guard(),
     }
 }
 

@@ -1,11 +1,15 @@
 //! The system calls.
 
-use std::fs::File;
-use std::io;
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 
+use rustix::event::{PollFd, PollFlags};
 pub use rustix::process::Resource;
-use rustix::process::{self, Signal};
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use serde::{Deserialize, Serialize};
 
 /// What was this program's stdout. It stays open, here and in the processes started from here.
@@ -58,4 +62,67 @@ pub fn can_read_process(pid: u32, address: usize) -> bool {
 pub fn die() -> ! {
     let _ = process::kill_process(process::getpid(), Signal::KILL);
     std::process::abort()
+}
+
+/// Makes `command` start a session, write its process id to `guard`, and die with this thread.
+pub fn start_in_own_session(command: &mut Command, guard: PipeWriter) {
+    let prepare = move || {
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        rustix::io::write(&guard, &process::setsid()?.as_raw_nonzero().get().to_ne_bytes())?;
+        Ok(())
+    };
+    // SAFETY: between fork and exec it makes three system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Waits until the child `pid` has ended, and leaves it a zombie, which keeps its id.
+pub fn wait_without_reaping(pid: u32) -> io::Result<ExitStatus> {
+    let pid = Pid::from_raw(pid as i32).ok_or(io::ErrorKind::InvalidInput)?;
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    let status = rustix::io::retry_on_intr(|| process::waitid(WaitId::Pid(pid), options))?;
+    let raw = status.and_then(|it| it.terminating_signal().or(it.exit_status().map(|c| c << 8)));
+    Ok(ExitStatus::from_raw(raw.ok_or(io::ErrorKind::InvalidData)?))
+}
+
+/// Signals each process group of `sessions` that has a live process, and says whether any has.
+pub fn signal_sessions(sessions: &[u32], signal: Option<Signal>) -> bool {
+    let group = |entry: io::Result<fs::DirEntry>| {
+        let stat = fs::read(entry.ok()?.path().join("stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let fields: Vec<_> = stat.rsplit(')').next()?.split_whitespace().collect();
+        let (&[state, _parent, group, session], &threads) =
+            (fields.first_chunk()?, fields.get(17)?);
+        // A process whose first thread has ended looks like a zombie while the others run.
+        let is_ours = sessions.contains(&session.parse().ok()?) && (state != "Z" || threads != "1");
+        group.parse().ok().filter(|_| is_ours)
+    };
+    let groups: BTreeSet<i32> =
+        fs::read_dir("/proc").into_iter().flatten().filter_map(group).collect();
+    for (group, signal) in groups.iter().filter_map(|&group| Pid::from_raw(group).zip(signal)) {
+        // It may have ended since.
+        let _ = process::kill_process_group(group, signal);
+    }
+    !groups.is_empty()
+}
+
+/// Whether this process ignores `signal`.
+pub fn ignores(signal: i32) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Waits until one of two pipes can be read or has closed, and says whether that holds of the second.
+pub fn wait_for_either(first: &PipeReader, second: &PipeReader) -> io::Result<bool> {
+    let mut both = [first, second].map(|pipe| PollFd::new(pipe, PollFlags::IN));
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut both, None))?;
+    Ok(!both[1].revents().is_empty())
+}
+
+/// How many bytes wait in `pipe`.
+pub fn unread_bytes(pipe: &PipeReader) -> io::Result<usize> {
+    Ok(rustix::io::ioctl_fionread(pipe)? as usize)
 }

@@ -79,6 +79,8 @@ pub enum Session {
     Thread,
     /// Processes on this host
     Process,
+    /// The processes that torchrun, mpirun, srun or `ccl run` has started
+    Env,
 }
 
 /// Under this name clap takes a list for one value, and leaves the splitting to us.

@@ -42,26 +42,43 @@ pub fn run(args: Args) -> Result<()> {
     let stdout = Stdout::reserve()?;
     let backend = args.backend.as_deref().map_or_else(Backend::from_env, Backend::named)?;
     let on_cpu = backend.name() == "cpu";
-    let (ranks, share_devices) = match args.ranks {
-        Some(ranks) => (usize::from(ranks), args.share_devices),
-        None if on_cpu => (available_parallelism()?.get().clamp(2, 8), false),
-        None => default_gpu_ranks(backend.device_count()?),
-    };
+    let joined = matches!(args.session, Session::Env).then(|| join(&args, &backend)).transpose()?;
+    let (ranks, share_devices) =
+        match joined.as_ref().map(Communicator::world_size).or(args.ranks.map(usize::from)) {
+            Some(ranks) => (ranks, args.share_devices),
+            None if on_cpu => (available_parallelism()?.get().clamp(2, 8), false),
+            None => default_gpu_ranks(backend.device_count()?),
+        };
     let cases = args.cases(ranks)?;
     if on_cpu || args.memory == MemoryKind::Host {
-        check_host_memory(&cases, ranks)?;
+        // Of a launcher's ranks, only this one is known to be on this host.
+        check_host_memory(&cases, ranks, if joined.is_some() { 1 } else { ranks })?;
     }
     let Args { session, memory, seconds, json, .. } = args;
     let sweep = Sweep { cases, session, memory, seconds, json, stdout };
     let launch = ccl::launch().backend(backend).workers(ranks);
     let launch = launch.share_devices(share_devices).pin_cores(on_cpu);
-    let wrong = match session {
-        Session::Thread => launch.threads(|comm| SWEEP.run(comm, sweep.clone()))?,
-        Session::Process => launch.processes(&SWEEP, &sweep)?,
+    let wrong = match (&joined, session) {
+        (Some(comm), _) => vec![SWEEP.run(comm, sweep)?],
+        (None, Session::Thread) => launch.threads(|comm| SWEEP.run(comm, sweep.clone()))?,
+        (None, _) => launch.processes(&SWEEP, &sweep)?,
     };
     match wrong.iter().sum::<u64>() {
         0 => Ok(()),
         wrong => Err(Error::other(format!("{wrong} values were wrong"))),
+    }
+}
+
+/// Joins the job that a launcher has started.
+fn join(args: &Args, backend: &Backend) -> Result<Communicator> {
+    let builder = Communicator::builder().backend(backend.clone());
+    let comm = builder.share_devices(args.share_devices).connect_env()?;
+    match args.ranks.filter(|&ranks| usize::from(ranks) != comm.world_size()) {
+        Some(ranks) => {
+            let started = comm.world_size();
+            Err(Error::invalid(format!("-n is {ranks}, but the launcher started {started} ranks")))
+        }
+        None => Ok(comm),
     }
 }
 
@@ -75,15 +92,15 @@ fn default_gpu_ranks(gpus: usize) -> (usize, bool) {
 }
 
 /// Refuses a sweep that could only end with the kernel killing something.
-fn check_host_memory(cases: &[Case], ranks: usize) -> Result<()> {
+fn check_host_memory(cases: &[Case], ranks: usize, here: usize) -> Result<()> {
     let most = cases.iter().map(|case| case.footprint(ranks)).max().unwrap_or(0);
-    let (needed, total) = (most as u64 * ranks as u64, sys::total_memory());
+    let (needed, total) = (most as u64 * here as u64, sys::total_memory());
     if needed <= total {
         return Ok(());
     }
     let [needed, total] = [needed, total].map(indicatif::HumanBytes);
     let message =
-        format!("{ranks} ranks need {needed}, but the host has {total}; use smaller sizes");
+        format!("{here} ranks need {needed}, but the host has {total}; use smaller sizes");
     Err(Error::new(ErrorKind::OutOfMemory, message))
 }
 

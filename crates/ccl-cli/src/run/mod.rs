@@ -1,0 +1,103 @@
+//! `ccl run`: starts any program once for each rank, with torchrun's variables.
+
+mod node;
+mod output;
+mod ranks;
+mod supervise;
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::time::Duration;
+
+use ccl::{Error, MAX_WORLD_SIZE, Result};
+
+use node::Node;
+pub use ranks::guard;
+use supervise::Supervisor;
+
+use crate::tell;
+
+/// The most ranks on one node.
+const MAX_RANKS: usize = 1024;
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub struct Args {
+    /// How many ranks on this node
+    #[arg(short = 'n', long, aliases = ["nproc-per-node", "nproc_per_node"])]
+    #[arg(value_parser = |text: &str| number(text, 1, MAX_RANKS))]
+    ranks: usize,
+
+    /// How many nodes, each with a `ccl run` of its own
+    #[arg(long, default_value = "1", value_parser = |text: &str| number(text, 1, MAX_WORLD_SIZE))]
+    nnodes: usize,
+
+    /// Which of them this is, from 0; node 0 hosts the stores
+    #[arg(long, alias = "node_rank")]
+    #[arg(value_parser = |text: &str| number(text, 0, MAX_WORLD_SIZE - 1))]
+    node_rank: Option<usize>,
+
+    /// The name or address by which the other nodes reach node 0
+    #[arg(long, alias = "master_addr", value_name = "HOST")]
+    master_addr: Option<String>,
+
+    /// The port of the store [default: a free one, or 29500 with several nodes]
+    #[arg(long, alias = "master_port", value_name = "PORT")]
+    #[arg(value_parser = |text: &str| number(text, 0, u16::MAX.into()).map(|port| port as u16))]
+    master_port: Option<u16>,
+
+    /// Begin each line of output with its rank
+    #[arg(long)]
+    prefix: bool,
+
+    /// How long ranks get to end after a signal or a failure, before they are killed
+    #[arg(long, default_value = "2", value_name = "SECONDS")]
+    #[arg(value_parser = |text: &str| number(text, 0, 86_400))]
+    grace: usize,
+
+    /// The program and its arguments, which no shell reads
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let supervisor = Supervisor::new(Duration::from_secs(args.grace as u64))?;
+    let node = Node::join(&args)?;
+    let commands = (0..args.ranks).map(|local_rank| command(&args, &node, local_rank));
+    let outcome = supervisor.run(&node, commands, args.prefix);
+    drop(node);
+    if let Some((error, code)) = outcome.as_ref().err().and_then(|e| Some((e, e.code()?))) {
+        tell(format_args!("error: {error}"));
+        std::process::exit(code);
+    }
+    outcome
+}
+
+fn command(args: &Args, node: &Node, local_rank: usize) -> Command {
+    let rank = node.first_rank + local_rank;
+    let numbers = [
+        ("RANK", rank),
+        ("WORLD_SIZE", node.world_size),
+        ("LOCAL_RANK", local_rank),
+        ("LOCAL_WORLD_SIZE", args.ranks),
+        ("GROUP_RANK", node.index),
+        ("GROUP_WORLD_SIZE", args.nnodes),
+        ("ROLE_RANK", rank),
+        ("ROLE_WORLD_SIZE", node.world_size),
+        ("TORCHELASTIC_RESTART_COUNT", 0),
+        ("TORCHELASTIC_MAX_RESTARTS", 0),
+    ];
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]).env("ROLE_NAME", "default").envs(node.variables.clone());
+    command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+    if args.prefix && std::env::var_os("PYTHONUNBUFFERED").is_none() {
+        // Python would hold its output back, now that it goes to a pipe.
+        command.env("PYTHONUNBUFFERED", "1");
+    }
+    command
+}
+
+fn number(text: &str, least: usize, most: usize) -> Result<usize> {
+    let number = text.trim().parse().ok().filter(|number| (least..=most).contains(number));
+    number.ok_or_else(|| Error::invalid(format!("use a number from {least} to {most}")))
+}

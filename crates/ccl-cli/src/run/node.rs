@@ -1,0 +1,177 @@
+//! This node's part in a job: the stores, and what the nodes tell each other through them.
+//!
+//! Node 0 hosts two. The one at `MASTER_PORT` has no secret, since PyTorch could not prove one.
+//! The other has the job's, and serves `ccl`'s ranks and the nodes themselves.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ccl::run::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
+use ccl::store::{PrefixStore, Secret, Store, TcpStore, TcpStoreServer};
+use ccl::{Error, ErrorKind, MAX_WORLD_SIZE, Result};
+use ccl_core::{Health, Ranks, Rendezvous, codec};
+
+use super::Args;
+
+/// In the open store: the port of the other.
+const PORT_KEY: &str = "ccl/run/port";
+const FAILURE_KEY: &str = "run/failure";
+const NODES_KEY: &str = "run/nnodes";
+/// How long node 0 stays after a failure, so that the others can read its cause.
+const FAREWELL: Duration = Duration::from_secs(1);
+/// How long one request waits for something that may take as long as the job.
+const LONG: Duration = Duration::from_secs(3600);
+
+pub struct Node {
+    pub index: usize,
+    pub first_rank: usize,
+    pub world_size: usize,
+    /// Those that are the same for all ranks.
+    pub variables: Vec<(&'static str, String)>,
+    nodes: usize,
+    store: Arc<dyn Store>,
+    /// On node 0: the open store, and the one with the secret.
+    servers: Option<(TcpStoreServer, Arc<TcpStoreServer>)>,
+}
+
+impl Node {
+    /// Opens or reaches the stores, and waits for the other nodes.
+    pub fn join(args: &Args) -> Result<Self> {
+        let (index, host, mut port) = address(args)?;
+        let health = Health::new(ccl::run::timeout()?);
+        let deadline = health.deadline();
+        // Nodes have no private way to share a new secret, so over several it is the user's or none.
+        let secret = match Secret::from_env()? {
+            None if args.nnodes == 1 => Some(Secret::generate()?),
+            secret => secret,
+        };
+        let (store, own_port, servers): (Arc<dyn Store>, u16, _) = if index == 0 {
+            let open = TcpStoreServer::bind(listen_address(host, port, deadline)?, None)?;
+            let own = TcpStoreServer::bind((open.local_addr().ip(), 0), secret.clone())?;
+            let own_port = own.local_addr().port();
+            port = open.local_addr().port();
+            own.store().set(NODES_KEY, &codec::encode(&args.nnodes)?, deadline)?;
+            open.store().set(PORT_KEY, &codec::encode(&own_port)?, deadline)?;
+            (own.store(), own_port, Some((open, Arc::new(own))))
+        } else {
+            let open = TcpStore::connect(&authority(host, port), None, deadline)?;
+            let own_port = codec::decode(&open.get(PORT_KEY, deadline)?)?;
+            let own = TcpStore::connect(&authority(host, own_port), secret.as_ref(), deadline)?;
+            (Arc::new(own), own_port, None)
+        };
+        let (nodes, variables) = (args.nnodes, Vec::new());
+        let mut node =
+            Self { index, first_rank: 0, world_size: 0, variables, nodes, store, servers };
+        let keys = Arc::new(PrefixStore::new(node.store.clone(), "run/nodes"));
+        let mut rendezvous = Rendezvous::new(keys, health, index, nodes);
+        let id = node.agree(args.ranks, &mut rendezvous).inspect_err(|e| rendezvous.report(e))?;
+        node.variables = vec![
+            ("MASTER_ADDR", host.to_owned()),
+            ("MASTER_PORT", port.to_string()),
+            (RUN_STORE_VARIABLE, format!("{id}@{}", authority(host, own_port))),
+            ("TORCHELASTIC_RUN_ID", id),
+            ("TORCHELASTIC_USE_AGENT_STORE", "True".to_owned()),
+        ];
+        node.variables.extend(secret.map(|secret| ("CCL_SECRET", secret.expose().to_owned())));
+        Ok(node)
+    }
+
+    /// Whether the job has no other node.
+    pub fn is_only(&self) -> bool {
+        self.nodes == 1
+    }
+
+    /// Whether `rank` has said that it fails only because another has.
+    pub fn is_echo(&self, rank: usize) -> bool {
+        self.store.check(&[&echo_key(rank)], Instant::now()) == Ok(true)
+    }
+
+    /// Tells the other nodes of `failure`, and returns the job's first.
+    pub fn publish(&self, failure: Error) -> Error {
+        if self.is_only() || failure.kind() == ErrorKind::PeerLost {
+            return failure;
+        }
+        let named = failure.context(format_args!("node {}", self.index));
+        let first = codec::encode(&named)
+            .and_then(|bytes| self.store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now()));
+        first.and_then(|bytes| codec::decode(&bytes)).unwrap_or(named)
+    }
+
+    /// The failure that some node has published by now.
+    pub fn failure(&self) -> Option<Error> {
+        codec::decode(&self.store.get(FAILURE_KEY, Instant::now()).ok()?).ok()
+    }
+
+    /// A wait for another node's failure, or for the loss of node 0.
+    pub fn until_failure(&self) -> impl FnOnce() -> Error + use<> {
+        let store = self.store.clone();
+        move || loop {
+            match store.get(FAILURE_KEY, Instant::now() + LONG) {
+                Ok(bytes) => return codec::decode(&bytes).unwrap_or_else(|error| error),
+                Err(error) if error.kind() == ErrorKind::Timeout => {}
+                Err(error) => return error,
+            }
+        }
+    }
+
+    /// A wait until no other node needs this one.
+    pub fn until_unneeded(&self) -> impl FnOnce() + use<> {
+        let server = self.servers.as_ref().filter(|_| self.nodes > 1).map(|(_, own)| own.clone());
+        move || while server.as_ref().is_some_and(|own| !own.linger(Instant::now() + LONG)) {}
+    }
+
+    /// Counts the ranks of all nodes, and gives the job's id.
+    fn agree(&mut self, ranks: usize, rendezvous: &mut Rendezvous) -> Result<String> {
+        let (index, ours, deadline) = (self.index, self.nodes, rendezvous.deadline());
+        let refuse = |message| Err(Error::new(ErrorKind::Mismatch, message).with_ranks([index]));
+        let theirs: usize = codec::decode(&self.store.get(NODES_KEY, deadline)?)?;
+        if ours != theirs {
+            return refuse(format!("node {index} has --nnodes {ours}, but node 0 has {theirs}"));
+        } else if self.store.add(&format!("run/node/{index}"), 1, deadline)? > 1 {
+            return refuse(format!("two nodes have --node-rank {index}"));
+        }
+        let id = format!("ccl-{:.16}", Secret::generate()?.expose());
+        let mut all = rendezvous.all_gather(&(ranks, id)).map_err(|error| match error.ranks() {
+            missing @ [_, ..] if error.kind() == ErrorKind::Timeout => {
+                let message =
+                    format!("timed out waiting for the `ccl run` of node {}", Ranks(missing));
+                Error::new(ErrorKind::Timeout, message).with_ranks(missing.iter().copied())
+            }
+            _ => error,
+        })?;
+        self.first_rank = all[..index].iter().map(|node| node.0).sum();
+        self.world_size = all.iter().map(|node| node.0).sum();
+        if self.world_size > MAX_WORLD_SIZE {
+            return refuse(format!("{} ranks are more than {MAX_WORLD_SIZE}", self.world_size));
+        }
+        Ok(all.swap_remove(0).1)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if let Some((_, own)) = self.servers.as_ref().filter(|_| self.nodes > 1) {
+            own.linger(Instant::now() + FAREWELL);
+        }
+    }
+}
+
+/// This node's index, and the host and port of node 0.
+fn address(args: &Args) -> Result<(usize, &str, u16)> {
+    let host = args.master_addr.as_deref().map(|host| host.trim().trim_matches(['[', ']']));
+    let nodes = args.nnodes;
+    match (args.node_rank, host.filter(|host| !host.is_empty()), args.master_port) {
+        (Some(index), ..) if index >= nodes => {
+            Err(Error::invalid(format!("--node-rank {index} must be less than --nnodes {nodes}")))
+        }
+        (_, host, port) if nodes == 1 => {
+            let loopback =
+                host.filter(|host| host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()));
+            Ok((0, loopback.unwrap_or("127.0.0.1"), port.unwrap_or(0)))
+        }
+        (.., Some(0)) => Err(Error::invalid("several nodes need a --master-port other than 0")),
+        (Some(index), Some(host), port) => Ok((index, host, port.unwrap_or(29500))),
+        _ => Err(Error::invalid("several nodes need --node-rank, and node 0's --master-addr")),
+    }
+}

@@ -1,0 +1,79 @@
+//! The ranks' processes. Each leads a session, so that all that it starts can be found and ended.
+
+use std::io::{self, PipeWriter, Read};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use ccl::{Error, Result};
+use rustix::process::Signal;
+
+use crate::sys;
+
+/// How often to look whether processes that are not our children have ended.
+pub const POLL: Duration = Duration::from_millis(10);
+/// How long killed processes get to disappear. One that is stuck in a driver may never do so.
+const BURIAL: Duration = Duration::from_secs(10);
+
+/// The ranks of this node. Dropping it kills all that is left of them.
+pub struct Ranks {
+    /// They are reaped only at the end, so that no other process can get one of their ids.
+    children: Vec<Child>,
+    guard: Child,
+    to_guard: PipeWriter,
+}
+
+impl Ranks {
+    pub fn new() -> Result<Self> {
+        let (from_launcher, to_guard) = io::pipe()?;
+        let mut guard = Command::new(std::env::current_exe()?);
+        guard.arg("run-guard").stdin(from_launcher).stdout(Stdio::null()).stderr(Stdio::null());
+        let guard =
+            guard.process_group(0).spawn().map_err(|e| Error::io("starting the guard", e))?;
+        Ok(Self { children: Vec::new(), guard, to_guard })
+    }
+
+    /// Starts a rank. The error has the exit code that a shell would give.
+    pub fn start(&mut self, mut command: Command) -> Result<&mut Child> {
+        sys::start_in_own_session(&mut command, self.to_guard.try_clone()?);
+        let index = self.children.len();
+        self.children.push(command.spawn().map_err(|error| {
+            let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+            let program = command.get_program().display();
+            Error::io(format_args!("cannot start {program}"), error).with_code(code)
+        })?);
+        Ok(&mut self.children[index])
+    }
+
+    /// Signals all that the ranks have started, and returns whether anything still runs.
+    pub fn signal(&self, signal: Option<Signal>) -> bool {
+        sys::signal_sessions(&self.sessions(), signal)
+    }
+
+    fn sessions(&self) -> Vec<u32> {
+        self.children.iter().map(Child::id).collect()
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        kill(&self.sessions());
+        let _ = self.guard.kill().and_then(|()| self.guard.wait());
+        self.children.iter_mut().for_each(|child| drop(child.try_wait()));
+    }
+}
+
+/// The guard's life. It hears each rank's id, and if the launcher dies, kills what they started.
+pub fn guard() -> Result<()> {
+    let mut bytes = Vec::new();
+    io::stdin().read_to_end(&mut bytes)?;
+    kill(&bytes.as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect::<Vec<_>>());
+    Ok(())
+}
+
+fn kill(sessions: &[u32]) {
+    let deadline = Instant::now() + BURIAL;
+    while sys::signal_sessions(sessions, Some(Signal::KILL)) && Instant::now() < deadline {
+        std::thread::sleep(POLL);
+    }
+}

@@ -1,0 +1,236 @@
+//! Watches the ranks, the other nodes and the signals, and ends the job for the first cause.
+
+use std::io::{self, PipeReader};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use ccl::{Error, ErrorKind, Result};
+use rustix::process::Signal;
+use signal_hook::consts::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
+use signal_hook::consts::{SIGUSR1, SIGUSR2};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::{emulate_default_handler, signal_name};
+
+use super::node::Node;
+use super::output::relay;
+use super::ranks::{POLL, Ranks};
+use crate::sys;
+
+/// The signals that end the job.
+const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
+/// How long a failure that only echoes another waits for its cause, whose rank may be slow to exit.
+const ECHO: Duration = Duration::from_secs(2);
+
+pub struct Supervisor {
+    events: Sender<Event>,
+    inbox: Receiver<Event>,
+    /// While set, an ending signal simply ends this process.
+    is_alone: Arc<AtomicBool>,
+    grace: Duration,
+    relays: usize,
+    /// The last ending signal.
+    interrupt: Option<Signal>,
+}
+
+enum Event {
+    Signal(i32),
+    Exit {
+        rank: usize,
+        status: io::Result<ExitStatus>,
+    },
+    /// Another node has failed.
+    Failure(Error),
+    /// No other node needs this one.
+    Unneeded,
+    /// A stream of output has been passed on.
+    Relayed,
+}
+
+impl Supervisor {
+    pub fn new(grace: Duration) -> Result<Self> {
+        // Under nohup a hang-up stays ignored, here and in the ranks.
+        let ending = ENDING.into_iter().filter(|&signal| signal != SIGHUP || !sys::ignores(signal));
+        let is_alone = Arc::new(AtomicBool::new(true));
+        for signal in ending.clone() {
+            signal_hook::flag::register_conditional_shutdown(
+                signal,
+                128 + signal,
+                is_alone.clone(),
+            )?;
+        }
+        // Catching SIGCHLD keeps exit codes from being discarded, if our parent ignored it.
+        let mut signals =
+            Signals::new(ending.chain([SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD]))?;
+        let (events, inbox) = mpsc::channel();
+        let sender = events.clone();
+        std::thread::Builder::new().spawn(move || {
+            let mut signals = signals.forever().filter(|&signal| signal != SIGCHLD);
+            signals.try_for_each(|signal| sender.send(Event::Signal(signal)))
+        })?;
+        Ok(Self { events, inbox, is_alone, grace, relays: 0, interrupt: None })
+    }
+
+    /// Runs the job to its end, after which nothing of it remains. An error may have an exit code.
+    pub fn run(
+        mut self,
+        node: &Node,
+        commands: impl ExactSizeIterator<Item = Command>,
+        prefix: bool,
+    ) -> Result<()> {
+        self.is_alone.store(false, Ordering::SeqCst);
+        let (count, mut ranks, (end, job_is_running)) =
+            (commands.len(), Ranks::new()?, io::pipe()?);
+        let end = prefix.then(|| Arc::new(end));
+        let outcome = (node.first_rank..)
+            .zip(commands)
+            .try_for_each(|(rank, command)| self.start(&mut ranks, rank, command, end.clone()))
+            .and_then(|()| self.watch(&ranks, node, count))
+            .map_err(|error| node.publish(error));
+        self.stop(&ranks);
+        drop(job_is_running);
+        self.drain(&ranks);
+        outcome
+    }
+
+    /// Starts a rank, whose output is relayed until `end` if there is one.
+    fn start(
+        &mut self,
+        ranks: &mut Ranks,
+        rank: usize,
+        mut command: Command,
+        end: Option<Arc<PipeReader>>,
+    ) -> Result<()> {
+        if rank != 0 {
+            command.stdin(Stdio::null());
+        }
+        if end.is_some() {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        let child = ranks.start(command)?;
+        let pid = child.id();
+        self.expect(move || Event::Exit { rank, status: sys::wait_without_reaping(pid) })?;
+        if let (Some(end), Some(out), Some(err)) = (end, child.stdout.take(), child.stderr.take()) {
+            let outputs: [Box<dyn io::Write + Send>; 2] =
+                [Box::new(io::stdout()), Box::new(io::stderr())];
+            for (pipe, output) in [out.into(), err.into()].into_iter().zip(outputs) {
+                let end = end.clone();
+                self.expect(move || {
+                    relay(rank, pipe, end, output);
+                    Event::Relayed
+                })?;
+                self.relays += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the job has succeeded, as far as this node is needed, or has failed.
+    fn watch(&mut self, ranks: &Ranks, node: &Node, mut running: usize) -> Result<()> {
+        let until_failure = node.until_failure();
+        self.expect(|| Event::Failure(until_failure()))?;
+        let mut echo: Option<(Error, Instant)> = None;
+        loop {
+            match self.next(ranks, echo.as_ref().map(|echo| echo.1)) {
+                Some(Event::Exit { rank, status }) => {
+                    running -= 1;
+                    match failure(rank, status?) {
+                        Some(error) if !node.is_echo(rank) => return Err(error),
+                        Some(error) => drop(echo.get_or_insert((error, Instant::now() + ECHO))),
+                        None => {}
+                    }
+                    if running == 0 && (echo.is_none() || node.is_only()) {
+                        let until_unneeded = node.until_unneeded();
+                        self.expect(|| {
+                            until_unneeded();
+                            Event::Unneeded
+                        })?;
+                    }
+                }
+                Some(Event::Signal(signal)) => {
+                    let message =
+                        format!("stopped by {}", signal_name(signal).unwrap_or("a signal"));
+                    return Err(Error::new(ErrorKind::Aborted, message).with_code(128 + signal));
+                }
+                Some(Event::Failure(error)) => return Err(error),
+                Some(Event::Relayed) => {}
+                Some(Event::Unneeded) | None => {
+                    return echo.map(|echo| echo.0).or_else(|| node.failure()).map_or(Ok(()), Err);
+                }
+            }
+        }
+    }
+
+    /// Asks whatever still runs to end, and kills it after the grace or at another signal.
+    fn stop(&mut self, ranks: &Ranks) {
+        let deadline = Instant::now() + self.grace;
+        // A stopped process acts on a signal only once it is continued.
+        let mut runs = ranks.signal(Some(self.interrupt.unwrap_or(Signal::TERM)))
+            && ranks.signal(Some(Signal::CONT));
+        while runs && Instant::now() < deadline {
+            if let Some(Event::Signal(_)) = self.next(ranks, Some(Instant::now() + POLL)) {
+                break;
+            }
+            runs = ranks.signal(None);
+        }
+        if runs {
+            ranks.signal(Some(Signal::KILL));
+        }
+    }
+
+    /// Waits until all output is out. A reader may take its time, unless the job was interrupted.
+    fn drain(&mut self, ranks: &Ranks) {
+        while self.relays > 0 {
+            let deadline = self.interrupt.map(|_| Instant::now() + Duration::from_secs(1));
+            if self.next(ranks, deadline).is_none() {
+                return;
+            }
+        }
+    }
+
+    /// The next event, or `None` at the deadline. Signals that do not end the job are dealt with.
+    fn next(&mut self, ranks: &Ranks, deadline: Option<Instant>) -> Option<Event> {
+        loop {
+            let left = deadline.map_or(Duration::MAX, |at| at.duration_since(Instant::now()));
+            let event = self.inbox.recv_timeout(left).ok()?;
+            match event {
+                Event::Signal(SIGTSTP) => {
+                    // The ranks have no terminal, so the kernel would discard the signal itself.
+                    ranks.signal(Some(Signal::STOP));
+                    let _ = emulate_default_handler(SIGTSTP);
+                    continue;
+                }
+                Event::Signal(signal) if !ENDING.contains(&signal) => {
+                    ranks.signal(Signal::from_named_raw(signal));
+                    continue;
+                }
+                Event::Signal(signal) => self.interrupt = Signal::from_named_raw(signal),
+                Event::Relayed => self.relays -= 1,
+                _ => {}
+            }
+            return Some(event);
+        }
+    }
+
+    /// Waits for an event on a thread of its own, which ends with the process at the latest.
+    fn expect(&self, wait: impl FnOnce() -> Event + Send + 'static) -> Result<()> {
+        let events = self.events.clone();
+        std::thread::Builder::new().spawn(move || events.send(wait()))?;
+        Ok(())
+    }
+}
+
+fn failure(rank: usize, status: ExitStatus) -> Option<Error> {
+    let (how, code) = match (status.code(), status.signal()) {
+        (Some(code @ 1..), _) => (format!("exited with code {code}"), code),
+        (_, Some(signal)) => {
+            let name = signal_name(signal).map_or(format!("signal {signal}"), str::to_owned);
+            (format!("was killed by {name}"), 128 + signal)
+        }
+        _ => return None,
+    };
+    Some(Error::new(ErrorKind::Exit, format!("rank {rank} {how}")).with_code(code))
+}
