@@ -222,3 +222,6 @@ fn no_launcher() -> Error {
         FAMILIES.map(|family| family.rank).join(", ")
     ))
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,155 @@
+//! Ranks whose variables are set by hand, so that rank 0 or `ccl store` hosts the store.
+
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::process::{Command, Stdio};
+
+use ccl::UniqueId;
+use libtest_mimic::Trial;
+use rustix::process::Signal;
+
+use crate::roles;
+use crate::support::*;
+
+type Address = (String, u16);
+
+pub fn trials() -> Vec<Trial> {
+    let anywhere = trials![
+        a_rank_0_that_has_finished_still_serves_reads_and_splits,
+        a_job_may_join_many_times,
+        ranks_that_disagree_are_told_so,
+        a_bad_setting_of_one_rank_reaches_the_others,
+        a_missing_rank_0_is_named,
+        a_port_that_is_taken_is_an_error,
+        ranks_meet_at_a_stand_alone_store_with_its_secret,
+        the_maker_of_an_id_need_not_be_a_rank,
+    ];
+    let ipv6 = needing("IPv6", TcpListener::bind("[::1]:0").is_ok(), trials![ranks_meet_over_ipv6]);
+    let probe =
+        unshare("mount -t tmpfs none /dev/shm && ip link add a type veth peer name b").output();
+    let isolated = needing(
+        "user, mount and network namespaces, and ip",
+        probe.is_ok_and(|probe| probe.status.success()),
+        trials![a_name_that_maps_to_127_0_1_1_works_across_hosts, a_tiny_dev_shm_is_enough],
+    );
+    [anywhere, ipv6, isolated].into_iter().flatten().collect()
+}
+
+fn rank(role: &str, (host, port): &Address, rank: usize, world_size: usize) -> Command {
+    let mut command = command(roles::program());
+    command
+        .env(roles::VARIABLE, role)
+        .env("MASTER_ADDR", host)
+        .env("MASTER_PORT", port.to_string());
+    command.env("RANK", rank.to_string()).env("WORLD_SIZE", world_size.to_string());
+    command
+}
+
+/// Runs all of `commands` at once.
+fn together(commands: impl IntoIterator<Item = Command>) -> Vec<Ended> {
+    let running: Vec<_> = commands.into_iter().map(|mut command| start(&mut command)).collect();
+    running.into_iter().map(Running::end).collect()
+}
+
+fn succeed(role: &str, address: &Address, ranks: usize) {
+    let ends = together((0..ranks).rev().map(|index| rank(role, address, index, ranks)));
+    ends.iter().for_each(Ended::assert_silent_success);
+}
+
+fn a_rank_0_that_has_finished_still_serves_reads_and_splits() {
+    succeed("late", &free_address(), 4);
+}
+
+fn a_job_may_join_many_times() {
+    succeed("joins", &free_address(), 3);
+}
+
+fn ranks_meet_over_ipv6() {
+    let port = TcpListener::bind("[::1]:0").unwrap().local_addr().unwrap().port();
+    succeed("job", &("[::1]".to_owned(), port), 2);
+}
+
+fn ranks_that_disagree_are_told_so() {
+    for (places, words) in
+        [([(0, 2), (0, 2)], "two processes claim rank 0"), ([(0, 2), (1, 3)], "has world size")]
+    {
+        let address = free_address();
+        let ends = together(places.map(|(index, size)| rank("job", &address, index, size)));
+        ends.iter().for_each(|end| end.assert_failure(1, words));
+    }
+    start(&mut rank("job", &free_address(), 4, 4))
+        .end()
+        .assert_failure(1, "RANK 4 is not one of 4");
+}
+
+fn a_bad_setting_of_one_rank_reaches_the_others() {
+    for name in ["CCL_BACKEND", "CCL_SOCKET_IFNAME", "CCL_ADVERTISE_ADDR"] {
+        let address = free_address();
+        let mut ranks = [0, 1].map(|index| rank("job", &address, index, 2));
+        ranks[1].env(name, "nonsense");
+        together(ranks).iter().for_each(|end| end.assert_failure(1, name));
+    }
+}
+
+fn a_missing_rank_0_is_named() {
+    let end = start(rank("job", &free_address(), 1, 2).env("CCL_TIMEOUT", "0.2")).end();
+    end.assert_failure(1, "timed out waiting for rank 0");
+}
+
+fn a_port_that_is_taken_is_an_error() {
+    let address = free_address();
+    let _other = TcpListener::bind((address.0.as_str(), address.1)).unwrap();
+    start(&mut rank("job", &address, 0, 2)).end().assert_failure(1, "Address already in use");
+}
+
+fn ranks_meet_at_a_stand_alone_store_with_its_secret() {
+    let mut store = start(command(CCL).args(["store", "--listen", "0"]).env("CCL_SECRET", "ours"));
+    let listening: std::net::SocketAddr = store.line().parse().unwrap();
+    assert!(listening.ip().is_loopback());
+    let _silent = TcpStream::connect(listening).unwrap();
+    let address = (listening.ip().to_string(), listening.port());
+    let with = |secret, index| start(rank("joins", &address, index, 2).env("CCL_SECRET", secret));
+    with("theirs", 1).end().assert_failure(1, "refused the secret");
+    [with("ours", 0), with("ours", 1)]
+        .map(Running::end)
+        .iter()
+        .for_each(Ended::assert_silent_success);
+    store.signal(Signal::TERM);
+    assert_eq!(store.end().code, Some(0));
+}
+
+fn the_maker_of_an_id_need_not_be_a_rank() {
+    let (host, _) = free_address();
+    let id = UniqueId::on(host.parse().unwrap()).unwrap();
+    let ranks = [0, 1].map(|index: usize| {
+        let mut command = command(roles::program());
+        command.env(roles::VARIABLE, "id").env("RANK", index.to_string()).stdin(Stdio::piped());
+        let mut running = start(&mut command);
+        running.child().stdin.take().unwrap().write_all(&id.to_bytes()).unwrap();
+        running
+    });
+    ranks.map(Running::end).iter().for_each(Ended::assert_silent_success);
+    let address = format!("{id:?}").replace("UniqueId(", "").replace(')', "");
+    assert!(address.starts_with(&host));
+    eventually(|| TcpListener::bind(&address).is_ok());
+}
+
+/// Runs `script` on a host of its own, with `ccl bench` as its arguments.
+fn unshare(script: &str) -> Command {
+    let mut command = command("unshare");
+    command.args(["--map-root-user", "--net", "--mount", "sh", "-ec", script, "sh"]).args(BENCH);
+    command
+}
+
+/// Two ranks on the host `head` and one on another, with no DNS.
+fn a_name_that_maps_to_127_0_1_1_works_across_hosts() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = include_str!("two_hosts.sh");
+    start(unshare(script).current_dir(folder.path())).end().assert_bench(2, 3);
+}
+
+fn a_tiny_dev_shm_is_enough() {
+    let script = r#"ip link set lo up; mount -t tmpfs -o size=64k none /dev/shm
+        "$1" run -n 2 -- "$1" bench --session env --sizes 32M --seconds 0 --json; ls /dev/shm"#;
+    start(&mut unshare(script)).end().assert_bench(1, 2);
+}

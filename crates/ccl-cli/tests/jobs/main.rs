@@ -1,0 +1,19 @@
+//! Whole jobs of processes: started by hand, by `ccl run`, and by other launchers.
+
+mod by_hand;
+mod launchers;
+mod roles;
+mod run;
+mod support;
+
+use std::process::ExitCode;
+
+use libtest_mimic::Arguments;
+
+fn main() -> ExitCode {
+    if let Ok(role) = std::env::var(roles::VARIABLE) {
+        return roles::play(&role);
+    }
+    let trials = [by_hand::trials(), run::trials(), launchers::trials()];
+    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit_code()
+}

@@ -1,0 +1,86 @@
+//! What this program does when a test starts it as a rank.
+
+use std::io::Read;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use ccl::{Communicator, Result, UniqueId};
+
+pub const VARIABLE: &str = "CCL_TEST_ROLE";
+
+pub fn program() -> PathBuf {
+    std::env::current_exe().unwrap()
+}
+
+pub fn play(role: &str) -> ExitCode {
+    let outcome = match role {
+        "joins" => joins(),
+        "late" => late(),
+        "id" => id(),
+        "slow failure" => slow_failure(),
+        job => same_job(job),
+    };
+    outcome
+        .inspect_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn roll_call(comm: &Communicator) -> Result<()> {
+    assert_eq!(comm.all_gather_values(&comm.rank())?, Vec::from_iter(0..comm.world_size()));
+    Ok(())
+}
+
+/// Joins time after time, with a different rank the slowest to leave, and then twice at once.
+fn joins() -> Result<()> {
+    for round in 0..6 {
+        let comm = Communicator::from_env()?;
+        roll_call(&comm)?;
+        if comm.rank() == round % comm.world_size() {
+            sleep(Duration::from_millis(30));
+        }
+    }
+    let (first, second) = (Communicator::from_env()?, Communicator::from_env()?);
+    roll_call(&first)?;
+    drop(first);
+    roll_call(&second.split(0)?)
+}
+
+/// Rank 0 leaves a key and finishes. Half a second later the others read it, and split again.
+fn late() -> Result<()> {
+    let (world, deadline) = (Communicator::from_env()?, Instant::now() + Duration::from_secs(60));
+    let Some(rest) = world.split_by_key((world.rank() != 0).then_some(0), 0)? else {
+        return world.store().set("note", b"gone", deadline);
+    };
+    sleep(Duration::from_millis(500));
+    assert_eq!(world.store().get("note", deadline)?, b"gone");
+    roll_call(&rest.split(0)?)
+}
+
+/// Joins by the id on standard input.
+fn id() -> Result<()> {
+    let (mut bytes, rank) = (Vec::new(), std::env::var("RANK").unwrap().parse().unwrap());
+    std::io::stdin().read_to_end(&mut bytes)?;
+    let comm = Communicator::builder().connect_id(&UniqueId::from_bytes(&bytes)?, rank, 2)?;
+    roll_call(&comm.split(0)?)
+}
+
+/// The last rank leaves, which fails the others, and exits with 7 only once they have exited.
+fn slow_failure() -> Result<()> {
+    let comm = Communicator::from_env()?;
+    let mut pids = comm.all_gather_values(&std::process::id().to_string())?;
+    if comm.rank() + 1 < comm.world_size() {
+        return comm.barrier();
+    }
+    drop((comm, pids.pop()));
+    crate::support::eventually(|| pids.iter().all(|pid| crate::support::state(pid).is_none()));
+    std::process::exit(7)
+}
+
+/// Checks that every rank was started for `job`.
+fn same_job(job: &str) -> Result<()> {
+    let comm = Communicator::from_env()?;
+    assert_eq!(comm.all_gather_values(&job.to_owned())?, vec![job; comm.world_size()]);
+    Ok(())
+}

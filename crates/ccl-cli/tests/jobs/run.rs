@@ -1,0 +1,185 @@
+//! `ccl run`, as its users run it.
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::process::{Command, Stdio};
+
+use libtest_mimic::Trial;
+use rustix::process::Signal;
+
+use crate::roles;
+use crate::support::*;
+
+/// A wrapper that is deaf to signals, with one child in its process group and one, below
+/// `timeout`, in another. All three print their ids.
+const STUBBORN: &str = r#"trap '' INT TERM; echo $$; sleep 300 & echo $!
+    timeout 300 sh -c 'trap "" INT TERM; echo $$; exec sleep 300'; wait"#;
+
+pub fn trials() -> Vec<Trial> {
+    trials![
+        many_jobs_start_at_once_and_never_meet,
+        a_job_may_run_several_programs,
+        ranks_get_torchruns_variables_and_a_fresh_secret,
+        arguments_pass_unchanged_and_only_rank_0_has_input,
+        the_first_failure_ends_the_others_and_gives_the_code,
+        the_cause_is_reported_even_if_its_echoes_exit_first,
+        nothing_remains_after_ctrl_c,
+        nothing_remains_after_the_launcher_is_killed,
+        other_signals_are_passed_on,
+        prefixes_go_on_whole_lines_of_any_bytes,
+        a_closed_pipe_ends_the_job,
+        nodes_of_different_sizes_form_one_job,
+        a_failure_on_one_node_ends_all,
+        nodes_that_disagree_or_are_missing_are_named,
+        bad_options_are_refused,
+    ]
+}
+
+fn shell(options: &str, script: &str) -> Running {
+    start(ccl_run(options).args(["sh", "-c", script]))
+}
+
+/// A `ccl run` for each node, with its options.
+fn nodes<const N: usize>(options: [&str; N]) -> [Command; N] {
+    let (host, port) = free_address();
+    options.map(|options| ccl_run(&format!("--master-addr {host} --master-port {port} {options}")))
+}
+
+fn pair() -> [Command; 2] {
+    nodes(["-n 2 --nnodes 2 --node-rank 0", "-n 1 --nnodes 2 --node-rank 1"])
+}
+
+fn many_jobs_start_at_once_and_never_meet() {
+    let job = |job| start(ccl_run("-n 2").arg(roles::program()).env(roles::VARIABLE, job));
+    let jobs = ["a", "b", "c", "d", "e", "f"].map(job);
+    jobs.map(Running::end).iter().for_each(Ended::assert_silent_success);
+}
+
+fn a_job_may_run_several_programs() {
+    start(ccl_run("-n 3").args(["sh", "-c", r#""$@" && "$@""#, "sh"]).args(BENCH))
+        .end()
+        .assert_bench(2, 3);
+}
+
+fn ranks_get_torchruns_variables_and_a_fresh_secret() {
+    let script = "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR";
+    assert_eq!(shell("-n 2", script).end().lines(), ["0 0 2 2 127.0.0.1", "1 1 2 2 127.0.0.1"]);
+    let [first, second] = [(); 2].map(|()| shell("-n 2", "echo $CCL_SECRET").end());
+    let (first, second) = (first.lines(), second.lines());
+    assert!(first[0].len() == 64 && first[0] == first[1] && first[0] != second[0]);
+}
+
+fn arguments_pass_unchanged_and_only_rank_0_has_input() {
+    let arguments = [&b"$HOME; *"[..], b"", b"-n", b"--", b"\xff"].map(OsStr::from_bytes);
+    let end = start(ccl_run("-n 1").args(["printf", "%s|"]).args(arguments)).end();
+    assert_eq!(end.stdout, b"$HOME; *||-n|--|\xff|");
+    let mut job = start(ccl_run("-n 2 --prefix").arg("cat").stdin(Stdio::piped()));
+    job.child().stdin.take().unwrap().write_all(b"typed\n").unwrap();
+    assert_eq!(job.end().lines(), ["[0] typed"]);
+}
+
+fn the_first_failure_ends_the_others_and_gives_the_code() {
+    let end = shell("-n 3", "[ $RANK = 1 ] && exit 5; exec sleep 300").end();
+    assert_eq!((end.code, end.stderr.as_str()), (Some(5), "error: rank 1 exited with code 5\n"));
+    let end = shell("-n 2", "[ $RANK = 1 ] && kill -9 0; exec sleep 300").end();
+    end.assert_failure(137, "rank 1 was killed by SIGKILL");
+    start(ccl_run("-n 2").arg("/no/such")).end().assert_failure(127, "cannot start /no/such");
+}
+
+fn the_cause_is_reported_even_if_its_echoes_exit_first() {
+    let play =
+        |mut run: Command| start(run.arg(roles::program()).env(roles::VARIABLE, "slow failure"));
+    play(ccl_run("-n 3")).end().assert_failure(7, "rank 2 exited with code 7");
+    for end in pair().map(play).map(Running::end) {
+        end.assert_failure(7, "node 1: rank 2 exited with code 7");
+    }
+}
+
+fn stubborn_job() -> (Running, [String; 6]) {
+    let mut job = shell("-n 2 --grace 1", STUBBORN);
+    let pids = [(); 6].map(|()| job.line());
+    assert!(pids.iter().all(|pid| state(pid).is_some()));
+    (job, pids)
+}
+
+fn nothing_remains_after_ctrl_c() {
+    let (mut job, pids) = stubborn_job();
+    job.signal(Signal::INT);
+    assert_eq!(job.child().wait().unwrap().code(), Some(130));
+    assert_eq!(pids.map(|pid| state(&pid)), [None; 6]);
+}
+
+fn nothing_remains_after_the_launcher_is_killed() {
+    let (mut job, pids) = stubborn_job();
+    job.signal(Signal::KILL);
+    eventually(|| pids.iter().all(|pid| state(pid).is_none()));
+}
+
+fn other_signals_are_passed_on() {
+    let script = "trap 'echo saved' USR1; trap 'echo bye; exit' TERM; echo $$
+        while :; do sleep 0.05 & wait; done";
+    let mut job = shell("-n 1 --grace 60", script);
+    let pid = job.line();
+    job.signal(Signal::TSTP);
+    let launcher = job.child().id().to_string();
+    eventually(|| state(&launcher) == Some('T') && matches!(state(&pid), Some('T' | 'D')));
+    job.signal(Signal::CONT);
+    job.signal(Signal::USR1);
+    assert_eq!(job.line(), "saved");
+    job.signal(Signal::TERM);
+    assert_eq!(job.line(), "bye");
+    job.end().assert_failure(143, "stopped by SIGTERM");
+}
+
+fn prefixes_go_on_whole_lines_of_any_bytes() {
+    let script = r"printf a; sleep 0.1; printf '\377\nend'; printf oops >&2; sleep 300 &";
+    let end = shell("-n 2 --prefix", script).end();
+    let mut lines: Vec<_> = end.stdout.split_inclusive(|&byte| byte == b'\n').collect();
+    lines.sort();
+    assert_eq!(lines.concat(), b"[0] a\xff\n[0] end\n[1] a\xff\n[1] end\n");
+    end.assert_failure(0, "[1] oops\n");
+    assert_eq!(shell("-n 2 --prefix", "seq 50000").end().lines().len(), 100_000);
+}
+
+fn a_closed_pipe_ends_the_job() {
+    let mut job = start(ccl_run("-n 2 --prefix").arg("yes"));
+    assert!(job.line().ends_with("] y"));
+    job.child().stdout = None;
+    job.end().assert_failure(141, "SIGPIPE");
+}
+
+fn nodes_of_different_sizes_form_one_job() {
+    // The last rank joins again after node 0's have finished, and so needs node 0 to wait.
+    let script = r#""$@"; [ $RANK != 2 ] || { sleep 1.5; RANK=0 WORLD_SIZE=1 "$@"; }"#;
+    let run = |mut node: Command| start(node.args(["sh", "-ec", script, "sh"]).args(BENCH));
+    let [first, second] = pair().map(run).map(Running::end);
+    first.assert_bench(1, 3);
+    second.assert_bench(1, 1);
+}
+
+fn a_failure_on_one_node_ends_all() {
+    for (culprit, others) in [(0, "exec sleep 300"), (2, "exec sleep 300"), (2, "true")] {
+        let script = format!("[ $RANK = {culprit} ] && sleep 0.2 && exit 9; {others}");
+        let ends = pair().map(|mut node| start(node.args(["sh", "-c", &script]))).map(Running::end);
+        ends.iter().for_each(|end| end.assert_failure(9, &format!("rank {culprit} exited")));
+    }
+}
+
+fn nodes_that_disagree_or_are_missing_are_named() {
+    let unequal = nodes(["-n 1 --nnodes 2 --node-rank 0", "-n 1 --nnodes 3 --node-rank 2"]);
+    let ends = unequal.map(|mut node| start(node.arg("true"))).map(Running::end);
+    ends.iter().for_each(|end| end.assert_failure(1, "node 2 has --nnodes 3, but node 0 has 2"));
+    let [mut first, _] = pair();
+    start(first.arg("true").env("CCL_TIMEOUT", "0.2")).end().assert_failure(1, "node rank 1");
+}
+
+fn bad_options_are_refused() {
+    for (options, words) in [
+        ("-n 0", "from 1 to 1024"),
+        ("-n 1 --node-rank 1", "less than --nnodes 1"),
+        ("-n 1 --nnodes 2 --node-rank 0", "--master-addr"),
+    ] {
+        shell(options, "true").end().assert_failure(2, words);
+    }
+}

@@ -1,0 +1,81 @@
+//! What each launcher's variables come to.
+
+use super::*;
+
+const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1";
+const SRUN: &str = "SLURM_PROCID=5 SLURM_NTASKS=6 SLURM_LOCALID=2 SLURM_JOB_ID=7";
+const AGENT: &str = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=9 TORCHELASTIC_RUN_ID=a \
+    TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=1";
+
+fn with<T>(pairs: &str, read: impl FnOnce(Variables) -> T) -> T {
+    let pairs: Vec<_> = pairs.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
+    read(Variables(&|name| pairs.iter().find(|it| it.0 == name).map(|it| it.1.to_owned())))
+}
+
+fn place(pairs: &str, rank: Option<usize>, size: Option<usize>) -> (usize, usize, Option<usize>) {
+    let place = with(pairs, |variables| variables.place(rank, size)).unwrap();
+    (place.rank, place.world_size, place.local_rank)
+}
+
+fn venue(pairs: &str) -> String {
+    match with(pairs, |variables| variables.venue(&variables.place(None, None)?)) {
+        Ok(Venue::Tcp { host, port }) => format!("rank 0 at {host} {port}"),
+        Ok(Venue::Agent { addr, prefix }) => format!("agent at {addr} under {prefix}"),
+        Ok(Venue::Run { addr }) => format!("ccl run at {addr}"),
+        Ok(Venue::Local { job }) => format!("local {job}"),
+        Ok(Venue::Store(_) | Venue::Id(_)) => "alone".to_owned(),
+        Err(error) => error.to_string(),
+    }
+}
+
+#[test]
+fn all_fields_come_from_the_innermost_launcher() {
+    let hydra = format!("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=0 {SRUN}");
+    assert_eq!(place(&format!("RANK=0 WORLD_SIZE=4 {MPIRUN}"), None, None), (0, 4, None));
+    assert_eq!(place(&format!("WORLD_SIZE=4 {MPIRUN} {hydra}"), None, None), (3, 8, Some(1)));
+    assert_eq!(place(&hydra, None, None), (1, 2, Some(0)));
+    assert_eq!(place(&format!("PMI_RANK=5 PMI_SIZE=6 {SRUN}"), None, None), (5, 6, Some(2)));
+}
+
+#[test]
+fn an_argument_wins_over_a_variable() {
+    assert_eq!(place("RANK=x WORLD_SIZE=4", Some(1), None), (1, 4, None));
+    assert_eq!(place("RANK=x", Some(1), Some(2)), (1, 2, None));
+    assert_eq!(place(MPIRUN, Some(0), Some(2)), (0, 2, None));
+    assert_eq!(place(MPIRUN, Some(3), Some(8)), (3, 8, Some(1)));
+}
+
+#[test]
+fn an_error_names_the_variable() {
+    for (pairs, words) in [
+        ("", "none of RANK, OMPI_COMM_WORLD_RANK, PMI_RANK, SLURM_PROCID is set"),
+        (&format!("RANK=0 {MPIRUN}"), "RANK is set, but not WORLD_SIZE"),
+        ("RANK=4 WORLD_SIZE=4", "RANK 4 is not one of 4 ranks"),
+        ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE: there must be 1 to"),
+        ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=-1", "LOCAL_RANK is \"-1\""),
+        ("RANK=0 WORLD_SIZE=2 MASTER_PORT=65536", "MASTER_PORT is \"65536\""),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=node", "MASTER_PORT is not set"),
+        (&format!("{MPIRUN} OMPI_COMM_WORLD_LOCAL_SIZE=4"), "MASTER_ADDR is not set"),
+        (&format!("{SRUN} SLURM_NNODES=2 MASTER_PORT=9"), "MASTER_ADDR is not set"),
+        (&format!("{SRUN} ENVIRONMENT=BATCH"), "start the program with srun"),
+    ] {
+        assert!(venue(pairs).contains(words), "{pairs}: {}", venue(pairs));
+    }
+}
+
+#[test]
+fn a_job_on_one_host_stays_on_loopback() {
+    let named = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=node MASTER_PORT=9";
+    assert_eq!(venue(&format!("{named} LOCAL_WORLD_SIZE=2")), "rank 0 at 127.0.0.1 9");
+    assert_eq!(venue(&format!("{named} LOCAL_WORLD_SIZE=1")), "rank 0 at node 9");
+    assert_eq!(venue("RANK=0 WORLD_SIZE=1"), "alone");
+    let steps = [0, 1].map(|step| venue(&format!("{SRUN} SLURM_NNODES=1 SLURM_STEP_ID={step}")));
+    assert!(steps[0].starts_with("local") && steps[0] != steps[1], "{steps:?}");
+}
+
+#[test]
+fn a_launchers_own_store_is_used_under_its_run_and_restart() {
+    assert_eq!(venue(AGENT), "agent at [::1]:9 under ccl/a/1");
+    assert_eq!(venue(&format!("{AGENT} CCL_RUN_STORE=a@node:8")), "ccl run at node:8");
+    assert_eq!(venue(&format!("{AGENT} CCL_RUN_STORE=outer@node:8")), venue(AGENT));
+}

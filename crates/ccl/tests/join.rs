@@ -1,0 +1,148 @@
+//! Joining by store, file and id, and the mesh, with threads as ranks.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ccl::store::{HashStore, Store};
+use ccl::{Backend, Communicator, CommunicatorBuilder, ErrorKind, Mesh, Result, UniqueId};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn builder() -> CommunicatorBuilder {
+    Communicator::builder().backend(Backend::cpu()).timeout(Duration::from_secs(120))
+}
+
+fn on_threads<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = (0..count).map(|rank| scope.spawn(move || work(rank))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Three ranks join, split, and see each other.
+fn three_meet(join: impl Fn(usize) -> Result<Communicator> + Sync) {
+    let seen = on_threads(3, |rank| join(rank)?.split(rank % 2)?.all_gather_values(&rank));
+    assert_eq!(seen, [Ok(vec![0, 2]), Ok(vec![1]), Ok(vec![0, 2])]);
+}
+
+#[test]
+fn ranks_meet_in_a_file_which_is_then_gone() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("store");
+    let url = format!("file://{}?rank=9&world_size=3", path.display());
+    three_meet(|rank| builder().rank(rank).connect_url(&url));
+    assert!(!path.exists());
+}
+
+#[test]
+fn many_jobs_meet_at_once_by_their_ids() {
+    on_threads(8, |_| {
+        let bytes = UniqueId::new().unwrap().to_bytes();
+        three_meet(|rank| builder().connect_id(&UniqueId::from_bytes(&bytes)?, rank, 3));
+    });
+}
+
+#[test]
+fn no_key_is_left_once_set_up_has_ended() {
+    let store = Arc::new(Watched::default());
+    three_meet(|rank| builder().connect(store.clone(), rank, 3));
+    let keys = store.keys.lock().unwrap();
+    let left = keys.iter().filter(|key| store.check(&[key], Instant::now()) != Ok(false));
+    assert_eq!((keys.is_empty(), left.collect::<Vec<_>>()), (false, vec![]));
+}
+
+#[test]
+fn a_missing_rank_is_named() {
+    let (store, timeout) = (Arc::new(HashStore::new()), Duration::from_millis(200));
+    let error = builder().timeout(timeout).connect(store, 0, 2).unwrap_err();
+    assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[1][..]));
+}
+
+#[test]
+fn a_mesh_groups_ranks_along_each_axis_with_the_last_fastest() {
+    let groups = ccl::launch().backend(Backend::cpu()).workers(12).threads(|world| {
+        let mesh = Mesh::new(world, &[("dp", 2), ("ep", 1), ("pp", 3), ("tp", 2)])?;
+        assert_eq!(mesh.axis("pp")?.rank(), world.rank() / 2 % 3);
+        assert!(mesh.axis("cp").unwrap_err().to_string().contains("dp=2 × ep=1 × pp=3 × tp=2"));
+        mesh.axes().iter().map(|axis| axis.all_gather_values(&world.rank())).collect()
+    });
+    let groups: Vec<Vec<Vec<usize>>> = groups.unwrap();
+    assert_eq!(groups[0], [vec![0, 6], vec![0], vec![0, 2, 4], vec![0, 1]]);
+    assert_eq!(groups[9], [vec![3, 9], vec![9], vec![7, 9, 11], vec![8, 9]]);
+}
+
+#[test]
+fn a_wrong_mesh_is_refused_on_every_rank_and_harms_nothing() {
+    let outcome = ccl::launch().backend(Backend::cpu()).workers(2).threads(|world| {
+        let refusal = |axes: &[_]| Mesh::new(world, axes).unwrap_err().to_string();
+        assert!(refusal(&[("dp", 2), ("tp", 0)]).contains("does not have 2 ranks"));
+        assert!(refusal(&[("dp", usize::MAX), ("tp", 2)]).contains("does not have 2 ranks"));
+        assert!(refusal(&[("tp", 2), ("tp", 1)]).contains("two axes of one name"));
+        assert!(refusal(&[("tp", 2 + world.rank())]).contains("rank 1 has the mesh [tp=3]"));
+        world.barrier()
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn only_the_whole_and_unchanged_bytes_are_an_id() {
+    let id = UniqueId::new().unwrap();
+    assert_eq!(UniqueId::from_bytes(&id.to_bytes()), Ok(id));
+    let config = ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(2000)
+    };
+    proptest!(config, |(at in 0..UniqueId::BYTES, flip in 1..=255u8)| {
+        let mut bytes = id.to_bytes();
+        prop_assert!(UniqueId::from_bytes(&bytes[..at]).is_err());
+        bytes[at] ^= flip;
+        prop_assert!(UniqueId::from_bytes(&bytes).is_err());
+    });
+}
+
+/// A store that notes every key that is written.
+#[derive(Default)]
+struct Watched {
+    store: HashStore,
+    keys: Mutex<BTreeSet<String>>,
+}
+
+impl Watched {
+    fn writing(&self, key: &str) -> &HashStore {
+        self.keys.lock().unwrap().insert(key.to_owned());
+        &self.store
+    }
+}
+
+impl Store for Watched {
+    fn set(&self, key: &str, value: &[u8], by: Instant) -> Result<()> {
+        self.writing(key).set(key, value, by)
+    }
+
+    fn add(&self, key: &str, amount: i64, by: Instant) -> Result<i64> {
+        self.writing(key).add(key, amount, by)
+    }
+
+    fn compare_set(&self, key: &str, old: &[u8], new: &[u8], by: Instant) -> Result<Vec<u8>> {
+        self.writing(key).compare_set(key, old, new, by)
+    }
+
+    fn get(&self, key: &str, by: Instant) -> Result<Vec<u8>> {
+        self.store.get(key, by)
+    }
+
+    fn wait(&self, keys: &[&str], by: Instant) -> Result<()> {
+        self.store.wait(keys, by)
+    }
+
+    fn check(&self, keys: &[&str], by: Instant) -> Result<bool> {
+        self.store.check(keys, by)
+    }
+
+    fn delete(&self, key: &str, by: Instant) -> Result<bool> {
+        self.store.delete(key, by)
+    }
+}
