@@ -98,9 +98,20 @@ impl Node {
         first.and_then(|bytes| codec::decode(&bytes)).unwrap_or(named)
     }
 
-    /// The failure that some node has published by now.
-    pub fn failure(&self) -> Option<Error> {
-        codec::decode(&self.store.get(FAILURE_KEY, Instant::now()).ok()?).ok()
+    /// Concludes this node's success. Node 0, which comes last, fails unless all have succeeded.
+    pub fn succeed(&self) -> Result<()> {
+        let (key, now) = (|index| format!("run/done/{index}"), Instant::now());
+        if self.store.check(&[FAILURE_KEY], now)? {
+            return Err(codec::decode(&self.store.get(FAILURE_KEY, now)?)?);
+        } else if self.index != 0 {
+            return self.store.set(&key(self.index), b"", now);
+        }
+        match (1..self.nodes).find(|&index| self.store.check(&[&key(index)], now) != Ok(true)) {
+            Some(index) => {
+                Err(Error::new(ErrorKind::PeerLost, format!("lost the `ccl run` of node {index}")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// A wait for another node's failure, or for the loss of node 0.

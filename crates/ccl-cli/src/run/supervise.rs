@@ -158,7 +158,7 @@ impl Supervisor {
                 Some(Event::Failure(error)) => return Err(error),
                 Some(Event::Relayed) => {}
                 Some(Event::Unneeded) | None => {
-                    return echo.map(|echo| echo.0).or_else(|| node.failure()).map_or(Ok(()), Err);
+                    return echo.map_or_else(|| node.succeed(), |echo| Err(echo.0));
                 }
             }
         }

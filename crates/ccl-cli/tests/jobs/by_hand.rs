@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
 use ccl::UniqueId;
+use ccl::store::TcpStoreServer;
 use libtest_mimic::Trial;
 use rustix::process::Signal;
 
@@ -22,6 +23,7 @@ pub fn trials() -> Vec<Trial> {
         a_missing_rank_0_is_named,
         a_port_that_is_taken_is_an_error,
         ranks_meet_at_a_stand_alone_store_with_its_secret,
+        nodes_meet_after_a_restart_that_their_agents_count_differently,
         the_maker_of_an_id_need_not_be_a_rank,
     ];
     let ipv6 = needing("IPv6", TcpListener::bind("[::1]:0").is_ok(), trials![ranks_meet_over_ipv6]);
@@ -116,6 +118,19 @@ fn ranks_meet_at_a_stand_alone_store_with_its_secret() {
         .for_each(Ended::assert_silent_success);
     store.signal(Signal::TERM);
     assert_eq!(store.end().code, Some(0));
+}
+
+fn nodes_meet_after_a_restart_that_their_agents_count_differently() {
+    let agent = TcpStoreServer::bind("127.0.0.1:0", None).unwrap();
+    let address = ("127.0.0.1".to_owned(), agent.local_addr().port());
+    let worker = |index, restarts| {
+        let mut command = rank("joins", &address, index, 2);
+        command.env("TORCHELASTIC_USE_AGENT_STORE", "True").env("LOCAL_WORLD_SIZE", "1");
+        command.env("TORCHELASTIC_RESTART_COUNT", restarts);
+        command
+    };
+    start(worker(1, "0").env("CCL_TIMEOUT", "0.1")).end().assert_failure(1, "waiting for rank 0");
+    together([worker(0, "1"), worker(1, "0")]).iter().for_each(Ended::assert_silent_success);
 }
 
 fn the_maker_of_an_id_need_not_be_a_rank() {

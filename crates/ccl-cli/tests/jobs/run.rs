@@ -31,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
         a_closed_pipe_ends_the_job,
         nodes_of_different_sizes_form_one_job,
         a_failure_on_one_node_ends_all,
+        the_loss_of_a_node_is_a_failure,
         nodes_that_disagree_or_are_missing_are_named,
         bad_options_are_refused,
     ]
@@ -164,6 +165,15 @@ fn a_failure_on_one_node_ends_all() {
         let ends = pair().map(|mut node| start(node.args(["sh", "-c", &script]))).map(Running::end);
         ends.iter().for_each(|end| end.assert_failure(9, &format!("rank {culprit} exited")));
     }
+}
+
+fn the_loss_of_a_node_is_a_failure() {
+    let [mut first, mut second] = pair();
+    let first = start(first.arg("true"));
+    let mut second = start(second.args(["sh", "-c", "echo up; exec sleep 300"]));
+    second.line();
+    second.signal(Signal::KILL);
+    first.end().assert_failure(1, "lost the `ccl run` of node 1");
 }
 
 fn nodes_that_disagree_or_are_missing_are_named() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ccl_core::{Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, codec};
 use ccl_store::{PrefixStore, Secret};
@@ -14,6 +14,9 @@ use crate::{Backend, Device, Stream, env};
 
 /// The most ranks in one communicator.
 pub const MAX_WORLD_SIZE: usize = 1 << 14;
+
+/// How long a rank that has already failed looks for the others, in order to tell them.
+const BAD_NEWS: Duration = Duration::from_secs(10);
 
 /// The choices for a communicator that is set up by hand.
 #[derive(Clone, Debug, Default)]
@@ -96,7 +99,10 @@ impl CommunicatorBuilder {
         // Ranks open their devices side by side, and tell each other of a failure once they have met.
         let (stream, wishes) =
             (self.open(self.local_rank.unwrap_or(local_rank)), Wishes::from_env());
-        let deadline = health.deadline();
+        let mut deadline = health.deadline();
+        if stream.is_err() || wishes.is_err() {
+            deadline = deadline.min(Instant::now() + BAD_NEWS);
+        }
         let has_begun = |store: &Arc<dyn Store>| {
             let store = Arc::new(PrefixStore::new(store.clone(), first_prefix(name)));
             // A failure that has been reported ends the wait too, and set-up then finds it again.
@@ -104,7 +110,7 @@ impl CommunicatorBuilder {
             let failed = rendezvous.check().is_err();
             Ok(store.check(&[&claim_key(0)], deadline)? || failed)
         };
-        let stay = match venue.enter(rank, secret, deadline, has_begun) {
+        let stay = match venue.enter(name, (rank, world_size), secret, deadline, has_begun) {
             Ok(stay) => Arc::new(stay),
             Err(error) => return Err(stream.err().or(wishes.err()).unwrap_or(error)),
         };

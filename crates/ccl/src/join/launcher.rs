@@ -137,7 +137,8 @@ impl Variables<'_> {
             return Venue::Run { addr: addr.to_owned() };
         }
         let restart = self.get("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
-        Venue::Agent { addr: authority(host, port), prefix: format!("ccl/{run}/{restart}") }
+        let restart = (place.one_host != Some(false)).then_some(restart);
+        Venue::Agent { addr: authority(host, port), run, restart }
     }
 
     fn family(self) -> Option<&'static Family> {

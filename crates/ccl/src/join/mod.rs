@@ -1,5 +1,6 @@
 //! Joining a job that something else started: finding this rank's place, and the job's store.
 
+mod attempt;
 mod beacon;
 mod host;
 mod id;

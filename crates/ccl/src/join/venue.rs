@@ -13,7 +13,7 @@ use super::beacon::Beacon;
 use super::host::{Host, listen_address};
 use super::id::USED_KEY;
 use super::network::authority;
-use super::{UniqueId, echo_key};
+use super::{UniqueId, attempt, echo_key};
 use crate::launch::is_echo;
 
 /// How long rank 0 tries a store that is where its own should be, and how long it waits for the
@@ -24,8 +24,9 @@ const BRIEFLY: Duration = Duration::from_secs(1);
 pub(crate) enum Venue {
     /// A store that the caller has.
     Store(Arc<dyn Store>),
-    /// The store of torchrun's agent, which has no secret and outlives a restart.
-    Agent { addr: String, prefix: String },
+    /// The store of torchrun's agent, which has no secret and outlives a restart. The count of
+    /// restarts is given only if all ranks have the same.
+    Agent { addr: String, run: String, restart: Option<String> },
     /// The store of `ccl run`.
     Run { addr: String },
     /// The store of the id's maker.
@@ -54,23 +55,28 @@ impl Venue {
         Self::Store(Arc::new(HashStore::new()))
     }
 
-    /// Reaches the store. `has_begun` says whether rank 0 has begun this set-up in a store.
+    /// Reaches the store, to set up `name`. `has_begun` says whether rank 0 has begun this set-up in a store.
     pub fn enter(
         &self,
-        rank: usize,
+        name: &str,
+        (rank, world_size): (usize, usize),
         secret: Option<Secret>,
         deadline: Instant,
         has_begun: impl Fn(&Arc<dyn Store>) -> Result<bool>,
     ) -> Result<Stay> {
         match self {
             Self::Store(store) => Ok(Stay::new(store.clone(), secret)),
-            Self::Agent { addr, prefix } => {
+            Self::Agent { addr, run, restart } => {
                 let mut stay = Stay::connected(TcpStore::connect(addr, None, deadline)?, secret);
-                stay.store = Arc::new(PrefixStore::new(stay.store.clone(), prefix.as_str()));
+                let keys = PrefixStore::new(stay.store.clone(), format!("ccl/{run}/{name}"));
+                let agree =
+                    || attempt::agree(&keys, rank, world_size, deadline).map(|n| n.to_string());
+                let prefix = format!("ccl/{run}/{}", restart.clone().map_or_else(agree, Ok)?);
+                stay.store = Arc::new(PrefixStore::new(stay.store.clone(), prefix));
                 Ok(stay)
             }
             Self::Run { addr } => {
-                let store = TcpStore::connect(addr, secret.as_ref(), deadline)?;
+                let store = TcpStore::connect(addr, Secret::from_env()?.as_ref(), deadline)?;
                 let mut stay = Stay::connected(store, secret);
                 stay.echo_key = Some(echo_key(rank));
                 Ok(stay)
@@ -80,15 +86,15 @@ impl Venue {
                 None => Ok(Stay::connected(id.dial(deadline)?, Some(id.secret()?))),
             },
             Self::Tcp { host, port } => {
-                let name = authority(host, *port);
+                let key = authority(host, *port);
                 let start = || {
                     let addr = listen_address(host, *port, deadline)?;
                     let bind = || Ok(Host::new(TcpStoreServer::bind(addr, secret.clone())?, None));
-                    Ok(Stay::hosted(Host::find_or_start(&name, bind)?, secret.clone()))
+                    Ok(Stay::hosted(Host::find_or_start(&key, bind)?, secret.clone()))
                 };
                 let dial = |deadline| {
-                    let store = TcpStore::connect(&name, secret.as_ref(), deadline)?;
-                    Ok(Stay::reached(&name, store, secret.clone()))
+                    let store = TcpStore::connect(&key, secret.as_ref(), deadline)?;
+                    Ok(Stay::reached(&key, store, secret.clone()))
                 };
                 meet(rank, deadline, start, dial, has_begun)
             }

@@ -20,7 +20,7 @@ fn place(pairs: &str, rank: Option<usize>, size: Option<usize>) -> (usize, usize
 fn venue(pairs: &str) -> String {
     match with(pairs, |variables| variables.venue(&variables.place(None, None)?)) {
         Ok(Venue::Tcp { host, port }) => format!("rank 0 at {host} {port}"),
-        Ok(Venue::Agent { addr, prefix }) => format!("agent at {addr} under {prefix}"),
+        Ok(Venue::Agent { addr, run, restart }) => format!("agent at {addr}: {run} {restart:?}"),
         Ok(Venue::Run { addr }) => format!("ccl run at {addr}"),
         Ok(Venue::Local { job }) => format!("local {job}"),
         Ok(Venue::Store(_) | Venue::Id(_)) => "alone".to_owned(),
@@ -75,7 +75,7 @@ fn a_job_on_one_host_stays_on_loopback() {
 
 #[test]
 fn a_launchers_own_store_is_used_under_its_run_and_restart() {
-    assert_eq!(venue(AGENT), "agent at [::1]:9 under ccl/a/1");
+    assert_eq!(venue(AGENT), r#"agent at [::1]:9: a Some("1")"#);
     assert_eq!(venue(&format!("{AGENT} CCL_RUN_STORE=a@node:8")), "ccl run at node:8");
     assert_eq!(venue(&format!("{AGENT} CCL_RUN_STORE=outer@node:8")), venue(AGENT));
 }
