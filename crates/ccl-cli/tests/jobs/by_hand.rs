@@ -27,8 +27,7 @@ pub fn trials() -> Vec<Trial> {
         the_maker_of_an_id_need_not_be_a_rank,
     ];
     let ipv6 = needing("IPv6", TcpListener::bind("[::1]:0").is_ok(), trials![ranks_meet_over_ipv6]);
-    let probe =
-        unshare("mount -t tmpfs none /dev/shm && ip link add a type veth peer name b").output();
+    let probe = unshare("mount -t tmpfs none /dev/shm && ip link add type veth").output();
     let isolated = needing(
         "user, mount and network namespaces, and ip",
         probe.is_ok_and(|probe| probe.status.success()),

@@ -7,9 +7,9 @@ export MASTER_ADDR=head MASTER_PORT=29500 WORLD_SIZE=3 CCL_SECRET=test
 
 unshare --net --mount sh -ec '
     mount --bind hosts.other /etc/hosts
-    ip link add other type veth peer name first netns "$0"
+    ip link add name other type veth peer name first netns "$0"
     ip address add 10.9.0.2/24 dev other
-    ip link set other up
+    ip link set dev other up
     ip link set lo up
     RANK=1 "$@"
     "$1" run -n 1 --nnodes 2 --node-rank 1 --master-addr head --master-port 29501 -- "$@"
@@ -17,7 +17,7 @@ unshare --net --mount sh -ec '
 other=$!
 
 mount --bind hosts.head /etc/hosts
-until ip link set first up 2> /dev/null; do kill -0 $other; sleep 0.05; done
+until ip link set dev first up 2> /dev/null; do kill -0 $other; sleep 0.05; done
 ip address add 10.9.0.1/24 dev first
 ip link set lo up
 # An address that the other host cannot reach, and that a guess would pick.
