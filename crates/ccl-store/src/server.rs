@@ -56,7 +56,7 @@ impl TcpStoreServer {
         })?;
         let addr = listener.local_addr()?;
         if secret.is_none() && !addr.ip().to_canonical().is_loopback() {
-            tracing::warn!("anyone who reaches {addr} can use the store there; set CCL_SECRET");
+            tracing::warn!("the store at {addr} has no secret: anyone who reaches it can use it");
         }
         let policy = Policy { secret, purpose: PURPOSE.to_owned(), greeting: None };
         let gate = Gate::new(listener, policy)?;

@@ -27,9 +27,9 @@ pub fn trials() -> Vec<Trial> {
         the_maker_of_an_id_need_not_be_a_rank,
     ];
     let ipv6 = needing("IPv6", TcpListener::bind("[::1]:0").is_ok(), trials![ranks_meet_over_ipv6]);
-    let probe = unshare("mount -t tmpfs none /dev/shm && ip link add type veth").output();
+    let probe = unshare("unshare --pid --fork --mount-proc ip link add type veth").output();
     let isolated = needing(
-        "user, mount and network namespaces, and ip",
+        "unshare, ip and user namespaces",
         probe.is_ok_and(|probe| probe.status.success()),
         trials![a_name_that_maps_to_127_0_1_1_works_across_hosts, a_tiny_dev_shm_is_enough],
     );

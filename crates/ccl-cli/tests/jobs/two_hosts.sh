@@ -5,15 +5,16 @@ echo '127.0.1.1 head' > hosts.head
 echo '10.9.0.1 head' > hosts.other
 export MASTER_ADDR=head MASTER_PORT=29500 WORLD_SIZE=3 CCL_SECRET=test
 
-unshare --net --mount sh -ec '
+# With its own process ids, the other host shares no memory with this one.
+unshare --net --pid --fork --kill-child --mount-proc sh -ec '
     mount --bind hosts.other /etc/hosts
-    ip link add name other type veth peer name first netns "$0"
+    ip link add name other type veth peer name first netns /proc/self/fd/3
     ip address add 10.9.0.2/24 dev other
     ip link set dev other up
     ip link set lo up
     RANK=1 "$@"
     "$1" run -n 1 --nnodes 2 --node-rank 1 --master-addr head --master-port 29501 -- "$@"
-' $$ "$@" &
+' sh "$@" 3< /proc/$$/ns/net &
 other=$!
 
 mount --bind hosts.head /etc/hosts
