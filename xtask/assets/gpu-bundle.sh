@@ -45,6 +45,7 @@ fi
 echo "$cards"
 if $forward; then
     backend=rccl
+    export CUDA_DEVICE_MAX_CONNECTIONS=32
     export CCL_HIP_LIBRARY=$here/libccl_hip_over_cuda.so
     export CCL_RCCL_LIBRARY=${CCL_NCCL_LIBRARY:-libnccl.so.2}
 fi

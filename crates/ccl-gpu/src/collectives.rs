@@ -105,7 +105,7 @@ impl<V: Vendor> Communicator<V> {
         if call.stream == PER_THREAD_STREAM && handle.is_non_blocking() {
             return Err(unsupported(format!(
                 "{op}: a non-blocking {} communicator cannot use the per-thread default stream; \
-                 use another stream, or set NCCL_COMM_BLOCKING=1",
+                 use another stream, or unset NCCL_COMM_BLOCKING",
                 handle.library.name
             )));
         }

@@ -101,7 +101,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     unsafe fn destroy_stream(&self, stream: RawStream) {
         // SAFETY: the caller's promise.
-        log_failure(self.gpu.relaxed(|vendor| unsafe { vendor.destroy_stream(stream) }));
+        log_failure(unsafe { self.gpu.destroy_stream(stream) });
     }
 
     fn is_per_thread(&self, stream: RawStream) -> bool {

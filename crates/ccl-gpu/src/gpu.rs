@@ -21,7 +21,8 @@ pub(crate) struct Gpu<V: Vendor> {
     pub ordinal: c_int,
     pub info: DeviceInfo,
     context: Context,
-    /// Carries allocations and host copies, and so never waits for a peer.
+    /// Carries allocations and host copies, and so never waits for a peer. It is urgent, because
+    /// HIP lets streams of one priority share a hardware queue.
     stream: RawStream,
     /// Our own, since in the default pool we could be made to wait for an engine's streams.
     pool: Option<Pool>,
@@ -133,6 +134,29 @@ impl<V: Vendor> Gpu<V> {
         self.relaxed(|vendor| poll(timeout, || unsafe { vendor.is_complete(event) }))
     }
 
+    /// Releases `stream` once its work is done. HIP's own call would wait for that, and so for peers.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, and is not used again.
+    pub unsafe fn destroy_stream(&'static self, stream: RawStream) -> Result<()> {
+        let event = self.relaxed(|vendor| vendor.create_event(false))?;
+        // SAFETY: the caller's promise, and the event is ours.
+        let destroy = move |vendor: &V| unsafe {
+            let idle = poll(Duration::MAX, || vendor.is_complete(event));
+            vendor.destroy_event(event).and(idle).and(vendor.destroy_stream(stream))
+        };
+        // SAFETY: as above.
+        let idle = unsafe {
+            self.enter(|vendor| vendor.record_event(event, stream))?;
+            self.wait_event(event, Duration::from_micros(100))?
+        };
+        if idle {
+            return self.relaxed(destroy);
+        }
+        self.spawn("ccl-gpu-stream", move || log_failure(destroy(self.vendor)))
+    }
+
     /// Stops handing memory back to the driver, which may wait for a peer's kernel to do so.
     pub fn keep_memory(&self) -> Result<()> {
         self.set_reserve(u64::MAX)
@@ -153,7 +177,7 @@ impl<V: Vendor> Gpu<V> {
             pool: None,
             scratch: 0,
         };
-        gpu.stream = gpu.relaxed(|vendor| vendor.create_stream(0))?;
+        gpu.stream = gpu.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))?;
         gpu.pool = gpu.relaxed(|vendor| vendor.create_pool(&PoolProperties::on(ordinal))).ok();
         gpu.set_reserve(RESERVE)?;
         gpu.scratch = gpu.alloc(2)?.expose_provenance();

@@ -1,10 +1,12 @@
 //! The life of a vendor's communicator: init, calls under its lock, watching, abort and teardown.
 //!
-//! Calls block where the library allows, since its non-blocking mode starts a thread for each one.
-//! A call can then be stuck inside the library, connecting to a peer. The watcher gets it out with
-//! an abort inside a group, which stops everything at once and frees the handle only when the
-//! group ends: after the call has left. Older libraries free at once, so there the communicator is
-//! non-blocking, and the call polls and leaves by itself.
+//! Calls block. The library's non-blocking mode starts a thread for each one, and before 2.22 keeps
+//! pointers into the threads that made earlier calls. A call can therefore be stuck inside the
+//! library, connecting to a peer. The watcher gets it out with an abort inside a group, which stops
+//! everything at once and frees the handle only when the group ends: after the call has left. Older
+//! libraries free at once, so there the abort waits for the call.
+//!
+//! `NCCL_COMM_BLOCKING=0` overrides our choice. A call then polls, and leaves by itself.
 //!
 //! Only the watcher frees the handle, and only once no call holds the lock or can start.
 
@@ -121,7 +123,7 @@ impl Handle {
     /// Makes the vendor's communicator on the current device. It waits for the other ranks.
     pub fn init(&self, id: ncclUniqueId, rank: usize, world_size: usize) -> Result<()> {
         let (library, rank, size) = (self.library, rank as c_int, world_size as c_int);
-        let mut config = ncclConfig_t::new(library.aborts_in_two_steps());
+        let mut config = ncclConfig_t::blocking();
         Self::call(&[self], || {
             // In a group, init yields the handle before it blocks, so the watcher can abort it.
             let mut raw: ncclComm_t = null_mut();

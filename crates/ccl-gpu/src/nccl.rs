@@ -75,13 +75,13 @@ crate::functions! {
 }
 
 impl ncclConfig_t {
-    /// The library's defaults, but for whether calls block.
-    pub(crate) fn new(blocking: bool) -> Self {
+    /// The library's defaults, and calls that block.
+    pub(crate) fn blocking() -> Self {
         Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
             version: 21800,
-            blocking: blocking.into(),
+            blocking: 1,
             cgaClusterSize: NCCL_CONFIG_UNDEF_INT,
             minCTAs: NCCL_CONFIG_UNDEF_INT,
             maxCTAs: NCCL_CONFIG_UNDEF_INT,

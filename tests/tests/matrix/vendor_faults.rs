@@ -18,6 +18,10 @@ pub fn cases() -> Vec<Case> {
         )]),
         case!(launcher a_first_collective_that_stalls_ends_at_the_deadline)
             .env(&[("STAND_IN_FAULT", "ncclAllReduce:stall")]),
+        case!(launcher an_old_library_is_aborted_too).env(&[
+            ("STAND_IN_FAULT", "ncclAllReduce:stall:after=2"),
+            ("STAND_IN_VERSION", "22105"),
+        ]),
         case!(launcher two_ranks_on_one_gpu_are_both_named),
         case!(launcher ranks_may_share_a_gpu_if_asked).env(&[("STAND_IN_DEVICES", "1")]),
         case!(launcher more_ranks_than_devices_gives_the_count).env(&[("STAND_IN_DEVICES", "2")]),
@@ -43,6 +47,10 @@ fn an_init_that_hangs_ends_at_the_deadline(setting: &Setting) -> Result<()> {
 }
 
 fn a_first_collective_that_stalls_ends_at_the_deadline(setting: &Setting) -> Result<()> {
+    times_out(setting)
+}
+
+fn an_old_library_is_aborted_too(setting: &Setting) -> Result<()> {
     times_out(setting)
 }
 
