@@ -50,12 +50,8 @@ impl Engine {
     }
 }
 
-/// From this many bytes between two ranks, two more rounds cost less than a copy.
-const DIRECT_FROM: usize = 16 << 10;
-/// The same when a round is a turn of the scheduler.
-const DIRECT_FROM_CROWDED: usize = 64 << 10;
 /// A reduction takes one round, in which each rank folds everything, until that is this many bytes.
-const FOLD_ALL_UP_TO: usize = 8 << 10;
+const FOLD_ALL_UP_TO: usize = 16 << 10;
 /// The same when a round is a turn of the scheduler.
 const FOLD_ALL_UP_TO_CROWDED: usize = 32 << 10;
 
@@ -81,10 +77,8 @@ pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) ->
             return unsafe { pairwise::run(&mut Frames::new(comm, waiter, call, mailboxes)).await };
         }
     };
-    let (direct_from, fold_all_up_to) = match comm.crowded {
-        false => (DIRECT_FROM, FOLD_ALL_UP_TO),
-        true => (DIRECT_FROM_CROWDED, FOLD_ALL_UP_TO_CROWDED),
-    };
+    let direct_from = direct_from(comm, op);
+    let fold_all_up_to = if comm.crowded { FOLD_ALL_UP_TO_CROWDED } else { FOLD_ALL_UP_TO };
     let mut largest = op.signature.count * op.signature.dtype.size();
     let mut in_reach = false;
     if op.signature.kind.is_uneven() || largest >= direct_from {
@@ -100,6 +94,22 @@ pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) ->
         } else {
             staged::exchange(&mut rounds, largest).await
         }
+    }
+}
+
+/// From how many bytes between two ranks a direct read pays for its two extra rounds. Measured with
+/// `ccl bench` at 2 and 8 ranks.
+#[inline]
+fn direct_from(comm: &Comm, op: &Op) -> usize {
+    match op.signature.kind {
+        // Staging overlaps the root's copy with the others', and only the root has an output that
+        // the work of a reduction could be shared through.
+        OpKind::Broadcast | OpKind::Reduce => usize::MAX,
+        // A pair's swapped slots are faster for as long as the message fits in a cache.
+        OpKind::AllReduce if comm.world == 2 => 16 << 20,
+        OpKind::AllReduce => 64 << 10,
+        _ if comm.crowded => 64 << 10,
+        _ => 16 << 10,
     }
 }
 

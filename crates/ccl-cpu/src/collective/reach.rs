@@ -10,8 +10,9 @@ use super::copy;
 use crate::shm::{Arena, PeerArena};
 use crate::sys::{self, FileAddress};
 
-/// From this many bytes the kernel's one copy beats two of ours.
-const KERNEL_COPY_FROM: usize = 64 << 10;
+/// From this many bytes for each peer, the kernel's one copy beats two of ours in an all-to-all among
+/// more than two ranks. Elsewhere staging is as fast, or a fold would have to copy first.
+const KERNEL_COPY_FROM: usize = 32 << 10;
 
 /// What a process tells its peers, so that they can try to read it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -122,26 +123,27 @@ impl Reach {
 
     /// How the peers may read this rank's input and output, as far as they need to.
     pub(super) fn offer(&self, op: &Op) -> [Offer; 2] {
-        let (kind, reduces) = (op.signature.kind, op.signature.reduce.is_some());
+        let (kind, world) = (op.signature.kind, self.peers.len());
+        let suits_kernel = matches!(kind, OpKind::AllToAll | OpKind::AllToAllV)
+            && world > 2
+            && op.input.bytes >= world * KERNEL_COPY_FROM;
         let offer = |span: Span| {
             let Abilities { threads, arenas, kernel } = self.abilities;
             let address = span.ptr.expose_provenance();
             let (way, place) = match Arena::get().and_then(|arena| arena.offset_of(span)) {
                 _ if threads || span.bytes == 0 => (BY_ADDRESS, address),
                 Some(offset) if arenas => (BY_ARENA, offset),
-                // A fold would have to copy first, which is no better than staging.
-                _ if kernel && !reduces && span.bytes >= KERNEL_COPY_FROM => (BY_KERNEL, address),
+                _ if kernel && suits_kernel => (BY_KERNEL, address),
                 _ => (REFUSED, 0),
             };
             Offer { way, place, bytes: span.bytes }
         };
-        let refused = [Offer { way: REFUSED, place: 0, bytes: 0 }; 2];
         match kind {
             OpKind::AllReduce => [offer(op.input), offer(op.output)],
-            // Only the root has an output to share the work through.
-            OpKind::Reduce if self.peers.len() > 2 => refused,
             // Peers would read what this rank is overwriting.
-            OpKind::AllToAll if op.input.overlaps(op.output) => refused,
+            OpKind::AllToAll if op.input.overlaps(op.output) => {
+                [Offer { way: REFUSED, place: 0, bytes: 0 }; 2]
+            }
             _ => [offer(op.input), offer(Span::EMPTY)],
         }
     }
