@@ -17,6 +17,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     ranks: Vec<usize>,
+    /// The same ranks as the job's first communicator numbers them, once that is known.
+    job_ranks: Vec<usize>,
     code: Option<i32>,
 }
 
@@ -61,7 +63,8 @@ pub enum ErrorKind {
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), ranks: Vec::new(), code: None }))
+        let (message, ranks, job_ranks) = (message.into(), Vec::new(), Vec::new());
+        Self(Box::new(Details { kind, message, ranks, job_ranks, code: None }))
     }
 
     /// Wraps an error of the program's own, so that a worker can return it.
@@ -82,7 +85,7 @@ impl Error {
     /// Names the ranks at fault.
     #[must_use]
     pub fn with_ranks(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
-        self.0.ranks = ranks.into_iter().collect();
+        (self.0.ranks, self.0.job_ranks) = (ranks.into_iter().collect(), Vec::new());
         self
     }
 
@@ -110,7 +113,7 @@ impl Error {
         self.0.ranks.first().copied()
     }
 
-    /// Every rank at fault.
+    /// Every rank at fault, as the communicator or the launch that returned the error numbers them.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
@@ -118,6 +121,25 @@ impl Error {
     /// The vendor's status, or the worker's exit code (128 + N for signal N).
     pub fn code(&self) -> Option<i32> {
         self.0.code
+    }
+
+    /// This error for a communicator whose ranks are these `members` of the job, or for the job
+    /// itself. Ranks that it has had no numbering for yet are taken to be that communicator's.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn numbered_for(mut self, members: Option<&[usize]>) -> Self {
+        let Details { ranks, job_ranks, .. } = &mut *self.0;
+        if job_ranks.is_empty() {
+            let in_job = |&rank: &usize| members.map_or(Some(rank), |all| all.get(rank).copied());
+            *job_ranks = ranks.iter().filter_map(in_job).collect();
+        } else {
+            let here = |rank: &usize| {
+                members.map_or(Some(*rank), |all| all.iter().position(|member| member == rank))
+            };
+            *ranks = job_ranks.iter().filter_map(here).collect();
+            ranks.sort_unstable();
+        }
+        self
     }
 
     /// This failure of `rank` as its peers report it. A mismatch, a timeout or news of a third
@@ -179,6 +201,15 @@ mod tests {
         assert_eq!(Ranks(&[2]).to_string(), "rank 2");
         assert_eq!(Ranks(&[0, 1, 3]).to_string(), "ranks 0, 1, 3");
         assert_eq!(Ranks(&[0, 1, 2, 3, 4, 9]).to_string(), "ranks 0-4, 9");
+    }
+
+    #[test]
+    fn blame_follows_a_rank_from_one_numbering_to_another() {
+        let error = Error::other("late").with_ranks([1]).numbered_for(Some(&[2, 3]));
+        assert_eq!(error.ranks(), [1]);
+        assert_eq!(error.clone().numbered_for(None).ranks(), [3]);
+        assert_eq!(error.clone().numbered_for(Some(&[3, 0])).ranks(), [0]);
+        assert_eq!(error.numbered_for(Some(&[0, 1])).rank(), None);
     }
 
     #[test]

@@ -11,6 +11,8 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Health {
     error: OnceLock<Error>,
+    /// The job's rank for each of the communicator's, unless they are the same.
+    members: Option<Box<[usize]>>,
     timeout_ns: AtomicU64,
     listeners: Mutex<Vec<Weak<dyn FailureListener>>>,
 }
@@ -27,20 +29,20 @@ impl Health {
 
     /// A healthy state, whose waits may last `timeout` each.
     pub fn new(timeout: Duration) -> Arc<Self> {
-        let health = Self {
-            error: OnceLock::new(),
-            timeout_ns: AtomicU64::new(0),
-            listeners: Mutex::default(),
-        };
-        health.set_timeout(timeout);
-        Arc::new(health)
+        Self::of(None, timeout)
     }
 
-    /// A state that fails when this one does, but not the other way round.
-    pub fn child(&self) -> Arc<Self> {
-        let child = Self::new(self.timeout());
+    /// The state of a communicator of these `members` of the job, or of all its ranks. It fails
+    /// when this one does, but not the other way round.
+    pub fn child(&self, members: Option<Box<[usize]>>) -> Arc<Self> {
+        let child = Self::of(members, self.timeout());
         self.subscribe(&child);
         child
+    }
+
+    /// The job's number for this communicator's `rank`.
+    pub fn job_rank(&self, rank: usize) -> usize {
+        self.members.as_ref().map_or(rank, |members| members[rank])
     }
 
     /// The first error, if there is one. One load when there is none.
@@ -51,6 +53,7 @@ impl Health {
 
     /// Records `error` unless one came before, and returns whichever was first.
     pub fn fail(&self, error: Error) -> Error {
+        let error = error.numbered_for(self.members.as_deref());
         let _ = self.error.set(error.clone());
         self.notify();
         self.error.get().cloned().unwrap_or(error)
@@ -81,6 +84,13 @@ impl Health {
         Instant::now() + self.timeout()
     }
 
+    fn of(members: Option<Box<[usize]>>, timeout: Duration) -> Arc<Self> {
+        let (error, timeout_ns, listeners) = Default::default();
+        let health = Self { error, members, timeout_ns, listeners };
+        health.set_timeout(timeout);
+        Arc::new(health)
+    }
+
     fn notify(&self) {
         let Some(error) = self.error.get() else { return };
         let listeners = std::mem::take(&mut *lock(&self.listeners));
@@ -103,13 +113,13 @@ mod tests {
     #[test]
     fn the_first_error_stays_and_flows_only_downwards() {
         let job = Health::new(Duration::MAX);
-        let (a, b) = (job.child(), job.child());
+        let (a, b) = (job.child(None), job.child(None));
         a.fail(Error::other("a"));
         assert_eq!((job.check(), b.check()), (Ok(()), Ok(())));
         job.fail(Error::other("job"));
         assert_eq!(a.fail(Error::other("later")), Error::other("a"));
         assert_eq!(b.check(), Err(Error::other("job")));
-        assert_eq!(job.child().check(), Err(Error::other("job")));
+        assert_eq!(job.child(None).check(), Err(Error::other("job")));
         assert!(job.deadline() > Instant::now());
     }
 }

@@ -63,9 +63,8 @@ unsafe fn run(first: &Comm, calls: &[Call]) -> Result<()> {
         }
     };
     result.map_err(|error| {
-        let error = first.fail(error);
-        calls.iter().for_each(|call| drop(comm_of(call).fail(error.clone())));
-        error
+        calls[1..].iter().for_each(|call| drop(comm_of(call).fail(error.clone())));
+        first.fail(error)
     })
 }
 
@@ -84,13 +83,15 @@ unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()>
             for call in calls {
                 let comm = comm_of(call);
                 // SAFETY: the caller's contract.
-                unsafe {
+                let result = unsafe {
                     match call.op.signature.kind {
-                        OpKind::Send => message::send(comm, waiter, call).await?,
-                        OpKind::Recv => message::receive(comm, waiter, call).await?,
-                        _ => collective::run(comm, waiter, call).await?,
+                        OpKind::Send => message::send(comm, waiter, call).await,
+                        OpKind::Recv => message::receive(comm, waiter, call).await,
+                        _ => collective::run(comm, waiter, call).await,
                     }
-                }
+                };
+                // Its own communicator first, since the error has that one's ranks.
+                result.map_err(|error| comm.fail(error))?;
             }
             Ok::<_, ccl_core::Error>(())
         })

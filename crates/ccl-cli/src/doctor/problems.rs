@@ -172,7 +172,7 @@ impl List {
         if memory.access.is_some_and(|access| !access.memory) {
             self.add(
                 Warning,
-                "processes may not read each other, so on the CPU large host slices are copied twice",
+                "processes may not read each other, so a large all-to-all on the CPU copies host slices twice",
                 "keep data in ccl's buffers, or allow process_vm_readv: set \
                  kernel.yama.ptrace_scope=0, and give a container CAP_SYS_PTRACE",
             );

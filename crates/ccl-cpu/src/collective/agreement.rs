@@ -1,6 +1,8 @@
 //! What the ranks of a collective compare, and what they tell each other when it differs.
 
-use ccl_core::{Call, Error, Op, OpKind, Result, codec};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use ccl_core::{Call, Error, ErrorKind, OpKind, Result, codec};
 
 use crate::comm::Comm;
 use crate::shm::Header;
@@ -17,28 +19,46 @@ pub(super) fn header(call: &Call) -> Header {
     [call.seq, what | (signature.root as u64) << 32, signature.count as u64]
 }
 
-/// Compares the counts of an uneven form, given each rank's send counts and receive counts. If they
-/// fit together, returns the most bytes that go from one rank to another.
+/// Compares the counts of an uneven form, given each rank's send counts and receive counts. Returns
+/// the most bytes that go from one rank to another, or `None` if ranks passed different lists where
+/// they must pass the same.
 pub(super) fn largest_part<'a>(
-    op: &Op,
-    world: usize,
+    comm: &Comm,
+    call: &Call,
     counts_of: impl Fn(usize) -> (&'a [usize], &'a [usize]),
-) -> Option<usize> {
+) -> Result<Option<usize>> {
+    let (op, dtype) = (&call.op, call.op.signature.dtype);
     let mut largest = op.signature.count;
-    for rank in 0..world {
+    for rank in 0..comm.world {
         let (sends, recvs) = counts_of(rank);
-        let fits = match op.signature.kind {
-            OpKind::AllToAllV => (0..world).all(|to| sends[to] == counts_of(to).1[rank]),
-            _ => (sends, recvs) == (op.send_counts, op.recv_counts),
-        };
-        largest = fits.then(|| sends.iter().chain(recvs).copied().fold(largest, usize::max))?;
+        if op.signature.kind != OpKind::AllToAllV {
+            if (sends, recvs) != (op.send_counts, op.recv_counts) {
+                return Ok(None);
+            }
+        } else if let Some(to) = (0..comm.world).find(|&to| sends[to] != counts_of(to).1[rank]) {
+            let (what, sent, expected) = (comm.describe(call), sends[to], counts_of(to).1[rank]);
+            let message = format!(
+                "{what}: rank {rank} sends {sent} × {dtype} to rank {to}, which expects {expected}"
+            );
+            return Err(
+                Error::new(ErrorKind::Mismatch, message).with_ranks([rank.min(to), rank.max(to)])
+            );
+        }
+        largest = sends.iter().chain(recvs).copied().fold(largest, usize::max);
     }
-    Some(largest * op.signature.dtype.size())
+    Ok(Some(largest * dtype.size()))
 }
 
 /// This rank's call and its place in the source, encoded.
 pub(super) fn description(call: &Call) -> Vec<u8> {
-    let clipped = |text: String| text.chars().take(DESCRIPTION_BYTES / 9).collect::<String>();
+    // Calls are told apart by their text, so what is cut off leaves a digest.
+    let clipped = |text: String| match text.char_indices().nth(DESCRIPTION_BYTES / 10) {
+        Some((end, _)) => {
+            let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(&text);
+            format!("{}… [{digest:x}]", &text[..end])
+        }
+        None => text,
+    };
     let site = format!("{}:{}", call.site.file(), call.site.line());
     codec::encode(&(clipped(call.op.to_string()), clipped(site))).unwrap_or_default()
 }

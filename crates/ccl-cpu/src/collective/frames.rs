@@ -73,7 +73,7 @@ pub(super) struct Frames<'a> {
     /// The most bytes in a payload.
     pub capacity: usize,
     waiter: &'a Waiter,
-    call: &'a Call<'a>,
+    pub call: &'a Call<'a>,
     room: Span,
     flights: &'a [Cell<Flight>],
     /// For each peer, the label that goes and the one that comes.

@@ -39,7 +39,7 @@ pub(super) async fn open(rounds: &mut Rounds<'_>) -> Result<(usize, bool)> {
         let (_, sends, recvs) = posted(rounds, rank);
         (sends, recvs)
     };
-    let Some(largest) = agreement::largest_part(op, comm.world, counts_of) else {
+    let Some(largest) = agreement::largest_part(comm, rounds.call, counts_of)? else {
         return Err(Box::pin(rounds.mismatch()).await);
     };
     let mut in_reach = true;

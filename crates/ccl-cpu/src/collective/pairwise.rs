@@ -23,19 +23,16 @@ pub(super) async unsafe fn run(frames: &mut Frames<'_>) -> Result<()> {
         largest = compare_counts(frames).await?;
     }
     let worth_sharing = comm.world > 2 && largest * (comm.world - 1) > SEND_ALL_UP_TO;
-    let through_mailboxes = op.signature.reduce.is_some()
-        || largest <= WITH_HEADER_UP_TO.min(frames.capacity)
-        || kind == OpKind::AllToAll && op.input.overlaps(op.output);
+    let through_mailboxes =
+        op.signature.reduce.is_some() || largest <= WITH_HEADER_UP_TO.min(frames.capacity);
     let sent = |to| op.input.part(op.sent_to(me, to));
     let received = |from| op.output.part(op.received_from(me, from));
     // SAFETY: the caller's contract. In place, only a rank's own part is both input and output.
     unsafe {
         if worth_sharing && matches!(kind, OpKind::AllReduce | OpKind::Reduce) {
             return reduce_then_share(frames).await;
-        } else if through_mailboxes {
+        } else if through_mailboxes || !kind.is_uneven() && any_overwrites(frames).await? {
             return in_chunks(frames, largest).await;
-        } else if !kind.is_uneven() {
-            frames.exchange(|_| Span::EMPTY).await?;
         }
         if worth_sharing && kind == OpKind::Broadcast {
             scatter_then_share(frames).await?;
@@ -45,6 +42,18 @@ pub(super) async unsafe fn run(frames: &mut Frames<'_>) -> Result<()> {
         copy(sent(me).ptr, received(me));
     }
     Ok(())
+}
+
+/// The first round of a large, even move. Returns whether some rank receives into what it sends.
+async fn any_overwrites(frames: &mut Frames<'_>) -> Result<bool> {
+    let op = frames.op;
+    let mut own = [u8::from(op.signature.kind == OpKind::AllToAll && op.input.overlaps(op.output))];
+    let (overwrites, own) = (own[0] != 0, span_of(&mut own));
+    // SAFETY: the byte outlives the round, in which every peer puts one in its mailbox.
+    unsafe {
+        frames.exchange(|_| own).await?;
+        Ok(overwrites || frames.comm.peers().any(|peer| frames.mailbox(peer).ptr.read() != 0))
+    }
 }
 
 /// Returns the most bytes that go from one rank to another.
@@ -59,11 +68,11 @@ async fn compare_counts(frames: &mut Frames<'_>) -> Result<usize> {
         own[sends..].copy_from_slice(op.recv_counts);
         let own = span_of(own);
         frames.exchange(|_| own).await?;
-        agreement::largest_part(op, comm.world, |rank| {
+        agreement::largest_part(comm, frames.call, |rank| {
             std::slice::from_raw_parts(frames.mailbox(rank).ptr.cast(), length).split_at(sends)
         })
     };
-    match largest {
+    match largest? {
         Some(largest) => Ok(largest),
         None => Err(Box::pin(frames.mismatch()).await),
     }

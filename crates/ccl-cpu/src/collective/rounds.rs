@@ -38,7 +38,7 @@ pub(super) struct Rounds<'a> {
     pub comm: &'a Comm,
     pub op: &'a Op<'a>,
     waiter: &'a Waiter,
-    call: &'a Call<'a>,
+    pub call: &'a Call<'a>,
     header: Header,
     sequence: &'a mut Sequence,
 }

@@ -172,7 +172,7 @@ impl Allocation {
 impl Use {
     /// Whether it is complete, and left nothing wrong behind.
     fn is_over(&self) -> bool {
-        self.mark.is_done() && (self.doubts.settle().is_ok() || !self.writes)
+        self.mark.is_done() && (self.doubts.confirm() || !self.writes)
     }
 
     fn extend(&mut self, addresses: Range<usize>, mark: &Mark, doubts: &Doubts) {

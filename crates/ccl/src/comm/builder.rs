@@ -8,7 +8,7 @@ use ccl_core::{Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, St
 use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
-use super::{Communicator, Lanes, Shared};
+use super::{Communicator, Departures, Lanes, Shared};
 use crate::join::{Stay, Venue, Wishes};
 use crate::{Backend, Device, Stream, env};
 
@@ -180,6 +180,8 @@ pub(crate) struct Member {
     pub world_size: usize,
     pub timeout: Duration,
     pub setup: Setup,
+    /// The communicator that it is split from, and the job's rank for each of its own.
+    pub origin: Option<(Communicator, Box<[usize]>)>,
 }
 
 /// What the first rank to arrive leaves for the others to compare with their own.
@@ -215,7 +217,7 @@ impl Member {
         (setup.name, setup.share_devices) = (name.to_owned(), share_devices);
         setup.secret = job.secret.as_ref().map(|secret| secret.expose().to_owned());
         let (prefix, timeout) = (first_prefix(name), job.health.timeout());
-        Self { job, prefix, rank, world_size, timeout, setup }
+        Self { job, prefix, rank, world_size, timeout, setup, origin: None }
     }
 
     /// Joins, on the device of the stream that `open` gives. Any failure, that of `open` too,
@@ -230,7 +232,13 @@ impl Member {
         open: impl FnOnce() -> Result<Stream>,
         locate: impl FnOnce(&mut Setup, &mut Rendezvous) -> Result<()>,
     ) -> Result<Communicator> {
-        let health = self.job.health.child();
+        let (parent, members) = self.origin.take().unzip();
+        let health = self.job.health.child(members);
+        // Aborting the parent ends the set-up, but not the communicator that has been made.
+        let until_made = Health::new(self.timeout);
+        until_made.subscribe(&health);
+        parent.iter().for_each(|parent| parent.shared.health.subscribe(&until_made));
+        let departures = parent.map_or_else(Arc::default, |it| it.shared.departures.clone());
         self.job.stay.iter().for_each(|stay| health.subscribe(stay));
         health.set_timeout(self.timeout);
         let store = Arc::new(PrefixStore::new(self.job.store.clone(), self.prefix.as_str()));
@@ -241,10 +249,11 @@ impl Member {
             .and_then(|stream| {
                 let id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
                 locate(&mut self.setup, &mut rendezvous)?;
-                self.build(id, stream, &mut rendezvous)
+                self.build(id, stream, departures, &mut rendezvous)
             })
             .map_err(|error| health.fail(error))
             .inspect_err(|error| rendezvous.report(error))?;
+        drop(until_made);
         // The warm-up needed every rank, so none needs the keys any more.
         store.delete(&claim, rendezvous.deadline())?;
         if comm.rank() == 0 {
@@ -297,13 +306,30 @@ impl Member {
         }
     }
 
-    fn build(self, id: u64, stream: Stream, rendezvous: &mut Rendezvous) -> Result<Communicator> {
+    fn build(
+        self,
+        id: u64,
+        stream: Stream,
+        departures: Arc<Departures>,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<Communicator> {
         let Self { job, rank, world_size, setup, .. } = self;
         let (device, health) = (stream.device().clone(), rendezvous.health().clone());
         let backend = device.backend().raw.connect(device.raw(), &setup, rendezvous)?;
         let (lanes, splits) = (Lanes::new(&health, world_size), AtomicU64::new(0));
-        let shared =
-            Shared { rank, world_size, setup, device, health, backend, lanes, id, splits, job };
+        let shared = Shared {
+            rank,
+            world_size,
+            setup,
+            device,
+            health,
+            backend,
+            lanes,
+            id,
+            splits,
+            departures,
+            job,
+        };
         let comm = Communicator { shared: Arc::new(shared), stream };
         // The first call pays for connections and page faults, so that the user's does not.
         comm.all_reduce(&mut [0.0f32; 256], ReduceOp::Sum)?;

@@ -1,5 +1,6 @@
 //! Lanes: the sequences within which a communicator's calls keep their order across streams.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
@@ -9,7 +10,12 @@ use crate::Device;
 use crate::stream::{Doubts, Mark, Progress, Queue};
 
 /// One lane for the collectives, then for each peer one to send and one to receive.
-pub(super) struct Lanes(Box<[Mutex<Lane>]>);
+#[derive(Default)]
+pub(super) struct Lanes {
+    lanes: Box<[Mutex<Lane>]>,
+    /// Whether the communicator's error has been returned to the program. It orders nothing.
+    error_seen: Arc<AtomicBool>,
+}
 
 /// Its lock is held while a call is issued, which on the inline stream is until it is done.
 pub(super) struct Lane {
@@ -21,13 +27,15 @@ pub(super) struct Lane {
 
 impl Lanes {
     pub fn new(health: &Arc<Health>, world_size: usize) -> Self {
-        let lane = |_| Lane { progress: Progress::new(health.clone()), issued: 0, last: None };
-        Self((0..1 + 2 * world_size).map(lane).map(Mutex::new).collect())
+        let error_seen = Arc::<AtomicBool>::default();
+        let progress = || Progress::new(health.clone(), error_seen.clone());
+        let lane = |_| Mutex::new(Lane { progress: progress(), issued: 0, last: None });
+        Self { lanes: (0..1 + 2 * world_size).map(lane).collect(), error_seen }
     }
 
     #[inline]
     pub fn of(&self, call: &Signature) -> &Mutex<Lane> {
-        &self.0[match call.kind {
+        &self.lanes[match call.kind {
             OpKind::Send => 1 + 2 * call.root,
             OpKind::Recv => 2 + 2 * call.root,
             _ => 0,
@@ -36,7 +44,22 @@ impl Lanes {
 
     /// Waits for all queued calls, and returns the error of one that failed.
     pub fn drain(&self, device: &Device) -> Result<()> {
-        self.0.iter().try_for_each(|lane| Lane::drain(lane, device))
+        self.lanes.iter().try_for_each(|lane| Lane::drain(lane, device))
+    }
+
+    /// As [`drain`](Self::drain), but for an error that the program has already been given.
+    pub fn finish(&self, device: &Device) -> Result<()> {
+        let seen = self.error_seen.load(Ordering::Relaxed);
+        self.drain(device).or_else(|error| if seen { Ok(()) } else { Err(error) })
+    }
+
+    pub fn note_error_seen(&self) {
+        self.error_seen.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether any call is still queued.
+    pub fn is_busy(&self) -> bool {
+        self.lanes.iter().any(|lane| lock(lane).last.as_ref().is_some_and(|last| !last.is_done()))
     }
 }
 

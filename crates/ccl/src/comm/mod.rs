@@ -2,6 +2,7 @@
 
 mod batch;
 mod builder;
+mod departures;
 mod lane;
 mod operations;
 mod request;
@@ -20,6 +21,7 @@ use ccl_core::{Collectives, Error, ErrorKind, Health, Result, Setup, Store};
 pub use batch::Batch;
 pub use builder::{CommunicatorBuilder, MAX_WORLD_SIZE};
 pub(crate) use builder::{Job, Member, check_world_size};
+use departures::Departures;
 use lane::Lanes;
 
 use crate::{Device, Stream};
@@ -33,8 +35,9 @@ use crate::{Device, Stream};
 /// A refused argument leaves the communicator as it was. After any other error it keeps returning
 /// that error, and the outputs of unfinished calls are unspecified.
 ///
-/// Clones are the same rank, each with a default stream of its own choosing. Dropping the last one
-/// waits for queued calls and leaves the group.
+/// Clones are the same rank, each with a default stream of its own choosing. After the last is
+/// dropped, the rank leaves the group once its queued calls are done. Dropping a rank's last
+/// communicator waits for that.
 #[derive(Clone)]
 pub struct Communicator {
     shared: Arc<Shared>,
@@ -52,6 +55,7 @@ struct Shared {
     /// The same on all ranks, and different for every communicator.
     id: u64,
     splits: AtomicU64,
+    departures: Arc<Departures>,
     job: Job,
 }
 
@@ -111,13 +115,13 @@ impl Communicator {
     /// Waits for every call queued so far on this communicator, on any stream. Returns its error,
     /// if it has failed.
     pub fn synchronize(&self) -> Result<()> {
-        self.shared.lanes.drain(self.device())?;
-        self.check()
+        let drained = self.shared.lanes.drain(self.device());
+        self.check().and(drained)
     }
 
     /// Returns the communicator's error, if it has failed. It does not wait.
     pub fn check(&self) -> Result<()> {
-        self.shared.health.check()
+        self.shared.health.check().inspect_err(|_| self.shared.lanes.note_error_seen())
     }
 
     /// How long a call may wait for the other ranks.
@@ -138,6 +142,13 @@ impl Communicator {
     /// The store that the ranks met through.
     pub fn store(&self) -> &Arc<dyn Store> {
         &self.shared.job.store
+    }
+
+    /// Waits for this rank's queued calls, on dropped communicators too. Returns the error of one
+    /// that failed, unless the program has been given it and has chosen to go on.
+    pub(crate) fn finish(&self) -> Result<()> {
+        self.shared.lanes.finish(self.device())?;
+        self.shared.departures.finish()
     }
 
     pub(crate) fn setup(&self) -> &Setup {
@@ -164,8 +175,12 @@ impl Drop for Shared {
         if std::thread::panicking() {
             self.health.fail(Error::new(ErrorKind::Panic, "its thread panicked"));
         }
-        if let Err(error) = self.lanes.drain(&self.device) {
-            tracing::debug!(%error, name = self.setup.name, "dropped a failed communicator");
-        }
+        let lanes = std::mem::take(&mut self.lanes);
+        let (device, backend) = (self.device.clone(), self.backend.clone());
+        self.departures.add(lanes.is_busy(), move || {
+            let result = lanes.finish(&device);
+            drop(backend);
+            result
+        });
     }
 }

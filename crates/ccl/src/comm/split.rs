@@ -37,16 +37,19 @@ impl Communicator {
         let nth = shared.splits.fetch_add(1, Ordering::Relaxed);
         let Some(color) = color else { return Ok(None) };
         let peers = choices.iter().enumerate().filter(|(_, choice)| choice.0 == Some(color));
-        let order: Vec<_> = peers.map(|(rank, choice)| (choice.1, rank)).collect();
+        let mut order: Vec<_> = peers.map(|(rank, choice)| (choice.1, rank)).collect();
+        order.sort_unstable();
+        let members = order.iter().map(|&(_, rank)| shared.health.job_rank(rank)).collect();
         let mut setup = shared.setup.clone();
         setup.name = name.map_or_else(|| format!("{}/{nth}.{color}", setup.name), str::to_owned);
         let member = Member {
             job: shared.job.clone(),
             prefix: format!("ccl/{:x}/{nth}.{color}", shared.id),
-            rank: order.iter().filter(|&&other| other < (key, self.rank())).count(),
+            rank: order.partition_point(|&other| other < (key, self.rank())),
             world_size: order.len(),
             timeout: self.timeout(),
             setup,
+            origin: Some((self.clone(), members)),
         };
         member.connect(|| Ok(self.stream.clone())).map(Some)
     }

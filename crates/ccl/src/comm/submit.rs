@@ -20,7 +20,8 @@ impl Communicator {
     pub(super) fn issue(&self, arguments: Arguments<'_>) -> Result<()> {
         let request = Request::new(self, arguments)?;
         if self.stream.is_inline() && !request.is_loopback() && !request.needs_copy() {
-            return run_inline(&request);
+            return run_inline(&request)
+                .map_err(|error| fail(std::slice::from_ref(&request), error));
         }
         submit(std::slice::from_ref(&request))
     }
@@ -28,6 +29,26 @@ impl Communicator {
 
 /// Issues `requests` as one, and waits for them if a host slice or a barrier asks for that.
 pub(super) fn submit(requests: &[Request]) -> Result<()> {
+    issue_and_wait(requests).map_err(|error| fail(requests, error))
+}
+
+/// Any error but a refusal fails the communicators, or they would be a call behind their peers.
+#[cold]
+fn fail(requests: &[Request], error: Error) -> Error {
+    let check = || requests.iter().try_for_each(|request| request.comm.check());
+    if is_refusal(&error) && check().is_ok() {
+        return error;
+    }
+    // The first to fail gives the ranks their numbering.
+    let cause = check().err().unwrap_or_else(|| requests[0].comm.shared.health.fail(error));
+    for shared in requests.iter().map(|request| &request.comm.shared) {
+        shared.health.fail(cause.clone());
+        shared.lanes.note_error_seen();
+    }
+    check().err().unwrap_or(cause)
+}
+
+fn issue_and_wait(requests: &[Request]) -> Result<()> {
     check_loopbacks(requests)?;
     if requests.iter().any(|request| request.has_host_slice() || request.needs_copy()) {
         staging::submit(requests)?;
@@ -63,7 +84,7 @@ fn run_inline(request: &Request) -> Result<()> {
             lane.retract();
             Err(request.blame(error))
         }
-        Err(error) => Err(shared.health.fail(error)),
+        Err(error) => Err(error),
         Ok(()) if !tracked => Ok(()),
         Ok(()) => {
             for (buffer, access) in request.operands() {
@@ -109,6 +130,7 @@ pub(super) fn dispatch<'a>(
         return result.map_err(|error| first.blame(error));
     }
     // Even a failed batch may have queued some work, so it is tracked all the same.
+    result = result.map_err(|error| fail(requests, error));
     let mut mark = Ok(None);
     for (index, (request, &queue)) in requests.iter().zip(&queues).enumerate() {
         if index == 0 || !queue.is(queues[index - 1]) {
@@ -125,11 +147,7 @@ pub(super) fn dispatch<'a>(
         // SAFETY: the output is borrowed for writing.
         unsafe { request.output.repair_bools() };
     }
-    result.map_err(|error| {
-        let error = first.comm.shared.health.fail(error);
-        requests.iter().for_each(|request| drop(request.comm.shared.health.fail(error.clone())));
-        error
-    })
+    result
 }
 
 /// Orders `request` after the work on its buffers.

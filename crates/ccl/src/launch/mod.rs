@@ -150,11 +150,7 @@ impl Seat {
             let comm = comm
                 .insert(member.connect(|| Stream::default_for(&backend.device(self.ordinal)?))?);
             let value = work(comm)?;
-            // A worker that has dealt with its communicator's failure may still return a value.
-            if comm.check().is_ok() {
-                comm.synchronize()?;
-            }
-            Ok(value)
+            comm.finish().map(|()| value)
         });
         let failure = result.as_ref().err().map(outcome::echo);
         report(result);

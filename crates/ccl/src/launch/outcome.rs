@@ -52,7 +52,7 @@ pub(super) fn catch<T>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<
 
 /// Says that `error` happened on `rank`, which is at fault unless the error names others.
 pub(super) fn blame(rank: usize, error: Error) -> Error {
-    let error = error.context(format_args!("rank {rank}"));
+    let error = error.context(format_args!("rank {rank}")).numbered_for(None);
     if error.rank().is_some() { error } else { error.with_ranks([rank]) }
 }
 

@@ -144,7 +144,7 @@ impl Stream {
         }
         self.refuse_capture("a host function")?;
         let health = Health::new(self.device().timeout());
-        let progress = Progress::new(health.clone());
+        let progress = Progress::new(health.clone(), Arc::default());
         let outcome = progress.clone();
         let work = Box::new(move || match catch_unwind(AssertUnwindSafe(work)) {
             Ok(()) => outcome.confirm(0),
