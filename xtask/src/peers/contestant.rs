@@ -32,6 +32,15 @@ pub enum Variant {
     ThreadBuffer,
 }
 
+/// What carries the data of ccl and the MPIs. Gloo always uses TCP.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Transport {
+    /// Shared memory, as within a host
+    Shm,
+    /// TCP over loopback, as between hosts
+    Tcp,
+}
+
 /// Where to find the peers. Any other is installed under `target/tools`.
 #[derive(clap::Args)]
 pub struct Sources {
@@ -52,6 +61,7 @@ pub struct Sources {
     system: bool,
 }
 
+#[derive(Clone)]
 pub struct Contestant {
     pub name: String,
     /// `ccl`, `mpirun` or Python.
@@ -59,9 +69,10 @@ pub struct Contestant {
     kind: Kind,
 }
 
+#[derive(Clone)]
 enum Kind {
     Ccl { session: &'static str, memory: &'static str },
-    Peer { peer: Peer, program: PathBuf },
+    Peer { peer: Peer, program: PathBuf, env: &'static [(&'static str, &'static str)] },
 }
 
 impl Variant {
@@ -74,6 +85,31 @@ impl Variant {
         };
         let name = format!("ccl {session}/{memory}");
         Contestant { name, launcher: ccl.to_owned(), kind: Kind::Ccl { session, memory } }
+    }
+}
+
+impl Transport {
+    /// The variables that hold each library to it. None reads another's.
+    pub fn env(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Shm => {
+                &[("CCL_TRANSPORT", "auto"), ("OMPI_MCA_btl", "self,vader"), ("UCX_TLS", "self,sm")]
+            }
+            Self::Tcp => &[
+                ("CCL_TRANSPORT", "tcp"),
+                ("OMPI_MCA_btl", "self,tcp"),
+                ("OMPI_MCA_btl_tcp_if_include", "lo"),
+                // MPICH has shared memory of its own, above UCX or libfabric.
+                ("MPIR_CVAR_NOLOCAL", "1"),
+                ("UCX_TLS", "self,tcp"),
+                ("UCX_NET_DEVICES", "lo"),
+                ("FI_PROVIDER", "tcp"),
+                ("FI_TCP_IFACE", "lo"),
+                // Large messages are faster with these than with UCX's 8 and 64 KiB.
+                ("UCX_TCP_TX_SEG_SIZE", "256k"),
+                ("UCX_TCP_RX_SEG_SIZE", "256k"),
+            ],
+        }
     }
 }
 
@@ -107,7 +143,7 @@ impl Peer {
             }
         };
         let name = format!("{} {version}", self.name());
-        Ok(Contestant { name, launcher, kind: Kind::Peer { peer: self, program } })
+        Ok(Contestant { name, launcher, kind: Kind::Peer { peer: self, program, env: &[] } })
     }
 
     /// Compiles the benchmark, and gives `mpirun` and its version.
@@ -143,6 +179,14 @@ fn prepare_gloo(sh: &Shell, python: PathBuf, program: &Path) -> Result<(PathBuf,
 }
 
 impl Contestant {
+    /// For MPICH, the same on libfabric instead of UCX. Over TCP, each wins at some sizes.
+    pub fn on_libfabric(&self) -> Option<Self> {
+        let mut twin = Self { name: format!("{} (OFI)", self.name), ..self.clone() };
+        let Kind::Peer { peer: Peer::Mpich, env, .. } = &mut twin.kind else { return None };
+        *env = &[("MPIR_CVAR_CH4_NETMOD", "ofi")];
+        Some(twin)
+    }
+
     pub fn role(&self) -> Role {
         match self.kind {
             Kind::Ccl { .. } => Role::Ccl,
@@ -151,13 +195,13 @@ impl Contestant {
         }
     }
 
-    /// The command that runs `job`, within this host: on shared memory, or for Gloo on loopback.
+    /// The command that runs `job`, within this host.
     pub fn command<'a>(&self, sh: &'a Shell, job: &Job) -> Result<Cmd<'a>> {
         let (launcher, Job { collective, seconds, .. }) = (&self.launcher, job);
         let ranks = job.ranks.to_string();
         let sizes: Vec<_> = job.sizes.iter().map(u64::to_string).collect();
-        let (peer, program) = match &self.kind {
-            Kind::Peer { peer, program } => (peer, program),
+        let (peer, program, env) = match &self.kind {
+            Kind::Peer { peer, program, env } => (peer, program, env),
             Kind::Ccl { session, memory } => {
                 let bench =
                     cmd!(sh, "{launcher} bench {collective} --backend cpu -n {ranks} --json");
@@ -171,12 +215,11 @@ impl Contestant {
         let command = match peer {
             Peer::Openmpi => cmd!(sh, "{launcher} -n {ranks} --bind-to none --oversubscribe")
                 .args(["--allow-run-as-root", "--mca", "mpi_yield_when_idle", must_yield])
-                .args(["--mca", "pml", "ob1", "--mca", "btl", "self,vader"])
+                .args(["--mca", "pml", "ob1"])
                 .arg(program),
-            Peer::Mpich => cmd!(sh, "{launcher} -n {ranks} -hosts 127.0.0.1 {program}")
-                .env("UCX_TLS", "self,sm"),
+            Peer::Mpich => cmd!(sh, "{launcher} -n {ranks} -hosts 127.0.0.1 {program}"),
             Peer::Gloo => cmd!(sh, "{launcher} {program} {ranks}").env("GLOO_SOCKET_IFNAME", "lo"),
         };
-        Ok(command.args([collective, seconds]).args(sizes))
+        Ok(command.args([collective, seconds]).args(sizes).envs(env.iter().copied()))
     }
 }

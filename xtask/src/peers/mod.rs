@@ -12,7 +12,7 @@ use serde::Deserialize;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::cargo;
-use contestant::{Contestant, Peer, Sources, Variant};
+use contestant::{Contestant, Peer, Sources, Transport, Variant};
 use table::Table;
 
 #[derive(clap::Args)]
@@ -41,6 +41,10 @@ pub struct Args {
     /// out the remaining rounds
     #[arg(long, default_value = "60", value_parser = value_parser!(u32).range(1..))]
     limit: u32,
+
+    /// What carries the data of ccl and the MPIs
+    #[arg(long, default_value = "shm", ignore_case = true)]
+    transport: Transport,
 
     /// The peers to run
     #[arg(long, default_value = "openmpi,mpich,gloo", value_delimiter = ',', ignore_case = true)]
@@ -93,6 +97,9 @@ pub fn run(args: &Args) -> Result<()> {
             Err(error) => eprintln!("SKIPPED: {}: {error:#}", peer.name()),
         }
     }
+    if args.transport == Transport::Tcp {
+        contestants.extend(contestants.iter().find_map(Contestant::on_libfabric));
+    }
     for (&ranks, plan) in args.ranks.iter().zip(&plans) {
         for rows in plan.chunk_by(|a, b| a.collective == b.collective) {
             let sizes = rows.iter().map(|row| row.bytes).collect();
@@ -135,6 +142,7 @@ fn race(sh: &Shell, contestants: &[Contestant], job: &Job, args: &Args) -> Resul
                 continue;
             }
             let (name, command) = (&contestants[turn].name, contestants[turn].command(sh, job)?);
+            let command = command.envs(args.transport.env().iter().copied());
             let (rows, was_stopped) = run_within(args.limit, name, command)?;
             stopped[turn] = was_stopped;
             for row in rows {
