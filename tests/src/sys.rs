@@ -43,6 +43,19 @@ pub fn dies_with_parent_thread() -> bool {
     process::parent_process_death_signal().expect("prctl").is_some()
 }
 
+/// Whether this process runs as root.
+pub fn is_root() -> bool {
+    process::geteuid().is_root()
+}
+
+/// The bytes that an interface of this network namespace has received, and has sent.
+pub fn traffic(interface: &str) -> [usize; 2] {
+    let table = std::fs::read_to_string("/proc/self/net/dev").expect("the interfaces' counters");
+    let row = table.lines().find_map(|row| row.trim().strip_prefix(interface)?.strip_prefix(':'));
+    let counters: Vec<_> = row.expect(interface).split_whitespace().collect();
+    [0, 8].map(|column| counters[column].parse().expect("a counter"))
+}
+
 /// Ends this process with SIGKILL.
 pub fn kill_self() -> ! {
     let refusal = process::kill_process(process::getpid(), Signal::KILL);

@@ -23,9 +23,11 @@ pub struct Case {
     pub(super) name: &'static str,
     pub(super) body: Body,
     pub(super) env: &'static [(&'static str, &'static str)],
+    /// How many ranks end, in a case after which the launch is of no more use.
+    pub(super) losses: Option<usize>,
     worlds: Option<&'static [usize]>,
     least_world: usize,
-    session: Option<Session>,
+    sessions: Option<&'static [Session]>,
     targets: Option<&'static [Target]>,
     cpu_only: Option<&'static str>,
 }
@@ -40,10 +42,11 @@ pub enum Body {
 }
 
 impl Case {
-    /// A case for every session kind and backend, with 1 to 4 ranks, and 8 on the CPU.
+    /// A case for every session kind and backend, with 1 to 4 ranks, and 8 on the CPU. Rank cases
+    /// also run on the CPU with 4 ranks on two hosts, and in 3 containers.
     pub fn new(name: &'static str, body: Body) -> Self {
-        let (worlds, session, targets, cpu_only) = (None, None, None, None);
-        Self { name, body, env: &[], worlds, least_world: 1, session, targets, cpu_only }
+        let (losses, worlds, sessions, targets, cpu_only) = (None, None, None, None, None);
+        Self { name, body, env: &[], losses, worlds, least_world: 1, sessions, targets, cpu_only }
     }
 
     /// Lists it for exactly these world sizes.
@@ -56,9 +59,9 @@ impl Case {
         Self { least_world: 2, ..self }
     }
 
-    /// Lists it only for the session kind that it is about.
-    pub fn session(self, session: Session) -> Self {
-        Self { session: Some(session), ..self }
+    /// Lists it only for the session kinds that it is about.
+    pub fn sessions(self, sessions: &'static [Session]) -> Self {
+        Self { sessions: Some(sessions), ..self }
     }
 
     /// Lists it only for the backends that it is about.
@@ -71,15 +74,28 @@ impl Case {
         Self { cpu_only: Some(reason), ..self }
     }
 
+    /// Lets a rank case ruin its launch, and expects this many ranks to end in it.
+    pub fn loses(self, ranks: usize) -> Self {
+        Self { losses: Some(ranks), ..self }
+    }
+
     /// Sets variables for a launcher case.
     pub fn env(self, env: &'static [(&'static str, &'static str)]) -> Self {
         Self { env, ..self }
     }
 
     pub(super) fn is_listed(&self, session: Session, target: Target, world: usize) -> bool {
-        let usual = world <= 4 || (world == 8 && target == Target::Cpu);
+        let usual = match session {
+            Session::Thread | Session::Process => {
+                world <= 4 || (world == 8 && target == Target::Cpu)
+            }
+            _ if world == 1 || target != Target::Cpu => return false,
+            _ if matches!(self.body, Body::Launcher(_)) => return false,
+            Session::Hosts => world == 4,
+            Session::Containers => world == 3,
+        };
         self.worlds.map_or(usual && world >= self.least_world, |worlds| worlds.contains(&world))
-            && self.session.is_none_or(|only| only == session)
+            && self.sessions.is_none_or(|only| only.contains(&session))
             && self.targets.is_none_or(|only| only.contains(&target))
     }
 

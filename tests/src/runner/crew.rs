@@ -15,7 +15,7 @@ use tempfile::NamedTempFile;
 
 use super::member::Reply;
 use super::setting::Orders;
-use super::{Body, Case, Setting};
+use super::{Body, Case, Network, Setting};
 
 /// How long a launch, a cell or a shutdown may take. It exceeds the communicators' timeout, whose
 /// error says more.
@@ -42,7 +42,11 @@ impl Crew {
         let orders = Orders { setting: setting.clone(), alone, socket: folder.path().join("crew") };
         let listener = UnixListener::bind(&orders.socket)?;
         listener.set_nonblocking(true)?;
-        let mut command = Command::new(std::env::current_exe()?);
+        let program = std::env::current_exe()?;
+        let mut command = match Network::of(setting.session, setting.world) {
+            Some(network) => network.command(&program),
+            None => Command::new(program),
+        };
         command.env(Orders::VARIABLE, serde_json::to_string(&orders).map_err(Error::other)?);
         command.envs(setting.target.env()?).envs(case.env.iter().copied()).stdin(Stdio::null());
         if !nocapture {
@@ -79,10 +83,15 @@ impl Crew {
             let _ = writeln!(member, "{}", case.name);
         }
         let (mut deadline, mut faults) = (Instant::now() + TIMEOUT, Vec::new());
+        let mut losses = case.losses.unwrap_or(0);
         for missing in (1..=self.members.len()).rev() {
             match self.replies.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(Some(Ok(()))) => continue,
                 Ok(Some(Err(fault))) => faults.push(fault),
+                Ok(None) if losses > 0 => {
+                    losses -= 1;
+                    continue;
+                }
                 Ok(None) => faults.push("a worker ended".to_owned()),
                 Err(_) => {
                     faults.push(format!("{missing} of {} did not finish", self.members.len()));
@@ -91,6 +100,7 @@ impl Crew {
             }
             deadline = deadline.min(Instant::now() + GRACE);
         }
+        faults.extend((losses > 0).then(|| format!("{losses} too few workers ended")));
         if faults.is_empty() { Ok(()) } else { Err(self.failure(&faults.join("\n"))) }
     }
 

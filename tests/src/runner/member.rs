@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use ccl::{Communicator, Error, Result, Task};
 
 use super::setting::Orders;
-use super::{Body, Case};
+use super::{Body, Case, Session};
 
 /// How a case went on one member.
 pub(super) type Reply = Result<(), String>;
@@ -17,7 +17,13 @@ pub(super) static CASES: OnceLock<Vec<Case>> = OnceLock::new();
 pub(super) static SERVE: Task<(), ()> = Task::new("serve", |comm, ()| serve(Some(comm)));
 
 pub(super) fn main(Orders { setting, alone, .. }: &Orders) -> Result<()> {
-    if *alone { serve(None) } else { setting.run(setting.launch()?, &SERVE, ()).map(drop) }
+    if *alone {
+        serve(None)
+    } else if Session::NETWORKED.contains(&setting.session) {
+        serve(Some(&Communicator::from_env()?))
+    } else {
+        setting.run(setting.launch()?, &SERVE, ()).map(drop)
+    }
 }
 
 fn serve(comm: Option<&Communicator>) -> Result<()> {

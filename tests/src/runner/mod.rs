@@ -4,6 +4,7 @@
 mod case;
 mod crew;
 mod member;
+mod network;
 mod setting;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +16,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 
 pub use case::{Body, Case};
 use crew::Crew;
+pub use network::Network;
 use setting::Orders;
 pub use setting::{Session, Setting, Target};
 
@@ -37,7 +39,10 @@ pub fn main(cases: Vec<Case>, tasks: &[&dyn AnyTask]) -> ExitCode {
 #[derive(Default)]
 struct Runner {
     seed: u64,
-    required: Vec<Target>,
+    /// The labels of the session kinds and backends that must work here.
+    required: Vec<&'static str>,
+    /// Whether this machine can make the hosts of a session kind.
+    probes: BTreeMap<Session, Result<()>>,
     nocapture: bool,
     /// The workers of the last cell, if it passed.
     crew: Option<Crew>,
@@ -66,7 +71,8 @@ fn run_matrix(cases: &'static [Case]) -> Result<bool> {
                     let name = format!("{group}::w{world}::{}", case.name);
                     trials.push(Trial::ignorable_test(name, move || {
                         let mut runner = runner.lock()?;
-                        let outcome = runner.run_cell(case, session, target, world);
+                        let labels = [session_label, target_label];
+                        let outcome = runner.run_cell(case, session, target, world, labels);
                         runner.count(group, &outcome);
                         Ok(outcome?)
                     }));
@@ -88,16 +94,23 @@ impl Runner {
         session: Session,
         target: Target,
         world: usize,
+        [session_label, target_label]: [&str; 2],
     ) -> Result<Completion> {
         if let Some(reason) = case.reason_to_skip(target) {
             return Ok(Completion::ignored_with(reason));
         }
-        let share_devices = match target.must_share(world) {
+        let probe = || Network::of(session, world).map_or(Ok(()), Network::probe);
+        let possible = self.probes.entry(session).or_insert_with(probe).clone();
+        let possible = possible.map_err(|why| (why, session_label));
+        let sharing = possible.and(target.must_share(world).map_err(|why| (why, target_label)));
+        let share_devices = match sharing {
             Ok(share_devices) => share_devices,
-            Err(why) if self.required.contains(&target) => {
+            Err((why, label)) if self.required.contains(&label) => {
                 return Err(why.context("CCL_TEST_REQUIRE"));
             }
-            Err(why) => return Ok(Completion::ignored_with(why.to_string().replace('\n', " "))),
+            Err((why, _)) => {
+                return Ok(Completion::ignored_with(why.to_string().replace('\n', " ")));
+            }
         };
         let setting = Setting { session, target, world, share_devices, seed: self.seed };
         let reusable = matches!(case.body, Body::Ranks(_));
@@ -109,10 +122,10 @@ impl Runner {
             }
         };
         crew.run(case)?;
-        if reusable {
-            self.crew = Some(crew);
-        } else {
-            crew.dismiss()?;
+        match case.losses {
+            Some(_) => drop(crew),
+            None if reusable => self.crew = Some(crew),
+            None => crew.dismiss()?,
         }
         Ok(Completion::Completed)
     }
@@ -156,12 +169,11 @@ fn seed() -> Result<u64> {
     }
 }
 
-/// The backends that must work here.
-fn required() -> Result<Vec<Target>> {
+fn required() -> Result<Vec<&'static str>> {
+    let sessions = Session::ALL.iter().map(|&(_, label)| label);
+    let labels: Vec<_> = sessions.chain(Target::COMPILED.iter().map(|&(_, label)| label)).collect();
     let find = |name: &str| {
-        let found = Target::COMPILED.iter().find(|(_, label)| *label == name);
-        found.map(|&(target, _)| target).ok_or_else(|| {
-            let labels: Vec<_> = Target::COMPILED.iter().map(|(_, label)| label).collect();
+        labels.iter().copied().find(|&label| label == name).ok_or_else(|| {
             Error::invalid(format!(
                 "CCL_TEST_REQUIRE names {name:?}, but this build has {labels:?}; see --features"
             ))

@@ -4,17 +4,21 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use ccl::{Backend, Launch, Result, Task};
+use ccl::{Backend, Error, Launch, Result, Task};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// How ranks are started and joined. A new kind needs a label and an arm in [`Setting::run`].
+/// How ranks are started and joined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Session {
     /// Threads of one process.
     Thread,
     /// Processes of one host.
     Process,
+    /// Processes on two hosts, over IPv4.
+    Hosts,
+    /// Processes in a container each, over IPv6.
+    Containers,
 }
 
 /// A backend, and the library behind it.
@@ -55,7 +59,15 @@ pub(super) struct Orders {
 }
 
 impl Session {
-    pub(super) const ALL: &[(Self, &str)] = &[(Self::Thread, "thread"), (Self::Process, "process")];
+    /// Those whose ranks are on a [`Network`](super::Network), and join by its variables.
+    pub const NETWORKED: &[Self] = &[Self::Hosts, Self::Containers];
+
+    pub(super) const ALL: &[(Self, &str)] = &[
+        (Self::Thread, "thread"),
+        (Self::Process, "process"),
+        (Self::Hosts, "hosts"),
+        (Self::Containers, "containers"),
+    ];
 }
 
 impl Target {
@@ -122,6 +134,7 @@ impl Setting {
         match self.session {
             Session::Thread => launch.threads(|comm| task.run(comm, argument.clone())),
             Session::Process => launch.processes(task, &argument),
+            Session::Hosts | Session::Containers => Err(Error::other("hosts have no launcher")),
         }
     }
 

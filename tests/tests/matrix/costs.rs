@@ -15,7 +15,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(inline_calls_do_not_allocate).targets(&[Target::Cpu]),
         case!(small_inline_batches_do_not_allocate).targets(&[Target::Cpu]),
-        case!(waiting_ranks_sleep).worlds(&[2, 4]).cpu_only("the vendors' own threads spin"),
+        case!(waiting_ranks_sleep).worlds(&[2, 3, 4]).cpu_only("the vendors' own threads spin"),
     ]
 }
 

@@ -14,8 +14,8 @@ pub fn cases() -> Vec<Case> {
     let any = [
         case!(launcher a_workers_error_comes_back_with_its_rank),
         case!(launcher a_workers_panic_comes_back_with_its_message),
-        case!(launcher a_workers_exit_code_comes_back).session(Session::Process),
-        case!(launcher the_signal_that_killed_a_worker_comes_back).session(Session::Process),
+        case!(launcher a_workers_exit_code_comes_back).sessions(&[Session::Process]),
+        case!(launcher the_signal_that_killed_a_worker_comes_back).sessions(&[Session::Process]),
     ];
     // The backend has no part in these, and a launch on a GPU takes seconds.
     let plain = [
@@ -29,7 +29,7 @@ pub fn cases() -> Vec<Case> {
         case!(launcher workers_die_with_a_killed_launcher),
         case!(launcher workers_are_not_tied_to_the_thread_that_started_them),
     ];
-    let plain = plain.into_iter().chain(processes.map(|case| case.session(Session::Process)));
+    let plain = plain.into_iter().chain(processes.map(|case| case.sessions(&[Session::Process])));
     let plain = plain.map(|case| case.targets(&[Target::Cpu]).worlds(&[3]));
     any.map(|case| case.worlds(&[2, 3])).into_iter().chain(plain).collect()
 }
@@ -121,6 +121,8 @@ fn a_worker_that_ignores_a_failure_is_killed(setting: &Setting) -> Result<()> {
 }
 
 fn results_come_in_rank_order_and_nothing_remains(setting: &Setting) -> Result<()> {
+    // From its first launch on, a process keeps one descriptor for the CPU backend's memory.
+    setting.run(setting.launch()?, &REDUCE, ())?;
     let (before, value) = (sys::threads_and_files(), json!({"text": "x".repeat(1 << 20)}));
     let results = setting.run(setting.launch()?, &ECHO, value.clone())?;
     assert!(results == (0..setting.world).map(|rank| json!([rank, value])).collect::<Vec<_>>());

@@ -5,6 +5,7 @@ mod costs;
 #[cfg(feature = "nccl")]
 mod cudarc;
 mod failures;
+mod hosts;
 mod launcher;
 mod messages;
 mod numerics;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
         random::cases(),
         costs::cases(),
         failures::cases(),
+        hosts::cases(),
         launcher::cases(),
         vendor_faults::cases(),
     ];

@@ -1,0 +1,126 @@
+//! Ranks on several hosts: where their bytes go, and what they say when a host is lost.
+
+use std::time::Duration;
+
+use ccl::ReduceOp::Sum;
+use ccl::{Communicator, ErrorKind, Link, LinkKind, Result};
+use ccl_tests::runner::{Case, Network, Session};
+use ccl_tests::{case, expect_error, sys};
+
+const MESSAGE: usize = 8 << 20;
+/// Room for packet headers, acknowledgements and barriers.
+const OVERHEAD: usize = MESSAGE / 8;
+
+pub fn cases() -> Vec<Case> {
+    let cases = [
+        case!(the_topology_has_each_ranks_host_and_address),
+        case!(an_all_reduce_moves_under_twice_the_message_for_each_rank).worlds(&[3, 4, 8]),
+        case!(a_cut_link_in_small_calls_names_the_other_side).loses(0),
+        case!(a_cut_link_in_large_calls_names_the_other_side).loses(0),
+        case!(a_killed_rank_is_named_on_every_host).loses(1),
+    ];
+    let local = case!(messages_within_a_host_use_no_interface).sessions(&[Session::Hosts]);
+    [local].into_iter().chain(cases.map(|case| case.sessions(Session::NETWORKED))).collect()
+}
+
+fn the_topology_has_each_ranks_host_and_address(comm: &Communicator) -> Result<()> {
+    let (network, topology) = (Network::current(), comm.topology()?);
+    let names: Vec<_> = topology.hosts.iter().map(|host| host.name.clone()).collect();
+    assert_eq!(names, (0..network.hosts).map(|host| format!("host{host}")).collect::<Vec<_>>());
+    assert_eq!(topology.ranks.len(), comm.world_size());
+    for (rank, info) in topology.ranks.iter().enumerate() {
+        let (host, link) = (network.host_of(rank), topology.link(comm.rank(), rank));
+        assert_eq!((info.host, info.address), (host, network.address(host)));
+        if host == network.host_of(comm.rank()) {
+            assert_eq!(link.map(|link| link.kind), Some(LinkKind::Same));
+        } else {
+            assert_eq!(link, Some(Link::default()));
+        }
+    }
+    Ok(())
+}
+
+/// The bytes that this host receives and sends on its link, and those on loopback, while all
+/// ranks do `work`.
+fn traffic_of(comm: &Communicator, work: impl FnOnce() -> Result<()>) -> Result<[usize; 3]> {
+    let count = || {
+        let ([received, sent], [looped, _]) = (sys::traffic("eth0"), sys::traffic("lo"));
+        [received, sent, looped]
+    };
+    let before = count();
+    comm.barrier()?;
+    work()?;
+    comm.barrier()?;
+    let after = count();
+    Ok(std::array::from_fn(|index| after[index] - before[index]))
+}
+
+fn an_all_reduce_moves_under_twice_the_message_for_each_rank(comm: &Communicator) -> Result<()> {
+    let (network, world) = (Network::current(), comm.world_size());
+    let here = network.ranks_on(network.host_of(comm.rank())).len();
+    let mut values = vec![1; MESSAGE / size_of::<i32>()];
+    let [received, sent, looped] = traffic_of(comm, || comm.all_reduce(&mut values, Sum))?;
+    assert!(values.iter().all(|&sum| sum == world as i32));
+    // Of twice the message, the link carries only the part that is for other hosts' ranks.
+    let expected = MESSAGE..here * (2 * MESSAGE * (world - here) / world + OVERHEAD);
+    for bytes in [received, sent] {
+        assert!(expected.contains(&bytes), "{here} ranks moved {bytes} bytes, not {expected:?}");
+    }
+    assert!(looped < OVERHEAD, "{looped} bytes went over loopback");
+    Ok(())
+}
+
+fn messages_within_a_host_use_no_interface(comm: &Communicator) -> Result<()> {
+    let (rank, mut message) = (comm.rank(), vec![comm.rank() as u8; MESSAGE]);
+    let traffic = traffic_of(comm, || match rank % 2 {
+        0 => comm.send(&message, rank + 1),
+        _ => comm.recv(&mut message, rank - 1),
+    })?;
+    assert!(message == vec![rank as u8 & !1; MESSAGE]);
+    assert!(traffic.iter().all(|&bytes| bytes < OVERHEAD), "the interfaces moved {traffic:?}");
+    Ok(())
+}
+
+/// All-reduces `count` elements until that fails. After a few calls, the last rank does `harm`
+/// from another thread.
+fn reduce_until_harmed(comm: &Communicator, count: usize, harm: fn() -> Result<()>) -> Result<()> {
+    let mut values = vec![0.0f32; count];
+    let mut reduce = || comm.all_reduce(&mut values, Sum);
+    std::thread::scope(|scope| {
+        if comm.rank() + 1 == comm.world_size() {
+            (0..3).try_for_each(|_| reduce()).expect("calls work before the harm");
+            scope.spawn(|| harm().expect("doing the harm"));
+        }
+        loop {
+            reduce()?;
+        }
+    })
+}
+
+fn cut_link(comm: &Communicator, count: usize) -> Result<()> {
+    let (network, twin) = (Network::current(), comm.split(0)?);
+    twin.set_timeout(Duration::from_secs(3));
+    let outcome = reduce_until_harmed(&twin, count, || Network::current().unplug());
+    let error = expect_error(outcome, ErrorKind::Timeout, &[]);
+    let is_cut_off = |rank| network.host_of(rank) + 1 == network.hosts;
+    let is_beyond = |&rank: &usize| is_cut_off(rank) != is_cut_off(comm.rank());
+    assert!(error.ranks().iter().any(is_beyond), "rank {} got: {error}", comm.rank());
+    assert_eq!(twin.barrier(), Err(error));
+    Ok(())
+}
+
+fn a_cut_link_in_small_calls_names_the_other_side(comm: &Communicator) -> Result<()> {
+    cut_link(comm, 4)
+}
+
+fn a_cut_link_in_large_calls_names_the_other_side(comm: &Communicator) -> Result<()> {
+    cut_link(comm, 1 << 18)
+}
+
+fn a_killed_rank_is_named_on_every_host(comm: &Communicator) -> Result<()> {
+    let last = comm.world_size() - 1;
+    let outcome = reduce_until_harmed(&comm.split(0)?, 1 << 16, || sys::kill_self());
+    let error = expect_error(outcome, ErrorKind::PeerLost, &[&format!("rank {last}")]);
+    assert_eq!(error.ranks(), [last]);
+    Ok(())
+}
