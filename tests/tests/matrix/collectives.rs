@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
         case!(sizes_up_to_a_mebibyte_behind_foreign_pointers),
         case!(sizes_up_to_a_mebibyte_in_mixed_memory),
         case!(messages_of_several_mebibytes),
+        case!(some_ranks_may_work_in_place_and_others_not),
         case!(a_batch_holds_every_form_at_once),
         case!(a_barrier_waits_for_the_last_rank).with_peers(),
     ]
@@ -74,6 +75,11 @@ fn messages_of_several_mebibytes(comm: &Communicator) -> Result<()> {
         Step { count, memory, root, dtype: DType::U64, ..step }
     };
     model::sweep(comm, Step::every_form(0).map(large))
+}
+
+fn some_ranks_may_work_in_place_and_others_not(comm: &Communicator) -> Result<()> {
+    let steps = [3, 40_000].into_iter().flat_map(Step::every_form).filter(|step| step.in_place);
+    model::check(comm, steps.map(|step| Step { in_place: comm.rank().is_multiple_of(2), ..step }))
 }
 
 fn a_batch_holds_every_form_at_once(comm: &Communicator) -> Result<()> {

@@ -16,6 +16,8 @@ pub fn cases() -> Vec<Case> {
         case!(differing_calls_are_a_mismatch_on_every_rank).cpu_only(UNCHECKED),
         case!(differing_empty_calls_are_a_mismatch).cpu_only(UNCHECKED),
         case!(differing_uneven_counts_are_a_mismatch).cpu_only(UNCHECKED),
+        case!(an_uneven_all_to_all_names_the_pair_that_disagrees).cpu_only(UNCHECKED),
+        case!(a_failed_input_fails_the_communicator_that_was_to_send_it).cpu_only(UNCHECKED),
         case!(a_queued_mismatch_comes_back_from_buffer_and_stream).cpu_only(UNCHECKED),
         case!(a_receive_of_another_size_is_an_error).cpu_only(UNCHECKED),
         case!(a_peer_that_leaves_is_named).cpu_only(UNWATCHED),
@@ -80,6 +82,27 @@ fn differing_uneven_counts_are_a_mismatch(comm: &Communicator) -> Result<()> {
         assert_stays(&twin, &error);
         staged.verify_untouched()?;
     }
+    Ok(())
+}
+
+fn an_uneven_all_to_all_names_the_pair_that_disagrees(comm: &Communicator) -> Result<()> {
+    let (twin, world) = (comm.split(0)?, comm.world_size());
+    let (sends, mut recvs) = (vec![comm.rank(); world], (0..world).collect::<Vec<_>>());
+    recvs[1] += usize::from(comm.rank() == 0);
+    let (input, mut output) = (vec![1; comm.rank() * world], vec![0; recvs.iter().sum()]);
+    let outcome = twin.all_to_all_v(&input, &sends, &mut output, &recvs);
+    let words = ["rank 1 sends 1 × i32 to rank 0, which expects 2"];
+    assert_eq!(expect_error(outcome, ErrorKind::Mismatch, &words).ranks(), [0, 1]);
+    Ok(())
+}
+
+fn a_failed_input_fails_the_communicator_that_was_to_send_it(comm: &Communicator) -> Result<()> {
+    let (first, second) = (comm.split(0)?.on(&comm.device().stream()?), comm.split(0)?);
+    let mut buffer = comm.device().zeros::<f32>(comm.rank() + 1)?;
+    comm.barrier()?;
+    first.all_reduce(&mut buffer, Sum)?;
+    let error = expect_error(second.all_reduce(&mut buffer, Sum), ErrorKind::Mismatch, &[]);
+    assert_stays(&second, &error);
     Ok(())
 }
 

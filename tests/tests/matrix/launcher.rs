@@ -22,6 +22,9 @@ pub fn cases() -> Vec<Case> {
         case!(launcher results_come_in_rank_order_and_nothing_remains),
         case!(launcher a_launch_that_cannot_work_is_refused),
         case!(launcher a_worker_that_returns_early_is_named),
+        case!(launcher an_error_does_not_wait_for_a_dropped_split),
+        case!(launcher a_queued_failure_that_nobody_saw_fails_the_launch),
+        case!(launcher a_rank_missing_from_a_split_is_named_as_the_launch_numbers_it),
     ];
     let processes = [
         case!(launcher a_worker_that_ignores_a_failure_is_killed),
@@ -34,7 +37,8 @@ pub fn cases() -> Vec<Case> {
     any.map(|case| case.worlds(&[2, 3])).into_iter().chain(plain).collect()
 }
 
-pub static TASKS: &[&dyn AnyTask] = &[&ECHO, &END, &LAUNCH_AND_DIE, &LINGER, &TIED, &REDUCE];
+pub static TASKS: &[&dyn AnyTask] =
+    &[&ECHO, &END, &LAUNCH_AND_DIE, &LINGER, &TIED, &REDUCE, &SPLIT];
 
 /// Makes a few calls, and gives the last result.
 pub static REDUCE: Task<(), i32> = Task::new("reduce", |comm, ()| {
@@ -45,6 +49,7 @@ static ECHO: Task<Value, Value> = Task::new("echo", |comm, value| Ok(json!([comm
 static END: Task<Ending, ()> = Task::new("end", end);
 static LAUNCH_AND_DIE: Task<PathBuf, ()> = Task::new("launch and die", launch_and_die);
 static LINGER: Task<PathBuf, ()> = Task::new("linger", linger);
+static SPLIT: Task<Trouble, ()> = Task::new("split", trouble_in_a_split);
 static TIED: Task<(), bool> = Task::new("tied", |_, ()| Ok(sys::dies_with_parent_thread()));
 
 /// How the last rank ends while the others wait for it.
@@ -114,6 +119,51 @@ fn the_signal_that_killed_a_worker_comes_back(setting: &Setting) -> Result<()> {
 
 fn a_worker_that_returns_early_is_named(setting: &Setting) -> Result<()> {
     fails(setting, Ending::Return, ErrorKind::PeerLeft, "").map(drop)
+}
+
+/// What goes wrong in a split of three workers that has them in reverse order.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Trouble {
+    ErrorWithReceiveQueued,
+    UnseenMismatch,
+    LastWorkerAbsent,
+}
+
+fn trouble_in_a_split(comm: &Communicator, trouble: Trouble) -> Result<()> {
+    let reversed = comm.split_by_key(Some(0), -(comm.rank() as i64))?.expect("it has a colour");
+    let mut buffer = comm.device().zeros::<f32>(comm.rank() + 1)?;
+    let queued = reversed.on(&comm.device().stream()?);
+    comm.barrier()?;
+    match (trouble, comm.rank()) {
+        (Trouble::ErrorWithReceiveQueued, 2) => {
+            queued.recv(&mut buffer, 1)?;
+            Err(Error::other("the disk is full"))
+        }
+        (Trouble::UnseenMismatch, _) => queued.all_reduce(&mut buffer, Sum),
+        (Trouble::LastWorkerAbsent, 0) => {
+            reversed.set_timeout(Duration::from_millis(100));
+            reversed.recv(&mut buffer, 0)
+        }
+        _ => comm.barrier(),
+    }
+}
+
+fn an_error_does_not_wait_for_a_dropped_split(setting: &Setting) -> Result<()> {
+    let outcome = setting.run(setting.launch()?, &SPLIT, Trouble::ErrorWithReceiveQueued);
+    assert_eq!(expect_error(outcome, ErrorKind::Other, &["the disk is full"]).ranks(), [2]);
+    Ok(())
+}
+
+fn a_queued_failure_that_nobody_saw_fails_the_launch(setting: &Setting) -> Result<()> {
+    let outcome = setting.run(setting.launch()?, &SPLIT, Trouble::UnseenMismatch);
+    expect_error(outcome, ErrorKind::Mismatch, &["all_reduce"]);
+    Ok(())
+}
+
+fn a_rank_missing_from_a_split_is_named_as_the_launch_numbers_it(setting: &Setting) -> Result<()> {
+    let outcome = setting.run(setting.launch()?, &SPLIT, Trouble::LastWorkerAbsent);
+    assert_eq!(expect_error(outcome, ErrorKind::Timeout, &[]).ranks(), [2]);
+    Ok(())
 }
 
 fn a_worker_that_ignores_a_failure_is_killed(setting: &Setting) -> Result<()> {
