@@ -27,7 +27,7 @@ pub(crate) struct Allocation {
     /// Whether `state` is anything but empty, so that inline calls can skip the lock. It is stored
     /// under the lock; the borrow of the buffer orders that before any use that conflicts.
     busy: AtomicBool,
-    state: Mutex<State>,
+    state: Box<Mutex<State>>,
 }
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ impl Allocation {
             _ => device.raw().alloc(bytes)?.as_ptr(),
         };
         let (device, span) = (device.clone(), Span { ptr, bytes });
-        Ok(Self { device, span, busy: AtomicBool::new(false), state: Mutex::default() })
+        Ok(Self { device, span, busy: AtomicBool::new(false), state: Box::default() })
     }
 
     #[inline]
