@@ -97,7 +97,7 @@ pub(super) struct Region {
 
 enum Place {
     Host(Vec<u64>),
-    Device(Buffer<u64>),
+    Device(Box<Buffer<u64>>),
 }
 
 impl Region {
@@ -107,7 +107,7 @@ impl Region {
         let place = match memory {
             Memory::Host => Place::Host(image.words.clone()),
             Memory::Foreign if comm.device().info().host_memory => Place::Host(image.words.clone()),
-            _ => Place::Device(comm.device().upload(&image.words)?),
+            _ => Place::Device(Box::new(comm.device().upload(&image.words)?)),
         };
         Ok(Self { image, place, untracked: (memory == Memory::Foreign).then(|| comm.clone()) })
     }

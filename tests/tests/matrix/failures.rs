@@ -141,7 +141,8 @@ fn a_receive_of_another_size_is_an_error(comm: &Communicator) -> Result<()> {
 
 fn a_peer_that_leaves_is_named(comm: &Communicator) -> Result<()> {
     let last = comm.world_size() - 1;
-    let waits: [&dyn Fn(&Communicator) -> Result<()>; 3] = [
+    type Wait<'a> = &'a dyn Fn(&Communicator) -> Result<()>;
+    let waits: [Wait; 3] = [
         &|twin| twin.all_reduce(&mut [1.0f32; 4], Sum),
         &|twin| twin.recv(&mut [0u8; 4], last),
         &|twin| twin.send(&vec![0u8; 4 << 20], last),
