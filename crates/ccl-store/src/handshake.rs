@@ -75,17 +75,17 @@ fn prove(stream: &mut Timed, secret: Option<&Secret>, purpose: &str) -> io::Resu
 }
 
 /// What a listener asks of a new connection.
-pub(crate) struct Policy {
-    pub(crate) secret: Option<Secret>,
-    pub(crate) purpose: String,
+pub struct Policy {
+    pub secret: Option<Secret>,
+    pub purpose: String,
     /// How many bytes follow the handshake, to say who the peer is. `None` for a store, which
     /// without a secret asks only for PyTorch's validate, and then answers the ping as any other.
-    pub(crate) greeting: Option<usize>,
+    pub greeting: Option<usize>,
 }
 
 /// The server's side: what it expects next.
 #[derive(Clone, Copy)]
-pub(crate) enum Stage {
+pub enum Stage {
     Hello,
     Proof(Nonce),
     Greeting,
@@ -93,7 +93,7 @@ pub(crate) enum Stage {
 
 impl Policy {
     /// The length of the client's message at `stage`.
-    pub(crate) fn expects(&self, stage: Stage) -> usize {
+    pub fn expects(&self, stage: Stage) -> usize {
         match stage {
             Stage::Hello if self.secret.is_none() && self.greeting.is_none() => VALIDATE_BYTES,
             Stage::Hello => HELLO.len(),
@@ -103,7 +103,7 @@ impl Policy {
     }
 
     /// Answers the client's whole `message`. Returns the next stage, or `None` to let it in.
-    pub(crate) fn answer(
+    pub fn answer(
         &self,
         stage: Stage,
         message: &[u8],

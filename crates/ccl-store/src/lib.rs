@@ -16,7 +16,6 @@
 mod client;
 mod file;
 mod gate;
-mod handshake;
 mod hash;
 mod limits;
 mod net;
@@ -26,6 +25,8 @@ mod server;
 mod sys;
 mod table;
 
+#[doc(hidden)]
+pub mod handshake;
 #[doc(hidden)]
 pub mod journal;
 #[doc(hidden)]

@@ -33,6 +33,12 @@ proptest! {
     }
 
     #[test]
+    fn no_bytes_pass_a_handshake_that_should_not(opening in 0..16usize, bytes in noise()) {
+        let hello = properties::hello();
+        properties::handshake(&[&hello[..opening.min(hello.len())], &bytes].concat());
+    }
+
+    #[test]
     fn a_request_may_arrive_in_any_pieces(pairs in vec([noise(), noise()], 0..4), piece in 1..40usize) {
         let mut bytes = [&[11][..], &(pairs.len() as u64).to_ne_bytes()].concat();
         for blob in pairs.as_flattened() {

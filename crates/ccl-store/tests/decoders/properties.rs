@@ -1,6 +1,8 @@
 //! What must hold of each decoder on any bytes. The seeded tests and the fuzz targets share this.
 
 use ccl_core::codec::{decode, encode};
+use ccl_store::Secret;
+use ccl_store::handshake::{Policy, Stage};
 use ccl_store::journal::Record;
 use ccl_store::wire::{Decoder, read_value};
 
@@ -44,6 +46,34 @@ pub fn journal(bytes: &[u8]) {
         record.encode(&mut encoded);
     }
     assert_eq!([&encoded, rest].concat(), bytes);
+}
+
+/// What a client opens with: PyTorch's validate, and a ping.
+pub fn hello() -> Vec<u8> {
+    [&[0][..], &0x3C85_F7CEu32.to_ne_bytes(), &[13], b"ccl1"].concat()
+}
+
+/// Without a secret, just the opening and a whole greeting get in. With one, no bytes that were
+/// chosen before the challenge do, nor do they get the listener's proof.
+pub fn handshake(bytes: &[u8]) {
+    let shake = |secret, greeting| {
+        let policy = Policy { secret, purpose: "test".to_owned(), greeting };
+        let (mut stage, mut rest, mut said) = (Stage::Hello, bytes, Vec::new());
+        while let Some((message, after)) = rest.split_at_checked(policy.expects(stage)) {
+            match policy.answer(stage, message, &mut said) {
+                Ok(Some(next)) => (stage, rest) = (next, after),
+                end => return (end.is_ok(), said),
+            }
+        }
+        (false, said)
+    };
+    assert_eq!(shake(None, None), (bytes.starts_with(&hello()[..5]), vec![]));
+    assert_eq!(shake(None, Some(4)).0, bytes.starts_with(&hello()) && bytes.len() >= 14);
+    for greeting in [None, Some(4)] {
+        let (is_in, said) = shake(Some(Secret::new("secret").unwrap()), greeting);
+        // At most the challenge, its nonce and the refusal.
+        assert!(!is_in && said.len() <= 4 + 32 + 1);
+    }
 }
 
 /// Nothing panics, and what decodes survives another trip.
