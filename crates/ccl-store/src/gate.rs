@@ -17,6 +17,8 @@ const MAX_PENDING: usize = 4096;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// How soon to accept again when the process has run out of descriptors.
 const RETRY: Duration = Duration::from_millis(100);
+/// How long an [`Acceptor`] waits for descriptors to come free.
+const SHORTAGE: Duration = Duration::from_secs(2);
 /// How many connections are accepted before the others get a turn.
 const BATCH: usize = 64;
 
@@ -51,6 +53,9 @@ impl Acceptor {
                 stream.set_nonblocking(false)?;
                 return Ok(Some((stream, peer.message)));
             }
+            if let Some((_, error)) = self.0.failing.take_if(|it| it.0.elapsed() >= SHORTAGE) {
+                return Err(Error::io("cannot accept peers; is `ulimit -n` too low?", error));
+            }
             if expired {
                 return Ok(None);
             }
@@ -81,6 +86,8 @@ pub(crate) struct Gate {
     last_token: Token,
     /// When to accept without being told to by the poller, which reports only new arrivals.
     accept_at: Option<Instant>,
+    /// Since when no connection could be accepted, and why.
+    failing: Option<(Instant, io::Error)>,
     warned: bool,
 }
 
@@ -99,6 +106,7 @@ impl Gate {
             pending: BTreeMap::new(),
             last_token: WAKER,
             accept_at: None,
+            failing: None,
             warned: false,
         })
     }
@@ -138,13 +146,17 @@ impl Gate {
     fn accept(&mut self) -> Option<Instant> {
         for _ in 0..BATCH {
             match self.listener.accept().and_then(|(stream, _)| self.enrol(stream)) {
-                Ok(()) => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
+                Ok(()) => self.failing = None,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.failing = None;
+                    return None;
+                }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     if !std::mem::replace(&mut self.warned, true) {
                         tracing::warn!("cannot accept a connection: {error}; see `ulimit -n`");
                     }
+                    self.failing.get_or_insert((Instant::now(), error));
                     // The descriptor of one that has had time to speak is put to better use.
                     let stale = |peer: &Peer| peer.expires + RETRY <= Instant::now() + PATIENCE;
                     match self.pending.first_entry().filter(|oldest| stale(oldest.get())) {

@@ -14,6 +14,8 @@ use super::Wire;
 
 /// How long a rank accepts connections between looks at the peers' failures.
 const SLICE: Duration = Duration::from_millis(50);
+/// How long one attempt to reach a peer may take, between such looks.
+const ATTEMPT: Duration = Duration::from_secs(4);
 const PURPOSE: &str = "cpu ranks";
 
 /// What a connection begins with.
@@ -33,7 +35,6 @@ pub(crate) fn dial(
     rendezvous: &mut Rendezvous,
     peers: &[usize],
 ) -> Result<Vec<Wire>> {
-    let (rank, deadline) = (rendezvous.rank(), rendezvous.deadline());
     let secret = setup.secret.as_deref().map(Secret::new).transpose()?;
     let ip = setup.listen.unwrap_or(Ipv4Addr::LOCALHOST.into());
     let listener =
@@ -43,18 +44,41 @@ pub(crate) fn dial(
     let token = getrandom::u64().map_err(Error::other)?;
     let listeners = rendezvous.all_gather(&(address, token))?;
 
+    // Peers that see the listener close look for the cause, so it must be in the store by then.
+    wire_up(&mut acceptor, secret.as_ref(), &listeners, rendezvous, peers)
+        .map_err(|error| rendezvous.health().fail(error))
+        .inspect_err(|error| rendezvous.report(error))
+}
+
+/// `listeners` has every rank's address and token.
+fn wire_up(
+    acceptor: &mut Acceptor,
+    secret: Option<&Secret>,
+    listeners: &[(SocketAddr, u64)],
+    rendezvous: &Rendezvous,
+    peers: &[usize],
+) -> Result<Vec<Wire>> {
+    let (rank, deadline) = (rendezvous.rank(), rendezvous.deadline());
+    let (address, token) = listeners[rank];
     let mut lines: BTreeMap<usize, [Option<TcpStream>; 3]> =
         peers.iter().map(|&peer| (peer, Default::default())).collect();
     for (&peer, lines) in lines.range_mut(..rank) {
         let (address, token) = listeners[peer];
         for (line, place) in (0..).zip(lines) {
             let greeting = Greeting { token, rank: rank as u32, line };
-            let connected = link::connect(address, secret.as_ref(), PURPOSE, deadline).and_then(
-                |mut stream| {
-                    Ok(stream.write_all(bytemuck::bytes_of(&greeting)).map(|()| stream)?)
-                },
-            );
-            *place = Some(connected.or_else(|error| {
+            let connected = loop {
+                let by = deadline.min(Instant::now() + ATTEMPT);
+                match link::connect(address, secret, PURPOSE, by) {
+                    Err(error) if error.kind() == ErrorKind::Timeout && by < deadline => {
+                        rendezvous.check()?
+                    }
+                    settled => break settled,
+                }
+            };
+            let greeted = connected.and_then(|mut stream| {
+                Ok(stream.write_all(bytemuck::bytes_of(&greeting)).map(|()| stream)?)
+            });
+            *place = Some(greeted.or_else(|error| {
                 rendezvous.check()?;
                 let context = format!(
                     "rank {rank} cannot reach rank {peer} at {address} \
