@@ -3,9 +3,10 @@
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use ccl::UniqueId;
-use ccl::store::TcpStoreServer;
+use ccl::store::{Store, TcpStore, TcpStoreServer};
 use libtest_mimic::Trial;
 use rustix::process::Signal;
 
@@ -20,6 +21,10 @@ pub fn trials() -> Vec<Trial> {
         a_job_may_join_many_times,
         ranks_that_disagree_are_told_so,
         a_bad_setting_of_one_rank_reaches_the_others,
+        a_second_job_on_a_port_is_refused_and_harms_nothing,
+        a_failed_set_up_leaves_a_stand_alone_store_usable,
+        a_rank_0_that_fails_early_waits_to_tell_slow_ranks,
+        a_job_on_one_host_listens_on_loopback_only,
         a_missing_rank_0_is_named,
         a_port_that_is_taken_is_an_error,
         ranks_meet_at_a_stand_alone_store_with_its_secret,
@@ -71,13 +76,9 @@ fn ranks_meet_over_ipv6() {
 }
 
 fn ranks_that_disagree_are_told_so() {
-    for (places, words) in
-        [([(0, 2), (0, 2)], "two processes claim rank 0"), ([(0, 2), (1, 3)], "has world size")]
-    {
-        let address = free_address();
-        let ends = together(places.map(|(index, size)| rank("job", &address, index, size)));
-        ends.iter().for_each(|end| end.assert_failure(1, words));
-    }
+    let address = free_address();
+    let ends = together([(0, 2), (1, 3)].map(|(index, size)| rank("job", &address, index, size)));
+    ends.iter().for_each(|end| end.assert_failure(1, "has world size"));
     start(&mut rank("job", &free_address(), 4, 4))
         .end()
         .assert_failure(1, "RANK 4 is not one of 4");
@@ -90,6 +91,66 @@ fn a_bad_setting_of_one_rank_reaches_the_others() {
         ranks[1].env(name, "nonsense");
         together(ranks).iter().for_each(|end| end.assert_failure(1, name));
     }
+}
+
+fn a_second_job_on_a_port_is_refused_and_harms_nothing() {
+    let address = free_address();
+    let task = |job, index: usize| {
+        let mut command = rank(job, &address, index, 2);
+        command.env_remove("RANK").env("SLURM_PROCID", index.to_string());
+        command.env("SLURM_NTASKS", "2").env("SLURM_JOB_ID", job);
+        command
+    };
+    let first = start(&mut task("a", 0));
+    let store = TcpStore::connect(&format!("{}:{}", address.0, address.1), None, soon()).unwrap();
+    store.wait(&["ccl/owner"], soon()).unwrap();
+    drop(store);
+    start(&mut task("b", 0)).end().assert_failure(1, "Address already in use");
+    start(task("b", 1).env("CCL_TIMEOUT", "0.5")).end().assert_failure(1, "waiting for rank 0");
+    [start(&mut task("a", 1)), first]
+        .map(Running::end)
+        .iter()
+        .for_each(Ended::assert_silent_success);
+}
+
+fn soon() -> Instant {
+    Instant::now() + Duration::from_secs(60)
+}
+
+fn a_failed_set_up_leaves_a_stand_alone_store_usable() {
+    let store = TcpStoreServer::bind("127.0.0.1:0", None).unwrap();
+    let address = ("127.0.0.1".to_owned(), store.local_addr().port());
+    for (places, words) in
+        [([(0, 2), (0, 2)], "two processes claim rank 0"), ([(0, 3), (1, 2)], "has world size")]
+    {
+        let ends = together(places.map(|(index, size)| rank("job", &address, index, size)));
+        ends.iter().for_each(|end| end.assert_failure(1, words));
+        succeed("job", &address, 2);
+    }
+}
+
+fn a_rank_0_that_fails_early_waits_to_tell_slow_ranks() {
+    let address = free_address();
+    let first = start(rank("job", &address, 0, 2).env("CCL_BACKEND", "nonsense"));
+    std::thread::sleep(Duration::from_secs(2));
+    let ends = [start(&mut rank("job", &address, 1, 2)), first].map(Running::end);
+    ends.iter().for_each(|end| end.assert_failure(1, "CCL_BACKEND"));
+}
+
+fn a_job_on_one_host_listens_on_loopback_only() {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let mut first = rank("job", &("0.0.0.0".to_owned(), port), 0, 2);
+    let _first = start(first.env("LOCAL_WORLD_SIZE", "2"));
+    let listeners = || {
+        let tables = ["tcp", "tcp6"].map(|it| std::fs::read_to_string(format!("/proc/net/{it}")));
+        let tables: String = tables.into_iter().flatten().collect();
+        let rows = tables.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+        let ips = rows.filter(|row| row[3] == "0A");
+        let suffix = format!(":{port:04X}");
+        ips.filter_map(|row| row[1].strip_suffix(&suffix).map(str::to_owned)).collect::<Vec<_>>()
+    };
+    eventually(|| !listeners().is_empty());
+    assert_eq!(listeners(), [format!("{:08X}", u32::from_ne_bytes([127, 0, 0, 1]))]);
 }
 
 fn a_missing_rank_0_is_named() {
@@ -159,7 +220,7 @@ fn unshare(script: &str) -> Command {
 fn a_name_that_maps_to_127_0_1_1_works_across_hosts() {
     let folder = tempfile::tempdir().unwrap();
     let script = include_str!("two_hosts.sh");
-    start(unshare(script).current_dir(folder.path())).end().assert_bench(2, 3);
+    start(unshare(script).current_dir(folder.path())).end().assert_bench(4, 3);
 }
 
 fn a_tiny_dev_shm_is_enough() {

@@ -9,14 +9,11 @@ use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
 use super::{Communicator, Departures, Lanes, Shared};
-use crate::join::{Stay, Venue, Wishes};
+use crate::join::{BAD_NEWS, Stay, Venue, Wishes};
 use crate::{Backend, Device, Stream, env};
 
 /// The most ranks in one communicator.
 pub const MAX_WORLD_SIZE: usize = 1 << 14;
-
-/// How long a rank that has already failed looks for the others, in order to tell them.
-const BAD_NEWS: Duration = Duration::from_secs(10);
 
 /// The choices for a communicator that is set up by hand.
 #[derive(Clone, Debug, Default)]
@@ -46,7 +43,8 @@ impl CommunicatorBuilder {
     }
 
     /// What messages call it, `world` by default. Communicators that are set up through one store
-    /// at the same time, or after one that failed, need different names.
+    /// at the same time, or after one that failed in a store that a rank still hosts, need different
+    /// names.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
@@ -120,7 +118,7 @@ impl CommunicatorBuilder {
             || stream,
             |setup, rendezvous| wishes?.settle(stay.connection.as_deref(), setup, rendezvous),
         );
-        venue.conclude(&stay, rank, world_size, comm.is_ok());
+        venue.conclude(&stay, rank, world_size, comm.as_ref().err());
         comm
     }
 

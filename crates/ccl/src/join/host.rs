@@ -59,33 +59,72 @@ impl Drop for Host {
     }
 }
 
+/// What an address of the store means on this host.
+pub(super) enum Site {
+    /// It is reached by listening there.
+    Here(SocketAddr),
+    /// A name for this host that here means loopback, as Debian's 127.0.1.1 does. What it means
+    /// to the others is unknown.
+    OwnName,
+    /// Another host, unless it is forwarded to this one.
+    Elsewhere,
+}
+
+impl Site {
+    /// A name is tried until the deadline.
+    pub fn of(host: &str, port: u16, deadline: Instant) -> Result<Self> {
+        let addrs = look_up(host, port, deadline)?;
+        let local = addrs.iter().map(SocketAddr::ip).filter(|&ip| is_local(ip));
+        let means_loopback = parse_ip(host).is_some() || host.to_lowercase().contains("localhost");
+        Ok(match local.min_by_key(IpAddr::is_loopback) {
+            Some(ip) if ip.is_loopback() && !means_loopback => Self::OwnName,
+            Some(ip) => Self::Here(SocketAddr::new(ip, port)),
+            None => Self::Elsewhere,
+        })
+    }
+
+    /// Where to listen so as to be reached at `host` and `port`, which this is the site of.
+    pub fn listen_address(&self, host: &str, port: u16) -> Result<SocketAddr> {
+        let ip = match self {
+            Self::Here(addr) => return Ok(*addr),
+            Self::OwnName => Wishes::from_env()?.listen.unwrap_or_else(any_address),
+            Self::Elsewhere => Wishes::from_env()?.listen.ok_or_else(|| {
+                Error::invalid(format!(
+                    "{host} is not an address of this host, which is to serve the store; if it is \
+                     forwarded here, set CCL_SOCKET_IFNAME to the interface that receives it"
+                ))
+            })?,
+        };
+        Ok(SocketAddr::new(ip, port))
+    }
+}
+
 /// Where to listen so as to be reached at `host` and `port`. A name is tried until the deadline.
 pub fn listen_address(host: &str, port: u16, deadline: Instant) -> Result<SocketAddr> {
+    Site::of(host, port, deadline)?.listen_address(host, port)
+}
+
+/// Where this host finds the store that listens at the [`listen_address`] of `host` and `port`.
+pub(super) fn dial_address(host: &str, port: u16, deadline: Instant) -> String {
+    let interface = Wishes::from_env().ok().and_then(|wishes| wishes.listen);
+    match interface.filter(|_| matches!(Site::of(host, port, deadline), Ok(Site::OwnName))) {
+        Some(ip) => SocketAddr::new(ip, port).to_string(),
+        None => authority(host, port),
+    }
+}
+
+fn look_up(host: &str, port: u16, deadline: Instant) -> Result<Vec<SocketAddr>> {
     let mut backoff = Backoff::up_to(Duration::from_millis(250));
-    let addrs = loop {
+    loop {
         match resolve(&authority(host, port), deadline) {
-            Ok(addrs) => break addrs,
+            Ok(addrs) => return Ok(addrs),
             Err(_) if backoff.sleep(deadline) => {}
             Err(error) => {
                 let message = format!("timed out looking up {host:?}: {error}");
                 return Err(Error::new(ErrorKind::Timeout, message));
             }
         }
-    };
-    let local = addrs.iter().map(SocketAddr::ip).filter(|&ip| is_local(ip));
-    let means_loopback = parse_ip(host).is_some() || host.to_lowercase().contains("localhost");
-    let ip = match local.min_by_key(IpAddr::is_loopback) {
-        // Debian maps a host's own name to 127.0.1.1. What it means to the others is unknown here.
-        Some(ip) if ip.is_loopback() && !means_loopback => any_address(),
-        Some(ip) => ip,
-        None => Wishes::from_env()?.listen.ok_or_else(|| {
-            Error::invalid(format!(
-                "{host} is not an address of this host, which is to serve the store; if it is \
-                 forwarded here, set CCL_SOCKET_IFNAME to the interface that receives it"
-            ))
-        })?,
-    };
-    Ok(SocketAddr::new(ip, port))
+    }
 }
 
 /// On Linux the IPv6 wildcard takes IPv4 too.

@@ -28,6 +28,8 @@ pub(super) struct Place {
     /// Whether all ranks are on this host, if the launcher says.
     one_host: Option<bool>,
     family: Option<&'static Family>,
+    /// The launcher's id for the job, if it has one and alone says who is in the job.
+    job_id: String,
 }
 
 /// One launcher's variables. Of a list, the first that is set counts.
@@ -38,7 +40,9 @@ struct Family {
     local_rank: &'static str,
     local_size: &'static [&'static str],
     hosts: &'static [&'static str],
-    /// Together these tell the job from all others on its host.
+    /// The job's id, which is the same on all hosts.
+    id: &'static [&'static str],
+    /// With the id, these tell the job from all others on its host.
     job: &'static [&'static str],
 }
 
@@ -48,6 +52,7 @@ const TORCHRUN: Family = Family {
     local_rank: "LOCAL_RANK",
     local_size: &["LOCAL_WORLD_SIZE"],
     hosts: &[],
+    id: &[],
     job: &[],
 };
 const OPEN_MPI: Family = Family {
@@ -56,7 +61,8 @@ const OPEN_MPI: Family = Family {
     local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
     local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
     hosts: &[],
-    job: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2"],
+    id: &["PMIX_NAMESPACE"],
+    job: &["PMIX_SERVER_URI2"],
 };
 const MPICH: Family = Family {
     rank: "PMI_RANK",
@@ -64,6 +70,7 @@ const MPICH: Family = Family {
     local_rank: "MPI_LOCALRANKID",
     local_size: &["MPI_LOCALNRANKS"],
     hosts: &[],
+    id: &[],
     job: &[],
 };
 const SLURM: Family = Family {
@@ -72,7 +79,8 @@ const SLURM: Family = Family {
     local_rank: "SLURM_LOCALID",
     local_size: &[],
     hosts: &["SLURM_STEP_NUM_NODES", "SLURM_NNODES"],
-    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    id: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    job: &[],
 };
 /// An inner launcher comes before one that may have started it.
 const FAMILIES: [&Family; 4] = [&TORCHRUN, &OPEN_MPI, &MPICH, &SLURM];
@@ -88,13 +96,9 @@ impl Variables<'_> {
         // What a launcher says of the host holds only if it speaks of this same place.
         let told = family.and_then(|family| self.read(family, None, None).ok());
         let told = told.filter(|told| (told.rank, told.world_size) == (rank, world_size));
-        Ok(told.unwrap_or(Place {
-            rank,
-            world_size,
-            local_rank: None,
-            one_host: None,
-            family: None,
-        }))
+        let (local_rank, one_host, family) =
+            told.map_or((None, None, None), |told| (told.local_rank, told.one_host, told.family));
+        Ok(Place { rank, world_size, local_rank, one_host, family, job_id: String::new() })
     }
 
     /// Where the ranks meet, if no address was given.
@@ -128,7 +132,7 @@ impl Variables<'_> {
             let is_loopback = parse_ip(host).is_some_and(|ip| ip.is_loopback());
             let host =
                 if place.one_host == Some(true) && !is_loopback { "127.0.0.1" } else { host };
-            return Venue::Tcp { host: host.to_owned(), port };
+            return Venue::Tcp { host: host.to_owned(), port, job: place.job_id.clone() };
         }
         let run = self.get("TORCHELASTIC_RUN_ID").unwrap_or_default();
         let own = self.get(RUN_STORE_VARIABLE).unwrap_or_default();
@@ -136,9 +140,7 @@ impl Variables<'_> {
         if let Some((_, addr)) = own.split_once('@').filter(|&(id, _)| id == run) {
             return Venue::Run { addr: addr.to_owned() };
         }
-        let restart = self.get("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
-        let restart = (place.one_host != Some(false)).then_some(restart);
-        Venue::Agent { addr: authority(host, port), run, restart }
+        Venue::Agent { addr: authority(host, port), run }
     }
 
     fn family(self) -> Option<&'static Family> {
@@ -154,6 +156,8 @@ impl Variables<'_> {
         rank: Option<usize>,
         world_size: Option<usize>,
     ) -> Result<Place> {
+        let id = family.id.iter().filter(|_| rank.is_none() && world_size.is_none());
+        let job_id = id.filter_map(|name| self.get(name)).collect::<Vec<_>>().join(".");
         let require = |given: Option<usize>, what, names: &[&'static str]| match given {
             Some(given) => Ok((what, given)),
             None => self.number(names)?.ok_or_else(|| {
@@ -178,12 +182,14 @@ impl Variables<'_> {
             local_rank: self.number(&[family.local_rank])?.map(|(_, local)| local),
             one_host: by_size.or(by_hosts),
             family: Some(family),
+            job_id,
         })
     }
 
     /// Text that all ranks of this job have, and no other job on this host.
     fn job(self, family: &Family) -> Result<String> {
-        let ids: Vec<_> = family.job.iter().filter_map(|name| self.get(name)).collect();
+        let ids: Vec<_> =
+            family.id.iter().chain(family.job).filter_map(|name| self.get(name)).collect();
         if !ids.is_empty() {
             return Ok(format!("{} {ids:?}", family.rank));
         }

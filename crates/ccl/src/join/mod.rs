@@ -19,7 +19,7 @@ pub use id::UniqueId;
 pub use launcher::{RUN_STORE_VARIABLE, echo_key};
 pub(crate) use network::Wishes;
 pub use network::authority;
-pub(crate) use venue::{Stay, Venue};
+pub(crate) use venue::{BAD_NEWS, Stay, Venue};
 
 use self::launcher::{Place, Variables};
 use self::url::{Scheme, Url};

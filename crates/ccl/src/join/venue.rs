@@ -10,29 +10,38 @@ use ccl_store::link::Backoff;
 use ccl_store::{HashStore, PrefixStore, Secret, TcpStore, TcpStoreServer};
 
 use super::beacon::Beacon;
-use super::host::{Host, listen_address};
+use super::host::{Host, Site, dial_address};
 use super::id::USED_KEY;
 use super::network::authority;
 use super::{UniqueId, attempt, echo_key};
 use crate::launch::is_echo;
 
-/// How long rank 0 tries a store that is where its own should be, and how long it waits for the
-/// others to hear that set-up has failed.
+/// How long rank 0 tries a store that is where its own should be.
 const BRIEFLY: Duration = Duration::from_secs(1);
+/// How long a rank that has already failed waits for the others, in order to tell them.
+pub(crate) const BAD_NEWS: Duration = Duration::from_secs(10);
+
+/// Says whose a store at an address is: a rank's, or else one that outlives the jobs in it.
+const OWNER_KEY: &str = "ccl/owner";
+const A_RANK: &[u8] = b"a rank";
+const NO_RANK: &[u8] = b"no rank";
+/// How many ranks know that set-up has failed, and the key that is set once all do.
+const TOLD_KEY: &str = "ccl/told";
+const ALL_TOLD_KEY: &str = "ccl/told/all";
 
 /// Where the ranks meet.
 pub(crate) enum Venue {
     /// A store that the caller has.
     Store(Arc<dyn Store>),
-    /// The store of torchrun's agent, which has no secret and outlives a restart. The count of
-    /// restarts is given only if all ranks have the same.
-    Agent { addr: String, run: String, restart: Option<String> },
+    /// The store of torchrun's agent, which has no secret.
+    Agent { addr: String, run: String },
     /// The store of `ccl run`.
     Run { addr: String },
     /// The store of the id's maker.
     Id(UniqueId),
     /// An address, at which rank 0 hosts the store unless one is there.
-    Tcp { host: String, port: u16 },
+    /// `job` is the launcher's id for the job, or empty.
+    Tcp { host: String, port: u16, job: String },
     /// A store of rank 0, on this host, which its [`Beacon`] points to.
     Local { job: String },
 }
@@ -45,7 +54,7 @@ pub(crate) struct Stay {
     pub secret: Option<Secret>,
     host: Option<Arc<Host>>,
     /// Set on leaving, if this rank failed only because another did.
-    echo_key: Option<String>,
+    echo_key: Option<(Arc<dyn Store>, String)>,
     failure: OnceLock<Error>,
 }
 
@@ -64,39 +73,43 @@ impl Venue {
         deadline: Instant,
         has_begun: impl Fn(&Arc<dyn Store>) -> Result<bool>,
     ) -> Result<Stay> {
+        // A store that outlives a set-up may hold the keys of one that failed.
+        let afresh = |stay: Stay| {
+            let keys = PrefixStore::new(stay.store.clone(), format!("ccl/attempts/{name}"));
+            let attempt = attempt::agree(&keys, rank, world_size, deadline)?;
+            Ok(stay.under(&attempt.to_string()))
+        };
+        let if_begun = |stay: Stay| Ok(has_begun(&stay.store)?.then_some(stay));
         match self {
-            Self::Store(store) => Ok(Stay::new(store.clone(), secret)),
-            Self::Agent { addr, run, restart } => {
-                let mut stay = Stay::connected(TcpStore::connect(addr, None, deadline)?, secret);
-                let keys = PrefixStore::new(stay.store.clone(), format!("ccl/{run}/{name}"));
-                let agree =
-                    || attempt::agree(&keys, rank, world_size, deadline).map(|n| n.to_string());
-                let prefix = format!("ccl/{run}/{}", restart.clone().map_or_else(agree, Ok)?);
-                stay.store = Arc::new(PrefixStore::new(stay.store.clone(), prefix));
-                Ok(stay)
+            Self::Store(store) => afresh(Stay::new(store.clone(), secret)),
+            Self::Agent { addr, run } => {
+                afresh(Stay::connected(TcpStore::connect(addr, None, deadline)?, secret).under(run))
             }
             Self::Run { addr } => {
                 let store = TcpStore::connect(addr, Secret::from_env()?.as_ref(), deadline)?;
                 let mut stay = Stay::connected(store, secret);
-                stay.echo_key = Some(echo_key(rank));
-                Ok(stay)
+                stay.echo_key = Some((stay.store.clone(), echo_key(rank)));
+                afresh(stay)
             }
             Self::Id(id) => match Host::find(&id.name()) {
                 Some(host) => Ok(Stay::hosted(host, Some(id.secret()?))),
                 None => Ok(Stay::connected(id.dial(deadline)?, Some(id.secret()?))),
             },
-            Self::Tcp { host, port } => {
-                let key = authority(host, *port);
-                let start = || {
-                    let addr = listen_address(host, *port, deadline)?;
-                    let bind = || Ok(Host::new(TcpStoreServer::bind(addr, secret.clone())?, None));
-                    Ok(Stay::hosted(Host::find_or_start(&key, bind)?, secret.clone()))
-                };
-                let dial = |deadline| {
-                    let store = TcpStore::connect(&key, secret.as_ref(), deadline)?;
-                    Ok(Stay::reached(&key, store, secret.clone()))
-                };
-                meet(rank, deadline, start, dial, has_begun)
+            Self::Tcp { host, port, job } if rank == 0 => {
+                let stay = host_or_visit(host, *port, secret, deadline)?.under(job);
+                if stay.host.is_some() { Ok(stay) } else { afresh(stay) }
+            }
+            Self::Tcp { host, port, job } => {
+                let (key, addr) = (authority(host, *port), dial_address(host, *port, deadline));
+                follow(deadline, || {
+                    let store = TcpStore::connect(&addr, secret.as_ref(), deadline)?;
+                    if !store.check(&[OWNER_KEY], deadline)? {
+                        return Ok(None);
+                    }
+                    let is_hosted = store.get(OWNER_KEY, deadline)? == A_RANK;
+                    let stay = Stay::reached(&key, store, secret.clone()).under(job);
+                    if is_hosted { if_begun(stay) } else { afresh(stay).map(Some) }
+                })
             }
             Self::Local { job } => {
                 let start = || {
@@ -106,54 +119,79 @@ impl Venue {
                     })?;
                     Ok(Stay::hosted(host, Some(Beacon::ask(job)?.secret()?)))
                 };
-                let dial = |_| {
+                let dial = || {
                     // One attempt, since the next store of this job will have another port.
                     let id = Beacon::ask(job)?;
                     Ok(Stay::reached(job, id.dial(Instant::now())?, Some(id.secret()?)))
                 };
-                meet(rank, deadline, start, dial, has_begun)
+                match rank {
+                    // What is in the way is a second rank 0 of this job, and set-up will say so.
+                    0 => start().or_else(|error: Error| dial().map_err(|_: Error| error)),
+                    _ => follow(deadline, || if_begun(dial()?)),
+                }
             }
         }
     }
 
     /// Tells whoever hosts the store how set-up has ended for this rank.
-    pub fn conclude(&self, stay: &Stay, rank: usize, world_size: usize, succeeded: bool) {
-        let deadline = Instant::now() + BRIEFLY;
+    pub fn conclude(&self, stay: &Stay, rank: usize, world_size: usize, failure: Option<&Error>) {
         // Nobody is left to tell if the store is gone.
-        let _ = match (self, succeeded, &stay.host, &stay.connection) {
-            (Self::Id(_), true, ..) if rank == 0 => stay.store.set(USED_KEY, b"", deadline),
-            (Self::Store(_) | Self::Agent { .. } | Self::Run { .. }, ..) => Ok(()),
-            // Those that have yet to connect would otherwise wait for a store that has come and gone.
-            (_, false, Some(host), _) => host.server.wait_for_workers(world_size - 1, deadline),
-            (_, false, _, Some(connection)) => connection.join(deadline),
-            _ => Ok(()),
+        let _ = match (self, failure) {
+            (Self::Id(_), None) if rank == 0 => stay.store.set(USED_KEY, b"", Instant::now()),
+            (Self::Store(_) | Self::Agent { .. } | Self::Run { .. }, _) | (_, None) => Ok(()),
+            // Ranks that are lost, or were waited for in vain, are not about to come.
+            (_, Some(error)) if is_transient(error) => stay.see_off(world_size, BRIEFLY),
+            (_, Some(_)) => stay.see_off(world_size, BAD_NEWS),
         };
     }
 }
 
-/// Rank 0 starts the store, and the others come to it.
-fn meet(
-    rank: usize,
-    deadline: Instant,
-    start: impl FnOnce() -> Result<Stay>,
-    dial: impl Fn(Instant) -> Result<Stay>,
-    has_begun: impl Fn(&Arc<dyn Store>) -> Result<bool>,
-) -> Result<Stay> {
-    if rank == 0 {
-        // What is in the way may be `ccl store`, PyTorch's store, or that of a second rank 0.
-        return start().or_else(|error| {
-            let visit = dial(deadline.min(Instant::now() + BRIEFLY));
-            visit.map_err(|other| if is_transient(&other) { error } else { other.context(error) })
-        });
+/// Rank 0 hosts the store at an address, unless one such as `ccl store` or PyTorch's is there.
+fn host_or_visit(host: &str, port: u16, secret: Option<Secret>, deadline: Instant) -> Result<Stay> {
+    let key = authority(host, port);
+    if let Some(host) = Host::find(&key) {
+        return Ok(Stay::hosted(host, secret));
     }
-    // The store that answers may be that of an earlier communicator, which rank 0 is about to
-    // close. It lingers for its clients, so a rank stays only once rank 0 is there too.
+    let own = |store: &dyn Store, owner| {
+        if store.compare_set(OWNER_KEY, b"", owner, deadline)? != owner {
+            return Err(Error::invalid("another rank 0 is there; give each job its own port"));
+        }
+        Ok(())
+    };
+    let addr = dial_address(host, port, deadline);
+    let visit = |by| {
+        let store = TcpStore::connect(&addr, secret.as_ref(), by)?;
+        own(&store, NO_RANK).map(|()| Stay::connected(store, secret.clone()))
+    };
+    let site = Site::of(host, port, deadline)?;
+    let is_elsewhere = matches!(site, Site::Elsewhere);
+    if is_elsewhere {
+        match visit(Instant::now()) {
+            Err(error) if is_transient(&error) => {}
+            settled => return settled,
+        }
+    }
+    let start = || {
+        let server = TcpStoreServer::bind(site.listen_address(host, port)?, secret.clone())?;
+        own(&*server.store(), A_RANK).map(|()| Host::new(server, None))
+    };
+    match Host::find_or_start(&key, start) {
+        Ok(host) => Ok(Stay::hosted(host, secret.clone())),
+        Err(error) if is_elsewhere => visit(deadline).map_err(|other| other.context(error)),
+        Err(error) => visit(deadline.min(Instant::now() + BRIEFLY))
+            .map_err(|other| if is_transient(&other) { error } else { other.context(error) }),
+    }
+}
+
+/// Comes to the store until `arrive` finds rank 0 there too. The store that answers may be that of
+/// an earlier communicator, which lingers for its clients, so a rank does not stay in it to wait.
+fn follow(deadline: Instant, arrive: impl Fn() -> Result<Option<Stay>>) -> Result<Stay> {
     let mut backoff = Backoff::up_to(Duration::from_millis(50));
     loop {
-        let last = match dial(deadline).and_then(|stay| Ok((has_begun(&stay.store)?, stay))) {
-            Ok((true, stay)) => return Ok(stay),
-            Ok((false, _)) => Error::other("it has not come to the store"),
-            Err(error) if is_transient(&error) => error,
+        let last = match arrive() {
+            Ok(Some(stay)) => return Ok(stay),
+            Ok(None) => Error::other("it has not come to the store"),
+            Err(error) if is_transient(&error) && error.rank().is_none() => error,
             Err(error) => return Err(error),
         };
         if !backoff.sleep(deadline) {
@@ -186,6 +224,22 @@ impl Stay {
         stay
     }
 
+    /// Keeps its keys apart from those under any other `prefix`.
+    fn under(mut self, prefix: &str) -> Self {
+        self.store = Arc::new(PrefixStore::new(self.store.clone(), format!("ccl/{prefix}")));
+        self
+    }
+
+    /// Counts this rank among those that know of a failed set-up. A host waits for the rest, who
+    /// would otherwise wait for a store that has come and gone.
+    fn see_off(&self, world_size: usize, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        if self.store.add(TOLD_KEY, 1, deadline)? >= world_size as i64 {
+            self.store.set(ALL_TOLD_KEY, b"", deadline)?;
+        }
+        self.host.as_ref().map_or(Ok(()), |_| self.store.wait(&[ALL_TOLD_KEY], deadline))
+    }
+
     /// A rank in the host's own process keeps no connection, which the host would linger for.
     fn reached(name: &str, store: TcpStore, secret: Option<Secret>) -> Self {
         match Host::find(name) {
@@ -207,8 +261,10 @@ impl FailureListener for Stay {
 
 impl Drop for Stay {
     fn drop(&mut self) {
-        if let (Some(key), true) = (&self.echo_key, self.failure.get().is_some_and(is_echo)) {
-            let _ = self.store.set(key, b"", Instant::now());
+        if let (Some((store, key)), true) =
+            (&self.echo_key, self.failure.get().is_some_and(is_echo))
+        {
+            let _ = store.set(key, b"", Instant::now());
         }
     }
 }

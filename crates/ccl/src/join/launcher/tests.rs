@@ -5,7 +5,7 @@ use super::*;
 const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1";
 const SRUN: &str = "SLURM_PROCID=5 SLURM_NTASKS=6 SLURM_LOCALID=2 SLURM_JOB_ID=7";
 const AGENT: &str = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=9 TORCHELASTIC_RUN_ID=a \
-    TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=1";
+    TORCHELASTIC_USE_AGENT_STORE=True";
 
 fn with<T>(pairs: &str, read: impl FnOnce(Variables) -> T) -> T {
     let pairs: Vec<_> = pairs.split_whitespace().filter_map(|pair| pair.split_once('=')).collect();
@@ -19,8 +19,8 @@ fn place(pairs: &str, rank: Option<usize>, size: Option<usize>) -> (usize, usize
 
 fn venue(pairs: &str) -> String {
     match with(pairs, |variables| variables.venue(&variables.place(None, None)?)) {
-        Ok(Venue::Tcp { host, port }) => format!("rank 0 at {host} {port}"),
-        Ok(Venue::Agent { addr, run, restart }) => format!("agent at {addr}: {run} {restart:?}"),
+        Ok(Venue::Tcp { host, port, .. }) => format!("rank 0 at {host} {port}"),
+        Ok(Venue::Agent { addr, run }) => format!("agent at {addr}: {run}"),
         Ok(Venue::Run { addr }) => format!("ccl run at {addr}"),
         Ok(Venue::Local { job }) => format!("local {job}"),
         Ok(Venue::Store(_) | Venue::Id(_)) => "alone".to_owned(),
@@ -74,8 +74,8 @@ fn a_job_on_one_host_stays_on_loopback() {
 }
 
 #[test]
-fn a_launchers_own_store_is_used_under_its_run_and_restart() {
-    assert_eq!(venue(AGENT), r#"agent at [::1]:9: a Some("1")"#);
+fn a_launchers_own_store_is_used_under_its_run_id() {
+    assert_eq!(venue(AGENT), "agent at [::1]:9: a");
     assert_eq!(venue(&format!("{AGENT} CCL_RUN_STORE=a@node:8")), "ccl run at node:8");
     assert_eq!(venue(&format!("{AGENT} CCL_RUN_STORE=outer@node:8")), venue(AGENT));
 }
