@@ -9,7 +9,7 @@ use std::process::{Command, ExitStatus};
 
 use rustix::event::{PollFd, PollFlags};
 pub use rustix::process::Resource;
-use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+use rustix::process::{self, Pid, Rlimit, Signal, WaitId, WaitIdOptions};
 use serde::{Deserialize, Serialize};
 
 /// What was this program's stdout. It stays open, here and in the processes started from here.
@@ -39,6 +39,20 @@ pub fn total_memory() -> u64 {
 /// This process's limit on `resource`, if it has one.
 pub fn limit(resource: Resource) -> Option<u64> {
     process::getrlimit(resource).current
+}
+
+/// Lets this process open as many descriptors as it may, and returns the limit that it had.
+pub fn raise_descriptor_limit() -> Rlimit {
+    let old = process::getrlimit(Resource::Nofile);
+    // If this is refused, the old limit may well be enough.
+    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: old.maximum, ..old });
+    old
+}
+
+/// Makes `command` start with `limit` on its descriptors.
+pub fn limit_descriptors(command: &mut Command, limit: Rlimit) {
+    // SAFETY: between fork and exec it makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(process::setrlimit(Resource::Nofile, limit)?)) };
 }
 
 /// The bytes that this process may still put in `folder`.

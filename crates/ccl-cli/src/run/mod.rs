@@ -15,7 +15,7 @@ use node::Node;
 pub use ranks::guard;
 use supervise::Supervisor;
 
-use crate::tell;
+use crate::{sys, tell};
 
 /// The most ranks on one node.
 const MAX_RANKS: usize = 1024;
@@ -62,8 +62,13 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let supervisor = Supervisor::new(Duration::from_secs(args.grace as u64))?;
+    let descriptors = sys::raise_descriptor_limit();
     let node = Node::join(&args)?;
-    let commands = (0..args.ranks).map(|local_rank| command(&args, &node, local_rank));
+    let commands = (0..args.ranks).map(|local_rank| {
+        let mut command = command(&args, &node, local_rank);
+        sys::limit_descriptors(&mut command, descriptors);
+        command
+    });
     let outcome = supervisor.run(&node, commands, args.prefix);
     drop(node);
     if let Some((error, code)) = outcome.as_ref().err().and_then(|e| Some((e, e.code()?))) {

@@ -22,6 +22,11 @@ const NODES_KEY: &str = "run/nnodes";
 const FAREWELL: Duration = Duration::from_secs(1);
 /// How long one request waits for something that may take as long as the job.
 const LONG: Duration = Duration::from_secs(3600);
+/// How often a node shows that it is alive, and the bounds on how many beats it may miss.
+const BEAT: Duration = Duration::from_secs(1);
+const MISSED_BEATS: (u64, u64) = (5, 30);
+/// How soon a node comes back to a store that is still that of an earlier job.
+const RETRY: Duration = Duration::from_millis(100);
 
 pub struct Node {
     pub index: usize,
@@ -30,6 +35,8 @@ pub struct Node {
     /// Those that are the same for all ranks.
     pub variables: Vec<(&'static str, String)>,
     nodes: usize,
+    /// How many beats a node may miss before it counts as lost.
+    patience: u64,
     store: Arc<dyn Store>,
     /// On node 0: the open store, and the one with the secret.
     servers: Option<(TcpStoreServer, Arc<TcpStoreServer>)>,
@@ -39,6 +46,7 @@ impl Node {
     /// Opens or reaches the stores, and waits for the other nodes.
     pub fn join(args: &Args) -> Result<Self> {
         let (index, host, mut port) = address(args)?;
+        let mut host = host.to_owned();
         let health = Health::new(ccl::run::timeout()?);
         let deadline = health.deadline();
         // Nodes have no private way to share a new secret, so over several it is the user's or none.
@@ -47,29 +55,40 @@ impl Node {
             secret => secret,
         };
         let (store, own_port, servers): (Arc<dyn Store>, u16, _) = if index == 0 {
-            let open = TcpStoreServer::bind(listen_address(host, port, deadline)?, None)?;
+            let open = TcpStoreServer::bind(listen_address(&host, port, deadline)?, None)?;
             let own = TcpStoreServer::bind((open.local_addr().ip(), 0), secret.clone())?;
             let own_port = own.local_addr().port();
             port = open.local_addr().port();
+            if !open.local_addr().ip().is_unspecified() {
+                // On this host the name may mean another address than the one that is bound.
+                host = open.local_addr().ip().to_string();
+            }
             own.store().set(NODES_KEY, &codec::encode(&args.nnodes)?, deadline)?;
             open.store().set(PORT_KEY, &codec::encode(&own_port)?, deadline)?;
             (own.store(), own_port, Some((open, Arc::new(own))))
         } else {
-            let open = TcpStore::connect(&authority(host, port), None, deadline)?;
-            let own_port = codec::decode(&open.get(PORT_KEY, deadline)?)?;
-            let own = TcpStore::connect(&authority(host, own_port), secret.as_ref(), deadline)?;
+            let (own, own_port) = reach(index, &host, port, secret.as_ref(), deadline)?;
             (Arc::new(own), own_port, None)
         };
         let (nodes, variables) = (args.nnodes, Vec::new());
-        let mut node =
-            Self { index, first_rank: 0, world_size: 0, variables, nodes, store, servers };
+        let patience = health.timeout().as_secs().clamp(MISSED_BEATS.0, MISSED_BEATS.1);
+        let mut node = Self {
+            index,
+            first_rank: 0,
+            world_size: 0,
+            variables,
+            nodes,
+            patience,
+            store,
+            servers,
+        };
         let keys = Arc::new(PrefixStore::new(node.store.clone(), "run/nodes"));
         let mut rendezvous = Rendezvous::new(keys, health, index, nodes);
         let id = node.agree(args.ranks, &mut rendezvous).inspect_err(|e| rendezvous.report(e))?;
         node.variables = vec![
-            ("MASTER_ADDR", host.to_owned()),
+            ("MASTER_ADDR", host.clone()),
             ("MASTER_PORT", port.to_string()),
-            (RUN_STORE_VARIABLE, format!("{id}@{}", authority(host, own_port))),
+            (RUN_STORE_VARIABLE, format!("{id}@{}", authority(&host, own_port))),
             ("TORCHELASTIC_RUN_ID", id),
             ("TORCHELASTIC_USE_AGENT_STORE", "True".to_owned()),
         ];
@@ -100,25 +119,30 @@ impl Node {
 
     /// Concludes this node's success. Node 0, which comes last, fails unless all have succeeded.
     pub fn succeed(&self) -> Result<()> {
-        let (key, now) = (|index| format!("run/done/{index}"), Instant::now());
+        let now = Instant::now();
         if self.store.check(&[FAILURE_KEY], now)? {
             return Err(codec::decode(&self.store.get(FAILURE_KEY, now)?)?);
         } else if self.index != 0 {
-            return self.store.set(&key(self.index), b"", now);
+            return self.store.set(&done_key(self.index), b"", now);
         }
-        match (1..self.nodes).find(|&index| self.store.check(&[&key(index)], now) != Ok(true)) {
-            Some(index) => {
-                Err(Error::new(ErrorKind::PeerLost, format!("lost the `ccl run` of node {index}")))
-            }
+        match (1..self.nodes).find(|&index| self.store.check(&[&done_key(index)], now) != Ok(true))
+        {
+            Some(index) => Err(lost(index)),
             None => Ok(()),
         }
     }
 
-    /// A wait for another node's failure, or for the loss of node 0.
+    /// A wait for another node's failure or loss, during which this node shows that it is alive.
     pub fn until_failure(&self) -> impl FnOnce() -> Error + use<> {
-        let store = self.store.clone();
+        let (store, index, patience) = (self.store.clone(), self.index, self.patience);
+        let (mut missed, slice) = (vec![0; self.nodes], if self.is_only() { LONG } else { BEAT });
         move || loop {
-            match store.get(FAILURE_KEY, Instant::now() + LONG) {
+            // If the store is lost, the wait below says so.
+            let _ = match index {
+                0 => count_beats(&*store, &mut missed, patience),
+                _ => store.set(&beat_key(index), b"", Instant::now()),
+            };
+            match store.get(FAILURE_KEY, Instant::now() + slice) {
                 Ok(bytes) => return codec::decode(&bytes).unwrap_or_else(|error| error),
                 Err(error) if error.kind() == ErrorKind::Timeout => {}
                 Err(error) => return error,
@@ -166,6 +190,60 @@ impl Drop for Node {
             own.linger(Instant::now() + FAREWELL);
         }
     }
+}
+
+/// Connects node `index` to the store with the secret, and gives its port. The store of an earlier
+/// job closes only once it has no clients, so this does not wait in it.
+fn reach(
+    index: usize,
+    host: &str,
+    port: u16,
+    secret: Option<&Secret>,
+    by: Instant,
+) -> Result<(TcpStore, u16)> {
+    let visit = || {
+        let open = TcpStore::connect(&authority(host, port), None, by)?;
+        let own_port = codec::decode(&open.get(PORT_KEY, by)?)?;
+        let own = TcpStore::connect(&authority(host, own_port), secret, Instant::now())?;
+        if own.check(&[&done_key(index)], by)? || own.check(&[FAILURE_KEY], by)? {
+            let message = format!("timed out: an earlier job still has {}", authority(host, port));
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+        Ok((own, own_port))
+    };
+    let may_pass = |error: &Error| matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
+    loop {
+        match visit() {
+            Err(error) if may_pass(&error) && Instant::now() < by => std::thread::sleep(RETRY),
+            settled => return settled,
+        }
+    }
+}
+
+/// Takes each other node's beat, and fails the job if one has `missed` more than `patience`.
+fn count_beats(store: &dyn Store, missed: &mut [u64], patience: u64) -> Result<()> {
+    let now = Instant::now();
+    for (index, missed) in missed.iter_mut().enumerate().skip(1) {
+        let is_well =
+            store.delete(&beat_key(index), now)? || store.check(&[&done_key(index)], now)?;
+        *missed = if is_well { 0 } else { *missed + 1 };
+        if *missed > patience {
+            store.compare_set(FAILURE_KEY, b"", &codec::encode(&lost(index))?, now)?;
+        }
+    }
+    Ok(())
+}
+
+fn lost(index: usize) -> Error {
+    Error::new(ErrorKind::PeerLost, format!("lost the `ccl run` of node {index}"))
+}
+
+fn beat_key(index: usize) -> String {
+    format!("run/beat/{index}")
+}
+
+fn done_key(index: usize) -> String {
+    format!("run/done/{index}")
 }
 
 /// This node's index, and the host and port of node 0.

@@ -93,6 +93,8 @@ impl Supervisor {
         self.stop(&ranks);
         drop(job_is_running);
         self.drain(&ranks);
+        drop(ranks);
+        self.is_alone.store(true, Ordering::SeqCst);
         outcome
     }
 

@@ -32,6 +32,10 @@ pub fn trials() -> Vec<Trial> {
         nodes_of_different_sizes_form_one_job,
         a_failure_on_one_node_ends_all,
         the_loss_of_a_node_is_a_failure,
+        the_loss_of_a_node_ends_ranks_that_still_run,
+        a_node_may_start_its_next_job_early,
+        a_program_may_follow_one_whose_set_up_failed,
+        only_the_launcher_gets_more_descriptors,
         nodes_that_disagree_or_are_missing_are_named,
         bad_options_are_refused,
     ]
@@ -174,6 +178,35 @@ fn the_loss_of_a_node_is_a_failure() {
     second.line();
     second.signal(Signal::KILL);
     first.end().assert_failure(1, "lost the `ccl run` of node 1");
+}
+
+fn the_loss_of_a_node_ends_ranks_that_still_run() {
+    let [first, mut second] = pair().map(|mut node| {
+        start(node.args(["sh", "-c", "echo up; exec sleep 300"]).env("CCL_TIMEOUT", "8"))
+    });
+    second.line();
+    second.signal(Signal::KILL);
+    first.end().assert_failure(1, "lost the `ccl run` of node 1");
+}
+
+fn a_node_may_start_its_next_job_early() {
+    let [mut first, mut second] = pair();
+    let slow = start(first.args(["sleep", "1"]));
+    start(second.arg("true")).end().assert_silent_success();
+    let early = start(&mut second);
+    slow.end().assert_silent_success();
+    [start(&mut first), early].map(Running::end).iter().for_each(Ended::assert_silent_success);
+}
+
+fn a_program_may_follow_one_whose_set_up_failed() {
+    let script = r#"CCL_SOCKET_IFNAME=nonsense "$@" || "$@""#;
+    start(ccl_run("-n 3").args(["sh", "-c", script, "sh"]).args(BENCH)).end().assert_bench(1, 3);
+}
+
+fn only_the_launcher_gets_more_descriptors() {
+    let script = r#"ulimit -Sn 32; "$0" run -n 24 --prefix -- sh -c 'ulimit -Sn'"#;
+    let end = start(command("sh").args(["-c", script, CCL])).end();
+    assert_eq!(end.lines().iter().filter(|line| line.ends_with("] 32")).count(), 24);
 }
 
 fn nodes_that_disagree_or_are_missing_are_named() {
