@@ -130,11 +130,13 @@ fn a_failed_set_up_leaves_a_stand_alone_store_usable() {
 }
 
 fn a_rank_0_that_fails_early_waits_to_tell_slow_ranks() {
-    let address = free_address();
-    let first = start(rank("job", &address, 0, 2).env("CCL_BACKEND", "nonsense"));
+    let (address, folder) = (free_address(), tempfile::tempdir().unwrap());
+    let file = format!("file://{}/store", folder.path().display());
+    let roles = ["job", &file];
+    let first = roles.map(|role| start(rank(role, &address, 0, 2).env("CCL_BACKEND", "nonsense")));
     std::thread::sleep(Duration::from_secs(2));
-    let ends = [start(&mut rank("job", &address, 1, 2)), first].map(Running::end);
-    ends.iter().for_each(|end| end.assert_failure(1, "CCL_BACKEND"));
+    let slow = together(roles.map(|role| rank(role, &address, 1, 2)));
+    slow.iter().chain(&first.map(Running::end)).for_each(|it| it.assert_failure(1, "CCL_BACKEND"));
 }
 
 fn a_job_on_one_host_listens_on_loopback_only() {

@@ -20,6 +20,7 @@ pub fn play(role: &str) -> ExitCode {
         "late" => late(),
         "id" => id(),
         "slow failure" => slow_failure(),
+        url if url.contains("://") => Communicator::builder().connect_url(url).map(drop),
         job => same_job(job),
     };
     outcome
