@@ -63,7 +63,12 @@ impl Comm {
                 // SAFETY: the parts may be read.
                 let slices = parts.map(|part| IoSlice::new(unsafe { bytes(part) }));
                 let sent = self.wires()[wire].write(channel, &slices);
-                self.watch_if(sent == 0 && waiter.is_drowsy(), wire, channel, Interest::OUT);
+                self.watch_if(
+                    sent == 0 && waiter.stalled().is_some(),
+                    wire,
+                    channel,
+                    Interest::OUT,
+                );
                 sent
             }
         };
@@ -101,7 +106,12 @@ impl Comm {
                 // SAFETY: `to` may be written.
                 let to = unsafe { std::slice::from_raw_parts_mut(to.ptr, to.bytes) };
                 let received = self.wires()[wire].read(channel, to);
-                self.watch_if(received == 0 && waiter.is_drowsy(), wire, channel, Interest::IN);
+                self.watch_if(
+                    received == 0 && waiter.stalled().is_some(),
+                    wire,
+                    channel,
+                    Interest::IN,
+                );
                 received
             }
         };

@@ -11,6 +11,8 @@ use crate::comm::Comm;
 
 /// Polls before the first yield, when every rank has a core: a few microseconds.
 const SPINS: u32 = 200;
+/// Yields before the clock is read. After a switch of process, each page touched is a TLB miss.
+const BLIND_YIELDS: u32 = 4;
 /// How long to yield before sleeping. Waking a sleeper costs tens of microseconds.
 const YIELD_FOR: Duration = Duration::from_micros(500);
 /// The longest sleep of a batch that waits on more than one bell.
@@ -31,15 +33,11 @@ impl Waiter {
         self.stalled.set(None);
     }
 
-    /// How long nothing has happened, once that is long enough to look for trouble.
+    /// How long nothing has happened, once the thread is about to sleep. From then on an operation
+    /// looks for trouble, and whatever it waits for must ring the bell.
     #[inline]
     pub fn stalled(&self) -> Option<Duration> {
         self.stalled.get()
-    }
-
-    /// Whether the thread is about to sleep, so that whatever it waits for must ring its bell.
-    pub fn is_drowsy(&self) -> bool {
-        self.stalled() >= Some(YIELD_FOR)
     }
 
     /// Calls `poll` until it is ready. `comm` is the communicator whose bell to sleep on; `alone`
@@ -55,16 +53,22 @@ impl Waiter {
             if self.progressed.take() {
                 (idle, since, armed) = (0, None, None);
             }
-            if idle < spins {
+            if idle < spins + BLIND_YIELDS {
+                if idle < spins {
+                    std::hint::spin_loop()
+                } else {
+                    std::thread::yield_now()
+                }
                 idle += 1;
-                std::hint::spin_loop();
                 continue;
             }
             let since = *since.get_or_insert_with(Instant::now);
             let mut stalled = since.elapsed();
             if stalled < YIELD_FOR {
                 std::thread::yield_now();
-            } else if let Some(armed) = armed.take() {
+                continue;
+            }
+            if let Some(armed) = armed.take() {
                 let left = comm.health.timeout().saturating_sub(stalled);
                 comm.bell().sleep(armed, if alone { left } else { NAP.min(stalled / 8) });
                 stalled = since.elapsed();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ccl::ReduceOp::{self, *};
 use ccl::{AsBuffer, Communicator, DType, Element, ErrorKind, Result, bf16, f16};
 use ccl_tests::model::{self, Kind, Staged, Step, reference};
-use ccl_tests::runner::{Case, Session, Setting};
+use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, expect_error};
 
 const ORDERED: &str = "needs ordered reduction, which the vendors do not give";
@@ -163,8 +163,10 @@ fn bf16_views_at_any_offset_spare_their_neighbours(comm: &Communicator) -> Resul
 
 fn calls_of_cycling_sizes_with_delays_are_exact(comm: &Communicator) -> Result<()> {
     const SIZES: [usize; 3] = [1, 4097, 1 << 20];
-    // A third of the calls move 4 MiB, which takes far longer through TCP.
-    let wanted = if Session::NETWORKED.contains(&Setting::current().session) { 150 } else { 2000 };
+    // A third of the calls move 4 MiB, which takes far longer through sockets.
+    let Setting { session, target, .. } = *Setting::current();
+    let is_slow = Session::NETWORKED.contains(&session) || target == Target::RcclStandIn;
+    let wanted = if is_slow { 60 } else { 2000 };
     let (calls, seed) = (Setting::current().calls(wanted), model::rng().u64(..));
     // Each call reads a different window of one long input, so stale data shows.
     let value = |rank, i| reference::sample(DType::U32, seed, rank, i) as u32;
