@@ -171,8 +171,11 @@ fn a_worker_that_ignores_a_failure_is_killed(setting: &Setting) -> Result<()> {
 }
 
 fn results_come_in_rank_order_and_nothing_remains(setting: &Setting) -> Result<()> {
+    // Threads are counted before any launch, since the kernel lists one for a moment after its end.
+    let [threads, _] = sys::threads_and_files();
     // From its first launch on, a process keeps one descriptor for the CPU backend's memory.
     setting.run(setting.launch()?, &REDUCE, ())?;
+    eventually("the first launch's threads are gone", || sys::threads_and_files()[0] == threads);
     let (before, value) = (sys::threads_and_files(), json!({"text": "x".repeat(1 << 20)}));
     let results = setting.run(setting.launch()?, &ECHO, value.clone())?;
     assert!(results == (0..setting.world).map(|rank| json!([rank, value])).collect::<Vec<_>>());
