@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -91,16 +92,21 @@ pub struct Setup {
 ///
 /// It watches the [`Health`](crate::Health) it was built with: once that fails, every wait ends
 /// and all queued work drains. A failure of queued work is recorded there before later work on the
-/// stream begins. Dropping it leaves the communicator, within the timeout.
+/// stream begins. `ccl` keeps the deadlines, watches the other ranks and compares their calls, and
+/// fails that `Health` when something is wrong. Dropping it leaves the communicator.
 ///
 /// # Safety
 ///
-/// An implementation writes only a call's output, and touches its memory only in stream order.
+/// An implementation writes only a call's output and residual, and touches its memory only in stream order.
 pub unsafe trait Collectives: Any + Send + Sync {
-    /// Queues `calls`, which make progress together, each on its stream. The first is on `self`;
-    /// the others are on communicators of the same backend.
-    ///
-    /// `InvalidArgument` and `Unsupported` mean that nothing was queued. Any other error fails
+    /// Refuses `calls` if it cannot do them, with `InvalidArgument` or `Unsupported`. That leaves
+    /// the communicators as they were.
+    fn admit(&self, _calls: &[Call<'_>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Queues `calls`, which were admitted and make progress together, each on its stream. The
+    /// first is on `self`; the others are on communicators of the same backend. An error fails
     /// every communicator in `calls`.
     ///
     /// # Safety
@@ -115,4 +121,29 @@ pub unsafe trait Collectives: Any + Send + Sync {
     fn exchanges_in_place(&self) -> bool {
         false
     }
+
+    /// Whether it compares every call with the peers' before it writes, and returns no data from a
+    /// rank that has failed. `ccl` then need not.
+    fn checks_calls(&self) -> bool {
+        false
+    }
+
+    /// The captured call that a graph is in just now, if any. It does not wait for the device.
+    fn replay(&self) -> Option<Replay> {
+        None
+    }
+
+    /// Tears the communicator down, with no call queued or to come. It returns within the timeout.
+    fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// One stay of a graph in a captured call. Two looks that find equal values found it stuck there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Replay {
+    /// The call's [`ticket`](Call::ticket).
+    pub ticket: NonZeroU32,
+    /// Differs from stay to stay.
+    pub visit: u64,
 }

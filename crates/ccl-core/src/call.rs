@@ -1,6 +1,7 @@
 //! One checked operation as a backend receives it, and which bytes it moves between which ranks.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::panic::Location;
 
@@ -22,6 +23,9 @@ pub struct Call<'a> {
     pub seq: u64,
     /// The user's line of source.
     pub site: &'static Location<'static>,
+    /// Set if the stream is being captured into a graph: a number below 2³¹ that no other call of
+    /// the communicator has, for [`Collectives::replay`] to give back.
+    pub ticket: Option<NonZeroU32>,
 }
 
 impl<'a> Call<'a> {
@@ -34,7 +38,7 @@ impl<'a> Call<'a> {
         seq: u64,
         site: &'static Location<'static>,
     ) -> Self {
-        Self { comm, stream, op, seq, site }
+        Self { comm, stream, op, seq, site, ticket: None }
     }
 }
 
@@ -240,13 +244,29 @@ pub struct Op<'a> {
     pub recv_counts: &'a [usize],
     /// What matches a receive to a send; otherwise 0.
     pub tag: u32,
+    /// What follows a summing all-reduce, if it is fused with a norm.
+    pub norm: Option<Norm>,
+}
+
+/// A residual add and an RMSNorm after an all-reduce, on rows as long as `weight`. The sum is added
+/// to `residual`, and the output is each row of that over its root mean square, times `weight`.
+///
+/// The dtype is f32, f16 or bf16, and neither span overlaps another of the operation.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    /// As long as the output. It is read and written.
+    pub residual: Span,
+    /// One row, which is not empty. It is read.
+    pub weight: Span,
+    /// What is added to the mean square.
+    pub epsilon: f32,
 }
 
 impl Op<'_> {
     /// An operation with no counts and tag 0.
     #[inline]
     pub const fn new(signature: Signature, input: Span, output: Span) -> Self {
-        Self { signature, input, output, send_counts: &[], recv_counts: &[], tag: 0 }
+        Self { signature, input, output, send_counts: &[], recv_counts: &[], tag: 0, norm: None }
     }
 
     /// The bytes of `rank`'s input that `peer`'s output depends on. `peer` may be `rank` itself.

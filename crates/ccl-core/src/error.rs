@@ -1,8 +1,12 @@
 //! The one error type. It can be cloned and serialised, since a failure is reported to every rank.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+
+use crate::history::Attached;
+use crate::{History, Record};
 
 /// The result of anything in `ccl` that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,6 +24,7 @@ struct Details {
     /// The same ranks as the job's first communicator numbers them, once that is known.
     job_ranks: Vec<usize>,
     code: Option<i32>,
+    history: Attached,
 }
 
 /// The class of an [`Error`].
@@ -63,8 +68,8 @@ pub enum ErrorKind {
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let (message, ranks, job_ranks) = (message.into(), Vec::new(), Vec::new());
-        Self(Box::new(Details { kind, message, ranks, job_ranks, code: None }))
+        let (message, (ranks, job_ranks, history)) = (message.into(), Default::default());
+        Self(Box::new(Details { kind, message, ranks, job_ranks, code: None, history }))
     }
 
     /// Wraps an error of the program's own, so that a worker can return it.
@@ -123,6 +128,20 @@ impl Error {
         self.0.code
     }
 
+    /// If this error failed a communicator: the last calls on it of each rank that could still say,
+    /// by rank and oldest first. Just after the failure it may wait up to 0.4 s for them.
+    pub fn history(&self) -> Vec<Record> {
+        self.0.history.collect()
+    }
+
+    /// This error with another history, or none.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_history(mut self, history: Option<Arc<History>>) -> Self {
+        self.0.history = Attached(history);
+        self
+    }
+
     /// This error for a communicator whose ranks are these `members` of the job, or for the job
     /// itself. Ranks that it has had no numbering for yet are taken to be that communicator's.
     #[doc(hidden)]
@@ -150,7 +169,7 @@ impl Error {
         use ErrorKind::{Mismatch, PeerFailed, PeerLeft, PeerLost, Timeout};
         match self.kind() {
             Mismatch | Timeout | PeerFailed | PeerLeft | PeerLost if self.rank().is_some() => {
-                self.clone()
+                self.clone().with_history(None)
             }
             _ => Self::new(PeerFailed, format!("rank {rank} failed: {self}")).with_ranks([rank]),
         }

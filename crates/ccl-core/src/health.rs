@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use crate::sync::lock;
-use crate::{Error, Result};
+use crate::{Error, History, Result};
 
 /// Whether a communicator has failed. The first error stays for good.
 #[derive(Debug)]
@@ -15,12 +15,39 @@ pub struct Health {
     members: Option<Box<[usize]>>,
     timeout_ns: AtomicU64,
     listeners: Mutex<Vec<Weak<dyn FailureListener>>>,
+    peers: OnceLock<Weak<dyn Peers>>,
 }
 
 /// Something that must act when a [`Health`] fails: wake a sleeper, or tell the peers.
 pub trait FailureListener: Send + Sync {
     /// Called once, on the thread that reported the failure. It must not block.
     fn on_failure(&self, error: &Error);
+
+    /// Called when a rank has gone; see [`Health::absence`]. It must not block.
+    fn on_absence(&self) {}
+}
+
+/// How a rank went, if not with an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absence {
+    /// It dropped the communicator.
+    Left,
+    /// It died, or its host fell silent.
+    Lost,
+}
+
+/// What `ccl` knows of a communicator's other ranks, through connections of its own.
+pub trait Peers: Send + Sync {
+    /// See [`Health::absence`].
+    fn absence(&self, rank: usize) -> Option<Absence>;
+    /// See [`Health::explain`].
+    fn explain(&self, error: Error) -> Error;
+    /// Where the ranks' last calls arrive as each hears of a failure.
+    fn history(&self) -> Arc<History>;
+    /// Gives every rank every rank's value for this step of set-up.
+    fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>>;
+    /// Fails if a rank has gone, or has failed, during set-up.
+    fn check_setup(&self) -> Result<()>;
 }
 
 impl Health {
@@ -53,7 +80,8 @@ impl Health {
 
     /// Records `error` unless one came before, and returns whichever was first.
     pub fn fail(&self, error: Error) -> Error {
-        let error = error.numbered_for(self.members.as_deref());
+        let history = self.peers().map(|peers| peers.history());
+        let error = error.numbered_for(self.members.as_deref()).with_history(history);
         let _ = self.error.set(error.clone());
         self.notify();
         self.error.get().cloned().unwrap_or(error)
@@ -68,12 +96,46 @@ impl Health {
         self.notify();
     }
 
-    /// How long one wait may last.
+    /// Whether `rank` has gone. That is an error only for a call that needs it.
+    pub fn absence(&self, rank: usize) -> Option<Absence> {
+        self.peers()?.absence(rank)
+    }
+
+    /// The cause of `error`, which names no rank, if that lies with a peer: a vendor's library may
+    /// notice a dying rank first. It asks them, which takes under a second.
+    pub fn explain(&self, error: Error) -> Error {
+        let cause = match self.peers() {
+            Some(peers) if self.check().is_ok() => peers.explain(error),
+            _ => error,
+        };
+        self.check().err().unwrap_or(cause)
+    }
+
+    /// After a failure, waits until the other ranks know of it, for under a second. A backend whose
+    /// aborted work may still send wrong data calls this first.
+    pub fn wait_until_told(&self) {
+        self.peers().iter().for_each(|peers| drop(peers.history().collect()));
+    }
+
+    /// Says who knows about the other ranks.
+    #[doc(hidden)]
+    pub fn attach(&self, peers: Weak<dyn Peers>) {
+        let _ = self.peers.set(peers);
+    }
+
+    /// Tells the listeners that a rank has gone.
+    #[doc(hidden)]
+    pub fn notify_absence(&self) {
+        let listeners = lock(&self.listeners).clone();
+        listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener.on_absence());
+    }
+
+    /// How long one operation may take.
     pub fn timeout(&self) -> Duration {
         Duration::from_nanos(self.timeout_ns.load(Ordering::Relaxed))
     }
 
-    /// Changes the timeout of waits that begin from now on.
+    /// Changes the timeout.
     pub fn set_timeout(&self, timeout: Duration) {
         let nanos = u64::try_from(timeout.as_nanos()).unwrap_or(u64::MAX);
         self.timeout_ns.store(nanos, Ordering::Relaxed);
@@ -85,10 +147,14 @@ impl Health {
     }
 
     fn of(members: Option<Box<[usize]>>, timeout: Duration) -> Arc<Self> {
-        let (error, timeout_ns, listeners) = Default::default();
-        let health = Self { error, members, timeout_ns, listeners };
+        let (error, timeout_ns, listeners, peers) = Default::default();
+        let health = Self { error, members, timeout_ns, listeners, peers };
         health.set_timeout(timeout);
         Arc::new(health)
+    }
+
+    pub(crate) fn peers(&self) -> Option<Arc<dyn Peers>> {
+        self.peers.get()?.upgrade()
     }
 
     fn notify(&self) {

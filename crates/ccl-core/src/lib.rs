@@ -9,6 +9,7 @@ mod device;
 mod dtype;
 mod error;
 mod health;
+mod history;
 mod rendezvous;
 mod store;
 
@@ -18,11 +19,14 @@ pub mod scalar;
 #[doc(hidden)]
 pub mod sync;
 
-pub use backend::{Backend, Collectives, LibraryInfo, Mapping, Setup};
-pub use call::{Call, Op, OpKind, Signature, Span};
+pub use backend::{Backend, Collectives, LibraryInfo, Mapping, Replay, Setup};
+pub use call::{Call, Norm, Op, OpKind, Signature, Span};
 pub use device::{Device, DeviceInfo, Link, LinkKind, RawEvent, RawStream};
 pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, ErrorKind, Ranks, Result};
-pub use health::{FailureListener, Health};
+pub use health::{Absence, FailureListener, Health};
+pub use history::Record;
 pub use rendezvous::Rendezvous;
 pub use store::Store;
+#[doc(hidden)]
+pub use {health::Peers, history::History};

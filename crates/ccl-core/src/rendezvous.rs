@@ -1,4 +1,7 @@
-//! The steps by which the ranks of a new communicator exchange what they need, through a store.
+//! The steps by which the ranks of a new communicator exchange what they need.
+//!
+//! They go through a store until `ccl` has connected the ranks to each other, and from then on over
+//! those connections, which outlive the store's host and show at once who has died.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,12 +24,14 @@ pub struct Rendezvous {
     world_size: usize,
     deadline: Instant,
     steps: usize,
+    /// How many of them went through the store.
+    stored: usize,
 }
 
 impl Rendezvous {
     /// Begins set-up, which has the timeout of `health` in all. No one else uses `store`'s keys.
     pub fn new(store: Arc<dyn Store>, health: Arc<Health>, rank: usize, world_size: usize) -> Self {
-        Self { deadline: health.deadline(), store, health, rank, world_size, steps: 0 }
+        Self { deadline: health.deadline(), store, health, rank, world_size, steps: 0, stored: 0 }
     }
 
     /// This rank.
@@ -53,6 +58,11 @@ impl Rendezvous {
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
         let step = self.steps;
         self.steps += 1;
+        if let Some(peers) = self.health.peers() {
+            let values = peers.all_gather(step as u64, codec::encode(value)?, self.deadline)?;
+            return values.iter().map(|bytes| codec::decode(bytes)).collect();
+        }
+        self.stored = self.steps;
         let (store, deadline) = (&self.store, self.deadline + GRACE);
         store.set(&rank_key(step, self.rank), &codec::encode(value)?, deadline)?;
         // Rank 0 collects, so that the store sees a few requests a rank, not one a pair of ranks.
@@ -70,6 +80,9 @@ impl Rendezvous {
     /// while it waits for something other than the store.
     pub fn check(&self) -> Result<()> {
         self.health.check()?;
+        if let Some(peers) = self.health.peers() {
+            return peers.check_setup();
+        }
         let deadline = self.deadline + GRACE;
         if self.store.check(&[FAILURE_KEY], deadline)? {
             return Err(codec::decode(&self.store.get(FAILURE_KEY, deadline)?)?);
@@ -79,7 +92,9 @@ impl Rendezvous {
 
     /// Tells the other ranks that this one cannot go on, unless another has spoken first.
     pub fn report(&self, error: &Error) {
-        if let Ok(bytes) = codec::encode(&error.seen_by_peers(self.rank)) {
+        if self.health.peers().is_some() {
+            self.health.fail(error.clone());
+        } else if let Ok(bytes) = codec::encode(&error.seen_by_peers(self.rank)) {
             // If the store is gone too, the peers find that out for themselves.
             let _ = self.store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now() + GRACE);
         }
@@ -87,8 +102,8 @@ impl Rendezvous {
 
     /// Removes this rank's keys. Call it once every rank is known to have taken the last step.
     pub fn finish(self) {
-        let own = (0..self.steps).map(|step| rank_key(step, self.rank));
-        let results = (0..self.steps).filter(|_| self.rank == 0).map(result_key);
+        let own = (0..self.stored).map(|step| rank_key(step, self.rank));
+        let results = (0..self.stored).filter(|_| self.rank == 0).map(result_key);
         let deadline = Instant::now() + GRACE;
         // A store that is gone holds no keys.
         let _ = own.chain(results).try_for_each(|key| self.store.delete(&key, deadline).map(drop));

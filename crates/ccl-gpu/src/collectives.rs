@@ -32,12 +32,14 @@ pub(crate) struct End {
 // SAFETY: the library and our copies write only the parts of the output that `Op` names, and do so
 // on the call's stream.
 unsafe impl<V: Vendor> Collectives for Communicator<V> {
+    fn admit(&self, calls: &[Call<'_>]) -> Result<()> {
+        calls.iter().try_for_each(|call| self.sibling(call)?.admit_one(call))
+    }
+
     unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
         let mut handles = SmallVec::<[&Handle; 4]>::new();
         for call in calls {
-            let comm = self.sibling(call)?;
-            comm.admit(call, calls)?;
-            let handle = &*comm.owner.handle;
+            let handle = &*self.sibling(call)?.owner.handle;
             let address = |handle: &&Handle| std::ptr::from_ref(*handle);
             if let Err(index) = handles.binary_search_by_key(&address(&handle), address) {
                 handles.insert(index, handle);
@@ -64,6 +66,10 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
                 _ => grouped(),
             })
         })
+    }
+
+    fn close(&self) -> Result<()> {
+        self.owner.close()
     }
 }
 
@@ -96,7 +102,7 @@ impl<V: Vendor> Communicator<V> {
 
     /// Refuses what the library cannot do, before anything is queued.
     #[inline]
-    fn admit(&self, call: &Call<'_>, batch: &[Call<'_>]) -> Result<()> {
+    fn admit_one(&self, call: &Call<'_>) -> Result<()> {
         let (op, handle) = (&call.op, &self.owner.handle);
         if op.tag != 0 {
             let name = handle.library.name;
@@ -108,19 +114,6 @@ impl<V: Vendor> Communicator<V> {
                  use another stream, or unset NCCL_COMM_BLOCKING",
                 handle.library.name
             )));
-        }
-        if op.signature.kind.is_point_to_point() && op.signature.root == self.end.rank {
-            let sizes = |kind| {
-                let own = batch.iter().filter(|other| std::ptr::addr_eq(other.comm, self));
-                own.map(|other| &other.op.signature)
-                    .filter(move |other| other.kind == kind && other.root == self.end.rank)
-                    .map(|other| other.count * other.dtype.size())
-            };
-            if !sizes(OpKind::Send).eq(sizes(OpKind::Recv)) {
-                return Err(Error::invalid(format!(
-                    "{op}: a rank's sends to itself need receives of the same sizes in one batch"
-                )));
-            }
         }
         Ok(())
     }

@@ -155,7 +155,7 @@ fn on_helper<V: Vendor, T: Send + 'static>(
                 "set-up timed out after {timeout:?} while {name} was {doing}; NCCL_DEBUG=INFO \
                  shows where it stopped"
             );
-            return Err(Error::new(ErrorKind::Timeout, message));
+            return Err(rendezvous.health().explain(Error::new(ErrorKind::Timeout, message)));
         }
     }
 }

@@ -12,8 +12,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, TryLockError};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, TryLockError};
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
@@ -39,6 +39,7 @@ const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 pub(crate) struct Owner<V: Vendor> {
     pub gpu: &'static Gpu<V>,
     pub handle: Arc<Handle>,
+    leaving: Once,
 }
 
 pub(crate) struct Handle {
@@ -50,9 +51,8 @@ pub(crate) struct Handle {
     /// Set by init, before other threads have the communicator; orders nothing.
     non_blocking: AtomicBool,
     calls: Mutex<()>,
-    /// Counts turns at `calls`, so that the watcher can tell one long call from many. It orders
-    /// nothing.
-    turns: AtomicU64,
+    /// When finalising began, which is the one call whose deadline the watcher keeps.
+    finalizing: OnceLock<Instant>,
     /// The health of every communicator in the current call, if there are several.
     batch: Mutex<Vec<Arc<Health>>>,
     phase: Mutex<Phase>,
@@ -83,7 +83,7 @@ impl<V: Vendor> Owner<V> {
             raw: AtomicPtr::default(),
             non_blocking: AtomicBool::new(false),
             calls: Mutex::default(),
-            turns: AtomicU64::new(0),
+            finalizing: OnceLock::new(),
             batch: Mutex::default(),
             phase: Mutex::new(Phase::Open),
             changed: Condvar::new(),
@@ -92,30 +92,51 @@ impl<V: Vendor> Owner<V> {
         handle.health.subscribe(&handle);
         let watched = handle.clone();
         gpu.spawn("ccl-gpu-watch", move || watched.watch())?;
-        Ok(Self { gpu, handle })
+        Ok(Self { gpu, handle, leaving: Once::new() })
+    }
+
+    /// Tears the communicator down, or says at the deadline that the library has not.
+    pub fn close(&self) -> Result<()> {
+        let Handle { health, library, name, tenancy, .. } = &*self.handle;
+        self.leave(Duration::MAX);
+        // Ranks that share a context put teardown off, and so cannot wait for it.
+        if *lock(&self.handle.phase) == Phase::Freed || tenancy.is_some() {
+            return health.check();
+        }
+        let message = format!(
+            "closing {name:?} timed out after {:?} inside {}, which waits for the graphs that \
+             captured it and for the other ranks of this host",
+            health.timeout(),
+            library.name
+        );
+        Err(health.fail(health.explain(Error::new(ErrorKind::Timeout, message))))
+    }
+
+    /// Begins teardown, and waits for it up to `patience` and the timeout. Only the first call does.
+    fn leave(&self, patience: Duration) {
+        let (handle, patience) = (&self.handle, patience.min(self.handle.health.timeout()));
+        self.leaving.call_once(|| {
+            handle.tenancy.iter().for_each(Tenancy::retire);
+            if handle.health.check().is_ok() {
+                let closing = handle.clone();
+                if let Err(error) = self.gpu.spawn("ccl-gpu-close", move || closing.finalize()) {
+                    handle.health.fail(error);
+                }
+            }
+            if handle.tenancy.is_some() {
+                Tenancy::wait_for_teardown(patience.min(GRACE));
+            } else {
+                let busy = |phase: &mut Phase| *phase != Phase::Freed;
+                drop(handle.changed.wait_timeout_while(lock(&handle.phase), patience, busy));
+            }
+        });
     }
 }
 
 impl<V: Vendor> Drop for Owner<V> {
     fn drop(&mut self) {
-        let handle = &self.handle;
-        let healthy = handle.health.check().is_ok();
-        if let Some(tenancy) = &handle.tenancy {
-            tenancy.retire();
-        }
-        if healthy {
-            let closing = handle.clone();
-            if let Err(error) = self.gpu.spawn("ccl-gpu-close", move || closing.finalize()) {
-                handle.health.fail(error);
-            }
-        }
-        let grace = handle.health.timeout().min(if healthy { GRACE } else { GRACE_AFTER_FAILURE });
-        if handle.tenancy.is_some() {
-            Tenancy::wait_for_teardown(grace);
-        } else {
-            let busy = |phase: &mut Phase| *phase != Phase::Freed;
-            drop(handle.changed.wait_timeout_while(lock(&handle.phase), grace, busy));
-        }
+        let healthy = self.handle.health.check().is_ok();
+        self.leave(if healthy { GRACE } else { GRACE_AFTER_FAILURE });
     }
 }
 
@@ -159,7 +180,7 @@ impl Handle {
         let healthy = || handles.iter().try_for_each(|handle| handle.health.check());
         let result = healthy().and_then(|()| calls()).and_then(|in_progress| {
             if in_progress {
-                // The watchers keep the deadline.
+                // A deadline that passes fails the health.
                 poll(Duration::MAX, || {
                     healthy()?;
                     handles.iter().try_fold(true, |done, handle| Ok(done & !handle.in_progress()?))
@@ -169,7 +190,7 @@ impl Handle {
         });
         result.map_err(|error| {
             // An abort makes the library fail too; the cause is what came first.
-            let cause = healthy().err().unwrap_or(error);
+            let cause = healthy().err().unwrap_or_else(|| handles[0].health.explain(error));
             handles.iter().for_each(|handle| drop(handle.health.fail(cause.clone())));
             cause
         })
@@ -190,7 +211,6 @@ impl Handle {
     #[inline]
     fn take_turn(&self, batch: &[&Self]) -> Turn<'_> {
         let guard = lock(&self.calls);
-        self.turns.store(self.turns.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         let shared = (batch.len() > 1).then_some(&self.batch);
         if let Some(shared) = shared {
             lock(shared).extend(batch.iter().map(|handle| handle.health.clone()));
@@ -225,6 +245,7 @@ impl Handle {
         if let Some(tenancy) = &self.tenancy {
             tenancy.wait_until_quiet();
         }
+        let _ = self.finalizing.set(Instant::now());
         let finalized = Self::call(&[self], || match self.library.api.ncclCommFinalize {
             Some(finalize) => {
                 // SAFETY: the handle is live within `call`.
@@ -244,7 +265,6 @@ impl Handle {
     }
 
     fn watch(&self) {
-        let mut last_change = (0, Instant::now());
         loop {
             let quiet = |phase: &mut Phase| *phase == Phase::Open && self.health.check().is_ok();
             drop(self.changed.wait_timeout_while(lock(&self.phase), TICK, quiet));
@@ -254,8 +274,8 @@ impl Handle {
                 log_failure(self.library.check("ncclCommDestroy", status));
                 break;
             }
-            if let Err(error) = self.health.check().and_then(|()| self.inspect(&mut last_change)) {
-                log_failure(self.abort(&self.health.fail(error)));
+            if let Err(error) = self.health.check().and_then(|()| self.inspect()) {
+                log_failure(self.abort(&self.health.fail(self.health.explain(error))));
                 break;
             }
         }
@@ -265,18 +285,13 @@ impl Handle {
         self.advance(Phase::Freed);
     }
 
-    /// Looks for an error in the library, or for a call that has been inside it for too long.
-    fn inspect(&self, last_change: &mut (u64, Instant)) -> Result<()> {
-        let (turns, timeout) = (self.turns.load(Ordering::Relaxed), self.health.timeout());
-        let idle = self.try_turn().map(|_guard| self.in_progress()).transpose()?.is_some();
-        if idle || turns != last_change.0 {
-            *last_change = (turns, Instant::now());
-        } else if last_change.1.elapsed() >= timeout {
-            let message = format!(
-                "a call on {:?} timed out after {timeout:?} inside {}; a first call waits there \
-                 until its peers make theirs",
-                self.name, self.library.name
-            );
+    /// Looks for an error in the library, or for finalising that takes too long.
+    fn inspect(&self) -> Result<()> {
+        self.try_turn().map(|_guard| self.in_progress()).transpose()?;
+        let timeout = self.health.timeout();
+        if self.finalizing.get().is_some_and(|since| since.elapsed() >= timeout) {
+            let (name, library) = (&self.name, self.library.name);
+            let message = format!("closing {name:?} timed out after {timeout:?} inside {library}");
             return Err(Error::new(ErrorKind::Timeout, message));
         }
         Ok(())
@@ -287,6 +302,9 @@ impl Handle {
         // A call that spans communicators may be stuck on one of the others.
         let batch = lock(&self.batch).clone();
         batch.iter().for_each(|health| drop(health.fail(cause.clone())));
+
+        // An aborted kernel goes on to send what it has, and a peer must not take that for a result.
+        self.health.wait_until_told();
 
         // A call that polls leaves by itself, and must not be polling during the abort.
         let two_steps = self.library.aborts_in_two_steps();

@@ -32,8 +32,8 @@ mod topology;
 pub use backend::Backend;
 pub use buffer::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, View, ViewMut};
 pub use ccl_core::{
-    DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping, ReduceOp,
-    Result,
+    DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping, Record,
+    ReduceOp, Result,
 };
 #[cfg(feature = "nccl")]
 pub use ccl_nccl::cudarc;
@@ -43,7 +43,7 @@ pub use comm::{AbortHandle, Batch, Communicator, CommunicatorBuilder, MAX_WORLD_
 pub use device::Device;
 pub use half::{bf16, f16};
 pub use join::UniqueId;
-pub use launch::{AnyTask, Launch, Task, launch, worker_main};
+pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
 pub use mesh::Mesh;
 pub use stream::{Event, Stream};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};

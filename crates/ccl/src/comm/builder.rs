@@ -167,6 +167,11 @@ impl Job {
     pub fn new(store: Arc<dyn Store>, health: Arc<Health>, secret: Option<Secret>) -> Self {
         Self { store, health, secret, stay: None }
     }
+
+    /// The same job, for communicators that fail with `health`.
+    pub fn under(self, health: Arc<Health>) -> Self {
+        Self { health, ..self }
+    }
 }
 
 /// A rank's place in a communicator that is about to be made.

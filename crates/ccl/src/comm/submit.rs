@@ -76,7 +76,8 @@ fn run_inline(request: &Request) -> Result<()> {
     }
     let call = Call::new(&*shared.backend, queue.raw(), request.op(), lane.next(), request.site);
     // SAFETY: the call was checked, and ordered above; it is done before the borrows end.
-    let result = unsafe { shared.backend.enqueue(&[call]) };
+    let result =
+        shared.backend.admit(&[call]).and_then(|()| unsafe { shared.backend.enqueue(&[call]) });
     // SAFETY: the output is borrowed for writing.
     unsafe { request.output.repair_bools() };
     match result {
@@ -118,11 +119,20 @@ pub(super) fn dispatch<'a>(
         if let Queue::Deferred(_) = queue {
             lane.doubt(seq, &mut doubts);
         }
-        calls.push(Call::new(backend, queue.raw(), request.op(), seq, request.site));
+        let mut call = Call::new(backend, queue.raw(), request.op(), seq, request.site);
+        if let Queue::Captured(_) = queue {
+            call.ticket = std::num::NonZeroU32::new(seq as u32 + 1);
+        }
+        calls.push(call);
     }
     // SAFETY: the calls were checked, and ordered above under their lanes' locks. Memory is
     // kept alive by `release` below, by its owner's promise, or by a borrow that outlasts the call.
-    let mut result = unsafe { first.comm.shared.backend.enqueue(&calls) };
+    let mut result = first
+        .comm
+        .shared
+        .backend
+        .admit(&calls)
+        .and_then(|()| unsafe { first.comm.shared.backend.enqueue(&calls) });
     if let Err(error) = &result
         && is_refusal(error)
     {

@@ -3,6 +3,7 @@
 mod channel;
 mod outcome;
 mod processes;
+mod survive;
 mod task;
 mod threads;
 mod worker;
@@ -14,6 +15,7 @@ use ccl_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use outcome::{is_echo, panic_error};
+pub use survive::KeepGoing;
 pub use task::{AnyTask, Task};
 pub use worker::worker_main;
 
@@ -35,6 +37,7 @@ pub struct Launch {
     timeout: Option<Duration>,
     share_devices: bool,
     pin_cores: bool,
+    keep_going: bool,
     worker_args: Option<Vec<OsString>>,
     worker_env: Vec<(OsString, OsString)>,
 }
@@ -141,7 +144,9 @@ impl Seat {
         work: impl FnOnce(&Communicator) -> Result<T>,
         report: impl FnOnce(Result<T>),
     ) {
-        let health = job.health.clone();
+        // A thread's failure is its own, until the launch passes it on.
+        let health = job.health.child(None);
+        let job = job.under(health.clone());
         let mut comm = None;
         let result = outcome::catch(self.rank, || {
             self.cpu.map(sys::pin_to).transpose()?;
@@ -154,8 +159,6 @@ impl Seat {
         });
         let failure = result.as_ref().err().map(outcome::echo);
         report(result);
-        if let Some(failure) = failure {
-            health.fail(failure);
-        }
+        failure.into_iter().for_each(|failure| drop(health.fail(failure)));
     }
 }

@@ -7,24 +7,22 @@ use ccl_core::{Error, ErrorKind, Result};
 
 /// The results of a launch's workers, as they come in.
 pub(super) struct Outcomes<T> {
-    values: Vec<Option<T>>,
+    results: Vec<Option<Result<T>>>,
     failure: Option<Error>,
 }
 
 impl<T> Outcomes<T> {
     pub fn new(workers: usize) -> Self {
-        Self { values: (0..workers).map(|_| None).collect(), failure: None }
+        Self { results: (0..workers).map(|_| None).collect(), failure: None }
     }
 
     pub fn add(&mut self, rank: usize, result: Result<T>) {
-        match result {
-            Ok(value) => self.values[rank] = Some(value),
-            Err(error) => {
-                if self.failure.as_ref().is_none_or(|first| explains(&error, first)) {
-                    self.failure = Some(error);
-                }
-            }
+        if let Err(error) = &result
+            && self.failure.as_ref().is_none_or(|first| explains(error, first))
+        {
+            self.failure = Some(error.clone());
         }
+        self.results[rank] = Some(result);
     }
 
     pub fn failure(&self) -> Option<&Error> {
@@ -40,7 +38,12 @@ impl<T> Outcomes<T> {
 
     /// Every worker's value, once all have reported.
     pub fn finish(self) -> Result<Vec<T>> {
-        self.failure.map_or_else(|| Ok(self.values.into_iter().flatten().collect()), Err)
+        self.failure.clone().map_or_else(|| self.each().into_iter().collect(), Err)
+    }
+
+    /// Every worker's own result, once all have reported.
+    pub fn each(self) -> Vec<Result<T>> {
+        self.results.into_iter().flatten().collect()
     }
 }
 

@@ -39,16 +39,16 @@ impl Launch {
         A: Serialize,
         R: DeserializeOwned,
     {
+        let values = self.run_processes(task.name(), &codec::encode(argument)?)?.finish()?;
+        values.iter().map(|bytes| codec::decode(bytes)).collect()
+    }
+
+    pub(super) fn run_processes(&self, task: &str, argument: &[u8]) -> Result<Outcomes<Vec<u8>>> {
         let prepared =
             worker::HAS_WORKER_MAIN.load(Ordering::Relaxed) || self.worker_args.is_some();
         if worker::is_worker() || !prepared {
             return Err(Error::invalid(format!("process workers cannot start: {FORGOT}")));
         }
-        let values = self.run_processes(task.name(), &codec::encode(argument)?)?;
-        values.iter().map(|bytes| codec::decode(bytes)).collect()
-    }
-
-    fn run_processes(&self, task: &str, argument: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (backend, seats) = self.plan()?;
         if !backend.is_built_in {
             let name = backend.name();
@@ -78,7 +78,7 @@ impl Launch {
                     events.send((seat.rank, link.attend(&order, argument)))
                 })?;
             }
-            supervise(&mut workers, &inbox, seats[0].timeout)
+            Ok(supervise(&mut workers, &inbox, seats[0].timeout, self.keep_going))
         })
     }
 
@@ -110,7 +110,8 @@ fn supervise(
     workers: &mut [Worker],
     inbox: &Receiver<(usize, Event)>,
     timeout: Duration,
-) -> Result<Vec<Vec<u8>>> {
+    keep_going: bool,
+) -> Outcomes<Vec<u8>> {
     let mut outcomes = Outcomes::new(workers.len());
     let mut failed_at: Option<Instant> = None;
     for _ in 0..workers.len() {
@@ -125,7 +126,7 @@ fn supervise(
             }
         };
         outcomes.add(rank, result);
-        if let (None, Some(error)) = (failed_at, outcomes.failure()) {
+        if let (false, None, Some(error)) = (keep_going, failed_at, outcomes.failure()) {
             workers.iter().for_each(|worker| worker.link.stop(&outcome::echo(error)));
             failed_at = Some(Instant::now());
         }
@@ -134,7 +135,7 @@ fn supervise(
     for worker in workers {
         worker.wait(deadline);
     }
-    outcomes.finish()
+    outcomes
 }
 
 fn exit_error(status: Option<ExitStatus>, ready: bool) -> Error {

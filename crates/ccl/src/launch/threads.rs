@@ -21,11 +21,22 @@ impl Launch {
         self,
         work: impl Fn(&Communicator) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
+        self.run_threads(work)?.finish()
+    }
+
+    pub(super) fn run_threads<T: Send>(
+        self,
+        work: impl Fn(&Communicator) -> Result<T> + Sync,
+    ) -> Result<Outcomes<T>> {
         let (backend, seats) = self.plan()?;
         let health = Health::new(seats[0].timeout);
         let job = Job::new(Arc::new(HashStore::new()), health, Some(Secret::generate()?));
         let outcomes = Mutex::new(Outcomes::new(seats.len()));
-        let report = |rank, result| lock(&outcomes).add(rank, result);
+        let report = |rank, result: Result<T>| {
+            let failure = result.as_ref().err().filter(|_| !self.keep_going).map(outcome::echo);
+            lock(&outcomes).add(rank, result);
+            failure.into_iter().for_each(|failure| drop(job.health.fail(failure)));
+        };
         std::thread::scope(|scope| {
             for seat in &seats {
                 let worker = || seat.run(&backend, job.clone(), &work, |r| report(seat.rank, r));
@@ -33,10 +44,11 @@ impl Launch {
                 if let Err(error) = thread.spawn_scoped(scope, worker) {
                     let error = outcome::blame(seat.rank, Error::io("starting a thread", error));
                     job.health.fail(outcome::echo(&error));
-                    return report(seat.rank, Err(error));
+                    return Err(error);
                 }
             }
-        });
-        std::mem::replace(&mut *lock(&outcomes), Outcomes::new(0)).finish()
+            Ok(())
+        })?;
+        Ok(std::mem::replace(&mut *lock(&outcomes), Outcomes::new(0)))
     }
 }

@@ -81,7 +81,7 @@ struct Endpoint {
 
 // SAFETY: a call is done before `enqueue` returns, and writes only the parts of its output.
 unsafe impl Collectives for Endpoint {
-    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
+    fn admit(&self, calls: &[Call<'_>]) -> Result<()> {
         let supported = |call: &Call<'_>| {
             let signature = call.op.signature;
             ptr::addr_eq(call.comm, self)
@@ -91,6 +91,10 @@ unsafe impl Collectives for Endpoint {
             let message = "post reduces only f32, and batches only on one communicator";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        Ok(())
+    }
+
+    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
         // SAFETY: the caller passes valid calls.
         calls.iter().for_each(|call| unsafe { self.send(&call.op) });
         // SAFETY: as above.

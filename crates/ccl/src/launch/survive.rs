@@ -1,0 +1,42 @@
+//! A launch whose workers outlive each other's failures.
+
+use ccl_core::{Result, codec};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Launch, Task};
+use crate::Communicator;
+
+/// A launch that gives each worker's own result; see [`Launch::keep_going`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct KeepGoing(Launch);
+
+impl Launch {
+    /// Lets the other workers go on when one fails or dies, so that they can
+    /// [`shrink`](Communicator::shrink). Their calls that need it return an error that names it.
+    /// The launch ends when every worker has.
+    pub fn keep_going(self) -> KeepGoing {
+        KeepGoing(Self { keep_going: true, ..self })
+    }
+}
+
+impl KeepGoing {
+    /// As [`Launch::threads`], with a result for each rank.
+    pub fn threads<T: Send>(
+        self,
+        work: impl Fn(&Communicator) -> Result<T> + Sync,
+    ) -> Result<Vec<Result<T>>> {
+        Ok(self.0.run_threads(work)?.each())
+    }
+
+    /// As [`Launch::processes`], with a result for each rank.
+    pub fn processes<A, R>(self, task: &Task<A, R>, argument: &A) -> Result<Vec<Result<R>>>
+    where
+        A: Serialize,
+        R: DeserializeOwned,
+    {
+        let results = self.0.run_processes(task.name(), &codec::encode(argument)?)?.each();
+        Ok(results.into_iter().map(|bytes| codec::decode(&bytes?)).collect())
+    }
+}
