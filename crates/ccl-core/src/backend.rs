@@ -128,6 +128,12 @@ pub unsafe trait Collectives: Any + Send + Sync {
         false
     }
 
+    /// Whether a call has begun and is waiting for other ranks, if that can be told. It tells a rank
+    /// whose stream has not come to a call from those that wait for it.
+    fn is_waiting(&self) -> Option<bool> {
+        None
+    }
+
     /// The captured call that a graph is in just now, if any. It does not wait for the device.
     fn replay(&self) -> Option<Replay> {
         None

@@ -7,7 +7,7 @@ use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Collectives, DType, Error, ErrorKind, Ranks, RawStream, ReduceOp};
+use crate::{Collectives, DType, RawStream, ReduceOp};
 
 /// An operation, with where it runs and where it came from.
 #[derive(Clone, Copy)]
@@ -201,29 +201,6 @@ impl Signature {
     pub const fn new(kind: OpKind, dtype: DType) -> Self {
         Self { kind, dtype, reduce: None, root: 0, count: 0 }
     }
-
-    /// The error for collective `seq` of communicator `name`, given what each rank passed, in
-    /// words. The ranks outside the largest group of like calls are at fault.
-    pub fn mismatch(&self, seq: u64, name: &str, calls: &[(String, String)]) -> Error {
-        let mut groups: Vec<Vec<usize>> = Vec::new();
-        for (rank, (call, _)) in calls.iter().enumerate() {
-            match groups.iter_mut().find(|group| calls[group[0]].0 == *call) {
-                Some(group) => group.push(rank),
-                None => groups.push(vec![rank]),
-            }
-        }
-        groups.sort_by_key(|group| (group.len(), std::cmp::Reverse(group[0])));
-        let sides = groups.iter().map(|group| {
-            let (call, site) = &calls[group[0]];
-            format!("{} called {call} at {site}", Ranks(group))
-        });
-        let sides = sides.collect::<Vec<_>>().join("; ");
-        groups.pop();
-        let mut at_fault = groups.concat();
-        at_fault.sort_unstable();
-        Error::new(ErrorKind::Mismatch, format!("{} #{seq} on {name:?}: {sides}", self.kind))
-            .with_ranks(at_fault)
-    }
 }
 
 /// A checked operation. Its buffers have the lengths that [`OpKind`] gives and are aligned for the
@@ -348,18 +325,5 @@ mod tests {
     #[test]
     fn the_list_of_kinds_is_indexed_by_discriminant() {
         assert!(OpKind::ALL.iter().enumerate().all(|(i, &kind)| kind as usize == i));
-    }
-
-    #[test]
-    fn a_mismatch_blames_the_minority_and_shows_both_calls() {
-        let call = |text: &str| (text.to_owned(), "model.rs:88".to_owned());
-        let calls = [call("a"), call("a"), call("b"), call("a")];
-        let error = Signature::new(OpKind::AllReduce, DType::F32).mismatch(42, "tp", &calls);
-        assert_eq!(error.ranks(), [2]);
-        assert_eq!(
-            error.to_string(),
-            "all_reduce #42 on \"tp\": rank 2 called b at model.rs:88; \
-             ranks 0, 1, 3 called a at model.rs:88"
-        );
     }
 }

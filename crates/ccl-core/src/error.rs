@@ -134,6 +134,38 @@ impl Error {
         self.0.history.collect()
     }
 
+    /// The error for `what`, given each rank's call and its place in the source, where they are
+    /// known. The ranks outside the largest group of like calls are at fault.
+    #[doc(hidden)]
+    pub fn mismatch(what: impl fmt::Display, calls: &[Option<(String, String)>]) -> Self {
+        let mut groups: Vec<(&(String, String), Vec<usize>)> = Vec::new();
+        for (rank, call) in calls.iter().enumerate().filter_map(|(r, it)| Some((r, it.as_ref()?))) {
+            match groups.iter_mut().find(|(first, _)| first.0 == call.0) {
+                Some((_, group)) => group.push(rank),
+                None => groups.push((call, vec![rank])),
+            }
+        }
+        groups.sort_by_key(|(_, group)| (group.len(), std::cmp::Reverse(group[0])));
+        let sides = groups
+            .iter()
+            .map(|((call, site), group)| format!("{} called {call} at {site}", Ranks(group)));
+        let sides = sides.collect::<Vec<_>>().join("; ");
+        groups.pop();
+        let mut at_fault: Vec<_> = groups.into_iter().flat_map(|(_, group)| group).collect();
+        at_fault.sort_unstable();
+        Self::new(ErrorKind::Mismatch, format!("{what}: {sides}")).with_ranks(at_fault)
+    }
+
+    /// This error with at most so many characters of its message.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn clipped(mut self, characters: usize) -> Self {
+        if let Some((end, _)) = self.0.message.char_indices().nth(characters) {
+            self.0.message.replace_range(end.., "…");
+        }
+        self
+    }
+
     /// This error with another history, or none.
     #[doc(hidden)]
     #[must_use]
@@ -167,8 +199,10 @@ impl Error {
     #[must_use]
     pub fn seen_by_peers(&self, rank: usize) -> Self {
         use ErrorKind::{Mismatch, PeerFailed, PeerLeft, PeerLost, Timeout};
+        let blames = !self.0.ranks.is_empty() || !self.0.job_ranks.is_empty();
         match self.kind() {
-            Mismatch | Timeout | PeerFailed | PeerLeft | PeerLost if self.rank().is_some() => {
+            Timeout => self.clone().with_history(None),
+            Mismatch | PeerFailed | PeerLeft | PeerLost if blames => {
                 self.clone().with_history(None)
             }
             _ => Self::new(PeerFailed, format!("rank {rank} failed: {self}")).with_ranks([rank]),
@@ -220,6 +254,17 @@ mod tests {
         assert_eq!(Ranks(&[2]).to_string(), "rank 2");
         assert_eq!(Ranks(&[0, 1, 3]).to_string(), "ranks 0, 1, 3");
         assert_eq!(Ranks(&[0, 1, 2, 3, 4, 9]).to_string(), "ranks 0-4, 9");
+    }
+
+    #[test]
+    fn a_mismatch_blames_the_minority_and_shows_both_calls() {
+        let call = |text: &str| Some((text.to_owned(), "model.rs:88".to_owned()));
+        let error = Error::mismatch("#42", &[call("a"), call("a"), call("b"), call("a"), None]);
+        assert_eq!(error.ranks(), [2]);
+        assert_eq!(
+            error.to_string(),
+            "#42: rank 2 called b at model.rs:88; ranks 0, 1, 3 called a at model.rs:88"
+        );
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use crate::sync::lock;
-use crate::{Error, History, Result};
+use crate::{Error, ErrorKind, History, Ranks, Result};
 
 /// Whether a communicator has failed. The first error stays for good.
 #[derive(Debug)]
@@ -29,11 +29,23 @@ pub trait FailureListener: Send + Sync {
 
 /// How a rank went, if not with an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Absence {
     /// It dropped the communicator.
     Left,
     /// It died, or its host fell silent.
     Lost,
+}
+
+impl Absence {
+    /// The error for `what`, which needs `ranks` that went this way.
+    pub fn error(self, what: &str, ranks: &[usize]) -> Error {
+        let (kind, how) = match self {
+            Self::Left => (ErrorKind::PeerLeft, "left the communicator"),
+            Self::Lost => (ErrorKind::PeerLost, "died or became unreachable"),
+        };
+        Error::new(kind, format!("{what}: {} {how}", Ranks(ranks))).with_ranks(ranks.to_vec())
+    }
 }
 
 /// What `ccl` knows of a communicator's other ranks, through connections of its own.
@@ -65,11 +77,6 @@ impl Health {
         let child = Self::of(members, self.timeout());
         self.subscribe(&child);
         child
-    }
-
-    /// The job's number for this communicator's `rank`.
-    pub fn job_rank(&self, rank: usize) -> usize {
-        self.members.as_ref().map_or(rank, |members| members[rank])
     }
 
     /// The first error, if there is one. One load when there is none.

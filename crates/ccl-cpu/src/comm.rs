@@ -1,17 +1,16 @@
 //! One rank's end of a communicator: what it shares with its peers, and how its waits end.
 
 use std::future::poll_fn;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, Once};
 use std::task::Poll;
-use std::time::Duration;
 
-use ccl_core::{Call, Error, ErrorKind, FailureListener, Health, Ranks, Result};
+use ccl_core::{Absence, Call, Error, FailureListener, Health, Result};
 
 use crate::collective::{Engine, Reach};
 use crate::last_words;
 use crate::message::Inbox;
-use crate::net::{Parting, Watcher, Wire};
+use crate::net::{Watcher, Wire};
 use crate::pipe::Route;
 use crate::shm::{Bell, Segment};
 use crate::wait::Waiter;
@@ -34,6 +33,8 @@ pub(crate) struct Comm {
     /// For each peer, the messages set aside for a later receive.
     pub inboxes: Box<[Mutex<Inbox>]>,
     pub announced: Once,
+    /// How many threads have stalled in a call. It orders nothing.
+    pub sleepers: AtomicUsize,
 }
 
 impl Comm {
@@ -64,8 +65,8 @@ impl Comm {
         poll_fn(move |_| {
             let mut found = ready();
             if found.is_none()
-                && let Some(stalled) = waiter.stalled()
-                && let Err(error) = self.look_for_trouble(call, stalled, &awaited)
+                && waiter.is_stalled()
+                && let Err(error) = self.look_for_trouble(call, &awaited)
             {
                 // What a peer did before it failed or left still counts.
                 found = ready();
@@ -107,45 +108,20 @@ impl Comm {
         format!("{} #{} on {:?}", call.op.signature.kind, call.seq, self.name)
     }
 
-    fn look_for_trouble(
-        &self,
-        call: &Call,
-        stalled: Duration,
-        awaited: &impl Fn(usize) -> bool,
-    ) -> Result<()> {
-        let parted = |rank| Some((rank, self.parting(rank)?)).filter(|_| awaited(rank));
-        let gone = self.peers().filter_map(parted).min_by_key(|&(_, how)| how == Parting::Left);
+    fn look_for_trouble(&self, call: &Call, awaited: &impl Fn(usize) -> bool) -> Result<()> {
+        let absent = |rank| Some((rank, self.absence(rank)?)).filter(|_| awaited(rank));
+        let gone = self.peers().filter_map(absent).min_by_key(|&(_, how)| how == Absence::Left);
         // After the look at who has gone, since a rank that fails says so before it goes.
         self.check()?;
-        let timeout = self.health.timeout();
-        let (kind, ranks, what) = match gone {
-            Some((rank, Parting::Left)) => {
-                (ErrorKind::PeerLeft, vec![rank], "left the communicator".into())
-            }
-            Some((rank, Parting::Lost)) => {
-                (ErrorKind::PeerLost, vec![rank], "died or became unreachable".into())
-            }
-            None if stalled >= timeout => {
-                let late = (0..self.world).filter(|&rank| awaited(rank)).collect();
-                (
-                    ErrorKind::Timeout,
-                    late,
-                    format!("did not arrive before the timeout of {timeout:?}"),
-                )
-            }
-            None => return Ok(()),
-        };
-        let message = format!("{}: {} {what}", self.describe(call), Ranks(&ranks));
-        Err(Error::new(kind, message).with_ranks(ranks))
+        gone.map_or(Ok(()), |(rank, how)| Err(how.error(&self.describe(call), &[rank])))
     }
 
-    fn parting(&self, rank: usize) -> Option<Parting> {
-        match self.routes[rank] {
-            Route::Seat(seat) => {
-                self.segment.seats()[seat].left.load(Ordering::Acquire).then_some(Parting::Left)
-            }
-            Route::Wire(wire) => self.wires()[wire].parting(),
-        }
+    /// How `rank` went, once all that it sent has been read.
+    fn absence(&self, rank: usize) -> Option<Absence> {
+        let drained = |wire: usize| self.wires()[wire].is_drained();
+        self.health
+            .absence(rank)
+            .filter(|_| !matches!(self.routes[rank], Route::Wire(wire) if !drained(wire)))
     }
 }
 
@@ -156,14 +132,10 @@ impl FailureListener for Comm {
             self.segment.seats()[self.seat].write_last_words(&words);
             self.segment.verdict().raise(self.seat);
             Bell::ring_all(self.segment.bells());
-            self.wires().iter().for_each(|wire| wire.part(Some(&words)));
         });
     }
-}
 
-impl Drop for Comm {
-    fn drop(&mut self) {
-        self.segment.seats()[self.seat].left.store(true, Ordering::Release);
-        Bell::ring_all(self.segment.bells());
+    fn on_absence(&self) {
+        Bell::ring_all([self.bell()]);
     }
 }

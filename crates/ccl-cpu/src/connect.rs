@@ -3,17 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, Once};
 
-use ccl_core::{Error, ErrorKind, Rendezvous, Result, Setup};
+use ccl_core::{Error, Rendezvous, Result, Setup};
 use serde::{Deserialize, Serialize};
 
 use crate::collective::{Abilities, Beacon, Engine, Reach};
 use crate::comm::Comm;
-use crate::net::{self, Watcher};
+use crate::net::Watcher;
 use crate::pipe::Route;
 use crate::shm::Segment;
 use crate::sys::{self, SharedFile};
-
-const MAX_RANKS: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 struct Introduction {
@@ -26,10 +24,6 @@ struct Introduction {
 
 pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Comm>> {
     let (rank, world) = (rendezvous.rank(), rendezvous.world_size());
-    if world > MAX_RANKS {
-        let message = format!("the cpu backend has at most {MAX_RANKS} ranks, not {world}");
-        return Err(Error::new(ErrorKind::Unsupported, message));
-    }
     let ranks = rendezvous.all_gather(&Introduction {
         kernel: sys::boot_id().ok(),
         pid_namespace: may_share_memory()?.then(sys::pid_namespace).and_then(Result::ok),
@@ -45,7 +39,7 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<
     let watcher = match distant.is_empty() {
         true => None,
         false => {
-            let wires = net::dial(setup, rendezvous, &distant)?;
+            let wires = ccl_store::link::mesh(setup, rendezvous, "cpu ranks", &distant)?;
             Some(Watcher::start(wires, health.clone(), segment.clone(), seat)?)
         }
     };
@@ -67,6 +61,7 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<
         reach,
         inboxes: (0..world).map(|_| Mutex::default()).collect(),
         announced: Once::new(),
+        sleepers: 0.into(),
     });
     comm.health.subscribe(&comm);
     Ok(comm)

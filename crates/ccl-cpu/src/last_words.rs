@@ -7,10 +7,8 @@ pub(crate) const MAX_BYTES: usize = 3968;
 /// The failure of `rank` as its peers will report it, shortened if need be.
 pub(crate) fn encode(error: &Error, rank: usize) -> Vec<u8> {
     let error = error.seen_by_peers(rank);
-    let shortened = || {
-        let message: String = error.to_string().chars().take(MAX_BYTES / 5).collect();
-        codec::encode(&Error::new(error.kind(), message + "…").with_ranks(error.rank())).ok()
-    };
+    let shortened =
+        || codec::encode(&error.clone().with_ranks(error.rank()).clipped(MAX_BYTES / 5)).ok();
     let whole = codec::encode(&error).ok().filter(|bytes| bytes.len() <= MAX_BYTES);
     whole.or_else(shortened).unwrap_or_default()
 }

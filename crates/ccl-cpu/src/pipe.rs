@@ -3,11 +3,11 @@
 use std::io::IoSlice;
 
 use ccl_core::Span;
+use ccl_store::link::Interest;
 
 use crate::collective::copy;
 use crate::comm::Comm;
 use crate::shm::Bell;
-use crate::sys::Interest;
 use crate::wait::Waiter;
 
 /// Each pair of ranks has two streams each way, so that messages and collectives never queue
@@ -63,12 +63,7 @@ impl Comm {
                 // SAFETY: the parts may be read.
                 let slices = parts.map(|part| IoSlice::new(unsafe { bytes(part) }));
                 let sent = self.wires()[wire].write(channel, &slices);
-                self.watch_if(
-                    sent == 0 && waiter.stalled().is_some(),
-                    wire,
-                    channel,
-                    Interest::OUT,
-                );
+                self.watch_if(sent == 0 && waiter.is_stalled(), wire, channel, Interest::OUT);
                 sent
             }
         };
@@ -106,12 +101,7 @@ impl Comm {
                 // SAFETY: `to` may be written.
                 let to = unsafe { std::slice::from_raw_parts_mut(to.ptr, to.bytes) };
                 let received = self.wires()[wire].read(channel, to);
-                self.watch_if(
-                    received == 0 && waiter.stalled().is_some(),
-                    wire,
-                    channel,
-                    Interest::IN,
-                );
+                self.watch_if(received == 0 && waiter.is_stalled(), wire, channel, Interest::IN);
                 received
             }
         };

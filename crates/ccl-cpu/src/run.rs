@@ -4,6 +4,7 @@ use std::any::Any;
 use std::panic::Location;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
 
 use ccl_core::{Call, Collectives, Op, OpKind, RawStream, Result};
@@ -30,6 +31,12 @@ unsafe impl Collectives for Endpoint {
         streams.dedup();
         let queued: Vec<_> = calls.iter().map(QueuedCall::new).collect();
         let work = move || {
+            // The work that was to give them their input may have failed them since.
+            if let Some(error) = queued.iter().find_map(|call| call.endpoint.0.health.check().err())
+            {
+                queued.iter().for_each(|call| drop(call.endpoint.0.fail(error.clone())));
+                return Err(error);
+            }
             let calls: Vec<_> = queued.iter().map(QueuedCall::call).collect();
             // SAFETY: the caller keeps the calls' memory alive until they are done.
             unsafe { run(&queued[0].endpoint.0, &calls) }
@@ -40,6 +47,14 @@ unsafe impl Collectives for Endpoint {
 
     fn exchanges_in_place(&self) -> bool {
         true
+    }
+
+    fn checks_calls(&self) -> bool {
+        true
+    }
+
+    fn is_waiting(&self) -> Option<bool> {
+        Some(self.0.sleepers.load(Ordering::Relaxed) > 0)
     }
 }
 

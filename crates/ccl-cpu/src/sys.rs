@@ -1,20 +1,13 @@
 //! This crate's system calls.
 
 use std::fs::File;
-use std::io::{self, IoSlice};
-use std::net::TcpStream;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use ccl_core::Span;
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::buffer::spare_capacity;
-use rustix::event::EventfdFlags;
-pub(crate) use rustix::event::epoll::EventFlags as Interest;
-use rustix::event::epoll::{self, EventData};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
-use rustix::io::retry_on_intr;
-use rustix::net::SendFlags;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, futex};
 use serde::{Deserialize, Serialize};
@@ -95,51 +88,6 @@ pub(crate) fn boot_id() -> io::Result<String> {
 /// Under one kernel, the same for all processes that know each other by the same process ids.
 pub(crate) fn pid_namespace() -> io::Result<String> {
     Ok(std::fs::read_link("/proc/self/ns/pid")?.display().to_string())
-}
-
-/// Sends without waiting, and without a signal if the peer is gone.
-pub(crate) fn send(stream: &TcpStream, parts: &[IoSlice]) -> io::Result<usize> {
-    Ok(rustix::net::sendmsg(stream, parts, &mut Default::default(), SendFlags::NOSIGNAL)?)
-}
-
-/// Reports a socket's token once when it is ready, and then not until it is renewed.
-pub(crate) struct Poller {
-    epoll: OwnedFd,
-    stop: OwnedFd,
-}
-
-const STOP: u64 = u64::MAX;
-
-impl Poller {
-    pub fn new() -> io::Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?;
-        epoll::add(&epoll, &stop, EventData::new_u64(STOP), Interest::IN)?;
-        Ok(Self { epoll, stop })
-    }
-
-    pub fn add(&self, socket: &TcpStream, token: usize, interest: Interest) -> io::Result<()> {
-        let token = EventData::new_u64(token as u64);
-        Ok(epoll::add(&self.epoll, socket, token, interest | Interest::ONESHOT)?)
-    }
-
-    pub fn renew(&self, socket: &TcpStream, token: usize, interest: Interest) -> io::Result<()> {
-        let token = EventData::new_u64(token as u64);
-        Ok(epoll::modify(&self.epoll, socket, token, interest | Interest::ONESHOT)?)
-    }
-
-    /// Sleeps until some sockets are ready, and gives their tokens; or `None` once it is stopped.
-    pub fn wait(&self) -> io::Result<Option<Vec<usize>>> {
-        let mut events = Vec::with_capacity(64);
-        retry_on_intr(|| epoll::wait(&self.epoll, spare_capacity(&mut events), None))?;
-        let tokens = events.iter().map(|event| event.data.u64());
-        Ok(tokens.map(|token| (token != STOP).then_some(token as usize)).collect())
-    }
-
-    pub fn stop(&self) {
-        // It fails only if the counter is full.
-        let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
-    }
 }
 
 /// Copies from another process's memory, which the kernel or a sandbox may forbid.

@@ -4,6 +4,7 @@
 //! polled until they finish, and tell the [`Waiter`] when they get anywhere.
 
 use std::cell::Cell;
+use std::sync::atomic::Ordering;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -22,7 +23,7 @@ const NAP: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub(crate) struct Waiter {
     progressed: Cell<bool>,
-    stalled: Cell<Option<Duration>>,
+    stalled: Cell<bool>,
 }
 
 impl Waiter {
@@ -30,13 +31,13 @@ impl Waiter {
     #[inline]
     pub fn progress(&self) {
         self.progressed.set(true);
-        self.stalled.set(None);
+        self.stalled.set(false);
     }
 
-    /// How long nothing has happened, once the thread is about to sleep. From then on an operation
+    /// Whether the thread is about to sleep. From then on an operation
     /// looks for trouble, and whatever it waits for must ring the bell.
     #[inline]
-    pub fn stalled(&self) -> Option<Duration> {
+    pub fn is_stalled(&self) -> bool {
         self.stalled.get()
     }
 
@@ -63,19 +64,20 @@ impl Waiter {
                 continue;
             }
             let since = *since.get_or_insert_with(Instant::now);
-            let mut stalled = since.elapsed();
+            let stalled = since.elapsed();
             if stalled < YIELD_FOR {
                 std::thread::yield_now();
                 continue;
             }
             if let Some(armed) = armed.take() {
-                let left = comm.health.timeout().saturating_sub(stalled);
-                comm.bell().sleep(armed, if alone { left } else { NAP.min(stalled / 8) });
-                stalled = since.elapsed();
+                // A deadline that passes fails the communicator, which rings the bell.
+                comm.sleepers.fetch_add(1, Ordering::Relaxed);
+                comm.bell().sleep(armed, if alone { Duration::MAX } else { NAP.min(stalled / 8) });
+                comm.sleepers.fetch_sub(1, Ordering::Relaxed);
             } else {
                 armed = Some(comm.bell().arm());
             }
-            self.stalled.set(Some(stalled));
+            self.stalled.set(true);
         }
     }
 }

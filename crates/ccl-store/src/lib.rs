@@ -18,6 +18,7 @@ mod file;
 mod gate;
 mod hash;
 mod limits;
+mod mesh;
 mod net;
 mod prefix;
 mod secret;
@@ -38,7 +39,9 @@ pub mod link {
     pub use crate::gate::Acceptor;
     pub use crate::handshake::authenticate;
     pub use crate::limits::Backoff;
-    pub use crate::net::{connect, resolve};
+    pub use crate::mesh::mesh;
+    pub use crate::net::{connect, is_transient, resolve};
+    pub use crate::sys::{Interest, Poller, heartbeat, send};
 }
 
 pub use ccl_core::Store;

@@ -122,6 +122,11 @@ pub(crate) fn read_array<const N: usize>(input: &mut impl Read) -> io::Result<[u
     Ok(bytes)
 }
 
+/// Whether `error` only says that a socket that does not block is not ready.
+pub fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
 /// Says what the failure of a connection means.
 pub(crate) fn link_error(error: io::Error) -> Error {
     use io::ErrorKind::*;

@@ -12,8 +12,20 @@ pub(crate) fn var(name: &str) -> Option<String> {
 
 /// `CCL_TIMEOUT`, or ten minutes.
 pub fn timeout() -> Result<Duration> {
-    let parse = |text: String| parse_timeout(&text).map_err(|e| e.context("CCL_TIMEOUT"));
-    var("CCL_TIMEOUT").map_or(Ok(Health::DEFAULT_TIMEOUT), parse)
+    parsed("CCL_TIMEOUT", parse_timeout, Health::DEFAULT_TIMEOUT)
+}
+
+/// For how long another host may be silent: `CCL_HEARTBEAT_TIMEOUT`, or 20 seconds.
+pub(crate) fn heartbeat_timeout() -> Result<Duration> {
+    parsed("CCL_HEARTBEAT_TIMEOUT", parse_timeout, Duration::from_secs(20))
+}
+
+pub(crate) fn checks() -> Result<crate::Checks> {
+    parsed("CCL_CHECKS", str::parse, crate::Checks::default())
+}
+
+fn parsed<T>(name: &str, parse: fn(&str) -> Result<T>, default: T) -> Result<T> {
+    var(name).map_or(Ok(default), |text| parse(&text).map_err(|error| error.context(name)))
 }
 
 /// A bare number is seconds. Case is dropped, so `2M` is minutes rather than months.

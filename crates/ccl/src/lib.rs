@@ -25,6 +25,7 @@ mod interop;
 mod join;
 mod launch;
 mod mesh;
+mod monitor;
 mod stream;
 mod sys;
 mod topology;
@@ -45,6 +46,7 @@ pub use half::{bf16, f16};
 pub use join::UniqueId;
 pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
 pub use mesh::Mesh;
+pub use monitor::Checks;
 pub use stream::{Event, Stream};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 

@@ -39,6 +39,13 @@ pub(crate) fn die() -> ! {
     std::process::abort()
 }
 
+/// Milliseconds since some time, to within a few. It costs a fraction of the precise clock.
+#[inline]
+pub(crate) fn coarse_clock() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
+    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+}
+
 /// The effective user id.
 pub(crate) fn user() -> u32 {
     rustix::process::geteuid().as_raw()

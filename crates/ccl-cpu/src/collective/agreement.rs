@@ -67,8 +67,8 @@ pub(super) fn description(call: &Call) -> Vec<u8> {
 pub(super) fn mismatch<'a>(comm: &Comm, call: &Call, told_by: impl Fn(usize) -> &'a [u8]) -> Error {
     let own = description(call);
     let told = |rank| codec::decode(if rank == comm.rank { &own } else { told_by(rank) });
-    match (0..comm.world).map(told).collect::<Result<Vec<_>>>() {
-        Ok(calls) => call.op.signature.mismatch(call.seq, &comm.name, &calls),
+    match (0..comm.world).map(|rank| told(rank).map(Some)).collect::<Result<Vec<_>>>() {
+        Ok(calls) => Error::mismatch(comm.describe(call), &calls),
         Err(error) => error,
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Its size is fixed by the number of ranks, and a page costs nothing until it is used.
 
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use ccl_core::Span;
 use memmap2::MmapRaw;
@@ -27,8 +27,6 @@ const CHANNELS: usize = 2;
 #[repr(C, align(128))]
 pub(crate) struct Seat {
     pub lease: Lease,
-    /// It has dropped the communicator. The release orders all that it posted or sent.
-    pub left: AtomicBool,
     /// Its encoded error, which the verdict orders.
     length: AtomicUsize,
     last_words: [AtomicU8; last_words::MAX_BYTES],

@@ -1,65 +1,72 @@
 //! Lanes: the sequences within which a communicator's calls keep their order across streams.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, OnceLock};
 
+use ccl_core::Result;
 use ccl_core::sync::lock;
-use ccl_core::{Health, OpKind, Result, Signature};
 
 use crate::Device;
-use crate::stream::{Doubts, Mark, Progress, Queue};
+use crate::monitor::{Ledger, Line, Watch};
+use crate::stream::{Doubts, Mark, Queue};
 
-/// One lane for the collectives, then for each peer one to send and one to receive.
-#[derive(Default)]
+/// One lane for the collectives, then for each peer one to send and one to receive. Each is made
+/// on first use.
 pub(super) struct Lanes {
-    lanes: Box<[Mutex<Lane>]>,
-    /// Whether the communicator's error has been returned to the program. It orders nothing.
-    error_seen: Arc<AtomicBool>,
+    lanes: Box<[OnceLock<Box<Mutex<Lane>>>]>,
+    pub watch: Arc<Watch>,
 }
 
 /// Its lock is held while a call is issued, which on the inline stream is until it is done.
 pub(super) struct Lane {
-    progress: Arc<Progress>,
-    issued: u64,
+    pub ledger: Arc<Ledger>,
     /// The last call, if it was queued.
     last: Option<Mark>,
 }
 
 impl Lanes {
-    pub fn new(health: &Arc<Health>, world_size: usize) -> Self {
-        let error_seen = Arc::<AtomicBool>::default();
-        let progress = || Progress::new(health.clone(), error_seen.clone());
-        let lane = |_| Mutex::new(Lane { progress: progress(), issued: 0, last: None });
-        Self { lanes: (0..1 + 2 * world_size).map(lane).collect(), error_seen }
+    pub fn new(watch: Arc<Watch>) -> Self {
+        Self { lanes: (0..1 + 2 * watch.members().len()).map(|_| OnceLock::new()).collect(), watch }
     }
 
     #[inline]
-    pub fn of(&self, call: &Signature) -> &Mutex<Lane> {
-        &self.lanes[match call.kind {
-            OpKind::Send => 1 + 2 * call.root,
-            OpKind::Recv => 2 + 2 * call.root,
-            _ => 0,
-        }]
+    pub fn of(&self, line: Line) -> &Mutex<Lane> {
+        let index = match line {
+            Line::Collectives => 0,
+            Line::SendsTo(peer) => 1 + 2 * peer,
+            Line::ReceivesFrom(peer) => 2 + 2 * peer,
+        };
+        let new = || Box::new(Mutex::new(Lane { ledger: self.watch.ledger(line), last: None }));
+        self.lanes[index].get_or_init(new)
+    }
+
+    /// Moves the lanes into the result.
+    pub fn take(&mut self) -> Self {
+        Self { lanes: std::mem::take(&mut self.lanes), watch: self.watch.clone() }
     }
 
     /// Waits for all queued calls, and returns the error of one that failed.
     pub fn drain(&self, device: &Device) -> Result<()> {
-        self.lanes.iter().try_for_each(|lane| Lane::drain(lane, device))
+        self.used().try_for_each(|lane| Lane::drain(lane, device))
     }
 
     /// As [`drain`](Self::drain), but for an error that the program has already been given.
     pub fn finish(&self, device: &Device) -> Result<()> {
-        let seen = self.error_seen.load(Ordering::Relaxed);
+        let seen = self.watch.error_seen.load(Ordering::Relaxed);
         self.drain(device).or_else(|error| if seen { Ok(()) } else { Err(error) })
     }
 
     pub fn note_error_seen(&self) {
-        self.error_seen.store(true, Ordering::Relaxed);
+        self.watch.error_seen.store(true, Ordering::Relaxed);
     }
 
     /// Whether any call is still queued.
     pub fn is_busy(&self) -> bool {
-        self.lanes.iter().any(|lane| lock(lane).last.as_ref().is_some_and(|last| !last.is_done()))
+        self.used().any(|lane| lock(lane).last.as_ref().is_some_and(|last| !last.is_done()))
+    }
+
+    fn used(&self) -> impl Iterator<Item = &Mutex<Lane>> {
+        self.lanes.iter().filter_map(|lane| lane.get().map(|lane| &**lane))
     }
 }
 
@@ -87,18 +94,6 @@ impl Lane {
         queue.follow(last, &Doubts::default())
     }
 
-    /// Takes the next sequence number.
-    #[inline]
-    pub fn next(&mut self) -> u64 {
-        self.issued += 1;
-        self.issued - 1
-    }
-
-    /// Gives back the last number, whose call the backend refused.
-    pub fn retract(&mut self) {
-        self.issued -= 1;
-    }
-
     /// Notes that the last call was queued, and is done when `mark` is.
     pub fn queued(&mut self, mark: &Mark) {
         self.last = Some(mark.clone());
@@ -106,12 +101,12 @@ impl Lane {
 
     /// Adds call `seq` of this lane to `doubts`.
     pub fn doubt(&self, seq: u64, doubts: &mut Doubts) {
-        doubts.add(&self.progress, seq);
+        doubts.add(&self.ledger.progress, seq);
     }
 
     fn doubts(&self) -> Doubts {
         let mut doubts = Doubts::default();
-        if let Some(seq) = self.issued.checked_sub(1) {
+        if let Some(seq) = self.ledger.queued().checked_sub(1) {
             self.doubt(seq, &mut doubts);
         }
         doubts

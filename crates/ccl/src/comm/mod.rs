@@ -6,6 +6,8 @@ mod departures;
 mod lane;
 mod operations;
 mod request;
+mod setup;
+mod shrink;
 mod split;
 mod staging;
 mod submit;
@@ -16,15 +18,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use ccl_core::{Collectives, Error, ErrorKind, Health, Result, Setup, Store};
+use ccl_core::{Collectives, Error, ErrorKind, Health, Record, Result, Setup, Store};
 
 pub use batch::Batch;
+pub(crate) use builder::check_world_size;
 pub use builder::{CommunicatorBuilder, MAX_WORLD_SIZE};
-pub(crate) use builder::{Job, Member, check_world_size};
 use departures::Departures;
 use lane::Lanes;
+pub(crate) use setup::{Job, Member};
 
-use crate::{Device, Stream};
+use crate::monitor::Watch;
+use crate::{Checks, Device, Stream};
 
 /// One rank's handle on a group of ranks.
 ///
@@ -42,6 +46,7 @@ use crate::{Device, Stream};
 pub struct Communicator {
     shared: Arc<Shared>,
     stream: Stream,
+    untimed: bool,
 }
 
 struct Shared {
@@ -52,9 +57,8 @@ struct Shared {
     health: Arc<Health>,
     backend: Arc<dyn Collectives>,
     lanes: Lanes,
-    /// The same on all ranks, and different for every communicator.
-    id: u64,
     splits: AtomicU64,
+    shrinks: AtomicU64,
     departures: Arc<Departures>,
     job: Job,
 }
@@ -109,7 +113,15 @@ impl Communicator {
     /// A handle whose calls go to `stream`, as in `comm.on(&stream).all_reduce(&mut x, Sum)`.
     #[must_use]
     pub fn on(&self, stream: &Stream) -> Self {
-        Self { shared: self.shared.clone(), stream: stream.clone() }
+        Self { shared: self.shared.clone(), stream: stream.clone(), untimed: self.untimed }
+    }
+
+    /// A handle whose calls may wait for ever, as a worker does for its next job:
+    /// `comm.without_timeout().recv(&mut job, 0)`. So may the calls queued behind them on their
+    /// stream. They still end when the communicator fails, or a rank that they need goes.
+    #[must_use]
+    pub fn without_timeout(&self) -> Self {
+        Self { untimed: true, ..self.clone() }
     }
 
     /// Waits for every call queued so far on this communicator, on any stream. Returns its error,
@@ -124,7 +136,7 @@ impl Communicator {
         self.shared.health.check().inspect_err(|_| self.shared.lanes.note_error_seen())
     }
 
-    /// How long a call may wait for the other ranks.
+    /// How long a call may take, from when those before it are done.
     pub fn timeout(&self) -> Duration {
         self.shared.health.timeout()
     }
@@ -132,6 +144,38 @@ impl Communicator {
     /// Changes the timeout, on this rank.
     pub fn set_timeout(&self, timeout: Duration) {
         self.shared.health.set_timeout(timeout);
+    }
+
+    /// When this rank compares its calls with the others'. At first that is `CCL_CHECKS`.
+    pub fn checks(&self) -> Checks {
+        self.watch().checks.get()
+    }
+
+    /// Changes when calls are compared, on this rank.
+    pub fn set_checks(&self, checks: Checks) {
+        self.watch().checks.set(checks);
+    }
+
+    /// The last calls of every rank that answers within half a second, by rank and oldest first. It
+    /// is no collective: any thread may ask at any time. After a failure it is the error's
+    /// [`history`](Error::history).
+    pub fn history(&self) -> Vec<Record> {
+        self.watch().gather_history()
+    }
+
+    /// The ranks that are known to have died or to have dropped the communicator. That is no error
+    /// until a call needs one of them. It does not wait.
+    pub fn absent_ranks(&self) -> Vec<usize> {
+        (0..self.world_size()).filter(|&rank| self.shared.health.absence(rank).is_some()).collect()
+    }
+
+    /// Waits for the queued calls and leaves the group, within the timeout. Unlike dropping, it
+    /// returns what went wrong. While a clone or a graph is alive, it only waits for the calls.
+    pub fn close(self) -> Result<()> {
+        let drained = self.synchronize();
+        let Some(shared) = Arc::into_inner(self.shared) else { return drained };
+        shared.lanes.watch.leave();
+        drained.and(shared.backend.close())
     }
 
     /// A handle with which another thread can end this communicator's waits.
@@ -151,13 +195,19 @@ impl Communicator {
         self.shared.departures.finish()
     }
 
+    #[inline]
+    pub(crate) fn watch(&self) -> &Watch {
+        &self.shared.lanes.watch
+    }
+
     pub(crate) fn setup(&self) -> &Setup {
         &self.shared.setup
     }
 }
 
 impl AbortHandle {
-    /// Fails the communicator with `reason`, unless it has failed already. It does not wait.
+    /// Fails the communicator with `reason`, unless it has failed already. It does not wait. The
+    /// other ranks get [`ErrorKind::PeerFailed`], with this rank and the reason.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.0.fail(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")));
     }
@@ -175,11 +225,13 @@ impl Drop for Shared {
         if std::thread::panicking() {
             self.health.fail(Error::new(ErrorKind::Panic, "its thread panicked"));
         }
-        let lanes = std::mem::take(&mut self.lanes);
+        let lanes = self.lanes.take();
         let (device, backend) = (self.device.clone(), self.backend.clone());
+        let monitor = self.job.monitor().clone();
         self.departures.add(lanes.is_busy(), move || {
             let result = lanes.finish(&device);
-            drop(backend);
+            lanes.watch.leave();
+            drop((backend, monitor));
             result
         });
     }

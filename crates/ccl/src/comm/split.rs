@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering;
 use ccl_core::{Error, Result};
 
 use super::{Communicator, Member};
+use crate::monitor::derive_id;
 
 impl Communicator {
     /// Makes a communicator of the ranks that pass the same `color`, in their present order.
     ///
-    /// Every rank calls it. The new communicator starts with this handle's stream and timeout, and
+    /// Every rank calls it. The new communicator starts with this handle's stream, timeout and checks, and
     /// from then on is independent: it works concurrently with this one, and may outlive it.
     #[track_caller]
     pub fn split(&self, color: usize) -> Result<Self> {
@@ -39,18 +40,10 @@ impl Communicator {
         let peers = choices.iter().enumerate().filter(|(_, choice)| choice.0 == Some(color));
         let mut order: Vec<_> = peers.map(|(rank, choice)| (choice.1, rank)).collect();
         order.sort_unstable();
-        let members = order.iter().map(|&(_, rank)| shared.health.job_rank(rank)).collect();
-        let mut setup = shared.setup.clone();
-        setup.name = name.map_or_else(|| format!("{}/{nth}.{color}", setup.name), str::to_owned);
-        let member = Member {
-            job: shared.job.clone(),
-            prefix: format!("ccl/{:x}/{nth}.{color}", shared.id),
-            rank: order.partition_point(|&other| other < (key, self.rank())),
-            world_size: order.len(),
-            timeout: self.timeout(),
-            setup,
-            origin: Some((self.clone(), members)),
-        };
-        member.connect(|| Ok(self.stream.clone())).map(Some)
+        let members = order.iter().map(|&(_, rank)| self.job_ranks()[rank]).collect();
+        let name = name.map_or_else(|| format!("{}/{nth}.{color}", self.name()), str::to_owned);
+        let member =
+            Member::of(self, derive_id(self.watch().id, [nth, color as u64]), name, members);
+        member.connect_among_peers(Some(&shared.health), || Ok(self.stream.clone())).map(Some)
     }
 }

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::lane::Lane;
 use super::request::{Arguments, Request};
 use super::{Communicator, staging};
+use crate::monitor::{Entry, Line};
 use crate::stream::{Doubts, Queue};
 
 /// Something for each operation of a batch. Up to 16 need no allocation.
@@ -35,10 +36,13 @@ pub(super) fn submit(requests: &[Request]) -> Result<()> {
 /// Any error but a refusal fails the communicators, or they would be a call behind their peers.
 #[cold]
 fn fail(requests: &[Request], error: Error) -> Error {
+    let healthy = || requests.iter().all(|request| request.comm.check().is_ok());
+    if is_refusal(&error) && healthy() { error } else { fail_all(requests, error) }
+}
+
+#[cold]
+fn fail_all(requests: &[Request], error: Error) -> Error {
     let check = || requests.iter().try_for_each(|request| request.comm.check());
-    if is_refusal(&error) && check().is_ok() {
-        return error;
-    }
     // The first to fail gives the ranks their numbering.
     let cause = check().err().unwrap_or_else(|| requests[0].comm.shared.health.fail(error));
     for shared in requests.iter().map(|request| &request.comm.shared) {
@@ -74,26 +78,25 @@ fn run_inline(request: &Request) -> Result<()> {
     if tracked {
         acquire(request, queue, &mut doubts)?;
     }
-    let call = Call::new(&*shared.backend, queue.raw(), request.op(), lane.next(), request.site);
+    let seq = lane.ledger.issued();
+    let calls = [Call::new(&*shared.backend, queue.raw(), request.op(), seq, request.site)];
+    shared.backend.admit(&calls).map_err(|error| request.blame(error))?;
+    request.enter(&lane, &calls[0], 0);
+    if shared.lanes.watch.is_strict() {
+        shared.lanes.watch.agree(&lane.ledger)?;
+    }
     // SAFETY: the call was checked, and ordered above; it is done before the borrows end.
-    let result =
-        shared.backend.admit(&[call]).and_then(|()| unsafe { shared.backend.enqueue(&[call]) });
+    let result = unsafe { shared.backend.enqueue(&calls) };
     // SAFETY: the output is borrowed for writing.
     unsafe { request.output.repair_bools() };
-    match result {
-        Err(error) if is_refusal(&error) => {
-            lane.retract();
-            Err(request.blame(error))
-        }
-        Err(error) => Err(error),
-        Ok(()) if !tracked => Ok(()),
-        Ok(()) => {
-            for (buffer, access) in request.operands() {
-                buffer.release(access, queue, &Ok(None), &doubts);
-            }
-            Ok(())
+    result.map_err(|error| shared.health.fail(error))?;
+    lane.ledger.hand_over(seq, None);
+    if tracked {
+        for (buffer, access) in request.operands() {
+            buffer.release(access, queue, &Ok(None), &doubts);
         }
     }
+    Ok(())
 }
 
 /// Enqueues `requests`, each on the queue that `queue_of` gives. One with a host slice must get an
@@ -114,40 +117,44 @@ pub(super) fn dispatch<'a>(
     }
     let mut calls = List::new();
     for (request, queue) in requests.iter().zip(&queues) {
-        let (backend, lane) = (&*request.comm.shared.backend, lanes.of(request));
-        let seq = lane.next();
-        if let Queue::Deferred(_) = queue {
-            lane.doubt(seq, &mut doubts);
+        let shared = &*request.comm.shared;
+        doubts.bind(&shared.health)?;
+        calls.push(Call::new(&*shared.backend, queue.raw(), request.op(), 0, request.site));
+    }
+    let backend = &*first.comm.shared.backend;
+    backend.admit(&calls).map_err(|error| first.blame(error))?;
+    let mut entries = List::new();
+    for ((request, queue), call) in requests.iter().zip(&queues).zip(&mut calls) {
+        let (lane, captured) = (lanes.of(request), matches!(queue, Queue::Captured(_)));
+        call.seq = lane.ledger.issued();
+        let entry = request.enter(lane, call, if captured { Entry::CAPTURED } else { 0 });
+        match queue {
+            Queue::Deferred(_) => lane.doubt(call.seq, &mut doubts),
+            Queue::Captured(_) => call.ticket = request.comm.watch().ticket(call.seq, entry),
+            Queue::Inline(_) => {}
         }
-        let mut call = Call::new(backend, queue.raw(), request.op(), seq, request.site);
-        if let Queue::Captured(_) = queue {
-            call.ticket = std::num::NonZeroU32::new(seq as u32 + 1);
-        }
-        calls.push(call);
+        entries.push(entry);
+    }
+    for request in requests.iter().filter(|request| request.comm.watch().is_strict()) {
+        request.comm.watch().agree(&lanes.of(request).ledger)?;
     }
     // SAFETY: the calls were checked, and ordered above under their lanes' locks. Memory is
     // kept alive by `release` below, by its owner's promise, or by a borrow that outlasts the call.
-    let mut result = first
-        .comm
-        .shared
-        .backend
-        .admit(&calls)
-        .and_then(|()| unsafe { first.comm.shared.backend.enqueue(&calls) });
-    if let Err(error) = &result
-        && is_refusal(error)
-    {
-        requests.iter().for_each(|request| lanes.of(request).retract());
-        return result.map_err(|error| first.blame(error));
-    }
+    let result = unsafe { backend.enqueue(&calls) };
     // Even a failed batch may have queued some work, so it is tracked all the same.
-    result = result.map_err(|error| fail(requests, error));
+    let mut result = result.map_err(|error| fail_all(requests, error));
     let mut mark = Ok(None);
     for (index, (request, &queue)) in requests.iter().zip(&queues).enumerate() {
         if index == 0 || !queue.is(queues[index - 1]) {
             mark = queue.mark(&doubts);
         }
+        let (lane, seq) = (lanes.of(request), calls[index].seq);
         match &mark {
-            Ok(Some(mark)) => lanes.of(request).queued(mark),
+            Ok(Some(mark)) => {
+                lane.queued(mark);
+                lane.ledger.hand_over(seq, Some((mark, &entries[index])));
+            }
+            Ok(None) if result.is_ok() => lane.ledger.hand_over(seq, None),
             Ok(None) => {}
             Err(error) => result = result.and(Err(error.clone())),
         }
@@ -200,7 +207,16 @@ impl<'a> Request<'a> {
 
     #[inline]
     fn lane(&self) -> &'a Mutex<Lane> {
-        self.comm.shared.lanes.of(&self.signature)
+        self.comm.shared.lanes.of(Line::of(&self.signature))
+    }
+
+    /// Enters it in the ledger of its lane, as `call`.
+    #[inline(always)]
+    fn enter(&self, lane: &Lane, call: &Call, flags: u8) -> Entry {
+        let untimed = if self.comm.untimed { Entry::UNTIMED } else { 0 };
+        let mut entry = Entry::new(&call.op, self.site, flags | untimed);
+        self.comm.watch().enter(&lane.ledger, &mut entry, Some(&call.op));
+        entry
     }
 
     #[inline]

@@ -53,6 +53,8 @@ pub(crate) struct Stay {
     /// The secret of the links between ranks.
     pub secret: Option<Secret>,
     host: Option<Arc<Host>>,
+    /// Whether the store at an address is known to be rank 0's.
+    is_hosted: bool,
     /// Set on leaving, if this rank failed only because another did.
     echo_key: Option<(Arc<dyn Store>, String)>,
     failure: OnceLock<Error>,
@@ -107,7 +109,8 @@ impl Venue {
                         return Ok(None);
                     }
                     let is_hosted = store.get(OWNER_KEY, deadline)? == A_RANK;
-                    let stay = Stay::reached(&key, store, secret.clone()).under(job);
+                    let mut stay = Stay::reached(&key, store, secret.clone()).under(job);
+                    stay.is_hosted = is_hosted;
                     if is_hosted { if_begun(stay) } else { afresh(stay).map(Some) }
                 })
             }
@@ -131,6 +134,15 @@ impl Venue {
                 }
             }
         }
+    }
+
+    /// Names rank 0 in the error for a store that has gone, where that rank hosts it.
+    pub fn blame_host(&self, stay: &Stay, error: Error) -> Error {
+        let is_hosted = matches!(self, Self::Local { .. }) || stay.is_hosted;
+        if is_hosted && error.kind() == ErrorKind::PeerLost && error.rank().is_none() {
+            return error.context("rank 0, which hosts the store, is gone").with_ranks([0]);
+        }
+        error
     }
 
     /// Tells whoever hosts the store how set-up has ended for this rank.
@@ -208,7 +220,15 @@ fn is_transient(error: &Error) -> bool {
 impl Stay {
     fn new(store: Arc<dyn Store>, secret: Option<Secret>) -> Self {
         let failure = OnceLock::new();
-        Self { store, connection: None, secret, host: None, echo_key: None, failure }
+        Self {
+            store,
+            connection: None,
+            secret,
+            host: None,
+            is_hosted: false,
+            echo_key: None,
+            failure,
+        }
     }
 
     fn connected(store: TcpStore, secret: Option<Secret>) -> Self {

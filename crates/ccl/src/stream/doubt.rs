@@ -1,16 +1,19 @@
 //! Doubts: queued operations that a result depends on, and that may yet turn out to have failed.
 //!
 //! A failed operation still drains from its stream, so a completed event alone proves nothing. An
-//! operation is known to be good once it is seen complete while its communicator is still healthy.
+//! operation is known to be good once it is seen complete, the monitor has vouched for it, and its
+//! communicator is still healthy after that.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Health, Result};
 use smallvec::SmallVec;
 
 use super::Mark;
+use crate::monitor::{Line, Watch};
 
 /// How far a sequence of operations, which run in order, is known to be good.
 pub(crate) struct Progress {
@@ -19,15 +22,15 @@ pub(crate) struct Progress {
     good: AtomicU64,
     /// Set when the failure is returned to the program. It orders nothing.
     error_seen: Arc<AtomicBool>,
+    /// Whose calls they are, if a communicator's.
+    line: Option<(Weak<Watch>, Line)>,
+    /// Other communicators that will send on what these operations write, each with the last.
+    dependents: Mutex<Vec<(Weak<Health>, u64)>>,
 }
 
 /// For each sequence that a result depends on, the last operation that it needs.
 #[derive(Clone, Default)]
 pub(crate) struct Doubts(SmallVec<[(Arc<Progress>, u64); 4]>);
-
-/// What a host wait adds to the timeout, so that a backend's own timeout, which can name the
-/// missing ranks, comes first.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// How long work may take to drain once its communicator has failed. It may be behind other work
 /// that an abort does not end.
@@ -37,7 +40,15 @@ const SLICE: Duration = Duration::from_millis(100);
 
 impl Progress {
     pub fn new(health: Arc<Health>, error_seen: Arc<AtomicBool>) -> Arc<Self> {
-        Arc::new(Self { health, good: AtomicU64::new(0), error_seen })
+        Self::of(health, error_seen, None)
+    }
+
+    pub fn watched(watch: &Arc<Watch>, line: Line) -> Arc<Self> {
+        Self::of(
+            watch.health.clone(),
+            watch.error_seen.clone(),
+            Some((Arc::downgrade(watch), line)),
+        )
     }
 
     /// Notes that operation `seq` succeeded, and so did those before it.
@@ -45,8 +56,34 @@ impl Progress {
         self.good.fetch_max(seq + 1, Ordering::Relaxed);
     }
 
+    /// How many operations are known to have succeeded.
+    pub fn good(&self) -> u64 {
+        self.good.load(Ordering::Relaxed)
+    }
+
+    /// Fails the communicators that would pass on what a failed operation wrote.
+    pub fn fail_dependents(&self, error: &Error) {
+        let dependents = std::mem::take(&mut *lock(&self.dependents));
+        let open = dependents.iter().filter(|(_, seq)| !self.is_good(*seq));
+        open.filter_map(|(health, _)| health.upgrade()).for_each(|it| drop(it.fail(error.clone())));
+    }
+
+    fn of(
+        health: Arc<Health>,
+        error_seen: Arc<AtomicBool>,
+        line: Option<(Weak<Watch>, Line)>,
+    ) -> Arc<Self> {
+        let (good, dependents) = Default::default();
+        Arc::new(Self { health, good, error_seen, line, dependents })
+    }
+
     fn is_good(&self, seq: u64) -> bool {
-        seq < self.good.load(Ordering::Relaxed)
+        seq < self.good()
+    }
+
+    /// A communicator that is gone has settled all its calls, or has failed.
+    fn watch(&self) -> Option<(Arc<Watch>, Line)> {
+        self.line.as_ref().and_then(|(watch, line)| Some((watch.upgrade()?, *line)))
     }
 }
 
@@ -64,6 +101,19 @@ impl Doubts {
         other.0.iter().for_each(|(progress, seq)| self.add(progress, *seq));
     }
 
+    /// Makes `health` fail if one of the operations does, before its own can send what that wrote.
+    pub fn bind(&self, health: &Arc<Health>) -> Result<()> {
+        for (progress, seq) in self.open().filter(|(it, _)| !Arc::ptr_eq(&it.health, health)) {
+            let mut dependents = lock(&progress.dependents);
+            dependents.retain(|(it, seq)| !progress.is_good(*seq) && it.strong_count() > 0);
+            match dependents.iter_mut().find(|(it, _)| it.as_ptr() == Arc::as_ptr(health)) {
+                Some((_, last)) => *last = *seq.max(last),
+                None => dependents.push((Arc::downgrade(health), *seq)),
+            }
+        }
+        self.check()
+    }
+
     /// The error of the first operation that is known to have failed, or may have.
     pub fn check(&self) -> Result<()> {
         self.open().try_for_each(|(progress, _)| {
@@ -74,33 +124,45 @@ impl Doubts {
         })
     }
 
-    /// Given that all the operations are complete: confirms those that succeeded, and checks.
+    /// Given that all the operations are complete: confirms those that succeeded, and checks. It may
+    /// have to wait for a word from the other ranks.
     pub fn settle(&self) -> Result<()> {
-        if self.confirm() { Ok(()) } else { self.check() }
+        self.confirm_if(|watch, line, seq| watch.vouch(line, seq, true));
+        self.check()
     }
 
-    /// Given that all the operations are complete: confirms those that succeeded, and returns
-    /// whether all did.
+    /// As [`settle`](Self::settle), but returns false where that would wait.
+    pub fn poll(&self) -> Result<bool> {
+        let all = self.confirm_if(|watch, line, seq| watch.vouch(line, seq, false));
+        self.check().map(|()| all)
+    }
+
+    /// Given that all the operations are complete: returns whether all are known to have succeeded,
+    /// without asking another rank.
     pub fn confirm(&self) -> bool {
-        let healthy = self.open().filter(|(progress, _)| progress.health.check().is_ok());
-        healthy.for_each(|(progress, seq)| progress.confirm(*seq));
-        self.open().next().is_none()
+        self.confirm_if(|watch, _, _| !watch.is_unchecked())
     }
 
     /// Waits until `mark`, which follows all the operations, is complete, whether or not they
-    /// succeeded. The limit is their timeout, or `otherwise`; passing it fails their communicators.
+    /// succeeded. The watchdog keeps their deadlines. Work after them gets their timeout, or
+    /// `otherwise`; passing that fails their communicators.
     pub fn drain(&self, mark: &Mark, otherwise: Duration) -> Result<()> {
+        if mark.is_done() {
+            return Ok(());
+        }
+        self.watched().for_each(|(watch, line, seq)| watch.compare_ahead(line, seq));
         let timeouts = self.open().map(|(progress, _)| progress.health.timeout());
         let timeout = timeouts.max().unwrap_or(otherwise);
-        let (started, mut failed_at) = (Instant::now(), None);
+        let (mut started, mut failed_at) = (Instant::now(), None);
         let error = loop {
+            if self.watched().any(|(watch, line, seq)| watch.is_unfinished(line, seq)) {
+                started = Instant::now() + SLICE;
+            }
             match mark.wait(SLICE) {
                 Ok(true) => return Ok(()),
-                Ok(false) if started.elapsed().saturating_sub(GRACE) < timeout => {}
+                Ok(false) if started.elapsed() < timeout => {}
                 Ok(false) => {
-                    let message = format!(
-                        "queued work did not finish within {timeout:?}; a rank may be missing"
-                    );
+                    let message = format!("the work on a stream did not finish within {timeout:?}");
                     break Error::new(ErrorKind::Timeout, message);
                 }
                 Err(error) => break error,
@@ -113,6 +175,20 @@ impl Doubts {
         };
         self.open().for_each(|(progress, _)| drop(progress.health.fail(error.clone())));
         self.check().and(Err(error))
+    }
+
+    fn confirm_if(&self, vouch: impl Fn(&Watch, Line, u64) -> bool) -> bool {
+        for (progress, seq) in self.open() {
+            let vouched = progress.watch().is_none_or(|(watch, line)| vouch(&watch, line, *seq));
+            if vouched && progress.health.check().is_ok() {
+                progress.confirm(*seq);
+            }
+        }
+        self.open().next().is_none()
+    }
+
+    fn watched(&self) -> impl Iterator<Item = (Arc<Watch>, Line, u64)> {
+        self.open().filter_map(|(it, seq)| it.watch().map(|(watch, line)| (watch, line, *seq)))
     }
 
     fn open(&self) -> impl Iterator<Item = &(Arc<Progress>, u64)> {

@@ -21,7 +21,7 @@ impl Event {
     /// Whether the work is done, without waiting; or the error of an operation among it.
     pub fn is_complete(&self) -> Result<bool> {
         let done = self.mark.as_ref().map_or(Ok(true), |mark| mark.wait(Duration::ZERO))?;
-        if done { self.doubts.settle() } else { self.doubts.check() }.map(|()| done)
+        if done { self.doubts.poll() } else { self.doubts.check().map(|()| false) }
     }
 
     /// Waits until the work is done, and returns the error of an operation among it.

@@ -1,12 +1,15 @@
 //! The system calls that the standard library lacks.
 
+mod poller;
+
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use rustix::net::sockopt;
+pub use poller::{Interest, Poller};
+use rustix::net::{SendFlags, sockopt};
 
 pub(crate) fn random() -> io::Result<[u8; 32]> {
     let mut bytes = [0; 32];
@@ -26,6 +29,20 @@ pub(crate) fn tune(socket: impl AsFd) -> io::Result<()> {
     sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
     sockopt::set_tcp_keepcnt(&socket, 6)?;
     Ok(sockopt::set_socket_keepalive(&socket, true)?)
+}
+
+/// Makes the kernel probe the other host when nothing else is sent, and end the connection once
+/// that host has been silent for `limit`.
+pub fn heartbeat(socket: &TcpStream, limit: Duration) -> io::Result<()> {
+    let period = Duration::from_secs((limit.as_secs() / 8).clamp(1, 60));
+    sockopt::set_tcp_keepidle(socket, period)?;
+    sockopt::set_tcp_keepintvl(socket, period)?;
+    Ok(sockopt::set_tcp_user_timeout(socket, limit.as_millis().clamp(1, i32::MAX as u128) as u32)?)
+}
+
+/// Sends without a signal if the peer is gone.
+pub fn send(stream: &TcpStream, parts: &[IoSlice]) -> io::Result<usize> {
+    Ok(rustix::net::sendmsg(stream, parts, &mut Default::default(), SendFlags::NOSIGNAL)?)
 }
 
 /// Closes `stream` so that its port is free at once.

@@ -1,74 +1,67 @@
-//! Set-up of the connections: each rank dials the lower ranks, and accepts the higher.
+//! Connecting ranks to each other: each dials the lower ranks, and accepts the higher.
 
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use bytemuck::{Pod, Zeroable};
 use ccl_core::{Error, ErrorKind, Ranks, Rendezvous, Result, Setup};
-use ccl_store::Secret;
-use ccl_store::link::{self, Acceptor};
 
-use super::Wire;
+use crate::Secret;
+use crate::link::{self, Acceptor};
 
 /// How long a rank accepts connections between looks at the peers' failures.
 const SLICE: Duration = Duration::from_millis(50);
 /// How long one attempt to reach a peer may take, between such looks.
 const ATTEMPT: Duration = Duration::from_secs(4);
-const PURPOSE: &str = "cpu ranks";
 
-/// What a connection begins with.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Greeting {
-    /// The listener's, which only this communicator's ranks have been told.
-    token: u64,
-    rank: u32,
-    line: u32,
-}
+/// What a connection begins with: the listener's token, which only this communicator's ranks have
+/// been told, the rank that dials, and which of its lines this is.
+type Greeting = [[u8; 8]; 3];
 
-/// Connects this rank to `peers`, and gives the wires in rank order. Every rank calls it, and lists
-/// those that list it. The listener is closed again before it returns.
-pub(crate) fn dial(
+/// Connects this rank to each of `peers` by `LINES` connections, and gives them in rank order. Every
+/// rank calls it, and lists those that list it. The listener is closed again before it returns.
+pub fn mesh<const LINES: usize>(
     setup: &Setup,
     rendezvous: &mut Rendezvous,
+    purpose: &str,
     peers: &[usize],
-) -> Result<Vec<Wire>> {
+) -> Result<Vec<[TcpStream; LINES]>> {
     let secret = setup.secret.as_deref().map(Secret::new).transpose()?;
     let ip = setup.listen.unwrap_or(Ipv4Addr::LOCALHOST.into());
     let listener =
         TcpListener::bind((ip, 0)).map_err(|e| Error::io(format_args!("listening on {ip}"), e))?;
     let address = SocketAddr::new(setup.advertise.unwrap_or(ip), listener.local_addr()?.port());
-    let mut acceptor = Acceptor::new(listener, secret.clone(), PURPOSE, size_of::<Greeting>())?;
+    let mut acceptor = Acceptor::new(listener, secret.clone(), purpose, size_of::<Greeting>())?;
     let token = getrandom::u64().map_err(Error::other)?;
     let listeners = rendezvous.all_gather(&(address, token))?;
 
-    // Peers that see the listener close look for the cause, so it must be in the store by then.
-    wire_up(&mut acceptor, secret.as_ref(), &listeners, rendezvous, peers)
+    // Peers that see the listener close look for the cause, so it must have been reported by then.
+    wire_up(&mut acceptor, secret.as_ref(), purpose, &listeners, rendezvous, peers)
         .map_err(|error| rendezvous.health().fail(error))
         .inspect_err(|error| rendezvous.report(error))
 }
 
 /// `listeners` has every rank's address and token.
-fn wire_up(
+fn wire_up<const LINES: usize>(
     acceptor: &mut Acceptor,
     secret: Option<&Secret>,
+    purpose: &str,
     listeners: &[(SocketAddr, u64)],
     rendezvous: &Rendezvous,
     peers: &[usize],
-) -> Result<Vec<Wire>> {
+) -> Result<Vec<[TcpStream; LINES]>> {
     let (rank, deadline) = (rendezvous.rank(), rendezvous.deadline());
     let (address, token) = listeners[rank];
-    let mut lines: BTreeMap<usize, [Option<TcpStream>; 3]> =
-        peers.iter().map(|&peer| (peer, Default::default())).collect();
+    let mut lines: BTreeMap<usize, [Option<TcpStream>; LINES]> =
+        peers.iter().map(|&peer| (peer, [const { None }; LINES])).collect();
     for (&peer, lines) in lines.range_mut(..rank) {
         let (address, token) = listeners[peer];
         for (line, place) in (0..).zip(lines) {
-            let greeting = Greeting { token, rank: rank as u32, line };
+            let greeting: Greeting = [token, rank as u64, line].map(u64::to_le_bytes);
             let connected = loop {
                 let by = deadline.min(Instant::now() + ATTEMPT);
-                match link::connect(address, secret, PURPOSE, by) {
+                match link::connect(address, secret, purpose, by) {
                     Err(error) if error.kind() == ErrorKind::Timeout && by < deadline => {
                         rendezvous.check()?
                     }
@@ -76,7 +69,7 @@ fn wire_up(
                 }
             };
             let greeted = connected.and_then(|mut stream| {
-                Ok(stream.write_all(bytemuck::bytes_of(&greeting)).map(|()| stream)?)
+                Ok(stream.write_all(greeting.as_flattened()).map(|()| stream)?)
             });
             *place = Some(greeted.or_else(|error| {
                 rendezvous.check()?;
@@ -84,19 +77,16 @@ fn wire_up(
                     "rank {rank} cannot reach rank {peer} at {address} \
                      (CCL_SOCKET_IFNAME and CCL_ADVERTISE_ADDR choose that address)"
                 );
-                Err(error.context(context).with_ranks([peer]))
+                Err(rendezvous.health().explain(error.context(context).with_ranks([peer])))
             })?);
         }
     }
-    let mut awaited = 3 * lines.range(rank..).count();
+    let mut awaited = LINES * lines.range(rank..).count();
     while awaited > 0 {
         if let Some((stream, greeting)) = acceptor.accept(deadline.min(Instant::now() + SLICE))? {
-            let greeting: Greeting = bytemuck::pod_read_unaligned(&greeting);
-            let lines =
-                lines.get_mut(&(greeting.rank as usize)).filter(|_| greeting.token == token);
-            if let Some(place @ None) =
-                lines.and_then(|lines| lines.get_mut(greeting.line as usize))
-            {
+            let word = |index: usize| u64::from_le_bytes(greeting.as_chunks().0[index]);
+            let lines = lines.get_mut(&(word(1) as usize)).filter(|_| word(0) == token);
+            if let Some(place @ None) = lines.and_then(|lines| lines.get_mut(word(2) as usize)) {
                 (*place, awaited) = (Some(stream), awaited - 1);
                 continue;
             }
@@ -107,11 +97,10 @@ fn wire_up(
             let missing: Vec<_> = lines.into_keys().collect();
             let message =
                 format!("set-up timed out: {} did not connect to {address}", Ranks(&missing));
-            return Err(Error::new(ErrorKind::Timeout, message).with_ranks(missing));
+            let error = Error::new(ErrorKind::Timeout, message).with_ranks(missing);
+            return Err(rendezvous.health().explain(error));
         }
     }
-    let wire = |(peer, lines): (usize, [Option<TcpStream>; 3])| {
-        Ok(Wire::new(peer, lines.map(|line| line.expect("every line was dialled or accepted")))?)
-    };
-    lines.into_iter().map(wire).collect()
+    let whole = |line: Option<TcpStream>| line.expect("every line was dialled or accepted");
+    Ok(lines.into_values().map(|lines| lines.map(whole)).collect())
 }

@@ -1,0 +1,64 @@
+//! Waiting for many sockets at once, from any number of threads.
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::EventfdFlags;
+pub use rustix::event::epoll::EventFlags as Interest;
+use rustix::event::epoll::{self, EventData};
+
+/// Reports a socket's token for as long as it is ready, or with `ONESHOT` once until it is renewed.
+pub struct Poller {
+    epoll: OwnedFd,
+    stop: OwnedFd,
+}
+
+const STOP: u64 = u64::MAX;
+
+impl Poller {
+    /// The most tokens that one wait gives.
+    pub const BATCH: usize = 64;
+
+    /// One that watches nothing yet.
+    pub fn new() -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?;
+        epoll::add(&epoll, &stop, EventData::new_u64(STOP), Interest::IN)?;
+        Ok(Self { epoll, stop })
+    }
+
+    /// Begins to watch `socket`.
+    pub fn add(&self, socket: &TcpStream, token: usize, interest: Interest) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, socket, EventData::new_u64(token as u64), interest)?)
+    }
+
+    /// Changes what `socket` is watched for.
+    pub fn renew(&self, socket: &TcpStream, token: usize, interest: Interest) -> io::Result<()> {
+        Ok(epoll::modify(&self.epoll, socket, EventData::new_u64(token as u64), interest)?)
+    }
+
+    /// Ceases to watch `socket`.
+    pub fn remove(&self, socket: &TcpStream) -> io::Result<()> {
+        Ok(epoll::delete(&self.epoll, socket)?)
+    }
+
+    /// Sleeps until some sockets are ready, and gives their tokens; or `None` once it is stopped.
+    pub fn wait(&self, timeout: Option<Duration>) -> io::Result<Option<Vec<usize>>> {
+        let mut events = Vec::with_capacity(Self::BATCH);
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        rustix::io::retry_on_intr(|| {
+            epoll::wait(&self.epoll, spare_capacity(&mut events), timeout.as_ref())
+        })?;
+        let tokens = events.iter().map(|event| event.data.u64());
+        Ok(tokens.map(|token| (token != STOP).then_some(token as usize)).collect())
+    }
+
+    /// Ends every wait, now and later.
+    pub fn stop(&self) {
+        // It fails only if the counter is full.
+        let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
+    }
+}

@@ -1,0 +1,243 @@
+//! Setting up a communicator: the checks across ranks, the monitor, the backend and the warm-up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccl_core::{Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, codec};
+use ccl_store::{PrefixStore, Secret};
+use serde::{Deserialize, Serialize};
+
+use super::{Communicator, Departures, Lanes, Shared};
+use crate::join::Stay;
+use crate::monitor::Monitor;
+use crate::{Checks, Device, Stream, env};
+
+/// What a first communicator and all that are split from it have in common.
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub store: Arc<dyn Store>,
+    /// Failing it fails them all.
+    pub health: Arc<Health>,
+    secret: Option<Secret>,
+    /// Keeps a store that this process hosts, and hears of every failure.
+    pub(super) stay: Option<Arc<Stay>>,
+    /// Set while the first communicator is made.
+    monitor: Option<Arc<Monitor>>,
+}
+
+impl Job {
+    pub fn new(store: Arc<dyn Store>, health: Arc<Health>, secret: Option<Secret>) -> Self {
+        Self { store, health, secret, stay: None, monitor: None }
+    }
+
+    /// The same job, for communicators that fail with `health`.
+    pub fn under(self, health: Arc<Health>) -> Self {
+        Self { health, ..self }
+    }
+
+    pub(super) fn monitor(&self) -> &Arc<Monitor> {
+        self.monitor.as_ref().expect("a job that has a communicator has a monitor")
+    }
+}
+
+/// A rank's place in a communicator that is about to be made.
+pub(crate) struct Member {
+    job: Job,
+    rank: usize,
+    /// The job's rank for each of its own.
+    members: Vec<usize>,
+    /// The same on all ranks, and different for every communicator.
+    id: u64,
+    timeout: Duration,
+    checks: Checks,
+    setup: Setup,
+    departures: Arc<Departures>,
+}
+
+/// What the first rank to arrive leaves for the others to compare with their own.
+#[derive(Serialize, Deserialize)]
+struct Terms {
+    rank: usize,
+    id: u64,
+    version: String,
+    backend: String,
+    world_size: usize,
+}
+
+const TERMS_KEY: &str = "terms";
+
+pub(super) fn claim_key(rank: usize) -> String {
+    format!("rank/{rank}")
+}
+
+pub(super) fn first_prefix(name: &str) -> String {
+    format!("ccl/{name}")
+}
+
+impl Member {
+    /// A place in a job's first communicator.
+    pub fn first(
+        job: Job,
+        name: &str,
+        rank: usize,
+        world_size: usize,
+        share_devices: bool,
+    ) -> Self {
+        let mut setup = Setup::default();
+        (setup.name, setup.share_devices) = (name.to_owned(), share_devices);
+        setup.secret = job.secret.as_ref().map(|secret| secret.expose().to_owned());
+        let (members, timeout) = ((0..world_size).collect(), job.health.timeout());
+        let (id, checks, departures) = Default::default();
+        Self { job, rank, members, id, timeout, checks, setup, departures }
+    }
+
+    /// A place in a communicator of these `members` of the job, which takes after `parent`.
+    pub(super) fn of(parent: &Communicator, id: u64, name: String, members: Vec<usize>) -> Self {
+        let Shared { job, departures, .. } = &*parent.shared;
+        let (job, departures, mut setup) =
+            (job.clone(), departures.clone(), parent.setup().clone());
+        setup.name = name;
+        let rank =
+            members.iter().take_while(|&&it| it != parent.job_ranks()[parent.rank()]).count();
+        let (timeout, checks) = (parent.timeout(), parent.checks());
+        Self { job, rank, members, id, timeout, checks, setup, departures }
+    }
+
+    /// Joins a job's first communicator, on the device of the stream that `open` gives. Any failure,
+    /// that of `open` too, reaches the other ranks.
+    pub fn connect(self, open: impl FnOnce() -> Result<Stream>) -> Result<Communicator> {
+        self.connect_with(open, |_, _| Ok(()))
+    }
+
+    /// As [`connect`](Self::connect), with a step that completes the set-up once all ranks agree.
+    pub(super) fn connect_with(
+        mut self,
+        open: impl FnOnce() -> Result<Stream>,
+        locate: impl FnOnce(&mut Setup, &mut Rendezvous) -> Result<()>,
+    ) -> Result<Communicator> {
+        let store =
+            Arc::new(PrefixStore::new(self.job.store.clone(), first_prefix(&self.setup.name)));
+        let (mut rendezvous, claim) = (self.rendezvous(store.clone()), claim_key(self.rank));
+        let meet = || {
+            let stream = open()?;
+            self.checks = env::checks()?;
+            self.id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
+            locate(&mut self.setup, &mut rendezvous)?;
+            self.job.monitor = Some(Monitor::start(&self.setup, &mut rendezvous)?);
+            Ok(stream)
+        };
+        let stream = meet().map_err(|error| rendezvous.health().fail(error));
+        let stream = stream.inspect_err(|error| rendezvous.report(error))?;
+        let comm = self.build(&mut rendezvous, || Ok(stream))?;
+        // The warm-up needed every rank, so none needs the keys any more. If the store has died
+        // with a rank, the barrier names that rank.
+        for key in [claim.as_str()].into_iter().chain((comm.rank() == 0).then_some(TERMS_KEY)) {
+            let _ = store.delete(key, std::time::Instant::now());
+        }
+        rendezvous.finish();
+        // After this no rank has keys left, so the name can be used again.
+        comm.barrier()?;
+        Ok(comm)
+    }
+
+    /// Joins a later communicator, over the monitor's connections. A failure of `parent` ends the
+    /// set-up, but not the communicator that has been made.
+    pub(super) fn connect_among_peers(
+        self,
+        parent: Option<&Health>,
+        open: impl FnOnce() -> Result<Stream>,
+    ) -> Result<Communicator> {
+        let mut rendezvous = self.rendezvous(self.job.store.clone());
+        let until_made = Health::new(self.timeout);
+        until_made.subscribe(rendezvous.health());
+        parent.iter().for_each(|parent| parent.subscribe(&until_made));
+        self.build(&mut rendezvous, open)
+    }
+
+    fn rendezvous(&self, store: Arc<dyn Store>) -> Rendezvous {
+        let health = self.job.health.child(Some(self.members.clone().into()));
+        health.set_timeout(self.timeout);
+        self.job.stay.iter().for_each(|stay| health.subscribe(stay));
+        Rendezvous::new(store, health, self.rank, self.members.len())
+    }
+
+    /// Claims the rank, checks that all ranks mean the same job, and gives the communicator's id.
+    fn agree(
+        &self,
+        store: &dyn Store,
+        claim: &str,
+        device: &Device,
+        rendezvous: &Rendezvous,
+    ) -> Result<u64> {
+        let (rank, deadline) = (self.rank, rendezvous.deadline());
+        let mine = Terms {
+            rank,
+            id: getrandom::u64().map_err(Error::other)?,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            backend: device.backend().name().to_owned(),
+            world_size: self.members.len(),
+        };
+        let token = mine.id.to_le_bytes();
+        if store.compare_set(claim, b"", &token, deadline)? != token {
+            let message = format!("two processes claim rank {rank} of {:?}", self.setup.name);
+            return Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank]));
+        }
+        let first: Terms =
+            codec::decode(&store.compare_set(TERMS_KEY, b"", &codec::encode(&mine)?, deadline)?)?;
+        let sizes = [mine.world_size, first.world_size].map(|size| size.to_string());
+        let pairs = [
+            ("ccl version", &mine.version, &first.version),
+            ("world size", &sizes[0], &sizes[1]),
+            ("backend", &mine.backend, &first.backend),
+        ];
+        match pairs.iter().find(|(_, ours, theirs)| ours != theirs) {
+            Some((what, ours, theirs)) => {
+                let other = first.rank;
+                let message =
+                    format!("rank {rank} has {what} {ours}, but rank {other} has {theirs}");
+                Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank, other]))
+            }
+            None => Ok(first.id),
+        }
+    }
+
+    fn build(
+        self,
+        rendezvous: &mut Rendezvous,
+        open: impl FnOnce() -> Result<Stream>,
+    ) -> Result<Communicator> {
+        let Self { job, rank, members, id, checks, setup, departures, .. } = self;
+        let (health, world_size) = (rendezvous.health().clone(), members.len());
+        let watch = job.monitor().watch(id, &setup.name, &members, &health);
+        watch.checks.set(checks);
+        let connect = || {
+            let stream = health.check().and_then(|()| open())?;
+            let device = stream.device().clone();
+            let backend = device.backend().raw.connect(device.raw(), &setup, rendezvous)?;
+            Ok((stream, device, backend))
+        };
+        let (stream, device, backend) = connect().map_err(|error| health.fail(error))?;
+        watch.serve(&backend);
+        let (lanes, (splits, shrinks)) = (Lanes::new(watch), Default::default());
+        let shared = Shared {
+            rank,
+            world_size,
+            setup,
+            device,
+            health,
+            backend,
+            lanes,
+            splits,
+            shrinks,
+            departures,
+            job,
+        };
+        let comm = Communicator { shared: Arc::new(shared), stream, untimed: false };
+        // The first call pays for connections and page faults, so that the user's does not.
+        comm.all_reduce(&mut [0.0f32; 256], ReduceOp::Sum)
+            .map_err(|error| comm.shared.health.fail(error))?;
+        comm.watch().open();
+        tracing::debug!(?comm, "connected");
+        Ok(comm)
+    }
+}

@@ -1,0 +1,157 @@
+//! Going on without the ranks that are gone.
+//!
+//! Each attempt has three steps, over the monitor's connections: the ranks say that they have come,
+//! they tell each other whom they heard from, and if all heard from the same ranks they set those
+//! up as a communicator. If anything goes wrong on the way, the next attempt is a shrink of that
+//! new communicator. So a rank that did get it, and finds it failed, meets the others there.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use ccl_core::{Error, ErrorKind, Peers, Ranks, Result, codec};
+
+use super::Communicator;
+use super::setup::Member;
+use crate::monitor::derive_id;
+
+/// How long a rank that a timeout has already blamed gets to come after all.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+/// How many timeouts a rank gets whose process answers. It may be waiting one out for another.
+const TIMEOUTS_IF_ALIVE: u32 = 3;
+
+const COME: u64 = 0;
+const HEARD: u64 = 1;
+/// Sets the ids of shrinks apart from those of splits.
+const SHRINK: u64 = u64::MAX;
+
+impl Communicator {
+    /// Makes a communicator of the ranks that are left, in their present order. Every rank that is
+    /// to go on calls it, usually after an error; that includes one that aborted.
+    ///
+    /// Ranks that have died or have dropped this communicator are left out at once, and one that a
+    /// timeout blamed after a second. Others are waited for up to the timeout, or three times that
+    /// if their process answers. A rank that was left out gets [`ErrorKind::Aborted`] if it calls
+    /// this later. If the network has come apart, each side goes on by itself.
+    ///
+    /// It needs no store. [`job_ranks`](Self::job_ranks) tells who is left. Drop the communicators
+    /// that were split from this one first, so that no rank waits for this one in them.
+    ///
+    /// ```
+    /// let sums = ccl::launch().workers(3).keep_going().threads(|comm| {
+    ///     if comm.rank() == 1 {
+    ///         return Err(ccl::Error::other("out of memory"));
+    ///     }
+    ///     assert_eq!(comm.barrier().unwrap_err().ranks(), [1]);
+    ///     let (comm, mut sum) = (comm.shrink()?, [1]);
+    ///     comm.all_reduce(&mut sum, ccl::ReduceOp::Sum)?;
+    ///     Ok((comm.job_ranks().to_vec(), sum[0]))
+    /// })?;
+    /// assert_eq!(sums[2], Ok((vec![0, 2], 2)));
+    /// # Ok::<(), ccl::Error>(())
+    /// ```
+    pub fn shrink(&self) -> Result<Self> {
+        let (shared, watch) = (&*self.shared, self.watch());
+        let everyone: Vec<_> = (0..self.world_size()).collect();
+        // Ranks that are stuck in a call must find out, and come too.
+        let lost = watch.absent(&everyone, "shrink").filter(|it| it.kind() == ErrorKind::PeerLost);
+        lost.into_iter().for_each(|error| drop(shared.health.fail(error)));
+        let failure = self.synchronize().err();
+        if failure.is_some() {
+            // The stream goes to the new communicator, and must not report the old one's failure.
+            let _ = self.stream.synchronize();
+        }
+        let blamed = |error: &Error| match error.kind() {
+            ErrorKind::Timeout => error.clone().numbered_for(None).ranks().to_vec(),
+            _ => Vec::new(),
+        };
+        let (mut suspects, mut members) =
+            (failure.as_ref().map_or_else(Vec::new, blamed), watch.members().to_vec());
+        let (mut id, mut nth) = (watch.id, shared.shrinks.fetch_add(1, Ordering::Relaxed));
+        // Nearly every attempt that fails takes a rank with it.
+        let mut attempts = self.world_size() + 1;
+        loop {
+            let topic = derive_id(id, [SHRINK, nth]);
+            (id, nth) = (derive_id(topic, [SHRINK, SHRINK]), 0);
+            let poll = self.poll_survivors(topic, &members, &suspects);
+            shared.job.monitor().hub().mailbox.close(topic);
+            let unanimous;
+            (members, unanimous) =
+                poll.map_err(|error| error.context(format_args!("shrinking {:?}", self.name())))?;
+            let member = Member::of(self, id, self.name().to_owned(), members.clone());
+            let outcome = member.connect_among_peers(None, || match unanimous {
+                true => Ok(self.stream.clone()),
+                false => Err(Error::new(ErrorKind::PeerLeft, "the ranks differ on who is left")
+                    .with_ranks([0])),
+            });
+            attempts -= 1;
+            match outcome {
+                Err(error) if attempts > 0 && is_about_members(&error) => suspects = blamed(&error),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// For each rank, its rank in the job: in the communicator that this one was split or shrunk
+    /// from in the end.
+    pub fn job_ranks(&self) -> &[usize] {
+        self.watch().members()
+    }
+
+    /// The `members` that all who answer have heard from, and whether each heard from just those.
+    fn poll_survivors(
+        &self,
+        topic: u64,
+        members: &[usize],
+        suspects: &[usize],
+    ) -> Result<(Vec<usize>, bool)> {
+        let (job, watch) = (&self.shared.job, self.watch());
+        let (hub, me) = (job.monitor().hub(), watch.members()[self.rank()]);
+        let step = |step, from: &[usize], value| {
+            hub.post().tell_step(members, topic, step, value);
+            let started = Instant::now();
+            hub.mailbox.collect(topic, step, from, |missing| {
+                job.health.check()?;
+                let (waited, timeout) = (started.elapsed(), self.timeout());
+                let left = |rank| watch.rank_of(rank).is_some_and(|it| watch.absence(it).is_some());
+                let is_out = |&rank: &usize| {
+                    step == COME && suspects.contains(&rank) && waited >= LAST_CHANCE
+                };
+                let (mut gone, late): (Vec<_>, Vec<_>) =
+                    missing.iter().partition(|it| left(**it) || is_out(it));
+                if waited >= timeout.saturating_mul(TIMEOUTS_IF_ALIVE) {
+                    gone.extend(late);
+                } else if waited >= timeout {
+                    gone.extend(hub.silent(&late));
+                }
+                Ok(gone)
+            })
+        };
+        let came: Vec<_> = step(COME, members, Vec::new())?.into_keys().collect();
+        let came: Vec<_> = members.iter().copied().filter(|rank| came.contains(rank)).collect();
+        let heard = step(HEARD, &came, codec::encode(&came)?)?;
+        let (mut survivors, mut unanimous) = (came.clone(), true);
+        for (&from, theirs) in &heard {
+            let theirs: BTreeSet<usize> = codec::decode(theirs)?;
+            if !theirs.contains(&me) {
+                let from: Vec<_> = watch.rank_of(from).into_iter().collect();
+                let message = format!(
+                    "{} went on without rank {}, which came too late",
+                    Ranks(&from),
+                    self.rank()
+                );
+                return Err(Error::new(ErrorKind::Aborted, message).with_ranks([self.rank()]));
+            }
+            unanimous &= theirs.len() == came.len();
+            survivors.retain(|rank| theirs.contains(rank) && heard.contains_key(rank));
+        }
+        unanimous &= survivors == came;
+        Ok((survivors, unanimous))
+    }
+}
+
+/// Whether set-up failed for want of a rank, so that it may work with fewer.
+fn is_about_members(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::PeerLeft | ErrorKind::Timeout)
+        && error.rank().is_some()
+}

@@ -1,0 +1,263 @@
+//! Comparing a rank's calls with its peers', for backends that do not.
+//!
+//! A ledger has a running digest of its calls, so one question to each peer checks all calls up to
+//! some number. Where digests differ, bisection finds the first call that does.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+
+use ccl_core::{Error, ErrorKind, Peers, Result};
+use ccl_store::link::Backoff;
+
+use super::message::{Answer, Question};
+use super::watch::PATIENCE;
+use super::{Ledger, Line, Watch};
+
+/// When a rank compares its calls with those of the other ranks. The CPU backend always compares
+/// them before it writes, whatever is chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Checks {
+    /// After they are queued: ten times a second, and before a result is handed to the host.
+    #[default]
+    Background,
+    /// Before each is queued, which waits until the other ranks have made it. If all ranks choose
+    /// this, calls that do not match write nothing.
+    Strict,
+    /// Never. Calls that do not match give wrong values or time out.
+    Off,
+}
+
+impl Checks {
+    const ALL: [(Self, &str); 3] =
+        [(Self::Background, "background"), (Self::Strict, "strict"), (Self::Off, "off")];
+}
+
+/// Reads `background`, `strict` or `off`, in any letter case.
+impl FromStr for Checks {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = Self::ALL.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
+        let refuse = || Error::invalid(format!("{text:?} is not background, strict or off"));
+        found.map(|&(checks, _)| checks).ok_or_else(refuse)
+    }
+}
+
+impl fmt::Display for Checks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::ALL[*self as usize].1)
+    }
+}
+
+/// A [`Checks`] that any thread may change. It orders nothing.
+#[derive(Default)]
+pub(crate) struct Mode(AtomicU8);
+
+impl Mode {
+    #[inline]
+    pub fn get(&self) -> Checks {
+        Checks::ALL[self.0.load(Ordering::Relaxed) as usize].0
+    }
+
+    pub fn set(&self, checks: Checks) {
+        self.0.store(checks as u8, Ordering::Relaxed);
+    }
+}
+
+/// What came of one question to each peer.
+#[derive(Default)]
+pub(super) struct Round {
+    /// Those who did not answer.
+    pub silent: Vec<usize>,
+    /// Whether some have made fewer calls than were asked about.
+    behind: bool,
+}
+
+impl Watch {
+    /// Whether a call must be compared before it is queued.
+    #[inline]
+    pub fn is_strict(&self) -> bool {
+        self.checks.get() == Checks::Strict && self.is_unchecked()
+    }
+
+    /// Waits until every peer has made the calls that `ledger` has, and made them alike. The
+    /// watchdog keeps the deadline.
+    pub fn agree(&self, ledger: &Ledger) -> Result<()> {
+        let (count, mut backoff) = (ledger.issued(), Backoff::up_to(Duration::from_millis(20)));
+        let spin_until = Instant::now() + Duration::from_micros(200);
+        loop {
+            let round = self.compare(ledger, count, PATIENCE, |_| true)?;
+            let absent = |(peer, agreed): &(usize, std::sync::atomic::AtomicU64)| {
+                agreed.load(Ordering::Relaxed) < count && self.absence(*peer).is_some()
+            };
+            if round.silent.is_empty() && !round.behind && !ledger.agreed.iter().any(absent) {
+                return Ok(());
+            } else if Instant::now() < spin_until {
+                std::thread::yield_now();
+            } else {
+                backoff.sleep(self.health.deadline());
+            }
+        }
+    }
+
+    /// Given that the calls of `line` up to `seq` are complete: finds out whether their results can
+    /// be trusted, and otherwise fails the communicator. Returns whether that is settled, which it
+    /// always is if this `waits`.
+    ///
+    /// A peer that has not made a call yet had no part in its result, and is not waited for.
+    pub fn vouch(&self, line: Line, seq: u64, waits: bool) -> bool {
+        let Some(ledger) = self.find(line).filter(|_| self.is_unchecked()) else { return true };
+        let (started, patience) =
+            (Instant::now(), if waits { PATIENCE } else { Duration::from_millis(1) });
+        while self.checks.get() != Checks::Off {
+            let asks = |peer| waits || !self.hub.post().owes_answer(self.members[peer]);
+            match self.compare(&ledger, seq + 1, patience, asks) {
+                Ok(Round { silent, .. }) if !silent.is_empty() => {
+                    if !waits {
+                        return false;
+                    } else if started.elapsed() >= self.health.timeout() {
+                        self.health.fail(self.silence(&self.subject(&ledger, seq), silent));
+                    }
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                _ => break,
+            }
+        }
+        // A rank that aborts tells us before its kernels send anything wrong.
+        self.catch_up();
+        true
+    }
+
+    /// Compares the calls of `line` up to `seq` while the device is still at work on them.
+    pub fn compare_ahead(&self, line: Line, seq: u64) {
+        if let Some(ledger) = self.find(line).filter(|_| self.compares()) {
+            self.compare_briefly(&ledger, seq + 1);
+        }
+    }
+
+    pub(super) fn compares(&self) -> bool {
+        self.is_unchecked() && self.checks.get() != Checks::Off
+    }
+
+    /// As [`compare`](Self::compare), where a peer that is slow to answer can be left for later.
+    pub(super) fn compare_briefly(&self, ledger: &Ledger, count: u64) {
+        let asks = |peer| !self.hub.post().owes_answer(self.members[peer]);
+        let _ = self.compare(ledger, count, PATIENCE / 4, asks);
+    }
+
+    /// Compares up to `count` calls with each peer that is not known to agree on them and that
+    /// `asks` allows. A difference fails the communicator.
+    pub(super) fn compare(
+        &self,
+        ledger: &Ledger,
+        count: u64,
+        patience: Duration,
+        asks: impl Fn(usize) -> bool,
+    ) -> Result<Round> {
+        self.health.check()?;
+        let mut round = Round::default();
+        let mut open: Vec<_> = ledger.agreed.iter().collect();
+        open.retain(|(peer, agreed)| {
+            agreed.load(Ordering::Relaxed) < count && self.absence(*peer).is_none()
+        });
+        round.silent.extend(open.extract_if(.., |(peer, _)| !asks(*peer)).map(|(peer, _)| peer));
+        let peers: Vec<_> = open.iter().map(|(peer, _)| *peer).collect();
+        let line = ledger.line.mirrored(self.rank);
+        let answers = self.ask(&peers, Question::Digest { line, count }, patience);
+        for ((peer, agreed), answer) in open.into_iter().zip(answers) {
+            let Some(Answer::Digest { count: made, digest }) = answer else {
+                round.silent.extend(self.absence(*peer).is_none().then_some(peer));
+                continue;
+            };
+            round.behind |= made < count;
+            // Calls that are too old for a ledger are covered by the digests of later ones.
+            if digest.zip(ledger.digest(made, *peer)).is_some_and(|(theirs, ours)| theirs != ours) {
+                return Err(self.health.fail(self.mismatch(ledger, *peer, made)));
+            }
+            agreed.fetch_max(made, Ordering::Relaxed);
+        }
+        self.health.check().map(|()| round)
+    }
+
+    /// The error for `count` calls that differ from those of `peer`.
+    fn mismatch(&self, ledger: &Ledger, peer: usize, count: u64) -> Error {
+        let line = ledger.line.mirrored(self.rank);
+        let differ =
+            |count| match self.ask(&[peer], Question::Digest { line, count }, PATIENCE).pop() {
+                Some(Some(Answer::Digest { digest, .. })) => {
+                    Some(digest? != ledger.digest(count, peer)?)
+                }
+                _ => None,
+            };
+        let (mut alike, mut unlike) = (0, count);
+        while unlike - alike > 1 && self.health.check().is_ok() {
+            let middle = alike.midpoint(unlike);
+            *(if differ(middle) == Some(true) { &mut unlike } else { &mut alike }) = middle;
+        }
+        let (seq, pair) = (alike, [self.rank.min(peer), self.rank.max(peer)]);
+        let calls = self.calls_at(ledger, seq, &pair);
+        let (Some((entry, _, counts)), Some(theirs), Some(false)) =
+            (ledger.describe(seq, peer), &calls[peer], differ(alike))
+        else {
+            let (name, [low, high]) = (&self.name, pair);
+            let message = format!(
+                "ranks {low} and {high} made different calls on {name:?}, up to #{seq} and too long \
+                 ago to show; CCL_CHECKS=strict finds them"
+            );
+            return Error::new(ErrorKind::Mismatch, message).with_ranks(pair);
+        };
+        let (what, dtype) =
+            (format!("{} #{seq} on {:?}", entry.name(), self.name), entry.signature.dtype);
+        if let (Some([to, from]), Some((their_dtype, [to_us, from_us]))) = (counts, theirs.exchange)
+            && dtype == their_dtype
+            && (to, from) != (from_us, to_us)
+        {
+            let (own, other) = ((self.rank, entry.site()), (peer, theirs.site.clone()));
+            let ((sender, here), sent, (receiver, there), expected) =
+                if to == from_us { (other, to_us, own, from) } else { (own, to, other, from_us) };
+            let message = format!(
+                "{what}: rank {sender} sends {sent} × {dtype} to rank {receiver}, which expects \
+                 {expected}, at {here} and {there}"
+            );
+            return Error::new(ErrorKind::Mismatch, message).with_ranks(pair);
+        }
+        let calls = calls.into_iter().map(|call| call.map(|it| (it.call, it.site)));
+        let error = Error::mismatch(what, &calls.collect::<Vec<_>>());
+        if ledger.line.peer().is_some() { error.with_ranks(pair) } else { error }
+    }
+
+    /// Call `seq` of each rank on the line. Those outside `pair` get a moment to make it, since it
+    /// is the larger side that is taken to be right.
+    fn calls_at(
+        &self,
+        ledger: &Ledger,
+        seq: u64,
+        pair: &[usize],
+    ) -> Vec<Option<super::message::Description>> {
+        let mut calls: Vec<_> = self.members.iter().map(|_| None).collect();
+        let mut missing = self.peers_on(ledger.line);
+        if let Answer::Call(own) =
+            self.answer(self.members[self.rank], Question::Call { line: ledger.line, seq })
+        {
+            calls[self.rank] = Some(own);
+        }
+        let question = Question::Call { line: ledger.line.mirrored(self.rank), seq };
+        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::up_to(PATIENCE / 16));
+        loop {
+            for (&rank, answer) in missing.iter().zip(self.ask(&missing, question, PATIENCE)) {
+                if let Some(Answer::Call(call)) = answer {
+                    calls[rank] = Some(call);
+                }
+            }
+            missing.retain(|rank| {
+                calls[*rank].is_none() && !pair.contains(rank) && self.absence(*rank).is_none()
+            });
+            if missing.is_empty() || self.health.check().is_err() || !backoff.sleep(deadline) {
+                return calls;
+            }
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! Whose fault it is that a call does not finish.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Absence, Error, ErrorKind, Peers, Ranks};
+
+use super::message::{Answer, Question, Standing};
+use super::watch::PATIENCE;
+use super::{Entry, Ledger, Line, Watch};
+
+/// A call that has not finished.
+#[derive(Clone, Copy)]
+pub(super) struct Stuck {
+    pub line: Line,
+    pub seq: u64,
+    /// `None` if it has been overwritten.
+    pub entry: Option<Entry>,
+    /// Whether it was captured, and a graph is in it.
+    pub replayed: bool,
+}
+
+/// What keeps a rank, the likeliest causes of a hang first.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Reason {
+    Silent,
+    Missing,
+    Held,
+    /// It is a victim too, unless all are: then they wait for each other.
+    WaitingIn(String),
+}
+
+impl Stuck {
+    pub fn at(ledger: &Ledger, seq: u64) -> Self {
+        Self { line: ledger.line, seq, entry: ledger.entry(seq), replayed: false }
+    }
+}
+
+impl Watch {
+    /// `all_reduce #42 on "tp" at model.rs:88`.
+    pub(super) fn describe(&self, stuck: &Stuck) -> String {
+        let (seq, name) = (stuck.seq, &self.name);
+        let replay = if stuck.replayed { "a replay of " } else { "" };
+        match stuck.entry {
+            Some(entry) => {
+                format!("{replay}{} #{seq} on {name:?} at {}", entry.name(), entry.site())
+            }
+            None => format!("{replay}call #{seq} on {name:?}"),
+        }
+    }
+
+    pub(super) fn subject(&self, ledger: &Ledger, seq: u64) -> String {
+        self.describe(&Stuck::at(ledger, seq))
+    }
+
+    /// The error for `what`, if any of `ranks` has gone. Those that were lost are the cause, since
+    /// others may have left because of them.
+    pub fn absent(&self, ranks: &[usize], what: &str) -> Option<Error> {
+        [Absence::Lost, Absence::Left].into_iter().find_map(|how| {
+            let gone: Vec<_> =
+                ranks.iter().copied().filter(|&r| self.absence(r) == Some(how)).collect();
+            (!gone.is_empty()).then(|| how.error(what, &gone))
+        })
+    }
+
+    pub(super) fn silence(&self, what: &str, silent: Vec<usize>) -> Error {
+        let (timeout, why) = (self.health.timeout(), Reason::Silent.explain(&silent));
+        Error::new(ErrorKind::Timeout, format!("{what} timed out after {timeout:?}: {why}"))
+            .with_ranks(silent)
+    }
+
+    /// Finds the ranks that keep `stuck` from finishing. Gives the call to report, which may be
+    /// another of the same batch, those at fault, and why in words.
+    pub(super) fn stragglers(
+        &self,
+        stuck: Stuck,
+        patience: Duration,
+    ) -> (String, Vec<usize>, String) {
+        let others = self.stalls().into_iter().filter(|other| other.line != stuck.line);
+        let mut best: Option<(Stuck, Vec<(Reason, usize)>)> = None;
+        for stuck in [stuck].into_iter().chain(others) {
+            let late = self.late(&stuck, patience);
+            let is_cause = late.first().is_some_and(|(reason, _)| !reason.is_victim());
+            if is_cause || best.as_ref().is_none_or(|(_, best)| best.is_empty()) {
+                best = Some((stuck, late));
+            }
+            if is_cause {
+                break;
+            }
+        }
+        let (stuck, late) = best.unwrap_or((stuck, Vec::new()));
+        let ranks =
+            |group: &[(Reason, usize)]| group.iter().map(|&(_, rank)| rank).collect::<Vec<_>>();
+        let groups = || late.chunk_by(|a, b| a.0 == b.0);
+        let mut why: Vec<_> = groups().map(|group| group[0].0.explain(&ranks(group))).collect();
+        let mut at_fault = groups().next().map_or_else(Vec::new, ranks);
+        if late.is_empty() {
+            why.push("every rank has issued it, so a stream is held up by earlier work or the network has stalled".into());
+        } else if late[0].0.is_victim() {
+            at_fault = self.behind(&ranks(&late), &mut why);
+        }
+        (self.describe(&stuck), at_fault, why.join("; "))
+    }
+
+    /// The ranks of the job that this rank's stuck calls need.
+    pub(super) fn awaited(&self) -> Vec<usize> {
+        let stalls = self.stalls().into_iter().filter(|_| self.health.check().is_ok());
+        stalls.flat_map(|stuck| self.peers_on(stuck.line)).map(|rank| self.members[rank]).collect()
+    }
+
+    /// Follows the waits of `victims` to the ranks that wait for nobody, and says so in `why`. If
+    /// none of those is in this communicator, the victims are as near as it can point.
+    fn behind(&self, victims: &[usize], why: &mut Vec<String>) -> Vec<usize> {
+        let job: Vec<_> = (0..self.hub.post().world_size()).collect();
+        let awaited = self.hub.awaited_by(&job);
+        let mut open: Vec<_> = victims.iter().map(|&rank| self.members[rank]).collect();
+        let mut reached = BTreeSet::from_iter(open.clone());
+        while let Some(rank) = open.pop() {
+            open.extend(awaited[rank].iter().flatten().filter(|&&next| reached.insert(next)));
+        }
+        let silent: Vec<_> =
+            reached.iter().copied().filter(|&rank| awaited[rank].is_none()).collect();
+        let idle =
+            || reached.iter().copied().filter(|&rank| awaited[rank] == Some(vec![])).collect();
+        let roots = if silent.is_empty() { idle() } else { silent };
+        why.push(match roots.is_empty() {
+            true => "the ranks wait for each other".to_owned(),
+            false => format!("behind that is {} of the job", Ranks(&roots)),
+        });
+        let mut at_fault: Vec<_> =
+            roots.into_iter().filter_map(|rank| self.rank_of(rank)).collect();
+        if at_fault.is_empty() {
+            at_fault.extend(victims);
+        }
+        at_fault.sort_unstable();
+        at_fault
+    }
+
+    /// Asks the ranks that `stuck` needs where they are, and sorts those that are not in it.
+    fn late(&self, stuck: &Stuck, patience: Duration) -> Vec<(Reason, usize)> {
+        let (mut ranks, line, seq) = (self.peers_on(stuck.line), stuck.line, stuck.seq);
+        let mut answers =
+            self.ask(&ranks, Question::Standing { line: line.mirrored(self.rank), seq }, patience);
+        ranks.push(self.rank);
+        answers.push(Some(Answer::Standing(self.standing(line, seq))));
+        let reason = |(rank, answer)| {
+            let Some(Answer::Standing(standing)) = answer else {
+                return Some((answer.map_or(Reason::Silent, |_| Reason::Missing), rank));
+            };
+            let own = match standing {
+                Standing { replaying: true, .. } => return None,
+                _ if stuck.replayed || !standing.issued => Some(Reason::Missing),
+                Standing { begun: Some(true), .. } => return None,
+                Standing { begun, .. } => begun.map(|_| Reason::Held),
+            };
+            Some((standing.waiting_in.map(Reason::WaitingIn).or(own)?, rank))
+        };
+        let mut late: Vec<_> = ranks.into_iter().zip(answers).filter_map(reason).collect();
+        late.sort();
+        late
+    }
+
+    /// Where this rank is, for one that waits in call `seq` of `line`.
+    pub(super) fn standing(&self, line: Line, seq: u64) -> Standing {
+        let ledger = self.find(line);
+        let (issued, finished) = ledger.map_or((0, 0), |it| (it.issued(), it.finished()));
+        let is_it = |stuck: &Stuck| (stuck.line, stuck.seq) == (line, seq);
+        let begun = lock(&self.backend).as_ref().and_then(|backend| backend.is_waiting());
+        let mut elsewhere = Vec::new();
+        for watch in self.hub.watches().iter().filter(|watch| watch.health.check().is_ok()) {
+            let stalls =
+                watch.stalls().into_iter().filter(|stuck| watch.id != self.id || !is_it(stuck));
+            elsewhere.extend(
+                stalls.map(|stuck| (stuck.entry.map(|it| it.millis), watch.describe(&stuck))),
+            );
+        }
+        // A call that was made after this one cannot be what holds it up.
+        let made = self.find(line).and_then(|ledger| ledger.entry(seq)).map(|entry| entry.millis);
+        let first = elsewhere.into_iter().min().filter(|(at, _)| made.is_none() || *at <= made);
+        Standing {
+            issued: seq < issued,
+            begun: if seq < finished { Some(true) } else { begun },
+            replaying: lock(&self.replay).stuck().is_some_and(|stuck| is_it(&stuck)),
+            waiting_in: first.map(|(_, call)| call),
+        }
+    }
+
+    /// What lies behind `error`, if it is a peer's death, silence, or a call that does not match.
+    pub(super) fn find_cause(&self, error: Error) -> Error {
+        let peers = self.peers_on(Line::Collectives);
+        let silent =
+            self.hub.silent(&self.members).into_iter().filter_map(|rank| self.rank_of(rank));
+        let silent: Vec<_> = silent.collect();
+        for ledger in self.ledgers().iter().filter(|_| self.is_unchecked()) {
+            let _ = self.compare(ledger, ledger.issued(), PATIENCE, |rank| !silent.contains(&rank));
+        }
+        let lost: Vec<_> =
+            peers.into_iter().filter(|&r| self.absence(r) == Some(Absence::Lost)).collect();
+        let needed = || {
+            let unfinished = |it: &Ledger| self.needs_absent(&Stuck::at(it, it.finished()), true);
+            self.ledgers()
+                .iter()
+                .filter(|it| it.finished() < it.issued())
+                .find_map(|it| unfinished(it))
+        };
+        match self
+            .health
+            .check()
+            .err()
+            .or_else(needed)
+            .or_else(|| self.absent(&lost, &error.to_string()))
+        {
+            Some(cause) => cause,
+            None if error.kind() == ErrorKind::Timeout && !silent.is_empty() => {
+                let message = format!("{error}: {}", Reason::Silent.explain(&silent));
+                Error::new(ErrorKind::Timeout, message).with_ranks(silent)
+            }
+            None => error,
+        }
+    }
+
+    /// The error for a call that needs a rank which left without making it, or, if `suspect`, one
+    /// that has gone and may or may not have done its part.
+    pub(super) fn needs_absent(&self, stuck: &Stuck, suspect: bool) -> Option<Error> {
+        let line = stuck.line.mirrored(self.rank);
+        let mut peers = self.peers_on(stuck.line);
+        peers.retain(|&peer| match self.left[peer].get() {
+            Some(issued) if !stuck.replayed => {
+                !issued.iter().any(|&it| it.0 == line && it.1 > stuck.seq)
+            }
+            _ => suspect && self.absence(peer).is_some(),
+        });
+        let what = peers.first().map(|_| self.describe(stuck))?;
+        // Whoever left may have done so because of one who is lost.
+        let lost = |&rank: &usize| self.absence(rank) == Some(Absence::Lost);
+        peers.extend(self.peers_on(stuck.line).into_iter().filter(lost));
+        peers.sort_unstable();
+        peers.dedup();
+        self.absent(&peers, &what)
+    }
+}
+
+impl Reason {
+    fn is_victim(&self) -> bool {
+        matches!(self, Self::WaitingIn(_))
+    }
+
+    fn explain(&self, ranks: &[usize]) -> String {
+        let [is, has, does] =
+            if ranks.len() == 1 { ["is", "has", "does"] } else { ["are", "have", "do"] };
+        let ranks = Ranks(ranks);
+        match self {
+            Self::Silent => {
+                format!("{ranks} {does} not answer (a stopped process, or a host cut off)")
+            }
+            Self::Missing => format!("{ranks} {has} not arrived"),
+            Self::Held => format!("{ranks} {has} issued it, but {is} held up by earlier work"),
+            Self::WaitingIn(call) => format!("{ranks} {is} waiting in {call}"),
+        }
+    }
+}

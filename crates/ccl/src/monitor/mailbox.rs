@@ -1,0 +1,88 @@
+//! The values that ranks send for the steps of a set-up or a shrink, kept until they are collected.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
+
+use ccl_core::Result;
+use ccl_core::sync::lock;
+
+/// How long a wait lasts between looks for trouble that nobody announces, such as a deadline.
+const SLICE: Duration = Duration::from_millis(20);
+/// For how many closed topics latecomers are turned away.
+const MAX_CLOSED: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Mailbox {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    steps: BTreeMap<(u64, u64), Step>,
+    closed: VecDeque<u64>,
+}
+
+#[derive(Default)]
+struct Step {
+    values: BTreeMap<usize, Vec<u8>>,
+    /// How many values are worth waking the collector for.
+    wanted: usize,
+}
+
+impl Mailbox {
+    /// Waits until each of `ranks` has sent its value or is given up, and returns those sent.
+    /// `give_up` says that of a rank that is missing, or ends the wait with an error.
+    pub fn collect(
+        &self,
+        topic: u64,
+        step: u64,
+        ranks: &[usize],
+        mut give_up: impl FnMut(&[usize]) -> Result<Vec<usize>>,
+    ) -> Result<BTreeMap<usize, Vec<u8>>> {
+        let (mut missing, mut trouble) = (ranks.to_vec(), Ok(Vec::new()));
+        loop {
+            let mut state = lock(&self.state);
+            let entry = state.steps.entry((topic, step)).or_default();
+            // What a rank sent before it went still counts.
+            let given_up = |rank: &usize| trouble.as_ref().is_ok_and(|them| them.contains(rank));
+            missing.retain(|rank| !entry.values.contains_key(rank) && !given_up(rank));
+            if missing.is_empty() {
+                return Ok(state.steps.remove(&(topic, step)).unwrap_or_default().values);
+            }
+            trouble?;
+            entry.wanted = entry.values.len() + missing.len();
+            let state =
+                self.changed.wait_timeout(state, SLICE).unwrap_or_else(|e| e.into_inner()).0;
+            let values = state.steps.get(&(topic, step)).map(|entry| &entry.values);
+            missing.retain(|rank| !values.is_some_and(|values| values.contains_key(rank)));
+            drop(state);
+            trouble = if missing.is_empty() { Ok(Vec::new()) } else { give_up(&missing) };
+        }
+    }
+
+    /// Forgets a topic, and what is still to come for it.
+    pub fn close(&self, topic: u64) {
+        let state = &mut *lock(&self.state);
+        state.steps.retain(|key, _| key.0 != topic);
+        state.closed.truncate(MAX_CLOSED - 1);
+        state.closed.push_front(topic);
+    }
+
+    pub(super) fn deliver(&self, topic: u64, step: u64, from: usize, value: Vec<u8>) {
+        let state = &mut *lock(&self.state);
+        if !state.closed.contains(&topic) {
+            let entry = state.steps.entry((topic, step)).or_default();
+            entry.values.insert(from, value);
+            if entry.values.len() >= entry.wanted {
+                self.changed.notify_all();
+            }
+        }
+    }
+
+    /// Makes those who wait look for trouble now.
+    pub(super) fn wake(&self) {
+        self.changed.notify_all();
+    }
+}

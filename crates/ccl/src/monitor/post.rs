@@ -1,0 +1,259 @@
+//! The links from one rank's monitor to all others: calls within a process, TCP between processes.
+//!
+//! A process that dies closes its connections. A host that falls silent stops answering the
+//! heartbeats that the kernels exchange on them, which a process that is merely stopped does not.
+
+use std::collections::HashMap;
+use std::net::Shutdown;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Rendezvous, Result, Setup};
+use ccl_store::link::{self, Interest, Poller};
+
+use super::Hub;
+use super::message::{Answer, Message, Notice, Question};
+use super::socket::Socket;
+use crate::env;
+
+/// The most questions that a rank is left owing, so that a stopped one's buffers do not fill.
+const MAX_UNANSWERED: usize = 256;
+
+/// The monitors of this process, each under a random number.
+static LOCAL: Mutex<Vec<(u64, Weak<Hub>)>> = Mutex::new(Vec::new());
+
+pub(crate) struct Post {
+    rank: usize,
+    links: Box<[Link]>,
+    poller: Option<Poller>,
+    /// Held from reading a message until it has had its effect.
+    reading: Mutex<()>,
+    questions: Mutex<Questions>,
+    answered: Condvar,
+}
+
+struct Link {
+    route: Route,
+    /// Release and acquire put the rank's last notices before it.
+    lost: AtomicBool,
+    /// It orders nothing.
+    unanswered: AtomicUsize,
+}
+
+enum Route {
+    Local(Weak<Hub>),
+    Remote(Socket),
+}
+
+#[derive(Default)]
+struct Questions {
+    next_id: u64,
+    open: HashMap<u64, Option<Answer>>,
+}
+
+impl Post {
+    /// Gives `hub` its links. Every rank calls it.
+    pub(super) fn connect(
+        hub: &Arc<Hub>,
+        setup: &Setup,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<()> {
+        let (token, silence) = (getrandom::u64().map_err(Error::other)?, env::heartbeat_timeout()?);
+        lock(&LOCAL).retain(|(_, hub)| hub.strong_count() > 0);
+        lock(&LOCAL).push((token, Arc::downgrade(hub)));
+        let tokens = rendezvous.all_gather(&token)?;
+        let mut local: HashMap<_, _> = lock(&LOCAL).iter().cloned().collect();
+        let distant: Vec<_> =
+            (0..tokens.len()).filter(|&r| !local.contains_key(&tokens[r])).collect();
+        // If any rank is in another process, every rank has some peer in another.
+        let (mut streams, poller) = match distant.is_empty() {
+            true => (Vec::new().into_iter(), None),
+            false => {
+                let streams = link::mesh(setup, rendezvous, "monitors", &distant)?;
+                (streams.into_iter(), Some(Poller::new()?))
+            }
+        };
+        let link = |(rank, token)| {
+            let route = match (local.remove(token), &poller) {
+                (Some(hub), _) => Route::Local(hub),
+                (None, poller) => {
+                    let [stream] = streams.next().expect("there is one for each distant rank");
+                    if !stream.peer_addr()?.ip().is_loopback() {
+                        link::heartbeat(&stream, silence)?;
+                    }
+                    poller.iter().try_for_each(|poller| poller.add(&stream, rank, Interest::IN))?;
+                    Route::Remote(Socket::new(stream)?)
+                }
+            };
+            Ok(Link { route, lost: false.into(), unanswered: 0.into() })
+        };
+        let links = tokens.iter().enumerate().map(link).collect::<Result<_>>()?;
+        let (rank, (reading, questions, answered)) = (rendezvous.rank(), Default::default());
+        hub.post.get_or_init(|| Self { rank, links, poller, reading, questions, answered });
+        Ok(())
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub(super) fn world_size(&self) -> usize {
+        self.links.len()
+    }
+
+    /// Whether the rank's process or monitor has ended, or its host is silent.
+    pub fn is_lost(&self, rank: usize) -> bool {
+        self.links[rank].lost.load(Ordering::Acquire)
+    }
+
+    /// Whether the rank is yet to answer a question.
+    pub(super) fn owes_answer(&self, rank: usize) -> bool {
+        self.links[rank].unanswered.load(Ordering::Relaxed) > 0
+    }
+
+    pub(super) fn is_local(&self, rank: usize) -> bool {
+        matches!(self.links[rank].route, Route::Local(_))
+    }
+
+    pub(super) fn has_sockets(&self) -> bool {
+        self.poller.is_some()
+    }
+
+    /// Gives `ranks`, which may include this one, this rank's `value` for a step of `topic`.
+    pub fn tell_step(&self, ranks: &[usize], topic: u64, step: u64, value: Vec<u8>) {
+        self.tell(ranks.iter().copied(), &Notice::Step { topic, step, value });
+    }
+
+    /// Sends `notice`, without waiting.
+    pub(super) fn tell(&self, ranks: impl IntoIterator<Item = usize>, notice: &Notice) {
+        for rank in ranks {
+            match &self.links[rank].route {
+                Route::Local(hub) => {
+                    hub.upgrade().iter().for_each(|hub| hub.hear(self.rank, notice.clone()))
+                }
+                Route::Remote(_) => self.send(rank, Some(&Message::Notice(notice.clone()))),
+            }
+        }
+    }
+
+    /// Puts each question about `comm` to its rank, and waits up to `patience` for the answers.
+    /// A rank that is lost or silent gives none. What a rank said before its answer has been heard.
+    pub(super) fn ask(
+        &self,
+        comm: u64,
+        questions: impl IntoIterator<Item = (usize, Question)>,
+        patience: Duration,
+    ) -> Vec<Option<Answer>> {
+        let (mut answers, mut sent) = (Vec::new(), Vec::new());
+        for (rank, question) in questions {
+            let link = &self.links[rank];
+            answers.push(match &link.route {
+                _ if self.is_lost(rank) => None,
+                Route::Local(hub) => hub.upgrade().map(|hub| hub.answer(self.rank, comm, question)),
+                Route::Remote(_) if link.unanswered.load(Ordering::Relaxed) >= MAX_UNANSWERED => {
+                    None
+                }
+                Route::Remote(_) => {
+                    let id = lock(&self.questions).open();
+                    link.unanswered.fetch_add(1, Ordering::Relaxed);
+                    self.send(rank, Some(&Message::Question { id, comm, question }));
+                    sent.push((answers.len(), rank, id));
+                    None
+                }
+            });
+        }
+        let awaited = |questions: &mut Questions| {
+            sent.iter().any(|&(_, rank, id)| questions.open[&id].is_none() && !self.is_lost(rank))
+        };
+        let waited = self.answered.wait_timeout_while(lock(&self.questions), patience, awaited);
+        let mut questions = waited.unwrap_or_else(PoisonError::into_inner).0;
+        sent.iter().for_each(|&(at, _, id)| answers[at] = questions.open.remove(&id).flatten());
+        answers
+    }
+
+    /// Acts on messages as they come, until the post is closed.
+    pub(super) fn serve(&self, hub: &Hub) {
+        while let Some(Ok(Some(_))) = self.poller.as_ref().map(|poller| poller.wait(None)) {
+            self.catch_up(hub);
+        }
+    }
+
+    /// Returns once every message that has reached this host has had its effect, also if this
+    /// process has just been resumed and its other threads have not run yet.
+    pub(super) fn catch_up(&self, hub: &Hub) {
+        let Some(poller) = &self.poller else { return };
+        let _reading = lock(&self.reading);
+        while let Ok(Some(ready)) = poller.wait(Some(Duration::ZERO)) {
+            for &rank in &ready {
+                let Route::Remote(socket) = &self.links[rank].route else { continue };
+                if socket.receive(|message| self.take(hub, rank, message)) {
+                    self.send(rank, None);
+                } else {
+                    let _ = poller.remove(&socket.stream);
+                    let _ = socket.stream.shutdown(Shutdown::Both);
+                    self.lose(hub, rank);
+                }
+            }
+            if ready.len() < Poller::BATCH {
+                break;
+            }
+        }
+    }
+
+    /// Ends the links, after the notices that were sent on them.
+    pub(super) fn close(&self) {
+        self.poller.iter().for_each(Poller::stop);
+        for link in &self.links {
+            match &link.route {
+                Route::Remote(socket) => drop(socket.stream.shutdown(Shutdown::Write)),
+                Route::Local(hub) => {
+                    let Some(hub) = hub.upgrade() else { continue };
+                    hub.post.get().inspect(|post| post.lose(&hub, self.rank));
+                }
+            }
+        }
+    }
+
+    fn lose(&self, hub: &Hub, rank: usize) {
+        self.links[rank].lost.store(true, Ordering::Release);
+        // The lock keeps this from falling between an asker's look and its wait.
+        drop(lock(&self.questions));
+        self.answered.notify_all();
+        hub.note_loss();
+    }
+
+    fn take(&self, hub: &Hub, from: usize, message: Message) {
+        match message {
+            Message::Notice(notice) => hub.hear(from, notice),
+            Message::Question { id, comm, question } => {
+                let answer = hub.answer(from, comm, question);
+                self.send(from, Some(&Message::Answer { id, answer }));
+            }
+            Message::Answer { id, answer } => {
+                self.links[from].unanswered.fetch_sub(1, Ordering::Relaxed);
+                lock(&self.questions).open.entry(id).and_modify(|place| *place = Some(answer));
+                self.answered.notify_all();
+            }
+        }
+    }
+
+    fn send(&self, rank: usize, message: Option<&Message>) {
+        if let (Route::Remote(socket), Some(poller)) = (&self.links[rank].route, &self.poller) {
+            socket.send(message, |behind| {
+                let room = if behind { Interest::OUT } else { Interest::empty() };
+                // It fails only for a connection that has ended.
+                let _ = poller.renew(&socket.stream, rank, Interest::IN | room);
+            });
+        }
+    }
+}
+
+impl Questions {
+    fn open(&mut self) -> u64 {
+        self.next_id += 1;
+        self.open.insert(self.next_id, None);
+        self.next_id
+    }
+}

@@ -1,0 +1,168 @@
+//! The thread that keeps a rank's deadlines, and compares its calls in the background.
+//!
+//! It looks only at events, never at a stream, which may be the program's and under capture.
+
+use std::io::Write;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Peers, Result};
+
+use super::diagnose::Stuck;
+use super::watch::PATIENCE;
+use super::{Entry, Hub, Ledger, Line, Watch};
+use crate::stream::Mark;
+
+const TICK: Duration = Duration::from_millis(100);
+/// The most time that counts between two looks, so that a job that is suspended as a whole resumes.
+const LONGEST_TICK: Duration = Duration::from_secs(3);
+/// The first warning comes after a quarter of the timeout, within these limits.
+const FIRST_WARNING: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(20)];
+/// How long a call may go on once a rank is lost, which may have done its part and exited.
+const GRACE: Duration = Duration::from_millis(150);
+/// The same for a backend that knows what it waits for, and misses only a silent host.
+const GRACE_IF_CHECKED: Duration = Duration::from_secs(2);
+
+/// For how long the same call has been found unfinished.
+#[derive(Default)]
+pub(super) struct Stall {
+    /// The call, and what tells one stay in it from the next.
+    at: Option<(Stuck, u64)>,
+    waited: Duration,
+    /// The part of that since one of its peers was found gone.
+    bereft: Option<Duration>,
+    warned_at: Duration,
+}
+
+impl Stall {
+    /// The call, once it has been seen twice and has a deadline.
+    pub fn stuck(&self) -> Option<Stuck> {
+        self.at.filter(|_| !self.waited.is_zero()).map(|(stuck, _)| stuck)
+    }
+}
+
+pub(super) fn run(hub: &Hub) {
+    let mut last = Instant::now();
+    while !hub.stopped.load(Ordering::Relaxed) {
+        std::thread::park_timeout(TICK);
+        let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_TICK);
+        let (mut heads, mut untimed) = (Vec::new(), Vec::new());
+        for watch in hub.watches().into_iter().filter(|watch| watch.health.check().is_ok()) {
+            for ledger in watch.ledgers() {
+                match watch.advance(&ledger) {
+                    Ok((stuck, mark)) => {
+                        let is_untimed =
+                            stuck.and_then(|it| it.entry).is_some_and(|it| it.has(Entry::UNTIMED));
+                        untimed.extend(mark.clone().filter(|_| is_untimed));
+                        heads.push((watch.clone(), ledger, stuck, mark, is_untimed));
+                    }
+                    Err(error) => drop(watch.health.fail(watch.health.explain(error))),
+                }
+            }
+            watch.follow_replay(elapsed);
+        }
+        for (watch, ledger, stuck, mark, is_untimed) in heads {
+            // What is queued behind a call that may wait for ever has not begun.
+            let behind = mark.is_some_and(|mark| untimed.iter().any(|first| mark.is_after(first)));
+            watch.time(
+                &ledger.stall,
+                stuck.map(|it| (it, it.seq)),
+                elapsed,
+                !is_untimed && !behind,
+            );
+        }
+    }
+}
+
+impl Watch {
+    /// The calls that have a deadline, and have not moved between two looks.
+    pub(super) fn stalls(&self) -> Vec<Stuck> {
+        let still = |ledger: &std::sync::Arc<Ledger>| {
+            lock(&ledger.stall).stuck().filter(|stuck| stuck.seq >= ledger.finished())
+        };
+        let replay = lock(&self.replay).stuck();
+        self.ledgers().iter().filter_map(still).chain(replay).collect()
+    }
+
+    /// Compares a ledger's calls, confirms those that have succeeded, and gives the first that is
+    /// unfinished.
+    fn advance(&self, ledger: &Ledger) -> Result<(Option<Stuck>, Option<Mark>)> {
+        let (finished, mark) = ledger.poll()?;
+        let mut good = finished;
+        if self.compares() {
+            self.compare_briefly(ledger, ledger.issued());
+            let present = ledger.agreed.iter().filter(|(peer, _)| self.absence(*peer).is_none());
+            good = present.map(|(_, agreed)| agreed.load(Ordering::Relaxed)).fold(good, u64::min);
+        }
+        if good > ledger.progress.good() {
+            self.catch_up();
+            self.health.check()?;
+            ledger.progress.confirm(good - 1);
+        }
+        Ok(((finished < ledger.issued()).then(|| Stuck::at(ledger, finished)), mark))
+    }
+
+    fn follow_replay(&self, elapsed: Duration) {
+        let replay = lock(&self.backend).as_ref().and_then(|backend| backend.replay());
+        let found = replay.map(|replay| {
+            let (seq, entry) = self.captured(replay.ticket).unzip();
+            let line = entry.map_or(Line::Collectives, |entry| Line::of(&entry.signature));
+            (Stuck { line, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
+        });
+        let is_untimed = found.and_then(|it| it.0.entry).is_some_and(|it| it.has(Entry::UNTIMED));
+        self.time(&self.replay, found, elapsed, !is_untimed);
+    }
+
+    /// Counts the time that `found` has been unfinished, and acts on it.
+    fn time(
+        &self,
+        stall: &std::sync::Mutex<Stall>,
+        found: Option<(Stuck, u64)>,
+        elapsed: Duration,
+        is_timed: bool,
+    ) {
+        let key = |(stuck, visit): (Stuck, u64)| (stuck.line, stuck.seq, visit);
+        let mut stall = lock(stall);
+        if stall.at.map(key) != found.map(key) {
+            *stall = Stall { at: found, ..Stall::default() };
+        } else if is_timed {
+            stall.waited += elapsed;
+        }
+        let Some((stuck, _)) = found else { return };
+        if self.peers_on(stuck.line).into_iter().any(|peer| self.absence(peer).is_some()) {
+            stall.bereft = Some(stall.bereft.map_or(Duration::ZERO, |before| before + elapsed));
+        }
+        let grace = if self.is_unchecked() { GRACE } else { GRACE_IF_CHECKED };
+        let (waited, suspect) = (stall.waited, stall.bereft.is_some_and(|time| time >= grace));
+        let (timeout, [least, most]) = (self.health.timeout(), FIRST_WARNING);
+        let warns = waited >= (timeout / 4).clamp(least, most).max(2 * stall.warned_at);
+        if warns {
+            stall.warned_at = waited;
+        }
+        drop(stall);
+        if let Some(error) = self.needs_absent(&stuck, suspect || waited >= timeout) {
+            self.health.fail(error);
+        } else if waited >= timeout {
+            let (what, at_fault, why) = self.stragglers(stuck, 2 * PATIENCE);
+            let message = format!("{what} timed out after {timeout:?}: {why}");
+            let late = || Error::new(ErrorKind::Timeout, message).with_ranks(at_fault);
+            self.health.fail(self.needs_absent(&stuck, true).unwrap_or_else(late));
+        } else if warns {
+            let (what, _, why) = self.stragglers(stuck, PATIENCE);
+            warn(&format!(
+                "rank {}: {what} has waited {waited:.0?} of {timeout:?}: {why}",
+                self.rank
+            ));
+        }
+    }
+}
+
+/// A program that has no logger is still told why it stands still.
+fn warn(message: &str) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!("{message}");
+    } else {
+        let _ = writeln!(std::io::stderr(), "ccl: {message}");
+    }
+}
