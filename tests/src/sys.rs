@@ -62,6 +62,17 @@ pub fn kill_self() -> ! {
     unreachable!("survived SIGKILL: {refusal:?}")
 }
 
+/// Stops this process with SIGSTOP, until another calls [`resume`].
+pub fn stop_self() {
+    process::kill_process(process::getpid(), Signal::STOP).expect("stopping");
+}
+
+/// Lets a stopped worker of this launch go on.
+pub fn resume(pid: u32) {
+    let pid = process::Pid::from_raw(pid as i32).expect("a process id");
+    process::kill_process(pid, Signal::CONT).expect("resuming");
+}
+
 // SAFETY: every request goes to `System` unchanged, and counting does not allocate.
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {

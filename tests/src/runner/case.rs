@@ -79,7 +79,7 @@ impl Case {
         Self { losses: Some(ranks), ..self }
     }
 
-    /// Sets variables for a launcher case.
+    /// Sets variables for it, which gives it a launch of its own.
     pub fn env(self, env: &'static [(&'static str, &'static str)]) -> Self {
         Self { env, ..self }
     }

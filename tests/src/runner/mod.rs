@@ -113,7 +113,7 @@ impl Runner {
             }
         };
         let setting = Setting { session, target, world, share_devices, seed: self.seed };
-        let reusable = matches!(case.body, Body::Ranks(_));
+        let reusable = matches!(case.body, Body::Ranks(_)) && case.env.is_empty();
         let mut crew = match self.crew.take_if(|crew| reusable && crew.setting == setting) {
             Some(crew) => crew,
             None => {

@@ -2,141 +2,38 @@
 
 use std::time::Duration;
 
-use ccl::ReduceOp::{Max, Sum};
-use ccl::{Communicator, DType, Error, ErrorKind, Result};
-use ccl_tests::model::{self, Kind, Memory, Staged, Step};
-use ccl_tests::runner::Case;
-use ccl_tests::{case, expect_error};
-
-const UNCHECKED: &str = "the vendors do not compare calls across ranks";
-const UNWATCHED: &str = "the vendors do not say which rank is missing";
+use ccl::ReduceOp::Sum;
+use ccl::{Communicator, Error, ErrorKind, Result};
+use ccl_tests::model::{self, Kind, Step};
+use ccl_tests::runner::{Case, Target};
+use ccl_tests::{case, delay, eventually, expect_error};
 
 pub fn cases() -> Vec<Case> {
     let cases = [
-        case!(differing_calls_are_a_mismatch_on_every_rank).cpu_only(UNCHECKED),
-        case!(differing_empty_calls_are_a_mismatch).cpu_only(UNCHECKED),
-        case!(differing_uneven_counts_are_a_mismatch).cpu_only(UNCHECKED),
-        case!(an_uneven_all_to_all_names_the_pair_that_disagrees).cpu_only(UNCHECKED),
-        case!(a_failed_input_fails_the_communicator_that_was_to_send_it).cpu_only(UNCHECKED),
-        case!(a_queued_mismatch_comes_back_from_buffer_and_stream).cpu_only(UNCHECKED),
-        case!(a_receive_of_another_size_is_an_error).cpu_only(UNCHECKED),
-        case!(a_peer_that_leaves_is_named).cpu_only(UNWATCHED),
-        case!(a_timeout_names_the_absent_rank).cpu_only(UNWATCHED),
+        case!(a_peer_that_leaves_is_named),
+        case!(a_peer_that_leaves_harms_no_call_that_is_done_with_it).worlds(&[3]),
+        case!(a_timeout_names_the_call_and_the_absent_rank),
+        case!(a_timeout_names_the_rank_at_the_end_of_a_chain).worlds(&[4]),
+        case!(a_timeout_shows_communicators_that_wait_for_each_other).worlds(&[2]),
+        case!(a_timeout_names_a_rank_whose_stream_is_held).worlds(&[3]).targets(&[Target::Cpu]),
+        case!(a_long_queue_of_calls_that_move_has_no_timeout).worlds(&[2]),
+        case!(a_receive_may_be_exempt_from_the_timeout).worlds(&[2]),
+        case!(every_ranks_last_calls_can_be_read).worlds(&[3, 4]),
+        case!(a_late_rank_gets_an_error_and_no_result_from_an_aborted_call),
         case!(four_threads_abort_one_blocked_communicator),
         case!(two_blocked_communicators_are_aborted_in_either_order).worlds(&[2]),
     ];
     cases.map(Case::with_peers).into()
 }
 
+const BRIEFLY: Duration = Duration::from_millis(500);
+
 /// Checks that `comm` keeps returning `error`.
-fn assert_stays(comm: &Communicator, error: &Error) {
+pub fn assert_stays(comm: &Communicator, error: &Error) {
     for again in [comm.check(), comm.barrier(), comm.all_reduce(&mut [1], Sum), comm.synchronize()]
     {
         assert_eq!(again.as_ref(), Err(error));
     }
-}
-
-/// The last rank takes the step `odd` and the others `usual`; every error must show `phrases`.
-fn mismatch(comm: &Communicator, usual: Step, odd: Step, phrases: &[&str]) -> Result<()> {
-    let (twin, last) = (comm.split(0)?, comm.world_size() - 1);
-    let step = if comm.rank() == last { odd } else { usual };
-    let mut staged = Staged::new(&twin, Step { memory: Memory::Host, ..step })?;
-    let error = expect_error(staged.call()?.issue(&twin), ErrorKind::Mismatch, phrases);
-    assert!(error.ranks().contains(&last), "{error} blames {:?}", error.ranks());
-    assert_stays(&twin, &error);
-    staged.verify_untouched()
-}
-
-fn differing_calls_are_a_mismatch_on_every_rank(comm: &Communicator) -> Result<()> {
-    for count in [1000, 100_000] {
-        let sum = Step::new(Kind::AllReduce, count);
-        let (half, broadcast) =
-            (Step { dtype: DType::F16, ..sum }, Step::new(Kind::Broadcast, count));
-        let counts = [count, count - 2].map(|count| format!("{count} × f32"));
-        mismatch(comm, sum, Step { count: count - 2, ..sum }, &[&counts[0], &counts[1]])?;
-        mismatch(comm, half, Step { dtype: DType::BF16, ..sum }, &["× f16", "× bf16"])?;
-        mismatch(comm, sum, Step { op: Max, ..sum }, &["sum", "max"])?;
-        mismatch(comm, sum, broadcast, &["all_reduce(", "broadcast("])?;
-        mismatch(comm, broadcast, Step { root: 1, ..broadcast }, &["root 0", "root 1"])?;
-    }
-    // The two sides would choose different algorithms.
-    let (small, large) = (Step::new(Kind::AllReduce, 2), Step::new(Kind::AllReduce, 300_000));
-    mismatch(comm, small, large, &["(2 × f32", "(300000 × f32"])
-}
-
-fn differing_empty_calls_are_a_mismatch(comm: &Communicator) -> Result<()> {
-    let empty = Step::new(Kind::Gather, 0);
-    mismatch(comm, empty, Step { count: 1, ..empty }, &["(0 × f32", "(1 × f32"])?;
-    mismatch(comm, empty, Step { root: 1, ..empty }, &["root 0", "root 1"])?;
-    mismatch(comm, empty, Step::new(Kind::AllToAll, 0), &["gather(", "all_to_all("])
-}
-
-fn differing_uneven_counts_are_a_mismatch(comm: &Communicator) -> Result<()> {
-    for kind in [Kind::AllGatherV, Kind::ReduceScatterV, Kind::AllToAllV] {
-        // With this seed, rank 0 and the last rank always exchange something.
-        let usual = Step { seed: 2, ..Step::new(kind, 10) };
-        let twin = comm.split(0)?;
-        let count = if comm.rank() == 0 { 20 } else { 10 };
-        let mut staged = Staged::new(&twin, Step { count, ..usual })?;
-        let error = expect_error(staged.call()?.issue(&twin), ErrorKind::Mismatch, &["_v"]);
-        assert_stays(&twin, &error);
-        staged.verify_untouched()?;
-    }
-    Ok(())
-}
-
-fn an_uneven_all_to_all_names_the_pair_that_disagrees(comm: &Communicator) -> Result<()> {
-    let (twin, world) = (comm.split(0)?, comm.world_size());
-    let (sends, mut recvs) = (vec![comm.rank(); world], (0..world).collect::<Vec<_>>());
-    recvs[1] += usize::from(comm.rank() == 0);
-    let (input, mut output) = (vec![1; comm.rank() * world], vec![0; recvs.iter().sum()]);
-    let outcome = twin.all_to_all_v(&input, &sends, &mut output, &recvs);
-    let words = ["rank 1 sends 1 × i32 to rank 0, which expects 2"];
-    assert_eq!(expect_error(outcome, ErrorKind::Mismatch, &words).ranks(), [0, 1]);
-    Ok(())
-}
-
-fn a_failed_input_fails_the_communicator_that_was_to_send_it(comm: &Communicator) -> Result<()> {
-    let (first, second) = (comm.split(0)?.on(&comm.device().stream()?), comm.split(0)?);
-    let mut buffer = comm.device().zeros::<f32>(comm.rank() + 1)?;
-    comm.barrier()?;
-    first.all_reduce(&mut buffer, Sum)?;
-    let error = expect_error(second.all_reduce(&mut buffer, Sum), ErrorKind::Mismatch, &[]);
-    assert_stays(&second, &error);
-    Ok(())
-}
-
-fn a_queued_mismatch_comes_back_from_buffer_and_stream(comm: &Communicator) -> Result<()> {
-    let twin = comm.split(0)?.on(&comm.device().stream()?);
-    let mut buffer = comm.device().zeros::<f32>(if comm.rank() == 0 { 998 } else { 1000 })?;
-    twin.all_reduce(&mut buffer, Sum)?;
-    let error = expect_error(buffer.to_vec(), ErrorKind::Mismatch, &["998", "1000", file!()]);
-    assert_eq!(twin.stream().synchronize().as_ref(), Err(&error));
-    assert_stays(&twin, &error);
-    buffer.copy_from_slice(&vec![1.0; buffer.len()])?;
-    assert_eq!(buffer.to_vec()?[0], 1.0);
-    Ok(())
-}
-
-fn a_receive_of_another_size_is_an_error(comm: &Communicator) -> Result<()> {
-    for (sent, expected) in [(8, 4), (8, 16), (8, 0), (200_000, 100_000)] {
-        let (twin, mut room) = (comm.split(0)?, vec![-1; sent + 16]);
-        if comm.rank() == 0 {
-            // A short send may be over before its receive begins.
-            let outcome = twin.send(&vec![5; sent], 1).and_then(|()| twin.barrier());
-            expect_error(outcome, ErrorKind::Mismatch, &[]);
-        } else if comm.rank() == 1 {
-            let sizes = [sent, expected].map(|len| format!("{len} × i32"));
-            let outcome = twin.recv(&mut room[..expected], 0);
-            assert_stays(
-                &twin,
-                &expect_error(outcome, ErrorKind::Mismatch, &[&sizes[0], &sizes[1]]),
-            );
-            assert!(room.iter().all(|&x| x == -1), "a refused message was written");
-        }
-        comm.barrier()?;
-    }
-    Ok(())
 }
 
 fn a_peer_that_leaves_is_named(comm: &Communicator) -> Result<()> {
@@ -160,19 +57,158 @@ fn a_peer_that_leaves_is_named(comm: &Communicator) -> Result<()> {
     Ok(())
 }
 
-fn a_timeout_names_the_absent_rank(comm: &Communicator) -> Result<()> {
-    let (twin, absent) = (comm.split(0)?.on(&comm.device().stream()?), comm.world_size() / 2);
-    let mut buffer = comm.device().zeros::<f32>(4)?;
-    // Only rank 0 is impatient, so that a rank which is merely slow to be scheduled has time.
+fn a_peer_that_leaves_harms_no_call_that_is_done_with_it(comm: &Communicator) -> Result<()> {
+    let (twin, rank) = (comm.split(0)?, comm.rank());
+    if let Some(twin) = Some(twin).filter(|_| rank != 2) {
+        eventually("rank 2 has left", || twin.absent_ranks() == [2]);
+        let mut value = [rank as u8];
+        if rank == 0 {
+            std::thread::sleep(BRIEFLY);
+        }
+        if rank == 0 {
+            twin.send(&value, 1)?
+        } else {
+            twin.recv(&mut value, 0)?
+        }
+        assert_eq!(value, [0]);
+    }
+    comm.barrier()
+}
+
+/// A communicator on a stream of its own, on which only rank 0 is impatient.
+fn impatient(comm: &Communicator) -> Result<Communicator> {
+    let twin = comm.split(0)?.on(&comm.device().stream()?);
     if comm.rank() == 0 {
         twin.set_timeout(Duration::from_secs(1));
     }
+    comm.barrier().map(|()| twin)
+}
+
+fn a_timeout_names_the_call_and_the_absent_rank(comm: &Communicator) -> Result<()> {
+    let (twin, absent) = (impatient(comm)?, comm.world_size() / 2);
+    let mut buffer = comm.device().zeros::<f32>(4)?;
     if comm.rank() != absent {
-        let outcome = twin.all_reduce(&mut buffer, Sum).and_then(|()| twin.synchronize());
-        let error = expect_error(outcome, ErrorKind::Timeout, &[&format!("rank {absent}")]);
+        // More are queued behind it than the flight recorder shows.
+        let queued = (0..40).try_for_each(|_| twin.all_reduce(&mut buffer, Sum));
+        let words =
+            ["all_reduce #1 ", file!(), "after 1s", &format!("rank {absent} has not arrived")];
+        let error =
+            expect_error(queued.and_then(|()| twin.synchronize()), ErrorKind::Timeout, &words);
         assert_eq!(error.ranks(), [absent]);
         assert_stays(&twin, &error);
+    } else {
+        eventually("the absent rank is told", || twin.check().is_err());
     }
+    comm.barrier()
+}
+
+fn a_timeout_names_the_rank_at_the_end_of_a_chain(comm: &Communicator) -> Result<()> {
+    let twin = impatient(comm)?;
+    if comm.rank() < 3 {
+        let outcome = twin.recv(&mut [0u8], comm.rank() + 1);
+        let error = expect_error(outcome, ErrorKind::Timeout, &["rank 1 is waiting in recv #0"]);
+        assert_eq!(error.ranks(), [3], "{error}");
+    } else {
+        eventually("the idle rank is told", || twin.check().is_err());
+    }
+    comm.barrier()
+}
+
+fn a_timeout_shows_communicators_that_wait_for_each_other(comm: &Communicator) -> Result<()> {
+    let twins = [impatient(comm)?, impatient(comm)?];
+    let outcome = twins[comm.rank()].barrier();
+    if comm.rank() == 0 {
+        let words = ["rank 1 is waiting in barrier #1", twins[1].name(), "wait for each other"];
+        expect_error(outcome, ErrorKind::Timeout, &words);
+        twins[1].abort_handle().abort("deadlock");
+    }
+    comm.barrier()
+}
+
+fn a_timeout_names_a_rank_whose_stream_is_held(comm: &Communicator) -> Result<()> {
+    let twin = impatient(comm)?;
+    if comm.rank() == 1 {
+        let watched = twin.clone();
+        twin.stream().run(move || eventually("the others give up", || watched.check().is_err()))?;
+    }
+    let error = expect_error(twin.barrier(), ErrorKind::Timeout, &["held up by earlier work"]);
+    assert_eq!(error.ranks(), [1]);
+    comm.barrier()
+}
+
+fn a_long_queue_of_calls_that_move_has_no_timeout(comm: &Communicator) -> Result<()> {
+    let (twin, mut buffer) = (impatient(comm)?, comm.device().upload(&[1])?);
+    for _ in 0..12 {
+        delay(twin.stream(), BRIEFLY / 4)?;
+        twin.all_reduce(&mut buffer, Sum)?;
+    }
+    assert_eq!(buffer.to_vec()?, [1 << 12]);
+    Ok(())
+}
+
+fn a_receive_may_be_exempt_from_the_timeout(comm: &Communicator) -> Result<()> {
+    let (twin, mut job) = (impatient(comm)?, comm.device().upload(&[7 * comm.rank() as i32])?);
+    if comm.rank() == 0 {
+        twin.without_timeout().recv(&mut job, 1)?;
+    } else {
+        std::thread::sleep(3 * BRIEFLY);
+        twin.send(&job, 0)?;
+    }
+    twin.all_reduce(&mut job, Sum)?;
+    assert_eq!(job.to_vec()?, [14]);
+    // It still ends when its sender goes.
+    if let Some(twin) = Some(twin).filter(|_| comm.rank() == 0) {
+        expect_error(twin.without_timeout().recv(&mut [0], 1), ErrorKind::PeerLeft, &["rank 1"]);
+    }
+    Ok(())
+}
+
+fn every_ranks_last_calls_can_be_read(comm: &Communicator) -> Result<()> {
+    let twin = comm.split(0)?;
+    (1..=20).try_for_each(|len| twin.broadcast(&mut vec![0u8; len], 1))?;
+    comm.barrier()?;
+    let check = |history: Vec<ccl::Record>| {
+        let ranks: Vec<_> = history.chunk_by(|a, b| a.rank == b.rank).collect();
+        assert_eq!(ranks.len(), comm.world_size(), "{history:#?}");
+        for (rank, records) in ranks.into_iter().enumerate() {
+            assert!(records.iter().map(|record| record.seq).eq(5..=20));
+            let (last, start) =
+                (&records[15], format!("rank {rank}: #20 broadcast(20 × u8, root 1)"));
+            assert!(last.to_string().starts_with(&format!("{start} at {}", file!())), "{last}");
+            assert!(last.finished);
+        }
+    };
+    check(twin.history());
+    comm.barrier()?;
+    if comm.rank() == 2 {
+        twin.abort_handle().abort("to see");
+    }
+    eventually("every rank is told", || twin.check().is_err());
+    let error = twin.check().unwrap_err();
+    drop(twin);
+    check(error.history());
+    let sent: Error = serde_json::from_value(serde_json::json!(error)).expect("an error");
+    check(sent.history());
+    comm.barrier()
+}
+
+fn a_late_rank_gets_an_error_and_no_result_from_an_aborted_call(comm: &Communicator) -> Result<()> {
+    let (twin, last) = (comm.split(0)?.on(&comm.device().stream()?), comm.world_size() - 1);
+    let mut buffer = comm.device().upload(&[1.0f32; 1024])?;
+    comm.barrier()?;
+    if comm.rank() == last {
+        delay(twin.stream(), BRIEFLY / 2)?;
+    }
+    let queued = twin.all_reduce(&mut buffer, Sum);
+    if comm.rank() == 0 {
+        pause();
+        twin.abort_handle().abort("enough");
+    }
+    match queued.and_then(|()| buffer.to_vec()) {
+        Ok(sums) => assert_eq!(sums, [comm.world_size() as f32; 1024]),
+        Err(error) => assert!(error.to_string().contains("enough"), "{error}"),
+    }
+    eventually("every rank is told", || twin.check().is_err());
     comm.barrier()
 }
 
@@ -201,7 +237,7 @@ fn four_threads_abort_one_blocked_communicator(comm: &Communicator) -> Result<()
             }
             block_until_aborted(&twin);
         });
-    } else if comm.device().backend().name() == "cpu" {
+    } else {
         let error = expect_error(twin.recv(&mut [0], 0), ErrorKind::PeerFailed, &["enough"]);
         assert_eq!(error.ranks(), [0]);
     }

@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Case> {
         case!(an_all_reduce_moves_under_twice_the_message_for_each_rank).worlds(&[3, 4, 8]),
         case!(a_cut_link_in_small_calls_names_the_other_side).loses(0),
         case!(a_cut_link_in_large_calls_names_the_other_side).loses(0),
+        case!(a_silent_host_is_found_by_heartbeat).env(&[("CCL_HEARTBEAT_TIMEOUT", "2s")]).loses(0),
         case!(a_killed_rank_is_named_on_every_host).loses(1),
     ];
     let local = case!(messages_within_a_host_use_no_interface).sessions(&[Session::Hosts]);
@@ -115,6 +116,18 @@ fn a_cut_link_in_small_calls_names_the_other_side(comm: &Communicator) -> Result
 
 fn a_cut_link_in_large_calls_names_the_other_side(comm: &Communicator) -> Result<()> {
     cut_link(comm, 1 << 18)
+}
+
+fn a_silent_host_is_found_by_heartbeat(comm: &Communicator) -> Result<()> {
+    let (network, twin) = (Network::current(), comm.split(0)?);
+    let outcome = reduce_until_harmed(&twin, 4, || Network::current().unplug());
+    let error = expect_error(outcome, ErrorKind::PeerLost, &["unreachable"]);
+    let is_cut_off = |rank| network.host_of(rank) + 1 == network.hosts;
+    let is_here = |&rank: &usize| is_cut_off(rank) == is_cut_off(comm.rank());
+    assert!(!error.ranks().is_empty() && !error.ranks().iter().any(is_here), "{error}");
+    let here: Vec<_> = (0..comm.world_size()).filter(is_here).collect();
+    assert_eq!(twin.shrink()?.job_ranks(), here);
+    Ok(())
 }
 
 fn a_killed_rank_is_named_on_every_host(comm: &Communicator) -> Result<()> {

@@ -8,11 +8,13 @@ mod failures;
 mod hosts;
 mod launcher;
 mod messages;
+mod mismatches;
 mod numerics;
 mod random;
 mod refusals;
 mod split;
 mod streams;
+mod survival;
 mod values;
 mod vendor_faults;
 mod views;
@@ -32,10 +34,15 @@ fn main() -> std::process::ExitCode {
         cudarc::cases(),
         random::cases(),
         costs::cases(),
+        mismatches::cases(),
         failures::cases(),
+        survival::cases(),
         hosts::cases(),
         launcher::cases(),
         vendor_faults::cases(),
     ];
-    ccl_tests::runner::main(cases.concat(), launcher::TASKS)
+    ccl_tests::runner::main(
+        cases.concat(),
+        &[launcher::TASKS, survival::TASKS, &[&vendor_faults::CLOSE]].concat(),
+    )
 }

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use ccl::{ErrorKind, Result};
+use ccl::{ErrorKind, Result, Task};
 use ccl_tests::runner::{Case, Setting, Target};
 use ccl_tests::{case, expect_error};
 
 use crate::launcher::REDUCE;
+
+pub static CLOSE: Task<(), ()> = Task::new("close", |comm, ()| comm.split(0)?.close());
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -22,6 +24,8 @@ pub fn cases() -> Vec<Case> {
             ("STAND_IN_FAULT", "ncclAllReduce:stall:after=2"),
             ("STAND_IN_VERSION", "22105"),
         ]),
+        case!(launcher a_destroy_that_hangs_ends_at_the_deadline)
+            .env(&[("STAND_IN_FAULT", "ncclCommDestroy:hang")]),
         case!(launcher two_ranks_on_one_gpu_are_both_named),
         case!(launcher ranks_may_share_a_gpu_if_asked).env(&[("STAND_IN_DEVICES", "1")]),
         case!(launcher more_ranks_than_devices_gives_the_count).env(&[("STAND_IN_DEVICES", "2")]),
@@ -52,6 +56,12 @@ fn a_first_collective_that_stalls_ends_at_the_deadline(setting: &Setting) -> Res
 
 fn an_old_library_is_aborted_too(setting: &Setting) -> Result<()> {
     times_out(setting)
+}
+
+fn a_destroy_that_hangs_ends_at_the_deadline(setting: &Setting) -> Result<()> {
+    let outcome = setting.run(setting.launch()?.timeout(Duration::from_secs(2)), &CLOSE, ());
+    expect_error(outcome, ErrorKind::Timeout, &["closing", "2s"]);
+    Ok(())
 }
 
 fn two_ranks_on_one_gpu_are_both_named(setting: &Setting) -> Result<()> {

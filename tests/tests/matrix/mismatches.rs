@@ -1,0 +1,200 @@
+//! Calls that do not belong together end in an error that shows both. Each breaks a split of its own.
+
+use ccl::ReduceOp::{Max, Sum};
+use ccl::{Checks, Communicator, DType, ErrorKind, Result};
+use ccl_tests::model::{Kind, Memory, Staged, Step};
+use ccl_tests::runner::{Case, Target};
+use ccl_tests::{case, eventually, expect_error};
+
+use crate::failures::assert_stays;
+
+pub fn cases() -> Vec<Case> {
+    let any = [
+        case!(differing_calls_are_a_mismatch_on_every_rank),
+        case!(differing_empty_calls_are_a_mismatch),
+        case!(differing_uneven_counts_are_a_mismatch),
+        case!(an_uneven_all_to_all_names_the_pair_that_disagrees),
+        case!(a_failed_input_fails_the_communicator_that_was_to_send_it),
+        case!(a_queued_mismatch_comes_back_from_buffer_and_stream),
+        case!(a_receive_of_another_size_is_an_error),
+    ];
+    let gpus = [
+        case!(in_strict_mode_a_mismatch_writes_nothing),
+        case!(a_mismatch_is_found_though_nobody_waits),
+        case!(the_first_difference_is_found_among_many_calls),
+    ];
+    let gpus = gpus.map(|case| case.targets(Target::GPUS));
+    any.into_iter().chain(gpus).map(Case::with_peers).collect()
+}
+
+fn is_cpu(comm: &Communicator) -> bool {
+    comm.device().info().host_memory
+}
+
+/// The last rank takes the step `odd` and the others `usual`; every error must show `phrases`.
+fn mismatch(comm: &Communicator, usual: Step, odd: Step, phrases: &[&str]) -> Result<()> {
+    let (twin, last) = (comm.split(0)?, comm.world_size() - 1);
+    comm.barrier()?;
+    let step = if comm.rank() == last { odd } else { usual };
+    let error = fails(&twin, step, phrases)?;
+    assert!(error.ranks().contains(&last), "{error} blames {:?}", error.ranks());
+    Ok(())
+}
+
+/// Takes a step that does not match the other ranks'.
+fn fails(comm: &Communicator, step: Step, phrases: &[&str]) -> Result<ccl::Error> {
+    let is_strict = is_cpu(comm) || comm.checks() == Checks::Strict;
+    let memory = if is_cpu(comm) { Memory::Host } else { Memory::Buffer };
+    let mut staged = Staged::new(comm, Step { memory, ..step })?;
+    let mut outcome = staged.call()?.issue(comm);
+    if !is_strict {
+        // A rank that needs nothing from the others may be done before they have called.
+        outcome = outcome.and_then(|()| comm.barrier());
+    }
+    let error = expect_error(outcome, ErrorKind::Mismatch, phrases);
+    assert_stays(comm, &error);
+    if is_strict {
+        staged.verify_untouched()?;
+    }
+    Ok(error)
+}
+
+fn differ_in_each_argument(comm: &Communicator, count: usize) -> Result<()> {
+    let sum = Step::new(Kind::AllReduce, count);
+    let (half, broadcast) = (Step { dtype: DType::F16, ..sum }, Step::new(Kind::Broadcast, count));
+    let counts = [count, count - 2].map(|count| format!("{count} × f32"));
+    mismatch(comm, sum, Step { count: count - 2, ..sum }, &[&counts[0], &counts[1], "call.rs:"])?;
+    mismatch(comm, half, Step { dtype: DType::BF16, ..sum }, &["× f16", "× bf16"])?;
+    mismatch(comm, sum, Step { op: Max, ..sum }, &["sum", "max"])?;
+    mismatch(comm, sum, broadcast, &["all_reduce(", "broadcast("])?;
+    mismatch(comm, broadcast, Step { root: 1, ..broadcast }, &["root 0", "root 1"])
+}
+
+fn differing_calls_are_a_mismatch_on_every_rank(comm: &Communicator) -> Result<()> {
+    differ_in_each_argument(comm, 1000)?;
+    if is_cpu(comm) {
+        differ_in_each_argument(comm, 100_000)?;
+    }
+    // The two sides would choose different algorithms.
+    let (small, large) = (Step::new(Kind::AllReduce, 2), Step::new(Kind::AllReduce, 300_000));
+    mismatch(comm, small, large, &["(2 × f32", "(300000 × f32"])
+}
+
+fn in_strict_mode_a_mismatch_writes_nothing(comm: &Communicator) -> Result<()> {
+    let strict = comm.split(0)?;
+    strict.set_checks(Checks::Strict);
+    ccl_tests::model::check(&strict, Step::every_form(8))?;
+    differ_in_each_argument(&strict, 1000)
+}
+
+fn differing_empty_calls_are_a_mismatch(comm: &Communicator) -> Result<()> {
+    let empty = Step::new(Kind::Gather, 0);
+    mismatch(comm, empty, Step { count: 1, ..empty }, &["(0 × f32", "(1 × f32"])?;
+    mismatch(comm, empty, Step { root: 1, ..empty }, &["root 0", "root 1"])?;
+    mismatch(comm, empty, Step::new(Kind::AllToAll, 0), &["gather(", "all_to_all("])
+}
+
+fn differing_uneven_counts_are_a_mismatch(comm: &Communicator) -> Result<()> {
+    for kind in [Kind::AllGatherV, Kind::ReduceScatterV, Kind::AllToAllV] {
+        // With this seed, rank 0 and the last rank always exchange something.
+        let (twin, usual) = (comm.split(0)?, Step { seed: 2, ..Step::new(kind, 10) });
+        comm.barrier()?;
+        fails(&twin, Step { count: if comm.rank() == 0 { 20 } else { 10 }, ..usual }, &["_v"])?;
+    }
+    Ok(())
+}
+
+fn an_uneven_all_to_all_names_the_pair_that_disagrees(comm: &Communicator) -> Result<()> {
+    let (twin, world) = (comm.split(0)?, comm.world_size());
+    comm.barrier()?;
+    let (sends, mut recvs) = (vec![comm.rank(); world], (0..world).collect::<Vec<_>>());
+    recvs[1] += usize::from(comm.rank() == 0);
+    let (input, mut output) = (vec![1; comm.rank() * world], vec![0; recvs.iter().sum()]);
+    let outcome = twin.all_to_all_v(&input, &sends, &mut output, &recvs);
+    let words = ["rank 1 sends 1 × i32 to rank 0, which expects 2"];
+    let error = expect_error(outcome.and_then(|()| twin.barrier()), ErrorKind::Mismatch, &words);
+    assert_eq!(error.ranks(), [0, 1]);
+    Ok(())
+}
+
+fn a_failed_input_fails_the_communicator_that_was_to_send_it(comm: &Communicator) -> Result<()> {
+    for is_queued in [false, true] {
+        let (first, mut second) = (comm.split(0)?.on(&comm.device().stream()?), comm.split(0)?);
+        if is_queued {
+            second.set_stream(&comm.device().stream()?)?;
+        }
+        let mut buffer = comm.device().zeros::<f32>(4)?;
+        comm.barrier()?;
+        // Only rank 0 uses the failed call's output, and no other rank may take that from it.
+        if comm.rank() == 0 {
+            first.all_reduce(&mut buffer, Sum)?;
+            std::thread::spawn({
+                let handle = first.abort_handle();
+                move || {
+                    std::thread::sleep(std::time::Duration::from_millis(50));
+                    handle.abort("no input");
+                }
+            });
+        }
+        let outcome = second.all_reduce(&mut buffer, Sum).and_then(|()| buffer.to_vec());
+        let kind = if comm.rank() == 0 { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
+        assert_stays(&second, &expect_error(outcome, kind, &["no input"]));
+    }
+    Ok(())
+}
+
+fn a_queued_mismatch_comes_back_from_buffer_and_stream(comm: &Communicator) -> Result<()> {
+    let twin = comm.split(0)?.on(&comm.device().stream()?);
+    let mut buffer = comm.device().zeros::<f32>(if comm.rank() == 0 { 998 } else { 1000 })?;
+    comm.barrier()?;
+    // On a GPU the others may have found the mismatch before this rank calls.
+    let queued = twin.all_reduce(&mut buffer, Sum);
+    let outcome = queued.clone().and_then(|()| buffer.to_vec());
+    let error = expect_error(outcome, ErrorKind::Mismatch, &["998", "1000", file!()]);
+    assert!(queued.is_err() || twin.stream().synchronize().as_ref() == Err(&error));
+    assert_stays(&twin, &error);
+    buffer.copy_from_slice(&vec![1.0; buffer.len()])?;
+    assert_eq!(buffer.to_vec()?[0], 1.0);
+    Ok(())
+}
+
+fn a_receive_of_another_size_is_an_error(comm: &Communicator) -> Result<()> {
+    for (sent, expected) in [(8, 4), (8, 16), (8, 0), (200_000, 100_000)] {
+        let (twin, mut room) = (comm.split(0)?, comm.device().upload(&vec![-1; sent + 16])?);
+        comm.barrier()?;
+        // A short send may be over before its receive begins, and an empty receive before its send.
+        if comm.rank() == 0 {
+            let outcome = twin.send(&vec![5; sent], 1).and_then(|()| twin.barrier());
+            expect_error(outcome, ErrorKind::Mismatch, &[]);
+        } else if comm.rank() == 1 {
+            let sizes = [sent, expected].map(|len| format!("{len} × i32"));
+            let outcome =
+                twin.recv(&mut room.slice_mut(..expected)?, 0).and_then(|()| twin.barrier());
+            let error = expect_error(outcome, ErrorKind::Mismatch, &[&sizes[0], &sizes[1]]);
+            assert_stays(&twin, &error);
+            let untouched = room.slice(if is_cpu(comm) { 0 } else { expected }..)?.to_vec()?;
+            assert!(untouched.iter().all(|&x| x == -1), "a refused message was written");
+        }
+        comm.barrier()?;
+    }
+    Ok(())
+}
+
+fn a_mismatch_is_found_though_nobody_waits(comm: &Communicator) -> Result<()> {
+    let (twin, mut buffer) = (comm.split(0)?, comm.device().zeros::<i32>(64)?);
+    comm.barrier()?;
+    // Nothing hangs: the sizes are the same.
+    let _ = twin.all_reduce(&mut buffer, if comm.rank() == 0 { Sum } else { Max });
+    eventually("the watchdog has compared the calls", || twin.check().is_err());
+    expect_error(twin.check(), ErrorKind::Mismatch, &["sum", "max", file!()]);
+    Ok(())
+}
+
+fn the_first_difference_is_found_among_many_calls(comm: &Communicator) -> Result<()> {
+    let (twin, mut empty) = (comm.split(0)?, comm.device().zeros::<i32>(0)?);
+    comm.barrier()?;
+    let op = |call| if comm.rank() == 1 && call >= 700 { Max } else { Sum };
+    let outcome = (1..1000).try_for_each(|call| twin.all_reduce(&mut empty, op(call)));
+    expect_error(outcome.and_then(|()| twin.barrier()), ErrorKind::Mismatch, &["all_reduce #700 "]);
+    Ok(())
+}

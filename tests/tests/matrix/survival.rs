@@ -1,0 +1,158 @@
+//! Ranks that die, stop or leave are named on every survivor, and the survivors go on.
+
+use std::time::Duration;
+
+use ccl::ReduceOp::Sum;
+use ccl::{AnyTask, Communicator, Error, ErrorKind, Result, Task};
+use ccl_tests::model::{self, Kind, Step};
+use ccl_tests::runner::{Case, Session, Setting};
+use ccl_tests::{case, eventually, expect_error, sys};
+use serde::{Deserialize, Serialize};
+
+pub fn cases() -> Vec<Case> {
+    let processes = [
+        case!(launcher a_killed_rank_is_named_and_left_out),
+        case!(launcher a_stopped_rank_is_named_and_left_out),
+    ];
+    let launches = processes.map(|case| case.sessions(&[Session::Process])).into_iter().chain([
+        case!(launcher a_rank_that_returns_early_is_named_and_left_out),
+        case!(launcher a_rank_that_fails_gives_its_cause_and_is_left_out),
+    ]);
+    let ranks = [
+        case!(all_ranks_go_on_after_an_abort),
+        case!(a_healthy_communicator_shrinks_and_shrinks_again).worlds(&[3, 4]),
+        case!(the_death_of_the_stores_host_is_survived).sessions(Session::NETWORKED).loses(1),
+    ];
+    launches.map(|case| case.worlds(&[3])).chain(ranks).collect()
+}
+
+pub static TASKS: &[&dyn AnyTask] = &[&SURVIVE];
+static SURVIVE: Task<Fate, Vec<usize>> = Task::new("survive", survive);
+
+const VICTIM: usize = 2;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Fate {
+    Killed,
+    Stopped,
+    Returns,
+    Fails,
+}
+
+/// All-reduces in a loop, in which the victim meets its fate. Gives the ranks that went on.
+fn survive(comm: &Communicator, fate: Fate) -> Result<Vec<usize>> {
+    let victim = comm.all_gather_values(&std::process::id())?[VICTIM];
+    if fate == Fate::Stopped && comm.rank() != VICTIM {
+        comm.set_timeout(Duration::from_secs(2));
+    }
+    let mut round = 0;
+    let error = loop {
+        round += 1;
+        match fate {
+            _ if comm.rank() != VICTIM || round != 5 => {}
+            Fate::Killed => sys::kill_self(),
+            Fate::Stopped => sys::stop_self(),
+            Fate::Returns => return Ok(Vec::new()),
+            Fate::Fails => return Err(Error::other("the disk is full")),
+        }
+        let mut x = [round; 64];
+        match comm.all_reduce(&mut x, Sum) {
+            Ok(()) => assert_eq!(x, [3 * round; 64]),
+            Err(error) => break error,
+        }
+    };
+    let (kind, words) = match fate {
+        Fate::Killed => (ErrorKind::PeerLost, "rank 2 died"),
+        Fate::Stopped => (ErrorKind::Timeout, "rank 2 does not answer"),
+        Fate::Returns => (ErrorKind::PeerLeft, "rank 2 left"),
+        Fate::Fails => (ErrorKind::PeerFailed, "the disk is full"),
+    };
+    assert_eq!(expect_error::<()>(Err(error), kind, &[words]).ranks(), [VICTIM]);
+    comm.set_timeout(Duration::from_secs(60));
+    let rest = comm.shrink()?;
+    model::check(&rest, [Step::new(Kind::AllReduce, 1000), Step::new(Kind::Ring, 8)])?;
+    if fate == Fate::Stopped && rest.rank() == 0 {
+        sys::resume(victim);
+    }
+    Ok(rest.job_ranks().to_vec())
+}
+
+/// Checks that ranks 0 and 1 went on, and gives the victim's outcome.
+fn outcome_of(setting: &Setting, fate: Fate) -> Result<Result<Vec<usize>>> {
+    let launch = setting.launch()?.keep_going();
+    let mut outcomes = match setting.session {
+        Session::Thread => launch.threads(|comm| survive(comm, fate))?,
+        _ => launch.processes(&SURVIVE, &fate)?,
+    };
+    let victim = outcomes.remove(VICTIM);
+    assert_eq!(outcomes, [Ok(vec![0, 1]), Ok(vec![0, 1])]);
+    assert!(!sys::has_children());
+    Ok(victim)
+}
+
+fn a_killed_rank_is_named_and_left_out(setting: &Setting) -> Result<()> {
+    expect_error(outcome_of(setting, Fate::Killed)?, ErrorKind::Exit, &["SIGKILL"]);
+    Ok(())
+}
+
+fn a_stopped_rank_is_named_and_left_out(setting: &Setting) -> Result<()> {
+    expect_error(
+        outcome_of(setting, Fate::Stopped)?,
+        ErrorKind::Aborted,
+        &["went on without rank 2"],
+    );
+    Ok(())
+}
+
+fn a_rank_that_returns_early_is_named_and_left_out(setting: &Setting) -> Result<()> {
+    assert_eq!(outcome_of(setting, Fate::Returns)?, Ok(Vec::new()));
+    Ok(())
+}
+
+fn a_rank_that_fails_gives_its_cause_and_is_left_out(setting: &Setting) -> Result<()> {
+    expect_error(outcome_of(setting, Fate::Fails)?, ErrorKind::Other, &["the disk is full"]);
+    Ok(())
+}
+
+fn all_ranks_go_on_after_an_abort(comm: &Communicator) -> Result<()> {
+    let twin = comm.split(0)?.on(&comm.device().stream()?);
+    let mut buffer = comm.device().zeros::<f32>(4)?;
+    comm.barrier()?;
+    match comm.rank() {
+        0 => twin.abort_handle().abort("start again"),
+        _ => drop(twin.all_reduce(&mut buffer, Sum)),
+    }
+    let again = twin.shrink()?;
+    assert_eq!((again.rank(), again.world_size()), (comm.rank(), comm.world_size()));
+    model::check(&again, [Step::new(Kind::AllReduce, 100)])?;
+    again.stream().synchronize()
+}
+
+fn a_healthy_communicator_shrinks_and_shrinks_again(comm: &Communicator) -> Result<()> {
+    let mut rest = comm.split_by_key(Some(0), -(comm.rank() as i64))?.expect("it has a colour");
+    while rest.rank() > 0 {
+        eventually("the first rank has left", || rest.absent_ranks() == [0]);
+        let before = rest.job_ranks().to_vec();
+        rest = rest.shrink()?;
+        assert_eq!(rest.job_ranks(), &before[1..]);
+        model::check(&rest, [Step::new(Kind::AllGather, 3)])?;
+    }
+    rest.close()?;
+    comm.barrier()
+}
+
+fn the_death_of_the_stores_host_is_survived(comm: &Communicator) -> Result<()> {
+    let twin = comm.split(0)?;
+    comm.barrier()?;
+    if comm.rank() == 0 {
+        twin.barrier()?;
+        sys::kill_self();
+    }
+    let outcome = twin.barrier().and_then(|()| twin.barrier());
+    assert_eq!(expect_error(outcome, ErrorKind::PeerLost, &["rank 0"]).ranks(), [0]);
+    // The runner synchronises the first communicator, which needs nobody.
+    let rest = twin.shrink()?;
+    assert_eq!(rest.world_size(), comm.world_size() - 1);
+    model::check(&rest.split(rest.rank() / 2)?, [Step::new(Kind::AllReduce, 1000)])?;
+    rest.barrier()
+}
