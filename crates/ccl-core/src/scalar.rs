@@ -1,4 +1,4 @@
-//! The scalar definition of ordered reduction. Every faster form must give these bits.
+//! The scalar definitions of ordered reduction and RMSNorm. Every faster form must give these bits.
 //!
 //! Values are widened, folded in rank order, divided once for an average, and narrowed once.
 
@@ -37,6 +37,39 @@ pub fn fold<T: Reducible>(op: ReduceOp, values: impl ExactSizeIterator<Item = T>
     let ranks = values.len();
     let total = values.map(T::widen).reduce(|total, next| total.combine(op, next))?;
     Some(T::narrow(if op == ReduceOp::Avg { total.divide(ranks) } else { total }))
+}
+
+/// The bytes of a row whose squares [`rms_norm`] adds up as a tree.
+pub const NORM_SEGMENT: usize = 512;
+
+/// The residual add and RMSNorm of one row. `row` holds the all-reduced sum, already rounded to
+/// `T`, and receives the output. The three slices are equally long.
+///
+/// Every step is one correctly rounded f32 operation, and none is fused. The squares of a segment,
+/// padded with zeros, are summed by adding its upper half to its lower half until one is left;
+/// the segments' sums are then added in order. Vector lanes and a GPU's warps can both do that.
+#[inline(always)]
+pub fn rms_norm<T>(row: &mut [T], residual: &mut [T], weight: &[T], epsilon: f32)
+where
+    T: Reducible<Wide = f32>,
+{
+    let (length, mut total) = (NORM_SEGMENT / size_of::<T>(), 0.0);
+    for (sums, residual) in row.chunks(length).zip(residual.chunks_mut(length)) {
+        let mut squares = [0.0; NORM_SEGMENT / 2];
+        for ((sum, residual), square) in sums.iter().zip(residual).zip(&mut squares) {
+            *residual = T::narrow(sum.widen() + residual.widen());
+            *square = residual.widen() * residual.widen();
+        }
+        for half in (0..length.ilog2()).rev().map(|level| 1 << level) {
+            let (lower, upper) = squares.split_at_mut(half);
+            lower.iter_mut().zip(upper).for_each(|(lower, upper)| *lower += *upper);
+        }
+        total += squares[0];
+    }
+    let scale = 1.0 / (total / row.len() as f32 + epsilon).sqrt();
+    for ((output, residual), weight) in row.iter_mut().zip(residual).zip(weight) {
+        *output = T::narrow(residual.widen() * scale * weight.widen());
+    }
 }
 
 macro_rules! folds_in_itself {
@@ -188,6 +221,22 @@ mod tests {
             assert!(a.combine(Min, b).is_nan() && a.combine(Max, b).is_nan());
         }
         assert_eq!((2.0f64.combine(Min, -3.0), 2.0f64.combine(Max, -3.0)), (-3.0, 2.0));
+    }
+
+    #[test]
+    fn a_norm_is_close_to_the_same_in_f64_at_any_length() {
+        for length in [1, 127, 128, 129, 5000] {
+            let wave = |step: f32| (0..length).map(|i| (i as f32 * step + 1.0).sin()).collect();
+            let [mut row, mut residual, weight]: [Vec<f32>; 3] = [0.3, 0.7, 1.1].map(wave);
+            let added: Vec<_> = row.iter().zip(&residual).map(|(a, b)| a + b).collect();
+            rms_norm(&mut row, &mut residual, &weight, 0.25);
+            assert_eq!(residual, added);
+            let squares: f64 = added.iter().map(|&x| f64::from(x).powi(2)).sum();
+            let rms = (squares / f64::from(length) + 0.25).sqrt();
+            for ((got, x), weight) in row.into_iter().zip(added).zip(weight) {
+                assert!((f64::from(got) - f64::from(x * weight) / rms).abs() < 1e-6, "{length}");
+            }
+        }
     }
 
     #[test]
