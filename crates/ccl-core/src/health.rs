@@ -56,6 +56,8 @@ pub trait Peers: Send + Sync {
     fn explain(&self, error: Error) -> Error;
     /// Where the ranks' last calls arrive as each hears of a failure.
     fn history(&self) -> Arc<History>;
+    /// Fails the communicators that would pass on what this one's failed calls wrote.
+    fn fail_dependents(&self, error: &Error);
     /// Gives every rank every rank's value for this step of set-up.
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>>;
     /// Fails if a rank has gone, or has failed, during set-up.
@@ -87,11 +89,15 @@ impl Health {
 
     /// Records `error` unless one came before, and returns whichever was first.
     pub fn fail(&self, error: Error) -> Error {
-        let history = self.peers().map(|peers| peers.history());
+        let peers = self.peers();
+        let history = peers.as_ref().map(|peers| peers.history());
         let error = error.numbered_for(self.members.as_deref()).with_history(history);
-        let _ = self.error.set(error.clone());
+        let first = self.error.get_or_init(|| error);
+        // Unlike the listeners, this is done by every caller, any of whom may go on to release the
+        // work that is queued behind the failed call.
+        peers.iter().for_each(|peers| peers.fail_dependents(first));
         self.notify();
-        self.error.get().cloned().unwrap_or(error)
+        first.clone()
     }
 
     /// Tells `listener` of the failure when it comes, or now if it has, for as long as it lives.

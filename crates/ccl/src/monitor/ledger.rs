@@ -134,7 +134,7 @@ impl Ledger {
             marks.push_back((seq, mark.clone(), *entry));
             self.queued.store(seq + 1, Ordering::Relaxed);
             // Otherwise events would come back to their pool only as often as the watchdog looks.
-            if marks.len() % TRIM == 0 {
+            if marks.len().is_multiple_of(TRIM) {
                 while marks.len() >= TRIM && marks[TRIM / 2 - 1].1.is_done() {
                     marks.drain(..TRIM / 2);
                 }

@@ -18,9 +18,12 @@ pub(crate) enum Notice {
     Step { topic: u64, step: u64, value: Vec<u8> },
     /// The communicator has failed on the sender. It is `relayed` if a peer's notice made it fail.
     Failed { comm: u64, error: Error, relayed: bool, records: Vec<Record> },
-    /// The sender has dropped the communicator, after this many calls on each line.
-    Left { comm: u64, issued: Vec<(Line, u64)> },
+    /// The sender has dropped the communicator.
+    Left { comm: u64, issued: Tally },
 }
+
+/// How many calls a rank has made on each line that it has used.
+pub(crate) type Tally = Vec<(Line, u64)>;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Question {

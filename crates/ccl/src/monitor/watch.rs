@@ -13,7 +13,7 @@ use ccl_core::{
 };
 
 use super::compare::Mode;
-use super::message::{Answer, Description, Notice, Question};
+use super::message::{Answer, Description, Notice, Question, Tally};
 use super::watchdog::Stall;
 use super::{Entry, Hub, Ledger, Line};
 use crate::stream::Progress;
@@ -48,7 +48,7 @@ pub(crate) struct Watch {
     captured: Mutex<(u32, VecDeque<(u64, Entry)>)>,
     pub(super) replay: Mutex<Stall>,
     /// For each rank that has left, how many calls it had made on each line.
-    pub(super) left: Box<[OnceLock<Vec<(Line, u64)>>]>,
+    pub(super) left: Box<[OnceLock<Tally>]>,
     history: Arc<History>,
     /// Whether a peer's notice is making it fail. It orders nothing.
     told: AtomicBool,
@@ -318,7 +318,6 @@ impl Watch {
 impl FailureListener for Watch {
     fn on_failure(&self, error: &Error) {
         self.announce(error);
-        self.ledgers().iter().for_each(|ledger| ledger.progress.fail_dependents(error));
         self.hub.mailbox.wake();
     }
 }
@@ -336,6 +335,10 @@ impl Peers for Watch {
 
     fn history(&self) -> Arc<History> {
         self.history.clone()
+    }
+
+    fn fail_dependents(&self, error: &Error) {
+        self.ledgers().iter().for_each(|ledger| ledger.progress.fail_dependents(error));
     }
 
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>> {

@@ -63,9 +63,10 @@ impl Progress {
 
     /// Fails the communicators that would pass on what a failed operation wrote.
     pub fn fail_dependents(&self, error: &Error) {
-        let dependents = std::mem::take(&mut *lock(&self.dependents));
+        let dependents = lock(&self.dependents).clone();
         let open = dependents.iter().filter(|(_, seq)| !self.is_good(*seq));
-        open.filter_map(|(health, _)| health.upgrade()).for_each(|it| drop(it.fail(error.clone())));
+        let healthy = open.filter_map(|(it, _)| it.upgrade()).filter(|it| it.check().is_ok());
+        healthy.for_each(|health| drop(health.fail(error.clone())));
     }
 
     fn of(
