@@ -38,6 +38,13 @@ pub fn threads_and_files() -> [usize; 2] {
     ["/proc/self/task", "/proc/self/fd"].map(|path| std::fs::read_dir(path).expect(path).count())
 }
 
+/// The memory of this process that is resident.
+pub fn resident_kib() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").expect("the process's status");
+    let field = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    field.and_then(|field| field.trim().parse().ok()).expect("VmRSS")
+}
+
 /// Whether the kernel signals this process when the thread that started it ends.
 pub fn dies_with_parent_thread() -> bool {
     process::parent_process_death_signal().expect("prctl").is_some()

@@ -11,8 +11,7 @@ const FOLDER: &str = "target/gpu-bundle";
 const MAX_MIB: f64 = 40.0;
 
 pub fn build(sh: &Shell) -> Result<()> {
-    let targets =
-        "--locked --workspace --features nccl,rccl --lib --bins --test matrix --test vendor";
+    let targets = "--locked --workspace --features nccl,rccl --lib --bins --test matrix --test vendor --example watchfulness";
     let artifacts = cargo::build(sh, targets)?;
     sh.remove_path(FOLDER)?;
     let folder = sh.create_dir(FOLDER)?;

@@ -1,0 +1,45 @@
+//! Measures what watching the ranks gives and costs: how soon a failure is named, what waiting
+//! costs, whether anything grows, and the host time of a call. See docs/performance.md.
+
+mod growth;
+mod latency;
+mod overhead;
+
+use ccl::{Backend, Error, Launch, Result};
+
+const USAGE: &str =
+    "usage: watchfulness BACKEND [kill|mismatch|wait|calls[=N]|communicators[=N]|overhead]...";
+
+fn main() -> Result<()> {
+    ccl::worker_main(&[&latency::KILL, &latency::MISMATCH, &latency::WAIT, &overhead::TIME]);
+    let mut words: Vec<_> = std::env::args().skip(1).map(|word| word.to_lowercase()).collect();
+    let backend = Backend::named(words.first().ok_or_else(|| Error::other(USAGE))?)?;
+    if words.len() == 1 {
+        words.extend(["kill", "mismatch", "wait", "calls", "communicators"].map(str::to_owned));
+        words.extend((backend.name() == "nccl").then(|| "overhead".to_owned()));
+    }
+    let launch = |workers| -> Launch {
+        ccl::launch().backend(backend.clone()).workers(workers).share_devices(true)
+    };
+    for word in &words[1..] {
+        let (name, count) =
+            word.split_once('=').map_or((&**word, None), |(name, n)| (name, Some(n)));
+        let count = count.map(str::parse).transpose().map_err(|_| Error::other(USAGE))?;
+        match name {
+            "kill" => latency::kill(launch(3), count.unwrap_or(10))?,
+            "mismatch" => latency::mismatch(launch(2), count.unwrap_or(10))?,
+            "wait" => latency::wait(launch(2))?,
+            "calls" => growth::calls(launch(2), count.unwrap_or(1_000_000))?,
+            "communicators" => growth::communicators(launch(2), count.unwrap_or(1000))?,
+            "overhead" => overhead::measure(launch(2))?,
+            _ => return Err(Error::other(USAGE)),
+        }
+    }
+    Ok(())
+}
+
+/// The median and the largest of `samples`.
+fn summary(mut samples: Vec<f64>) -> [f64; 2] {
+    samples.sort_by(f64::total_cmp);
+    [samples[samples.len() / 2], samples[samples.len() - 1]]
+}
