@@ -122,6 +122,11 @@ pub unsafe trait Collectives: Any + Send + Sync {
         false
     }
 
+    /// Whether an all-reduce may have a [`norm`](crate::Op::norm). Otherwise the host does that part.
+    fn takes_norms(&self) -> bool {
+        false
+    }
+
     /// Whether it compares every call with the peers' before it writes, and returns no data from a
     /// rank that has failed. `ccl` then need not.
     fn checks_calls(&self) -> bool {

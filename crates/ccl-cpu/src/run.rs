@@ -49,6 +49,10 @@ unsafe impl Collectives for Endpoint {
         true
     }
 
+    fn takes_norms(&self) -> bool {
+        true
+    }
+
     fn checks_calls(&self) -> bool {
         true
     }
@@ -142,7 +146,7 @@ struct QueuedCall {
 impl QueuedCall {
     fn new(call: &Call) -> Self {
         let mut op = Op::new(call.op.signature, call.op.input, call.op.output);
-        op.tag = call.op.tag;
+        (op.tag, op.norm) = (call.op.tag, call.op.norm);
         let (send_counts, recv_counts) = (call.op.send_counts.into(), call.op.recv_counts.into());
         let endpoint = Endpoint(comm_of(call).clone());
         Self { endpoint, op, send_counts, recv_counts, seq: call.seq, site: call.site }

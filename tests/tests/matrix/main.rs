@@ -9,6 +9,7 @@ mod hosts;
 mod launcher;
 mod messages;
 mod mismatches;
+mod norm;
 mod numerics;
 mod random;
 mod refusals;
@@ -24,6 +25,7 @@ fn main() -> std::process::ExitCode {
     let cases = [
         collectives::cases(),
         numerics::cases(),
+        norm::cases(),
         views::cases(),
         messages::cases(),
         values::cases(),

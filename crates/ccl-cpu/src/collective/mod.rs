@@ -62,6 +62,18 @@ const FOLD_ALL_UP_TO_CROWDED: usize = 32 << 10;
 /// dropped, the caller fails the communicator before that memory is used for anything else.
 #[inline]
 pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
+    // SAFETY: the caller's contract. Once the call has ended, no peer reads its output.
+    unsafe {
+        communicate(comm, waiter, call).await?;
+        if let Some(norm) = &call.op.norm {
+            crate::reduce::normalize(call.op.signature.dtype, call.op.output, norm);
+        }
+    }
+    Ok(())
+}
+
+#[inline]
+async unsafe fn communicate(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
     comm.health.check()?;
     let op = &call.op;
     if comm.world == 1 {

@@ -4,6 +4,7 @@
 //! whatever instruction set it is given. Only the conversion of f16 needs intrinsics.
 
 mod float_mode;
+mod norm;
 #[cfg(test)]
 mod tests;
 #[cfg(target_arch = "x86_64")]
@@ -13,7 +14,7 @@ use std::array::from_fn;
 use std::sync::LazyLock;
 
 use ccl_core::scalar::{Accumulator, Reducible, bool_op};
-use ccl_core::{DType, Element, ReduceOp, Signature, Span};
+use ccl_core::{DType, Element, Norm, ReduceOp, Signature, Span};
 use half::{bf16, f16};
 
 /// Where each rank's operand of the next fold is. It is kept, so that a fold allocates nothing.
@@ -49,24 +50,58 @@ impl Operands {
 
 #[inline]
 unsafe fn fold(dtype: DType, op: ReduceOp, operands: &[*const u8], to: Span) {
-    static BEST: LazyLock<Select> = LazyLock::new(|| instruction_sets()[0]);
     let _mode = float_mode::Standard::enter();
     // SAFETY: the processor has the instructions, and the caller vouches for the memory.
-    unsafe { BEST(dtype, op)(operands, to) }
+    unsafe { (BEST.select)(dtype, op)(operands, to) }
 }
 
+/// Applies `norm` to `sums`.
+///
+/// # Safety
+///
+/// The spans are as [`Norm`] describes, and free for use.
+pub(crate) unsafe fn normalize(dtype: DType, sums: Span, norm: &Norm) {
+    let _mode = float_mode::Standard::enter();
+    if sums.bytes > 0 {
+        // SAFETY: the processor has the instructions, and the caller vouches for the memory.
+        unsafe { (BEST.normalize)(dtype, sums, norm) }
+    }
+}
+
+static BEST: LazyLock<Kernels> = LazyLock::new(|| instruction_sets()[0]);
+
 type Kernel = unsafe fn(&[*const u8], Span);
-type Select = fn(DType, ReduceOp) -> Kernel;
+
+/// The loops, compiled for one instruction set.
+#[derive(Clone, Copy)]
+struct Kernels {
+    select: fn(DType, ReduceOp) -> Kernel,
+    normalize: unsafe fn(DType, Span, &Norm),
+}
+
+impl Kernels {
+    fn of<I: Isa>() -> Self {
+        // SAFETY: the contract of the pointer's callers.
+        let normalize = |dtype, sums, norm: &Norm| unsafe {
+            match dtype {
+                DType::F16 => I::normalize::<f16>(sums, norm),
+                DType::BF16 => I::normalize::<bf16>(sums, norm),
+                _ => I::normalize::<f32>(sums, norm),
+            }
+        };
+        Self { select: select::<I>, normalize }
+    }
+}
 
 /// Those that this processor has, best first.
-fn instruction_sets() -> Vec<Select> {
-    let mut sets = Vec::<Select>::new();
+fn instruction_sets() -> Vec<Kernels> {
+    let mut sets = Vec::new();
     #[cfg(target_arch = "x86_64")]
     {
-        sets.extend(x86::Avx512::is_present().then_some(select::<x86::Avx512> as Select));
-        sets.extend(x86::Avx2::is_present().then_some(select::<x86::Avx2> as Select));
+        sets.extend(x86::Avx512::is_present().then(Kernels::of::<x86::Avx512>));
+        sets.extend(x86::Avx2::is_present().then(Kernels::of::<x86::Avx2>));
     }
-    sets.push(select::<Portable>);
+    sets.push(Kernels::of::<Portable>());
     sets
 }
 
@@ -74,6 +109,9 @@ fn instruction_sets() -> Vec<Select> {
 trait Isa: Sized {
     /// [`fold_all`], compiled for it.
     unsafe fn kernel<T: Lanes, const OP: usize, const N: usize>(operands: &[*const u8], to: Span);
+
+    /// [`norm::rows`], compiled for it.
+    unsafe fn normalize<T: Lanes + Reducible<Wide = f32>>(sums: Span, norm: &Norm);
 
     #[inline(always)]
     unsafe fn widen_f16<const N: usize>(block: [f16; N]) -> [f32; N] {
@@ -93,6 +131,11 @@ impl Isa for Portable {
     unsafe fn kernel<T: Lanes, const OP: usize, const N: usize>(operands: &[*const u8], to: Span) {
         // SAFETY: the caller's contract.
         unsafe { fold_all::<Self, T, OP, N>(operands, to) }
+    }
+
+    unsafe fn normalize<T: Lanes + Reducible<Wide = f32>>(sums: Span, norm: &Norm) {
+        // SAFETY: the caller's contract.
+        unsafe { norm::rows::<Self, T>(sums, norm) }
     }
 }
 

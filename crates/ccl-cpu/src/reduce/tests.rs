@@ -22,7 +22,7 @@ fn span<T>(values: &mut [T]) -> Span {
 #[expect(clippy::eq_op, reason = "only a NaN differs from itself")]
 fn check<T: Reducible + Pod + PartialEq + std::fmt::Debug>(dtype: DType) {
     let mut seed = 7;
-    for (set, select) in instruction_sets().into_iter().enumerate() {
+    for (set, Kernels { select, .. }) in instruction_sets().into_iter().enumerate() {
         for &op in ReduceOp::ALL {
             for (ranks, len) in [(1, 130), (2, 0), (2, 1), (2, 4099), (3, 127), (5, 4099)] {
                 let mut inputs: Vec<Vec<T>> = (0..ranks).map(|_| noise(len, &mut seed)).collect();
@@ -56,6 +56,35 @@ fn every_kernel_gives_the_bits_of_the_scalar_definition() {
     check::<bf16>(DType::BF16);
     check::<f32>(DType::F32);
     check::<f64>(DType::F64);
+}
+
+fn check_norm<T: Reducible<Wide = f32> + Pod + PartialEq>(dtype: DType) {
+    let mut seed = 7;
+    let mut values = |len| -> Vec<T> {
+        noise::<i16>(len, &mut seed).into_iter().map(|x| T::narrow(f32::from(x) / 9001.0)).collect()
+    };
+    for (set, kernels) in instruction_sets().into_iter().enumerate() {
+        for width in [1, 31, 32, 129, 256, 5000] {
+            let (mut sums, mut residual, mut weight) =
+                (values(3 * width), values(3 * width), values(width));
+            let (mut rows, mut added) = (sums.clone(), residual.clone());
+            for (row, added) in rows.chunks_mut(width).zip(added.chunks_mut(width)) {
+                scalar::rms_norm(row, added, &weight, 1e-5);
+            }
+            let norm =
+                Norm { residual: span(&mut residual), weight: span(&mut weight), epsilon: 1e-5 };
+            // SAFETY: the spans are three separate vectors of fitting lengths.
+            unsafe { (kernels.normalize)(dtype, span(&mut sums), &norm) };
+            assert!((sums, residual) == (rows, added), "set {set}, rows of {width} × {dtype}");
+        }
+    }
+}
+
+#[test]
+fn every_norm_gives_the_bits_of_the_scalar_definition() {
+    check_norm::<f16>(DType::F16);
+    check_norm::<bf16>(DType::BF16);
+    check_norm::<f32>(DType::F32);
 }
 
 #[test]

@@ -2,10 +2,11 @@
 
 use std::arch::x86_64::*;
 
-use ccl_core::Span;
+use ccl_core::scalar::Reducible;
+use ccl_core::{Norm, Span};
 use half::f16;
 
-use super::{Isa, Lanes, fold_all};
+use super::{Isa, Lanes, fold_all, norm};
 
 macro_rules! instruction_set {
     ($name:ident: $($feature:tt),*; $lanes:literal lanes, $widen:ident, $narrow:ident) => {
@@ -25,6 +26,12 @@ macro_rules! instruction_set {
             ) {
                 // SAFETY: the caller's contract.
                 unsafe { fold_all::<Self, T, OP, N>(operands, to) }
+            }
+
+            $(#[target_feature(enable = $feature)])*
+            unsafe fn normalize<T: Lanes + Reducible<Wide = f32>>(sums: Span, norm: &Norm) {
+                // SAFETY: the caller's contract.
+                unsafe { norm::rows::<Self, T>(sums, norm) }
             }
 
             #[inline(always)]

@@ -27,7 +27,7 @@ macro_rules! host_slices {
 host_slices!([] [T], [] Vec<T>, [const N: usize] [T; N]);
 
 /// The bytes of `values`.
-pub(super) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
+pub(crate) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
     // SAFETY: an element has no padding.
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
 }
@@ -48,7 +48,7 @@ impl<'a> RawBuffer<'a> {
     }
 
     /// Copies it into a vector of `T`, whose size divides its length in bytes.
-    pub(super) fn download<T: Element>(&self) -> Result<Vec<T>> {
+    pub(crate) fn download<T: Element>(&self) -> Result<Vec<T>> {
         self.check("buffer")?;
         let (mut values, len) = (Vec::<T>::new(), self.span.bytes / size_of::<T>());
         values.try_reserve_exact(len).map_err(|_| {
@@ -83,7 +83,7 @@ impl<'a> RawBuffer<'a> {
     }
 
     /// Waits until the host may use it in place, and checks that it holds valid elements.
-    pub(super) fn expose(&self, access: Access) -> Result<Span> {
+    pub(crate) fn expose(&self, access: Access) -> Result<Span> {
         if let Owner::Allocation(allocation) = self.owner
             && !allocation.device.info().host_memory
         {
@@ -117,7 +117,7 @@ impl<'a> RawBuffer<'a> {
 }
 
 impl RawBufferMut<'_> {
-    pub(super) fn upload(&mut self, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn upload(&mut self, bytes: &[u8]) -> Result<()> {
         let target = self.0;
         if bytes.len() != target.span.bytes {
             let (given, needed) = (bytes.len(), target.span.bytes);

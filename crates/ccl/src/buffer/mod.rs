@@ -11,6 +11,7 @@ use std::ops::RangeBounds;
 use ccl_core::{DType, Element, Error, Result};
 
 pub(crate) use allocation::{Access, Allocation, Graveyard};
+pub(crate) use host::bytes_of;
 use raw::Owner;
 pub use raw::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
 

@@ -4,6 +4,7 @@ mod batch;
 mod builder;
 mod departures;
 mod lane;
+mod norm;
 mod operations;
 mod request;
 mod setup;

@@ -5,6 +5,7 @@ use std::panic::Location;
 use ccl_core::{Error, Op, OpKind, ReduceOp, Result, Signature, Span};
 
 use super::Communicator;
+use super::norm::Normalizing;
 use crate::buffer::Access;
 use crate::{RawBuffer, RawBufferMut};
 
@@ -38,6 +39,7 @@ pub(super) struct Request<'a> {
     pub send_counts: &'a [usize],
     pub recv_counts: &'a [usize],
     pub tag: u32,
+    pub norm: Option<&'a Normalizing<'a>>,
     pub site: &'static Location<'static>,
 }
 
@@ -57,8 +59,17 @@ impl<'a> Request<'a> {
         let mut signature = Signature::new(kind, RawBuffer::EMPTY.dtype());
         (signature.reduce, signature.root) = (reduce, root);
         let (input, output, site) = (RawBuffer::EMPTY, RawBuffer::EMPTY, Location::caller());
-        let mut request =
-            Self { comm, signature, input, output, send_counts, recv_counts, tag, site };
+        let mut request = Self {
+            comm,
+            signature,
+            input,
+            output,
+            send_counts,
+            recv_counts,
+            tag,
+            norm: None,
+            site,
+        };
         match request.bind(buffers) {
             Ok(()) => Ok(request),
             Err(error) => Err(request.blame(error)),
@@ -69,16 +80,20 @@ impl<'a> Request<'a> {
     pub fn op(&self) -> Op<'a> {
         let mut op = Op::new(self.signature, self.input.span, self.output.span);
         (op.send_counts, op.recv_counts, op.tag) = (self.send_counts, self.recv_counts, self.tag);
+        op.norm = self.norm.map(Normalizing::spans);
         op
     }
 
     /// The buffers that it uses, and how.
     #[inline]
-    pub fn operands(&self) -> [(RawBuffer<'a>, Access); 2] {
-        if self.input.span == self.output.span {
-            return [(RawBuffer::EMPTY, Access::Read), (self.output, Access::Update)];
-        }
-        [(self.input, Access::Read), (self.output, Access::Write)]
+    pub fn operands(&self) -> impl Iterator<Item = (RawBuffer<'a>, Access)> + use<'a> {
+        let own = match self.input.span == self.output.span {
+            true => [(RawBuffer::EMPTY, Access::Read), (self.output, Access::Update)],
+            false => [(self.input, Access::Read), (self.output, Access::Write)],
+        };
+        let fused =
+            |norm: &Normalizing<'a>| [(norm.residual, Access::Update), (norm.weight, Access::Read)];
+        own.into_iter().chain(self.norm.into_iter().flat_map(fused))
     }
 
     /// Says which call a refusal is about.

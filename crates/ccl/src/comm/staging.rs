@@ -37,7 +37,9 @@ pub(super) fn submit(requests: &[Request]) -> Result<()> {
 impl Request<'_> {
     #[inline]
     pub fn has_host_slice(&self) -> bool {
-        self.input.is_host_slice() || self.output.is_host_slice()
+        self.input.is_host_slice()
+            || self.output.is_host_slice()
+            || self.norm.is_some_and(|norm| norm.has_host_slice())
     }
 
     /// Whether it is an in-place all-to-all that the backend cannot do.

@@ -169,10 +169,7 @@ pub(super) fn dispatch<'a>(
 
 /// Orders `request` after the work on its buffers.
 fn acquire(request: &Request, queue: Queue, doubts: &mut Doubts) -> Result<()> {
-    request
-        .operands()
-        .iter()
-        .try_for_each(|(buffer, access)| buffer.acquire(*access, queue, doubts))
+    request.operands().try_for_each(|(buffer, access)| buffer.acquire(access, queue, doubts))
 }
 
 fn is_refusal(error: &Error) -> bool {

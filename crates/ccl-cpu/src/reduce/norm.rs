@@ -1,0 +1,87 @@
+//! The residual add and RMSNorm in vectors, with the bits of `scalar::rms_norm`.
+
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use ccl_core::scalar::{NORM_SEGMENT, Reducible};
+use ccl_core::{Norm, Span};
+
+use super::{Isa, Lanes};
+
+/// Elements that are converted at a time.
+const BLOCK: usize = 32;
+
+/// Normalises every row of `sums`.
+///
+/// # Safety
+///
+/// The processor has the instruction set, and the spans are as [`Norm`] describes and free for use.
+#[inline(always)]
+pub(super) unsafe fn rows<I: Isa, T: Lanes + Reducible<Wide = f32>>(sums: Span, norm: &Norm) {
+    let (len, width) = (sums.bytes / size_of::<T>(), norm.weight.bytes / size_of::<T>());
+    // SAFETY: the caller's contract.
+    unsafe {
+        let weight = from_raw_parts(norm.weight.ptr.cast::<T>(), width);
+        let residuals = from_raw_parts_mut(norm.residual.ptr.cast::<T>(), len).chunks_mut(width);
+        for (row, residual) in
+            from_raw_parts_mut(sums.ptr.cast(), len).chunks_mut(width).zip(residuals)
+        {
+            let scale = 1.0 / (add::<I, T>(row, residual) / width as f32 + norm.epsilon).sqrt();
+            let blocks =
+                row.chunks_mut(BLOCK).zip(residual.chunks(BLOCK)).zip(weight.chunks(BLOCK));
+            for ((output, residual), weight) in blocks {
+                let (mut values, weight) = (load::<I, T>(residual), load::<I, T>(weight));
+                (0..BLOCK).for_each(|i| values[i] = values[i] * scale * weight[i]);
+                store(T::narrow_block::<I, BLOCK>(values), output);
+            }
+        }
+    }
+}
+
+/// Adds `sums` to `residual`, and gives the sum of the squares of that.
+#[inline(always)]
+unsafe fn add<I: Isa, T: Lanes + Reducible<Wide = f32>>(sums: &[T], residual: &mut [T]) -> f32 {
+    let (length, mut total) = (NORM_SEGMENT / size_of::<T>(), 0.0);
+    for (sums, residual) in sums.chunks(length).zip(residual.chunks_mut(length)) {
+        let mut squares = [[0.0f32; BLOCK]; NORM_SEGMENT / 2 / BLOCK];
+        for ((sums, residual), squares) in
+            sums.chunks(BLOCK).zip(residual.chunks_mut(BLOCK)).zip(&mut squares)
+        {
+            // SAFETY: the caller has the instruction set.
+            unsafe {
+                let (mut values, old) = (load::<I, T>(sums), load::<I, T>(residual));
+                (0..BLOCK).for_each(|i| values[i] += old[i]);
+                let rounded = T::narrow_block::<I, BLOCK>(values);
+                store(rounded, residual);
+                let values = T::widen_block::<I, BLOCK>(rounded);
+                (0..BLOCK).for_each(|i| squares[i] = values[i] * values[i]);
+            }
+        }
+        let mut squares = &mut squares.as_flattened_mut()[..length];
+        while squares.len() > 1 {
+            let (lower, upper) = squares.split_at_mut(squares.len() / 2);
+            lower.iter_mut().zip(upper).for_each(|(lower, upper)| *lower += *upper);
+            squares = lower;
+        }
+        total += squares[0];
+    }
+    total
+}
+
+/// Widens up to a block, padded with zeros.
+#[inline(always)]
+unsafe fn load<I: Isa, T: Lanes + Reducible<Wide = f32>>(from: &[T]) -> [f32; BLOCK] {
+    let block = match from.first_chunk() {
+        Some(block) => *block,
+        None => std::array::from_fn(|i| from.get(i).copied().unwrap_or_default()),
+    };
+    // SAFETY: the caller has the instruction set.
+    unsafe { T::widen_block::<I, BLOCK>(block) }
+}
+
+#[inline(always)]
+fn store<T: Copy>(block: [T; BLOCK], to: &mut [T]) {
+    match to.first_chunk_mut() {
+        Some(whole) => *whole = block,
+        None => to.copy_from_slice(&block[..to.len()]),
+    }
+}

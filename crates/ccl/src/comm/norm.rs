@@ -1,0 +1,103 @@
+//! The all-reduce that ends a tensor-parallel layer, with the residual add and the RMSNorm after it.
+
+use ccl_core::scalar::{self, Reducible};
+use ccl_core::{DType, Error, Norm, OpKind, ReduceOp, Result};
+use half::{bf16, f16};
+
+use super::Communicator;
+use super::request::{Arguments, Buffers, Request};
+use super::submit::submit;
+use crate::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
+
+/// The operands that a fused call has beyond those of an all-reduce.
+pub(super) struct Normalizing<'a> {
+    pub residual: RawBuffer<'a>,
+    pub weight: RawBuffer<'a>,
+    epsilon: f32,
+}
+
+impl Communicator {
+    /// Sums `x` over all ranks and adds that to `residual`. Then replaces each row of `x` with that
+    /// row of `residual`, divided by the root of its mean square plus `epsilon`, times `weight`.
+    ///
+    /// Rows are as long as `weight`, and all three are f32, f16 or bf16 alike. It is one kernel
+    /// where our own GPU kernels serve, and otherwise an all-reduce and a second pass. On a GPU with
+    /// no run-time compiler, or with a host slice, that pass runs on the host and the call blocks.
+    ///
+    /// ```
+    /// # ccl::launch().workers(2).threads(|comm| {
+    /// let (mut x, mut residual) = ([1.0f32, -1.0], [1.0f32, -1.0]);
+    /// comm.all_reduce_rms_norm(&mut x, &mut residual, &[0.5f32, 2.0], 0.0)?;
+    /// assert_eq!((x, residual), ([0.5, -2.0], [3.0, -3.0]));
+    /// # Ok(()) })?; Ok::<(), ccl::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_reduce_rms_norm(
+        &self,
+        x: &mut (impl AsBufferMut + ?Sized),
+        residual: &mut (impl AsBufferMut + ?Sized),
+        weight: &(impl AsBuffer + ?Sized),
+        epsilon: f32,
+    ) -> Result<()> {
+        let norm =
+            Normalizing { residual: residual.as_raw_mut().0, weight: weight.as_raw(), epsilon };
+        let arguments = Arguments::new(OpKind::AllReduce, Buffers::One(x.as_raw_mut()));
+        let sum = Request::new(self, Arguments { reduce: Some(ReduceOp::Sum), ..arguments })?;
+        norm.check(&sum).map_err(|error| sum.blame(error))?;
+        let in_reach = self.device().info().host_memory || !norm.has_host_slice();
+        if in_reach && self.shared.backend.takes_norms() {
+            return submit(&[Request { norm: Some(&norm), ..sum }]);
+        }
+        self.stream.refuse_capture("a norm on the host").map_err(|error| sum.blame(error))?;
+        submit(&[sum])?;
+        self.stream.record()?.synchronize()?;
+        match sum.signature.dtype {
+            DType::F32 => norm.on_host::<f32>(sum.output),
+            DType::F16 => norm.on_host::<f16>(sum.output),
+            _ => norm.on_host::<bf16>(sum.output),
+        }
+    }
+}
+
+impl Normalizing<'_> {
+    pub fn spans(&self) -> Norm {
+        Norm { residual: self.residual.span, weight: self.weight.span, epsilon: self.epsilon }
+    }
+
+    pub fn has_host_slice(&self) -> bool {
+        self.residual.is_host_slice() || self.weight.is_host_slice()
+    }
+
+    fn check(&self, sum: &Request) -> Result<()> {
+        let (x, Self { residual, weight, epsilon }) = (sum.output, self);
+        residual.require_device(sum.comm.device(), "residual")?;
+        weight.require_device(sum.comm.device(), "weight")?;
+        let pairs = [(x, *residual), (x, *weight), (*residual, *weight)];
+        let fault = if !matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16) {
+            format!("a norm takes f32, f16 or bf16, not {}", x.dtype())
+        } else if (residual.dtype(), residual.len()) != (x.dtype(), x.len()) {
+            format!("the input is {x}, but the residual {residual}")
+        } else if weight.dtype() != x.dtype() || weight.is_empty() || x.len() % weight.len() != 0 {
+            format!("the input, {x}, is not whole rows like the weight, {weight}")
+        } else if !(0.0..f32::INFINITY).contains(epsilon) {
+            format!("epsilon is {epsilon}; it must be finite and not negative")
+        } else if pairs.iter().any(|(a, b)| a.span.overlaps(b.span)) {
+            "the input, the residual and the weight must not overlap".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(fault))
+    }
+
+    fn on_host<T: ccl_core::Element + Reducible<Wide = f32>>(&self, sums: RawBuffer) -> Result<()> {
+        let (mut rows, mut residual): (Vec<T>, Vec<T>) =
+            (sums.download()?, self.residual.download()?);
+        let weight: Vec<T> = self.weight.download()?;
+        for (row, residual) in rows.chunks_mut(weight.len()).zip(residual.chunks_mut(weight.len()))
+        {
+            scalar::rms_norm(row, residual, &weight, self.epsilon);
+        }
+        RawBufferMut(sums).upload(crate::buffer::bytes_of(&rows))?;
+        RawBufferMut(self.residual).upload(crate::buffer::bytes_of(&residual))
+    }
+}
