@@ -201,8 +201,10 @@ impl Error {
         use ErrorKind::{Mismatch, PeerFailed, PeerLeft, PeerLost, Timeout};
         let blames = !self.0.ranks.is_empty() || !self.0.job_ranks.is_empty();
         match self.kind() {
-            Timeout => self.clone().with_history(None),
-            Mismatch | PeerFailed | PeerLeft | PeerLost if blames => {
+            Timeout if !blames => {
+                self.clone().with_history(None).context(format_args!("rank {rank}"))
+            }
+            Mismatch | Timeout | PeerFailed | PeerLeft | PeerLost if blames => {
                 self.clone().with_history(None)
             }
             _ => Self::new(PeerFailed, format!("rank {rank} failed: {self}")).with_ranks([rank]),

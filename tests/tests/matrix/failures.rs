@@ -142,7 +142,12 @@ fn a_long_queue_of_calls_that_move_has_no_timeout(comm: &Communicator) -> Result
         delay(twin.stream(), BRIEFLY / 4)?;
         twin.all_reduce(&mut buffer, Sum)?;
     }
-    assert_eq!(buffer.to_vec()?, [1 << 12]);
+    // This is the first of its kind, but has not begun until all those are done.
+    let mut echo = comm.device().zeros::<i32>(1)?;
+    twin.batch(|batch| {
+        batch.send(&buffer, 1 - comm.rank()).and(batch.recv(&mut echo, 1 - comm.rank()))
+    })?;
+    assert_eq!(echo.to_vec()?, [1 << 12]);
     Ok(())
 }
 

@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
     let gpus = [
         case!(in_strict_mode_a_mismatch_writes_nothing),
         case!(a_mismatch_is_found_though_nobody_waits),
+        case!(a_message_is_compared_after_its_sender_has_left),
         case!(the_first_difference_is_found_among_many_calls),
     ];
     let gpus = gpus.map(|case| case.targets(Target::GPUS));
@@ -187,6 +188,30 @@ fn a_mismatch_is_found_though_nobody_waits(comm: &Communicator) -> Result<()> {
     let _ = twin.all_reduce(&mut buffer, if comm.rank() == 0 { Sum } else { Max });
     eventually("the watchdog has compared the calls", || twin.check().is_err());
     expect_error(twin.check(), ErrorKind::Mismatch, &["sum", "max", file!()]);
+    Ok(())
+}
+
+fn a_message_is_compared_after_its_sender_has_left(comm: &Communicator) -> Result<()> {
+    // An empty message is one that a vendor is sure to be done with before its receive.
+    for (checks, len) in [(Checks::Background, 0), (Checks::Strict, 0), (Checks::Strict, 4)] {
+        let twin = comm.split(0)?;
+        if let Some(twin) = Some(twin).filter(|_| comm.rank() < 2) {
+            if comm.rank() == 0 {
+                twin.send(&[0u8; 0], 1)?;
+                twin.close()?;
+            } else {
+                eventually("the sender has left", || twin.absent_ranks().contains(&0));
+                twin.set_checks(checks);
+                twin.recv(&mut vec![0u8; len], 0).and_then(|()| twin.synchronize()).map_or_else(
+                    |error| {
+                        assert!(len == 4 && error.to_string().contains("send(0 × u8"), "{error}")
+                    },
+                    |()| assert_eq!(len, 0),
+                );
+            }
+        }
+        comm.barrier()?;
+    }
     Ok(())
 }
 

@@ -60,9 +60,12 @@ impl Lanes {
         self.watch.error_seen.store(true, Ordering::Relaxed);
     }
 
-    /// Whether any call is still queued.
+    /// Whether [`finish`](Self::finish) may wait, for queued calls or for a peer's word on them.
     pub fn is_busy(&self) -> bool {
-        self.used().any(|lane| lock(lane).last.as_ref().is_some_and(|last| !last.is_done()))
+        let is_open = |lane: &Lane| {
+            lane.last.as_ref().is_some_and(|last| !last.is_done() || !lane.doubts().confirm())
+        };
+        self.used().any(|lane| is_open(&lock(lane)))
     }
 
     fn used(&self) -> impl Iterator<Item = &Mutex<Lane>> {

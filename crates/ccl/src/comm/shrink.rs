@@ -73,12 +73,15 @@ impl Communicator {
         loop {
             let topic = derive_id(id, [SHRINK, nth]);
             (id, nth) = (derive_id(topic, [SHRINK, SHRINK]), 0);
-            let poll = self.poll_survivors(topic, &members, &suspects);
+            let poll =
+                self.poll_survivors(topic, &members, &suspects, attempts > self.world_size());
             shared.job.monitor().hub().mailbox.close(topic);
-            let unanimous;
-            (members, unanimous) =
+            let (survivors, unanimous) =
                 poll.map_err(|error| error.context(format_args!("shrinking {:?}", self.name())))?;
-            let member = Member::of(self, id, self.name().to_owned(), members.clone());
+            // Without agreement this only fails the set-up, for any rank that believes in it.
+            let asked = std::mem::replace(&mut members, survivors);
+            let ranks = if unanimous { members.clone() } else { asked };
+            let member = Member::of(self, id, self.name().to_owned(), ranks);
             let outcome = member.connect_among_peers(None, || match unanimous {
                 true => Ok(self.stream.clone()),
                 false => Err(Error::new(ErrorKind::PeerLeft, "the ranks differ on who is left")
@@ -104,16 +107,22 @@ impl Communicator {
         topic: u64,
         members: &[usize],
         suspects: &[usize],
+        is_first: bool,
     ) -> Result<(Vec<usize>, bool)> {
         let (job, watch) = (&self.shared.job, self.watch());
         let (hub, me) = (job.monitor().hub(), watch.members()[self.rank()]);
         let step = |step, from: &[usize], value| {
-            hub.post().tell_step(members, topic, step, value);
+            // Those that an earlier attempt left out are told too, or they might go on by themselves.
+            hub.post().tell_step(watch.members(), topic, step, value);
             let started = Instant::now();
             hub.mailbox.collect(topic, step, from, |missing| {
                 job.health.check()?;
                 let (waited, timeout) = (started.elapsed(), self.timeout());
-                let left = |rank| watch.rank_of(rank).is_some_and(|it| watch.absence(it).is_some());
+                // One that was given an attempt's communicator may have dropped this one since.
+                let left = |rank| match watch.rank_of(rank).filter(|_| is_first) {
+                    Some(rank) => watch.absence(rank).is_some(),
+                    None => hub.post().is_lost(rank),
+                };
                 let is_out = |&rank: &usize| {
                     step == COME && suspects.contains(&rank) && waited >= LAST_CHANCE
                 };
@@ -129,7 +138,8 @@ impl Communicator {
         };
         let came: Vec<_> = step(COME, members, Vec::new())?.into_keys().collect();
         let came: Vec<_> = members.iter().copied().filter(|rank| came.contains(rank)).collect();
-        let heard = step(HEARD, &came, codec::encode(&came)?)?;
+        let mut heard = step(HEARD, &came, codec::encode(&came)?)?;
+        heard.retain(|rank, _| came.contains(rank));
         let (mut survivors, mut unanimous) = (came.clone(), true);
         for (&from, theirs) in &heard {
             let theirs: BTreeSet<usize> = codec::decode(theirs)?;

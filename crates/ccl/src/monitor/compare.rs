@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use ccl_core::{Error, ErrorKind, Peers, Result};
 use ccl_store::link::Backoff;
 
-use super::message::{Answer, Question};
+use super::message::{Answer, Description, Question};
 use super::watch::PATIENCE;
 use super::{Ledger, Line, Watch};
 
@@ -72,7 +72,7 @@ impl Mode {
 pub(super) struct Round {
     /// Those who did not answer.
     pub silent: Vec<usize>,
-    /// Whether some have made fewer calls than were asked about.
+    /// Whether some have made fewer calls than were asked about, or are lost.
     behind: bool,
 }
 
@@ -90,10 +90,7 @@ impl Watch {
         let spin_until = Instant::now() + Duration::from_micros(200);
         loop {
             let round = self.compare(ledger, count, PATIENCE, |_| true)?;
-            let absent = |(peer, agreed): &(usize, std::sync::atomic::AtomicU64)| {
-                agreed.load(Ordering::Relaxed) < count && self.absence(*peer).is_some()
-            };
-            if round.silent.is_empty() && !round.behind && !ledger.agreed.iter().any(absent) {
+            if round.silent.is_empty() && !round.behind {
                 return Ok(());
             } else if Instant::now() < spin_until {
                 std::thread::yield_now();
@@ -111,9 +108,9 @@ impl Watch {
     pub fn vouch(&self, line: Line, seq: u64, waits: bool) -> bool {
         let Some(ledger) = self.find(line).filter(|_| self.is_unchecked()) else { return true };
         let (started, patience) =
-            (Instant::now(), if waits { PATIENCE } else { Duration::from_millis(1) });
+            (Instant::now(), if waits { PATIENCE } else { Duration::from_millis(2) });
         while self.checks.get() != Checks::Off {
-            let asks = |peer| waits || !self.hub.post().owes_answer(self.members[peer]);
+            let asks = |peer| waits || self.hub.post().unanswered(self.members[peer]) == 0;
             match self.compare(&ledger, seq + 1, patience, asks) {
                 Ok(Round { silent, .. }) if !silent.is_empty() => {
                     if !waits {
@@ -144,7 +141,8 @@ impl Watch {
 
     /// As [`compare`](Self::compare), where a peer that is slow to answer can be left for later.
     pub(super) fn compare_briefly(&self, ledger: &Ledger, count: u64) {
-        let asks = |peer| !self.hub.post().owes_answer(self.members[peer]);
+        // A thread that polls leaves one question open at most.
+        let asks = |peer| self.hub.post().unanswered(self.members[peer]) < 2;
         let _ = self.compare(ledger, count, PATIENCE / 4, asks);
     }
 
@@ -158,26 +156,39 @@ impl Watch {
         asks: impl Fn(usize) -> bool,
     ) -> Result<Round> {
         self.health.check()?;
-        let mut round = Round::default();
+        let (mut round, mut too_old) = (Round::default(), false);
+        let latest = ledger.issued();
         let mut open: Vec<_> = ledger.agreed.iter().collect();
-        open.retain(|(peer, agreed)| {
-            agreed.load(Ordering::Relaxed) < count && self.absence(*peer).is_none()
-        });
-        round.silent.extend(open.extract_if(.., |(peer, _)| !asks(*peer)).map(|(peer, _)| peer));
+        open.retain(|(_, agreed)| agreed.load(Ordering::Relaxed) < count);
+        round.silent.extend(
+            open.extract_if(.., |(peer, _)| self.absence(*peer).is_none() && !asks(*peer))
+                .map(|(peer, _)| peer),
+        );
         let peers: Vec<_> = open.iter().map(|(peer, _)| *peer).collect();
         let line = ledger.line.mirrored(self.rank);
         let answers = self.ask(&peers, Question::Digest { line, count }, patience);
         for ((peer, agreed), answer) in open.into_iter().zip(answers) {
             let Some(Answer::Digest { count: made, digest }) = answer else {
-                round.silent.extend(self.absence(*peer).is_none().then_some(peer));
+                match self.absence(*peer) {
+                    None => round.silent.push(*peer),
+                    Some(_) => round.behind = true,
+                }
                 continue;
             };
             round.behind |= made < count;
-            // Calls that are too old for a ledger are covered by the digests of later ones.
-            if digest.zip(ledger.digest(made, *peer)).is_some_and(|(theirs, ours)| theirs != ours) {
-                return Err(self.health.fail(self.mismatch(ledger, *peer, made)));
+            match digest.zip(ledger.digest(made, *peer)) {
+                Some((theirs, ours)) if theirs != ours => {
+                    return Err(self.health.fail(self.mismatch(ledger, *peer, made)));
+                }
+                // Calls that are too old for a ledger are covered by the digests of later ones.
+                None if count < latest => too_old = true,
+                _ => {
+                    agreed.fetch_max(made, Ordering::Relaxed);
+                }
             }
-            agreed.fetch_max(made, Ordering::Relaxed);
+        }
+        if too_old {
+            return self.compare(ledger, ledger.issued(), patience, asks);
         }
         self.health.check().map(|()| round)
     }
@@ -199,8 +210,8 @@ impl Watch {
         }
         let (seq, pair) = (alike, [self.rank.min(peer), self.rank.max(peer)]);
         let calls = self.calls_at(ledger, seq, &pair);
-        let (Some((entry, _, counts)), Some(theirs), Some(false)) =
-            (ledger.describe(seq, peer), &calls[peer], differ(alike))
+        let (Some(entry), Some(ours), Some(theirs), Some(false)) =
+            (ledger.entry(seq), ledger.description(seq, peer), &calls[peer], differ(alike))
         else {
             let (name, [low, high]) = (&self.name, pair);
             let message = format!(
@@ -211,7 +222,8 @@ impl Watch {
         };
         let (what, dtype) =
             (format!("{} #{seq} on {:?}", entry.name(), self.name), entry.signature.dtype);
-        if let (Some([to, from]), Some((their_dtype, [to_us, from_us]))) = (counts, theirs.exchange)
+        if let (Some((_, [to, from])), Some((their_dtype, [to_us, from_us]))) =
+            (ours.exchange, theirs.exchange)
             && dtype == their_dtype
             && (to, from) != (from_us, to_us)
         {
@@ -231,19 +243,10 @@ impl Watch {
 
     /// Call `seq` of each rank on the line. Those outside `pair` get a moment to make it, since it
     /// is the larger side that is taken to be right.
-    fn calls_at(
-        &self,
-        ledger: &Ledger,
-        seq: u64,
-        pair: &[usize],
-    ) -> Vec<Option<super::message::Description>> {
+    fn calls_at(&self, ledger: &Ledger, seq: u64, pair: &[usize]) -> Vec<Option<Description>> {
         let mut calls: Vec<_> = self.members.iter().map(|_| None).collect();
         let mut missing = self.peers_on(ledger.line);
-        if let Answer::Call(own) =
-            self.answer(self.members[self.rank], Question::Call { line: ledger.line, seq })
-        {
-            calls[self.rank] = Some(own);
-        }
+        calls[self.rank] = ledger.description(seq, self.rank);
         let question = Question::Call { line: ledger.line.mirrored(self.rank), seq };
         let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::up_to(PATIENCE / 16));
         loop {

@@ -226,9 +226,7 @@ impl Watch {
         let line = stuck.line.mirrored(self.rank);
         let mut peers = self.peers_on(stuck.line);
         peers.retain(|&peer| match self.left[peer].get() {
-            Some(issued) if !stuck.replayed => {
-                !issued.iter().any(|&it| it.0 == line && it.1 > stuck.seq)
-            }
+            Some(farewell) if !stuck.replayed => farewell.issued(line) <= stuck.seq,
             _ => suspect && self.absence(peer).is_some(),
         });
         let what = peers.first().map(|_| self.describe(stuck))?;

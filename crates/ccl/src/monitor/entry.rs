@@ -1,6 +1,5 @@
 //! One call as a ledger keeps it: a few words, which other threads can read while it is written.
 
-use std::fmt;
 use std::panic::Location;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed};
 
@@ -113,7 +112,7 @@ impl Entry {
     }
 
     /// The call in words, with the lists of an uneven form if they are known.
-    pub(super) fn describe(&self, counts: Option<(&[usize], &[usize])>) -> impl fmt::Display {
+    pub(super) fn describe(&self, counts: Option<(&[usize], &[usize])>) -> String {
         let Signature { kind, dtype, count, .. } = self.signature;
         let mut op = Op::new(self.signature, Span::EMPTY, Span::EMPTY);
         (op.send_counts, op.recv_counts) = counts.unwrap_or_default();

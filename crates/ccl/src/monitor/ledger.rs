@@ -11,6 +11,7 @@ use ccl_core::sync::lock;
 use ccl_core::{Op, OpKind, Result};
 
 use super::entry::{Slot, mix};
+use super::message::Description;
 use super::watchdog::Stall;
 use super::{Entry, Line};
 use crate::stream::{Mark, Progress};
@@ -45,8 +46,8 @@ pub(crate) struct Ledger {
 #[derive(Default)]
 struct Lists {
     calls: VecDeque<List>,
-    /// Whether older calls have been dropped.
-    full: bool,
+    /// How many there have been.
+    entered: usize,
 }
 
 #[derive(Default)]
@@ -96,11 +97,11 @@ impl Ledger {
         (seq as usize + 1) & (self.slots.len() / 4 - 1) == 0
     }
 
-    /// Keeps the lists of the next call, an uneven one of `rank`.
-    pub(super) fn enter_counts(&self, op: &Op, rank: usize, world_size: usize) {
+    /// Keeps the lists of the next call, an uneven one of `rank`. Returns as [`enter`](Self::enter).
+    pub(super) fn enter_counts(&self, op: &Op, rank: usize, world_size: usize) -> bool {
         let (seq, lists) = (self.issued(), &mut *lock(&self.lists));
-        lists.full = lists.calls.len() == MAX_LISTS;
-        let mut list = lists.full.then(|| lists.calls.pop_front()).flatten().unwrap_or_default();
+        let is_full = lists.calls.len() == MAX_LISTS;
+        let mut list = is_full.then(|| lists.calls.pop_front()).flatten().unwrap_or_default();
         let (sends, recvs) = (op.send_counts, op.recv_counts);
         let common = || sends.iter().chain(recvs).fold(0, |digest, &n| mix(digest, n as u64));
         let common = (op.signature.kind != OpKind::AllToAllV).then(common);
@@ -118,6 +119,8 @@ impl Ledger {
         sends.clone_into(&mut list.sends);
         recvs.clone_into(&mut list.recvs);
         lists.calls.push_back(list);
+        lists.entered += 1;
+        lists.entered.is_multiple_of(MAX_LISTS / 4)
     }
 
     /// One more than the number of the last call that was queued, or 0.
@@ -180,16 +183,13 @@ impl Ledger {
     }
 
     /// Call `seq` in words, and its counts to and from `peer` if it is an uneven all-to-all.
-    pub(super) fn describe(
-        &self,
-        seq: u64,
-        peer: usize,
-    ) -> Option<(Entry, String, Option<[usize; 2]>)> {
+    pub(super) fn description(&self, seq: u64, peer: usize) -> Option<Description> {
         let (entry, lists) = (self.entry(seq)?, lock(&self.lists));
         let list = lists.calls.iter().find(|list| list.seq == seq);
-        let text = entry.describe(list.map(|list| (&list.sends[..], &list.recvs[..]))).to_string();
-        let exchange = list.and_then(|list| Some([*list.sends.get(peer)?, *list.recvs.get(peer)?]));
-        Some((entry, text, exchange))
+        let call = entry.describe(list.map(|list| (&list.sends[..], &list.recvs[..])));
+        let counts = list.and_then(|list| Some([*list.sends.get(peer)?, *list.recvs.get(peer)?]));
+        let exchange = counts.map(|counts| (entry.signature.dtype, counts));
+        Some(Description { call, site: entry.site(), exchange })
     }
 
     /// A digest of the first `count` calls, which `peer` must have too; unless they are too old.
@@ -198,7 +198,7 @@ impl Ledger {
         let (digest, lists) = (self.read(last)?.1, lock(&self.lists));
         match lists.calls.iter().rfind(|list| list.seq < count) {
             Some(list) => Some(mix(digest, list.digests[peer])),
-            None => (!lists.full).then_some(digest),
+            None => (lists.entered <= MAX_LISTS).then_some(digest),
         }
     }
 

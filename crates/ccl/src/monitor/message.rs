@@ -4,6 +4,7 @@ use ccl_core::{Error, Record};
 use serde::{Deserialize, Serialize};
 
 use super::Line;
+use super::farewell::Farewell;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Message {
@@ -16,14 +17,12 @@ pub(super) enum Message {
 pub(crate) enum Notice {
     /// The sender's value for one step of a set-up or of a shrink.
     Step { topic: u64, step: u64, value: Vec<u8> },
-    /// The communicator has failed on the sender. It is `relayed` if a peer's notice made it fail.
+    /// The communicator has failed on the sender. It is `relayed` if that came of the notice of a
+    /// peer in the same process.
     Failed { comm: u64, error: Error, relayed: bool, records: Vec<Record> },
     /// The sender has dropped the communicator.
-    Left { comm: u64, issued: Tally },
+    Left { comm: u64, farewell: Farewell },
 }
-
-/// How many calls a rank has made on each line that it has used.
-pub(crate) type Tally = Vec<(Line, u64)>;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Question {
@@ -62,7 +61,7 @@ pub(super) enum Answer {
     Awaited(Vec<usize>),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Description {
     pub call: String,
     pub site: String,

@@ -7,6 +7,7 @@
 mod compare;
 mod diagnose;
 mod entry;
+mod farewell;
 mod ledger;
 mod mailbox;
 mod message;
@@ -150,7 +151,7 @@ impl Hub {
         if let Some(watch) = watches.by_id.get(&notice.comm()).and_then(Weak::upgrade) {
             drop(watches);
             watch.hear(from, notice);
-        } else if let Notice::Failed { .. } = notice {
+        } else if matches!(notice, Notice::Failed { relayed: false, .. }) {
             watches.early.truncate(MAX_EARLY - 1);
             watches.early.push_front((from, notice));
         }

@@ -108,9 +108,9 @@ impl Post {
         self.links[rank].lost.load(Ordering::Acquire)
     }
 
-    /// Whether the rank is yet to answer a question.
-    pub(super) fn owes_answer(&self, rank: usize) -> bool {
-        self.links[rank].unanswered.load(Ordering::Relaxed) > 0
+    /// How many questions the rank is yet to answer.
+    pub(super) fn unanswered(&self, rank: usize) -> usize {
+        self.links[rank].unanswered.load(Ordering::Relaxed)
     }
 
     pub(super) fn is_local(&self, rank: usize) -> bool {
@@ -152,9 +152,7 @@ impl Post {
             answers.push(match &link.route {
                 _ if self.is_lost(rank) => None,
                 Route::Local(hub) => hub.upgrade().map(|hub| hub.answer(self.rank, comm, question)),
-                Route::Remote(_) if link.unanswered.load(Ordering::Relaxed) >= MAX_UNANSWERED => {
-                    None
-                }
+                Route::Remote(_) if self.unanswered(rank) >= MAX_UNANSWERED => None,
                 Route::Remote(_) => {
                     let id = lock(&self.questions).open();
                     link.unanswered.fetch_add(1, Ordering::Relaxed);

@@ -13,7 +13,8 @@ use ccl_core::{
 };
 
 use super::compare::Mode;
-use super::message::{Answer, Description, Notice, Question, Tally};
+use super::farewell::Farewell;
+use super::message::{Answer, Notice, Question};
 use super::watchdog::Stall;
 use super::{Entry, Hub, Ledger, Line};
 use crate::stream::Progress;
@@ -47,8 +48,8 @@ pub(crate) struct Watch {
     /// The last ticket, and the calls that have the tickets up to it.
     captured: Mutex<(u32, VecDeque<(u64, Entry)>)>,
     pub(super) replay: Mutex<Stall>,
-    /// For each rank that has left, how many calls it had made on each line.
-    pub(super) left: Box<[OnceLock<Tally>]>,
+    /// What each rank said on leaving.
+    pub(super) left: Box<[OnceLock<Farewell>]>,
     history: Arc<History>,
     /// Whether a peer's notice is making it fail. It orders nothing.
     told: AtomicBool,
@@ -105,14 +106,18 @@ impl Watch {
 
     /// Tells the other ranks that this one will make no more calls, and lets go of the backend.
     pub fn leave(&self) {
-        let issued = self.ledgers().iter().map(|ledger| (ledger.line, ledger.issued())).collect();
         // The news of a failure must come first, and the error is to have the peers' last calls.
         if self.health.check().is_err() {
             self.history.collect();
         }
         // A rank whose set-up failed in a shrink tries again, and must not be taken for gone.
         if self.opened.swap(false, Ordering::Relaxed) {
-            self.tell(&Notice::Left { comm: self.id, issued });
+            for peer in self.peers_on(Line::Collectives) {
+                let farewell = Farewell::of(self, peer);
+                self.hub
+                    .post()
+                    .tell([self.members[peer]], &Notice::Left { comm: self.id, farewell });
+            }
         }
         drop(lock(&self.backend).take());
     }
@@ -141,10 +146,10 @@ impl Watch {
     pub fn enter(&self, ledger: &Ledger, entry: &mut Entry, op: Option<&Op>) {
         (entry.order, entry.millis) = (self.order.load(Ordering::Relaxed), sys::coarse_clock());
         self.order.store(entry.order.wrapping_add(1), Ordering::Relaxed);
-        if let Some(op) = op.filter(|op| op.signature.kind.is_uneven() && self.is_unchecked()) {
-            ledger.enter_counts(op, self.rank, self.members.len());
-        }
-        if ledger.enter(entry) && self.is_unchecked() {
+        let uneven = op.filter(|op| op.signature.kind.is_uneven() && self.is_unchecked());
+        let is_due =
+            uneven.is_some_and(|op| ledger.enter_counts(op, self.rank, self.members.len()));
+        if (ledger.enter(entry) || is_due) && self.is_unchecked() {
             self.hub.wake_watchdog();
         }
     }
@@ -198,18 +203,23 @@ impl Watch {
         ranks.filter(|&rank| rank != self.rank).collect()
     }
 
-    /// Puts one question to each of `ranks`.
+    /// Puts one question to each of `ranks`. For one that has left, its farewell answers.
     pub(super) fn ask(
         &self,
         ranks: &[usize],
         question: Question,
         patience: Duration,
     ) -> Vec<Option<Answer>> {
-        self.hub.post().ask(
-            self.id,
-            ranks.iter().map(|&rank| (self.members[rank], question)),
-            patience,
-        )
+        let present: Vec<_> =
+            ranks.iter().filter(|&&rank| self.left[rank].get().is_none()).collect();
+        let questions = present.iter().map(|&&rank| (self.members[rank], question));
+        let answers = self.hub.post().ask(self.id, questions, patience);
+        let mut answers: BTreeMap<_, _> = present.into_iter().zip(answers).collect();
+        let answer = |rank: &usize| match (answers.remove(rank).flatten(), self.left[*rank].get()) {
+            (None | Some(Answer::Unknown), Some(farewell)) => Some(farewell.answer(question)),
+            (answer, _) => answer,
+        };
+        ranks.iter().map(answer).collect()
     }
 
     pub(super) fn catch_up(&self) {
@@ -228,13 +238,8 @@ impl Watch {
                 }
             }
             Question::Call { line, seq } => {
-                match self.find(line).and_then(|it| it.describe(seq, from)) {
-                    Some((entry, call, counts)) => {
-                        let exchange = counts.map(|counts| (entry.signature.dtype, counts));
-                        Answer::Call(Description { call, site: entry.site(), exchange })
-                    }
-                    None => Answer::Unknown,
-                }
+                let found = self.find(line).and_then(|ledger| ledger.description(seq, from));
+                found.map_or(Answer::Unknown, Answer::Call)
             }
             Question::Standing { line, seq } => Answer::Standing(self.standing(line, seq)),
             Question::History => Answer::History(self.records()),
@@ -254,8 +259,8 @@ impl Watch {
                     self.health.fail(error);
                 }
             }
-            Notice::Left { issued, .. } => {
-                self.left[from].get_or_init(|| issued);
+            Notice::Left { farewell, .. } => {
+                self.left[from].get_or_init(|| farewell);
                 self.history.add(from, Vec::new());
                 self.health.notify_absence();
                 self.hub.mailbox.wake();
@@ -278,16 +283,15 @@ impl Watch {
         same.or_else(|| self.members.iter().position(|&member| member == job_rank))
     }
 
-    fn tell(&self, notice: &Notice) {
-        let others = self.members.iter().copied().filter(|&rank| rank != self.members[self.rank]);
-        self.hub.post().tell(others, notice);
-    }
-
     /// Tells the peers of this rank's failure. They heed only the first word of it.
     fn announce(&self, error: &Error) {
         let (error, records) = (error.seen_by_peers(self.rank).clipped(4096), self.records());
         let relayed = self.told.load(Ordering::Relaxed);
-        self.tell(&Notice::Failed { comm: self.id, error, relayed, records: records.clone() });
+        let peers = self.peers_on(Line::Collectives).into_iter().map(|peer| self.members[peer]);
+        self.hub.post().tell(
+            peers,
+            &Notice::Failed { comm: self.id, error, relayed, records: records.clone() },
+        );
         self.history.add(self.rank, records);
     }
 
@@ -300,10 +304,14 @@ impl Watch {
             // The call that is holding things up may be far behind the last that was queued.
             let recent = issued.saturating_sub(HISTORY);
             for seq in (finished < recent).then_some(finished).into_iter().chain(recent..issued) {
-                let Some((entry, call, _)) = ledger.describe(seq, self.rank) else { continue };
+                let (Some(entry), Some(it)) =
+                    (ledger.entry(seq), ledger.description(seq, self.rank))
+                else {
+                    continue;
+                };
                 let mut record = Record::default();
                 (record.rank, record.seq, record.finished) = (self.rank, seq, seq < finished);
-                (record.call, record.site) = (call.chars().take(256).collect(), entry.site());
+                (record.call, record.site) = (it.call.chars().take(256).collect(), it.site);
                 record.age = Duration::from_millis(now.saturating_sub(entry.millis));
                 records.push((next.wrapping_sub(entry.order) as i32, seq == finished, record));
             }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Peers, Result};
+use ccl_core::{Absence, Error, ErrorKind, Peers, Result};
 
 use super::diagnose::Stuck;
 use super::watch::PATIENCE;
@@ -47,14 +47,14 @@ pub(super) fn run(hub: &Hub) {
     while !hub.stopped.load(Ordering::Relaxed) {
         std::thread::park_timeout(TICK);
         let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_TICK);
-        let (mut heads, mut untimed) = (Vec::new(), Vec::new());
+        let (mut heads, mut marks) = (Vec::new(), Vec::new());
         for watch in hub.watches().into_iter().filter(|watch| watch.health.check().is_ok()) {
             for ledger in watch.ledgers() {
                 match watch.advance(&ledger) {
                     Ok((stuck, mark)) => {
                         let is_untimed =
                             stuck.and_then(|it| it.entry).is_some_and(|it| it.has(Entry::UNTIMED));
-                        untimed.extend(mark.clone().filter(|_| is_untimed));
+                        marks.extend(mark.clone().map(|mark| (mark, is_untimed)));
                         heads.push((watch.clone(), ledger, stuck, mark, is_untimed));
                     }
                     Err(error) => drop(watch.health.fail(watch.health.explain(error))),
@@ -63,8 +63,12 @@ pub(super) fn run(hub: &Hub) {
             watch.follow_replay(elapsed);
         }
         for (watch, ledger, stuck, mark, is_untimed) in heads {
-            // What is queued behind a call that may wait for ever has not begun.
-            let behind = mark.is_some_and(|mark| untimed.iter().any(|first| mark.is_after(first)));
+            // What is queued behind another call has not begun. In one batch with a call that may
+            // wait for ever, it cannot be told from that.
+            let is_behind = |mark: &Mark, (other, is_untimed): &(Mark, bool)| {
+                mark.is_after(other) && (*is_untimed || !other.is_after(mark))
+            };
+            let behind = mark.is_some_and(|mark| marks.iter().any(|other| is_behind(&mark, other)));
             watch.time(
                 &ledger.stall,
                 stuck.map(|it| (it, it.seq)),
@@ -92,7 +96,8 @@ impl Watch {
         let mut good = finished;
         if self.compares() {
             self.compare_briefly(ledger, ledger.issued());
-            let present = ledger.agreed.iter().filter(|(peer, _)| self.absence(*peer).is_none());
+            let is_lost = |peer| self.absence(peer) == Some(Absence::Lost);
+            let present = ledger.agreed.iter().filter(|(peer, _)| !is_lost(*peer));
             good = present.map(|(_, agreed)| agreed.load(Ordering::Relaxed)).fold(good, u64::min);
         }
         if good > ledger.progress.good() {
