@@ -85,7 +85,8 @@ fn differ(comm: &Communicator, runs: usize) -> Result<Vec<f64>> {
     (0..runs).map(time).collect()
 }
 
-/// Rank 0 waits for rank 1, which sleeps. Gives the CPU time of the process, in percent.
+/// Rank 0 waits for rank 1, which sleeps. Gives the CPU time of the process, in percent. Where the
+/// vendor's library carries the call over sockets, that includes a thread of its own that spins.
 fn idle(comm: &Communicator, (): ()) -> Result<f64> {
     const WAIT: Duration = Duration::from_secs(5);
     let mut buffer = comm.device().zeros::<f32>(1024)?;

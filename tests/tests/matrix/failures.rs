@@ -42,7 +42,13 @@ fn a_peer_that_leaves_is_named(comm: &Communicator) -> Result<()> {
     let waits: [Wait; 3] = [
         &|twin| twin.all_reduce(&mut [1.0f32; 4], Sum),
         &|twin| twin.recv(&mut [0u8; 4], last),
-        &|twin| twin.send(&vec![0u8; 4 << 20], last),
+        &|twin| {
+            // Until then, a send may end in the transport's buffers.
+            eventually("it has left", || {
+                twin.absent_ranks().contains(&last) || twin.check().is_err()
+            });
+            twin.send(&vec![0u8; 4 << 20], last)
+        },
     ];
     for wait in waits {
         let twin = comm.split(0)?;

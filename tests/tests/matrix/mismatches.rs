@@ -198,7 +198,6 @@ fn a_message_is_compared_after_its_sender_has_left(comm: &Communicator) -> Resul
         if let Some(twin) = Some(twin).filter(|_| comm.rank() < 2) {
             if comm.rank() == 0 {
                 twin.send(&[0u8; 0], 1)?;
-                twin.close()?;
             } else {
                 eventually("the sender has left", || twin.absent_ranks().contains(&0));
                 twin.set_checks(checks);

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use ccl_core::{Error, ErrorKind, Peers, Result};
 use ccl_store::link::Backoff;
 
+use super::diagnose::Stuck;
 use super::message::{Answer, Description, Question};
 use super::watch::PATIENCE;
 use super::{Ledger, Line, Watch};
@@ -125,6 +126,10 @@ impl Watch {
         }
         // A rank that aborts tells us before its kernels send anything wrong.
         self.catch_up();
+        // A short send may be over though its peer has left without receiving it.
+        self.needs_absent(&Stuck::at(&ledger, seq), false)
+            .into_iter()
+            .for_each(|it| drop(self.health.fail(it)));
         true
     }
 
