@@ -1,4 +1,4 @@
-//! A device as a backend presents it: memory, streams and events, all unchecked.
+//! A device as a backend presents it: memory, streams, events and graphs, all unchecked.
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, Span};
+use crate::{Error, ErrorKind, Result, Span};
 
 /// A backend's stream handle: a `CUstream`, a `hipStream_t`, or the CPU backend's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +19,11 @@ pub struct RawStream(pub *mut c_void);
 #[repr(transparent)]
 pub struct RawEvent(pub *mut c_void);
 
+/// A backend's handle of a graph that is ready to launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct RawGraph(pub *mut c_void);
+
 // SAFETY: a handle is only a name; `Device` requires that any thread may use it.
 unsafe impl Send for RawStream {}
 // SAFETY: as above.
@@ -27,6 +32,10 @@ unsafe impl Sync for RawStream {}
 unsafe impl Send for RawEvent {}
 // SAFETY: as above.
 unsafe impl Sync for RawEvent {}
+// SAFETY: as above.
+unsafe impl Send for RawGraph {}
+// SAFETY: as above.
+unsafe impl Sync for RawGraph {}
 
 impl RawStream {
     /// On a device with host memory, the stream whose work is done before the call returns. On a
@@ -131,6 +140,11 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Makes a stream that is ordered against no other.
     fn create_stream(&self) -> Result<RawStream>;
 
+    /// As [`create_stream`](Self::create_stream), with the highest priority that there is.
+    fn create_urgent_stream(&self) -> Result<RawStream> {
+        self.create_stream()
+    }
+
     /// Releases a stream. Work queued on it still runs.
     unsafe fn destroy_stream(&self, stream: RawStream);
 
@@ -144,8 +158,40 @@ pub unsafe trait Device: Any + Send + Sync {
         Ok(false)
     }
 
+    /// Begins to capture `stream`, which is not the inline one, in a way that no call on another
+    /// stream disturbs. A stream that waits for an event recorded in a capture is drawn into it.
+    unsafe fn begin_capture(&self, _stream: RawStream) -> Result<()> {
+        Err(lacks("graphs"))
+    }
+
+    /// Ends the capture that this thread began on `stream`, even if it returns an error. `stream`
+    /// has waited for the end of each stream that was drawn in.
+    unsafe fn end_capture(&self, _stream: RawStream) -> Result<RawGraph> {
+        Err(lacks("graphs"))
+    }
+
+    /// Queues a graph, on a stream that is not being captured and is ordered after the graph's last
+    /// launch. What holds for queued work holds for each piece of the graph.
+    unsafe fn launch_graph(&self, _graph: RawGraph, _stream: RawStream) -> Result<()> {
+        Err(lacks("graphs"))
+    }
+
+    /// Releases a graph whose launches are done.
+    unsafe fn destroy_graph(&self, _graph: RawGraph) {}
+
     /// Makes an event, which counts as complete until it is recorded.
     fn create_event(&self) -> Result<RawEvent>;
+
+    /// Makes an event that also notes when it completes. On a device with host memory it may be
+    /// recorded on the inline stream.
+    fn create_timed_event(&self) -> Result<RawEvent> {
+        Err(lacks("timed events"))
+    }
+
+    /// The time between two complete, timed events; zero if `end` came first.
+    unsafe fn elapsed(&self, _start: RawEvent, _end: RawEvent) -> Result<Duration> {
+        Err(lacks("timed events"))
+    }
 
     /// Releases an event. Waits already queued for it still hold.
     unsafe fn destroy_event(&self, event: RawEvent);
@@ -159,4 +205,8 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Waits up to `timeout` for `event`, mostly asleep, and returns whether it is complete. With
     /// a timeout of zero it only looks.
     unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
+}
+
+fn lacks(what: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("this backend has no {what}"))
 }

@@ -21,7 +21,7 @@ pub mod sync;
 
 pub use backend::{Backend, Collectives, LibraryInfo, Mapping, Replay, Setup};
 pub use call::{Call, Norm, Op, OpKind, Signature, Span};
-pub use device::{Device, DeviceInfo, Link, LinkKind, RawEvent, RawStream};
+pub use device::{Device, DeviceInfo, Link, LinkKind, RawEvent, RawGraph, RawStream};
 pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, ErrorKind, Ranks, Result};
 pub use health::{Absence, FailureListener, Health};

@@ -37,7 +37,7 @@ unsafe impl Collectives for Endpoint {
                 queued.iter().for_each(|call| drop(call.endpoint.0.fail(error.clone())));
                 return Err(error);
             }
-            let calls: Vec<_> = queued.iter().map(QueuedCall::call).collect();
+            let calls: SmallVec<[_; 16]> = queued.iter().map(QueuedCall::call).collect();
             // SAFETY: the caller keeps the calls' memory alive until they are done.
             unsafe { run(&queued[0].endpoint.0, &calls) }
         };

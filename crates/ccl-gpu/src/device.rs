@@ -6,12 +6,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ccl_core::{
-    Device, DeviceInfo, Error, ErrorKind, Link, LinkKind, RawEvent, RawStream, Result, Span,
+    Device, DeviceInfo, Error, ErrorKind, Link, LinkKind, RawEvent, RawGraph, RawStream, Result,
+    Span,
 };
 
 use crate::Vendor;
 use crate::gpu::{Gpu, log_failure};
 use crate::sharing::PrivateCopy;
+use crate::vendor::{CaptureMode, Graph};
 
 /// `CU_STREAM_PER_THREAD` and `hipStreamPerThread`.
 pub(crate) const PER_THREAD_STREAM: RawStream = RawStream(std::ptr::without_provenance_mut(2));
@@ -99,6 +101,10 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
         self.gpu.relaxed(|vendor| vendor.create_stream(0))
     }
 
+    fn create_urgent_stream(&self) -> Result<RawStream> {
+        self.gpu.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))
+    }
+
     unsafe fn destroy_stream(&self, stream: RawStream) {
         // SAFETY: the caller's promise.
         log_failure(unsafe { self.gpu.destroy_stream(stream) });
@@ -113,8 +119,39 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
         self.gpu.enter(|vendor| unsafe { vendor.is_capturing(stream) })
     }
 
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.gpu.enter(|vendor| unsafe { vendor.begin_capture(stream, CaptureMode::RELAXED) })
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        // SAFETY: the caller's promise.
+        let graph = self.gpu.relaxed(|vendor| unsafe { vendor.end_capture(stream) });
+        graph.map(|graph| RawGraph(graph.0))
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.gpu.enter(|vendor| unsafe { vendor.launch_graph(Graph(graph.0), stream) })
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) {
+        // SAFETY: the caller's promise.
+        log_failure(self.gpu.relaxed(|vendor| unsafe { vendor.destroy_graph(Graph(graph.0)) }));
+    }
+
     fn create_event(&self) -> Result<RawEvent> {
         self.gpu.relaxed(|vendor| vendor.create_event(false))
+    }
+
+    fn create_timed_event(&self) -> Result<RawEvent> {
+        self.gpu.relaxed(|vendor| vendor.create_event(true))
+    }
+
+    unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
+        // SAFETY: the caller's promise.
+        let ms = self.gpu.relaxed(|vendor| unsafe { vendor.elapsed_ms(start, end) })?;
+        Ok(Duration::try_from_secs_f64(f64::from(ms) / 1e3).unwrap_or_default())
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) {

@@ -1,5 +1,6 @@
 //! The host as a device.
 
+mod graph;
 pub(crate) mod stream;
 
 use std::alloc::Layout;
@@ -8,11 +9,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Device, DeviceInfo, Error, ErrorKind, RawEvent, RawStream, Result, Span};
+use ccl_core::{Device, DeviceInfo, Error, ErrorKind, RawEvent, RawGraph, RawStream, Result, Span};
 
 use crate::collective::copy;
 use crate::shm::Arena;
-use stream::{Latch, Worker};
+use graph::{Branch, Graph};
+use stream::{Point, Worker};
 
 pub(crate) struct Host(DeviceInfo);
 
@@ -21,7 +23,7 @@ const SHARED_FROM: usize = 16 << 10;
 const ALIGNMENT: usize = 64;
 
 /// What a [`RawEvent`] points to: the point last recorded.
-type Event = Mutex<Option<Arc<Latch>>>;
+type Event = Mutex<Option<Point>>;
 
 impl Host {
     pub fn new() -> Self {
@@ -35,6 +37,14 @@ impl Host {
 unsafe fn event<'a>(event: RawEvent) -> &'a Event {
     // SAFETY: the caller's contract.
     unsafe { &*event.0.cast() }
+}
+
+/// # Safety
+///
+/// `stream` is null or came from `create_stream`, and is alive.
+unsafe fn branch(stream: RawStream) -> Option<Branch> {
+    // SAFETY: the caller's contract.
+    unsafe { Worker::of(stream) }?.branch()
 }
 
 // SAFETY: memory comes zeroed from the arena or the allocator. A stream is one thread, which does
@@ -86,20 +96,24 @@ unsafe impl Device for Host {
             stream::run_on(stream, move || {
                 let [from, to] = { spans };
                 copy(from.ptr, to);
-            });
+            })
         }
-        Ok(())
     }
 
     unsafe fn run_on_host(&self, work: Box<dyn FnOnce() + Send>, stream: RawStream) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { stream::run_on(stream, work) };
+        match unsafe { Worker::of(stream) } {
+            Some(worker) if worker.branch().is_some() => {
+                return Err(Error::invalid("a host function cannot be part of a graph"));
+            }
+            Some(worker) => worker.queue(work),
+            None => work(),
+        }
         Ok(())
     }
 
     fn create_stream(&self) -> Result<RawStream> {
-        let worker = Worker::start().map_err(|error| Error::io("starting a stream", error))?;
-        Ok(RawStream(Box::into_raw(Box::new(worker)).cast()))
+        Ok(RawStream(Box::into_raw(Box::new(Worker::start()?)).cast()))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) {
@@ -107,8 +121,55 @@ unsafe impl Device for Host {
         drop(unsafe { Box::from_raw(stream.0.cast::<Worker>()) });
     }
 
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the trait's contract.
+        Ok(unsafe { branch(stream) }.is_some())
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the trait's contract.
+        let idle = unsafe { Worker::of(stream) }.filter(|worker| worker.branch().is_none());
+        let begun = idle.map(|worker| worker.enter(Branch::begin()));
+        begun.ok_or_else(|| Error::invalid("the stream is inline, or is being captured already"))
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        // SAFETY: the trait's contract.
+        let branch = unsafe { branch(stream) };
+        let graph =
+            branch.ok_or_else(|| Error::invalid("the stream is not being captured"))?.end()?;
+        Ok(RawGraph(Box::into_raw(Box::new(Arc::new(graph))).cast()))
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        // SAFETY: `end_capture` made the box, and the trait's contract covers the stream.
+        unsafe {
+            let graph = Arc::clone(&*graph.0.cast::<Arc<Graph>>());
+            stream::run_on(stream, move || graph.run())
+        }
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) {
+        // SAFETY: `end_capture` made the box.
+        drop(unsafe { Box::from_raw(graph.0.cast::<Arc<Graph>>()) });
+    }
+
     fn create_event(&self) -> Result<RawEvent> {
         Ok(RawEvent(Box::into_raw(Box::<Event>::default()).cast()))
+    }
+
+    fn create_timed_event(&self) -> Result<RawEvent> {
+        self.create_event()
+    }
+
+    unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
+        let time = |raw| {
+            // SAFETY: the trait's contract.
+            let point = lock(unsafe { event(raw) }).clone();
+            let time = point.map(|point| point.wait(Duration::ZERO)).transpose()?.flatten();
+            time.ok_or_else(|| Error::invalid("the event has not been reached"))
+        };
+        Ok(time(end)?.saturating_duration_since(time(start)?))
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) {
@@ -118,23 +179,18 @@ unsafe impl Device for Host {
 
     unsafe fn record_event(&self, raw: RawEvent, stream: RawStream) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { *lock(event(raw)) = Some(stream::mark(stream)) };
+        unsafe { *lock(event(raw)) = Some(stream::mark(stream)?) };
         Ok(())
     }
 
     unsafe fn queue_wait(&self, raw: RawEvent, stream: RawStream) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe {
-            if let Some(latch) = lock(event(raw)).clone() {
-                stream::hold_back(stream, latch);
-            }
-        }
-        Ok(())
+        unsafe { lock(event(raw)).clone().map_or(Ok(()), |point| stream::hold_back(stream, point)) }
     }
 
     unsafe fn wait_event(&self, raw: RawEvent, timeout: Duration) -> Result<bool> {
         // SAFETY: the trait's contract.
-        let latch = lock(unsafe { event(raw) }).clone();
-        Ok(latch.is_none_or(|latch| latch.wait(timeout)))
+        let point = lock(unsafe { event(raw) }).clone();
+        point.map_or(Ok(true), |point| Ok(point.wait(timeout)?.is_some()))
     }
 }

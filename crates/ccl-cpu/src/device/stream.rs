@@ -4,64 +4,144 @@
 
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, RawStream, Result};
 
+use super::graph::Branch;
+
 /// What a [`RawStream`] points to. Once it is dropped, the thread finishes the queue and ends.
-pub(super) struct Worker(Sender<Box<dyn FnOnce() + Send>>);
+pub(super) struct Worker {
+    queue: Sender<Box<dyn FnOnce() + Send>>,
+    /// Its part in the last capture that it was in.
+    branch: Mutex<Option<Branch>>,
+}
 
 impl Worker {
-    pub fn start() -> std::io::Result<Self> {
+    pub fn start() -> Result<Self> {
         let (sender, queue) = channel::<Box<dyn FnOnce() + Send>>();
         let thread = std::thread::Builder::new().name("ccl stream".to_owned());
-        thread.spawn(move || queue.into_iter().for_each(|work| work()))?;
-        Ok(Self(sender))
+        thread
+            .spawn(move || queue.into_iter().for_each(|work| work()))
+            .map_err(|error| Error::io("starting a stream", error))?;
+        Ok(Self { queue: sender, branch: Mutex::default() })
+    }
+
+    /// The worker of `stream`, unless that is the null stream.
+    pub unsafe fn of<'a>(stream: RawStream) -> Option<&'a Self> {
+        // SAFETY: the module's contract.
+        unsafe { stream.0.cast::<Self>().as_ref() }
+    }
+
+    /// Runs `work`, which does not unwind, in its turn.
+    pub fn queue(&self, work: Box<dyn FnOnce() + Send>) {
+        self.queue.send(work).expect("the thread outlives its queue");
+    }
+
+    /// Its part in the capture that it is in.
+    pub fn branch(&self) -> Option<Branch> {
+        let mut branch = lock(&self.branch);
+        branch.take_if(|branch| !branch.is_open());
+        branch.clone()
+    }
+
+    pub fn enter(&self, branch: Branch) {
+        *lock(&self.branch) = Some(branch);
     }
 }
 
 /// Opens once, when a stream reaches it.
 #[derive(Default)]
 pub(super) struct Latch {
-    open: Mutex<bool>,
+    opened_at: Mutex<Option<Instant>>,
     opened: Condvar,
 }
 
 impl Latch {
-    /// Whether it opens within `timeout`.
-    pub fn wait(&self, timeout: Duration) -> bool {
-        let waited = self.opened.wait_timeout_while(lock(&self.open), timeout, |open| !*open);
+    pub fn open(&self) {
+        *lock(&self.opened_at) = Some(Instant::now());
+        self.opened.notify_all();
+    }
+
+    /// Waits until it opens, which it does when the work before it ends.
+    pub fn pass(&self) {
+        while self.wait(Duration::MAX).is_none() {}
+    }
+
+    fn wait(&self, timeout: Duration) -> Option<Instant> {
+        let shut = |opened_at: &mut Option<Instant>| opened_at.is_none();
+        let waited = self.opened.wait_timeout_while(lock(&self.opened_at), timeout, shut);
         *waited.unwrap_or_else(PoisonError::into_inner).0
     }
 }
 
-/// Runs `work`, which does not unwind, in its turn.
-pub(super) unsafe fn run_on(stream: RawStream, work: impl FnOnce() + Send + 'static) {
-    // SAFETY: the module's contract.
-    match unsafe { stream.0.cast::<Worker>().as_ref() } {
-        Some(worker) => worker.0.send(Box::new(work)).expect("the thread outlives its queue"),
-        None => work(),
+/// A place in a stream's work.
+#[derive(Clone)]
+pub(super) enum Point {
+    Reached(Instant),
+    Queued(Arc<Latch>),
+    Captured(Branch, usize),
+}
+
+impl Point {
+    /// When it was reached, if that is within `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Result<Option<Instant>> {
+        match self {
+            Self::Reached(at) => Ok(Some(*at)),
+            Self::Queued(latch) => Ok(latch.wait(timeout)),
+            Self::Captured(..) => Err(Error::invalid("the host cannot wait for captured work")),
+        }
     }
 }
 
-/// A latch that opens when the work now on `stream` is done.
-pub(super) unsafe fn mark(stream: RawStream) -> Arc<Latch> {
-    let latch = Arc::<Latch>::default();
-    let shared = latch.clone();
-    let open = move || {
-        *lock(&shared.open) = true;
-        shared.opened.notify_all();
-    };
+/// Runs `work`, which does not unwind, in its turn; in a capture, at every launch.
+pub(super) unsafe fn run_on(
+    stream: RawStream,
+    work: impl Fn() + Send + Sync + 'static,
+) -> Result<()> {
     // SAFETY: the module's contract.
-    unsafe { run_on(stream, open) };
-    latch
+    match unsafe { Worker::of(stream) }.map(|worker| (worker, worker.branch())) {
+        Some((_, Some(branch))) => branch.run(work)?,
+        Some((worker, None)) => worker.queue(Box::new(work)),
+        None => work(),
+    }
+    Ok(())
 }
 
-/// Makes `stream` wait for `latch`. That ends when the work before the latch does.
-pub(super) unsafe fn hold_back(stream: RawStream, latch: Arc<Latch>) {
+/// The end of the work now on `stream`.
+pub(super) unsafe fn mark(stream: RawStream) -> Result<Point> {
     // SAFETY: the module's contract.
-    unsafe { run_on(stream, move || while !latch.wait(Duration::MAX) {}) };
+    let Some(worker) = (unsafe { Worker::of(stream) }) else {
+        return Ok(Point::Reached(Instant::now()));
+    };
+    if let Some(branch) = worker.branch() {
+        return branch.mark().map(|latch| Point::Captured(branch, latch));
+    }
+    let latch = Arc::<Latch>::default();
+    let shared = latch.clone();
+    worker.queue(Box::new(move || shared.open()));
+    Ok(Point::Queued(latch))
+}
+
+/// Makes `stream` wait for `point`. A captured point draws the stream into its capture.
+pub(super) unsafe fn hold_back(stream: RawStream, point: Point) -> Result<()> {
+    // SAFETY: the module's contract.
+    let Some(worker) = (unsafe { Worker::of(stream) }) else {
+        return point.wait(Duration::MAX).map(drop);
+    };
+    match (point, worker.branch()) {
+        (Point::Reached(_), _) => Ok(()),
+        (Point::Queued(latch), None) => {
+            worker.queue(Box::new(move || latch.pass()));
+            Ok(())
+        }
+        (Point::Queued(_), Some(_)) => Err(Error::invalid("a capture waits for uncaptured work")),
+        (Point::Captured(other, latch), own) => {
+            let own = own.map_or_else(|| other.fork(), Ok)?;
+            own.hold_back(&other, latch).map(|()| worker.enter(own))
+        }
+    }
 }
 
 /// Runs `work` once, in its turn on all of `streams`, of which only the first may be null. Its
@@ -69,21 +149,22 @@ pub(super) unsafe fn hold_back(stream: RawStream, latch: Arc<Latch>) {
 pub(crate) unsafe fn run_on_all(
     streams: &[RawStream],
     timeout: Duration,
-    work: impl FnOnce() -> Result<()> + Send + 'static,
+    work: impl Fn() -> Result<()> + Send + Sync + 'static,
 ) -> Result<()> {
     let (first, others) = (streams[0], &streams[1..]);
     // SAFETY: the module's contract.
     unsafe {
         if first == RawStream::NULL {
-            if !others.iter().all(|&other| mark(other).wait(timeout)) {
-                let message = format!("a stream of the batch was still busy after {timeout:?}");
-                return Err(Error::new(ErrorKind::Timeout, message));
+            for &other in others {
+                if mark(other)?.wait(timeout)?.is_none() {
+                    let message = format!("a stream of the batch was still busy after {timeout:?}");
+                    return Err(Error::new(ErrorKind::Timeout, message));
+                }
             }
             return work();
         }
-        others.iter().for_each(|&other| hold_back(first, mark(other)));
-        run_on(first, move || drop(work()));
-        others.iter().for_each(|&other| hold_back(other, mark(first)));
+        others.iter().try_for_each(|&other| hold_back(first, mark(other)?))?;
+        run_on(first, move || drop(work()))?;
+        others.iter().try_for_each(|&other| hold_back(other, mark(first)?))
     }
-    Ok(())
 }
