@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
-use ccl::{Error, ErrorKind, Result, Stream};
+use ccl::{Communicator, Error, ErrorKind, Result, Stream};
 
 /// The error of `result`, which must be of `kind` and contain all of `phrases`.
 #[track_caller]
@@ -30,6 +30,23 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// Makes later work on `stream` late.
 pub fn delay(stream: &Stream, by: Duration) -> Result<()> {
     stream.run(move || std::thread::sleep(by))
+}
+
+/// A barrier that leaves no kernel waiting. Making or destroying a graph may wait for the device,
+/// which thread ranks can share, so ranks meet on both sides of that.
+pub fn meet(comm: &Communicator) -> Result<()> {
+    comm.synchronize()?;
+    if comm.device().info().host_memory {
+        return comm.barrier();
+    }
+    let (store, deadline) = (comm.store(), Instant::now() + comm.timeout());
+    let (name, world) = (format!("meet/{}", comm.name()), comm.world_size() as i64);
+    let arrivals = store.add(&name, 1, deadline)?;
+    let all_here = format!("{name}/{}", (arrivals - 1) / world);
+    if arrivals % world == 0 {
+        store.set(&all_here, b"", deadline)?;
+    }
+    store.wait(&[&all_here], deadline)
 }
 
 /// Integers that differ from element to element and from rank to rank.

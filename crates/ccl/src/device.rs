@@ -1,13 +1,15 @@
 //! An opened device: where buffers and streams come from.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, Element, Error, Result};
 
 use crate::buffer::{Allocation, Graveyard};
-use crate::stream::MarkPool;
+use crate::stream::{MarkPool, Reaper};
+use crate::trace::Tracer;
 use crate::{Backend, Buffer, Stream, env};
 
 /// The CPU or one GPU. Clones are cheap, and handles to the same device are equal.
@@ -21,7 +23,11 @@ struct Shared {
     /// The limit of a wait that involves no communicator.
     timeout: Duration,
     marks: Arc<MarkPool>,
+    timed_marks: Arc<MarkPool>,
     graveyard: Graveyard,
+    reaper: Arc<Reaper>,
+    /// Where spans go: the trace of the rank that last joined a job on it.
+    tracer: Mutex<Weak<Tracer>>,
 }
 
 impl Device {
@@ -64,14 +70,28 @@ impl Device {
 
     /// Makes a stream whose work runs in the background, on the CPU too.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::create(self)
+        Ok(Stream::new(self, self.raw().create_stream()?, None))
+    }
+
+    /// As [`stream`](Self::stream), with the device's highest priority: a GPU starts its work
+    /// before that of other streams, without interrupting any. The CPU has no priorities.
+    pub fn high_priority_stream(&self) -> Result<Stream> {
+        Ok(Stream::new(self, self.raw().create_urgent_stream()?, None))
     }
 
     pub(crate) fn new(backend: Backend, ordinal: usize) -> Result<Self> {
         let raw = backend.raw.open(ordinal)?;
-        let (marks, graveyard) = (MarkPool::new(raw.clone()), Graveyard::new(raw.clone()));
-        let timeout = env::timeout()?;
-        Ok(Self(Arc::new(Shared { backend, ordinal, raw, timeout, marks, graveyard })))
+        Ok(Self(Arc::new(Shared {
+            backend,
+            ordinal,
+            timeout: env::timeout()?,
+            marks: MarkPool::new(raw.clone(), false),
+            timed_marks: MarkPool::new(raw.clone(), true),
+            graveyard: Graveyard::new(raw.clone()),
+            reaper: Arc::default(),
+            tracer: Mutex::default(),
+            raw,
+        })))
     }
 
     pub(crate) fn raw(&self) -> &Arc<dyn ccl_core::Device> {
@@ -84,6 +104,22 @@ impl Device {
 
     pub(crate) fn marks(&self) -> &Arc<MarkPool> {
         &self.0.marks
+    }
+
+    pub(crate) fn timed_marks(&self) -> &Arc<MarkPool> {
+        &self.0.timed_marks
+    }
+
+    pub(crate) fn reaper(&self) -> &Arc<Reaper> {
+        &self.0.reaper
+    }
+
+    pub(crate) fn tracer(&self) -> Option<Arc<Tracer>> {
+        lock(&self.0.tracer).upgrade()
+    }
+
+    pub(crate) fn set_tracer(&self, tracer: &Arc<Tracer>) {
+        *lock(&self.0.tracer) = Arc::downgrade(tracer);
     }
 
     pub(crate) fn graveyard(&self) -> &Graveyard {

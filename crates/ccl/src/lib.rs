@@ -29,6 +29,7 @@ mod monitor;
 mod stream;
 mod sys;
 mod topology;
+mod trace;
 
 pub use backend::Backend;
 pub use buffer::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, View, ViewMut};
@@ -40,15 +41,17 @@ pub use ccl_core::{
 pub use ccl_nccl::cudarc;
 #[cfg(feature = "hip-sys")]
 pub use ccl_rccl::hip_sys;
-pub use comm::{AbortHandle, Batch, Communicator, CommunicatorBuilder, MAX_WORLD_SIZE};
+pub use comm::{AbortHandle, Batch, Communicator, CommunicatorBuilder, Graph, MAX_WORLD_SIZE};
 pub use device::Device;
 pub use half::{bf16, f16};
 pub use join::UniqueId;
 pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
 pub use mesh::Mesh;
 pub use monitor::Checks;
-pub use stream::{Event, Stream};
+pub use stream::{Event, OpenSpan, Pending, Stream, Timing};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
+#[doc(hidden)]
+pub use trace::format as trace_format;
 
 /// What `ccl run` shares with the ranks that it starts.
 #[doc(hidden)]

@@ -8,6 +8,8 @@ use ccl_tests::model::{self, Kind, Memory, Staged, Step};
 use ccl_tests::runner::{Case, Target};
 use ccl_tests::{case, sys};
 
+use crate::graphs::{capture, retire};
+
 #[global_allocator]
 static ALLOCATOR: sys::CountingAllocator = sys::CountingAllocator;
 
@@ -15,6 +17,8 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(inline_calls_do_not_allocate).targets(&[Target::Cpu]),
         case!(small_inline_batches_do_not_allocate).targets(&[Target::Cpu]),
+        case!(launching_a_graph_does_not_allocate).worlds(&[2]),
+        case!(an_overlap_does_not_allocate).targets(Target::GPUS).worlds(&[2]),
         case!(waiting_ranks_sleep).worlds(&[2, 3, 4]).cpu_only("the vendors' own threads spin"),
     ]
 }
@@ -56,6 +60,38 @@ fn small_inline_batches_do_not_allocate(comm: &Communicator) -> Result<()> {
         })
     };
     assert_eq!(allocations_in(batch)?, 0);
+    Ok(())
+}
+
+/// Whether one run of `queue` among many allocates nothing. The pool of events grows for as long as
+/// the watchdog is behind, so no number of runs is sure to warm it up.
+fn can_queue_without_allocating(
+    comm: &Communicator,
+    mut queue: impl FnMut() -> Result<()>,
+) -> Result<bool> {
+    let mut fewest = u64::MAX;
+    for _ in 0..20 {
+        // Events that are held together, and then given back, fill the pool.
+        drop((0..8).map(|_| comm.stream().record()).collect::<Result<Vec<_>>>()?);
+        let before = sys::allocations();
+        queue()?;
+        fewest = fewest.min(sys::allocations() - before);
+        comm.synchronize()?;
+    }
+    Ok(fewest == 0)
+}
+
+fn launching_a_graph_does_not_allocate(comm: &Communicator) -> Result<()> {
+    let mut buffer = comm.device().zeros::<f32>(500)?;
+    let graph = capture(comm, || comm.all_reduce(&mut buffer, Sum))?;
+    assert!(can_queue_without_allocating(comm, || graph.launch())?);
+    retire(comm, graph)
+}
+
+fn an_overlap_does_not_allocate(comm: &Communicator) -> Result<()> {
+    let mut buffer = comm.device().zeros::<f32>(500)?;
+    let overlap = || comm.overlap(|side| side.all_reduce(&mut buffer, Sum))?.join();
+    assert!(can_queue_without_allocating(comm, overlap)?);
     Ok(())
 }
 

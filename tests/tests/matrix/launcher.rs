@@ -38,7 +38,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 pub static TASKS: &[&dyn AnyTask] =
-    &[&ECHO, &END, &LAUNCH_AND_DIE, &LINGER, &TIED, &REDUCE, &SPLIT];
+    &[&ECHO, &END, &LAUNCH_AND_DIE, &LINGER, &TIED, &REDUCE, &SPLIT, &crate::timing::TRACED];
 
 /// Makes a few calls, and gives the last result.
 pub static REDUCE: Task<(), i32> = Task::new("reduce", |comm, ()| {

@@ -4,18 +4,23 @@ mod collectives;
 mod costs;
 #[cfg(feature = "nccl")]
 mod cudarc;
+#[cfg(any(feature = "nccl", feature = "rccl"))]
+mod engine_graphs;
 mod failures;
+mod graphs;
 mod hosts;
 mod launcher;
 mod messages;
 mod mismatches;
 mod norm;
 mod numerics;
+mod overlap;
 mod random;
 mod refusals;
 mod split;
 mod streams;
 mod survival;
+mod timing;
 mod values;
 mod vendor_faults;
 mod views;
@@ -32,6 +37,10 @@ fn main() -> std::process::ExitCode {
         split::cases(),
         refusals::cases(),
         streams::cases(),
+        overlap::cases(),
+        graphs::cases(),
+        #[cfg(any(feature = "nccl", feature = "rccl"))]
+        engine_graphs::cases(),
         #[cfg(feature = "nccl")]
         cudarc::cases(),
         random::cases(),
@@ -40,6 +49,7 @@ fn main() -> std::process::ExitCode {
         failures::cases(),
         survival::cases(),
         hosts::cases(),
+        timing::cases(),
         launcher::cases(),
         vendor_faults::cases(),
     ];

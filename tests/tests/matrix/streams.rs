@@ -10,12 +10,13 @@ use ccl_tests::model::{self, Kind, Staged, Step};
 use ccl_tests::runner::Case;
 use ccl_tests::{case, delay, expect_error, ramp, ramp_sum};
 
-const GATED: &str = "a GPU's driver may wait for a held stream while it queues a call";
+pub const GATED: &str = "a GPU's driver may wait for a held stream while it queues a call";
 
 pub fn cases() -> Vec<Case> {
     vec![
         case!(calls_return_while_their_stream_is_held).cpu_only(GATED),
         case!(a_held_stream_holds_back_no_other).cpu_only(GATED),
+        case!(a_high_priority_stream_carries_calls).worlds(&[2]),
         case!(the_default_stream_can_be_replaced),
         case!(collectives_keep_their_order_across_streams),
         case!(a_buffer_orders_its_uses_across_streams),
@@ -27,10 +28,10 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-const DELAY: Duration = Duration::from_millis(15);
+pub const DELAY: Duration = Duration::from_millis(15);
 
 /// Holds `stream` back until the result is dropped.
-fn hold(stream: &Stream) -> Result<mpsc::Sender<()>> {
+pub fn hold(stream: &Stream) -> Result<mpsc::Sender<()>> {
     let (gate, opened) = mpsc::channel();
     stream.run(move || {
         assert!(
@@ -66,7 +67,7 @@ fn a_held_stream_holds_back_no_other(comm: &Communicator) -> Result<()> {
 }
 
 /// Queues a delay, after which the result turns true.
-fn delay_and_flag(stream: &Stream) -> Result<Arc<AtomicBool>> {
+pub fn delay_and_flag(stream: &Stream) -> Result<Arc<AtomicBool>> {
     let flag = Arc::new(AtomicBool::new(false));
     let raised = flag.clone();
     delay(stream, DELAY)?;
@@ -84,6 +85,11 @@ fn the_default_stream_can_be_replaced(comm: &Communicator) -> Result<()> {
     staged.verify()?;
     assert!(passed.load(Ordering::Relaxed), "the call overtook the work on its stream");
     Ok(())
+}
+
+fn a_high_priority_stream_carries_calls(comm: &Communicator) -> Result<()> {
+    let urgent = comm.on(&comm.device().high_priority_stream()?);
+    model::check(&urgent, [Step::new(Kind::AllReduce, 50)])
 }
 
 fn collectives_keep_their_order_across_streams(comm: &Communicator) -> Result<()> {

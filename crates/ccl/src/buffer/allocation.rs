@@ -27,7 +27,7 @@ pub(crate) struct Allocation {
     /// Whether `state` is anything but empty, so that inline calls can skip the lock. It is stored
     /// under the lock; the borrow of the buffer orders that before any use that conflicts.
     busy: AtomicBool,
-    state: Box<Mutex<State>>,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
@@ -37,6 +37,8 @@ struct State {
     leaked: bool,
     /// Why work that was queued on it can no longer be waited for.
     lost: Option<Error>,
+    /// How many claims of graphs only read it, and how many write it.
+    claims: [usize; 2],
 }
 
 type Uses = SmallVec<[Use; 2]>;
@@ -61,12 +63,23 @@ impl Allocation {
             _ => device.raw().alloc(bytes)?.as_ptr(),
         };
         let (device, span) = (device.clone(), Span { ptr, bytes });
-        Ok(Self { device, span, busy: AtomicBool::new(false), state: Box::default() })
+        Ok(Self { device, span, busy: AtomicBool::new(false), state: Mutex::default() })
     }
 
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.busy.load(Ordering::Acquire)
+    }
+
+    pub fn count_claim(&self, access: Access, change: isize) {
+        let count = &mut lock(&self.state).claims[usize::from(access != Access::Read)];
+        *count = count.wrapping_add_signed(change);
+    }
+
+    /// Whether the launch of some graph would conflict with `access`.
+    pub fn is_claimed(&self, access: Access) -> bool {
+        let [readers, writers] = lock(&self.state).claims;
+        writers > 0 || readers > 0 && access != Access::Read
     }
 
     /// Orders the coming work on `queue` after earlier work that it conflicts with, and adds to

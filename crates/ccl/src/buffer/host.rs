@@ -90,6 +90,12 @@ impl<'a> RawBuffer<'a> {
             let device = &allocation.device;
             return Err(Error::invalid(format!("memory on {device} is no slice; use to_vec")));
         }
+        if matches!(self.owner, Owner::Allocation(allocation) if allocation.is_claimed(access)) {
+            return Err(Error::invalid(
+                "a graph could be launched on this buffer while it is lent as a slice; \
+                 use to_vec or copy_from_slice",
+            ));
+        }
         self.wait_for_host(access)?;
         // SAFETY: it is initialised host memory, which no work writes any more.
         let bytes = || unsafe { std::slice::from_raw_parts(self.span.ptr, self.span.bytes) };

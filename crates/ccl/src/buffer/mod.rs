@@ -1,16 +1,19 @@
 //! Typed buffers and views of them.
 
 mod allocation;
+mod claim;
 mod host;
 pub(crate) mod raw;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
+use std::sync::Arc;
 
 use ccl_core::{DType, Element, Error, Result};
 
 pub(crate) use allocation::{Access, Allocation, Graveyard};
+pub(crate) use claim::Claim;
 pub(crate) use host::bytes_of;
 use raw::Owner;
 pub use raw::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
@@ -23,7 +26,7 @@ use crate::Device;
 /// work, and dropping the buffer frees it only afterwards. If the work failed, reading what it
 /// wrote returns the error, until it is overwritten.
 pub struct Buffer<T> {
-    allocation: Allocation,
+    allocation: Arc<Allocation>,
     element: PhantomData<T>,
 }
 
@@ -47,7 +50,7 @@ impl<T: Element> Buffer<T> {
     }
 
     pub(crate) fn new(allocation: Allocation) -> Self {
-        Self { allocation, element: PhantomData }
+        Self { allocation: Arc::new(allocation), element: PhantomData }
     }
 
     #[inline]
@@ -88,6 +91,7 @@ macro_rules! readable {
             }
 
             /// On the CPU, waits for the work that writes it, and gives the elements in place.
+            /// Refused while a [`Graph`](crate::Graph) exists that writes the buffer.
             pub fn as_slice(&self) -> Result<&[T]> {
                 let span = self.as_raw().expose(Access::Read)?;
                 // SAFETY: they are valid elements in host memory, and nothing can write them for
@@ -132,6 +136,7 @@ macro_rules! writable {
             }
 
             /// On the CPU, waits for the work that uses it, and gives the elements in place.
+            /// Refused while a [`Graph`](crate::Graph) exists that uses the buffer.
             pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
                 let span = self.as_raw().expose(Access::Update)?;
                 // SAFETY: they are valid elements in host memory, and nothing else can use them

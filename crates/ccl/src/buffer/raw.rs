@@ -3,11 +3,12 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
 
 use ccl_core::{DType, Element, Error, RawEvent, RawStream, Result, Span};
 
 use super::{Access, Allocation};
-use crate::stream::{Doubts, Mark, Queue};
+use crate::stream::{Doubts, Live, Mark, Queue};
 use crate::{Device, Stream};
 
 /// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.
@@ -40,7 +41,7 @@ pub(crate) enum Owner<'a> {
     /// Nobody: it is borrowed for the call, which must therefore block.
     HostSlice,
     /// We do.
-    Allocation(&'a Allocation),
+    Allocation(&'a Arc<Allocation>),
     /// The caller, who promised to.
     Caller(&'a Device),
     /// Another library, provided that it is told of the work.
@@ -83,8 +84,8 @@ impl<'a> RawBuffer<'a> {
     /// # Safety
     ///
     /// The memory is on `device`, and stays alive and unwritten until all work queued on it is
-    /// done. The caller orders that work against other streams and the host. Length, alignment
-    /// and null are checked by each call.
+    /// done, that of graphs which captured it included. The caller orders that work against other
+    /// streams and the host. Length, alignment and null are checked by each call.
     pub unsafe fn new(device: &'a Device, ptr: *const c_void, len: usize, dtype: DType) -> Self {
         let span = Span { ptr: ptr.cast_mut().cast(), bytes: len.saturating_mul(dtype.size()) };
         Self { span, dtype, owner: Owner::Caller(device) }
@@ -205,16 +206,30 @@ impl<'a> RawBuffer<'a> {
     pub(crate) fn acquire(&self, access: Access, queue: Queue, doubts: &mut Doubts) -> Result<()> {
         match (self.owner, queue) {
             _ if self.is_empty() => Ok(()),
+            (_, Queue::Captured(stream)) => self.acquire_captured(access, stream),
             (Owner::Allocation(allocation), _) => {
                 allocation.acquire(self.span, access, queue, doubts)
             }
-            (Owner::Library(loan), Queue::Deferred(stream)) if loan.stream != queue.raw() => {
+            (Owner::Library(loan), Queue::Deferred(Live { stream, .. }))
+                if loan.stream != queue.raw() =>
+            {
                 // SAFETY: the loan's stream is alive, and on the same device.
                 let mark = unsafe { stream.device().marks().record(loan.stream, None)? };
                 queue.follow(&mark, doubts)
             }
             _ => Ok(()),
         }
+    }
+
+    #[cold]
+    fn acquire_captured(&self, access: Access, stream: &Stream) -> Result<()> {
+        let Some(recording) = stream.recording() else { return Ok(()) };
+        if recording.is_ours() && matches!(self.owner, Owner::Library(_)) {
+            return Err(Error::invalid(
+                "a graph cannot keep another library's buffer alive; use a Buffer, or RawBuffer::new",
+            ));
+        }
+        recording.acquire(stream, self.span.addresses(), access != Access::Read)
     }
 
     /// Orders later use, and freeing, after the work that `mark` stands for.
@@ -228,10 +243,16 @@ impl<'a> RawBuffer<'a> {
     ) {
         match (self.owner, queue, mark) {
             _ if self.is_empty() => {}
+            (Owner::Allocation(allocation), Queue::Captured(stream), _) => {
+                match stream.recording().filter(|recording| recording.is_ours()) {
+                    Some(recording) => recording.claim(allocation, self.span, access),
+                    None => allocation.release(self.span, access, queue, mark, doubts),
+                }
+            }
             (Owner::Allocation(allocation), ..) => {
                 allocation.release(self.span, access, queue, mark, doubts)
             }
-            (Owner::Library(loan), Queue::Deferred(stream), Ok(Some(mark))) => {
+            (Owner::Library(loan), Queue::Deferred(Live { stream, .. }), Ok(Some(mark))) => {
                 // Only a broken context refuses, and then no more work runs in it.
                 if let Err(error) = loan.give_back(stream, mark) {
                     tracing::error!(%error, "cannot order another library's stream");

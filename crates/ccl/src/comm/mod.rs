@@ -3,9 +3,11 @@
 mod batch;
 mod builder;
 mod departures;
+mod graph;
 mod lane;
 mod norm;
 mod operations;
+mod overlap;
 mod request;
 mod setup;
 mod shrink;
@@ -15,8 +17,8 @@ mod submit;
 mod values;
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ccl_core::{Collectives, Error, ErrorKind, Health, Record, Result, Setup, Store};
@@ -25,10 +27,13 @@ pub use batch::Batch;
 pub(crate) use builder::check_world_size;
 pub use builder::{CommunicatorBuilder, MAX_WORLD_SIZE};
 use departures::Departures;
+pub use graph::Graph;
+pub(crate) use graph::GraphLane;
 use lane::Lanes;
 pub(crate) use setup::{Job, Member};
 
 use crate::monitor::Watch;
+use crate::trace::Probe;
 use crate::{Checks, Device, Stream};
 
 /// One rank's handle on a group of ranks.
@@ -48,6 +53,10 @@ pub struct Communicator {
     shared: Arc<Shared>,
     stream: Stream,
     untimed: bool,
+    /// The side stream that was set for this handle.
+    side: Option<Stream>,
+    /// Whether it is the handle of an overlap, whose calls must not block.
+    overlapping: bool,
 }
 
 struct Shared {
@@ -60,7 +69,10 @@ struct Shared {
     lanes: Lanes,
     splits: AtomicU64,
     shrinks: AtomicU64,
+    side: OnceLock<Stream>,
     departures: Arc<Departures>,
+    /// After `departures`, whose calls belong in the trace.
+    probe: Option<Probe>,
     job: Job,
 }
 
@@ -114,7 +126,8 @@ impl Communicator {
     /// A handle whose calls go to `stream`, as in `comm.on(&stream).all_reduce(&mut x, Sum)`.
     #[must_use]
     pub fn on(&self, stream: &Stream) -> Self {
-        Self { shared: self.shared.clone(), stream: stream.clone(), untimed: self.untimed }
+        let (shared, stream, side) = (self.shared.clone(), stream.clone(), self.side.clone());
+        Self { shared, stream, side, ..*self }
     }
 
     /// A handle whose calls may wait for ever, as a worker does for its next job:

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Communicator, Departures, Lanes, Shared};
 use crate::join::Stay;
 use crate::monitor::Monitor;
+use crate::trace::Probe;
 use crate::{Checks, Device, Stream, env};
 
 /// What a first communicator and all that are split from it have in common.
@@ -52,6 +53,7 @@ pub(crate) struct Member {
     checks: Checks,
     setup: Setup,
     departures: Arc<Departures>,
+    probe: Option<Probe>,
 }
 
 /// What the first rank to arrive leaves for the others to compare with their own.
@@ -87,8 +89,8 @@ impl Member {
         (setup.name, setup.share_devices) = (name.to_owned(), share_devices);
         setup.secret = job.secret.as_ref().map(|secret| secret.expose().to_owned());
         let (members, timeout) = ((0..world_size).collect(), job.health.timeout());
-        let (id, checks, departures) = Default::default();
-        Self { job, rank, members, id, timeout, checks, setup, departures }
+        let (id, checks, departures, probe) = Default::default();
+        Self { job, rank, members, id, timeout, checks, setup, departures, probe }
     }
 
     /// A place in a communicator of these `members` of the job, which takes after `parent`.
@@ -100,7 +102,8 @@ impl Member {
         let rank =
             members.iter().take_while(|&&it| it != parent.job_ranks()[parent.rank()]).count();
         let (timeout, checks) = (parent.timeout(), parent.checks());
-        Self { job, rank, members, id, timeout, checks, setup, departures }
+        let probe = parent.shared.probe.as_ref().map(|probe| probe.sibling(&setup.name, id));
+        Self { job, rank, members, id, timeout, checks, setup, departures, probe }
     }
 
     /// Joins a job's first communicator, on the device of the stream that `open` gives. Any failure,
@@ -122,6 +125,8 @@ impl Member {
             let stream = open()?;
             self.checks = env::checks()?;
             self.id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
+            let seat = (self.rank, self.members.len());
+            self.probe = Probe::first(stream.device(), &self.setup.name, self.id, seat)?;
             locate(&mut self.setup, &mut rendezvous)?;
             self.job.monitor = Some(Monitor::start(&self.setup, &mut rendezvous)?);
             Ok(stream)
@@ -206,7 +211,7 @@ impl Member {
         rendezvous: &mut Rendezvous,
         open: impl FnOnce() -> Result<Stream>,
     ) -> Result<Communicator> {
-        let Self { job, rank, members, id, checks, setup, departures, .. } = self;
+        let Self { job, rank, members, id, checks, setup, departures, probe, .. } = self;
         let (health, world_size) = (rendezvous.health().clone(), members.len());
         let watch = job.monitor().watch(id, &setup.name, &members, &health);
         watch.checks.set(checks);
@@ -218,7 +223,7 @@ impl Member {
         };
         let (stream, device, backend) = connect().map_err(|error| health.fail(error))?;
         watch.serve(&backend);
-        let (lanes, (splits, shrinks)) = (Lanes::new(watch), Default::default());
+        let (lanes, (splits, shrinks, side)) = (Lanes::new(watch), Default::default());
         let shared = Shared {
             rank,
             world_size,
@@ -229,10 +234,13 @@ impl Member {
             lanes,
             splits,
             shrinks,
+            side,
             departures,
+            probe,
             job,
         };
-        let comm = Communicator { shared: Arc::new(shared), stream, untimed: false };
+        let shared = Arc::new(shared);
+        let comm = Communicator { shared, stream, untimed: false, side: None, overlapping: false };
         // The first call pays for connections and page faults, so that the user's does not.
         comm.all_reduce(&mut [0.0f32; 256], ReduceOp::Sum)
             .map_err(|error| comm.shared.health.fail(error))?;

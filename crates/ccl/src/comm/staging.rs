@@ -1,7 +1,7 @@
 //! Calls that a backend cannot take as they are: those with host slices, which must be done before
 //! the borrow ends, and an in-place all-to-all where the backend has none.
 
-use ccl_core::{OpKind, Result, Span};
+use ccl_core::{Error, OpKind, Result, Span};
 
 use super::request::Request;
 use super::submit::{List, dispatch};
@@ -11,8 +11,14 @@ use crate::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut};
 pub(super) fn submit(requests: &[Request]) -> Result<()> {
     for request in requests {
         request.comm.check()?;
-        let what = if request.has_host_slice() { "a host slice" } else { "this in-place form" };
-        request.comm.stream.refuse_capture(what).map_err(|error| request.blame(error))?;
+    }
+    let blocks = requests.iter().any(Request::has_host_slice);
+    for request in requests.iter().filter(|_| blocks) {
+        request.comm.stream.refuse_capture("a host slice").map_err(|error| request.blame(error))?;
+        if request.comm.overlapping {
+            let message = "a host slice would block, and cannot be in an overlap; use a Buffer";
+            return Err(request.blame(Error::invalid(message)));
+        }
     }
     let stages = requests.iter().map(Stage::new).collect::<Result<List<_>>>()?;
     let staged = requests.iter().zip(&stages).map(|(request, stage)| stage.apply(request));

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::lane::Lane;
 use super::request::{Arguments, Request};
-use super::{Communicator, staging};
+use super::{Communicator, graph, staging};
 use crate::monitor::{Entry, Line};
 use crate::stream::{Doubts, Queue};
 
@@ -21,8 +21,7 @@ impl Communicator {
     pub(super) fn issue(&self, arguments: Arguments<'_>) -> Result<()> {
         let request = Request::new(self, arguments)?;
         if self.stream.is_inline() && !request.is_loopback() && !request.needs_copy() {
-            return run_inline(&request)
-                .map_err(|error| fail(std::slice::from_ref(&request), error));
+            return run_inline(&request).map_err(|error| fail([self].into_iter(), error));
         }
         submit(std::slice::from_ref(&request))
     }
@@ -30,22 +29,29 @@ impl Communicator {
 
 /// Issues `requests` as one, and waits for them if a host slice or a barrier asks for that.
 pub(super) fn submit(requests: &[Request]) -> Result<()> {
-    issue_and_wait(requests).map_err(|error| fail(requests, error))
+    issue_and_wait(requests).map_err(|error| fail(requests.iter().map(|it| it.comm), error))
 }
 
 /// Any error but a refusal fails the communicators, or they would be a call behind their peers.
 #[cold]
-fn fail(requests: &[Request], error: Error) -> Error {
-    let healthy = || requests.iter().all(|request| request.comm.check().is_ok());
-    if is_refusal(&error) && healthy() { error } else { fail_all(requests, error) }
+pub(super) fn fail<'a>(
+    comms: impl Iterator<Item = &'a Communicator> + Clone,
+    error: Error,
+) -> Error {
+    let healthy = || comms.clone().all(|comm| comm.check().is_ok());
+    if is_refusal(&error) && healthy() { error } else { fail_all(comms, error) }
 }
 
 #[cold]
-fn fail_all(requests: &[Request], error: Error) -> Error {
-    let check = || requests.iter().try_for_each(|request| request.comm.check());
+pub(super) fn fail_all<'a>(
+    comms: impl Iterator<Item = &'a Communicator> + Clone,
+    error: Error,
+) -> Error {
+    let Some(first) = comms.clone().next() else { return error };
+    let check = || comms.clone().try_for_each(Communicator::check);
     // The first to fail gives the ranks their numbering.
-    let cause = check().err().unwrap_or_else(|| requests[0].comm.shared.health.fail(error));
-    for shared in requests.iter().map(|request| &request.comm.shared) {
+    let cause = check().err().unwrap_or_else(|| first.shared.health.fail(error));
+    for shared in comms.clone().map(|comm| &comm.shared) {
         shared.health.fail(cause.clone());
         shared.lanes.note_error_seen();
     }
@@ -60,7 +66,9 @@ fn issue_and_wait(requests: &[Request]) -> Result<()> {
         dispatch(requests, |request| request.comm.stream.queue())?;
     }
     for barrier in requests.iter().filter(|request| request.signature.kind == OpKind::Barrier) {
-        if let Queue::Deferred(_) = barrier.comm.stream.queue()? {
+        if let Queue::Deferred(_) = barrier.comm.stream.queue()?
+            && !barrier.comm.overlapping
+        {
             barrier.wait()?;
         }
     }
@@ -86,7 +94,8 @@ fn run_inline(request: &Request) -> Result<()> {
         shared.lanes.watch.agree(&lane.ledger)?;
     }
     // SAFETY: the call was checked, and ordered above; it is done before the borrows end.
-    let result = unsafe { shared.backend.enqueue(&calls) };
+    let enqueue = || unsafe { shared.backend.enqueue(&calls) };
+    let result = shared.probe.as_ref().map_or_else(enqueue, |it| it.around(queue, &calls, enqueue));
     // SAFETY: the output is borrowed for writing.
     unsafe { request.output.repair_bools() };
     result.map_err(|error| shared.health.fail(error))?;
@@ -115,6 +124,9 @@ pub(super) fn dispatch<'a>(
         acquire(request, queue, &mut doubts)?;
         queues.push(queue);
     }
+    if queues.iter().any(|queue| matches!(queue, Queue::Captured(_))) {
+        graph::follow_captured(requests, &queues)?;
+    }
     let mut calls = List::new();
     for (request, queue) in requests.iter().zip(&queues) {
         let shared = &*request.comm.shared;
@@ -130,7 +142,10 @@ pub(super) fn dispatch<'a>(
         let entry = request.enter(lane, call, if captured { Entry::CAPTURED } else { 0 });
         match queue {
             Queue::Deferred(_) => lane.doubt(call.seq, &mut doubts),
-            Queue::Captured(_) => call.ticket = request.comm.watch().ticket(call.seq, entry),
+            Queue::Captured(_) => {
+                call.ticket = request.comm.watch().ticket(call.seq, entry);
+                request.lend_lane(call.seq);
+            }
             Queue::Inline(_) => {}
         }
         entries.push(entry);
@@ -140,9 +155,11 @@ pub(super) fn dispatch<'a>(
     }
     // SAFETY: the calls were checked, and ordered above under their lanes' locks. Memory is
     // kept alive by `release` below, by its owner's promise, or by a borrow that outlasts the call.
-    let result = unsafe { backend.enqueue(&calls) };
+    let enqueue = || unsafe { backend.enqueue(&calls) };
+    let probe = first.comm.shared.probe.as_ref();
+    let result = probe.map_or_else(enqueue, |it| it.around(queues[0], &calls, enqueue));
     // Even a failed batch may have queued some work, so it is tracked all the same.
-    let mut result = result.map_err(|error| fail_all(requests, error));
+    let mut result = result.map_err(|error| fail_all(requests.iter().map(|it| it.comm), error));
     let mut mark = Ok(None);
     for (index, (request, &queue)) in requests.iter().zip(&queues).enumerate() {
         if index == 0 || !queue.is(queues[index - 1]) {
@@ -203,7 +220,7 @@ impl<'a> Request<'a> {
     }
 
     #[inline]
-    fn lane(&self) -> &'a Mutex<Lane> {
+    pub fn lane(&self) -> &'a Mutex<Lane> {
         self.comm.shared.lanes.of(Line::of(&self.signature))
     }
 

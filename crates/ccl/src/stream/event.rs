@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use ccl_core::Result;
+use ccl_core::{Error, Result};
 
 use super::{Doubts, Mark};
 use crate::Device;
@@ -12,7 +12,7 @@ use crate::Device;
 #[derive(Clone)]
 pub struct Event {
     pub(super) device: Device,
-    /// `None` on the inline stream, where the work is done already.
+    /// `None` on the inline stream, where the work is done already, unless it is timed.
     pub(super) mark: Option<Mark>,
     pub(super) doubts: Doubts,
 }
@@ -27,6 +27,23 @@ impl Event {
     /// Waits until the work is done, and returns the error of an operation among it.
     pub fn synchronize(&self) -> Result<()> {
         self.drain().and_then(|()| self.doubts.settle())
+    }
+
+    /// Waits for both events, and gives the time on the device from `start` to this one; zero if
+    /// this one came first. Both are from [`record_timed`](crate::Stream::record_timed), on any
+    /// streams of one device.
+    pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
+        self.device.require(&start.device, "start event")?;
+        let (from, to) = (start.timed_mark()?, self.timed_mark()?);
+        start.synchronize()?;
+        self.synchronize()?;
+        // SAFETY: all was checked above.
+        unsafe { to.since(from) }
+    }
+
+    pub(crate) fn timed_mark(&self) -> Result<&Mark> {
+        let mark = self.mark.as_ref().filter(|mark| mark.is_timed());
+        mark.ok_or_else(|| Error::invalid("only events from record_timed can be measured"))
     }
 
     /// Waits until the work is over, whether or not it succeeded.

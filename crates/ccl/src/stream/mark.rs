@@ -20,6 +20,7 @@ pub(crate) struct Mark(ManuallyDrop<Arc<Slot>>);
 /// A device's spare events.
 pub(crate) struct MarkPool {
     device: Arc<dyn Device>,
+    timed: bool,
     spare: Mutex<Vec<Arc<Slot>>>,
 }
 
@@ -33,8 +34,8 @@ struct Slot {
 }
 
 impl MarkPool {
-    pub fn new(device: Arc<dyn Device>) -> Arc<Self> {
-        Arc::new(Self { device, spare: Mutex::default() })
+    pub fn new(device: Arc<dyn Device>, timed: bool) -> Arc<Self> {
+        Arc::new(Self { device, timed, spare: Mutex::default() })
     }
 
     /// Marks the work now on `stream`.
@@ -51,7 +52,9 @@ impl MarkPool {
         let mut slot = match spare {
             Some(slot) => slot,
             None => {
-                let (device, event) = (self.device.clone(), self.device.create_event()?);
+                let device = self.device.clone();
+                let event =
+                    if self.timed { device.create_timed_event() } else { device.create_event() }?;
                 Arc::new(Slot { device, event, place: None, pool: None })
             }
         };
@@ -82,6 +85,20 @@ impl Mark {
     /// Whether the work is provably done.
     pub fn is_done(&self) -> bool {
         matches!(self.wait(Duration::ZERO), Ok(true))
+    }
+
+    pub fn is_timed(&self) -> bool {
+        self.0.pool.as_ref().is_some_and(|pool| pool.timed)
+    }
+
+    /// The time since `start`, or zero if that came later.
+    ///
+    /// # Safety
+    ///
+    /// Both are timed, complete, and of one device.
+    pub unsafe fn since(&self, start: &Self) -> Result<Duration> {
+        // SAFETY: the slots own the events, and the caller vouches for the rest.
+        unsafe { self.0.device.elapsed(start.0.event, self.0.event) }
     }
 
     /// Makes later work on `stream` wait for this mark.

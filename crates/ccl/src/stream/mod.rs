@@ -3,14 +3,18 @@
 mod doubt;
 mod event;
 mod mark;
+mod pending;
 mod queue;
+mod reaper;
+mod recording;
+mod span;
 
 use std::any::Any;
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Health, RawStream, Result};
@@ -19,7 +23,11 @@ pub(crate) use doubt::{Doubts, Progress};
 pub use event::Event;
 use mark::Timeline;
 pub(crate) use mark::{Mark, MarkPool};
-pub(crate) use queue::Queue;
+pub use pending::Pending;
+pub(crate) use queue::{Live, Queue, Track};
+pub(crate) use reaper::{Keepsake, Reaper};
+pub(crate) use recording::{Executable, Holdings, Recording};
+pub use span::{OpenSpan, Timing};
 
 use crate::buffer::Access;
 use crate::launch::panic_error;
@@ -40,6 +48,8 @@ struct Shared {
     id: u64,
     inline: bool,
     per_thread: bool,
+    /// Odd during a capture of ours. It changes under the lock of `state`, and publishes that.
+    era: AtomicU32,
     state: Mutex<State>,
 }
 
@@ -48,6 +58,11 @@ struct State {
     marks: u64,
     /// The operations that the next synchronisation answers for.
     doubts: Doubts,
+    /// How many overlaps are queueing on it just now.
+    forks: usize,
+    recording: Weak<Recording>,
+    /// The stream that is captured in place of an inline one.
+    carrier: Option<Stream>,
 }
 
 impl Stream {
@@ -57,8 +72,9 @@ impl Stream {
     /// # Safety
     ///
     /// `stream` belongs to `device` (on a GPU, to its primary context) and outlives every use of
-    /// the result. Calls captured from it into a graph are not tracked: the caller orders the
-    /// graph's launches against other use of their buffers and communicators.
+    /// the result. Calls in a capture that the caller began are not tracked: the caller orders the
+    /// graph's launches against other use of their buffers and communicators, and keeps the
+    /// communicators until the last launch is done.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
         Self::new(device, RawStream(stream), Some(Box::new(())))
     }
@@ -86,13 +102,20 @@ impl Stream {
         self.event(|doubts| doubts.clone())
     }
 
+    /// As [`record`](Self::record), for an event that [`Event::elapsed_since`] can measure.
+    pub fn record_timed(&self) -> Result<Event> {
+        let queue = self.refuse_capture("a timed event")?;
+        let doubts = lock(&self.0.state).doubts.clone();
+        Ok(Event { device: self.device().clone(), mark: queue.stamp()?, doubts })
+    }
+
     /// Makes later work wait for `event`. The host waits only if this is the CPU's default stream,
     /// or the event is of another backend.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        self.refuse_capture("a wait for an event")?;
+        let queue = self.refuse_capture("a wait for an event")?;
         match &event.mark {
             Some(mark)
-                if !self.is_inline()
+                if matches!(queue, Queue::Deferred(_))
                     && event.device.backend().name() == self.device().backend().name() =>
             {
                 self.follow(mark)?;
@@ -128,7 +151,7 @@ impl Stream {
             buffer.acquire(*access, queue, &mut doubts)?;
         }
         // SAFETY: both spans were checked, and `release` keeps them alive until the copy is done.
-        let result = unsafe { self.device().raw().copy(from.span, to.span.ptr, self.0.raw) };
+        let result = unsafe { self.device().raw().copy(from.span, to.span.ptr, queue.raw()) };
         let mark = queue.mark(&doubts);
         operands.iter().for_each(|(buffer, access)| buffer.release(*access, queue, &mark, &doubts));
         result.and(mark.map(drop))
@@ -138,11 +161,10 @@ impl Stream {
     /// GPU it must not call the vendor's API, and so not `ccl`'s. If it panics in the background,
     /// the next synchronisation returns that.
     pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        if self.is_inline() {
+        if let Queue::Inline(_) = self.refuse_capture("a host function")? {
             work();
             return Ok(());
         }
-        self.refuse_capture("a host function")?;
         let health = Health::new(self.device().timeout());
         let progress = Progress::new(health.clone(), Arc::default());
         let outcome = progress.clone();
@@ -156,16 +178,12 @@ impl Stream {
         Ok(())
     }
 
-    pub(crate) fn create(device: &Device) -> Result<Self> {
-        Ok(Self::new(device, device.raw().create_stream()?, None))
-    }
-
     /// The stream that a communicator starts with: inline on the CPU, a new one on a GPU.
     pub(crate) fn default_for(device: &Device) -> Result<Self> {
         if device.info().host_memory {
             return Ok(Self::new(device, RawStream::NULL, Some(Box::new(()))));
         }
-        Self::create(device)
+        device.stream()
     }
 
     /// Wraps `raw`, which `lender` keeps alive.
@@ -182,38 +200,57 @@ impl Stream {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             inline: device.info().host_memory && raw == RawStream::NULL,
             per_thread: device.raw().is_per_thread(raw),
+            era: AtomicU32::new(0),
             state: Mutex::default(),
         }))
     }
 
+    /// Whether work given to it now is done on the calling thread.
     #[inline]
     pub(crate) fn is_inline(&self) -> bool {
-        self.0.inline
+        self.0.inline && !self.is_in_our_capture()
     }
 
     #[inline]
     pub(crate) fn queue(&self) -> Result<Queue<'_>> {
-        if self.is_inline() {
+        let era = self.era();
+        if era % 2 == 1 {
+            return self.captured_queue(era);
+        } else if self.0.inline {
             return Ok(Queue::Inline(self.device()));
         }
         // SAFETY: the stream is alive.
         let capturing = unsafe { self.device().raw().is_capturing(self.0.raw)? };
-        Ok(if capturing { Queue::Captured(self) } else { Queue::Deferred(self) })
-    }
-
-    pub(crate) fn refuse_capture(&self, what: &str) -> Result<()> {
-        match self.queue()? {
-            Queue::Captured(_) => Err(Error::invalid(format!("{what} cannot be part of a graph"))),
-            _ => Ok(()),
+        if capturing {
+            self.captured_queue(era)
+        } else {
+            Ok(Queue::Deferred(Live { stream: self, era }))
         }
     }
 
-    fn event(&self, doubts: fn(&mut Doubts) -> Doubts) -> Result<Event> {
-        self.refuse_capture("an event or a synchronisation")?;
+    /// Its queue, unless it is being captured.
+    pub(crate) fn refuse_capture(&self, what: &str) -> Result<Queue<'_>> {
+        match self.queue()? {
+            Queue::Captured(_) => Err(Error::invalid(format!("{what} cannot be part of a graph"))),
+            queue => Ok(queue),
+        }
+    }
+
+    #[inline]
+    fn era(&self) -> u32 {
+        self.0.era.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    fn is_in_our_capture(&self) -> bool {
+        self.era() % 2 == 1
+    }
+
+    fn event(&self, doubts: impl FnOnce(&mut Doubts) -> Doubts) -> Result<Event> {
+        let queue = self.refuse_capture("an event or a synchronisation")?;
         // First the doubts, then the mark, so that it follows all of them.
         let doubts = doubts(&mut lock(&self.0.state).doubts);
-        let mark = (!self.is_inline()).then(|| self.mark(&Doubts::default())).transpose()?;
-        Ok(Event { device: self.device().clone(), mark, doubts })
+        Ok(Event { device: self.device().clone(), mark: queue.mark(&Doubts::default())?, doubts })
     }
 
     fn timeline(&self) -> Timeline {
@@ -228,13 +265,17 @@ impl Stream {
         unsafe { mark.hold_back(&**self.device().raw(), self.0.raw) }
     }
 
-    fn mark(&self, doubts: &Doubts) -> Result<Mark> {
+    fn mark(&self, era: u32, pool: &Arc<MarkPool>, doubts: &Doubts) -> Result<Mark> {
         // The lock makes the order of indices that of the records.
         let mut state = lock(&self.0.state);
+        if self.era() != era {
+            // The work may have gone into that graph. This is no refusal: its buffers are lost.
+            return Err(Error::other(recording::captured_elsewhere()));
+        }
         state.doubts.merge(doubts);
         state.marks += 1;
-        // SAFETY: the stream is alive, and of this device.
-        unsafe { self.device().marks().record(self.0.raw, Some((self.timeline(), state.marks))) }
+        // SAFETY: the stream is alive, and callers pass a pool of its device.
+        unsafe { pool.record(self.0.raw, Some((self.timeline(), state.marks))) }
     }
 }
 

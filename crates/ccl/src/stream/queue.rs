@@ -1,5 +1,9 @@
 //! The three ways in which a stream takes work, and how work is ordered and marked in each.
 
+use std::fmt;
+use std::thread::ThreadId;
+
+use ccl_core::sync::lock;
 use ccl_core::{RawStream, Result};
 
 use super::{Doubts, Mark, Stream};
@@ -11,29 +15,48 @@ pub(crate) enum Queue<'a> {
     /// On the calling thread, before the call returns.
     Inline(&'a Device),
     /// Later, in the background.
-    Deferred(&'a Stream),
-    /// Whenever someone else launches the graph that is being captured.
+    Deferred(Live<'a>),
+    /// Whenever someone launches the graph that is being captured.
     Captured(&'a Stream),
 }
+
+/// A stream that was found not to be capturing.
+#[derive(Clone, Copy)]
+pub(crate) struct Live<'a> {
+    pub stream: &'a Stream,
+    pub(super) era: u32,
+}
+
+/// A queue as a trace shows it: a backend's stream, or one thread's share of it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Track(RawStream, Option<ThreadId>);
 
 impl Queue<'_> {
     pub fn raw(self) -> RawStream {
         match self {
             Self::Inline(_) => RawStream::NULL,
-            Self::Deferred(stream) | Self::Captured(stream) => stream.0.raw,
+            Self::Deferred(live) => live.stream.0.raw,
+            Self::Captured(stream) => {
+                lock(&stream.0.state).carrier.as_ref().unwrap_or(stream).0.raw
+            }
         }
+    }
+
+    pub fn track(self) -> Track {
+        let shared = matches!(self, Self::Deferred(live) if !live.stream.0.per_thread);
+        Track(self.raw(), (!shared).then(|| std::thread::current().id()))
     }
 
     /// Whether both defer work to one stream, so that one mark serves both.
     pub fn is(self, other: Self) -> bool {
-        matches!((self, other), (Self::Deferred(a), Self::Deferred(b)) if a.0.id == b.0.id)
+        matches!((self, other), (Self::Deferred(a), Self::Deferred(b)) if a.stream.0.id == b.stream.0.id)
     }
 
     /// Orders the coming work after `mark`, which is of the same backend and follows `doubts`.
     pub fn follow(self, mark: &Mark, doubts: &Doubts) -> Result<()> {
         match self {
             Self::Inline(device) => doubts.drain(mark, device.timeout()),
-            Self::Deferred(stream) => stream.follow(mark),
+            Self::Deferred(live) => live.stream.follow(mark),
             Self::Captured(_) => Ok(()),
         }
     }
@@ -41,8 +64,36 @@ impl Queue<'_> {
     /// Marks the work just queued, whose success depends on `doubts`, if it can be waited for.
     pub fn mark(self, doubts: &Doubts) -> Result<Option<Mark>> {
         match self {
-            Self::Deferred(stream) => stream.mark(doubts).map(Some),
-            Self::Inline(_) | Self::Captured(_) => Ok(None),
+            Self::Inline(_) => Ok(None),
+            Self::Deferred(Live { stream, era }) => {
+                stream.mark(era, stream.device().marks(), doubts).map(Some)
+            }
+            Self::Captured(stream) => {
+                stream.recording().map_or(Ok(()), |it| it.release(stream)).map(|()| None)
+            }
+        }
+    }
+
+    /// A mark that notes when the work so far is done, unless that is being captured.
+    pub fn stamp(self) -> Result<Option<Mark>> {
+        match self {
+            Self::Inline(device) => {
+                // SAFETY: a device with an inline stream takes timed events on it.
+                unsafe { device.timed_marks().record(RawStream::NULL, None) }.map(Some)
+            }
+            Self::Deferred(Live { stream, era }) => {
+                stream.mark(era, stream.device().timed_marks(), &Doubts::default()).map(Some)
+            }
+            Self::Captured(_) => Ok(None),
+        }
+    }
+}
+
+impl fmt::Display for Track {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.1 {
+            Some(thread) => write!(f, "default stream of {thread:?}"),
+            None => write!(f, "stream {:p}", self.0.0),
         }
     }
 }

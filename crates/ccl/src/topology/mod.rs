@@ -105,10 +105,9 @@ struct Introduction {
 
 impl Introduction {
     fn of(comm: &Communicator) -> Self {
-        let kernel = |name| attribute(Path::new("/proc/sys/kernel"), name).unwrap_or_default();
         let (setup, device) = (comm.setup(), comm.device());
         Self {
-            host: kernel("hostname"),
+            host: host_name(),
             boot_id: kernel("random/boot_id"),
             address: setup.advertise.or(setup.listen).unwrap_or(Ipv4Addr::LOCALHOST.into()),
             ordinal: device.ordinal(),
@@ -165,6 +164,14 @@ fn arrange(introductions: Vec<Introduction>) -> Topology {
         topology.ranks.push(RankInfo { host, device, ordinal, address });
     }
     topology
+}
+
+pub(crate) fn host_name() -> String {
+    kernel("hostname")
+}
+
+fn kernel(name: &str) -> String {
+    attribute(Path::new("/proc/sys/kernel"), name).unwrap_or_default()
 }
 
 /// The one line in a file of procfs or sysfs.

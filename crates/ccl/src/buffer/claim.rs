@@ -1,0 +1,41 @@
+//! What a graph holds of a buffer.
+
+use std::sync::Arc;
+
+use ccl_core::Span;
+
+use super::raw::Owner;
+use super::{Access, Allocation, RawBuffer};
+
+/// Keeps part of an allocation alive, and from being lent as a slice that a launch would disturb.
+pub(crate) struct Claim {
+    allocation: Arc<Allocation>,
+    span: Span,
+    access: Access,
+}
+
+impl Claim {
+    pub fn new(allocation: &Arc<Allocation>, span: Span, access: Access) -> Self {
+        allocation.count_claim(access, 1);
+        Self { allocation: allocation.clone(), span, access }
+    }
+
+    /// Adds a later use of the same bytes.
+    pub fn extend(&mut self, access: Access) {
+        if self.access == Access::Read && access != Access::Read {
+            *self = Self::new(&self.allocation, self.span, Access::Update);
+        }
+    }
+
+    /// The bytes, and how a launch as a whole uses them.
+    pub fn operand(&self) -> (RawBuffer<'_>, Access) {
+        let owner = Owner::Allocation(&self.allocation);
+        (RawBuffer::of(self.span.ptr, self.span.bytes, owner), self.access)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.allocation.count_claim(self.access, -1);
+    }
+}

@@ -1,0 +1,213 @@
+//! Graphs: captured work whose launch is one call on each lane that it uses.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::{Arc, Mutex};
+
+use ccl_core::sync::lock;
+use ccl_core::{DType, Error, Op, OpKind, Result, Signature, Span};
+
+use super::Communicator;
+use super::request::Request;
+use super::submit::{List, fail, fail_all};
+use crate::Stream;
+use crate::buffer::Claim;
+use crate::monitor::{Entry, Line};
+use crate::stream::{Doubts, Executable, Holdings, Keepsake, Mark, Queue};
+use crate::trace::{Subject, is_joint};
+
+/// Work that [`Stream::capture`] recorded, to be run as often as needed.
+///
+/// It keeps its buffers and communicators alive, and may be dropped while a launch is queued. It
+/// borrows no buffer: one that another thread uses during a launch has unspecified values.
+pub struct Graph {
+    stream: Stream,
+    /// `None` only while it is dropped. The lock keeps launches in order.
+    state: Mutex<Option<State>>,
+    claims: Box<[Claim]>,
+    /// In the order of the lanes' addresses.
+    lanes: Box<[GraphLane]>,
+}
+
+struct State {
+    executable: Executable,
+    extras: Vec<Keepsake>,
+    /// The last launch, if it was queued.
+    last: Option<Mark>,
+}
+
+/// A lane that a graph has calls on.
+pub(crate) struct GraphLane {
+    comm: Communicator,
+    /// What its ledger shows for a launch. The count is the number of the first captured call.
+    signature: Signature,
+    /// Whether one of the calls [`is_joint`].
+    joint: bool,
+}
+
+impl Stream {
+    /// Records the calls, copies and overlaps that `work` gives this stream, and on a GPU any other
+    /// work, without running them. All ranks capture the same calls, also where `work` then fails.
+    /// The stream is as before however `work` ends.
+    ///
+    /// ```
+    /// # ccl::launch().workers(2).threads(|comm| {
+    /// let mut x = comm.device().zeros::<u32>(1)?;
+    /// let graph = comm.stream().capture(|| comm.all_reduce(&mut x, ccl::ReduceOp::Sum))?;
+    /// for step in 0..3 {
+    ///     x.copy_from_slice(&[step])?;
+    ///     graph.launch()?;
+    ///     assert_eq!(x.to_vec()?, [2 * step]);
+    /// }
+    /// # Ok(()) })?; Ok::<(), ccl::Error>(())
+    /// ```
+    pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let (executable, Holdings { claims, lanes, extras }) = self.record_graph(work)?;
+        Ok(Graph {
+            stream: self.clone(),
+            state: Mutex::new(Some(State { executable, extras, last: None })),
+            claims: claims.into_values().collect(),
+            lanes: lanes.into_values().collect(),
+        })
+    }
+}
+
+impl Graph {
+    /// Queues the work on the stream that it was captured from. As with any call, it is ordered
+    /// against other use of its buffers and communicators, every rank launches its own graph of the
+    /// same capture, and an error fails the communicators.
+    #[track_caller]
+    pub fn launch(&self) -> Result<()> {
+        self.launch_on(&self.stream)
+    }
+
+    /// As [`launch`](Self::launch), on another stream of the device.
+    #[track_caller]
+    pub fn launch_on(&self, stream: &Stream) -> Result<()> {
+        self.stream.device().require(stream.device(), "stream")?;
+        let queue = stream.refuse_capture("a launch")?;
+        self.issue(queue, Location::caller()).map_err(|error| fail(self.comms(), error))
+    }
+
+    fn comms(&self) -> impl Iterator<Item = &Communicator> + Clone {
+        self.lanes.iter().map(|lane| &lane.comm)
+    }
+
+    fn issue(&self, queue: Queue, site: &'static Location<'static>) -> Result<()> {
+        let mut state = lock(&self.state);
+        let State { executable, last, .. } = state.as_mut().expect("it is not being dropped");
+        let lanes = self.lanes.iter().map(|it| it.comm.shared.lanes.of(Line::of(&it.signature)));
+        let mut lanes: List<_> = lanes.map(lock).collect();
+        let (operands, mut doubts) = (|| self.claims.iter().map(Claim::operand), Doubts::default());
+        self.comms().try_for_each(Communicator::check)?;
+        lanes.iter_mut().try_for_each(|lane| lane.follow(queue))?;
+        last.iter().try_for_each(|last| queue.follow(last, &Doubts::default()))?;
+        operands().try_for_each(|(buffer, access)| buffer.acquire(access, queue, &mut doubts))?;
+
+        let mut entries = List::new();
+        for (GraphLane { comm, signature, .. }, lane) in self.lanes.iter().zip(&lanes) {
+            let (seq, untimed) = (lane.ledger.issued(), u8::from(comm.untimed) * Entry::UNTIMED);
+            let op = Op::new(*signature, Span::EMPTY, Span::EMPTY);
+            let mut entry = Entry::new(&op, site, Entry::LAUNCH | untimed);
+            comm.watch().enter(&lane.ledger, &mut entry, None);
+            lane.doubt(seq, &mut doubts);
+            entries.push((seq, entry));
+        }
+        // Any of its communicators may send on what another has written.
+        self.comms().try_for_each(|comm| doubts.bind(&comm.shared.health))?;
+        for (comm, lane) in self.comms().zip(&lanes).filter(|(comm, _)| comm.watch().is_strict()) {
+            comm.watch().agree(&lane.ledger)?;
+        }
+
+        let device = self.stream.device();
+        // SAFETY: the stream is of the graph's device, is not being captured, and was ordered above.
+        // The graph holds its buffers, and `release` keeps them until the launch is done.
+        let launch = || unsafe { device.raw().launch_graph(executable.raw, queue.raw()) };
+        let shown = self.lanes.iter().zip(&entries).max_by_key(|(lane, _)| lane.joint);
+        let traced =
+            shown.and_then(|(it, (seq, _))| Some((it.comm.shared.probe.as_ref()?, it, *seq)));
+        let result = match traced {
+            Some((probe, lane, seq)) => {
+                let slice = (Subject::Launch(lane.joint), site, Some(probe.place(seq)));
+                probe.tracer.around(queue, slice, launch)
+            }
+            None => launch(),
+        };
+        let mut result = result.map_err(|error| fail_all(self.comms(), error));
+        if let Queue::Inline(_) = queue {
+            result = result.and_then(|()| doubts.settle());
+        }
+
+        let mark = queue.mark(&doubts);
+        operands().for_each(|(buffer, access)| buffer.release(access, queue, &mark, &doubts));
+        *last = mark?;
+        for (lane, (seq, entry)) in lanes.iter_mut().zip(&entries) {
+            if let Some(mark) = last {
+                lane.queued(mark);
+                lane.ledger.hand_over(*seq, Some((mark, entry)));
+            } else if result.is_ok() {
+                lane.ledger.hand_over(*seq, None);
+            }
+        }
+        result
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("stream", &self.stream).finish_non_exhaustive()
+    }
+}
+
+/// The backend's graph goes first, or on another thread: a communicator's teardown waits for it.
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if let Some(State { executable, extras, last }) = lock(&self.state).take() {
+            self.stream.device().reaper().drop_after(last.as_ref(), (executable, extras));
+        }
+    }
+}
+
+/// Orders a batch, some of which is being captured, after the captured calls on its lanes.
+#[cold]
+pub(super) fn follow_captured(requests: &[Request], queues: &[Queue]) -> Result<()> {
+    let capture = |queue: &Queue| match queue {
+        Queue::Captured(stream) => {
+            Some(stream.recording().filter(|it| it.is_ours()).map(|it| Arc::as_ptr(&it)))
+        }
+        _ => None,
+    };
+    if queues.iter().any(|queue| capture(queue) != capture(&queues[0])) {
+        let message = "the streams of a batch must all be in one capture, or none";
+        return Err(requests[0].blame(Error::invalid(message)));
+    }
+    requests.iter().try_for_each(|request| {
+        let (stream, lane) = (&request.comm.stream, request.lane_address());
+        stream.recording().map_or(Ok(()), |it| it.acquire(stream, lane..lane + 1, true))
+    })
+}
+
+impl Request<'_> {
+    /// Makes its lane part of the graph that it is captured in as call `seq`, if that is ours.
+    #[cold]
+    pub(super) fn lend_lane(&self, seq: u64) {
+        let Some(recording) = self.comm.stream.recording().filter(|it| it.is_ours()) else {
+            return;
+        };
+        let mut signature = Signature::new(OpKind::Barrier, DType::U8);
+        if self.signature.kind.is_point_to_point() {
+            (signature.kind, signature.root) = (self.signature.kind, self.signature.root);
+        }
+        signature.count = seq as usize;
+        recording.hold(|holdings| {
+            let new = || GraphLane { comm: self.comm.clone(), signature, joint: false };
+            let lane = holdings.lanes.entry(self.lane_address()).or_insert_with(new);
+            lane.joint |= is_joint(&self.signature);
+            lane.comm.untimed |= self.comm.untimed;
+        });
+    }
+
+    fn lane_address(&self) -> usize {
+        std::ptr::from_ref(self.lane()).addr()
+    }
+}

@@ -1,0 +1,153 @@
+//! Work that was forked onto a side stream, and how it is joined.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Mutex};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Result};
+
+use super::{Doubts, Event, Keepsake, Mark, Queue, Recording, Stream};
+
+/// The work of one [`Communicator::overlap`](crate::Communicator::overlap).
+///
+/// Dropping it joins the work into the stream that it was forked from, unless it has been joined.
+/// Buffers order themselves against the work whatever becomes of the handle.
+#[must_use = "dropping it joins at once, so that nothing overlaps"]
+pub struct Pending {
+    origin: Stream,
+    end: End,
+    joined: bool,
+    /// The lock is never contended; it makes the handle `Sync`.
+    extras: Mutex<Vec<Keepsake>>,
+}
+
+enum End {
+    Queued(Event),
+    /// The recording of an engine's capture is let go at the join, or it would outlast the capture.
+    Captured(Option<Arc<Recording>>, Mark),
+}
+
+impl Pending {
+    /// Whether the work is done, without waiting; or the error of an operation among it.
+    pub fn is_complete(&self) -> Result<bool> {
+        self.event()?.is_complete()
+    }
+
+    /// Waits on the host until the work is done, and returns the error of an operation among it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.event()?.synchronize()
+    }
+
+    /// Makes later work on the stream that it was forked from wait for it. The host waits only if
+    /// that is the CPU's default stream.
+    pub fn join(mut self) -> Result<()> {
+        self.join_into(&self.origin.clone())
+    }
+
+    /// As [`join`](Self::join), for any stream, and as often as needed.
+    pub fn join_into(&mut self, stream: &Stream) -> Result<()> {
+        match &mut self.end {
+            End::Queued(event) => stream.wait(event)?,
+            End::Captured(recording, mark) => {
+                self.origin.device().require(stream.device(), "stream")?;
+                let within = matches!(stream.queue()?, Queue::Captured(_))
+                    && recording.as_ref().is_none_or(|it| !it.is_ours() || stream.is_in(it));
+                if !within {
+                    return Err(Error::invalid("a captured overlap is joined within its capture"));
+                }
+                stream.follow_captured(mark)?;
+                recording.take_if(|recording| !recording.is_ours());
+            }
+        }
+        self.joined = true;
+        Ok(())
+    }
+
+    /// Keeps `extra`, such as the owner of memory that the work was given by pointer, until both
+    /// the work is done and the handle is gone. It may then be dropped on another thread.
+    ///
+    /// Inside [`Stream::capture`] the graph takes it over. Inside an engine's own capture it goes
+    /// with the handle.
+    pub fn keep(&mut self, extra: impl Send + 'static) {
+        match &self.end {
+            End::Captured(Some(recording), _) if recording.is_ours() => {
+                recording.hold(|holdings| holdings.extras.push(Box::new(extra)));
+            }
+            _ => lock(&self.extras).push(Box::new(extra)),
+        }
+    }
+
+    fn event(&self) -> Result<&Event> {
+        match &self.end {
+            End::Queued(event) => Ok(event),
+            End::Captured(..) => {
+                Err(Error::invalid("a captured overlap runs at each launch; it can only be joined"))
+            }
+        }
+    }
+}
+
+impl Stream {
+    /// Calls `work`, which queues on `side`, with `side` ordered after this stream.
+    pub(crate) fn fork(&self, side: &Self, work: impl FnOnce() -> Result<()>) -> Result<Pending> {
+        let queue = self.queue()?;
+        let mut recording = None;
+        if let Queue::Captured(_) = queue {
+            let its = self.recording().unwrap_or_else(|| Recording::foreign(self));
+            recording.insert(its).fork(self, side)?;
+        } else if let Queue::Captured(_) = side.queue()? {
+            return Err(Error::invalid("the side stream is in a capture that has not ended"));
+        } else if let Some(mark) = queue.mark(&Doubts::default())? {
+            side.follow(&mark)?;
+        }
+        lock(&side.0.state).forks += 1;
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+
+        // The side is never synchronised, so the last to leave takes its doubts along.
+        let mut state = lock(&side.0.state);
+        state.forks -= 1;
+        let shared = state.forks > 0 || recording.is_some();
+        let doubts = if shared { state.doubts.clone() } else { std::mem::take(&mut state.doubts) };
+        drop(state);
+        let end = match recording {
+            Some(recording) => {
+                recording.mark(side).map(|mark| End::Captured(Some(recording), mark))
+            }
+            None => side.event(|_| doubts).map(End::Queued),
+        };
+        let (origin, extras) = (self.clone(), Mutex::default());
+        let pending = end.map(|end| Pending { origin, end, joined: false, extras });
+        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(pending)
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("origin", &self.origin).finish_non_exhaustive()
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        let joined = match &self.end {
+            _ if self.joined => Ok(()),
+            // Peers may be waiting to hear of the panic.
+            End::Queued(_) if self.origin.is_inline() && std::thread::panicking() => Ok(()),
+            // A failure stays with the communicator, as one that the program has yet to see.
+            End::Queued(event) if self.origin.is_inline() => event.drain(),
+            // Our capture has ended, and joined it.
+            End::Captured(Some(recording), _) if !self.origin.is_in(recording) => Ok(()),
+            _ => self.join_into(&self.origin.clone()),
+        };
+        if let Err(error) = joined {
+            tracing::warn!(%error, "cannot join a dropped overlap");
+        }
+        let extras = std::mem::take(&mut *lock(&self.extras));
+        if let End::Queued(event) = &self.end
+            && !extras.is_empty()
+        {
+            event.device.reaper().drop_after(event.mark.as_ref(), extras);
+        }
+    }
+}

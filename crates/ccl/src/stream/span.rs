@@ -1,0 +1,94 @@
+//! Spans: stretches of a stream that a program times, and that its trace shows.
+
+use std::borrow::Cow;
+use std::panic::Location;
+use std::time::Duration;
+
+use ccl_core::{Error, Result};
+
+use super::{Event, Queue, Stream};
+use crate::trace::{Entry, Subject};
+
+/// A span that has begun. It ends at [`end`](Self::end), or when it is dropped.
+#[derive(Debug)]
+#[must_use = "dropping it ends the span"]
+pub struct OpenSpan {
+    stream: Stream,
+    name: Cow<'static, str>,
+    site: &'static Location<'static>,
+    /// `None` in a capture, and once it has ended.
+    start: Option<Event>,
+}
+
+/// The two ends of a span.
+#[derive(Clone, Debug)]
+pub struct Timing(Option<[Event; 2]>);
+
+impl Stream {
+    /// Begins to time the work that this stream is given from now on. With `CCL_TRACE` set, the
+    /// span is also in the trace of the rank that this device serves. In a capture it does nothing.
+    ///
+    /// ```
+    /// # ccl::launch().workers(2).threads(|comm| {
+    /// let span = comm.stream().span("layer")?;
+    /// comm.all_reduce(&mut [1.0f32; 64], ccl::ReduceOp::Sum)?;
+    /// eprintln!("{:?}", span.end()?.duration()?);
+    /// # Ok(()) })?; Ok::<(), ccl::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn span(&self, name: impl Into<Cow<'static, str>>) -> Result<OpenSpan> {
+        let start = match self.queue()? {
+            Queue::Captured(_) => None,
+            _ => Some(self.record_timed()?),
+        };
+        Ok(OpenSpan { stream: self.clone(), name: name.into(), site: Location::caller(), start })
+    }
+}
+
+impl OpenSpan {
+    /// Ends the span after the work queued so far. It does not wait.
+    pub fn end(mut self) -> Result<Timing> {
+        self.close()
+    }
+
+    fn close(&mut self) -> Result<Timing> {
+        let Some(start) = self.start.take() else { return Ok(Timing(None)) };
+        let end = self.stream.record_timed()?;
+        if let Some(tracer) = self.stream.device().tracer() {
+            tracer.add(Entry {
+                track: self.stream.queue()?.track(),
+                marks: [start.timed_mark()?.clone(), end.timed_mark()?.clone()],
+                subject: Subject::Span(std::mem::take(&mut self.name)),
+                site: self.site,
+                place: None,
+            });
+        }
+        Ok(Timing(Some([start, end])))
+    }
+}
+
+impl Drop for OpenSpan {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::warn!(%error, "cannot end a dropped span");
+        }
+    }
+}
+
+impl Timing {
+    /// Whether the stream has passed the end, so that [`duration`](Self::duration) will not wait.
+    pub fn is_complete(&self) -> Result<bool> {
+        self.ends()?[1].is_complete()
+    }
+
+    /// Waits for the end, and gives the time that the stream took from the beginning to there.
+    pub fn duration(&self) -> Result<Duration> {
+        self.ends().and_then(|[start, end]| end.elapsed_since(start))
+    }
+
+    fn ends(&self) -> Result<&[Event; 2]> {
+        let captured =
+            || Error::invalid("a captured span has no duration; put it around the launch");
+        self.0.as_ref().ok_or_else(captured)
+    }
+}
