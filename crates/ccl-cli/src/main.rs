@@ -5,6 +5,7 @@ mod doctor;
 mod run;
 mod store;
 mod sys;
+mod trace;
 
 use std::io::{IsTerminal, Write, stderr};
 use std::process::ExitCode;
@@ -32,6 +33,8 @@ enum Command {
     Run(run::Args),
     /// Serve a TCP store, behind CCL_SECRET if that is set, and print its address
     Store(store::Args),
+    /// Merge the files of CCL_TRACE for Perfetto, and print times and who was late
+    Trace(trace::Args),
     /// End what `ccl run` has started, if that is killed
     #[command(hide = true)]
     RunGuard,
@@ -52,6 +55,7 @@ fn run() -> Result<()> {
         Command::Doctor(args) => doctor::run(args),
         Command::Run(args) => run::run(args),
         Command::Store(args) => store::run(args),
+        Command::Trace(args) => trace::run(args),
         Command::RunGuard => run::guard(),
     }
 }

@@ -1,0 +1,78 @@
+//! The merged trace, in Chrome's JSON format: a process for each rank, a thread for each stream.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+
+use super::read::{Job, Rank, start_of};
+
+pub fn write(jobs: &[Job], mut out: impl Write) -> io::Result<()> {
+    let origin_ns = jobs.iter().filter_map(start_of).min().unwrap_or(0);
+    let mut separator = "";
+    out.write_all(br#"{"displayTimeUnit":"ns","traceEvents":["#)?;
+    let mut emit =
+        |event: Value| writeln!(out, "{}{event}", std::mem::replace(&mut separator, ","));
+    let mut last_tid = 0;
+    for (pid, rank) in (1..).zip(jobs.iter().flatten()) {
+        let header = &rank.header;
+        let job = if jobs.len() > 1 { format!("job {}, ", header.job) } else { String::new() };
+        let name = format!("{job}rank {} on {}, {}", header.rank, header.host, header.device);
+        emit(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}))?;
+        write_slices(rank, pid, origin_ns, &mut last_tid, &mut emit)?;
+    }
+    out.write_all(b"]}\n")?;
+    out.flush()
+}
+
+/// One of the rows that a stream is shown in. Slices in a row must nest, and spans need not.
+struct Row {
+    tid: usize,
+    /// The ends of the slices that are open, outermost first.
+    ends: Vec<i64>,
+}
+
+fn write_slices(
+    rank: &Rank,
+    pid: usize,
+    origin_ns: i64,
+    last_tid: &mut usize,
+    emit: &mut impl FnMut(Value) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut tracks = HashMap::<&str, Vec<Row>>::new();
+    for slice in &rank.slices {
+        let (what, start) = (&slice.what, slice.start_ns.saturating_sub(origin_ns));
+        let (rows, end) =
+            (tracks.entry(&what.track).or_default(), start.saturating_add(slice.duration_ns));
+        let fitting = rows.iter_mut().position(|row| {
+            while row.ends.pop_if(|open| *open <= start).is_some() {}
+            row.ends.last().is_none_or(|&open| end <= open)
+        });
+        let index = fitting.unwrap_or(rows.len());
+        if fitting.is_none() {
+            *last_tid += 1;
+            let (tid, args) = (*last_tid, json!({"name": what.track}));
+            rows.push(Row { tid, ends: Vec::new() });
+            emit(json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args}))?;
+        }
+        rows[index].ends.push(end);
+        let mut args = json!({"site": what.site});
+        if let Some(comm) = &what.comm {
+            (args["comm"], args["seq"]) = (json!(comm.name), json!(slice.seq));
+        }
+        if let Some(call) = &what.call {
+            args["call"] = json!(call);
+        }
+        emit(json!({
+            "ph": "X",
+            "name": what.name,
+            "cat": if what.comm.is_some() { "ccl" } else { "span" },
+            "pid": pid,
+            "tid": rows[index].tid,
+            "ts": start as f64 / 1e3,
+            "dur": slice.duration_ns as f64 / 1e3,
+            "args": args,
+        }))?;
+    }
+    Ok(())
+}
