@@ -115,7 +115,10 @@ fn an_overlap_refuses_host_slices(comm: &Communicator) -> Result<()> {
     let alone = comm.overlap(|side| side.all_reduce(&mut [1.0f32], Sum));
     let mut slice = [0u8];
     let batched = comm.overlap(|side| side.batch(|batch| batch.broadcast(&mut slice, 0)));
-    for outcome in [alone, batched] {
+    let (mut x, mut residual) = (comm.device().zeros::<f32>(1)?, [0.0f32]);
+    let fused =
+        comm.overlap(|side| side.all_reduce_rms_norm(&mut x, &mut residual, &[1.0f32], 0.1));
+    for outcome in [alone, batched, fused] {
         expect_error(outcome, ErrorKind::InvalidArgument, &["a host slice", "overlap"]);
     }
     comm.barrier()

@@ -44,6 +44,9 @@ impl Communicator {
         let arguments = Arguments::new(OpKind::AllReduce, Buffers::One(x.as_raw_mut()));
         let sum = Request::new(self, Arguments { reduce: Some(ReduceOp::Sum), ..arguments })?;
         norm.check(&sum).map_err(|error| sum.blame(error))?;
+        if norm.has_host_slice() {
+            sum.admit_host_slice()?;
+        }
         let in_reach = self.device().info().host_memory || !norm.has_host_slice();
         if in_reach && self.shared.backend.takes_norms() {
             return submit(&[Request { norm: Some(&norm), ..sum }]);

@@ -12,13 +12,8 @@ pub(super) fn submit(requests: &[Request]) -> Result<()> {
     for request in requests {
         request.comm.check()?;
     }
-    let blocks = requests.iter().any(Request::has_host_slice);
-    for request in requests.iter().filter(|_| blocks) {
-        request.comm.stream.refuse_capture("a host slice").map_err(|error| request.blame(error))?;
-        if request.comm.overlapping {
-            let message = "a host slice would block, and cannot be in an overlap; use a Buffer";
-            return Err(request.blame(Error::invalid(message)));
-        }
+    if requests.iter().any(Request::has_host_slice) {
+        requests.iter().try_for_each(Request::admit_host_slice)?;
     }
     let stages = requests.iter().map(Stage::new).collect::<Result<List<_>>>()?;
     let staged = requests.iter().zip(&stages).map(|(request, stage)| stage.apply(request));
@@ -46,6 +41,16 @@ impl Request<'_> {
         self.input.is_host_slice()
             || self.output.is_host_slice()
             || self.norm.is_some_and(|norm| norm.has_host_slice())
+    }
+
+    /// Fails where a call must not block.
+    pub fn admit_host_slice(&self) -> Result<()> {
+        self.comm.stream.refuse_capture("a host slice").map_err(|error| self.blame(error))?;
+        if self.comm.overlapping {
+            let message = "a host slice would block, and cannot be in an overlap; use a Buffer";
+            return Err(self.blame(Error::invalid(message)));
+        }
+        Ok(())
     }
 
     /// Whether it is an in-place all-to-all that the backend cannot do.
