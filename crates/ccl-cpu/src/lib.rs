@@ -6,6 +6,8 @@ mod collective;
 mod comm;
 mod connect;
 mod device;
+#[doc(hidden)]
+pub mod exchange;
 mod last_words;
 mod message;
 mod net;

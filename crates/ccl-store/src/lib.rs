@@ -40,7 +40,7 @@ pub mod link {
     pub use crate::handshake::authenticate;
     pub use crate::limits::Backoff;
     pub use crate::mesh::mesh;
-    pub use crate::net::{connect, is_transient, resolve};
+    pub use crate::net::{connect, connect_patiently, is_transient, resolve};
     pub use crate::sys::{Interest, Poller, heartbeat, send};
 }
 

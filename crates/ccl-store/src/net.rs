@@ -28,7 +28,7 @@ pub fn connect(
 }
 
 /// Connects to `host:port`, trying again while the name or the listener is not there yet.
-pub(crate) fn connect_patiently(
+pub fn connect_patiently(
     addr: &str,
     secret: Option<&Secret>,
     purpose: &str,

@@ -26,6 +26,7 @@ mod join;
 mod launch;
 mod mesh;
 mod monitor;
+mod session;
 mod stream;
 mod sys;
 mod topology;
@@ -48,7 +49,8 @@ pub use join::UniqueId;
 pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
 pub use mesh::Mesh;
 pub use monitor::Checks;
-pub use stream::{Event, OpenSpan, Pending, Stream, Timing};
+pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
+pub use stream::{Event, OpenSpan, Pending as Overlap, Stream, Timing};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 #[doc(hidden)]
 pub use trace::format as trace_format;

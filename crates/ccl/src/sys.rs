@@ -46,6 +46,19 @@ pub(crate) fn coarse_clock() -> u64 {
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }
 
+/// Sleeps until the child `pid` has ended, and leaves it to be reaped.
+pub(crate) fn wait_for_exit(pid: u32) {
+    use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    let wait = |pid| rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options));
+    let _ = Pid::from_raw(pid as i32).map(wait);
+}
+
+/// The file that this process runs, even if it has been replaced since.
+pub(crate) fn own_program() -> io::Result<File> {
+    File::open("/proc/self/exe")
+}
+
 /// The effective user id.
 pub(crate) fn user() -> u32 {
     rustix::process::geteuid().as_raw()

@@ -21,4 +21,5 @@ use loom::sync::atomic;
 pub(crate) use arena::{Arena, PeerArena};
 pub(crate) use bell::Bell;
 pub(crate) use board::{Board, Header};
+pub(crate) use ring::Ring;
 pub(crate) use segment::{INLINE_BYTES, SLOT_BYTES, Segment};

@@ -1,7 +1,8 @@
-//! Starting workers on this host, as threads or as processes, and collecting what they return.
+//! Starting workers, as threads or as processes, and collecting what they return.
 
-mod channel;
-mod outcome;
+pub(crate) mod channel;
+pub(crate) mod outcome;
+pub(crate) mod process;
 mod processes;
 mod survive;
 mod task;
@@ -9,9 +10,12 @@ mod threads;
 mod worker;
 
 use std::ffi::OsString;
+use std::net::TcpListener;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ccl_core::{Error, Result};
+use ccl_store::{Secret, TcpStore};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use outcome::{is_echo, panic_error};
@@ -19,15 +23,17 @@ pub use survive::KeepGoing;
 pub use task::{AnyTask, Task};
 pub use worker::worker_main;
 
+use self::process::Program;
 use crate::comm::{Job, Member, check_world_size};
-use crate::{Backend, Communicator, Stream, env, sys};
+use crate::{Backend, Communicator, Kind, Stream, env, sys};
 
 /// Begins a launch of workers, each of which gets a [`Communicator`] over them all.
 pub fn launch() -> Launch {
     Launch::default()
 }
 
-/// The choices for a launch. End with [`threads`](Self::threads) or [`processes`](Self::processes).
+/// The choices for a launch. End with [`threads`](Self::threads), [`processes`](Self::processes)
+/// or [`session`](Self::session).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Launch {
@@ -38,15 +44,18 @@ pub struct Launch {
     share_devices: bool,
     pin_cores: bool,
     keep_going: bool,
-    worker_args: Option<Vec<OsString>>,
-    worker_env: Vec<(OsString, OsString)>,
+    pub(crate) program: Program,
+    pub(crate) kind: Kind,
+    pub(crate) groups: Option<usize>,
+    pub(crate) nodes: Option<(usize, Arc<TcpListener>)>,
+    pub(crate) secret: Option<Secret>,
 }
 
 /// The most workers in one launch.
 const MAX_WORKERS: usize = 1024;
 
 impl Launch {
-    /// How many workers. The default is one for each device, which on the CPU is one.
+    /// How many workers in all. The default is one for each device, which on the CPU is one.
     pub fn workers(self, workers: usize) -> Self {
         Self { workers: Some(workers), ..self }
     }
@@ -79,18 +88,52 @@ impl Launch {
 
     /// The arguments with which the program is run again for a process worker; by default none.
     /// See [`worker_main`] for their use under `cargo test`.
-    pub fn worker_args(self, args: impl IntoIterator<Item: Into<OsString>>) -> Self {
-        Self { worker_args: Some(args.into_iter().map(Into::into).collect()), ..self }
+    pub fn worker_args(mut self, args: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        self.program.args = Some(args.into_iter().map(Into::into).collect());
+        self
     }
 
     /// Sets an environment variable in process workers.
     pub fn worker_env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
-        self.worker_env.push((name.into(), value.into()));
+        self.program.env.push((name.into(), value.into()));
         self
     }
 
+    /// What a session's workers are; by default threads.
+    pub fn kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// Divides a session's workers into this many equal groups of consecutive ranks, such as the
+    /// stages of a pipeline.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups: Some(groups), ..self }
+    }
+
+    /// Spreads a session's workers evenly over this host and `nodes - 1` others, which dial
+    /// `listener`. It implies [`Kind::Socket`].
+    ///
+    /// The others run this very program with `CCL_CONTROLLER=host:port`, which makes
+    /// [`worker_main`] serve. Unless `listener` is on loopback, all need the same secret.
+    pub fn nodes(self, nodes: usize, listener: TcpListener) -> Self {
+        Self { nodes: Some((nodes, Arc::new(listener))), kind: Kind::Socket, ..self }
+    }
+
+    /// What other [`nodes`](Self::nodes) must have in `CCL_SECRET`. The default is this host's.
+    pub fn secret(self, secret: Secret) -> Self {
+        Self { secret: Some(secret), ..self }
+    }
+
+    /// As [`plan`](Self::plan), for workers that run one function and end.
+    fn plan_once(&self) -> Result<(Backend, Vec<Seat>)> {
+        if self.groups.is_some() || self.nodes.is_some() {
+            return Err(Error::invalid("only a session has groups or nodes"));
+        }
+        self.plan()
+    }
+
     /// Settles the defaults, and refuses what cannot work before any worker starts.
-    fn plan(&self) -> Result<(Backend, Vec<Seat>)> {
+    pub(crate) fn plan(&self) -> Result<(Backend, Vec<Seat>)> {
         if self.share_devices {
             // Choosing a backend may already start the vendor's driver.
             match &self.backend {
@@ -100,22 +143,27 @@ impl Launch {
         }
         let backend = self.backend.clone().map_or_else(Backend::from_env, Ok)?;
         let (device_count, listed) = (backend.device_count()?, self.devices.as_ref());
-        let world_size = self.workers.or(listed.map(Vec::len)).unwrap_or(device_count);
+        let nodes = self.nodes.as_ref().map_or(1, |&(nodes, _)| nodes);
+        let world_size = self.workers.or(listed.map(Vec::len));
+        let world_size = world_size.unwrap_or(device_count.saturating_mul(nodes));
         if world_size > MAX_WORKERS {
             let message = format!("a launch has at most {MAX_WORKERS} workers, not {world_size}");
             return Err(Error::invalid(message));
         } else if let Some(listed) = listed.filter(|listed| listed.len() != world_size) {
             let message = format!("{} devices are listed for {world_size} workers", listed.len());
             return Err(Error::invalid(message));
+        } else if nodes == 0 || !world_size.is_multiple_of(nodes) {
+            let message = format!("{world_size} workers do not spread evenly over {nodes} nodes");
+            return Err(Error::invalid(message));
         }
         check_world_size(world_size)?;
         let timeout = self.timeout.map_or_else(env::timeout, Ok)?;
-        let cpus = self.pin_cores.then(sys::allowed_cpus).transpose()?;
         let share_devices = self.share_devices;
         let seat = |rank| {
-            let default = backend.default_ordinal(rank, share_devices)?;
+            let local_rank = rank % (world_size / nodes);
+            let default = backend.default_ordinal(local_rank, share_devices)?;
             let ordinal = listed.map_or(default, |listed| listed[rank]);
-            let cpu = cpus.as_ref().map(|cpus| cpus[rank % cpus.len()]);
+            let cpu = self.pin_cores.then_some(local_rank);
             Ok(Seat { rank, world_size, ordinal, cpu, timeout, share_devices })
         };
         let seats = (0..world_size).map(seat).collect::<Result<_>>()?;
@@ -125,22 +173,25 @@ impl Launch {
 
 /// One worker's place in a launch.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Seat {
-    rank: usize,
+pub(crate) struct Seat {
+    pub rank: usize,
     world_size: usize,
     ordinal: usize,
+    /// Which of its allowed CPUs it keeps to, counted round.
     cpu: Option<usize>,
-    timeout: Duration,
+    pub timeout: Duration,
     share_devices: bool,
 }
 
 impl Seat {
     /// A worker's life: joins the others, runs `work`, and waits for what that left queued.
     /// `report` gets the outcome before the communicator goes, so that it precedes any echo.
-    fn run<T>(
+    /// With a `connection` to the store, the ranks may be on several hosts.
+    pub fn run<T>(
         &self,
         backend: &Backend,
         job: Job,
+        _connection: Option<&TcpStore>,
         work: impl FnOnce(&Communicator) -> Result<T>,
         report: impl FnOnce(Result<T>),
     ) {
@@ -149,7 +200,10 @@ impl Seat {
         let job = job.under(health.clone());
         let mut comm = None;
         let result = outcome::catch(self.rank, || {
-            self.cpu.map(sys::pin_to).transpose()?;
+            if let Some(nth) = self.cpu {
+                let cpus = sys::allowed_cpus()?;
+                sys::pin_to(cpus[nth % cpus.len()])?;
+            }
             let member =
                 Member::first(job, "world", self.rank, self.world_size, self.share_devices);
             let comm = comm

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use ccl_core::{Error, ErrorKind, Result};
 
 /// The results of a launch's workers, as they come in.
-pub(super) struct Outcomes<T> {
+pub(crate) struct Outcomes<T> {
     results: Vec<Option<Result<T>>>,
     failure: Option<Error>,
 }
@@ -31,9 +31,7 @@ impl<T> Outcomes<T> {
 
     /// Whether the failure so far may only echo one that is still to be reported.
     pub fn awaits_cause(&self) -> bool {
-        self.failure
-            .as_ref()
-            .is_some_and(|error| is_echo(error) || error.kind() == ErrorKind::Vendor)
+        self.failure.as_ref().is_some_and(may_be_echo)
     }
 
     /// Every worker's value, once all have reported.
@@ -48,19 +46,23 @@ impl<T> Outcomes<T> {
 }
 
 /// Runs `work`, and puts the name of `rank` on its error or panic.
-pub(super) fn catch<T>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let result = catch_unwind(AssertUnwindSafe(work));
-    result.unwrap_or_else(|panic| Err(panic_error(&*panic))).map_err(|error| blame(rank, error))
+pub(crate) fn catch<T>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    contain(work).map_err(|error| blame(rank, error))
+}
+
+/// Runs `work`, and turns its panic into an error.
+pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(panic_error(&*panic)))
 }
 
 /// Says that `error` happened on `rank`, which is at fault unless the error names others.
-pub(super) fn blame(rank: usize, error: Error) -> Error {
+pub(crate) fn blame(rank: usize, error: Error) -> Error {
     let error = error.context(format_args!("rank {rank}")).numbered_for(None);
     if error.rank().is_some() { error } else { error.with_ranks([rank]) }
 }
 
 /// What the other workers' calls return once a worker has failed with `error`.
-pub(super) fn echo(error: &Error) -> Error {
+pub(crate) fn echo(error: &Error) -> Error {
     Error::new(ErrorKind::PeerFailed, format!("the job failed: {error}"))
         .with_ranks(error.ranks().iter().copied())
 }
@@ -76,8 +78,13 @@ pub(crate) fn is_echo(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::PeerLeft | ErrorKind::PeerLost)
 }
 
+/// Whether the cause of `error` may be another rank's to report.
+pub(crate) fn may_be_echo(error: &Error) -> bool {
+    is_echo(error) || error.kind() == ErrorKind::Vendor
+}
+
 /// Whether `later` is the cause of `first`. A vendor's library may notice a dying peer before we do.
-fn explains(later: &Error, first: &Error) -> bool {
+pub(crate) fn explains(later: &Error, first: &Error) -> bool {
     match first.kind() {
         ErrorKind::Vendor => later.kind() == ErrorKind::Exit,
         _ => is_echo(first) && !is_echo(later),

@@ -28,7 +28,7 @@ impl Launch {
         self,
         work: impl Fn(&Communicator) -> Result<T> + Sync,
     ) -> Result<Outcomes<T>> {
-        let (backend, seats) = self.plan()?;
+        let (backend, seats) = self.plan_once()?;
         let health = Health::new(seats[0].timeout);
         let job = Job::new(Arc::new(HashStore::new()), health, Some(Secret::generate()?));
         let outcomes = Mutex::new(Outcomes::new(seats.len()));
@@ -39,7 +39,8 @@ impl Launch {
         };
         std::thread::scope(|scope| {
             for seat in &seats {
-                let worker = || seat.run(&backend, job.clone(), &work, |r| report(seat.rank, r));
+                let worker =
+                    || seat.run(&backend, job.clone(), None, &work, |r| report(seat.rank, r));
                 let thread = std::thread::Builder::new().name(format!("ccl rank {}", seat.rank));
                 if let Err(error) = thread.spawn_scoped(scope, worker) {
                     let error = outcome::blame(seat.rank, Error::io("starting a thread", error));

@@ -1,24 +1,27 @@
-//! A process worker's side of a launch.
+//! A process worker's side of a launch or a session.
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ccl_core::{Error, Health, Result};
+use ccl_cpu::exchange::Exchange;
 use ccl_store::{Secret, TcpStore};
 
-use super::channel::{self, Order, Report, WORKER_VARIABLE};
+use super::channel::{self, Duty, Order, Report, WORKER_VARIABLE};
 use super::{AnyTask, outcome};
 use crate::comm::Job;
-use crate::{Backend, env, sys};
+use crate::session::{CONTROLLER_VARIABLE, Lifeline, Loans, Role, Route, dial, node_main};
+use crate::{Backend, Communicator, Worker, env, sys};
 
 /// Whether this program has called [`worker_main`], and so will serve when it is run again.
 pub(super) static HAS_WORKER_MAIN: AtomicBool = AtomicBool::new(false);
 
 /// Call this first in `main` if the program starts process workers.
 ///
-/// A process worker is this program, run again. There this function runs the task that the
-/// launcher names, and never returns. Anywhere else it returns at once.
+/// A process worker is this program, run again. There this function runs the tasks that the
+/// launcher names, and never returns. Nor does it where `CCL_CONTROLLER` is set: there it serves as
+/// one of a session's [nodes](crate::Launch::nodes). Anywhere else it returns at once.
 ///
 /// ```standalone_crate
 /// use ccl::{ReduceOp, Task};
@@ -45,6 +48,9 @@ pub fn worker_main(tasks: &[&dyn AnyTask]) {
         // An error here means that the launcher is gone, so there is nobody to tell.
         let served = sys::take_stdin().map_err(Error::from).and_then(|socket| serve(socket, tasks));
         std::process::exit(i32::from(served.is_err()));
+    } else if let Some(address) = env::var(CONTROLLER_VARIABLE) {
+        let served = node_main(&address).inspect_err(|error| eprintln!("error: {error}"));
+        std::process::exit(i32::from(served.is_err()));
     }
 }
 
@@ -57,39 +63,76 @@ pub(super) fn is_worker() -> bool {
 fn serve(socket: UnixStream, tasks: &[&dyn AnyTask]) -> Result<()> {
     channel::send(&socket, &Report::Ready)?;
     let order: Order = channel::receive(&socket)?;
-    let argument = channel::receive_bytes(&socket)?;
-    let health = Health::new(order.seat.timeout);
-    watch_launcher(socket.try_clone()?, health.clone())?;
+    let is_task = matches!(order.duty, Duty::Task(_));
+    let argument = is_task.then(|| channel::receive_bytes(&socket)).transpose()?;
+    // The socket closes with the launcher's process, not with the thread that started us.
+    let lifeline = Lifeline::start(socket, Health::new(order.seat.timeout), || sys::die())?;
     let mut sent = Ok(());
-    let mut report = |result: Result<Vec<u8>>| {
-        sent = match result {
-            Ok(value) => channel::send(&socket, &Report::Done)
-                .and_then(|()| channel::send_bytes(&socket, &value)),
-            Err(error) => channel::send(&socket, &Report::Failed(error)),
-        };
-    };
-    match outcome::catch(order.seat.rank, || prepare(&order, tasks, health)) {
-        Ok((task, backend, job)) => {
-            order.seat.run(&backend, job, |comm| task.run_encoded(comm, &argument), report)
+    let report = |result| sent = lifeline.report(result);
+    let prepared = outcome::catch(order.seat.rank, || {
+        let secret = order
+            .secret
+            .as_deref()
+            .map_or_else(Secret::from_env, |it| Secret::new(it).map(Some))?;
+        let work = work(&order, tasks, &lifeline, argument.unwrap_or_default(), secret.as_ref())?;
+        let store = TcpStore::connect(&order.store, secret.as_ref(), lifeline.health.deadline())?;
+        Ok((work, backend(&order)?, Arc::new(store), secret))
+    });
+    match prepared {
+        Ok((work, backend, store, secret)) => {
+            let job = Job::new(store.clone(), lifeline.health.clone(), secret);
+            let across_hosts = matches!(order.duty, Duty::Session(_, Route::Tcp(_)));
+            order.seat.run(&backend, job, across_hosts.then_some(&store), work, report);
         }
-        Err(error) => report(Err(error)),
+        Err(error) => return lifeline.report(Err(error)),
     }
     sent
 }
 
-fn prepare<'a>(
+/// What a worker does once it has joined the others. It gives an encoded result.
+type Work<'a> = Box<dyn FnOnce(&Communicator) -> Result<Vec<u8>> + 'a>;
+
+fn work<'a>(
     order: &Order,
-    tasks: &[&'a dyn AnyTask],
-    health: Arc<Health>,
-) -> Result<(&'a dyn AnyTask, Backend, Job)> {
-    let name = &order.task;
-    let named: Vec<_> = tasks.iter().filter(|task| task.task_name() == name).collect();
-    let [&task] = named[..] else {
+    tasks: &'a [&dyn AnyTask],
+    lifeline: &'a Lifeline,
+    argument: Vec<u8>,
+    secret: Option<&Secret>,
+) -> Result<Work<'a>> {
+    let (rank, by_name) = (order.seat.rank, |name: &str, _| find(tasks, name));
+    Ok(match order.duty {
+        Duty::Task(ref name) => {
+            let task = find(tasks, name)?;
+            Box::new(move |world| {
+                task.run_erased(&Worker::new(world, 1)?, Loans::default(), &argument)?.encode()
+            })
+        }
+        Duty::Session(groups, Route::Memory(address)) => {
+            let refused =
+                |e| Error::io("mapping the controller's memory; Kind::Socket needs none", e);
+            let pipes = Exchange::open(address).map_err(refused)?.worker_ends(rank);
+            Box::new(move |world| lifeline.serve(world, groups, pipes, by_name))
+        }
+        Duty::Session(groups, Route::Tcp(ref address)) => {
+            let socket =
+                dial(address, secret, Role::Commands, rank as u32, lifeline.health.deadline())?;
+            Box::new(move |world| lifeline.serve(world, groups, (&socket, &socket), by_name))
+        }
+    })
+}
+
+fn find<'a>(tasks: &[&'a dyn AnyTask], name: &str) -> Result<&'a dyn AnyTask> {
+    let mut named = tasks.iter().filter(|task| task.task_name() == name);
+    let (Some(&task), None) = (named.next(), named.next()) else {
         let known: Vec<_> = tasks.iter().map(|task| task.task_name()).collect();
         return Err(Error::invalid(format!(
             "worker_main must list exactly one task named {name:?}, but lists {known:?}"
         )));
     };
+    Ok(task)
+}
+
+fn backend(order: &Order) -> Result<Backend> {
     let backend = match &order.library {
         Some(path) => Backend::with_library(&order.backend, path)?,
         None => Backend::named(&order.backend)?,
@@ -97,20 +140,5 @@ fn prepare<'a>(
     if order.seat.share_devices {
         backend.raw.prepare_sharing();
     }
-    let secret = Secret::new(&order.secret)?;
-    let store = Arc::new(TcpStore::connect(&order.store, Some(&secret), health.deadline())?);
-    Ok((task, backend, Job::new(store, health, Some(secret))))
-}
-
-/// Fails the job when the launcher says so, and ends the process when the launcher is gone. The
-/// socket closes with the launcher's process, not with the thread that started us.
-fn watch_launcher(socket: UnixStream, health: Arc<Health>) -> Result<()> {
-    let watch = move || {
-        while let Ok(error) = channel::receive(&socket) {
-            health.fail(error);
-        }
-        sys::die()
-    };
-    std::thread::Builder::new().name("ccl launcher".to_owned()).spawn::<_, ()>(watch)?;
-    Ok(())
+    Ok(backend)
 }

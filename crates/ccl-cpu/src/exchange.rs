@@ -1,0 +1,242 @@
+//! Byte pipes in shared memory between a session's controller and each of its workers.
+
+use std::cell::UnsafeCell;
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use memmap2::MmapRaw;
+use serde::{Deserialize, Serialize};
+
+use crate::shm::{Bell, Ring};
+use crate::sys::{FileAddress, SharedFile};
+
+/// How long a waiter yields before it sleeps. Waking a sleeper costs tens of microseconds.
+const YIELD_FOR: Duration = Duration::from_micros(200);
+const PIPE_BYTES: usize = 256 << 10;
+
+/// The pipes of one session.
+pub struct Exchange {
+    map: MmapRaw,
+    address: Address,
+    _file: Option<SharedFile>,
+}
+
+/// Where a process of this host finds an [`Exchange`].
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Address(FileAddress);
+
+/// One end of one of a worker's pipes.
+struct Port {
+    exchange: Arc<Exchange>,
+    worker: usize,
+    /// The pipe to the worker is 0.
+    pipe: usize,
+}
+
+#[repr(C, align(128))]
+struct Header {
+    /// Rung whenever a worker has read or written.
+    news: Bell,
+    /// Rung when the controller must look even if none of its threads waits for news.
+    alarm: Bell,
+    /// The release orders the controller's last bytes.
+    closed: AtomicBool,
+}
+
+#[repr(C)]
+struct Desk {
+    bell: Bell,
+    pipes: [Pipe; 2],
+}
+
+#[repr(C)]
+struct Pipe {
+    ring: Ring,
+    /// Whether the writing end, and the reading end, has been handed out. They order nothing.
+    taken: [AtomicBool; 2],
+    bytes: UnsafeCell<[u8; PIPE_BYTES]>,
+}
+
+/// The end of a pipe that writes.
+pub struct Sender(Port);
+
+/// The end of a pipe that reads.
+pub struct Receiver(Port);
+
+impl Exchange {
+    /// Makes the pipes for `workers`.
+    pub fn create(workers: usize) -> io::Result<Arc<Self>> {
+        let file = SharedFile::create(size_of::<Header>() + workers * size_of::<Desk>())?;
+        Ok(Arc::new(Self { map: file.map()?, address: Address(file.address), _file: Some(file) }))
+    }
+
+    /// Maps another process's.
+    pub fn open(address: Address) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { map: address.0.map(true)?, address, _file: None }))
+    }
+
+    /// What [`open`](Self::open) takes.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// The controller's ends of the pipes of `worker`. They can be had once.
+    pub fn controller_ends(self: &Arc<Self>, worker: usize) -> (Sender, Receiver) {
+        (Sender(self.port(worker, 0, 0)), Receiver(self.port(worker, 1, 1)))
+    }
+
+    /// The worker's own ends, which are also blocking streams. They can be had once.
+    pub fn worker_ends(self: &Arc<Self>, worker: usize) -> (Sender, Receiver) {
+        (Sender(self.port(worker, 1, 0)), Receiver(self.port(worker, 0, 1)))
+    }
+
+    /// Waits until `ready`, which is asked after every worker's read or write, for at most `limit`.
+    /// An `eager` wait yields for a moment before it sleeps.
+    pub fn wait_for_news(&self, eager: bool, limit: Duration, ready: impl FnMut() -> bool) -> bool {
+        wait(&self.header().news, eager, limit, ready)
+    }
+
+    /// Waits until `ready`, which is asked only after an alarm or a worker's flush.
+    pub fn wait_for_alarm(&self, ready: impl FnMut() -> bool) {
+        wait(&self.header().alarm, false, Duration::MAX, ready);
+    }
+
+    /// Wakes those that wait for news.
+    pub fn announce(&self) {
+        Bell::ring_all([&self.header().news]);
+    }
+
+    /// Wakes those that wait for an alarm.
+    pub fn alarm(&self) {
+        Bell::ring_all([&self.header().alarm]);
+    }
+
+    /// Ends the workers' streams, once they have read what is there.
+    pub fn close(&self) {
+        self.header().closed.store(true, Ordering::Release);
+        Bell::ring_all(self.desks().iter().map(|desk| &desk.bell));
+    }
+
+    fn port(self: &Arc<Self>, worker: usize, pipe: usize, end: usize) -> Port {
+        let taken = self.desks()[worker].pipes[pipe].taken[end].swap(true, Ordering::Relaxed);
+        assert!(!taken, "a pipe has one writer and one reader");
+        Port { exchange: self.clone(), worker, pipe }
+    }
+
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping starts with the header, whose atomics began as zeros.
+        unsafe { &*self.map.as_ptr().cast() }
+    }
+
+    fn desks(&self) -> &[Desk] {
+        let count = (self.map.len() - size_of::<Header>()) / size_of::<Desk>();
+        let first = self.map.as_ptr().wrapping_add(size_of::<Header>());
+        // SAFETY: desks fill the rest. They are atomics and cells, which began as zeros.
+        unsafe { std::slice::from_raw_parts(first.cast(), count) }
+    }
+}
+
+impl Sender {
+    /// Writes as much of `bytes` as fits, and says how much that was.
+    pub fn put(&mut self, bytes: &[u8]) -> usize {
+        let pipe = self.0.pipe();
+        let room = pipe.ring.writable(PIPE_BYTES);
+        let count = room.len().min(bytes.len());
+        if count > 0 {
+            // SAFETY: the ring lends this stretch to its one writer.
+            unsafe { pipe.at(room.start).copy_from_nonoverlapping(bytes.as_ptr(), count) };
+            pipe.ring.wrote(count);
+            self.0.ring(self.0.pipe == 0);
+        }
+        count
+    }
+}
+
+impl Receiver {
+    /// Shows `consume` some of the bytes that have arrived, if any have. It says how many it took.
+    pub fn take_with(&mut self, consume: impl FnOnce(&[u8]) -> usize) -> usize {
+        let pipe = self.0.pipe();
+        let data = pipe.ring.readable(PIPE_BYTES);
+        if data.is_empty() {
+            return 0;
+        }
+        // SAFETY: the ring lends this stretch to its one reader.
+        let bytes = unsafe { std::slice::from_raw_parts(pipe.at(data.start), data.len()) };
+        let count = consume(bytes).min(data.len());
+        pipe.ring.took(count);
+        self.0.ring(self.0.pipe == 1);
+        count
+    }
+}
+
+/// Flushing makes the controller read, even if it waits for nothing.
+impl Write for Sender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut count = self.put(bytes);
+        if count == 0 && !bytes.is_empty() {
+            self.flush()?;
+            self.0.wait(|pipe| !pipe.ring.writable(PIPE_BYTES).is_empty());
+            count = self.put(bytes);
+        }
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.exchange.alarm();
+        Ok(())
+    }
+}
+
+impl Read for Receiver {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.wait(|pipe| !pipe.ring.readable(PIPE_BYTES).is_empty());
+        Ok(self.take_with(|mut bytes| bytes.read(buffer).unwrap_or(0)))
+    }
+}
+
+impl Port {
+    fn desk(&self) -> &Desk {
+        &self.exchange.desks()[self.worker]
+    }
+
+    fn pipe(&self) -> &Pipe {
+        &self.desk().pipes[self.pipe]
+    }
+
+    fn ring(&self, the_worker: bool) {
+        Bell::ring_all([if the_worker { &self.desk().bell } else { &self.exchange.header().news }]);
+    }
+
+    /// A worker's wait, which also ends when the exchange is closed.
+    fn wait(&self, ready: impl Fn(&Pipe) -> bool) {
+        let (pipe, closed) = (self.pipe(), &self.exchange.header().closed);
+        let ready = || closed.load(Ordering::Acquire) || ready(pipe);
+        wait(&self.desk().bell, true, Duration::MAX, ready);
+    }
+}
+
+impl Pipe {
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.bytes.get().cast::<u8>().wrapping_add(offset)
+    }
+}
+
+/// It yields rather than spins, since a controller and its workers often outnumber the cores.
+fn wait(bell: &Bell, eager: bool, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
+    let (mut start, mut armed) = (None, None);
+    while !ready() {
+        let waited = start.get_or_insert_with(Instant::now).elapsed();
+        if waited >= limit {
+            return false;
+        } else if eager && waited < YIELD_FOR {
+            std::thread::yield_now();
+        } else if let Some(armed) = armed.take() {
+            bell.sleep(armed, limit - waited);
+        } else {
+            armed = Some(bell.arm());
+        }
+    }
+    true
+}

@@ -1,0 +1,362 @@
+//! Remote buffers, and the collectives on them, which need no task.
+
+use std::any::Any;
+use std::ops::Range;
+
+use ccl_core::{DType, Element, Error, ErrorKind, ReduceOp, Result};
+use serde::{Deserialize, Serialize};
+
+use super::values::{Borrow, Loan, Loans, Value};
+use super::wire::{Command, Work};
+use super::{Pending, Remote, Worker, Workers};
+use crate::{AsBuffer, AsBufferMut, Buffer, Communicator, Device, bf16, f16};
+
+/// Buffers on the workers' devices.
+///
+/// These calls are pipelined as tasks are. An error comes back with the next use of the output, or
+/// from [`sync`](super::Session::sync). A `root` counts from the first rank of the collective, and
+/// a buffer that only the root uses need only be there.
+impl Workers {
+    /// Allocates `len` zeros on each worker.
+    pub fn zeros<T: Element>(&self, len: usize) -> Result<Remote<Buffer<T>>> {
+        self.make(Work::Buffers(Operation::Allocate(T::DTYPE, len)), Vec::new(), &[])
+    }
+
+    /// Allocates a copy of `values` on each worker.
+    pub fn upload<T: Element>(&self, values: &[T]) -> Result<Remote<Buffer<T>>> {
+        let work = Work::Buffers(Operation::Allocate(T::DTYPE, values.len()));
+        self.make(work, Vec::new(), &values.as_raw().to_bytes()?)
+    }
+
+    /// Fills `buffer` on each worker with as many `values`.
+    pub fn copy_from_slice<T: Element>(&self, buffer: &Shards<T>, values: &[T]) -> Result<()> {
+        let (work, bytes) = (Work::Buffers(Operation::Fill), values.as_raw().to_bytes()?);
+        let borrows = [(written(buffer), self.ranks())];
+        self.controller.call(work, self.ranks(), &borrows, &bytes).map(drop)
+    }
+
+    /// As [`Communicator::all_reduce`].
+    pub fn all_reduce<T: Element>(&self, buffer: &Shards<T>, op: ReduceOp) -> Result<()> {
+        self.collective(Collective::AllReduce(op), None, buffer)
+    }
+
+    /// As [`Communicator::reduce`].
+    pub fn reduce<T: Element>(&self, buffer: &Shards<T>, op: ReduceOp, root: usize) -> Result<()> {
+        self.collective(Collective::Reduce(op, root), None, buffer)
+    }
+
+    /// As [`Communicator::broadcast`].
+    pub fn broadcast<T: Element>(&self, buffer: &Shards<T>, root: usize) -> Result<()> {
+        self.collective(Collective::Broadcast(root), None, buffer)
+    }
+
+    /// As [`Communicator::all_gather`].
+    pub fn all_gather<T: Element>(&self, input: &Shards<T>, output: &Shards<T>) -> Result<()> {
+        self.collective(Collective::AllGather, Some(input), output)
+    }
+
+    /// As [`Communicator::reduce_scatter`].
+    pub fn reduce_scatter<T: Element>(
+        &self,
+        input: &Shards<T>,
+        output: &Shards<T>,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.collective(Collective::ReduceScatter(op), Some(input), output)
+    }
+
+    /// As [`Communicator::scatter`].
+    pub fn scatter<T: Element>(
+        &self,
+        input: &Shards<T>,
+        output: &Shards<T>,
+        root: usize,
+    ) -> Result<()> {
+        self.collective(Collective::Scatter(root), Some(input), output)
+    }
+
+    /// As [`Communicator::gather`].
+    pub fn gather<T: Element>(
+        &self,
+        input: &Shards<T>,
+        output: &Shards<T>,
+        root: usize,
+    ) -> Result<()> {
+        self.collective(Collective::Gather(root), Some(input), output)
+    }
+
+    /// As [`Communicator::all_to_all`].
+    pub fn all_to_all<T: Element>(&self, input: &Shards<T>, output: &Shards<T>) -> Result<()> {
+        self.collective(Collective::AllToAll, Some(input), output)
+    }
+
+    /// Has each of these workers that has a [next](Worker::next) one send it `input`, which that
+    /// worker receives into `output`.
+    pub fn send_to_next<T: Element>(&self, input: &Shards<T>, output: &Shards<T>) -> Result<()> {
+        let (step, last) = (self.controller.group_size, self.controller.world_size);
+        let from = self.ranks.start..self.ranks.end.min(last - step);
+        self.pass(from.clone(), from.start + step, input, output)
+    }
+
+    /// As [`send_to_next`](Self::send_to_next), to the [previous](Worker::previous) worker.
+    pub fn send_to_previous<T: Element>(
+        &self,
+        input: &Shards<T>,
+        output: &Shards<T>,
+    ) -> Result<()> {
+        let step = self.controller.group_size;
+        let from = self.ranks.start.max(step)..self.ranks.end;
+        self.pass(from.clone(), from.start - step, input, output)
+    }
+
+    fn collective<T>(
+        &self,
+        collective: Collective,
+        input: Option<&Shards<T>>,
+        output: &Shards<T>,
+    ) -> Result<()> {
+        let size =
+            if self.in_groups { self.controller.group_size } else { self.controller.world_size };
+        if self.ranks.len() < size {
+            return Err(Error::invalid(
+                "a collective needs all workers or a group, not one worker",
+            ));
+        }
+        let roots = |root: usize| match root < size {
+            true => Ok(self.ranks.start + root..self.ranks.end - size + root + 1),
+            false => Err(Error::invalid(format!("there is no root {root} among {size} workers"))),
+        };
+        let (readers, writers) = match collective {
+            Collective::Scatter(root) => (roots(root)?, self.ranks()),
+            Collective::Gather(root) => (self.ranks(), roots(root)?),
+            _ => (self.ranks(), self.ranks()),
+        };
+        let mut borrows = vec![(written(output), writers)];
+        borrows.extend(input.map(|input| (read(input), readers)));
+        let work = Work::Buffers(Operation::Collective(collective, self.in_groups));
+        self.controller.call(work, self.ranks(), &borrows, &[]).map(drop)
+    }
+
+    /// Both ends are one call, so that neither can be left waiting for the other.
+    fn pass<T>(
+        &self,
+        from: Range<usize>,
+        first: usize,
+        input: &Shards<T>,
+        output: &Shards<T>,
+    ) -> Result<()> {
+        if from.is_empty() {
+            return Err(Error::invalid("these workers have no group on that side to send to"));
+        }
+        let to = first..first + from.len();
+        let ranks = from.start.min(to.start)..from.end.max(to.end);
+        let work = Work::Buffers(Operation::Pass { from: from.clone(), to: to.clone() });
+        self.controller
+            .call(work, ranks, &[(written(output), to), (read(input), from)], &[])
+            .map(drop)
+    }
+}
+
+impl<T: Element> Remote<Buffer<T>> {
+    /// Waits for the calls that write the buffer, and copies it from the worker `rank`.
+    pub fn to_vec(&self, rank: usize) -> Result<Vec<T>> {
+        self.to_vec_async(rank).wait()
+    }
+
+    /// As [`to_vec`](Self::to_vec), without waiting.
+    pub fn to_vec_async(&self, rank: usize) -> Pending<Vec<T>> {
+        self.slot.ask(Command::Download, rank..rank.saturating_add(1), |values| {
+            let mut elements =
+                crate::Backend::cpu().device(0)?.zeros(values[0].len() / size_of::<T>())?;
+            elements.as_raw_mut().copy_from_bytes(&values[0])?;
+            elements.to_vec()
+        })
+    }
+}
+
+type Shards<T> = Remote<Buffer<T>>;
+
+fn read<T>(buffer: &Shards<T>) -> Borrow<'_> {
+    Borrow { slot: &buffer.slot, mutably: false }
+}
+
+fn written<T>(buffer: &Shards<T>) -> Borrow<'_> {
+    Borrow { slot: &buffer.slot, mutably: true }
+}
+
+/// What a worker does. It borrows the output, if there is one, and then the input.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Operation {
+    /// A payload fills it.
+    Allocate(DType, usize),
+    Fill,
+    /// Within each group, or not.
+    Collective(Collective, bool),
+    /// Each rank of `from` sends to the rank at its place in `to`.
+    Pass {
+        from: Range<usize>,
+        to: Range<usize>,
+    },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Collective {
+    AllReduce(ReduceOp),
+    Reduce(ReduceOp, usize),
+    Broadcast(usize),
+    AllGather,
+    ReduceScatter(ReduceOp),
+    Scatter(usize),
+    Gather(usize),
+    AllToAll,
+}
+
+impl Operation {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Allocate(..) => "allocating a buffer",
+            Self::Fill => "copy_from_slice",
+            Self::Collective(..) => "a collective on remote buffers",
+            Self::Pass { .. } => "a send between groups",
+        }
+    }
+
+    pub fn perform(
+        &self,
+        worker: &Worker,
+        mut loans: Loans<'_>,
+        payload: &[u8],
+    ) -> Result<Option<Value>> {
+        let (rank, device) = (worker.rank(), worker.device());
+        let (mut output, mut input) = (None, None);
+        if let Loan::Exclusive(any) = loans.next() {
+            output = Some(as_buffer_mut(any)?);
+        }
+        if let Loan::Shared(any) = loans.next() {
+            input = Some(as_buffer(any)?);
+        }
+        let missing = || Error::other("the buffer is missing");
+        match *self {
+            Self::Allocate(dtype, len) => {
+                let mut buffer = zeros(device, dtype, len)?;
+                if !payload.is_empty() {
+                    as_buffer_mut(&mut *buffer)?.as_raw_mut().copy_from_bytes(payload)?;
+                }
+                return Ok(Some(Value::new(buffer, None)));
+            }
+            Self::Fill => output.ok_or_else(missing)?.as_raw_mut().copy_from_bytes(payload)?,
+            Self::Collective(collective, in_groups) => {
+                let comm = if in_groups { worker.group() } else { worker.world() };
+                // An empty buffer stands in for one that is not needed here.
+                let dtype = input
+                    .or(output.as_deref().map(|it| it as _))
+                    .ok_or_else(missing)?
+                    .as_raw()
+                    .dtype();
+                let mut empty = zeros(device, dtype, 0)?;
+                match output {
+                    Some(output) => {
+                        collective.perform(comm, input.unwrap_or(as_buffer(&*empty)?), output)?
+                    }
+                    None => collective.perform(
+                        comm,
+                        input.ok_or_else(missing)?,
+                        as_buffer_mut(&mut *empty)?,
+                    )?,
+                }
+            }
+            Self::Pass { ref from, ref to } => worker.world().batch(|batch| {
+                let (sends, receives) = (from.contains(&rank), to.contains(&rank));
+                // A buffer that is both is lent once, as the output, to ranks that play one part.
+                let (input, output) = match (input, output) {
+                    (None, Some(both)) if sends => (Some(&*both as &dyn AsBuffer), None),
+                    apart => apart,
+                };
+                if sends {
+                    batch.send(input.ok_or_else(missing)?, rank - from.start + to.start)?;
+                }
+                if receives {
+                    batch.recv(output.ok_or_else(missing)?, rank - to.start + from.start)?;
+                }
+                Ok(())
+            })?,
+        }
+        Ok(None)
+    }
+}
+
+impl Collective {
+    fn perform(
+        self,
+        comm: &Communicator,
+        input: &dyn AsBuffer,
+        output: &mut dyn AsBufferMut,
+    ) -> Result<()> {
+        let lens = [input.as_raw().len(), output.as_raw().len()];
+        match self {
+            Self::AllReduce(op) => comm.all_reduce(output, op),
+            Self::Reduce(op, root) => comm.reduce(output, op, root),
+            Self::Broadcast(root) => comm.broadcast(output, root),
+            Self::AllGather => comm.all_gather(input, output),
+            Self::ReduceScatter(op) => comm.reduce_scatter(input, output, op),
+            Self::Scatter(root) => {
+                check_root(comm, root, lens[0], lens[1])?;
+                comm.scatter(input, output, root)
+            }
+            Self::Gather(root) => {
+                check_root(comm, root, lens[1], lens[0])?;
+                comm.gather(input, output, root)
+            }
+            Self::AllToAll => comm.all_to_all(input, output),
+        }
+    }
+}
+
+/// Has all ranks refuse a root's buffer of the wrong length. If only the root did, it would strand
+/// the others.
+fn check_root(comm: &Communicator, root: usize, whole: usize, part: usize) -> Result<()> {
+    let mut whole = [whole as u64];
+    comm.broadcast(&mut whole, root)?;
+    let ([whole], ranks) = (whole, comm.world_size());
+    if Some(whole) != (part as u64).checked_mul(ranks as u64) {
+        return Err(Error::invalid(format!(
+            "the root's buffer has {whole} elements, not {ranks} × {part}"
+        )));
+    }
+    Ok(())
+}
+
+pub(super) fn download(value: &Value) -> Result<Vec<u8>> {
+    as_buffer(&*value.any)?.as_raw().to_bytes()
+}
+
+fn foreign_element() -> Error {
+    let message = "remote buffers hold Rust's own numbers, f16, bf16 or bool; move others as u8";
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+macro_rules! elements {
+    ($($type:ty),*) => {
+        fn zeros(device: &Device, dtype: DType, len: usize) -> Result<Box<dyn Any>> {
+            $(if dtype == <$type>::DTYPE {
+                return Ok(Box::new(device.zeros::<$type>(len)?));
+            })*
+            Err(foreign_element())
+        }
+
+        fn as_buffer(any: &dyn Any) -> Result<&dyn AsBuffer> {
+            $(if let Some(buffer) = any.downcast_ref::<Buffer<$type>>() {
+                return Ok(buffer);
+            })*
+            Err(foreign_element())
+        }
+
+        fn as_buffer_mut(any: &mut dyn Any) -> Result<&mut dyn AsBufferMut> {
+            $(if any.is::<Buffer<$type>>() {
+                return Ok(any.downcast_mut::<Buffer<$type>>().ok_or_else(foreign_element)?);
+            })*
+            Err(foreign_element())
+        }
+    };
+}
+elements!(i8, u8, i32, u32, i64, u64, bool, f16, bf16, f32, f64);

@@ -1,0 +1,234 @@
+//! What all handles of a session share: the schedule, and the ways to wait for it.
+//!
+//! A thread that waits reads the replies itself, so no other stands between a call and its result.
+//! The session's own thread takes over only when there is work that nobody waits for.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Result};
+use ccl_cpu::exchange::Exchange;
+
+use super::link::Link;
+use super::outcome::{Need, Outcome, What, overlap};
+use super::pending::Wait;
+use super::remote::Slot;
+use super::schedule::Schedule;
+use super::values::Borrow;
+use super::wire::{self, Command, Work};
+use crate::AnyTask;
+
+/// How late a future may be woken for its deadline.
+const SLACK: Duration = Duration::from_millis(1);
+
+pub(super) struct Controller {
+    pub world_size: usize,
+    pub group_size: usize,
+    pub exchange: Arc<Exchange>,
+    /// For thread workers: the tasks that have been called, by address.
+    pub tasks: Mutex<BTreeMap<usize, &'static dyn AnyTask>>,
+    schedule: Mutex<Schedule>,
+    /// The futures that are waiting, by the address of their needs. A waker may own a remote, so
+    /// none is woken or dropped under a lock.
+    futures: Mutex<BTreeMap<usize, (Wait, Waker)>>,
+    /// Whether the session's thread should end. The bells order it.
+    ended: AtomicBool,
+}
+
+impl Controller {
+    pub fn new(world_size: usize, group_size: usize, timeout: Duration) -> Result<Arc<Self>> {
+        let exchange =
+            Exchange::create(world_size).map_err(|e| Error::io("making shared memory", e))?;
+        let links = (0..world_size).map(|rank| Link::new(exchange.controller_ends(rank))).collect();
+        let schedule = Mutex::new(Schedule::new(links, group_size, timeout));
+        let (tasks, futures, ended) = Default::default();
+        Ok(Arc::new(Self { world_size, group_size, exchange, tasks, schedule, futures, ended }))
+    }
+
+    /// Queues a call on `ranks`. Each remote that it borrows must be on the ranks given with it.
+    pub fn call(
+        self: &Arc<Self>,
+        work: Work,
+        ranks: Range<usize>,
+        borrows: &[(Borrow<'_>, Range<usize>)],
+        payload: &[u8],
+    ) -> Result<Arc<Outcome>> {
+        let what = work.what();
+        self.check_borrows(borrows).map_err(|error| error.context(&what))?;
+        let ids = borrows.iter().map(|(borrow, _)| (borrow.slot.made.id, borrow.mutably)).collect();
+        self.with_room(|schedule| {
+            schedule.check()?;
+            let (id, mut needs) = (schedule.next_id(), Vec::new());
+            borrows.iter().for_each(|(borrow, ranks)| borrow.slot.needs(ranks, id, &mut needs));
+            // The program has had this error, so nothing later would bring it up again.
+            if let Some(failure) =
+                needs.iter().find_map(|need| need.failure_for(id)).filter(|it| it.cause.is_told())
+            {
+                return Err(failure.cause.tell(id).context(format_args!("{what} was not run")));
+            }
+            let frame = wire::frame(&Command::Call(id, work, ids), payload)?;
+            let outcome = schedule.add(what, ranks, frame, Some(needs));
+            for (borrow, ranks) in borrows.iter().filter(|(borrow, _)| borrow.mutably) {
+                borrow.slot.changed_by(&outcome, ranks);
+            }
+            Ok(outcome)
+        })
+    }
+
+    /// Queues a fetch from `ranks`. Gives what it depends on, and last the fetch itself.
+    pub fn read(&self, slot: &Slot, command: Command, ranks: Range<usize>) -> Result<Vec<Need>> {
+        let frame = wire::frame(&command, &[])?;
+        self.with_room(|schedule| {
+            let mut needs = Vec::with_capacity(2);
+            slot.needs(&ranks, schedule.next_id(), &mut needs);
+            needs.push(Need::Result(schedule.add(What::Other("a fetch"), ranks, frame, None)));
+            Ok(needs)
+        })
+    }
+
+    /// Looks at the schedule or changes it, and then lets it advance.
+    pub fn with<T>(&self, change: impl FnOnce(&mut Schedule) -> T) -> T {
+        self.step(change, true).0
+    }
+
+    /// Waits until `verdict` gives a result rather than the time for which it may be left alone.
+    pub fn block<T>(&self, mut verdict: impl FnMut(&mut Schedule) -> Result<T, Duration>) -> T {
+        let mut last = self.with(&mut verdict);
+        loop {
+            let limit = match last {
+                Ok(result) => return result,
+                Err(limit) => limit,
+            };
+            self.exchange.wait_for_news(true, limit, || {
+                let moved;
+                (last, moved) = self.step(&mut verdict, true);
+                moved || last.is_ok()
+            });
+        }
+    }
+
+    pub fn wake_when_over(&self, wait: Wait, waker: &Waker) {
+        let entry = (wait, waker.clone());
+        let replaced = lock(&self.futures).insert(key(&entry.0), entry);
+        drop(replaced);
+        self.rouse();
+    }
+
+    pub fn forget(&self, wait: &Wait) {
+        let removed = lock(&self.futures).remove(&key(wait));
+        drop(removed);
+    }
+
+    /// The session's own thread, until [`end`](Self::end).
+    pub fn attend(&self) {
+        let mut eager = false;
+        loop {
+            let mut limit = None;
+            self.exchange.wait_for_alarm(|| {
+                limit = self.tend().0;
+                limit.is_some() || self.ended.load(Ordering::Relaxed)
+            });
+            let Some(limit) = limit else { return };
+            let started = Instant::now();
+            let is_sooner = |left: Duration| left.saturating_add(started.elapsed() + SLACK) < limit;
+            eager = self.exchange.wait_for_news(eager, limit, || {
+                let (left, moved) = self.tend();
+                moved || left.is_none_or(is_sooner)
+            });
+        }
+    }
+
+    /// Lets the session's thread end, once no job is left.
+    pub fn end(&self) {
+        self.ended.store(true, Ordering::Relaxed);
+        self.rouse();
+    }
+
+    fn rouse(&self) {
+        self.exchange.alarm();
+        self.exchange.announce();
+    }
+
+    /// Wakes the futures that are ready. Gives the time until it must look again, if it must, and
+    /// whether anything has happened.
+    fn tend(&self) -> (Option<Duration>, bool) {
+        let mut ready = Vec::new();
+        let look = |schedule: &mut Schedule| {
+            let mut limit = schedule.needs_attention().then_some(Schedule::TICK);
+            let futures = &mut *lock(&self.futures);
+            let mut over = Vec::new();
+            for (&key, (wait, _)) in &*futures {
+                match wait.time_left(schedule) {
+                    Some(left) => limit = Some(limit.map_or(left, |limit| limit.min(left))),
+                    None => over.push(key),
+                }
+            }
+            ready.extend(over.iter().filter_map(|key| futures.remove(key)));
+            limit
+        };
+        let state = self.step(look, false);
+        ready.into_iter().for_each(|(_, waker)| waker.wake());
+        state
+    }
+
+    /// Says too whether anything has happened. With `delegate`, what is left to do is passed on to
+    /// the session's thread.
+    fn step<T>(&self, change: impl FnOnce(&mut Schedule) -> T, delegate: bool) -> (T, bool) {
+        let mut schedule = lock(&self.schedule);
+        let before = schedule.advance();
+        let result = change(&mut schedule);
+        let moved = schedule.advance() || before;
+        let needs_attention = delegate && schedule.needs_attention();
+        drop(schedule);
+        if moved {
+            self.exchange.announce();
+        }
+        if needs_attention {
+            self.exchange.alarm();
+        }
+        (result, moved)
+    }
+
+    /// Waits until the queue has room, and then runs `add`.
+    fn with_room<T>(&self, add: impl FnOnce(&mut Schedule) -> Result<T>) -> Result<T> {
+        let (mut add, mut since) = (Some(add), None);
+        self.block(|schedule| {
+            if let Some(add) = add.take_if(|_| !schedule.is_full() || schedule.check().is_err()) {
+                return Ok(add(schedule));
+            }
+            match schedule.patience(*since.get_or_insert_with(Instant::now)) {
+                Duration::ZERO => Ok(Err(schedule.overdue(u64::MAX).context("the queue is full"))),
+                left => Err(left),
+            }
+        })
+    }
+
+    fn check_borrows(self: &Arc<Self>, borrows: &[(Borrow<'_>, Range<usize>)]) -> Result<()> {
+        for (index, (borrow, ranks)) in borrows.iter().enumerate() {
+            let what = &borrow.slot.made.what;
+            if !Arc::ptr_eq(self, &borrow.slot.controller) {
+                return Err(Error::invalid(format!("the remote from {what} is another session's")));
+            }
+            borrow.slot.require(ranks)?;
+            if borrows[..index].iter().any(|(other, theirs)| {
+                std::ptr::eq(other.slot, borrow.slot)
+                    && (other.mutably || borrow.mutably)
+                    && overlap(ranks, theirs)
+            }) {
+                return Err(Error::invalid(format!(
+                    "the remote from {what} is passed twice, and is written to"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn key(wait: &Wait) -> usize {
+    Arc::as_ptr(&wait.needs).addr()
+}

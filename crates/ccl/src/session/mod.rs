@@ -1,0 +1,233 @@
+//! Sessions: a controller that drives long-lived workers by calling tasks on them.
+
+mod buffers;
+mod controller;
+mod crew;
+mod link;
+mod nodes;
+mod outcome;
+mod pending;
+mod remote;
+mod schedule;
+mod serve;
+mod tally;
+mod values;
+mod wire;
+mod worker;
+
+use std::fmt;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Result, codec};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::controller::Controller;
+use self::crew::Crew;
+pub(crate) use self::crew::Route;
+pub(crate) use self::nodes::{CONTROLLER_VARIABLE, Role, dial, node_main};
+use self::outcome::Need;
+pub use self::pending::Pending;
+pub use self::remote::Remote;
+pub(crate) use self::serve::Lifeline;
+pub(crate) use self::tally::Tally;
+use self::values::Borrow;
+pub use self::values::Remotes;
+pub(crate) use self::values::{Encoder, Loans, Value, encoder};
+use self::wire::Work;
+pub use self::worker::Worker;
+use crate::{Launch, Task};
+
+/// How long dropping a session waits for its calls and workers.
+const DROP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a session's workers are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Threads of this process.
+    #[default]
+    Thread,
+    /// Processes on this host. The program must call [`worker_main`](crate::worker_main).
+    Process,
+    /// Processes that the controller reaches over TCP: on this host, and on the other
+    /// [`nodes`](Launch::nodes) if there are any.
+    Socket,
+}
+
+/// Workers that run tasks for this controller, and keep the results. It dereferences to all of
+/// its [`Workers`].
+///
+/// ```
+/// use ccl::{ReduceOp, Task};
+///
+/// static START: Task<u32, Vec<u32>> =
+///     Task::keeping("start", |worker, base| Ok(vec![base + worker.rank() as u32]));
+/// static STEP: Task<u32, u32, &mut Vec<u32>> = Task::with_worker("step", |worker, (seen, x)| {
+///     seen.push(x);
+///     let mut sum = [seen.iter().sum()];
+///     worker.group().all_reduce(&mut sum, ReduceOp::Sum)?;
+///     Ok(sum[0])
+/// });
+///
+/// let session = ccl::launch().backend(ccl::Backend::cpu()).workers(4).groups(2).session()?;
+/// let seen = session.call(&START, 10)?;
+/// assert_eq!(session.call(&STEP, (&seen, 100))?.fetch_all()?, [221, 221, 225, 225]);
+/// # Ok::<(), ccl::Error>(())
+/// ```
+///
+/// A task's error or panic fails its call and the calls that depend on it. If it leaves other
+/// workers waiting in a collective, or a worker dies, the session cannot go on: every call then
+/// returns the cause, though values can still be fetched from the workers that live.
+///
+/// Dropping it is a [`shutdown`](Self::shutdown) within 5 seconds.
+pub struct Session {
+    all: Workers,
+    crew: Crew,
+}
+
+/// Some of a session's workers: all of them, one group, or one worker.
+#[derive(Clone)]
+pub struct Workers {
+    controller: Arc<Controller>,
+    ranks: Range<usize>,
+    /// Whether collectives stay within each group.
+    in_groups: bool,
+}
+
+impl Launch {
+    /// Starts workers of the chosen [`kind`](Self::kind), and returns once they have all joined.
+    pub fn session(self) -> Result<Session> {
+        let crew = Crew::start(&self)?;
+        let controller = crew.controller.clone();
+        let all = Workers { ranks: 0..controller.world_size, controller, in_groups: false };
+        let mut session = Session { all, crew };
+        match session.sync() {
+            Ok(()) => Ok(session),
+            Err(error) => Err(session.crew.abandon(error)),
+        }
+    }
+}
+
+impl Session {
+    /// The number of groups.
+    pub fn group_count(&self) -> usize {
+        self.controller.world_size / self.controller.group_size
+    }
+
+    /// The workers of one group.
+    pub fn group(&self, index: usize) -> Result<Workers> {
+        self.part("group", index, self.controller.group_size)
+    }
+
+    /// One worker.
+    pub fn worker(&self, rank: usize) -> Result<Workers> {
+        self.part("worker", rank, 1)
+    }
+
+    /// All workers, with collectives that stay within each group.
+    pub fn each_group(&self) -> Workers {
+        Workers { in_groups: true, ..self.all.clone() }
+    }
+
+    /// Waits for all calls so far, and for the collectives that they have queued on the devices.
+    /// Returns the first error among them that the program has not been given.
+    pub fn sync(&self) -> Result<()> {
+        let done = self.controller.call(Work::Sync, self.ranks(), &[], &[]);
+        Pending::new(&self.controller, done.map(|done| vec![Need::Result(done)]), |_| Ok(()))
+            .wait()?;
+        self.controller.with(|schedule| schedule.take_untold())
+    }
+
+    /// Returns the reason why the session cannot go on, such as a dead worker. It does not wait.
+    pub fn check(&self) -> Result<()> {
+        self.controller.with(|schedule| schedule.check())
+    }
+
+    /// Lets the calls so far finish, and ends the workers. Returns an error that the program has
+    /// not been given, as [`sync`](Self::sync) does.
+    ///
+    /// After `timeout` the workers' communicators are aborted, and half a second later processes
+    /// are killed. A thread cannot be, and is left to finish its task.
+    pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
+        self.crew.dismiss(timeout)
+    }
+
+    fn part(&self, noun: &str, index: usize, size: usize) -> Result<Workers> {
+        let count = self.controller.world_size / size;
+        if index >= count {
+            return Err(Error::invalid(format!(
+                "there is no {noun} {index}; the session has {count}"
+            )));
+        }
+        Ok(Workers { ranks: index * size..(index + 1) * size, ..self.each_group() })
+    }
+}
+
+impl Workers {
+    /// Their ranks.
+    pub fn ranks(&self) -> Range<usize> {
+        self.ranks.clone()
+    }
+
+    /// Queues `task` on each of these workers, and returns without waiting for it.
+    ///
+    /// `arguments` are the task's serde argument, after any remotes that it borrows; see
+    /// [`Remotes`]. Calls from all threads reach the workers in one order. This blocks only while
+    /// 1,024 calls and fetches, or 64 MiB of arguments, are unfinished.
+    pub fn call<A, R, S>(
+        &self,
+        task: &'static Task<A, R, S>,
+        arguments: S::Arguments<'_, A>,
+    ) -> Result<Remote<R>>
+    where
+        A: Serialize + DeserializeOwned,
+        S: Remotes,
+    {
+        let (borrows, argument) = S::split::<A>(arguments);
+        let address = std::ptr::from_ref(task).addr();
+        lock(&self.controller.tasks).entry(address).or_insert(task);
+        self.make(Work::Task(task.name().into(), address), borrows, &codec::encode(&argument)?)
+    }
+
+    fn make<T>(&self, work: Work, borrows: Vec<Borrow<'_>>, payload: &[u8]) -> Result<Remote<T>> {
+        let borrows: Vec<_> = borrows.into_iter().map(|borrow| (borrow, self.ranks())).collect();
+        let made = self.controller.call(work, self.ranks(), &borrows, payload)?;
+        Ok(Remote::new(&self.controller, made))
+    }
+}
+
+impl Deref for Session {
+    type Target = Workers;
+
+    fn deref(&self) -> &Workers {
+        &self.all
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if let Err(error) = self.crew.dismiss(DROP_TIMEOUT) {
+            tracing::warn!(%error, "a dropped session did not end well");
+        }
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Session({} workers in {} groups)", self.ranks.len(), self.group_count())
+    }
+}
+
+impl fmt::Debug for Workers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Workers({:?})", self.ranks)
+    }
+}
+
+fn shut_down() -> Error {
+    Error::new(ErrorKind::Aborted, "it has been shut down")
+}

@@ -1,0 +1,269 @@
+//! Sessions over TCP: the controller's listener, and the other nodes that dial it.
+//!
+//! A node makes one connection for itself and one as each worker's lifeline, and starts the
+//! workers on those. Each worker then makes another for its commands.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ccl_core::{Error, ErrorKind, Health, Ranks, Result};
+use ccl_store::link::{Acceptor, connect_patiently};
+use ccl_store::{Secret, TcpStoreServer};
+use sha2::{Digest, Sha256};
+
+use super::crew::{Crew, Route, spawn};
+use crate::launch::Seat;
+use crate::launch::channel::{self, Duty, Order, Report};
+use crate::launch::process::{GRACE, Program, vanished};
+use crate::{Backend, Launch, env, sys};
+
+/// Holds the controller's `host:port` on the other nodes.
+pub(crate) const CONTROLLER_VARIABLE: &str = "CCL_CONTROLLER";
+const NODE_RANK_VARIABLE: &str = "CCL_NODE_RANK";
+const PURPOSE: &str = "session";
+/// How often the controller looks for failed workers while it waits for connections.
+const LOOK: Duration = Duration::from_millis(20);
+
+/// What a connection is for. Its greeting is this, and the rank of the node or the worker.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    Node,
+    Lifeline,
+    Commands,
+}
+
+const GREETING_BYTES: usize = 5;
+
+/// What the controller answers to a node's [`fingerprint`]: its workers, and how to start them.
+type Brief = Result<(Range<usize>, Program)>;
+
+/// Makes a connection to the controller at `address`.
+pub(crate) fn dial(
+    address: &str,
+    secret: Option<&Secret>,
+    role: Role,
+    rank: u32,
+    deadline: Instant,
+) -> Result<UnixStream> {
+    let mut stream = connect_patiently(address, secret, PURPOSE, deadline)
+        .map_err(|error| error.context(format_args!("cannot reach the controller at {address}")))?;
+    stream.write_all(&[&[role as u8], &rank.to_le_bytes()[..]].concat())?;
+    Ok(plain(stream))
+}
+
+/// A node's life: it starts its workers, and ends when the session has.
+pub(crate) fn node_main(address: &str) -> Result<()> {
+    let (secret, deadline) = (Secret::from_env()?, Health::new(env::timeout()?).deadline());
+    let parse = |text: String| {
+        text.parse().map_err(|_| {
+            Error::invalid(format!("{NODE_RANK_VARIABLE} is {text:?}, which is not a whole number"))
+        })
+    };
+    let (place, code) = (env::var(NODE_RANK_VARIABLE).map_or(Ok(u32::MAX), parse)?, fingerprint()?);
+    let controller = dial(address, secret.as_ref(), Role::Node, place, deadline)?;
+    let lost = |_| Error::new(ErrorKind::PeerLost, format!("the controller at {address} is gone"));
+    channel::send(&controller, &code).map_err(lost)?;
+    let (ranks, program) = channel::receive::<Brief>(&controller).map_err(lost)??;
+    let (mut processes, deadline) = (Vec::new(), Health::new(env::timeout()?).deadline());
+    let served = ranks.into_iter().try_for_each(|rank| {
+        let lifeline = dial(address, secret.as_ref(), Role::Lifeline, rank as u32, deadline)?;
+        let report =
+            |lifeline: &UnixStream, error| drop(channel::send(lifeline, &Report::Failed(error)));
+        let process = program.start_on(rank, lifeline.try_clone()?);
+        let process = Arc::new(process.inspect_err(|error| report(&lifeline, error.clone()))?);
+        processes.push(process.clone());
+        // The controller heeds this only if the worker has not said how it ended.
+        let mourn = move || {
+            sys::wait_for_exit(process.id());
+            report(&lifeline, vanished(rank, Some(&process), true));
+        };
+        spawn("ccl watcher", mourn).map(drop)
+    });
+    let ended = served.and_then(|()| channel::receive::<Result<()>>(&controller).map_err(lost)?);
+    let deadline = Instant::now() + GRACE;
+    for process in processes {
+        process.wait(deadline);
+        process.kill();
+    }
+    ended
+}
+
+impl Crew {
+    /// Starts this node's workers, and waits until those of all nodes have connected.
+    pub(super) fn start_nodes(
+        &mut self,
+        launch: &Launch,
+        backend: &Backend,
+        seats: &[Seat],
+        groups: usize,
+    ) -> Result<()> {
+        let (nodes, listener, secret) = listen(launch)?;
+        let (here, per_node) = (listener.local_addr()?, seats.len() / nodes);
+        let store = self
+            .store
+            .insert(TcpStoreServer::bind((here.ip(), 0), secret.clone())?)
+            .local_addr()
+            .port();
+        let mut acceptor = Acceptor::new(listener, secret.clone(), PURPOSE, GREETING_BYTES)?;
+        let deadline = Health::new(seats[0].timeout).deadline();
+        let order = |rank: usize, ip: IpAddr, secret| {
+            let duty =
+                Duty::Session(groups, Route::Tcp(SocketAddr::new(ip, here.port()).to_string()));
+            Order::new(seats[rank], duty, backend, SocketAddr::new(ip, store), secret)
+        };
+        self.gather_nodes(&mut acceptor, nodes, deadline)?;
+        for (node, first) in self.nodes.iter().zip((per_node..).step_by(per_node)) {
+            channel::send(node, &Brief::Ok((first..first + per_node, launch.program.clone())))?;
+        }
+        (0..per_node).try_for_each(|rank| {
+            self.start_process(launch, order(rank, own_address(here.ip()), secret.as_ref()))
+        })?;
+        // For each rank, whether its lifeline and its commands have a connection.
+        let mut connected: Vec<_> = (0..seats.len()).map(|rank| [rank < per_node, false]).collect();
+        while connected.as_flattened().contains(&false) {
+            self.controller.with(|schedule| schedule.check())?;
+            if Instant::now() >= deadline {
+                let late: Vec<_> = (0..seats.len()).filter(|&rank| !connected[rank][1]).collect();
+                let message = format!("timed out waiting for {} to connect", Ranks(&late));
+                return Err(Error::new(ErrorKind::Timeout, message).with_ranks(late));
+            }
+            let Some((stream, role, rank)) = accept(&mut acceptor, Instant::now() + LOOK)? else {
+                continue;
+            };
+            match (role, connected.get_mut(rank)) {
+                (Role::Lifeline, Some([lifeline @ false, _])) => {
+                    *lifeline = true;
+                    // The secret never travels: a node's workers have it in their environment.
+                    let order = order(rank, stream.local_addr()?.ip().to_canonical(), None);
+                    self.watch(rank, plain(stream), Some(order), None)?;
+                }
+                (Role::Commands, Some([_, commands @ false])) => {
+                    *commands = true;
+                    self.relay(rank, Arc::new(plain(stream)))?;
+                }
+                _ => tracing::warn!("the session has all its nodes; another was turned away"),
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the other nodes, and puts them in order.
+    fn gather_nodes(
+        &mut self,
+        acceptor: &mut Acceptor,
+        nodes: usize,
+        deadline: Instant,
+    ) -> Result<()> {
+        let code = (nodes > 1).then(fingerprint).transpose()?;
+        let mut places = Vec::new();
+        while self.nodes.len() + 1 < nodes {
+            let Some((stream, role, place)) = accept(acceptor, deadline)? else {
+                let present = self.nodes.len() + 1;
+                let message = format!(
+                    "timed out with {present} of {nodes} nodes; on the others, run this program with \
+                     {CONTROLLER_VARIABLE}=host:port and the same CCL_SECRET"
+                );
+                return Err(Error::new(ErrorKind::Timeout, message));
+            };
+            let (Role::Node, Ok(peer)) = (role, stream.peer_addr()) else { continue };
+            let node = plain(stream);
+            node.set_read_timeout(Some(Duration::from_secs(10)))?;
+            let Ok(theirs) = channel::receive::<String>(&node) else { continue };
+            let index = places.partition_point(|&other| other <= place);
+            places.insert(index, place);
+            self.nodes.insert(index, node);
+            if Some(theirs) != code {
+                let message = format!(
+                    "the node at {} runs another build; copy the controller's program to it",
+                    peer.ip()
+                );
+                return Err(Error::new(ErrorKind::Mismatch, message));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stands in for the worker `rank` at its pipes, and copies between them and its connection.
+    fn relay(&mut self, rank: usize, socket: Arc<UnixStream>) -> Result<()> {
+        let (replies, commands) = self.controller.exchange.worker_ends(rank);
+        let upstream = socket.clone();
+        self.sockets.push(socket.clone());
+        // A connection that fails ends its worker, whose lifeline says so.
+        self.spawn("ccl replies", move || drop(copy(&*upstream, replies)))?;
+        self.spawn("ccl commands", move || {
+            let _ = copy(commands, &*socket);
+            let _ = socket.shutdown(Shutdown::Write);
+        })
+    }
+}
+
+/// The number of nodes, the listener, and its secret.
+fn listen(launch: &Launch) -> Result<(usize, TcpListener, Option<Secret>)> {
+    let Some((nodes, listener)) = &launch.nodes else {
+        return Ok((1, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, Some(Secret::generate()?)));
+    };
+    let secret = launch.secret.clone().map_or_else(Secret::from_env, |secret| Ok(Some(secret)))?;
+    let address = listener.local_addr()?;
+    if secret.is_none() && !address.ip().to_canonical().is_loopback() {
+        return Err(Error::invalid(format!(
+            "a session that listens on {address} needs a secret; set CCL_SECRET on every node, \
+             say to the output of `openssl rand -hex 32`"
+        )));
+    }
+    Ok((*nodes, listener.try_clone()?, secret))
+}
+
+fn accept(acceptor: &mut Acceptor, deadline: Instant) -> Result<Option<(TcpStream, Role, usize)>> {
+    while let Some((stream, greeting)) = acceptor.accept(deadline)? {
+        let roles = [Role::Node, Role::Lifeline, Role::Commands];
+        if let (Some(&role), Some(&rank)) =
+            (roles.get(usize::from(greeting[0])), greeting.last_chunk())
+        {
+            return Ok(Some((stream, role, u32::from_le_bytes(rank) as usize)));
+        }
+    }
+    Ok(None)
+}
+
+/// Where this host reaches its own listener on `ip`.
+fn own_address(ip: IpAddr) -> IpAddr {
+    match ip {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    }
+}
+
+/// Reading, writing, timeouts and shutting down are the same calls on any stream socket, so one
+/// type serves for both kinds.
+fn plain(stream: TcpStream) -> UnixStream {
+    OwnedFd::from(stream).into()
+}
+
+/// Passes on whatever has arrived as one write, until the stream ends.
+fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
+    let mut from = BufReader::with_capacity(64 << 10, from);
+    loop {
+        let count = match from.fill_buf() {
+            Ok([]) => return Ok(()),
+            Ok(bytes) => to.write_all(bytes).and_then(|()| to.flush()).map(|()| bytes.len())?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+            Err(error) => return Err(error),
+        };
+        from.consume(count);
+    }
+}
+
+/// A digest of this program's file.
+fn fingerprint() -> Result<String> {
+    let mut digest = Sha256::new();
+    sys::own_program()
+        .and_then(|file| copy(file, &mut digest))
+        .map_err(|error| Error::io("reading this program", error))?;
+    Ok(format!("{:x}", digest.finalize()))
+}

@@ -1,0 +1,124 @@
+//! How a job of a session has ended, and what that means for those that depend on it.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use ccl_core::Error;
+
+use super::wire::Work;
+
+/// A job is a call or a fetch. Ids count them, in the order in which all workers get them.
+pub(super) struct Outcome {
+    pub id: u64,
+    pub what: What,
+    pub ranks: Range<usize>,
+    /// For a fetch, it has each rank's payload.
+    pub result: OnceLock<Result<Vec<Vec<u8>>, Failure>>,
+}
+
+/// What messages call a job.
+#[derive(Clone)]
+pub(super) enum What {
+    Task(std::borrow::Cow<'static, str>),
+    Other(&'static str),
+}
+
+#[derive(Clone)]
+pub(super) struct Failure {
+    pub cause: Arc<Cause>,
+    /// Whether the job was not run, because one that it needs had failed.
+    pub skipped: bool,
+}
+
+/// An error, which the job that had it shares with its dependants.
+pub(super) struct Cause {
+    pub error: Error,
+    /// The id of the first job that was issued after the program was given the error. It is used
+    /// under the schedule's lock.
+    told_at: AtomicU64,
+}
+
+/// An earlier job that one depends on.
+#[derive(Clone)]
+pub(super) enum Need {
+    /// It uses that job's result, which does not exist if the job failed.
+    Result(Arc<Outcome>),
+    /// It uses a value that that job borrowed mutably.
+    Change(Arc<Outcome>),
+}
+
+impl Outcome {
+    pub fn failure(&self) -> Option<&Failure> {
+        self.result.get()?.as_ref().err()
+    }
+
+    /// Whether its changes are no concern of the job `user`: it has succeeded, or the program knew
+    /// of its failure and has chosen to go on.
+    pub fn is_behind(&self, user: u64) -> bool {
+        self.result.get().is_some_and(|result| match result {
+            Ok(_) => true,
+            Err(failure) => failure.cause.told_at.load(Ordering::Relaxed) <= user,
+        })
+    }
+}
+
+impl Need {
+    pub fn outcome(&self) -> &Outcome {
+        let (Self::Result(outcome) | Self::Change(outcome)) = self;
+        outcome
+    }
+
+    /// The failure that the job `user` inherits from it, if that is known by now.
+    pub fn failure_for(&self, user: u64) -> Option<&Failure> {
+        let forgiven = matches!(self, Self::Change(outcome) if outcome.is_behind(user));
+        self.outcome().failure().filter(|_| !forgiven)
+    }
+}
+
+impl Failure {
+    pub fn new(error: Error) -> Self {
+        Self { cause: Arc::new(Cause { error, told_at: AtomicU64::new(u64::MAX) }), skipped: false }
+    }
+
+    /// The error of the job `what`, for the program, whose next job will be `now`.
+    pub fn tell(&self, what: &What, now: u64) -> Error {
+        let error = self.cause.tell(now);
+        if self.skipped { error.context(format_args!("{what} was not run")) } else { error }
+    }
+}
+
+impl Cause {
+    pub fn tell(&self, now: u64) -> Error {
+        self.told_at.fetch_min(now, Ordering::Relaxed);
+        self.error.clone()
+    }
+
+    pub fn is_told(&self) -> bool {
+        self.told_at.load(Ordering::Relaxed) != u64::MAX
+    }
+}
+
+impl Work {
+    pub fn what(&self) -> What {
+        match self {
+            Self::Task(name, _) => What::Task(name.clone()),
+            Self::Buffers(operation) => What::Other(operation.name()),
+            Self::Sync => What::Other("sync"),
+        }
+    }
+}
+
+impl fmt::Display for What {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Task(name) => write!(f, "task {name:?}"),
+            Self::Other(what) => f.write_str(what),
+        }
+    }
+}
+
+pub(super) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}

@@ -1,0 +1,138 @@
+//! The controller's handle on a call's results.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Ranks, Result, codec};
+use serde::de::DeserializeOwned;
+
+use super::Pending;
+use super::controller::Controller;
+use super::outcome::{Need, Outcome, overlap};
+use super::pending::Decoder;
+use super::wire::Command;
+
+/// The results of a call, one on each worker that ran it. They stay there until this is dropped.
+///
+/// It exists as soon as the call is queued. Pass it to later calls, or fetch it, which waits for
+/// the call and for those that have borrowed it mutably since, and returns their error.
+pub struct Remote<T> {
+    pub(super) slot: Slot,
+    value: PhantomData<fn() -> T>,
+}
+
+/// A remote of any type.
+pub(super) struct Slot {
+    pub controller: Arc<Controller>,
+    /// The call that made it, whose id it has.
+    pub made: Arc<Outcome>,
+    /// The calls that change it, unless they are known to have succeeded.
+    writers: Mutex<Vec<Arc<Outcome>>>,
+}
+
+impl<T> Remote<T> {
+    /// The workers that hold it.
+    pub fn ranks(&self) -> Range<usize> {
+        self.slot.made.ranks.clone()
+    }
+
+    /// Waits until it is ready on all its workers.
+    pub fn wait(&self) -> Result<()> {
+        self.wait_async().wait()
+    }
+
+    /// As [`wait`](Self::wait), without waiting.
+    pub fn wait_async(&self) -> Pending<()> {
+        let Slot { controller, made, .. } = &self.slot;
+        let mut needs = Vec::new();
+        let now = controller.with(|schedule| schedule.next_id());
+        self.slot.needs(&made.ranks, now, &mut needs);
+        Pending::new(controller, Ok(needs), |_| Ok(()))
+    }
+
+    pub(super) fn new(controller: &Arc<Controller>, made: Arc<Outcome>) -> Self {
+        let slot = Slot { controller: controller.clone(), made, writers: Mutex::default() };
+        Self { slot, value: PhantomData }
+    }
+}
+
+impl<T: DeserializeOwned> Remote<T> {
+    /// A copy of the value on the worker `rank`. An error of any worker in the call is returned.
+    pub fn fetch(&self, rank: usize) -> Result<T> {
+        self.fetch_async(rank).wait()
+    }
+
+    /// A copy of every worker's value, in rank order.
+    pub fn fetch_all(&self) -> Result<Vec<T>> {
+        self.fetch_all_async().wait()
+    }
+
+    /// As [`fetch`](Self::fetch), without waiting. Later calls do not change what it gives.
+    pub fn fetch_async(&self, rank: usize) -> Pending<T> {
+        self.slot.ask(Command::Fetch, rank..rank.saturating_add(1), |all| codec::decode(&all[0]))
+    }
+
+    /// As [`fetch_all`](Self::fetch_all), without waiting.
+    pub fn fetch_all_async(&self) -> Pending<Vec<T>> {
+        let decode = |all: &[Vec<u8>]| all.iter().map(|bytes| codec::decode(bytes)).collect();
+        self.slot.ask(Command::Fetch, self.ranks(), decode)
+    }
+}
+
+impl<T> fmt::Debug for Remote<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Outcome { what, ranks, .. } = &*self.slot.made;
+        write!(f, "Remote(from {what}, on ranks {ranks:?})")
+    }
+}
+
+impl Slot {
+    /// Asks `ranks` for their values.
+    pub fn ask<T>(
+        &self,
+        command: fn(u64) -> Command,
+        ranks: Range<usize>,
+        decode: Decoder<T>,
+    ) -> Pending<T> {
+        let ask = || self.controller.read(self, command(self.made.id), ranks.clone());
+        Pending::new(&self.controller, self.require(&ranks).and_then(|()| ask()), decode)
+    }
+
+    /// Fails unless all of `ranks` hold it.
+    pub fn require(&self, ranks: &Range<usize>) -> Result<()> {
+        let Outcome { what, ranks: holders, .. } = &*self.made;
+        let Some(rank) = [ranks.start, ranks.end.saturating_sub(1)]
+            .into_iter()
+            .find(|rank| !holders.contains(rank))
+        else {
+            return Ok(());
+        };
+        let holders = Ranks(&holders.clone().collect::<Vec<_>>()).to_string();
+        Err(Error::invalid(format!("the remote from {what} is on {holders}, not on rank {rank}")))
+    }
+
+    /// Adds what its use on `ranks` by the job with the id `user` depends on.
+    pub fn needs(&self, ranks: &Range<usize>, user: u64, needs: &mut Vec<Need>) {
+        let mut writers = lock(&self.writers);
+        writers.retain(|writer| !writer.is_behind(user));
+        needs.push(Need::Result(self.made.clone()));
+        let relevant = writers.iter().filter(|writer| overlap(&writer.ranks, ranks));
+        needs.extend(relevant.cloned().map(Need::Change));
+    }
+
+    /// Notes a call that changes it. That call fails if an earlier one on its workers does.
+    pub fn changed_by(&self, call: &Arc<Outcome>, ranks: &Range<usize>) {
+        let mut writers = lock(&self.writers);
+        writers.retain(|old| old.ranks.start < ranks.start || ranks.end < old.ranks.end);
+        writers.push(call.clone());
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.controller.with(|schedule| schedule.free(&self.made));
+    }
+}

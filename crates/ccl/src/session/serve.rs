@@ -1,0 +1,177 @@
+//! A worker's side of a session: it runs the controller's commands in order, on one thread.
+
+use std::io::{BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Health, Result};
+
+use super::tally::{self, Tally};
+use super::values::{Loans, Value, Values};
+use super::wire::{self, Command, Reply, Work};
+use super::{Worker, buffers};
+use crate::launch::channel::{self, Notice, Report};
+use crate::launch::outcome::{blame, catch, contain};
+use crate::{AnyTask, Communicator};
+
+/// A worker's end of its lifeline: the socket on which it hears from whoever started it, even while
+/// it is busy.
+pub(crate) struct Lifeline {
+    /// Failing it fails all the worker's communicators.
+    pub health: Arc<Health>,
+    socket: UnixStream,
+    writing: Mutex<()>,
+    /// While it serves a session.
+    world: Mutex<Option<Communicator>>,
+    /// The last call that it has begun. The counts of a tally are read before it.
+    call: AtomicU64,
+    paused: Mutex<bool>,
+    resumed: Condvar,
+}
+
+impl Lifeline {
+    /// Starts a thread that heeds the notices on `socket`, and calls `orphaned` when it closes.
+    pub fn start(socket: UnixStream, health: Arc<Health>, orphaned: fn()) -> Result<Arc<Self>> {
+        let (writing, world, call, paused, resumed) = Default::default();
+        let lifeline = Arc::new(Self { health, socket, writing, world, call, paused, resumed });
+        let this = lifeline.clone();
+        std::thread::Builder::new().name("ccl lifeline".to_owned()).spawn(move || {
+            while let Ok(notice) = channel::receive(&this.socket) {
+                this.heed(notice);
+            }
+            orphaned();
+            this.heed(Notice::Stop(super::shut_down()));
+        })?;
+        Ok(lifeline)
+    }
+
+    /// Says how the worker has ended: with this encoded value, or with an error.
+    pub fn report(&self, result: Result<Vec<u8>>) -> Result<()> {
+        let _writing = lock(&self.writing);
+        match result {
+            Ok(value) => channel::send(&self.socket, &Report::Done)
+                .and_then(|()| channel::send_bytes(&self.socket, &value)),
+            Err(error) => channel::send(&self.socket, &Report::Failed(error)),
+        }
+    }
+
+    /// Closes the socket, as the end of a process would.
+    pub fn hang_up(&self) {
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+    }
+
+    /// Runs a session's commands until they end. `find` gives a task by its name and address.
+    pub fn serve<'a>(
+        &self,
+        world: &Communicator,
+        groups: usize,
+        (replies, commands): (impl Write, impl Read),
+        find: impl Fn(&str, usize) -> Result<&'a dyn AnyTask>,
+    ) -> Result<Vec<u8>> {
+        let worker = Worker::new(world, groups)?;
+        *lock(&self.world) = Some(world.clone());
+        let served = self.obey(&worker, replies, BufReader::new(commands), find);
+        *lock(&self.world) = None;
+        served.map(|()| Vec::new())
+    }
+
+    fn obey<'a>(
+        &self,
+        worker: &Worker,
+        mut replies: impl Write,
+        mut commands: BufReader<impl Read>,
+        find: impl Fn(&str, usize) -> Result<&'a dyn AnyTask>,
+    ) -> Result<()> {
+        let (rank, mut values, mut reported) = (worker.rank(), Values::default(), 0);
+        while let Some((command, payload)) = wire::read(&mut commands)? {
+            let read = |id, encode: fn(&Value) -> Result<Vec<u8>>| {
+                let value = values.0.get(&id).ok_or_else(|| Error::other("the value is missing"));
+                let bytes = catch(rank, || encode(value?));
+                bytes.map_or_else(|e| (Reply::Refused(e), Vec::new()), |it| (Reply::Done(0), it))
+            };
+            let (reply, payload) = match command {
+                Command::Fetch(id) => read(id, Value::encode),
+                Command::Download(id) => read(id, buffers::download),
+                Command::Free(id) => {
+                    if let Err(error) = catch(rank, || Ok(values.0.remove(&id).map(drop))) {
+                        tracing::warn!(%error, "a remote could not be dropped");
+                    }
+                    continue;
+                }
+                Command::Call(id, work, borrows) => {
+                    self.call.store(id, Ordering::SeqCst);
+                    let run = |loans: Loans<'_>| {
+                        let run = || {
+                            self.health.check()?;
+                            perform(worker, &work, loans, &payload, &find)
+                        };
+                        contain(run).map_err(|error| blame(rank, error.context(work.what())))
+                    };
+                    let result = values.lend(&borrows, run);
+                    let total = tally::balance(worker.world());
+                    let balance = total.wrapping_sub(std::mem::replace(&mut reported, total));
+                    let reply = match result {
+                        Ok(value) => {
+                            values.0.extend(value.map(|value| (id, value)));
+                            Reply::Done(balance)
+                        }
+                        Err(error) => {
+                            let fatal = worker.world().check().and(worker.group().check()).is_err();
+                            *lock(&self.paused) = true;
+                            Reply::Failed { error, balance, fatal }
+                        }
+                    };
+                    (reply, Vec::new())
+                }
+            };
+            replies.write_all(&wire::frame(&reply, &payload)?)?;
+            if let Reply::Failed { .. } = reply {
+                replies.flush()?;
+                self.pause();
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the next call's collectives from pairing with those that peers made in the failed one.
+    fn pause(&self) {
+        let paused = |paused: &mut bool| *paused && self.health.check().is_ok();
+        let waited = self.resumed.wait_while(lock(&self.paused), paused);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
+    }
+
+    fn heed(&self, notice: Notice) {
+        match notice {
+            Notice::Stop(error) => drop(self.health.fail(error)),
+            Notice::Resume => {}
+            Notice::Count => {
+                let call = || self.call.load(Ordering::SeqCst);
+                let tally = lock(&self.world).as_ref().map(|world| Tally::of(world, call));
+                let _writing = lock(&self.writing);
+                // If nobody listens, the next read says so.
+                let _ = tally.map(|tally| channel::send(&self.socket, &Report::Tally(tally)));
+                return;
+            }
+        }
+        *lock(&self.paused) = false;
+        self.resumed.notify_all();
+    }
+}
+
+fn perform<'a>(
+    worker: &Worker,
+    work: &Work,
+    loans: Loans<'_>,
+    payload: &[u8],
+    find: impl Fn(&str, usize) -> Result<&'a dyn AnyTask>,
+) -> Result<Option<Value>> {
+    match work {
+        Work::Task(name, address) => {
+            find(name, *address)?.run_erased(worker, loans, payload).map(Some)
+        }
+        Work::Buffers(operation) => operation.perform(worker, loans, payload),
+        Work::Sync => worker.world().synchronize().and(worker.group().synchronize()).map(|()| None),
+    }
+}

@@ -1,0 +1,81 @@
+//! What travels down a worker's pipes: commands one way, and a reply to each the other way.
+//!
+//! A frame is the lengths of its two parts, a serde head, and a payload of plain bytes.
+
+use std::borrow::Cow;
+use std::io::{self, BufRead, Read};
+
+use ccl_core::{Error, Result, codec};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::buffers::Operation;
+
+const LENGTHS: usize = 16;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Command {
+    /// The call's id, and the remotes that it borrows, each mutably or not.
+    Call(u64, Work, Vec<(u64, bool)>),
+    /// Asks for the result of that call, serialised.
+    Fetch(u64),
+    /// Asks for the elements of the buffer that that call made.
+    Download(u64),
+    /// It has no reply.
+    Free(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Work {
+    /// A task's name, and its address in the controller. The payload is its argument.
+    Task(Cow<'static, str>, usize),
+    Buffers(Operation),
+    /// Waits for what earlier calls have queued on the device.
+    Sync,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Reply {
+    /// What the call added to the worker's [balance](super::tally), or 0 before a payload.
+    Done(u64),
+    /// The call failed, and the worker waits for word. It is `fatal` if a communicator did too.
+    Failed { error: Error, balance: u64, fatal: bool },
+    /// A value cannot be sent.
+    Refused(Error),
+}
+
+pub(super) fn frame(head: &impl Serialize, payload: &[u8]) -> Result<Vec<u8>> {
+    let head = codec::encode(head)?;
+    let [first, second] = [head.len(), payload.len()].map(|length| (length as u64).to_le_bytes());
+    Ok([&first, &second, &head[..], payload].concat())
+}
+
+/// The length of the frame that `bytes` start with, once that is known.
+pub(super) fn frame_length(bytes: &[u8]) -> Option<u64> {
+    let [head, payload] = lengths(bytes.first_chunk()?);
+    Some(head.saturating_add(payload).saturating_add(LENGTHS as u64))
+}
+
+/// Reads a frame, or `None` at the end of the stream.
+pub(super) fn read<T: DeserializeOwned>(stream: &mut impl BufRead) -> Result<Option<(T, Vec<u8>)>> {
+    let mut bytes = [0; LENGTHS];
+    match stream.read_exact(&mut bytes) {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+        result => result?,
+    }
+    // Memory grows with what arrives, not with what is announced.
+    let mut part = |length: u64| {
+        let mut part = Vec::with_capacity(length.min(1 << 20) as usize);
+        match stream.by_ref().take(length).read_to_end(&mut part)? as u64 == length {
+            true => Ok(part),
+            false => Err(io::Error::from(io::ErrorKind::UnexpectedEof)),
+        }
+    };
+    let [head, payload] = lengths(&bytes);
+    Ok(Some((codec::decode(&part(head)?)?, part(payload)?)))
+}
+
+fn lengths(bytes: &[u8; LENGTHS]) -> [u64; 2] {
+    let both = u128::from_le_bytes(*bytes);
+    [both as u64, (both >> 64) as u64]
+}

@@ -1,0 +1,94 @@
+//! What a task knows of the worker that runs it.
+
+use ccl_core::{Error, Result};
+
+use crate::{AsBuffer, AsBufferMut, Communicator, Device};
+
+/// A worker's communicators, and its place in the pipeline.
+///
+/// Groups are runs of consecutive ranks, and the stages of a pipeline. A worker's neighbours have
+/// the same rank within the groups before and after its own.
+#[derive(Debug)]
+pub struct Worker {
+    world: Communicator,
+    group: Communicator,
+}
+
+impl Worker {
+    /// The communicator of all workers.
+    pub fn world(&self) -> &Communicator {
+        &self.world
+    }
+
+    /// The communicator of this worker's group.
+    pub fn group(&self) -> &Communicator {
+        &self.group
+    }
+
+    /// This worker's rank among all.
+    pub fn rank(&self) -> usize {
+        self.world.rank()
+    }
+
+    /// This worker's device.
+    pub fn device(&self) -> &Device {
+        self.world.device()
+    }
+
+    /// The index of its group, from 0.
+    pub fn group_index(&self) -> usize {
+        self.rank() / self.group.world_size()
+    }
+
+    /// The number of groups.
+    pub fn group_count(&self) -> usize {
+        self.world.world_size() / self.group.world_size()
+    }
+
+    /// The rank of its neighbour in the next group, unless its own is the last.
+    pub fn next(&self) -> Option<usize> {
+        Some(self.rank() + self.group.world_size()).filter(|&rank| rank < self.world.world_size())
+    }
+
+    /// The rank of its neighbour in the previous group, unless its own is the first.
+    pub fn previous(&self) -> Option<usize> {
+        self.rank().checked_sub(self.group.world_size())
+    }
+
+    /// Sends `input` to the [`next`](Self::next) worker.
+    #[track_caller]
+    pub fn send_to_next(&self, input: &(impl AsBuffer + ?Sized)) -> Result<()> {
+        self.world.send(input, self.neighbour(self.next(), "next")?)
+    }
+
+    /// Receives what the [`previous`](Self::previous) worker sends.
+    #[track_caller]
+    pub fn recv_from_previous(&self, output: &mut (impl AsBufferMut + ?Sized)) -> Result<()> {
+        self.world.recv(output, self.neighbour(self.previous(), "previous")?)
+    }
+
+    /// Sends `input` to the [`previous`](Self::previous) worker.
+    #[track_caller]
+    pub fn send_to_previous(&self, input: &(impl AsBuffer + ?Sized)) -> Result<()> {
+        self.world.send(input, self.neighbour(self.previous(), "previous")?)
+    }
+
+    /// Receives what the [`next`](Self::next) worker sends.
+    #[track_caller]
+    pub fn recv_from_next(&self, output: &mut (impl AsBufferMut + ?Sized)) -> Result<()> {
+        self.world.recv(output, self.neighbour(self.next(), "next")?)
+    }
+
+    /// Every rank of `world` calls it, with a number of groups that divides their own.
+    pub(crate) fn new(world: &Communicator, groups: usize) -> Result<Self> {
+        let index = world.rank() / (world.world_size() / groups);
+        let split = || world.split_as(Some(&format!("group {index}")), Some(index), 0);
+        let group = (groups > 1).then(split).transpose()?.flatten();
+        Ok(Self { world: world.clone(), group: group.unwrap_or_else(|| world.clone()) })
+    }
+
+    fn neighbour(&self, rank: Option<usize>, side: &str) -> Result<usize> {
+        let (index, count) = (self.group_index(), self.group_count());
+        rank.ok_or_else(|| Error::invalid(format!("group {index} of {count} has no {side} group")))
+    }
+}
