@@ -113,7 +113,7 @@ impl CommunicatorBuilder {
         };
         let mut job = Job::new(stay.store.clone(), health, stay.secret.clone());
         job.stay = Some(stay.clone());
-        let comm = Member::first(job, name, rank, world_size, self.share_devices).connect_with(
+        let comm = Member::first(job, name, rank, world_size, self.share_devices).connect(
             || stream,
             |setup, rendezvous| wishes?.settle(stay.connection.as_deref(), setup, rendezvous),
         );

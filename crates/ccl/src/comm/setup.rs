@@ -108,12 +108,8 @@ impl Member {
 
     /// Joins a job's first communicator, on the device of the stream that `open` gives. Any failure,
     /// that of `open` too, reaches the other ranks.
-    pub fn connect(self, open: impl FnOnce() -> Result<Stream>) -> Result<Communicator> {
-        self.connect_with(open, |_, _| Ok(()))
-    }
-
-    /// As [`connect`](Self::connect), with a step that completes the set-up once all ranks agree.
-    pub(super) fn connect_with(
+    /// `locate` completes the set-up once all ranks agree.
+    pub fn connect(
         mut self,
         open: impl FnOnce() -> Result<Stream>,
         locate: impl FnOnce(&mut Setup, &mut Rendezvous) -> Result<()>,

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Seat;
 use crate::Backend;
-use crate::session::{Route, Tally};
+use crate::monitor::Tally;
+use crate::session::Route;
 
 /// Holds the identity of the socket on a worker's standard input. A process that merely inherits
 /// the variable has another standard input, and so is no worker.
@@ -57,7 +58,8 @@ pub(crate) enum Report {
     /// The encoded result follows.
     Done,
     Failed(Error),
-    Tally(Tally),
+    /// With the last call that it has begun.
+    Tally(Tally, u64),
 }
 
 impl Order {

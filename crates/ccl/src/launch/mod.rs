@@ -25,6 +25,7 @@ pub use worker::worker_main;
 
 use self::process::Program;
 use crate::comm::{Job, Member, check_world_size};
+use crate::join::Wishes;
 use crate::{Backend, Communicator, Kind, Stream, env, sys};
 
 /// Begins a launch of workers, each of which gets a [`Communicator`] over them all.
@@ -191,7 +192,7 @@ impl Seat {
         &self,
         backend: &Backend,
         job: Job,
-        _connection: Option<&TcpStore>,
+        connection: Option<&TcpStore>,
         work: impl FnOnce(&Communicator) -> Result<T>,
         report: impl FnOnce(Result<T>),
     ) {
@@ -206,8 +207,11 @@ impl Seat {
             }
             let member =
                 Member::first(job, "world", self.rank, self.world_size, self.share_devices);
-            let comm = comm
-                .insert(member.connect(|| Stream::default_for(&backend.device(self.ordinal)?))?);
+            let open = || Stream::default_for(&backend.device(self.ordinal)?);
+            let comm = comm.insert(member.connect(open, |setup, rendezvous| match connection {
+                Some(_) => Wishes::from_env()?.settle(connection, setup, rendezvous),
+                None => Ok(()),
+            })?);
             let value = work(comm)?;
             comm.finish().map(|()| value)
         });

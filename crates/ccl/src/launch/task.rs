@@ -1,6 +1,7 @@
 //! Tasks: named functions that a worker can be asked to run.
 
 use std::fmt;
+use std::marker::PhantomData;
 
 use ccl_core::{Result, codec};
 use serde::Serialize;
@@ -14,15 +15,18 @@ use crate::{Communicator, Remotes, Worker};
 ///
 /// In a [`Session`](crate::Session) it may also borrow the results of earlier calls. `S` lists
 /// them, as in `&Model` or `(&Model, &mut Cache)`; see [`Remotes`].
-pub struct Task<A, R, S: Remotes = ()> {
+///
+/// `F` follows from the others, and is never written.
+pub struct Task<A, R, S: Remotes = (), F = <S as Remotes>::Function<A, R>> {
     name: &'static str,
-    function: Function<A, R, S>,
+    function: Function<A, R, F>,
     encoder: Option<Encoder>,
+    remotes: PhantomData<fn(S)>,
 }
 
-enum Function<A, R, S: Remotes> {
-    OfWorld(fn(&Communicator, S::Lent<'_, A>) -> Result<R>),
-    OfWorker(fn(&Worker, S::Lent<'_, A>) -> Result<R>),
+enum Function<A, R, F> {
+    OfWorld(fn(&Communicator, A) -> Result<R>),
+    OfWorker(F),
 }
 
 /// A [`Task`] of any argument and result, as the list of tasks holds it.
@@ -31,37 +35,25 @@ pub trait AnyTask: Sync + private::Erased {}
 impl<A, R: Serialize + 'static> Task<A, R> {
     /// A task that gets the communicator of all workers. No other task of the program has its name.
     pub const fn new(name: &'static str, function: fn(&Communicator, A) -> Result<R>) -> Self {
-        Self {
-            name,
-            function: Function::<A, R, ()>::OfWorld(function),
-            encoder: Some(encoder::<R>()),
-        }
+        Self::of(name, Function::OfWorld(function), Some(encoder::<R>()))
     }
 }
 
-impl<A, R, S: Remotes> Task<A, R, S> {
-    /// A task that gets the [`Worker`], and the remotes `S` before its argument.
-    pub const fn with_worker(
-        name: &'static str,
-        function: fn(&Worker, S::Lent<'_, A>) -> Result<R>,
-    ) -> Self
+// With `F` a parameter, the type of a `static` tells the compiler what a closure takes, and which
+// pointer a function coerces to. It does not work that out from an associated type.
+impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
+    /// A task whose function gets the [`Worker`], and the remotes `S` before its argument.
+    pub const fn with_worker(name: &'static str, function: F) -> Self
     where
         R: Serialize + 'static,
     {
-        Self {
-            name,
-            function: Function::<A, R, S>::OfWorker(function),
-            encoder: Some(encoder::<R>()),
-        }
+        Self::of(name, Function::OfWorker(function), Some(encoder::<R>()))
     }
 
     /// As [`with_worker`](Self::with_worker), for a result that never leaves its worker, such as a
     /// model. It need not be serialisable, `Send` or `Sync`.
-    pub const fn keeping(
-        name: &'static str,
-        function: fn(&Worker, S::Lent<'_, A>) -> Result<R>,
-    ) -> Self {
-        Self { name, function: Function::<A, R, S>::OfWorker(function), encoder: None }
+    pub const fn keeping(name: &'static str, function: F) -> Self {
+        Self::of(name, Function::OfWorker(function), None)
     }
 
     /// Its name.
@@ -69,10 +61,14 @@ impl<A, R, S: Remotes> Task<A, R, S> {
         self.name
     }
 
-    fn run_on(&self, worker: &Worker, arguments: S::Lent<'_, A>) -> Result<R> {
-        match self.function {
-            Function::OfWorld(function) => function(worker.world(), arguments),
-            Function::OfWorker(function) => function(worker, arguments),
+    const fn of(name: &'static str, function: Function<A, R, F>, encoder: Option<Encoder>) -> Self {
+        Self { name, function, encoder, remotes: PhantomData }
+    }
+
+    fn run_on(&self, worker: &Worker, loans: Loans<'_>, argument: A) -> Result<R> {
+        match &self.function {
+            Function::OfWorld(function) => function(worker.world(), argument),
+            Function::OfWorker(function) => S::run::<A, R>(function, worker, loans, argument),
         }
     }
 }
@@ -80,11 +76,11 @@ impl<A, R, S: Remotes> Task<A, R, S> {
 impl<A, R> Task<A, R> {
     /// Calls the function here, as thread workers would. The ranks of `comm` are one group.
     pub fn run(&self, comm: &Communicator, argument: A) -> Result<R> {
-        self.run_on(&Worker::new(comm, 1)?, argument)
+        self.run_on(&Worker::new(comm, 1)?, Loans::default(), argument)
     }
 }
 
-impl<A, R, S: Remotes> fmt::Debug for Task<A, R, S> {
+impl<A, R, S: Remotes, F> fmt::Debug for Task<A, R, S, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Task({:?})", self.name)
     }
@@ -98,7 +94,7 @@ impl<A: DeserializeOwned, R: 'static, S: Remotes> private::Erased for Task<A, R,
     }
 
     fn run_erased(&self, worker: &Worker, loans: Loans<'_>, argument: &[u8]) -> Result<Value> {
-        let result = self.run_on(worker, S::lend(loans, codec::decode::<A>(argument)?)?)?;
+        let result = self.run_on(worker, loans, codec::decode(argument)?)?;
         Ok(Value::new(Box::new(result), self.encoder))
     }
 }

@@ -13,6 +13,7 @@ mod mailbox;
 mod message;
 mod post;
 mod socket;
+mod tally;
 mod watch;
 mod watchdog;
 
@@ -30,6 +31,7 @@ pub(crate) use ledger::Ledger;
 pub(crate) use mailbox::Mailbox;
 use message::{Answer, Notice, Question};
 pub(crate) use post::Post;
+pub(crate) use tally::Tally;
 pub(crate) use watch::Watch;
 
 /// Keeps a rank's monitor running. Once it is dropped, the other ranks find this one gone.
@@ -50,6 +52,8 @@ struct Watches {
     by_id: HashMap<u64, Weak<Watch>>,
     /// Failures of communicators that are not here, perhaps because their set-up is yet to begin.
     early: VecDeque<(usize, Notice)>,
+    /// The [balance](Watch::balance) of the communicators that the rank has left.
+    closed_balance: u64,
 }
 
 /// How many of those are kept. Nearly all are about communicators that have been dropped.

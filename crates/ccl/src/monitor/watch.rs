@@ -42,7 +42,7 @@ pub(crate) struct Watch {
     pub(super) backend: Mutex<Option<Arc<dyn Collectives>>>,
     /// Whether the backend leaves comparing calls to us.
     unchecked: OnceLock<bool>,
-    ledgers: Mutex<BTreeMap<Line, Arc<Ledger>>>,
+    pub(super) ledgers: Mutex<BTreeMap<Line, Arc<Ledger>>>,
     /// Threads that call at once may take the same number. It orders nothing.
     order: AtomicU32,
     /// The last ticket, and the calls that have the tickets up to it.
@@ -54,7 +54,7 @@ pub(crate) struct Watch {
     /// Whether a peer's notice is making it fail. It orders nothing.
     told: AtomicBool,
     /// Whether the program was given the communicator. It orders nothing.
-    opened: AtomicBool,
+    pub(super) opened: AtomicBool,
 }
 
 impl Watch {
@@ -111,7 +111,7 @@ impl Watch {
             self.history.collect();
         }
         // A rank whose set-up failed in a shrink tries again, and must not be taken for gone.
-        if self.opened.swap(false, Ordering::Relaxed) {
+        if self.hub.close(self) {
             for peer in self.peers_on(Line::Collectives) {
                 let farewell = Farewell::of(self, peer);
                 self.hub

@@ -247,7 +247,9 @@ fn hear(
     controller.with(|schedule| schedule.attach(rank, lifeline.clone()));
     loop {
         match channel::receive(lifeline) {
-            Ok(Report::Tally(tally)) => controller.with(|schedule| schedule.count(rank, tally)),
+            Ok(Report::Tally(tally, call)) => {
+                controller.with(|schedule| schedule.count(rank, tally, call))
+            }
             Ok(Report::Failed(error)) => return Err(error),
             Ok(_) => return Ok(()),
             Err(_) => return Err(vanished(rank, process, true)),

@@ -8,7 +8,6 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use ccl_core::sync::lock;
 use ccl_core::{Error, Health, Result};
 
-use super::tally::{self, Tally};
 use super::values::{Loans, Value, Values};
 use super::wire::{self, Command, Reply, Work};
 use super::{Worker, buffers};
@@ -25,7 +24,7 @@ pub(crate) struct Lifeline {
     writing: Mutex<()>,
     /// While it serves a session.
     world: Mutex<Option<Communicator>>,
-    /// The last call that it has begun. The counts of a tally are read before it.
+    /// The last call that it has begun. It is read after a tally, which so has nothing of a later one.
     call: AtomicU64,
     paused: Mutex<bool>,
     resumed: Condvar,
@@ -110,7 +109,7 @@ impl Lifeline {
                         contain(run).map_err(|error| blame(rank, error.context(work.what())))
                     };
                     let result = values.lend(&borrows, run);
-                    let total = tally::balance(worker.world());
+                    let total = worker.world().watch().balance();
                     let balance = total.wrapping_sub(std::mem::replace(&mut reported, total));
                     let reply = match result {
                         Ok(value) => {
@@ -147,11 +146,11 @@ impl Lifeline {
             Notice::Stop(error) => drop(self.health.fail(error)),
             Notice::Resume => {}
             Notice::Count => {
-                let call = || self.call.load(Ordering::SeqCst);
-                let tally = lock(&self.world).as_ref().map(|world| Tally::of(world, call));
+                let tally = lock(&self.world).as_ref().map(|world| world.watch().tally());
+                let report = tally.map(|it| Report::Tally(it, self.call.load(Ordering::SeqCst)));
                 let _writing = lock(&self.writing);
                 // If nobody listens, the next read says so.
-                let _ = tally.map(|tally| channel::send(&self.socket, &Report::Tally(tally)));
+                let _ = report.map(|report| channel::send(&self.socket, &report));
                 return;
             }
         }

@@ -6,15 +6,15 @@ use std::collections::BTreeMap;
 use ccl_core::{Error, Result, codec};
 use serde::Serialize;
 
-use super::Remote;
 use super::remote::Slot;
+use super::{Remote, Worker};
 
 /// The results of earlier calls that a [`Task`](crate::Task) borrows: `()`, `&T`, `&mut T`, or a
 /// tuple of up to six such references.
 ///
 /// They come before the task's serde argument `A`, in the call and in the function alike:
 ///
-/// | Remotes | The call takes | The function gets |
+/// | Remotes | The call takes | The function gets `&Worker`, and |
 /// |---|---|---|
 /// | `()` | `A` | `A` |
 /// | `&mut T` | `(&Remote<T>, A)` | `(&mut T, A)` |
@@ -22,13 +22,18 @@ use super::remote::Slot;
 pub trait Remotes: 'static {
     /// What a call takes.
     type Arguments<'a, A>;
-    /// What the task's function gets.
-    type Lent<'a, A>;
+    /// The task's function, which returns `R`.
+    type Function<A, R>: Sync;
 
     #[doc(hidden)]
     fn split<A>(arguments: Self::Arguments<'_, A>) -> (Vec<Borrow<'_>>, A);
     #[doc(hidden)]
-    fn lend<A>(loans: Loans<'_>, argument: A) -> Result<Self::Lent<'_, A>>;
+    fn run<A, R>(
+        function: &Self::Function<A, R>,
+        worker: &Worker,
+        loans: Loans<'_>,
+        argument: A,
+    ) -> Result<R>;
 }
 
 /// A remote that a call borrows.
@@ -133,14 +138,19 @@ impl<T: 'static> Reference for &'static mut T {
 
 impl Remotes for () {
     type Arguments<'a, A> = A;
-    type Lent<'a, A> = A;
+    type Function<A, R> = fn(&Worker, A) -> Result<R>;
 
     fn split<A>(argument: Self::Arguments<'_, A>) -> (Vec<Borrow<'_>>, A) {
         (Vec::new(), argument)
     }
 
-    fn lend<A>(_: Loans<'_>, argument: A) -> Result<Self::Lent<'_, A>> {
-        Ok(argument)
+    fn run<A, R>(
+        function: &Self::Function<A, R>,
+        worker: &Worker,
+        _: Loans<'_>,
+        argument: A,
+    ) -> Result<R> {
+        function(worker, argument)
     }
 }
 
@@ -148,14 +158,19 @@ macro_rules! remotes {
     ($($type:ty: $($reference:ident $remote:ident),+;)*) => {$(
         impl<$($reference: Reference),+> Remotes for $type {
             type Arguments<'a, A> = ($(&'a Remote<$reference::Target>,)+ A);
-            type Lent<'a, A> = ($($reference::For<'a>,)+ A);
+            type Function<A, R> = fn(&Worker, ($($reference::For<'_>,)+ A)) -> Result<R>;
 
             fn split<A>(($($remote,)+ argument): Self::Arguments<'_, A>) -> (Vec<Borrow<'_>>, A) {
                 (vec![$(Borrow { slot: &$remote.slot, mutably: $reference::MUTABLE }),+], argument)
             }
 
-            fn lend<A>(mut loans: Loans<'_>, argument: A) -> Result<Self::Lent<'_, A>> {
-                Ok(($($reference::of(loans.next())?,)+ argument))
+            fn run<A, R>(
+                function: &Self::Function<A, R>,
+                worker: &Worker,
+                mut loans: Loans<'_>,
+                argument: A,
+            ) -> Result<R> {
+                function(worker, ($($reference::of(loans.next())?,)+ argument))
             }
         }
     )*};

@@ -36,7 +36,7 @@ pub(super) enum Work {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
-    /// What the call added to the worker's [balance](super::tally), or 0 before a payload.
+    /// What the call added to the worker's [balance](crate::monitor::Watch::balance), or 0 before a payload.
     Done(u64),
     /// The call failed, and the worker waits for word. It is `fatal` if a communicator did too.
     Failed { error: Error, balance: u64, fatal: bool },

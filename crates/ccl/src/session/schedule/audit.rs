@@ -11,8 +11,8 @@ use ccl_core::{Error, Ranks};
 
 use super::Schedule;
 use crate::launch::channel::Notice;
+use crate::monitor::Tally;
 use crate::session::link::Hold;
-use crate::session::tally::Tally;
 
 #[derive(Default)]
 pub(super) struct Audit {
@@ -26,7 +26,8 @@ pub(super) struct Audit {
 /// One request for all workers' tallies.
 struct Round {
     asked: Instant,
-    tallies: Vec<Option<Tally>>,
+    /// Each with the last call that its worker had begun.
+    tallies: Vec<Option<(Tally, u64)>>,
     /// Whether the same workers have been held throughout.
     valid: bool,
 }
@@ -36,9 +37,9 @@ impl Schedule {
     pub const TICK: Duration = Duration::from_millis(20);
 
     /// Takes the tally of `rank`.
-    pub fn count(&mut self, rank: usize, tally: Tally) {
+    pub fn count(&mut self, rank: usize, tally: Tally, call: u64) {
         if let Some(round) = &mut self.audit.round {
-            round.tallies[rank] = Some(tally);
+            round.tallies[rank] = Some((tally, call));
         }
     }
 
@@ -90,7 +91,8 @@ impl Schedule {
             let held =
                 || tallies.iter().zip(&self.links).filter(|(_, link)| link.hold != Hold::None);
             let is_stranded = |&rank: &usize| {
-                tallies[rank].call < cut && held().any(|(held, _)| tallies[rank].is_ahead_of(held))
+                let (tally, call) = tallies[rank];
+                *call < cut && held().any(|((held, _), _)| tally.is_ahead_of(held))
             };
             let stranded: Vec<_> = (0..tallies.len()).filter(is_stranded).collect();
             if round.valid && !stranded.is_empty() {
