@@ -170,7 +170,7 @@ fn stop_reading(mut child: Child) -> String {
 
 #[test]
 fn a_reader_that_leaves_ends_the_sweep_quietly() {
-    for session in ["thread", "process"] {
+    for session in ["thread", "process", "socket"] {
         let stderr = stop_reading(start_long_sweep(session));
         assert!(stderr.lines().all(|line| line.starts_with("note:")), "{stderr}");
     }

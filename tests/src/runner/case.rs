@@ -43,7 +43,7 @@ pub enum Body {
 
 impl Case {
     /// A case for every session kind and backend, with 1 to 4 ranks, and 8 on the CPU. Rank cases
-    /// also run on the CPU with 4 ranks on two hosts, and in 3 containers.
+    /// also run on the CPU with 4 ranks on two hosts, in 3 containers, and on 2 socket workers.
     pub fn new(name: &'static str, body: Body) -> Self {
         let (losses, worlds, sessions, targets, cpu_only) = (None, None, None, None, None);
         Self { name, body, env: &[], losses, worlds, least_world: 1, sessions, targets, cpu_only }
@@ -89,6 +89,11 @@ impl Case {
             Session::Thread | Session::Process => {
                 world <= 4 || (world == 8 && target == Target::Cpu)
             }
+            // Once a worker runs, it is a process worker. So a case must ask for more than this.
+            Session::Socket if self.sessions.is_some() => true,
+            Session::Socket if world != 2 || target != Target::Cpu => return false,
+            Session::Socket if matches!(self.body, Body::Launcher(_)) => return false,
+            Session::Socket => true,
             _ if world == 1 || target != Target::Cpu => return false,
             _ if matches!(self.body, Body::Launcher(_)) => return false,
             Session::Hosts => world == 4,

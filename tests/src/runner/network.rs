@@ -51,7 +51,7 @@ impl Network {
 
     pub(super) fn of(session: Session, world: usize) -> Option<Self> {
         match session {
-            Session::Thread | Session::Process => None,
+            Session::Thread | Session::Process | Session::Socket => None,
             Session::Hosts => Some(Self { hosts: 2, world, ipv6: false }),
             Session::Containers => Some(Self { hosts: world, world, ipv6: true }),
         }

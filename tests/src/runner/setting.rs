@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use ccl::{Backend, Error, Launch, Result, Task};
+use ccl::{Backend, Error, Kind, Launch, Result, Task};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,8 @@ pub enum Session {
     Thread,
     /// Processes of one host.
     Process,
+    /// Processes of one host, which a controller drives over TCP.
+    Socket,
     /// Processes on two hosts, over IPv4.
     Hosts,
     /// Processes in a container each, over IPv6.
@@ -62,9 +64,13 @@ impl Session {
     /// Those whose ranks are on a [`Network`](super::Network), and join by its variables.
     pub const NETWORKED: &[Self] = &[Self::Hosts, Self::Containers];
 
+    /// Those that a [`ccl::Session`] can be.
+    pub const CONTROLLED: &[Self] = &[Self::Thread, Self::Process, Self::Socket];
+
     pub(super) const ALL: &[(Self, &str)] = &[
         (Self::Thread, "thread"),
         (Self::Process, "process"),
+        (Self::Socket, "socket"),
         (Self::Hosts, "hosts"),
         (Self::Containers, "containers"),
     ];
@@ -122,18 +128,34 @@ impl Setting {
     /// A launch with this setting's choices.
     pub fn launch(&self) -> Result<Launch> {
         let launch = ccl::launch().backend(self.target.backend()?).workers(self.world);
+        let launch = launch.kind(match self.session {
+            Session::Process => Kind::Process,
+            Session::Socket => Kind::Socket,
+            _ => Kind::Thread,
+        });
         Ok(launch.share_devices(self.share_devices).timeout(Duration::from_secs(60)))
     }
 
     /// Runs `task` on workers of this session kind.
-    pub fn run<A, R>(&self, launch: Launch, task: &Task<A, R>, argument: A) -> Result<Vec<R>>
+    pub fn run<A, R>(
+        &self,
+        launch: Launch,
+        task: &'static Task<A, R>,
+        argument: A,
+    ) -> Result<Vec<R>>
     where
-        A: Clone + Serialize + Sync,
+        A: Clone + Serialize + DeserializeOwned + Sync,
         R: DeserializeOwned + Send,
     {
         match self.session {
             Session::Thread => launch.threads(|comm| task.run(comm, argument.clone())),
             Session::Process => launch.processes(task, &argument),
+            Session::Socket => {
+                let session = launch.session()?;
+                let results = session.call(task, argument)?.fetch_all_async();
+                let results = results.timeout(Duration::MAX).wait()?;
+                session.shutdown(Duration::from_secs(60)).map(|()| results)
+            }
             Session::Hosts | Session::Containers => Err(Error::other("hosts have no launcher")),
         }
     }
@@ -143,7 +165,9 @@ impl Setting {
     pub fn calls(&self, wanted: usize) -> usize {
         match (self.target, self.session) {
             (Target::Cpu, _) => wanted,
-            (_, Session::Process) if self.share_devices => wanted.min(128 / self.world),
+            (_, Session::Process | Session::Socket) if self.share_devices => {
+                wanted.min(128 / self.world)
+            }
             _ => wanted.min(256),
         }
     }

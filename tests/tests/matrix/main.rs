@@ -17,6 +17,7 @@ mod numerics;
 mod overlap;
 mod random;
 mod refusals;
+mod sessions;
 mod split;
 mod streams;
 mod survival;
@@ -51,10 +52,11 @@ fn main() -> std::process::ExitCode {
         hosts::cases(),
         timing::cases(),
         launcher::cases(),
+        sessions::cases(),
         vendor_faults::cases(),
     ];
     ccl_tests::runner::main(
         cases.concat(),
-        &[launcher::TASKS, survival::TASKS, &[&vendor_faults::CLOSE]].concat(),
+        &[launcher::TASKS, survival::TASKS, &sessions::tasks(), &[&vendor_faults::CLOSE]].concat(),
     )
 }

@@ -79,6 +79,8 @@ pub enum Session {
     Thread,
     /// Processes on this host
     Process,
+    /// Processes on this host, which a controller drives over TCP
+    Socket,
     /// The processes that torchrun, mpirun, srun or `ccl run` has started
     Env,
 }

@@ -9,8 +9,9 @@ mod sizes;
 mod values;
 
 use std::thread::available_parallelism;
+use std::time::Duration;
 
-use ccl::{Backend, Communicator, Error, ErrorKind, Result, Task};
+use ccl::{Backend, Communicator, Error, ErrorKind, Kind, Result, Task};
 use serde::{Deserialize, Serialize};
 
 pub use args::Args;
@@ -61,6 +62,13 @@ pub fn run(args: Args) -> Result<()> {
     let wrong = match (&joined, session) {
         (Some(comm), _) => vec![SWEEP.run(comm, sweep)?],
         (None, Session::Thread) => launch.threads(|comm| SWEEP.run(comm, sweep.clone()))?,
+        (None, Session::Socket) => {
+            let session = launch.kind(Kind::Socket).session()?;
+            // A sweep is one call of any length. Each of its collectives has a timeout.
+            let wrong =
+                session.call(&SWEEP, sweep)?.fetch_all_async().timeout(Duration::MAX).wait()?;
+            session.shutdown(ccl::run::timeout()?).map(|()| wrong)?
+        }
         (None, _) => launch.processes(&SWEEP, &sweep)?,
     };
     match wrong.iter().sum::<u64>() {

@@ -1,0 +1,116 @@
+//! How sessions start and end, and what they leave behind.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use ccl::{AnyTask, Communicator, ErrorKind, Result, Task};
+use ccl_tests::runner::{Case, Session, Setting};
+use ccl_tests::{case, eventually, expect_error, sys};
+use serde::{Deserialize, Serialize};
+
+use super::nodes::Node;
+use super::{AMPLE, Gate, PID, SUM, plain};
+
+pub fn cases() -> Vec<Case> {
+    let processes = &[Session::Process, Session::Socket];
+    vec![
+        plain(case!(launcher a_session_outlives_its_thread_and_leaves_nothing), &[2]),
+        plain(case!(launcher a_shutdown_keeps_its_deadline), &[2]),
+        plain(case!(launcher a_worker_that_cannot_start_is_named), &[2]),
+        plain(case!(launcher workers_end_with_a_killed_controller), &[4]).sessions(processes),
+    ]
+}
+
+pub static TASKS: &[&dyn AnyTask] = &[&CONTROL_AND_DIE, &OCCUPY];
+
+static CONTROL_AND_DIE: Task<(Activity, PathBuf), ()> =
+    Task::new("control and die", control_and_die);
+/// The last worker loads for ever, and leaves a mark. The others wait for it in a collective.
+static OCCUPY: Task<PathBuf, ()> = Task::new("occupy", |comm, mark| {
+    if comm.rank() + 1 == comm.world_size() {
+        std::fs::write(mark, "")?;
+        std::thread::sleep(10 * AMPLE);
+    }
+    comm.barrier()
+});
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Activity {
+    Idle,
+    Busy,
+}
+
+fn a_session_outlives_its_thread_and_leaves_nothing(setting: &Setting) -> Result<()> {
+    let [threads, _] = sys::threads_and_files();
+    // From its first launch on, a process keeps one descriptor for the CPU backend's memory.
+    drop(setting.launch()?.session()?);
+    eventually("the first session's threads are gone", || sys::threads_and_files()[0] == threads);
+    let (before, launch) = (sys::threads_and_files(), setting.launch()?);
+    let session = std::thread::spawn(|| launch.session()).join().expect("starting")?;
+    let sum = session.call(&SUM, 1)?;
+    let pending = sum.fetch_all_async();
+    session.shutdown(AMPLE)?;
+    assert!(!sys::has_children());
+    assert_eq!(pending.wait()?, [3, 3]);
+    expect_error(sum.fetch(0), ErrorKind::Aborted, &["shut down"]);
+    drop(sum);
+    eventually("the session's threads and files are gone", || sys::threads_and_files() == before);
+    Ok(())
+}
+
+fn a_shutdown_keeps_its_deadline(setting: &Setting) -> Result<()> {
+    let (session, mark, started) = (setting.launch()?.session()?, Gate::new()?, Instant::now());
+    let stuck = session.call(&OCCUPY, mark.path())?;
+    eventually("the workers are busy", || mark.path().exists());
+    let words = ["shutting down", "ranks 0, 1", "task \"occupy\""];
+    expect_error(session.shutdown(Duration::from_millis(10)), ErrorKind::Timeout, &words);
+    expect_error(stuck.wait(), ErrorKind::Timeout, &words);
+    assert!(started.elapsed() < AMPLE && !sys::has_children());
+    Ok(())
+}
+
+fn a_worker_that_cannot_start_is_named(setting: &Setting) -> Result<()> {
+    let started = setting.launch()?.devices([0, 5]).session();
+    assert_eq!(
+        expect_error(started, ErrorKind::InvalidArgument, &["rank 1", "cpu:5"]).ranks(),
+        [1]
+    );
+    assert!(!sys::has_children());
+    Ok(())
+}
+
+fn workers_end_with_a_killed_controller(setting: &Setting) -> Result<()> {
+    for activity in [Activity::Idle, Activity::Busy] {
+        let list = Gate::new()?;
+        let outcome =
+            setting.launch()?.workers(1).processes(&CONTROL_AND_DIE, &(activity, list.path()));
+        assert_eq!(expect_error(outcome, ErrorKind::Exit, &[]).code(), Some(137));
+        let pids: Vec<u32> =
+            serde_json::from_slice(&std::fs::read(list.path())?).expect("the list");
+        assert!(pids.len() >= setting.world);
+        eventually("the workers are gone", || !pids.iter().copied().any(sys::is_running));
+    }
+    Ok(())
+}
+
+/// Starts a session, over two nodes if it is of sockets, lists all its processes, and is killed.
+fn control_and_die(_: &Communicator, (activity, list): (Activity, PathBuf)) -> Result<()> {
+    let (setting, mut pids) = (Setting::current(), Vec::new());
+    let (mut launch, mut _node) = (setting.launch()?, None);
+    if setting.session == Session::Socket {
+        let (listener, address) = Node::listen()?;
+        pids.push(_node.insert(Node::start(address, &[])?).id());
+        launch = launch.nodes(2, listener);
+    }
+    let session = launch.session()?;
+    pids.extend(session.call(&PID, ())?.fetch_all()?);
+    if let Activity::Busy = activity {
+        session.call(&OCCUPY, list.clone())?;
+        // This fills the workers' connections, so that no end of file could follow it.
+        session.upload(&vec![0u8; 16 << 20])?;
+        eventually("the workers are busy", || list.exists());
+    }
+    assert!(pids.iter().copied().all(sys::is_running));
+    std::fs::write(list, serde_json::json!(pids).to_string())?;
+    sys::kill_self()
+}
