@@ -4,11 +4,12 @@ use std::any::Any;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Call, DType, Device, ReduceOp, Rendezvous, Result};
+use crate::{Call, DType, Device, Path, ReduceOp, Rendezvous, Result, Signature, Tuning};
 
 /// A way to run collectives: the CPU, NCCL, RCCL, or one written elsewhere.
 pub trait Backend: Send + Sync {
@@ -80,6 +81,8 @@ pub struct Setup {
     pub name: String,
     /// Whether several ranks may use one GPU.
     pub share_devices: bool,
+    /// How a GPU communicator does its calls.
+    pub tuning: Tuning,
     /// The address to listen on, if peers have to connect to this rank. `None` is loopback.
     pub listen: Option<IpAddr>,
     /// The address to give those peers, where it is not the one listened on.
@@ -142,6 +145,22 @@ pub unsafe trait Collectives: Any + Send + Sync {
     /// The captured call that a graph is in just now, if any. It does not wait for the device.
     fn replay(&self) -> Option<Replay> {
         None
+    }
+
+    /// Which way such a call goes, if there are several.
+    fn path(&self, _signature: &Signature) -> Option<Path> {
+        None
+    }
+
+    /// The device memory that it keeps for its own work, in bytes.
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    /// Allocates as [`Device::alloc`] does, for [`Device::free`], memory on which its calls can be
+    /// faster. All ranks call it at once with one size. `None` on all if there is no such memory.
+    fn alloc_window(&self, _bytes: usize) -> Result<Option<NonNull<u8>>> {
+        Ok(None)
     }
 
     /// Tears the communicator down, with no call queued or to come. It returns within the timeout.

@@ -12,6 +12,7 @@ mod health;
 mod history;
 mod rendezvous;
 mod store;
+mod tuning;
 
 #[doc(hidden)]
 pub mod codec;
@@ -28,5 +29,6 @@ pub use health::{Absence, FailureListener, Health};
 pub use history::Record;
 pub use rendezvous::Rendezvous;
 pub use store::Store;
+pub use tuning::{Path, Tuning};
 #[doc(hidden)]
 pub use {health::Peers, history::History};

@@ -1,36 +1,53 @@
-//! Every operation, as calls of the vendor's library.
+//! A communicator: which way each call goes, and in what order those of a batch do.
 
 use std::any::Any;
-use std::ffi::c_int;
+use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use ccl_core::{Call, Collectives, Error, ErrorKind, Op, OpKind, RawStream, Result, Span};
+use ccl_core::{
+    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, Replay, Result, Signature,
+    Span,
+};
 use smallvec::SmallVec;
 
-use crate::Vendor;
 use crate::device::PER_THREAD_STREAM;
-use crate::gpu::{Gpu, log_failure, poll};
 use crate::handle::{Handle, Owner};
-use crate::nccl::{self, BYTES, ncclDataType_t, ncclMax, ncclRedOp_t};
+use crate::kernels::float_index;
+use crate::peer::Peers;
+use crate::queue::{End, Queue, is_native};
 use crate::sharing::PrivateCopy;
+use crate::staged::Staged;
+use crate::{Vendor, window};
 
 pub(crate) struct Communicator<V: Vendor> {
     pub owner: Owner<V>,
     pub end: End,
+    /// The same on all ranks, and different for every communicator.
+    pub id: u64,
+    pub reproducible: bool,
+    /// Whether any rank shares its context with another.
+    pub crowded: bool,
+    pub peers: Option<Peers>,
+    /// Part of the workspace, which the handle keeps.
+    pub staging: Span,
+    pub workspace_bytes: usize,
     /// No other rank may take the copy while this communicator uses its host id.
-    _copy: Arc<OnceLock<PrivateCopy>>,
+    pub _copy: Arc<OnceLock<PrivateCopy>>,
 }
 
-/// A rank's place in a communicator.
-#[derive(Clone, Copy)]
-pub(crate) struct End {
-    rank: usize,
-    world_size: usize,
+/// How a call is done. Only between `Swap` and `Library` may ranks differ.
+enum Route<'a> {
+    Peer(&'a Peers),
+    Fold,
+    Swap,
+    Library,
 }
 
-// SAFETY: the library and our copies write only the parts of the output that `Op` names, and do so
-// on the call's stream.
+/// Something for each call of a batch. Up to 16 need no allocation.
+type List<T> = SmallVec<[T; 16]>;
+
+// SAFETY: the library, our kernels and our copies write only the parts of the output and residual
+// that `Op` names, and do so on the call's stream.
 unsafe impl<V: Vendor> Collectives for Communicator<V> {
     fn admit(&self, calls: &[Call<'_>]) -> Result<()> {
         calls.iter().try_for_each(|call| self.sibling(call)?.admit_one(call))
@@ -44,28 +61,43 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             if let Err(index) = handles.binary_search_by_key(&address(&handle), address) {
                 handles.insert(index, handle);
             }
+            if call.ticket.is_some() {
+                handle.note_capture();
+            }
         }
-        let issue = |call: &Call<'_>| {
-            let Self { owner, end, .. } = self.sibling(call)?;
-            let queue = Queue { gpu: owner.gpu, handle: &owner.handle, stream: call.stream };
-            // SAFETY: the caller vouches for the call, and this runs within `Handle::call`.
-            unsafe { queue.issue(&call.op, *end) }
+        // SAFETY: the caller's promise.
+        let queued = unsafe {
+            match calls {
+                [call] => self.issue(call, &handles),
+                _ => self.issue_batch(calls, &handles),
+            }
         };
-        // The library pairs messages in order. Ranks agree on the order of their collectives, some
-        // of which are made of messages, but not on how sends and receives fall between them.
-        let grouped = || {
-            let is_message = |call: &&Call<'_>| call.op.signature.kind.is_point_to_point();
-            let collectives = calls.iter().filter(|call| !is_message(call));
-            let mut ordered = collectives.chain(calls.iter().filter(is_message));
-            let group = || ordered.try_fold(false, |busy, call| Ok(busy | issue(call)?));
-            self.owner.handle.library.group(group)
-        };
-        Handle::call(&handles, || {
-            self.owner.gpu.enter(|_| match calls {
-                [call] if is_native(call.op.signature.kind) => issue(call),
-                _ => grouped(),
-            })
-        })
+        queued.map_err(|error| Handle::fail(&handles, error))
+    }
+
+    fn exchanges_in_place(&self) -> bool {
+        true
+    }
+
+    fn replay(&self) -> Option<Replay> {
+        self.owner.handle.signals.replay()
+    }
+
+    fn path(&self, signature: &Signature) -> Option<Path> {
+        let is_ours = self.peers.as_ref().is_some_and(|peers| peers.takes(signature));
+        Some(if is_ours { Path::Peer } else { Path::Vendor })
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    fn alloc_window(&self, bytes: usize) -> Result<Option<NonNull<u8>>> {
+        // Registering waits for the whole device, and is of no use over sockets.
+        if self.crowded {
+            return Ok(None);
+        }
+        window::alloc(self.owner.gpu, &self.owner.handle, bytes)
     }
 
     fn close(&self) -> Result<()> {
@@ -74,15 +106,6 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
 }
 
 impl<V: Vendor> Communicator<V> {
-    pub fn new(
-        owner: Owner<V>,
-        copy: Arc<OnceLock<PrivateCopy>>,
-        rank: usize,
-        world_size: usize,
-    ) -> Self {
-        Self { owner, end: End { rank, world_size }, _copy: copy }
-    }
-
     /// The communicator of `call`, if it can be in a group with this one.
     #[inline]
     fn sibling<'a>(&'a self, call: &Call<'a>) -> Result<&'a Self> {
@@ -115,147 +138,130 @@ impl<V: Vendor> Communicator<V> {
                 handle.library.name
             )));
         }
+        if op.norm.is_some() {
+            let gpu = self.owner.gpu;
+            if call.ticket.is_some() && gpu.loaded.local.get().is_none() {
+                let advice = "its first use compiles a kernel, so call it once before capturing";
+                return Err(unsupported(format!("{op} with a norm: {advice}")));
+            }
+            gpu.local_kernels().map_err(|error| error.context(format_args!("{op} with a norm")))?;
+        }
         Ok(())
     }
-}
 
-impl End {
-    /// Exchanges a byte with every peer. The library connects a pair on its first message, and
-    /// doing that later could wait for a kernel of a rank in the same context.
-    pub fn connect_all<V: Vendor>(self, gpu: &Gpu<V>, handle: &Handle) -> Result<()> {
-        let vendor = gpu.vendor;
-        let queue = Queue { gpu, handle, stream: vendor.create_stream(0)? };
-        let scratch = Span { ptr: gpu.scratch(), bytes: 2 };
-        let exchange = |peer| {
-            // SAFETY: the scratch memory is never freed, and this runs within `Handle::call`.
-            unsafe { queue.exchange(scratch.part(0..1), scratch.part(1..2), peer) }
-        };
-        let mut peers = (0..self.world_size).filter(|&peer| peer != self.rank);
-        let queued = Handle::call(&[handle], || {
-            handle.library.group(|| peers.try_for_each(exchange).map(|()| false))
-        });
-        // SAFETY: the stream and the event are ours, and each is released after its last use.
-        unsafe {
-            let done = queued.and_then(|()| vendor.create_event(false)).and_then(|event| {
-                let complete = || handle.health.check().and_then(|()| vendor.is_complete(event));
-                let recorded = vendor.record_event(event, queue.stream);
-                let done = recorded.and_then(|()| poll(Duration::MAX, complete));
-                log_failure(vendor.destroy_event(event));
-                done
-            });
-            log_failure(vendor.destroy_stream(queue.stream));
-            done.map(drop)
-        }
-    }
-}
-
-/// Whether one call of the library does it, so that it needs no group.
-fn is_native(kind: OpKind) -> bool {
-    use OpKind::*;
-    matches!(kind, AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Barrier)
-}
-
-/// Where an operation goes. Its methods are called within [`Handle::call`], with memory and a
-/// stream that stay alive until the work is done.
-struct Queue<'a, V: Vendor> {
-    gpu: &'a Gpu<V>,
-    handle: &'a Handle,
-    stream: RawStream,
-}
-
-/// Calls the library on a [`Queue`]'s communicator and stream.
-macro_rules! queue {
-    ($queue:ident.$function:ident($($argument:expr),*)) => {{
-        let Queue { handle, stream, .. } = *$queue;
-        let function = handle.library.api.$function;
-        // SAFETY: the contract of `Queue`; the counts are those of the spans.
-        let status = unsafe { function($($argument,)* handle.raw(), stream) };
-        handle.library.check(stringify!($function), status)
-    }};
-}
-
-impl<V: Vendor> Queue<'_, V> {
-    /// Queues `op`, and returns whether the library is still doing so. All but the native kinds
-    /// need a group around them.
     #[inline]
-    unsafe fn issue(&self, op: &Op<'_>, End { rank, world_size }: End) -> Result<bool> {
-        let (kind, count, root) = (op.signature.kind, op.signature.count, op.signature.root);
-        let (input, output) = (op.input.ptr.cast_const().cast(), op.output.ptr.cast());
-        let sent_to = |peer| op.input.part(op.sent_to(rank, peer));
-        let received_from = |peer| op.output.part(op.received_from(rank, peer));
-        // SAFETY: the contract of `Queue`, for parts of the operation's own memory.
-        let exchange = |peer| unsafe { self.exchange(sent_to(peer), received_from(peer), peer) };
-        // SAFETY: as above.
-        let keep_own_part = || unsafe { self.copy(sent_to(rank), received_from(rank)) };
-        match kind {
-            OpKind::Send | OpKind::Recv => exchange(root).map(|()| false),
-            // One rank's reduction is a copy, and NCCL's own loses the tail of a long average.
-            _ if world_size == 1 => keep_own_part().map(|()| false),
-            OpKind::Barrier => {
-                let byte = self.gpu.scratch().cast();
-                queue!(self.ncclAllReduce(byte, byte, 1, BYTES, ncclMax))
+    fn route(&self, op: &Op<'_>) -> Route<'_> {
+        let Signature { kind, dtype, reduce, .. } = op.signature;
+        match &self.peers {
+            Some(peers) if peers.takes(&op.signature) => Route::Peer(peers),
+            _ if self.end.world_size == 1 => Route::Library,
+            // The library's reductions of integers are exact already.
+            _ if self.reproducible && reduce.is_some() && float_index(dtype).is_some() => {
+                Route::Fold
             }
-            _ if count == 0 && !kind.is_uneven() => Ok(false),
-            OpKind::AllReduce => {
-                let (dtype, reduce) = reduction(op)?;
-                queue!(self.ncclAllReduce(input, output, count, dtype, reduce))
+            _ if kind == OpKind::AllToAll && op.input.overlaps(op.output) => Route::Swap,
+            _ => Route::Library,
+        }
+    }
+
+    #[inline]
+    fn queue(&self, stream: RawStream) -> Queue<'_, V> {
+        Queue { gpu: self.owner.gpu, handle: &self.owner.handle, end: self.end, stream }
+    }
+
+    /// Queues one call, in as many steps as it takes.
+    #[inline]
+    unsafe fn issue(&self, call: &Call<'_>, handles: &[&Handle]) -> Result<()> {
+        let (gpu, op, stream) = (self.owner.gpu, &call.op, call.stream);
+        let staged = Staged { queue: self.queue(stream), handles, op };
+        let mut is_normed = false;
+        // SAFETY: the caller vouches for the call, and orders it after the one before.
+        gpu.enter(|_| unsafe {
+            match self.route(op) {
+                Route::Peer(peers) => Handle::call(handles, || {
+                    is_normed = peers.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
+                    Ok(false)
+                }),
+                Route::Fold => self.showing_tickets(&[call], || staged.reduce(self.staging)),
+                Route::Swap => self.showing_tickets(&[call], || staged.swap(self.staging)),
+                Route::Library => self.issue_together(&[call], handles),
+            }?;
+            if is_normed { Ok(()) } else { staged.norm() }
+        })
+    }
+
+    /// Queues a batch. Calls that only the library works on go in one group where they can.
+    ///
+    /// Other calls end a group and wait for their peers by themselves, so all ranks take the
+    /// collectives in one order: by communicator, and then as issued. Messages come last, since
+    /// the library pairs them in order with those that some collectives are made of.
+    unsafe fn issue_batch(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
+        let mut ordered = List::new();
+        for (index, call) in calls.iter().enumerate() {
+            let (comm, is_message) =
+                (self.sibling(call)?, call.op.signature.kind.is_point_to_point());
+            ordered.push(((is_message, comm.id, call.seq, index), comm, call));
+        }
+        ordered.sort_unstable_by_key(|&(place, ..)| place);
+        let (mut group, mut earlier) = (List::new(), List::<(&Self, RawStream)>::new());
+        for (_, comm, call) in ordered {
+            if matches!(comm.route(&call.op), Route::Library) && call.op.norm.is_none() {
+                group.push(call);
+                continue;
             }
-            OpKind::Reduce => {
-                let (dtype, reduce) = reduction(op)?;
-                // A buffer that this rank does not use must still pass the library's pointer checks.
-                let output = if rank == root { output } else { op.input.ptr.cast() };
-                queue!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))
-            }
-            OpKind::ReduceScatter => {
-                let (dtype, reduce) = reduction(op)?;
-                queue!(self.ncclReduceScatter(input, output, count, dtype, reduce))
-            }
-            OpKind::Broadcast => {
-                let input = if rank == root { input } else { output };
-                queue!(self.ncclBroadcast(input, output, op.output.bytes, BYTES, root as c_int))
-            }
-            OpKind::AllGather => queue!(self.ncclAllGather(input, output, op.input.bytes, BYTES)),
-            OpKind::ReduceScatterV => {
-                let (dtype, reduce) = reduction(op)?;
-                for (root, &count) in op.send_counts.iter().enumerate().filter(|(_, n)| **n > 0) {
-                    let input = sent_to(root).ptr.cast();
-                    let output = if rank == root { output } else { input };
-                    queue!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))?;
+            // Two calls may not use one workspace at once.
+            let last = earlier.iter().rfind(|(other, _)| std::ptr::eq(*other, comm));
+            // SAFETY: the caller vouches for the calls and their streams.
+            unsafe {
+                self.issue_together(&std::mem::take(&mut group), handles)?;
+                if let Some(&(_, stream)) = last.filter(|(_, stream)| *stream != call.stream) {
+                    comm.owner.gpu.order(stream, call.stream)?;
                 }
-                Ok(false)
+                comm.issue(call, handles)?;
             }
-            _ => {
-                keep_own_part()?;
-                (0..world_size).filter(|&peer| peer != rank).try_for_each(exchange)?;
-                Ok(false)
-            }
+            earlier.push((comm, call.stream));
+        }
+        // SAFETY: as above.
+        unsafe { self.issue_together(&group, handles) }
+    }
+
+    /// Hands `calls` to the library, so that they make progress together.
+    #[inline]
+    unsafe fn issue_together(&self, calls: &[&Call<'_>], handles: &[&Handle]) -> Result<()> {
+        // SAFETY: the caller vouches for the call, and this runs within `Handle::call`.
+        let issue =
+            |call: &Call<'_>| unsafe { self.sibling(call)?.queue(call.stream).issue(&call.op) };
+        let group = || calls.iter().try_fold(false, |busy, call| Ok(busy | issue(call)?));
+        let queue = |_: &V| match calls {
+            [] => Ok(false),
+            [call] if is_native(call.op.signature.kind) => issue(call),
+            _ => self.owner.handle.library.group(group),
+        };
+        // SAFETY: as above.
+        unsafe {
+            self.showing_tickets(calls, || Handle::call(handles, || self.owner.gpu.enter(queue)))
         }
     }
 
-    /// Sends and receives within a group. Both sides skip what is empty.
-    unsafe fn exchange(&self, send: Span, receive: Span, peer: usize) -> Result<()> {
-        if send.bytes > 0 {
-            queue!(self.ncclSend(send.ptr.cast(), send.bytes, BYTES, peer as c_int))?;
-        }
-        if receive.bytes > 0 {
-            queue!(self.ncclRecv(receive.ptr.cast(), receive.bytes, BYTES, peer as c_int))?;
-        }
-        Ok(())
+    /// Runs `queue`, and makes a graph show the tickets of `calls` while it is in that work.
+    #[inline]
+    unsafe fn showing_tickets(
+        &self,
+        calls: &[&Call<'_>],
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let show = |is_in: bool| {
+            // Of a communicator's tickets, the first is written last.
+            calls.iter().rev().try_for_each(|call| {
+                let Some(ticket) = call.ticket else { return Ok(()) };
+                let Owner { gpu, handle, .. } = &self.sibling(call)?.owner;
+                let (word, value) = (handle.signals.ticket(), if is_in { ticket.get() } else { 0 });
+                // SAFETY: a captured communicator's word is kept for good, and the stream is live.
+                gpu.enter(|vendor| unsafe { vendor.fill(word, value, 1, call.stream) })
+            })
+        };
+        show(true).and_then(|()| queue()).and_then(|()| show(false))
     }
-
-    unsafe fn copy(&self, from: Span, to: Span) -> Result<()> {
-        if to.bytes == 0 || from.ptr == to.ptr {
-            return Ok(());
-        }
-        // SAFETY: the contract of `Queue`; a rank sends itself as much as it receives.
-        self.gpu.enter(|vendor| unsafe { vendor.copy(from.ptr, to.ptr, to.bytes, self.stream) })
-    }
-}
-
-#[inline]
-fn reduction(op: &Op<'_>) -> Result<(ncclDataType_t, ncclRedOp_t)> {
-    let mapped = op.signature.reduce.and_then(|reduce| nccl::reduction(op.signature.dtype, reduce));
-    mapped.ok_or_else(|| Error::other(format!("{op} is not a reduction that the library has")))
 }
 
 #[cold]

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Ranks, Rendezvous, Result, Setup};
+use ccl_core::{Error, ErrorKind, Path, Ranks, Rendezvous, Result, Setup, Span, Tuning};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::visibility;
@@ -16,11 +16,18 @@ use crate::gpu::Gpu;
 use crate::handle::Owner;
 use crate::library::Library;
 use crate::nccl::ncclUniqueId;
+use crate::peer::Proposal;
+use crate::queue::End;
 use crate::sharing::{PrivateCopy, Tenancy};
+use crate::vendor::Capacity;
+use crate::workspace::Layout;
 use crate::{Vendor, sys};
 
 /// How long a rank waits for its helper between looks at the peers' failures.
 const SLICE: Duration = Duration::from_millis(50);
+
+/// Names this process, whose id may repeat across containers.
+pub(crate) static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
 
 pub(crate) fn connect<V: Vendor>(
     device: &GpuDevice<V>,
@@ -29,46 +36,71 @@ pub(crate) fn connect<V: Vendor>(
     rendezvous: &mut Rendezvous,
 ) -> Result<Communicator<V>> {
     let (gpu, rank, world_size) = (device.gpu, rendezvous.rank(), rendezvous.world_size());
-    let own = Seat::of(device, setup);
+    let own = Seat::of(device, setup)?;
     let seats = rendezvous.all_gather(&own)?;
     let visible = || {
         let count = gpu.vendor.device_count().unwrap_or(0);
         format!("visible GPUs: {count}; {}", visibility::<V>())
     };
     refuse_unwanted_sharing(&seats, visible)?;
+    refuse_other_tuning(&seats)?;
     let neighbours: Vec<_> = seats.iter().filter(|seat| seat.gpu == own.gpu).collect();
-    let shares_gpu = neighbours.len() > 1;
+    let crowd = neighbours.len();
     let shares_context = device.copy.get().is_some_and(PrivateCopy::shares_context)
         || neighbours.iter().filter(|seat| seat.process == own.process).count() > 1;
+    let tuning = setup.tuning;
+    let one_host = seats.iter().all(|seat| seat.gpu.1 == own.gpu.1);
+    let proposal = Proposal::new::<V>(&tuning, &shares(&seats), one_host);
+    let without_peers = |_: &Error| Layout::new(world_size, None, tuning.workspace_limit);
+    let layout = proposal.as_ref().map_or_else(without_peers, |proposal| proposal.layout);
 
     let (copy, timeout) = (device.copy.clone(), rendezvous.health().timeout());
     let (library, tenancy, id) = on_helper(gpu, rendezvous, "loading", move || {
         let tenancy = shares_context.then(Tenancy::begin);
-        if shares_gpu && copy.get().is_none() {
+        if crowd > 1 && copy.get().is_none() {
             // If another thread of this rank got there first, this copy goes back unused.
             let _ = copy.set(PrivateCopy::take(gpu, library, timeout)?);
         }
+        copy.get().inspect(|copy| copy.note_crowd(crowd));
         if let Some(copy) = copy.get().filter(|_| shares_context) {
             copy.mark_shared_context();
             gpu.keep_memory()?;
+            gpu.load_ahead(
+                Proposal::is_wanted::<V>(&tuning).then_some(world_size),
+                own.capacity.clusters,
+            );
+        }
+        if tuning.reproducible && world_size > 1 {
+            gpu.local_kernels().map_err(|error| error.context("`reproducible` cannot be had"))?;
         }
         let library = copy.get().map_or(library, PrivateCopy::library);
         let id = if rank == 0 { library.unique_id()?.internal.to_vec() } else { Vec::new() };
         Ok((library, tenancy, id))
     })?;
-    let offers = rendezvous.all_gather(&(id, shares_context))?;
+    let offers = rendezvous.all_gather(&(id, shares_context, RandomState::new().hash_one(())))?;
     let internal = offers[0].0.as_slice().try_into();
     let internal = internal.map_err(|_| Error::new(ErrorKind::Protocol, "rank 0 sent no id"))?;
 
-    let owner = Owner::new(gpu, library, rendezvous.health().clone(), &setup.name, tenancy)?;
-    let comm = Communicator::new(owner, device.copy.clone(), rank, world_size);
+    let mut comm = Communicator {
+        owner: Owner::new(gpu, library, rendezvous.health().clone(), &setup.name, tenancy)?,
+        end: End { rank, world_size, chunk: layout.chunk },
+        id: offers[0].2,
+        reproducible: tuning.reproducible,
+        crowded: offers.iter().any(|&(_, shares_context, _)| shares_context),
+        peers: None,
+        staging: Span::EMPTY,
+        workspace_bytes: 0,
+        _copy: device.copy.clone(),
+    };
     let finish = |rendezvous: &mut Rendezvous| {
         let handle = comm.owner.handle.clone();
         let init = move || handle.init(ncclUniqueId { internal }, rank, world_size);
         on_helper(gpu, rendezvous, "initialising", init)?;
-        // No kernel may start to spin while a rank in the same context still loads its own.
-        rendezvous.all_gather(&())?;
-        if world_size > 1 && offers.iter().any(|&(_, shares_context)| shares_context) {
+        if world_size == 1 {
+            return Ok(());
+        }
+        comm.equip(layout, proposal, tuning.path == Some(Path::Peer), rendezvous)?;
+        if comm.crowded {
             let (end, handle) = (comm.end, Arc::clone(&comm.owner.handle));
             on_helper(gpu, rendezvous, "connecting", move || end.connect_all(gpu, &handle))?;
         }
@@ -89,23 +121,54 @@ struct Seat {
     name: String,
     process: u64,
     share_devices: bool,
+    tuning: Tuning,
+    capacity: Capacity,
+    /// The ranks that its earlier communicators had on the GPU.
+    crowd: usize,
 }
 
 /// The UUID, with the host and the bus id for those AMD cards that all report the same one.
 type GpuIdentity = (Option<[u8; 16]>, String, Option<String>);
 
 impl Seat {
-    fn of<V: Vendor>(device: &GpuDevice<V>, setup: &Setup) -> Self {
-        // Process ids repeat across containers.
-        static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
-        let info = &device.gpu.info;
-        Self {
+    fn of<V: Vendor>(device: &GpuDevice<V>, setup: &Setup) -> Result<Self> {
+        let Gpu { vendor, ordinal, ref info, .. } = *device.gpu;
+        Ok(Self {
             gpu: (info.uuid, sys::boot_id(), info.pci_bus_id.clone()),
             name: info.name.clone(),
             process: *PROCESS,
             share_devices: setup.share_devices,
-        }
+            tuning: setup.tuning,
+            capacity: vendor.capacity(ordinal)?,
+            crowd: device.copy.get().map_or(1, PrivateCopy::crowd),
+        })
     }
+}
+
+/// Each rank's part of its GPU.
+fn shares(seats: &[Seat]) -> Vec<Capacity> {
+    let mut crowds = HashMap::<_, usize>::new();
+    seats.iter().for_each(|seat| *crowds.entry(&seat.gpu).or_default() += 1);
+    let share = |Seat { gpu, capacity, crowd, .. }: &Seat| Capacity {
+        processors: capacity.processors / crowds[gpu].max(*crowd),
+        ..*capacity
+    };
+    seats.iter().map(share).collect()
+}
+
+/// Gives every rank the same error, if they could disagree on which way a call goes.
+fn refuse_other_tuning(seats: &[Seat]) -> Result<()> {
+    let first = seats[0].tuning;
+    let Some(other) = seats.iter().map(|seat| seat.tuning).find(|&other| other != first) else {
+        return Ok(());
+    };
+    let ranks: Vec<_> = (0..seats.len()).filter(|&rank| seats[rank].tuning == other).collect();
+    let message = format!(
+        "all ranks need the same tuning, from code and from CCL_ variables alike: rank 0 has \
+         {first}, against {other} on {}",
+        Ranks(&ranks)
+    );
+    Err(Error::new(ErrorKind::Mismatch, message).with_ranks(ranks))
 }
 
 /// Gives every rank the same error, if any two are on one GPU without both having asked for that.
@@ -131,7 +194,7 @@ fn refuse_unwanted_sharing(seats: &[Seat], visible: impl Fn() -> String) -> Resu
 }
 
 /// Runs `work` on a thread that is abandoned at the deadline, or when any rank fails.
-fn on_helper<V: Vendor, T: Send + 'static>(
+pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
     gpu: &'static Gpu<V>,
     rendezvous: &Rendezvous,
     doing: &str,
@@ -166,7 +229,16 @@ mod tests {
 
     fn seat(host: &str, gpu: u8, share_devices: bool) -> Seat {
         let gpu = (Some([gpu; 16]), host.into(), Some("0000:3b:00.0".into()));
-        Seat { gpu, name: "H100".into(), process: 0, share_devices }
+        let (tuning, capacity) = (Tuning::default(), Capacity { processors: 132, clusters: true });
+        Seat { gpu, name: "H100".into(), process: 0, share_devices, tuning, capacity, crowd: 1 }
+    }
+
+    #[test]
+    fn ranks_divide_a_gpu_with_those_outside_the_communicator_too() {
+        let mut seats =
+            [seat("a", 1, true), seat("a", 1, true), seat("a", 2, true), seat("a", 3, true)];
+        seats[3].crowd = 4;
+        assert!(shares(&seats).iter().map(|share| share.processors).eq([66, 66, 132, 33]));
     }
 
     #[test]

@@ -6,10 +6,10 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
+use ccl_core::{DeviceInfo, Error, Health, RawEvent, RawStream, Result};
 
-use crate::Vendor;
 use crate::vendor::{CaptureMode, Context, Pool, PoolAccess, PoolProperties};
+use crate::{Vendor, kernels, signals, window, workspace};
 
 /// The unused memory that a pool keeps, so that small buffers come and go without the driver.
 const RESERVE: u64 = 64 << 20;
@@ -20,6 +20,10 @@ pub(crate) struct Gpu<V: Vendor> {
     pub vendor: &'static V,
     pub ordinal: c_int,
     pub info: DeviceInfo,
+    pub loaded: kernels::Loaded,
+    pub signals: signals::Spares,
+    pub workspaces: workspace::Spares,
+    pub windows: window::Held,
     context: Context,
     /// Carries allocations and host copies, and so never waits for a peer. It is urgent, because
     /// HIP lets streams of one priority share a hardware queue.
@@ -101,8 +105,11 @@ impl<V: Vendor> Gpu<V> {
 
     /// # Safety
     ///
-    /// `memory` came from [`alloc`](Self::alloc), and no queued work uses it.
+    /// `memory` came from [`alloc`](Self::alloc) or is a window's, and no queued work uses it.
     pub unsafe fn free(&self, memory: *mut u8) {
+        if lock(&self.windows).extract_if(.., |held| held.address == memory.addr()).count() > 0 {
+            return;
+        }
         // A pool hands memory back to the driver only when its stream is waited for.
         // SAFETY: the caller's promise.
         log_failure(self.finish(|vendor| unsafe {
@@ -124,6 +131,57 @@ impl<V: Vendor> Gpu<V> {
         }
         // SAFETY: the caller's promise.
         self.finish(|vendor| unsafe { vendor.copy(from, to, bytes, self.stream) })
+    }
+
+    /// Sets `count` words to `value`, and waits for that alone.
+    ///
+    /// # Safety
+    ///
+    /// The words are live, and nothing else writes them.
+    pub unsafe fn fill(&self, memory: *mut u8, value: u32, count: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.finish(|vendor| unsafe { vendor.fill(memory, value, count, self.stream) })
+    }
+
+    /// Makes later work on `then` wait for what is now on `first`.
+    ///
+    /// # Safety
+    ///
+    /// Both streams are live.
+    pub unsafe fn order(&self, first: RawStream, then: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise, and a wait that is queued outlives its event.
+        self.relaxed(|vendor| unsafe {
+            let event = vendor.create_event(false)?;
+            let queued =
+                vendor.record_event(event, first).and_then(|()| vendor.queue_wait(event, then));
+            queued.and(vendor.destroy_event(event))
+        })
+    }
+
+    /// Gives `queue` a stream of its own, and waits until that is idle or `health` fails. It calls
+    /// `stop` if the work takes longer than `patience`. The thread is in the GPU's context.
+    pub fn run_alone(
+        &self,
+        health: &Health,
+        queue: impl FnOnce(RawStream) -> Result<()>,
+        (patience, stop): (Duration, impl FnOnce()),
+    ) -> Result<()> {
+        let vendor = self.vendor;
+        let (event, stream) = (vendor.create_event(false)?, vendor.create_stream(0)?);
+        let queued = queue(stream);
+        // SAFETY: the stream and the event are ours, and each is released after its last use.
+        unsafe {
+            let complete = || health.check().and_then(|()| vendor.is_complete(event));
+            let idle = vendor.record_event(event, stream).and_then(|()| {
+                if !poll(patience, complete)? {
+                    stop();
+                }
+                poll(Duration::MAX, complete)
+            });
+            log_failure(vendor.destroy_event(event));
+            log_failure(vendor.destroy_stream(stream));
+            queued.and(idle.map(drop))
+        }
     }
 
     /// # Safety
@@ -172,6 +230,10 @@ impl<V: Vendor> Gpu<V> {
             vendor,
             ordinal,
             info,
+            loaded: kernels::Loaded::default(),
+            signals: Mutex::default(),
+            workspaces: Mutex::default(),
+            windows: Mutex::default(),
             context,
             stream: RawStream::NULL,
             pool: None,

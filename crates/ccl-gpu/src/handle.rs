@@ -11,6 +11,7 @@
 //! Only the watcher frees the handle, and only once no call holds the lock or can start.
 
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, TryLockError};
@@ -25,6 +26,8 @@ use crate::gpu::{Gpu, log_failure, poll};
 use crate::library::Library;
 use crate::nccl::{ncclComm_t, ncclConfig_t, ncclSuccess, ncclUniqueId};
 use crate::sharing::Tenancy;
+use crate::signals::Signals;
+use crate::window::Window;
 
 /// How often the watcher asks the library for errors.
 const TICK: Duration = Duration::from_millis(100);
@@ -45,6 +48,13 @@ pub(crate) struct Owner<V: Vendor> {
 pub(crate) struct Handle {
     pub library: &'static Library,
     pub health: Arc<Health>,
+    pub signals: Signals,
+    pub windows: Mutex<Vec<Window>>,
+    /// Dropped after the library's communicator, if it is certain that no kernel is still to come.
+    workspace: Mutex<Option<ManuallyDrop<Box<dyn Send>>>>,
+    /// Whether a graph, which may be replayed at any time, has captured a call. It is set by a
+    /// call and read after teardown, which the lock of `calls` orders.
+    captured: AtomicBool,
     name: String,
     /// Release and acquire hand the watcher a handle whose init is still running.
     raw: AtomicPtr<c_void>,
@@ -79,6 +89,10 @@ impl<V: Vendor> Owner<V> {
         let handle = Arc::new(Handle {
             library,
             health,
+            signals: Signals::new(gpu)?,
+            windows: Mutex::default(),
+            workspace: Mutex::default(),
+            captured: AtomicBool::new(false),
             name: name.into(),
             raw: AtomicPtr::default(),
             non_blocking: AtomicBool::new(false),
@@ -188,12 +202,27 @@ impl Handle {
             }
             healthy()
         });
-        result.map_err(|error| {
-            // An abort makes the library fail too; the cause is what came first.
-            let cause = healthy().err().unwrap_or_else(|| handles[0].health.explain(error));
-            handles.iter().for_each(|handle| drop(handle.health.fail(cause.clone())));
-            cause
-        })
+        result.map_err(|error| Self::fail(handles, error))
+    }
+
+    /// Fails every communicator, and returns the cause.
+    #[cold]
+    pub fn fail(handles: &[&Self], error: Error) -> Error {
+        // An abort makes the library fail too; the cause is what came first.
+        let first = handles.iter().find_map(|handle| handle.health.check().err());
+        let cause = first.unwrap_or_else(|| handles[0].health.explain(error));
+        handles.iter().for_each(|handle| drop(handle.health.fail(cause.clone())));
+        cause
+    }
+
+    /// Keeps the communicator's workspace for as long as work may touch it.
+    pub fn keep(&self, workspace: impl Send + 'static) {
+        *lock(&self.workspace) = Some(ManuallyDrop::new(Box::new(workspace)));
+    }
+
+    /// Says that a graph has captured one of the communicator's calls.
+    pub fn note_capture(&self) {
+        self.captured.store(true, Ordering::Relaxed);
     }
 
     /// The vendor's handle, which is live within [`call`](Self::call).
@@ -246,12 +275,11 @@ impl Handle {
             tenancy.wait_until_quiet();
         }
         let _ = self.finalizing.set(Instant::now());
-        let finalized = Self::call(&[self], || match self.library.api.ncclCommFinalize {
-            Some(finalize) => {
-                // SAFETY: the handle is live within `call`.
-                self.library.check("ncclCommFinalize", unsafe { finalize(self.raw()) })
-            }
-            None => Ok(false),
+        let finalized = Self::call(&[self], || {
+            lock(&self.windows).iter().try_for_each(|window| window.deregister(self))?;
+            let Some(finalize) = self.library.api.ncclCommFinalize else { return Ok(false) };
+            // SAFETY: the handle is live within `call`.
+            self.library.check("ncclCommFinalize", unsafe { finalize(self.raw()) })
         });
         if finalized.is_ok() {
             self.advance(Phase::Finalized);
@@ -272,6 +300,10 @@ impl Handle {
                 // SAFETY: the owner is gone and its last call has returned.
                 let status = unsafe { (self.library.api.ncclCommDestroy)(self.raw()) };
                 log_failure(self.library.check("ncclCommDestroy", status));
+                if !self.captured.load(Ordering::Relaxed) {
+                    drop(lock(&self.workspace).take().map(ManuallyDrop::into_inner));
+                    self.signals.retire();
+                }
                 break;
             }
             if let Err(error) = self.health.check().and_then(|()| self.inspect()) {
@@ -279,6 +311,7 @@ impl Handle {
                 break;
             }
         }
+        lock(&self.windows).clear();
         if let Some(tenancy) = &self.tenancy {
             tenancy.end();
         }
@@ -305,6 +338,7 @@ impl Handle {
 
         // An aborted kernel goes on to send what it has, and a peer must not take that for a result.
         self.health.wait_until_told();
+        self.signals.abort();
 
         // A call that polls leaves by itself, and must not be polling during the abort.
         let two_steps = self.library.aborts_in_two_steps();

@@ -10,8 +10,14 @@ mod device;
 mod gpu;
 mod handle;
 mod library;
+mod peer;
+mod queue;
 mod sharing;
+mod signals;
+mod staged;
 mod sys;
+mod window;
+mod workspace;
 
 #[doc(hidden)]
 pub mod compiler;
@@ -22,6 +28,8 @@ pub mod conformance;
 pub mod discovery;
 #[doc(hidden)]
 pub mod ffi;
+#[doc(hidden)]
+pub mod kernels;
 #[doc(hidden)]
 pub mod nccl;
 #[doc(hidden)]

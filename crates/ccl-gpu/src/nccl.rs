@@ -7,6 +7,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use ccl_core::{DType, RawStream, ReduceOp, scalar};
 
 pub type ncclComm_t = *mut c_void;
+pub type ncclWindow_t = *mut c_void;
 
 crate::constants! {
     enum ncclResult_t { ncclSuccess = 0, ncclInProgress = 7 }
@@ -17,6 +18,7 @@ crate::constants! {
     enum ncclRedOp_t { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 }
     const NCCL_UNIQUE_ID_BYTES: usize = 128;
     const NCCL_CONFIG_UNDEF_INT: c_int = c_int::MIN;
+    const NCCL_WIN_COLL_SYMMETRIC: c_int = 1;
 }
 
 crate::structs! {
@@ -72,6 +74,14 @@ crate::functions! {
     ) -> ncclResult_t;
     optional("aborting work that outlives its communicator", "2.14")
     fn ncclCommFinalize(ncclComm_t) -> ncclResult_t;
+    optional("registered windows", "2.27")
+    fn ncclMemAlloc(*mut *mut c_void, usize) -> ncclResult_t;
+    optional("registered windows", "2.27")
+    fn ncclMemFree(*mut c_void) -> ncclResult_t;
+    optional("registered windows", "2.27")
+    fn ncclCommWindowRegister(ncclComm_t, *mut c_void, usize, *mut ncclWindow_t, c_int) -> ncclResult_t;
+    optional("registered windows", "2.27")
+    fn ncclCommWindowDeregister(ncclComm_t, ncclWindow_t) -> ncclResult_t;
 }
 
 impl ncclConfig_t {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
@@ -52,6 +52,8 @@ pub(crate) struct PrivateCopy {
     spare: Spare,
     /// Only ever set, during a set-up that later ones follow; orders nothing.
     shares_context: AtomicBool,
+    /// The most ranks seen on the GPU; as `shares_context`.
+    crowd: AtomicUsize,
 }
 
 #[derive(Clone, Copy)]
@@ -81,7 +83,7 @@ impl PrivateCopy {
             Some(spare) => spare,
             None => Spare { original, ordinal, copy: load_copy(gpu, original, timeout)? },
         };
-        Ok(Self { spare, shares_context: AtomicBool::new(false) })
+        Ok(Self { spare, shares_context: AtomicBool::new(false), crowd: AtomicUsize::new(1) })
     }
 
     pub fn library(&self) -> &'static Library {
@@ -91,6 +93,15 @@ impl PrivateCopy {
     /// Whether another rank is known to use this GPU from this process.
     pub fn shares_context(&self) -> bool {
         self.shares_context.load(Ordering::Relaxed)
+    }
+
+    /// How many ranks are known to use this GPU.
+    pub fn crowd(&self) -> usize {
+        self.crowd.load(Ordering::Relaxed)
+    }
+
+    pub fn note_crowd(&self, ranks: usize) {
+        self.crowd.fetch_max(ranks, Ordering::Relaxed);
     }
 
     pub fn mark_shared_context(&self) {

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
 
 use ccl_core::{DeviceInfo, Error, ErrorKind, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
+use serde::{Deserialize, Serialize};
 
 use crate::compiler::CompilerNames;
 use crate::discovery::Search;
@@ -27,6 +28,8 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     const VISIBILITY: &[&str];
     /// The variable and value that give streams as many hardware queues as there can be.
     const MOST_QUEUES: (&str, &str);
+    /// Whether our peer kernels are used without being asked for.
+    const KERNELS_BY_DEFAULT: bool;
 
     /// The process's runtime, loaded on first use. It needs no device.
     fn get() -> Result<&'static Self>;
@@ -39,6 +42,10 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     fn device_info(&self, ordinal: c_int) -> Result<DeviceInfo>;
     /// Whether kernels of device `from` can address memory of device `to`.
     fn can_access(&self, from: c_int, to: c_int) -> Result<bool>;
+    /// Lets kernels address the memory of device `peer`, if they cannot yet.
+    fn enable_access(&self, peer: c_int) -> Result<()>;
+    /// What a device offers to kernels.
+    fn capacity(&self, ordinal: c_int) -> Result<Capacity>;
     /// What joins two devices, each given with its ordinal if it is visible.
     fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind;
     /// A device's primary context, which stays for the life of the process.
@@ -50,6 +57,12 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
 
     /// Allocates memory that can be exported. It may wait for the whole device.
     fn malloc(&self, bytes: usize) -> Result<*mut u8>;
+    /// As [`malloc`](Self::malloc), and a running kernel sees what other devices write there.
+    fn malloc_shared(&self, bytes: usize) -> Result<*mut u8> {
+        self.malloc(bytes)
+    }
+    /// Allocates pinned host memory that kernels reach at the same address, uncached.
+    fn malloc_host(&self, bytes: usize) -> Result<*mut u8>;
     /// Frees what [`malloc`](Self::malloc) gave. It waits for the whole device.
     unsafe fn free(&self, memory: *mut u8) -> Result<()>;
     /// Makes a pool for the stream-ordered allocator; an error where there is none.
@@ -64,6 +77,8 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     unsafe fn free_async(&self, memory: *mut u8, stream: RawStream) -> Result<()>;
     /// Queues setting memory to zero.
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()>;
+    /// Queues setting `count` words of device memory, or of pinned host memory, to `value`.
+    unsafe fn fill(&self, memory: *mut u8, value: u32, count: usize, on: RawStream) -> Result<()>;
     /// Queues a copy; either side may be host memory.
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()>;
 
@@ -170,6 +185,15 @@ impl CaptureMode {
     pub const GLOBAL: Self = Self(0);
     /// Nobody's.
     pub const RELAXED: Self = Self(2);
+}
+
+/// What a device offers to kernels.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Capacity {
+    /// Its multiprocessors, or compute units.
+    pub processors: usize,
+    /// Whether blocks can form clusters, as NVIDIA's can from compute capability 9.
+    pub clusters: bool,
 }
 
 /// The size of a one-dimensional launch.

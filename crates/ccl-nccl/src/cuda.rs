@@ -8,7 +8,7 @@ use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
-    CaptureMode, Context, Graph, HostFn, IpcHandle, Kernel, Module, Pool, PoolAccess,
+    Capacity, CaptureMode, Context, Graph, HostFn, IpcHandle, Kernel, Module, Pool, PoolAccess,
     PoolProperties, Shape, describe_gpu, device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
@@ -86,6 +86,11 @@ impl Cuda {
     fn device(&self, ordinal: c_int) -> Result<CUdevice> {
         output(0, |device| call!(self, sys::cuDeviceGet(device, ordinal)))
     }
+
+    fn attribute(&self, ordinal: c_int, which: CUdevice_attribute) -> Result<c_int> {
+        let device = self.device(ordinal)?;
+        output(0, |value| call!(self, sys::cuDeviceGetAttribute(value, which, device)))
+    }
 }
 
 fn address(memory: *const u8) -> CUdeviceptr {
@@ -121,6 +126,7 @@ unsafe impl Vendor for Cuda {
     };
     const VISIBILITY: &[&str] = &["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"];
     const MOST_QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    const KERNELS_BY_DEFAULT: bool = true;
 
     fn get() -> Result<&'static Self> {
         static CUDA: LazyLock<Result<Cuda>> = LazyLock::new(|| {
@@ -162,6 +168,23 @@ unsafe impl Vendor for Cuda {
         Ok(output(0, |can| call!(self, sys::cuDeviceCanAccessPeer(can, from, to)))? != 0)
     }
 
+    fn enable_access(&self, peer: c_int) -> Result<()> {
+        let (peer, already) =
+            (self.primary_context(peer)?, CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+        match call!(self, sys::cuCtxEnablePeerAccess(peer.0.cast(), 0)) {
+            Err(error) if error.code() == Some(already as c_int) => Ok(()),
+            enabled => enabled,
+        }
+    }
+
+    fn capacity(&self, ordinal: c_int) -> Result<Capacity> {
+        let get = |which| self.attribute(ordinal, which);
+        Ok(Capacity {
+            processors: get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            clusters: get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9,
+        })
+    }
+
     fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
         crate::nvml::link(from.0, to.0).unwrap_or_default()
     }
@@ -185,6 +208,11 @@ unsafe impl Vendor for Cuda {
 
     fn malloc(&self, bytes: usize) -> Result<*mut u8> {
         output(0, |memory| call!(self, sys::cuMemAlloc_v2(memory, bytes))).map(pointer)
+    }
+
+    fn malloc_host(&self, bytes: usize) -> Result<*mut u8> {
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        Ok(output(null_mut(), |new| call!(self, sys::cuMemHostAlloc(new, bytes, flags)))?.cast())
     }
 
     unsafe fn free(&self, memory: *mut u8) -> Result<()> {
@@ -219,6 +247,10 @@ unsafe impl Vendor for Cuda {
 
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
         call!(self, sys::cuMemsetD8Async(address(memory), 0, bytes, stream.0.cast()))
+    }
+
+    unsafe fn fill(&self, memory: *mut u8, value: u32, count: usize, on: RawStream) -> Result<()> {
+        call!(self, sys::cuMemsetD32Async(address(memory), value, count, on.0.cast()))
     }
 
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()> {
@@ -327,8 +359,7 @@ unsafe impl Vendor for Cuda {
     }
 
     fn target_option(&self, ordinal: c_int) -> Result<Option<String>> {
-        let device = self.device(ordinal)?;
-        let get = |what| output(0, |to| call!(self, sys::cuDeviceGetAttribute(to, what, device)));
+        let get = |which| self.attribute(ordinal, which);
         let major = get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(Some(format!("--gpu-architecture=sm_{major}{minor}")))

@@ -18,7 +18,11 @@ pub type hipDevice_t = c_int;
 pub struct hipGraph_t(pub *mut c_void);
 
 ccl_gpu::constants! {
-    enum hipError_t { hipSuccess = 0, hipErrorNoDevice = 100, hipErrorNotReady = 600 }
+    enum hipError_t {
+        hipSuccess = 0, hipErrorNoDevice = 100, hipErrorNotReady = 600,
+        hipErrorPeerAccessAlreadyEnabled = 704,
+    }
+    enum hipDeviceAttribute_t { hipDeviceAttributeMultiprocessorCount = 63 }
     enum hipMemcpyKind { hipMemcpyDefault = 4 }
     enum hipMemPoolAttr { hipMemPoolAttrReleaseThreshold = 4 }
     enum hipStreamCaptureStatus { hipStreamCaptureStatusNone = 0 }
@@ -26,6 +30,10 @@ ccl_gpu::constants! {
     const hipEventDefault: c_uint = 0;
     const hipEventDisableTiming: c_uint = 2;
     const hipIpcMemLazyEnablePeerAccess: c_uint = 1;
+    const hipDeviceMallocUncached: c_uint = 3;
+    const hipHostMallocPortable: c_uint = 1;
+    const hipHostMallocMapped: c_uint = 2;
+    const hipHostMallocCoherent: c_uint = 1 << 30;
     const HSA_AMD_LINK_INFO_TYPE_PCIE: u32 = 2;
     const HSA_AMD_LINK_INFO_TYPE_XGMI: u32 = 4;
 }
@@ -55,6 +63,7 @@ macro_rules! checked_functions {
 checked_functions! {
     fn hipRuntimeGetVersion(*mut c_int) -> hipError_t;
     fn hipGetErrorString(hipError_t) -> *const c_char;
+    fn hipGetLastError() -> hipError_t;
     fn hipGetDeviceCount(*mut c_int) -> hipError_t;
     fn hipGetDevice(*mut c_int) -> hipError_t;
     fn hipSetDevice(c_int) -> hipError_t;
@@ -63,9 +72,13 @@ checked_functions! {
     fn hipDeviceGetUuid(*mut hipUUID, hipDevice_t) -> hipError_t;
     fn hipDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> hipError_t;
     fn hipDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> hipError_t;
+    fn hipDeviceEnablePeerAccess(c_int, c_uint) -> hipError_t;
+    fn hipDeviceGetAttribute(*mut c_int, hipDeviceAttribute_t, c_int) -> hipError_t;
     fn hipExtGetLinkTypeAndHopCount(c_int, c_int, *mut u32, *mut u32) -> hipError_t;
 
     fn hipMalloc(*mut *mut c_void, usize) -> hipError_t;
+    fn hipExtMallocWithFlags(*mut *mut c_void, usize, c_uint) -> hipError_t;
+    fn hipHostMalloc(*mut *mut c_void, usize, c_uint) -> hipError_t;
     fn hipFree(*mut c_void) -> hipError_t;
     fn hipMemPoolCreate(*mut hipMemPool_t, *const hipMemPoolProps) -> hipError_t;
     fn hipMemPoolSetAttribute(hipMemPool_t, hipMemPoolAttr, *mut c_void) -> hipError_t;
@@ -73,6 +86,7 @@ checked_functions! {
     fn hipMallocFromPoolAsync(*mut *mut c_void, usize, hipMemPool_t, hipStream_t) -> hipError_t;
     fn hipFreeAsync(*mut c_void, hipStream_t) -> hipError_t;
     fn hipMemsetAsync(*mut c_void, c_int, usize, hipStream_t) -> hipError_t;
+    fn hipMemsetD32Async(*mut c_void, c_int, usize, hipStream_t) -> hipError_t;
     fn hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t) -> hipError_t;
 
     fn hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int) -> hipError_t;

@@ -8,7 +8,7 @@ use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
-    CaptureMode, Context, Graph, HostFn, IpcHandle, Kernel, Module, Pool, PoolAccess,
+    Capacity, CaptureMode, Context, Graph, HostFn, IpcHandle, Kernel, Module, Pool, PoolAccess,
     PoolProperties, Shape, describe_gpu, device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
@@ -82,6 +82,7 @@ unsafe impl Vendor for Hip {
     const VISIBILITY: &[&str] =
         &["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
     const MOST_QUEUES: (&str, &str) = ("GPU_MAX_HW_QUEUES", "16");
+    const KERNELS_BY_DEFAULT: bool = false;
 
     fn get() -> Result<&'static Self> {
         static HIP: LazyLock<Result<Hip>> = LazyLock::new(|| {
@@ -122,6 +123,20 @@ unsafe impl Vendor for Hip {
         Ok(output(0, |can| call!(self.hipDeviceCanAccessPeer(can, from, to)))? != 0)
     }
 
+    fn enable_access(&self, peer: c_int) -> Result<()> {
+        let enabled = call!(self.hipDeviceEnablePeerAccess(peer, 0));
+        // The runtime would keep the status for the thread's next look at it.
+        let _ = call!(self.hipGetLastError());
+        let already = Some(api::hipErrorPeerAccessAlreadyEnabled.0);
+        enabled.or_else(|error| if error.code() == already { Ok(()) } else { Err(error) })
+    }
+
+    fn capacity(&self, ordinal: c_int) -> Result<Capacity> {
+        let which = api::hipDeviceAttributeMultiprocessorCount;
+        let count = output(0, |count| call!(self.hipDeviceGetAttribute(count, which, ordinal)))?;
+        Ok(Capacity { processors: count as usize, clusters: false })
+    }
+
     fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
         let (from, Some(to)) = (from.1, to.1) else { return LinkKind::Unknown };
         match output(0, |kind| call!(self.hipExtGetLinkTypeAndHopCount(from, to, kind, &mut 0))) {
@@ -148,6 +163,18 @@ unsafe impl Vendor for Hip {
 
     fn malloc(&self, bytes: usize) -> Result<*mut u8> {
         Ok(output(null_mut(), |memory| call!(self.hipMalloc(memory, bytes)))?.cast())
+    }
+
+    /// Ordinary memory is coherent between devices only from one kernel to the next.
+    fn malloc_shared(&self, bytes: usize) -> Result<*mut u8> {
+        let flags = api::hipDeviceMallocUncached;
+        Ok(output(null_mut(), |new| call!(self.hipExtMallocWithFlags(new, bytes, flags)))?.cast())
+    }
+
+    fn malloc_host(&self, bytes: usize) -> Result<*mut u8> {
+        let flags =
+            api::hipHostMallocPortable | api::hipHostMallocMapped | api::hipHostMallocCoherent;
+        Ok(output(null_mut(), |new| call!(self.hipHostMalloc(new, bytes, flags)))?.cast())
     }
 
     unsafe fn free(&self, memory: *mut u8) -> Result<()> {
@@ -178,6 +205,10 @@ unsafe impl Vendor for Hip {
 
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
         call!(self.hipMemsetAsync(memory.cast(), 0, bytes, stream))
+    }
+
+    unsafe fn fill(&self, memory: *mut u8, value: u32, count: usize, on: RawStream) -> Result<()> {
+        call!(self.hipMemsetD32Async(memory.cast(), value as c_int, count, on))
     }
 
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()> {

@@ -37,7 +37,9 @@ macro_rules! forward {
         /// Compiles only if every function is here, with the type that `ccl-rccl` gives it.
         const _: Runtime = Runtime {
             hipRuntimeGetVersion, hipGetErrorString, hipGetDeviceCount, hipGetDevice, hipSetDevice,
-            hipExtGetLinkTypeAndHopCount, hipMemsetAsync, hipMemcpyAsync, $($hip),*
+            hipExtGetLinkTypeAndHopCount, hipMemsetAsync, hipMemcpyAsync, hipGetLastError,
+            hipDeviceEnablePeerAccess, hipDeviceGetAttribute, hipExtMallocWithFlags, hipHostMalloc,
+            hipMemsetD32Async, $($hip),*
         };
     };
 }
@@ -91,6 +93,61 @@ unsafe extern "C" fn hipExtGetLinkTypeAndHopCount(
     _: *mut u32,
 ) -> hipError_t {
     hipError_t(NOT_SUPPORTED)
+}
+
+/// The driver keeps no status.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipGetLastError() -> hipError_t {
+    hipSuccess
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipDeviceEnablePeerAccess(peer: c_int, _: c_uint) -> hipError_t {
+    through(|cuda| cuda.enable_access(peer))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipDeviceGetAttribute(
+    value: *mut c_int,
+    which: hipDeviceAttribute_t,
+    device: c_int,
+) -> hipError_t {
+    if which != hipDeviceAttributeMultiprocessorCount {
+        return hipError_t(NOT_SUPPORTED);
+    }
+    // SAFETY: the caller gives room for one integer.
+    through(|cuda| cuda.capacity(device).map(|it| unsafe { value.write(it.processors as c_int) }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipExtMallocWithFlags(
+    memory: *mut *mut c_void,
+    bytes: usize,
+    _: c_uint,
+) -> hipError_t {
+    // SAFETY: as for the caller.
+    unsafe { hipMalloc(memory, bytes) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipHostMalloc(
+    memory: *mut *mut c_void,
+    bytes: usize,
+    _: c_uint,
+) -> hipError_t {
+    // SAFETY: the caller gives room for one pointer.
+    through(|cuda| cuda.malloc_host(bytes).map(|new| unsafe { memory.write(new.cast()) }))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipMemsetD32Async(
+    to: *mut c_void,
+    value: c_int,
+    count: usize,
+    stream: hipStream_t,
+) -> hipError_t {
+    // SAFETY: the two functions have the same contract.
+    through(|cuda| unsafe { cuda.fill(to.cast(), value as u32, count, stream) })
 }
 
 #[unsafe(no_mangle)]
@@ -155,6 +212,11 @@ fn in_context(call: impl FnOnce(&Driver) -> hipError_t) -> hipError_t {
         (Ok(()), None) => hipError_t(NOT_SUPPORTED),
         (failed, _) => status(failed),
     }
+}
+
+/// As [`in_context`], for what `ccl-nccl` has a method for.
+fn through(call: impl FnOnce(&Cuda) -> Result<()>) -> hipError_t {
+    in_context(|_| status(Cuda::get().and_then(call)))
 }
 
 /// The only errors without a code are those of a missing driver.

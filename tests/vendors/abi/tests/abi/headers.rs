@@ -68,6 +68,7 @@ const CUDA_H: &str = "#include <cuda.h>
     using hipStreamCaptureStatus = CUstreamCaptureStatus;
     constexpr long hipSuccess = CUDA_SUCCESS, hipErrorNoDevice = CUDA_ERROR_NO_DEVICE,
         hipErrorNotReady = CUDA_ERROR_NOT_READY, hipErrorOutOfMemory = CUDA_ERROR_OUT_OF_MEMORY,
+        hipErrorPeerAccessAlreadyEnabled = CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
         hipMemPoolAttrReleaseThreshold = CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
         hipStreamCaptureStatusNone = CU_STREAM_CAPTURE_STATUS_NONE,
         hipStreamCaptureModeGlobal = CU_STREAM_CAPTURE_MODE_GLOBAL,
@@ -112,13 +113,14 @@ fn runtime(prelude: &str) -> Assertions {
 fn hip() -> Assertions {
     runtime("#include <hip/hip_runtime_api.h>\n#include <hsa/hsa_ext_amd.h>")
         .constants(api::CONSTANTS)
-        .layouts(sizes!(api: hipMemcpyKind))
+        .layouts(sizes!(api: hipMemcpyKind, hipDeviceAttribute_t))
         .functions(api::Runtime::FUNCTIONS)
 }
 
 fn driver() -> Assertions {
     let mut forwarded = api::CONSTANTS.to_vec();
-    forwarded.retain(|(name, _)| !name.starts_with("HSA_") && *name != "hipMemcpyDefault");
+    let translated = ["HSA_", "hipMemcpy", "hipDevice", "hipHostMalloc"];
+    forwarded.retain(|(name, _)| !translated.iter().any(|prefix| name.starts_with(prefix)));
     runtime(CUDA_H)
         .constants(&forwarded)
         .functions(ccl_nccl::Driver::FUNCTIONS)

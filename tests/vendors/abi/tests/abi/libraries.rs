@@ -10,6 +10,7 @@ use std::process::Command;
 use ccl_core::{ErrorKind, LibraryInfo, Result};
 use ccl_gpu::compiler::Compiler;
 use ccl_gpu::ffi::{self, Function};
+use ccl_gpu::kernels::Program;
 use ccl_gpu::nccl::{Nccl, ncclResult_t, ncclSuccess, ncclUniqueId};
 use ccl_gpu::{Vendor, backend};
 use ccl_nccl::Cuda;
@@ -27,6 +28,8 @@ const PROBES: &[Probe] = &[
     ("cuda", "the_driver_and_nvml_have_every_function", stubs_are_complete),
     ("cuda", "no_device_is_a_clean_error", |_| no_device(ccl_nccl::backend(None))),
     ("cuda", "nvrtc_compiles", |part| compiles::<Cuda>(part, "--gpu-architecture=sm_90")),
+    ("cuda", "kernels_compile_for_sm_80", |_| kernels::<Cuda>("sm_80", 2, false)),
+    ("cuda", "kernels_compile_for_sm_90", |_| kernels::<Cuda>("sm_90", 8, true)),
     ("cuda", "hip_over_cuda_serves_as_hip_and_hiprtc", hip_over_cuda_loads),
     ("rocm7", "rccl_has_every_function", complete::<Hip>),
     ("rocm7", "hip_has_every_function", |part| hip_is(part, "7.")),
@@ -35,6 +38,8 @@ const PROBES: &[Probe] = &[
     ("rocm6", "hip_has_every_function", |part| hip_is(part, "6.3.")),
     ("rocm6", "no_device_is_a_clean_error", |_| no_device(ccl_rccl::backend(None))),
     ("rocm6", "hiprtc_compiles", |part| compiles::<Hip>(part, "--offload-arch=gfx942")),
+    ("rocm6", "kernels_compile_for_gfx90a", |_| kernels::<Hip>("gfx90a", 4, false)),
+    ("rocm6", "kernels_compile_for_gfx942", |_| kernels::<Hip>("gfx942", 8, false)),
     ("rocm5", "an_old_rccl_loads_and_names_what_it_lacks", old_rccl_loads),
     ("rocm5", "hip_has_every_function", |part| hip_is(part, "5.7.")),
     ("rocm5", "no_device_is_a_clean_error", |_| no_device(ccl_rccl::backend(None))),
@@ -148,6 +153,18 @@ fn compiles<V: Vendor>(part: &Path, target: &str) -> Result<()> {
     assert!(image.starts_with(b"\x7fELF") && image.windows(5).any(|name| name == b"twice"));
     let error = compiler.compile("int x = missing_name;", &options).expect_err("bad source");
     assert!(error.to_string().contains("missing_name"), "{error}");
+    Ok(())
+}
+
+/// Every kernel compiles for `target`: the local ones, and one variant of the peer kernels.
+fn kernels<V: Vendor>(target: &str, bound: usize, clusters: bool) -> Result<()> {
+    let flag = if target.starts_with("sm_") { "--gpu-architecture" } else { "--offload-arch" };
+    let (compiler, options) = (Compiler::load(&V::COMPILER)?, [format!("{flag}={target}")]);
+    let peer = Program::Peer { bound, clusters };
+    for (program, kernel) in [(Program::Local, "fold_f64"), (peer, "two_shot_bf16")] {
+        let image = compiler.compile(&program.source(), &options)?;
+        assert!(image.windows(kernel.len()).any(|name| name == kernel.as_bytes()), "{program:?}");
+    }
     Ok(())
 }
 

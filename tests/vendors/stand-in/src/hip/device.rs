@@ -82,6 +82,15 @@ pub extern "C" fn hipDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) 
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceGetAttribute(value: Out<i32>, which: i32, device: i32) -> Status {
+    const COMPUTE_UNITS: i32 = 63;
+    call("hipDeviceGetAttribute", || {
+        require(which == COMPUTE_UNITS, INVALID_VALUE, "unknown attribute")?;
+        check(device).and_then(|()| put(value, 304))
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn hipExtGetLinkTypeAndHopCount(
     from: i32,
     to: i32,
@@ -108,6 +117,7 @@ macro_rules! unsupported {
 
 unsupported! {
     hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel
+    hipDeviceEnablePeerAccess hipGetLastError
 }
 
 pub(super) fn check(device: i32) -> Result {

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use super::*;
 
@@ -91,6 +91,23 @@ pub extern "C" fn hipMalloc(address: Out<usize>, bytes: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn hipExtMallocWithFlags(address: Out<usize>, bytes: usize, _flags: u32) -> Status {
+    hipMalloc(address, bytes)
+}
+
+/// Pinned memory is the process's own, and is never freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipHostMalloc(address: Out<usize>, bytes: usize, _flags: u32) -> Status {
+    call("hipHostMalloc", || {
+        state().forbid_during_capture()?;
+        let words = (0..bytes.div_ceil(4)).map(|_| AtomicU32::new(u32::from_ne_bytes([FRESH; 4])));
+        let words = &*Vec::from_iter(words).leak();
+        state().pinned.push(words);
+        put(address, words.as_ptr().expose_provenance())
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn hipMemPoolCreate(pool: Out<Handle>, properties: Option<&[i32; 4]>) -> Status {
     call("hipMemPoolCreate", || {
         let Some(&[PINNED, 0, ON_DEVICE, device]) = properties else {
@@ -164,6 +181,23 @@ pub extern "C" fn hipMemsetAsync(to: usize, value: i32, bytes: usize, stream: Ha
     call("hipMemsetAsync", || {
         let to = state().region(to, bytes, None)?;
         state().enqueue(stream, move || to.fill(value as u8))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipMemsetD32Async(to: usize, value: u32, count: usize, stream: Handle) -> Status {
+    call("hipMemsetD32Async", || {
+        let within = |all: &&'static [AtomicU32]| {
+            all.get(to.checked_sub(all.as_ptr().addr())? / 4..)?.get(..count)
+        };
+        let mut state = state();
+        if let Some(words) = state.pinned.iter().find_map(within) {
+            // Orders nothing.
+            let set = move |word: &AtomicU32| word.store(value, Ordering::Relaxed);
+            return state.enqueue(stream, move || words.iter().for_each(set));
+        }
+        let to = state.region(to, 4 * count, None)?;
+        state.enqueue(stream, move || to.write(&value.to_ne_bytes().repeat(count)))
     })
 }
 

@@ -8,6 +8,7 @@ pub mod stream;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use crate::entry::{self, Failure, Fault, Handle, Out, Result, Status, require};
@@ -42,6 +43,8 @@ pub struct Runtime {
     pub stream: fn(Handle, i32) -> Result<(Handle, bool)>,
     /// Queues work that holds back all the streams. Gives its end, unless it was captured.
     pub launch: fn(&[Handle], Work) -> Result<Option<Mark>>,
+    pub malloc: extern "C" fn(Out<usize>, usize) -> Status,
+    pub free: extern "C" fn(usize) -> Status,
 }
 
 #[unsafe(no_mangle)]
@@ -56,11 +59,14 @@ pub static standInRuntime: Runtime = Runtime {
         Ok((handle, stream.capture.is_some()))
     },
     launch: |streams, work| state().launch(streams, work),
+    malloc: memory::hipMalloc,
+    free: memory::hipFree,
 };
 
 #[derive(Default)]
 struct State {
     blocks: BTreeMap<usize, Arc<memory::Block>>,
+    pinned: Vec<&'static [AtomicU32]>,
     /// The device of each pool.
     pools: HashMap<Handle, i32>,
     streams: HashMap<Handle, stream::Stream>,

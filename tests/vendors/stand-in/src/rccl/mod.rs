@@ -6,6 +6,7 @@ pub mod group;
 mod mail;
 mod op;
 mod reduce;
+mod window;
 
 use std::env;
 use std::ffi::{CStr, CString, c_char};

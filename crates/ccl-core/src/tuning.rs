@@ -1,0 +1,95 @@
+//! The choices that decide how a GPU communicator does its calls.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// How a GPU communicator does its calls. All its ranks must choose alike. The CPU backend accepts
+/// any tuning: it has one path, and is always reproducible.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tuning {
+    /// See [`reproducible`](Self::reproducible()).
+    #[doc(hidden)]
+    pub reproducible: bool,
+    /// See [`path`](Self::path()).
+    #[doc(hidden)]
+    pub path: Option<Path>,
+    /// See [`peer_limit`](Self::peer_limit()).
+    #[doc(hidden)]
+    pub peer_limit: Option<usize>,
+    /// See [`workspace_limit`](Self::workspace_limit()).
+    #[doc(hidden)]
+    pub workspace_limit: Option<usize>,
+}
+
+/// What moves a call's data between GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Path {
+    /// The kernels of `ccl`, which write into the memory of up to 8 GPUs of one host.
+    Peer,
+    /// NCCL or RCCL.
+    Vendor,
+}
+
+impl Tuning {
+    /// The lowest [`workspace_limit`](Self::workspace_limit()).
+    #[doc(hidden)]
+    pub const LEAST_WORKSPACE: usize = 1 << 20;
+
+    /// Makes every reduction give the bits of the ordered reduction, as the CPU does. Set-up fails
+    /// where there is no run-time compiler.
+    #[must_use]
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { reproducible, ..self }
+    }
+
+    /// Forces a path, in place of `CCL_GPU_PATH`. With [`Path::Peer`], set-up fails where the
+    /// kernels cannot be used, and they take every call that they can, whatever its size.
+    #[must_use]
+    pub fn path(self, path: Path) -> Self {
+        Self { path: Some(path), ..self }
+    }
+
+    /// The largest message in bytes that takes the peer path, in place of `CCL_PEER_LIMIT`. The
+    /// default is 256 KiB on NVIDIA GPUs, and 0 on AMD's.
+    #[must_use]
+    pub fn peer_limit(self, bytes: usize) -> Self {
+        Self { peer_limit: Some(bytes), ..self }
+    }
+
+    /// The most device memory that a communicator takes for its own work, in place of
+    /// `CCL_WORKSPACE_LIMIT`. It is at least 1 MiB, and does not cover the vendor's library.
+    #[must_use]
+    pub fn workspace_limit(self, bytes: usize) -> Self {
+        Self { workspace_limit: Some(bytes), ..self }
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Peer => "peer",
+            Self::Vendor => "vendor",
+        })
+    }
+}
+
+/// What differs from the default: `{reproducible, peer limit 4096}`.
+impl fmt::Display for Tuning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let choices = [
+            self.reproducible.then(|| "reproducible".into()),
+            self.path.map(|path| format!("{path} path")),
+            self.peer_limit.map(|bytes| format!("peer limit {bytes}")),
+            self.workspace_limit.map(|bytes| format!("workspace limit {bytes}")),
+        ];
+        let choices: Vec<_> = choices.into_iter().flatten().collect();
+        if choices.is_empty() {
+            f.write_str("the defaults")
+        } else {
+            write!(f, "{{{}}}", choices.join(", "))
+        }
+    }
+}

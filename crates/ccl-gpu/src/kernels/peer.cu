@@ -1,0 +1,262 @@
+// Collectives of up to BOUND ranks that write into each other's workspaces.
+//
+// Where a rank writes in a workspace depends on the thread and never on the call, so calls that do
+// not match stay in bounds. A workspace starts with every bit set.
+
+// Whether `rank` is one, in a loop that unrolls.
+#define EACH_RANK(rank) UNROLL for (u32 rank = 0; rank < BOUND; rank++) if (rank < call.world)
+#define EACH_PEER(peer) EACH_RANK(peer) if (peer != call.rank)
+
+constexpr u32 EMPTY = ~0u;
+
+struct Barrier {
+    u32 arrived[8], epoch, padding[23];
+};
+
+struct Workspace {
+    // The host's: which ranks have left.
+    u32 left[8];
+    // Cleared by a kernel that gives up, so that those queued behind it send nothing.
+    u32 alive, padding[23];
+    Barrier barriers[MAX_BLOCKS];
+    // For each slot, which of its two inboxes is next.
+    u32 turns[MAX_SLOTS];
+    // The inboxes, as [2][world][slots], and then a tile for each block of the two-shot kernels.
+    Pack packs[1];
+};
+static_assert(sizeof(Workspace) == HEADER_BYTES + sizeof(Pack), "the host sizes the workspace");
+
+// Pinned host memory.
+struct Signals {
+    u32 abort, replay;
+};
+
+struct Call {
+    const u8* input;
+    u8* output;
+    Workspace* own;
+    // `bytes` is what one rank gives to one rank, and `tile` what a two-shot block takes at once.
+    u32 rank, world, slots, ticket, tile;
+    u64 bytes;
+    Workspace* peers[8];
+    Signals* signals;
+    Norm norm;
+};
+
+// Spins until `done`, and returns false if the host aborts first. Only a long wait looks at the
+// host, and shows it the ticket of a captured call. The host marks a ticket in its top bit.
+template <class Done> DEVICE bool wait_until(const Call& call, Done done) {
+    constexpr u32 PATIENCE = 1024;
+    u32* replay = &call.signals->replay;
+    bool alive = true, shown = false;
+    ROLLED for (u32 spins = 1; alive && !done(); spins++) {
+        if (__builtin_expect(spins % PATIENCE != 0, 1)) continue;
+        alive = !peek(&call.signals->abort);
+        if (!alive) poke(&call.own->alive, 0);
+        shown = call.ticket != 0;
+        if (shown && peek(replay) << 1 != call.ticket << 1) poke(replay, call.ticket);
+    }
+    if (shown) poke(replay, 0);
+    return alive;
+}
+
+// The push protocol. A thread has one slot, in which it gives every peer a pack and takes one.
+//
+// A word says by itself that it has arrived, by not being EMPTY, so nothing is fenced. The reader
+// empties it again. A peer writes that inbox two uses of the slot later, after it has had a pack
+// from this rank's next kernel, which began after this one ended. A kernel uses a slot only once.
+struct Slot {
+    u32 index, turn;
+    bool alive;
+
+    DEVICE Slot(const Call& call) {
+        index = blockIdx.x * blockDim.x + threadIdx.x;
+        turn = call.own->turns[index];
+        alive = call.own->alive;
+    }
+
+    // Sends `packs[peer]` to each peer, and replaces it with that peer's. False after an abort.
+    DEVICE bool exchange(const Call& call, Pack (&packs)[BOUND]) const {
+        if (!alive) return false;
+        const u32 first = turn % 2 * call.world * call.slots + index;
+        EACH_PEER(peer) poke(call.peers[peer]->packs + (first + call.rank * call.slots), packs[peer]);
+        call.own->turns[index] = turn + 1;
+        Pack* inbox = call.own->packs + first;
+        const bool complete = wait_until(call, [&] {
+            bool missing = false;
+            EACH_PEER(peer) packs[peer] = peek(inbox + peer * call.slots);
+            EACH_PEER(peer) {
+                UNROLL for (int i = 0; i < 4; i++) missing |= packs[peer].word[i] == EMPTY;
+            }
+            return !missing;
+        });
+        EACH_PEER(peer) poke(inbox + peer * call.slots, Pack{{EMPTY, EMPTY, EMPTY, EMPTY}});
+        return complete;
+    }
+};
+
+// EMPTY is a NaN, or two, in every float type. So is the word below it, which travels instead.
+DEVICE u32 sendable(u32 word) { return word < EMPTY ? word : EMPTY - 1; }
+
+DEVICE Pack sendable(Pack x) {
+    UNROLL for (int i = 0; i < 4; i++) x.word[i] = sendable(x.word[i]);
+    return x;
+}
+
+template <class T> DEVICE Pack sum(const Call& call, const Pack (&packs)[BOUND]) {
+    Lanes<T> total = packs[0];
+    EACH_RANK(rank) if (rank > 0) total += packs[rank];
+    return total.narrow();
+}
+
+// Replaces `x` with its sum over the ranks.
+template <class T> DEVICE bool push_sum(const Call& call, const Slot& slot, Pack& x) {
+    Pack packs[BOUND];
+    UNROLL for (u32 rank = 0; rank < BOUND; rank++) packs[rank] = sendable(x);
+    const bool complete = slot.exchange(call, packs);
+    x = sum<T>(call, packs);
+    return complete;
+}
+
+template <class T> DEVICE void push(const Call& call) {
+    const Slot slot(call);
+    const int at = slot.index * 16, left = (int)call.bytes - at;
+    Pack x = load<typename T::Unit>(call.input + at, left);
+    if (push_sum<T>(call, slot, x)) store<typename T::Unit>(call.output + at, left, x);
+}
+
+template <class T> DEVICE void reduce_scatter(const Call& call) {
+    typedef typename T::Unit Unit;
+    const Slot slot(call);
+    const int at = slot.index * 16, left = (int)call.bytes - at;
+    Pack packs[BOUND];
+    EACH_RANK(rank) packs[rank] = load<Unit>(call.input + rank * call.bytes + at, left);
+    EACH_RANK(rank) packs[rank] = sendable(packs[rank]);
+    if (slot.exchange(call, packs)) store<Unit>(call.output + at, left, sum<T>(call, packs));
+}
+
+// Every bit must survive, so a word carries two bytes, and is never EMPTY.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather(Call call) {
+    const Slot slot(call);
+    const int at = slot.index * 8, left = min((int)call.bytes - at, 8);
+    auto is_whole = [&](const u8* bytes) { return left == 8 && (u64)bytes % 8 == 0; };
+    const u8* from = call.input + at;
+    Pack x, packs[BOUND];
+    if (is_whole(from)) {
+        const u64 bits = *(const u64*)from;
+        x = {{(u32)bits, (u32)(bits >> 32)}};
+    } else {
+        x = load<u8>(from, left);
+    }
+    x = {{x.word[0] & 0xffff, x.word[0] >> 16, x.word[1] & 0xffff, x.word[1] >> 16}};
+    UNROLL for (u32 rank = 0; rank < BOUND; rank++) packs[rank] = x;
+    if (!slot.exchange(call, packs)) return;
+    EACH_RANK(rank) {
+        u8* to = call.output + rank * call.bytes + at;
+        x = packs[rank];
+        x = {{x.word[0] | x.word[1] << 16, x.word[2] | x.word[3] << 16}};
+        if (is_whole(to)) {
+            *(u64*)to = x.word[0] | (u64)x.word[1] << 32;
+        } else {
+            store<u8>(to, left, x);
+        }
+    }
+}
+
+// A cluster takes a row. After an abort it still finishes, having sent nothing more.
+template <class T> DEVICE void push_norm(const Call& call) {
+    typedef typename T::Unit Unit;
+    __shared__ Segments segments;
+    const Slot slot(call);
+    const Norm& norm = call.norm;
+    const int thread = blockIdx.x % CLUSTER * blockDim.x + threadIdx.x, column = thread * 16;
+    const int at = blockIdx.x / CLUSTER * (u32)norm.row_bytes + column;
+    const int left = (int)norm.row_bytes - column, warps = CLUSTER * blockDim.x / 32;
+    Pack x = load<Unit>(call.input + at, left);
+    const Pack residual = load<Unit>(norm.residual + at, left);
+    const Pack weight = load<Unit>(norm.weight + column, left);
+    segments.open(warps);
+    push_sum<T>(call, slot, x);
+    x = add_residual<T>(x, residual);
+    segments.share(thread / 32, sum_of_squares<T>(x));
+    const float scale = inverse_rms(add_in_order(0, segments.sums, warps), norm);
+    store<Unit>(norm.residual + at, left, x);
+    store<Unit>(call.output + at, left, scaled<T>(x, scale, weight));
+}
+
+// Waits until this block of every rank is here, and has shown its stores. False after an abort. A
+// peer is never more than one barrier ahead, so any epoch but the last will do, across a wrap too.
+DEVICE bool barrier(const Call& call, u32& epoch) {
+    const u32 last = epoch++;
+    Workspace* theirs = nullptr;
+    EACH_PEER(peer) if (peer == threadIdx.x) theirs = call.peers[peer];
+    gather_stores();
+    bool alive = true;
+    if (theirs) {
+        release(&theirs->barriers[blockIdx.x].arrived[call.rank], epoch);
+        const u32* arrived = &call.own->barriers[blockIdx.x].arrived[threadIdx.x];
+        alive = wait_until(call, [&] { return acquire(arrived) != last; });
+    }
+    return __syncthreads_and(alive);
+}
+
+// Each rank sums one slice of a tile. The others put their terms in its workspace, and after a
+// second barrier fetch the sum from there. Each barrier also frees what the other phase has read.
+// With a norm, a tile is a row.
+template <class T> DEVICE void two_shot(const Call& call) {
+    typedef typename T::Unit Unit;
+    constexpr u32 DEPTH = TILE_BYTES / 16 / THREADS / BOUND, PITCH = DEPTH * THREADS;
+    const u32 tile = 2 * call.world * call.slots + blockIdx.x * (TILE_BYTES / 16) + threadIdx.x;
+    auto place = [&](Workspace* of, u32 rank, u32 i) {
+        return of->packs + tile + (rank * PITCH + i * THREADS);
+    };
+    const u32 slice = ((call.tile + 15) / 16 + call.world - 1) / call.world;
+    auto offset = [&](u32 rank, u32 i) { return (int)(rank * slice + i * THREADS + threadIdx.x) * 16; };
+#define EACH_PACK(i) UNROLL for (u32 i = 0; i < DEPTH; i++) if (i * THREADS + threadIdx.x < slice)
+
+    u32 epoch = call.own->barriers[blockIdx.x].epoch;
+    if (!__syncthreads_and(call.own->alive != 0)) return;
+    for (u64 start = (u64)blockIdx.x * call.tile; start < call.bytes; start += (u64)gridDim.x * call.tile) {
+        const int bytes = call.bytes - start < call.tile ? call.bytes - start : call.tile;
+        const u8* input = call.input + start;
+        u8* output = call.output + start;
+        auto read = [&](u32 rank, u32 i) { return load<Unit>(input + offset(rank, i), bytes - offset(rank, i)); };
+        auto write = [&](u32 rank, u32 i, Pack x) { store<Unit>(output + offset(rank, i), bytes - offset(rank, i), x); };
+        {
+            Pack terms[DEPTH][BOUND] = {};
+            EACH_PACK(i) EACH_PEER(peer) terms[i][peer] = read(peer, i);
+            EACH_PACK(i) EACH_PEER(peer) poke(place(call.peers[peer], call.rank, i), terms[i][peer]);
+        }
+        if (!barrier(call, epoch)) return;
+        {
+            Pack terms[DEPTH][BOUND] = {};
+            EACH_PACK(i) EACH_RANK(rank) {
+                terms[i][rank] = rank == call.rank ? read(rank, i) : peek(place(call.own, rank, i));
+            }
+            EACH_PACK(i) {
+                const Pack total = sum<T>(call, terms[i]);
+                poke(place(call.own, call.rank, i), total);
+                write(call.rank, i, total);
+            }
+        }
+        if (!barrier(call, epoch)) return;
+        Pack totals[DEPTH][BOUND] = {};
+        EACH_PACK(i) EACH_PEER(peer) totals[i][peer] = peek(place(call.peers[peer], peer, i));
+        EACH_PACK(i) EACH_PEER(peer) write(peer, i, totals[i][peer]);
+        if (call.norm.row_bytes) {
+            __syncthreads();
+            norm_row<T>(call.output, start, call.norm);
+        }
+    }
+    if (threadIdx.x == 0) call.own->barriers[blockIdx.x].epoch = epoch;
+}
+
+// The bounds keep a thread within 64 registers, so that the kernels of ranks that share a GPU fit.
+#define KERNEL(name, T, shape) \
+    extern "C" __global__ void shape name##_##T(Call call) { name<T>(call); }
+#define KERNELS(T)                                           \
+    KERNEL(push, T, __launch_bounds__(THREADS, 2))           \
+    KERNEL(reduce_scatter, T, __launch_bounds__(THREADS, 2)) \
+    KERNEL(two_shot, T, __launch_bounds__(THREADS, 2))       \
+    KERNEL(push_norm, T, CLUSTERED __launch_bounds__(1024, 1))
+KERNELS(f32) KERNELS(f16) KERNELS(bf16)

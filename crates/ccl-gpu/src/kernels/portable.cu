@@ -1,0 +1,105 @@
+// All that differs between NVIDIA and AMD: rounding, shuffles, and accesses that other GPUs see.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define DEVICE __device__ inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// What a thread moves at once.
+struct __attribute__((aligned(16))) Pack {
+    u32 word[4];
+};
+
+// Arithmetic rounds to nearest even at every step, and is never fused. A warp is 32 threads, which
+// on AMD is half a wavefront. `peek` and `poke` are relaxed at system scope, and atomic word by word.
+#ifdef __HIP__
+
+#pragma clang fp contract(off)
+template <class F> DEVICE F add(F a, F b) { return a + b; }
+template <class F> DEVICE F multiply(F a, F b) { return a * b; }
+DEVICE float root(float x) { return __builtin_sqrtf(x); }
+DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+DEVICE u16 to_half(float x) {
+    // Otherwise a product and its narrowing may become one instruction, which rounds once.
+    asm("" : "+v"(x));
+    return __builtin_bit_cast(u16, (_Float16)x);
+}
+DEVICE float from_lane(float x, u32 lane) { return __shfl(x, lane, 32); }
+
+#define SYSTEM __HIP_MEMORY_SCOPE_SYSTEM
+DEVICE u32 peek(const u32* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, SYSTEM); }
+DEVICE void poke(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELAXED, SYSTEM); }
+DEVICE Pack peek(const Pack* at) {
+    u64 low = __hip_atomic_load((const u64*)at, __ATOMIC_RELAXED, SYSTEM);
+    u64 high = __hip_atomic_load((const u64*)at + 1, __ATOMIC_RELAXED, SYSTEM);
+    return {{(u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32)}};
+}
+DEVICE void poke(Pack* at, Pack x) {
+    __hip_atomic_store((u64*)at, x.word[0] | (u64)x.word[1] << 32, __ATOMIC_RELAXED, SYSTEM);
+    __hip_atomic_store((u64*)at + 1, x.word[2] | (u64)x.word[3] << 32, __ATOMIC_RELAXED, SYSTEM);
+}
+DEVICE u32 acquire(const u32* at) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, SYSTEM); }
+DEVICE void release(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELEASE, SYSTEM); }
+// A release waits only for the stores of its own wavefront.
+DEVICE void gather_stores() {
+    __threadfence_system();
+    __syncthreads();
+}
+
+#else
+
+DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
+DEVICE double add(double a, double b) { return __dadd_rn(a, b); }
+DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
+DEVICE float root(float x) { return __fsqrt_rn(x); }
+DEVICE float from_half(u16 bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+DEVICE u16 to_half(float x) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+}
+DEVICE float from_lane(float x, u32 lane) { return __shfl_sync(~0u, x, lane); }
+
+DEVICE u32 peek(const u32* at) {
+    u32 x;
+    asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(x) : "l"(at) : "memory");
+    return x;
+}
+DEVICE void poke(u32* at, u32 x) {
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(x) : "memory");
+}
+DEVICE Pack peek(const Pack* at) {
+    Pack x;
+    asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
+                 : "l"(at)
+                 : "memory");
+    return x;
+}
+DEVICE void poke(Pack* at, Pack x) {
+    asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(x.word[0]),
+                 "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
+                 : "memory");
+}
+DEVICE u32 acquire(const u32* at) {
+    u32 x;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(x) : "l"(at) : "memory");
+    return x;
+}
+DEVICE void release(u32* at, u32 x) {
+    asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(at), "r"(x) : "memory");
+}
+// A release after this covers the stores of the whole block.
+DEVICE void gather_stores() { __syncthreads(); }
+
+#endif

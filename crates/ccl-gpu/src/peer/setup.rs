@@ -1,0 +1,138 @@
+//! Whether ranks may try the peer path, and the steps by which they all decide alike.
+
+use std::sync::{Arc, Mutex};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Path, Rendezvous, Result, Tuning};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Peers;
+use crate::Vendor;
+use crate::collectives::Communicator;
+use crate::connect::on_helper;
+use crate::kernels::BOUNDS;
+use crate::vendor::Capacity;
+use crate::workspace::{Address, Layout, Workspace};
+
+/// Up to here the kernels should win on any link. `ccl bench` finds the size for a machine.
+const DEFAULT_LIMIT: usize = 256 << 10;
+
+/// What every rank works out alike from what the ranks have said about themselves.
+#[derive(Clone, Copy)]
+pub(crate) struct Proposal {
+    pub layout: Layout,
+    pub clusters: bool,
+    pub limit: usize,
+    /// The place in `BOUNDS` of the kernels to use.
+    size: usize,
+}
+
+impl Proposal {
+    /// Whether the user wants the peer path wherever it works.
+    pub fn is_wanted<V: Vendor>(tuning: &Tuning) -> bool {
+        let by_default = tuning.peer_limit.map_or(V::KERNELS_BY_DEFAULT, |limit| limit > 0);
+        tuning.path.map_or(by_default, |path| path == Path::Peer)
+    }
+
+    /// `shares` is each rank's part of its GPU. An error says why there is no peer path.
+    pub fn new<V: Vendor>(tuning: &Tuning, shares: &[Capacity], one_host: bool) -> Result<Self> {
+        let refuse = |why| Error::new(ErrorKind::Unsupported, why);
+        if !Self::is_wanted::<V>(tuning) {
+            return Err(refuse("it was not asked for"));
+        } else if !one_host {
+            return Err(refuse("the ranks are on several hosts"));
+        }
+        let size = BOUNDS.iter().position(|&bound| shares.len() <= bound);
+        let processors = shares.iter().map(|share| share.processors).min();
+        let unlimited = tuning.path.map(|_| usize::MAX);
+        Ok(Self {
+            size: size.ok_or_else(|| refuse("there are more than 8 ranks"))?,
+            layout: Layout::new(shares.len(), processors, tuning.workspace_limit),
+            clusters: shares.iter().all(|share| share.clusters),
+            limit: tuning.peer_limit.or(unlimited).unwrap_or(DEFAULT_LIMIT),
+        })
+    }
+}
+
+impl<V: Vendor> Communicator<V> {
+    /// Gives the communicator its workspace, and the peer path if that works on every rank. If
+    /// it `insists`, it is an error that it does not. All ranks have loaded their kernels when it
+    /// returns, and before any of them starts to spin.
+    pub fn equip(
+        &mut self,
+        layout: Layout,
+        proposal: Result<Proposal>,
+        insists: bool,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<()> {
+        let (gpu, proposed) = (self.owner.gpu, proposal.clone());
+        let (workspace, address) = on_helper(gpu, rendezvous, "getting its kernels", move || {
+            let workspace = Workspace::new(gpu, layout)?;
+            let address = proposed.and_then(|Proposal { size, clusters, .. }| {
+                gpu.local_kernels().and(gpu.peer_kernels(size, clusters))?;
+                workspace.offer()
+            });
+            Ok((workspace, address))
+        })?;
+        (self.staging, self.workspace_bytes) = (workspace.staging(), layout.bytes());
+        // From here on peers may write to it, whatever happens to this rank.
+        let workspace = Arc::new(Mutex::new(workspace));
+        self.owner.handle.keep(workspace.clone());
+        let addresses = unanimous(rendezvous, &address)?;
+        let tried = match proposal.and_then(|proposal| Ok((proposal, addresses?))) {
+            Ok((proposal, addresses)) => {
+                self.try_peers(proposal, addresses, workspace, rendezvous)?
+            }
+            Err(why) => Err(why),
+        };
+        match tried {
+            Ok(peers) => self.peers = Some(peers),
+            Err(why) if insists => {
+                let message = format!("the peer path was forced, and cannot be used: {why}");
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+            Err(why) => tracing::info!("the peer path is not used: {why}"),
+        }
+        Ok(())
+    }
+
+    /// Maps the workspaces and runs the self-test. The inner result is the same on all ranks.
+    fn try_peers(
+        &self,
+        proposal: Proposal,
+        addresses: Vec<Address>,
+        workspace: Arc<Mutex<Workspace<V>>>,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<Result<Peers>> {
+        let (gpu, rank, theirs) = (self.owner.gpu, self.end.rank, workspace.clone());
+        let map = move || Ok(lock(&theirs).map(rank, &addresses));
+        let mapped = on_helper(gpu, rendezvous, "mapping the peers' memory", map)?;
+        let all = match unanimous(rendezvous, &mapped.clone().map(drop))?.and(mapped) {
+            Ok(all) => all,
+            Err(why) => return Ok(Err(why)),
+        };
+        let (handle, staging) = (self.owner.handle.clone(), self.staging);
+        let kernels = gpu.peer_kernels(proposal.size, proposal.clusters)?;
+        let peers = Peers::new(kernels, &proposal, rank, &all, handle.signals.address());
+        let test = move || Ok(peers.self_test(gpu, &handle, staging));
+        let passed = on_helper(gpu, rendezvous, "testing the peer path", test)?;
+        let verdict = unanimous(rendezvous, &passed)?;
+        match &verdict {
+            Ok(_) => lock(&workspace).share(rank, all),
+            Err(why) => tracing::warn!("{} takes every call: {why}", V::COLLECTIVES.name),
+        }
+        Ok(verdict.map(|_| peers))
+    }
+}
+
+/// Every rank's value, or the reason of the first rank that has none.
+fn unanimous<T: Serialize + DeserializeOwned>(
+    rendezvous: &mut Rendezvous,
+    own: &Result<T>,
+) -> Result<Result<Vec<T>>> {
+    let all = rendezvous.all_gather(own)?.into_iter().enumerate();
+    Ok(all
+        .map(|(rank, one)| one.map_err(|why| why.context(format_args!("on rank {rank}"))))
+        .collect())
+}

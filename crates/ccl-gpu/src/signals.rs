@@ -1,0 +1,112 @@
+//! The two words of pinned host memory through which a communicator and its GPU talk.
+
+use std::num::NonZeroU32;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use ccl_core::sync::lock;
+use ccl_core::{Replay, Result};
+
+use crate::Vendor;
+use crate::gpu::Gpu;
+
+/// `Signals` of peer.cu. Each word stands alone, and orders nothing.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Words {
+    abort: AtomicU32,
+    /// The ticket of the captured call that a graph is in, or 0.
+    replay: AtomicU32,
+}
+
+/// A GPU's unused words. Pinned memory is never freed, since that waits for the whole device.
+pub(crate) type Spares = Mutex<Vec<&'static Words>>;
+
+/// How many communicators one allocation serves.
+const SLAB: usize = 8192;
+/// Marks a ticket that the host has seen. The next stay of a graph writes the ticket without it.
+const SEEN: u32 = 1 << 31;
+
+pub(crate) struct Signals {
+    words: &'static Words,
+    spares: &'static Spares,
+    /// The stays that were seen, and whether the GPU is done with the words. They order nothing.
+    visits: AtomicU64,
+    reusable: AtomicBool,
+}
+
+impl Signals {
+    pub fn new<V: Vendor>(gpu: &'static Gpu<V>) -> Result<Self> {
+        let mut spares = lock(&gpu.signals);
+        let words = loop {
+            if let Some(words) = spares.pop() {
+                break words;
+            }
+            let slab = gpu.relaxed(|vendor| vendor.malloc_host(SLAB * size_of::<Words>()))?;
+            // SAFETY: the memory has that size, is aligned to a page, and is never freed.
+            spares.extend(unsafe {
+                slab.write_bytes(0, SLAB * size_of::<Words>());
+                std::slice::from_raw_parts(slab.cast::<Words>(), SLAB)
+            });
+        };
+        let (visits, reusable) = Default::default();
+        Ok(Self { words, spares: &gpu.signals, visits, reusable })
+    }
+
+    /// The address of the words, which is the same on the GPU.
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(self.words).addr()
+    }
+
+    /// Where the GPU writes a ticket.
+    pub fn ticket(&self) -> *mut u8 {
+        self.words.replay.as_ptr().cast()
+    }
+
+    /// Ends every spin of the communicator's kernels, now and later.
+    pub fn abort(&self) {
+        self.words.abort.store(1, Relaxed);
+    }
+
+    pub fn replay(&self) -> Option<Replay> {
+        let mark = |word| (word != 0).then_some(word | SEEN);
+        let word = self.words.replay.fetch_update(Relaxed, Relaxed, mark).ok()?;
+        let is_new = u64::from(word & SEEN == 0);
+        let visit = self.visits.fetch_add(is_new, Relaxed) + is_new;
+        Some(Replay { ticket: NonZeroU32::new(word & !SEEN)?, visit })
+    }
+
+    /// Says that no work on the GPU will touch the words again.
+    pub fn retire(&self) {
+        self.reusable.store(true, Relaxed);
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        if *self.reusable.get_mut() {
+            self.words.abort.store(0, Relaxed);
+            lock(self.spares).push(self.words);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_stays_in_one_call_are_told_apart() {
+        static SPARES: Spares = Mutex::new(Vec::new());
+        let (words, (visits, reusable)) = (Box::leak(Box::default()), Default::default());
+        let signals = Signals { words, spares: &SPARES, visits, reusable };
+        assert_eq!(signals.replay(), None);
+        signals.words.replay.store(7, Relaxed);
+        let first = signals.replay().unwrap();
+        assert_eq!((first.ticket.get(), signals.replay()), (7, Some(first)));
+        signals.words.replay.store(7, Relaxed);
+        assert_ne!(signals.replay().unwrap().visit, first.visit);
+        signals.words.replay.store(0, Relaxed);
+        assert_eq!(signals.replay(), None);
+    }
+}
