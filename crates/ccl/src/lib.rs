@@ -50,7 +50,7 @@ pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
 pub use mesh::Mesh;
 pub use monitor::Checks;
 pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
-pub use stream::{Event, OpenSpan, Pending as Overlap, Stream, Timing};
+pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 #[doc(hidden)]
 pub use trace::format as trace_format;

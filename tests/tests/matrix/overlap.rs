@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ccl::ReduceOp::Sum;
-use ccl::{Communicator, Error, ErrorKind, Pending, Result};
+use ccl::{Communicator, Error, ErrorKind, Overlap, Result};
 use ccl_tests::model::{self, Kind, Staged, Step};
 use ccl_tests::runner::Case;
 use ccl_tests::{case, delay, eventually, expect_error, ramp, ramp_sum};
@@ -85,7 +85,7 @@ fn the_origin_goes_on_while_the_side_is_held(comm: &Communicator) -> Result<()> 
 }
 
 /// Overlaps `work` after a delay.
-fn late(comm: &Communicator, work: impl FnOnce(&Communicator) -> Result<()>) -> Result<Pending> {
+fn late(comm: &Communicator, work: impl FnOnce(&Communicator) -> Result<()>) -> Result<Overlap> {
     comm.overlap(|side| delay(side.stream(), 2 * DELAY).and_then(|()| work(side)))
 }
 

@@ -3,7 +3,7 @@
 use ccl_core::{Error, Result};
 
 use super::Communicator;
-use crate::{Pending, Stream};
+use crate::{Overlap, Stream};
 
 impl Communicator {
     /// Gives `work` a handle on the [side stream](Self::side_stream), which first waits for the work
@@ -22,7 +22,7 @@ impl Communicator {
     /// assert_eq!(full.to_vec()?, [0, 1]);
     /// # Ok(()) })?; Ok::<(), ccl::Error>(())
     /// ```
-    pub fn overlap(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<Pending> {
+    pub fn overlap(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<Overlap> {
         self.device().require(self.stream.device(), "stream")?;
         let side = Self { overlapping: true, ..self.on(&self.side_stream()?) };
         self.stream.fork(&side.stream, || work(&side))

@@ -23,7 +23,7 @@ pub(crate) use doubt::{Doubts, Progress};
 pub use event::Event;
 use mark::Timeline;
 pub(crate) use mark::{Mark, MarkPool};
-pub use pending::Pending;
+pub use pending::Overlap;
 pub(crate) use queue::{Live, Queue, Track};
 pub(crate) use reaper::{Keepsake, Reaper};
 pub(crate) use recording::{Executable, Holdings, Recording};

@@ -14,7 +14,7 @@ use super::{Doubts, Event, Keepsake, Mark, Queue, Recording, Stream};
 /// Dropping it joins the work into the stream that it was forked from, unless it has been joined.
 /// Buffers order themselves against the work whatever becomes of the handle.
 #[must_use = "dropping it joins at once, so that nothing overlaps"]
-pub struct Pending {
+pub struct Overlap {
     origin: Stream,
     end: End,
     joined: bool,
@@ -28,7 +28,7 @@ enum End {
     Captured(Option<Arc<Recording>>, Mark),
 }
 
-impl Pending {
+impl Overlap {
     /// Whether the work is done, without waiting; or the error of an operation among it.
     pub fn is_complete(&self) -> Result<bool> {
         self.event()?.is_complete()
@@ -90,7 +90,7 @@ impl Pending {
 
 impl Stream {
     /// Calls `work`, which queues on `side`, with `side` ordered after this stream.
-    pub(crate) fn fork(&self, side: &Self, work: impl FnOnce() -> Result<()>) -> Result<Pending> {
+    pub(crate) fn fork(&self, side: &Self, work: impl FnOnce() -> Result<()>) -> Result<Overlap> {
         let queue = self.queue()?;
         let mut recording = None;
         if let Queue::Captured(_) = queue {
@@ -117,18 +117,18 @@ impl Stream {
             None => side.event(|_| doubts).map(End::Queued),
         };
         let (origin, extras) = (self.clone(), Mutex::default());
-        let pending = end.map(|end| Pending { origin, end, joined: false, extras });
+        let pending = end.map(|end| Overlap { origin, end, joined: false, extras });
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(pending)
     }
 }
 
-impl fmt::Debug for Pending {
+impl fmt::Debug for Overlap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("origin", &self.origin).finish_non_exhaustive()
+        f.debug_struct("Overlap").field("origin", &self.origin).finish_non_exhaustive()
     }
 }
 
-impl Drop for Pending {
+impl Drop for Overlap {
     fn drop(&mut self) {
         let joined = match &self.end {
             _ if self.joined => Ok(()),
