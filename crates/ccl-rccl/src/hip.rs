@@ -1,9 +1,11 @@
 //! AMD's library names, and its device calls.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{from_mut, null_mut, without_provenance_mut};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
+use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
@@ -19,6 +21,9 @@ use crate::api::{self, Runtime, hipError_t, hipGraph_t, hipIpcMemHandle_t, hipUU
 pub struct Hip {
     runtime: Runtime,
     object: SharedObject,
+    /// The stream that each event was last recorded on. Asking about an event ruins a capture of
+    /// that stream, even one that began after the event.
+    recorded_on: Mutex<HashMap<RawEvent, RawStream>>,
 }
 
 const FOLDERS: Option<Folders> = Some(Folders {
@@ -90,7 +95,7 @@ unsafe impl Vendor for Hip {
             // SAFETY: the table follows hip_runtime_api.h, and `object` is never unloaded.
             let runtime = unsafe { Runtime::load(|symbol| object.symbol(symbol)) }
                 .map_err(|symbol| object.lacks(symbol, "ROCm 6"))?;
-            Ok(Hip { runtime, object })
+            Ok(Hip { runtime, object, recorded_on: Mutex::default() })
         });
         HIP.as_ref().map_err(Clone::clone)
     }
@@ -225,6 +230,7 @@ unsafe impl Vendor for Hip {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        lock(&self.recorded_on).retain(|_, other| *other != stream);
         call!(self.hipStreamDestroy(stream))
     }
 
@@ -242,11 +248,13 @@ unsafe impl Vendor for Hip {
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        lock(&self.recorded_on).remove(&event);
         call!(self.hipEventDestroy(event))
     }
 
     #[inline]
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        lock(&self.recorded_on).insert(event, stream);
         call!(self.hipEventRecord(event, stream))
     }
 
@@ -255,6 +263,11 @@ unsafe impl Vendor for Hip {
     }
 
     unsafe fn is_complete(&self, event: RawEvent) -> Result<bool> {
+        let stream = lock(&self.recorded_on).get(&event).copied();
+        // SAFETY: HIP looks a stream up before it uses it, and refuses one that has been destroyed.
+        if stream.is_some_and(|stream| unsafe { self.is_capturing(stream) } == Ok(true)) {
+            return Ok(false);
+        }
         // SAFETY: the caller passes a live event.
         match unsafe { (self.runtime.hipEventQuery)(event) } {
             api::hipErrorNotReady => Ok(false),

@@ -3,7 +3,7 @@
 mod doubt;
 mod event;
 mod mark;
-mod pending;
+mod overlap;
 mod queue;
 mod reaper;
 mod recording;
@@ -23,7 +23,7 @@ pub(crate) use doubt::{Doubts, Progress};
 pub use event::Event;
 use mark::Timeline;
 pub(crate) use mark::{Mark, MarkPool};
-pub use pending::Overlap;
+pub use overlap::Overlap;
 pub(crate) use queue::{Live, Queue, Track};
 pub(crate) use reaper::{Keepsake, Reaper};
 pub(crate) use recording::{Executable, Holdings, Recording};

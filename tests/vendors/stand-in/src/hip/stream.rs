@@ -49,6 +49,8 @@ pub(super) struct Stream {
 pub(super) struct Event {
     device: i32,
     recorded: Option<Point>,
+    /// The stream that it was last recorded on.
+    stream: Option<Handle>,
     /// When a stream last got to it, if it is timed.
     time: Option<Arc<Mutex<Instant>>>,
 }
@@ -121,7 +123,9 @@ pub extern "C" fn hipEventCreateWithFlags(event: Out<Handle>, flags: u32) -> Sta
         require(flags <= BLOCKING_SYNC | NO_TIMING, INVALID_VALUE, "unknown flags")?;
         let handle = new_handle();
         let time = (flags & NO_TIMING == 0).then(|| Arc::new(Mutex::new(Instant::now())));
-        state().events.insert(handle, Event { device: DEVICE.get(), recorded: None, time });
+        state()
+            .events
+            .insert(handle, Event { device: DEVICE.get(), recorded: None, stream: None, time });
         put(event, handle)
     })
 }
@@ -142,7 +146,7 @@ pub extern "C" fn hipEventRecord(event: Handle, stream: Handle) -> Status {
         let (device, point) = (state.streams[&stream].device, state.point(stream));
         let event = state.events.get_mut(&event).ok_or(NO_EVENT)?;
         require(event.device == device, INVALID_HANDLE, "the event is of another device")?;
-        event.recorded = Some(point);
+        (event.recorded, event.stream) = (Some(point), Some(stream));
         Ok(())
     })
 }
@@ -176,7 +180,10 @@ fn end_of(stream: Handle) -> Result<Mark> {
 
 fn mark_of(event: Handle) -> Result<Mark> {
     let mut state = state();
-    let point = state.events.get(&event).ok_or(NO_EVENT)?.recorded.clone();
+    let event = state.events.get(&event).ok_or(NO_EVENT)?;
+    // Unlike CUDA, HIP goes by what the event's stream is doing now.
+    let capture = event.stream.and_then(|stream| state.streams.get(&stream)?.capture.clone());
+    let point = capture.map(Point::Captured).or(event.recorded.clone());
     state.observe(point.unwrap_or(Point::Queued(Mark::default())), CAPTURED_EVENT)
 }
 
