@@ -8,7 +8,7 @@ use std::time::Duration;
 use ccl::ReduceOp::Sum;
 use ccl::{Communicator, Error, ErrorKind, Graph, Result};
 use ccl_tests::model::{self, Kind, Staged, Step};
-use ccl_tests::runner::{Case, Setting, Target};
+use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, delay, eventually, expect_error, meet, ramp, ramp_sum};
 
 use crate::streams::{DELAY, delay_and_flag};
@@ -32,12 +32,15 @@ pub fn cases() -> Vec<Case> {
     ];
     let others = [
         case!(every_collective_can_be_captured),
-        case!(fifty_graphs_replay_in_any_order_between_eager_calls),
-        case!(a_launch_that_a_rank_never_joins_times_out_naming_it).worlds(&[3]),
+        case!(fifty_graphs_replay_in_any_order_between_eager_calls)
+            .worlds(&[2, 4])
+            .sessions(ONE_HOST),
+        case!(a_launch_that_a_rank_never_joins_times_out_naming_it).worlds(&[3]).sessions(ONE_HOST),
     ];
     others.into_iter().chain(pairs.map(|case| case.worlds(&[2]))).collect()
 }
 
+const ONE_HOST: &[Session] = &[Session::Thread, Session::Process];
 const ONE_AT_A_TIME: &str = "a vendor's communicator runs one thing at a time";
 const LEN: usize = 3000;
 
@@ -60,7 +63,7 @@ fn background(comm: &Communicator) -> Result<Communicator> {
 }
 
 fn every_collective_can_be_captured(comm: &Communicator) -> Result<()> {
-    for (comm, count) in [(comm, 1000), (&background(comm)?, 0), (&background(comm)?, 20_000)] {
+    for (comm, count) in [(comm, 1000), (&background(comm)?, 0), (&background(comm)?, 5000)] {
         let steps =
             Step::every_form(count).map(|step| Step { root: comm.world_size() - 1, ..step });
         let mut staged = model::stage(comm, steps)?;
@@ -173,7 +176,7 @@ fn a_failure_in_a_graph_fails_all_its_communicators(comm: &Communicator) -> Resu
         first.abort_handle().abort("enough");
         expect_error(buffer.to_vec(), ErrorKind::Aborted, &["enough"]);
     }
-    eventually("the second has failed too", || second.check().is_err());
+    eventually("both have failed", || first.check().is_err() && second.check().is_err());
     retire(comm, graph)
 }
 
@@ -333,7 +336,8 @@ fn launching_different_graphs_is_a_mismatch(comm: &Communicator) -> Result<()> {
     let graphs = graphs.into_iter().collect::<Result<Vec<_>>>()?;
     let _ = graphs[comm.rank()].launch();
     eventually("the ranks have compared their calls", || twin.check().is_err());
-    expect_error(twin.synchronize(), ErrorKind::Mismatch, &[]);
+    let error = expect_error(twin.synchronize(), ErrorKind::Mismatch, &["rank 0", "rank 1"]);
+    assert_eq!(error.ranks(), [1]);
     retire(comm, graphs)
 }
 

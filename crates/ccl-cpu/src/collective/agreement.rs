@@ -49,7 +49,7 @@ pub(super) fn largest_part<'a>(
     Ok(Some(largest * dtype.size()))
 }
 
-/// This rank's call and its place in the source, encoded.
+/// This rank's call, its place in the source and its number, encoded.
 pub(super) fn description(call: &Call) -> Vec<u8> {
     // Calls are told apart by their text, so what is cut off leaves a digest.
     let clipped = |text: String| match text.char_indices().nth(DESCRIPTION_BYTES / 10) {
@@ -60,15 +60,20 @@ pub(super) fn description(call: &Call) -> Vec<u8> {
         None => text,
     };
     let site = format!("{}:{}", call.site.file(), call.site.line());
-    codec::encode(&(clipped(call.op.to_string()), clipped(site))).unwrap_or_default()
+    codec::encode(&(clipped(call.op.to_string()), clipped(site), call.seq)).unwrap_or_default()
 }
 
 /// The error for a mismatch, given each peer's [`description`].
 pub(super) fn mismatch<'a>(comm: &Comm, call: &Call, told_by: impl Fn(usize) -> &'a [u8]) -> Error {
     let own = description(call);
     let told = |rank| codec::decode(if rank == comm.rank { &own } else { told_by(rank) });
-    match (0..comm.world).map(|rank| told(rank).map(Some)).collect::<Result<Vec<_>>>() {
-        Ok(calls) => Error::mismatch(comm.describe(call), &calls),
-        Err(error) => error,
-    }
+    let calls: Vec<(String, String, u64)> = match (0..comm.world).map(told).collect() {
+        Ok(calls) => calls,
+        Err(error) => return error,
+    };
+    // A replayed call has the number that it was captured with, and may differ in nothing else.
+    let numbered = calls.iter().any(|(.., seq)| *seq != call.seq);
+    let side =
+        |(text, site, seq)| Some((if numbered { format!("{text} as #{seq}") } else { text }, site));
+    Error::mismatch(comm.describe(call), &calls.into_iter().map(side).collect::<Vec<_>>())
 }
