@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ccl::ReduceOp::Sum;
-use ccl::{Communicator, Error, ErrorKind, Graph, Result};
+use ccl::{Communicator, Error, ErrorKind, Graph, Result, Stream};
 use ccl_tests::model::{self, Kind, Staged, Step};
 use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, delay, eventually, expect_error, meet, ramp, ramp_sum};
@@ -22,6 +22,9 @@ pub fn cases() -> Vec<Case> {
         case!(a_failure_in_a_graph_fails_all_its_communicators),
         case!(a_graph_may_be_dropped_while_a_launch_is_queued),
         case!(a_capture_that_fails_or_panics_leaves_the_stream_usable),
+        case!(a_second_handle_on_the_stream_joins_the_capture),
+        case!(a_capture_whose_calls_went_elsewhere_is_refused),
+        case!(a_launch_and_another_threads_copies_take_turns),
         case!(what_cannot_be_replayed_is_refused),
         case!(a_captured_barrier_blocks_its_launches_and_not_the_capture),
         case!(an_overlap_is_a_branch_of_a_graph),
@@ -82,7 +85,7 @@ fn fifty_graphs_replay_in_any_order_between_eager_calls(comm: &Communicator) -> 
     meet(comm)?;
     for len in (0..50).map(|index| 1 + 7 * index * index) {
         let (input, mut output) = (device.zeros::<i32>(len)?, device.zeros::<i32>(len)?);
-        let graph = comm.stream().capture(|| comm.all_reduce_into(&input, &mut output, Sum))?;
+        let graph = comm.capture(|comm| comm.all_reduce_into(&input, &mut output, Sum))?;
         graphs.push((graph, input, output));
     }
     meet(comm)?;
@@ -213,10 +216,48 @@ fn a_capture_that_fails_or_panics_leaves_the_stream_usable(comm: &Communicator) 
     Ok(())
 }
 
+fn a_second_handle_on_the_stream_joins_the_capture(comm: &Communicator) -> Result<()> {
+    let (first, device) = (background(comm)?, comm.device());
+    // SAFETY: `first` keeps the stream alive.
+    let second = comm.on(&unsafe { Stream::from_raw(device, first.stream().as_raw()) });
+    let (input, mut output) = (device.upload(&ramp(comm.rank(), LEN))?, device.zeros::<i32>(LEN)?);
+    let graph = capture(&first, || {
+        let elsewhere = std::thread::scope(|scope| scope.spawn(|| second.barrier()).join());
+        expect_error(elsewhere.unwrap(), ErrorKind::InvalidArgument, &["another thread"]);
+        second.overlap(|side| side.all_reduce_into(&input, &mut output, Sum))?.join()
+    })?;
+    delay(first.stream(), DELAY)?;
+    graph.launch()?;
+    assert!(output.to_vec()? == ramp_sum(0..2, LEN));
+    retire(comm, graph)
+}
+
+fn a_capture_whose_calls_went_elsewhere_is_refused(comm: &Communicator) -> Result<()> {
+    let outcome = comm.device().stream()?.capture(|| comm.barrier());
+    expect_error(outcome, ErrorKind::InvalidArgument, &["no call went to the stream"]);
+    meet(comm)
+}
+
+fn a_launch_and_another_threads_copies_take_turns(comm: &Communicator) -> Result<()> {
+    let (device, len) = (comm.device(), 200_000);
+    let (mut input, mut output) = (device.zeros::<i32>(len)?, device.zeros::<i32>(len)?);
+    let graph = capture(comm, || comm.all_reduce_into(&input, &mut output, Sum))?;
+    std::thread::scope(|scope| {
+        let launches = scope.spawn(|| (0..20).try_for_each(|_| graph.launch()));
+        for round in (0..100).take_while(|&round| round < 5 || !launches.is_finished()) {
+            input.copy_from_slice(&vec![round; len])?;
+            let sums = output.to_vec()?;
+            assert!(sums.iter().all(|&sum| sum == sums[0]), "a launch and a copy interleaved");
+        }
+        launches.join().unwrap()
+    })?;
+    retire(comm, graph)
+}
+
 fn what_cannot_be_replayed_is_refused(comm: &Communicator) -> Result<()> {
     let (stream, other) = (comm.stream(), background(comm)?);
     let mut staged = model::stage(comm, [Step::new(Kind::AllReduce, 10); 2])?;
-    let empty = capture(comm, || Ok(()))?;
+    let barrier = capture(comm, || comm.barrier())?;
     let refused =
         |result, phrase| drop(expect_error(result, ErrorKind::InvalidArgument, &[phrase]));
     let graph = capture(comm, || {
@@ -224,7 +265,7 @@ fn what_cannot_be_replayed_is_refused(comm: &Communicator) -> Result<()> {
         refused(stream.run(|| ()), "a host function");
         refused(stream.synchronize(), "a synchronisation");
         refused(stream.capture(|| Ok(())).map(drop), "another capture");
-        refused(empty.launch(), "a launch");
+        refused(barrier.launch(), "a launch");
         refused(stream.span("none")?.end()?.duration().map(drop), "a captured span");
         refused(comm.overlap(|_| Ok(()))?.synchronize(), "can only be joined");
         let mixed = comm.batch(|batch| batch.barrier().and(batch.on(&other).barrier()));
@@ -233,11 +274,11 @@ fn what_cannot_be_replayed_is_refused(comm: &Communicator) -> Result<()> {
         refused(elsewhere.unwrap(), "another thread is capturing");
         staged[1].issue(comm)
     })?;
-    empty.launch()?;
+    barrier.launch()?;
     graph.launch()?;
     staged[0].verify_untouched()?;
     staged[1].verify()?;
-    retire(comm, [empty, graph])
+    retire(comm, [barrier, graph])
 }
 
 fn a_captured_barrier_blocks_its_launches_and_not_the_capture(comm: &Communicator) -> Result<()> {

@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         case!(an_overlap_refuses_host_slices),
         case!(an_overlap_that_returns_an_error_is_joined),
         case!(the_side_stream_is_reused_and_can_be_chosen),
+        case!(the_handle_answers_for_the_work_that_it_followed),
         case!(a_failure_comes_back_from_the_handle),
     ];
     let pairs = pairs.map(|case| case.worlds(&[2]));
@@ -153,6 +154,16 @@ fn the_side_stream_is_reused_and_can_be_chosen(comm: &Communicator) -> Result<()
     Ok(())
 }
 
+fn the_handle_answers_for_the_work_that_it_followed(comm: &Communicator) -> Result<()> {
+    let origin = comm.on(&comm.device().stream()?);
+    origin.stream().run(|| panic!("on purpose"))?;
+    expect_error(origin.overlap(|_| Ok(()))?.synchronize(), ErrorKind::Panic, &["on purpose"]);
+    // The side stream still has that failure, which is not this overlap's.
+    comm.overlap(Communicator::barrier)?.synchronize()?;
+    expect_error(comm.side_stream()?.synchronize(), ErrorKind::Panic, &["on purpose"]);
+    Ok(())
+}
+
 fn a_failure_comes_back_from_the_handle(comm: &Communicator) -> Result<()> {
     let (twin, mut buffer) = (comm.split(0)?, comm.device().zeros::<f32>(4)?);
     comm.barrier()?;
@@ -163,7 +174,8 @@ fn a_failure_comes_back_from_the_handle(comm: &Communicator) -> Result<()> {
         let error = expect_error(pending.synchronize(), ErrorKind::Aborted, &["enough"]);
         assert_eq!(pending.is_complete(), Err(error.clone()));
         let joined = pending.join().and_then(|()| comm.stream().synchronize());
-        assert_eq!((joined, buffer.to_vec()), (Err(error.clone()), Err(error)));
+        assert_eq!((joined, buffer.to_vec()), (Err(error.clone()), Err(error.clone())));
+        assert_eq!(comm.side_stream()?.synchronize(), Err(error));
     }
     comm.overlap(Communicator::barrier)?.synchronize()
 }

@@ -8,6 +8,7 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Result, Span};
 use smallvec::SmallVec;
 
+use super::gate::Gate;
 use crate::Device;
 use crate::stream::{Doubts, Mark, Queue};
 
@@ -27,6 +28,9 @@ pub(crate) struct Allocation {
     /// Whether `state` is anything but empty, so that inline calls can skip the lock. It is stored
     /// under the lock; the borrow of the buffer orders that before any use that conflicts.
     busy: AtomicBool,
+    /// Whether any graph has claimed it. It is stored and ordered as `busy` is.
+    claimed: AtomicBool,
+    pub(super) gate: Gate,
     state: Mutex<State>,
 }
 
@@ -63,7 +67,8 @@ impl Allocation {
             _ => device.raw().alloc(bytes)?.as_ptr(),
         };
         let (device, span) = (device.clone(), Span { ptr, bytes });
-        Ok(Self { device, span, busy: AtomicBool::new(false), state: Mutex::default() })
+        let (busy, claimed, gate, state) = Default::default();
+        Ok(Self { device, span, busy, claimed, gate, state })
     }
 
     #[inline]
@@ -71,9 +76,16 @@ impl Allocation {
         self.busy.load(Ordering::Acquire)
     }
 
+    #[inline]
+    pub fn has_claims(&self) -> bool {
+        self.claimed.load(Ordering::Acquire)
+    }
+
     pub fn count_claim(&self, access: Access, change: isize) {
-        let count = &mut lock(&self.state).claims[usize::from(access != Access::Read)];
+        let claims = &mut lock(&self.state).claims;
+        let count = &mut claims[usize::from(access != Access::Read)];
         *count = count.wrapping_add_signed(change);
+        self.claimed.store(*claims != [0, 0], Ordering::Release);
     }
 
     /// Whether the launch of some graph would conflict with `access`.

@@ -3,7 +3,7 @@
 use ccl_core::{DType, Element, Error, ErrorKind, Result, Span};
 
 use super::raw::Owner;
-use super::{Access, AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
+use super::{Access, AsBuffer, AsBufferMut, Gates, RawBuffer, RawBufferMut};
 use crate::Device;
 use crate::stream::{Doubts, Queue};
 
@@ -70,6 +70,8 @@ impl<'a> RawBuffer<'a> {
         if self.is_empty() {
             return Ok(());
         }
+        let gates = Gates::of([(*self, Access::Read)].into_iter());
+        let _inside = gates.enter();
         let device = self.wait_for_host(Access::Read)?;
         // SAFETY: the lengths agree, no work writes the source, and the target is ours to write.
         unsafe {
@@ -131,6 +133,8 @@ impl RawBufferMut<'_> {
         } else if bytes.is_empty() {
             return Ok(());
         }
+        let gates = Gates::of([(target, Access::Write)].into_iter());
+        let _inside = gates.enter();
         let device = target.wait_for_host(Access::Write)?;
         // SAFETY: the lengths agree, the target is borrowed for writing, and no work uses it.
         unsafe {

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod claim;
+mod gate;
 mod host;
 pub(crate) mod raw;
 
@@ -14,6 +15,7 @@ use ccl_core::{DType, Element, Error, Result};
 
 pub(crate) use allocation::{Access, Allocation, Graveyard};
 pub(crate) use claim::Claim;
+pub(crate) use gate::Gates;
 pub(crate) use host::bytes_of;
 use raw::Owner;
 pub use raw::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};

@@ -162,10 +162,10 @@ impl<'a> RawBuffer<'a> {
         matches!(self.owner, Owner::HostSlice) && !self.is_empty()
     }
 
-    /// Whether there may be queued work on it that a call on the inline stream has to wait for.
+    /// Whether there may be work on it that a call on the inline stream has to wait for.
     #[inline]
     pub(crate) fn is_tracked(&self) -> bool {
-        matches!(self.owner, Owner::Allocation(allocation) if allocation.is_busy())
+        matches!(self.owner, Owner::Allocation(allocation) if allocation.is_busy() || allocation.has_claims())
     }
 
     /// Fails unless a call on `device` can use it as its `what`.

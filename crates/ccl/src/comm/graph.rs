@@ -11,20 +11,20 @@ use super::Communicator;
 use super::request::Request;
 use super::submit::{List, fail, fail_all};
 use crate::Stream;
-use crate::buffer::Claim;
+use crate::buffer::{Claim, Gates};
 use crate::monitor::{Entry, Line};
 use crate::stream::{Doubts, Executable, Holdings, Keepsake, Mark, Queue};
 use crate::trace::{Subject, is_joint};
 
 /// Work that [`Stream::capture`] recorded, to be run as often as needed.
 ///
-/// It keeps its buffers and communicators alive, and may be dropped while a launch is queued. It
-/// borrows no buffer: one that another thread uses during a launch has unspecified values.
+/// It keeps its buffers and communicators alive, and may be dropped while a launch is queued.
 pub struct Graph {
     stream: Stream,
     /// `None` only while it is dropped. The lock keeps launches in order.
     state: Mutex<Option<State>>,
     claims: Box<[Claim]>,
+    gates: Gates,
     /// In the order of the lanes' addresses.
     lanes: Box<[GraphLane]>,
 }
@@ -45,15 +45,13 @@ pub(crate) struct GraphLane {
     joint: bool,
 }
 
-impl Stream {
-    /// Records the calls, copies and overlaps that `work` gives this stream, and on a GPU any other
-    /// work, without running them. All ranks capture the same calls, also where `work` then fails.
-    /// The stream is as before however `work` ends.
+impl Communicator {
+    /// [Captures](Stream::capture) this handle's stream while `work` makes calls on it.
     ///
     /// ```
     /// # ccl::launch().workers(2).threads(|comm| {
     /// let mut x = comm.device().zeros::<u32>(1)?;
-    /// let graph = comm.stream().capture(|| comm.all_reduce(&mut x, ccl::ReduceOp::Sum))?;
+    /// let graph = comm.capture(|comm| comm.all_reduce(&mut x, ccl::ReduceOp::Sum))?;
     /// for step in 0..3 {
     ///     x.copy_from_slice(&[step])?;
     ///     graph.launch()?;
@@ -61,11 +59,21 @@ impl Stream {
     /// }
     /// # Ok(()) })?; Ok::<(), ccl::Error>(())
     /// ```
+    pub fn capture(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<Graph> {
+        self.stream.capture(|| work(self))
+    }
+}
+
+impl Stream {
+    /// Records the calls, copies and overlaps that `work` gives this stream, and on a GPU any other
+    /// work, without running them. All ranks capture the same calls, also where `work` then fails.
+    /// The stream is as before however `work` ends. It is an error if all the calls went elsewhere.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let (executable, Holdings { claims, lanes, extras }) = self.record_graph(work)?;
         Ok(Graph {
             stream: self.clone(),
             state: Mutex::new(Some(State { executable, extras, last: None })),
+            gates: Gates::of(claims.values().map(Claim::operand)),
             claims: claims.into_values().collect(),
             lanes: lanes.into_values().collect(),
         })
@@ -98,6 +106,7 @@ impl Graph {
         let State { executable, last, .. } = state.as_mut().expect("it is not being dropped");
         let lanes = self.lanes.iter().map(|it| it.comm.shared.lanes.of(Line::of(&it.signature)));
         let mut lanes: List<_> = lanes.map(lock).collect();
+        let _inside = self.gates.enter();
         let (operands, mut doubts) = (|| self.claims.iter().map(Claim::operand), Doubts::default());
         self.comms().try_for_each(Communicator::check)?;
         lanes.iter_mut().try_for_each(|lane| lane.follow(queue))?;
@@ -123,7 +132,12 @@ impl Graph {
         // SAFETY: the stream is of the graph's device, is not being captured, and was ordered above.
         // The graph holds its buffers, and `release` keeps them until the launch is done.
         let launch = || unsafe { device.raw().launch_graph(executable.raw, queue.raw()) };
-        let shown = self.lanes.iter().zip(&entries).max_by_key(|(lane, _)| lane.joint);
+        // Every rank shows it under the same communicator.
+        let shown = self
+            .lanes
+            .iter()
+            .zip(&entries)
+            .max_by_key(|(lane, _)| (lane.joint, lane.comm.watch().id));
         let traced =
             shown.and_then(|(it, (seq, _))| Some((it.comm.shared.probe.as_ref()?, it, *seq)));
         let result = match traced {

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::lane::Lane;
 use super::request::{Arguments, Request};
 use super::{Communicator, graph, staging};
+use crate::buffer::Gates;
 use crate::monitor::{Entry, Line};
 use crate::stream::{Doubts, Queue};
 
@@ -81,6 +82,8 @@ fn run_inline(request: &Request) -> Result<()> {
     let (queue, mut doubts) = (Queue::Inline(&shared.device), Doubts::default());
     let mut lane = lock(request.lane());
     let tracked = request.input.is_tracked() || request.output.is_tracked();
+    let gates = tracked.then(|| Gates::of(request.operands()));
+    let _inside = gates.as_ref().map(Gates::enter);
     request.comm.check()?;
     lane.follow(queue)?;
     if tracked {
@@ -116,6 +119,8 @@ pub(super) fn dispatch<'a>(
 ) -> Result<()> {
     let Some(first) = requests.first() else { return Ok(()) };
     let mut lanes = LockedLanes::new(requests);
+    let gates = Gates::of(requests.iter().flat_map(Request::operands));
+    let _inside = gates.enter();
     let (mut queues, mut doubts) = (List::new(), Doubts::default());
     for request in requests {
         let queue = queue_of(request)?;

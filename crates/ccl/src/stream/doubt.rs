@@ -102,6 +102,17 @@ impl Doubts {
         other.0.iter().for_each(|(progress, seq)| self.add(progress, *seq));
     }
 
+    /// The operations whose communicators have failed already.
+    pub fn failed(&self) -> Self {
+        Self(self.open().filter(|(it, _)| it.health.check().is_err()).cloned().collect())
+    }
+
+    /// Forgets each sequence of which no more is needed than in `other`.
+    pub fn remove(&mut self, other: &Self) {
+        self.0
+            .retain(|(a, seq)| !other.0.iter().any(|(b, last)| Arc::ptr_eq(a, b) && *seq <= *last));
+    }
+
     /// Makes `health` fail if one of the operations does, before its own can send what that wrote.
     pub fn bind(&self, health: &Arc<Health>) -> Result<()> {
         for (progress, seq) in self.open().filter(|(it, _)| !Arc::ptr_eq(&it.health, health)) {

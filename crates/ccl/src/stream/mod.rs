@@ -1,5 +1,6 @@
 //! Streams: queues of work that run in order, on every backend.
 
+mod captures;
 mod doubt;
 mod event;
 mod mark;
@@ -13,12 +14,13 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Health, RawStream, Result};
 
+use captures::Era;
 pub(crate) use doubt::{Doubts, Progress};
 pub use event::Event;
 use mark::Timeline;
@@ -29,7 +31,7 @@ pub(crate) use reaper::{Keepsake, Reaper};
 pub(crate) use recording::{Executable, Holdings, Recording};
 pub use span::{OpenSpan, Timing};
 
-use crate::buffer::Access;
+use crate::buffer::{Access, Gates};
 use crate::launch::panic_error;
 use crate::{AsBuffer, AsBufferMut, Device};
 
@@ -48,8 +50,8 @@ struct Shared {
     id: u64,
     inline: bool,
     per_thread: bool,
-    /// Odd during a capture of ours. It changes under the lock of `state`, and publishes that.
-    era: AtomicU32,
+    /// Whether it is inline, and being captured. It orders nothing: other threads are refused.
+    carried: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -58,9 +60,8 @@ struct State {
     marks: u64,
     /// The operations that the next synchronisation answers for.
     doubts: Doubts,
-    /// How many overlaps are queueing on it just now.
-    forks: usize,
-    recording: Weak<Recording>,
+    /// What is known of an engine's capture that it is in.
+    foreign: Weak<Recording>,
     /// The stream that is captured in place of an inline one.
     carrier: Option<Stream>,
 }
@@ -145,7 +146,8 @@ impl Stream {
             return Ok(());
         }
         let operands = [(from, Access::Read), (to, Access::Write)];
-        let queue = self.queue()?;
+        let gates = Gates::of(operands.into_iter());
+        let (_inside, queue) = (gates.enter(), self.queue()?);
         let mut doubts = Doubts::default();
         for (buffer, access) in &operands {
             buffer.acquire(*access, queue, &mut doubts)?;
@@ -173,7 +175,7 @@ impl Stream {
             Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
         });
         // SAFETY: the stream is alive, and the function does not unwind.
-        unsafe { self.device().raw().run_on_host(work, self.0.raw)? };
+        self.without_capture(|| unsafe { self.device().raw().run_on_host(work, self.0.raw) })?;
         lock(&self.0.state).doubts.add(&progress, 0);
         Ok(())
     }
@@ -200,7 +202,7 @@ impl Stream {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             inline: device.info().host_memory && raw == RawStream::NULL,
             per_thread: device.raw().is_per_thread(raw),
-            era: AtomicU32::new(0),
+            carried: AtomicBool::new(false),
             state: Mutex::default(),
         }))
     }
@@ -208,16 +210,16 @@ impl Stream {
     /// Whether work given to it now is done on the calling thread.
     #[inline]
     pub(crate) fn is_inline(&self) -> bool {
-        self.0.inline && !self.is_in_our_capture()
+        self.0.inline && !self.0.carried.load(Ordering::Relaxed)
     }
 
     #[inline]
     pub(crate) fn queue(&self) -> Result<Queue<'_>> {
-        let era = self.era();
-        if era % 2 == 1 {
-            return self.captured_queue(era);
-        } else if self.0.inline {
+        let era = Era::now();
+        if self.is_inline() {
             return Ok(Queue::Inline(self.device()));
+        } else if self.0.inline {
+            return self.captured_queue(era);
         }
         // SAFETY: the stream is alive.
         let capturing = unsafe { self.device().raw().is_capturing(self.0.raw)? };
@@ -234,16 +236,6 @@ impl Stream {
             Queue::Captured(_) => Err(Error::invalid(format!("{what} cannot be part of a graph"))),
             queue => Ok(queue),
         }
-    }
-
-    #[inline]
-    fn era(&self) -> u32 {
-        self.0.era.load(Ordering::Acquire)
-    }
-
-    #[inline]
-    fn is_in_our_capture(&self) -> bool {
-        self.era() % 2 == 1
     }
 
     fn event(&self, doubts: impl FnOnce(&mut Doubts) -> Doubts) -> Result<Event> {
@@ -265,17 +257,19 @@ impl Stream {
         unsafe { mark.hold_back(&**self.device().raw(), self.0.raw) }
     }
 
-    fn mark(&self, era: u32, pool: &Arc<MarkPool>, doubts: &Doubts) -> Result<Mark> {
+    fn mark(&self, era: Era, pool: &Arc<MarkPool>, doubts: &Doubts) -> Result<Mark> {
         // The lock makes the order of indices that of the records.
         let mut state = lock(&self.0.state);
-        if self.era() != era {
-            // The work may have gone into that graph. This is no refusal: its buffers are lost.
-            return Err(Error::other(recording::captured_elsewhere()));
-        }
         state.doubts.merge(doubts);
         state.marks += 1;
         // SAFETY: the stream is alive, and callers pass a pool of its device.
-        unsafe { pool.record(self.0.raw, Some((self.timeline(), state.marks))) }
+        let mark = unsafe { pool.record(self.0.raw, Some((self.timeline(), state.marks))) };
+        drop(state);
+        if self.was_captured_since(era) {
+            // The work may have gone into that graph. This is no refusal: its buffers are lost.
+            return Err(Error::other(captures::captured_elsewhere()));
+        }
+        mark
     }
 }
 
@@ -296,6 +290,9 @@ impl fmt::Debug for Stream {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        if self.lender.is_none() || self.inline {
+            self.forget_captures();
+        }
         if self.lender.is_none() {
             // SAFETY: we made the stream, and this was its last handle.
             unsafe { self.device.raw().destroy_stream(self.raw) };

@@ -91,30 +91,30 @@ impl Overlap {
 impl Stream {
     /// Calls `work`, which queues on `side`, with `side` ordered after this stream.
     pub(crate) fn fork(&self, side: &Self, work: impl FnOnce() -> Result<()>) -> Result<Overlap> {
-        let queue = self.queue()?;
+        // What failed on the side before is for its own synchronisation to report.
+        let (stale, mut inherited) = (lock(&side.0.state).doubts.failed(), Doubts::default());
         let mut recording = None;
-        if let Queue::Captured(_) = queue {
+        if let Queue::Captured(_) = self.queue()? {
             let its = self.recording().unwrap_or_else(|| Recording::foreign(self));
             recording.insert(its).fork(self, side)?;
         } else if let Queue::Captured(_) = side.queue()? {
             return Err(Error::invalid("the side stream is in a capture that has not ended"));
-        } else if let Some(mark) = queue.mark(&Doubts::default())? {
-            side.follow(&mark)?;
+        } else {
+            let start = self.record()?;
+            side.wait(&start)?;
+            inherited = start.doubts;
         }
-        lock(&side.0.state).forks += 1;
         let outcome = catch_unwind(AssertUnwindSafe(work));
 
-        // The side is never synchronised, so the last to leave takes its doubts along.
-        let mut state = lock(&side.0.state);
-        state.forks -= 1;
-        let shared = state.forks > 0 || recording.is_some();
-        let doubts = if shared { state.doubts.clone() } else { std::mem::take(&mut state.doubts) };
-        drop(state);
         let end = match recording {
             Some(recording) => {
                 recording.mark(side).map(|mark| End::Captured(Some(recording), mark))
             }
-            None => side.event(|_| doubts).map(End::Queued),
+            None => side.record().map(|mut end| {
+                end.doubts.remove(&stale);
+                end.doubts.merge(&inherited);
+                End::Queued(end)
+            }),
         };
         let (origin, extras) = (self.clone(), Mutex::default());
         let pending = end.map(|end| Overlap { origin, end, joined: false, extras });

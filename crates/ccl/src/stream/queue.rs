@@ -6,7 +6,7 @@ use std::thread::ThreadId;
 use ccl_core::sync::lock;
 use ccl_core::{RawStream, Result};
 
-use super::{Doubts, Mark, Stream};
+use super::{Doubts, Era, Mark, Stream};
 use crate::Device;
 
 /// How work given to a stream right now will run.
@@ -24,7 +24,7 @@ pub(crate) enum Queue<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Live<'a> {
     pub stream: &'a Stream,
-    pub(super) era: u32,
+    pub(super) era: Era,
 }
 
 /// A queue as a trace shows it: a backend's stream, or one thread's share of it.

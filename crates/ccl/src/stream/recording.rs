@@ -7,13 +7,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, RawGraph, Result, Span};
 
-use super::{Keepsake, Mark, MarkPool, Queue, Stream};
+use super::captures::captured_elsewhere;
+use super::{Era, Keepsake, Mark, MarkPool, Queue, Stream};
 use crate::Device;
 use crate::buffer::{Access, Allocation, Claim};
 use crate::comm::GraphLane;
@@ -35,6 +36,10 @@ struct Notes {
     sides: Vec<Stream>,
     uses: Vec<Use>,
     holdings: Holdings,
+    /// Whether any call or copy was captured.
+    has_work: bool,
+    /// Whether the capturing thread has given work to a stream outside the capture.
+    has_strayed: bool,
 }
 
 /// The last reading or writing of some addresses by one stream. A call writes its lane's.
@@ -67,7 +72,7 @@ impl Recording {
     /// One for the part of an engine's capture that begins now on `stream`.
     pub(super) fn foreign(stream: &Stream) -> Arc<Self> {
         let recording = Self::new(stream.device(), None);
-        lock(&stream.0.state).recording = Arc::downgrade(&recording);
+        lock(&stream.0.state).foreign = Arc::downgrade(&recording);
         recording
     }
 
@@ -103,11 +108,19 @@ impl Recording {
 
     /// Completes the uses that `stream` has acquired, now that their work is captured.
     pub(super) fn release(&self, stream: &Stream) -> Result<()> {
-        let uses = &mut lock(&self.notes).uses;
-        for open in uses.iter_mut().filter(|it| it.stream == stream.0.id && it.open) {
+        let mut notes = lock(&self.notes);
+        notes.has_work = true;
+        for open in notes.uses.iter_mut().filter(|it| it.stream == stream.0.id && it.open) {
             (open.mark, open.open) = (Some(self.mark(stream)?), false);
         }
         Ok(())
+    }
+
+    /// Notes that the calling thread has queued work that is not being captured.
+    pub(super) fn note_eager_work(&self) {
+        if self.thread == Some(std::thread::current().id()) {
+            lock(&self.notes).has_strayed = true;
+        }
     }
 
     /// Makes the graph own `span`, which is part of `allocation`.
@@ -127,8 +140,12 @@ impl Recording {
         if !side.is_in(self) {
             if self.is_ours() {
                 side.refuse_capture("a side stream that another capture uses")?;
+                side.enter_capture(self)?;
+            } else if side.our_recording().is_some() {
+                return Err(captured_elsewhere());
+            } else {
+                lock(&side.0.state).foreign = Arc::downgrade(self);
             }
-            self.enter(side, None)?;
             lock(&self.notes).sides.push(side.clone());
         }
         side.follow_captured(&self.mark(origin)?)
@@ -145,22 +162,6 @@ impl Recording {
         let marks = MarkPool::new(device.raw().clone(), false);
         Arc::new(Self { thread, marks, used: Mutex::default(), notes: Mutex::default() })
     }
-
-    fn enter(self: &Arc<Self>, stream: &Stream, carrier: Option<Stream>) -> Result<()> {
-        let mut state = lock(&stream.0.state);
-        if stream.is_in_our_capture() {
-            return Err(captured_elsewhere());
-        }
-        (state.recording, state.carrier) = (Arc::downgrade(self), carrier);
-        stream.0.era.fetch_add(self.is_ours().into(), Ordering::Release);
-        Ok(())
-    }
-
-    fn leave(stream: &Stream) {
-        let mut state = lock(&stream.0.state);
-        (state.recording, state.carrier) = (Weak::new(), None);
-        stream.0.era.fetch_add(1, Ordering::Release);
-    }
 }
 
 impl Stream {
@@ -172,27 +173,42 @@ impl Stream {
         self.refuse_capture("another capture")?;
         let (device, thread) = (self.device(), std::thread::current().id());
         let recording = Recording::new(device, Some(thread));
-        recording.enter(self, self.0.inline.then(|| device.stream()).transpose()?)?;
+        let carrier = self.0.inline.then(|| device.stream()).transpose()?;
+        self.enter_capture(&recording)?;
+        self.carry_on(carrier);
+        let leave = || {
+            self.carry_on(None);
+            self.leave_capture();
+        };
         let raw = Queue::Captured(self).raw();
         // SAFETY: the stream is alive, and was not being captured.
-        unsafe { device.raw().begin_capture(raw) }.inspect_err(|_| Recording::leave(self))?;
+        unsafe { device.raw().begin_capture(raw) }.inspect_err(|_| leave())?;
         let outcome = catch_unwind(AssertUnwindSafe(work));
 
-        let Notes { sides, holdings, .. } = std::mem::take(&mut *lock(&recording.notes));
+        let Notes { sides, holdings, has_work, has_strayed, .. } =
+            std::mem::take(&mut *lock(&recording.notes));
         // A side whose handle was leaked, or is still held, has not been joined.
         let joined = sides.iter().try_for_each(|side| self.follow_captured(&recording.mark(side)?));
         // SAFETY: this thread began the capture on this stream, and has joined the others.
         let graph = unsafe { device.raw().end_capture(raw) };
         let graph = graph.map(|raw| Executable { device: device.clone(), raw });
-        sides.iter().chain([self]).for_each(Recording::leave);
+        sides.iter().for_each(Self::leave_capture);
+        leave();
         // The graph goes first, since a communicator's teardown waits for it.
         let made = graph.map(|graph| (graph, holdings));
-        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(joined).and(made)
+        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(joined)?;
+        // A GPU's graph may hold nothing but the program's own kernels.
+        if !has_work && (has_strayed || device.info().host_memory) {
+            return Err(Error::invalid(
+                "no call went to the stream that was captured; use comm.capture, or comm.on(&stream)",
+            ));
+        }
+        made
     }
 
     /// What is known of the capture that it is in.
     pub(crate) fn recording(&self) -> Option<Arc<Recording>> {
-        lock(&self.0.state).recording.upgrade()
+        self.our_recording().or_else(|| lock(&self.0.state).foreign.upgrade())
     }
 
     pub(super) fn is_in(&self, recording: &Arc<Recording>) -> bool {
@@ -207,12 +223,17 @@ impl Stream {
 
     /// The queue of a stream that was found capturing in `era`.
     #[cold]
-    pub(super) fn captured_queue(&self, era: u32) -> Result<Queue<'_>> {
-        let owner = self.recording().and_then(|recording| recording.thread);
-        if self.era() != era || owner.is_some_and(|owner| owner != std::thread::current().id()) {
-            return Err(captured_elsewhere());
-        }
-        Ok(Queue::Captured(self))
+    pub(super) fn captured_queue(&self, era: Era) -> Result<Queue<'_>> {
+        let may_add = match self.our_recording() {
+            Some(recording) => recording.thread == Some(std::thread::current().id()),
+            None => !self.0.inline && !self.was_captured_since(era),
+        };
+        if may_add { Ok(Queue::Captured(self)) } else { Err(captured_elsewhere()) }
+    }
+
+    fn carry_on(&self, carrier: Option<Self>) {
+        self.0.carried.store(carrier.is_some(), Ordering::Relaxed);
+        lock(&self.0.state).carrier = carrier;
     }
 }
 
@@ -221,8 +242,4 @@ impl Drop for Executable {
         // SAFETY: it owns the graph, and whoever launches that keeps this until the launch is done.
         unsafe { self.device.raw().destroy_graph(self.raw) };
     }
-}
-
-pub(super) fn captured_elsewhere() -> Error {
-    Error::invalid("another thread is capturing this stream; give each thread a stream of its own")
 }

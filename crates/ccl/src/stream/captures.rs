@@ -1,0 +1,137 @@
+//! Which of the backends' streams are in a capture of ours.
+//!
+//! It is kept for the process, since any number of [`Stream`]s may wrap one handle, and work that
+//! got into a graph unnoticed would use memory that the graph does not own. A call looks here only
+//! if its stream is capturing, or some capture is open or has just ended.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::thread::ThreadId;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, RawStream, Result};
+
+use super::{Recording, Shared, Stream};
+
+/// A moment, as the number of times that a stream has left a capture.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub(super) struct Era(u64);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    /// An inline stream has no handle of its own.
+    Inline(u64),
+    /// With the device's ordinal, and the thread if the handle is per thread.
+    Handle(RawStream, usize, Option<ThreadId>),
+}
+
+#[derive(Default)]
+struct Standing {
+    recording: Weak<Recording>,
+    /// The era that began when it last left a capture.
+    left: Era,
+    /// How many host functions are being queued on it.
+    hosting: usize,
+}
+
+static STREAMS: LazyLock<Mutex<HashMap<Key, Standing>>> = LazyLock::new(Mutex::default);
+/// How many streams are in a capture, and the era. Both change under the lock, the era first, so
+/// that one who reads them the other way round misses no capture.
+static OPEN: AtomicU64 = AtomicU64::new(0);
+static ERA: AtomicU64 = AtomicU64::new(0);
+
+impl Era {
+    #[inline]
+    pub fn now() -> Self {
+        Self(ERA.load(SeqCst))
+    }
+}
+
+impl Stream {
+    /// The capture of ours that it is in.
+    pub(super) fn our_recording(&self) -> Option<Arc<Recording>> {
+        lock(&STREAMS).get(&self.0.key())?.recording.upgrade()
+    }
+
+    pub(super) fn enter_capture(&self, recording: &Arc<Recording>) -> Result<()> {
+        let mut streams = lock(&STREAMS);
+        let standing = streams.entry(self.0.key()).or_default();
+        if standing.is_open() || standing.hosting > 0 {
+            return Err(Error::invalid(
+                "another thread is using the stream that is to be captured",
+            ));
+        }
+        standing.recording = Arc::downgrade(recording);
+        OPEN.fetch_add(1, SeqCst);
+        Ok(())
+    }
+
+    pub(super) fn leave_capture(&self) {
+        let mut streams = lock(&STREAMS);
+        let standing = streams.entry(self.0.key()).or_default();
+        (standing.recording, standing.left) = (Weak::new(), Era(ERA.fetch_add(1, SeqCst) + 1));
+        OPEN.fetch_sub(1, SeqCst);
+    }
+
+    /// Whether it has been in a capture of ours since `era`, when work was given to it for running.
+    #[inline]
+    pub(super) fn was_captured_since(&self, era: Era) -> bool {
+        (OPEN.load(SeqCst) > 0 || Era::now() != era) && self.look_back(era)
+    }
+
+    /// Calls `queue` while no capture of ours can begin, since a host function must run only once.
+    pub(super) fn without_capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        let key = self.0.key();
+        match lock(&STREAMS).entry(key).or_default() {
+            standing if standing.is_open() => return Err(captured_elsewhere()),
+            standing => standing.hosting += 1,
+        }
+        let result = queue();
+        let mut streams = lock(&STREAMS);
+        let standing = streams.entry(key).or_default();
+        standing.hosting -= 1;
+        if standing.hosting == 0 && standing.left == Era::default() {
+            streams.remove(&key);
+        }
+        result
+    }
+
+    #[cold]
+    fn look_back(&self, era: Era) -> bool {
+        let streams = lock(&STREAMS);
+        let open = Vec::from_iter(streams.values().filter_map(|it| it.recording.upgrade()));
+        let captured = streams.get(&self.0.key()).is_some_and(|it| it.is_open() || it.left > era);
+        drop(streams);
+        open.iter().for_each(|recording| recording.note_eager_work());
+        captured
+    }
+}
+
+impl Shared {
+    /// Forgets a stream that is going for good.
+    pub(super) fn forget_captures(&self) {
+        if Era::now() != Era::default() {
+            lock(&STREAMS).remove(&self.key());
+        }
+    }
+
+    fn key(&self) -> Key {
+        let thread = self.per_thread.then(|| std::thread::current().id());
+        if self.inline {
+            Key::Inline(self.id)
+        } else {
+            Key::Handle(self.raw, self.device.ordinal(), thread)
+        }
+    }
+}
+
+impl Standing {
+    fn is_open(&self) -> bool {
+        self.recording.strong_count() > 0
+    }
+}
+
+pub(super) fn captured_elsewhere() -> Error {
+    Error::invalid("another thread is capturing this stream; give each thread a stream of its own")
+}
