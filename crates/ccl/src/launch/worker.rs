@@ -1,5 +1,6 @@
 //! A process worker's side of a launch or a session.
 
+use std::io::{Write, stderr};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -49,7 +50,8 @@ pub fn worker_main(tasks: &[&dyn AnyTask]) {
         let served = sys::take_stdin().map_err(Error::from).and_then(|socket| serve(socket, tasks));
         std::process::exit(i32::from(served.is_err()));
     } else if let Some(address) = env::var(CONTROLLER_VARIABLE) {
-        let served = node_main(&address).inspect_err(|error| eprintln!("error: {error}"));
+        let served =
+            node_main(&address).inspect_err(|error| drop(writeln!(stderr(), "error: {error}")));
         std::process::exit(i32::from(served.is_err()));
     }
 }

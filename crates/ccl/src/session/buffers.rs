@@ -165,12 +165,8 @@ impl<T: Element> Remote<Buffer<T>> {
 
     /// As [`to_vec`](Self::to_vec), without waiting.
     pub fn to_vec_async(&self, rank: usize) -> Pending<Vec<T>> {
-        self.slot.ask(Command::Download, rank..rank.saturating_add(1), |values| {
-            let mut elements =
-                crate::Backend::cpu().device(0)?.zeros(values[0].len() / size_of::<T>())?;
-            elements.as_raw_mut().copy_from_bytes(&values[0])?;
-            elements.to_vec()
-        })
+        let ranks = rank..rank.saturating_add(1);
+        self.slot.ask(Command::Download, ranks, |all| all[0].as_raw().download())
     }
 }
 

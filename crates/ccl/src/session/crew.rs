@@ -18,7 +18,7 @@ use super::{Kind, Lifeline, shut_down};
 use crate::comm::Job;
 use crate::launch::Seat;
 use crate::launch::channel::{self, Duty, Order, Report};
-use crate::launch::outcome::{Outcomes, blame};
+use crate::launch::outcome::{Outcomes, blame, explains};
 use crate::launch::process::{GRACE, GRACE_FOR_CAUSE, Process, vanished};
 use crate::{Backend, Launch};
 
@@ -99,17 +99,9 @@ impl Crew {
 
     /// Ends a session that could not start, and gives the cause of `error`.
     pub fn abandon(&mut self, error: Error) -> Error {
-        let is_workers = self.controller.with(|schedule| {
-            let is_workers = schedule.check().is_err();
-            schedule.give_up(error.clone());
-            is_workers
-        });
-        let mut outcomes = self.disband(Err(error.clone()), Instant::now());
-        if !is_workers {
-            return error;
-        }
-        outcomes.add(0, Err(error.clone()));
-        outcomes.failure().cloned().unwrap_or(error)
+        self.controller.with(|schedule| schedule.give_up(error.clone()));
+        let outcomes = self.disband(Err(error.clone()), Instant::now());
+        outcomes.failure().filter(|cause| explains(cause, &error)).cloned().unwrap_or(error)
     }
 
     /// Does nothing the second time.
@@ -230,7 +222,9 @@ impl Crew {
         self.sockets.drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
         self.controller.end();
         let workers = self.thread_workers.drain(..).filter(|_| self.watched == 0);
-        self.helpers.drain(..).chain(workers).for_each(|thread| drop(thread.join()));
+        // A waker that owns the session may drop it on the session's own thread.
+        let is_other = |it: &JoinHandle<()>| it.thread().id() != std::thread::current().id();
+        self.helpers.drain(..).chain(workers).filter(is_other).for_each(|it| drop(it.join()));
         self.store = None;
         outcomes
     }

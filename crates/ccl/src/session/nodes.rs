@@ -3,6 +3,7 @@
 //! A node makes one connection for itself and one as each worker's lifeline, and starts the
 //! workers on those. Each worker then makes another for its commands.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::ops::Range;
@@ -14,7 +15,6 @@ use std::time::{Duration, Instant};
 use ccl_core::{Error, ErrorKind, Health, Ranks, Result};
 use ccl_store::link::{Acceptor, connect_patiently};
 use ccl_store::{Secret, TcpStoreServer};
-use sha2::{Digest, Sha256};
 
 use super::crew::{Crew, Route, spawn};
 use crate::launch::Seat;
@@ -173,7 +173,7 @@ impl Crew {
             let (Role::Node, Ok(peer)) = (role, stream.peer_addr()) else { continue };
             let node = plain(stream);
             node.set_read_timeout(Some(Duration::from_secs(10)))?;
-            let Ok(theirs) = channel::receive::<String>(&node) else { continue };
+            let Ok(theirs) = channel::receive::<u64>(&node) else { continue };
             let index = places.partition_point(|&other| other <= place);
             places.insert(index, place);
             self.nodes.insert(index, node);
@@ -259,11 +259,16 @@ fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
     }
 }
 
-/// A digest of this program's file.
-fn fingerprint() -> Result<String> {
-    let mut digest = Sha256::new();
-    sys::own_program()
-        .and_then(|file| copy(file, &mut digest))
-        .map_err(|error| Error::io("reading this program", error))?;
-    Ok(format!("{:x}", digest.finalize()))
+/// A hash of this program's file. It guards against mistakes, so it need only be quick.
+fn fingerprint() -> Result<u64> {
+    let hash = || {
+        let (mut file, mut hasher, mut chunk) =
+            (sys::own_program()?, DefaultHasher::new(), Vec::new());
+        while (&mut file).take(1 << 20).read_to_end(&mut chunk)? > 0 {
+            hasher.write(&chunk);
+            chunk.clear();
+        }
+        io::Result::Ok(hasher.finish())
+    };
+    hash().map_err(|error| Error::io("reading this program", error))
 }

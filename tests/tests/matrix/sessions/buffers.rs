@@ -61,6 +61,7 @@ fn two_by_two_groups_run_each_collective_and_both_directions(setting: &Setting) 
     check_collectives(&session, &session.group(1)?, 2)?;
 
     let (input, forward, back) = (ramps(&session)?, session.zeros(LEN)?, session.zeros(LEN)?);
+    session.sync()?;
     session.send_to_next(&input, &forward)?;
     session.send_to_previous(&input, &back)?;
     session.worker(1)?.send_to_next(&input, &input)?;
