@@ -63,8 +63,12 @@ pub(crate) fn blame(rank: usize, error: Error) -> Error {
 
 /// What the other workers' calls return once a worker has failed with `error`.
 pub(crate) fn echo(error: &Error) -> Error {
-    Error::new(ErrorKind::PeerFailed, format!("the job failed: {error}"))
-        .with_ranks(error.ranks().iter().copied())
+    let text = error.to_string();
+    let blamed = text.split_once(": ").filter(|(who, _)| {
+        who.strip_prefix("rank ").is_some_and(|rank| rank.parse::<usize>().is_ok())
+    });
+    let message = blamed.map_or(text.clone(), |(who, cause)| format!("{who} failed: {cause}"));
+    Error::new(ErrorKind::PeerFailed, message).with_ranks(error.ranks().iter().copied())
 }
 
 pub(crate) fn panic_error(panic: &(dyn Any + Send)) -> Error {

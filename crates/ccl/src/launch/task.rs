@@ -25,7 +25,7 @@ pub struct Task<A, R, S: Remotes = (), F = <S as Remotes>::Function<A, R>> {
 }
 
 enum Function<A, R, F> {
-    OfWorld(fn(&Communicator, A) -> Result<R>),
+    OfCommunicator(fn(&Communicator, A) -> Result<R>),
     OfWorker(F),
 }
 
@@ -33,9 +33,10 @@ enum Function<A, R, F> {
 pub trait AnyTask: Sync + private::Erased {}
 
 impl<A, R: Serialize + 'static> Task<A, R> {
-    /// A task that gets the communicator of all workers. No other task of the program has its name.
+    /// A task that gets the communicator of all workers, or its group's if it is called on one
+    /// group or on each. No other task of the program has its name.
     pub const fn new(name: &'static str, function: fn(&Communicator, A) -> Result<R>) -> Self {
-        Self::of(name, Function::OfWorld(function), Some(encoder::<R>()))
+        Self::of(name, Function::OfCommunicator(function), Some(encoder::<R>()))
     }
 }
 
@@ -65,9 +66,15 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
         Self { name, function, encoder, remotes: PhantomData }
     }
 
-    fn run_on(&self, worker: &Worker, loans: Loans<'_>, argument: A) -> Result<R> {
+    fn run_on(
+        &self,
+        worker: &Worker,
+        comm: &Communicator,
+        loans: Loans<'_>,
+        argument: A,
+    ) -> Result<R> {
         match &self.function {
-            Function::OfWorld(function) => function(worker.world(), argument),
+            Function::OfCommunicator(function) => function(comm, argument),
             Function::OfWorker(function) => S::run::<A, R>(function, worker, loans, argument),
         }
     }
@@ -76,7 +83,7 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
 impl<A, R> Task<A, R> {
     /// Calls the function here, as thread workers would. The ranks of `comm` are one group.
     pub fn run(&self, comm: &Communicator, argument: A) -> Result<R> {
-        self.run_on(&Worker::new(comm, 1)?, Loans::default(), argument)
+        self.run_on(&Worker::new(comm, 1)?, comm, Loans::default(), argument)
     }
 }
 
@@ -93,17 +100,29 @@ impl<A: DeserializeOwned, R: 'static, S: Remotes> private::Erased for Task<A, R,
         self.name
     }
 
-    fn run_erased(&self, worker: &Worker, loans: Loans<'_>, argument: &[u8]) -> Result<Value> {
-        let result = self.run_on(worker, loans, codec::decode(argument)?)?;
+    fn run_erased(
+        &self,
+        worker: &Worker,
+        comm: &Communicator,
+        loans: Loans<'_>,
+        argument: &[u8],
+    ) -> Result<Value> {
+        let result = self.run_on(worker, comm, loans, codec::decode(argument)?)?;
         Ok(Value::new(Box::new(result), self.encoder))
     }
 }
 
 mod private {
-    use super::{Loans, Result, Value, Worker};
+    use super::{Communicator, Loans, Result, Value, Worker};
 
     pub trait Erased {
         fn task_name(&self) -> &'static str;
-        fn run_erased(&self, worker: &Worker, loans: Loans<'_>, argument: &[u8]) -> Result<Value>;
+        fn run_erased(
+            &self,
+            worker: &Worker,
+            comm: &Communicator,
+            loans: Loans<'_>,
+            argument: &[u8],
+        ) -> Result<Value>;
     }
 }

@@ -106,7 +106,8 @@ fn work<'a>(
         Duty::Task(ref name) => {
             let task = find(tasks, name)?;
             Box::new(move |world| {
-                task.run_erased(&Worker::new(world, 1)?, Loans::default(), &argument)?.encode()
+                task.run_erased(&Worker::new(world, 1)?, world, Loans::default(), &argument)?
+                    .encode()
             })
         }
         Duty::Session(groups, Route::Memory(address)) => {

@@ -55,6 +55,11 @@ impl Watch {
         sum
     }
 
+    /// Whether a call on any of this rank's communicators has been captured in a graph.
+    pub fn has_captured(&self) -> bool {
+        self.hub.watches().iter().any(|watch| !lock(&watch.captured).1.is_empty())
+    }
+
     pub(super) fn issued(&self) -> Vec<(Line, u64)> {
         self.ledgers().iter().map(|ledger| (ledger.line, ledger.issued())).collect()
     }

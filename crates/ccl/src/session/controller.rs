@@ -61,15 +61,14 @@ impl Controller {
         let what = work.what();
         self.check_borrows(borrows).map_err(|error| error.context(&what))?;
         let ids = borrows.iter().map(|(borrow, _)| (borrow.slot.made.id, borrow.mutably)).collect();
-        self.with_room(|schedule| {
+        self.with_room(ranks.clone(), |schedule| {
             schedule.check()?;
             let (id, mut needs) = (schedule.next_id(), Vec::new());
             borrows.iter().for_each(|(borrow, ranks)| borrow.slot.needs(ranks, id, &mut needs));
             // The program has had this error, so nothing later would bring it up again.
-            if let Some(failure) =
-                needs.iter().find_map(|need| need.failure_for(id)).filter(|it| it.cause.is_told())
-            {
-                return Err(failure.cause.tell(id).context(format_args!("{what} was not run")));
+            let mut failures = needs.iter().filter_map(|need| need.failure_for(id));
+            if let Some(failure) = failures.find(|failure| failure.cause.was_told_by(id)) {
+                return Err(failure.cause.forgive(id).context(format_args!("{what} was not run")));
             }
             let frame = wire::frame(&Command::Call(id, work, ids), payload)?;
             let outcome = schedule.add(what, ranks, frame, Some(needs));
@@ -80,10 +79,11 @@ impl Controller {
         })
     }
 
-    /// Queues a fetch from `ranks`. Gives what it depends on, and last the fetch itself.
+    /// Queues a fetch from `ranks`. Gives what it depends on, and last the fetch itself. It is
+    /// small, and futures must not block, so it does not wait for room.
     pub fn read(&self, slot: &Slot, command: Command, ranks: Range<usize>) -> Result<Vec<Need>> {
         let frame = wire::frame(&command, &[])?;
-        self.with_room(|schedule| {
+        self.with(|schedule| {
             let mut needs = Vec::with_capacity(2);
             slot.needs(&ranks, schedule.next_id(), &mut needs);
             needs.push(Need::Result(schedule.add(What::Other("a fetch"), ranks, frame, None)));
@@ -194,14 +194,20 @@ impl Controller {
         (result, moved)
     }
 
-    /// Waits until the queue has room, and then runs `add`.
-    fn with_room<T>(&self, add: impl FnOnce(&mut Schedule) -> Result<T>) -> Result<T> {
+    /// Waits until the queues of `ranks` have room, and then runs `add`.
+    fn with_room<T>(
+        &self,
+        ranks: Range<usize>,
+        add: impl FnOnce(&mut Schedule) -> Result<T>,
+    ) -> Result<T> {
         let (mut add, mut since) = (Some(add), None);
         self.block(|schedule| {
-            if let Some(add) = add.take_if(|_| !schedule.is_full() || schedule.check().is_err()) {
+            if let Some(add) =
+                add.take_if(|_| !schedule.is_full(ranks.clone()) || schedule.check().is_err())
+            {
                 return Ok(add(schedule));
             }
-            match schedule.patience(*since.get_or_insert_with(Instant::now)) {
+            match schedule.patience(*since.get_or_insert_with(Instant::now), u64::MAX) {
                 Duration::ZERO => Ok(Err(schedule.overdue(u64::MAX).context("the queue is full"))),
                 left => Err(left),
             }

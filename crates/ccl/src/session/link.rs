@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Instant;
 
 use ccl_core::{Error, Result};
 use ccl_cpu::exchange::{Receiver, Sender};
@@ -10,12 +11,20 @@ use ccl_cpu::exchange::{Receiver, Sender};
 use super::wire::{self, Reply};
 use crate::launch::channel::{self, Notice};
 
+/// A worker's unfinished jobs, and the bytes that wait for it, past which calls on it block.
+pub(super) const MAX_JOBS: usize = 1024;
+const MAX_BYTES: usize = 64 << 20;
+
 pub(super) struct Link {
     /// What it has not been sent yet.
-    pub queue: VecDeque<Entry>,
+    queue: VecDeque<Entry>,
+    /// How many jobs are in the queue, and how many bytes.
+    queued: (usize, usize),
     /// The jobs that it has been sent, and has not answered.
     pub running: VecDeque<u64>,
-    pub hold: Hold,
+    /// When it last finished a job.
+    pub progress: Instant,
+    pub hold: Option<Hold>,
     /// Why it will answer no more.
     pub gone: Option<Error>,
     pub lifeline: Option<Arc<UnixStream>>,
@@ -34,22 +43,61 @@ pub(super) struct Entry {
     pub frame: Arc<Vec<u8>>,
 }
 
-/// Whether a worker has missed some of a call's work, and must do no more until it is known that no
-/// peer counted on that.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Hold {
-    None,
-    /// It was not sent a call.
-    Skipped,
-    /// It failed in a call, and waits for [`Notice::Resume`].
-    Paused,
+/// A worker has missed some of a call's work, and must do no more until it is known that no peer
+/// counted on that.
+pub(super) struct Hold {
+    /// The call, and why.
+    pub job: u64,
+    pub cause: Error,
+    /// Whether it failed in the call, and waits for [`Notice::Resume`]. Otherwise it was not sent it.
+    pub paused: bool,
 }
 
 impl Link {
     pub fn new((sender, receiver): (Sender, Receiver)) -> Self {
-        let (queue, running, gone, lifeline, sending, inbox) = Default::default();
-        let (hold, consumed) = (Hold::None, 0);
-        Self { queue, running, hold, gone, lifeline, sender, sending, receiver, inbox, consumed }
+        let (queue, queued, running, hold, gone, lifeline, sending, inbox, consumed) =
+            Default::default();
+        let progress = Instant::now();
+        Self {
+            queue,
+            queued,
+            running,
+            progress,
+            hold,
+            gone,
+            lifeline,
+            sender,
+            sending,
+            receiver,
+            inbox,
+            consumed,
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.queued.0 + self.running.len() >= MAX_JOBS || self.queued.1 >= MAX_BYTES
+    }
+
+    pub fn push(&mut self, entry: Entry) {
+        self.queued.0 += usize::from(entry.job.is_some());
+        self.queued.1 += entry.frame.len();
+        self.queue.push_back(entry);
+    }
+
+    pub fn peek(&self) -> Option<&Entry> {
+        self.queue.front()
+    }
+
+    pub fn pop(&mut self) -> Option<Entry> {
+        let entry = self.queue.pop_front()?;
+        self.queued.0 -= usize::from(entry.job.is_some());
+        self.queued.1 -= entry.frame.len();
+        Some(entry)
+    }
+
+    /// Whether it has yet to finish a job up to `id`.
+    pub fn owes(&self, id: u64) -> bool {
+        self.next_job().is_some_and(|next| next <= id)
     }
 
     /// The first job that it has not finished.
@@ -59,13 +107,13 @@ impl Link {
 
     /// Whether it is waiting for the controller to write or to read.
     pub fn needs_attention(&self) -> bool {
-        let has_work = self.hold == Hold::None && !self.queue.is_empty();
+        let has_work = self.hold.is_none() && !self.queue.is_empty();
         self.gone.is_none() && (has_work || self.sending.is_some() || !self.inbox.is_empty())
     }
 
     /// Starts on the first entry of the queue. The frame before it has been [flushed](Self::flush).
     pub fn send_next(&mut self) {
-        if let Some(Entry { job, frame }) = self.queue.pop_front() {
+        if let Some(Entry { job, frame }) = self.pop() {
             self.running.extend(job);
             self.sending = Some((frame, 0));
         }

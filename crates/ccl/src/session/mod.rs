@@ -123,16 +123,17 @@ impl Session {
 
     /// One worker.
     pub fn worker(&self, rank: usize) -> Result<Workers> {
-        self.part("worker", rank, 1)
+        Ok(Workers { in_groups: false, ..self.part("worker", rank, 1)? })
     }
 
-    /// All workers, with collectives that stay within each group.
+    /// All workers, with collectives that stay within each group: those on remote buffers, and
+    /// those of a [`Task::new`].
     pub fn each_group(&self) -> Workers {
         Workers { in_groups: true, ..self.all.clone() }
     }
 
     /// Waits for all calls so far, and for the collectives that they have queued on the devices.
-    /// Returns the first error among them that the program has not been given.
+    /// Returns the oldest error among them that the program has not been given.
     pub fn sync(&self) -> Result<()> {
         let done = self.controller.call(Work::Sync, self.ranks(), &[], &[]);
         Pending::new(&self.controller, done.map(|done| vec![Need::Result(done)]), |_| Ok(()))
@@ -175,7 +176,7 @@ impl Workers {
     ///
     /// `arguments` are the task's serde argument, after any remotes that it borrows; see
     /// [`Remotes`]. Calls from all threads reach the workers in one order. This blocks only while
-    /// 1,024 calls and fetches, or 64 MiB of arguments, are unfinished.
+    /// one of the workers has 1,024 calls unfinished, or 64 MiB of arguments unread.
     pub fn call<A, R, S>(
         &self,
         task: &'static Task<A, R, S>,
@@ -188,7 +189,8 @@ impl Workers {
         let (borrows, argument) = S::split::<A>(arguments);
         let address = std::ptr::from_ref(task).addr();
         lock(&self.controller.tasks).entry(address).or_insert(task);
-        self.make(Work::Task(task.name().into(), address), borrows, &codec::encode(&argument)?)
+        let work = Work::Task { name: task.name().into(), address, in_groups: self.in_groups };
+        self.make(work, borrows, &codec::encode(&argument)?)
     }
 
     fn make<T>(&self, work: Work, borrows: Vec<Borrow<'_>>, payload: &[u8]) -> Result<Remote<T>> {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, ErrorKind, Health, Ranks, Result};
-use ccl_store::link::{Acceptor, connect_patiently};
+use ccl_store::link::{Acceptor, connect_patiently, heartbeat};
 use ccl_store::{Secret, TcpStoreServer};
 
 use super::crew::{Crew, Route, spawn};
@@ -52,6 +52,7 @@ pub(crate) fn dial(
 ) -> Result<UnixStream> {
     let mut stream = connect_patiently(address, secret, PURPOSE, deadline)
         .map_err(|error| error.context(format_args!("cannot reach the controller at {address}")))?;
+    role.watch(&stream)?;
     stream.write_all(&[&[role as u8], &rank.to_le_bytes()[..]].concat())?;
     Ok(plain(stream))
 }
@@ -218,12 +219,24 @@ fn listen(launch: &Launch) -> Result<(usize, TcpListener, Option<Secret>)> {
     Ok((*nodes, listener.try_clone()?, secret))
 }
 
+impl Role {
+    /// Makes `stream` end if the other host falls silent. Commands may lie unread for any time, which
+    /// would look the same.
+    fn watch(self, stream: &TcpStream) -> Result<()> {
+        match self {
+            Self::Commands => Ok(()),
+            _ => Ok(heartbeat(stream, env::heartbeat_timeout()?)?),
+        }
+    }
+}
+
 fn accept(acceptor: &mut Acceptor, deadline: Instant) -> Result<Option<(TcpStream, Role, usize)>> {
     while let Some((stream, greeting)) = acceptor.accept(deadline)? {
         let roles = [Role::Node, Role::Lifeline, Role::Commands];
         if let (Some(&role), Some(&rank)) =
             (roles.get(usize::from(greeting[0])), greeting.last_chunk())
         {
+            role.watch(&stream)?;
             return Ok(Some((stream, role, u32::from_le_bytes(rank) as usize)));
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use ccl_core::Error;
+use ccl_core::{Error, Ranks};
 
 use super::wire::Work;
 
@@ -28,16 +28,18 @@ pub(super) enum What {
 #[derive(Clone)]
 pub(super) struct Failure {
     pub cause: Arc<Cause>,
-    /// Whether the job was not run, because one that it needs had failed.
-    pub skipped: bool,
+    /// The workers that were not sent the job, because one that it needs had failed.
+    pub skipped: Vec<usize>,
 }
 
-/// An error, which the job that had it shares with its dependants.
+/// An error, which the job that had it shares with its dependants. The marks are ids of the first
+/// job that was issued after some moment, and are used under the schedule's lock.
 pub(super) struct Cause {
     pub error: Error,
-    /// The id of the first job that was issued after the program was given the error. It is used
-    /// under the schedule's lock.
+    /// When the program was given the error in any way.
     told_at: AtomicU64,
+    /// When it was given it through a remote that it concerns. A `sync` may be another thread's.
+    forgiven_at: AtomicU64,
 }
 
 /// An earlier job that one depends on.
@@ -59,7 +61,7 @@ impl Outcome {
     pub fn is_behind(&self, user: u64) -> bool {
         self.result.get().is_some_and(|result| match result {
             Ok(_) => true,
-            Err(failure) => failure.cause.told_at.load(Ordering::Relaxed) <= user,
+            Err(failure) => failure.cause.forgiven_at.load(Ordering::Relaxed) <= user,
         })
     }
 }
@@ -79,13 +81,18 @@ impl Need {
 
 impl Failure {
     pub fn new(error: Error) -> Self {
-        Self { cause: Arc::new(Cause { error, told_at: AtomicU64::new(u64::MAX) }), skipped: false }
+        let [told_at, forgiven_at] = [u64::MAX; 2].map(AtomicU64::new);
+        Self { cause: Arc::new(Cause { error, told_at, forgiven_at }), skipped: Vec::new() }
     }
 
-    /// The error of the job `what`, for the program, whose next job will be `now`.
-    pub fn tell(&self, what: &What, now: u64) -> Error {
-        let error = self.cause.tell(now);
-        if self.skipped { error.context(format_args!("{what} was not run")) } else { error }
+    /// The error of `job`, for a program that has asked for it, and whose next job will be `now`.
+    pub fn tell(&self, job: &Outcome, now: u64) -> Error {
+        let (error, what) = (self.cause.forgive(now), &job.what);
+        match self.skipped.len() {
+            0 => error,
+            all if all == job.ranks.len() => error.context(format_args!("{what} was not run")),
+            _ => error.context(format_args!("{what} ran, but not on {}", Ranks(&self.skipped))),
+        }
     }
 }
 
@@ -95,15 +102,22 @@ impl Cause {
         self.error.clone()
     }
 
-    pub fn is_told(&self) -> bool {
-        self.told_at.load(Ordering::Relaxed) != u64::MAX
+    /// As [`tell`](Self::tell), and lets later jobs use what the failed ones borrowed mutably.
+    pub fn forgive(&self, now: u64) -> Error {
+        self.forgiven_at.fetch_min(now, Ordering::Relaxed);
+        self.tell(now)
+    }
+
+    /// Whether the program had the error when it issued the job `id`, or would issue it now.
+    pub fn was_told_by(&self, id: u64) -> bool {
+        self.told_at.load(Ordering::Relaxed) <= id
     }
 }
 
 impl Work {
     pub fn what(&self) -> What {
         match self {
-            Self::Task(name, _) => What::Task(name.clone()),
+            Self::Task { name, .. } => What::Task(name.clone()),
             Self::Buffers(operation) => What::Other(operation.name()),
             Self::Sync => What::Other("sync"),
         }

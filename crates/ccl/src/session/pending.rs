@@ -37,8 +37,8 @@ pub(super) struct Wait {
 }
 
 impl<T> Pending<T> {
-    /// Limits the wait to `timeout` in all. By default it lasts until no worker has finished
-    /// anything for the session's timeout. Either way the calls go on, and can be waited for again.
+    /// Limits the wait to `timeout` in all. By default it lasts until no awaited worker has
+    /// finished anything for the session's timeout. Either way the calls go on, and can be waited for again.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -103,12 +103,12 @@ impl<T> fmt::Debug for Pending<T> {
 impl Wait {
     /// How much longer it may last, unless it is over.
     pub fn time_left(&self, schedule: &Schedule) -> Option<Duration> {
-        let unfinished = self.deciding()?.outcome().result.get().is_none();
+        let awaited = self.deciding()?.outcome();
         let left = || match self.timeout {
             Some(timeout) => timeout.saturating_sub(self.since.elapsed()),
-            None => schedule.patience(self.since),
+            None => schedule.patience(self.since, awaited.id),
         };
-        unfinished.then(left).filter(|left| !left.is_zero())
+        awaited.result.get().is_none().then(left).filter(|left| !left.is_zero())
     }
 
     /// How it has ended, or else how much longer it may last.
@@ -118,7 +118,7 @@ impl Wait {
         }
         let Some(outcome) = self.deciding().map(Need::outcome) else { return Ok(Ok(())) };
         Ok(Err(match outcome.failure() {
-            Some(failure) => failure.tell(&outcome.what, schedule.next_id()),
+            Some(failure) => failure.tell(outcome, schedule.next_id()),
             None => schedule.overdue(outcome.id),
         }))
     }

@@ -12,15 +12,12 @@ use std::time::{Duration, Instant};
 use ccl_core::{Error, ErrorKind, Ranks, Result};
 
 use self::audit::Audit;
-use super::link::{Entry, Hold, Link};
+use super::link::{Entry, Hold, Link, MAX_JOBS};
 use super::outcome::{Cause, Failure, Need, Outcome, What};
-use super::wire::{self, Command, Reply};
+use super::wire::{self, Aftermath, Command, Reply};
 use crate::launch::channel::Notice;
 use crate::launch::outcome::{echo, explains, may_be_echo};
 
-/// The most unfinished jobs, and the bytes in them past which no more are taken.
-const MAX_JOBS: usize = 1024;
-const MAX_BYTES: usize = 64 << 20;
 /// How much longer the controller waits than its workers do, whose timeouts say more.
 const GRACE: Duration = Duration::from_millis(500);
 const ENDED: &str = "the session cannot go on";
@@ -32,13 +29,11 @@ pub(super) struct Schedule {
     next_id: u64,
     /// The unfinished ones, in order.
     jobs: VecDeque<Job>,
-    bytes: usize,
-    /// When a job last finished.
-    progress: Instant,
     /// Whether anything has happened since [`advance`](Self::advance) last said so.
     moved: bool,
-    /// Errors of calls that the program may not have been given.
-    untold: VecDeque<Arc<Cause>>,
+    /// The failed calls that the program has not heard of, or had not when it issued a job that
+    /// is still unfinished.
+    failures: Vec<(u64, Arc<Cause>)>,
     /// Why the session cannot go on.
     broken: Option<Error>,
     audit: Audit,
@@ -48,13 +43,21 @@ struct Job {
     outcome: Arc<Outcome>,
     /// What a call waits for. A fetch is sent at once, since it changes nothing.
     needs: Option<Vec<Need>>,
-    bytes: usize,
-    /// How many workers have not answered.
-    missing: usize,
+    answers: Answers,
+    /// The balance of the finished jobs that directly follow it.
+    later_balance: u64,
+}
+
+/// What a job's workers have said so far.
+#[derive(Default)]
+struct Answers {
+    count: usize,
     payloads: Vec<Vec<u8>>,
     failure: Option<Failure>,
+    /// How many failed or were skipped, and which were skipped.
+    failed: usize,
+    skipped: Vec<usize>,
     fatal: bool,
-    /// Its part of the workers' balance, with that of the finished jobs that directly follow it.
     balance: u64,
 }
 
@@ -67,29 +70,16 @@ enum Turn {
 
 impl Schedule {
     pub fn new(links: Vec<Link>, group_size: usize, timeout: Duration) -> Self {
-        let (next_id, jobs, bytes, moved, untold, broken, audit) = Default::default();
-        let progress = Instant::now();
-        Self {
-            links,
-            group_size,
-            timeout,
-            next_id,
-            jobs,
-            bytes,
-            progress,
-            moved,
-            untold,
-            broken,
-            audit,
-        }
+        let (next_id, jobs, moved, failures, broken, audit) = Default::default();
+        Self { links, group_size, timeout, next_id, jobs, moved, failures, broken, audit }
     }
 
     pub fn next_id(&self) -> u64 {
         self.next_id
     }
 
-    pub fn is_full(&self) -> bool {
-        self.jobs.len() >= MAX_JOBS || self.bytes >= MAX_BYTES
+    pub fn is_full(&self, ranks: Range<usize>) -> bool {
+        self.links[ranks].iter().any(Link::is_full)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -104,32 +94,23 @@ impl Schedule {
         frame: Vec<u8>,
         needs: Option<Vec<Need>>,
     ) -> Arc<Outcome> {
-        let (id, bytes, missing, frame) = (self.next_id, frame.len(), ranks.len(), Arc::new(frame));
+        let (id, frame) = (self.next_id, Arc::new(frame));
         for link in &mut self.links[ranks.clone()] {
-            link.queue.push_back(Entry { job: Some(id), frame: frame.clone() });
+            link.push(Entry { job: Some(id), frame: frame.clone() });
         }
-        let payloads = vec![Vec::new(); if needs.is_some() { 0 } else { missing }];
-        let made = Arc::new(Outcome { id, what, ranks, result: OnceLock::new() });
-        let (outcome, (failure, fatal, balance)) = (made.clone(), Default::default());
-        self.jobs.push_back(Job {
-            outcome,
-            needs,
-            bytes,
-            missing,
-            payloads,
-            failure,
-            fatal,
-            balance,
-        });
-        (self.next_id, self.bytes) = (id + 1, self.bytes + bytes);
-        made
+        let payloads = vec![Vec::new(); if needs.is_some() { 0 } else { ranks.len() }];
+        let answers = Answers { payloads, ..Answers::default() };
+        let outcome = Arc::new(Outcome { id, what, ranks, result: OnceLock::new() });
+        self.jobs.push_back(Job { outcome: outcome.clone(), needs, answers, later_balance: 0 });
+        self.next_id += 1;
+        outcome
     }
 
     /// Has the workers drop a call's results, after the jobs so far.
     pub fn free(&mut self, made: &Outcome) {
         let Ok(frame) = wire::frame(&Command::Free(made.id), &[]).map(Arc::new) else { return };
         for link in &mut self.links[made.ranks.clone()] {
-            link.queue.push_back(Entry { job: None, frame: frame.clone() });
+            link.push(Entry { job: None, frame: frame.clone() });
         }
     }
 
@@ -158,16 +139,16 @@ impl Schedule {
         self.broken.clone().map_or(Ok(()), Err)
     }
 
-    /// The first error of a call that the program has not been given. The others are dropped.
-    pub fn take_untold(&mut self) -> Result<()> {
-        let untold = std::mem::take(&mut self.untold);
-        let first = untold.iter().find(|cause| !cause.is_told());
-        first.map_or(Ok(()), |cause| Err(cause.tell(self.next_id)))
+    /// The oldest error of a call that the program has not been given.
+    pub fn take_untold(&self) -> Result<()> {
+        self.untold().map_or(Ok(()), |cause| Err(cause.tell(self.next_id)))
     }
 
-    /// How much longer a wait that began at `since` may last.
-    pub fn patience(&self, since: Instant) -> Duration {
-        self.timeout.saturating_add(GRACE).saturating_sub(since.max(self.progress).elapsed())
+    /// How much longer a wait for the jobs up to `id`, which began at `since`, may last.
+    pub fn patience(&self, since: Instant, id: u64) -> Duration {
+        let awaited = self.links.iter().filter(|link| link.owes(id));
+        let last = awaited.map(|link| link.progress).fold(since, Instant::max);
+        self.timeout.saturating_add(GRACE).saturating_sub(last.elapsed())
     }
 
     /// The error of a wait for the jobs up to `id` that has lasted too long.
@@ -179,10 +160,9 @@ impl Schedule {
             return Error::new(ErrorKind::Timeout, "timed out waiting for the workers to end");
         };
         let Outcome { id, what, ranks, .. } = &*job.outcome;
-        let is_late = |&rank: &usize| self.links[rank].next_job().is_some_and(|next| next <= *id);
-        let late: Vec<_> = ranks.clone().filter(is_late).collect();
+        let late: Vec<_> = ranks.clone().filter(|&rank| self.links[rank].owes(*id)).collect();
         let mut message = format!("timed out waiting for {} to finish {what}", Ranks(&late));
-        if let Some(failure) = &job.failure {
+        if let Some(failure) = &job.answers.failure {
             message += &format!(", after {}", failure.cause.error);
         }
         Error::new(ErrorKind::Timeout, message).with_ranks(late)
@@ -224,7 +204,7 @@ impl Schedule {
         }
         let stop = Notice::Stop(echo(&cause));
         for link in &mut self.links {
-            link.hold = Hold::None;
+            link.hold = None;
             link.notify(&stop);
         }
         let failure = Failure::new(error.clone());
@@ -232,6 +212,10 @@ impl Schedule {
             let _ = job.outcome.result.set(Err(failure.clone()));
         }
         self.broken = Some(error);
+    }
+
+    fn untold(&self) -> Option<&Arc<Cause>> {
+        self.failures.iter().map(|(_, cause)| cause).find(|cause| !cause.was_told_by(self.next_id))
     }
 
     fn index(&self, id: u64) -> Option<usize> {
@@ -243,24 +227,26 @@ impl Schedule {
             let (reply, payload) = match self.links[rank].receive(&mut self.moved) {
                 Ok(Some(reply)) => reply,
                 Ok(None) => return,
-                Err(error) => (Reply::Failed { error, balance: 0, fatal: true }, Vec::new()),
+                Err(error) => (Reply::Failed(error, 0, Aftermath::Fatal), Vec::new()),
             };
             self.links[rank].running.pop_front();
-            let Some(job) = self.index(id).map(|index| &mut self.jobs[index]) else { continue };
+            let Some(index) = self.index(id) else { continue };
+            let answers = &mut self.jobs[index].answers;
             let result = match reply {
                 Reply::Done(balance) => {
-                    job.balance = job.balance.wrapping_add(balance);
+                    answers.balance = answers.balance.wrapping_add(balance);
                     Ok(payload)
                 }
                 Reply::Refused(error) => Err(Failure::new(error)),
-                Reply::Failed { error, balance, fatal } => {
-                    (job.balance, job.fatal) =
-                        (job.balance.wrapping_add(balance), job.fatal || fatal);
+                Reply::Failed(error, balance, aftermath) => {
+                    answers.balance = answers.balance.wrapping_add(balance);
+                    answers.fatal |= aftermath == Aftermath::Fatal;
+                    self.audit.has_graphs |= aftermath == Aftermath::Uncounted;
                     // After an echo, the call's other workers or a death may yet give the cause.
-                    if fatal && !may_be_echo(&error) {
+                    if aftermath == Aftermath::Fatal && !may_be_echo(&error) {
                         self.give_up(error.clone());
                     }
-                    self.hold(rank, Hold::Paused, &error);
+                    self.hold(rank, Hold { job: id, cause: error.clone(), paused: true });
                     Err(Failure::new(error))
                 }
             };
@@ -272,16 +258,17 @@ impl Schedule {
         loop {
             let link = &mut self.links[rank];
             let flushed = link.gone.is_some() || link.flush(&mut self.moved);
-            let (true, Some(&Entry { job, .. })) = (flushed, link.queue.front()) else { return };
+            let (true, Some(&Entry { job, .. })) = (flushed, link.peek()) else { return };
             let turn = self.turn(rank, job);
             let link = &mut self.links[rank];
             match turn {
-                Turn::Send if link.hold == Hold::None => link.send_next(),
+                Turn::Send if link.hold.is_none() => link.send_next(),
                 // A hold starts where the worker stands, so it must have come this far.
                 Turn::Fail(failure) if link.running.is_empty() => {
-                    link.queue.pop_front();
+                    link.pop();
                     let Some(id) = job else { continue };
-                    self.hold(rank, Hold::Skipped, &failure.cause.error);
+                    let cause = failure.cause.error.clone();
+                    self.hold(rank, Hold { job: id, cause, paused: false });
                     self.answer(rank, id, Err(failure));
                 }
                 _ => return,
@@ -289,7 +276,7 @@ impl Schedule {
         }
     }
 
-    /// A call is sent once its needs cannot fail it, so that all its workers run it or none does.
+    /// A call is sent once its needs cannot fail it, so that all of a group run it or none does.
     /// For a change to a value, a task waits only for the worker's own group, or else the stages of
     /// a pipeline could not overlap.
     fn turn(&self, rank: usize, job: Option<u64>) -> Turn {
@@ -303,13 +290,13 @@ impl Schedule {
         }
         let group = self.links.chunks(self.group_size).nth(rank / self.group_size).unwrap_or(&[]);
         let is_past = |id| {
-            self.index(id).is_none_or(|index| self.jobs[index].failure.is_none())
-                && group.iter().all(|link| link.next_job().is_none_or(|next| next > id))
+            self.index(id).is_none_or(|index| self.jobs[index].answers.failure.is_none())
+                && !group.iter().any(|link| link.owes(id))
         };
         let is_task = matches!(outcome.what, What::Task(_));
         for need in needs {
             if let Some(failure) = need.failure_for(outcome.id) {
-                return Turn::Fail(Failure { cause: failure.cause.clone(), skipped: true });
+                return Turn::Fail(Failure { cause: failure.cause.clone(), skipped: vec![rank] });
             }
             match need {
                 _ if need.outcome().result.get().is_some() => {}
@@ -323,40 +310,57 @@ impl Schedule {
 
     /// Takes the word of `rank` on a job, and finishes the job if that was the last.
     fn answer(&mut self, rank: usize, id: u64, result: Result<Vec<u8>, Failure>) {
-        self.moved = true;
+        (self.moved, self.links[rank].progress) = (true, Instant::now());
         let Some(index) = self.index(id) else { return };
-        let job = &mut self.jobs[index];
+        let Job { outcome, needs, answers, .. } = &mut self.jobs[index];
         match result {
-            Ok(payload) if job.needs.is_none() => {
-                job.payloads[rank - job.outcome.ranks.start] = payload
+            Ok(payload) if needs.is_none() => {
+                answers.payloads[rank - outcome.ranks.start] = payload
             }
             Ok(_) => {}
             Err(failure) => {
+                answers.failed += 1;
+                answers.skipped.extend(&failure.skipped);
                 let is_better =
                     |first: &Failure| explains(&failure.cause.error, &first.cause.error);
-                if job.failure.as_ref().is_none_or(is_better) {
-                    job.failure = Some(failure);
+                if answers.failure.as_ref().is_none_or(is_better) {
+                    answers.failure = Some(failure);
                 }
             }
         }
-        job.missing -= 1;
-        if job.missing > 0 {
-            return;
+        answers.count += 1;
+        if answers.count == outcome.ranks.len() {
+            self.finish(index);
         }
-        if let (true, Some(failure)) = (job.fatal, &job.failure) {
-            let cause = failure.cause.error.clone();
+    }
+
+    fn finish(&mut self, index: usize) {
+        if let Some(cause) = self.harm_of(&self.jobs[index]) {
             self.give_up(cause);
         }
-        let Some(job) = self.jobs.remove(index) else { return };
-        (self.bytes, self.progress) = (self.bytes - job.bytes, Instant::now());
-        let before = index.checked_sub(1).map(|before| &mut self.jobs[before].balance);
+        let Some(Job { outcome, needs, answers, later_balance }) = self.jobs.remove(index) else {
+            return;
+        };
+        let before = index.checked_sub(1).map(|before| &mut self.jobs[before].later_balance);
         let balance = before.unwrap_or(&mut self.audit.balance);
-        *balance = balance.wrapping_add(job.balance);
-        if let (Some(Failure { cause, skipped: false }), Some(_)) = (&job.failure, &job.needs) {
-            self.untold.retain(|cause| !cause.is_told());
-            self.untold.truncate(MAX_JOBS);
-            self.untold.push_back(cause.clone());
+        *balance = balance.wrapping_add(answers.balance).wrapping_add(later_balance);
+        let Answers { payloads, mut failure, mut skipped, .. } = answers;
+        if let (Some(failure), Some(_)) = (&mut failure, needs) {
+            self.remember(outcome.id, &failure.cause);
+            if !failure.skipped.is_empty() {
+                skipped.sort_unstable();
+                failure.skipped = skipped;
+            }
         }
-        let _ = job.outcome.result.set(job.failure.map_or(Ok(job.payloads), Err));
+        let _ = outcome.result.set(failure.map_or(Ok(payloads), Err));
+    }
+
+    fn remember(&mut self, id: u64, cause: &Arc<Cause>) {
+        let first = self.jobs.front().map_or(self.next_id, |job| job.outcome.id);
+        self.failures.retain(|(_, cause)| !cause.was_told_by(first));
+        let is_known = self.failures.iter().any(|(_, known)| Arc::ptr_eq(known, cause));
+        if !is_known && self.failures.len() < MAX_JOBS {
+            self.failures.push((id, cause.clone()));
+        }
     }
 }

@@ -9,7 +9,7 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Health, Result};
 
 use super::values::{Loans, Value, Values};
-use super::wire::{self, Command, Reply, Work};
+use super::wire::{self, Aftermath, Command, Reply, Work};
 use super::{Worker, buffers};
 use crate::launch::channel::{self, Notice, Report};
 use crate::launch::outcome::{blame, catch, contain};
@@ -117,16 +117,15 @@ impl Lifeline {
                             Reply::Done(balance)
                         }
                         Err(error) => {
-                            let fatal = worker.world().check().and(worker.group().check()).is_err();
                             *lock(&self.paused) = true;
-                            Reply::Failed { error, balance, fatal }
+                            Reply::Failed(error, balance, aftermath(worker))
                         }
                     };
                     (reply, Vec::new())
                 }
             };
             replies.write_all(&wire::frame(&reply, &payload)?)?;
-            if let Reply::Failed { .. } = reply {
+            if let Reply::Failed(..) = reply {
                 replies.flush()?;
                 self.pause();
             }
@@ -159,6 +158,14 @@ impl Lifeline {
     }
 }
 
+fn aftermath(worker: &Worker) -> Aftermath {
+    match worker.world().check().and(worker.group().check()) {
+        Err(_) => Aftermath::Fatal,
+        Ok(()) if worker.world().watch().has_captured() => Aftermath::Uncounted,
+        Ok(()) => Aftermath::Counted,
+    }
+}
+
 fn perform<'a>(
     worker: &Worker,
     work: &Work,
@@ -167,8 +174,9 @@ fn perform<'a>(
     find: impl Fn(&str, usize) -> Result<&'a dyn AnyTask>,
 ) -> Result<Option<Value>> {
     match work {
-        Work::Task(name, address) => {
-            find(name, *address)?.run_erased(worker, loans, payload).map(Some)
+        Work::Task { name, address, in_groups } => {
+            let comm = if *in_groups { worker.group() } else { worker.world() };
+            find(name, *address)?.run_erased(worker, comm, loans, payload).map(Some)
         }
         Work::Buffers(operation) => operation.perform(worker, loans, payload),
         Work::Sync => worker.world().synchronize().and(worker.group().synchronize()).map(|()| None),

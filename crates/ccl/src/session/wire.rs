@@ -27,8 +27,14 @@ pub(super) enum Command {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Work {
-    /// A task's name, and its address in the controller. The payload is its argument.
-    Task(Cow<'static, str>, usize),
+    /// The payload is its argument.
+    Task {
+        name: Cow<'static, str>,
+        /// In the controller, which is how thread workers find it.
+        address: usize,
+        /// Whether a task of one communicator gets its group's.
+        in_groups: bool,
+    },
     Buffers(Operation),
     /// Waits for what earlier calls have queued on the device.
     Sync,
@@ -38,10 +44,21 @@ pub(super) enum Work {
 pub(super) enum Reply {
     /// What the call added to the worker's [balance](crate::monitor::Watch::balance), or 0 before a payload.
     Done(u64),
-    /// The call failed, and the worker waits for word. It is `fatal` if a communicator did too.
-    Failed { error: Error, balance: u64, fatal: bool },
+    /// The call failed, and the worker waits for word.
+    Failed(Error, u64, Aftermath),
     /// A value cannot be sent.
     Refused(Error),
+}
+
+/// What a failed call has left of its worker's communicators.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Aftermath {
+    /// They work, and their counts show all that was issued.
+    Counted,
+    /// They work, but some of their calls are in graphs, whose replays nobody counts.
+    Uncounted,
+    /// The world's or the group's has failed.
+    Fatal,
 }
 
 pub(super) fn frame(head: &impl Serialize, payload: &[u8]) -> Result<Vec<u8>> {

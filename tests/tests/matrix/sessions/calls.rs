@@ -24,13 +24,18 @@ pub fn cases() -> Vec<Case> {
         case!(launcher pending_results_can_be_awaited_or_dropped),
         case!(launcher a_misused_remote_or_task_is_refused),
         case!(launcher an_idle_session_neither_times_out_nor_spins),
+        case!(launcher a_task_of_one_communicator_gets_that_of_its_callees),
         case!(launcher a_stage_need_not_wait_for_the_next),
         case!(launcher pinned_workers_keep_to_one_core_each),
     ];
-    cases.map(|case| plain(case, &[2])).into()
+    // It takes a whole timeout, and the kinds do not differ in it.
+    let slow = plain(case!(launcher a_stuck_worker_times_out_and_holds_up_no_other), &[2]);
+    let slow = slow.sessions(&[runner::Session::Thread]);
+    cases.map(|case| plain(case, &[2])).into_iter().chain([slow]).collect()
 }
 
-pub static TASKS: &[&dyn AnyTask] = &[&APPEND, &COPY, &CORES, &ECHO, &HASTE, &OPEN, &READ, &STAGE];
+pub static TASKS: &[&dyn AnyTask] =
+    &[&APPEND, &COPY, &CORES, &ECHO, &HASTE, &OPEN, &READ, &SIZE, &STAGE];
 
 /// Neither `Send` nor serialisable. Its end shows in a file.
 struct Log(Rc<RefCell<Vec<u32>>>, Option<PathBuf>);
@@ -60,6 +65,7 @@ static HASTE: Task<Duration, ()> = Task::new("haste", |comm, timeout| {
     comm.set_timeout(timeout);
     Ok(())
 });
+static SIZE: Task<(), usize> = Task::new("size", |comm, ()| Ok(comm.world_size()));
 static CORES: Task<(), usize> =
     Task::new("cores", |_, ()| Ok(std::thread::available_parallelism()?.get()));
 /// The last stage waits for a file, which the first makes if it is told to.
@@ -211,6 +217,33 @@ fn an_idle_session_neither_times_out_nor_spins(setting: &Setting) -> Result<()> 
     set_timeout(AMPLE)?;
     assert_eq!(session.call(&SUM, 1)?.fetch_all()?, [3, 3]);
     session.check()
+}
+
+fn a_task_of_one_communicator_gets_that_of_its_callees(setting: &Setting) -> Result<()> {
+    let session = setting.launch()?.groups(2).session()?;
+    assert_eq!(session.call(&SIZE, ())?.fetch_all()?, [2, 2]);
+    assert_eq!(session.each_group().call(&SIZE, ())?.fetch_all()?, [1, 1]);
+    assert_eq!(session.group(1)?.call(&SIZE, ())?.fetch_all()?, [1]);
+    assert_eq!(session.worker(1)?.call(&SIZE, ())?.fetch_all()?, [2]);
+    Ok(())
+}
+
+fn a_stuck_worker_times_out_and_holds_up_no_other(setting: &Setting) -> Result<()> {
+    let (session, gate) =
+        (setting.launch()?.timeout(Duration::from_secs(2)).session()?, Gate::new()?);
+    let (stuck, busy) = (session.worker(0)?, session.worker(1)?);
+    let gated = stuck.call(&GATE, gate.path())?;
+    (1..1024).try_for_each(|_| stuck.call(&SIZE, ()).map(drop))?;
+    // The queue of the one is full, which neither a fetch nor the other waits for.
+    let pending = gated.fetch_async(0);
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| pending.wait());
+        eventually("the wait has ended", || {
+            busy.call(&SIZE, ()).and_then(|it| it.wait()).is_ok() && waiter.is_finished()
+        });
+        expect_error(waiter.join().expect("waiting"), ErrorKind::Timeout, &["rank 0", "gate"]);
+    });
+    gate.open().and_then(|()| gated.wait())
 }
 
 fn a_stage_need_not_wait_for_the_next(setting: &Setting) -> Result<()> {

@@ -1,5 +1,6 @@
 //! What a failed call costs: its dependants, or the session if it strands other workers.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use ccl::ReduceOp::Sum;
@@ -8,7 +9,7 @@ use ccl_tests::runner::{self, Case, Setting, Target};
 use ccl_tests::{case, eventually, expect_error, sys};
 use serde::{Deserialize, Serialize};
 
-use super::{AMPLE, SUM, every_kind, plain, sum};
+use super::{AMPLE, GATE, Gate, PID, SUM, every_kind, plain, sum};
 
 pub fn cases() -> Vec<Case> {
     let processes = &[runner::Session::Process, runner::Session::Socket];
@@ -19,13 +20,18 @@ pub fn cases() -> Vec<Case> {
         every_kind(case!(launcher a_failure_that_strands_any_other_call_ends_it_too), &[3])
             .targets(without_a_gpu),
         plain(case!(launcher a_failed_change_stops_later_calls_until_it_is_known), &[2]),
+        plain(case!(launcher a_message_after_a_missed_one_goes_to_no_receiver), &[2]),
+        plain(case!(launcher sync_returns_each_error_and_forgives_none), &[2]),
+        plain(case!(launcher a_call_that_only_some_groups_ran_says_so), &[2]),
+        plain(case!(launcher the_worker_that_strands_another_is_the_one_blamed), &[3]),
         plain(case!(launcher a_failed_sender_does_not_leave_the_next_stage_waiting), &[2]),
         plain(case!(launcher a_worker_that_dies_in_a_call_is_named), &[3]).sessions(processes),
         plain(case!(launcher a_worker_that_dies_while_idle_is_reported), &[2]).sessions(processes),
     ]
 }
 
-pub static TASKS: &[&dyn AnyTask] = &[&ADD, &DIE, &FAIL, &RECEIVE, &SEND, &SPLIT, &STRAND, &USE];
+pub static TASKS: &[&dyn AnyTask] =
+    &[&ADD, &CHANGE, &DIE, &FAIL, &RECEIVE, &SEND, &SPLIT, &STRAND, &USE];
 
 const CAUSE: &str = "the disk is full";
 
@@ -42,6 +48,14 @@ static ADD: Task<usize, (), &mut usize> = Task::with_worker("add", |worker, (tot
     *total += sum(worker, x)?;
     if (x, worker.rank()) == (0, 1) { Err(Error::other(CAUSE)) } else { Ok(()) }
 });
+/// Fails on that rank, once the gate is open.
+static CHANGE: Task<(usize, PathBuf), (), &mut usize> =
+    Task::with_worker("change", |worker, (_, (rank, gate))| {
+        if worker.rank() != rank {
+            return Ok(());
+        }
+        GATE.run(worker.world(), gate).and(Err(Error::other(CAUSE)))
+    });
 static SPLIT: Task<(), Communicator> =
     Task::keeping("own split", |worker, ()| worker.world().split(0));
 static STRAND: Task<Stranding, (), &Communicator> = Task::with_worker("strand", strand);
@@ -167,6 +181,52 @@ fn a_failed_sender_does_not_leave_the_next_stage_waiting(setting: &Setting) -> R
     let _ = pass(Some(3));
     assert_ended(&session, second.fetch(1), 0, started);
     assert_eq!(first.fetch(1)?, [1]);
+    Ok(())
+}
+
+fn a_message_after_a_missed_one_goes_to_no_receiver(setting: &Setting) -> Result<()> {
+    let (session, gate, started) =
+        (setting.launch()?.groups(2).session()?, Gate::new()?, Instant::now());
+    session.call(&GATE, gate.path())?;
+    session.group(0)?.call(&SEND, None)?;
+    session.group(0)?.call(&SEND, Some(3))?;
+    let first = session.group(1)?.call(&RECEIVE, ())?;
+    gate.open()?;
+    assert_ended(&session, first.fetch(1), 0, started);
+    Ok(())
+}
+
+fn sync_returns_each_error_and_forgives_none(setting: &Setting) -> Result<()> {
+    let session = setting.launch()?.session()?;
+    let total = session.call(&SUM, 0)?;
+    session.call(&FAIL, false)?;
+    session.call(&ADD, (&total, 0))?;
+    expect_error(session.sync(), ErrorKind::Other, &["task \"fail\""]);
+    expect_error(session.sync(), ErrorKind::Other, &["task \"add\""]);
+    session.sync()?;
+    expect_error(total.fetch(0), ErrorKind::Other, &["task \"add\""]);
+    assert_eq!(total.fetch(0)?, 2);
+    Ok(())
+}
+
+fn a_call_that_only_some_groups_ran_says_so(setting: &Setting) -> Result<()> {
+    let (session, gate) = (setting.launch()?.groups(2).session()?, Gate::new()?);
+    let state = session.call(&SUM, 0)?;
+    session.call(&CHANGE, (&state, (1, gate.path())))?;
+    let second = session.call(&CHANGE, (&state, (2, gate.path())))?;
+    session.worker(0)?.call(&PID, ())?.wait()?;
+    gate.open()?;
+    expect_error(second.wait(), ErrorKind::Other, &["ran, but not on rank 1", CAUSE]);
+    session.sync()
+}
+
+fn the_worker_that_strands_another_is_the_one_blamed(setting: &Setting) -> Result<()> {
+    let (session, started) = (setting.launch()?.groups(3).session()?, Instant::now());
+    session.group(0)?.call(&SEND, None)?;
+    // This gives rank 0 time to be held first.
+    session.group(2)?.call(&PID, ())?.wait()?;
+    session.group(1)?.call(&SEND, None)?;
+    assert_ended(&session, session.group(2)?.call(&RECEIVE, ())?.fetch(2), 1, started);
     Ok(())
 }
 

@@ -4,22 +4,31 @@
 //! If all jobs before the cut finish and the workers' balances add up to zero, nobody counted on
 //! what it missed, and it goes on. Until they finish the workers are asked for their tallies, and
 //! one that has issued, before the cut, what a held worker has not matched is stranded.
+//!
+//! Two things escape that, and end the session on suspicion: a message between separate calls that
+//! were issued in ignorance of a failure, and the replays of graphs, which are not counted.
 
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, Ranks};
 
-use super::Schedule;
+use super::{Job, Schedule};
 use crate::launch::channel::Notice;
 use crate::monitor::Tally;
 use crate::session::link::Hold;
+
+/// Where there are graphs: how long the others get to fail a call as its first worker did.
+const GRAPH_GRACE: Duration = Duration::from_secs(2);
+
+const MAY_BE_UNMATCHED: &str =
+    "a call has failed on only some workers, which may have left a graph's collectives unmatched";
 
 #[derive(Default)]
 pub(super) struct Audit {
     /// Of the jobs before the first that is unfinished.
     pub balance: u64,
-    /// Why workers are held, while any are.
-    cause: Option<Error>,
+    /// Whether a worker that failed had captured calls.
+    pub has_graphs: bool,
     round: Option<Round>,
 }
 
@@ -44,72 +53,108 @@ impl Schedule {
     }
 
     pub fn is_auditing(&self) -> bool {
-        self.audit.cause.is_some() && self.broken.is_none() && !self.jobs.is_empty()
+        !self.jobs.is_empty() && self.holds().next().is_some()
     }
 
-    pub(super) fn hold(&mut self, rank: usize, hold: Hold, cause: &Error) {
-        if self.broken.is_none() && self.links[rank].hold == Hold::None {
-            self.links[rank].hold = hold;
-            self.audit.cause.get_or_insert_with(|| cause.clone());
+    pub(super) fn hold(&mut self, rank: usize, hold: Hold) {
+        if self.broken.is_none() && self.links[rank].hold.is_none() {
+            self.links[rank].hold = Some(hold);
             self.audit.round.iter_mut().for_each(|round| round.valid = false);
         }
     }
 
+    /// Why the session cannot go on after `job`, which all its workers have answered.
+    pub(super) fn harm_of(&self, Job { outcome, needs, answers, .. }: &Job) -> Option<Error> {
+        let failure = answers.failure.as_ref().filter(|_| needs.is_some());
+        match failure.map(|failure| failure.cause.error.clone()) {
+            Some(error) if answers.fatal => return Some(error),
+            Some(error) if self.audit.has_graphs && answers.failed < answers.count => {
+                return Some(error.context(MAY_BE_UNMATCHED));
+            }
+            _ if answers.balance == 0 => return None,
+            _ => {}
+        }
+        // It has one end of a message, which may pair with the wrong end if an earlier call has
+        // failed to send or to receive.
+        let mut earlier = self.failures.iter().rev().filter(|(id, _)| *id < outcome.id);
+        let (_, cause) = earlier.find(|(_, cause)| !cause.was_told_by(outcome.id))?;
+        let what = &outcome.what;
+        Some(cause.error.clone().context(format_args!(
+            "a failed call may have left the messages of {what} out of step"
+        )))
+    }
+
     /// Takes the audit a step further, once nothing else can be done.
     pub(super) fn review(&mut self) {
-        if self.audit.cause.is_none() || self.broken.is_some() {
-            return;
-        }
-        let held = self.links.iter().filter(|link| link.hold != Hold::None);
-        let cut = held.filter_map(|link| link.next_job()).min().unwrap_or(u64::MAX);
+        let Some((_, latest)) = self.holds().max_by_key(|(_, hold)| hold.job) else { return };
+        let cut = self.holds().filter_map(|(rank, _)| self.links[rank].next_job()).min();
+        let cut = cut.unwrap_or(u64::MAX);
         if self.jobs.front().is_some_and(|job| job.outcome.id < cut) {
-            self.look_for_stranded(cut);
+            match self.find_stranded(cut).or_else(|| self.find_overdue()) {
+                Some(cause) => self.give_up(cause),
+                None => self.ask_for_tallies(),
+            }
         } else if self.audit.balance != 0 {
-            self.strand("the workers' collectives or messages unmatched");
-        } else if cut != u64::MAX || self.untold.iter().all(|cause| cause.is_told()) {
+            let state = "a failed call has left the workers' collectives or messages unmatched";
+            self.give_up(latest.cause.clone().context(state));
+        } else if cut != u64::MAX || self.untold().is_none() {
             // Until the program knows, it may yet call for the other end of a missed message.
             self.release(cut);
         }
     }
 
+    fn holds(&self) -> impl Iterator<Item = (usize, &Hold)> {
+        self.links.iter().enumerate().filter_map(|(rank, link)| Some((rank, link.hold.as_ref()?)))
+    }
+
     fn release(&mut self, cut: u64) {
-        for link in self.links.iter_mut().filter(|link| link.next_job().unwrap_or(u64::MAX) == cut)
-        {
-            if std::mem::replace(&mut link.hold, Hold::None) == Hold::Paused {
+        for link in &mut self.links {
+            if link.next_job().unwrap_or(u64::MAX) == cut
+                && link.hold.take().is_some_and(|hold| hold.paused)
+            {
                 link.notify(&Notice::Resume);
             }
         }
         self.audit.round.iter_mut().for_each(|round| round.valid = false);
-        self.audit.cause.take_if(|_| self.links.iter().all(|link| link.hold == Hold::None));
         self.moved = true;
     }
 
-    fn look_for_stranded(&mut self, cut: u64) {
-        if let Some(round) = &self.audit.round {
-            let tallies: Option<Vec<_>> = round.tallies.iter().map(Option::as_ref).collect();
-            let Some(tallies) = tallies else { return };
-            let held =
-                || tallies.iter().zip(&self.links).filter(|(_, link)| link.hold != Hold::None);
+    fn find_stranded(&self, cut: u64) -> Option<Error> {
+        let round = self.audit.round.as_ref().filter(|round| round.valid)?;
+        let tallies: Vec<_> = round.tallies.iter().map(Option::as_ref).collect::<Option<_>>()?;
+        self.holds().find_map(|(held, hold)| {
             let is_stranded = |&rank: &usize| {
                 let (tally, call) = tallies[rank];
-                *call < cut && held().any(|((held, _), _)| tally.is_ahead_of(held))
+                *call < cut && tally.is_ahead_of(&tallies[held].0)
             };
             let stranded: Vec<_> = (0..tallies.len()).filter(is_stranded).collect();
-            if round.valid && !stranded.is_empty() {
-                return self
-                    .strand(&format!("{} waiting in a collective or message", Ranks(&stranded)));
-            } else if round.asked.elapsed() < Self::TICK {
-                return;
-            }
-        }
-        let tallies = self.links.iter().map(|_| None).collect();
-        self.audit.round = Some(Round { asked: Instant::now(), tallies, valid: true });
-        self.links.iter().for_each(|link| link.notify(&Notice::Count));
+            let state = || {
+                format!(
+                    "a failed call has left {} waiting in a collective or message",
+                    Ranks(&stranded)
+                )
+            };
+            (!stranded.is_empty()).then(|| hold.cause.clone().context(state()))
+        })
     }
 
-    fn strand(&mut self, state: &str) {
-        if let Some(cause) = self.audit.cause.take() {
-            self.give_up(cause.context(format_args!("a failed call has left {state}")));
+    /// A worker that waits for a graph's collective shows in no tally.
+    fn find_overdue(&self) -> Option<Error> {
+        let is_overdue = |&(rank, hold): &(usize, &Hold)| {
+            self.index(hold.job).is_some() && self.links[rank].progress.elapsed() >= GRAPH_GRACE
+        };
+        let (_, hold) = self.holds().filter(|_| self.audit.has_graphs).find(is_overdue)?;
+        Some(hold.cause.clone().context(MAY_BE_UNMATCHED))
+    }
+
+    fn ask_for_tallies(&mut self) {
+        let is_over = |round: &Round| {
+            round.tallies.iter().all(Option::is_some) && round.asked.elapsed() >= Self::TICK
+        };
+        if self.audit.round.as_ref().is_none_or(is_over) {
+            let tallies = self.links.iter().map(|_| None).collect();
+            self.audit.round = Some(Round { asked: Instant::now(), tallies, valid: true });
+            self.links.iter().for_each(|link| link.notify(&Notice::Count));
         }
     }
 }
