@@ -206,7 +206,7 @@ impl Request<'_> {
     #[cold]
     pub(super) fn lend_lane(&self, seq: u64) {
         let Some(recording) = self.comm.stream.recording().filter(|it| it.is_ours()) else {
-            return;
+            return self.comm.watch().note_foreign_capture();
         };
         let mut signature = Signature::new(OpKind::Barrier, DType::U8);
         if self.signature.kind.is_point_to_point() {

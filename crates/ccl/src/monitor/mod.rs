@@ -54,6 +54,7 @@ struct Watches {
     early: VecDeque<(usize, Notice)>,
     /// The [balance](Watch::balance) of the communicators that the rank has left.
     closed_balance: u64,
+    has_foreign_graphs: bool,
 }
 
 /// How many of those are kept. Nearly all are about communicators that have been dropped.

@@ -55,9 +55,14 @@ impl Watch {
         sum
     }
 
-    /// Whether a call on any of this rank's communicators has been captured in a graph.
-    pub fn has_captured(&self) -> bool {
-        self.hub.watches().iter().any(|watch| !lock(&watch.captured).1.is_empty())
+    /// Notes that a call has been captured in an engine's own graph, whose replays nobody counts.
+    pub fn note_foreign_capture(&self) {
+        lock(&self.hub.watches).has_foreign_graphs = true;
+    }
+
+    /// Whether that has happened on any of this rank's communicators.
+    pub fn has_foreign_graphs(&self) -> bool {
+        lock(&self.hub.watches).has_foreign_graphs
     }
 
     pub(super) fn issued(&self) -> Vec<(Line, u64)> {

@@ -46,7 +46,7 @@ pub(crate) struct Watch {
     /// Threads that call at once may take the same number. It orders nothing.
     order: AtomicU32,
     /// The last ticket, and the calls that have the tickets up to it.
-    pub(super) captured: Mutex<(u32, VecDeque<(u64, Entry)>)>,
+    captured: Mutex<(u32, VecDeque<(u64, Entry)>)>,
     pub(super) replay: Mutex<Stall>,
     /// What each rank said on leaving.
     pub(super) left: Box<[OnceLock<Farewell>]>,

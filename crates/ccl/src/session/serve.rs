@@ -161,7 +161,7 @@ impl Lifeline {
 fn aftermath(worker: &Worker) -> Aftermath {
     match worker.world().check().and(worker.group().check()) {
         Err(_) => Aftermath::Fatal,
-        Ok(()) if worker.world().watch().has_captured() => Aftermath::Uncounted,
+        Ok(()) if worker.world().watch().has_foreign_graphs() => Aftermath::Uncounted,
         Ok(()) => Aftermath::Counted,
     }
 }

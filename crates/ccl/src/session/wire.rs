@@ -55,7 +55,7 @@ pub(super) enum Reply {
 pub(super) enum Aftermath {
     /// They work, and their counts show all that was issued.
     Counted,
-    /// They work, but some of their calls are in graphs, whose replays nobody counts.
+    /// They work, but some of their calls are in an engine's graphs, whose replays nobody counts.
     Uncounted,
     /// The world's or the group's has failed.
     Fatal,

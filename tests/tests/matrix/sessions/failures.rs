@@ -20,6 +20,11 @@ pub fn cases() -> Vec<Case> {
         every_kind(case!(launcher a_failure_that_strands_any_other_call_ends_it_too), &[3])
             .targets(without_a_gpu),
         plain(case!(launcher a_failed_change_stops_later_calls_until_it_is_known), &[2]),
+        #[cfg(feature = "rccl")]
+        case!(launcher with_an_engines_graphs_a_failure_of_some_ends_the_session)
+            .worlds(&[2])
+            .sessions(&[runner::Session::Thread])
+            .targets(&[Target::RcclStandIn]),
         plain(case!(launcher a_message_after_a_missed_one_goes_to_no_receiver), &[2]),
         plain(case!(launcher sync_returns_each_error_and_forgives_none), &[2]),
         plain(case!(launcher a_call_that_only_some_groups_ran_says_so), &[2]),
@@ -181,6 +186,17 @@ fn a_failed_sender_does_not_leave_the_next_stage_waiting(setting: &Setting) -> R
     let _ = pass(Some(3));
     assert_ended(&session, second.fetch(1), 0, started);
     assert_eq!(first.fetch(1)?, [1]);
+    Ok(())
+}
+
+#[cfg(feature = "rccl")]
+fn with_an_engines_graphs_a_failure_of_some_ends_the_session(setting: &Setting) -> Result<()> {
+    static CAPTURE: Task<(), ()> = Task::new("capture", |comm, ()| {
+        crate::engine_graphs::an_engine_captures_every_collective_and_an_overlap(comm)
+    });
+    let session = setting.launch()?.session()?;
+    session.call(&CAPTURE, ())?.wait()?;
+    assert_ended(&session, session.call(&FAIL, false)?.wait(), 1, Instant::now());
     Ok(())
 }
 

@@ -6,7 +6,7 @@
 //! one that has issued, before the cut, what a held worker has not matched is stranded.
 //!
 //! Two things escape that, and end the session on suspicion: a message between separate calls that
-//! were issued in ignorance of a failure, and the replays of graphs, which are not counted.
+//! were issued in ignorance of a failure, and the uncounted replays of an engine's own graphs.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use crate::launch::channel::Notice;
 use crate::monitor::Tally;
 use crate::session::link::Hold;
 
-/// Where there are graphs: how long the others get to fail a call as its first worker did.
+/// Where there are such graphs: how long the others get to fail a call as its first worker did.
 const GRAPH_GRACE: Duration = Duration::from_secs(2);
 
 const MAY_BE_UNMATCHED: &str =
@@ -27,7 +27,7 @@ const MAY_BE_UNMATCHED: &str =
 pub(super) struct Audit {
     /// Of the jobs before the first that is unfinished.
     pub balance: u64,
-    /// Whether a worker that failed had captured calls.
+    /// Whether a worker that failed had calls in such graphs.
     pub has_graphs: bool,
     round: Option<Round>,
 }
