@@ -4,6 +4,7 @@ mod node;
 mod output;
 mod ranks;
 mod supervise;
+mod toll;
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -49,6 +50,10 @@ pub struct Args {
     /// Begin each line of output with its rank
     #[arg(long)]
     prefix: bool,
+
+    /// Let the other ranks go on when one fails, so that they can shrink
+    #[arg(long, alias = "keep_going")]
+    keep_going: bool,
 
     /// How long ranks get to end after a signal or a failure, before they are killed
     #[arg(long, default_value = "2", value_name = "SECONDS")]

@@ -4,6 +4,7 @@
 //! The other has the job's, and serves `ccl`'s ranks and the nodes themselves.
 
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,10 +14,13 @@ use ccl::{Error, ErrorKind, MAX_WORLD_SIZE, Result};
 use ccl_core::{Health, Ranks, Rendezvous, codec};
 
 use super::Args;
+use super::toll::{self, Casualty};
 
 /// In the open store: the port of the other.
 const PORT_KEY: &str = "ccl/run/port";
 const FAILURE_KEY: &str = "run/failure";
+/// How many failures the job has outlived.
+const TOLL_KEY: &str = "run/toll";
 const NODES_KEY: &str = "run/nnodes";
 /// How long node 0 stays after a failure, so that the others can read its cause.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -34,7 +38,11 @@ pub struct Node {
     pub world_size: usize,
     /// Those that are the same for all ranks.
     pub variables: Vec<(&'static str, String)>,
+    /// Whether the job outlives its ranks and nodes.
+    pub keeps_going: bool,
     nodes: usize,
+    /// The ranks of each node.
+    layout: Vec<Range<usize>>,
     /// How many beats a node may miss before it counts as lost.
     patience: u64,
     store: Arc<dyn Store>,
@@ -77,7 +85,9 @@ impl Node {
             first_rank: 0,
             world_size: 0,
             variables,
+            keeps_going: args.keep_going,
             nodes,
+            layout: Vec::new(),
             patience,
             store,
             servers,
@@ -112,34 +122,60 @@ impl Node {
             return failure;
         }
         let named = failure.context(format_args!("node {}", self.index));
+        if self.keeps_going && named.kind() == ErrorKind::Aborted {
+            let error = named.clone().with_ranks(self.layout[self.index].clone());
+            // If node 0 is gone, nobody keeps the count.
+            let _ = sign_off(&*self.store, self.index, &[casualty(&*self.store, error, false)]);
+            return named;
+        }
         let first = codec::encode(&named)
             .and_then(|bytes| self.store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now()));
         first.and_then(|bytes| codec::decode(&bytes)).unwrap_or(named)
     }
 
-    /// Concludes this node's success. Node 0, which comes last, fails unless all have succeeded.
-    pub fn succeed(&self) -> Result<()> {
-        let now = Instant::now();
-        if self.store.check(&[FAILURE_KEY], now)? {
-            return Err(codec::decode(&self.store.get(FAILURE_KEY, now)?)?);
+    /// Counts the failure of `rank`, which the job outlives.
+    pub fn outlive(&self, rank: usize, error: Error) -> Casualty {
+        casualty(&*self.store, error.with_ranks([rank]), self.is_echo(rank))
+    }
+
+    /// Concludes this node's part, once its ranks have ended with these `casualties`. Node 0, which
+    /// comes last, fails unless the ranks of all nodes have succeeded.
+    pub fn conclude(&self, mut casualties: Vec<Casualty>) -> Result<()> {
+        let (store, now) = (&*self.store, Instant::now());
+        if store.check(&[FAILURE_KEY], now)? {
+            return Err(codec::decode(&store.get(FAILURE_KEY, now)?)?);
         } else if self.index != 0 {
-            return self.store.set(&done_key(self.index), b"", now);
+            sign_off(store, self.index, &casualties)?;
+            let whole = format!("this node's {} ranks", self.layout[self.index].len());
+            return toll::sum_up(&casualties, &whole);
         }
-        match (1..self.nodes).find(|&index| self.store.check(&[&done_key(index)], now) != Ok(true))
-        {
-            Some(index) => Err(lost(index)),
-            None => Ok(()),
+        for (index, ranks) in self.layout.iter().enumerate().skip(1) {
+            match store.get(&done_key(index), now) {
+                Ok(theirs) => casualties.extend(codec::decode::<Vec<_>>(&theirs)?),
+                Err(_) if !self.keeps_going => return Err(lost(index, ranks)),
+                Err(_) => casualties.push(casualty(store, lost(index, ranks), false)),
+            }
         }
+        toll::sum_up(&casualties, &format!("{} ranks", self.world_size))
     }
 
     /// A wait for another node's failure or loss, during which this node shows that it is alive.
     pub fn until_failure(&self) -> impl FnOnce() -> Error + use<> {
         let (store, index, patience) = (self.store.clone(), self.index, self.patience);
         let (mut missed, slice) = (vec![0; self.nodes], if self.is_only() { LONG } else { BEAT });
+        let (layout, keeps_going) = (self.layout.clone(), self.keeps_going);
         move || loop {
+            let lose = |index| {
+                let error = lost(index, &layout[index]);
+                if keeps_going {
+                    return sign_off(&*store, index, &[casualty(&*store, error, false)]);
+                }
+                let bytes = codec::encode(&error)?;
+                store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now()).map(drop)
+            };
             // If the store is lost, the wait below says so.
             let _ = match index {
-                0 => count_beats(&*store, &mut missed, patience),
+                0 => count_beats(&*store, &mut missed, patience, lose),
                 _ => store.set(&beat_key(index), b"", Instant::now()),
             };
             match store.get(FAILURE_KEY, Instant::now() + slice) {
@@ -153,7 +189,13 @@ impl Node {
     /// A wait until no other node needs this one.
     pub fn until_unneeded(&self) -> impl FnOnce() + use<> {
         let server = self.servers.as_ref().filter(|_| self.nodes > 1).map(|(_, own)| own.clone());
-        move || while server.as_ref().is_some_and(|own| !own.linger(Instant::now() + LONG)) {}
+        let (store, nodes) = (self.store.clone(), self.nodes);
+        // A node that fell silent, and was signed off, may never close its connections.
+        let is_done = move |index| store.check(&[&done_key(index)], Instant::now()) == Ok(true);
+        let is_needed = move |own: &Arc<TcpStoreServer>| {
+            !own.linger(Instant::now() + BEAT) && !(1..nodes).all(&is_done)
+        };
+        move || while server.as_ref().is_some_and(&is_needed) {}
     }
 
     /// Counts the ranks of all nodes, and gives the job's id.
@@ -167,7 +209,8 @@ impl Node {
             return refuse(format!("two nodes have --node-rank {index}"));
         }
         let id = format!("ccl-{:.16}", Secret::generate()?.expose());
-        let mut all = rendezvous.all_gather(&(ranks, id)).map_err(|error| match error.ranks() {
+        let ours = (ranks, id, self.keeps_going);
+        let mut all = rendezvous.all_gather(&ours).map_err(|error| match error.ranks() {
             missing @ [_, ..] if error.kind() == ErrorKind::Timeout => {
                 let message =
                     format!("timed out waiting for the `ccl run` of node {}", Ranks(missing));
@@ -175,9 +218,14 @@ impl Node {
             }
             _ => error,
         })?;
-        self.first_rank = all[..index].iter().map(|node| node.0).sum();
-        self.world_size = all.iter().map(|node| node.0).sum();
-        if self.world_size > MAX_WORLD_SIZE {
+        for &(ranks, ..) in &all {
+            self.layout.push(self.world_size..self.world_size + ranks);
+            self.world_size += ranks;
+        }
+        self.first_rank = self.layout[index].start;
+        if let Some(other) = all.iter().position(|node| node.2 != all[0].2) {
+            return refuse(format!("only one of nodes 0 and {other} has --keep-going"));
+        } else if self.world_size > MAX_WORLD_SIZE {
             return refuse(format!("{} ranks are more than {MAX_WORLD_SIZE}", self.world_size));
         }
         Ok(all.swap_remove(0).1)
@@ -220,22 +268,37 @@ fn reach(
     }
 }
 
-/// Takes each other node's beat, and fails the job if one has `missed` more than `patience`.
-fn count_beats(store: &dyn Store, missed: &mut [u64], patience: u64) -> Result<()> {
+/// Takes each other node's beat, and calls `lose` for one that has `missed` more than `patience`.
+fn count_beats(
+    store: &dyn Store,
+    missed: &mut [u64],
+    patience: u64,
+    lose: impl Fn(usize) -> Result<()>,
+) -> Result<()> {
     let now = Instant::now();
     for (index, missed) in missed.iter_mut().enumerate().skip(1) {
         let is_well =
             store.delete(&beat_key(index), now)? || store.check(&[&done_key(index)], now)?;
         *missed = if is_well { 0 } else { *missed + 1 };
         if *missed > patience {
-            store.compare_set(FAILURE_KEY, b"", &codec::encode(&lost(index))?, now)?;
+            lose(index)?;
         }
     }
     Ok(())
 }
 
-fn lost(index: usize) -> Error {
-    Error::new(ErrorKind::PeerLost, format!("lost the `ccl run` of node {index}"))
+fn lost(index: usize, ranks: &Range<usize>) -> Error {
+    let message = format!("lost the `ccl run` of node {index}");
+    Error::new(ErrorKind::PeerLost, message).with_ranks(ranks.clone())
+}
+
+fn casualty(store: &dyn Store, error: Error, is_echo: bool) -> Casualty {
+    Casualty { error, is_echo, order: store.add(TOLL_KEY, 1, Instant::now()).unwrap_or(i64::MAX) }
+}
+
+/// Says that node `index` has ended, and how.
+fn sign_off(store: &dyn Store, index: usize, casualties: &[Casualty]) -> Result<()> {
+    store.set(&done_key(index), &codec::encode(&casualties)?, Instant::now())
 }
 
 fn beat_key(index: usize) -> String {

@@ -18,7 +18,8 @@ use signal_hook::low_level::{emulate_default_handler, signal_name};
 use super::node::Node;
 use super::output::relay;
 use super::ranks::{POLL, Ranks};
-use crate::sys;
+use super::toll::Casualty;
+use crate::{sys, tell};
 
 /// The signals that end the job.
 const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
@@ -89,7 +90,8 @@ impl Supervisor {
             .zip(commands)
             .try_for_each(|(rank, command)| self.start(&mut ranks, rank, command, end.clone()))
             .and_then(|()| self.watch(&ranks, node, count))
-            .map_err(|error| node.publish(error));
+            .map_err(|error| node.publish(error))
+            .and_then(|casualties| node.conclude(casualties));
         self.stop(&ranks);
         drop(job_is_running);
         self.drain(&ranks);
@@ -130,16 +132,22 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Waits until the job has succeeded, as far as this node is needed, or has failed.
-    fn watch(&mut self, ranks: &Ranks, node: &Node, mut running: usize) -> Result<()> {
+    /// Waits until the job has failed, or is over as far as this node is needed. Gives the failures
+    /// that it has outlived.
+    fn watch(&mut self, ranks: &Ranks, node: &Node, mut running: usize) -> Result<Vec<Casualty>> {
         let until_failure = node.until_failure();
         self.expect(|| Event::Failure(until_failure()))?;
         let mut echo: Option<(Error, Instant)> = None;
+        let mut casualties = Vec::new();
         loop {
             match self.next(ranks, echo.as_ref().map(|echo| echo.1)) {
                 Some(Event::Exit { rank, status }) => {
                     running -= 1;
                     match failure(rank, status?) {
+                        Some(error) if node.keeps_going => {
+                            tell(format_args!("warning: {error}"));
+                            casualties.push(node.outlive(rank, error));
+                        }
                         Some(error) if !node.is_echo(rank) => return Err(error),
                         Some(error) => drop(echo.get_or_insert((error, Instant::now() + ECHO))),
                         None => {}
@@ -157,10 +165,15 @@ impl Supervisor {
                         format!("stopped by {}", signal_name(signal).unwrap_or("a signal"));
                     return Err(Error::new(ErrorKind::Aborted, message).with_code(128 + signal));
                 }
+                Some(Event::Failure(error))
+                    if node.keeps_going && error.kind() == ErrorKind::PeerLost =>
+                {
+                    tell(format_args!("warning: {error}"));
+                }
                 Some(Event::Failure(error)) => return Err(error),
                 Some(Event::Relayed) => {}
                 Some(Event::Unneeded) | None => {
-                    return echo.map_or_else(|| node.succeed(), |echo| Err(echo.0));
+                    return echo.map_or(Ok(casualties), |echo| Err(echo.0));
                 }
             }
         }

@@ -20,6 +20,7 @@ pub fn play(role: &str) -> ExitCode {
         "late" => late(),
         "id" => id(),
         "slow failure" => slow_failure(),
+        "survives" => survives(),
         url if url.contains("://") => Communicator::builder().connect_url(url).map(drop),
         job => same_job(job),
     };
@@ -77,6 +78,19 @@ fn slow_failure() -> Result<()> {
     drop((comm, pids.pop()));
     crate::support::eventually(|| pids.iter().all(|pid| crate::support::state(pid).is_none()));
     std::process::exit(7)
+}
+
+/// The rank in `VICTIM` exits with 7, and the others print who is left.
+fn survives() -> Result<()> {
+    let comm = Communicator::from_env()?;
+    if std::env::var("VICTIM") == Ok(comm.rank().to_string()) {
+        std::process::exit(7);
+    }
+    comm.barrier().expect_err("a rank is gone");
+    let rest = comm.shrink()?;
+    roll_call(&rest)?;
+    println!("{:?}", rest.job_ranks());
+    Ok(())
 }
 
 /// Checks that every rank was started for `job`.

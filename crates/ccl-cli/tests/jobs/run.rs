@@ -33,6 +33,8 @@ pub fn trials() -> Vec<Trial> {
         a_failure_on_one_node_ends_all,
         the_loss_of_a_node_is_a_failure,
         the_loss_of_a_node_ends_ranks_that_still_run,
+        ranks_that_keep_going_shrink_and_the_failure_is_summed_up,
+        ranks_keep_going_when_a_node_is_lost_or_stopped,
         a_node_may_start_its_next_job_early,
         a_program_may_follow_one_whose_set_up_failed,
         only_the_launcher_gets_more_descriptors,
@@ -189,6 +191,57 @@ fn the_loss_of_a_node_ends_ranks_that_still_run() {
     first.end().assert_failure(1, "lost the `ccl run` of node 1");
 }
 
+fn pair_that_keeps_going() -> [Command; 2] {
+    nodes([
+        "-n 2 --nnodes 2 --node-rank 0 --keep-going",
+        "-n 2 --nnodes 2 --node-rank 1 --keep-going",
+    ])
+}
+
+fn ranks_that_keep_going_shrink_and_the_failure_is_summed_up() {
+    let play = |mut run: Command, victim| {
+        start(run.arg(roles::program()).env(roles::VARIABLE, "survives").env("VICTIM", victim))
+    };
+    let end = play(ccl_run("-n 3 --keep-going"), "0").end();
+    end.assert_failure(7, "error: 1 of 3 ranks failed (rank 0); first, rank 0 exited with code 7");
+    assert_eq!(end.stdout, b"[1, 2]\n[1, 2]\n");
+    let [first, second] = pair_that_keeps_going().map(|run| play(run, "3")).map(Running::end);
+    first.assert_failure(7, "1 of 4 ranks failed (rank 3)");
+    second.assert_failure(7, "1 of this node's 2 ranks failed (rank 3)");
+    assert_eq!([first.stdout, second.stdout].concat(), b"[0, 1, 2]\n".repeat(3));
+    shell("-n 2 --keep-going", "true").end().assert_silent_success();
+    let end = start(
+        ccl_run("-n 3 --keep-going").arg(roles::program()).env(roles::VARIABLE, "slow failure"),
+    );
+    end.end().assert_failure(7, "3 of 3 ranks failed (ranks 0, 1, 2); first, rank 2 exited");
+}
+
+fn ranks_keep_going_when_a_node_is_lost_or_stopped() {
+    let script = "echo up; until [ -e \"$0\" ]; do sleep 0.05; done; echo done";
+    for (victim, signal, code, words) in [
+        (
+            1,
+            Signal::KILL,
+            1,
+            "2 of 4 ranks failed (ranks 2, 3); first, lost the `ccl run` of node 1",
+        ),
+        (1, Signal::TERM, 143, "first, node 1: stopped by SIGTERM"),
+        (0, Signal::TERM, 1, "lost the store"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let flag = folder.path().join("go");
+        let run = |mut node: Command| start(node.args(["sh", "-c", script]).arg(&flag));
+        let mut nodes = Vec::from(pair_that_keeps_going().map(run));
+        nodes.iter_mut().for_each(|node| drop([node.line(), node.line()]));
+        nodes[victim].signal(signal);
+        nodes.remove(victim).end();
+        std::fs::write(&flag, "").unwrap();
+        let end = nodes.remove(0).end();
+        end.assert_failure(code, words);
+        assert_eq!(end.stdout, b"done\ndone\n");
+    }
+}
+
 fn a_node_may_start_its_next_job_early() {
     let [mut first, mut second] = pair();
     let slow = start(first.args(["sleep", "1"]));
@@ -213,6 +266,10 @@ fn nodes_that_disagree_or_are_missing_are_named() {
     let unequal = nodes(["-n 1 --nnodes 2 --node-rank 0", "-n 1 --nnodes 3 --node-rank 2"]);
     let ends = unequal.map(|mut node| start(node.arg("true"))).map(Running::end);
     ends.iter().for_each(|end| end.assert_failure(1, "node 2 has --nnodes 3, but node 0 has 2"));
+    let unlike =
+        nodes(["-n 1 --nnodes 2 --node-rank 0", "-n 1 --nnodes 2 --node-rank 1 --keep-going"]);
+    let ends = unlike.map(|mut node| start(node.arg("true"))).map(Running::end);
+    ends.iter().for_each(|end| end.assert_failure(1, "only one of nodes 0 and 1 has --keep-going"));
     let [mut first, _] = pair();
     start(first.arg("true").env("CCL_TIMEOUT", "0.2")).end().assert_failure(1, "node rank 1");
 }
