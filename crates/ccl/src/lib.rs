@@ -42,7 +42,9 @@ pub use ccl_core::{
 pub use ccl_nccl::cudarc;
 #[cfg(feature = "hip-sys")]
 pub use ccl_rccl::hip_sys;
-pub use comm::{AbortHandle, Batch, Communicator, CommunicatorBuilder, Graph, MAX_WORLD_SIZE};
+pub use comm::{
+    AbortHandle, Batch, Communicator, CommunicatorBuilder, Fault, Faults, Graph, MAX_WORLD_SIZE,
+};
 pub use device::Device;
 pub use half::{bf16, f16};
 pub use join::UniqueId;

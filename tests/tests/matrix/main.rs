@@ -9,6 +9,7 @@ mod engine_graphs;
 mod failures;
 mod graphs;
 mod hosts;
+mod injection;
 mod launcher;
 mod messages;
 mod mismatches;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         costs::cases(),
         mismatches::cases(),
         failures::cases(),
+        injection::cases(),
         survival::cases(),
         hosts::cases(),
         timing::cases(),
@@ -57,6 +59,12 @@ fn main() -> std::process::ExitCode {
     ];
     ccl_tests::runner::main(
         cases.concat(),
-        &[launcher::TASKS, survival::TASKS, &sessions::tasks(), &[&vendor_faults::CLOSE]].concat(),
+        &[
+            launcher::TASKS,
+            survival::TASKS,
+            &sessions::tasks(),
+            &[&vendor_faults::CLOSE, &injection::OUTLIVE],
+        ]
+        .concat(),
     )
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod builder;
 mod departures;
+mod faults;
 mod graph;
 mod lane;
 mod norm;
@@ -27,6 +28,7 @@ pub use batch::Batch;
 pub(crate) use builder::check_world_size;
 pub use builder::{CommunicatorBuilder, MAX_WORLD_SIZE};
 use departures::Departures;
+pub use faults::{Fault, Faults};
 pub use graph::Graph;
 pub(crate) use graph::GraphLane;
 use lane::Lanes;
@@ -66,6 +68,8 @@ struct Shared {
     device: Device,
     health: Arc<Health>,
     backend: Arc<dyn Collectives>,
+    /// What admits calls: the backend, or what injects faults before it.
+    gate: Arc<dyn Collectives>,
     lanes: Lanes,
     splits: AtomicU64,
     shrinks: AtomicU64,

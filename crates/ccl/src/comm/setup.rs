@@ -7,6 +7,7 @@ use ccl_core::{Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, St
 use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
+use super::faults::{self, Schedule};
 use super::{Communicator, Departures, Lanes, Shared};
 use crate::join::Stay;
 use crate::monitor::Monitor;
@@ -24,11 +25,12 @@ pub(crate) struct Job {
     pub(super) stay: Option<Arc<Stay>>,
     /// Set while the first communicator is made.
     monitor: Option<Arc<Monitor>>,
+    pub(super) faults: Option<Arc<Schedule>>,
 }
 
 impl Job {
     pub fn new(store: Arc<dyn Store>, health: Arc<Health>, secret: Option<Secret>) -> Self {
-        Self { store, health, secret, stay: None, monitor: None }
+        Self { store, health, secret, stay: None, monitor: None, faults: None }
     }
 
     /// The same job, for communicators that fail with `health`.
@@ -43,7 +45,7 @@ impl Job {
 
 /// A rank's place in a communicator that is about to be made.
 pub(crate) struct Member {
-    job: Job,
+    pub(super) job: Job,
     rank: usize,
     /// The job's rank for each of its own.
     members: Vec<usize>,
@@ -219,6 +221,7 @@ impl Member {
         };
         let (stream, device, backend) = connect().map_err(|error| health.fail(error))?;
         watch.serve(&backend);
+        let gate = faults::gate(&backend, &job, &watch);
         let (lanes, (splits, shrinks, side)) = (Lanes::new(watch), Default::default());
         let shared = Shared {
             rank,
@@ -227,6 +230,7 @@ impl Member {
             device,
             health,
             backend,
+            gate,
             lanes,
             splits,
             shrinks,

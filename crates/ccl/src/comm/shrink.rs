@@ -52,6 +52,7 @@ impl Communicator {
     /// ```
     pub fn shrink(&self) -> Result<Self> {
         let (shared, watch) = (&*self.shared, self.watch());
+        shared.job.health.check()?;
         let everyone: Vec<_> = (0..self.world_size()).collect();
         // Ranks that are stuck in a call must find out, and come too.
         let lost = watch.absent(&everyone, "shrink").filter(|it| it.kind() == ErrorKind::PeerLost);

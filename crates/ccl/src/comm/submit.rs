@@ -91,7 +91,7 @@ fn run_inline(request: &Request) -> Result<()> {
     }
     let seq = lane.ledger.issued();
     let calls = [Call::new(&*shared.backend, queue.raw(), request.op(), seq, request.site)];
-    shared.backend.admit(&calls).map_err(|error| request.blame(error))?;
+    shared.gate.admit(&calls).map_err(|error| request.blame(error))?;
     request.enter(&lane, &calls[0], 0);
     if shared.lanes.watch.is_strict() {
         shared.lanes.watch.agree(&lane.ledger)?;
@@ -139,7 +139,7 @@ pub(super) fn dispatch<'a>(
         calls.push(Call::new(&*shared.backend, queue.raw(), request.op(), 0, request.site));
     }
     let backend = &*first.comm.shared.backend;
-    backend.admit(&calls).map_err(|error| first.blame(error))?;
+    first.comm.shared.gate.admit(&calls).map_err(|error| first.blame(error))?;
     let mut entries = List::new();
     for ((request, queue), call) in requests.iter().zip(&queues).zip(&mut calls) {
         let (lane, captured) = (lanes.of(request), matches!(queue, Queue::Captured(_)));

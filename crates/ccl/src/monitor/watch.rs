@@ -104,6 +104,19 @@ impl Watch {
         self.opened.store(true, Ordering::Relaxed);
     }
 
+    pub fn is_set_up(&self) -> bool {
+        self.opened.load(Ordering::Relaxed)
+    }
+
+    /// Ends this rank's connections without a word, as its death would.
+    pub fn cut_off(&self) {
+        self.hub.post().close();
+    }
+
+    pub fn job_rank(&self) -> usize {
+        self.members[self.rank]
+    }
+
     /// Tells the other ranks that this one will make no more calls, and lets go of the backend.
     pub fn leave(&self) {
         // The news of a failure must come first, and the error is to have the peers' last calls.

@@ -1,0 +1,232 @@
+//! Delays and failures that a program's own tests inject, from a seed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use ccl_core::{Absence, Call, Collectives, Error, ErrorKind, Health, Result};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Communicator, Job, MAX_WORLD_SIZE, Member};
+use crate::monitor::{Watch, derive_id};
+
+/// How often a rank that is held looks whether its communicator has failed.
+const POLL: Duration = Duration::from_millis(5);
+
+/// What happens to a rank as it makes a call, before the other ranks see anything of that call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Fault {
+    /// It is this late.
+    Delay(Duration),
+    /// It is late by up to this, as the seed chooses.
+    Jitter(Duration),
+    /// The call returns [`ErrorKind::Other`], and the other ranks get [`ErrorKind::PeerFailed`].
+    /// The rank can join them in a [`shrink`](Communicator::shrink).
+    Error,
+    /// The other ranks get [`ErrorKind::PeerLost`], and shrink without it. Its thread or process
+    /// lives on, and gets that error from all of its communicators.
+    Death,
+    /// It stands still until the other ranks' [`ErrorKind::Timeout`], which it then returns too. If
+    /// none waits for it, it gives up after twice the timeout.
+    Hang,
+}
+
+/// Which [`Fault`]s strike which calls; see [`Communicator::with_faults`].
+///
+/// Each rank counts its calls from 0, and each operation of a batch is one. A fault depends only on
+/// the seed, the rank and that number, so a program that makes the same calls gets the same faults.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[must_use]
+pub struct Faults {
+    seed: u64,
+    rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Rule {
+    ranks: Vec<usize>,
+    /// `None` is every call.
+    call: Option<u64>,
+    probability: f64,
+    fault: Fault,
+}
+
+impl Faults {
+    /// No faults yet.
+    pub fn seeded(seed: u64) -> Self {
+        Self { seed, rules: Vec::new() }
+    }
+
+    /// Strikes the call of `rank` that has this number.
+    pub fn at(mut self, rank: usize, call: u64, fault: Fault) -> Self {
+        self.rules.push(Rule { ranks: vec![rank], call: Some(call), probability: 1.0, fault });
+        self
+    }
+
+    /// Strikes each call of each of `ranks` with this probability, from 0 to 1.
+    pub fn sometimes(
+        mut self,
+        ranks: impl IntoIterator<Item = usize>,
+        probability: f64,
+        fault: Fault,
+    ) -> Self {
+        let ranks = ranks.into_iter().take(MAX_WORLD_SIZE + 1).collect();
+        self.rules.push(Rule { ranks, call: None, probability, fault });
+        self
+    }
+
+    fn check(&self, world_size: usize) -> Result<()> {
+        for Rule { ranks, probability, .. } in &self.rules {
+            if let Some(rank) = ranks.iter().find(|&&rank| rank >= world_size) {
+                let message =
+                    format!("a fault is for rank {rank}, but there are {world_size} ranks");
+                return Err(Error::invalid(message));
+            } else if !(0.0..=1.0).contains(probability) {
+                let message = format!("a fault's probability is {probability}, not from 0 to 1");
+                return Err(Error::invalid(message));
+            }
+        }
+        Ok(())
+    }
+
+    /// The faults of one call, each with a number from 0 to 1 for its length.
+    fn of(&self, rank: usize, call: u64) -> impl Iterator<Item = (Fault, f64)> {
+        self.rules.iter().zip(0..).filter_map(move |(rule, index)| {
+            let words = [self.seed, rank as u64, call, index].map(u64::to_le_bytes);
+            let digest = Sha256::digest(words.as_flattened());
+            let [chance, length] = [0, 1].map(|nth| {
+                f64::from(u32::from_le_bytes(digest.as_chunks().0[nth])) / 2f64.powi(32)
+            });
+            let applies = rule.ranks.contains(&rank) && rule.call.is_none_or(|only| only == call);
+            (applies && chance < rule.probability).then_some((rule.fault, length))
+        })
+    }
+}
+
+impl Communicator {
+    /// Makes a communicator of the same ranks whose calls suffer `faults`, for a program's tests.
+    /// Every rank calls it. Only the CPU backend allows it.
+    ///
+    /// What is split or shrunk from the new communicator suffers them too, with the same numbering
+    /// of ranks and the same count of calls. This one is spared, except by a death, and so is a batch
+    /// that begins with an operation on it.
+    ///
+    /// ```
+    /// use ccl::{ErrorKind, Fault, Faults, ReduceOp::Sum};
+    /// use std::time::Duration;
+    ///
+    /// let faults = Faults::seeded(7)
+    ///     .sometimes(0..3, 0.2, Fault::Jitter(Duration::from_millis(5)))
+    ///     .at(1, 10, Fault::Death);
+    /// let launch = ccl::launch().backend(ccl::Backend::cpu()).workers(3).keep_going();
+    /// let results = launch.threads(|comm| {
+    ///     let mut comm = comm.with_faults(&faults)?;
+    ///     for _ in 0..20 {
+    ///         if comm.all_reduce(&mut [1.0f32; 8], Sum).is_err() {
+    ///             comm = comm.shrink()?;
+    ///         }
+    ///     }
+    ///     Ok(comm.job_ranks().to_vec())
+    /// })?;
+    /// assert_eq!(results[0], Ok(vec![0, 2]));
+    /// assert_eq!(results[1].as_ref().unwrap_err().kind(), ErrorKind::PeerLost);
+    /// # Ok::<(), ccl::Error>(())
+    /// ```
+    pub fn with_faults(&self, faults: &Faults) -> Result<Self> {
+        let backend = self.device().backend().name();
+        if backend != "cpu" {
+            let message = format!("faults are injected on the cpu backend, not on {backend}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        faults.check(self.world_size())?;
+        let nth = self.shared.splits.fetch_add(1, Ordering::Relaxed);
+        let id = derive_id(self.watch().id, [nth, 0]);
+        let mut member = Member::of(self, id, self.name().to_owned(), self.job_ranks().to_vec());
+        let schedule = Schedule { faults: faults.clone(), rank: self.rank(), calls: 0.into() };
+        member.job.faults = Some(Arc::new(schedule));
+        member.connect_among_peers(Some(&self.shared.health), || Ok(self.stream.clone()))
+    }
+}
+
+/// One rank's faults, and how far it has come.
+pub(super) struct Schedule {
+    faults: Faults,
+    rank: usize,
+    /// It orders nothing.
+    calls: AtomicU64,
+}
+
+/// What admits a communicator's calls: the backend itself, unless the job has faults.
+pub(super) fn gate(
+    backend: &Arc<dyn Collectives>,
+    job: &Job,
+    watch: &Arc<Watch>,
+) -> Arc<dyn Collectives> {
+    let Some(schedule) = job.faults.clone() else { return backend.clone() };
+    let (backend, job, watch) = (backend.clone(), job.health.clone(), watch.clone());
+    Arc::new(Injector { backend, schedule, job, watch })
+}
+
+struct Injector {
+    backend: Arc<dyn Collectives>,
+    schedule: Arc<Schedule>,
+    job: Arc<Health>,
+    watch: Arc<Watch>,
+}
+
+// SAFETY: it touches no call's memory, and leaves the work to the backend.
+unsafe impl Collectives for Injector {
+    fn admit(&self, calls: &[Call<'_>]) -> Result<()> {
+        self.backend.admit(calls)?;
+        let Schedule { faults, rank, calls: count } = &*self.schedule;
+        // The warm-up is not the program's call.
+        for _ in calls.iter().filter(|_| self.watch.is_set_up()) {
+            let call = count.fetch_add(1, Ordering::Relaxed);
+            faults
+                .of(*rank, call)
+                .try_for_each(|(fault, length)| self.strike(fault, call, length))?;
+        }
+        Ok(())
+    }
+
+    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.backend.enqueue(calls) }
+    }
+}
+
+impl Injector {
+    fn strike(&self, fault: Fault, call: u64, length: f64) -> Result<()> {
+        let Schedule { faults, rank, .. } = &*self.schedule;
+        let what =
+            format!("{fault:?} injected at call {call} of rank {rank}, seed {}", faults.seed);
+        tracing::debug!("{what}");
+        let (health, job_rank) = (&self.watch.health, self.watch.job_rank());
+        Err(match fault {
+            Fault::Delay(time) => return self.hold(time),
+            Fault::Jitter(time) => return self.hold(time.mul_f64(length)),
+            Fault::Error => health.fail(Error::other(what)),
+            Fault::Death => {
+                self.watch.cut_off();
+                self.job.fail(Absence::Lost.error(&what, &[job_rank]))
+            }
+            Fault::Hang => {
+                self.hold(health.timeout().saturating_mul(2))?;
+                let error = Error::new(ErrorKind::Timeout, format!("{what}: it timed out"));
+                health.fail(error.with_ranks([job_rank]).numbered_for(None))
+            }
+        })
+    }
+
+    /// Sleeps for `time`, or until the communicator fails.
+    fn hold(&self, time: Duration) -> Result<()> {
+        let started = Instant::now();
+        while let Some(left) = time.checked_sub(started.elapsed()) {
+            self.watch.health.check()?;
+            std::thread::sleep(left.min(POLL));
+        }
+        Ok(())
+    }
+}
