@@ -146,7 +146,7 @@ impl Communicator {
         let mut member = Member::of(self, id, self.name().to_owned(), self.job_ranks().to_vec());
         let schedule = Schedule { faults: faults.clone(), rank: self.rank(), calls: 0.into() };
         member.job.faults = Some(Arc::new(schedule));
-        member.connect_among_peers(Some(&self.shared.health), || Ok(self.stream.clone()))
+        self.connect_child(member)
     }
 }
 

@@ -108,6 +108,10 @@ impl Member {
         Self { job, rank, members, id, timeout, checks, setup, departures, probe }
     }
 
+    pub(super) fn members(&self) -> &[usize] {
+        &self.members
+    }
+
     /// Joins a job's first communicator, on the device of the stream that `open` gives. Any failure,
     /// that of `open` too, reaches the other ranks.
     /// `locate` completes the set-up once all ranks agree.

@@ -91,7 +91,7 @@ impl Communicator {
             attempts -= 1;
             match outcome {
                 Err(error) if attempts > 0 && is_about_members(&error) => suspects = blamed(&error),
-                outcome => return outcome,
+                outcome => return outcome.map_err(|error| self.adopt(error, &members)),
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Ranks, Result};
 
 use super::{Communicator, Member};
 use crate::monitor::derive_id;
@@ -42,8 +42,27 @@ impl Communicator {
         order.sort_unstable();
         let members = order.iter().map(|&(_, rank)| self.job_ranks()[rank]).collect();
         let name = name.map_or_else(|| format!("{}/{nth}.{color}", self.name()), str::to_owned);
-        let member =
-            Member::of(self, derive_id(self.watch().id, [nth, color as u64]), name, members);
-        member.connect_among_peers(Some(&shared.health), || Ok(self.stream.clone())).map(Some)
+        let id = derive_id(self.watch().id, [nth, color as u64]);
+        self.connect_child(Member::of(self, id, name, members)).map(Some)
+    }
+
+    /// Sets up a communicator of some of this one's ranks, unless this one fails first.
+    pub(super) fn connect_child(&self, member: Member) -> Result<Self> {
+        let members = member.members().to_vec();
+        let child =
+            member.connect_among_peers(Some(&self.shared.health), || Ok(self.stream.clone()));
+        child.or_else(|error| self.check().and(Err(self.adopt(error, &members))))
+    }
+
+    /// The `error` of a set-up among these `members` of the job, for a caller who knows only this
+    /// communicator's ranks.
+    pub(super) fn adopt(&self, error: Error, members: &[usize]) -> Error {
+        let error = error.numbered_for(Some(self.job_ranks()));
+        if members == self.job_ranks() {
+            return error;
+        }
+        let ranks: Vec<_> = members.iter().filter_map(|&it| self.watch().rank_of(it)).collect();
+        let (ranks, name) = (Ranks(&ranks), self.name());
+        error.context(format_args!("among {ranks} of {name:?}, numbered anew from 0"))
     }
 }
