@@ -132,7 +132,8 @@ impl Watch {
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
         } else if is_timed {
-            stall.waited += elapsed;
+            // Nor may one pause of this process use up a short timeout.
+            stall.waited += elapsed.min((self.health.timeout() / 2).max(TICK));
         }
         let Some((stuck, _)) = found else { return };
         if self.peers_on(stuck.line).into_iter().any(|peer| self.absence(peer).is_some()) {

@@ -167,11 +167,11 @@ impl Doubts {
         let timeout = timeouts.max().unwrap_or(otherwise);
         let (mut started, mut failed_at) = (Instant::now(), None);
         let error = loop {
-            if self.watched().any(|(watch, line, seq)| watch.is_unfinished(line, seq)) {
-                started = Instant::now() + SLICE;
-            }
+            let is_watched =
+                self.watched().any(|(watch, line, seq)| watch.is_unfinished(line, seq));
             match mark.wait(SLICE) {
                 Ok(true) => return Ok(()),
+                Ok(false) if is_watched => started = Instant::now(),
                 Ok(false) if started.elapsed() < timeout => {}
                 Ok(false) => {
                     let message = format!("the work on a stream did not finish within {timeout:?}");
