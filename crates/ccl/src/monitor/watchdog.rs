@@ -24,6 +24,10 @@ const GRACE: Duration = Duration::from_millis(150);
 /// The same for a backend that knows what it waits for, and misses only a silent host.
 const GRACE_IF_CHECKED: Duration = Duration::from_secs(2);
 
+/// How much longer a call gets if the ranks that kept it waiting are not those found at its deadline.
+/// They may have just come, or be passing from one wait to the next.
+const RESPITE: Duration = Duration::from_secs(1);
+
 /// For how long the same call has been found unfinished.
 #[derive(Default)]
 pub(super) struct Stall {
@@ -33,6 +37,10 @@ pub(super) struct Stall {
     /// The part of that since one of its peers was found gone.
     bereft: Option<Duration>,
     warned_at: Duration,
+    /// Whom the last warning named.
+    named: Option<Vec<usize>>,
+    /// The time that it has been given beyond the timeout.
+    respite: Duration,
 }
 
 impl Stall {
@@ -122,13 +130,13 @@ impl Watch {
     /// Counts the time that `found` has been unfinished, and acts on it.
     fn time(
         &self,
-        stall: &std::sync::Mutex<Stall>,
+        state: &std::sync::Mutex<Stall>,
         found: Option<(Stuck, u64)>,
         elapsed: Duration,
         is_timed: bool,
     ) {
         let key = |(stuck, visit): (Stuck, u64)| (stuck.line, stuck.seq, visit);
-        let mut stall = lock(stall);
+        let mut stall = lock(state);
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
         } else if is_timed {
@@ -146,16 +154,22 @@ impl Watch {
         if warns {
             stall.warned_at = waited;
         }
+        let is_due = waited >= timeout.saturating_add(stall.respite);
         drop(stall);
         if let Some(error) = self.needs_absent(&stuck, suspect || waited >= timeout) {
             self.health.fail(error);
-        } else if waited >= timeout {
+        } else if is_due {
             let (what, at_fault, why) = self.stragglers(stuck, 2 * PATIENCE);
+            if lock(state).named.take().is_some_and(|named| named != at_fault) {
+                lock(state).respite = RESPITE;
+                return;
+            }
             let message = format!("{what} timed out after {timeout:?}: {why}");
             let late = || Error::new(ErrorKind::Timeout, message).with_ranks(at_fault);
             self.health.fail(self.needs_absent(&stuck, true).unwrap_or_else(late));
-        } else if warns {
-            let (what, _, why) = self.stragglers(stuck, PATIENCE);
+        } else if warns && waited < timeout {
+            let (what, at_fault, why) = self.stragglers(stuck, PATIENCE);
+            lock(state).named = Some(at_fault);
             warn(&format!(
                 "rank {}: {what} has waited {waited:.0?} of {timeout:?}: {why}",
                 self.rank
