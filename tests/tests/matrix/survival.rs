@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
     let ranks = [
         case!(all_ranks_go_on_after_an_abort),
         case!(a_healthy_communicator_shrinks_and_shrinks_again).worlds(&[3, 4]),
+        case!(a_shrink_after_a_failed_split_reaches_ranks_that_wait_elsewhere).worlds(&[3]),
         case!(the_death_of_the_stores_host_is_survived).sessions(Session::NETWORKED).loses(1),
     ];
     launches.map(|case| case.worlds(&[3])).chain(ranks).collect()
@@ -139,6 +140,24 @@ fn a_healthy_communicator_shrinks_and_shrinks_again(comm: &Communicator) -> Resu
     }
     rest.close()?;
     comm.barrier()
+}
+
+fn a_shrink_after_a_failed_split_reaches_ranks_that_wait_elsewhere(
+    comm: &Communicator,
+) -> Result<()> {
+    let twin = comm.split(0)?;
+    let part = twin.split(comm.rank().min(1))?;
+    comm.barrier()?;
+    if comm.rank() == 2 {
+        part.abort_handle().abort("enough");
+    } else {
+        let waits_in = if comm.rank() == 0 { &twin } else { &part };
+        let error = expect_error(waits_in.barrier(), ErrorKind::PeerFailed, &["enough"]);
+        assert_eq!(waits_in.job_ranks()[error.ranks()[0]], 2);
+    }
+    drop(part);
+    assert_eq!(twin.shrink()?.job_ranks(), [0, 1, 2]);
+    Ok(())
 }
 
 fn the_death_of_the_stores_host_is_survived(comm: &Communicator) -> Result<()> {

@@ -118,6 +118,7 @@ impl Communicator {
             let started = Instant::now();
             hub.mailbox.collect(topic, step, from, |missing| {
                 job.health.check()?;
+                watch.call_off(missing);
                 let (waited, timeout) = (started.elapsed(), self.timeout());
                 // One that was given an attempt's communicator may have dropped this one since.
                 let left = |rank| match watch.rank_of(rank).filter(|_| is_first) {

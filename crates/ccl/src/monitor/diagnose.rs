@@ -64,6 +64,19 @@ impl Watch {
         })
     }
 
+    /// For a rank that has come to shrink this communicator because another has failed: passes
+    /// that failure on, if some of these `ranks` of the job are stuck in a call that needs this one.
+    pub fn call_off(&self, ranks: &[usize]) {
+        let cause = lock(&self.hub.last_failure).clone().filter(|_| self.health.check().is_ok());
+        let cause = cause.map(|it| it.numbered_for(Some(&self.members)));
+        let needs_us = |awaited: Vec<usize>| awaited.contains(&self.job_rank());
+        if let Some(cause) = cause.filter(|it| it.rank().is_some())
+            && self.hub.awaited_by(ranks).into_iter().flatten().any(needs_us)
+        {
+            self.health.fail(cause);
+        }
+    }
+
     pub(super) fn silence(&self, what: &str, silent: Vec<usize>) -> Error {
         let (timeout, why) = (self.health.timeout(), Reason::Silent.explain(&silent));
         Error::new(ErrorKind::Timeout, format!("{what} timed out after {timeout:?}: {why}"))

@@ -43,6 +43,8 @@ pub(crate) struct Hub {
     pub mailbox: Mailbox,
     watches: Mutex<Watches>,
     watchdog: OnceLock<Thread>,
+    /// The latest failure of any of the rank's communicators, as its peers would report it.
+    last_failure: Mutex<Option<Error>>,
     /// It orders nothing.
     stopped: AtomicBool,
 }
@@ -63,8 +65,9 @@ const MAX_EARLY: usize = 64;
 impl Monitor {
     /// Connects the ranks of a job's first communicator, all of which call it.
     pub fn start(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Self>> {
-        let (post, mailbox, watches, watchdog, stopped) = Default::default();
-        let monitor = Self(Arc::new(Hub { post, mailbox, watches, watchdog, stopped }));
+        let (post, mailbox, watches, watchdog, last_failure, stopped) = Default::default();
+        let monitor =
+            Self(Arc::new(Hub { post, mailbox, watches, watchdog, last_failure, stopped }));
         let hub = &monitor.0;
         Post::connect(hub, setup, rendezvous)?;
         if hub.post().has_sockets() {

@@ -299,6 +299,8 @@ impl Watch {
     /// Tells the peers of this rank's failure. They heed only the first word of it.
     fn announce(&self, error: &Error) {
         let (error, records) = (error.seen_by_peers(self.rank).clipped(4096), self.records());
+        let cause = error.clone().numbered_for(Some(&self.members));
+        *lock(&self.hub.last_failure) = Some(cause.context(format_args!("on {:?}", self.name)));
         let relayed = self.told.load(Ordering::Relaxed);
         let peers = self.peers_on(Line::Collectives).into_iter().map(|peer| self.members[peer]);
         self.hub.post().tell(
