@@ -136,13 +136,17 @@ impl Venue {
         }
     }
 
-    /// Names rank 0 in the error for a store that has gone, where that rank hosts it.
+    /// Names rank 0 in the error for a store that has gone or is silent, where that rank hosts it.
     pub fn blame_host(&self, stay: &Stay, error: Error) -> Error {
         let is_hosted = matches!(self, Self::Local { .. }) || stay.is_hosted;
-        if is_hosted && error.kind() == ErrorKind::PeerLost && error.rank().is_none() {
-            return error.context("rank 0, which hosts the store, is gone").with_ranks([0]);
-        }
-        error
+        let is_silent = || stay.store.check(&[TOLD_KEY], Instant::now()).is_err();
+        let how = match error.kind() {
+            _ if !is_hosted || error.rank().is_some() => return error,
+            ErrorKind::PeerLost => "is gone",
+            ErrorKind::Timeout if is_silent() => "does not answer",
+            _ => return error,
+        };
+        error.context(format_args!("rank 0, which hosts the store, {how}")).with_ranks([0])
     }
 
     /// Tells whoever hosts the store how set-up has ended for this rank.
