@@ -27,7 +27,7 @@ pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, ErrorKind, Ranks, Result};
 pub use health::{Absence, FailureListener, Health};
 pub use history::Record;
-pub use rendezvous::Rendezvous;
+pub use rendezvous::{Overtime, Rendezvous};
 pub use store::Store;
 pub use tuning::{Path, Tuning};
 #[doc(hidden)]

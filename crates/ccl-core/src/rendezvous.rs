@@ -16,6 +16,9 @@ const SLICE: Duration = Duration::from_millis(50);
 /// How long the store gets for a request that reports or tidies, where the deadline may be past.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// How long a wait goes on once it has found its deadline past.
+const OVERTIME: Duration = Duration::from_secs(1);
+
 /// One rank's part in setting up one communicator. All ranks take the same steps in the same order.
 pub struct Rendezvous {
     store: Arc<dyn Store>,
@@ -26,6 +29,29 @@ pub struct Rendezvous {
     steps: usize,
     /// How many of them went through the store.
     stored: usize,
+}
+
+/// The end of one wait in set-up: a moment after it has seen the deadline pass. A rank that was
+/// itself stopped until then so gives its peers time, and they all get to say that they are waiting.
+pub struct Overtime {
+    end: Instant,
+    has_begun: bool,
+}
+
+impl Overtime {
+    /// For a wait with this deadline.
+    pub fn after(deadline: Instant) -> Self {
+        Self { end: deadline, has_begun: false }
+    }
+
+    /// When to look next, or `None` if the wait is over.
+    pub fn until(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        if now >= self.end && !self.has_begun {
+            (self.end, self.has_begun) = (now + OVERTIME, true);
+        }
+        (now < self.end).then_some(self.end)
+    }
 }
 
 impl Rendezvous {
@@ -87,7 +113,25 @@ impl Rendezvous {
         if self.store.check(&[FAILURE_KEY], deadline)? {
             return Err(codec::decode(&self.store.get(FAILURE_KEY, deadline)?)?);
         }
-        Ok(())
+        // A rank whose time is up asks who else is merely waiting.
+        if Instant::now() >= self.deadline {
+            self.store.set(ROLL_CALL_KEY, b"", deadline)?;
+        } else if !self.store.check(&[ROLL_CALL_KEY], deadline)? {
+            return Ok(());
+        }
+        self.store.set(&waiting_key(self.rank), b"", deadline)
+    }
+
+    /// The cause of `error`, the failure of a wait for ranks that may be waiting in their turn.
+    pub fn explain(&self, error: Error) -> Error {
+        if self.health.peers().is_some() || error.kind() != ErrorKind::Timeout {
+            return self.health.explain(error);
+        }
+        match self.without(waiting_key) {
+            Ok(absent) if absent.is_empty() || absent == error.ranks() => error,
+            Ok(absent) => self.timed_out(absent),
+            Err(silence) => silence,
+        }
     }
 
     /// Tells the other ranks that this one cannot go on, unless another has spoken first.
@@ -106,31 +150,44 @@ impl Rendezvous {
         let results = (0..self.stored).filter(|_| self.rank == 0).map(result_key);
         let deadline = Instant::now() + GRACE;
         // A store that is gone holds no keys.
-        let _ = own.chain(results).try_for_each(|key| self.store.delete(&key, deadline).map(drop));
+        let roll = [waiting_key(self.rank), ROLL_CALL_KEY.to_owned()];
+        let _ = own
+            .chain(results)
+            .chain(roll)
+            .try_for_each(|key| self.store.delete(&key, deadline).map(drop));
     }
 
     fn get(&self, key: &str, step: usize) -> Result<Vec<u8>> {
-        // Each slice costs the store three requests, so more ranks take longer slices.
+        // Each slice costs the store four requests, so more ranks take longer slices.
         let slice = SLICE.max(Duration::from_millis(self.world_size as u64));
-        loop {
-            match self.store.get(key, self.deadline.min(Instant::now() + slice)) {
+        let mut overtime = Overtime::after(self.deadline);
+        while let Some(end) = overtime.until() {
+            match self.store.get(key, end.min(Instant::now() + slice)) {
                 Err(error) if error.kind() == ErrorKind::Timeout => self.check()?,
                 result => return result,
             }
-            if Instant::now() >= self.deadline {
-                return Err(self.timed_out(step));
-            }
         }
+        let missing = self.without(|rank| rank_key(step, rank))?;
+        if missing.is_empty() {
+            // Rank 0 may be about to say that it has given up on the last to come.
+            return self
+                .store
+                .get(key, Instant::now() + OVERTIME)
+                .or_else(|_| self.check().and(Err(self.timed_out(vec![0]))));
+        }
+        Err(self.explain(self.timed_out(missing)))
     }
 
-    fn timed_out(&self, step: usize) -> Error {
-        let deadline = Instant::now() + GRACE;
-        let mut missing: Vec<_> = (0..self.world_size)
-            .filter(|&rank| self.store.check(&[&rank_key(step, rank)], deadline) == Ok(false))
-            .collect();
-        if missing.is_empty() {
-            missing.push(0);
+    /// The ranks whose `key` is not in the store.
+    fn without(&self, key: impl Fn(usize) -> String) -> Result<Vec<usize>> {
+        let (deadline, mut ranks) = (Instant::now() + GRACE, Vec::new());
+        for rank in 0..self.world_size {
+            ranks.extend((!self.store.check(&[&key(rank)], deadline)?).then_some(rank));
         }
+        Ok(ranks)
+    }
+
+    fn timed_out(&self, missing: Vec<usize>) -> Error {
         let (timeout, ranks) = (self.health.timeout(), Ranks(&missing));
         let message = format!("set-up timed out after {timeout:?} waiting for {ranks}");
         Error::new(ErrorKind::Timeout, message).with_ranks(missing)
@@ -138,6 +195,11 @@ impl Rendezvous {
 }
 
 const FAILURE_KEY: &str = "failure";
+const ROLL_CALL_KEY: &str = "roll call";
+
+fn waiting_key(rank: usize) -> String {
+    format!("waiting/{rank}")
+}
 
 fn rank_key(step: usize, rank: usize) -> String {
     format!("{step}/{rank}")

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Ranks, Rendezvous, Result, Setup};
+use ccl_core::{Error, ErrorKind, Overtime, Ranks, Rendezvous, Result, Setup};
 
 use crate::Secret;
 use crate::link::{self, Acceptor};
@@ -59,15 +59,17 @@ fn wire_up<const LINES: usize>(
         let (address, token) = listeners[peer];
         for (line, place) in (0..).zip(lines) {
             let greeting: Greeting = [token, rank as u64, line].map(u64::to_le_bytes);
-            let connected = loop {
-                let by = deadline.min(Instant::now() + ATTEMPT);
-                match link::connect(address, secret, purpose, by) {
-                    Err(error) if error.kind() == ErrorKind::Timeout && by < deadline => {
-                        rendezvous.check()?
-                    }
-                    settled => break settled,
+            let mut overtime = Overtime::after(deadline);
+            let mut connected = Err(Error::new(ErrorKind::Timeout, "there was no time to try"));
+            while connected.as_ref().is_err_and(|error| error.kind() == ErrorKind::Timeout)
+                && let Some(end) = overtime.until()
+            {
+                connected =
+                    link::connect(address, secret, purpose, end.min(Instant::now() + ATTEMPT));
+                if connected.is_err() {
+                    rendezvous.check()?;
                 }
-            };
+            }
             let greeted = connected.and_then(|mut stream| {
                 Ok(stream.write_all(greeting.as_flattened()).map(|()| stream)?)
             });
@@ -82,8 +84,9 @@ fn wire_up<const LINES: usize>(
         }
     }
     let mut awaited = LINES * lines.range(rank..).count();
+    let mut overtime = Overtime::after(deadline);
     while awaited > 0 {
-        if let Some((stream, greeting)) = acceptor.accept(deadline.min(Instant::now() + SLICE))? {
+        if let Some((stream, greeting)) = acceptor.accept(Instant::now() + SLICE)? {
             let word = |index: usize| u64::from_le_bytes(greeting.as_chunks().0[index]);
             let lines = lines.get_mut(&(word(1) as usize)).filter(|_| word(0) == token);
             if let Some(place @ None) = lines.and_then(|lines| lines.get_mut(word(2) as usize)) {
@@ -92,13 +95,13 @@ fn wire_up<const LINES: usize>(
             }
         }
         rendezvous.check()?;
-        if Instant::now() >= deadline {
+        if overtime.until().is_none() {
             lines.retain(|_, lines| lines.iter().any(Option::is_none));
             let missing: Vec<_> = lines.into_keys().collect();
             let message =
                 format!("set-up timed out: {} did not connect to {address}", Ranks(&missing));
             let error = Error::new(ErrorKind::Timeout, message).with_ranks(missing);
-            return Err(rendezvous.health().explain(error));
+            return Err(rendezvous.explain(error));
         }
     }
     let whole = |line: Option<TcpStream>| line.expect("every line was dialled or accepted");

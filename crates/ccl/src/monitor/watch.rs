@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{
-    Absence, Collectives, Error, ErrorKind, FailureListener, Health, History, Op, Peers, Ranks,
-    Record, Result,
+    Absence, Collectives, Error, ErrorKind, FailureListener, Health, History, Op, Overtime, Peers,
+    Ranks, Record, Result,
 };
 
 use super::compare::Mode;
@@ -366,9 +366,10 @@ impl Peers for Watch {
 
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>> {
         self.hub.post().tell_step(&self.members, self.id, step, value);
+        let mut overtime = Overtime::after(deadline);
         let mut values = self.hub.mailbox.collect(self.id, step, &self.members, |missing| {
             self.check_setup()?;
-            if Instant::now() < deadline {
+            if overtime.until().is_some() {
                 return Ok(Vec::new());
             }
             let missing: Vec<_> = missing.iter().filter_map(|&rank| self.rank_of(rank)).collect();
