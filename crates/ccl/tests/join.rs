@@ -61,6 +61,16 @@ fn a_missing_rank_is_named() {
 }
 
 #[test]
+fn ranks_that_wait_for_a_missing_one_are_not_named_with_it() {
+    let store = Arc::new(HashStore::new());
+    let builder = builder().timeout(Duration::from_secs(2));
+    let join = |nth: usize| builder.clone().connect(store.clone(), [0, 1, 3][nth], 4);
+    for error in on_threads(3, |nth| join(nth).unwrap_err()) {
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, &[2][..]), "{error}");
+    }
+}
+
+#[test]
 fn a_mesh_groups_ranks_along_each_axis_with_the_last_fastest() {
     let groups = ccl::launch().backend(Backend::cpu()).workers(12).threads(|world| {
         let mesh = Mesh::new(world, &[("dp", 2), ("ep", 1), ("pp", 3), ("tp", 2)])?;

@@ -55,6 +55,8 @@ pub(crate) struct Stay {
     host: Option<Arc<Host>>,
     /// Whether the store at an address is known to be rank 0's.
     is_hosted: bool,
+    /// Where the attempt was named, and its number, in a store that outlives set-ups.
+    attempt: Option<(PrefixStore, u64)>,
     /// Set on leaving, if this rank failed only because another did.
     echo_key: Option<(Arc<dyn Store>, String)>,
     failure: OnceLock<Error>,
@@ -76,9 +78,10 @@ impl Venue {
         has_begun: impl Fn(&Arc<dyn Store>) -> Result<bool>,
     ) -> Result<Stay> {
         // A store that outlives a set-up may hold the keys of one that failed.
-        let afresh = |stay: Stay| {
+        let afresh = |mut stay: Stay| {
             let keys = PrefixStore::new(stay.store.clone(), format!("ccl/attempts/{name}"));
             let attempt = attempt::agree(&keys, rank, world_size, deadline)?;
+            stay.attempt = Some((keys, attempt));
             Ok(stay.under(&attempt.to_string()))
         };
         let if_begun = |stay: Stay| Ok(has_begun(&stay.store)?.then_some(stay));
@@ -230,6 +233,7 @@ impl Stay {
             secret,
             host: None,
             is_hosted: false,
+            attempt: None,
             echo_key: None,
             failure,
         }
@@ -246,6 +250,13 @@ impl Stay {
         let mut stay = Self::new(host.server.store(), secret);
         stay.host = Some(host);
         stay
+    }
+
+    /// The cause of a set-up's `error`, if it timed out while the attempt was still being named.
+    pub fn explain(&self, error: Error, world_size: usize) -> Error {
+        let attempt = self.attempt.as_ref().filter(|_| error.kind() == ErrorKind::Timeout);
+        let holdup = attempt.and_then(|(keys, it)| attempt::holdup(keys, *it, world_size).ok()?);
+        holdup.unwrap_or(error)
     }
 
     /// Keeps its keys apart from those under any other `prefix`.
