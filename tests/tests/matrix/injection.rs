@@ -46,7 +46,13 @@ fn injected_delays_change_no_result(comm: &Communicator) -> Result<()> {
     twin.barrier()?;
     assert!(started.elapsed() >= BRIEFLY);
     model::check(&twin.on(&comm.device().stream()?), Step::every_form(5))?;
-    twin.batch(|batch| batch.on(comm).all_reduce(&mut [1], Sum))
+    let (mut ours, mut theirs) = ([1], [2]);
+    twin.batch(|batch| {
+        batch.all_reduce(&mut ours, Sum)?;
+        batch.on(comm).all_reduce(&mut theirs, Sum)
+    })?;
+    assert_eq!([ours, theirs], [[3], [6]]);
+    Ok(())
 }
 
 fn an_injected_error_strikes_its_call_and_is_survived(comm: &Communicator) -> Result<()> {
