@@ -2,6 +2,8 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::process::{self, Signal, WaitOptions};
@@ -63,6 +65,15 @@ pub fn traffic(interface: &str) -> [usize; 2] {
     [0, 8].map(|column| counters[column].parse().expect("a counter"))
 }
 
+/// Runs `work` while this process's stderr is `file`. A panic is raised again after that.
+pub fn with_stderr<T>(file: impl AsFd, work: impl FnOnce() -> T) -> T {
+    let before = std::io::stderr().as_fd().try_clone_to_owned().expect("a descriptor");
+    rustix::stdio::dup2_stderr(file).expect("redirecting stderr");
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    rustix::stdio::dup2_stderr(before).expect("restoring stderr");
+    outcome.unwrap_or_else(|panic| panic!("{:?}", panic.downcast_ref::<String>()))
+}
+
 /// Ends this process with SIGKILL.
 pub fn kill_self() -> ! {
     let refusal = process::kill_process(process::getpid(), Signal::KILL);
@@ -76,8 +87,43 @@ pub fn stop_self() {
 
 /// Lets a stopped worker of this launch go on.
 pub fn resume(pid: u32) {
-    let pid = process::Pid::from_raw(pid as i32).expect("a process id");
-    process::kill_process(pid, Signal::CONT).expect("resuming");
+    process::kill_process(id(pid), Signal::CONT).expect("resuming");
+}
+
+/// Whether a signal has stopped a process.
+pub fn is_stopped(pid: u32) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.contains(") T "))
+}
+
+/// Has the kernel kill this process when the thread that started it ends.
+pub fn die_with_parent_thread() {
+    process::set_parent_process_death_signal(Some(Signal::KILL)).expect("prctl");
+}
+
+/// Whether any process is in the group that the child `leader` began.
+pub fn has_group(leader: u32) -> bool {
+    process::test_kill_process_group(id(leader)).is_ok()
+}
+
+/// Kills the processes of that group, if there are any.
+pub fn kill_group(leader: u32) {
+    let _ = process::kill_process_group(id(leader), Signal::KILL);
+}
+
+/// Where named shared memory is.
+pub const SHARED_MEMORY: &str = "/dev/shm";
+
+/// The named shared memory that this process has mapped or open.
+pub fn shared_memory_names() -> Vec<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").expect("the mappings");
+    let mapped = maps.lines().filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..])));
+    let files = std::fs::read_dir("/proc/self/fd").expect("the open files");
+    let open = files.filter_map(|file| file.ok()?.path().read_link().ok());
+    mapped.chain(open).filter(|path| path.starts_with(SHARED_MEMORY)).collect()
+}
+
+fn id(pid: u32) -> process::Pid {
+    process::Pid::from_raw(pid as i32).expect("a process id")
 }
 
 // SAFETY: every request goes to `System` unchanged, and counting does not allocate.

@@ -2,6 +2,7 @@
 
 mod bundle;
 mod cargo;
+mod chaos;
 mod checks;
 mod peers;
 mod tools;
@@ -20,6 +21,8 @@ enum Task {
     Lint,
     /// Run every test that can run here, with both vendor features, and the loom models
     Test,
+    /// Kill, stop and delay ranks at random moments, and check what the others make of it
+    Chaos(chaos::Args),
     /// Time ccl beside Open MPI, MPICH and Gloo
     BenchPeers(Box<peers::Args>),
     /// Build target/gpu-bundle, which tests a GPU host that has no Rust
@@ -36,6 +39,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Lint => checks::lint(&shell()?),
         Task::Test => checks::test(&shell()?),
+        Task::Chaos(args) => chaos::run(&shell()?, &args),
         Task::BenchPeers(args) => peers::run(&args),
         Task::GpuBundle => bundle::build(&shell()?),
     }

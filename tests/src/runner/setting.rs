@@ -100,7 +100,7 @@ impl Target {
     }
 
     /// The variables that select its library.
-    pub(super) fn env(self) -> Result<Vec<(&'static str, PathBuf)>> {
+    pub fn env(self) -> Result<Vec<(&'static str, PathBuf)>> {
         #[cfg(feature = "rccl")]
         if self == Self::RcclStandIn {
             let path =

@@ -1,0 +1,99 @@
+//! Seeded runs in which ranks are killed, stopped and delayed at random moments; see docs/testing.md.
+
+mod plan;
+mod rank;
+mod report;
+mod run;
+mod verdict;
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use libtest_mimic::{Arguments, Failed, Trial};
+
+use plan::{Blow, Flaw, Phase, Plan, Transport};
+use rank::Orders;
+use verdict::Check;
+
+/// The runs of a plain `cargo test`, and how many at once: they mostly sleep.
+const SLICE: u64 = 20;
+const JOBS: usize = 12;
+/// From this many runs on, it is a failure if some phase was never hit.
+const MANY: u64 = 200;
+
+/// For each phase, how many ranks were killed, stopped and delayed in it.
+static HITS: Mutex<BTreeMap<Phase, [usize; 3]>> = Mutex::new(BTreeMap::new());
+
+fn main() -> ExitCode {
+    if let Ok(orders) = std::env::var(Orders::VARIABLE) {
+        rank::play(serde_json::from_str(&orders).expect(Orders::VARIABLE));
+        return ExitCode::SUCCESS;
+    }
+    let number = |name| std::env::var(name).ok().map(|it| it.trim().parse::<u64>().expect(name));
+    let (first, runs) = (number("CCL_CHAOS_SEED").unwrap_or(0), number("CCL_CHAOS_RUNS"));
+    let mut trials: Vec<_> =
+        (0..runs.unwrap_or(SLICE)).map(|nth| survives(first.wrapping_add(nth))).collect();
+    if runs.is_none() {
+        trials.extend(checks_can_fail());
+    }
+    let mut arguments = Arguments::from_args();
+    arguments.test_threads.get_or_insert(JOBS);
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    let hits = HITS.lock().expect("no panic");
+    if !hits.is_empty() {
+        eprintln!("{:<12}{:>8}{:>8}{:>8}", "struck in", "killed", "stopped", "delayed");
+    }
+    for (phase, [killed, stopped, delayed]) in hits.iter() {
+        eprintln!("{:<12}{killed:>8}{stopped:>8}{delayed:>8}", format!("{phase:?}"));
+    }
+    let missed = |phase: &_| hits.get(phase).is_none_or(|counts| counts.contains(&0));
+    if let Some(phase) =
+        Phase::AIMS.into_iter().find(missed).filter(|_| conclusion.num_passed >= MANY)
+    {
+        eprintln!("error: not every kind of blow has hit {phase:?}");
+        return ExitCode::FAILURE;
+    }
+    conclusion.exit_code()
+}
+
+fn survives(seed: u64) -> Trial {
+    let plan = Plan::new(seed);
+    let is_skipped = plan.transport == Transport::StandIn && !cfg!(feature = "rccl");
+    let trial = Trial::test(format!("chaos::seed_{seed}"), move || {
+        let outcome = run::run(plan)?;
+        for (_, phase, blow) in outcome.blows() {
+            HITS.lock()?.entry(phase).or_default()[match blow {
+                Blow::Kill => 0,
+                Blow::Stop(_) | Blow::Freeze { .. } => 1,
+                Blow::Delay(_) => 2,
+            }] += 1;
+        }
+        match outcome.breaches() {
+            breaches if breaches.is_empty() => Ok(()),
+            breaches => Err(Failed::from(format!(
+                "{breaches:?}\n{outcome}repeat with: cargo xtask chaos --seed {seed} --runs 1"
+            ))),
+        }
+    });
+    if is_skipped { trial.with_ignored_flag(true).with_kind("needs rccl") } else { trial }
+}
+
+fn checks_can_fail() -> [Trial; 7] {
+    let flaws = [
+        (Flaw::NeverEnds, Check::Ends),
+        (Flaw::SendsWrongValues, Check::Values),
+        (Flaw::Aborts, Check::Blame),
+        (Flaw::MisreportsMembers, Check::Members),
+        (Flaw::LeavesProcess, Check::Leftovers),
+        (Flaw::LeavesFile, Check::Leftovers),
+        (Flaw::LeavesSharedMemory, Check::Leftovers),
+    ];
+    flaws.map(|(flaw, check)| {
+        Trial::test(format!("chaos::notices_a_rank_that::{flaw:?}"), move || {
+            let outcome = run::run(Plan::flawed(flaw))?;
+            let is_noticed = outcome.breaches().iter().any(|breach| breach.0 == check);
+            if is_noticed { Ok(()) } else { Err(format!("{check:?} passed:\n{outcome}").into()) }
+        })
+    })
+}

@@ -1,0 +1,167 @@
+//! What a seed stands for: a job, and what is to happen to which of its ranks.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+
+/// The communicators' timeout.
+pub const TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub seed: u64,
+    pub world: usize,
+    pub transport: Transport,
+    pub join: Join,
+    pub strikes: Vec<Strike>,
+    pub flaw: Option<Flaw>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Transport {
+    SharedMemory,
+    Tcp,
+    StandIn,
+}
+
+/// Where the ranks meet.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Join {
+    /// In a store that rank 0 hosts.
+    RankZero,
+    /// In a store that outlives them.
+    Server,
+    File,
+    Id,
+}
+
+/// What a rank is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Phase {
+    Setup,
+    Collective,
+    Split,
+    Shrink,
+    Teardown,
+    /// Its own work, between calls.
+    Between,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Strike {
+    pub rank: usize,
+    pub blow: Blow,
+    /// It comes `after` the rank has begun this phase for the `nth` time, wherever it is by then.
+    pub aim: Phase,
+    pub nth: usize,
+    pub after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Blow {
+    Kill,
+    /// SIGSTOP, and SIGCONT after this long.
+    Stop(Duration),
+    /// SIGSTOP until the other ranks have ended, and then SIGCONT or SIGKILL.
+    Freeze {
+        resumes: bool,
+    },
+    /// The program sleeps before its call, while its process answers.
+    Delay(Duration),
+}
+
+/// A mistake that the last rank makes on purpose, to show that a check can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Flaw {
+    NeverEnds,
+    SendsWrongValues,
+    Aborts,
+    MisreportsMembers,
+    LeavesProcess,
+    LeavesFile,
+    LeavesSharedMemory,
+}
+
+impl Phase {
+    pub const AIMS: [Self; 5] =
+        [Self::Setup, Self::Collective, Self::Split, Self::Shrink, Self::Teardown];
+}
+
+impl Plan {
+    pub fn new(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let aim = pick(rng, &Phase::AIMS);
+        let world = rng.usize(if aim == Phase::Shrink { 3 } else { 2 }..=5);
+        let transport = {
+            use Transport::*;
+            pick(rng, &[SharedMemory, SharedMemory, Tcp, Tcp, StandIn])
+        };
+        let join = pick(rng, &[Join::RankZero, Join::RankZero, Join::Server, Join::File, Join::Id]);
+        let mut ranks: Vec<_> = (0..world).collect();
+        rng.shuffle(&mut ranks);
+        let mut strikes = vec![Strike::new(rng, ranks[0], aim)];
+        // Only a failure makes the ranks shrink.
+        while aim == Phase::Shrink && strikes.len() == 1 {
+            let aim = pick(rng, &[Phase::Collective, Phase::Split]);
+            strikes.extend(Some(Strike::new(rng, ranks[1], aim)).filter(|it| !it.blow.is_mild()));
+        }
+        Self { seed, world, transport, join, strikes, flaw: None }
+    }
+
+    /// Rank 0 of three is killed early, and rank 2 has `flaw`.
+    pub fn flawed(flaw: Flaw) -> Self {
+        let (blow, aim, after) = (Blow::Kill, Phase::Collective, Duration::ZERO);
+        let strikes = vec![Strike { rank: 0, blow, aim, nth: 0, after }];
+        let (transport, join) = (Transport::SharedMemory, Join::Server);
+        Self { seed: 0, world: 3, transport, join, strikes, flaw: Some(flaw) }
+    }
+
+    pub fn strike_on(&self, rank: usize) -> Option<Strike> {
+        self.strikes.iter().copied().find(|strike| strike.rank == rank)
+    }
+}
+
+impl Strike {
+    fn new(rng: &mut Rng, rank: usize, aim: Phase) -> Self {
+        let short = TIMEOUT.mul_f64(rng.f64() / 4.0);
+        // From just within the timeout to past the end of the shrink that follows it.
+        let long = TIMEOUT.mul_f64(0.9 + rng.f64() * 0.8);
+        let blow = match rng.u8(..10) {
+            0..4 => Blow::Kill,
+            4 | 5 => Blow::Freeze { resumes: rng.bool() },
+            6 => Blow::Stop(long),
+            7 => Blow::Stop(short),
+            8 => Blow::Delay(long),
+            _ => Blow::Delay(short),
+        };
+        // How often a rank comes to the phase at least, and the microseconds that it may last.
+        let (times, micros) = match aim {
+            Phase::Setup => (1, 1e3..3e5),
+            Phase::Collective => (12, 10.0..3e3),
+            Phase::Split => (2, 50.0..2e4),
+            Phase::Shrink => (1, 50.0..5e4),
+            _ => (1, 1.0f64..500.0),
+        };
+        // Each order of magnitude is as likely, since the pace depends on the machine and its load.
+        let after = micros.start * (micros.end / micros.start).powf(rng.f64());
+        Self {
+            rank,
+            blow,
+            aim,
+            nth: rng.usize(..times),
+            after: Duration::from_micros(after as u64),
+        }
+    }
+}
+
+impl Blow {
+    /// Whether it is so far within the timeout that no rank may get an error from it.
+    pub fn is_mild(self) -> bool {
+        matches!(self, Self::Stop(time) | Self::Delay(time) if time <= TIMEOUT / 4)
+    }
+}
+
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}

@@ -1,0 +1,183 @@
+//! Starts a plan's ranks as processes, resumes those that stop, and collects what happened.
+
+use std::fmt;
+use std::io::{BufRead, BufReader, Read, Seek};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use ccl::store::{Secret, TcpStoreServer};
+use ccl::{Error, Result, UniqueId};
+use ccl_tests::runner::Target;
+use ccl_tests::sys;
+
+use crate::plan::{Blow, Flaw, Join, Plan, TIMEOUT, Transport};
+use crate::rank::Orders;
+use crate::report::Report;
+
+/// A run that lasts longer hangs. The longest honest one waits out about six timeouts.
+const LIMIT: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(20);
+const STORE_FILE: &str = "store";
+
+pub struct Outcome {
+    pub plan: Plan,
+    /// Each with its time and its rank, in order.
+    pub reports: Vec<(Duration, usize, Report)>,
+    /// How each rank ended, unless it still ran at the limit.
+    pub exits: Vec<Option<ExitStatus>>,
+    pub leftovers: Vec<String>,
+    stderr: String,
+}
+
+/// A rank, which leads a process group. Dropping it ends what is left of that.
+struct Process {
+    child: Child,
+    exit: Option<ExitStatus>,
+    /// What has stopped it, and when.
+    stopped: Option<(Blow, Instant)>,
+}
+
+pub fn run(plan: Plan) -> Result<Outcome> {
+    let (folder, mut stderr, secret) =
+        (tempfile::tempdir()?, tempfile::tempfile()?, Secret::generate()?);
+    let (venue, _server) = venue(plan.join, folder.path(), &secret)?;
+    let ((start, hold), (output, writer)) = (std::io::pipe()?, std::io::pipe()?);
+    let mut command = Command::new(std::env::current_exe()?);
+    command.stdin(start).stdout(writer).stderr(stderr.try_clone()?).process_group(0);
+    command.current_dir(&folder).env("TMPDIR", folder.path()).env("CCL_SECRET", secret.expose());
+    match plan.transport {
+        Transport::SharedMemory => {
+            command.envs([("CCL_BACKEND", "cpu"), ("CCL_TRANSPORT", "auto")])
+        }
+        Transport::Tcp => command.envs([("CCL_BACKEND", "cpu"), ("CCL_TRANSPORT", "tcp")]),
+        Transport::StandIn => command.env("CCL_BACKEND", "rccl").envs(Target::RcclStandIn.env()?),
+    };
+    let mut ranks = Vec::new();
+    for rank in 0..plan.world {
+        let orders = Orders { plan: plan.clone(), rank, venue: venue.clone() };
+        command.env(Orders::VARIABLE, serde_json::to_string(&orders).map_err(Error::other)?);
+        ranks.push(Process { child: command.spawn()?, exit: None, stopped: None });
+    }
+    drop(command);
+    let (started, (sender, inbox)) = (Instant::now(), mpsc::channel());
+    std::thread::spawn(move || {
+        BufReader::new(output).lines().map_while(Result::ok).try_for_each(|line| {
+            let (rank, report) = serde_json::from_str(&line).expect("only reports on stdout");
+            sender.send((started.elapsed(), rank, report))
+        })
+    });
+    let ready = (0..plan.world).map_while(|_| inbox.recv_timeout(LIMIT).ok()).count();
+    drop(hold);
+    let limit =
+        if plan.flaw == Some(Flaw::NeverEnds) || ready < plan.world { TIMEOUT } else { LIMIT };
+    let mut reports = supervise(&mut ranks, &inbox, Instant::now() + limit)?;
+    let exits = ranks.iter().map(|rank| rank.exit).collect();
+    let orphaned = |rank: &&Process| rank.exit.is_some() && sys::has_group(rank.child.id());
+    let mut leftovers: Vec<_> =
+        ranks.iter().filter(orphaned).map(|it| format!("a child of {}", it.child.id())).collect();
+    drop(ranks);
+    reports.extend(inbox);
+    leftovers
+        .extend(left_files(folder.path(), &reports)?.iter().map(|it| it.display().to_string()));
+    let mut text = String::new();
+    stderr.rewind().and_then(|()| stderr.read_to_string(&mut text))?;
+    Ok(Outcome { plan, reports, exits, leftovers, stderr: text })
+}
+
+/// What the ranks need in order to meet, and the server that it names.
+fn venue(join: Join, folder: &Path, secret: &Secret) -> Result<(Vec<u8>, Option<TcpStoreServer>)> {
+    static RUNS: AtomicU16 = AtomicU16::new(0);
+    Ok(match join {
+        Join::RankZero => {
+            // A loopback address of its own, so that no other run takes the port before rank 0.
+            let [high, low] = RUNS.fetch_add(1, Ordering::Relaxed).to_be_bytes();
+            let host = format!("127.{}.{high}.{low}", 1 + std::process::id() % 254);
+            (format!("tcp://{}", TcpListener::bind((host, 0))?.local_addr()?).into(), None)
+        }
+        Join::Server => {
+            let server = TcpStoreServer::bind("127.0.0.1:0", Some(secret.clone()))?;
+            (server.local_addr().to_string().into(), Some(server))
+        }
+        Join::File => (format!("file://{}", folder.join(STORE_FILE).display()).into(), None),
+        Join::Id => (UniqueId::on(Ipv4Addr::LOCALHOST.into())?.to_bytes().into(), None),
+    })
+}
+
+/// Waits until all ranks have ended, or for the deadline.
+fn supervise(
+    ranks: &mut [Process],
+    inbox: &Receiver<(Duration, usize, Report)>,
+    deadline: Instant,
+) -> Result<Vec<(Duration, usize, Report)>> {
+    let mut reports = Vec::new();
+    while ranks.iter().any(|rank| rank.exit.is_none()) && Instant::now() < deadline {
+        std::thread::sleep(POLL);
+        for (time, rank, report) in inbox.try_iter() {
+            if let Report::Struck(_, blow @ (Blow::Stop(_) | Blow::Freeze { .. })) = report {
+                ranks[rank].stopped = Some((blow, Instant::now()));
+            }
+            reports.push((time, rank, report));
+        }
+        let is_frozen = |rank: &Process| matches!(rank.stopped, Some((Blow::Freeze { .. }, _)));
+        let thaws = ranks.iter().all(|rank| rank.exit.is_some() || is_frozen(rank));
+        for rank in ranks.iter_mut().filter(|rank| rank.exit.is_none()) {
+            match rank.stopped {
+                Some((Blow::Stop(time), since)) if since.elapsed() >= time => rank.resume(),
+                Some((Blow::Freeze { resumes: true }, _)) if thaws => rank.resume(),
+                Some((Blow::Freeze { resumes: false }, _)) if thaws => rank.child.kill()?,
+                _ => {}
+            }
+            rank.exit = rank.child.try_wait()?;
+        }
+    }
+    Ok(reports)
+}
+
+/// The files and shared memory that the ranks have left, which this removes. The store's file is
+/// the program's own.
+fn left_files(folder: &Path, reports: &[(Duration, usize, Report)]) -> Result<Vec<PathBuf>> {
+    let mut left = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        left.extend(Some(entry?.path()).filter(|path| !path.ends_with(STORE_FILE)));
+    }
+    for (.., report) in reports {
+        if let Report::Maps(name) = report
+            && std::fs::remove_file(name).is_ok()
+        {
+            left.push(name.clone());
+        }
+    }
+    Ok(left)
+}
+
+impl Process {
+    /// Resumes it, once it has got round to stopping.
+    fn resume(&mut self) {
+        if sys::is_stopped(self.child.id()) {
+            sys::resume(self.child.id());
+            self.stopped = None;
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        sys::kill_group(self.child.id());
+        let _ = self.child.wait();
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:?}", self.plan)?;
+        for (time, rank, report) in &self.reports {
+            writeln!(f, "{:7.3} rank {rank}: {report:?}", time.as_secs_f64())?;
+        }
+        f.write_str(&self.stderr)
+    }
+}

@@ -1,0 +1,121 @@
+//! What must be true of every run.
+
+use std::os::unix::process::ExitStatusExt;
+
+use crate::plan::{Blow, Phase};
+use crate::report::Report;
+use crate::run::Outcome;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Check {
+    Ends,
+    Values,
+    Blame,
+    Members,
+    Leftovers,
+}
+
+impl Outcome {
+    /// Each breach of a check.
+    pub fn breaches(&self) -> Vec<(Check, String)> {
+        let checks = [
+            (Check::Ends, self.bad_endings()),
+            (Check::Values, self.wrong_values()),
+            (Check::Blame, self.wrong_blame()),
+            (Check::Members, self.disagreements()),
+            (Check::Leftovers, self.leftovers.clone()),
+        ];
+        let each = |(check, found): (_, Vec<_>)| found.into_iter().map(move |it| (check, it));
+        checks.into_iter().flat_map(each).collect()
+    }
+
+    /// The blows that were dealt: to which rank, and in which phase.
+    pub fn blows(&self) -> impl Iterator<Item = (usize, Phase, Blow)> {
+        self.reports.iter().filter_map(|(_, rank, report)| match *report {
+            Report::Struck(phase, blow) => Some((*rank, phase, blow)),
+            _ => None,
+        })
+    }
+
+    fn bad_endings(&self) -> Vec<String> {
+        let is_killed = |rank| {
+            let fatal = [Blow::Kill, Blow::Freeze { resumes: false }];
+            self.blows().any(|(victim, _, blow)| victim == rank && fatal.contains(&blow))
+        };
+        let judge = |rank: usize| match self.exits[rank] {
+            None => Some(format!("rank {rank} hangs")),
+            Some(exit) if exit.success() || (is_killed(rank) && exit.signal() == Some(9)) => None,
+            Some(exit) => Some(format!("rank {rank} ended with {exit}")),
+        };
+        (0..self.plan.world).filter_map(judge).collect()
+    }
+
+    fn wrong_values(&self) -> Vec<String> {
+        let wrong = self.reports.iter().filter(|it| matches!(it.2, Report::WrongValue(_)));
+        wrong.map(|(_, rank, _)| format!("rank {rank} got a wrong value as a result")).collect()
+    }
+
+    /// An error names ranks, and only those that were struck hard before it. A victim that comes
+    /// back may also find that others have given up on it and gone, or that its time to join is up.
+    fn wrong_blame(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        for (at, (_, rank, report)) in self.reports.iter().enumerate() {
+            let Report::Failed { phase, blamed, .. } = report else { continue };
+            let is_fair = |&other: &usize| {
+                self.is_victim(other, at) || (self.is_victim(*rank, at) && self.has_quit(other, at))
+            };
+            let is_own_fault = *phase == Phase::Setup && self.is_victim(*rank, at);
+            if (blamed.is_empty() && !is_own_fault) || !blamed.iter().all(is_fair) {
+                found.push(format!("rank {rank} blames {blamed:?}"));
+            }
+        }
+        found
+    }
+
+    fn disagreements(&self) -> Vec<String> {
+        let (mut found, mut lists) = (Vec::new(), Vec::<(usize, &Vec<usize>)>::new());
+        let within = |some: &[usize], all: &[usize]| some.iter().all(|rank| all.contains(rank));
+        for (at, (_, rank, report)) in self.reports.iter().enumerate() {
+            match report {
+                Report::Members(ours) => {
+                    let is_owed = |&other: &usize| {
+                        !ours.contains(&other)
+                            && !self.is_victim(other, at)
+                            && !self.has_quit(other, at)
+                    };
+                    let owed = (0..self.plan.world).filter(is_owed);
+                    found.extend(owed.map(|other| format!("rank {rank} left out rank {other}")));
+                    let apart =
+                        lists.iter().filter(|it| !within(it.1, ours) && !within(ours, it.1));
+                    found.extend(apart.map(|it| format!("ranks {} and {rank} went apart", it.0)));
+                    lists.push((*rank, ours));
+                }
+                Report::Finished(ours) => {
+                    let others = ours.iter().filter(|&&other| !lists.contains(&(other, ours)));
+                    found.extend(others.map(|other| format!("rank {other} never had {ours:?}")));
+                }
+                Report::Failed { phase: Phase::Shrink, .. } if !self.is_victim(*rank, at) => {
+                    found.push(format!("rank {rank} could not shrink"));
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+
+    /// Whether `rank` was struck harder than a timeout allows for, before report `at`.
+    fn is_victim(&self, rank: usize, at: usize) -> bool {
+        self.said(rank, at, |it| matches!(it, Report::Struck(_, blow) if !blow.is_mild()))
+    }
+
+    /// Whether `rank` had no more use for its peers, before report `at`.
+    fn has_quit(&self, rank: usize, at: usize) -> bool {
+        self.said(rank, at, |it| {
+            matches!(it, Report::Finished(_) | Report::Failed { phase: Phase::Setup, .. })
+        })
+    }
+
+    fn said(&self, rank: usize, before: usize, what: impl Fn(&Report) -> bool) -> bool {
+        self.reports[..before].iter().any(|(_, from, report)| *from == rank && what(report))
+    }
+}

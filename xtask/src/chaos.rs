@@ -1,0 +1,30 @@
+//! `chaos`: the long form of the test of that name.
+
+use anyhow::Result;
+use clap::value_parser;
+use xshell::{Shell, cmd};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many runs
+    #[arg(long, default_value = "1000", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    runs: u32,
+
+    /// The seed of the first run; each later one has the next
+    #[arg(long, default_value = "0")]
+    seed: u64,
+
+    /// How many runs at once; they mostly sleep
+    #[arg(long, default_value = "12", value_parser = value_parser!(u32).range(1..=256))]
+    jobs: u32,
+}
+
+pub fn run(sh: &Shell, args: &Args) -> Result<()> {
+    let jobs = args.jobs.to_string();
+    // The build is that of `test`.
+    let test = cmd!(sh, "cargo test --locked --workspace --features nccl,rccl --test chaos")
+        .args(["--", "--format", "terse", "--test-threads", &jobs])
+        .env("CCL_CHAOS_RUNS", args.runs.to_string())
+        .env("CCL_CHAOS_SEED", args.seed.to_string());
+    Ok(test.run()?)
+}
