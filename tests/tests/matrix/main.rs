@@ -26,6 +26,7 @@ mod timing;
 mod values;
 mod vendor_faults;
 mod views;
+mod warnings;
 
 fn main() -> std::process::ExitCode {
     // Launcher cases come last, so that the others share one launch.
@@ -56,6 +57,7 @@ fn main() -> std::process::ExitCode {
         launcher::cases(),
         sessions::cases(),
         vendor_faults::cases(),
+        warnings::cases(),
     ];
     ccl_tests::runner::main(
         cases.concat(),

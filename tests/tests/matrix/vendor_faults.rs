@@ -1,9 +1,11 @@
 //! A vendor's library that fails, hangs or has too few devices, as the stand-in can be told to.
 
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
-use ccl::{ErrorKind, Result, Task};
-use ccl_tests::runner::{Case, Setting, Target};
+use ccl::store::HashStore;
+use ccl::{Backend, Communicator, ErrorKind, Result, Task};
+use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, expect_error};
 
 use crate::launcher::REDUCE;
@@ -26,6 +28,12 @@ pub fn cases() -> Vec<Case> {
         ]),
         case!(launcher a_destroy_that_hangs_ends_at_the_deadline)
             .env(&[("STAND_IN_FAULT", "ncclCommDestroy:hang")]),
+        case!(launcher a_failed_allocation_in_set_up_reaches_every_rank)
+            .env(&[("STAND_IN_FAULT", "hipMallocFromPoolAsync:error:rank=1:after=1:code=2")])
+            .sessions(&[Session::Thread]),
+        case!(launcher a_failed_allocation_in_a_split_reaches_every_rank)
+            .env(&[("STAND_IN_FAULT", "hipMallocFromPoolAsync:error:rank=1:after=7:code=2")])
+            .sessions(&[Session::Thread]),
         case!(launcher two_ranks_on_one_gpu_are_both_named),
         case!(launcher ranks_may_share_a_gpu_if_asked).env(&[("STAND_IN_DEVICES", "1")]),
         case!(launcher more_ranks_than_devices_gives_the_count).env(&[("STAND_IN_DEVICES", "2")]),
@@ -62,6 +70,40 @@ fn a_destroy_that_hangs_ends_at_the_deadline(setting: &Setting) -> Result<()> {
     let outcome = setting.run(setting.launch()?.timeout(Duration::from_secs(2)), &CLOSE, ());
     expect_error(outcome, ErrorKind::Timeout, &["closing", "2s"]);
     Ok(())
+}
+
+/// Ranks join by hand, so that no launcher passes a failure on, and `work` gets what came of that.
+/// Rank 1 must run out of memory in it. It stays until the others have that cause, not a timeout.
+fn all_hear_of_rank_1(work: impl Fn(&Result<Communicator>) -> Result<()> + Sync) -> Result<()> {
+    let (store, told) = (Arc::new(HashStore::new()), Barrier::new(3));
+    let builder = Communicator::builder().backend(Backend::named("rccl")?);
+    let play = |rank| {
+        let comm = builder.clone().timeout(Duration::from_secs(60)).connect(store.clone(), rank, 3);
+        let outcome = work(&comm);
+        told.wait();
+        outcome
+    };
+    let outcomes = std::thread::scope(|scope| {
+        [0, 1, 2].map(|rank| scope.spawn(move || play(rank))).map(|it| it.join().expect("no panic"))
+    });
+    let [first, own, last] = outcomes;
+    let cause = expect_error(own, ErrorKind::OutOfMemory, &[]).to_string();
+    for outcome in [first, last] {
+        assert_eq!(expect_error(outcome, ErrorKind::PeerFailed, &[&cause]).ranks(), [1]);
+    }
+    Ok(())
+}
+
+fn a_failed_allocation_in_set_up_reaches_every_rank(_: &Setting) -> Result<()> {
+    all_hear_of_rank_1(|comm| comm.clone().map(drop))
+}
+
+fn a_failed_allocation_in_a_split_reaches_every_rank(_: &Setting) -> Result<()> {
+    all_hear_of_rank_1(|comm| {
+        let comm = comm.as_ref().expect("there is memory for the first communicator");
+        // The new communicator has the ranks in another order.
+        comm.split_by_key(Some(0), (comm.rank() as i64 + 1) % 3).map(drop)
+    })
 }
 
 fn two_ranks_on_one_gpu_are_both_named(setting: &Setting) -> Result<()> {
