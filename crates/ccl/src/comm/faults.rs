@@ -182,7 +182,7 @@ unsafe impl Collectives for Injector {
         self.backend.admit(calls)?;
         let Schedule { faults, rank, calls: count } = &*self.schedule;
         // The warm-up is not the program's call.
-        for _ in calls.iter().filter(|_| self.watch.is_set_up()) {
+        for _ in calls.iter().filter(|_| self.watch.is_open()) {
             let call = count.fetch_add(1, Ordering::Relaxed);
             faults
                 .of(*rank, call)

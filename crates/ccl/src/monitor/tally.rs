@@ -69,10 +69,6 @@ impl Watch {
         self.ledgers().iter().map(|ledger| (ledger.line, ledger.issued())).collect()
     }
 
-    fn is_open(&self) -> bool {
-        self.opened.load(Ordering::Relaxed)
-    }
-
     /// A collective counts as a message from each rank to the next, round the ring.
     fn own_balance(&self) -> u64 {
         let (rank, size) = (self.rank, self.members.len());

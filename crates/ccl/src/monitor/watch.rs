@@ -104,7 +104,7 @@ impl Watch {
         self.opened.store(true, Ordering::Relaxed);
     }
 
-    pub fn is_set_up(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         self.opened.load(Ordering::Relaxed)
     }
 
