@@ -87,9 +87,10 @@ fn all_hear_of_rank_1(work: impl Fn(&Result<Communicator>) -> Result<()> + Sync)
         [0, 1, 2].map(|rank| scope.spawn(move || play(rank))).map(|it| it.join().expect("no panic"))
     });
     let [first, own, last] = outcomes;
-    let cause = expect_error(own, ErrorKind::OutOfMemory, &[]).to_string();
+    let cause = ["cannot allocate", "on GPU 1"];
+    expect_error(own, ErrorKind::OutOfMemory, &cause);
     for outcome in [first, last] {
-        assert_eq!(expect_error(outcome, ErrorKind::PeerFailed, &[&cause]).ranks(), [1]);
+        assert_eq!(expect_error(outcome, ErrorKind::PeerFailed, &cause).ranks(), [1]);
     }
     Ok(())
 }
