@@ -108,18 +108,21 @@ impl Watch {
     /// A peer that has not made a call yet had no part in its result, and is not waited for.
     pub fn vouch(&self, line: Line, seq: u64, waits: bool) -> bool {
         let Some(ledger) = self.find(line).filter(|_| self.is_unchecked()) else { return true };
-        let (started, patience) =
-            (Instant::now(), if waits { PATIENCE } else { Duration::from_millis(2) });
+        // Rounds are counted, since the clock also runs while this process is stopped.
+        let (mut waited, patience) =
+            (Duration::ZERO, if waits { PATIENCE } else { Duration::from_millis(2) });
         while self.checks.get() != Checks::Off {
             let asks = |peer| waits || self.hub.post().unanswered(self.members[peer]) == 0;
+            let started = Instant::now();
             match self.compare(&ledger, seq + 1, patience, asks) {
                 Ok(Round { silent, .. }) if !silent.is_empty() => {
                     if !waits {
                         return false;
-                    } else if started.elapsed() >= self.health.timeout() {
+                    } else if waited >= self.health.timeout() {
                         self.health.fail(self.silence(&self.subject(&ledger, seq), silent));
                     }
                     std::thread::sleep(Duration::from_millis(10));
+                    waited += started.elapsed().min(2 * PATIENCE);
                 }
                 _ => break,
             }
