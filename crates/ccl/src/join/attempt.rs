@@ -11,6 +11,8 @@ use ccl_store::link::Backoff;
 
 /// The attempt of the latest rank 0, for as long as it answers.
 const LATEST_KEY: &str = "latest";
+/// How much sooner rank 0 gives up than the ranks that wait for it, so that they find its verdict.
+const HEAD_START: Duration = Duration::from_millis(500);
 
 /// A number that all ranks of this attempt get, and none of another.
 pub(super) fn agree(store: &dyn Store, rank: usize, world_size: usize, by: Instant) -> Result<u64> {
@@ -62,8 +64,8 @@ pub(super) fn holdup(store: &dyn Store, attempt: u64, world_size: usize) -> Resu
 /// ends that early, and leaves those who disagree in one attempt, whose set-up says what is wrong.
 fn announce(store: &dyn Store, attempt: u64, world_size: usize, by: Instant) -> Result<u64> {
     let (mut pending, mut answers) = (Vec::from_iter(1..world_size), BTreeSet::new());
-    let (mut backoff, mut overtime) =
-        (Backoff::up_to(Duration::from_millis(50)), Overtime::after(by));
+    let mut backoff = Backoff::up_to(Duration::from_millis(50));
+    let mut overtime = Overtime::after(by.checked_sub(HEAD_START).unwrap_or(by));
     store.set(LATEST_KEY, &codec::encode(&attempt)?, by)?;
     loop {
         for rank in std::mem::take(&mut pending) {

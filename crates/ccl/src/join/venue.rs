@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, FailureListener, Result, Store};
+use ccl_core::{Error, ErrorKind, FailureListener, Overtime, Result, Store};
 use ccl_store::link::Backoff;
 use ccl_store::{HashStore, PrefixStore, Secret, TcpStore, TcpStoreServer};
 
@@ -206,6 +206,7 @@ fn host_or_visit(host: &str, port: u16, secret: Option<Secret>, deadline: Instan
 /// an earlier communicator, which lingers for its clients, so a rank does not stay in it to wait.
 fn follow(deadline: Instant, arrive: impl Fn() -> Result<Option<Stay>>) -> Result<Stay> {
     let mut backoff = Backoff::up_to(Duration::from_millis(50));
+    let mut overtime = Overtime::after(deadline);
     loop {
         let last = match arrive() {
             Ok(Some(stay)) => return Ok(stay),
@@ -213,10 +214,11 @@ fn follow(deadline: Instant, arrive: impl Fn() -> Result<Option<Stay>>) -> Resul
             Err(error) if is_transient(&error) && error.rank().is_none() => error,
             Err(error) => return Err(error),
         };
-        if !backoff.sleep(deadline) {
+        let Some(end) = overtime.until() else {
             let message = format!("set-up timed out waiting for rank 0: {last}");
             return Err(Error::new(ErrorKind::Timeout, message).with_ranks([0]));
-        }
+        };
+        backoff.sleep(end);
     }
 }
 
