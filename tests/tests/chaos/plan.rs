@@ -92,11 +92,13 @@ impl Plan {
     pub fn new(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let aim = pick(rng, &Phase::AIMS);
-        let world = rng.usize(if aim == Phase::Shrink { 3 } else { 2 }..=5);
-        let transport = {
-            use Transport::*;
-            pick(rng, &[SharedMemory, SharedMemory, Tcp, Tcp, StandIn])
+        // The stand-in spends far more time than a GPU on each communicator's memory.
+        let (transport, most) = match rng.u8(..9) {
+            0..4 => (Transport::SharedMemory, 5),
+            4..8 => (Transport::Tcp, 5),
+            _ => (Transport::StandIn, 3),
         };
+        let world = rng.usize(if aim == Phase::Shrink { 3 } else { 2 }..=most);
         let join = pick(rng, &[Join::RankZero, Join::RankZero, Join::Server, Join::File, Join::Id]);
         let mut ranks: Vec<_> = (0..world).collect();
         rng.shuffle(&mut ranks);
