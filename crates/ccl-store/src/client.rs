@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Mutex, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Result, Store};
@@ -82,7 +82,7 @@ impl TcpStore {
         let stream = idle
             .map_or_else(|| net::connect(self.server, self.secret.as_ref(), PURPOSE, deadline), Ok)
             .map_err(|error| self.failed(error))?;
-        let mut timed = Timed { stream: &stream, deadline };
+        let mut timed = Timed::new(&stream, deadline);
         let result = timed.write_all(&bytes).and_then(|()| read(&mut timed));
         let reply = result.map_err(link_error).map_err(|error| match requests[0].op {
             // The protocol has no error replies: a server hangs up on an add that it cannot do.
@@ -137,12 +137,12 @@ impl Store for TcpStore {
 
     fn wait(&self, keys: &[&str], deadline: Instant) -> Result<()> {
         let ready = self.call(&[request(Op::Wait, keys, &[])], deadline, |reply| {
-            reply.deadline = deadline;
+            (reply.deadline, reply.respite) = (deadline, Duration::ZERO);
             match read_ready(reply) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 result => return result,
             }
-            reply.deadline = with_grace(deadline);
+            *reply = Timed::new(reply.stream, with_grace(deadline));
             reply.write_all(&[Op::CancelWait as u8])?;
             // The wait's own reply may still come before that of the cancelling.
             Ok(read_ready(reply)? && !read_ready(reply)?)

@@ -42,7 +42,7 @@ pub fn authenticate(
     purpose: &str,
     deadline: Instant,
 ) -> Result<()> {
-    let outcome = prove(&mut Timed { stream, deadline }, secret, purpose).map_err(link_error)?;
+    let outcome = prove(&mut Timed::new(stream, deadline), secret, purpose).map_err(link_error)?;
     stream.set_read_timeout(None)?;
     stream.set_write_timeout(None)?;
     outcome

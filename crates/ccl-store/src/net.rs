@@ -90,10 +90,20 @@ fn dial(addr: SocketAddr, deadline: Instant) -> io::Result<TcpStream> {
 pub(crate) struct Timed<'a> {
     pub(crate) stream: &'a TcpStream,
     pub(crate) deadline: Instant,
+    /// What it gets, once, if it finds the deadline past without having waited for it: then this
+    /// process was stopped, and the other end has had no chance to answer.
+    pub(crate) respite: Duration,
 }
 
-impl Timed<'_> {
-    fn timeout(&self) -> io::Result<Option<Duration>> {
+impl<'a> Timed<'a> {
+    pub(crate) fn new(stream: &'a TcpStream, deadline: Instant) -> Self {
+        Self { stream, deadline, respite: Duration::from_secs(1) }
+    }
+
+    fn timeout(&mut self) -> io::Result<Option<Duration>> {
+        if time_left(self.deadline).is_none() {
+            self.deadline = Instant::now() + std::mem::take(&mut self.respite);
+        }
         time_left(self.deadline).map(Some).ok_or(io::ErrorKind::WouldBlock.into())
     }
 }
