@@ -46,7 +46,7 @@ impl Waiter {
     #[inline]
     pub fn drive<T>(&self, comm: &Comm, alone: bool, mut poll: impl FnMut() -> Poll<T>) -> T {
         let spins = if comm.crowded { 0 } else { SPINS };
-        let (mut idle, mut since, mut armed) = (0, None, None);
+        let (mut idle, mut since, mut armed, mut has_stalled) = (0, None, None, None);
         loop {
             if let Poll::Ready(result) = poll() {
                 return result;
@@ -71,13 +71,28 @@ impl Waiter {
             }
             if let Some(armed) = armed.take() {
                 // A deadline that passes fails the communicator, which rings the bell.
-                comm.sleepers.fetch_add(1, Ordering::Relaxed);
                 comm.bell().sleep(armed, if alone { Duration::MAX } else { NAP.min(stalled / 8) });
-                comm.sleepers.fetch_sub(1, Ordering::Relaxed);
             } else {
+                has_stalled.get_or_insert_with(|| Sleeper::on(comm));
                 armed = Some(comm.bell().arm());
             }
             self.stalled.set(true);
         }
+    }
+}
+
+/// Counts a thread among a communicator's sleepers, from its first stall to the end of its call.
+struct Sleeper<'a>(&'a Comm);
+
+impl<'a> Sleeper<'a> {
+    fn on(comm: &'a Comm) -> Self {
+        comm.sleepers.fetch_add(1, Ordering::Relaxed);
+        Self(comm)
+    }
+}
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        self.0.sleepers.fetch_sub(1, Ordering::Relaxed);
     }
 }
