@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{from_mut, null_mut, without_provenance_mut};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, RwLock};
 
 use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
@@ -24,6 +24,8 @@ pub struct Hip {
     /// The stream that each event was last recorded on. Asking about an event ruins a capture of
     /// that stream, even one that began after the event.
     recorded_on: Mutex<HashMap<RawEvent, RawStream>>,
+    /// Read while an event is asked about, and written while a stream may enter a capture.
+    asking: RwLock<()>,
 }
 
 const FOLDERS: Option<Folders> = Some(Folders {
@@ -95,7 +97,7 @@ unsafe impl Vendor for Hip {
             // SAFETY: the table follows hip_runtime_api.h, and `object` is never unloaded.
             let runtime = unsafe { Runtime::load(|symbol| object.symbol(symbol)) }
                 .map_err(|symbol| object.lacks(symbol, "ROCm 6"))?;
-            Ok(Hip { runtime, object, recorded_on: Mutex::default() })
+            Ok(Hip { runtime, object, recorded_on: Mutex::default(), asking: RwLock::default() })
         });
         HIP.as_ref().map_err(Clone::clone)
     }
@@ -259,10 +261,12 @@ unsafe impl Vendor for Hip {
     }
 
     unsafe fn queue_wait(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        let _alone = self.asking.write();
         call!(self.hipStreamWaitEvent(stream, event, 0))
     }
 
     unsafe fn is_complete(&self, event: RawEvent) -> Result<bool> {
+        let _asking = self.asking.read();
         let stream = lock(&self.recorded_on).get(&event).copied();
         // SAFETY: HIP looks a stream up before it uses it, and refuses one that has been destroyed.
         if stream.is_some_and(|stream| unsafe { self.is_capturing(stream) } == Ok(true)) {
@@ -290,6 +294,7 @@ unsafe impl Vendor for Hip {
     }
 
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
+        let _alone = self.asking.write();
         call!(self.hipStreamBeginCapture(stream, mode))
     }
 

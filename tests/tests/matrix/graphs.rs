@@ -34,6 +34,7 @@ pub fn cases() -> Vec<Case> {
         case!(launching_different_graphs_is_a_mismatch),
     ];
     let others = [
+        case!(polling_an_earlier_event_spoils_no_capture).worlds(&[1]).sessions(ONE_HOST),
         case!(every_collective_can_be_captured),
         case!(fifty_graphs_replay_in_any_order_between_eager_calls)
             .worlds(&[2, 4])
@@ -252,6 +253,19 @@ fn a_launch_and_another_threads_copies_take_turns(comm: &Communicator) -> Result
         launches.join().unwrap()
     })?;
     retire(comm, graph)
+}
+
+fn polling_an_earlier_event_spoils_no_capture(comm: &Communicator) -> Result<()> {
+    let (device, stream) = (comm.device(), comm.device().stream()?);
+    let (from, mut to, event) = (device.zeros::<u8>(1)?, device.zeros::<u8>(1)?, stream.record()?);
+    std::thread::scope(|scope| {
+        let mut capture = || stream.capture(|| stream.copy(&from, &mut to)).map(drop);
+        let captures = scope.spawn(move || (0..2000).try_for_each(|_| capture()));
+        while !captures.is_finished() {
+            event.is_complete()?;
+        }
+        captures.join().unwrap()
+    })
 }
 
 fn what_cannot_be_replayed_is_refused(comm: &Communicator) -> Result<()> {

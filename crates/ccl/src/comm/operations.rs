@@ -228,7 +228,7 @@ macro_rules! operations {
             self.issue(two(OpKind::AllToAll, input, output))
         }
 
-        /// As [`all_to_all`](Self::all_to_all), in one buffer. On a GPU it allocates a copy.
+        /// As [`all_to_all`](Self::all_to_all), in one buffer.
         #[track_caller]
         pub fn all_to_all_in_place(
             &self,

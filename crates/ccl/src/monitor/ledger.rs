@@ -153,7 +153,9 @@ impl Ledger {
             // Not under the lock: the driver may block, and callers need the lock.
             let head = lock(&self.marks).front().filter(|head| head.0 < returned).cloned();
             match head {
-                Some((first, mark, _)) if mark.wait(std::time::Duration::ZERO)? => {
+                Some((first, mark, _))
+                    if first < self.progress.good() || mark.wait(std::time::Duration::ZERO)? =>
+                {
                     let marks = &mut *lock(&self.marks);
                     if marks.front().is_some_and(|head| head.0 == first) {
                         marks.pop_front();

@@ -159,7 +159,9 @@ pub extern "C" fn hipEventQuery(event: Handle) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEventElapsedTime(ms: Out<f32>, start: Handle, end: Handle) -> Status {
     let time = |event| {
-        mark_of(event)?.query()?;
+        // Unlike a query, this does not look at the event's stream.
+        let point = state().events.get(&event).ok_or(NO_EVENT)?.recorded.clone();
+        point.map(|point| state().observe(point, CAPTURED_EVENT)?.query()).transpose()?;
         match state().events.get(&event) {
             Some(Event { recorded: Some(_), time: Some(time), .. }) => Ok(*time.lock().unwrap()),
             _ => Err(Failure::Misuse(INVALID_HANDLE, "the event is untimed or was not recorded")),
