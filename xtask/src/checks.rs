@@ -35,11 +35,12 @@ pub fn lint(sh: &Shell) -> Result<()> {
     run_all(steps)
 }
 
-pub fn test(sh: &Shell) -> Result<()> {
+pub fn test(sh: &Shell, no_run: bool) -> Result<()> {
+    let no_run = no_run.then_some("--no-run");
     run_all(vec![
         // Features only add, so one build with all of them serves every test.
-        cmd!(sh, "cargo test --locked --workspace --features nccl,rccl --no-fail-fast"),
-        with_loom(cmd!(sh, "cargo test --locked --package ccl-cpu --lib loom")),
+        cmd!(sh, "cargo test --locked --workspace --features nccl,rccl --no-fail-fast {no_run...}"),
+        with_loom(cmd!(sh, "cargo test --locked --package ccl-cpu --lib loom {no_run...}")),
     ])
 }
 

@@ -20,7 +20,11 @@ enum Task {
     /// Run rustfmt, clippy on each feature set, rustdoc, ruff, mypy and shellcheck
     Lint,
     /// Run every test that can run here, with both vendor features, and the loom models
-    Test,
+    Test {
+        /// Only build them
+        #[arg(long)]
+        no_run: bool,
+    },
     /// Kill, stop and delay ranks at random moments, and check what the others make of it
     Chaos(chaos::Args),
     /// Time ccl beside Open MPI, MPICH and Gloo
@@ -38,7 +42,7 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Lint => checks::lint(&shell()?),
-        Task::Test => checks::test(&shell()?),
+        Task::Test { no_run } => checks::test(&shell()?, no_run),
         Task::Chaos(args) => chaos::run(&shell()?, &args),
         Task::BenchPeers(args) => peers::run(&args),
         Task::GpuBundle => bundle::build(&shell()?),
