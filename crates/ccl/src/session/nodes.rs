@@ -272,15 +272,14 @@ fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
     }
 }
 
-/// A hash of this program's file. It guards against mistakes, so it need only be quick.
+/// A hash of the length and the start of this program's file, which has the sizes of its segments
+/// and the linker's build id. Hashing all of a debug build would take seconds.
 fn fingerprint() -> Result<u64> {
     let hash = || {
-        let (mut file, mut hasher, mut chunk) =
-            (sys::own_program()?, DefaultHasher::new(), Vec::new());
-        while (&mut file).take(1 << 20).read_to_end(&mut chunk)? > 0 {
-            hasher.write(&chunk);
-            chunk.clear();
-        }
+        let (file, mut start, mut hasher) = (sys::own_program()?, Vec::new(), DefaultHasher::new());
+        hasher.write_u64(file.metadata()?.len());
+        file.take(64 << 10).read_to_end(&mut start)?;
+        hasher.write(&start);
         io::Result::Ok(hasher.finish())
     };
     hash().map_err(|error| Error::io("reading this program", error))
