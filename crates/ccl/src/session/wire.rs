@@ -61,10 +61,44 @@ pub(super) enum Aftermath {
     Fatal,
 }
 
-pub(super) fn frame(head: &impl Serialize, payload: &[u8]) -> Result<Vec<u8>> {
-    let head = codec::encode(head)?;
-    let [first, second] = [head.len(), payload.len()].map(|length| (length as u64).to_le_bytes());
-    Ok([&first, &second, &head[..], payload].concat())
+/// A frame's head. The frequent ones are a small tag and a number, and skip CBOR, which would be
+/// much of their cost. No CBOR of an enum starts with such a byte.
+pub(super) trait Head: Serialize + DeserializeOwned + 'static {
+    /// By tag.
+    const SHORT: &[fn(u64) -> Self];
+
+    fn short(&self) -> Option<(u8, u64)>;
+}
+
+impl Head for Command {
+    const SHORT: &[fn(u64) -> Self] = &[Self::Fetch, Self::Free];
+
+    fn short(&self) -> Option<(u8, u64)> {
+        match *self {
+            Self::Fetch(id) => Some((0, id)),
+            Self::Free(id) => Some((1, id)),
+            _ => None,
+        }
+    }
+}
+
+impl Head for Reply {
+    const SHORT: &[fn(u64) -> Self] = &[Self::Done];
+
+    fn short(&self) -> Option<(u8, u64)> {
+        if let Self::Done(balance) = *self { Some((0, balance)) } else { None }
+    }
+}
+
+pub(super) fn frame(head: &impl Head, payload: &[u8]) -> Result<Vec<u8>> {
+    let join = |head: &[u8]| {
+        let [first, second] = [head, payload].map(|part| (part.len() as u64).to_le_bytes());
+        [&first, &second, head, payload].concat()
+    };
+    let Some((tag, number)) = head.short() else { return Ok(join(&codec::encode(head)?)) };
+    let mut short = [tag; 9];
+    short[1..].copy_from_slice(&number.to_le_bytes());
+    Ok(join(&short))
 }
 
 /// The length of the frame that `bytes` start with, once that is known.
@@ -74,7 +108,7 @@ pub(super) fn frame_length(bytes: &[u8]) -> Option<u64> {
 }
 
 /// Reads a frame, or `None` at the end of the stream.
-pub(super) fn read<T: DeserializeOwned>(stream: &mut impl BufRead) -> Result<Option<(T, Vec<u8>)>> {
+pub(super) fn read<T: Head>(stream: &mut impl BufRead) -> Result<Option<(T, Vec<u8>)>> {
     let mut bytes = [0; LENGTHS];
     match stream.read_exact(&mut bytes) {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
@@ -89,7 +123,12 @@ pub(super) fn read<T: DeserializeOwned>(stream: &mut impl BufRead) -> Result<Opt
         }
     };
     let [head, payload] = lengths(&bytes);
-    Ok(Some((codec::decode(&part(head)?)?, part(payload)?)))
+    let head = part(head)?;
+    let short = |(&tag, number): (&u8, &[u8])| {
+        Some(T::SHORT.get(usize::from(tag))?(u64::from_le_bytes(number.try_into().ok()?)))
+    };
+    let head = head.split_first().and_then(short).map_or_else(|| codec::decode(&head), Ok)?;
+    Ok(Some((head, part(payload)?)))
 }
 
 fn lengths(bytes: &[u8; LENGTHS]) -> [u64; 2] {
