@@ -19,6 +19,7 @@ mod overlap;
 mod random;
 mod refusals;
 mod sessions;
+mod sharded;
 mod split;
 mod streams;
 mod survival;
@@ -38,6 +39,7 @@ fn main() -> std::process::ExitCode {
         messages::cases(),
         values::cases(),
         split::cases(),
+        sharded::cases(),
         refusals::cases(),
         streams::cases(),
         overlap::cases(),

@@ -1,0 +1,37 @@
+//! From a rank's device and shards to candle's.
+
+use candle_core::{DType, Device, Tensor};
+use ccl::Communicator;
+use ccl_weights::{Dtype, Shard};
+
+use crate::Result;
+use crate::error::unsupported;
+
+/// Opens this rank's device in candle. Open it once: candle treats each result as another device.
+pub fn device(comm: &Communicator) -> Result<Device> {
+    let device = comm.device();
+    match device.backend().name() {
+        _ if device.info().host_memory => Ok(Device::Cpu),
+        "nccl" if cfg!(feature = "cuda") => Ok(Device::new_cuda(device.ordinal())?),
+        "nccl" => Err(unsupported(format!("{device} needs the cuda feature of ccl-candle"))),
+        _ => Err(unsupported(format!("candle does not run on {device}; use the cpu backend"))),
+    }
+}
+
+/// Copies a shard to `device`, in the dtype that it was stored in.
+pub fn tensor(shard: &Shard, device: &Device) -> Result<Tensor> {
+    let dtype = match shard.dtype() {
+        Dtype::U8 => DType::U8,
+        Dtype::U32 => DType::U32,
+        Dtype::I16 => DType::I16,
+        Dtype::I32 => DType::I32,
+        Dtype::I64 => DType::I64,
+        Dtype::F8_E4M3 => DType::F8E4M3,
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 => DType::BF16,
+        Dtype::F32 => DType::F32,
+        Dtype::F64 => DType::F64,
+        _ => return Err(unsupported(format!("candle cannot compute with {shard:?}"))),
+    };
+    Ok(Tensor::from_raw_buffer(shard.bytes(), dtype, shard.shape(), device)?)
+}

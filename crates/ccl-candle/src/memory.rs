@@ -1,0 +1,106 @@
+//! Tensors' memory and streams, as the arguments of a call.
+
+use std::borrow::Cow;
+use std::sync::RwLockReadGuard;
+
+use candle_core::backend::BackendDevice;
+use candle_core::cpu_backend::CpuDevice;
+#[cfg(feature = "cuda")]
+use candle_core::cuda_backend::CudaStorageSlice;
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, DType, Device, Layout, Shape, Storage, Tensor};
+use ccl::{AsBuffer, AsBufferMut, Communicator, RawBuffer, RawBufferMut};
+
+use crate::error::unsupported;
+use crate::{Error, Result};
+
+/// A contiguous tensor, locked for reading.
+pub struct Input<'a>(RwLockReadGuard<'a, Storage>, &'a Layout);
+
+/// The memory of a tensor to be.
+pub struct Output(Storage, Shape);
+
+/// A handle whose calls are in order with candle's work on `device`.
+pub fn ordered<'a>(comm: &'a Communicator, device: &Device) -> Result<Cow<'a, Communicator>> {
+    match device {
+        Device::Cpu => Ok(Cow::Borrowed(comm)),
+        #[cfg(feature = "cuda")]
+        Device::Cuda(cuda) => {
+            Ok(Cow::Owned(comm.on(&ccl::Stream::from_cudarc(comm.device(), &cuda.cuda_stream())?)))
+        }
+        _ => Err(out_of_reach(device)),
+    }
+}
+
+/// Applies `$view` to the vector or the device slice in `$storage`, which is borrowed by `$borrow`.
+macro_rules! view {
+    ($view:ident, $storage:expr, $($borrow:tt)+) => {
+        match $($borrow)+ $storage {
+            Storage::Cpu(cpu) => view!(@typed $view, cpu, CpuStorage),
+            #[cfg(feature = "cuda")]
+            Storage::Cuda(cuda) => view!(@typed $view, $($borrow)+ cuda.slice, CudaStorageSlice),
+            _ => None,
+        }
+    };
+    (@typed $view:ident, $typed:expr, $enum:ident) => {
+        view!(@each $view, $typed, $enum, U8 U32 I32 I64 F16 BF16 F32 F64)
+    };
+    (@each $view:ident, $typed:expr, $enum:ident, $($dtype:ident)*) => {
+        match $typed {
+            $($enum::$dtype(elements) => Some(elements.$view()),)*
+            _ => None,
+        }
+    };
+}
+
+impl<'a> Input<'a> {
+    pub fn new(tensor: &'a Tensor) -> Self {
+        debug_assert!(tensor.is_contiguous());
+        let (storage, layout) = tensor.storage_and_layout();
+        Self(storage, layout)
+    }
+
+    pub fn raw(&self) -> Result<RawBuffer<'_>> {
+        let all = view!(as_raw, *self.0, &).ok_or_else(no_such_dtype)?;
+        // An empty view may start anywhere.
+        let len = self.1.shape().elem_count();
+        let start = if len == 0 { 0 } else { self.1.start_offset() };
+        Ok(all.slice(start..start + len)?)
+    }
+}
+
+impl Output {
+    pub fn new(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Self> {
+        let shape = shape.into();
+        let storage = match device {
+            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
+            // SAFETY: it becomes a tensor only after a call that writes all of it has been queued.
+            #[cfg(feature = "cuda")]
+            Device::Cuda(cuda) => Storage::Cuda(unsafe { cuda.alloc_uninit(&shape, dtype)? }),
+            _ => return Err(out_of_reach(device)),
+        };
+        Ok(Self(storage, shape))
+    }
+
+    /// One with the dtype and the device of `tensor`.
+    pub fn like(tensor: &Tensor, shape: impl Into<Shape>) -> Result<Self> {
+        Self::new(shape, tensor.dtype(), tensor.device())
+    }
+
+    pub fn raw(&mut self) -> Result<RawBufferMut<'_>> {
+        view!(as_raw_mut, self.0, &mut).ok_or_else(no_such_dtype)
+    }
+
+    pub fn finish(self) -> Tensor {
+        Tensor::from_storage(self.0, self.1, BackpropOp::none(), false)
+    }
+}
+
+fn no_such_dtype() -> Error {
+    unsupported("a tensor must be u8, u32, i32, i64, f16, bf16, f32 or f64; convert it".into())
+}
+
+fn out_of_reach(device: &Device) -> Error {
+    let place = device.location();
+    unsupported(format!("the tensor is on {place:?}; move it to the CPU, or use the cuda feature"))
+}

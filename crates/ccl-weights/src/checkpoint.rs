@@ -1,0 +1,159 @@
+//! Reading a rank's shards from safetensors files.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use ccl::{Error, Result};
+
+use crate::file::{self, File, Stored};
+use crate::shard::{byte_length, packing};
+use crate::{Plan, Selection, Shard, index, presharded};
+
+/// Memory-mapped safetensors files, which must not be changed in place while it lives.
+///
+/// A file of an index is opened when one of its tensors is first asked for, so a pipeline stage
+/// needs only its own files.
+pub struct Checkpoint {
+    path: PathBuf,
+    homes: BTreeMap<String, PathBuf>,
+    files: BTreeMap<PathBuf, OnceLock<Result<File>>>,
+}
+
+impl Checkpoint {
+    /// Opens a `.safetensors` file, a `.json` index, or a folder that has one of them.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = index::locate(path.as_ref()).map_err(in_file(path.as_ref()))?;
+        if !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
+            return Self::of_file(&path, |_| Ok(()));
+        }
+        let homes = index::read(&path).map_err(in_file(&path))?;
+        let files = homes.values().map(|home| (home.clone(), OnceLock::new())).collect();
+        Ok(Self { path, homes, files })
+    }
+
+    /// Opens the file that [`save_presharded`](crate::save_presharded) wrote for `rank`. Read it
+    /// with [`tensor`](Self::tensor).
+    pub fn open_presharded(
+        folder: impl AsRef<Path>,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<Self> {
+        let path = presharded::find(folder.as_ref(), rank, world_size)?;
+        Self::of_file(&path, |file| presharded::check(file, rank, world_size))
+    }
+
+    /// The names of all tensors, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.homes.keys().map(String::as_str)
+    }
+
+    /// The files that hold them.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.files.keys().map(PathBuf::as_path)
+    }
+
+    /// A whole tensor. None of its bytes is read until you read it.
+    pub fn tensor(&self, name: &str) -> Result<Shard<'_>> {
+        let (path, file) = self.home(name)?;
+        let Stored { dtype, shape, bytes } = file.tensor(name).map_err(in_file(path))?;
+        Shard::new(name, dtype, shape, bytes)
+    }
+
+    /// The part of a tensor that `plan` gives `rank`. No other bytes are touched.
+    pub fn shard(
+        &self,
+        name: &str,
+        plan: &Plan,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<Shard<'_>> {
+        let (stored, selection) = self.select(name, plan, rank, world_size)?;
+        let len = byte_length(stored.dtype, selection.shape())?;
+        let mut pieces = pieces(&stored, &selection)?.peekable();
+        let bytes = match pieces.next_if(|first| first.len() == len) {
+            Some(all) => Cow::Borrowed(all),
+            None => {
+                let mut bytes = Vec::with_capacity(len);
+                pieces.for_each(|piece| bytes.extend_from_slice(piece));
+                Cow::Owned(bytes)
+            }
+        };
+        Shard::new(name, stored.dtype, selection.shape(), bytes)
+    }
+
+    /// All that `plan` gives `rank`, in order of name. A tensor that the plan names without a `*`
+    /// must be there.
+    pub fn shards(&self, plan: &Plan, rank: usize, world_size: usize) -> Result<Vec<Shard<'_>>> {
+        let names = self.held(plan, rank, world_size)?;
+        names.into_iter().map(|name| self.shard(name, plan, rank, world_size)).collect()
+    }
+
+    pub(crate) fn held(&self, plan: &Plan, rank: usize, world_size: usize) -> Result<Vec<&str>> {
+        if let Some(name) = plan.named().find(|name| !self.homes.contains_key(*name)) {
+            return Err(in_file(&self.path)(file::missing(name)));
+        }
+        let held = |name| plan.holds(name, rank, world_size).map(|yes| yes.then_some(name));
+        self.names().filter_map(|name| held(name).transpose()).collect()
+    }
+
+    /// A tensor, and a part of it that has been checked to be whole bytes.
+    pub(crate) fn select(
+        &self,
+        name: &str,
+        plan: &Plan,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<(Stored<'_>, Selection)> {
+        let (path, file) = self.home(name)?;
+        let select = || {
+            presharded::refuse(file)?;
+            let stored = file.tensor(name)?;
+            let selection =
+                plan.select(name, stored.shape, rank, world_size)?.ok_or_else(|| {
+                    Error::invalid(format!("tensor {name} is not on the stage of rank {rank}"))
+                })?;
+            let whole_bytes = pieces(&stored, &selection).map(drop);
+            whole_bytes.map_err(|error| error.context(format_args!("tensor {name}")))?;
+            Ok((stored, selection))
+        };
+        select().map_err(in_file(path))
+    }
+
+    fn of_file(path: &Path, check: impl FnOnce(&File) -> Result<()>) -> Result<Self> {
+        let file = File::open(path).map_err(in_file(path))?;
+        check(&file).map_err(in_file(path))?;
+        let homes = file.names().map(|name| (name.clone(), path.to_owned())).collect();
+        let files = BTreeMap::from([(path.to_owned(), OnceLock::from(Ok(file)))]);
+        Ok(Self { path: path.to_owned(), homes, files })
+    }
+
+    fn home(&self, name: &str) -> Result<(&Path, &File)> {
+        let path = self.homes.get(name).ok_or_else(|| in_file(&self.path)(file::missing(name)))?;
+        match self.files[path].get_or_init(|| File::open(path).map_err(in_file(path))) {
+            Ok(file) => Ok((path, file)),
+            Err(error) => Err(error.clone().context(format_args!("reading {name}"))),
+        }
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({} tensors)", self.path.display(), self.homes.len())
+    }
+}
+
+/// The selected bytes, where they lie.
+pub(crate) fn pieces<'a>(
+    stored: &Stored<'a>,
+    selection: &Selection,
+) -> Result<impl Iterator<Item = &'a [u8]> + use<'a>> {
+    let (all, (elements, bytes)) = (stored.bytes, packing(stored.dtype));
+    Ok(selection.byte_ranges(elements, bytes)?.map(move |range| &all[range]))
+}
+
+pub(crate) fn in_file(path: &Path) -> impl Fn(Error) -> Error {
+    move |error| error.context(path.display())
+}

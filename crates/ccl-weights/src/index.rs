@@ -1,0 +1,58 @@
+//! Finding a checkpoint in a folder, and the index of one that has several files.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+
+use ccl::{Error, Result};
+use serde::Deserialize;
+
+use crate::{file, sys};
+
+/// The file or index that `path` stands for.
+pub fn locate(path: &Path) -> Result<PathBuf> {
+    if !path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    let usual = ["model.safetensors", "model.safetensors.index.json"].map(|name| path.join(name));
+    if let Some(found) = usual.into_iter().find(|path| path.exists()) {
+        return Ok(found);
+    }
+    let names = list(path)?;
+    for ending in [".safetensors.index.json", ".safetensors"] {
+        match &names.iter().filter(|name| name.ends_with(ending)).collect::<Vec<_>>()[..] {
+            [] => {}
+            [only] => return Ok(path.join(only)),
+            [a, b, ..] => {
+                let message = format!("it has both {a} and {b}; name one file, or their index");
+                return Err(Error::invalid(message));
+            }
+        }
+    }
+    Err(Error::invalid("it has no .safetensors file"))
+}
+
+/// The names in a folder, in order.
+pub fn list(folder: &Path) -> Result<Vec<String>> {
+    let names = folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
+    let mut names = names.collect::<Result<Vec<String>>>()?;
+    names.sort_unstable();
+    Ok(names)
+}
+
+/// The file of each tensor. Links are followed later, since a hub's cache consists of them.
+pub fn read(index: &Path) -> Result<BTreeMap<String, PathBuf>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, PathBuf>,
+    }
+    let Index { weight_map } = file::parse_json(&sys::map(index)?)?;
+    let resolve = |(name, file): (String, PathBuf)| {
+        let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if file.file_name().is_none() || !file.components().all(inside) {
+            let message = format!("tensor {name} is in {file:?}, which is outside the folder");
+            return Err(Error::invalid(message));
+        }
+        Ok((name, index.with_file_name(file)))
+    };
+    weight_map.into_iter().map(resolve).collect()
+}

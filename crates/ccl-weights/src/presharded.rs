@@ -1,0 +1,84 @@
+//! Files that each hold one rank's shards.
+
+use std::path::{Path, PathBuf};
+
+use ccl::{Error, Result};
+
+use crate::checkpoint::in_file;
+use crate::file::{self, File};
+use crate::split::check_rank;
+use crate::{Shard, index, sys};
+
+const VERSION_KEY: &str = "ccl.version";
+const RANK_KEY: &str = "ccl.rank";
+const WORLD_SIZE_KEY: &str = "ccl.world_size";
+/// It changes when a reader of the previous version would misread a file.
+const VERSION: &str = "1";
+
+/// Writes `shards` as `rank-R-of-N.safetensors` in `folder`, which it makes, and returns the path.
+///
+/// The file is plain safetensors, with `ccl.version`, `ccl.rank` and `ccl.world_size` in its
+/// metadata. It appears whole or not at all, and those who have the old one open keep that.
+pub fn save_presharded(
+    folder: impl AsRef<Path>,
+    rank: usize,
+    world_size: usize,
+    shards: &[Shard],
+) -> Result<PathBuf> {
+    check_rank(rank, world_size)?;
+    let metadata = [
+        (VERSION_KEY.to_owned(), VERSION.to_owned()),
+        (RANK_KEY.to_owned(), rank.to_string()),
+        (WORLD_SIZE_KEY.to_owned(), world_size.to_string()),
+    ];
+    let path = folder.as_ref().join(file_name(rank, world_size));
+    sys::replace(&path, |to| file::write(to, shards, metadata.into())).map_err(in_file(&path))?;
+    Ok(path)
+}
+
+pub(crate) fn find(folder: &Path, rank: usize, world_size: usize) -> Result<PathBuf> {
+    check_rank(rank, world_size)?;
+    let (wanted, names) = (file_name(rank, world_size), index::list(folder));
+    let names = names.map_err(in_file(folder))?;
+    if names.contains(&wanted) {
+        return Ok(folder.join(wanted));
+    }
+    let other = names.iter().find(|name| name.starts_with("rank-"));
+    let hint = other.map(|name| format!(", but there is {name}")).unwrap_or_default();
+    Err(in_file(folder)(Error::invalid(format!(
+        "there is no {wanted}{hint}; save shards for rank {rank} of {world_size}"
+    ))))
+}
+
+/// Fails unless the file says that it is for this rank.
+pub(crate) fn check(file: &File, rank: usize, world_size: usize) -> Result<()> {
+    let field = |key: &str| {
+        let missing =
+            || Error::invalid(format!("it is not pre-sharded: its metadata has no {key}"));
+        file.metadata.get(key).ok_or_else(missing)
+    };
+    let version = field(VERSION_KEY)?;
+    if version != VERSION {
+        return Err(Error::invalid(format!(
+            "it has {VERSION_KEY} {version}, and this release reads {VERSION}; shard it again"
+        )));
+    }
+    let saved = format!("rank {} of {}", field(RANK_KEY)?, field(WORLD_SIZE_KEY)?);
+    let wanted = format!("rank {rank} of {world_size}");
+    if saved != wanted {
+        return Err(Error::invalid(format!("it was saved for {saved}, not for {wanted}")));
+    }
+    Ok(())
+}
+
+/// Keeps a plan from splitting what has been split already.
+pub(crate) fn refuse(file: &File) -> Result<()> {
+    if file.metadata.contains_key(VERSION_KEY) {
+        return Err(Error::invalid("it is pre-sharded; read its tensors whole, without a plan"));
+    }
+    Ok(())
+}
+
+fn file_name(rank: usize, world_size: usize) -> String {
+    format!("rank-{rank}-of-{world_size}.safetensors")
+}

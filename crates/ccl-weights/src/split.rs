@@ -1,0 +1,152 @@
+//! How one axis is divided among ranks.
+
+use std::ops::Range;
+
+use ccl::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// A division of an axis into units, of which each rank gets a run.
+///
+/// If the ranks do not divide the units, the first ranks get one more. Fewer units than ranks is an
+/// error, except for KV heads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Split(Units);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Units {
+    Blocks(usize),
+    QueryHeads { heads: usize, kv_heads: usize },
+    KvHeads(usize),
+    Fused(Vec<(usize, Split)>),
+}
+
+impl Split {
+    /// Single rows or columns.
+    pub fn even() -> Self {
+        Self::blocks(1)
+    }
+
+    /// Blocks of `size`, of which the last may be short. Scales with one entry for each block
+    /// follow their blocks under [`even`](Self::even).
+    pub fn blocks(size: usize) -> Self {
+        Self(Units::Blocks(size))
+    }
+
+    /// `count` heads, or other units that are all the same size.
+    pub fn heads(count: usize) -> Self {
+        Self::query_heads(count, count)
+    }
+
+    /// The query heads of grouped-query attention. Each goes to a rank that has its KV head under
+    /// [`kv_heads`](Self::kv_heads), and a rank's KV heads all serve equally many of its own.
+    pub fn query_heads(heads: usize, kv_heads: usize) -> Self {
+        Self(Units::QueryHeads { heads, kv_heads })
+    }
+
+    /// `count` KV heads. Where ranks outnumber them, each is replicated on a run of ranks.
+    pub fn kv_heads(count: usize) -> Self {
+        Self(Units::KvHeads(count))
+    }
+
+    /// Segments that lie end to end, such as Q, K and V, each with its length and its own split. A
+    /// rank gets its part of each, in the same order.
+    pub fn fused(segments: impl IntoIterator<Item = (usize, Split)>) -> Self {
+        Self(Units::Fused(segments.into_iter().collect()))
+    }
+
+    /// What `rank` gets of an axis of `len`: one range, or one for each fused segment.
+    pub fn ranges(&self, len: usize, rank: usize, world_size: usize) -> Result<Vec<Range<usize>>> {
+        check_rank(rank, world_size)?;
+        let too_few = |units: String| {
+            Error::invalid(format!("{units} cannot be split over {world_size} ranks; use fewer"))
+        };
+        let (units, size) = match self.0 {
+            Units::Blocks(0) => return Err(Error::invalid("a block cannot have the size 0")),
+            Units::Blocks(size) if len.div_ceil(size) < world_size => {
+                return Err(too_few(format!("a length of {len} in units of {size}")));
+            }
+            Units::Blocks(size) => (share(len.div_ceil(size), rank, world_size), size),
+            Units::KvHeads(count) => {
+                let size = head_size(len, count)?;
+                (kv_share(count, rank, world_size), size)
+            }
+            Units::QueryHeads { heads, kv_heads } => {
+                let size = head_size(len, heads)?;
+                if !heads.is_multiple_of(kv_heads) {
+                    let message = format!("{kv_heads} KV heads do not divide {heads} query heads");
+                    return Err(Error::invalid(message));
+                }
+                if heads < world_size {
+                    return Err(too_few(format!("{heads} heads")));
+                }
+                (query_share(heads, kv_heads, rank, world_size), size)
+            }
+            Units::Fused(ref segments) => return fused(segments, len, rank, world_size),
+        };
+        let range = units.start * size..units.end.saturating_mul(size).min(len);
+        Ok(vec![range])
+    }
+
+    /// How much each rank gets of an axis of `len`, as the uneven collectives take it.
+    pub fn counts(&self, len: usize, world_size: usize) -> Result<Vec<usize>> {
+        let count = |rank| Ok(self.ranges(len, rank, world_size)?.iter().map(Range::len).sum());
+        (0..world_size).map(count).collect()
+    }
+}
+
+pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
+    if rank >= world_size {
+        return Err(Error::invalid(format!("there is no rank {rank} among {world_size}")));
+    }
+    Ok(())
+}
+
+/// The `part`th of `parts` runs of `count` things, the longer runs first.
+fn share(count: usize, part: usize, parts: usize) -> Range<usize> {
+    let start = |part: usize| part * (count / parts) + part.min(count % parts);
+    start(part)..start(part + 1)
+}
+
+fn kv_share(kv_heads: usize, rank: usize, world_size: usize) -> Range<usize> {
+    if world_size <= kv_heads {
+        return share(kv_heads, rank, world_size);
+    }
+    let head = (0..kv_heads).take_while(|&h| share(world_size, h, kv_heads).end <= rank).count();
+    head..head + 1
+}
+
+fn query_share(heads: usize, kv_heads: usize, rank: usize, world_size: usize) -> Range<usize> {
+    let (kv, group) = (kv_share(kv_heads, rank, world_size), heads / kv_heads);
+    if world_size <= kv_heads {
+        return kv.start * group..kv.end * group;
+    }
+    let holders = share(world_size, kv.start, kv_heads);
+    let own = share(group, rank - holders.start, holders.len());
+    kv.start * group + own.start..kv.start * group + own.end
+}
+
+fn head_size(len: usize, heads: usize) -> Result<usize> {
+    if heads == 0 || !len.is_multiple_of(heads) {
+        return Err(Error::invalid(format!("a length of {len} is not {heads} equal heads")));
+    }
+    Ok(len / heads)
+}
+
+fn fused(
+    segments: &[(usize, Split)],
+    len: usize,
+    rank: usize,
+    world_size: usize,
+) -> Result<Vec<Range<usize>>> {
+    let lengths: Vec<_> = segments.iter().map(|segment| segment.0).collect();
+    if lengths.iter().try_fold(0usize, |sum, &length| sum.checked_add(length)) != Some(len) {
+        return Err(Error::invalid(format!("the segments {lengths:?} do not add up to {len}")));
+    }
+    let (mut all, mut start) = (Vec::new(), 0);
+    for (length, split) in segments {
+        let ranges = split.ranges(*length, rank, world_size)?;
+        all.extend(ranges.iter().map(|range| start + range.start..start + range.end));
+        start += length;
+    }
+    Ok(all)
+}

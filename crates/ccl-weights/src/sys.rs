@@ -1,0 +1,61 @@
+//! The system calls: mapping a file, and replacing one atomically.
+
+use std::fs::{self, File, Permissions};
+use std::io::{BufWriter, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use ccl::{Error, Result};
+use memmap2::Mmap;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+
+/// What the umask leaves of this is what any new file gets.
+const NEW_FILE_MODE: u32 = 0o666;
+
+pub fn map(path: &Path) -> Result<Mmap> {
+    // Opening a pipe would wait for a writer.
+    if !fs::metadata(path)?.is_file() {
+        return Err(Error::invalid("it is not a regular file"));
+    }
+    let file = File::open(path)?;
+    // SAFETY: the mapping is read-only, and `Checkpoint` requires that its files are not changed in
+    // place. This crate only ever replaces a file, which leaves mappings of the old one alone.
+    Ok(unsafe { Mmap::map(&file)? })
+}
+
+/// Puts what `write` writes at `path`, once it is all on disk.
+///
+/// Until then the file has no name, so a killed writer leaves nothing. On a file system that cannot
+/// do that, such as NFS, it has a hidden one.
+pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = path.parent().unwrap_or(&path);
+    fs::create_dir_all(folder)?;
+    let fill = |file: &File| -> Result<()> {
+        let mut buffered = BufWriter::new(file);
+        write(&mut buffered)?;
+        buffered.flush()?;
+        Ok(file.sync_all()?)
+    };
+    let mut hidden = tempfile::Builder::new();
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let complete = match rustix::fs::open(folder, flags, Mode::from(NEW_FILE_MODE)).map(File::from)
+    {
+        Ok(file) => {
+            fill(&file)?;
+            let (own, follow) =
+                (format!("/proc/self/fd/{}", file.as_raw_fd()), AtFlags::SYMLINK_FOLLOW);
+            let link = |name: &Path| Ok(rustix::fs::linkat(CWD, &own, CWD, name, follow)?);
+            hidden.make_in(folder, link)?.into_temp_path()
+        }
+        Err(_) => {
+            let file =
+                hidden.permissions(Permissions::from_mode(NEW_FILE_MODE)).tempfile_in(folder)?;
+            fill(file.as_file())?;
+            file.into_temp_path()
+        }
+    };
+    complete.persist(&path).map_err(|failure| failure.error)?;
+    Ok(File::open(folder)?.sync_all()?)
+}

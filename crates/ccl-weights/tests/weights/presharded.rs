@@ -1,0 +1,71 @@
+//! Saving and loading one file for each rank.
+
+use std::fs;
+
+use ccl_weights::{Checkpoint, Dtype, Plan, Shard, Split, save_presharded};
+use safetensors::SafeTensors;
+use tempfile::tempdir;
+
+use crate::{assert_refused, write_counting};
+
+fn byte(name: &str, value: u8) -> Shard<'static> {
+    Shard::new(name, Dtype::U8, &[1], vec![value]).unwrap()
+}
+
+#[test]
+fn saved_shards_load_again_and_are_plain_aligned_safetensors() {
+    let folder = tempdir().unwrap();
+    let whole = write_counting(folder.path(), "m.safetensors", &[("n", &[3]), ("w", &[4, 5])]);
+    let (whole, saved) = (Checkpoint::open(whole).unwrap(), folder.path().join("new/folder"));
+    let plan = Plan::new().split("w", 1, Split::even()).replicate("n");
+    for rank in 0..3 {
+        let shards = [vec![byte("a", 9)], whole.shards(&plan, rank, 3).unwrap()].concat();
+        let bytes = fs::read(save_presharded(&saved, rank, 3, &shards).unwrap()).unwrap();
+        let own = Checkpoint::open_presharded(&saved, rank, 3).unwrap();
+        assert!(own.names().map(|name| own.tensor(name).unwrap()).eq(shards.iter().cloned()));
+        assert!(own.tensor("w").unwrap().bytes().as_ptr().cast::<u32>().is_aligned());
+        assert_refused(own.shard("w", &plan, rank, 3), &["of-3.safetensors", "is pre-sharded"]);
+
+        let plain = SafeTensors::deserialize(&bytes).unwrap();
+        assert_eq!(plain.tensor("w").unwrap().data(), shards[2].bytes());
+        let metadata = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap();
+        let fields = ["ccl.version", "ccl.rank", "ccl.world_size"].map(|key| &metadata[key]);
+        assert_eq!(fields, ["1", &rank.to_string(), "3"]);
+    }
+}
+
+#[test]
+fn a_file_of_another_rank_world_size_or_version_is_refused() {
+    let folder = tempdir().unwrap();
+    let open = |rank, world| Checkpoint::open_presharded(folder.path(), rank, world);
+    let saved = fs::read(save_presharded(folder.path(), 0, 2, &[byte("a", 1)]).unwrap()).unwrap();
+    assert_refused(open(0, 4), &["no rank-0-of-4.safetensors, but there is rank-0-of-2"]);
+    for (rank, world) in [(1, 2), (0, 4)] {
+        let name = format!("rank-{rank}-of-{world}.safetensors");
+        fs::write(folder.path().join(&name), &saved).unwrap();
+        let cause = format!("saved for rank 0 of 2, not for rank {rank} of {world}");
+        assert_refused(open(rank, world), &[&name, &cause]);
+    }
+    let (mut newer, field) = (saved, b"version\":\"");
+    let start = newer.windows(field.len()).position(|text| text == field).unwrap();
+    newer[start + field.len()] = b'2';
+    fs::write(folder.path().join("rank-0-of-2.safetensors"), newer).unwrap();
+    assert_refused(open(0, 2), &["ccl.version 2"]);
+    write_counting(folder.path(), "rank-0-of-2.safetensors", &[("a", &[1])]);
+    assert_refused(open(0, 2), &["not pre-sharded"]);
+    assert_refused(save_presharded(folder.path(), 2, 2, &[]), &["no rank 2 among 2"]);
+}
+
+#[test]
+fn a_save_replaces_the_file_whole_or_not_at_all() {
+    let folder = tempdir().unwrap();
+    let save = |shards: &[Shard]| save_presharded(folder.path(), 0, 1, shards);
+    let open = || Checkpoint::open_presharded(folder.path(), 0, 1).unwrap();
+    save(&[byte("a", 1)]).unwrap();
+    let old = open();
+    save(&[byte("a", 2)]).unwrap();
+    assert_refused(save(&[byte("a", 3), byte("a", 4)]), &["rank-0-of-1", "name a is taken"]);
+    assert_refused(save(&[byte("__metadata__", 3)]), &["name __metadata__ is taken"]);
+    assert_eq!([old.tensor("a"), open().tensor("a")], [Ok(byte("a", 1)), Ok(byte("a", 2))]);
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}
