@@ -2,6 +2,7 @@
 //! `generate` example against transformers. With the `cuda` feature some tests need a GPU.
 
 mod collectives;
+mod generate;
 mod layers;
 
 use ccl_candle::Result;

@@ -1,0 +1,96 @@
+//! The command line, and the session that it asks for.
+
+use std::net::TcpListener;
+use std::num::NonZeroU16;
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use ccl::{Backend, Kind, Launch};
+use clap::{Parser, ValueEnum};
+
+const THREADS_VARIABLE: &str = "RAYON_NUM_THREADS";
+
+/// Continues a text with a Llama model, greedily and in f32, on tp × pp workers.
+#[derive(Parser)]
+#[command(name = "generate")]
+pub struct Args {
+    /// A name on the Hugging Face hub, or a folder
+    #[arg(default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model: String,
+    /// The text to continue; no chat template is applied
+    #[arg(long, default_value = "The three laws of motion are", allow_hyphen_values = true)]
+    pub prompt: String,
+    /// The most tokens to produce
+    #[arg(long, default_value_t = 32)]
+    pub tokens: usize,
+    /// Workers that share each layer
+    #[arg(long, default_value = "1")]
+    tp: NonZeroU16,
+    /// Pipeline stages
+    #[arg(long, default_value = "1")]
+    pp: NonZeroU16,
+    /// What the workers are [default: process, or socket with --nodes]
+    #[arg(long, ignore_case = true)]
+    session: Option<SessionKind>,
+    /// auto, cpu, or nccl with the cuda feature [default: CCL_BACKEND, or auto]
+    #[arg(long)]
+    backend: Option<String>,
+    /// Let workers share a GPU
+    #[arg(long)]
+    share_devices: bool,
+    /// Hosts to use. The others run this program with CCL_CONTROLLER=host:port
+    #[arg(long, requires = "listen")]
+    nodes: Option<NonZeroU16>,
+    /// The host:port that the other nodes dial. Off loopback, all need the same CCL_SECRET
+    #[arg(long, requires = "nodes")]
+    listen: Option<String>,
+    /// Print token ids in place of text
+    #[arg(long)]
+    pub ids: bool,
+    /// Report each worker's weights and private memory
+    #[arg(long)]
+    pub memory: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SessionKind {
+    Thread,
+    Process,
+    Socket,
+}
+
+impl Args {
+    pub fn workers(&self) -> usize {
+        usize::from(self.tp.get()) * usize::from(self.pp.get())
+    }
+
+    pub fn nodes(&self) -> usize {
+        self.nodes.map_or(1, |nodes| nodes.get().into())
+    }
+
+    pub fn launch(&self) -> Result<Launch> {
+        let mut launch = ccl::launch().workers(self.workers()).groups(self.pp.get().into());
+        launch = launch.kind(Kind::Process).share_devices(self.share_devices);
+        if let Some(name) = &self.backend {
+            launch = launch.backend(Backend::named(name)?);
+        }
+        if let Some(address) = &self.listen {
+            let listener = TcpListener::bind(address.trim());
+            let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+            eprintln!("listening on {}", listener.local_addr()?);
+            launch = launch.nodes(self.nodes(), listener);
+        }
+        if env::var_os(THREADS_VARIABLE).is_none() {
+            // Each process would otherwise compute on every core.
+            let cores = thread::available_parallelism()?.get() * self.nodes();
+            launch =
+                launch.worker_env(THREADS_VARIABLE, (cores / self.workers()).max(1).to_string());
+        }
+        Ok(match self.session {
+            None => launch,
+            Some(SessionKind::Thread) => launch.kind(Kind::Thread),
+            Some(SessionKind::Process) => launch.kind(Kind::Process),
+            Some(SessionKind::Socket) => launch.kind(Kind::Socket),
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! Text from a Llama model whose layers are split over the workers of a session.
+//!
+//! ```sh
+//! cargo run --release -p ccl-candle --example generate -- --tp 2 --prompt "Once upon a time"
+//! ```
+//!
+//! This file is the controller. It holds the tokenizer and no weights.
+
+mod args;
+mod attention;
+mod config;
+mod hub;
+mod model;
+mod rope;
+mod tasks;
+mod weights;
+
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, ensure};
+use ccl::{Remote, Session};
+use clap::Parser;
+use tokenizers::Tokenizer;
+
+use crate::args::Args;
+use crate::config::Config;
+use crate::model::Model;
+
+/// The most tokens of the prompt in one step, which bounds the memory of attention.
+const PROMPT_CHUNK: usize = 256;
+
+fn main() -> ExitCode {
+    ccl::worker_main(tasks::ALL);
+    let Err(error) = run(&Args::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(args: &Args) -> Result<()> {
+    let launch = args.launch()?;
+    let folder = hub::fetch(&args.model)?;
+    let (config, end_tokens) = (Config::read(&folder)?, config::end_tokens(&folder)?);
+    let path = folder.join("tokenizer.json");
+    let tokenizer = Tokenizer::from_file(&path).map_err(Error::from_boxed);
+    let mut tokenizer = tokenizer.with_context(|| path.display().to_string())?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
+    let prompt = tokenizer.encode(&*args.prompt, true).map_err(Error::from_boxed)?;
+    let (prompt, most) = (prompt.get_ids(), config.max_position_embeddings);
+    let capacity = prompt.len().saturating_add(args.tokens);
+    ensure!(!prompt.is_empty(), "the prompt is empty");
+    ensure!(capacity <= most, "the prompt and --tokens make {capacity}; the model takes {most}");
+
+    let session = launch.session()?;
+    let model = session.call(&tasks::LOAD, (folders(&session, args, folder)?, config, capacity))?;
+    model.wait()?;
+
+    let (mut input, mut text) = (prompt.to_vec(), tokenizer.decode_stream(true));
+    let mut times = Vec::new();
+    while times.len() < args.tokens {
+        let start = Instant::now();
+        let token = next_token(&session, &model, &input)?;
+        times.push(start.elapsed());
+        let piece = match args.ids {
+            true => Some(format!("{token} ")),
+            false => text.step(token).map_err(Error::from_boxed)?,
+        };
+        write!(stdout(), "{}", piece.unwrap_or_default())?;
+        stdout().flush()?;
+        if end_tokens.contains(&token) {
+            break;
+        }
+        input = vec![token];
+    }
+    writeln!(stdout())?;
+    report_speed(prompt.len(), &times);
+    if args.memory {
+        report_memory(&session, &model)?;
+    }
+    Ok(session.shutdown(Duration::from_secs(30))?)
+}
+
+/// The model's folder on each node, given the one on this.
+fn folders(session: &Session, args: &Args, own: PathBuf) -> ccl::Result<Vec<PathBuf>> {
+    let fetch = |rank| {
+        let folder = session.worker(rank)?.call(&tasks::FETCH, args.model.clone())?;
+        Ok(folder.fetch_async(rank))
+    };
+    let first_ranks = (1..args.nodes()).map(|node| node * args.workers() / args.nodes());
+    let pending = first_ranks.map(fetch).collect::<ccl::Result<Vec<_>>>()?;
+    [Ok(own)].into_iter().chain(pending.into_iter().map(|folder| folder.wait())).collect()
+}
+
+fn next_token(session: &Session, model: &Remote<Model>, input: &[u32]) -> Result<u32> {
+    // Calls do not wait, so the stages work on different chunks of a long prompt at once.
+    let step = |_, chunk: &[u32]| session.call(&tasks::STEP, (model, chunk.to_vec())).map(Some);
+    let last = input.chunks(PROMPT_CHUNK).try_fold(None, step)?.context("there is no input")?;
+    last.fetch(session.ranks().end - 1)?.context("the last stage chose no token")
+}
+
+/// The first step reads the prompt, so it is no part of the speed of decoding.
+fn report_speed(prompt: usize, steps: &[Duration]) {
+    let Some((first, decoding)) = steps.split_first() else { return };
+    eprintln!("prompt: {prompt} tokens in {first:.2?}");
+    if !decoding.is_empty() {
+        let speed = decoding.len() as f64 / decoding.iter().sum::<Duration>().as_secs_f64();
+        eprintln!("decoding: {speed:.1} tokens/s");
+    }
+}
+
+fn report_memory(session: &Session, model: &Remote<Model>) -> Result<()> {
+    let workers = session.call(&tasks::MEMORY, (model, ()))?.fetch_all()?;
+    for (rank, (weights, private)) in workers.into_iter().enumerate() {
+        let (weights, private) = (weights >> 20, private >> 20);
+        eprintln!("rank {rank}: {weights} MiB of weights, {private} MiB private to its process");
+    }
+    Ok(())
+}
