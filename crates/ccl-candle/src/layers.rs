@@ -1,5 +1,5 @@
-//! Tensor-parallel layers. Weights are `[outputs, inputs]`, as checkpoints store them, and the ranks'
-//! shards may differ in size.
+//! Tensor-parallel layers. Weights are `[outputs, inputs]`, as checkpoints store them, and the
+//! ranks' shards may differ in size.
 
 use candle_core::{D, DType, Module, Tensor};
 use ccl::{Communicator, ReduceOp};

@@ -15,8 +15,8 @@
 //! # Ok::<(), ccl::Error>(())
 //! ```
 //!
-//! A [`Plan`] says who holds what, in any file format. A [`Checkpoint`] reads safetensors files by a
-//! plan, [`scatter()`] does that for hosts without the files, and [`save_presharded`] keeps the
+//! A [`Plan`] says who holds what, in any file format. A [`Checkpoint`] reads safetensors files by
+//! a plan, [`scatter()`] does that for hosts without the files, and [`save_presharded`] keeps the
 //! result for the next start.
 
 mod checkpoint;

@@ -55,8 +55,8 @@ fn attention_with_28_query_and_4_kv_heads_equals_the_unsharded_one(
 
 type Matrix = Vec<Vec<f32>>;
 
-/// Checks a layer that projects to `widths[0]` by a column-parallel weight, applies `between` to get
-/// `widths[1]`, and projects back by a row-parallel one. The last rank has the file.
+/// Checks a layer that projects to `widths[0]` by a column-parallel weight, applies `between` to
+/// get `widths[1]`, and projects back by a row-parallel one. The last rank has the file.
 fn compare(
     comm: &Communicator,
     widths: [usize; 2],

@@ -19,7 +19,7 @@ def measure(program: list[str], tp: int) -> tuple[float, list[tuple[int, int]]]:
     """Tokens a second, and each worker's MiB of weights and of private memory."""
     options = f"--tp {tp} --tokens 64 --backend cpu --session process --memory --ids".split()
     env = {**os.environ, "RAYON_NUM_THREADS": "1"}
-    done = subprocess.run([*program, *options], env=env, capture_output=True, text=True)
+    done = subprocess.run(program + options, env=env, capture_output=True, text=True, check=False)
     speed = re.search(r"([\d.]+) tokens/s", done.stderr)
     if done.returncode != 0 or speed is None:
         sys.exit(done.stderr)

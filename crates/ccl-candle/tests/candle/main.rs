@@ -15,7 +15,7 @@ macro_rules! checks {
         fn $check() {
             for world_size in 1..=4 {
                 let launch = ccl::launch().backend(ccl::Backend::cpu()).workers(world_size);
-                launch.threads(|comm| Ok($module::$check(comm, &ccl_candle::device(comm)?)?)).unwrap();
+                launch.threads(|comm| Ok($module::$check(comm, &Device::Cpu)?)).unwrap();
             }
         })*
 
