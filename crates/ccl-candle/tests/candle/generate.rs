@@ -3,7 +3,8 @@
 //! `cargo test` builds the example unless it is given a target or, before `--`, a filter.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
@@ -112,11 +113,44 @@ fn a_second_node_takes_half_of_the_workers() {
 }
 
 #[test]
+fn an_indexed_model_is_downloaded_once_and_a_broken_download_is_not_kept() {
+    let (hub, home) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+    let endpoint = format!("http://{}", hub.local_addr().unwrap());
+    let (asked, files) = std::sync::mpsc::channel();
+    let mut breaks = Some("model-00002-of-00002.safetensors");
+    let serve = move |mut client: TcpStream| {
+        let lines = BufReader::new(&client).lines().map(Result::unwrap);
+        let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let file = request[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
+        asked.send(file.to_owned()).unwrap();
+        let (status, body) =
+            fs::read(Path::new(TINY).join(file)).map_or((404, vec![]), |b| (200, b));
+        let lost = usize::from(breaks.take_if(|name| *name == file).is_some());
+        let head =
+            format!("x-repo-commit: ab\r\nconnection: close\r\ncontent-length: {}", body.len());
+        let head = format!("HTTP/1.1 {status} -\r\n{head}\r\n\r\n");
+        client.write_all(&[head.as_bytes(), &body[lost..]].concat()).unwrap();
+    };
+    std::thread::spawn(move || hub.incoming().map(Result::unwrap).for_each(serve));
+    let command = || {
+        let mut command = tiny("someone/tiny", "");
+        command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", home.path());
+        command.envs(std::env::vars_os().filter(|(name, _)| name == "LD_LIBRARY_PATH"));
+        command.env("CCL_BACKEND", "cpu");
+        command
+    };
+    assert_fails(command(), "model-00002-of-00002.safetensors: ");
+    files.try_iter().for_each(drop);
+    assert_prints(command(), &reference("tiny", "ids"));
+    assert_eq!(files.try_iter().collect::<Vec<_>>(), ["model-00002-of-00002.safetensors"]);
+}
+
+#[test]
 fn the_rope_settings_of_older_configs_mean_the_same() {
     let scaling = json!({"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
         "original_max_position_embeddings": 64});
     let changes = json!({"rope_parameters": null, "rope_theta": 500, "rope_scaling": scaling});
-    assert_prints(tiny(&altered("config.json", changes), ""), &reference("tiny", "ids"));
+    assert_prints(tiny(altered("config.json", changes).path(), ""), &reference("tiny", "ids"));
 }
 
 #[test]
@@ -136,7 +170,7 @@ fn what_cannot_be_done_is_refused_with_the_cause() {
         (json!({"num_hidden_layers": 4}), "no tensor model.layers.3."),
         (json!({"intermediate_size": 40}), "is not the [40, 24] of config.json"),
     ] {
-        assert_fails(tiny(&altered("config.json", changes), "--pp 2"), cause);
+        assert_fails(tiny(altered("config.json", changes).path(), "--pp 2"), cause);
     }
     assert_fails(tiny(TINY, "--tp 7"), "6 heads cannot be split over 7 ranks");
     assert_fails(tiny(TINY, "--pp 4"), "dividing the layers among stages");
