@@ -46,7 +46,8 @@ impl Tuning {
     }
 
     /// Forces a path, in place of `CCL_GPU_PATH`. With [`Path::Peer`], set-up fails where the
-    /// kernels cannot be used, and they take every call that they can, whatever its size.
+    /// kernels cannot be used, and they take every call that they can, up to the
+    /// [`peer_limit`](Self::peer_limit()) if one is set.
     #[must_use]
     pub fn path(self, path: Path) -> Self {
         Self { path: Some(path), ..self }

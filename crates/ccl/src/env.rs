@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ccl_core::{Error, Health, Result};
+use ccl_core::{Error, Health, Path, Result, Tuning};
 
 /// The trimmed value of a variable, unless it is unset or blank.
 pub(crate) fn var(name: &str) -> Option<String> {
@@ -28,6 +28,45 @@ fn parsed<T>(name: &str, parse: fn(&str) -> Result<T>, default: T) -> Result<T> 
     var(name).map_or(Ok(default), |text| parse(&text).map_err(|error| error.context(name)))
 }
 
+/// `tuning`, with the variables' choices where it has none.
+pub(crate) fn tuning(tuning: Tuning) -> Result<Tuning> {
+    tuning_from(tuning, var)
+}
+
+fn tuning_from(mut tuning: Tuning, var: impl Fn(&str) -> Option<String>) -> Result<Tuning> {
+    let refuse = |name: &str, text: &str, wanted: &str| {
+        Error::invalid(format!("{name}: {text:?} is not {wanted}"))
+    };
+    let size = |name| {
+        let parse = |text: String| {
+            let bytes = parse_size::Config::new().with_binary().parse_size(&text).ok();
+            let bytes = bytes.and_then(|bytes| usize::try_from(bytes).ok());
+            bytes.ok_or_else(|| refuse(name, &text, "a size such as 0, 262144, 256K or 4MiB"))
+        };
+        var(name).map(parse).transpose()
+    };
+    if let (None, Some(text)) = (tuning.path, var("CCL_GPU_PATH")) {
+        tuning.path = match text.to_lowercase().as_str() {
+            "auto" => None,
+            "peer" => Some(Path::Peer),
+            "vendor" => Some(Path::Vendor),
+            _ => return Err(refuse("CCL_GPU_PATH", &text, "auto, peer or vendor")),
+        };
+    }
+    if tuning.peer_limit.is_none() {
+        tuning.peer_limit = size("CCL_PEER_LIMIT")?;
+    }
+    if tuning.workspace_limit.is_none() {
+        tuning.workspace_limit = size("CCL_WORKSPACE_LIMIT")?;
+    }
+    match tuning.workspace_limit.filter(|&bytes| bytes < Tuning::LEAST_WORKSPACE) {
+        Some(bytes) => {
+            Err(Error::invalid(format!("a workspace limit is at least 1 MiB, not {bytes} bytes")))
+        }
+        None => Ok(tuning),
+    }
+}
+
 /// A bare number is seconds. Case is dropped, so `2M` is minutes rather than months.
 fn parse_timeout(text: &str) -> Result<Duration> {
     let timeout = match text.parse() {
@@ -42,6 +81,25 @@ fn parse_timeout(text: &str) -> Result<Duration> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn tuning_is_read_as_people_type_it_and_yields_to_the_program() {
+        let read = |given, name: &str, text: &str| {
+            tuning_from(given, |wanted| (wanted == name).then(|| text.into()))
+        };
+        let none = Tuning::default();
+        for text in ["256K", "256 kib", "0.25MB", "262144"] {
+            assert_eq!(read(none, "CCL_PEER_LIMIT", text), Ok(none.peer_limit(256 << 10)));
+        }
+        assert_eq!(read(none, "CCL_GPU_PATH", "Vendor"), Ok(none.path(Path::Vendor)));
+        assert_eq!(read(none, "CCL_GPU_PATH", "AUTO"), Ok(none));
+        assert_eq!(read(none.peer_limit(1), "CCL_PEER_LIMIT", "2"), Ok(none.peer_limit(1)));
+        for (name, text) in
+            [("CCL_GPU_PATH", "fast"), ("CCL_PEER_LIMIT", "-1"), ("CCL_WORKSPACE_LIMIT", "512")]
+        {
+            assert!(read(none, name, text).unwrap_err().to_string().contains(text));
+        }
+    }
 
     #[test]
     fn timeouts_are_read_as_people_type_them() {

@@ -35,8 +35,8 @@ mod trace;
 pub use backend::Backend;
 pub use buffer::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, View, ViewMut};
 pub use ccl_core::{
-    DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping, Record,
-    ReduceOp, Result,
+    DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping, OpKind,
+    Path, Record, ReduceOp, Result, Tuning,
 };
 #[cfg(feature = "nccl")]
 pub use ccl_nccl::cudarc;

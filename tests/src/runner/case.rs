@@ -30,6 +30,7 @@ pub struct Case {
     sessions: Option<&'static [Session]>,
     targets: Option<&'static [Target]>,
     cpu_only: Option<&'static str>,
+    needs_kernels: bool,
 }
 
 /// What a case runs.
@@ -46,7 +47,18 @@ impl Case {
     /// also run on the CPU with 4 ranks on two hosts, in 3 containers, and on 2 socket workers.
     pub fn new(name: &'static str, body: Body) -> Self {
         let (losses, worlds, sessions, targets, cpu_only) = (None, None, None, None, None);
-        Self { name, body, env: &[], losses, worlds, least_world: 1, sessions, targets, cpu_only }
+        Self {
+            name,
+            body,
+            env: &[],
+            losses,
+            worlds,
+            least_world: 1,
+            sessions,
+            targets,
+            cpu_only,
+            needs_kernels: false,
+        }
     }
 
     /// Lists it for exactly these world sizes.
@@ -72,6 +84,11 @@ impl Case {
     /// Makes it a visible skip on the other backends, for this reason.
     pub fn cpu_only(self, reason: &'static str) -> Self {
         Self { cpu_only: Some(reason), ..self }
+    }
+
+    /// Makes it a visible skip on the stand-in.
+    pub fn needs_kernels(self) -> Self {
+        Self { needs_kernels: true, ..self }
     }
 
     /// Lets a rank case ruin its launch, and expects this many ranks to end in it.
@@ -105,6 +122,8 @@ impl Case {
     }
 
     pub(super) fn reason_to_skip(&self, target: Target) -> Option<&'static str> {
-        self.cpu_only.filter(|_| target != Target::Cpu)
+        let lacks_kernels = self.needs_kernels && target == Target::RcclStandIn;
+        let reason = self.cpu_only.filter(|_| target != Target::Cpu);
+        reason.or(lacks_kernels.then_some("the stand-in runs no kernels"))
     }
 }

@@ -37,8 +37,17 @@ pub fn cases() -> Vec<Case> {
     any.map(|case| case.worlds(&[2, 3])).into_iter().chain(plain).collect()
 }
 
-pub static TASKS: &[&dyn AnyTask] =
-    &[&ECHO, &END, &LAUNCH_AND_DIE, &LINGER, &TIED, &REDUCE, &SPLIT, &crate::timing::TRACED];
+pub static TASKS: &[&dyn AnyTask] = &[
+    &ECHO,
+    &END,
+    &LAUNCH_AND_DIE,
+    &LINGER,
+    &TIED,
+    &REDUCE,
+    &SPLIT,
+    &crate::timing::TRACED,
+    &crate::tuning::TUNING,
+];
 
 /// Makes a few calls, and gives the last result.
 pub static REDUCE: Task<(), i32> = Task::new("reduce", |comm, ()| {

@@ -10,6 +10,7 @@ mod failures;
 mod graphs;
 mod hosts;
 mod injection;
+mod kernels;
 mod launcher;
 mod messages;
 mod mismatches;
@@ -24,6 +25,7 @@ mod split;
 mod streams;
 mod survival;
 mod timing;
+mod tuning;
 mod values;
 mod vendor_faults;
 mod views;
@@ -35,6 +37,8 @@ fn main() -> std::process::ExitCode {
         collectives::cases(),
         numerics::cases(),
         norm::cases(),
+        tuning::cases(),
+        kernels::cases(),
         views::cases(),
         messages::cases(),
         values::cases(),

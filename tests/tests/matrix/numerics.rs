@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use ccl::ReduceOp::{self, *};
-use ccl::{AsBuffer, Communicator, DType, Element, ErrorKind, Result, bf16, f16};
+use ccl::{AsBuffer, Communicator, DType, Element, ErrorKind, Path, Result, bf16, f16};
 use ccl_tests::model::{self, Kind, Staged, Step, reference};
 use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, expect_error};
-
-const ORDERED: &str = "needs ordered reduction, which the vendors do not give";
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -18,15 +16,28 @@ pub fn cases() -> Vec<Case> {
         case!(integers_wrap_and_average_towards_zero).worlds(&[3]),
         case!(an_average_through_reduce_scatter_divides_once).worlds(&[2]),
         case!(a_sum_of_bools_is_their_or).worlds(&[2]),
-        case!(special_floats_reduce_in_order).cpu_only(ORDERED),
-        case!(halves_accumulate_in_f32).worlds(&[5]).cpu_only(ORDERED),
-        case!(a_row_has_the_same_bits_in_any_batch).worlds(&[3, 4]).cpu_only(ORDERED),
+        case!(special_floats_reduce_in_order).needs_kernels(),
+        case!(halves_accumulate_in_f32).worlds(&[5]).needs_kernels(),
+        case!(a_row_has_the_same_bits_in_any_batch).worlds(&[3, 4]).needs_kernels(),
         case!(bf16_views_at_any_offset_spare_their_neighbours),
         case!(calls_of_cycling_sizes_with_delays_are_exact).worlds(&[2, 4]),
     ]
 }
 
-fn with_every_pair(step: Step) -> impl Iterator<Item = Step> {
+fn reproducible(comm: &Communicator) -> Result<Communicator> {
+    comm.tuned(comm.tuning().reproducible(true))
+}
+
+/// Reproducible communicators that take each path of a GPU.
+pub fn on_both_paths(comm: &Communicator) -> Result<Vec<Communicator>> {
+    if comm.device().info().host_memory {
+        return Ok(vec![comm.clone()]);
+    }
+    let tuned = |path| comm.tuned(comm.tuning().reproducible(true).path(path));
+    [Path::Peer, Path::Vendor].into_iter().map(tuned).collect()
+}
+
+pub fn with_every_pair(step: Step) -> impl Iterator<Item = Step> {
     let ops = move |&dtype| ReduceOp::ALL.iter().map(move |&op| Step { dtype, op, ..step });
     DType::ALL.iter().flat_map(ops)
 }
@@ -102,6 +113,8 @@ fn special_floats_reduce_in_order(comm: &Communicator) -> Result<()> {
         let numbers = [0.0, -0.0, 1.5, -60_000.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
         let mut pool = numbers.map(|number| reference::encode(dtype, number)).to_vec();
         pool.splice(2..2, [1, 3]);
+        // The NaN with every bit set means "empty" to the peer kernels.
+        pool.push(u64::MAX >> (64 - 8 * dtype.size()));
         // Short prefixes of the pool give columns of only zeros, or of only tiny numbers.
         let mut column = |i: usize| -> Vec<u64> {
             (0..comm.world_size()).map(|_| pool[rng.usize(..2 + i % (pool.len() - 1))]).collect()
@@ -121,10 +134,15 @@ fn special_floats_reduce_in_order(comm: &Communicator) -> Result<()> {
         }
         Ok(())
     }
-    [check::<f16>, check::<bf16>, check::<f32>, check::<f64>].iter().try_for_each(|run| run(comm))
+    for comm in on_both_paths(comm)? {
+        let checks = [check::<f16>, check::<bf16>, check::<f32>, check::<f64>];
+        checks.iter().try_for_each(|run| run(&comm))?;
+    }
+    Ok(())
 }
 
 fn halves_accumulate_in_f32(comm: &Communicator) -> Result<()> {
+    let comm = &reproducible(comm)?;
     let rows = [256.0, 1.0, 1.0, 1.0, 1.0].map(|x| [bf16::from_f32(x)]);
     assert_eq!(reduced(comm, Sum, &rows)?, [bf16::from_f32(260.0)]);
     let rows = [2048.0, 1.0, 1.0, 1.0, 1.0].map(|x| [f16::from_f32(x)]);
@@ -135,6 +153,7 @@ fn halves_accumulate_in_f32(comm: &Communicator) -> Result<()> {
 
 fn a_row_has_the_same_bits_in_any_batch(comm: &Communicator) -> Result<()> {
     const WIDTH: usize = 5120;
+    let comm = &reproducible(comm)?;
     // Magnitudes far apart, so that even a sum in f32 depends on its order.
     let mut rng = fastrand::Rng::with_seed(model::rng().u64(..) ^ comm.rank() as u64);
     let mut random = || bf16::from_f32([1e6, -1e6, rng.f32(), rng.f32()][rng.usize(..4)]);

@@ -32,8 +32,10 @@ struct __attribute__((aligned(16))) Segments {
         asm volatile("barrier.cluster.wait;" ::: "memory");
         const u32 block = threadIdx.x % 32;
         if (block < CLUSTER) {
+            const u32 to = in_block(&sums[warp], block), counter = in_block(&barrier, block);
             asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
-                         ::"r"(in_block(&sums[warp], block)), "f"(sum), "r"(in_block(&barrier, block))
+                         :
+                         : "r"(to), "f"(sum), "r"(counter)
                          : "memory");
         }
         for (u32 done = 0; !done;) {

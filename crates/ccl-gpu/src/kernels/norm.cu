@@ -29,7 +29,9 @@ template <class T> DEVICE float sum_of_squares(Pack x) {
         }
     }
     float sum = sums.at[0];
-    UNROLL for (int step = 1; COUNT >> step; step++) sum = add(sum, from_lane(sum, lane ^ 32 >> step));
+    UNROLL for (int step = 1; COUNT >> step; step++) {
+        sum = add(sum, from_lane(sum, lane ^ 32 >> step));
+    }
     return sum;
 }
 

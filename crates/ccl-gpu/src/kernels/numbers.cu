@@ -48,7 +48,9 @@ struct f64 {
 struct f16 {
     typedef u16 Unit;
     typedef float Wide;
-    static DEVICE float widen(const u32* words, int i) { return from_half(words[i / 2] >> i % 2 * 16); }
+    static DEVICE float widen(const u32* words, int i) {
+        return from_half(words[i / 2] >> i % 2 * 16);
+    }
     static DEVICE u32 word(const float* all, int i) {
         return to_half(all[2 * i]) | (u32)to_half(all[2 * i + 1]) << 16;
     }

@@ -79,7 +79,8 @@ struct Slot {
     DEVICE bool exchange(const Call& call, Pack (&packs)[BOUND]) const {
         if (!alive) return false;
         const u32 first = turn % 2 * call.world * call.slots + index;
-        EACH_PEER(peer) poke(call.peers[peer]->packs + (first + call.rank * call.slots), packs[peer]);
+        const u32 ours = first + call.rank * call.slots;
+        EACH_PEER(peer) poke(call.peers[peer]->packs + ours, packs[peer]);
         call.own->turns[index] = turn + 1;
         Pack* inbox = call.own->packs + first;
         const bool complete = wait_until(call, [&] {
@@ -211,21 +212,29 @@ template <class T> DEVICE void two_shot(const Call& call) {
         return of->packs + tile + (rank * PITCH + i * THREADS);
     };
     const u32 slice = ((call.tile + 15) / 16 + call.world - 1) / call.world;
-    auto offset = [&](u32 rank, u32 i) { return (int)(rank * slice + i * THREADS + threadIdx.x) * 16; };
+    auto offset = [&](u32 rank, u32 i) -> int {
+        return (rank * slice + i * THREADS + threadIdx.x) * 16;
+    };
 #define EACH_PACK(i) UNROLL for (u32 i = 0; i < DEPTH; i++) if (i * THREADS + threadIdx.x < slice)
 
     u32 epoch = call.own->barriers[blockIdx.x].epoch;
     if (!__syncthreads_and(call.own->alive != 0)) return;
-    for (u64 start = (u64)blockIdx.x * call.tile; start < call.bytes; start += (u64)gridDim.x * call.tile) {
+    for (u64 start = blockIdx.x * call.tile; start < call.bytes; start += gridDim.x * call.tile) {
         const int bytes = call.bytes - start < call.tile ? call.bytes - start : call.tile;
         const u8* input = call.input + start;
         u8* output = call.output + start;
-        auto read = [&](u32 rank, u32 i) { return load<Unit>(input + offset(rank, i), bytes - offset(rank, i)); };
-        auto write = [&](u32 rank, u32 i, Pack x) { store<Unit>(output + offset(rank, i), bytes - offset(rank, i), x); };
+        auto read = [&](u32 rank, u32 i) {
+            return load<Unit>(input + offset(rank, i), bytes - offset(rank, i));
+        };
+        auto write = [&](u32 rank, u32 i, Pack x) {
+            store<Unit>(output + offset(rank, i), bytes - offset(rank, i), x);
+        };
         {
             Pack terms[DEPTH][BOUND] = {};
             EACH_PACK(i) EACH_PEER(peer) terms[i][peer] = read(peer, i);
-            EACH_PACK(i) EACH_PEER(peer) poke(place(call.peers[peer], call.rank, i), terms[i][peer]);
+            EACH_PACK(i) EACH_PEER(peer) {
+                poke(place(call.peers[peer], call.rank, i), terms[i][peer]);
+            }
         }
         if (!barrier(call, epoch)) return;
         {

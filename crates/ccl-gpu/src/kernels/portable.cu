@@ -16,7 +16,7 @@ struct __attribute__((aligned(16))) Pack {
 };
 
 // Arithmetic rounds to nearest even at every step, and is never fused. A warp is 32 threads, which
-// on AMD is half a wavefront. `peek` and `poke` are relaxed at system scope, and atomic word by word.
+// on AMD is half a wavefront. `peek` and `poke` are relaxed at system scope, and atomic by word.
 #ifdef __HIP__
 
 #pragma clang fp contract(off)

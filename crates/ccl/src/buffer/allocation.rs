@@ -66,9 +66,13 @@ impl Allocation {
             0 => std::ptr::without_provenance_mut(64),
             _ => device.raw().alloc(bytes)?.as_ptr(),
         };
-        let (device, span) = (device.clone(), Span { ptr, bytes });
+        Ok(Self::of(device, Span { ptr, bytes }))
+    }
+
+    /// Takes over memory that the device is to free.
+    pub fn of(device: &Device, span: Span) -> Self {
         let (busy, claimed, gate, state) = Default::default();
-        Ok(Self { device, span, busy, claimed, gate, state })
+        Self { device: device.clone(), span, busy, claimed, gate, state }
     }
 
     #[inline]

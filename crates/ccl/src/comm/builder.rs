@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, Health, Rendezvous, Result, Store};
+use ccl_core::{Error, Health, Rendezvous, Result, Store, Tuning};
 use ccl_store::{PrefixStore, Secret};
 
 use super::setup::{claim_key, first_prefix};
@@ -23,6 +23,7 @@ pub struct CommunicatorBuilder {
     name: Option<String>,
     timeout: Option<Duration>,
     share_devices: bool,
+    tuning: Tuning,
     pub(crate) rank: Option<usize>,
     pub(crate) world_size: Option<usize>,
     local_rank: Option<usize>,
@@ -57,6 +58,16 @@ impl CommunicatorBuilder {
     /// variables for the vendor's library, so do it before other threads read the environment.
     pub fn share_devices(self, share_devices: bool) -> Self {
         Self { share_devices, ..self }
+    }
+
+    /// How GPUs do the calls. It replaces an earlier [`reproducible`](Self::reproducible).
+    pub fn tuning(self, tuning: Tuning) -> Self {
+        Self { tuning, ..self }
+    }
+
+    /// Short for a tuning with [`Tuning::reproducible`].
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { tuning: self.tuning.reproducible(reproducible), ..self }
     }
 
     /// This rank, in place of the launcher's or the URL's.
@@ -113,10 +124,12 @@ impl CommunicatorBuilder {
         };
         let mut job = Job::new(stay.store.clone(), health, stay.secret.clone());
         job.stay = Some(stay.clone());
-        let comm = Member::first(job, name, rank, world_size, self.share_devices).connect(
-            || stream,
-            |setup, rendezvous| wishes?.settle(stay.connection.as_deref(), setup, rendezvous),
-        );
+        let comm = Member::first(job, name, rank, world_size, self.share_devices)
+            .tuned(self.tuning)
+            .connect(
+                || stream,
+                |setup, rendezvous| wishes?.settle(stay.connection.as_deref(), setup, rendezvous),
+            );
         let comm = comm.map_err(|error| venue.blame_host(&stay, stay.explain(error, world_size)));
         venue.conclude(&stay, rank, world_size, comm.as_ref().err());
         comm

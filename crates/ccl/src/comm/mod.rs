@@ -15,6 +15,7 @@ mod shrink;
 mod split;
 mod staging;
 mod submit;
+mod tuning;
 mod values;
 
 use std::fmt;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccl_core::{Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, codec};
+use ccl_core::{
+    Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, Tuning, codec,
+};
 use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
@@ -112,6 +114,11 @@ impl Member {
         &self.members
     }
 
+    pub fn tuned(mut self, tuning: Tuning) -> Self {
+        self.setup.tuning = tuning;
+        self
+    }
+
     /// Joins a job's first communicator, on the device of the stream that `open` gives. Any failure,
     /// that of `open` too, reaches the other ranks.
     /// `locate` completes the set-up once all ranks agree.
@@ -213,11 +220,12 @@ impl Member {
         rendezvous: &mut Rendezvous,
         open: impl FnOnce() -> Result<Stream>,
     ) -> Result<Communicator> {
-        let Self { job, rank, members, id, checks, setup, departures, probe, .. } = self;
+        let Self { job, rank, members, id, checks, mut setup, departures, probe, .. } = self;
         let (health, world_size) = (rendezvous.health().clone(), members.len());
         let watch = job.monitor().watch(id, &setup.name, &members, &health);
         watch.checks.set(checks);
         let connect = || {
+            setup.tuning = env::tuning(setup.tuning)?;
             let stream = health.check().and_then(|()| open())?;
             let device = stream.device().clone();
             let backend = device.backend().raw.connect(device.raw(), &setup, rendezvous)?;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use ccl_core::{Error, Ranks, Result};
+use ccl_core::{Error, Ranks, Result, Tuning};
 
 use super::{Communicator, Member};
 use crate::monitor::derive_id;
@@ -10,12 +10,12 @@ use crate::monitor::derive_id;
 impl Communicator {
     /// Makes a communicator of the ranks that pass the same `color`, in their present order.
     ///
-    /// Every rank calls it. The new communicator starts with this handle's stream, timeout and checks, and
-    /// from then on is independent: it works concurrently with this one, and may outlive it.
+    /// Every rank calls it. The new communicator starts with this handle's stream, timeout, tuning
+    /// and checks, and from then on is independent: it works concurrently with this one, and may
+    /// outlive it.
     #[track_caller]
     pub fn split(&self, color: usize) -> Result<Self> {
-        let split = self.split_by_key(Some(color), 0)?;
-        split.ok_or_else(|| Error::other("a rank with a colour got no communicator"))
+        self.split_tuned(color, self.tuning())
     }
 
     /// As [`split`](Self::split), with the new ranks ordered by `key` and then by their present
@@ -33,6 +33,24 @@ impl Communicator {
         color: Option<usize>,
         key: i64,
     ) -> Result<Option<Self>> {
+        let connect = |member| self.connect_child(member);
+        self.member_of_part(name, color, key)?.map(connect).transpose()
+    }
+
+    #[track_caller]
+    pub(super) fn split_tuned(&self, color: usize, tuning: Tuning) -> Result<Self> {
+        let member = self.member_of_part(None, Some(color), 0)?;
+        let member = member.ok_or_else(|| Error::other("a rank with a colour got no communicator"));
+        self.connect_child(member?.tuned(tuning))
+    }
+
+    #[track_caller]
+    fn member_of_part(
+        &self,
+        name: Option<&str>,
+        color: Option<usize>,
+        key: i64,
+    ) -> Result<Option<Member>> {
         let choices = self.all_gather_values(&(color, key))?;
         let shared = &*self.shared;
         let nth = shared.splits.fetch_add(1, Ordering::Relaxed);
@@ -43,7 +61,7 @@ impl Communicator {
         let members = order.iter().map(|&(_, rank)| self.job_ranks()[rank]).collect();
         let name = name.map_or_else(|| format!("{}/{nth}.{color}", self.name()), str::to_owned);
         let id = derive_id(self.watch().id, [nth, color as u64]);
-        self.connect_child(Member::of(self, id, name, members)).map(Some)
+        Ok(Some(Member::of(self, id, name, members)))
     }
 
     /// Sets up a communicator of some of this one's ranks, unless this one fails first.

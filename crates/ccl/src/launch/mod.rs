@@ -14,7 +14,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, Tuning};
 use ccl_store::{Secret, TcpStore};
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +43,7 @@ pub struct Launch {
     devices: Option<Vec<usize>>,
     timeout: Option<Duration>,
     share_devices: bool,
+    tuning: Tuning,
     pin_cores: bool,
     keep_going: bool,
     pub(crate) program: Program,
@@ -80,6 +81,16 @@ impl Launch {
     /// variables for the vendor's library, so launch before other threads read the environment.
     pub fn share_devices(self, share_devices: bool) -> Self {
         Self { share_devices, ..self }
+    }
+
+    /// How GPUs do the calls. It replaces an earlier [`reproducible`](Self::reproducible).
+    pub fn tuning(self, tuning: Tuning) -> Self {
+        Self { tuning, ..self }
+    }
+
+    /// Short for a tuning with [`Tuning::reproducible`].
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { tuning: self.tuning.reproducible(reproducible), ..self }
     }
 
     /// Keeps each worker, and the threads that it starts, on one of the CPUs allowed to the caller.
@@ -165,7 +176,7 @@ impl Launch {
             let default = backend.default_ordinal(local_rank, share_devices)?;
             let ordinal = listed.map_or(default, |listed| listed[rank]);
             let cpu = self.pin_cores.then_some(local_rank);
-            Ok(Seat { rank, world_size, ordinal, cpu, timeout, share_devices })
+            Ok(Seat { rank, world_size, ordinal, cpu, timeout, share_devices, tuning: self.tuning })
         };
         let seats = (0..world_size).map(seat).collect::<Result<_>>()?;
         Ok((backend, seats))
@@ -182,6 +193,7 @@ pub(crate) struct Seat {
     cpu: Option<usize>,
     pub timeout: Duration,
     share_devices: bool,
+    tuning: Tuning,
 }
 
 impl Seat {
@@ -206,7 +218,8 @@ impl Seat {
                 sys::pin_to(cpus[nth % cpus.len()])?;
             }
             let member =
-                Member::first(job, "world", self.rank, self.world_size, self.share_devices);
+                Member::first(job, "world", self.rank, self.world_size, self.share_devices)
+                    .tuned(self.tuning);
             let open = || Stream::default_for(&backend.device(self.ordinal)?);
             let comm = comm.insert(member.connect(open, |setup, rendezvous| match connection {
                 Some(_) => Wishes::from_env()?.settle(connection, setup, rendezvous),

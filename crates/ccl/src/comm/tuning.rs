@@ -1,0 +1,61 @@
+//! Choosing how a communicator does its calls, and asking what it has chosen.
+
+use ccl_core::{DType, Element, Error, OpKind, Path, ReduceOp, Result, Signature, Span, Tuning};
+
+use super::Communicator;
+use crate::Buffer;
+use crate::buffer::{Allocation, byte_length};
+
+impl Communicator {
+    /// Its tuning, with what the environment has added.
+    pub fn tuning(&self) -> Tuning {
+        self.setup().tuning
+    }
+
+    /// Makes a communicator of the same ranks with another tuning, as [`split`](Self::split) does.
+    ///
+    /// ```
+    /// # ccl::launch().workers(2).threads(|comm| {
+    /// let exact = comm.tuned(comm.tuning().reproducible(true))?;
+    /// exact.all_reduce(&mut [0.1f32], ccl::ReduceOp::Sum)?;
+    /// # Ok(()) })?; Ok::<(), ccl::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn tuned(&self, tuning: Tuning) -> Result<Self> {
+        self.split_tuned(0, tuning)
+    }
+
+    /// The way that a call goes on a GPU; `None` on the CPU. `count` is the elements that one rank
+    /// gives to one rank, and a reduction is taken to be a sum: the others go the vendor's way.
+    pub fn path(&self, kind: OpKind, dtype: DType, count: usize) -> Option<Path> {
+        let mut signature = Signature::new(kind, dtype);
+        (signature.count, signature.reduce) = (count, Some(ReduceOp::Sum));
+        self.shared.backend.path(&signature)
+    }
+
+    /// The GPU memory that it keeps for its own work, in bytes. That never changes or moves.
+    pub fn workspace_bytes(&self) -> usize {
+        self.shared.backend.workspace_bytes()
+    }
+
+    /// Allocates `len` zeros in memory that is registered with the vendor's library, whose fastest
+    /// kernels need that. Where it has no such memory, and on the CPU, this is an ordinary buffer.
+    ///
+    /// Every rank calls it, with the same size. It is slow, and the memory is kept for as long as
+    /// the communicator, so allocate once and use views.
+    #[track_caller]
+    pub fn window<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        let sizes = self.all_gather_values(&byte_length(len, T::DTYPE)?)?;
+        let bytes = sizes[0];
+        if let Some(rank) = sizes.iter().position(|&other| other != bytes) {
+            let other = sizes[rank];
+            let message = format!(
+                "a window has one size, but rank 0 wants {bytes} bytes and rank {rank} {other}"
+            );
+            return Err(Error::invalid(message).with_ranks([rank]));
+        }
+        let memory = if bytes == 0 { None } else { self.shared.backend.alloc_window(bytes)? };
+        let Some(ptr) = memory else { return self.device().zeros(len) };
+        Ok(Buffer::new(Allocation::of(self.device(), Span { ptr: ptr.as_ptr(), bytes })))
+    }
+}
