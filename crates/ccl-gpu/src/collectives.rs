@@ -79,6 +79,10 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
         true
     }
 
+    fn takes_norms(&self) -> bool {
+        self.owner.gpu.local_kernels().is_ok()
+    }
+
     fn replay(&self) -> Option<Replay> {
         self.owner.handle.signals.replay()
     }
@@ -137,14 +141,6 @@ impl<V: Vendor> Communicator<V> {
                  use another stream, or unset NCCL_COMM_BLOCKING",
                 handle.library.name
             )));
-        }
-        if op.norm.is_some() {
-            let gpu = self.owner.gpu;
-            if call.ticket.is_some() && gpu.loaded.local.get().is_none() {
-                let advice = "its first use compiles a kernel, so call it once before capturing";
-                return Err(unsupported(format!("{op} with a norm: {advice}")));
-            }
-            gpu.local_kernels().map_err(|error| error.context(format_args!("{op} with a norm")))?;
         }
         Ok(())
     }

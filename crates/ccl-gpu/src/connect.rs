@@ -72,6 +72,9 @@ pub(crate) fn connect<V: Vendor>(
         }
         if tuning.reproducible && world_size > 1 {
             gpu.local_kernels().map_err(|error| error.context("`reproducible` cannot be had"))?;
+        } else if Proposal::is_wanted::<V>(&tuning) {
+            // So that a norm can be captured. Without its kernel, the host does it.
+            let _ = gpu.local_kernels();
         }
         let library = copy.get().map_or(library, PrivateCopy::library);
         let id = if rank == 0 { library.unique_id()?.internal.to_vec() } else { Vec::new() };

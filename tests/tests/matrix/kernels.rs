@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ccl::DType::{BF16, F16, F32};
 use ccl::ReduceOp::Sum;
-use ccl::{Communicator, DType, ErrorKind, OpKind, Path, Result, Tuning};
+use ccl::{Communicator, DType, Element, ErrorKind, OpKind, Path, Result, Tuning, bf16, f16};
 use ccl_tests::model::{self, Kind, Step, reference};
 use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, expect_error};
@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         case!(barriers_wrap_around_and_a_small_workspace_is_enough).worlds(&[2, 3]),
         case!(reproducible_holds_for_every_form_dtype_and_op).with_peers(),
         case!(reproducible_holds_from_one_element_to_64_mib).worlds(&[3]),
+        case!(a_fused_norm_has_the_hosts_bits_on_every_path),
         case!(a_batch_may_mix_paths_streams_and_communicators).worlds(&[2, 3]),
         case!(many_calls_of_mixed_sizes_from_skewed_ranks_are_exact).worlds(&[2, 4]),
         case!(an_abort_ends_a_kernel_that_spins).worlds(&[2, 3]),
@@ -105,6 +106,34 @@ fn reproducible_holds_from_one_element_to_64_mib(comm: &Communicator) -> Result<
         counts.map(|count| Step { dtype, in_place: true, ..Step::new(Kind::AllReduce, count) })
     };
     comms.iter().try_for_each(|comm| model::check(comm, FLOATS.into_iter().flat_map(sizes)))
+}
+
+fn a_fused_norm_has_the_hosts_bits_on_every_path(comm: &Communicator) -> Result<()> {
+    fn check<T: Element + PartialEq>(comm: &Communicator, from: fn(f32) -> T) -> Result<()> {
+        let mut rng = fastrand::Rng::with_seed(model::rng().u64(..) ^ comm.rank() as u64);
+        let mut noise = |len| (0..len).map(|_| from(rng.f32() - 0.5)).collect::<Vec<_>>();
+        // One push, one two-shot kernel, and a second kernel for rows that are too long or too many.
+        let shapes =
+            [(1, 1), (5, 1001), (1, 8192), (16, 8192), (30, 9001), (2, 40_000), (999, 300)];
+        for ((rows, width), at) in shapes.into_iter().zip([0, comm.rank(), 0].into_iter().cycle()) {
+            let lens = [rows * width, rows * width, width];
+            let [mut x, mut residual, weight] = lens.map(|len| noise(at + len));
+            let upload = |values: &[T]| comm.device().upload(values);
+            let (mut sums, mut added, scales) = (upload(&x)?, upload(&residual)?, upload(&weight)?);
+            let (mut into, mut onto) = (sums.slice_mut(at..)?, added.slice_mut(at..)?);
+            comm.all_reduce_rms_norm(&mut into, &mut onto, &scales.slice(at..)?, 1e-5)?;
+            comm.all_reduce_rms_norm(&mut x[at..], &mut residual[at..], &weight[at..], 1e-5)?;
+            assert!(
+                (sums.to_vec()?, added.to_vec()?) == (x, residual),
+                "{rows} × {width} {}",
+                T::DTYPE
+            );
+        }
+        Ok(())
+    }
+    on_both_paths(comm)?.iter().try_for_each(|comm| {
+        check(comm, f32::from).and(check(comm, f16::from_f32)).and(check(comm, bf16::from_f32))
+    })
 }
 
 fn a_batch_may_mix_paths_streams_and_communicators(comm: &Communicator) -> Result<()> {

@@ -101,7 +101,7 @@ pub(crate) struct PeerKernels {
 /// What a GPU has loaded, for good, or why it cannot.
 #[derive(Default)]
 pub(crate) struct Loaded {
-    pub local: OnceLock<Result<LocalKernels>>,
+    local: OnceLock<Result<LocalKernels>>,
     peer: [[OnceLock<Result<PeerKernels>>; 2]; BOUNDS.len()],
 }
 
