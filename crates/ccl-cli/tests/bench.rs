@@ -51,6 +51,18 @@ fn with_no_arguments_it_prints_a_table_of_all_reduces_and_nothing_else() {
 }
 
 #[test]
+fn norms_and_collectives_are_right_directly_and_in_graphs() {
+    for (flag, graph) in [("", false), ("--graph", true)] {
+        let norms = rows(&format!(
+            "fused-norm separate-norm -n 3 -d bf16,f32,i32 --hidden 300 --sizes 2K {flag}"
+        ));
+        assert_eq!(column(&norms, "bytes"), json!([1800, 1200, 1800, 1200]));
+        assert!(norms.iter().all(|row| row["graph"] == graph && row["path"].is_null()));
+    }
+    assert_eq!(rows("all -n 2 --sizes 1K --graph --memory window --path both").len(), 10);
+}
+
+#[test]
 fn a_row_describes_its_run() {
     let rows =
         rows("reduce -n 3 --session Process --memory HOST --dtype bfloat16 --op Max --sizes 1k");

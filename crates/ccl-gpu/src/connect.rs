@@ -18,6 +18,7 @@ use crate::library::Library;
 use crate::nccl::ncclUniqueId;
 use crate::peer::Proposal;
 use crate::queue::End;
+use crate::rehearsal::Rehearsal;
 use crate::sharing::{PrivateCopy, Tenancy};
 use crate::vendor::Capacity;
 use crate::workspace::Layout;
@@ -97,15 +98,19 @@ pub(crate) fn connect<V: Vendor>(
     };
     let finish = |rendezvous: &mut Rendezvous| {
         let handle = comm.owner.handle.clone();
-        let init = move || handle.init(ncclUniqueId { internal }, rank, world_size);
-        on_helper(gpu, rendezvous, "initialising", init)?;
+        let init = move || {
+            handle
+                .init(ncclUniqueId { internal }, rank, world_size)
+                .and_then(|()| Rehearsal::new(gpu))
+        };
+        let rehearsal = Arc::new(on_helper(gpu, rendezvous, "initialising", init)?);
         if world_size == 1 {
             return Ok(());
         }
-        comm.equip(layout, proposal, tuning.path == Some(Path::Peer), rendezvous)?;
+        comm.equip(layout, proposal, tuning.path == Some(Path::Peer), &rehearsal, rendezvous)?;
         if comm.crowded {
             let (end, handle) = (comm.end, Arc::clone(&comm.owner.handle));
-            on_helper(gpu, rendezvous, "connecting", move || end.connect_all(gpu, &handle))?;
+            on_helper(gpu, rendezvous, "connecting", move || end.connect_all(&rehearsal, &handle))?;
         }
         Ok(())
     };

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{DeviceInfo, Error, Health, RawEvent, RawStream, Result};
+use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
 
 use crate::vendor::{CaptureMode, Context, Pool, PoolAccess, PoolProperties};
 use crate::{Vendor, kernels, signals, window, workspace};
@@ -156,32 +156,6 @@ impl<V: Vendor> Gpu<V> {
                 vendor.record_event(event, first).and_then(|()| vendor.queue_wait(event, then));
             queued.and(vendor.destroy_event(event))
         })
-    }
-
-    /// Gives `queue` a stream of its own, and waits until that is idle or `health` fails. It calls
-    /// `stop` if the work takes longer than `patience`. The thread is in the GPU's context.
-    pub fn run_alone(
-        &self,
-        health: &Health,
-        queue: impl FnOnce(RawStream) -> Result<()>,
-        (patience, stop): (Duration, impl FnOnce()),
-    ) -> Result<()> {
-        let vendor = self.vendor;
-        let (event, stream) = (vendor.create_event(false)?, vendor.create_stream(0)?);
-        let queued = queue(stream);
-        // SAFETY: the stream and the event are ours, and each is released after its last use.
-        unsafe {
-            let complete = || health.check().and_then(|()| vendor.is_complete(event));
-            let idle = vendor.record_event(event, stream).and_then(|()| {
-                if !poll(patience, complete)? {
-                    stop();
-                }
-                poll(Duration::MAX, complete)
-            });
-            log_failure(vendor.destroy_event(event));
-            log_failure(vendor.destroy_stream(stream));
-            queued.and(idle.map(drop))
-        }
     }
 
     /// # Safety

@@ -12,6 +12,7 @@ mod handle;
 mod library;
 mod peer;
 mod queue;
+mod rehearsal;
 mod sharing;
 mod signals;
 mod staged;

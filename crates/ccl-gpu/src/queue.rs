@@ -10,6 +10,7 @@ use crate::Vendor;
 use crate::gpu::Gpu;
 use crate::handle::Handle;
 use crate::nccl::{self, BYTES, ncclDataType_t, ncclMax, ncclRedOp_t};
+use crate::rehearsal::Rehearsal;
 
 /// A rank's place in a communicator.
 #[derive(Clone, Copy)]
@@ -27,16 +28,14 @@ impl End {
 
     /// Exchanges a byte with every peer. The library connects a pair on its first message, and
     /// doing that later could wait for a kernel of a rank in the same context.
-    pub fn connect_all<V: Vendor>(self, gpu: &Gpu<V>, handle: &Handle) -> Result<()> {
-        let scratch = Span { ptr: gpu.scratch(), bytes: 2 };
-        let exchange = |stream| {
-            let queue = Queue { gpu, handle, end: self, stream };
-            let parts = |_| (scratch.part(0..1), scratch.part(1..2));
-            // SAFETY: the scratch memory is never freed, and this runs within `Handle::call`.
-            let group = || unsafe { queue.exchange_with_peers(parts) }.map(|()| false);
-            Handle::call(&[handle], || handle.library.group(group))
-        };
-        gpu.run_alone(&handle.health, exchange, (Duration::MAX, || ()))
+    pub fn connect_all<V: Vendor>(self, on: &Rehearsal<V>, handle: &Handle) -> Result<()> {
+        let queue = Queue { gpu: on.gpu, handle, end: self, stream: on.stream };
+        let scratch = Span { ptr: on.gpu.scratch(), bytes: 2 };
+        let parts = |_| (scratch.part(0..1), scratch.part(1..2));
+        // SAFETY: the scratch memory is never freed, and this runs within `Handle::call`.
+        let group = || unsafe { queue.exchange_with_peers(parts) }.map(|()| false);
+        Handle::call(&[handle], || handle.library.group(group))?;
+        on.wait(&handle.health, Duration::MAX).map(drop)
     }
 }
 

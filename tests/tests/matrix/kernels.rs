@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         case!(reproducible_holds_for_every_form_dtype_and_op).with_peers(),
         case!(reproducible_holds_from_one_element_to_64_mib).worlds(&[3]),
         case!(a_fused_norm_has_the_hosts_bits_on_every_path),
+        case!(reproducible_calls_of_any_size_can_be_captured).worlds(&[2, 3]),
         case!(a_batch_may_mix_paths_streams_and_communicators).worlds(&[2, 3]),
         case!(many_calls_of_mixed_sizes_from_skewed_ranks_are_exact).worlds(&[2, 4]),
         case!(an_abort_ends_a_kernel_that_spins).worlds(&[2, 3]),
@@ -134,6 +135,17 @@ fn a_fused_norm_has_the_hosts_bits_on_every_path(comm: &Communicator) -> Result<
     on_both_paths(comm)?.iter().try_for_each(|comm| {
         check(comm, f32::from).and(check(comm, f16::from_f32)).and(check(comm, bf16::from_f32))
     })
+}
+
+fn reproducible_calls_of_any_size_can_be_captured(comm: &Communicator) -> Result<()> {
+    let tuning = Tuning::default().reproducible(true).peer_limit(1 << 20).workspace_limit(1 << 20);
+    let comm = comm.tuned(tuning)?;
+    let steps = [7, 30_000, 300_000].into_iter().flat_map(Step::every_form).filter(Step::reduces);
+    let mut staged = model::stage(&comm, steps.filter(|step| !step.in_place))?;
+    let graph = comm.stream().capture(|| staged.iter_mut().try_for_each(|it| it.issue(&comm)))?;
+    staged.iter().try_for_each(model::Staged::verify_untouched)?;
+    graph.launch().and_then(|()| graph.launch())?;
+    staged.iter().try_for_each(model::Staged::verify)
 }
 
 fn a_batch_may_mix_paths_streams_and_communicators(comm: &Communicator) -> Result<()> {

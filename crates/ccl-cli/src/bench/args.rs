@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::collective::{Case, Collective};
 use super::memory::MemoryKind;
+use super::paths::Paths;
 use super::sizes::Sizes;
 use crate::tell;
 
@@ -19,7 +20,8 @@ const MAX_CASES: usize = 100_000;
 #[command(args_override_self = true)]
 pub struct Args {
     /// all-reduce, all-gather, reduce-scatter, broadcast, reduce, all-to-all, scatter, gather,
-    /// send-recv, barrier, or all
+    /// send-recv, barrier, or all; and fused-norm and separate-norm, which are an all-reduce with a
+    /// residual add and RMSNorm
     #[arg(value_name = "COLLECTIVE", default_value = "all-reduce")]
     #[arg(value_parser = |text: &str| list(text, Collective::ALL))]
     collectives: Vec<List<Collective>>,
@@ -59,6 +61,22 @@ pub struct Args {
     #[arg(long, conflicts_with = "in_place")]
     out_of_place: bool,
 
+    /// The elements in a row of a norm
+    #[arg(long, default_value = "8192", value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
+    hidden: u32,
+
+    /// Capture the calls in a graph, and time its replays
+    #[arg(long)]
+    pub graph: bool,
+
+    /// What moves the data between GPUs
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    pub path: Paths,
+
+    /// Reduce in rank order on GPUs too
+    #[arg(long)]
+    pub reproducible: bool,
+
     /// Let several ranks use one GPU
     #[arg(long)]
     pub share_devices: bool,
@@ -95,14 +113,20 @@ impl Args {
         let (mut cases, mut seen, mut undefined) = (Vec::new(), HashSet::new(), Vec::new());
         for &collective in self.collectives.iter().flatten() {
             let in_place = collective.in_place(self.in_place, self.out_of_place);
+            let hidden =
+                if Collective::NORMS.contains(&collective) { self.hidden as usize } else { 0 };
             for (dtype, op) in self.types(collective) {
+                if hidden > 0 && !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
+                    undefined.push(format!("norm of {dtype}"));
+                    continue;
+                }
                 if let Some(op) = op.filter(|&op| !dtype.supports(op)) {
                     undefined.push(format!("{op} of {dtype}"));
                     continue;
                 }
                 let case = |&bytes| {
-                    let len = collective.len(bytes, dtype, ranks);
-                    Case { collective, dtype, op, len, in_place }
+                    let len = collective.len(bytes, dtype, ranks, hidden);
+                    Case { collective, dtype, op, len, in_place, hidden }
                 };
                 cases.extend(sizes.iter().map(case).filter(|&case| seen.insert(case)));
                 if cases.len() > MAX_CASES {
@@ -126,6 +150,9 @@ impl Args {
         let dtypes = self.dtype.iter().copied();
         match collective {
             Collective::Barrier => dtypes.take(1).map(|dtype| (dtype, None)).collect(),
+            Collective::FusedNorm | Collective::SeparateNorm => {
+                dtypes.map(|dtype| (dtype, Some(ReduceOp::Sum))).collect()
+            }
             _ if !collective.reduces() => dtypes.map(|dtype| (dtype, None)).collect(),
             _ => {
                 dtypes.flat_map(|dtype| self.op.iter().map(move |&op| (dtype, Some(op)))).collect()

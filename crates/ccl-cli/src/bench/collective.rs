@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use ccl::{Communicator, DType, Error, RawBuffer, RawBufferMut, ReduceOp, Result};
+use ccl::{Communicator, DType, Error, OpKind, Path, RawBuffer, RawBufferMut, ReduceOp, Result};
 use serde::{Deserialize, Serialize};
 
 use Collective::*;
@@ -22,6 +22,10 @@ pub enum Collective {
     /// A ring: each rank sends to the next.
     SendRecv,
     Barrier,
+    /// An all-reduce, a residual add and an RMSNorm, in one call.
+    FusedNorm,
+    /// The same as an all-reduce and then a norm.
+    SeparateNorm,
 }
 
 /// One row of a sweep.
@@ -33,6 +37,8 @@ pub struct Case {
     /// The elements in the larger of input and output.
     pub len: usize,
     pub in_place: bool,
+    /// The elements in a row, if there is a norm; otherwise 0.
+    pub hidden: usize,
 }
 
 /// A run of elements that a rank must receive.
@@ -59,6 +65,9 @@ impl Collective {
         Barrier,
     ];
 
+    /// Those that `all` leaves out.
+    pub const NORMS: &[Self] = &[FusedNorm, SeparateNorm];
+
     pub fn name(self) -> &'static str {
         match self {
             AllReduce => "all-reduce",
@@ -71,25 +80,29 @@ impl Collective {
             Gather => "gather",
             SendRecv => "send-recv",
             Barrier => "barrier",
+            FusedNorm => "fused-norm",
+            SeparateNorm => "separate-norm",
         }
     }
 
     pub fn reduces(self) -> bool {
-        matches!(self, AllReduce | ReduceScatter | Reduce)
+        matches!(self, AllReduce | ReduceScatter | Reduce | FusedNorm | SeparateNorm)
     }
 
     /// Whether it runs in place, given what was asked for. The default is the call's plain form.
     pub fn in_place(self, wanted: bool, refused: bool) -> bool {
         match self {
             SendRecv | Barrier => false,
+            FusedNorm | SeparateNorm => true,
             AllReduce | Reduce | Broadcast => !refused,
             _ => wanted,
         }
     }
 
-    /// The elements that fit in `bytes` and divide among the ranks; none only for no bytes.
-    pub fn len(self, bytes: usize, dtype: DType, ranks: usize) -> usize {
-        let parts = if self.is_divided() { ranks } else { 1 };
+    /// The elements that fit in `bytes` and divide among the ranks or into rows of `hidden`; none
+    /// only for no bytes.
+    pub fn len(self, bytes: usize, dtype: DType, ranks: usize, hidden: usize) -> usize {
+        let parts = if self.is_divided() { ranks } else { hidden.max(1) };
         if self == Barrier || bytes == 0 {
             0
         } else {
@@ -101,7 +114,7 @@ impl Collective {
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let remote = (ranks - 1) as f64 / ranks as f64;
         match self {
-            AllReduce => 2.0 * remote,
+            AllReduce | FusedNorm | SeparateNorm => 2.0 * remote,
             _ if self.is_divided() => remote,
             _ => 1.0,
         }
@@ -118,8 +131,9 @@ impl FromStr for Collective {
 
     fn from_str(text: &str) -> Result<Self> {
         let letters = |name: &str| name.trim().to_lowercase().replace(['-', '_', ' '], "");
-        Self::ALL.iter().copied().find(|x| letters(x.name()) == letters(text)).ok_or_else(|| {
-            let known: Vec<_> = Self::ALL.iter().map(|x| x.name()).collect();
+        let known = [Self::ALL, Self::NORMS].concat();
+        known.iter().copied().find(|x| letters(x.name()) == letters(text)).ok_or_else(|| {
+            let known: Vec<_> = known.iter().map(|x| x.name()).collect();
             Error::invalid(format!("use one of {}, or all", known.join(", ")))
         })
     }
@@ -142,7 +156,22 @@ impl Case {
 
     /// The bytes that a rank allocates.
     pub fn footprint(&self, ranks: usize) -> usize {
-        self.lens(ranks).iter().sum::<usize>() * self.dtype.size()
+        // A norm has a residual, and its check keeps whole copies.
+        let copies = if self.hidden > 0 { 8 } else { 1 };
+        self.lens(ranks).iter().sum::<usize>() * self.dtype.size() * copies
+    }
+
+    /// The way that it goes on a GPU.
+    pub fn path(&self, comm: &Communicator) -> Option<Path> {
+        let (kind, count) = match self.collective {
+            _ if self.op.is_some_and(|op| op != ReduceOp::Sum) => (OpKind::Barrier, 0),
+            AllReduce | FusedNorm | SeparateNorm => (OpKind::AllReduce, self.len),
+            AllGather => (OpKind::AllGather, self.len / comm.world_size()),
+            ReduceScatter => (OpKind::ReduceScatter, self.len / comm.world_size()),
+            // All the rest go one way.
+            _ => (OpKind::Barrier, 0),
+        };
+        comm.path(kind, self.dtype, count)
     }
 
     /// Where in its buffer the input of `rank` goes.
@@ -169,7 +198,7 @@ impl Case {
         match self.collective {
             Barrier => Vec::new(),
             Reduce | Gather if rank != root => Vec::new(),
-            AllReduce | Reduce => whole(None),
+            AllReduce | Reduce | FusedNorm | SeparateNorm => whole(None),
             Broadcast => whole(Some(root)),
             SendRecv => whole(Some((rank + ranks - 1) % ranks)),
             ReduceScatter => one_part(None),
@@ -179,6 +208,7 @@ impl Case {
         }
     }
 
+    /// Makes the call, without any norm.
     #[inline]
     pub fn call(
         &self,
@@ -189,7 +219,7 @@ impl Case {
     ) -> Result<()> {
         let op = self.op.unwrap_or(ReduceOp::Sum);
         match (self.collective, self.in_place) {
-            (AllReduce, true) => comm.all_reduce(output, op),
+            (AllReduce, true) | (FusedNorm | SeparateNorm, _) => comm.all_reduce(output, op),
             (AllReduce, false) => comm.all_reduce_into(input, output, op),
             (AllGather, true) => comm.all_gather_in_place(output),
             (AllGather, false) => comm.all_gather(input, output),

@@ -2,15 +2,15 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
-use std::time::Instant;
 
 use ccl::{AsBuffer, Communicator, RawBuffer, RawBufferMut, ReduceOp, Result};
 
 use super::collective::Case;
 use super::memory::{Memory, MemoryKind};
+use super::method::Method;
+use super::norm;
 use super::values::{Pattern, Values};
 
-const MIN_SAMPLES: usize = 5;
 /// Elements that are filled or compared at a time, so that no second copy of a buffer is needed.
 const CHUNK: usize = 1 << 16;
 
@@ -28,13 +28,20 @@ pub fn measure(
     comm: &Communicator,
     case: &Case,
     memory: MemoryKind,
-    budget: f64,
+    method: Method,
 ) -> Result<Measured> {
-    let mut trial = Trial::new(comm, case, memory)?;
-    let mut wrong_here = trial.check(0, |input, output| case.call(comm, input, output, 0))?;
-    let seconds = trial.time(budget)?;
-    let root = comm.world_size() - 1;
-    wrong_here += trial.check(root, |input, output| case.call(comm, input, output, root))?;
+    let (seconds, wrong_here) = if case.hidden > 0 {
+        norm::measure(comm, case, memory, method)?
+    } else {
+        let mut trial = Trial::new(comm, case, memory)?;
+        let check = |trial: &mut Trial, root| {
+            trial.check(root, |input, output| {
+                method.once(comm, || case.call(comm, input, output, root))
+            })
+        };
+        let wrong = check(&mut trial, 0)?;
+        (trial.time(method)?, wrong + check(&mut trial, comm.world_size() - 1)?)
+    };
     let mut wrong = [wrong_here];
     comm.all_reduce(&mut wrong, ReduceOp::Sum)?;
     Ok(Measured { seconds, wrong_here, wrong: wrong[0] })
@@ -45,15 +52,13 @@ struct Trial<'a> {
     case: &'a Case,
     input: Memory,
     output: Memory,
-    /// It rotates while timing, so that a root cannot run ahead of its receivers.
-    root: usize,
 }
 
 impl<'a> Trial<'a> {
     fn new(comm: &'a Communicator, case: &'a Case, kind: MemoryKind) -> Result<Self> {
-        let allocate = |len| Memory::new(kind, comm.device(), case.dtype, len);
+        let allocate = |len| Memory::new(kind, comm, case.dtype, len);
         let [input, output] = case.lens(comm.world_size()).map(allocate);
-        Ok(Self { comm, case, input: input?, output: output?, root: 0 })
+        Ok(Self { comm, case, input: input?, output: output? })
     }
 
     /// Poisons the output, runs `call` on fresh values, and counts this rank's wrong elements.
@@ -77,7 +82,8 @@ impl<'a> Trial<'a> {
         call(&self.input.view()?.as_raw(), &mut self.output.view()?)?;
 
         let on_cpu = self.comm.device().backend().name() == "cpu";
-        let tolerance = if on_cpu { 0 } else { values.vendor_tolerance() };
+        let tolerance =
+            if on_cpu || self.comm.tuning().reproducible { 0 } else { values.vendor_tolerance() };
         let (output, mut wrong) = (self.output.view()?, 0);
         for delivery in deliveries {
             let expected = values.pattern(delivery.sender, case.len);
@@ -89,42 +95,19 @@ impl<'a> Trial<'a> {
         Ok(wrong)
     }
 
-    /// The median of the samples. Every rank sees the same samples, and so takes as many.
-    fn time(&mut self, budget: f64) -> Result<f64> {
-        if self.case.in_place && self.case.op.is_some() {
+    fn time(&mut self, method: Method) -> Result<f64> {
+        let (comm, case) = (self.comm, self.case);
+        if case.in_place && case.op.is_some() {
             // Results become inputs, and only zeros neither overflow nor shrink to subnormals.
-            fill(&mut self.output, 0..self.case.len, &Pattern::zeros(self.case.dtype), 0)?;
+            fill(&mut self.output, 0..case.len, &Pattern::zeros(case.dtype), 0)?;
         }
-        let calls = match self.sample(2)?.min(self.sample(2)?) {
-            ..20e-6 => 100,
-            ..200e-6 => 10,
-            _ => 1,
-        };
-        let (mut samples, mut spent) = (Vec::new(), 0.0);
-        while samples.len() < MIN_SAMPLES || spent < budget {
-            let sample = self.sample(calls)?;
-            spent += sample * f64::from(calls);
-            samples.push(sample);
-        }
-        samples.sort_by(f64::total_cmp);
-        Ok(samples[samples.len() / 2])
-    }
-
-    /// The mean time of back-to-back calls, on the slowest rank.
-    fn sample(&mut self, calls: u32) -> Result<f64> {
-        let (comm, ranks) = (self.comm, self.comm.world_size());
-        let (input, mut output) = (self.input.view()?, self.output.view()?);
+        let (input, mut output, mut root) = (self.input.view()?, self.output.view()?, 0);
         let input = input.as_raw();
-        comm.barrier()?;
-        let start = Instant::now();
-        for _ in 0..calls {
-            self.case.call(comm, &input, &mut output, self.root)?;
-            self.root = if self.root + 1 == ranks { 0 } else { self.root + 1 };
-        }
-        comm.synchronize()?;
-        let mut seconds = [start.elapsed().as_secs_f64() / f64::from(calls)];
-        comm.all_reduce(&mut seconds, ReduceOp::Max)?;
-        Ok(seconds[0])
+        method.time(comm, || {
+            // It rotates, so that a root cannot run ahead of its receivers.
+            root = if root + 1 == comm.world_size() { 0 } else { root + 1 };
+            case.call(comm, &input, &mut output, root)
+        })
     }
 }
 
@@ -169,7 +152,7 @@ mod tests {
 
     fn case(collective: Collective, dtype: DType) -> Case {
         let op = collective.reduces().then_some(ReduceOp::Sum);
-        Case { collective, dtype, op, len: LEN, in_place: false }
+        Case { collective, dtype, op, len: LEN, in_place: false, hidden: 0 }
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The memory that a case runs on, with its dtype known only at run time.
 
-use ccl::{AsBufferMut, DType, Device, Error, ErrorKind, RawBufferMut, Result};
+use ccl::{AsBufferMut, Communicator, DType, Error, ErrorKind, RawBufferMut, Result};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,8 @@ pub enum MemoryKind {
     Buffer,
     /// Ordinary memory, from the program's allocator
     Host,
+    /// Buffers that are registered with the vendor's library
+    Window,
 }
 
 pub struct Memory {
@@ -21,10 +23,11 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(kind: MemoryKind, device: &Device, dtype: DType, len: usize) -> Result<Self> {
+    pub fn new(kind: MemoryKind, comm: &Communicator, dtype: DType, len: usize) -> Result<Self> {
         let count = (len * dtype.size()).div_ceil(size_of::<u64>());
         let words: Box<dyn AsBufferMut> = match kind {
-            MemoryKind::Buffer => Box::new(device.zeros::<u64>(count)?),
+            MemoryKind::Buffer => Box::new(comm.device().zeros::<u64>(count)?),
+            MemoryKind::Window => Box::new(comm.window::<u64>(count)?),
             MemoryKind::Host => {
                 let mut words = Vec::new();
                 let refused = |error| Error::new(ErrorKind::OutOfMemory, format!("{error}"));

@@ -4,20 +4,26 @@ mod args;
 mod collective;
 mod measure;
 mod memory;
+mod method;
+mod norm;
+mod paths;
 mod report;
 mod sizes;
 mod values;
 
+use std::collections::HashSet;
 use std::thread::available_parallelism;
 use std::time::Duration;
 
-use ccl::{Backend, Communicator, Error, ErrorKind, Kind, Result, Task};
+use ccl::{Backend, Communicator, Error, ErrorKind, Kind, Path, Result, Task};
 use serde::{Deserialize, Serialize};
 
 pub use args::Args;
 use args::Session;
 use collective::Case;
 use memory::MemoryKind;
+use method::Method;
+use paths::{Contest, Paths};
 use report::Report;
 
 use crate::sys::{self, Stdout};
@@ -33,8 +39,8 @@ pub struct Sweep {
     cases: Vec<Case>,
     session: Session,
     memory: MemoryKind,
-    /// How long to sample each case.
-    seconds: f64,
+    method: Method,
+    paths: Paths,
     json: bool,
     stdout: Stdout,
 }
@@ -55,9 +61,14 @@ pub fn run(args: Args) -> Result<()> {
         // Of a launcher's ranks, only this one is known to be on this host.
         check_host_memory(&cases, ranks, if joined.is_some() { 1 } else { ranks })?;
     }
-    let Args { session, memory, seconds, json, .. } = args;
-    let sweep = Sweep { cases, session, memory, seconds, json, stdout };
-    let launch = ccl::launch().backend(backend).workers(ranks);
+    let Args { session, memory, seconds, graph, path: paths, json, reproducible, .. } = args;
+    let sweep =
+        Sweep { cases, session, memory, method: Method { seconds, graph }, paths, json, stdout };
+    let launch = ccl::launch()
+        .backend(backend)
+        .workers(ranks)
+        .tuning(paths.tuning())
+        .reproducible(reproducible);
     let launch = launch.share_devices(share_devices).pin_cores(on_cpu);
     let wrong = match (&joined, session) {
         (Some(comm), _) => vec![SWEEP.run(comm, sweep)?],
@@ -79,7 +90,10 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Joins the job that a launcher has started.
 fn join(args: &Args, backend: &Backend) -> Result<Communicator> {
-    let builder = Communicator::builder().backend(backend.clone());
+    let builder = Communicator::builder()
+        .backend(backend.clone())
+        .tuning(args.path.tuning())
+        .reproducible(args.reproducible);
     let comm = builder.share_devices(args.share_devices).connect_env()?;
     match args.ranks.filter(|&ranks| usize::from(ranks) != comm.world_size()) {
         Some(ranks) => {
@@ -92,11 +106,7 @@ fn join(args: &Args, backend: &Backend) -> Result<Communicator> {
 
 /// The number of ranks, and whether they share a device. One rank alone would only copy.
 fn default_gpu_ranks(gpus: usize) -> (usize, bool) {
-    if gpus > 1 {
-        return (gpus, false);
-    }
-    tell("note: 2 ranks share the only GPU; this checks results, but says nothing about speed");
-    (2, true)
+    (gpus.max(2), gpus == 1)
 }
 
 /// Refuses a sweep that could only end with the kernel killing something.
@@ -113,18 +123,38 @@ fn check_host_memory(cases: &[Case], ranks: usize, here: usize) -> Result<()> {
 }
 
 fn sweep(comm: &Communicator, sweep: Sweep) -> Result<u64> {
-    let mut report = (comm.rank() == 0).then(|| Report::start(comm, &sweep)).transpose()?;
-    let mut wrong = 0;
+    let (rival, share_a_gpu) = (sweep.paths.rival(comm)?, share_a_gpu(comm)?);
+    let mut report =
+        (comm.rank() == 0).then(|| Report::start(comm, &sweep, share_a_gpu)).transpose()?;
+    let (mut wrong, mut contest) = (0, Contest::default());
     for case in &sweep.cases {
         report.iter().for_each(|report| report.begin(case));
-        let measured = measure::measure(comm, case, sweep.memory, sweep.seconds)?;
-        wrong += measured.wrong_here;
-        let mut is_read =
-            [report.as_mut().map_or(Ok(true), |report| report.row(case, &measured))?];
+        let rival = rival.as_ref().filter(|_| case.path(comm) == Some(Path::Peer));
+        let (mut times, mut is_read) = (Vec::new(), [true]);
+        for comm in [comm].into_iter().chain(rival) {
+            let measured = measure::measure(comm, case, sweep.memory, sweep.method)?;
+            wrong += measured.wrong_here;
+            times.push(measured.seconds);
+            let row = |report: &mut Report| report.row(case, case.path(comm), &measured);
+            is_read = [report.as_mut().map_or(Ok(true), row)?];
+        }
+        if let [peer, vendor] = times[..] {
+            contest.note(case.bytes(), peer, vendor);
+        }
         comm.broadcast(&mut is_read, 0)?;
         if is_read == [false] {
-            break;
+            return Ok(wrong);
         }
     }
+    if report.take().is_some() && rival.is_some() {
+        tell(format_args!("note: {}", contest.advice(share_a_gpu)));
+    }
     Ok(wrong)
+}
+
+fn share_a_gpu(comm: &Communicator) -> Result<bool> {
+    let info = comm.device().info();
+    let gpus = comm.all_gather_values(&info.uuid.map(|uuid| (uuid, info.pci_bus_id.clone())))?;
+    let mut seen = HashSet::new();
+    Ok(!gpus.into_iter().flatten().all(|gpu| seen.insert(gpu)))
 }

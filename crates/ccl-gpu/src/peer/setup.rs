@@ -7,11 +7,12 @@ use ccl_core::{Error, ErrorKind, Path, Rendezvous, Result, Tuning};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Peers;
+use super::{Peers, self_test};
 use crate::Vendor;
 use crate::collectives::Communicator;
 use crate::connect::on_helper;
 use crate::kernels::BOUNDS;
+use crate::rehearsal::Rehearsal;
 use crate::vendor::Capacity;
 use crate::workspace::{Address, Layout, Workspace};
 
@@ -64,6 +65,7 @@ impl<V: Vendor> Communicator<V> {
         layout: Layout,
         proposal: Result<Proposal>,
         insists: bool,
+        rehearsal: &Arc<Rehearsal<V>>,
         rendezvous: &mut Rendezvous,
     ) -> Result<()> {
         let (gpu, proposed) = (self.owner.gpu, proposal.clone());
@@ -82,7 +84,7 @@ impl<V: Vendor> Communicator<V> {
         let addresses = unanimous(rendezvous, &address)?;
         let tried = match proposal.and_then(|proposal| Ok((proposal, addresses?))) {
             Ok((proposal, addresses)) => {
-                self.try_peers(proposal, addresses, workspace, rendezvous)?
+                self.try_peers(proposal, addresses, workspace, rehearsal.clone(), rendezvous)?
             }
             Err(why) => Err(why),
         };
@@ -103,19 +105,23 @@ impl<V: Vendor> Communicator<V> {
         proposal: Proposal,
         addresses: Vec<Address>,
         workspace: Arc<Mutex<Workspace<V>>>,
+        rehearsal: Arc<Rehearsal<V>>,
         rendezvous: &mut Rendezvous,
     ) -> Result<Result<Peers>> {
         let (gpu, rank, theirs) = (self.owner.gpu, self.end.rank, workspace.clone());
-        let map = move || Ok(lock(&theirs).map(rank, &addresses));
+        let (handle, staging) = (self.owner.handle.clone(), self.staging);
+        let map = move || {
+            self_test::prepare(gpu, rank, staging)?;
+            Ok(lock(&theirs).map(rank, &addresses))
+        };
         let mapped = on_helper(gpu, rendezvous, "mapping the peers' memory", map)?;
         let all = match unanimous(rendezvous, &mapped.clone().map(drop))?.and(mapped) {
             Ok(all) => all,
             Err(why) => return Ok(Err(why)),
         };
-        let (handle, staging) = (self.owner.handle.clone(), self.staging);
         let kernels = gpu.peer_kernels(proposal.size, proposal.clusters)?;
         let peers = Peers::new(kernels, &proposal, rank, &all, handle.signals.address());
-        let test = move || Ok(peers.self_test(gpu, &handle, staging));
+        let test = move || Ok(self_test::run(&peers, &rehearsal, &handle, staging));
         let passed = on_helper(gpu, rendezvous, "testing the peer path", test)?;
         let verdict = unanimous(rendezvous, &passed)?;
         match &verdict {

@@ -1,0 +1,70 @@
+//! How a call is made and timed: directly, or replayed from a graph.
+
+use std::time::{Duration, Instant};
+
+use ccl::{Communicator, ReduceOp, Result};
+use serde::{Deserialize, Serialize};
+
+const MIN_SAMPLES: usize = 5;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Method {
+    /// How long to sample each case.
+    pub seconds: f64,
+    pub graph: bool,
+}
+
+impl Method {
+    /// Makes `call` in the way that is timed.
+    pub fn once(self, comm: &Communicator, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.graph { comm.stream().capture(call)?.launch() } else { call() }
+    }
+
+    /// The median time of `call`. Every rank sees the same samples, and so takes as many.
+    pub fn time(self, comm: &Communicator, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+        let mut repeat = |calls: u32| (0..calls).try_for_each(|_| call());
+        let mut directly = |calls| {
+            sample(comm, calls, || {
+                let start = Instant::now();
+                repeat(calls).and_then(|()| comm.synchronize()).map(|()| start.elapsed())
+            })
+        };
+        let (calls, captured) = match directly(2)?.min(directly(2)?) {
+            ..20e-6 => (100, 200),
+            ..200e-6 => (10, 200),
+            _ => (1, 10),
+        };
+        if !self.graph {
+            return self.median(calls, directly);
+        }
+        let (stream, graph) = (comm.stream(), comm.stream().capture(|| repeat(captured))?);
+        self.median(captured, |calls| {
+            sample(comm, calls, || {
+                // The first launch brings the ranks into step, and hides the cost of the second.
+                graph.launch()?;
+                let start = stream.record_timed()?;
+                graph.launch()?;
+                stream.record_timed()?.elapsed_since(&start)
+            })
+        })
+    }
+
+    fn median(self, calls: u32, mut sample: impl FnMut(u32) -> Result<f64>) -> Result<f64> {
+        let (mut samples, mut spent) = (Vec::new(), 0.0);
+        while samples.len() < MIN_SAMPLES || spent < self.seconds {
+            let sample = sample(calls)?;
+            spent += sample * f64::from(calls);
+            samples.push(sample);
+        }
+        samples.sort_by(f64::total_cmp);
+        Ok(samples[samples.len() / 2])
+    }
+}
+
+/// The mean time of the back-to-back `calls` that `run` makes and times, on the slowest rank.
+fn sample(comm: &Communicator, calls: u32, run: impl FnOnce() -> Result<Duration>) -> Result<f64> {
+    comm.barrier()?;
+    let mut seconds = [run()?.as_secs_f64() / f64::from(calls)];
+    comm.all_reduce(&mut seconds, ReduceOp::Max)?;
+    Ok(seconds[0])
+}
