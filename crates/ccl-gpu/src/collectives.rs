@@ -250,10 +250,13 @@ impl<V: Vendor> Communicator<V> {
             // Of a communicator's tickets, the first is written last.
             calls.iter().rev().try_for_each(|call| {
                 let Some(ticket) = call.ticket else { return Ok(()) };
-                let Owner { gpu, handle, .. } = &self.sibling(call)?.owner;
+                let Self { owner: Owner { gpu, handle, .. }, end, .. } = self.sibling(call)?;
+                if end.world_size == 1 {
+                    return Ok(());
+                }
                 let (word, value) = (handle.signals.ticket(), if is_in { ticket.get() } else { 0 });
                 // SAFETY: a captured communicator's word is kept for good, and the stream is live.
-                gpu.enter(|vendor| unsafe { vendor.fill(word, value, 1, call.stream) })
+                unsafe { gpu.mark(word, value, call.stream) }
             })
         };
         show(true).and_then(|()| queue()).and_then(|()| show(false))

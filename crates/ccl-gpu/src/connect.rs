@@ -65,7 +65,7 @@ pub(crate) fn connect<V: Vendor>(
         copy.get().inspect(|copy| copy.note_crowd(crowd));
         if let Some(copy) = copy.get().filter(|_| shares_context) {
             copy.mark_shared_context();
-            gpu.keep_memory()?;
+            gpu.prepare_for_crowd()?;
             gpu.load_ahead(
                 Proposal::is_wanted::<V>(&tuning).then_some(world_size),
                 own.capacity.clusters,
@@ -73,8 +73,8 @@ pub(crate) fn connect<V: Vendor>(
         }
         if tuning.reproducible && world_size > 1 {
             gpu.local_kernels().map_err(|error| error.context("`reproducible` cannot be had"))?;
-        } else if Proposal::is_wanted::<V>(&tuning) {
-            // So that a norm can be captured. Without its kernel, the host does it.
+        } else if V::KERNELS_BY_DEFAULT || Proposal::is_wanted::<V>(&tuning) {
+            // So that no capture has to compile them. There are slower ways without them.
             let _ = gpu.local_kernels();
         }
         let library = copy.get().map_or(library, PrivateCopy::library);

@@ -6,6 +6,8 @@ use ccl::{Communicator, ReduceOp, Result};
 use serde::{Deserialize, Serialize};
 
 const MIN_SAMPLES: usize = 5;
+/// The launches of a graph in a sample.
+const LAUNCHES: u32 = 4;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Method {
@@ -31,19 +33,19 @@ impl Method {
         };
         let (calls, captured) = match directly(2)?.min(directly(2)?) {
             ..20e-6 => (100, 200),
-            ..200e-6 => (10, 200),
-            _ => (1, 10),
+            ..200e-6 => (10, 100),
+            _ => (1, 5),
         };
         if !self.graph {
             return self.median(calls, directly);
         }
         let (stream, graph) = (comm.stream(), comm.stream().capture(|| repeat(captured))?);
-        self.median(captured, |calls| {
+        self.median(LAUNCHES * captured, |calls| {
             sample(comm, calls, || {
-                // The first launch brings the ranks into step, and hides the cost of the second.
+                // The first launch brings the ranks into step, and hides the cost of the others.
                 graph.launch()?;
                 let start = stream.record_timed()?;
-                graph.launch()?;
+                (0..LAUNCHES).try_for_each(|_| graph.launch())?;
                 stream.record_timed()?.elapsed_since(&start)
             })
         })

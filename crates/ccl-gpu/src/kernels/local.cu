@@ -1,5 +1,5 @@
-// Kernels that touch no other rank's memory: the ordered fold of shards that have arrived, and the
-// norm on its own.
+// Kernels that touch no other rank's memory: the ordered fold of shards that have arrived, the
+// norm on its own, and the write that shows the host where a graph is.
 
 // The ranks' shards lie `stride` apart in `shards`, but for this rank's, which is `input`.
 struct Fold {
@@ -53,6 +53,12 @@ template <class T> DEVICE void norm(const Rows& rows) {
         norm_row<T>(rows.output, start, rows.norm);
     }
 }
+
+struct Mark {
+    u32 *word, value;
+};
+
+extern "C" __global__ void mark(Mark mark) { poke(mark.word, mark.value); }
 
 #define FOLD(T) \
     extern "C" __global__ void fold_##T(Fold f) { fold<T>(f); }

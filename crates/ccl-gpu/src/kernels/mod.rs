@@ -88,6 +88,7 @@ pub(crate) fn float_index(dtype: DType) -> Option<usize> {
 pub(crate) struct LocalKernels {
     pub fold: [Kernel; 4],
     pub norm: [Kernel; 3],
+    mark: Kernel,
 }
 
 pub(crate) struct PeerKernels {
@@ -137,6 +138,7 @@ impl<V: Vendor> Gpu<V> {
             Ok(LocalKernels {
                 fold: self.family(module, "fold")?,
                 norm: self.family(module, "norm")?,
+                mark: self.kernel(module, "mark".into())?,
             })
         };
         self.loaded.local.get_or_init(load).as_ref().map_err(Error::clone)
@@ -166,6 +168,24 @@ impl<V: Vendor> Gpu<V> {
         for size in (0..BOUNDS.len()).filter(|&size| ranks > Some(BOUNDS[size] / 2)) {
             let _ = self.peer_kernels(size, clusters);
         }
+    }
+
+    /// Queues a write to a word of pinned memory, by a kernel if one is loaded. CUDA's own fill is
+    /// several times slower, and can be held up by the fills of other graphs.
+    ///
+    /// # Safety
+    ///
+    /// The word and `stream` stay alive until it is done.
+    pub unsafe fn mark(&self, word: *mut u8, value: u32, stream: RawStream) -> Result<()> {
+        #[repr(C)]
+        struct Mark(*mut u8, u32);
+        // SAFETY: the caller's promise, and the struct is that of local.cu.
+        self.enter(|vendor| unsafe {
+            match self.loaded.local.get() {
+                Some(Ok(kernels)) => self.launch(kernels.mark, (1, 1), Mark(word, value), stream),
+                _ => vendor.fill(word, value, 1, stream),
+            }
+        })
     }
 
     /// Queues `kernel`. The thread is in the GPU's context.
