@@ -65,7 +65,7 @@ pub(crate) fn connect<V: Vendor>(
         copy.get().inspect(|copy| copy.note_crowd(crowd));
         if let Some(copy) = copy.get().filter(|_| shares_context) {
             copy.mark_shared_context();
-            gpu.prepare_for_crowd()?;
+            gpu.keep_memory()?;
             gpu.load_ahead(
                 Proposal::is_wanted::<V>(&tuning).then_some(world_size),
                 own.capacity.clusters,
@@ -97,18 +97,18 @@ pub(crate) fn connect<V: Vendor>(
         _copy: device.copy.clone(),
     };
     let finish = |rendezvous: &mut Rendezvous| {
-        let handle = comm.owner.handle.clone();
+        let (handle, crowded) = (comm.owner.handle.clone(), comm.crowded);
         let init = move || {
             handle
                 .init(ncclUniqueId { internal }, rank, world_size)
-                .and_then(|()| Rehearsal::new(gpu))
+                .and_then(|()| crowded.then(|| Rehearsal::new(gpu)).transpose())
         };
-        let rehearsal = Arc::new(on_helper(gpu, rendezvous, "initialising", init)?);
+        let rehearsal = on_helper(gpu, rendezvous, "initialising", init)?;
         if world_size == 1 {
             return Ok(());
         }
-        comm.equip(layout, proposal, tuning.path == Some(Path::Peer), &rehearsal, rendezvous)?;
-        if comm.crowded {
+        comm.equip(layout, proposal, tuning.path == Some(Path::Peer), rendezvous)?;
+        if let Some(rehearsal) = rehearsal {
             let (end, handle) = (comm.end, Arc::clone(&comm.owner.handle));
             on_helper(gpu, rendezvous, "connecting", move || end.connect_all(&rehearsal, &handle))?;
         }

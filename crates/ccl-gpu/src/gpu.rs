@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::ffi::c_int;
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
@@ -24,7 +24,6 @@ pub(crate) struct Gpu<V: Vendor> {
     pub signals: signals::Spares,
     pub workspaces: workspace::Spares,
     pub windows: window::Held,
-    crowded: Once,
     context: Context,
     /// Carries allocations and host copies, and so never waits for a peer. It is urgent, because
     /// HIP lets streams of one priority share a hardware queue.
@@ -190,10 +189,8 @@ impl<V: Vendor> Gpu<V> {
         self.spawn("ccl-gpu-stream", move || log_failure(destroy(self.vendor)))
     }
 
-    /// Readies the context for several ranks. The driver may wait for a peer's kernel to take memory
-    /// back, or to make room for more streams.
-    pub fn prepare_for_crowd(&self) -> Result<()> {
-        self.crowded.call_once(|| log_failure(self.relaxed(V::reserve_streams)));
+    /// Stops handing memory back to the driver, which may wait for a peer's kernel to do so.
+    pub fn keep_memory(&self) -> Result<()> {
         self.set_reserve(u64::MAX)
     }
 
@@ -211,7 +208,6 @@ impl<V: Vendor> Gpu<V> {
             signals: Mutex::default(),
             workspaces: Mutex::default(),
             windows: Mutex::default(),
-            crowded: Once::new(),
             context,
             stream: RawStream::NULL,
             pool: None,

@@ -86,10 +86,6 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     fn priority_range(&self) -> Result<(c_int, c_int)>;
     /// Makes a stream that does not wait for the default stream.
     fn create_stream(&self, priority: c_int) -> Result<RawStream>;
-    /// Sees to it that making a stream will not wait for the whole device, as far as it can.
-    fn reserve_streams(&self) -> Result<()> {
-        Ok(())
-    }
     /// Releases a stream.
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
     /// Waits for a stream, with no deadline.

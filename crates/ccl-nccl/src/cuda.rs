@@ -267,14 +267,6 @@ unsafe impl Vendor for Cuda {
             .map(|stream| RawStream(stream.cast()))
     }
 
-    /// The driver makes room for some forty streams at a time, and keeps it.
-    fn reserve_streams(&self) -> Result<()> {
-        let streams: Vec<_> = (0..1024).map(|_| self.create_stream(0)).collect();
-        // SAFETY: nobody else has seen them.
-        let destroy = |stream: Result<_>| unsafe { self.destroy_stream(stream?) };
-        streams.into_iter().map(destroy).fold(Ok(()), Result::and)
-    }
-
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
         call!(self, sys::cuStreamDestroy_v2(stream.0.cast()))
     }

@@ -21,7 +21,10 @@ pub fn cases() -> Vec<Case> {
         case!(reproducible_holds_for_every_form_dtype_and_op).with_peers(),
         case!(reproducible_holds_from_one_element_to_64_mib).worlds(&[3]),
         case!(a_fused_norm_has_the_hosts_bits_on_every_path),
-        case!(reproducible_calls_of_any_size_can_be_captured).worlds(&[2, 3]),
+        // Graphs of so many of the vendor's calls can block each other in a shared context.
+        case!(reproducible_calls_of_any_size_can_be_captured)
+            .worlds(&[2, 3])
+            .sessions(&[Session::Process]),
         case!(a_batch_may_mix_paths_streams_and_communicators).worlds(&[2, 3]),
         case!(many_calls_of_mixed_sizes_from_skewed_ranks_are_exact).worlds(&[2, 4]),
         case!(an_abort_ends_a_kernel_that_spins).worlds(&[2, 3]),
@@ -39,7 +42,7 @@ fn peer_tuning() -> Tuning {
 /// Each form that the peer path has, with an alignment that differs from rank to rank.
 fn peer_steps(comm: &Communicator) -> Vec<Step> {
     let small = [1, 2, 3, 4, 7, 8, 9, 255, 1023, 2049, 8191];
-    let medium = [32_769, 65_536, 131_073, 262_145, 1_100_003];
+    let medium = [32_769, 65_536, 100_003, 131_073, 262_145, 1_100_003];
     let forms = [
         (Kind::AllReduce, OpKind::AllReduce, &[&small[..], &medium].concat()[..]),
         (Kind::ReduceScatter, OpKind::ReduceScatter, &small),

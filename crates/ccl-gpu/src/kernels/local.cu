@@ -63,6 +63,6 @@ extern "C" __global__ void mark(Mark mark) { poke(mark.word, mark.value); }
 #define FOLD(T) \
     extern "C" __global__ void fold_##T(Fold f) { fold<T>(f); }
 #define NORM(T) \
-    extern "C" __global__ void __launch_bounds__(1024) norm_##T(Rows rows) { norm<T>(rows); }
+    extern "C" __global__ void __launch_bounds__(1024, 1) norm_##T(Rows rows) { norm<T>(rows); }
 FOLD(f32) FOLD(f16) FOLD(bf16) FOLD(f64)
 NORM(f32) NORM(f16) NORM(bf16)

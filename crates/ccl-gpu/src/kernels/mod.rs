@@ -93,6 +93,7 @@ pub(crate) struct LocalKernels {
 
 pub(crate) struct PeerKernels {
     pub push: [Kernel; 3],
+    pub push_twice: [Kernel; 3],
     pub push_norm: [Kernel; 3],
     pub two_shot: [Kernel; 3],
     pub reduce_scatter: [Kernel; 3],
@@ -150,6 +151,7 @@ impl<V: Vendor> Gpu<V> {
             let module = self.load(Program::Peer { bound: BOUNDS[size], clusters })?;
             Ok(PeerKernels {
                 push: self.family(module, "push")?,
+                push_twice: self.family(module, "push_twice")?,
                 push_norm: self.family(module, "push_norm")?,
                 two_shot: self.family(module, "two_shot")?,
                 reduce_scatter: self.family(module, "reduce_scatter")?,

@@ -60,7 +60,7 @@ template <class Done> DEVICE bool wait_until(const Call& call, Done done) {
     return alive;
 }
 
-// The push protocol. A thread has one slot, in which it gives every peer a pack and takes one.
+// The push protocol. In a slot of its own, a thread gives every peer a pack and takes one.
 //
 // A word says by itself that it has arrived, by not being EMPTY, so nothing is fenced. The reader
 // empties it again. A peer writes that inbox two uses of the slot later, after it has had a pack
@@ -69,8 +69,8 @@ struct Slot {
     u32 index, turn;
     bool alive;
 
-    DEVICE Slot(const Call& call) {
-        index = blockIdx.x * blockDim.x + threadIdx.x;
+    DEVICE Slot(const Call& call, u32 first = 0) {
+        index = first + blockIdx.x * blockDim.x + threadIdx.x;
         turn = call.own->turns[index];
         alive = call.own->alive;
     }
@@ -134,6 +134,22 @@ template <class T> DEVICE void reduce_scatter(const Call& call) {
     EACH_RANK(rank) packs[rank] = load<Unit>(call.input + rank * call.bytes + at, left);
     EACH_RANK(rank) packs[rank] = sendable(packs[rank]);
     if (slot.exchange(call, packs)) store<Unit>(call.output + at, left, sum<T>(call, packs));
+}
+
+// A reduce-scatter and an all-gather, for sums too long for `push` that still need no barrier.
+template <class T> DEVICE void push_twice(const Call& call) {
+    typedef typename T::Unit Unit;
+    const int threads = gridDim.x * blockDim.x;
+    const Slot terms(call), totals(call, threads);
+    auto at = [&](u32 rank) -> int { return (rank * threads + terms.index) * 16; };
+    Pack packs[BOUND];
+    EACH_RANK(rank) packs[rank] = load<Unit>(call.input + at(rank), (int)call.bytes - at(rank));
+    EACH_RANK(rank) packs[rank] = sendable(packs[rank]);
+    if (!terms.exchange(call, packs)) return;
+    const Pack total = sendable(sum<T>(call, packs));
+    UNROLL for (u32 rank = 0; rank < BOUND; rank++) packs[rank] = total;
+    if (!totals.exchange(call, packs)) return;
+    EACH_RANK(rank) store<Unit>(call.output + at(rank), (int)call.bytes - at(rank), packs[rank]);
 }
 
 // Every bit must survive, so a word carries two bytes, and is never EMPTY.
@@ -265,6 +281,7 @@ template <class T> DEVICE void two_shot(const Call& call) {
     extern "C" __global__ void shape name##_##T(Call call) { name<T>(call); }
 #define KERNELS(T)                                           \
     KERNEL(push, T, __launch_bounds__(THREADS, 2))           \
+    KERNEL(push_twice, T, __launch_bounds__(THREADS, 2))     \
     KERNEL(reduce_scatter, T, __launch_bounds__(THREADS, 2)) \
     KERNEL(two_shot, T, __launch_bounds__(THREADS, 2))       \
     KERNEL(push_norm, T, CLUSTERED __launch_bounds__(1024, 1))

@@ -86,7 +86,8 @@ impl Peers {
             let threads = if slots > 8192 { 256 } else { 128 };
             (slots.div_ceil(threads), threads)
         };
-        let packs = bytes.div_ceil(PACK);
+        let (world, packs) = (arguments.world as usize, bytes.div_ceil(PACK));
+        let share = packs.div_ceil(world).next_multiple_of(256);
         let (kernel, shape) = match (kind, self.cluster_for_each_row(op)) {
             (OpKind::AllGather, _) => (kernels.all_gather, grid(bytes.div_ceil(PACK / 2))),
             (OpKind::ReduceScatter, _) => (kernels.reduce_scatter[float], grid(packs)),
@@ -95,8 +96,8 @@ impl Peers {
                 (kernels.push_norm[float], shape)
             }
             _ if packs <= slots => (kernels.push[float], grid(packs)),
+            _ if 2 * share <= slots => (kernels.push_twice[float], grid(share)),
             _ => {
-                let world = arguments.world as usize;
                 let largest = TILE_BYTES / world.next_power_of_two() * world;
                 let mut tile =
                     bytes.div_ceil(blocks).next_multiple_of(512).clamp(LEAST_TILE, largest);

@@ -43,22 +43,20 @@ pub(super) fn run<V: Vendor>(
     fused.norm = Some(Norm { residual: part(1), weight: part(2), epsilon: EPSILON });
     let mut no_slots = *peers;
     no_slots.layout.slots = 0;
-    let queued =
-        [(peers, sum), (&no_slots, sum), (peers, fused)].iter().try_for_each(|(peers, op)| {
-            // SAFETY: the workspaces outlive the kernels, which follow each other on one stream.
-            unsafe { peers.issue(on.gpu, op, 0, on.stream) }.map(drop)
-        });
     let refuse = |why| Err(Error::new(ErrorKind::Unsupported, why));
-    if !on.wait(&handle.health, PATIENCE.min(handle.health.timeout() / 2))? {
-        handle.signals.abort();
-        on.wait(&handle.health, Duration::MAX)?;
-        return queued.and(refuse("the peers' data did not arrive in the self-test"));
+    // One at a time, since a kernel that waits for its turn can block a peer's in a shared context.
+    for (peers, op) in [(peers, sum), (&no_slots, sum), (peers, fused)] {
+        // SAFETY: the workspaces outlive the kernel, and the one before it is over.
+        unsafe { peers.issue(on.gpu, &op, 0, on.stream) }?;
+        if !on.wait(&handle.health, PATIENCE.min(handle.health.timeout() / 2))? {
+            handle.signals.abort();
+            on.wait(&handle.health, Duration::MAX)?;
+            return refuse("the peers' data did not arrive in the self-test");
+        }
     }
     let mut memory = vec![0; 3 * BYTES];
     // SAFETY: the kernels are over.
-    queued.and_then(|()| unsafe {
-        on.gpu.transfer(staging.ptr, memory.as_mut_ptr(), memory.len())
-    })?;
+    unsafe { on.gpu.transfer(staging.ptr, memory.as_mut_ptr(), memory.len()) }?;
     if memory == expected(peers.arguments.world as usize) {
         Ok(())
     } else {

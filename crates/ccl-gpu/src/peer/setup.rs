@@ -65,7 +65,6 @@ impl<V: Vendor> Communicator<V> {
         layout: Layout,
         proposal: Result<Proposal>,
         insists: bool,
-        rehearsal: &Arc<Rehearsal<V>>,
         rendezvous: &mut Rendezvous,
     ) -> Result<()> {
         let (gpu, proposed) = (self.owner.gpu, proposal.clone());
@@ -84,7 +83,7 @@ impl<V: Vendor> Communicator<V> {
         let addresses = unanimous(rendezvous, &address)?;
         let tried = match proposal.and_then(|proposal| Ok((proposal, addresses?))) {
             Ok((proposal, addresses)) => {
-                self.try_peers(proposal, addresses, workspace, rehearsal.clone(), rendezvous)?
+                self.try_peers(proposal, addresses, workspace, rendezvous)?
             }
             Err(why) => Err(why),
         };
@@ -105,16 +104,15 @@ impl<V: Vendor> Communicator<V> {
         proposal: Proposal,
         addresses: Vec<Address>,
         workspace: Arc<Mutex<Workspace<V>>>,
-        rehearsal: Arc<Rehearsal<V>>,
         rendezvous: &mut Rendezvous,
     ) -> Result<Result<Peers>> {
         let (gpu, rank, theirs) = (self.owner.gpu, self.end.rank, workspace.clone());
         let (handle, staging) = (self.owner.handle.clone(), self.staging);
         let map = move || {
             self_test::prepare(gpu, rank, staging)?;
-            Ok(lock(&theirs).map(rank, &addresses))
+            Ok((lock(&theirs).map(rank, &addresses), Rehearsal::new(gpu)?))
         };
-        let mapped = on_helper(gpu, rendezvous, "mapping the peers' memory", map)?;
+        let (mapped, rehearsal) = on_helper(gpu, rendezvous, "mapping the peers' memory", map)?;
         let all = match unanimous(rendezvous, &mapped.clone().map(drop))?.and(mapped) {
             Ok(all) => all,
             Err(why) => return Ok(Err(why)),

@@ -198,13 +198,9 @@ fn contexts() -> Result<&'static [OnceLock<Result<Context>>]> {
 fn set_device(ordinal: c_int) -> Result<()> {
     let (cuda, place) = (Cuda::get()?, contexts()?.get(ordinal as usize));
     let place = place.ok_or_else(|| device_error("hipSetDevice", "HIP", INVALID_DEVICE, ""))?;
+    let context = place.get_or_init(|| cuda.primary_context(ordinal)).clone()?;
     // SAFETY: a primary context is never released.
-    let enter = |context| unsafe { cuda.set_context(context) };
-    let open = || {
-        let context = cuda.primary_context(ordinal)?;
-        enter(context).and_then(|()| cuda.reserve_streams()).map(|()| context)
-    };
-    enter(place.get_or_init(open).clone()?)
+    unsafe { cuda.set_context(context) }
 }
 
 /// Runs `call`, first putting a thread that has no context on device 0, as HIP does.
