@@ -11,7 +11,8 @@ const FOLDER: &str = "target/gpu-bundle";
 const MAX_MIB: f64 = 40.0;
 
 pub fn build(sh: &Shell) -> Result<()> {
-    let targets = "--locked --workspace --features nccl,rccl --lib --bins --test matrix --test vendor --example watchfulness";
+    let targets = "--locked --workspace --exclude ccl-candle --features nccl,rccl --lib --bins \
+                   --test matrix --test vendor --example watchfulness --example session_latency";
     let artifacts = cargo::build(sh, targets)?;
     sh.remove_path(FOLDER)?;
     let folder = sh.create_dir(FOLDER)?;

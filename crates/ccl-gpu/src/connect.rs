@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ccl_core::{Error, ErrorKind, Path, Ranks, Rendezvous, Result, Setup, Span, Tuning};
+use ccl_core::{Error, ErrorKind, Overtime, Path, Ranks, Rendezvous, Result, Setup, Span, Tuning};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::visibility;
@@ -210,7 +210,7 @@ pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
 ) -> Result<T> {
     let (sender, receiver) = mpsc::channel();
     gpu.spawn("ccl-gpu-setup", move || drop(sender.send(work())))?;
-    let name = V::COLLECTIVES.name;
+    let (name, mut overtime) = (V::COLLECTIVES.name, Overtime::after(rendezvous.deadline()));
     loop {
         match receiver.recv_timeout(SLICE) {
             // A peer's failure explains ours.
@@ -220,7 +220,7 @@ pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
                 return Err(Error::new(ErrorKind::Panic, format!("{doing} {name} panicked")));
             }
         }
-        if Instant::now() >= rendezvous.deadline() {
+        if overtime.until().is_none() {
             let timeout = rendezvous.health().timeout();
             let message = format!(
                 "set-up timed out after {timeout:?} while {name} was {doing}; NCCL_DEBUG=INFO \
