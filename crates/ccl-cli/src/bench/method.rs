@@ -14,6 +14,8 @@ pub struct Method {
     /// How long to sample each case.
     pub seconds: f64,
     pub graph: bool,
+    /// Whether a launch may be queued behind another.
+    pub back_to_back: bool,
 }
 
 impl Method {
@@ -40,12 +42,13 @@ impl Method {
             return self.median(calls, directly);
         }
         let (stream, graph) = (comm.stream(), comm.stream().capture(|| repeat(captured))?);
-        self.median(LAUNCHES * captured, |calls| {
+        let launches = if self.back_to_back { LAUNCHES } else { 1 };
+        self.median(launches * captured, |calls| {
             sample(comm, calls, || {
                 // The first launch brings the ranks into step, and hides the cost of the others.
-                graph.launch()?;
+                self.back_to_back.then(|| graph.launch()).transpose()?;
                 let start = stream.record_timed()?;
-                (0..LAUNCHES).try_for_each(|_| graph.launch())?;
+                (0..launches).try_for_each(|_| graph.launch())?;
                 stream.record_timed()?.elapsed_since(&start)
             })
         })

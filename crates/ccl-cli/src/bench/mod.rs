@@ -62,8 +62,15 @@ pub fn run(args: Args) -> Result<()> {
         check_host_memory(&cases, ranks, if joined.is_some() { 1 } else { ranks })?;
     }
     let Args { session, memory, seconds, graph, path: paths, json, reproducible, .. } = args;
-    let sweep =
-        Sweep { cases, session, memory, method: Method { seconds, graph }, paths, json, stdout };
+    let sweep = Sweep {
+        cases,
+        session,
+        memory,
+        method: Method { seconds, graph, back_to_back: true },
+        paths,
+        json,
+        stdout,
+    };
     let launch = ccl::launch()
         .backend(backend)
         .workers(ranks)
@@ -132,7 +139,10 @@ fn sweep(comm: &Communicator, sweep: Sweep) -> Result<u64> {
         let rival = rival.as_ref().filter(|_| case.path(comm) == Some(Path::Peer));
         let (mut times, mut is_read) = (Vec::new(), [true]);
         for comm in [comm].into_iter().chain(rival) {
-            let measured = measure::measure(comm, case, sweep.memory, sweep.method)?;
+            // Over loopback the vendor's calls are so slow that one launch is plenty.
+            let back_to_back = !share_a_gpu || case.path(comm) == Some(Path::Peer);
+            let method = Method { back_to_back, ..sweep.method };
+            let measured = measure::measure(comm, case, sweep.memory, method)?;
             wrong += measured.wrong_here;
             times.push(measured.seconds);
             let row = |report: &mut Report| report.row(case, case.path(comm), &measured);
