@@ -29,7 +29,7 @@ pub trait Backend: Send + Sync {
 
     /// Makes this rank's end of a communicator, on a device that [`open`](Self::open) gave. Every
     /// rank calls it. It returns by the deadline of `rendezvous`, and soon after any rank fails.
-    /// `ccl` then warms the communicator up with an f32 sum and a barrier.
+    /// `ccl` then warms the communicator up with an all-reduce of f32 for its maximum, and a barrier.
     fn connect(
         &self,
         device: &Arc<dyn Device>,

@@ -25,6 +25,8 @@ pub(crate) struct Communicator<V: Vendor> {
     /// The same on all ranks, and different for every communicator.
     pub id: u64,
     pub reproducible: bool,
+    /// Whether every rank has the norm's kernel.
+    pub takes_norms: bool,
     /// Whether any rank shares its context with another.
     pub crowded: bool,
     pub peers: Option<Peers>,
@@ -80,7 +82,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
     }
 
     fn takes_norms(&self) -> bool {
-        self.owner.gpu.local_kernels().is_ok()
+        self.takes_norms
     }
 
     fn replay(&self) -> Option<Replay> {
@@ -188,15 +190,20 @@ impl<V: Vendor> Communicator<V> {
 
     /// Queues a batch. Calls that only the library works on go in one group where they can.
     ///
-    /// Other calls end a group and wait for their peers by themselves, so all ranks take the
-    /// collectives in one order: by communicator, and then as issued. Messages come last, since
-    /// the library pairs them in order with those that some collectives are made of.
+    /// Other calls end a group and wait for their peers by themselves, so all ranks take the calls
+    /// in one order. It is that of the library within a group, since only some ranks may have one:
+    /// first its own collectives, then those that are made of messages, then the messages.
     unsafe fn issue_batch(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
+        let comms = calls.iter().map(|call| self.sibling(call)).collect::<Result<List<_>>>()?;
+        let has_kernel = |(comm, call): (&&Self, &Call<'_>)| {
+            matches!(comm.route(&call.op), Route::Peer(_) | Route::Fold) || call.op.norm.is_some()
+        };
+        // Ranks may name the communicators in different orders, which only a group forgives.
+        let by_communicator = comms.iter().zip(calls).any(has_kernel);
         let mut ordered = List::new();
-        for (index, call) in calls.iter().enumerate() {
-            let (comm, is_message) =
-                (self.sibling(call)?, call.op.signature.kind.is_point_to_point());
-            ordered.push(((is_message, comm.id, call.seq, index), comm, call));
+        for (index, (&comm, call)) in comms.iter().zip(calls).enumerate() {
+            let (kind, id) = (call.op.signature.kind, by_communicator.then_some(comm.id));
+            ordered.push(((kind.is_point_to_point(), !is_native(kind), id, index), comm, call));
         }
         ordered.sort_unstable_by_key(|&(place, ..)| place);
         let (mut group, mut earlier) = (List::new(), List::<(&Self, RawStream)>::new());
@@ -218,7 +225,18 @@ impl<V: Vendor> Communicator<V> {
             earlier.push((comm, call.stream));
         }
         // SAFETY: as above.
-        unsafe { self.issue_together(&group, handles) }
+        unsafe { self.issue_together(&group, handles) }?;
+        // A communicator's next call waits only for the stream of its last collective here.
+        for (comm, stream) in earlier {
+            let last = comms.iter().zip(calls).rfind(|(other, call)| {
+                std::ptr::eq(**other, comm) && !call.op.signature.kind.is_point_to_point()
+            });
+            if let Some((_, last)) = last.filter(|(_, last)| last.stream != stream) {
+                // SAFETY: as above.
+                unsafe { comm.owner.gpu.order(stream, last.stream) }?;
+            }
+        }
+        Ok(())
     }
 
     /// Hands `calls` to the library, so that they make progress together.
@@ -254,7 +272,8 @@ impl<V: Vendor> Communicator<V> {
                 if end.world_size == 1 {
                     return Ok(());
                 }
-                let (word, value) = (handle.signals.ticket(), if is_in { ticket.get() } else { 0 });
+                let word = handle.signals.ticket(call.op.signature.kind.is_point_to_point());
+                let value = if is_in { ticket.get() } else { 0 };
                 // SAFETY: a captured communicator's word is kept for good, and the stream is live.
                 unsafe { gpu.mark(word, value, call.stream) }
             })

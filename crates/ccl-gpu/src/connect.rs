@@ -56,7 +56,7 @@ pub(crate) fn connect<V: Vendor>(
     let layout = proposal.as_ref().map_or_else(without_peers, |proposal| proposal.layout);
 
     let (copy, timeout) = (device.copy.clone(), rendezvous.health().timeout());
-    let (library, tenancy, id) = on_helper(gpu, rendezvous, "loading", move || {
+    let (library, tenancy, id, has_kernels) = on_helper(gpu, rendezvous, "loading", move || {
         let tenancy = shares_context.then(Tenancy::begin);
         if crowd > 1 && copy.get().is_none() {
             // If another thread of this rank got there first, this copy goes back unused.
@@ -73,15 +73,21 @@ pub(crate) fn connect<V: Vendor>(
         }
         if tuning.reproducible && world_size > 1 {
             gpu.local_kernels().map_err(|error| error.context("`reproducible` cannot be had"))?;
-        } else if V::KERNELS_BY_DEFAULT || Proposal::is_wanted::<V>(&tuning) {
-            // So that no capture has to compile them. There are slower ways without them.
-            let _ = gpu.local_kernels();
         }
+        // Now, so that no call has to compile them. There are slower ways without them.
+        let is_wanted =
+            V::KERNELS_BY_DEFAULT || tuning.reproducible || Proposal::is_wanted::<V>(&tuning);
+        let has_kernels = is_wanted && gpu.local_kernels().is_ok();
         let library = copy.get().map_or(library, PrivateCopy::library);
         let id = if rank == 0 { library.unique_id()?.internal.to_vec() } else { Vec::new() };
-        Ok((library, tenancy, id))
+        Ok((library, tenancy, id, has_kernels))
     })?;
-    let offers = rendezvous.all_gather(&(id, shares_context, RandomState::new().hash_one(())))?;
+    let offers = rendezvous.all_gather(&(
+        id,
+        shares_context,
+        RandomState::new().hash_one(()),
+        has_kernels,
+    ))?;
     let internal = offers[0].0.as_slice().try_into();
     let internal = internal.map_err(|_| Error::new(ErrorKind::Protocol, "rank 0 sent no id"))?;
 
@@ -90,18 +96,20 @@ pub(crate) fn connect<V: Vendor>(
         end: End { rank, world_size, chunk: layout.chunk },
         id: offers[0].2,
         reproducible: tuning.reproducible,
-        crowded: offers.iter().any(|&(_, shares_context, _)| shares_context),
+        takes_norms: offers.iter().all(|&(.., has_kernels)| has_kernels),
+        crowded: offers.iter().any(|&(_, shares_context, ..)| shares_context),
         peers: None,
         staging: Span::EMPTY,
         workspace_bytes: 0,
         _copy: device.copy.clone(),
     };
     let finish = |rendezvous: &mut Rendezvous| {
-        let (handle, crowded) = (comm.owner.handle.clone(), comm.crowded);
+        // A fold's first messages would wait for a peer that the same thread is yet to call for.
+        let (handle, connects) = (comm.owner.handle.clone(), comm.crowded || comm.reproducible);
         let init = move || {
             handle
                 .init(ncclUniqueId { internal }, rank, world_size)
-                .and_then(|()| crowded.then(|| Rehearsal::new(gpu)).transpose())
+                .and_then(|()| connects.then(|| Rehearsal::new(gpu)).transpose())
         };
         let rehearsal = on_helper(gpu, rendezvous, "initialising", init)?;
         if world_size == 1 {

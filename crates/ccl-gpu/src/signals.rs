@@ -1,4 +1,4 @@
-//! The two words of pinned host memory through which a communicator and its GPU talk.
+//! The words of pinned host memory through which a communicator and its GPU talk.
 
 use std::num::NonZeroU32;
 use std::sync::Mutex;
@@ -10,13 +10,14 @@ use ccl_core::{Replay, Result};
 use crate::Vendor;
 use crate::gpu::Gpu;
 
-/// `Signals` of peer.cu. Each word stands alone, and orders nothing.
+/// It begins with `Signals` of peer.cu. Each word stands alone, and orders nothing.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Words {
     abort: AtomicU32,
-    /// The ticket of the captured call that a graph is in, or 0.
-    replay: AtomicU32,
+    /// The ticket of the captured collective that a graph is in, or 0; and that of the message,
+    /// which may be on another branch.
+    replay: [AtomicU32; 2],
 }
 
 /// A GPU's unused words. Pinned memory is never freed, since that waits for the whole device.
@@ -31,7 +32,7 @@ pub(crate) struct Signals {
     words: &'static Words,
     spares: &'static Spares,
     /// The stays that were seen, and whether the GPU is done with the words. They order nothing.
-    visits: AtomicU64,
+    visits: [AtomicU64; 2],
     reusable: AtomicBool,
 }
 
@@ -59,8 +60,8 @@ impl Signals {
     }
 
     /// Where the GPU writes a ticket.
-    pub fn ticket(&self) -> *mut u8 {
-        self.words.replay.as_ptr().cast()
+    pub fn ticket(&self, is_message: bool) -> *mut u8 {
+        self.words.replay[usize::from(is_message)].as_ptr().cast()
     }
 
     /// Ends every spin of the communicator's kernels, now and later.
@@ -70,10 +71,14 @@ impl Signals {
 
     pub fn replay(&self) -> Option<Replay> {
         let mark = |word| (word != 0).then_some(word | SEEN);
-        let word = self.words.replay.fetch_update(Relaxed, Relaxed, mark).ok()?;
-        let is_new = u64::from(word & SEEN == 0);
-        let visit = self.visits.fetch_add(is_new, Relaxed) + is_new;
-        Some(Replay { ticket: NonZeroU32::new(word & !SEEN)?, visit })
+        let look = |(word, visits): (&AtomicU32, &AtomicU64)| {
+            let word = word.fetch_update(Relaxed, Relaxed, mark).ok()?;
+            let is_new = u64::from(word & SEEN == 0);
+            let visit = visits.fetch_add(is_new, Relaxed) + is_new;
+            Some((is_new, Replay { ticket: NonZeroU32::new(word & !SEEN)?, visit }))
+        };
+        let stays = self.words.replay.iter().zip(&self.visits).filter_map(look);
+        stays.min_by_key(|&(is_new, _)| is_new).map(|(_, replay)| replay)
     }
 
     /// Says that no work on the GPU will touch the words again.
@@ -101,12 +106,17 @@ mod tests {
         let (words, (visits, reusable)) = (Box::leak(Box::default()), Default::default());
         let signals = Signals { words, spares: &SPARES, visits, reusable };
         assert_eq!(signals.replay(), None);
-        signals.words.replay.store(7, Relaxed);
+        signals.words.replay[0].store(7, Relaxed);
         let first = signals.replay().unwrap();
         assert_eq!((first.ticket.get(), signals.replay()), (7, Some(first)));
-        signals.words.replay.store(7, Relaxed);
+        signals.words.replay[0].store(7, Relaxed);
         assert_ne!(signals.replay().unwrap().visit, first.visit);
-        signals.words.replay.store(0, Relaxed);
+        // A message that stays is not hidden by collectives that come and go.
+        signals.words.replay[1].store(9 | SEEN, Relaxed);
+        signals.words.replay[0].store(7, Relaxed);
+        assert_eq!(signals.replay().unwrap().ticket.get(), 9);
+        signals.words.replay[1].store(0, Relaxed);
+        signals.words.replay[0].store(0, Relaxed);
         assert_eq!(signals.replay(), None);
     }
 }

@@ -19,6 +19,8 @@ const BYTES: usize = 4 * COUNT;
 /// The seeds of the residual and the weight. Those of the terms are the ranks.
 const SEEDS: [usize; 2] = [8, 9];
 const EPSILON: f32 = 0.5;
+/// A stale copy of a peer's memory shows only when an address is used again.
+const PASSES: usize = 2;
 
 /// Puts this rank's terms, the residual and the weight in `staging`.
 pub(super) fn prepare<V: Vendor>(gpu: &Gpu<V>, rank: usize, staging: Span) -> Result<()> {
@@ -45,7 +47,7 @@ pub(super) fn run<V: Vendor>(
     no_slots.layout.slots = 0;
     let refuse = |why| Err(Error::new(ErrorKind::Unsupported, why));
     // One at a time, since a kernel that waits for its turn can block a peer's in a shared context.
-    for (peers, op) in [(peers, sum), (&no_slots, sum), (peers, fused)] {
+    for (peers, op) in [(peers, sum), (&no_slots, sum), (peers, fused)].repeat(PASSES) {
         // SAFETY: the workspaces outlive the kernel, and the one before it is over.
         unsafe { peers.issue(on.gpu, &op, 0, on.stream) }?;
         if !on.wait(&handle.health, PATIENCE.min(handle.health.timeout() / 2))? {
@@ -65,12 +67,16 @@ pub(super) fn run<V: Vendor>(
 }
 
 fn expected(world_size: usize) -> Vec<u8> {
-    let terms: Vec<_> = (0..world_size).map(values).collect();
+    let (mut terms, [mut residual, weight]) =
+        (Vec::from_iter((0..world_size).map(values)), SEEDS.map(values));
     let again = |x: f32| scalar::fold(Sum, std::iter::repeat_n(x, world_size));
-    let total = |i: usize| again(again(scalar::fold(Sum, terms.iter().map(|term| term[i]))?)?);
-    let (mut row, [mut residual, weight]) =
-        (Vec::from_iter((0..COUNT).filter_map(total)), SEEDS.map(values));
-    scalar::rms_norm(&mut row, &mut residual, &weight, EPSILON);
+    for _ in 0..PASSES {
+        let total = |i: usize| again(again(scalar::fold(Sum, terms.iter().map(|term| term[i]))?)?);
+        let mut row = Vec::from_iter((0..COUNT).filter_map(total));
+        scalar::rms_norm(&mut row, &mut residual, &weight, EPSILON);
+        terms.fill(row);
+    }
+    let row = terms.swap_remove(0);
     bytes_of([row, residual, weight])
 }
 

@@ -21,8 +21,8 @@ impl Communicator {
     /// row of `residual`, divided by the root of its mean square plus `epsilon`, times `weight`.
     ///
     /// Rows are as long as `weight`, and all three are f32, f16 or bf16 alike. It is one kernel
-    /// where our own GPU kernels serve, and otherwise an all-reduce and a second pass. On a GPU with
-    /// no run-time compiler, or with a host slice, that pass runs on the host and the call blocks.
+    /// where our own GPU kernels serve, and otherwise an all-reduce and a second pass. On a GPU where
+    /// none of our kernels is in use, that pass runs on the host and the call blocks.
     ///
     /// ```
     /// # ccl::launch().workers(2).threads(|comm| {
@@ -47,9 +47,11 @@ impl Communicator {
         if norm.has_host_slice() {
             sum.admit_host_slice()?;
         }
-        let in_reach = self.device().info().host_memory || !norm.has_host_slice();
-        if in_reach && self.shared.backend.takes_norms() {
-            return submit(&[Request { norm: Some(&norm), ..sum }]);
+        if self.shared.backend.takes_norms() {
+            return match norm.has_host_slice() && !self.device().info().host_memory {
+                true => norm.submit_copies(sum),
+                false => submit(&[Request { norm: Some(&norm), ..sum }]),
+            };
         }
         self.stream.refuse_capture("a norm on the host").map_err(|error| sum.blame(error))?;
         submit(&[sum])?;
@@ -90,6 +92,20 @@ impl Normalizing<'_> {
             return Ok(());
         };
         Err(Error::invalid(fault))
+    }
+
+    /// Makes the call on a GPU with copies of these operands, and waits to copy the residual back.
+    fn submit_copies(&self, sum: Request) -> Result<()> {
+        let (comm, dtype) = (sum.comm, sum.signature.dtype);
+        comm.stream.refuse_capture("a host slice").map_err(|error| sum.blame(error))?;
+        comm.stream.record()?.drain()?;
+        let copy = |buffer: RawBuffer| comm.device().upload(&buffer.to_bytes()?);
+        let (residual, weight) = (copy(self.residual)?, copy(self.weight)?);
+        let (residual, weight) =
+            (residual.as_raw().reinterpret(dtype)?, weight.as_raw().reinterpret(dtype)?);
+        let norm = Normalizing { residual, weight, epsilon: self.epsilon };
+        submit(&[Request { norm: Some(&norm), ..sum }])?;
+        RawBufferMut(self.residual).upload(&residual.to_bytes()?)
     }
 
     fn on_host<T: ccl_core::Element + Reducible<Wide = f32>>(&self, sums: RawBuffer) -> Result<()> {
