@@ -203,7 +203,8 @@ impl<V: Vendor> Communicator<V> {
         let mut ordered = List::new();
         for (index, (&comm, call)) in comms.iter().zip(calls).enumerate() {
             let (kind, id) = (call.op.signature.kind, by_communicator.then_some(comm.id));
-            ordered.push(((kind.is_point_to_point(), !is_native(kind), id, index), comm, call));
+            let of_messages = !is_native(kind) && kind != OpKind::ReduceScatterV;
+            ordered.push(((kind.is_point_to_point(), of_messages, id, index), comm, call));
         }
         ordered.sort_unstable_by_key(|&(place, ..)| place);
         let (mut group, mut earlier) = (List::new(), List::<(&Self, RawStream)>::new());
