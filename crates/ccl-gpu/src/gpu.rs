@@ -250,7 +250,7 @@ impl<V: Vendor> Gpu<V> {
 /// then sleeps for an eighth of the time so far, which bounds what sleeping adds to the wait.
 pub(crate) fn poll(timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
     const SPIN: Duration = Duration::from_micros(100);
-    const LONGEST_SLEEP: Duration = Duration::from_millis(4);
+    const LONGEST_SLEEP: Duration = Duration::from_millis(25);
     let mut start = None;
     while !done()? {
         let waited = start.get_or_insert_with(Instant::now).elapsed();

@@ -35,8 +35,9 @@ pub(crate) struct Doubts(SmallVec<[(Arc<Progress>, u64); 4]>);
 /// How long work may take to drain once its communicator has failed. It may be behind other work
 /// that an abort does not end.
 const AFTER_FAILURE: Duration = Duration::from_secs(3);
-/// How often a host wait looks for a failure.
+/// How often a host wait looks for a failure that has not ended the work, at first and at last.
 const SLICE: Duration = Duration::from_millis(100);
+const LONGEST_SLICE: Duration = Duration::from_millis(1600);
 
 impl Progress {
     pub fn new(health: Arc<Health>, error_seen: Arc<AtomicBool>) -> Arc<Self> {
@@ -165,11 +166,14 @@ impl Doubts {
         self.watched().for_each(|(watch, line, seq)| watch.compare_ahead(line, seq));
         let timeouts = self.open().map(|(progress, _)| progress.health.timeout());
         let timeout = timeouts.max().unwrap_or(otherwise);
-        let (mut started, mut failed_at) = (Instant::now(), None);
+        let (mut started, mut failed_at, mut slice) = (Instant::now(), None, SLICE);
         let error = loop {
             let is_watched =
                 self.watched().any(|(watch, line, seq)| watch.is_unfinished(line, seq));
-            match mark.wait(SLICE) {
+            let done = mark.wait(slice);
+            // On a GPU each slice begins by polling eagerly, so a long wait takes long ones.
+            slice = (2 * slice).min(LONGEST_SLICE);
+            match done {
                 Ok(true) => return Ok(()),
                 Ok(false) if is_watched => started = Instant::now(),
                 Ok(false) if started.elapsed() < timeout => {}
