@@ -129,7 +129,10 @@ fn nccl(soname: &str, version: i32, without: &str) -> Result<Library> {
 fn an_old_library_loads_and_says_what_it_lacks() {
     let info = nccl("libold.so.2", 21304, "").unwrap().info();
     assert_eq!(info.version, "2.13.4");
-    assert_eq!(info.missing.iter().map(|(_, since)| since).collect::<Vec<_>>(), ["2.14", "2.14"]);
+    assert_eq!(
+        info.missing.iter().map(|(_, since)| since).collect::<Vec<_>>(),
+        ["2.14", "2.14", "2.27"]
+    );
 }
 
 #[test]
