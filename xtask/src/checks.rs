@@ -1,5 +1,8 @@
 //! `lint` and `test`. Each runs all of its steps, and then names those that failed.
 
+use std::io::Write;
+use std::process::Command;
+
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
@@ -37,11 +40,18 @@ pub fn lint(sh: &Shell) -> Result<()> {
 
 pub fn test(sh: &Shell, no_run: bool) -> Result<()> {
     let no_run = no_run.then_some("--no-run");
-    run_all(vec![
-        // Features only add, so one build with all of them serves every test.
-        cmd!(sh, "cargo test --locked --workspace --features nccl,rccl --no-fail-fast {no_run...}"),
+    // Features only add, so one build with all of them serves every test.
+    let test = || cmd!(sh, "cargo test --locked --workspace --features nccl,rccl {no_run...}");
+    let cells = ["::cpu::w", "::nccl::w", "::rccl::w", "::rccl-stand-in::w"];
+    let others = run_all(vec![
+        test().args(["--no-fail-fast", "--"]).args(cells.iter().flat_map(|it| ["--skip", it])),
         with_loom(cmd!(sh, "cargo test --locked --package ccl-cpu --lib loom {no_run...}")),
-    ])
+    ]);
+    // Cells run one at a time and often sleep, so the matrix runs in parts, side by side.
+    let parts: [&[&str]; 3] =
+        [&["thread::"], &["process::"], &["--skip=thread::", "--skip=process::"]];
+    let parts = parts.map(|part| test().args(["--test", "matrix", "--"]).args(part));
+    run_side_by_side(parts).and(others)
 }
 
 /// The flag would invalidate every other build, so these have a target folder of their own.
@@ -60,4 +70,17 @@ fn run_all(steps: Vec<Cmd<'_>>) -> Result<()> {
         failures.join("\n")
     );
     Ok(())
+}
+
+/// Runs `steps` at once, and shows what each has printed when it ends.
+fn run_side_by_side<const N: usize>(steps: [Cmd<'_>; N]) -> Result<()> {
+    let run = |mut step: Command| {
+        let output = step.output()?;
+        std::io::stdout().lock().write_all(&[output.stdout, output.stderr].concat())?;
+        ensure!(output.status.success(), "{step:?} failed");
+        Ok(())
+    };
+    let threads = steps.map(Command::from).map(|step| std::thread::spawn(move || run(step)));
+    let outcomes = threads.map(|thread| thread.join().expect("running a step does not panic"));
+    outcomes.into_iter().collect()
 }
