@@ -36,7 +36,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// for the thread that drops.
 pub(crate) const GRACE: Duration = Duration::from_secs(5);
 /// The same after a failure, when there is no work left to finish.
-const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
 
 /// Keeps a communicator open; dropping it tears the communicator down.
 pub(crate) struct Owner<V: Vendor> {

@@ -121,7 +121,12 @@ impl Crew {
             Ok(schedule.close())
         });
         let untold = self.controller.with(|schedule| schedule.take_untold());
-        let deadline = if drained.is_ok() { deadline } else { Instant::now() };
+        // A thread cannot be killed, and the program may crash if it exits while one is still
+        // tearing down a vendor's communicator.
+        let patience =
+            if self.thread_workers.is_empty() { Duration::ZERO } else { GRACE_FOR_CAUSE };
+        let deadline =
+            if drained.is_ok() { deadline } else { deadline.min(Instant::now() + patience) };
         let ended = self.disband(drained.clone(), deadline).finish();
         drained.and(untold).and(ended.map(drop))
     }
