@@ -128,14 +128,15 @@ fn a_failed_input_fails_the_communicator_that_was_to_send_it(comm: &Communicator
         comm.barrier()?;
         // Only rank 0 uses the failed call's output, and no other rank may take that from it.
         if comm.rank() == 0 {
-            first.all_reduce(&mut buffer, Sum)?;
-            std::thread::spawn({
-                let handle = first.abort_handle();
-                move || {
-                    std::thread::sleep(std::time::Duration::from_millis(50));
-                    handle.abort("no input");
-                }
+            // Started first, since a GPU's driver may hold the call until its kernel has ended.
+            let watched = first.clone();
+            std::thread::spawn(move || {
+                let is_made = |it: &ccl::Record| (it.rank, it.seq) == (0, 1);
+                eventually("the call is made", || watched.history().iter().any(is_made));
+                std::thread::sleep(std::time::Duration::from_millis(50));
+                watched.abort_handle().abort("no input");
             });
+            let _ = first.all_reduce(&mut buffer, Sum);
         }
         let outcome = second.all_reduce(&mut buffer, Sum).and_then(|()| buffer.to_vec());
         let kind = if comm.rank() == 0 { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
