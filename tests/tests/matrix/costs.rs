@@ -89,6 +89,8 @@ fn launching_a_graph_does_not_allocate(comm: &Communicator) -> Result<()> {
 }
 
 fn an_overlap_does_not_allocate(comm: &Communicator) -> Result<()> {
+    // A stream that still answers for many earlier communicators keeps their list on the heap.
+    let comm = &comm.split(0)?.on(&comm.device().stream()?);
     let mut buffer = comm.device().zeros::<f32>(500)?;
     let overlap = || comm.overlap(|side| side.all_reduce(&mut buffer, Sum))?.join();
     assert!(can_queue_without_allocating(comm, overlap)?);
