@@ -12,6 +12,7 @@ use ccl_core::{
 use smallvec::SmallVec;
 
 use crate::device::PER_THREAD_STREAM;
+use crate::exit::Visit;
 use crate::handle::{Handle, Owner};
 use crate::kernels::float_index;
 use crate::nccl::{Nccl, ncclComm_t};
@@ -96,6 +97,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
     }
 
     fn replay(&self) -> Option<Replay> {
+        let _visit = Visit::begin().ok()?;
         self.owner.handle.signals.replay()
     }
 

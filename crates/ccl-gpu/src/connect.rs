@@ -9,7 +9,6 @@ use std::time::Duration;
 use ccl_core::{Error, ErrorKind, Overtime, Path, Ranks, Rendezvous, Result, Setup, Span, Tuning};
 use serde::{Deserialize, Serialize};
 
-use crate::Vendor;
 use crate::backend::visibility;
 use crate::collectives::Communicator;
 use crate::device::GpuDevice;
@@ -23,6 +22,7 @@ use crate::rehearsal::Rehearsal;
 use crate::sharing::{PrivateCopy, Tenancy};
 use crate::vendor::Capacity;
 use crate::workspace::Layout;
+use crate::{Vendor, exit};
 
 /// How long a rank waits for its helper between looks at the peers' failures.
 const SLICE: Duration = Duration::from_millis(50);
@@ -225,24 +225,30 @@ pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
     let (sender, receiver) = mpsc::channel();
     gpu.spawn("ccl-gpu-setup", move || drop(sender.send(work())))?;
     let (name, mut overtime) = (V::COLLECTIVES.name, Overtime::after(rendezvous.deadline()));
-    loop {
+    let error = loop {
         match receiver.recv_timeout(SLICE) {
             // A peer's failure explains ours.
             Ok(result) => return result.or_else(|error| rendezvous.check().and(Err(error))),
-            Err(RecvTimeoutError::Timeout) => rendezvous.check()?,
+            Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => {
+                exit::check()?;
                 return Err(Error::new(ErrorKind::Panic, format!("{doing} {name} panicked")));
             }
         }
-        if overtime.until().is_none() {
+        if let Err(error) = rendezvous.check() {
+            break error;
+        } else if overtime.until().is_none() {
             let timeout = rendezvous.health().timeout();
             let message = format!(
                 "set-up timed out after {timeout:?} while {name} was {doing}; NCCL_DEBUG=INFO \
                  shows where it stopped"
             );
-            return Err(rendezvous.health().explain(Error::new(ErrorKind::Timeout, message)));
+            break rendezvous.health().explain(Error::new(ErrorKind::Timeout, message));
         }
-    }
+    };
+    // The helper may be in a library that it has only just loaded, such as the compiler.
+    exit::get_ahead();
+    Err(error)
 }
 
 #[cfg(test)]

@@ -22,6 +22,7 @@ use ccl_core::{Error, ErrorKind, FailureListener, Health, Result};
 use smallvec::SmallVec;
 
 use crate::Vendor;
+use crate::exit::Visit;
 use crate::gpu::{Gpu, log_failure, poll};
 use crate::library::Library;
 use crate::nccl::{ncclComm_t, ncclConfig_t, ncclSuccess, ncclUniqueId};
@@ -109,7 +110,7 @@ impl<V: Vendor> Owner<V> {
         });
         handle.health.subscribe(&handle);
         let watched = handle.clone();
-        gpu.spawn("ccl-gpu-watch", move || watched.watch())?;
+        gpu.spawn_idle("ccl-gpu-watch", move || watched.watch())?;
         Ok(Self { gpu, handle, leaving: Once::new() })
     }
 
@@ -137,7 +138,8 @@ impl<V: Vendor> Owner<V> {
             handle.tenancy.iter().for_each(Tenancy::retire);
             if handle.health.check().is_ok() {
                 let closing = handle.clone();
-                if let Err(error) = self.gpu.spawn("ccl-gpu-close", move || closing.finalize()) {
+                let finalize = move || closing.finalize();
+                if let Err(error) = self.gpu.spawn_idle("ccl-gpu-close", finalize) {
                     handle.health.fail(error);
                 }
             }
@@ -180,6 +182,7 @@ impl Handle {
                 library.check("ncclCommInitRank", status)
             });
             publish();
+            library.note_use();
             self.non_blocking.store(in_progress == Ok(true), Ordering::Relaxed);
             in_progress
         })
@@ -300,6 +303,7 @@ impl Handle {
         if let Some(tenancy) = &self.tenancy {
             tenancy.wait_until_quiet();
         }
+        let Ok(_visit) = Visit::begin() else { return };
         self.finalizing.store(true, Ordering::Relaxed);
         let finalized = Self::call(&[self], || {
             self.closed.store(true, Ordering::Relaxed);
@@ -337,6 +341,8 @@ impl Handle {
             }
             let quiet = |phase: &mut Phase| *phase == Phase::Open && self.health.check().is_ok();
             drop(self.changed.wait_timeout_while(lock(&self.phase), TICK, quiet));
+            // The end of the process frees what is left.
+            let Ok(_visit) = Visit::begin() else { break };
             if *lock(&self.phase) == Phase::Finalized {
                 // SAFETY: the owner is gone and its last call has returned.
                 let status = unsafe { (self.library.api.ncclCommDestroy)(self.raw()) };

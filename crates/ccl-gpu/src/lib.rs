@@ -7,6 +7,7 @@ mod backend;
 mod collectives;
 mod connect;
 mod device;
+mod exit;
 mod gpu;
 mod handle;
 mod library;

@@ -1,13 +1,14 @@
 //! One loaded copy of NCCL or RCCL: its functions, its version and its errors.
 
 use std::ptr::null_mut;
+use std::sync::Once;
 
 use ccl_core::{Error, ErrorKind, LibraryInfo, Result};
 
 use crate::nccl::{
     NCCL_UNIQUE_ID_BYTES, Nccl, ncclInProgress, ncclResult_t, ncclSuccess, ncclUniqueId,
 };
-use crate::{SharedObject, ffi};
+use crate::{SharedObject, exit, ffi};
 
 /// The first version with bf16 and avg.
 const OLDEST: i32 = 21000;
@@ -17,6 +18,7 @@ pub(crate) struct Library {
     pub api: Nccl,
     pub object: SharedObject,
     version: i32,
+    used: Once,
 }
 
 impl Library {
@@ -31,7 +33,12 @@ impl Library {
         if version < OLDEST {
             return Err(object.lacks("bf16 or avg", &needed));
         }
-        Ok(Self { name, api, object, version })
+        Ok(Self { name, api, object, version, used: Once::new() })
+    }
+
+    /// Says that an init has ended, by when the library and those it loads have their exit handlers.
+    pub fn note_use(&self) {
+        self.used.call_once(exit::get_ahead);
     }
 
     pub fn info(&self) -> LibraryInfo {

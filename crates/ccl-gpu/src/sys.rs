@@ -1,4 +1,4 @@
-//! The system calls of this crate: the dynamic loader, anonymous files and the environment.
+//! The system calls of this crate: the dynamic loader, anonymous files, the environment and exit.
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::File;
@@ -137,6 +137,17 @@ pub(crate) fn set_variables(changes: &[(&str, &OsStr)]) {
 
 pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The kernel's number for this thread, which is never 0.
+pub(crate) fn thread_id() -> u32 {
+    rustix::thread::gettid().as_raw_nonzero().get() as u32
+}
+
+/// Has `exit` run `handler`, before those that were registered earlier.
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the C library runs the handler before it unloads the object that has it.
+    unsafe { libc::atexit(handler) };
 }
 
 fn address(library: &Library, name: &str) -> Option<*mut c_void> {

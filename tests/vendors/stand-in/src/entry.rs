@@ -106,6 +106,7 @@ pub enum Fault {
 
 /// Counts a call, and says what is to go wrong in it.
 pub fn fault(function: &str, rank: Option<i32>) -> Option<Fault> {
+    crate::unloading::pass(function);
     let mut rules = RULES.lock().unwrap();
     rules.iter_mut().find_map(|rule| rule.apply(function, rank))
 }

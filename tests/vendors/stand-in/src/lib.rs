@@ -9,6 +9,7 @@ mod hip;
 mod rccl;
 #[cfg(test)]
 mod tests;
+mod unloading;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};

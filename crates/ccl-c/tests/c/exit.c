@@ -1,0 +1,59 @@
+// Exits that leave the library's threads with work to do. The runner checks the exit codes.
+#include "client.h"
+
+static ncclComm_t kept;
+
+static void linger(void) {
+    usleep(800000);
+}
+
+// Joins, in a process that lives on for a while after the vendor's destructors.
+static ncclComm_t join_and_exit_slowly(void) {
+    if (runtime == HOST) skip("the host has no vendor's library");
+    CHECK(setenv("STAND_IN_UNLOAD_MS", "300", 1) == 0 && atexit(linger) == 0);
+    ncclComm_t comm = join();
+    expect_sum(comm);
+    meet();
+    return comm;
+}
+
+static void queue_sum(ncclComm_t comm) {
+    int *x = values(rank, 8);
+    OK(ncclAllReduce(x, x, 8, ncclInt, ncclSum, comm, stream));
+}
+
+CASE(a_rank_may_exit_as_soon_as_it_hears_of_a_failure, EACH_RANK) {
+    ncclComm_t comm = join_and_exit_slowly();
+    if (rank != 1) queue_sum(comm);
+    meet();
+    if (rank == 1) die();
+    while (settled(comm) == ncclSuccess) usleep(1000);
+    usleep(20000);
+}
+
+CASE(a_rank_may_be_exiting_when_a_peer_fails, EACH_RANK) {
+    ncclComm_t comm = join_and_exit_slowly();
+    if (rank != 1) queue_sum(comm);
+    meet();
+    if (rank == 1) usleep(100000), die();
+}
+
+CASE(a_rank_may_exit_with_a_call_that_no_peer_joins, EACH_RANK) {
+    ncclComm_t comm = join_and_exit_slowly();
+    if (rank == 0) queue_sum(comm);
+    // The others neither call nor leave until it is gone.
+    outlive(0);
+}
+
+static void destroy_kept(void) {
+    if (kept) OK(ncclCommDestroy(kept));
+}
+
+// As the destructor of a static C++ object does.
+CASE(a_handler_from_before_the_init_may_destroy_the_communicator, EACH_RANK) {
+    use_device(rank);
+    CHECK(atexit(destroy_kept) == 0);
+    kept = join_and_exit_slowly();
+    queue_sum(kept);
+    synchronize(stream);
+}
