@@ -63,7 +63,7 @@ pub fn misuse(message: impl Into<String>) -> Error {
 #[cold]
 pub fn note(error: &Error) -> Status {
     use ErrorKind::*;
-    remember(&error.to_string());
+    remember(&text(error));
     match error.kind() {
         InvalidArgument => Status::InvalidArgument,
         Unsupported | Mismatch | Aborted => Status::InvalidUsage,
@@ -77,7 +77,7 @@ pub fn note(error: &Error) -> Status {
 /// Logs `error` unless it was the last. Most programs show only the text of a status.
 #[cold]
 pub fn log(function: Option<&str>, error: &Error) {
-    let message = error.to_string();
+    let message = text(error);
     if std::mem::replace(&mut *lock(&LAST), message.clone()) != message && start_logging() {
         // Not through `tracing`, whose thread-local buffer is gone in a program's exit handlers.
         let function = function.map(|name| format!("{name}: ")).unwrap_or_default();
@@ -134,6 +134,15 @@ impl From<()> for Status {
     fn from((): ()) -> Self {
         Self::Success
     }
+}
+
+/// The message without call sites. `ccl` knows a call by its line of Rust, here always one of ours.
+fn text(error: &Error) -> String {
+    let (message, site) = (error.to_string(), concat!(" at ", file!()));
+    let mut parts = message.split(site.trim_end_matches("status.rs"));
+    let first = parts.next();
+    let lines = parts.map(|part| part.split_once(".rs:").map_or(part, |(_file, rest)| rest));
+    first.into_iter().chain(lines.map(|rest| rest.trim_start_matches(char::is_numeric))).collect()
 }
 
 fn remember(message: &str) {

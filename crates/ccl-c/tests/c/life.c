@@ -198,6 +198,7 @@ CASE(calls_that_differ_are_diagnosed, EACH_RANK) {
     while (status == ncclSuccess) usleep(1000), status = settled(comm);
     CHECK(status == ncclInvalidUsage);
     SAYS("rank 1 called all_reduce(8 × i32, max)");
+    CHECK(!strstr(ncclGetLastError(NULL), ".rs"));
     OK(ncclCommAbort(comm));
 }
 
