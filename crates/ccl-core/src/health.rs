@@ -58,6 +58,8 @@ pub trait Peers: Send + Sync {
     fn history(&self) -> Arc<History>;
     /// Fails the communicators that would pass on what this one's failed calls wrote.
     fn fail_dependents(&self, error: &Error);
+    /// See [`Health::has_unfinished_calls`].
+    fn has_unfinished_calls(&self) -> bool;
     /// Gives every rank every rank's value for this step of set-up.
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>>;
     /// Fails if a rank has gone, or has failed, during set-up.
@@ -129,6 +131,12 @@ impl Health {
     /// aborted work may still send wrong data calls this first.
     pub fn wait_until_told(&self) {
         self.peers().iter().for_each(|peers| drop(peers.history().collect()));
+    }
+
+    /// Whether a call that this rank has issued may still be running. It asks the device.
+    #[doc(hidden)]
+    pub fn has_unfinished_calls(&self) -> bool {
+        self.peers().is_some_and(|peers| peers.has_unfinished_calls())
     }
 
     /// Says who knows about the other ranks.

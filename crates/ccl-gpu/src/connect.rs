@@ -231,7 +231,6 @@ pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
             Ok(result) => return result.or_else(|error| rendezvous.check().and(Err(error))),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => {
-                exit::check()?;
                 return Err(Error::new(ErrorKind::Panic, format!("{doing} {name} panicked")));
             }
         }

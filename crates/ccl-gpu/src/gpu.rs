@@ -57,7 +57,6 @@ impl<V: Vendor> Gpu<V> {
     /// Runs `calls` in the GPU's context, and leaves the thread's context as it was.
     #[inline(always)]
     pub fn enter<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
-        exit::check()?;
         let before = self.vendor.current_context()?;
         if before != self.context {
             // SAFETY: a primary context is never released.
@@ -72,9 +71,8 @@ impl<V: Vendor> Gpu<V> {
     }
 
     /// As [`enter`](Self::enter), for calls that would otherwise invalidate a graph capture that
-    /// is under way on any thread. Our own threads make such calls, so the exit waits for them.
+    /// is under way on any thread.
     pub fn relaxed<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
-        let _visit = Visit::begin()?;
         self.enter(|vendor| {
             let before = vendor.swap_capture_mode(CaptureMode::RELAXED)?;
             let result = calls(vendor);
@@ -83,26 +81,16 @@ impl<V: Vendor> Gpu<V> {
         })
     }
 
-    /// Starts a thread that nobody joins, for vendor calls that may never return.
+    /// Starts a thread that nobody joins, for vendor calls that may never return. It is a [`Visit`].
     pub fn spawn(&'static self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.spawn_idle(name, || drop(Visit::begin().map(|_visit| work())))
-    }
-
-    /// As [`spawn`](Self::spawn), for `work` that waits outside the vendor's libraries, and so
-    /// begins its own [`Visit`]s.
-    pub fn spawn_idle(
-        &'static self,
-        name: &str,
-        work: impl FnOnce() + Send + 'static,
-    ) -> Result<()> {
+        let visit = Visit::begin()?;
         let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK);
         let thread = builder.spawn(move || {
-            if let Ok(_visit) = Visit::begin() {
-                // SAFETY: a primary context is never released.
-                log_failure(unsafe { self.vendor.set_context(self.context) });
-                log_failure(self.vendor.swap_capture_mode(CaptureMode::RELAXED));
-            }
+            // SAFETY: a primary context is never released.
+            log_failure(unsafe { self.vendor.set_context(self.context) });
+            log_failure(self.vendor.swap_capture_mode(CaptureMode::RELAXED));
             work();
+            drop(visit);
         });
         thread.map(drop).map_err(|error| Error::io("cannot start a thread", error))
     }
@@ -179,13 +167,7 @@ impl<V: Vendor> Gpu<V> {
     /// `event` is live.
     pub unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
         // SAFETY: the caller's promise.
-        let done = self.relaxed(|vendor| poll(timeout, || unsafe { vendor.is_complete(event) }));
-        if done.is_err() && exit::check().is_err() {
-            // An error would fail the communicator, and with it peers that no longer need this rank.
-            std::thread::sleep(timeout);
-            return Ok(false);
-        }
-        done
+        self.relaxed(|vendor| poll(timeout, || unsafe { vendor.is_complete(event) }))
     }
 
     /// Releases `stream` once its work is done. HIP's own call would wait for that, and so for peers.
@@ -196,21 +178,19 @@ impl<V: Vendor> Gpu<V> {
     pub unsafe fn destroy_stream(&'static self, stream: RawStream) -> Result<()> {
         let event = self.relaxed(|vendor| vendor.create_event(false))?;
         // SAFETY: the caller's promise, and the event is ours.
-        let is_idle = move |timeout| unsafe { self.wait_event(event, timeout) };
-        // SAFETY: as above.
-        self.relaxed(|vendor| unsafe { vendor.record_event(event, stream) })?;
-        let destroy = move || {
-            // SAFETY: as above.
-            self.relaxed(|vendor| unsafe {
-                vendor.destroy_event(event).and(vendor.destroy_stream(stream))
-            })
+        let destroy = move |vendor: &V| unsafe {
+            let idle = poll(Duration::MAX, || vendor.is_complete(event));
+            vendor.destroy_event(event).and(idle).and(vendor.destroy_stream(stream))
         };
-        if is_idle(Duration::from_micros(100))? {
-            return destroy();
+        // SAFETY: as above.
+        let idle = unsafe {
+            self.enter(|vendor| vendor.record_event(event, stream))?;
+            self.wait_event(event, Duration::from_micros(100))?
+        };
+        if idle {
+            return self.relaxed(destroy);
         }
-        self.spawn_idle("ccl-gpu-stream", move || {
-            log_failure(poll(Duration::MAX, || is_idle(Duration::ZERO)).and(destroy()));
-        })
+        self.spawn("ccl-gpu-stream", move || log_failure(destroy(self.vendor)))
     }
 
     /// Stops handing memory back to the driver, which may wait for a peer's kernel to do so.

@@ -21,14 +21,13 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, FailureListener, Health, Result};
 use smallvec::SmallVec;
 
-use crate::Vendor;
-use crate::exit::Visit;
 use crate::gpu::{Gpu, log_failure, poll};
 use crate::library::Library;
 use crate::nccl::{ncclComm_t, ncclConfig_t, ncclSuccess, ncclUniqueId};
 use crate::sharing::Tenancy;
 use crate::signals::Signals;
 use crate::window::Window;
+use crate::{Vendor, exit};
 
 /// How often the watcher asks the library for errors. Teardown's deadlines are counted in these,
 /// since the clock also runs while this process is stopped.
@@ -39,6 +38,8 @@ const TICK: Duration = Duration::from_millis(100);
 pub(crate) const GRACE: Duration = Duration::from_secs(5);
 /// The same after a failure, when there is no work left to finish.
 const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
+/// How long unfinished calls may go on once the process exits.
+const GRACE_AT_EXIT: Duration = Duration::from_millis(500);
 
 /// Keeps a communicator open; dropping it tears the communicator down.
 pub(crate) struct Owner<V: Vendor> {
@@ -110,7 +111,7 @@ impl<V: Vendor> Owner<V> {
         });
         handle.health.subscribe(&handle);
         let watched = handle.clone();
-        gpu.spawn_idle("ccl-gpu-watch", move || watched.watch())?;
+        gpu.spawn("ccl-gpu-watch", move || watched.watch())?;
         Ok(Self { gpu, handle, leaving: Once::new() })
     }
 
@@ -136,10 +137,9 @@ impl<V: Vendor> Owner<V> {
         let (handle, patience) = (&self.handle, patience.min(self.handle.health.timeout()));
         self.leaving.call_once(|| {
             handle.tenancy.iter().for_each(Tenancy::retire);
-            if handle.health.check().is_ok() {
+            if handle.health.check().is_ok() && !exit::has_begun() {
                 let closing = handle.clone();
-                let finalize = move || closing.finalize();
-                if let Err(error) = self.gpu.spawn_idle("ccl-gpu-close", finalize) {
+                if let Err(error) = self.gpu.spawn("ccl-gpu-close", move || closing.finalize()) {
                     handle.health.fail(error);
                 }
             }
@@ -303,7 +303,9 @@ impl Handle {
         if let Some(tenancy) = &self.tenancy {
             tenancy.wait_until_quiet();
         }
-        let Ok(_visit) = Visit::begin() else { return };
+        if exit::has_begun() {
+            return;
+        }
         self.finalizing.store(true, Ordering::Relaxed);
         let finalized = Self::call(&[self], || {
             self.closed.store(true, Ordering::Relaxed);
@@ -341,8 +343,6 @@ impl Handle {
             }
             let quiet = |phase: &mut Phase| *phase == Phase::Open && self.health.check().is_ok();
             drop(self.changed.wait_timeout_while(lock(&self.phase), TICK, quiet));
-            // The end of the process frees what is left.
-            let Ok(_visit) = Visit::begin() else { break };
             if *lock(&self.phase) == Phase::Finalized {
                 // SAFETY: the owner is gone and its last call has returned.
                 let status = unsafe { (self.library.api.ncclCommDestroy)(self.raw()) };
@@ -353,10 +353,17 @@ impl Handle {
                 }
                 break;
             }
-            if let Err(error) = self.health.check().and_then(|()| self.inspect(finalizing)) {
-                log_failure(self.abort(&self.health.fail(self.health.explain(error))));
-                break;
+            let state = self.health.check().and_then(|()| self.inspect(finalizing));
+            let is_left = exit::has_begun() && !self.finalizing.load(Ordering::Relaxed);
+            match state.and_then(|()| if is_left { self.wind_down() } else { Ok(()) }) {
+                Ok(()) if !is_left => continue,
+                // The end of the process frees it.
+                Ok(()) => {}
+                Err(error) => {
+                    log_failure(self.abort(&self.health.fail(self.health.explain(error))))
+                }
             }
+            break;
         }
         lock(&self.windows).clear();
         if let Some(tenancy) = &self.tenancy {
@@ -376,6 +383,18 @@ impl Handle {
             return Err(Error::new(ErrorKind::Timeout, message));
         }
         Ok(())
+    }
+
+    /// Refuses further calls, as the process exits. It fails unless those under way end soon.
+    fn wind_down(&self) -> Result<()> {
+        self.closed.store(true, Ordering::Relaxed);
+        let is_busy = || self.signals.replay().is_some() || self.health.has_unfinished_calls();
+        let is_idle = || self.try_turn().is_some() && !is_busy();
+        if poll(GRACE_AT_EXIT, || self.health.check().map(|()| is_idle()))? {
+            return Ok(());
+        }
+        let message = format!("the process exited with calls unfinished on {:?}", self.name);
+        Err(self.health.fail(Error::new(ErrorKind::Aborted, message)))
     }
 
     /// Stops and frees the communicator. Its health has failed, so no new call reaches the library.

@@ -94,6 +94,7 @@ impl Signals {
 
     /// Says that no work on the GPU will touch the words again.
     pub fn retire(&self) {
+        self.words.abort.store(0, Relaxed);
         self.reusable.store(true, Relaxed);
     }
 }
@@ -101,7 +102,6 @@ impl Signals {
 impl Drop for Signals {
     fn drop(&mut self) {
         if *self.reusable.get_mut() {
-            self.words.abort.store(0, Relaxed);
             lock(self.spares).push(self.words);
         }
     }

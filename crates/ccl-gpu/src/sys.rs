@@ -139,11 +139,6 @@ pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// The kernel's number for this thread, which is never 0.
-pub(crate) fn thread_id() -> u32 {
-    rustix::thread::gettid().as_raw_nonzero().get() as u32
-}
-
 /// Has `exit` run `handler`, before those that were registered earlier.
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the C library runs the handler before it unloads the object that has it.

@@ -42,7 +42,6 @@ _Noreturn void fail(const char *file, int line, const char *what);
 _Noreturn void skip(const char *why);
 _Noreturn void die(void);
 void meet(void);
-void outlive(int leaver);
 ncclUniqueId shared_id(void);
 ncclComm_t join(void);
 ncclResult_t settled(ncclComm_t comm);

@@ -38,19 +38,39 @@ CASE(a_rank_may_be_exiting_when_a_peer_fails, EACH_RANK) {
     if (rank == 1) usleep(100000), die();
 }
 
-CASE(a_rank_may_exit_with_a_call_that_no_peer_joins, EACH_RANK) {
+static void wait_for_stream(void) {
+    synchronize(stream);
+}
+
+// HIP's own destructor waits for all streams.
+CASE(an_exit_ends_a_call_that_no_peer_joins_and_tells_the_peers, EACH_RANK) {
+    use_device(rank);
+    CHECK(atexit(wait_for_stream) == 0);
     ncclComm_t comm = join_and_exit_slowly();
-    if (rank == 0) queue_sum(comm);
-    // The others neither call nor leave until it is gone.
-    outlive(0);
+    if (rank == 0) return queue_sum(comm);
+    while (settled(comm) == ncclSuccess) usleep(1000);
+    REFUSED(settled(comm), ncclRemoteError, "exited with calls unfinished");
+    SAYS("rank 0");
+}
+
+CASE(exits_after_a_finished_call_fail_no_peer, EACH_RANK) {
+    ncclComm_t comm = join_and_exit_slowly();
+    queue_sum(comm);
+    synchronize(stream);
+    meet();
+    if (rank == 0) usleep(1200000), OK(settled(comm));
+    // This one is gone while the others are still exiting.
+    if (rank == 2) usleep(200000), die();
 }
 
 static void destroy_kept(void) {
-    if (kept) OK(ncclCommDestroy(kept));
+    OK(ncclGroupStart());
+    OK(ncclCommDestroy(kept));
+    OK(ncclGroupEnd());
 }
 
 // As the destructor of a static C++ object does.
-CASE(a_handler_from_before_the_init_may_destroy_the_communicator, EACH_RANK) {
+CASE(a_handler_from_before_the_init_may_destroy_a_communicator, EACH_RANK) {
     use_device(rank);
     CHECK(atexit(destroy_kept) == 0);
     kept = join_and_exit_slowly();

@@ -22,7 +22,6 @@ static int case_count;
 static struct {
     atomic_int arrivals;
     atomic_int dying;
-    atomic_int leaving;
     ncclUniqueId id;
 } *shared;
 
@@ -51,13 +50,6 @@ void die(void) {
 void meet(void) {
     int all_here = (shared->arrivals++ / world + 1) * world;
     while (shared->arrivals < all_here) usleep(500);
-}
-
-// Holds the other ranks until the process of rank `leaver` has ended.
-void outlive(int leaver) {
-    if (rank == leaver) shared->leaving = getpid();
-    meet();
-    while (rank != leaver && kill(shared->leaving, 0) == 0) usleep(1000);
 }
 
 ncclUniqueId shared_id(void) {

@@ -364,6 +364,12 @@ impl Peers for Watch {
         self.ledgers().iter().for_each(|ledger| ledger.progress.fail_dependents(error));
     }
 
+    fn has_unfinished_calls(&self) -> bool {
+        let is_over =
+            |ledger: &Ledger| ledger.poll().is_ok_and(|(over, _)| over == ledger.issued());
+        !self.ledgers().iter().all(|ledger| is_over(ledger))
+    }
+
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>> {
         self.hub.post().tell_step(&self.members, self.id, step, value);
         let mut overtime = Overtime::after(deadline);

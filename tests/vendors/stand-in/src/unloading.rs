@@ -1,9 +1,8 @@
 //! With `STAND_IN_UNLOAD_MS`, the destructors that real libraries register on first use.
 //!
-//! Once `exit` has run them, a call on any other thread aborts the process. Freeing a communicator
+//! Once `exit` has run them, a call of RCCL aborts the process. Freeing a communicator
 //! takes that many milliseconds, so that the exit can fall into it.
 
-use std::cell::Cell;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -13,8 +12,6 @@ use crate::entry::setting;
 
 /// It orders nothing.
 static UNLOADED: AtomicBool = AtomicBool::new(false);
-
-thread_local!(static IS_EXITING: Cell<bool> = const { Cell::new(false) });
 
 /// Follows the start of each exported function.
 pub fn pass(function: &str) {
@@ -26,13 +23,12 @@ pub fn pass(function: &str) {
     } else if ["ncclCommAbort", "ncclCommDestroy"].contains(&function) {
         thread::sleep(delay());
     }
-    if UNLOADED.load(Ordering::Relaxed) && !IS_EXITING.get() {
+    if UNLOADED.load(Ordering::Relaxed) && function.starts_with("nccl") {
         eprintln!("stand-in: {function}: it ran after the library's destructors");
         process::abort();
     }
 }
 
 extern "C" fn unload() {
-    IS_EXITING.set(true);
     UNLOADED.store(true, Ordering::Relaxed);
 }
