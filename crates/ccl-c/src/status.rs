@@ -63,7 +63,7 @@ pub fn misuse(message: impl Into<String>) -> Error {
 #[cold]
 pub fn note(error: &Error) -> Status {
     use ErrorKind::*;
-    remember(&text(error));
+    remember(&without_sites(&error.to_string()));
     match error.kind() {
         InvalidArgument => Status::InvalidArgument,
         Unsupported | Mismatch | Aborted => Status::InvalidUsage,
@@ -77,7 +77,7 @@ pub fn note(error: &Error) -> Status {
 /// Logs `error` unless it was the last. Most programs show only the text of a status.
 #[cold]
 pub fn log(function: Option<&str>, error: &Error) {
-    let message = text(error);
+    let message = without_sites(&error.to_string());
     if std::mem::replace(&mut *lock(&LAST), message.clone()) != message && start_logging() {
         // Not through `tracing`, whose thread-local buffer is gone in a program's exit handlers.
         let function = function.map(|name| format!("{name}: ")).unwrap_or_default();
@@ -97,7 +97,7 @@ pub fn start_logging() -> bool {
             other => (Targets::new().with_default(LevelFilter::WARN), other.and_then(Result::err)),
         };
         let shows_errors = filter.would_enable("ccl", &tracing::Level::ERROR);
-        let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(false);
+        let layer = tracing_subscriber::fmt::layer().with_writer(|| Log).with_ansi(false);
         let layer = layer.log_internal_errors(false);
         // The library has its own copy of `tracing`, so there is no other subscriber.
         let _ = tracing_subscriber::registry().with(layer).with(filter).try_init();
@@ -136,10 +136,23 @@ impl From<()> for Status {
     }
 }
 
-/// The message without call sites. `ccl` knows a call by its line of Rust, here always one of ours.
-fn text(error: &Error) -> String {
-    let (message, site) = (error.to_string(), concat!(" at ", file!()));
-    let mut parts = message.split(site.trim_end_matches("status.rs"));
+/// Takes each line of the log to stderr.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        let text = without_sites(&String::from_utf8_lossy(line));
+        std::io::stderr().write_all(text.as_bytes()).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// `ccl` knows a call by its line of Rust, which for every call from C is one of ours.
+fn without_sites(message: &str) -> String {
+    let mut parts = message.split(concat!(" at ", file!()).trim_end_matches("status.rs"));
     let first = parts.next();
     let lines = parts.map(|part| part.split_once(".rs:").map_or(part, |(_file, rest)| rest));
     first.into_iter().chain(lines.map(|rest| rest.trim_start_matches(char::is_numeric))).collect()

@@ -56,7 +56,7 @@ pub(crate) struct Handle {
     /// Dropped after the library's communicator, if it is certain that no kernel is still to come.
     workspaces: Mutex<Vec<ManuallyDrop<Box<dyn Send>>>>,
     /// Whether a graph, which may be replayed at any time, has captured a call. It is set by a
-    /// call and read after teardown, which the lock of `calls` orders.
+    /// call and read once there are no more, which the lock of `calls` orders.
     captured: AtomicBool,
     name: String,
     /// Release and acquire hand the watcher a handle whose init is still running.
@@ -64,7 +64,8 @@ pub(crate) struct Handle {
     /// Set by init, before other threads have the communicator; orders nothing.
     non_blocking: AtomicBool,
     calls: Mutex<()>,
-    /// Whether finalising has begun, the one call whose deadline the watcher keeps; orders nothing.
+    /// Whether finalising has begun, the one call whose deadline the watcher keeps. It is in one
+    /// total order with the start of the exit, so the watcher never winds down beside that call.
     finalizing: AtomicBool,
     /// Whether the last call has been made. The lock of `calls` orders it.
     closed: AtomicBool,
@@ -303,10 +304,10 @@ impl Handle {
         if let Some(tenancy) = &self.tenancy {
             tenancy.wait_until_quiet();
         }
+        self.finalizing.store(true, Ordering::SeqCst);
         if exit::has_begun() {
-            return;
+            return self.finalizing.store(false, Ordering::SeqCst);
         }
-        self.finalizing.store(true, Ordering::Relaxed);
         let finalized = Self::call(&[self], || {
             self.closed.store(true, Ordering::Relaxed);
             lock(&self.windows).iter().try_for_each(|window| window.deregister(self))?;
@@ -354,7 +355,7 @@ impl Handle {
                 break;
             }
             let state = self.health.check().and_then(|()| self.inspect(finalizing));
-            let is_left = exit::has_begun() && !self.finalizing.load(Ordering::Relaxed);
+            let is_left = exit::has_begun() && !self.finalizing.load(Ordering::SeqCst);
             match state.and_then(|()| if is_left { self.wind_down() } else { Ok(()) }) {
                 Ok(()) if !is_left => continue,
                 // The end of the process frees it.
@@ -390,7 +391,9 @@ impl Handle {
         self.closed.store(true, Ordering::Relaxed);
         let is_busy = || self.signals.replay().is_some() || self.health.has_unfinished_calls();
         let is_idle = || self.try_turn().is_some() && !is_busy();
-        if poll(GRACE_AT_EXIT, || self.health.check().map(|()| is_idle()))? {
+        // A graph that the program launched looks idle between two of its calls.
+        let is_done = || is_idle() && !self.captured.load(Ordering::Relaxed);
+        if poll(GRACE_AT_EXIT, || self.health.check().map(|()| is_done()))? || is_idle() {
             return Ok(());
         }
         let message = format!("the process exited with calls unfinished on {:?}", self.name);

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex, mpsc};
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Result};
 
-use crate::Vendor;
 use crate::gpu::{Gpu, log_failure};
 use crate::handle::Handle;
 use crate::nccl::{NCCL_WIN_COLL_SYMMETRIC, ncclWindow_t};
+use crate::{Vendor, exit};
 
 /// A window is a whole number of these.
 const PAGE: usize = 4096;
@@ -101,7 +101,9 @@ impl Window {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        (self.free)();
+        if !exit::has_begun() {
+            (self.free)();
+        }
     }
 }
 

@@ -53,6 +53,25 @@ CASE(an_exit_ends_a_call_that_no_peer_joins_and_tells_the_peers, EACH_RANK) {
     SAYS("rank 0");
 }
 
+static void pause_stream(void *unused) {
+    (void)unused;
+    usleep(120000);
+}
+
+CASE(an_exit_ends_a_graph_that_is_yet_to_reach_its_call, EACH_RANK) {
+    use_device(rank);
+    CHECK(atexit(wait_for_stream) == 0);
+    ncclComm_t comm = join_and_exit_slowly();
+    int *x = values(rank, 8);
+    begin_capture();
+    OK(ncclAllReduce(x, x, 8, ncclInt, ncclSum, comm, stream));
+    void *graph = end_capture();
+    meet();
+    if (rank == 0) call_on(stream, pause_stream), launch(graph);
+    destroy_graph(graph);
+    while (rank != 0 && settled(comm) == ncclSuccess) usleep(1000);
+}
+
 CASE(exits_after_a_finished_call_fail_no_peer, EACH_RANK) {
     ncclComm_t comm = join_and_exit_slowly();
     queue_sum(comm);
