@@ -125,7 +125,9 @@ impl Schedule {
         self.holds().find_map(|(held, hold)| {
             let is_stranded = |&rank: &usize| {
                 let (tally, call) = tallies[rank];
-                *call < cut && tally.is_ahead_of(&tallies[held].0)
+                // A tally can overtake the replies to earlier calls, which the end would then fail.
+                let is_heard = self.links[rank].next_job().is_none_or(|next| next >= *call);
+                is_heard && *call < cut && tally.is_ahead_of(&tallies[held].0)
             };
             let stranded: Vec<_> = (0..tallies.len()).filter(is_stranded).collect();
             let state = || {
