@@ -31,6 +31,7 @@ pub struct Case {
     targets: Option<&'static [Target]>,
     cpu_only: Option<&'static str>,
     needs_kernels: bool,
+    needs_queues: bool,
 }
 
 /// What a case runs.
@@ -58,6 +59,7 @@ impl Case {
             targets,
             cpu_only,
             needs_kernels: false,
+            needs_queues: false,
         }
     }
 
@@ -91,6 +93,12 @@ impl Case {
         Self { needs_kernels: true, ..self }
     }
 
+    /// Makes it a visible skip where more than two thread ranks share a GPU. Their streams and graphs
+    /// then share its hardware queues, and one rank's work can be stuck behind another's.
+    pub fn needs_queues(self) -> Self {
+        Self { needs_queues: true, ..self }
+    }
+
     /// Lets a rank case ruin its launch, and expects this many ranks to end in it.
     pub fn loses(self, ranks: usize) -> Self {
         Self { losses: Some(ranks), ..self }
@@ -119,6 +127,11 @@ impl Case {
         self.worlds.map_or(usual && world >= self.least_world, |worlds| worlds.contains(&world))
             && self.sessions.is_none_or(|only| only.contains(&session))
             && self.targets.is_none_or(|only| only.contains(&target))
+    }
+
+    pub(super) fn lacks_queues(&self, setting: &Setting) -> bool {
+        let Setting { session, share_devices, world, .. } = *setting;
+        self.needs_queues && session == Session::Thread && share_devices && world > 2
     }
 
     pub(super) fn reason_to_skip(&self, target: Target) -> Option<&'static str> {

@@ -113,6 +113,9 @@ impl Runner {
             }
         };
         let setting = Setting { session, target, world, share_devices, seed: self.seed };
+        if case.lacks_queues(&setting) {
+            return Ok(Completion::ignored_with("the ranks would share the GPU's hardware queues"));
+        }
         let reusable = matches!(case.body, Body::Ranks(_)) && case.env.is_empty();
         let mut crew = match self.crew.take_if(|crew| reusable && crew.setting == setting) {
             Some(crew) => crew,

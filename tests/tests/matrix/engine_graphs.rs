@@ -15,7 +15,7 @@ pub fn cases() -> Vec<Case> {
         case!(an_engine_captures_every_collective_and_an_overlap),
         case!(a_replay_of_an_engines_graph_times_out_naming_the_absent_rank).worlds(&[2, 3]),
     ];
-    cases.map(|case| case.targets(Target::GPUS)).into()
+    cases.map(|case| case.targets(Target::GPUS).needs_queues()).into()
 }
 
 /// Calls a function with the runtime of the communicator's vendor.

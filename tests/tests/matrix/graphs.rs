@@ -36,7 +36,7 @@ pub fn cases() -> Vec<Case> {
     ];
     let others = [
         case!(polling_an_earlier_event_spoils_no_capture).worlds(&[1]).sessions(ONE_HOST),
-        case!(every_collective_can_be_captured),
+        case!(every_collective_can_be_captured).needs_queues(),
         case!(fifty_graphs_replay_in_any_order_between_eager_calls)
             .worlds(&[2, 4])
             .sessions(ONE_HOST),

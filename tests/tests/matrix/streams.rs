@@ -22,7 +22,7 @@ pub fn cases() -> Vec<Case> {
         case!(a_buffer_orders_its_uses_across_streams),
         case!(an_event_orders_one_stream_after_another),
         case!(a_borrowed_stream_carries_calls_and_outlives_the_communicator),
-        case!(a_grid_of_ranks_works_across_delayed_streams).worlds(&[4]),
+        case!(a_grid_of_ranks_works_across_delayed_streams).worlds(&[4]).needs_queues(),
         case!(queued_work_keeps_its_dropped_buffer),
         case!(a_panic_in_a_queued_function_comes_back).worlds(&[1]),
     ]

@@ -44,6 +44,8 @@ fn fails_all(comm: &Communicator, counts: Vec<usize>, id: i64, phrase: &str) -> 
     let kind = if comm.rank() == last { InvalidArgument } else { PeerFailed };
     assert_eq!(expect_error(outcome, kind, &[phrase]).ranks(), [last]);
     expect_error(twin.barrier(), kind, &[phrase]);
+    // A stream that carried the call returns its error once more, and `comm` goes on using this one.
+    let _ = twin.stream().synchronize();
     Ok(())
 }
 
