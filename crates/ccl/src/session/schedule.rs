@@ -262,7 +262,8 @@ impl Schedule {
             let turn = self.turn(rank, job);
             let link = &mut self.links[rank];
             match turn {
-                Turn::Send if link.hold.is_none() => link.send_next(),
+                // A notice before the lifeline is lost, and the session's first call rules that out.
+                Turn::Send if link.hold.is_none() && link.lifeline.is_some() => link.send_next(),
                 // A hold starts where the worker stands, so it must have come this far.
                 Turn::Fail(failure) if link.running.is_empty() => {
                     link.pop();
@@ -362,5 +363,25 @@ impl Schedule {
         if !is_known && self.failures.len() < MAX_JOBS {
             self.failures.push((id, cause.clone()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ccl_cpu::exchange::Exchange;
+
+    use super::*;
+
+    #[test]
+    fn a_worker_gets_no_job_before_it_can_get_notices() -> Result<()> {
+        let links = vec![Link::new(Exchange::create(1)?.controller_ends(0))];
+        let mut schedule = Schedule::new(links, 1, Duration::MAX);
+        schedule.add(What::Other("a call"), 0..1, vec![0], Some(Vec::new()));
+        schedule.advance();
+        assert!(schedule.links[0].running.is_empty());
+        schedule.attach(0, Arc::new(UnixStream::pair()?.0));
+        schedule.advance();
+        assert_eq!(schedule.links[0].running, [0]);
+        Ok(())
     }
 }
