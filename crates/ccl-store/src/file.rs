@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -13,13 +15,16 @@ use ccl_core::{Error, ErrorKind, Result};
 
 use crate::journal::{HEADER, MAGIC, Record};
 use crate::limits::{Backoff, STORED, with_grace};
-use crate::sys::{Lock, try_lock};
+use crate::sys::{Lock, find_lock, try_lock};
 use crate::table::{Table, impl_store};
 
-/// The byte whose exclusive lock is held to read, write, open or close the store.
-const TURN: libc::off_t = 0;
 /// The byte on which every user holds a shared lock. The kernel drops that of one that is killed.
-const USERS: libc::off_t = 1;
+const USERS: Range<libc::off_t> = 0..1;
+/// The byte whose exclusive lock is held to read, write, open or close the store. A rank locks as
+/// many more as tell others its [`Seat`]. Locks that touch would be merged.
+const TURN: Range<libc::off_t> = 2..3;
+/// How long a rank must be seen to keep its turn to be named.
+const LINGERING: Duration = Duration::from_millis(100);
 /// The longest sleep between looks at the file. Other hosts' writes raise no event to wait for.
 const POLL: Duration = Duration::from_millis(10);
 /// How long opening waits for its turn.
@@ -32,7 +37,15 @@ const OPENING: Duration = Duration::from_secs(30);
 pub struct FileStore {
     path: PathBuf,
     file: File,
+    seat: Option<Seat>,
     replica: Mutex<Replica>,
+}
+
+/// A user's rank, and the hash of its communicator's name, since several may share a file.
+#[derive(Clone, Copy, PartialEq)]
+struct Seat {
+    name: u32,
+    rank: u16,
 }
 
 /// The table that the first `length` bytes of records give.
@@ -45,18 +58,29 @@ struct Replica {
 impl FileStore {
     /// Opens the store at `path`, which may be absent or empty. Any other file is left untouched.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, deadline) = (path.as_ref(), Instant::now() + OPENING);
-        let mut backoff = Backoff::up_to(POLL);
+        Self::open_in(path.as_ref(), None)
+    }
+
+    /// As [`open`](Self::open), for a `rank` of the communicator `name`. Its peers name it if it
+    /// stops while it has the file locked.
+    #[doc(hidden)]
+    pub fn open_as(path: &Path, name: &str, rank: usize) -> Result<Self> {
+        let name = BuildHasherDefault::<DefaultHasher>::new().hash_one(name) as u32;
+        Self::open_in(path, rank.try_into().ok().map(|rank| Seat { name, rank }))
+    }
+
+    fn open_in(path: &Path, seat: Option<Seat>) -> Result<Self> {
+        let (deadline, mut backoff) = (Instant::now() + OPENING, Backoff::up_to(POLL));
         loop {
-            match Self::try_open(path).map_err(|error| about(path, error))? {
+            match Self::try_open(path, seat).map_err(|error| about(path, error))? {
                 Some(store) => return Ok(store),
                 None if backoff.sleep(deadline) => {}
-                None => return Err(busy(path)),
+                None => return Err(busy(path, seat)),
             }
         }
     }
 
-    fn try_open(path: &Path) -> Result<Option<Self>> {
+    fn try_open(path: &Path, seat: Option<Seat>) -> Result<Option<Self>> {
         let file = File::options()
             .read(true)
             .write(true)
@@ -68,7 +92,7 @@ impl FileStore {
             return Err(Error::invalid("it is not a regular file"));
         }
         crate::sys::keep_from_children(&file)?;
-        let Some(turn) = Turn::take(&file)? else { return Ok(None) };
+        let Some(turn) = Turn::take(&file, seat)? else { return Ok(None) };
         // The last user may have removed the file since we opened it.
         if !is_at(&file, path) {
             return Ok(None);
@@ -89,7 +113,7 @@ impl FileStore {
         let joined = try_lock(&file, USERS, Lock::Shared)?;
         let path = fs::canonicalize(path)?;
         drop(turn);
-        Ok(joined.then(|| Self { path, file, replica: Mutex::default() }))
+        Ok(joined.then(|| Self { path, file, seat, replica: Mutex::default() }))
     }
 
     /// Runs `f` while no other thread or process uses the file.
@@ -101,12 +125,12 @@ impl FileStore {
         let (deadline, mut backoff) = (with_grace(deadline), Backoff::up_to(POLL));
         loop {
             let mut replica = lock(&self.replica);
-            if let Some(_turn) = Turn::take(&self.file)? {
+            if let Some(_turn) = Turn::take(&self.file, self.seat)? {
                 return f(&mut replica).map_err(|error| about(&self.path, error));
             }
             drop(replica);
             if !backoff.sleep(deadline) {
-                return Err(busy(&self.path));
+                return Err(busy(&self.path, self.seat));
             }
         }
     }
@@ -200,19 +224,27 @@ impl Replica {
 }
 
 /// The lock on [`TURN`].
-struct Turn<'a>(&'a File);
+struct Turn<'a>(&'a File, Range<libc::off_t>);
 
 impl<'a> Turn<'a> {
-    fn take(file: &'a File) -> Result<Option<Self>> {
-        let taken = try_lock(file, TURN, Lock::Exclusive)
+    fn take(file: &'a File, seat: Option<Seat>) -> Result<Option<Self>> {
+        let code = |Seat { name, rank }| (libc::off_t::from(name) << 16) + libc::off_t::from(rank);
+        let bytes = TURN.start..TURN.end + seat.map_or(0, |seat| code(seat) + 1);
+        let taken = try_lock(file, bytes.clone(), Lock::Exclusive)
             .map_err(|error| Error::io("cannot lock a file there; use a TCP store", error))?;
-        Ok(taken.then(|| Self(file)))
+        Ok(taken.then(|| Self(file, bytes)))
+    }
+
+    /// Whose turn it is.
+    fn holder(path: &Path) -> Option<Seat> {
+        let code = find_lock(&File::open(path).ok()?, TURN)?.end - TURN.end - 1;
+        Some(Seat { name: (code >> 16).try_into().ok()?, rank: code as u16 })
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let _ = try_lock(self.0, TURN, Lock::Released);
+        let _ = try_lock(self.0, self.1.clone(), Lock::Released);
     }
 }
 
@@ -226,6 +258,37 @@ fn about(path: &Path, error: Error) -> Error {
     error.context(format_args!("the store file {}", path.display()))
 }
 
-fn busy(path: &Path) -> Error {
-    about(path, Error::new(ErrorKind::Timeout, "it stays locked; is one of its users stopped?"))
+fn busy(path: &Path, ours: Option<Seat>) -> Error {
+    let peer = Turn::holder(path).filter(|it| ours.is_some_and(|ours| ours.name == it.name));
+    let lingers = |&seat: &Seat| {
+        std::thread::sleep(LINGERING);
+        Turn::holder(path) == Some(seat)
+    };
+    let holder = peer.filter(lingers).map(|seat| usize::from(seat.rank));
+    let who = holder.map_or_else(|| "one of its users".to_owned(), |rank| format!("rank {rank}"));
+    let error = Error::new(ErrorKind::Timeout, format!("it stays locked; is {who} stopped?"));
+    about(path, error.with_ranks(holder))
+}
+
+#[cfg(test)]
+mod tests {
+    use ccl_core::Store;
+
+    use super::*;
+
+    #[test]
+    fn a_timeout_names_the_rank_that_has_the_file_locked() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("store");
+        let holder = FileStore::open_as(&path, "ours", 5)?;
+        let peer = FileStore::open_as(&path, "ours", 0)?;
+        let stranger = FileStore::open_as(&path, "theirs", 0)?;
+        let turn = Turn::take(&holder.file, holder.seat)?;
+        for (store, named) in [(&peer, &[5][..]), (&stranger, &[])] {
+            let error = store.set("key", b"", Instant::now()).expect_err("the file is locked");
+            assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, named));
+        }
+        drop(turn);
+        peer.set("key", b"", Instant::now())
+    }
 }

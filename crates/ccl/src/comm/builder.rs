@@ -59,6 +59,10 @@ impl CommunicatorBuilder {
         Self { name: Some(name.into()), ..self }
     }
 
+    pub(crate) fn chosen_name(&self) -> &str {
+        self.name.as_deref().unwrap_or("world")
+    }
+
     /// How long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10 minutes.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
@@ -121,7 +125,7 @@ impl CommunicatorBuilder {
         self.abort.iter().for_each(|handle| handle.0.subscribe(&health));
         let secret =
             self.secret.clone().map_or_else(Secret::from_env, |secret| Ok(Some(secret)))?;
-        let name = self.name.as_deref().unwrap_or("world");
+        let name = self.chosen_name();
         let share_devices = env::share_devices(self.share_devices)?;
         // Ranks open their devices side by side, and tell each other of a failure once they have met.
         let (stream, wishes) =

@@ -58,7 +58,10 @@ impl CommunicatorBuilder {
         let venue = match url.scheme {
             Scheme::Env => variables.venue(&place)?,
             Scheme::Tcp(host, port) => variables.venue_at(&host, port, &place),
-            Scheme::File(path) => Venue::Store(Arc::new(FileStore::open(path)?)),
+            Scheme::File(path) => {
+                let store = FileStore::open_as(path.as_ref(), self.chosen_name(), place.rank)?;
+                Venue::Store(Arc::new(store))
+            }
         };
         self.join_as(venue, &place)
     }
