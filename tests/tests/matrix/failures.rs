@@ -16,6 +16,9 @@ pub fn cases() -> Vec<Case> {
         case!(a_timeout_names_the_rank_at_the_end_of_a_chain).worlds(&[4]),
         case!(a_timeout_shows_communicators_that_wait_for_each_other).worlds(&[2]),
         case!(a_timeout_spares_a_rank_that_has_come_to_the_call_behind_it).worlds(&[3]),
+        case!(a_timeout_spares_a_rank_that_has_done_its_part_and_left)
+            .worlds(&[3])
+            .targets(&[Target::Cpu]),
         case!(a_timeout_names_a_rank_whose_stream_is_held).worlds(&[3]).targets(&[Target::Cpu]),
         case!(a_long_queue_of_calls_that_move_has_no_timeout).worlds(&[2]),
         case!(a_receive_may_be_exempt_from_the_timeout).worlds(&[2]),
@@ -148,6 +151,20 @@ fn a_timeout_spares_a_rank_that_has_come_to_the_call_behind_it(comm: &Communicat
         queued.all_reduce(&mut buffer, Sum)?;
     }
     queued.synchronize()?;
+    comm.barrier()
+}
+
+fn a_timeout_spares_a_rank_that_has_done_its_part_and_left(comm: &Communicator) -> Result<()> {
+    let (twin, mut echo) = (impatient(comm)?, [0u8]);
+    match comm.rank() {
+        0 => {
+            let outcome = twin.batch(|batch| batch.send(&[1u8], 1).and(batch.recv(&mut echo, 2)));
+            let error = expect_error(outcome, ErrorKind::Timeout, &["rank 2 has not arrived"]);
+            assert_eq!(error.ranks(), [2]);
+        }
+        1 => twin.recv(&mut echo, 0).and(twin.close())?,
+        _ => eventually("the absent rank is told", || twin.check().is_err()),
+    }
     comm.barrier()
 }
 

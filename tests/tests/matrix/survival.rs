@@ -6,13 +6,14 @@ use ccl::ReduceOp::Sum;
 use ccl::{AnyTask, Communicator, Error, ErrorKind, Result, Task};
 use ccl_tests::model::{self, Kind, Step};
 use ccl_tests::runner::{Case, Session, Setting};
-use ccl_tests::{case, eventually, expect_error, sys};
+use ccl_tests::{case, eventually, expect_error, meet_in_store, sys};
 use serde::{Deserialize, Serialize};
 
 pub fn cases() -> Vec<Case> {
     let processes = [
         case!(launcher a_killed_rank_is_named_and_left_out),
         case!(launcher a_stopped_rank_is_named_and_left_out),
+        case!(launcher a_stopped_rank_is_named_through_a_shrink_that_waits_for_it),
     ];
     let launches = processes.map(|case| case.sessions(&[Session::Process])).into_iter().chain([
         case!(launcher a_rank_that_returns_early_is_named_and_left_out),
@@ -27,7 +28,7 @@ pub fn cases() -> Vec<Case> {
     launches.map(|case| case.worlds(&[3])).chain(ranks).collect()
 }
 
-pub static TASKS: &[&dyn AnyTask] = &[&SURVIVE];
+pub static TASKS: &[&dyn AnyTask] = &[&SURVIVE, &WAIT_BEHIND_SHRINK];
 static SURVIVE: Task<Fate, Vec<usize>> = Task::new("survive", survive);
 
 const VICTIM: usize = 2;
@@ -103,6 +104,27 @@ fn a_stopped_rank_is_named_and_left_out(setting: &Setting) -> Result<()> {
         &["went on without rank 2"],
     );
     Ok(())
+}
+
+static WAIT_BEHIND_SHRINK: Task<(), ()> = Task::new("wait behind a shrink", |comm, ()| {
+    let twin = comm.split(0)?.on(&comm.device().new_stream()?);
+    let victim = comm.all_gather_values(&std::process::id())?[VICTIM];
+    meet_in_store(comm)?;
+    if comm.rank() == VICTIM {
+        sys::stop_self();
+    } else if comm.rank() == 1 {
+        eventually("the victim has stopped", || sys::is_stopped(victim));
+        twin.set_timeout(Duration::from_secs(1));
+        let outcome = twin.recv(&mut [0u8], 0);
+        sys::resume(victim);
+        let error = expect_error(outcome, ErrorKind::Timeout, &["behind that is rank 2"]);
+        assert_eq!(error.ranks(), [VICTIM]);
+    }
+    comm.shrink()?.barrier()
+});
+
+fn a_stopped_rank_is_named_through_a_shrink_that_waits_for_it(setting: &Setting) -> Result<()> {
+    setting.launch()?.processes(&WAIT_BEHIND_SHRINK, ()).map(drop)
 }
 
 fn a_rank_that_returns_early_is_named_and_left_out(setting: &Setting) -> Result<()> {

@@ -50,6 +50,7 @@ impl Communicator {
         let (store, health) = (shared.job.store.clone(), shared.health.clone());
         let mut rendezvous =
             Rendezvous::new(store, health, self.rank(), self.world_size()).for_addition(nth);
+        let _detour = shared.job.monitor().hub().detour(self.job_ranks().iter().copied());
         let opened = shared.backend.open_inboxes(bytes.next_multiple_of(1 << 20), &mut rendezvous);
         let Some(addresses) = opened? else { return Ok((nth, None)) };
         let inbox = Inbox { addresses, fence: self.device().zeros(self.world_size())? };

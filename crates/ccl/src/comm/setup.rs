@@ -222,9 +222,10 @@ impl Member {
     ) -> Result<Communicator> {
         let Self { job, rank, members, id, checks, mut setup, departures, probe, .. } = self;
         let (health, world_size) = (rendezvous.health().clone(), members.len());
-        let watch = job.monitor().watch(id, &setup.name, &members, &health);
+        let watch = job.monitor().watch(id, &setup.name, &members, rendezvous);
         watch.checks.set(checks);
         let connect = || {
+            let _detour = job.monitor().hub().detour(members);
             setup.tuning = env::tuning(setup.tuning)?;
             let stream = health.check().and_then(|()| open())?;
             let device = stream.device().clone();

@@ -130,7 +130,7 @@ impl Communicator {
         let step = |step, from: &[usize], value| {
             // Those that an earlier attempt left out are told too, or they might go on by themselves.
             hub.post().tell_step(watch.members(), topic, step, value);
-            let started = Instant::now();
+            let (started, _detour) = (Instant::now(), hub.detour(from.iter().copied()));
             hub.mailbox.collect(topic, step, from, |missing| {
                 job.health.check().and(stop.0.check())?;
                 watch.call_off(missing);

@@ -111,6 +111,7 @@ impl Watch {
         // Rounds are counted, since the clock also runs while this process is stopped.
         let (mut waited, patience) =
             (Duration::ZERO, if waits { PATIENCE } else { Duration::from_millis(2) });
+        let mut _detour = None;
         while self.checks.get() != Checks::Off {
             let asks = |peer| waits || self.hub.post().unanswered(self.members[peer]) == 0;
             let started = Instant::now();
@@ -118,7 +119,9 @@ impl Watch {
                 Ok(Round { silent, .. }) if !silent.is_empty() => {
                     if !waits {
                         return false;
-                    } else if waited >= self.health.timeout() {
+                    }
+                    _detour = Some(self.hub.detour(silent.iter().map(|&it| self.members[it])));
+                    if waited >= self.health.timeout() {
                         self.health.fail(self.silence(&self.subject(&ledger, seq), silent));
                     }
                     std::thread::sleep(Duration::from_millis(10));

@@ -10,6 +10,9 @@ use super::message::{Answer, Meeting, Question, Standing, Wait};
 use super::watch::PATIENCE;
 use super::{Entry, Ledger, Line, Watch};
 
+const ALL_HAVE_ISSUED: &str =
+    "every rank has issued it, so a stream is held up by earlier work or the network has stalled";
+
 /// A call that has not finished.
 #[derive(Clone, Copy)]
 pub(super) struct Stuck {
@@ -77,6 +80,11 @@ impl Watch {
         }
     }
 
+    /// The ranks that are not lost, and yet do not answer.
+    pub(super) fn silent(&self) -> Vec<usize> {
+        self.hub.silent(&self.members).into_iter().filter_map(|rank| self.rank_of(rank)).collect()
+    }
+
     pub(super) fn silence(&self, what: &str, silent: Vec<usize>) -> Error {
         let (timeout, why) = (self.health.timeout(), Reason::Silent.explain(&silent));
         Error::new(ErrorKind::Timeout, format!("{what} timed out after {timeout:?}: {why}"))
@@ -108,26 +116,56 @@ impl Watch {
         let groups = || late.chunk_by(|a, b| a.0 == b.0);
         let mut why: Vec<_> = groups().map(|group| group[0].0.explain(&ranks(group))).collect();
         let mut at_fault = groups().next().map_or_else(Vec::new, ranks);
-        if late.is_empty() {
-            why.push("every rank has issued it, so a stream is held up by earlier work or the network has stalled".into());
-        } else if late[0].0.is_victim() {
-            at_fault = self.behind(&ranks(&late), &mut why);
+        match late.first() {
+            None => {
+                why.push(ALL_HAVE_ISSUED.to_owned());
+                // What a rank sent before it left may have been lost with it.
+                let is_gone =
+                    |&rank: &usize| self.hub.awaited_by(&[self.members[rank]])[0].is_none();
+                let peers = self.peers_on(stuck.line).into_iter();
+                at_fault.extend(peers.filter(|&it| self.is_done(it, &stuck)).find(is_gone));
+                why.extend(at_fault.iter().map(|rank| format!("rank {rank} has gone since")));
+            }
+            Some((Reason::Silent | Reason::Held, _)) => {}
+            Some((Reason::Missing, _)) => {
+                let silent = self.silent_behind(&at_fault);
+                at_fault = self.pass_blame(at_fault, silent, &mut why);
+            }
+            Some((Reason::WaitingIn(_), _)) => {
+                let victims = ranks(&late);
+                let roots = self.roots(&victims);
+                why.extend(roots.is_empty().then(|| "the ranks wait for each other".to_owned()));
+                at_fault = self.pass_blame(victims, roots, &mut why);
+            }
         }
         (self.describe(&stuck), at_fault, why.join("; "))
     }
 
     /// This rank's stuck calls.
     pub(super) fn awaited(&self) -> Vec<Wait> {
-        let wait = |Stuck { line, seq, replayed, .. }| Wait {
-            call: Meeting { comm: self.id, line: line.mirrored(self.rank), seq, replayed },
-            ranks: self.peers_on(line).into_iter().map(|rank| self.members[rank]).collect(),
+        let wait = |stuck @ Stuck { line, seq, replayed, .. }| {
+            let peers = self.peers_on(line).into_iter().filter(|&it| !self.is_done(it, &stuck));
+            Wait {
+                call: Meeting { comm: self.id, line: line.mirrored(self.rank), seq, replayed },
+                ranks: peers.map(|rank| self.members[rank]).collect(),
+            }
         };
         self.stalls().into_iter().filter(|_| self.health.check().is_ok()).map(wait).collect()
+    }
+
+    /// Whether `rank` has done its part in `stuck`, and left.
+    fn is_done(&self, rank: usize, stuck: &Stuck) -> bool {
+        let issued = self.left[rank].get().map(|it| it.issued(stuck.line.mirrored(self.rank)));
+        !stuck.replayed && issued.is_some_and(|issued| issued > stuck.seq)
     }
 
     /// The ranks of the job at which the waits of these `victims` end: those that are silent, or
     /// else those that are stuck nowhere and yet missing from a call.
     fn roots(&self, victims: &[usize]) -> Vec<usize> {
+        let silent = self.silent_behind(victims);
+        if !silent.is_empty() {
+            return silent;
+        }
         let job: Vec<_> = (0..self.hub.post().world_size()).collect();
         let waits = self.hub.awaited_by(&job);
         let mut open: Vec<_> = victims.iter().map(|&rank| self.members[rank]).collect();
@@ -149,19 +187,25 @@ impl Watch {
         Vec::from_iter(reached)
     }
 
-    /// Those to blame for `victims`, with the reason in `why`. If none of their [roots](Self::roots)
-    /// is in this communicator, the victims are as near as it can point.
-    fn behind(&self, victims: &[usize], why: &mut Vec<String>) -> Vec<usize> {
-        let roots = self.roots(victims);
-        why.push(match roots.is_empty() {
-            true => "the ranks wait for each other".to_owned(),
-            false => format!("behind that is {} of the job", Ranks(&roots)),
-        });
-        let mut at_fault: Vec<_> =
-            roots.into_iter().filter_map(|rank| self.rank_of(rank)).collect();
-        if at_fault.is_empty() {
-            at_fault.extend(victims);
+    /// The ranks of the job that do not answer, and that `ranks` wait for.
+    fn silent_behind(&self, ranks: &[usize]) -> Vec<usize> {
+        self.hub
+            .silent_behind(ranks.iter().filter_map(|&it| self.members.get(it).copied()).collect())
+    }
+
+    /// Those to blame for `victims`, whose waits end at these `roots` of the job, which it adds to
+    /// `why`. If none of them is in this communicator, the victims are as near as it can point.
+    fn pass_blame(
+        &self,
+        victims: Vec<usize>,
+        roots: Vec<usize>,
+        why: &mut Vec<String>,
+    ) -> Vec<usize> {
+        if !roots.is_empty() {
+            why.push(format!("behind that is {} of the job", Ranks(&roots)));
         }
+        let here: Vec<_> = roots.into_iter().filter_map(|rank| self.rank_of(rank)).collect();
+        let mut at_fault = if here.is_empty() { victims } else { here };
         at_fault.sort_unstable();
         at_fault
     }
@@ -186,6 +230,7 @@ impl Watch {
             Some((standing.waiting_in.map(Reason::WaitingIn).or(own)?, rank))
         };
         let mut late: Vec<_> = ranks.into_iter().zip(answers).filter_map(reason).collect();
+        late.retain(|&(_, rank)| !self.is_done(rank, stuck));
         late.sort();
         late
     }
@@ -218,9 +263,7 @@ impl Watch {
     /// What lies behind `error`, if it is a peer's death, silence, or a call that does not match.
     pub(super) fn find_cause(&self, error: Error) -> Error {
         let peers = self.peers_on(Line::Collectives);
-        let silent =
-            self.hub.silent(&self.members).into_iter().filter_map(|rank| self.rank_of(rank));
-        let silent: Vec<_> = silent.collect();
+        let silent = self.silent();
         for ledger in self.ledgers().iter().filter(|_| self.is_unchecked()) {
             let _ = self.compare(ledger, ledger.issued(), PATIENCE, |rank| !silent.contains(&rank));
         }
@@ -245,8 +288,21 @@ impl Watch {
                 let message = format!("{error}: {}", Reason::Silent.explain(&silent));
                 Error::new(ErrorKind::Timeout, message).with_ranks(silent)
             }
-            None => self.left_behind().unwrap_or(error),
+            None => self.left_behind().unwrap_or_else(|| self.trace_back(error)),
         }
+    }
+
+    /// Adds to a timeout of set-up who is holding up the ranks that it names.
+    fn trace_back(&self, error: Error) -> Error {
+        let late = if error.kind() == ErrorKind::Timeout { error.ranks() } else { &[] };
+        let (silent, mut why) = (self.silent_behind(late), vec![error.to_string()]);
+        if silent.is_empty() {
+            return error;
+        }
+        let at_fault = self.pass_blame(late.to_vec(), silent, &mut why);
+        // The call that they wait in may have timed out meanwhile, and that error can name them all.
+        let traced = || Error::new(ErrorKind::Timeout, why.join("; ")).with_ranks(at_fault);
+        self.health.check().err().unwrap_or_else(traced)
     }
 
     /// The error for a last call that a rank has left without making. The vendor may notice that

@@ -1,5 +1,7 @@
 //! What monitors say to each other. A line is named as the one who is asked knows it.
 
+use std::collections::BTreeSet;
+
 use ccl_core::{Error, Record};
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +46,8 @@ pub(super) enum Question {
     History,
     /// Its stuck calls, on any communicator.
     Awaited,
+    /// The ranks of the job that it waits for in any way.
+    Needed,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +63,7 @@ pub(super) enum Answer {
     Standing(Standing),
     History(Vec<Record>),
     Awaited(Vec<Wait>),
+    Needed(BTreeSet<usize>),
 }
 
 /// A stuck call, and the ranks of the job that it needs.

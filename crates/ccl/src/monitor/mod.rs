@@ -5,6 +5,7 @@
 //! about those through the [`Post`], and are answered without the rank's own threads or its device.
 
 mod compare;
+mod detour;
 mod diagnose;
 mod entry;
 mod farewell;
@@ -23,7 +24,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::Thread;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Health, Rendezvous, Result, Setup};
+use ccl_core::{Error, Rendezvous, Result, Setup};
 
 pub use compare::Checks;
 pub(crate) use entry::{Entry, Line};
@@ -42,6 +43,8 @@ pub(crate) struct Hub {
     post: OnceLock<Post>,
     pub mailbox: Mailbox,
     watches: Mutex<Watches>,
+    /// The ranks that each [detour](Self::detour) needs.
+    detours: Mutex<Vec<Weak<[usize]>>>,
     watchdog: OnceLock<Thread>,
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
@@ -65,9 +68,16 @@ const MAX_EARLY: usize = 64;
 impl Monitor {
     /// Connects the ranks of a job's first communicator, all of which call it.
     pub fn start(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Self>> {
-        let (post, mailbox, watches, watchdog, last_failure, stopped) = Default::default();
-        let monitor =
-            Self(Arc::new(Hub { post, mailbox, watches, watchdog, last_failure, stopped }));
+        let (post, mailbox, watches, detours, watchdog, last_failure, stopped) = Default::default();
+        let monitor = Self(Arc::new(Hub {
+            post,
+            mailbox,
+            watches,
+            detours,
+            watchdog,
+            last_failure,
+            stopped,
+        }));
         let hub = &monitor.0;
         Post::connect(hub, setup, rendezvous)?;
         if hub.post().has_sockets() {
@@ -85,9 +95,9 @@ impl Monitor {
         id: u64,
         name: &str,
         members: &[usize],
-        health: &Arc<Health>,
+        rendezvous: &Rendezvous,
     ) -> Arc<Watch> {
-        let watch = Watch::new(self.0.clone(), id, name, members, health);
+        let watch = Watch::new(self.0.clone(), id, name, members, rendezvous);
         let mut watches = lock(&self.0.watches);
         watches.by_id.insert(id, Arc::downgrade(&watch));
         let early;
@@ -180,6 +190,8 @@ impl Hub {
     fn answer(&self, from: usize, comm: u64, question: Question) -> Answer {
         if let Question::Awaited = question {
             return Answer::Awaited(self.watches().iter().flat_map(|it| it.awaited()).collect());
+        } else if let Question::Needed = question {
+            return Answer::Needed(self.needed());
         }
         let watch = lock(&self.watches).by_id.get(&comm).and_then(Weak::upgrade);
         watch.map_or(Answer::Unknown, |watch| watch.answer(from, question))

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ccl_core::sync::lock;
 use ccl_core::{
     Absence, Collectives, Error, ErrorKind, FailureListener, Health, History, Op, Overtime, Peers,
-    Ranks, Record, Result,
+    Ranks, Record, Rendezvous, Result,
 };
 
 use super::compare::Mode;
@@ -40,6 +40,8 @@ pub(crate) struct Watch {
     pub error_seen: Arc<AtomicBool>,
     /// The backend, from set-up until the rank leaves.
     pub(super) backend: Mutex<Option<Arc<dyn Collectives>>>,
+    /// Until there is one, the deadline of set-up.
+    pub(super) set_up_by: Mutex<Option<Instant>>,
     /// Whether the backend leaves comparing calls to us.
     unchecked: OnceLock<bool>,
     pub(super) ledgers: Mutex<BTreeMap<Line, Arc<Ledger>>>,
@@ -63,8 +65,9 @@ impl Watch {
         id: u64,
         name: &str,
         members: &[usize],
-        health: &Arc<Health>,
+        rendezvous: &Rendezvous,
     ) -> Arc<Self> {
+        let health = rendezvous.health();
         let rank = members.iter().position(|&member| member == hub.post().rank());
         let (checks, error_seen, backend, unchecked, ledgers) = Default::default();
         let (order, captured, replay, told, opened) = Default::default();
@@ -78,6 +81,7 @@ impl Watch {
             checks,
             error_seen,
             backend,
+            set_up_by: Mutex::new(Some(rendezvous.deadline())),
             unchecked,
             ledgers,
             order,
@@ -97,6 +101,7 @@ impl Watch {
     pub fn serve(&self, backend: &Arc<dyn Collectives>) {
         self.unchecked.get_or_init(|| !backend.checks_calls());
         *lock(&self.backend) = Some(backend.clone());
+        *lock(&self.set_up_by) = None;
     }
 
     /// Notes that set-up has succeeded.
@@ -256,7 +261,7 @@ impl Watch {
             }
             Question::Standing { line, seq } => Answer::Standing(self.standing(line, seq)),
             Question::History => Answer::History(self.records()),
-            Question::Awaited => Answer::Unknown,
+            Question::Awaited | Question::Needed => Answer::Unknown,
         }
     }
 

@@ -69,6 +69,7 @@ pub(super) fn run(hub: &Hub) {
                 }
             }
             watch.follow_replay(elapsed);
+            watch.time_set_up();
         }
         for (watch, ledger, stuck, mark, is_untimed) in heads {
             // What is queued behind another call has not begun. In one batch with a call that may
@@ -125,6 +126,17 @@ impl Watch {
         });
         let is_untimed = found.and_then(|it| it.0.entry).is_some_and(|it| it.has(Entry::UNTIMED));
         self.time(&self.replay, found, elapsed, !is_untimed);
+    }
+
+    /// Looks for silent ranks as soon as set-up is overdue. Its own waits go on a little longer, and
+    /// a rank that came back just before their end would leave the blame with those it held up.
+    fn time_set_up(&self) {
+        let is_overdue =
+            || lock(&self.set_up_by).is_some_and(|deadline| deadline <= Instant::now());
+        let silent = if is_overdue() { self.silent() } else { Vec::new() };
+        if !silent.is_empty() && is_overdue() {
+            self.health.fail(self.silence("set-up", silent));
+        }
     }
 
     /// Counts the time that `found` has been unfinished, and acts on it.
