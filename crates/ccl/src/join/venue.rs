@@ -55,8 +55,8 @@ pub(crate) struct Stay {
     host: Option<Arc<Host>>,
     /// Where the attempt was named, and its number, in a store that outlives set-ups.
     attempt: Option<(PrefixStore, u64)>,
-    /// Set on leaving, if this rank failed only because another did.
-    echo_key: Option<(Arc<dyn Store>, String)>,
+    /// The store of `ccl run` and this rank, to say on leaving if it failed only because another did.
+    launcher: Option<(Arc<dyn Store>, usize)>,
     failure: OnceLock<Error>,
 }
 
@@ -96,7 +96,7 @@ impl Venue {
             Self::Run { addr } => {
                 let store = TcpStore::connect(addr, Secret::from_env()?.as_ref(), deadline)?;
                 let mut stay = Stay::connected(store, secret);
-                stay.echo_key = Some((stay.store.clone(), echo_key(rank)));
+                stay.launcher = Some((stay.store.clone(), rank));
                 afresh(stay)
             }
             Self::Id(id) => match Host::find(&id.name()) {
@@ -221,7 +221,7 @@ fn is_transient(error: &Error) -> bool {
 impl Stay {
     fn new(store: Arc<dyn Store>, secret: Option<Secret>) -> Self {
         let failure = OnceLock::new();
-        Self { store, connection: None, secret, host: None, attempt: None, echo_key: None, failure }
+        Self { store, connection: None, secret, host: None, attempt: None, launcher: None, failure }
     }
 
     fn connected(store: TcpStore, secret: Option<Secret>) -> Self {
@@ -281,10 +281,34 @@ impl FailureListener for Stay {
 
 impl Drop for Stay {
     fn drop(&mut self) {
-        if let (Some((store, key)), true) =
-            (&self.echo_key, self.failure.get().is_some_and(is_echo))
-        {
-            let _ = store.set(key, b"", Instant::now());
+        let Some(((store, rank), failure)) = self.launcher.take().zip(self.failure.take()) else {
+            return;
+        };
+        // A rank that is leaving may still hear of the failure that its leaving has caused.
+        if is_echo(&failure) && !failure.numbered_for(None).ranks().contains(&rank) {
+            let _ = store.set(&echo_key(rank), b"", Instant::now());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ccl_core::Absence;
+
+    use super::*;
+
+    #[test]
+    fn a_rank_is_no_echo_of_its_own_leaving() {
+        let store: Arc<dyn Store> = Arc::new(HashStore::new());
+        // Rank 1 of a communicator of the job's ranks 1 and 2.
+        let failure = Absence::Left.error("barrier", &[1]).numbered_for(Some(&[1, 2]));
+        let says_echo = |rank| {
+            let mut stay = Stay::new(store.clone(), None);
+            stay.launcher = Some((store.clone(), rank));
+            stay.on_failure(&failure);
+            drop(stay);
+            store.check(&[&echo_key(rank)], Instant::now()).unwrap()
+        };
+        assert_eq!([1, 2].map(says_echo), [true, false]);
     }
 }
