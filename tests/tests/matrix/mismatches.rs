@@ -196,6 +196,8 @@ fn a_message_is_compared_after_its_sender_has_left(comm: &Communicator) -> Resul
     // An empty message is one that a vendor is sure to be done with before its receive.
     for (checks, len) in [(Checks::Background, 0), (Checks::Strict, 0), (Checks::Strict, 4)] {
         let twin = comm.split(0)?;
+        // A rank that is still in the split would get the mismatch from it.
+        comm.barrier()?;
         if let Some(twin) = Some(twin).filter(|_| comm.rank() < 2) {
             if comm.rank() == 0 {
                 twin.send(&[0u8; 0], 1)?;
