@@ -271,7 +271,11 @@ impl Stay {
 
 impl FailureListener for Stay {
     fn on_failure(&self, error: &Error) {
-        let _ = self.failure.set(error.clone());
+        // A rank that is leaving may still hear of the failure that its leaving has caused.
+        let names = |rank| error.clone().numbered_for(None).ranks().contains(rank);
+        if !(is_echo(error) && self.launcher.as_ref().is_some_and(|(_, rank)| names(rank))) {
+            let _ = self.failure.set(error.clone());
+        }
         if let Some(host) = &self.host {
             // Read only by the host's `drop`, which the `Arc` orders after this.
             host.failed.store(true, Ordering::Relaxed);
@@ -281,11 +285,9 @@ impl FailureListener for Stay {
 
 impl Drop for Stay {
     fn drop(&mut self) {
-        let Some(((store, rank), failure)) = self.launcher.take().zip(self.failure.take()) else {
-            return;
-        };
-        // A rank that is leaving may still hear of the failure that its leaving has caused.
-        if is_echo(&failure) && !failure.numbered_for(None).ranks().contains(&rank) {
+        if let (Some((store, rank)), true) =
+            (self.launcher.take(), self.failure.get().is_some_and(is_echo))
+        {
             let _ = store.set(&echo_key(rank), b"", Instant::now());
         }
     }
@@ -297,18 +299,22 @@ mod tests {
 
     use super::*;
 
+    /// Whether `rank` of the job tells its launcher that it only echoed these failures.
+    fn says_echo(rank: usize, failures: &[Error]) -> bool {
+        let store: Arc<dyn Store> = Arc::new(HashStore::new());
+        let mut stay = Stay::new(store.clone(), None);
+        stay.launcher = Some((store.clone(), rank));
+        failures.iter().for_each(|failure| stay.on_failure(failure));
+        drop(stay);
+        store.check(&[&echo_key(rank)], Instant::now()).unwrap()
+    }
+
     #[test]
     fn a_rank_is_no_echo_of_its_own_leaving() {
-        let store: Arc<dyn Store> = Arc::new(HashStore::new());
-        // Rank 1 of a communicator of the job's ranks 1 and 2.
-        let failure = Absence::Left.error("barrier", &[1]).numbered_for(Some(&[1, 2]));
-        let says_echo = |rank| {
-            let mut stay = Stay::new(store.clone(), None);
-            stay.launcher = Some((store.clone(), rank));
-            stay.on_failure(&failure);
-            drop(stay);
-            store.check(&[&echo_key(rank)], Instant::now()).unwrap()
-        };
-        assert_eq!([1, 2].map(says_echo), [true, false]);
+        // In a communicator of the job's ranks 1 and 2.
+        let left = |rank| Absence::Left.error("barrier", &[rank]).numbered_for(Some(&[1, 2]));
+        assert!(says_echo(1, &[left(1)]));
+        assert!(!says_echo(2, &[left(1)]));
+        assert!(says_echo(2, &[left(1), left(0)]));
     }
 }
