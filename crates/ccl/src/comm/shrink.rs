@@ -76,7 +76,7 @@ impl Communicator {
             let _ = self.stream.synchronize();
         }
         let blamed = |error: &Error| match error.kind() {
-            ErrorKind::Timeout => error.clone().numbered_for(None).ranks().to_vec(),
+            ErrorKind::Timeout => in_job(error),
             _ => Vec::new(),
         };
         let mut suspects = failure.as_ref().map_or_else(Vec::new, blamed);
@@ -91,16 +91,15 @@ impl Communicator {
             let poll =
                 self.poll_survivors(topic, &members, &suspects, attempts > self.world_size(), stop);
             shared.job.monitor().hub().mailbox.close(topic);
-            let (survivors, unanimous) =
+            let (survivors, disputed) =
                 poll.map_err(|error| error.context(format_args!("shrinking {:?}", self.name())))?;
             // Without agreement this only fails the set-up, for any rank that believes in it.
             let asked = std::mem::replace(&mut members, survivors);
-            let ranks = if unanimous { members.clone() } else { asked };
+            let ranks = if disputed.is_empty() { members.clone() } else { asked };
             let member = Member::of(self, id, self.name().to_owned(), ranks);
-            let outcome = member.connect_among_peers(Some(&stop.0), || match unanimous {
+            let outcome = member.connect_among_peers(Some(&stop.0), || match disputed.is_empty() {
                 true => Ok(self.stream.clone()),
-                false => Err(Error::new(ErrorKind::PeerLeft, "the ranks differ on who is left")
-                    .with_ranks([0])),
+                false => Err(disagreement(disputed)),
             });
             attempts -= 1;
             match outcome {
@@ -116,7 +115,7 @@ impl Communicator {
         self.watch().members()
     }
 
-    /// The `members` that all who answer have heard from, and whether each heard from just those.
+    /// The `members` that all who answer have heard from, and the ranks that only some have.
     fn poll_survivors(
         &self,
         topic: u64,
@@ -124,7 +123,7 @@ impl Communicator {
         suspects: &[usize],
         is_first: bool,
         stop: &AbortHandle,
-    ) -> Result<(Vec<usize>, bool)> {
+    ) -> Result<(Vec<usize>, BTreeSet<usize>)> {
         let (job, watch) = (&self.shared.job, self.watch());
         let (hub, me) = (job.monitor().hub(), watch.members()[self.rank()]);
         let step = |step, from: &[usize], value| {
@@ -157,7 +156,7 @@ impl Communicator {
         let came: Vec<_> = members.iter().copied().filter(|rank| came.contains(rank)).collect();
         let mut heard = step(HEARD, &came, codec::encode(&came)?)?;
         heard.retain(|rank, _| came.contains(rank));
-        let (mut survivors, mut unanimous) = (came.clone(), true);
+        let (mut survivors, mut named) = (came.clone(), BTreeSet::new());
         for (&from, theirs) in &heard {
             let theirs: BTreeSet<usize> = codec::decode(theirs)?;
             if !theirs.contains(&me) {
@@ -169,16 +168,60 @@ impl Communicator {
                 );
                 return Err(Error::new(ErrorKind::Aborted, message).with_ranks([self.rank()]));
             }
-            unanimous &= theirs.len() == came.len();
             survivors.retain(|rank| theirs.contains(rank) && heard.contains_key(rank));
+            named.extend(theirs);
         }
-        unanimous &= survivors == came;
-        Ok((survivors, unanimous))
+        let disputed = &named - &survivors.iter().copied().collect();
+        Ok((survivors, disputed))
     }
+}
+
+/// Fails an attempt for the `disputed` ranks of the job, so that another follows.
+fn disagreement(disputed: BTreeSet<usize>) -> Error {
+    let error = Error::new(ErrorKind::PeerLeft, "the ranks differ on who is left");
+    error.with_ranks(disputed).numbered_for(None)
+}
+
+/// The job's ranks that `error` blames. A peer may blame one that this rank has left out already,
+/// and which has no number in the communicator that failed.
+fn in_job(error: &Error) -> Vec<usize> {
+    error.clone().numbered_for(None).ranks().to_vec()
 }
 
 /// Whether set-up failed for want of a rank, so that it may work with fewer.
 fn is_about_members(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::PeerLeft | ErrorKind::Timeout)
-        && error.rank().is_some()
+        && !in_job(error).is_empty()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays a rank that fails the first attempt while it still counts on rank 0.
+    fn disagree_once(comm: &Communicator) -> Result<Communicator> {
+        let mut id = comm.watch().id;
+        let mut attempt = |ranks, stream| {
+            let topic = derive_id(id, [SHRINK, 0]);
+            id = derive_id(topic, [SHRINK, SHRINK]);
+            comm.poll_survivors(topic, &[1, 2], &[], false, &AbortHandle::default())?;
+            Member::of(comm, id, comm.name().to_owned(), ranks).connect_among_peers(None, || stream)
+        };
+        assert!(attempt(vec![0, 1, 2], Err(disagreement([0].into()))).is_err());
+        attempt(vec![1, 2], Ok(comm.stream.clone()))
+    }
+
+    #[test]
+    fn an_attempt_that_fails_for_a_rank_already_left_out_is_not_the_last() {
+        let launch = crate::launch().backend(crate::Backend::cpu()).workers(3);
+        let members = launch.threads(|comm| {
+            let rest = match comm.rank() {
+                0 => return Ok(Vec::new()),
+                1 => comm.shrink()?,
+                _ => disagree_once(comm)?,
+            };
+            rest.barrier().map(|()| rest.job_ranks().to_vec())
+        });
+        assert_eq!(members, Ok(vec![vec![], vec![1, 2], vec![1, 2]]));
+    }
 }
