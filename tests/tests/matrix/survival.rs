@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ccl::ReduceOp::Sum;
-use ccl::{AnyTask, Communicator, Error, ErrorKind, Result, Task};
+use ccl::{AbortHandle, AnyTask, Communicator, Error, ErrorKind, Result, Task};
 use ccl_tests::model::{self, Kind, Step};
 use ccl_tests::runner::{Case, Session, Setting};
 use ccl_tests::{case, eventually, expect_error, meet_in_store, sys};
@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_killed_rank_is_named_and_left_out),
         case!(launcher a_stopped_rank_is_named_and_left_out),
         case!(launcher a_stopped_rank_is_named_through_a_shrink_that_waits_for_it),
+        case!(launcher a_rank_resumed_in_a_shrink_does_not_go_on_alone),
     ];
     let launches = processes.map(|case| case.sessions(&[Session::Process])).into_iter().chain([
         case!(launcher a_rank_that_returns_early_is_named_and_left_out),
@@ -28,7 +29,7 @@ pub fn cases() -> Vec<Case> {
     launches.map(|case| case.worlds(&[3])).chain(ranks).collect()
 }
 
-pub static TASKS: &[&dyn AnyTask] = &[&SURVIVE, &WAIT_BEHIND_SHRINK];
+pub static TASKS: &[&dyn AnyTask] = &[&SURVIVE, &WAIT_BEHIND_SHRINK, &STOP_IN_SHRINK];
 static SURVIVE: Task<Fate, Vec<usize>> = Task::new("survive", survive);
 
 const VICTIM: usize = 2;
@@ -125,6 +126,32 @@ static WAIT_BEHIND_SHRINK: Task<(), ()> = Task::new("wait behind a shrink", |com
 
 fn a_stopped_rank_is_named_through_a_shrink_that_waits_for_it(setting: &Setting) -> Result<()> {
     setting.launch()?.processes(&WAIT_BEHIND_SHRINK, ()).map(drop)
+}
+
+/// The victim wakes when its wait for the others has run out, with their votes still unread.
+static STOP_IN_SHRINK: Task<(), ()> = Task::new("stop in a shrink", |comm, ()| {
+    let victim = comm.all_gather_values(&std::process::id())?[VICTIM];
+    meet_in_store(comm)?;
+    if comm.rank() == VICTIM {
+        comm.set_timeout(Duration::from_secs(1));
+        std::thread::spawn(|| {
+            std::thread::sleep(Duration::from_millis(100));
+            sys::stop_self();
+        });
+        expect_error(comm.shrink(), ErrorKind::Aborted, &["went on without rank 2"]);
+        return Ok(());
+    }
+    eventually("the victim has stopped", || sys::is_stopped(victim));
+    let rest = comm.shrink_without(&[VICTIM], &AbortHandle::default())?;
+    if rest.rank() == 0 {
+        std::thread::sleep(Duration::from_secs(3));
+        sys::resume(victim);
+    }
+    rest.barrier()
+});
+
+fn a_rank_resumed_in_a_shrink_does_not_go_on_alone(setting: &Setting) -> Result<()> {
+    setting.launch()?.processes(&STOP_IN_SHRINK, ()).map(drop)
 }
 
 fn a_rank_that_returns_early_is_named_and_left_out(setting: &Setting) -> Result<()> {

@@ -115,7 +115,7 @@ impl Communicator {
         self.watch().members()
     }
 
-    /// The `members` that all who answer have heard from, and the ranks that only some have.
+    /// The `members` that have voted and that every vote names, and the other ranks that any names.
     fn poll_survivors(
         &self,
         topic: u64,
@@ -149,6 +149,8 @@ impl Communicator {
                 } else if waited >= timeout {
                     gone.extend(hub.silent(&late));
                 }
+                // If this process was stopped meanwhile, what they sent in time is still unread.
+                watch.catch_up();
                 Ok(gone)
             })
         };
@@ -198,30 +200,71 @@ fn is_about_members(error: &Error) -> bool {
 mod tests {
     use super::*;
 
-    /// Plays a rank that fails the first attempt while it still counts on rank 0.
-    fn disagree_once(comm: &Communicator) -> Result<Communicator> {
-        let mut id = comm.watch().id;
-        let mut attempt = |ranks, stream| {
-            let topic = derive_id(id, [SHRINK, 0]);
-            id = derive_id(topic, [SHRINK, SHRINK]);
-            comm.poll_survivors(topic, &[1, 2], &[], false, &AbortHandle::default())?;
-            Member::of(comm, id, comm.name().to_owned(), ranks).connect_among_peers(None, || stream)
-        };
-        assert!(attempt(vec![0, 1, 2], Err(disagreement([0].into()))).is_err());
-        attempt(vec![1, 2], Ok(comm.stream.clone()))
+    /// What `work` gives on the last two of four ranks, of which the first leaves at once.
+    fn last_two<T: Send>(work: impl Fn(&Communicator) -> Result<T> + Send + Sync) -> Vec<T> {
+        let launch = crate::launch().backend(crate::Backend::cpu()).workers(4);
+        let outcomes = launch.threads(|comm| (comm.rank() > 0).then(|| work(comm)).transpose());
+        outcomes.unwrap().into_iter().skip(2).flatten().collect()
+    }
+
+    /// Plays an attempt to shrink the communicator `id` in which ranks 2 and 3 vote for each other,
+    /// and this one then sets up `ranks`. It gives the next attempt's `id` too.
+    fn attempt(
+        comm: &Communicator,
+        id: u64,
+        ranks: &[usize],
+        failure: Option<Error>,
+    ) -> (u64, Result<Communicator>) {
+        let topic = derive_id(id, [SHRINK, 0]);
+        let id = derive_id(topic, [SHRINK, SHRINK]);
+        comm.poll_survivors(topic, &[2, 3], &[], false, &AbortHandle::default()).unwrap();
+        let member = Member::of(comm, id, comm.name().to_owned(), ranks.to_vec());
+        (id, member.connect_among_peers(None, || failure.map_or(Ok(comm.stream.clone()), Err)))
+    }
+
+    #[test]
+    fn a_rank_whose_vote_reaches_only_some_is_disputed_by_the_others() {
+        let polls = last_two(|comm| {
+            if comm.rank() > 1 {
+                return comm.poll_survivors(1, &[1, 2, 3], &[], true, &AbortHandle::default());
+            }
+            let post = comm.shared.job.monitor().hub().post();
+            post.tell_step(&[2, 3], 1, COME, Vec::new());
+            post.tell_step(&[3], 1, HEARD, codec::encode(&vec![1usize, 2, 3])?);
+            Ok(Default::default())
+        });
+        assert_eq!(polls, [(vec![2, 3], [1].into()), (vec![1, 2, 3], [].into())]);
     }
 
     #[test]
     fn an_attempt_that_fails_for_a_rank_already_left_out_is_not_the_last() {
-        let launch = crate::launch().backend(crate::Backend::cpu()).workers(3);
-        let members = launch.threads(|comm| {
+        let members = last_two(|comm| {
             let rest = match comm.rank() {
-                0 => return Ok(Vec::new()),
-                1 => comm.shrink()?,
-                _ => disagree_once(comm)?,
+                1 => return Ok(Vec::new()),
+                2 => comm.shrink()?,
+                _ => {
+                    let failure = Some(disagreement([1].into()));
+                    let (id, first) = attempt(comm, comm.watch().id, &[1, 2, 3], failure);
+                    assert_eq!(in_job(&first.unwrap_err()), [1]);
+                    attempt(comm, id, &[2, 3], None).1?
+                }
             };
             rest.barrier().map(|()| rest.job_ranks().to_vec())
         });
-        assert_eq!(members, Ok(vec![vec![], vec![1, 2], vec![1, 2]]));
+        assert_eq!(members, [[2, 3], [2, 3]]);
+    }
+
+    #[test]
+    fn a_rank_that_fails_an_attempt_is_named_by_peers_that_number_it_otherwise() {
+        let blamed = last_two(|comm| {
+            let failure = Some(Error::other("out of memory"));
+            let outcome = match comm.rank() {
+                1 => return Ok(Vec::new()),
+                2 => attempt(comm, comm.watch().id, &[1, 2, 3], failure).1,
+                _ => comm.shrink(),
+            };
+            Ok(outcome.unwrap_err().ranks().to_vec())
+        });
+        assert_eq!(blamed[1], [2]);
     }
 }

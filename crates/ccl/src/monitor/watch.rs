@@ -240,7 +240,7 @@ impl Watch {
         ranks.iter().map(answer).collect()
     }
 
-    pub(super) fn catch_up(&self) {
+    pub fn catch_up(&self) {
         self.hub.post().catch_up(&self.hub);
     }
 
@@ -304,8 +304,10 @@ impl Watch {
     /// Tells the peers of this rank's failure. They heed only the first word of it.
     fn announce(&self, error: &Error) {
         let (error, records) = (error.seen_by_peers(self.rank).clipped(4096), self.records());
-        let cause = error.clone().numbered_for(Some(&self.members));
-        *lock(&self.hub.last_failure) = Some(cause.context(format_args!("on {:?}", self.name)));
+        // In a shrink, peers may differ on the members, and only the job's numbering is shared.
+        let error = error.numbered_for(Some(&self.members));
+        let cause = error.clone().context(format_args!("on {:?}", self.name));
+        *lock(&self.hub.last_failure) = Some(cause);
         let relayed = self.told.load(Ordering::Relaxed);
         let peers = self.peers_on(Line::Collectives).into_iter().map(|peer| self.members[peer]);
         self.hub.post().tell(
