@@ -165,8 +165,12 @@ impl Post {
         let awaited = |questions: &mut Questions| {
             sent.iter().any(|&(_, rank, id)| questions.open[&id].is_none() && !self.is_lost(rank))
         };
-        let waited = self.answered.wait_timeout_while(lock(&self.questions), patience, awaited);
-        let mut questions = waited.unwrap_or_else(PoisonError::into_inner).0;
+        let mut questions = lock(&self.questions);
+        // If this process is stopped in one half, the other is left for reading the answers.
+        for half in [patience / 2; 2] {
+            let waited = self.answered.wait_timeout_while(questions, half, awaited);
+            questions = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
         sent.iter().for_each(|&(at, _, id)| answers[at] = questions.open.remove(&id).flatten());
         answers
     }
