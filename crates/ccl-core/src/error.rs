@@ -125,6 +125,12 @@ impl Error {
         &self.0.ranks
     }
 
+    /// Every rank at fault as the job numbers them, also those outside the communicator.
+    #[doc(hidden)]
+    pub fn job_ranks(&self) -> &[usize] {
+        if self.0.job_ranks.is_empty() { &self.0.ranks } else { &self.0.job_ranks }
+    }
+
     /// The vendor's status, or the worker's exit code (128 + N for signal N).
     pub fn code(&self) -> Option<i32> {
         self.0.code
@@ -201,7 +207,7 @@ impl Error {
     #[must_use]
     pub fn seen_by_peers(&self, rank: usize) -> Self {
         use ErrorKind::{Mismatch, PeerFailed, PeerLeft, PeerLost, Timeout};
-        let blames = !self.0.ranks.is_empty() || !self.0.job_ranks.is_empty();
+        let blames = !self.job_ranks().is_empty();
         match self.kind() {
             Timeout if !blames => {
                 self.clone().with_history(None).context(format_args!("rank {rank}"))

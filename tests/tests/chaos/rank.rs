@@ -162,8 +162,7 @@ impl Rank<'_> {
     fn fail(&self, phase: Phase, members: &[usize], error: &Error) -> Failed {
         let (kind, message) = (error.kind(), error.to_string().chars().take(1000).collect());
         // A split has no number for a rank outside it, whose failure may reach it as it is made.
-        let in_job = error.clone().numbered_for(None);
-        let outside = in_job.ranks().iter().copied().filter(|rank| !members.contains(rank));
+        let outside = error.job_ranks().iter().copied().filter(|rank| !members.contains(rank));
         let blamed = error.ranks().iter().map(|&rank| members[rank]).chain(outside).collect();
         self.report(match (phase, kind) {
             (Phase::Between, ErrorKind::Other) => Report::WrongValue(message),

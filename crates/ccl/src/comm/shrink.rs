@@ -76,7 +76,7 @@ impl Communicator {
             let _ = self.stream.synchronize();
         }
         let blamed = |error: &Error| match error.kind() {
-            ErrorKind::Timeout => in_job(error),
+            ErrorKind::Timeout => error.job_ranks().to_vec(),
             _ => Vec::new(),
         };
         let mut suspects = failure.as_ref().map_or_else(Vec::new, blamed);
@@ -184,16 +184,11 @@ fn disagreement(disputed: BTreeSet<usize>) -> Error {
     error.with_ranks(disputed).numbered_for(None)
 }
 
-/// The job's ranks that `error` blames. A peer may blame one that this rank has left out already,
-/// and which has no number in the communicator that failed.
-fn in_job(error: &Error) -> Vec<usize> {
-    error.clone().numbered_for(None).ranks().to_vec()
-}
-
-/// Whether set-up failed for want of a rank, so that it may work with fewer.
+/// Whether set-up failed for want of a rank, so that it may work with fewer. A peer may blame one
+/// that this rank has left out already, and which has no number in the communicator that failed.
 fn is_about_members(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::PeerLeft | ErrorKind::Timeout)
-        && !in_job(error).is_empty()
+        && !error.job_ranks().is_empty()
 }
 
 #[cfg(test)]
@@ -245,7 +240,7 @@ mod tests {
                 _ => {
                     let failure = Some(disagreement([1].into()));
                     let (id, first) = attempt(comm, comm.watch().id, &[1, 2, 3], failure);
-                    assert_eq!(in_job(&first.unwrap_err()), [1]);
+                    assert_eq!(first.unwrap_err().job_ranks(), [1]);
                     attempt(comm, id, &[2, 3], None).1?
                 }
             };

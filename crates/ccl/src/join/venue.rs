@@ -272,8 +272,8 @@ impl Stay {
 impl FailureListener for Stay {
     fn on_failure(&self, error: &Error) {
         // A rank that is leaving may still hear of the failure that its leaving has caused.
-        let names = |rank| error.clone().numbered_for(None).ranks().contains(rank);
-        if !(is_echo(error) && self.launcher.as_ref().is_some_and(|(_, rank)| names(rank))) {
+        let is_named = self.launcher.as_ref().is_some_and(|(_, it)| error.job_ranks().contains(it));
+        if !(is_echo(error) && is_named) {
             let _ = self.failure.set(error.clone());
         }
         if let Some(host) = &self.host {
