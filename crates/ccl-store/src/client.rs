@@ -36,11 +36,11 @@ impl TcpStore {
     /// does not resolve and a port that is closed; a wrong or missing secret fails at once.
     pub fn connect(addr: &str, secret: Option<&Secret>, deadline: Instant) -> Result<Self> {
         let name = format!("the store at {}", addr.trim());
-        let stream = net::connect_patiently(addr.trim(), secret, PURPOSE, deadline)
+        let (stream, server) = net::connect_patiently(addr.trim(), secret, PURPOSE, deadline)
             .map_err(|error| error.context(format_args!("cannot connect to {name}")))?;
         Ok(Self {
             name,
-            server: stream.peer_addr()?,
+            server,
             local: stream.local_addr()?,
             secret: secret.cloned(),
             idle: Mutex::new(vec![stream]),

@@ -27,13 +27,14 @@ pub fn connect(
     Ok(stream)
 }
 
-/// Connects to `host:port`, trying again while the name or the listener is not there yet.
+/// Connects to `host:port`, trying again while the name or the listener is not there yet. It
+/// also gives the address that answered, which the stream forgets if the connection is reset.
 pub fn connect_patiently(
     addr: &str,
     secret: Option<&Secret>,
     purpose: &str,
     deadline: Instant,
-) -> Result<TcpStream> {
+) -> Result<(TcpStream, SocketAddr)> {
     let parts = addr.rsplit_once(':');
     if !parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().unwrap_or(0) > 0) {
         return Err(Error::invalid(
@@ -46,7 +47,8 @@ pub fn connect_patiently(
         let mut last = Error::other("the name has no address");
         for addr in resolve(addr, limit).map_err(|error| last = error).unwrap_or_default() {
             let stream = dial(addr, limit.min(Instant::now() + ATTEMPT)).map_err(Error::from);
-            match stream.and_then(|s| authenticate(&s, secret, purpose, limit).map(|()| s)) {
+            match stream.and_then(|s| authenticate(&s, secret, purpose, limit).map(|()| (s, addr)))
+            {
                 Err(e) if !matches!(e.kind(), ErrorKind::InvalidArgument | ErrorKind::Protocol) => {
                     last = e;
                 }
@@ -144,7 +146,7 @@ pub(crate) fn link_error(error: io::Error) -> Error {
     let (kind, message) = match error.kind() {
         WouldBlock | TimedOut => (ErrorKind::Timeout, "it did not answer in time".to_owned()),
         InvalidData => (ErrorKind::Protocol, format!("it speaks another protocol: {error}")),
-        UnexpectedEof | ConnectionReset | BrokenPipe => {
+        UnexpectedEof | ConnectionReset | BrokenPipe | NotConnected => {
             (ErrorKind::PeerLost, "it closed the connection".to_owned())
         }
         ConnectionRefused | HostUnreachable | NetworkUnreachable => {

@@ -80,7 +80,8 @@ impl Post {
                 (Some(hub), _) => Route::Local(hub),
                 (None, poller) => {
                     let [stream] = streams.next().expect("there is one for each distant rank");
-                    if !stream.peer_addr()?.ip().is_loopback() {
+                    // A connection that a dying peer has reset still has its own address.
+                    if !stream.local_addr()?.ip().is_loopback() {
                         link::heartbeat(&stream, silence)?;
                     }
                     poller.iter().try_for_each(|poller| poller.add(&stream, rank, Interest::IN))?;

@@ -50,7 +50,7 @@ pub(crate) fn dial(
     rank: u32,
     deadline: Instant,
 ) -> Result<UnixStream> {
-    let mut stream = connect_patiently(address, secret, PURPOSE, deadline)
+    let (mut stream, _) = connect_patiently(address, secret, PURPOSE, deadline)
         .map_err(|error| error.context(format_args!("cannot reach the controller at {address}")))?;
     role.watch(&stream)?;
     stream.write_all(&[&[role as u8], &rank.to_le_bytes()[..]].concat())?;
