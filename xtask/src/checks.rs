@@ -31,7 +31,6 @@ pub fn lint(sh: &Shell) -> Result<()> {
         clippy("--workspace --features nccl"),
         clippy("--workspace --features rccl"),
         clippy("--workspace --features nccl,rccl"),
-        with_loom(clippy("--package ccl-cpu")),
         doc.env("RUSTDOCFLAGS", "-D warnings"),
     ];
     match sh.var_os("HIP_PATH") {
@@ -46,20 +45,13 @@ pub fn test(sh: &Shell, no_run: bool) -> Result<()> {
     // Features only add, so one build with all of them serves every test.
     let test = || cmd!(sh, "cargo test --locked --workspace --features nccl,rccl {no_run...}");
     let cells = ["::cpu::w", "::nccl::w", "::rccl::w", "::rccl-stand-in::w"];
-    let others = run_all(vec![
-        test().args(["--no-fail-fast", "--"]).args(cells.iter().flat_map(|it| ["--skip", it])),
-        with_loom(cmd!(sh, "cargo test --locked --package ccl-cpu --lib loom {no_run...}")),
-    ]);
+    let skips = cells.iter().flat_map(|it| ["--skip", it]);
+    let others = test().args(["--no-fail-fast", "--"]).args(skips).run();
     // Cells run one at a time and often sleep, so the matrix runs in parts, side by side.
     let parts: [&[&str]; 3] =
         [&["thread::"], &["process::"], &["--skip=thread::", "--skip=process::"]];
     let parts = parts.map(|part| test().args(["--test", "matrix", "--"]).args(part));
-    run_side_by_side(parts).and(others)
-}
-
-/// The flag would invalidate every other build, so these have a target folder of their own.
-fn with_loom(cargo: Cmd<'_>) -> Cmd<'_> {
-    cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", "target/loom")
+    run_side_by_side(parts).and(others.map_err(Into::into))
 }
 
 fn run_all(steps: Vec<Cmd<'_>>) -> Result<()> {

@@ -21,7 +21,7 @@ use xshell::Shell;
 enum Task {
     /// Run rustfmt, clippy on each feature set, rustdoc, ruff, mypy and shellcheck
     Lint,
-    /// Run every test that can run here, with both vendor features, and the loom models
+    /// Run every test that can run here, with both vendor features
     Test {
         /// Only build them
         #[arg(long)]

@@ -143,12 +143,10 @@ pub(crate) fn page_size() -> usize {
 }
 
 /// Sleeps while `word`, which may be in shared memory, holds `expected`. It may return early.
-#[cfg_attr(loom, expect(dead_code))]
 pub(crate) fn futex_wait(word: &std::sync::atomic::AtomicU32, expected: u32, timeout: Duration) {
     let _ = futex::wait(word, futex::Flags::empty(), expected, timeout.try_into().ok().as_ref());
 }
 
-#[cfg_attr(loom, expect(dead_code))]
 pub(crate) fn futex_wake_all(word: &std::sync::atomic::AtomicU32) {
     let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
 }

@@ -27,7 +27,7 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub fn new(rank: usize, world: usize) -> Self {
         let sources = vec![Default::default(); world].into();
-        let (board, operands) = (Board::new(rank, world), Operands::new(world));
+        let (board, operands) = (Board::new(rank, world, 0), Operands::new(world));
         Self { board, operands, sources, lender: None }
     }
 }

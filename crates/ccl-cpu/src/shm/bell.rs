@@ -9,8 +9,6 @@ use super::atomic::{AtomicU32, Ordering, fence};
 #[repr(C)]
 pub(crate) struct Bell {
     word: AtomicU32,
-    #[cfg(loom)]
-    kernel: (loom::sync::Mutex<()>, loom::sync::Condvar),
 }
 
 /// The state of a bell when it was armed.
@@ -45,10 +43,7 @@ impl Bell {
             }
         }
     }
-}
 
-#[cfg(not(loom))]
-impl Bell {
     /// Sleeps unless it has been rung since it was armed. It may return early.
     pub fn sleep(&self, armed: Armed, timeout: Duration) {
         crate::sys::futex_wait(&self.word, armed.0, timeout);
@@ -57,21 +52,5 @@ impl Bell {
     #[cold]
     fn wake(&self) {
         crate::sys::futex_wake_all(&self.word);
-    }
-}
-
-/// A futex without its timeout, so that a lost wake-up shows as a deadlock.
-#[cfg(loom)]
-impl Bell {
-    pub fn sleep(&self, armed: Armed, _: Duration) {
-        let guard = self.kernel.0.lock().unwrap();
-        if self.word.load(Ordering::Relaxed) == armed.0 {
-            drop(self.kernel.1.wait(guard));
-        }
-    }
-
-    fn wake(&self) {
-        let _guard = self.kernel.0.lock().unwrap();
-        self.kernel.1.notify_all();
     }
 }

@@ -36,8 +36,9 @@ impl Post {
 }
 
 impl Board {
-    pub fn new(rank: usize, ranks: usize) -> Self {
-        Self { rank, ranks, round: 0 }
+    /// For slots whose last `round` was this one. That of zeroed slots is 0.
+    pub fn new(rank: usize, ranks: usize, round: u32) -> Self {
+        Self { rank, ranks, round }
     }
 
     /// The slot, of `2 × ranks`, that this rank may fill once it has read the last round. With two
@@ -77,19 +78,5 @@ impl Board {
         let parity = round as usize & 1;
         // A pair swaps two slots, so that each writes into cache lines that it has just pulled in.
         if self.ranks == 2 { rank ^ parity } else { 2 * rank + parity }
-    }
-}
-
-#[cfg(all(test, loom))]
-impl Board {
-    pub fn near_wrap_around(rank: usize, ranks: usize) -> Self {
-        Self { rank, ranks, round: u32::MAX - 1 }
-    }
-
-    /// Leaves in `posts` what the rounds so far would have.
-    pub fn pretend_posted(&self, posts: &[Post]) {
-        for slot in [self.slot_of(self.rank), self.next_slot()] {
-            posts[slot].round.store(self.round, Ordering::Relaxed);
-        }
     }
 }

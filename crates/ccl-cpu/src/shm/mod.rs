@@ -1,22 +1,16 @@
 //! What the ranks of a host share, and the protocols that they follow on it.
 //!
 //! Every structure here is valid when zeroed, and is used in place in a [`Segment`]. The protocols
-//! know nothing of the segment, so that loom can check them on its own atomics.
+//! know nothing of the segment, so that `tests/loom` can check them on loom's atomics.
 
 mod arena;
 mod bell;
 mod board;
-#[cfg(all(test, loom))]
-mod loom_models;
 mod ring;
 mod segment;
 mod standing;
 
-#[cfg(not(loom))]
 use std::sync::atomic;
-
-#[cfg(loom)]
-use loom::sync::atomic;
 
 pub(crate) use arena::{Arena, PeerArena};
 pub(crate) use bell::Bell;

@@ -6,10 +6,13 @@ use std::time::Duration;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 
-use super::board::Post;
-use super::ring::Ring;
-use super::standing::{Lease, Verdict};
-use super::{Bell, Board};
+use crate::bell::Bell;
+use crate::board::{Board, Post};
+use crate::ring::Ring;
+use crate::standing::{Lease, Verdict};
+
+/// The last round before a model begins, so that its second wraps around.
+const START: u32 = u32::MAX - 1;
 
 /// Runs `rank_main` for each rank on a fresh `make()`, in every order with few enough preemptions.
 fn model<S: 'static>(ranks: usize, preemptions: usize, make: fn() -> S, rank_main: fn(&S, usize)) {
@@ -52,7 +55,11 @@ impl Slots {
             (0..count).map(|_| T::default()).collect()
         }
         let posts: Vec<Post> = many(2 * RANKS);
-        (0..THREADS).for_each(|rank| Board::near_wrap_around(rank, RANKS).pretend_posted(&posts));
+        for before in [START - 2, START - 1] {
+            for mut board in (0..THREADS).map(|rank| Board::new(rank, RANKS, before)) {
+                board.post(&posts[board.next_slot()], &[0; 3]);
+            }
+        }
         Self { posts, payloads: many(2 * RANKS), bells: many(THREADS) }
     }
 
@@ -73,7 +80,7 @@ impl Slots {
 
     /// With `ANSWERS`, a rank overwrites each payload that it has read.
     fn rounds<const ROUNDS: u64, const ANSWERS: bool>(&self, rank: usize) {
-        let mut board = Board::near_wrap_around(rank, self.posts.len() / 2);
+        let mut board = Board::new(rank, self.posts.len() / 2, START);
         // SAFETY: loom checks that the protocol makes this access exclusive.
         let swap =
             |slot: usize, new| self.payloads[slot].with_mut(|old| unsafe { old.replace(new) });
@@ -157,7 +164,7 @@ fn a_failing_rank_gets_its_buffer_back_only_from_a_finished_reader() {
 
 #[test]
 fn a_process_never_accepts_what_a_failed_rank_wrote_afterwards() {
-    use super::atomic::{AtomicU8, Ordering::Relaxed};
+    use crate::atomic::{AtomicU8, Ordering::Relaxed};
     type Shared = (Verdict, Lease, AtomicU8);
     model(2, 4, Shared::default, |(verdict, lease, buffer), rank| {
         if rank == 0 {
