@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_stopped_rank_is_named_and_left_out),
         case!(launcher a_stopped_rank_is_named_through_a_shrink_that_waits_for_it),
         case!(launcher a_rank_resumed_in_a_shrink_does_not_go_on_alone),
+        case!(launcher time_suspended_in_a_shrink_does_not_count_against_the_others),
     ];
     let launches = processes.map(|case| case.sessions(&[Session::Process])).into_iter().chain([
         case!(launcher a_rank_that_returns_early_is_named_and_left_out),
@@ -29,7 +30,8 @@ pub fn cases() -> Vec<Case> {
     launches.map(|case| case.worlds(&[3])).chain(ranks).collect()
 }
 
-pub static TASKS: &[&dyn AnyTask] = &[&SURVIVE, &WAIT_BEHIND_SHRINK, &STOP_IN_SHRINK];
+pub static TASKS: &[&dyn AnyTask] =
+    &[&SURVIVE, &WAIT_BEHIND_SHRINK, &STOP_IN_SHRINK, &STOP_FIRST_IN_SHRINK];
 static SURVIVE: Task<Fate, Vec<usize>> = Task::new("survive", survive);
 
 const VICTIM: usize = 2;
@@ -152,6 +154,36 @@ static STOP_IN_SHRINK: Task<(), ()> = Task::new("stop in a shrink", |comm, ()| {
 
 fn a_rank_resumed_in_a_shrink_does_not_go_on_alone(setting: &Setting) -> Result<()> {
     setting.launch()?.processes(&STOP_IN_SHRINK, ()).map(drop)
+}
+
+/// The victim wakes after more than three timeouts, and the others have yet to come.
+static STOP_FIRST_IN_SHRINK: Task<(), usize> = Task::new("stop first in a shrink", |comm, ()| {
+    let victim = comm.all_gather_values(&std::process::id())?[VICTIM];
+    meet_in_store(comm)?;
+    if comm.rank() == VICTIM {
+        comm.set_timeout(Duration::from_secs(1));
+        let comm = comm.clone();
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(100));
+            sys::stop_self();
+            std::thread::sleep(Duration::from_millis(100));
+            comm.set_timeout(Duration::from_secs(60));
+            meet_in_store(&comm)
+        });
+    } else {
+        if comm.rank() == 0 {
+            eventually("the victim has stopped", || sys::is_stopped(victim));
+            std::thread::sleep(Duration::from_secs(3));
+            sys::resume(victim);
+        }
+        meet_in_store(comm)?;
+    }
+    comm.shrink().map(|all| all.world_size())
+});
+
+fn time_suspended_in_a_shrink_does_not_count_against_the_others(setting: &Setting) -> Result<()> {
+    assert_eq!(setting.launch()?.processes(&STOP_FIRST_IN_SHRINK, ())?, [3; 3]);
+    Ok(())
 }
 
 fn a_rank_that_returns_early_is_named_and_left_out(setting: &Setting) -> Result<()> {

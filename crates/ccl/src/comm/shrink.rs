@@ -6,6 +6,7 @@
 //! new communicator. So a rank that did get it, and finds it failed, meets the others there.
 
 use std::collections::BTreeSet;
+use std::mem::replace;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,8 @@ use crate::monitor::derive_id;
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 /// How many timeouts a rank gets whose process answers. It may be waiting one out for another.
 const TIMEOUTS_IF_ALIVE: u32 = 3;
+/// The most that counts of the time between two looks at the ranks. Longer, this one was suspended.
+const LONGEST_LOOK: Duration = Duration::from_secs(1);
 
 const COME: u64 = 0;
 const HEARD: u64 = 1;
@@ -65,7 +68,8 @@ impl Communicator {
                 "rank {rank} to leave out is not a peer of {self:?}"
             )));
         }
-        shared.job.health.check()?;
+        let numbered = |error: Error| error.numbered_for(Some(self.job_ranks()));
+        shared.job.health.check().map_err(numbered)?;
         let everyone: Vec<_> = (0..self.world_size()).collect();
         // Ranks that are stuck in a call must find out, and come too.
         let lost = watch.absent(&everyone, "shrink").filter(|it| it.kind() == ErrorKind::PeerLost);
@@ -91,10 +95,10 @@ impl Communicator {
             let poll =
                 self.poll_survivors(topic, &members, &suspects, attempts > self.world_size(), stop);
             shared.job.monitor().hub().mailbox.close(topic);
-            let (survivors, disputed) =
-                poll.map_err(|error| error.context(format_args!("shrinking {:?}", self.name())))?;
+            let (survivors, disputed) = poll
+                .map_err(|it| numbered(it).context(format_args!("shrinking {:?}", self.name())))?;
             // Without agreement this only fails the set-up, for any rank that believes in it.
-            let asked = std::mem::replace(&mut members, survivors);
+            let asked = replace(&mut members, survivors);
             let ranks = if disputed.is_empty() { members.clone() } else { asked };
             let member = Member::of(self, id, self.name().to_owned(), ranks);
             let outcome = member.connect_among_peers(Some(&stop.0), || match disputed.is_empty() {
@@ -129,11 +133,13 @@ impl Communicator {
         let step = |step, from: &[usize], value| {
             // Those that an earlier attempt left out are told too, or they might go on by themselves.
             hub.post().tell_step(watch.members(), topic, step, value);
-            let (started, _detour) = (Instant::now(), hub.detour(from.iter().copied()));
+            let _detour = hub.detour(from.iter().copied());
+            let (mut waited, mut looked) = (Duration::ZERO, Instant::now());
             hub.mailbox.collect(topic, step, from, |missing| {
                 job.health.check().and(stop.0.check())?;
                 watch.call_off(missing);
-                let (waited, timeout) = (started.elapsed(), self.timeout());
+                let (timeout, before) = (self.timeout(), replace(&mut looked, Instant::now()));
+                waited += (looked - before).min(LONGEST_LOOK);
                 // One that was given an attempt's communicator may have dropped this one since.
                 let left = |rank| match watch.rank_of(rank).filter(|_| is_first) {
                     Some(rank) => watch.absence(rank).is_some(),
@@ -247,6 +253,19 @@ mod tests {
             rest.barrier().map(|()| rest.job_ranks().to_vec())
         });
         assert_eq!(members, [[2, 3], [2, 3]]);
+    }
+
+    #[test]
+    fn a_rank_that_was_left_out_names_itself_in_both_numberings() {
+        let blamed = last_two(|comm| {
+            let rest = comm.shrink()?;
+            rest.barrier()?;
+            if comm.rank() < 3 {
+                return rest.shrink_without(&[2], &AbortHandle::default()).map(|_| None);
+            }
+            Ok(rest.shrink().err().map(|it| (it.ranks().to_vec(), it.job_ranks().to_vec())))
+        });
+        assert_eq!(blamed, [None, Some((vec![2], vec![3]))]);
     }
 
     #[test]
