@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, ErrorKind, Health, Ranks, Result, Store, codec};
+use crate::{Absence, Error, ErrorKind, Health, Ranks, Result, Store, codec};
 
 /// How long a rank waits on the store between looks at its health and at the peers' failures.
 const SLICE: Duration = Duration::from_millis(50);
@@ -91,24 +91,27 @@ impl Rendezvous {
 
     /// Gives every rank every rank's value, in rank order. A timeout names those that are missing.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
-        let step = self.steps;
-        self.steps += 1;
-        if let Some(peers) = self.health.peers() {
-            let values = peers.all_gather(step as u64, codec::encode(value)?, self.deadline)?;
-            return values.iter().map(|bytes| codec::decode(bytes)).collect();
-        }
-        self.stored = self.steps;
-        let (store, deadline) = (&self.store, self.deadline + GRACE);
-        store.set(&rank_key(step, self.rank), &codec::encode(value)?, deadline)?;
-        // Rank 0 collects, so that the store sees a few requests a rank, not one a pair of ranks.
-        if self.rank != 0 {
-            return codec::decode(&self.get(&result_key(step), step)?);
-        }
-        let values = (0..self.world_size)
-            .map(|rank| codec::decode(&self.get(&rank_key(step, rank), step)?))
-            .collect::<Result<Vec<T>>>()?;
-        store.set(&result_key(step), &codec::encode(&values)?, deadline)?;
-        Ok(values)
+        self.gather(value, &mut || Ok(()))
+    }
+
+    /// Waits for every rank, where `is_lost` already tells which have died.
+    #[doc(hidden)]
+    pub fn meet(&mut self, is_lost: impl Fn(usize) -> bool) -> Result<()> {
+        let (ranks, mut first_loss) = (0..self.world_size, None);
+        // A rank that fails closes its connections before it says why, so it gets time to.
+        let mut trouble = || {
+            let lost: Vec<_> = ranks.clone().filter(|&rank| is_lost(rank)).collect();
+            if lost.is_empty() {
+                return Ok(());
+            }
+            let (since, lost) = first_loss.get_or_insert((Instant::now(), lost));
+            if since.elapsed() < OVERTIME {
+                Ok(())
+            } else {
+                Err(Absence::Lost.error("set-up", lost))
+            }
+        };
+        self.gather(&(), &mut trouble).map(drop)
     }
 
     /// Fails if this rank has been aborted or any rank has reported a failure. A backend calls this
@@ -168,13 +171,47 @@ impl Rendezvous {
             .try_for_each(|key| self.store.delete(&key, deadline).map(drop));
     }
 
-    fn get(&self, key: &str, step: usize) -> Result<Vec<u8>> {
+    /// An error of `trouble` ends a wait on the store, unless a rank has reported one.
+    fn gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        value: &T,
+        trouble: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Vec<T>> {
+        let step = self.steps;
+        self.steps += 1;
+        if let Some(peers) = self.health.peers() {
+            let values = peers.all_gather(step as u64, codec::encode(value)?, self.deadline)?;
+            return values.iter().map(|bytes| codec::decode(bytes)).collect();
+        }
+        self.stored = self.steps;
+        let (store, deadline) = (&self.store, self.deadline + GRACE);
+        store.set(&rank_key(step, self.rank), &codec::encode(value)?, deadline)?;
+        // Rank 0 collects, so that the store sees a few requests a rank, not one a pair of ranks.
+        if self.rank != 0 {
+            return codec::decode(&self.get(&result_key(step), step, trouble)?);
+        }
+        let values = (0..self.world_size)
+            .map(|rank| codec::decode(&self.get(&rank_key(step, rank), step, trouble)?))
+            .collect::<Result<Vec<T>>>()?;
+        store.set(&result_key(step), &codec::encode(&values)?, deadline)?;
+        Ok(values)
+    }
+
+    fn get(
+        &self,
+        key: &str,
+        step: usize,
+        trouble: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Vec<u8>> {
         // Each slice costs the store four requests, so more ranks take longer slices.
         let slice = SLICE.max(Duration::from_millis(self.world_size as u64));
         let mut overtime = Overtime::after(self.deadline);
         while let Some(end) = overtime.until() {
             match self.store.get(key, end.min(Instant::now() + slice)) {
-                Err(error) if error.kind() == ErrorKind::Timeout => self.check()?,
+                Err(error) if error.kind() == ErrorKind::Timeout => {
+                    let found = trouble();
+                    self.check().and(found)?;
+                }
                 result => return result,
             }
         }

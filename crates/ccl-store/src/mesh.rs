@@ -9,6 +9,7 @@ use ccl_core::{Error, ErrorKind, Overtime, Ranks, Rendezvous, Result, Setup};
 
 use crate::Secret;
 use crate::link::{self, Acceptor};
+use crate::net::link_error;
 
 /// How long a rank accepts connections between looks at the peers' failures.
 const SLICE: Duration = Duration::from_millis(50);
@@ -71,7 +72,7 @@ fn wire_up<const LINES: usize>(
                 }
             }
             let greeted = connected.and_then(|mut stream| {
-                Ok(stream.write_all(greeting.as_flattened()).map(|()| stream)?)
+                stream.write_all(greeting.as_flattened()).map(|()| stream).map_err(link_error)
             });
             *place = Some(greeted.or_else(|error| {
                 rendezvous.check()?;

@@ -1,11 +1,11 @@
 //! Joining by store, file and id, and the mesh, with threads as ranks.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use ccl::store::{HashStore, Store};
-use ccl::{Backend, Communicator, CommunicatorBuilder, ErrorKind, Mesh, Result, UniqueId};
+use ccl::{Backend, Communicator, CommunicatorBuilder, Error, ErrorKind, Mesh, Result, UniqueId};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -71,6 +71,27 @@ fn ranks_that_wait_for_a_missing_one_are_not_named_with_it() {
 }
 
 #[test]
+fn a_rank_that_dies_once_it_is_connected_is_named_without_a_timeout() {
+    for victim in [0, 2] {
+        let store = Arc::new(HashStore::new());
+        let join = |rank| {
+            let store =
+                Watched { store: store.clone(), dies: rank == victim, ..Watched::default() };
+            builder().connect_store(Arc::new(store), rank, 3).unwrap_err()
+        };
+        let mut errors = on_threads(3, join);
+        errors.remove(victim);
+        for error in errors {
+            assert_eq!(
+                (error.kind(), error.ranks()),
+                (ErrorKind::PeerLost, &[victim][..]),
+                "{error}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_mesh_groups_ranks_along_each_axis_with_the_last_fastest() {
     let groups = ccl::launch().backend(Backend::cpu()).workers(12).threads(|world| {
         let mesh = Mesh::new(world, &[("dp", 2), ("ep", 1), ("pp", 3), ("tp", 2)])?;
@@ -116,28 +137,37 @@ fn only_the_whole_and_unchanged_bytes_are_an_id() {
 /// A store that notes every key that is written.
 #[derive(Default)]
 struct Watched {
-    store: HashStore,
+    store: Arc<HashStore>,
     keys: Mutex<BTreeSet<String>>,
+    /// Whether its rank, one of three, writes no more once the others wait in the last step.
+    dies: bool,
+    is_dead: OnceLock<()>,
 }
 
 impl Watched {
-    fn writing(&self, key: &str) -> &HashStore {
+    fn writing(&self, key: &str) -> Result<&HashStore> {
         self.keys.lock().unwrap().insert(key.to_owned());
-        &self.store
+        self.is_dead.get().map_or(Ok(&self.store), |()| Err(Error::other("it is dead")))
     }
 }
 
 impl Store for Watched {
     fn set(&self, key: &str, value: &[u8], by: Instant) -> Result<()> {
-        self.writing(key).set(key, value, by)
+        if self.dies && value == ccl_core::codec::encode(&())? {
+            let keys = [0, 1, 2].map(|rank| format!("{}{rank}", &key[..key.len() - 1]));
+            let others: Vec<_> = keys.iter().map(String::as_str).filter(|&it| it != key).collect();
+            self.store.wait(&others, by)?;
+            self.is_dead.get_or_init(|| ());
+        }
+        self.writing(key)?.set(key, value, by)
     }
 
     fn add(&self, key: &str, amount: i64, by: Instant) -> Result<i64> {
-        self.writing(key).add(key, amount, by)
+        self.writing(key)?.add(key, amount, by)
     }
 
     fn compare_set(&self, key: &str, old: &[u8], new: &[u8], by: Instant) -> Result<Vec<u8>> {
-        self.writing(key).compare_set(key, old, new, by)
+        self.writing(key)?.compare_set(key, old, new, by)
     }
 
     fn get(&self, key: &str, by: Instant) -> Result<Vec<u8>> {

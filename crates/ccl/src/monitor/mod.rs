@@ -85,7 +85,7 @@ impl Monitor {
         }
         let _ = hub.watchdog.set(hub.spawn("ccl watchdog", watchdog::run)?);
         // A rank that has failed up to here has said why in the store, where this step looks.
-        rendezvous.all_gather(&())?;
+        rendezvous.meet(|rank| hub.post().is_lost(rank))?;
         Ok(Arc::new(monitor))
     }
 
