@@ -80,12 +80,8 @@ impl Post {
                 (Some(hub), _) => Route::Local(hub),
                 (None, poller) => {
                     let [stream] = streams.next().expect("there is one for each distant rank");
-                    // A connection that a dying peer has reset still has its own address.
-                    if !stream.local_addr()?.ip().is_loopback() {
-                        link::heartbeat(&stream, silence)?;
-                    }
                     poller.iter().try_for_each(|poller| poller.add(&stream, rank, Interest::IN))?;
-                    Route::Remote(Socket::new(stream)?)
+                    Route::Remote(Socket::new(stream, silence)?)
                 }
             };
             Ok(Link { route, lost: false.into(), unanswered: 0.into() })
@@ -258,5 +254,42 @@ impl Questions {
         self.next_id += 1;
         self.open.insert(self.next_id, None);
         self.next_id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::thread::{scope, sleep};
+
+    use super::*;
+    use crate::monitor::Line;
+
+    /// Holding the lock keeps the asker from running, as a suspension would.
+    #[test]
+    fn an_asker_that_wakes_past_its_patience_still_waits_for_the_answer() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let route = Route::Remote(Socket::new(stream, Duration::MAX).unwrap());
+        let links = [Link { route, lost: false.into(), unanswered: 0.into() }].into();
+        let (poller, reading, questions, answered) = Default::default();
+        let post = Post { rank: 1, links, poller, reading, questions, answered };
+        let (patience, moment) = (Duration::from_secs(2), Duration::from_millis(50));
+        scope(|scope| {
+            let asker = scope.spawn(|| {
+                post.ask(0, [(0, Question::Call { line: Line::Collectives, seq: 0 })], patience)
+            });
+            while post.unanswered(0) == 0 {
+                sleep(moment);
+            }
+            sleep(moment);
+            let suspension = lock(&post.questions);
+            sleep(patience);
+            drop(suspension);
+            sleep(moment);
+            lock(&post.questions).open.values_mut().for_each(|it| *it = Some(Answer::Unknown));
+            post.answered.notify_all();
+            assert!(asker.join().unwrap()[0].is_some());
+        });
     }
 }

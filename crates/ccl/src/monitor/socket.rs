@@ -1,11 +1,12 @@
 //! Messages on one connection between monitors: a length and a value each. Nothing here waits.
 
-use std::io::{self, IoSlice, Read};
+use std::io::{IoSlice, Read};
 use std::net::TcpStream;
 use std::sync::Mutex;
+use std::time::Duration;
 
-use ccl_core::codec;
 use ccl_core::sync::lock;
+use ccl_core::{Result, codec};
 use ccl_store::link;
 
 use super::message::Message;
@@ -21,7 +22,12 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
+    /// Between hosts, the connection ends after so long a `silence`.
+    pub fn new(stream: TcpStream, silence: Duration) -> Result<Self> {
+        // A connection that a dying peer has reset still has its own address.
+        if !stream.local_addr()?.ip().is_loopback() {
+            link::heartbeat(&stream, silence)?;
+        }
         stream.set_nonblocking(true)?;
         Ok(Self { stream, incoming: Mutex::default(), outgoing: Mutex::default() })
     }
@@ -61,5 +67,26 @@ impl Socket {
         }
         incoming.drain(..incoming.len() - rest.len());
         open
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{self, Write};
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_connection_that_has_been_reset_is_taken_and_found_ended() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (peer, _) = listener.accept().unwrap();
+        // Closing with a byte unread resets it.
+        stream.write_all(&[0]).unwrap();
+        peer.peek(&mut [0]).unwrap();
+        drop(peer);
+        assert_eq!(stream.peek(&mut [0]).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+        assert!(!Socket::new(stream, Duration::MAX).unwrap().receive(|_| ()));
     }
 }
