@@ -75,7 +75,8 @@ fn main() -> std::process::ExitCode {
             launcher::TASKS,
             survival::TASKS,
             &sessions::tasks(),
-            &[&vendor_faults::CLOSE, &injection::OUTLIVE],
+            vendor_faults::TASKS,
+            &[&injection::OUTLIVE],
         ]
         .concat(),
     )

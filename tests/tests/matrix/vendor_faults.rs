@@ -4,13 +4,14 @@ use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use ccl::store::HashStore;
-use ccl::{Backend, Communicator, ErrorKind, Result, Task};
+use ccl::{AnyTask, Backend, Communicator, ErrorKind, Result, Task};
 use ccl_tests::runner::{Case, Session, Setting, Target};
-use ccl_tests::{case, expect_error};
+use ccl_tests::{case, expect_error, meet_in_store};
 
 use crate::launcher::REDUCE;
 
-pub static CLOSE: Task<(), ()> = Task::new("close", |comm, ()| comm.split(0)?.close());
+pub static TASKS: &[&dyn AnyTask] = &[&CLOSE, &FAIL_TO_SPLIT];
+static CLOSE: Task<(), ()> = Task::new("close", |comm, ()| comm.split(0)?.close());
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -34,6 +35,8 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_failed_allocation_in_a_split_reaches_every_rank)
             .env(&[("STAND_IN_FAULT", "hipMallocFromPoolAsync:error:rank=1:after=7:code=2")])
             .sessions(&[Session::Thread]),
+        case!(launcher a_failed_set_up_leaves_no_error_on_its_parents_stream)
+            .env(&[("STAND_IN_FAULT", "ncclAllReduce:stall:after=2")]),
         case!(launcher two_ranks_on_one_gpu_are_both_named),
         case!(launcher ranks_may_share_a_gpu_if_asked).env(&[("STAND_IN_DEVICES", "1")]),
         case!(launcher more_ranks_than_devices_gives_the_count).env(&[("STAND_IN_DEVICES", "2")]),
@@ -106,6 +109,18 @@ fn a_failed_allocation_in_a_split_reaches_every_rank(_: &Setting) -> Result<()> 
         // The new communicator has the ranks in another order.
         comm.split_by_key(Some(0), (comm.rank() as i64 + 1) % 3).map(drop)
     })
+}
+
+static FAIL_TO_SPLIT: Task<(), ()> = Task::new("fail to split", |comm, ()| {
+    meet_in_store(comm)?;
+    comm.set_timeout(Duration::from_secs(2));
+    expect_error(comm.split(0), ErrorKind::Timeout, &["all_reduce #0"]);
+    comm.set_timeout(Duration::from_secs(60));
+    comm.stream().synchronize()
+});
+
+fn a_failed_set_up_leaves_no_error_on_its_parents_stream(setting: &Setting) -> Result<()> {
+    setting.run(setting.launch()?, &FAIL_TO_SPLIT, ()).map(drop)
 }
 
 fn two_ranks_on_one_gpu_are_both_named(setting: &Setting) -> Result<()> {

@@ -257,8 +257,11 @@ impl Member {
         let comm = Communicator { shared, stream, untimed: false, side: None, overlapping: false };
         // The first call pays for connections and page faults, so that the user's does not. It is
         // no sum, which on a GPU would go through our own kernels and leave the vendor's cold.
-        comm.all_reduce(&mut [0.0f32; 256], ReduceOp::Max)
-            .map_err(|error| comm.shared.health.fail(error))?;
+        if let Err(error) = comm.all_reduce(&mut [0.0f32; 256], ReduceOp::Max) {
+            // The stream goes on with the parent, or with a shrink's next attempt.
+            comm.stream.forget(&comm.shared.health);
+            return Err(comm.shared.health.fail(error));
+        }
         comm.watch().open();
         tracing::debug!(?comm, "connected");
         Ok(comm)

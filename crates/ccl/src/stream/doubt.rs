@@ -129,6 +129,11 @@ impl Doubts {
             .retain(|(a, seq)| !other.0.iter().any(|(b, last)| Arc::ptr_eq(a, b) && *seq <= *last));
     }
 
+    /// Forgets the operations that fail with `health`.
+    pub fn forget(&mut self, health: &Arc<Health>) {
+        self.0.retain(|(progress, _)| !Arc::ptr_eq(&progress.health, health));
+    }
+
     /// Makes `health` fail if one of the operations does, before its own can send what that wrote.
     #[inline]
     pub fn bind(&self, health: &Arc<Health>) -> Result<()> {

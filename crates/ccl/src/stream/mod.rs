@@ -241,6 +241,11 @@ impl Stream {
         }
     }
 
+    /// Keeps the failure of `health` from the next synchronisation.
+    pub(crate) fn forget(&self, health: &Arc<Health>) {
+        lock(&self.0.state).doubts.forget(health);
+    }
+
     fn event(&self, doubts: impl FnOnce(&mut Doubts) -> Doubts) -> Result<Event> {
         let queue = self.refuse_capture("an event or a synchronisation")?;
         // First the doubts, then the mark, so that it follows all of them.
