@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
 
-use ccl::{AbortHandle, Alarm, Communicator, Error, Result, Stream};
+use ccl::{AbortHandle, Alarm, Communicator, Error, KnownStreams, Result};
 use ccl_core::sync::lock;
 
 use crate::abi::null;
@@ -49,14 +49,11 @@ enum Phase {
 /// A communicator whose set-up has succeeded. Each call holds it while it runs.
 pub struct Open {
     pub comm: Communicator,
-    /// The streams of recent calls. Between calls on one `Stream`, `ccl` queues no wait.
-    streams: Mutex<Vec<Stream>>,
+    streams: KnownStreams,
     /// The handles of registered buffers and windows.
     pub registered: Mutex<Vec<usize>>,
 }
 
-/// How many streams a communicator remembers.
-const STREAMS: usize = 16;
 /// `cudaStreamPerThread`, the highest of the handles that name a default stream.
 const LAST_DEFAULT_STREAM: usize = 2;
 
@@ -118,7 +115,7 @@ impl Comm {
             Ok(comm) => {
                 // A program that only launches graphs makes no call that could report a failure.
                 let _alarm = comm.on_failure(|error| status::log(None, error));
-                let (streams, registered) = Default::default();
+                let (streams, registered) = (KnownStreams::new(comm.device()), Mutex::default());
                 let open = Arc::new(Open { comm, streams, registered });
                 state.phase = Phase::Open { open, finalized: false, _alarm };
             }
@@ -230,14 +227,8 @@ impl Open {
             }
             return Ok(self.comm.clone());
         }
-        let mut streams = lock(&self.streams);
-        if let Some(known) = streams.iter().find(|stream| stream.as_raw() == raw) {
-            return Ok(self.comm.on(known));
-        }
-        streams.truncate(STREAMS - 1);
-        // SAFETY: the caller's promise, since a remembered stream is used only when passed again.
-        streams.insert(0, unsafe { Stream::from_raw(self.comm.device(), raw) });
-        Ok(self.comm.on(&streams[0]))
+        // SAFETY: the caller's promise.
+        Ok(self.comm.on(&unsafe { self.streams.get(raw) }))
     }
 }
 

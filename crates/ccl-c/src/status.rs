@@ -89,12 +89,9 @@ pub fn log(function: Option<&str>, error: &Error) {
 pub fn start_logging() -> bool {
     static STARTED: OnceLock<bool> = OnceLock::new();
     *STARTED.get_or_init(|| {
-        let setting = std::env::var("CCL_LOG").unwrap_or_default().to_lowercase();
-        let setting: String = setting.split_whitespace().collect();
-        let chosen = (!setting.is_empty()).then(|| setting.parse::<Targets>());
-        let (filter, error) = match chosen {
-            Some(Ok(filter)) => (filter, None),
-            other => (Targets::new().with_default(LevelFilter::WARN), other.and_then(Result::err)),
+        let (filter, error) = match ccl::log_filter().parse::<Targets>() {
+            Ok(filter) => (filter, None),
+            Err(error) => (Targets::new().with_default(LevelFilter::WARN), Some(error)),
         };
         let shows_errors = filter.would_enable("ccl", &tracing::Level::ERROR);
         let layer = tracing_subscriber::fmt::layer().with_writer(|| Log).with_ansi(false);

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use ccl::{Error, ErrorKind, Result};
 use clap::{Parser, Subcommand};
-use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 /// Collective communication on NCCL, RCCL or CPUs
@@ -67,11 +67,8 @@ fn tell(line: impl std::fmt::Display) {
 
 /// Logs to stderr what `CCL_LOG` selects, or else warnings.
 fn start_logging() -> Result<()> {
-    let setting = std::env::var("CCL_LOG").unwrap_or_default().to_lowercase();
-    let filter = match setting.split_whitespace().collect::<String>().as_str() {
-        "" => Targets::new().with_default(LevelFilter::WARN),
-        setting => setting.parse().map_err(|error| Error::invalid(format!("CCL_LOG: {error}")))?,
-    };
+    let filter = ccl::log_filter().parse::<Targets>();
+    let filter = filter.map_err(|error| Error::invalid(format!("CCL_LOG: {error}")))?;
     let layer = tracing_subscriber::fmt::layer().with_writer(stderr);
     let layer = layer.with_ansi(stderr().is_terminal()).log_internal_errors(false);
     tracing_subscriber::registry().with(layer).with(filter).init();

@@ -1,10 +1,8 @@
 //! Streams: those that `ccl` makes, and other libraries' as arguments.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use ccl::Device;
-use ccl_core::sync::lock;
+use ccl::{Device, KnownStreams};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -18,15 +16,8 @@ use crate::fork::Owned;
 #[pyclass(frozen, module = "ccl")]
 pub struct Stream(Owned<ccl::Stream>);
 
-/// The other libraries' streams that a communicator has met. `ccl` orders calls between two of its
-/// handles for one stream, which costs time, so each is wrapped once.
-pub struct Streams {
-    device: Device,
-    known: Mutex<HashMap<usize, ccl::Stream>>,
-}
-
-/// More than PyTorch's pools hold.
-const MAX_KNOWN: usize = 256;
+/// The other libraries' streams that a communicator has met.
+pub struct Streams(KnownStreams);
 
 impl Stream {
     pub fn new(stream: ccl::Stream) -> Self {
@@ -47,7 +38,7 @@ impl Stream {
 
 impl Streams {
     pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), known: Mutex::default() }
+        Self(KnownStreams::new(device))
     }
 
     /// The stream that an argument stands for.
@@ -56,7 +47,7 @@ impl Streams {
             return Ok((*own.get().0.get()?).clone());
         }
         let (handle, ordinal) = foreign_stream(object)?;
-        let device = &self.device;
+        let device = self.0.device();
         match ordinal {
             Some(ordinal) if ordinal != device.ordinal() => invalid(format!(
                 "the stream is on device {ordinal}, but the communicator is on {device}"
@@ -66,18 +57,12 @@ impl Streams {
     }
 
     pub fn with_handle(&self, handle: usize) -> Result<ccl::Stream> {
-        if self.device.info().host_memory && handle != 0 {
+        if self.0.device().info().host_memory && handle != 0 {
             return invalid("the communicator is on the CPU, and takes no stream of a GPU");
         }
-        let mut known = lock(&self.known);
-        if known.len() == MAX_KNOWN {
-            known.clear();
-        }
-        let raw = std::ptr::with_exposed_provenance_mut(handle);
         // SAFETY: the program, or an array's library, has named it as a live stream of this device
-        // for this call. It is used again only if it is named again.
-        let wrap = || unsafe { ccl::Stream::from_raw(&self.device, raw) };
-        Ok(known.entry(handle).or_insert_with(wrap).clone())
+        // for this call.
+        Ok(unsafe { self.0.get(std::ptr::with_exposed_provenance_mut(handle)) })
     }
 }
 

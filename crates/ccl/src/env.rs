@@ -20,6 +20,12 @@ pub(crate) fn heartbeat_timeout() -> Result<Duration> {
     parsed("CCL_HEARTBEAT_TIMEOUT", parse_timeout, Duration::from_secs(20))
 }
 
+/// `CCL_LOG` as `tracing-subscriber` parses it, or else warnings.
+pub fn log_filter() -> String {
+    var("CCL_LOG")
+        .map_or_else(|| "warn".into(), |it| it.to_lowercase().split_whitespace().collect())
+}
+
 pub(crate) fn checks() -> Result<crate::Checks> {
     parsed("CCL_CHECKS", str::parse, crate::Checks::default())
 }

@@ -68,7 +68,10 @@ pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
 pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 #[doc(hidden)]
-pub use {ccl_store::link::release_inherited, comm::Alarm, trace::format as trace_format};
+pub use {
+    ccl_store::link::release_inherited, comm::Alarm, env::log_filter, stream::KnownStreams,
+    trace::format as trace_format,
+};
 
 /// What `ccl run` shares with the ranks that it starts.
 #[doc(hidden)]
