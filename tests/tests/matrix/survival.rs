@@ -130,7 +130,7 @@ fn a_stopped_rank_is_named_through_a_shrink_that_waits_for_it(setting: &Setting)
     setting.launch()?.processes(&WAIT_BEHIND_SHRINK, ()).map(drop)
 }
 
-/// The victim wakes when its wait for the others has run out, with their votes still unread.
+/// The victim wakes long after its timeout, with the others' votes still unread.
 static STOP_IN_SHRINK: Task<(), ()> = Task::new("stop in a shrink", |comm, ()| {
     let victim = comm.all_gather_values(&std::process::id())?[VICTIM];
     meet_in_store(comm)?;
@@ -166,7 +166,8 @@ static STOP_FIRST_IN_SHRINK: Task<(), usize> = Task::new("stop first in a shrink
         std::thread::spawn(move || {
             std::thread::sleep(Duration::from_millis(100));
             sys::stop_self();
-            std::thread::sleep(Duration::from_millis(100));
+            // The first of these may begin before the stop does.
+            (0..4).for_each(|_| std::thread::sleep(Duration::from_millis(50)));
             comm.set_timeout(Duration::from_secs(60));
             meet_in_store(&comm)
         });

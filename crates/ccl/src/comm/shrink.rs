@@ -20,8 +20,10 @@ use crate::monitor::derive_id;
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 /// How many timeouts a rank gets whose process answers. It may be waiting one out for another.
 const TIMEOUTS_IF_ALIVE: u32 = 3;
-/// The most that counts of the time between two looks at the ranks. Longer, this one was suspended.
+/// The most that counts of a look at the ranks, and of the pause before the next. If either took
+/// longer, this rank was suspended.
 const LONGEST_LOOK: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 const COME: u64 = 0;
 const HEARD: u64 = 1;
@@ -136,10 +138,14 @@ impl Communicator {
             let _detour = hub.detour(from.iter().copied());
             let (mut waited, mut looked) = (Duration::ZERO, Instant::now());
             hub.mailbox.collect(topic, step, from, |missing| {
+                let mut lap = || {
+                    let before = replace(&mut looked, Instant::now());
+                    looked - before
+                };
+                waited += lap().min(LONGEST_PAUSE);
                 job.health.check().and(stop.0.check())?;
                 watch.call_off(missing);
-                let (timeout, before) = (self.timeout(), replace(&mut looked, Instant::now()));
-                waited += (looked - before).min(LONGEST_LOOK);
+                let timeout = self.timeout();
                 // One that was given an attempt's communicator may have dropped this one since.
                 let left = |rank| match watch.rank_of(rank).filter(|_| is_first) {
                     Some(rank) => watch.absence(rank).is_some(),
@@ -157,6 +163,7 @@ impl Communicator {
                 }
                 // If this process was stopped meanwhile, what they sent in time is still unread.
                 watch.catch_up();
+                waited += lap().min(LONGEST_LOOK);
                 Ok(gone)
             })
         };
