@@ -85,7 +85,9 @@ impl Monitor {
         }
         let _ = hub.watchdog.set(hub.spawn("ccl watchdog", watchdog::run)?);
         // A rank that has failed up to here has said why in the store, where this step looks.
-        rendezvous.meet(|rank| hub.post().is_lost(rank))?;
+        let met = rendezvous.meet(|rank| hub.post().is_lost(rank));
+        // Peers that see the connections close look for the cause.
+        met.map_err(|it| rendezvous.health().fail(it)).inspect_err(|it| rendezvous.report(it))?;
         Ok(Arc::new(monitor))
     }
 
