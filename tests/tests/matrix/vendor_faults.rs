@@ -113,7 +113,7 @@ fn a_failed_allocation_in_a_split_reaches_every_rank(_: &Setting) -> Result<()> 
 
 static FAIL_TO_SPLIT: Task<(), ()> = Task::new("fail to split", |comm, ()| {
     meet_in_store(comm)?;
-    comm.set_timeout(Duration::from_secs(2));
+    comm.set_timeout(Duration::from_secs(5));
     expect_error(comm.split(0), ErrorKind::Timeout, &["all_reduce #0"]);
     comm.set_timeout(Duration::from_secs(60));
     comm.stream().synchronize()
