@@ -141,6 +141,10 @@ fn a_failed_input_fails_the_communicator_that_was_to_send_it(comm: &Communicator
         let outcome = second.all_reduce(&mut buffer, Sum).and_then(|()| buffer.to_vec());
         let kind = if comm.rank() == 0 { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
         assert_stays(&second, &expect_error(outcome, kind, &["no input"]));
+        // A launch ends in any error of a queued call that its rank has not looked at.
+        if comm.rank() == 0 {
+            expect_error(first.check(), kind, &["no input"]);
+        }
     }
     Ok(())
 }
@@ -170,8 +174,9 @@ fn a_receive_of_another_size_is_an_error(comm: &Communicator) -> Result<()> {
             expect_error(outcome, ErrorKind::Mismatch, &[]);
         } else if comm.rank() == 1 {
             let sizes = [sent, expected].map(|len| format!("{len} × i32"));
-            let outcome =
-                twin.recv(&mut room.slice_mut(..expected)?, 0).and_then(|()| twin.barrier());
+            // A barrier answers for the collectives alone, so the receive is waited for first.
+            let queued = twin.recv(&mut room.slice_mut(..expected)?, 0);
+            let outcome = queued.and_then(|()| twin.synchronize()).and_then(|()| twin.barrier());
             let error = expect_error(outcome, ErrorKind::Mismatch, &[&sizes[0], &sizes[1]]);
             assert_stays(&twin, &error);
             let untouched = room.slice(if is_cpu(comm) { 0 } else { expected }..)?.to_vec()?;
