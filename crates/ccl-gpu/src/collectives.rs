@@ -1,4 +1,4 @@
-//! A communicator: which way each call goes, and in what order those of a batch do.
+//! A communicator, and which way each of its calls goes.
 
 use std::any::Any;
 use std::ptr::NonNull;
@@ -49,7 +49,7 @@ pub fn bare<V: Vendor>(comm: &dyn Collectives) -> Option<(&'static Nccl, ncclCom
 }
 
 /// How a call is done. Only between `Swap` and `Library` may ranks differ.
-enum Route<'a> {
+pub(crate) enum Route<'a> {
     Peer(&'a Peers),
     Fold,
     Swap,
@@ -57,7 +57,7 @@ enum Route<'a> {
 }
 
 /// Something for each call of a batch. Up to 16 need no allocation.
-type List<T> = SmallVec<[T; 16]>;
+pub(crate) type List<T> = SmallVec<[T; 16]>;
 
 // SAFETY: the library, our kernels and our copies write only the parts of the output and residual
 // that `Op` names, and do so on the call's stream.
@@ -134,7 +134,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
 impl<V: Vendor> Communicator<V> {
     /// The communicator of `call`, if it can be in a group with this one.
     #[inline]
-    fn sibling<'a>(&'a self, call: &Call<'a>) -> Result<&'a Self> {
+    pub fn sibling<'a>(&'a self, call: &Call<'a>) -> Result<&'a Self> {
         if std::ptr::addr_eq(call.comm, self) { Ok(self) } else { self.other_sibling(call) }
     }
 
@@ -205,7 +205,7 @@ impl<V: Vendor> Communicator<V> {
 
     /// Our kernels share one workspace, so a graph that nobody orders does without them.
     #[inline]
-    fn route_of(&self, call: &Call<'_>) -> Route<'_> {
+    pub fn route_of(&self, call: &Call<'_>) -> Route<'_> {
         match self.route(&call.op) {
             Route::Peer(_) if self.unordered_graphs && call.ticket.is_some() => Route::Library,
             route => route,
@@ -219,7 +219,7 @@ impl<V: Vendor> Communicator<V> {
 
     /// Queues one call, in as many steps as it takes. The thread is in the GPU's context.
     #[inline(never)]
-    unsafe fn issue(&self, call: &Call<'_>, handles: &[&Handle]) -> Result<()> {
+    pub unsafe fn issue(&self, call: &Call<'_>, handles: &[&Handle]) -> Result<()> {
         let (gpu, op, stream) = (self.owner.gpu, &call.op, call.stream);
         let staged = Staged { queue: self.queue(stream), handles, op };
         let mut is_normed = false;
@@ -238,66 +238,10 @@ impl<V: Vendor> Communicator<V> {
         }
     }
 
-    /// Queues a batch. Calls that only the library works on go in one group where they can.
-    ///
-    /// Other calls end a group and wait for their peers by themselves, so all ranks take the calls
-    /// in one order. It is that of the library within a group, since only some ranks may have one:
-    /// first its own collectives, then those that are made of messages, then the messages.
-    #[inline(never)]
-    unsafe fn issue_batch(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
-        let comms = calls.iter().map(|call| self.sibling(call)).collect::<Result<List<_>>>()?;
-        let has_kernel = |(comm, call): (&&Self, &Call<'_>)| {
-            matches!(comm.route_of(call), Route::Peer(_) | Route::Fold) || call.op.norm.is_some()
-        };
-        // Ranks may name the communicators in different orders, which only a group forgives. And
-        // where one thread has several ranks, a group must hold all their ends of a collective.
-        let by_communicator = comms.iter().zip(calls).any(has_kernel);
-        let mut ordered = List::new();
-        for (index, (&comm, call)) in comms.iter().zip(calls).enumerate() {
-            let (kind, id) =
-                (call.op.signature.kind, by_communicator.then_some((comm.id, call.seq)));
-            let of_messages = !is_native(kind) && kind != OpKind::ReduceScatterV;
-            ordered.push(((kind.is_point_to_point(), of_messages, id, index), comm, call));
-        }
-        ordered.sort_unstable_by_key(|&(place, ..)| place);
-        let (mut group, mut earlier) = (List::new(), List::<(&Self, RawStream)>::new());
-        for (_, comm, call) in ordered {
-            if matches!(comm.route_of(call), Route::Library) && call.op.norm.is_none() {
-                group.push(call);
-                continue;
-            }
-            // Two calls may not use one workspace at once.
-            let last = earlier.iter().rfind(|(other, _)| std::ptr::eq(*other, comm));
-            // SAFETY: the caller vouches for the calls and their streams.
-            unsafe {
-                self.issue_together(&std::mem::take(&mut group), handles)?;
-                if let Some(&(_, stream)) = last.filter(|(_, stream)| *stream != call.stream) {
-                    comm.owner.gpu.order(stream, call.stream)?;
-                }
-                // The communicators of a batch may be on different GPUs.
-                comm.owner.gpu.enter(|_| comm.issue(call, handles))?;
-            }
-            earlier.push((comm, call.stream));
-        }
-        // SAFETY: as above.
-        unsafe { self.issue_together(&group, handles) }?;
-        // A communicator's next call waits only for the stream of its last collective here.
-        for (comm, stream) in earlier {
-            let last = comms.iter().zip(calls).rfind(|(other, call)| {
-                std::ptr::eq(**other, comm) && !call.op.signature.kind.is_point_to_point()
-            });
-            if let Some((_, last)) = last.filter(|(_, last)| last.stream != stream) {
-                // SAFETY: as above.
-                unsafe { comm.owner.gpu.order(stream, last.stream) }?;
-            }
-        }
-        Ok(())
-    }
-
     /// Hands `calls` to the library, so that they make progress together. The thread is in the
     /// GPU's context.
     #[inline]
-    unsafe fn issue_together(&self, calls: &[&Call<'_>], handles: &[&Handle]) -> Result<()> {
+    pub unsafe fn issue_together(&self, calls: &[&Call<'_>], handles: &[&Handle]) -> Result<()> {
         // SAFETY: the caller vouches for the call, and this runs within `Handle::call`.
         let issue =
             |call: &Call<'_>| unsafe { self.sibling(call)?.queue(call.stream).issue(&call.op) };

@@ -4,6 +4,7 @@
 //! crates, `ccl-nccl` and `ccl-rccl`.
 
 mod backend;
+mod batch;
 mod collectives;
 mod connect;
 mod device;

@@ -18,6 +18,8 @@ pub fn cases() -> Vec<Case> {
         case!(messages_of_several_mebibytes),
         case!(some_ranks_may_work_in_place_and_others_not),
         case!(a_batch_holds_every_form_at_once),
+        case!(a_batch_may_work_in_place_on_some_ranks_only).with_peers(),
+        case!(one_rank_may_batch_the_scatters_and_gathers_that_others_do_not).with_peers(),
         case!(a_barrier_waits_for_the_last_rank).with_peers(),
     ]
 }
@@ -91,6 +93,27 @@ fn a_batch_holds_every_form_at_once(comm: &Communicator) -> Result<()> {
         staged.iter().try_for_each(model::Staged::verify)?;
     }
     comm.batch(|_| Ok(()))
+}
+
+/// Rank 0 has two sends to make before the peers will send it anything.
+fn a_batch_may_work_in_place_on_some_ranks_only(comm: &Communicator) -> Result<()> {
+    let steps = [Kind::Scatter, Kind::Scatter, Kind::AllToAll]
+        .map(|kind| Step { in_place: comm.rank() > 0, ..Step::new(kind, 1000) });
+    let mut staged = model::stage(comm, steps)?;
+    model::issue_together(comm, &mut staged)?;
+    staged.iter().try_for_each(model::Staged::verify)
+}
+
+fn one_rank_may_batch_the_scatters_and_gathers_that_others_do_not(
+    comm: &Communicator,
+) -> Result<()> {
+    let steps = [Kind::Scatter, Kind::Scatter, Kind::Gather].map(|kind| Step::new(kind, 1000));
+    let mut staged = model::stage(comm, steps)?;
+    match comm.rank() {
+        0 => model::issue_together(comm, &mut staged),
+        _ => staged.iter_mut().try_for_each(|staged| staged.issue(comm)),
+    }?;
+    staged.iter().try_for_each(model::Staged::verify)
 }
 
 fn a_barrier_waits_for_the_last_rank(comm: &Communicator) -> Result<()> {

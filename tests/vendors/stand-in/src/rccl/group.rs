@@ -1,6 +1,7 @@
 //! Groups, and the launch of their operations. A call outside a group is a group of one.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread;
 
@@ -173,14 +174,30 @@ impl Launch {
         Ok(())
     }
 
-    /// Posting never waits for a peer, so no order of operations within a group can deadlock.
+    /// Posting never waits for a peer, so the operations of one pass cannot deadlock.
     fn run(&self) {
         let _running: Vec<_> = self.comms.iter().map(|comm| comm.running.lock()).collect();
-        let live = self.ops.iter().filter(|op| op.comm.suffer(op.fault).is_ok());
-        live.for_each(Op::post);
-        for op in &self.ops {
-            op.complete();
+        for pass in self.passes().values() {
+            let live = pass.iter().filter(|op| op.comm.suffer(op.fault).is_ok());
+            live.for_each(|op| op.post());
+            for op in pass {
+                op.complete();
+            }
         }
+    }
+
+    /// As in the real library, a second send to a peer waits for the first receive, and so on.
+    fn passes(&self) -> BTreeMap<usize, Vec<&Op>> {
+        let (mut passes, mut counts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+        for op in &self.ops {
+            let mut pass = 0;
+            if matches!(op.kind, Kind::Send | Kind::Recv) {
+                let count = counts.entry((op.comm.handle, op.kind == Kind::Send, op.peer));
+                pass = *count.and_modify(|it| *it += 1).or_default();
+            }
+            passes.entry(pass).or_default().push(op);
+        }
+        passes
     }
 }
 
