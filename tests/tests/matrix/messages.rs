@@ -1,10 +1,12 @@
 //! Sends, receives, and batches of them.
 
+use std::time::Duration;
+
 use ccl::ReduceOp::Sum;
 use ccl::{Communicator, DType, Error, ErrorKind, Result};
 use ccl_tests::model::{self, Kind, Memory, Staged, Step};
 use ccl_tests::runner::Case;
-use ccl_tests::{case, expect_error, ramp, ramp_sum};
+use ccl_tests::{case, delay, expect_error, ramp, ramp_sum};
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -14,6 +16,8 @@ pub fn cases() -> Vec<Case> {
         case!(a_ring_of_large_messages_does_not_deadlock),
         case!(a_rank_sends_to_itself_in_a_batch),
         case!(a_batch_spans_communicators_and_streams),
+        case!(a_batch_may_name_its_communicators_in_either_order).with_peers(),
+        case!(an_empty_call_on_another_stream_does_not_end_a_batch_early),
         case!(a_batch_whose_builder_fails_issues_nothing),
     ]
 }
@@ -106,6 +110,37 @@ fn a_batch_spans_communicators_and_streams(comm: &Communicator) -> Result<()> {
         parts.into_iter().try_for_each(|(call, comm)| call.add_to(&batch.on(comm)))
     })?;
     staged.iter().try_for_each(Staged::verify)
+}
+
+fn a_batch_may_name_its_communicators_in_either_order(comm: &Communicator) -> Result<()> {
+    let twin = comm.split(0)?;
+    for in_place in [true, comm.rank() == 0] {
+        let step = Step { in_place, ..Step::new(Kind::AllToAll, 1000) };
+        let mut both = [(Staged::new(comm, step)?, comm), (Staged::new(&twin, step)?, &twin)];
+        both.rotate_left(comm.rank() % 2);
+        issue_on_each(comm, &mut both)?;
+        both.iter().try_for_each(|(staged, _)| staged.verify())?;
+    }
+    Ok(())
+}
+
+fn an_empty_call_on_another_stream_does_not_end_a_batch_early(comm: &Communicator) -> Result<()> {
+    let (slow, idle) = (comm.device().new_stream()?, comm.device().new_stream()?);
+    let (slow, idle) = (comm.on(&slow), comm.on(&idle));
+    // Reading such memory waits for the communicator, and for no stream.
+    let step = |count| Step { memory: Memory::Foreign, ..Step::new(Kind::Broadcast, count) };
+    let mut both = [(Staged::new(comm, step(1000))?, &slow), (Staged::new(comm, step(0))?, &idle)];
+    delay(slow.stream(), Duration::from_millis(100))?;
+    issue_on_each(comm, &mut both)?;
+    both[0].0.verify()
+}
+
+/// Issues one batch, with each step on its own handle.
+fn issue_on_each(comm: &Communicator, steps: &mut [(Staged, &Communicator)]) -> Result<()> {
+    let calls = steps.iter_mut().map(|(staged, on)| Ok((staged.call()?, *on)));
+    let mut calls = calls.collect::<Result<Vec<_>>>()?;
+    let calls = calls.iter_mut();
+    comm.batch(|batch| { calls }.try_for_each(|(call, on)| call.add_to(&batch.on(on))))
 }
 
 fn a_batch_whose_builder_fails_issues_nothing(comm: &Communicator) -> Result<()> {
