@@ -145,9 +145,9 @@ pub unsafe trait Collectives: Any + Send + Sync {
         Ok(())
     }
 
-    /// Queues `calls`, which were admitted and make progress together, each on its stream. The
-    /// first is on `self`; the others are on communicators of the same backend. An error fails
-    /// every communicator in `calls`.
+    /// Queues `calls`, which were admitted, each on its stream. The messages among them must make
+    /// progress together. The first is on `self`; the others are on communicators of the same
+    /// backend. An error fails every communicator in `calls`.
     ///
     /// # Safety
     ///

@@ -20,8 +20,9 @@ const MAX_OPERATIONS: usize = 1 << 16;
 
 impl Communicator {
     /// Issues the operations that `build` asks for as one, so that they make progress together and
-    /// a ring of sends and receives cannot deadlock. On a GPU its collectives run before its messages.
-    /// None may use what another writes. If `build` returns an error, nothing is issued.
+    /// a ring of sends and receives cannot deadlock. On a GPU its collectives are queued before its
+    /// messages, so all ranks should batch the same ones. None may use what another writes. If
+    /// `build` returns an error, nothing is issued.
     ///
     /// ```
     /// # ccl::launch().workers(3).threads(|comm| {
