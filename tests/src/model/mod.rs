@@ -38,9 +38,18 @@ pub fn stage(comm: &Communicator, steps: impl IntoIterator<Item = Step>) -> Resu
 
 /// Issues all of `staged` as one batch.
 pub fn issue_together(comm: &Communicator, staged: &mut [Staged]) -> Result<()> {
-    let mut calls = staged.iter_mut().map(Staged::call).collect::<Result<Vec<_>>>()?;
+    issue_on_each(comm, staged.iter_mut().map(|staged| (staged, comm)))
+}
+
+/// Issues one batch, with each step on its own handle.
+pub fn issue_on_each<'a>(
+    comm: &Communicator,
+    steps: impl IntoIterator<Item = (&'a mut Staged, &'a Communicator)>,
+) -> Result<()> {
+    let calls = steps.into_iter().map(|(staged, on)| Ok((staged.call()?, on)));
+    let mut calls = calls.collect::<Result<Vec<_>>>()?;
     let calls = calls.iter_mut();
-    comm.batch(|batch| { calls }.try_for_each(|call| call.add_to(batch)))
+    comm.batch(|batch| { calls }.try_for_each(|(call, on)| call.add_to(&batch.on(on))))
 }
 
 /// A generator that gives the same numbers on every rank.

@@ -160,11 +160,10 @@ fn a_batch_may_mix_paths_streams_and_communicators(comm: &Communicator) -> Resul
     let (mut ours, mut theirs) = (model::stage(&first, steps())?, model::stage(&second, steps())?);
     let ours_by_turns = ours.iter_mut().zip([&first, &aside].into_iter().cycle());
     let all = ours_by_turns.chain(theirs.iter_mut().map(|staged| (staged, &second)));
-    let mut calls = all.map(|(staged, on)| Ok((staged.call()?, on))).collect::<Result<Vec<_>>>()?;
+    let mut calls: Vec<_> = all.collect();
     // The ranks agree on the order within each communicator, and on no more.
     calls.rotate_left(comm.rank() % 2 * steps().count());
-    let calls = calls.iter_mut();
-    comm.batch(|batch| { calls }.try_for_each(|(call, on)| call.add_to(&batch.on(on))))?;
+    model::issue_on_each(comm, calls)?;
     ours.iter().chain(&theirs).try_for_each(model::Staged::verify)
 }
 

@@ -100,15 +100,12 @@ fn a_batch_spans_communicators_and_streams(comm: &Communicator) -> Result<()> {
     let steps = [Step::new(Kind::AllReduce, 70_000), Step::new(Kind::AllToAll, 9000), ring];
     let staged = handles.iter().zip(steps).map(|(comm, step)| Staged::new(comm, step));
     let mut staged = staged.collect::<Result<Vec<_>>>()?;
-    let mut calls = staged.iter_mut().map(Staged::call).collect::<Result<Vec<_>>>()?;
-    let mut parts: Vec<_> = calls.iter_mut().zip(&handles).collect();
+    let mut parts: Vec<_> = staged.iter_mut().zip(&handles).collect();
     if device.backend().name() == "cpu" {
         // There the operations make progress together, in whatever order each rank lists them.
         parts.rotate_left(comm.rank() % 3);
     }
-    comm.batch(|batch| {
-        parts.into_iter().try_for_each(|(call, comm)| call.add_to(&batch.on(comm)))
-    })?;
+    model::issue_on_each(comm, parts)?;
     staged.iter().try_for_each(Staged::verify)
 }
 
@@ -116,10 +113,11 @@ fn a_batch_may_name_its_communicators_in_either_order(comm: &Communicator) -> Re
     let twin = comm.split(0)?;
     for in_place in [true, comm.rank() == 0] {
         let step = Step { in_place, ..Step::new(Kind::AllToAll, 1000) };
-        let mut both = [(Staged::new(comm, step)?, comm), (Staged::new(&twin, step)?, &twin)];
+        let (mut ours, mut theirs) = (Staged::new(comm, step)?, Staged::new(&twin, step)?);
+        let mut both = [(&mut ours, comm), (&mut theirs, &twin)];
         both.rotate_left(comm.rank() % 2);
-        issue_on_each(comm, &mut both)?;
-        both.iter().try_for_each(|(staged, _)| staged.verify())?;
+        model::issue_on_each(comm, both)?;
+        ours.verify().and_then(|()| theirs.verify())?;
     }
     Ok(())
 }
@@ -129,18 +127,10 @@ fn an_empty_call_on_another_stream_does_not_end_a_batch_early(comm: &Communicato
     let (slow, idle) = (comm.on(&slow), comm.on(&idle));
     // Reading such memory waits for the communicator, and for no stream.
     let step = |count| Step { memory: Memory::Foreign, ..Step::new(Kind::Broadcast, count) };
-    let mut both = [(Staged::new(comm, step(1000))?, &slow), (Staged::new(comm, step(0))?, &idle)];
+    let (mut full, mut empty) = (Staged::new(comm, step(1000))?, Staged::new(comm, step(0))?);
     delay(slow.stream(), Duration::from_millis(100))?;
-    issue_on_each(comm, &mut both)?;
-    both[0].0.verify()
-}
-
-/// Issues one batch, with each step on its own handle.
-fn issue_on_each(comm: &Communicator, steps: &mut [(Staged, &Communicator)]) -> Result<()> {
-    let calls = steps.iter_mut().map(|(staged, on)| Ok((staged.call()?, *on)));
-    let mut calls = calls.collect::<Result<Vec<_>>>()?;
-    let calls = calls.iter_mut();
-    comm.batch(|batch| { calls }.try_for_each(|(call, on)| call.add_to(&batch.on(on))))
+    model::issue_on_each(comm, [(&mut full, &slow), (&mut empty, &idle)])?;
+    full.verify()
 }
 
 fn a_batch_whose_builder_fails_issues_nothing(comm: &Communicator) -> Result<()> {
