@@ -31,9 +31,9 @@ struct Placed<'a, V: Vendor> {
     comm: &'a Communicator<V>,
     call: &'a Call<'a>,
     index: usize,
+    /// Which of the batch's communicators it is on.
+    member: usize,
     turn: Turn,
-    /// The stream through which its communicator's collectives wait for each other. A message's own.
-    hub: RawStream,
 }
 
 impl<V: Vendor> Communicator<V> {
@@ -41,12 +41,27 @@ impl<V: Vendor> Communicator<V> {
     #[inline(never)]
     pub unsafe fn issue_batch(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
         let ordered = self.in_order(calls)?;
-        let steps = ordered.chunk_by(|a, b| a.turn == b.turn && !a.is_alone() && !b.is_alone());
+        // Apart, so that no stream waits for a message on account of its collectives.
+        let (collectives, messages) =
+            ordered.split_at(ordered.partition_point(|it| it.turn < Turn::Messages));
+        // SAFETY: the caller's promise.
+        [collectives, messages]
+            .iter()
+            .try_for_each(|part| unsafe { self.issue_part(part, handles) })
+    }
+
+    /// Queues `part` step by step. Whatever their streams, a communicator's steps follow each other,
+    /// since it has one workspace and one word for a graph's tickets. Its calls end together, since
+    /// the end of one stands for those with lower numbers, and the library never sees an empty one.
+    unsafe fn issue_part(&self, part: &[Placed<'_, V>], handles: &[&Handle]) -> Result<()> {
+        // For each communicator, a stream that is behind all its steps so far.
+        let mut tails =
+            List::from_elem(None, part.iter().map(|it| it.member + 1).max().unwrap_or(0));
         // SAFETY: the caller vouches for the calls and their streams.
         unsafe {
-            for step in steps {
-                // A communicator has one workspace, and one word for a graph's tickets.
-                step.iter().try_for_each(|it| it.order(it.hub, it.call.stream))?;
+            for step in part.chunk_by(|a, b| a.turn == b.turn && !a.is_alone() && !b.is_alone()) {
+                let streams = one_for_each_stream(step);
+                streams.iter().try_for_each(|it| it.follow(tails[it.member]))?;
                 match step {
                     // The communicators of a batch may be on different GPUs.
                     [it @ Placed { comm, call, .. }] if it.is_alone() => {
@@ -55,33 +70,34 @@ impl<V: Vendor> Communicator<V> {
                     _ => self
                         .issue_together(&List::from_iter(step.iter().map(|it| it.call)), handles),
                 }?;
-                step.iter().try_for_each(|it| it.order(it.call.stream, it.hub))?;
+                for its in streams.chunk_by(|a, b| a.member == b.member) {
+                    its.iter().try_for_each(|it| its[0].follow(Some(it.call.stream)))?;
+                    tails[its[0].member] = Some(its[0].call.stream);
+                }
             }
-            // The end of a call stands for those with lower numbers, which may have come after it.
-            ordered.iter().try_for_each(|it| it.order(it.hub, it.call.stream))
+            one_for_each_stream(part).iter().try_for_each(|it| it.follow(tails[it.member]))
         }
     }
 
     fn in_order<'a>(&'a self, calls: &'a [Call<'a>]) -> Result<List<Placed<'a, V>>> {
-        // Each communicator, its hub, and how many exchanges it has had.
-        let (mut comms, mut placed) = (List::<(&Self, RawStream, usize)>::new(), List::new());
+        // Each communicator, and how many exchanges it has had.
+        let (mut comms, mut placed) = (List::<(&Self, usize)>::new(), List::new());
         for (index, call) in calls.iter().enumerate() {
             let (comm, kind) = (self.sibling(call)?, call.op.signature.kind);
-            let mut it = Placed { comm, call, index, turn: Turn::Messages, hub: call.stream };
-            if !kind.is_point_to_point() {
-                let at =
-                    comms.iter().position(|it| std::ptr::eq(it.0, comm)).unwrap_or_else(|| {
-                        comms.push((comm, call.stream, 0));
-                        comms.len() - 1
-                    });
-                let (_, hub, exchanges) = &mut comms[at];
-                (it.turn, it.hub) = (Turn::Native, *hub);
-                if !is_native(kind) && kind != OpKind::ReduceScatterV {
-                    it.turn = Turn::Exchange { nth: *exchanges, comm_id: comm.id };
-                    *exchanges += 1;
-                }
-            }
-            placed.push(it);
+            let member =
+                comms.iter().position(|it| std::ptr::eq(it.0, comm)).unwrap_or_else(|| {
+                    comms.push((comm, 0));
+                    comms.len() - 1
+                });
+            let turn = if kind.is_point_to_point() {
+                Turn::Messages
+            } else if is_native(kind) || kind == OpKind::ReduceScatterV {
+                Turn::Native
+            } else {
+                comms[member].1 += 1;
+                Turn::Exchange { nth: comms[member].1, comm_id: comm.id }
+            };
+            placed.push(Placed { comm, call, index, member, turn });
         }
         // Ranks may name the communicators in different orders, which only a group forgives.
         let by_communicator = placed.iter().any(Placed::has_kernel);
@@ -103,11 +119,23 @@ impl<V: Vendor> Placed<'_, V> {
         self.has_kernel() || matches!(self.comm.route_of(self.call), Route::Swap)
     }
 
+    /// Makes its stream wait for the work on `other`.
+    ///
     /// # Safety
     ///
     /// Both streams are live, and on its GPU.
-    unsafe fn order(&self, first: RawStream, then: RawStream) -> Result<()> {
+    unsafe fn follow(&self, other: Option<RawStream>) -> Result<()> {
+        let (gpu, own) = (self.comm.owner.gpu, self.call.stream);
         // SAFETY: the caller's promise.
-        if first == then { Ok(()) } else { unsafe { self.comm.owner.gpu.order(first, then) } }
+        other.filter(|&it| it != own).map_or(Ok(()), |other| unsafe { gpu.order(other, own) })
     }
+}
+
+/// One of `calls` for each stream of each communicator, by communicator.
+fn one_for_each_stream<'a, V: Vendor>(calls: &'a [Placed<'a, V>]) -> List<&'a Placed<'a, V>> {
+    let key = |it: &Placed<V>| (it.member, it.call.stream.0);
+    let mut chosen = List::from_iter(calls);
+    chosen.sort_unstable_by_key(|it| key(it));
+    chosen.dedup_by_key(|it| key(it));
+    chosen
 }

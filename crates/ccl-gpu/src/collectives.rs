@@ -247,7 +247,6 @@ impl<V: Vendor> Communicator<V> {
             |call: &Call<'_>| unsafe { self.sibling(call)?.queue(call.stream).issue(&call.op) };
         let group = || calls.iter().try_fold(false, |busy, call| Ok(busy | issue(call)?));
         let queue = || match calls {
-            [] => Ok(false),
             [call] if is_native(call.op.signature.kind) => issue(call),
             _ => self.owner.handle.library.group(group),
         };

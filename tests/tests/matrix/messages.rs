@@ -5,8 +5,8 @@ use std::time::Duration;
 use ccl::ReduceOp::Sum;
 use ccl::{Communicator, DType, Error, ErrorKind, Result};
 use ccl_tests::model::{self, Kind, Memory, Staged, Step};
-use ccl_tests::runner::Case;
-use ccl_tests::{case, delay, expect_error, ramp, ramp_sum};
+use ccl_tests::runner::{Case, Target};
+use ccl_tests::{case, delay, expect_error, meet_in_store, ramp, ramp_sum};
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -18,6 +18,10 @@ pub fn cases() -> Vec<Case> {
         case!(a_batch_spans_communicators_and_streams),
         case!(a_batch_may_name_its_communicators_in_either_order).with_peers(),
         case!(an_empty_call_on_another_stream_does_not_end_a_batch_early),
+        case!(an_empty_message_on_another_stream_does_not_end_a_batch_early).worlds(&[2]),
+        case!(a_batch_holds_up_no_stream_for_a_message_on_another)
+            .targets(Target::GPUS)
+            .worlds(&[2]),
         case!(a_batch_whose_builder_fails_issues_nothing),
     ]
 }
@@ -131,6 +135,45 @@ fn an_empty_call_on_another_stream_does_not_end_a_batch_early(comm: &Communicato
     delay(slow.stream(), Duration::from_millis(100))?;
     model::issue_on_each(comm, [(&mut full, &slow), (&mut empty, &idle)])?;
     full.verify()
+}
+
+fn an_empty_message_on_another_stream_does_not_end_a_batch_early(
+    comm: &Communicator,
+) -> Result<()> {
+    let (slow, idle) = (comm.device().new_stream()?, comm.device().new_stream()?);
+    let (slow, idle) = (comm.on(&slow), comm.on(&idle));
+    let step = |count| Step { root: 1, memory: Memory::Foreign, ..Step::new(Kind::Ring, count) };
+    let (mut full, mut empty) = (Staged::new(comm, step(1000))?, Staged::new(comm, step(0))?);
+    // A first message would block the host.
+    model::check(comm, [step(1000)])?;
+    delay(slow.stream(), Duration::from_millis(100))?;
+    model::issue_on_each(comm, [(&mut full, &slow), (&mut empty, &idle)])?;
+    full.verify()
+}
+
+fn a_batch_holds_up_no_stream_for_a_message_on_another(comm: &Communicator) -> Result<()> {
+    let (device, twin) = (comm.device(), comm.split(0)?);
+    let (first, second) = (device.new_stream()?, device.new_stream()?);
+    let (one, two, mail) = (comm.on(&first), comm.on(&second), twin.on(&first));
+    let (mine, letter) = (ramp(comm.rank(), 9), ramp(7, 9));
+    let (mut x, mut y, mut inbox) =
+        (device.upload(&mine)?, device.upload(&mine)?, device.upload(&mine)?);
+    // A first message would block the host.
+    model::check(&twin, [Step { root: 1, ..Step::new(Kind::Ring, 9) }])?;
+    comm.batch(|batch| {
+        batch.on(&one).all_reduce(&mut x, Sum)?;
+        batch.on(&two).all_reduce(&mut y, Sum)?;
+        if comm.rank() == 0 { batch.on(&mail).recv(&mut inbox, 1) } else { Ok(()) }
+    })?;
+    second.synchronize()?;
+    meet_in_store(comm)?;
+    if comm.rank() == 0 {
+        assert_eq!(inbox.to_vec()?, letter);
+    } else {
+        mail.send(&letter, 0)?;
+    }
+    assert_eq!([x.to_vec()?, y.to_vec()?], [ramp_sum(0..2, 9), ramp_sum(0..2, 9)]);
+    Ok(())
 }
 
 fn a_batch_whose_builder_fails_issues_nothing(comm: &Communicator) -> Result<()> {
