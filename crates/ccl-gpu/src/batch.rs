@@ -31,9 +31,17 @@ struct Placed<'a, V: Vendor> {
     comm: &'a Communicator<V>,
     call: &'a Call<'a>,
     index: usize,
-    /// Which of the batch's communicators it is on.
-    member: usize,
     turn: Turn,
+    /// Where it is queued: on the stream of its communicator's first collective, or first message.
+    hub: RawStream,
+}
+
+/// What a batch has had of one communicator so far.
+struct Member<'a, V: Vendor> {
+    comm: &'a Communicator<V>,
+    exchanges: usize,
+    /// For collectives, and for messages.
+    hubs: [Option<RawStream>; 2],
 }
 
 impl<V: Vendor> Communicator<V> {
@@ -41,63 +49,60 @@ impl<V: Vendor> Communicator<V> {
     #[inline(never)]
     pub unsafe fn issue_batch(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
         let ordered = self.in_order(calls)?;
-        // Apart, so that no stream waits for a message on account of its collectives.
-        let (collectives, messages) =
-            ordered.split_at(ordered.partition_point(|it| it.turn < Turn::Messages));
+        // Apart, so that the collectives' other streams do not wait for a message on their hub.
+        let mut parts = ordered.chunk_by(|a, b| a.turn == b.turn || b.turn < Turn::Messages);
         // SAFETY: the caller's promise.
-        [collectives, messages]
-            .iter()
-            .try_for_each(|part| unsafe { self.issue_part(part, handles) })
+        parts.try_for_each(|part| unsafe { self.issue_part(part, handles) })
     }
 
-    /// Queues `part` step by step. Whatever their streams, a communicator's steps follow each other,
-    /// since it has one workspace and one word for a graph's tickets. Its calls end together, since
-    /// the end of one stands for those with lower numbers, and the library never sees an empty one.
+    /// Queues `part` on its hubs. So a communicator's calls take turns with its workspace and with
+    /// its word for a graph's tickets, and the end of each stands for those with lower numbers.
     unsafe fn issue_part(&self, part: &[Placed<'_, V>], handles: &[&Handle]) -> Result<()> {
-        // For each communicator, a stream that is behind all its steps so far.
-        let mut tails =
-            List::from_elem(None, part.iter().map(|it| it.member + 1).max().unwrap_or(0));
-        // SAFETY: the caller vouches for the calls and their streams.
+        let mut sides = List::from_iter(part.iter().filter(|it| it.call.stream != it.hub));
+        let link = |it: &Placed<V>| (&raw const *it.comm, it.call.stream.0);
+        sides.sort_unstable_by_key(|it| link(it));
+        sides.dedup_by_key(|it| link(it));
+        // SAFETY: the caller vouches for the calls and their streams, and each call runs between
+        // the earlier and the later work of its own stream.
         unsafe {
-            for step in part.chunk_by(|a, b| a.turn == b.turn && !a.is_alone() && !b.is_alone()) {
-                let streams = one_for_each_stream(step);
-                streams.iter().try_for_each(|it| it.follow(tails[it.member]))?;
-                match step {
-                    // The communicators of a batch may be on different GPUs.
-                    [it @ Placed { comm, call, .. }] if it.is_alone() => {
-                        comm.owner.gpu.enter(|_| comm.issue(call, handles))
-                    }
-                    _ => self
-                        .issue_together(&List::from_iter(step.iter().map(|it| it.call)), handles),
-                }?;
-                for its in streams.chunk_by(|a, b| a.member == b.member) {
-                    its.iter().try_for_each(|it| its[0].follow(Some(it.call.stream)))?;
-                    tails[its[0].member] = Some(its[0].call.stream);
+            sides.iter().try_for_each(|it| it.comm.owner.gpu.order(it.call.stream, it.hub))?;
+            let mut steps =
+                part.chunk_by(|a, b| a.turn == b.turn && !a.is_alone() && !b.is_alone());
+            let queued = steps.try_for_each(|step| match step {
+                // The communicators of a batch may be on different GPUs.
+                [it] if it.is_alone() => {
+                    it.comm.owner.gpu.enter(|_| it.comm.issue(&it.on_hub(), handles))
                 }
-            }
-            one_for_each_stream(part).iter().try_for_each(|it| it.follow(tails[it.member]))
+                _ => {
+                    self.issue_together(&List::from_iter(step.iter().map(Placed::on_hub)), handles)
+                }
+            });
+            // Also after an error, since memory is kept only until its own stream is done.
+            let joined = sides.iter().map(|it| it.comm.owner.gpu.order(it.hub, it.call.stream));
+            joined.fold(queued, Result::and)
         }
     }
 
     fn in_order<'a>(&'a self, calls: &'a [Call<'a>]) -> Result<List<Placed<'a, V>>> {
-        // Each communicator, and how many exchanges it has had.
-        let (mut comms, mut placed) = (List::<(&Self, usize)>::new(), List::new());
+        let (mut members, mut placed) = (List::<Member<V>>::new(), List::new());
         for (index, call) in calls.iter().enumerate() {
             let (comm, kind) = (self.sibling(call)?, call.op.signature.kind);
-            let member =
-                comms.iter().position(|it| std::ptr::eq(it.0, comm)).unwrap_or_else(|| {
-                    comms.push((comm, 0));
-                    comms.len() - 1
-                });
+            let at = members.iter().position(|it| std::ptr::eq(it.comm, comm));
+            let at = at.unwrap_or_else(|| {
+                members.push(Member { comm, exchanges: 0, hubs: [None; 2] });
+                members.len() - 1
+            });
+            let Member { exchanges, hubs, .. } = &mut members[at];
             let turn = if kind.is_point_to_point() {
                 Turn::Messages
             } else if is_native(kind) || kind == OpKind::ReduceScatterV {
                 Turn::Native
             } else {
-                comms[member].1 += 1;
-                Turn::Exchange { nth: comms[member].1, comm_id: comm.id }
+                *exchanges += 1;
+                Turn::Exchange { nth: *exchanges, comm_id: comm.id }
             };
-            placed.push(Placed { comm, call, index, member, turn });
+            let hub = *hubs[usize::from(turn == Turn::Messages)].get_or_insert(call.stream);
+            placed.push(Placed { comm, call, index, turn, hub });
         }
         // Ranks may name the communicators in different orders, which only a group forgives.
         let by_communicator = placed.iter().any(Placed::has_kernel);
@@ -108,7 +113,7 @@ impl<V: Vendor> Communicator<V> {
     }
 }
 
-impl<V: Vendor> Placed<'_, V> {
+impl<'a, V: Vendor> Placed<'a, V> {
     fn has_kernel(&self) -> bool {
         matches!(self.comm.route_of(self.call), Route::Peer(_) | Route::Fold)
             || self.call.op.norm.is_some()
@@ -119,23 +124,9 @@ impl<V: Vendor> Placed<'_, V> {
         self.has_kernel() || matches!(self.comm.route_of(self.call), Route::Swap)
     }
 
-    /// Makes its stream wait for the work on `other`.
-    ///
-    /// # Safety
-    ///
-    /// Both streams are live, and on its GPU.
-    unsafe fn follow(&self, other: Option<RawStream>) -> Result<()> {
-        let (gpu, own) = (self.comm.owner.gpu, self.call.stream);
-        // SAFETY: the caller's promise.
-        other.filter(|&it| it != own).map_or(Ok(()), |other| unsafe { gpu.order(other, own) })
+    fn on_hub(&self) -> Call<'a> {
+        let mut call = *self.call;
+        call.stream = self.hub;
+        call
     }
-}
-
-/// One of `calls` for each stream of each communicator, by communicator.
-fn one_for_each_stream<'a, V: Vendor>(calls: &'a [Placed<'a, V>]) -> List<&'a Placed<'a, V>> {
-    let key = |it: &Placed<V>| (it.member, it.call.stream.0);
-    let mut chosen = List::from_iter(calls);
-    chosen.sort_unstable_by_key(|it| key(it));
-    chosen.dedup_by_key(|it| key(it));
-    chosen
 }

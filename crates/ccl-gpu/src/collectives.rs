@@ -222,7 +222,7 @@ impl<V: Vendor> Communicator<V> {
     pub unsafe fn issue(&self, call: &Call<'_>, handles: &[&Handle]) -> Result<()> {
         let (gpu, op, stream) = (self.owner.gpu, &call.op, call.stream);
         let staged = Staged { queue: self.queue(stream), handles, op };
-        let mut is_normed = false;
+        let (calls, mut is_normed) = (std::slice::from_ref(call), false);
         // SAFETY: the caller vouches for the call, and orders it after the one before.
         unsafe {
             match self.route_of(call) {
@@ -230,9 +230,9 @@ impl<V: Vendor> Communicator<V> {
                     is_normed = peers.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
                     Ok(false)
                 }),
-                Route::Fold => self.showing_tickets(&[call], || staged.reduce(self.staging)),
-                Route::Swap => self.showing_tickets(&[call], || staged.swap(self.staging)),
-                Route::Library => self.issue_together(&[call], handles),
+                Route::Fold => self.showing_tickets(calls, || staged.reduce(self.staging)),
+                Route::Swap => self.showing_tickets(calls, || staged.swap(self.staging)),
+                Route::Library => self.issue_together(calls, handles),
             }?;
             if is_normed { Ok(()) } else { staged.norm() }
         }
@@ -241,7 +241,7 @@ impl<V: Vendor> Communicator<V> {
     /// Hands `calls` to the library, so that they make progress together. The thread is in the
     /// GPU's context.
     #[inline]
-    pub unsafe fn issue_together(&self, calls: &[&Call<'_>], handles: &[&Handle]) -> Result<()> {
+    pub unsafe fn issue_together(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
         // SAFETY: the caller vouches for the call, and this runs within `Handle::call`.
         let issue =
             |call: &Call<'_>| unsafe { self.sibling(call)?.queue(call.stream).issue(&call.op) };
@@ -258,7 +258,7 @@ impl<V: Vendor> Communicator<V> {
     #[inline]
     unsafe fn showing_tickets(
         &self,
-        calls: &[&Call<'_>],
+        calls: &[Call<'_>],
         queue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let show = |is_in: bool| {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ccl::ReduceOp::Sum;
-use ccl::{Communicator, DType, Error, ErrorKind, Result};
+use ccl::{Buffer, Communicator, DType, Error, ErrorKind, Result};
 use ccl_tests::model::{self, Kind, Memory, Staged, Step};
 use ccl_tests::runner::{Case, Target};
 use ccl_tests::{case, delay, expect_error, meet_in_store, ramp, ramp_sum};
@@ -20,6 +20,9 @@ pub fn cases() -> Vec<Case> {
         case!(an_empty_call_on_another_stream_does_not_end_a_batch_early),
         case!(an_empty_message_on_another_stream_does_not_end_a_batch_early).worlds(&[2]),
         case!(a_batch_holds_up_no_stream_for_a_message_on_another)
+            .targets(Target::GPUS)
+            .worlds(&[2]),
+        case!(a_batch_that_is_over_on_one_stream_can_still_fail_on_another)
             .targets(Target::GPUS)
             .worlds(&[2]),
         case!(a_batch_whose_builder_fails_issues_nothing),
@@ -152,28 +155,42 @@ fn an_empty_message_on_another_stream_does_not_end_a_batch_early(
 }
 
 fn a_batch_holds_up_no_stream_for_a_message_on_another(comm: &Communicator) -> Result<()> {
-    let (device, twin) = (comm.device(), comm.split(0)?);
+    let twin = comm.split(0)?;
+    let inbox = sum_beside_a_receive(comm, &twin)?;
+    if comm.rank() == 0 {
+        assert_eq!(inbox.to_vec()?, ramp(7, 9));
+        return Ok(());
+    }
+    twin.send(&ramp(7, 9), 0)
+}
+
+fn a_batch_that_is_over_on_one_stream_can_still_fail_on_another(comm: &Communicator) -> Result<()> {
+    let twin = comm.split(0)?;
+    let inbox = sum_beside_a_receive(comm, &twin)?;
+    if comm.rank() == 0 {
+        twin.abort_handle().abort("never sent");
+        expect_error(inbox.to_vec(), ErrorKind::Aborted, &["never sent"]);
+    }
+    meet_in_store(comm)
+}
+
+/// Batches sums on two streams with rank 0's receive on the first, and waits for the second.
+fn sum_beside_a_receive(comm: &Communicator, twin: &Communicator) -> Result<Buffer<i32>> {
+    let (device, mine) = (comm.device(), ramp(comm.rank(), 9));
     let (first, second) = (device.new_stream()?, device.new_stream()?);
     let (one, two, mail) = (comm.on(&first), comm.on(&second), twin.on(&first));
-    let (mine, letter) = (ramp(comm.rank(), 9), ramp(7, 9));
     let (mut x, mut y, mut inbox) =
-        (device.upload(&mine)?, device.upload(&mine)?, device.upload(&mine)?);
+        (device.upload(&mine)?, device.upload(&mine)?, device.zeros(9)?);
     // A first message would block the host.
-    model::check(&twin, [Step { root: 1, ..Step::new(Kind::Ring, 9) }])?;
+    model::check(twin, [Step { root: 1, ..Step::new(Kind::Ring, 9) }])?;
     comm.batch(|batch| {
         batch.on(&one).all_reduce(&mut x, Sum)?;
         batch.on(&two).all_reduce(&mut y, Sum)?;
         if comm.rank() == 0 { batch.on(&mail).recv(&mut inbox, 1) } else { Ok(()) }
     })?;
     second.synchronize()?;
-    meet_in_store(comm)?;
-    if comm.rank() == 0 {
-        assert_eq!(inbox.to_vec()?, letter);
-    } else {
-        mail.send(&letter, 0)?;
-    }
-    assert_eq!([x.to_vec()?, y.to_vec()?], [ramp_sum(0..2, 9), ramp_sum(0..2, 9)]);
-    Ok(())
+    assert_eq!(y.to_vec()?, ramp_sum(0..2, 9));
+    meet_in_store(comm).map(|()| inbox)
 }
 
 fn a_batch_whose_builder_fails_issues_nothing(comm: &Communicator) -> Result<()> {

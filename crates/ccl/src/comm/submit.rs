@@ -124,15 +124,21 @@ pub(super) fn dispatch<'a>(
     // A gate may block, so the streams are asked about captures only after it.
     let gates = gates(requests);
     let _inside = gates.enter();
-    let (mut steps, mut calls) = (List::new(), List::new());
+    let (mut steps, mut calls, mut streams) = (List::new(), List::new(), List::new());
     for request in requests {
         let lane = order.partition_point(|&lane| (&raw const *lane) < &raw const *request.lane());
         let queue = queue_of(request)?;
         let call = request.call(queue);
-        steps.push(Step { lane, queue, entry: request.entry(&call, queue) });
+        let id = queue.deferred_to();
+        let doubts = streams.iter().position(|&it| it == id).unwrap_or_else(|| {
+            streams.push(id);
+            streams.len() - 1
+        });
+        steps.push(Step { lane, doubts, queue, entry: request.entry(&call, queue) });
         calls.push(call);
     }
-    run(requests, &mut lanes, &mut steps, &mut calls)
+    let mut doubts: List<_> = streams.iter().map(|_| Doubts::default()).collect();
+    run(requests, &mut lanes, &mut doubts, &mut steps, &mut calls)
 }
 
 /// [`dispatch`] for one call on its own stream. The compiler drops the loops of [`run`] here.
@@ -143,14 +149,16 @@ fn dispatch_one(request: &Request) -> Result<()> {
     let _inside = gates.enter();
     let queue = request.comm.stream.queue()?;
     let mut calls = [request.call(queue)];
-    let step = Step { lane: 0, queue, entry: request.entry(&calls[0], queue) };
-    run(requests, &mut lanes, &mut [step], &mut calls)
+    let step = Step { lane: 0, doubts: 0, queue, entry: request.entry(&calls[0], queue) };
+    run(requests, &mut lanes, &mut [Doubts::default()], &mut [step], &mut calls)
 }
 
 /// Where one request of a batch goes.
 struct Step<'a> {
     /// An index into the batch's locked lanes.
     lane: usize,
+    /// An index into its doubts. Each stream has its own, since one may end before another.
+    doubts: usize,
     queue: Queue<'a>,
     entry: Entry,
 }
@@ -161,20 +169,21 @@ struct Step<'a> {
 fn run<'a>(
     requests: &[Request<'a>],
     lanes: &mut [MutexGuard<Lane>],
+    doubts: &mut [Doubts],
     steps: &mut [Step<'a>],
     calls: &mut [Call],
 ) -> Result<()> {
-    let (first, mut doubts) = (&requests[0], Doubts::default());
+    let first = &requests[0];
     for (request, step) in requests.iter().zip(&*steps) {
         request.comm.check()?;
         lanes[step.lane].follow(step.queue)?;
-        acquire(request, step.queue, &mut doubts)?;
+        acquire(request, step.queue, &mut doubts[step.doubts])?;
     }
     if steps.iter().any(|step| matches!(step.queue, Queue::Captured(_))) {
         graph::follow_captured(requests, &steps.iter().map(|it| it.queue).collect::<List<_>>())?;
     }
-    for request in requests {
-        doubts.bind(&request.comm.shared.health)?;
+    for (request, step) in requests.iter().zip(&*steps) {
+        doubts[step.doubts].bind(&request.comm.shared.health)?;
     }
     let shared = &*first.comm.shared;
     shared.gate.admit(calls).map_err(|error| first.blame(error))?;
@@ -183,7 +192,7 @@ fn run<'a>(
         call.seq = lane.ledger.issued();
         request.enter(lane, call, &mut step.entry);
         match step.queue {
-            Queue::Deferred(_) => lane.doubt(call.seq, &mut doubts),
+            Queue::Deferred(_) => lane.doubt(call.seq, &mut doubts[step.doubts]),
             Queue::Captured(_) => {
                 call.ticket = request.comm.watch().ticket(call.seq, step.entry);
                 request.lend_lane(call.seq);
@@ -205,12 +214,12 @@ fn run<'a>(
     let mut result = result.map_err(|error| fail_all(requests.iter().map(|it| it.comm), error));
     let mut passed_on = None;
     for (index, (request, step)) in requests.iter().zip(&*steps).enumerate() {
-        let (lane, seq) = (&mut lanes[step.lane], calls[index].seq);
-        let mark = passed_on.take().unwrap_or_else(|| lane.mark(step.queue, &doubts));
+        let (lane, doubts, seq) = (&mut lanes[step.lane], &doubts[step.doubts], calls[index].seq);
+        let mark = passed_on.take().unwrap_or_else(|| lane.mark(step.queue, doubts));
         if steps.get(index + 1).is_some_and(|next| next.queue.is(step.queue)) {
             passed_on = Some(mark.clone());
         }
-        release(request, step.queue, &mark, &doubts);
+        release(request, step.queue, &mark, doubts);
         // SAFETY: the output is borrowed for writing.
         unsafe { request.output.repair_bools() };
         match mark {

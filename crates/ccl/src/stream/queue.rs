@@ -46,9 +46,14 @@ impl Queue<'_> {
         Track(self.raw(), (!shared).then(|| std::thread::current().id()))
     }
 
+    /// The id of the stream that it defers work to.
+    pub fn deferred_to(self) -> Option<u64> {
+        if let Self::Deferred(live) = self { Some(live.stream.0.id) } else { None }
+    }
+
     /// Whether both defer work to one stream, so that one mark serves both.
     pub fn is(self, other: Self) -> bool {
-        matches!((self, other), (Self::Deferred(a), Self::Deferred(b)) if a.stream.0.id == b.stream.0.id)
+        self.deferred_to().is_some_and(|id| other.deferred_to() == Some(id))
     }
 
     /// Whether the coming work is after `mark` as it is, being deferred on the same timeline.
