@@ -147,7 +147,8 @@ pub unsafe trait Collectives: Any + Send + Sync {
 
     /// Queues `calls`, which were admitted, each on its stream. The messages among them must make
     /// progress together. The first is on `self`; the others are on communicators of the same
-    /// backend. An error fails every communicator in `calls`.
+    /// backend. On its stream a call ends after the earlier calls of its sequence (see below), even if
+    /// it is empty. An error fails every communicator in `calls`.
     ///
     /// # Safety
     ///

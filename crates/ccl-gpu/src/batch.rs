@@ -5,7 +5,7 @@
 //! ended its group between the two. A peer does that around an all-to-all in place, which others may
 //! make out of place. Hence all ranks end a group around every collective that is made of messages.
 
-use ccl_core::{Call, OpKind, RawStream, Result};
+use ccl_core::{Call, OpKind, RawStream, Result, Signature};
 
 use crate::Vendor;
 use crate::collectives::{Communicator, List, Route};
@@ -32,16 +32,10 @@ struct Placed<'a, V: Vendor> {
     call: &'a Call<'a>,
     index: usize,
     turn: Turn,
-    /// Where it is queued: on the stream of its communicator's first collective, or first message.
+    /// Where it is queued: on the stream of the first call of its lane. So a communicator's collectives
+    /// take turns with its workspace, and the end of a call, even of an empty one that the library
+    /// never sees, stands for those with lower numbers.
     hub: RawStream,
-}
-
-/// What a batch has had of one communicator so far.
-struct Member<'a, V: Vendor> {
-    comm: &'a Communicator<V>,
-    exchanges: usize,
-    /// For collectives, and for messages.
-    hubs: [Option<RawStream>; 2],
 }
 
 impl<V: Vendor> Communicator<V> {
@@ -55,13 +49,14 @@ impl<V: Vendor> Communicator<V> {
         parts.try_for_each(|part| unsafe { self.issue_part(part, handles) })
     }
 
-    /// Queues `part` on its hubs. So a communicator's calls take turns with its workspace and with
-    /// its word for a graph's tickets, and the end of each stands for those with lower numbers.
+    /// Queues `part` on its hubs.
     unsafe fn issue_part(&self, part: &[Placed<'_, V>], handles: &[&Handle]) -> Result<()> {
         let mut sides = List::from_iter(part.iter().filter(|it| it.call.stream != it.hub));
-        let link = |it: &Placed<V>| (&raw const *it.comm, it.call.stream.0);
-        sides.sort_unstable_by_key(|it| link(it));
+        let link = |it: &Placed<V>| (&raw const *it.comm, it.hub.0, it.call.stream.0);
+        sides.sort_unstable_by_key(|it| (link(it), it.index));
         sides.dedup_by_key(|it| link(it));
+        // Waits add up, so their order must not depend on addresses.
+        sides.sort_unstable_by_key(|it| it.index);
         // SAFETY: the caller vouches for the calls and their streams, and each call runs between
         // the earlier and the later work of its own stream.
         unsafe {
@@ -77,6 +72,7 @@ impl<V: Vendor> Communicator<V> {
                     self.issue_together(&List::from_iter(step.iter().map(Placed::on_hub)), handles)
                 }
             });
+            let queued = queued.map_err(|error| Handle::fail_queueing(handles, error));
             // Also after an error, since memory is kept only until its own stream is done.
             let joined = sides.iter().map(|it| it.comm.owner.gpu.order(it.hub, it.call.stream));
             joined.fold(queued, Result::and)
@@ -84,25 +80,24 @@ impl<V: Vendor> Communicator<V> {
     }
 
     fn in_order<'a>(&'a self, calls: &'a [Call<'a>]) -> Result<List<Placed<'a, V>>> {
-        let (mut members, mut placed) = (List::<Member<V>>::new(), List::new());
+        let mut placed = List::new();
         for (index, call) in calls.iter().enumerate() {
-            let (comm, kind) = (self.sibling(call)?, call.op.signature.kind);
-            let at = members.iter().position(|it| std::ptr::eq(it.comm, comm));
-            let at = at.unwrap_or_else(|| {
-                members.push(Member { comm, exchanges: 0, hubs: [None; 2] });
-                members.len() - 1
-            });
-            let Member { exchanges, hubs, .. } = &mut members[at];
-            let turn = if kind.is_point_to_point() {
-                Turn::Messages
-            } else if is_native(kind) || kind == OpKind::ReduceScatterV {
-                Turn::Native
-            } else {
-                *exchanges += 1;
-                Turn::Exchange { nth: *exchanges, comm_id: comm.id }
-            };
-            let hub = *hubs[usize::from(turn == Turn::Messages)].get_or_insert(call.stream);
-            placed.push(Placed { comm, call, index, turn, hub });
+            let (comm, hub) = (self.sibling(call)?, call.stream);
+            placed.push(Placed { comm, call, index, turn: Turn::Messages, hub });
+        }
+        placed.sort_unstable_by_key(|it| (it.lane(), it.index));
+        for lane in placed.chunk_by_mut(|a, b| a.lane() == b.lane()) {
+            let (hub, mut nth) = (lane[0].hub, 0);
+            for it in lane {
+                let kind = it.call.op.signature.kind;
+                it.hub = hub;
+                if is_native(kind) || kind == OpKind::ReduceScatterV {
+                    it.turn = Turn::Native;
+                } else if !kind.is_point_to_point() {
+                    it.turn = Turn::Exchange { nth, comm_id: it.comm.id };
+                    nth += 1;
+                }
+            }
         }
         // Ranks may name the communicators in different orders, which only a group forgives.
         let by_communicator = placed.iter().any(Placed::has_kernel);
@@ -114,6 +109,12 @@ impl<V: Vendor> Communicator<V> {
 }
 
 impl<'a, V: Vendor> Placed<'a, V> {
+    /// Tells apart each communicator's collectives, its sends to a peer and its receives from one.
+    fn lane(&self) -> (*const Communicator<V>, Option<(bool, usize)>) {
+        let Signature { kind, root, .. } = self.call.op.signature;
+        (self.comm, kind.is_point_to_point().then_some((kind == OpKind::Send, root)))
+    }
+
     fn has_kernel(&self) -> bool {
         matches!(self.comm.route_of(self.call), Route::Peer(_) | Route::Fold)
             || self.call.op.norm.is_some()

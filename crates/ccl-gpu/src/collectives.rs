@@ -85,7 +85,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
         handles.dedup_by_key(|handle| &raw const **handle);
         // SAFETY: the caller's promise.
         let queued = self.owner.gpu.enter(|_| unsafe { self.issue_batch(calls, &handles) });
-        queued.map_err(|error| Handle::fail_queueing(&handles, error))
+        queued.map_err(|error| Handle::fail(&handles, error))
     }
 
     fn exchanges_in_place(&self) -> bool {

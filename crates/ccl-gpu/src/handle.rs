@@ -224,7 +224,7 @@ impl Handle {
 
     /// Fails every communicator, and returns the cause.
     #[cold]
-    fn fail(handles: &[&Self], error: Error) -> Error {
+    pub fn fail(handles: &[&Self], error: Error) -> Error {
         // An abort makes the library fail too; the cause is what came first.
         let first = handles.iter().find_map(|handle| handle.health.check().err());
         let cause = first.unwrap_or_else(|| handles[0].health.explain(error));

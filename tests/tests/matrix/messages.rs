@@ -147,7 +147,8 @@ fn an_empty_message_on_another_stream_does_not_end_a_batch_early(
     let (slow, idle) = (comm.on(&slow), comm.on(&idle));
     let step = |count| Step { root: 1, memory: Memory::Foreign, ..Step::new(Kind::Ring, count) };
     let (mut full, mut empty) = (Staged::new(comm, step(1000))?, Staged::new(comm, step(0))?);
-    // A first message would block the host.
+    // A first message would block the host, and making a stream may wait for the device.
+    meet_in_store(comm)?;
     model::check(comm, [step(1000)])?;
     delay(slow.stream(), Duration::from_millis(100))?;
     model::issue_on_each(comm, [(&mut full, &slow), (&mut empty, &idle)])?;
@@ -181,7 +182,8 @@ fn sum_beside_a_receive(comm: &Communicator, twin: &Communicator) -> Result<Buff
     let (one, two, mail) = (comm.on(&first), comm.on(&second), twin.on(&first));
     let (mut x, mut y, mut inbox) =
         (device.upload(&mine)?, device.upload(&mine)?, device.zeros(9)?);
-    // A first message would block the host.
+    // A first message would block the host, and making a stream may wait for the device.
+    meet_in_store(comm)?;
     model::check(twin, [Step { root: 1, ..Step::new(Kind::Ring, 9) }])?;
     comm.batch(|batch| {
         batch.on(&one).all_reduce(&mut x, Sum)?;
