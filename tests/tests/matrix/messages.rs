@@ -130,26 +130,26 @@ fn a_batch_may_name_its_communicators_in_either_order(comm: &Communicator) -> Re
 }
 
 fn an_empty_call_on_another_stream_does_not_end_a_batch_early(comm: &Communicator) -> Result<()> {
-    let (slow, idle) = (comm.device().new_stream()?, comm.device().new_stream()?);
-    let (slow, idle) = (comm.on(&slow), comm.on(&idle));
-    // Reading such memory waits for the communicator, and for no stream.
-    let step = |count| Step { memory: Memory::Foreign, ..Step::new(Kind::Broadcast, count) };
-    let (mut full, mut empty) = (Staged::new(comm, step(1000))?, Staged::new(comm, step(0))?);
-    delay(slow.stream(), Duration::from_millis(100))?;
-    model::issue_on_each(comm, [(&mut full, &slow), (&mut empty, &idle)])?;
-    full.verify()
+    batch_before_an_empty_one(comm, Step::new(Kind::Broadcast, 1000))
 }
 
 fn an_empty_message_on_another_stream_does_not_end_a_batch_early(
     comm: &Communicator,
 ) -> Result<()> {
+    batch_before_an_empty_one(comm, Step { root: 1, ..Step::new(Kind::Ring, 1000) })
+}
+
+/// Checks `step` on a slow stream, batched with an empty one like it on an idle stream.
+fn batch_before_an_empty_one(comm: &Communicator, step: Step) -> Result<()> {
     let (slow, idle) = (comm.device().new_stream()?, comm.device().new_stream()?);
     let (slow, idle) = (comm.on(&slow), comm.on(&idle));
-    let step = |count| Step { root: 1, memory: Memory::Foreign, ..Step::new(Kind::Ring, count) };
-    let (mut full, mut empty) = (Staged::new(comm, step(1000))?, Staged::new(comm, step(0))?);
-    // A first message would block the host, and making a stream may wait for the device.
+    // Reading such memory waits for the communicator, and for no stream.
+    let step = Step { memory: Memory::Foreign, ..step };
+    let (mut full, mut empty) =
+        (Staged::new(comm, step)?, Staged::new(comm, Step { count: 0, ..step })?);
+    // A first call would block the host, and making a stream may wait for the device.
     meet_in_store(comm)?;
-    model::check(comm, [step(1000)])?;
+    model::check(comm, [step])?;
     delay(slow.stream(), Duration::from_millis(100))?;
     model::issue_on_each(comm, [(&mut full, &slow), (&mut empty, &idle)])?;
     full.verify()
