@@ -5,9 +5,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use ccl::{
-    AbortHandle, Backend, Communicator, Error, ErrorKind, MAX_WORLD_SIZE, Result, Tuning, UniqueId,
-};
+use ccl::{AbortHandle, Backend, Communicator, Error, ErrorKind, MAX_WORLD_SIZE, Result, UniqueId};
 use ccl_core::Ranks;
 
 use crate::abi::{Config, Id, In, Out, natural};
@@ -200,10 +198,8 @@ fn join(comm: Arc<Comm>, backend: Backend, id: UniqueId, (rank, ranks): (usize, 
     let mut hasher = DefaultHasher::new();
     hasher.write(&id.to_bytes());
     let builder = Communicator::builder().name(format!("comm-{:04x}", hasher.finish() as u16));
-    let (stop, mut tuning) = (AbortHandle::default(), Tuning::default());
-    tuning.unordered_graphs = true;
-    let builder =
-        builder.backend(backend).local_rank(comm.ordinal).tuning(tuning).aborted_by(&stop);
+    let stop = AbortHandle::default();
+    let builder = builder.backend(backend).local_rank(comm.ordinal).aborted_by(&stop);
     comm.add_dependent(stop);
     Task::making(comm.clone(), Some(comm), move || builder.connect_id(&id, rank, ranks).map(Some))
 }

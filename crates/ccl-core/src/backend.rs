@@ -11,7 +11,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::steps::Inboxes;
-use crate::{Call, DType, Device, Path, ReduceOp, Rendezvous, Result, Signature, Tuning};
+use crate::{
+    Call, DType, Device, Op, Path, RawStream, ReduceOp, Rendezvous, Result, SemaphoreWait,
+    Semaphores, Signature, Tuning,
+};
 
 /// A way to run collectives: the CPU, NCCL, RCCL, or one written elsewhere.
 ///
@@ -131,7 +134,7 @@ impl fmt::Debug for Setup {
 /// One rank's end of a communicator.
 ///
 /// It watches the [`Health`](crate::Health) it was built with: once that fails, every wait ends
-/// and all queued work drains. A failure of queued work is recorded there before later work on the
+/// and all queued work drains, on a GPU after [`wait_until_told`](crate::Health::wait_until_told). A failure of queued work is recorded there before later work on the
 /// stream begins. `ccl` keeps the deadlines, watches the other ranks and compares their calls, and
 /// fails that `Health` when something is wrong. Dropping it leaves the communicator.
 ///
@@ -183,6 +186,27 @@ pub unsafe trait Collectives: Any + Send + Sync {
     /// The captured call that a graph is in just now, if any. It does not wait for the device.
     #[doc(hidden)]
     fn replay(&self) -> Option<Replay> {
+        None
+    }
+
+    /// Takes the semaphores that [`Call::then_wait`] refers to, before the first call.
+    #[doc(hidden)]
+    fn map_semaphores(&self, _semaphores: Semaphores) {}
+
+    /// Queues `wait` by itself.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of the device, and is not being captured.
+    #[doc(hidden)]
+    unsafe fn queue_wait(&self, _wait: SemaphoreWait, _stream: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    /// Says where the memory of `op` lies in the windows, if that must be the same on all ranks: the
+    /// number of a window and an offset in bytes, for the input and for the output.
+    #[doc(hidden)]
+    fn window_offsets(&self, _op: &Op<'_>) -> Option<[(usize, usize); 2]> {
         None
     }
 

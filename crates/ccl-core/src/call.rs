@@ -7,7 +7,7 @@ use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Collectives, DType, RawStream, ReduceOp};
+use crate::{Collectives, DType, RawStream, ReduceOp, SemaphoreWait};
 
 /// An operation, with where it runs and where it came from.
 #[derive(Clone, Copy)]
@@ -27,6 +27,9 @@ pub struct Call<'a> {
     /// the communicator has, for [`Collectives::replay`] to give back.
     #[doc(hidden)]
     pub ticket: Option<NonZeroU32>,
+    /// What the stream must wait for after the call, if that can finish with wrong data.
+    #[doc(hidden)]
+    pub then_wait: Option<SemaphoreWait>,
 }
 
 impl<'a> Call<'a> {
@@ -39,7 +42,7 @@ impl<'a> Call<'a> {
         seq: u64,
         site: &'static Location<'static>,
     ) -> Self {
-        Self { comm, stream, op, seq, site, ticket: None }
+        Self { comm, stream, op, seq, site, ticket: None, then_wait: None }
     }
 }
 

@@ -187,6 +187,13 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Releases a graph whose launches are done.
     unsafe fn destroy_graph(&self, _graph: RawGraph) {}
 
+    /// Makes a [`LaunchOrder`], if programs can capture this device's streams by themselves. A
+    /// capture may be under way.
+    #[doc(hidden)]
+    fn create_launch_order(&self) -> Result<Option<Box<dyn LaunchOrder>>> {
+        Ok(None)
+    }
+
     /// Makes an event, which counts as complete until it is recorded.
     fn create_event(&self) -> Result<RawEvent>;
 
@@ -213,6 +220,28 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Waits up to `timeout` for `event`, mostly asleep, and returns whether it is complete. With
     /// a timeout of zero it only looks.
     unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
+}
+
+/// Orders a sequence of calls, some of which are in graphs that the program launches by itself.
+///
+/// One event stands for the last call. Each launch of such a graph waits for the event before its
+/// first call of the sequence, and records it after its last. Other calls must do the same.
+///
+/// Callers of the unsafe methods pass live handles of the device.
+#[expect(clippy::missing_safety_doc, reason = "the methods share the contract above")]
+pub trait LaunchOrder: Send + Sync {
+    /// Gives the event. It is never destroyed, since a graph may outlive its communicator.
+    fn event(&self) -> RawEvent;
+
+    /// Orders the call that is about to be captured on `stream` after the one before it. If it is
+    /// the graph's first, launches also wait for `earlier`, which must then live for ever.
+    unsafe fn before_call(&self, stream: RawStream, earlier: Option<RawEvent>) -> Result<()>;
+
+    /// Makes the call that was just captured on `stream` the last of its graph.
+    unsafe fn after_call(&self, stream: RawStream) -> Result<()>;
+
+    /// Makes `copy` stand for what the event stands for now, whatever is launched later.
+    unsafe fn copy_event(&self, copy: RawEvent) -> Result<()>;
 }
 
 fn lacks(what: &str) -> Error {

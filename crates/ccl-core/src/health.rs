@@ -58,6 +58,10 @@ pub trait Peers: Send + Sync {
     fn history(&self) -> Arc<History>;
     /// Fails the communicators that would pass on what this one's failed calls wrote.
     fn fail_dependents(&self, error: &Error);
+    /// See [`Health::wait_until_told`].
+    fn wait_until_told(self: Arc<Self>);
+    /// Ends every wait on the semaphores.
+    fn release_streams(&self);
     /// See [`Health::has_unfinished_calls`].
     fn has_unfinished_calls(&self) -> bool;
     /// Gives every rank every rank's value for this step of set-up.
@@ -127,10 +131,27 @@ impl Health {
         self.check().err().unwrap_or(cause)
     }
 
-    /// After a failure, waits until the other ranks know of it, for under a second. A backend whose
-    /// aborted work may still send wrong data calls this first.
+    /// After a failure, waits until the queued work may be aborted. A GPU backend calls this first,
+    /// on a thread of its own, since aborted work leaves and sends wrong data.
+    ///
+    /// It waits until the other ranks know of the failure, for under a second. If the program can
+    /// read the outputs without asking `ccl`, it also waits until the program has been given the
+    /// error, and ends the process if that takes too long.
     pub fn wait_until_told(&self) {
-        self.peers().iter().for_each(|peers| drop(peers.history().collect()));
+        self.release_streams(|| ());
+    }
+
+    /// As [`wait_until_told`](Self::wait_until_told), and runs `prepare` before any stream goes on.
+    #[doc(hidden)]
+    pub fn release_streams(&self, prepare: impl FnOnce()) {
+        let peers = self.peers();
+        if let Some(peers) = &peers {
+            peers.clone().wait_until_told();
+        }
+        prepare();
+        if let Some(peers) = peers {
+            peers.release_streams();
+        }
     }
 
     /// Whether a call that this rank has issued may still be running. It asks the device.

@@ -11,6 +11,7 @@ mod error;
 mod health;
 mod history;
 mod rendezvous;
+mod semaphore;
 mod store;
 mod tuning;
 
@@ -35,4 +36,12 @@ pub use rendezvous::Rendezvous;
 pub use store::Store;
 pub use tuning::{Path, Tuning};
 #[doc(hidden)]
-pub use {backend::Replay, error::Ranks, health::Peers, history::History, rendezvous::Overtime};
+pub use {
+    backend::Replay,
+    device::LaunchOrder,
+    error::Ranks,
+    health::Peers,
+    history::History,
+    rendezvous::Overtime,
+    semaphore::{SemaphoreWait, Semaphores},
+};

@@ -12,10 +12,6 @@ pub struct Tuning {
     path: Option<Path>,
     peer_limit: Option<usize>,
     workspace_limit: Option<usize>,
-    /// Whether captured calls may run beside the communicator's others, as NCCL allows. They then
-    /// keep off the peer path. `CCL_ORDERED_GRAPHS` turns it off.
-    #[doc(hidden)]
-    pub unordered_graphs: bool,
 }
 
 /// What moves a call's data between GPUs.
@@ -101,7 +97,6 @@ impl fmt::Display for Tuning {
             self.path.map(|path| format!("{path} path")),
             self.peer_limit.map(|bytes| format!("peer limit {bytes}")),
             self.workspace_limit.map(|bytes| format!("workspace limit {bytes}")),
-            self.unordered_graphs.then(|| "unordered graphs".into()),
         ];
         let choices: Vec<_> = choices.into_iter().flatten().collect();
         if choices.is_empty() {

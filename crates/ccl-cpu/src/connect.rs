@@ -3,21 +3,20 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, Once};
 
-use ccl_core::{Error, Rendezvous, Result, Setup};
+use ccl_core::{Rendezvous, Result, Setup};
 use serde::{Deserialize, Serialize};
 
-use crate::collective::{Abilities, Beacon, Engine, Reach};
+use crate::collective::{Beacon, Engine, Reach};
 use crate::comm::Comm;
+use crate::host_memory::{HostId, HostMemory};
 use crate::net::Watcher;
 use crate::pipe::Route;
 use crate::shm::Segment;
-use crate::sys::{self, SharedFile};
+use crate::sys;
 
 #[derive(Serialize, Deserialize)]
 struct Introduction {
-    kernel: Option<String>,
-    /// Ranks of one kernel that have the same may be able to share memory.
-    pid_namespace: Option<String>,
+    host: HostId,
     cpus: Vec<usize>,
     beacon: Beacon,
 }
@@ -25,8 +24,7 @@ struct Introduction {
 pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Comm>> {
     let (rank, world) = (rendezvous.rank(), rendezvous.world_size());
     let ranks = rendezvous.all_gather(&Introduction {
-        kernel: ccl_store::link::boot_id().ok(),
-        pid_namespace: may_share_memory()?.then(sys::pid_namespace).and_then(Result::ok),
+        host: HostId::here()?,
         cpus: sys::allowed_cpus().unwrap_or_default(),
         beacon: Beacon::here()?,
     })?;
@@ -43,7 +41,7 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<
             Some(Watcher::start(wires, health.clone(), segment.clone(), seat)?)
         }
     };
-    let neighbours = || ranks.iter().filter(|other| other.kernel == ranks[rank].kernel);
+    let neighbours = || ranks.iter().filter(|other| other.host.kernel == ranks[rank].host.kernel);
     let cpus: BTreeSet<_> = neighbours().flat_map(|other| &other.cpus).collect();
     let crowded = neighbours().count() > cpus.len();
     tracing::debug!(setup.name, rank, crowded, over_tcp = distant.len(), "connected the ranks");
@@ -67,57 +65,24 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<
     Ok(comm)
 }
 
-fn may_share_memory() -> Result<bool> {
-    let value = std::env::var_os("CCL_TRANSPORT").unwrap_or_default();
-    match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
-        "" | "auto" => Ok(true),
-        "tcp" => Ok(false),
-        _ => Err(Error::invalid(format!("CCL_TRANSPORT is {value:?}; use auto or tcp"))),
-    }
-}
-
-/// The lowest rank of each host makes a segment. A rank that cannot map it makes one of its own.
+/// Gives the ranks of each host a segment, and finds the route to every rank.
 fn share_memory(
     ranks: &[Introduction],
     rendezvous: &mut Rendezvous,
 ) -> Result<(Segment, Box<[Route]>, Reach)> {
-    let rank = rendezvous.rank();
-    let host = |rank: usize| ranks[rank].kernel.as_ref().zip(ranks[rank].pid_namespace.as_ref());
-    let together =
-        |&other: &usize| other == rank || host(rank).is_some() && host(other) == host(rank);
-    let mut seats: Vec<_> = (0..ranks.len()).filter(together).collect();
-    let create = |seats| {
-        let file = SharedFile::create(Segment::size(seats))?;
-        Ok((file.map()?, file))
-    };
-    let failed = |error: std::io::Error| Error::io("making shared memory", error);
-    // The file stays open until all have said whether they could map it.
-    let (map, file) =
-        (seats[0] == rank).then(|| create(seats.len())).transpose().map_err(failed)?.unzip();
-    let offered = rendezvous.all_gather(&file.as_ref().map(|file| file.address))?[seats[0]];
-    let map = map.or_else(|| {
-        let refused = |error: &_| tracing::info!(rank, %error, "no shared memory, so TCP");
-        offered?.map().inspect_err(refused).ok()
-    });
+    let (rank, hosts) = (rendezvous.rank(), Vec::from_iter(ranks.iter().map(|rank| &rank.host)));
     // Direct reads serve only a communicator that is all on one host.
-    let whole = seats.len() == ranks.len();
+    let whole = HostId::neighbours(&hosts, rank).len() == ranks.len();
     let beacons: Vec<_> = ranks.iter().filter(|_| whole).map(|rank| rank.beacon).collect();
     let mut reach = Reach::probe(&beacons, rank);
-    let outcomes: Vec<(bool, Abilities)> =
-        rendezvous.all_gather(&(map.is_some(), reach.abilities()))?;
-    reach.agree(outcomes.iter().map(|outcome| outcome.1));
-    let map = match map {
-        Some(map) => map,
-        None => {
-            seats = vec![rank];
-            create(1).map_err(failed)?.0
-        }
-    };
+    let (memory, abilities) =
+        HostMemory::share(&hosts, Segment::size, reach.abilities(), rendezvous)?;
+    reach.agree(abilities.into_iter());
     let mut wires = 0..;
-    let route = |other| match seats.binary_search(&other) {
-        Ok(seat) if other == rank || outcomes[other].0 => Route::Seat(seat),
-        _ => Route::Wire(wires.next().unwrap_or_default()),
+    let route = |other| match memory.seat_of(other, rank) {
+        Some(seat) => Route::Seat(seat),
+        None => Route::Wire(wires.next().unwrap_or_default()),
     };
     let routes = (0..ranks.len()).map(route).collect();
-    Ok((Segment::new(map, seats.len()), routes, reach))
+    Ok((Segment::new(memory.map, memory.seats.len()), routes, reach))
 }

@@ -8,6 +8,8 @@ mod connect;
 mod device;
 #[doc(hidden)]
 pub mod exchange;
+#[doc(hidden)]
+pub mod host_memory;
 mod last_words;
 mod message;
 mod moe;

@@ -116,13 +116,13 @@ impl<'a, V: Vendor> Placed<'a, V> {
     }
 
     fn has_kernel(&self) -> bool {
-        matches!(self.comm.route_of(self.call), Route::Peer(_) | Route::Fold)
+        matches!(self.comm.route(&self.call.op), Route::Peer(_) | Route::Fold)
             || self.call.op.norm.is_some()
     }
 
     /// Whether it takes more than calls of the library, and so waits for its peers by itself.
     fn is_alone(&self) -> bool {
-        self.has_kernel() || matches!(self.comm.route_of(self.call), Route::Swap)
+        self.has_kernel() || matches!(self.comm.route(&self.call.op), Route::Swap)
     }
 
     fn on_hub(&self) -> Call<'a> {

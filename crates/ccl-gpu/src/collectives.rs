@@ -5,9 +5,10 @@ use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
 use ccl_core::steps::Inboxes;
+use ccl_core::sync::lock;
 use ccl_core::{
     Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, Rendezvous, Replay, Result,
-    Signature, Span,
+    SemaphoreWait, Semaphores, Signature, Span,
 };
 use smallvec::SmallVec;
 
@@ -18,6 +19,7 @@ use crate::kernels::float_index;
 use crate::nccl::{Nccl, ncclComm_t};
 use crate::peer::Peers;
 use crate::queue::{End, Queue, is_native};
+use crate::semaphores::MappedSemaphores;
 use crate::sharing::PrivateCopy;
 use crate::staged::Staged;
 use crate::{Vendor, window};
@@ -28,12 +30,13 @@ pub(crate) struct Communicator<V: Vendor> {
     /// The same on all ranks, and different for every communicator.
     pub id: u64,
     pub reproducible: bool,
-    pub unordered_graphs: bool,
     /// Whether every rank has the norm's kernel.
     pub takes_norms: bool,
     /// Whether any rank shares its context with another.
     pub crowded: bool,
     pub peers: Option<Peers>,
+    /// The handle keeps them too.
+    pub semaphores: OnceLock<Arc<MappedSemaphores<V>>>,
     /// Part of the workspace, which the handle keeps.
     pub staging: Span,
     pub workspace_bytes: usize,
@@ -72,7 +75,8 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             // SAFETY: the caller's promise.
             let queued = self.owner.gpu.enter(|_| unsafe {
                 if self.is_one_library_call(call) {
-                    Handle::call(&handles, || self.queue(call.stream).issue(&call.op))
+                    Handle::call(&handles, || self.queue(call.stream).issue(&call.op))?;
+                    self.close_call(call)
                 } else {
                     self.issue(call, &handles)
                 }
@@ -99,6 +103,35 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
     fn replay(&self) -> Option<Replay> {
         let _visit = Visit::begin().ok()?;
         self.owner.handle.signals.replay()
+    }
+
+    fn map_semaphores(&self, semaphores: Semaphores) {
+        let mapped = Arc::new(MappedSemaphores::new(self.owner.gpu, semaphores));
+        self.semaphores.get_or_init(|| mapped.clone());
+        self.owner.handle.keep_semaphores(move || mapped.unregister());
+    }
+
+    unsafe fn queue_wait(&self, wait: SemaphoreWait, stream: RawStream) -> Result<()> {
+        let Some(semaphores) = self.semaphores.get() else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        self.owner.gpu.enter(|_| unsafe { semaphores.queue(wait, stream) })
+    }
+
+    /// The library's kernels for windows take it that a peer's buffer is at their own offset.
+    fn window_offsets(&self, op: &Op<'_>) -> Option<[(usize, usize); 2]> {
+        if !matches!(self.route(op), Route::Library) || op.output.bytes == 0 {
+            return None;
+        }
+        let windows = lock(&self.owner.handle.windows);
+        let (input, output) =
+            (window::find(&windows, op.input)?, window::find(&windows, op.output)?);
+        match op.signature.kind {
+            OpKind::AllReduce => Some([input, output]),
+            // Peers do not touch the other buffer, which in place is at another offset on each rank.
+            OpKind::AllGather => Some([output; 2]),
+            OpKind::ReduceScatter => Some([input; 2]),
+            _ => None,
+        }
     }
 
     fn path(&self, signature: &Signature) -> Option<Path> {
@@ -180,7 +213,7 @@ impl<V: Vendor> Communicator<V> {
     }
 
     #[inline]
-    fn route(&self, op: &Op<'_>) -> Route<'_> {
+    pub fn route(&self, op: &Op<'_>) -> Route<'_> {
         let Signature { kind, dtype, reduce, .. } = op.signature;
         match &self.peers {
             Some(peers) if peers.takes(&op.signature) => Route::Peer(peers),
@@ -203,15 +236,6 @@ impl<V: Vendor> Communicator<V> {
             && matches!(self.route(op), Route::Library)
     }
 
-    /// Our kernels share one workspace, so a graph that nobody orders does without them.
-    #[inline]
-    pub fn route_of(&self, call: &Call<'_>) -> Route<'_> {
-        match self.route(&call.op) {
-            Route::Peer(_) if self.unordered_graphs && call.ticket.is_some() => Route::Library,
-            route => route,
-        }
-    }
-
     #[inline]
     fn queue(&self, stream: RawStream) -> Queue<'_, V> {
         Queue { gpu: self.owner.gpu, handle: &self.owner.handle, end: self.end, stream }
@@ -225,13 +249,19 @@ impl<V: Vendor> Communicator<V> {
         let (calls, mut is_normed) = (std::slice::from_ref(call), false);
         // SAFETY: the caller vouches for the call, and orders it after the one before.
         unsafe {
-            match self.route_of(call) {
-                Route::Peer(peers) => Handle::call(handles, || {
-                    is_normed = peers.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
-                    Ok(false)
-                }),
-                Route::Fold => self.showing_tickets(calls, || staged.reduce(self.staging)),
-                Route::Swap => self.showing_tickets(calls, || staged.swap(self.staging)),
+            match self.route(op) {
+                Route::Peer(peers) => {
+                    // Our kernels show their tickets themselves, and seldom need a wait.
+                    let waiting = if call.then_wait.is_some() { calls } else { &[] };
+                    let launch = || {
+                        is_normed =
+                            peers.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
+                        Ok(false)
+                    };
+                    self.enclose(waiting, || Handle::call(handles, launch))
+                }
+                Route::Fold => self.enclose(calls, || staged.reduce(self.staging)),
+                Route::Swap => self.enclose(calls, || staged.swap(self.staging)),
                 Route::Library => self.issue_together(calls, handles),
             }?;
             if is_normed { Ok(()) } else { staged.norm() }
@@ -251,31 +281,59 @@ impl<V: Vendor> Communicator<V> {
             _ => self.owner.handle.library.group(group),
         };
         // SAFETY: as above.
-        unsafe { self.showing_tickets(calls, || Handle::call(handles, queue)) }
+        unsafe { self.enclose(calls, || Handle::call(handles, queue)) }
     }
 
-    /// Runs `queue`, and makes a graph show the tickets of `calls` while it is in that work.
+    /// Runs `queue`, which queues `calls`, and queues what must come before and after them.
     #[inline]
-    unsafe fn showing_tickets(
-        &self,
-        calls: &[Call<'_>],
-        queue: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let show = |is_in: bool| {
+    unsafe fn enclose(&self, calls: &[Call<'_>], queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the caller vouches for the streams.
+        unsafe {
             // Of a communicator's tickets, the first is written last.
-            calls.iter().rev().try_for_each(|call| {
-                let Some(ticket) = call.ticket else { return Ok(()) };
-                let Self { owner: Owner { gpu, handle, .. }, end, .. } = self.sibling(call)?;
-                if end.world_size == 1 {
-                    return Ok(());
-                }
-                let word = handle.signals.ticket(call.op.signature.kind.is_point_to_point());
-                let value = if is_in { ticket.get() } else { 0 };
-                // SAFETY: a captured communicator's word is kept for good, and the stream is live.
-                unsafe { gpu.mark(word, value, call.stream) }
+            calls.iter().rev().try_for_each(|call| self.sibling(call)?.show_ticket(call))?;
+            queue()?;
+            calls.iter().try_for_each(|call| {
+                // The communicators of a batch may be on different GPUs.
+                let comm = self.sibling(call)?;
+                comm.owner.gpu.enter(|_| comm.close_call(call))
             })
-        };
-        show(true).and_then(|()| queue()).and_then(|()| show(false))
+        }
+    }
+
+    /// Makes a graph show the ticket of `call` until it is past [`close_call`](Self::close_call).
+    #[inline]
+    unsafe fn show_ticket(&self, call: &Call<'_>) -> Result<()> {
+        match (call.ticket, self.ticket_word(call)) {
+            // SAFETY: a captured communicator's word is kept for good, and the stream is live.
+            (Some(ticket), Some(word)) => unsafe {
+                self.owner.gpu.mark(word, ticket.get(), call.stream)
+            },
+            _ => Ok(()),
+        }
+    }
+
+    /// Queues the wait that follows `call`, and clears its ticket. The thread is in the GPU's context.
+    #[inline]
+    unsafe fn close_call(&self, call: &Call<'_>) -> Result<()> {
+        // SAFETY: the stream is live, and a captured communicator's memory is kept for good.
+        unsafe {
+            match (call.then_wait.zip(self.semaphores.get()), self.ticket_word(call)) {
+                (Some((wait, semaphores)), Some(word)) => {
+                    semaphores.capture(wait, word, call.stream)
+                }
+                (Some((wait, semaphores)), None) => semaphores.queue(wait, call.stream),
+                (None, Some(word)) => self.owner.gpu.mark(word, 0, call.stream),
+                (None, None) => Ok(()),
+            }
+        }
+    }
+
+    /// Where a graph shows the ticket of `call`, if that is captured and can wait for a peer.
+    #[inline]
+    fn ticket_word(&self, call: &Call<'_>) -> Option<*mut u8> {
+        let is_message = call.op.signature.kind.is_point_to_point();
+        (call.ticket.is_some() && self.end.world_size > 1)
+            .then(|| self.owner.handle.signals.ticket(is_message))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use ccl_core::{Error, ErrorKind, Overtime, Path, Ranks, Rendezvous, Result, Setup, Span, Tuning};
@@ -79,6 +79,9 @@ pub(crate) fn connect<V: Vendor>(
         let is_wanted =
             V::KERNELS_BY_DEFAULT || tuning.is_reproducible() || Proposal::is_wanted::<V>(&tuning);
         let has_kernels = is_wanted && gpu.local_kernels().is_ok();
+        if world_size > 1 {
+            gpu.wait_methods();
+        }
         let library = copy.get().map_or(library, PrivateCopy::library);
         let id = if rank == 0 { library.unique_id()?.internal.to_vec() } else { Vec::new() };
         Ok((library, tenancy, id, has_kernels))
@@ -97,10 +100,10 @@ pub(crate) fn connect<V: Vendor>(
         end: End { rank, world_size, chunk: layout.chunk },
         id: offers[0].2,
         reproducible: tuning.is_reproducible(),
-        unordered_graphs: tuning.unordered_graphs,
         takes_norms: offers.iter().all(|&(.., has_kernels)| has_kernels),
         crowded: offers.iter().any(|&(_, shares_context, ..)| shares_context),
         peers: None,
+        semaphores: OnceLock::new(),
         staging: Span::EMPTY,
         workspace_bytes: 0,
         _copy: device.copy.clone(),

@@ -1,21 +1,19 @@
 //! A GPU as one rank sees it.
 
-use std::collections::BTreeMap;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ccl_core::steps::Kernels;
-use ccl_core::sync::lock;
 use ccl_core::{
-    Device, DeviceInfo, Error, ErrorKind, Link, LinkKind, RawEvent, RawGraph, RawStream, Result,
-    Span,
+    Device, DeviceInfo, Error, ErrorKind, LaunchOrder, Link, LinkKind, RawEvent, RawGraph,
+    RawStream, Result, Span,
 };
 
 use crate::Vendor;
-use crate::gpu::{Gpu, log_failure};
+use crate::gpu::{Gpu, HostWork, log_failure};
+use crate::launch_order::EventNodes;
 use crate::sharing::PrivateCopy;
 use crate::vendor::{CaptureMode, Graph};
 
@@ -27,8 +25,6 @@ pub(crate) struct GpuDevice<V: Vendor> {
     /// Set once the rank has had to share its GPU, and used by all its later communicators.
     pub copy: Arc<OnceLock<PrivateCopy>>,
 }
-
-type HostWork = Box<dyn FnOnce() + Send>;
 
 // SAFETY: each method is the vendor's call of the same meaning, in the device's context; vendors
 // align allocations to 256 bytes, and `Gpu::alloc` zeroes them and waits.
@@ -88,25 +84,13 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     }
 
     unsafe fn run_on_host(&self, work: HostWork, stream: RawStream) -> Result<()> {
-        // The driver gets only a key: a capture that another library begins meanwhile would repeat it.
-        static PENDING: Mutex<BTreeMap<usize, HostWork>> = Mutex::new(BTreeMap::new());
-        static KEYS: AtomicUsize = AtomicUsize::new(0);
-        fn take(key: *mut c_void) -> Option<HostWork> {
-            lock(&PENDING).remove(&key.addr())
-        }
-        unsafe extern "C" fn run(key: *mut c_void) {
-            take(key).into_iter().for_each(|work| work());
-        }
         // SAFETY: the caller passes a live stream.
         if unsafe { self.is_capturing(stream) }? {
             let message = "a host function runs once, so it cannot be captured in a graph";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let key = std::ptr::without_provenance_mut::<c_void>(KEYS.fetch_add(1, Ordering::Relaxed));
-        lock(&PENDING).insert(key.addr(), work);
         // SAFETY: as above.
-        let queued = self.gpu.enter(|vendor| unsafe { vendor.call_host(run, key, stream) });
-        queued.inspect_err(|_| drop(take(key)))
+        unsafe { self.gpu.run_on_host(work, stream) }
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -150,6 +134,10 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     unsafe fn destroy_graph(&self, graph: RawGraph) {
         // SAFETY: the caller's promise.
         log_failure(self.gpu.relaxed(|vendor| unsafe { vendor.destroy_graph(Graph(graph.0)) }));
+    }
+
+    fn create_launch_order(&self) -> Result<Option<Box<dyn LaunchOrder>>> {
+        Ok(Some(Box::new(EventNodes::new(self.gpu)?)))
     }
 
     fn create_event(&self) -> Result<RawEvent> {

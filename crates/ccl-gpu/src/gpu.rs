@@ -1,8 +1,10 @@
 //! What the process keeps for each GPU, however many ranks use it, and how a thread enters it.
 
 use std::any::Any;
-use std::ffi::c_int;
-use std::sync::Mutex;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
@@ -10,12 +12,14 @@ use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
 
 use crate::exit::{self, Visit};
 use crate::vendor::{CaptureMode, Context, Pool, PoolAccess, PoolProperties};
-use crate::{Vendor, kernels, signals, window, workspace};
+use crate::{Vendor, kernels, signals, silence, window, workspace};
 
 /// The unused memory that a pool keeps, so that small buffers come and go without the driver.
 const RESERVE: u64 = 64 << 20;
 /// NCCL's init searches the topology recursively on the calling thread, and counts on this much.
 const STACK: usize = 8 << 20;
+
+pub(crate) type HostWork = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct Gpu<V: Vendor> {
     pub vendor: &'static V,
@@ -25,10 +29,13 @@ pub(crate) struct Gpu<V: Vendor> {
     pub signals: signals::Spares,
     pub workspaces: workspace::Spares,
     pub windows: window::Held,
+    pub senders: silence::Senders,
     context: Context,
     /// Carries allocations and host copies, and so never waits for a peer. It is urgent, because
     /// HIP lets streams of one priority share a hardware queue.
     stream: RawStream,
+    /// Only waits for events and records others. It is made on first use.
+    event_stream: OnceLock<Result<RawStream>>,
     /// Our own, since in the default pool we could be made to wait for an engine's streams.
     pool: Option<Pool>,
     /// The address of two bytes, which calls that carry no data send and overwrite with zeros.
@@ -102,7 +109,7 @@ impl<V: Vendor> Gpu<V> {
             None => vendor.malloc(bytes),
         })?;
         // SAFETY: the memory has that size, from this point of the stream on.
-        let zeroed = self.finish(|vendor| unsafe { vendor.zero(memory, bytes, self.stream) });
+        let zeroed = self.finish(|vendor, stream| unsafe { vendor.zero(memory, bytes, stream) });
         // SAFETY: nobody else has seen the memory.
         zeroed.map(|()| memory).inspect_err(|_| unsafe { self.free(memory) })
     }
@@ -116,9 +123,9 @@ impl<V: Vendor> Gpu<V> {
         }
         // A pool hands memory back to the driver only when its stream is waited for.
         // SAFETY: the caller's promise.
-        log_failure(self.finish(|vendor| unsafe {
+        log_failure(self.finish(|vendor, stream| unsafe {
             match self.pool {
-                Some(_) => vendor.free_async(memory, self.stream),
+                Some(_) => vendor.free_async(memory, stream),
                 None => vendor.free(memory),
             }
         }));
@@ -134,7 +141,7 @@ impl<V: Vendor> Gpu<V> {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        self.finish(|vendor| unsafe { vendor.copy(from, to, bytes, self.stream) })
+        self.finish(|vendor, stream| unsafe { vendor.copy(from, to, bytes, stream) })
     }
 
     /// Sets `count` words to `value`, and waits for that alone.
@@ -144,7 +151,35 @@ impl<V: Vendor> Gpu<V> {
     /// The words are live, and nothing else writes them.
     pub unsafe fn fill(&self, memory: *mut u8, value: u32, count: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.finish(|vendor| unsafe { vendor.fill(memory, value, count, self.stream) })
+        self.finish(|vendor, stream| unsafe { vendor.fill(memory, value, count, stream) })
+    }
+
+    /// Queues a function that runs once on the host, and does not unwind.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn run_on_host(&self, work: HostWork, stream: RawStream) -> Result<()> {
+        // The driver gets only a key: a capture that another library begins meanwhile would repeat it.
+        static PENDING: Mutex<BTreeMap<usize, HostWork>> = Mutex::new(BTreeMap::new());
+        static KEYS: AtomicUsize = AtomicUsize::new(0);
+        fn take(key: *mut c_void) -> Option<HostWork> {
+            lock(&PENDING).remove(&key.addr())
+        }
+        unsafe extern "C" fn run(key: *mut c_void) {
+            take(key).into_iter().for_each(|work| work());
+        }
+        let key = std::ptr::without_provenance_mut::<c_void>(KEYS.fetch_add(1, Ordering::Relaxed));
+        lock(&PENDING).insert(key.addr(), work);
+        // SAFETY: the caller's promise.
+        let queued = self.enter(|vendor| unsafe { vendor.call_host(run, key, stream) });
+        queued.inspect_err(|_| drop(take(key)))
+    }
+
+    /// Gives a stream on which one event can be made to stand for another.
+    pub fn event_stream(&self) -> Result<RawStream> {
+        let create = || self.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1));
+        self.event_stream.get_or_init(create).clone()
     }
 
     /// Makes later work on `then` wait for what is now on `first`.
@@ -212,8 +247,10 @@ impl<V: Vendor> Gpu<V> {
             signals: Mutex::default(),
             workspaces: Mutex::default(),
             windows: Mutex::default(),
+            senders: Mutex::default(),
             context,
             stream: RawStream::NULL,
+            event_stream: OnceLock::new(),
             pool: None,
             scratch: 0,
         };
@@ -242,10 +279,10 @@ impl<V: Vendor> Gpu<V> {
     }
 
     /// Queues work on the private stream and waits for it.
-    fn finish(&self, queue: impl FnOnce(&V) -> Result<()>) -> Result<()> {
+    pub fn finish(&self, queue: impl FnOnce(&V, RawStream) -> Result<()>) -> Result<()> {
         self.relaxed(|vendor| {
             // SAFETY: the stream is never released.
-            queue(vendor).and_then(|()| unsafe { vendor.synchronize(self.stream) })
+            queue(vendor, self.stream).and_then(|()| unsafe { vendor.synchronize(self.stream) })
         })
     }
 }

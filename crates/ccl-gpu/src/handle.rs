@@ -55,6 +55,8 @@ pub(crate) struct Handle {
     pub windows: Mutex<Vec<Window>>,
     /// Dropped after the library's communicator, if it is certain that no kernel is still to come.
     workspaces: Mutex<Vec<ManuallyDrop<Box<dyn Send>>>>,
+    /// Frees the semaphores. It owns them, so it is leaked unless it has run.
+    free_semaphores: Mutex<Option<ManuallyDrop<Cleanup>>>,
     /// Whether a graph, which may be replayed at any time, has captured a call. It is set by a
     /// call and read once there are no more, which the lock of `calls` orders.
     captured: AtomicBool,
@@ -75,6 +77,8 @@ pub(crate) struct Handle {
     changed: Condvar,
     tenancy: Option<Tenancy>,
 }
+
+type Cleanup = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
@@ -98,6 +102,7 @@ impl<V: Vendor> Owner<V> {
             signals: Signals::new(gpu)?,
             windows: Mutex::default(),
             workspaces: Mutex::default(),
+            free_semaphores: Mutex::default(),
             captured: AtomicBool::new(false),
             name: name.into(),
             raw: AtomicPtr::default(),
@@ -112,7 +117,7 @@ impl<V: Vendor> Owner<V> {
         });
         handle.health.subscribe(&handle);
         let watched = handle.clone();
-        gpu.spawn("ccl-gpu-watch", move || watched.watch())?;
+        gpu.spawn("ccl-gpu-watch", move || watched.watch(gpu))?;
         Ok(Self { gpu, handle, leaving: Once::new() })
     }
 
@@ -237,6 +242,11 @@ impl Handle {
         lock(&self.workspaces).push(ManuallyDrop::new(Box::new(workspace)));
     }
 
+    /// Runs `free` once no work can wait on the communicator's semaphores.
+    pub fn keep_semaphores(&self, free: impl FnOnce() + Send + 'static) {
+        *lock(&self.free_semaphores) = Some(ManuallyDrop::new(Box::new(free)));
+    }
+
     /// Says that a graph has captured one of the communicator's calls.
     pub fn note_capture(&self) {
         self.captured.store(true, Ordering::Relaxed);
@@ -336,7 +346,7 @@ impl Handle {
         self.changed.notify_all();
     }
 
-    fn watch(&self) {
+    fn watch<V: Vendor>(&self, gpu: &'static Gpu<V>) {
         let mut finalizing = Duration::ZERO;
         loop {
             if self.finalizing.load(Ordering::Relaxed) {
@@ -361,12 +371,18 @@ impl Handle {
                 // The end of the process frees it.
                 Ok(()) => {}
                 Err(error) => {
-                    log_failure(self.abort(&self.health.fail(self.health.explain(error))))
+                    log_failure(self.abort(gpu, &self.health.fail(self.health.explain(error))))
                 }
             }
             break;
         }
         lock(&self.windows).clear();
+        if !self.captured.load(Ordering::Relaxed)
+            && !exit::has_begun()
+            && let Some(free) = lock(&self.free_semaphores).take()
+        {
+            ManuallyDrop::into_inner(free)();
+        }
         if let Some(tenancy) = &self.tenancy {
             tenancy.end();
         }
@@ -401,13 +417,13 @@ impl Handle {
     }
 
     /// Stops and frees the communicator. Its health has failed, so no new call reaches the library.
-    fn abort(&self, cause: &Error) -> Result<()> {
+    fn abort<V: Vendor>(&self, gpu: &'static Gpu<V>, cause: &Error) -> Result<()> {
         // A call that spans communicators may be stuck on one of the others.
         let batch = lock(&self.batch).clone();
         batch.iter().for_each(|health| drop(health.fail(cause.clone())));
 
-        // An aborted kernel goes on to send what it has, and a peer must not take that for a result.
-        self.health.wait_until_told();
+        // An aborted kernel leaves and sends wrong data, which nobody must take for a result.
+        self.health.release_streams(|| gpu.silence_failed());
         self.signals.abort();
 
         // A call that polls leaves by itself, and must not be polling during the abort.

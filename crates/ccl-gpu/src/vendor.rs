@@ -65,6 +65,10 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     }
     /// Allocates pinned host memory that kernels reach at the same address, uncached.
     fn malloc_host(&self, bytes: usize) -> Result<*mut u8>;
+    /// Pins whole pages of host memory, and gives the address at which kernels reach them, uncached.
+    unsafe fn register_host(&self, memory: *mut u8, bytes: usize) -> Result<*mut u8>;
+    /// Undoes [`register_host`](Self::register_host). It waits for the whole device.
+    unsafe fn unregister_host(&self, memory: *mut u8) -> Result<()>;
     /// Frees what [`malloc`](Self::malloc) gave. It waits for the whole device.
     unsafe fn free(&self, memory: *mut u8) -> Result<()>;
     /// Makes a pool for the stream-ordered allocator; an error where there is none.
@@ -94,6 +98,10 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     unsafe fn synchronize(&self, stream: RawStream) -> Result<()>;
     /// Queues a call of `function` with `data` on a thread of the runtime.
     unsafe fn call_host(&self, function: HostFn, data: *mut c_void, on: RawStream) -> Result<()>;
+    /// Makes later work on `stream` wait until `word`, in registered memory, is at least `value`.
+    unsafe fn wait_value(&self, _word: *mut u8, _value: u64, _stream: RawStream) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "streams cannot wait for a value"))
+    }
 
     /// Makes an event. Only a timed one can be measured, and it costs more.
     fn create_event(&self, timed: bool) -> Result<RawEvent>;
@@ -116,6 +124,20 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()>;
     /// Ends a capture, and readies its graph for launching.
     unsafe fn end_capture(&self, stream: RawStream) -> Result<Graph>;
+    /// Gives the id of the capture that `stream` is in, and the graph that it is building.
+    unsafe fn capture_info(&self, stream: RawStream) -> Result<(u64, GraphDefinition)>;
+    /// Gives the nodes that the next work captured on `stream` will depend on.
+    unsafe fn capture_dependencies(&self, stream: RawStream) -> Result<Vec<Node>>;
+    /// Makes the next work captured on `stream` depend on `nodes` too.
+    unsafe fn add_capture_dependencies(&self, stream: RawStream, nodes: &[Node]) -> Result<()>;
+    /// Adds a node that depends on nothing, and waits for `event` at each launch.
+    unsafe fn add_wait_node(&self, graph: GraphDefinition, event: RawEvent) -> Result<Node>;
+    /// Adds a node that depends on nothing, and records `event` at each launch.
+    unsafe fn add_record_node(&self, graph: GraphDefinition, event: RawEvent) -> Result<Node>;
+    /// Makes `to` depend on `from`.
+    unsafe fn add_edge(&self, graph: GraphDefinition, from: Node, to: Node) -> Result<()>;
+    /// Undoes [`add_edge`](Self::add_edge).
+    unsafe fn remove_edge(&self, graph: GraphDefinition, from: Node, to: Node) -> Result<()>;
     /// Queues a graph.
     unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()>;
     /// Releases a graph.
@@ -165,6 +187,10 @@ handles! {
     Pool,
     /// A graph that is ready to launch.
     Graph,
+    /// The nodes and edges from which a [`Graph`] is made.
+    GraphDefinition,
+    /// A node of a graph.
+    Node,
     /// Loaded device code.
     Module,
     /// A function of a module.
@@ -272,6 +298,16 @@ pub fn describe_gpu(name: &[u8], uuid: [u8; 16], pci_bus_id: &[u8]) -> DeviceInf
     let mut info = DeviceInfo::gpu(crate::ffi::text_in(name), uuid);
     info.pci_bus_id = Some(crate::ffi::text_in(pci_bus_id).to_ascii_lowercase());
     info
+}
+
+/// Copies the list of nodes that a runtime has given.
+///
+/// # Safety
+///
+/// `first` is the start of `count` nodes, unless there are none.
+pub unsafe fn copy_nodes((first, count): (*const Node, usize)) -> Vec<Node> {
+    // SAFETY: the caller's promise.
+    (0..count).map(|index| unsafe { first.add(index).read() }).collect()
 }
 
 /// Gives `call` a place for its result, as C functions want, and returns what it put there.

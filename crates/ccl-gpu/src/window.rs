@@ -5,7 +5,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Mutex, mpsc};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, Span};
 
 use crate::gpu::{Gpu, log_failure};
 use crate::handle::Handle;
@@ -28,7 +28,8 @@ pub(crate) type Held = Mutex<Vec<Arc<Memory>>>;
 pub(crate) struct Window {
     /// The library's handle, which is null where it has no use for the memory.
     raw: usize,
-    _memory: Arc<Memory>,
+    bytes: usize,
+    memory: Arc<Memory>,
 }
 
 /// Allocates zeroed memory, and registers it together with the other ranks. `None` if the library
@@ -70,7 +71,7 @@ pub(crate) fn alloc<V: Vendor>(
         // SAFETY: the library is done with the box.
         let raw =
             registered.clone().map_or(0, |()| unsafe { Box::from_raw(raw) }.expose_provenance());
-        lock(&theirs.windows).push(Window { raw, _memory: memory.clone() });
+        lock(&theirs.windows).push(Window { raw, bytes, memory: memory.clone() });
         registered.map(|()| memory)
     };
     let (sender, receiver) = mpsc::channel();
@@ -86,6 +87,15 @@ pub(crate) fn alloc<V: Vendor>(
     let start = NonNull::new(pointer(memory.address).cast());
     lock(&gpu.windows).push(memory);
     Ok(start)
+}
+
+/// Gives the number of the window that `span` starts in, and its offset there, if the library uses
+/// that window.
+pub(crate) fn find(windows: &[Window], span: Span) -> Option<(usize, usize)> {
+    windows.iter().enumerate().find_map(|(number, window)| {
+        let offset = span.ptr.addr().checked_sub(window.memory.address)?;
+        (window.raw != 0 && offset < window.bytes).then_some((number, offset))
+    })
 }
 
 impl Window {

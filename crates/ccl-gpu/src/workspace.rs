@@ -149,6 +149,7 @@ impl<V: Vendor> Workspace<V> {
 impl<V: Vendor> Drop for Workspace<V> {
     fn drop(&mut self) {
         let (gpu, (rank, all)) = (self.gpu, self.shared.take().unwrap_or_default());
+        gpu.remove_sender(self.memory.ptr);
         for workspace in &all {
             // SAFETY: the word is this rank's, and its owner waits for it.
             log_failure(unsafe { gpu.fill(workspace.ptr.wrapping_add(4 * rank), 0, 1) });

@@ -1,6 +1,6 @@
 //! NVIDIA's library names, and its device calls through cudarc.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{from_mut, from_ref, null, null_mut};
 use std::sync::LazyLock;
 
@@ -8,8 +8,8 @@ use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
-    Capacity, CaptureMode, Context, Graph, HostFn, IpcHandle, Kernel, Module, Pool, PoolAccess,
-    PoolProperties, Shape, describe_gpu, device_error, output,
+    Capacity, CaptureMode, Context, Graph, GraphDefinition, HostFn, IpcHandle, Kernel, Module,
+    Node, Pool, PoolAccess, PoolProperties, Shape, copy_nodes, describe_gpu, device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
 use cudarc::driver::sys::{
@@ -34,7 +34,20 @@ ccl_gpu::functions! {
     fn cuEventElapsedTime(*mut f32, CUevent, CUevent) -> c_int;
     fn cuThreadExchangeStreamCaptureMode(*mut CaptureMode) -> c_int;
     fn cuStreamBeginCapture_v2(CUstream, CaptureMode) -> c_int;
+    fn cuStreamGetCaptureInfo_v2(
+        CUstream, *mut c_int, *mut u64, *mut GraphDefinition, *mut *const Node, *mut usize
+    ) -> c_int;
+    fn cuStreamUpdateCaptureDependencies(CUstream, *mut Node, usize, c_uint) -> c_int;
+    fn cuGraphAddEventWaitNode(*mut Node, GraphDefinition, *const Node, usize, CUevent) -> c_int;
+    fn cuGraphAddEventRecordNode(*mut Node, GraphDefinition, *const Node, usize, CUevent) -> c_int;
+    fn cuGraphAddDependencies(GraphDefinition, *const Node, *const Node, usize) -> c_int;
+    fn cuGraphRemoveDependencies(GraphDefinition, *const Node, *const Node, usize) -> c_int;
+    optional("holding a failed call's stream without a kernel", "11.7")
+    fn cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint) -> c_int;
 }
+
+const ADD_DEPENDENCIES: c_uint =
+    sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_ADD_CAPTURE_DEPENDENCIES as c_uint;
 
 const DRIVER: Search = Search {
     name: "the CUDA driver",
@@ -223,6 +236,17 @@ unsafe impl Vendor for Cuda {
         Ok(output(null_mut(), |new| call!(self, sys::cuMemHostAlloc(new, bytes, flags)))?.cast())
     }
 
+    unsafe fn register_host(&self, memory: *mut u8, bytes: usize) -> Result<*mut u8> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        call!(self, sys::cuMemHostRegister_v2(memory.cast(), bytes, flags))?;
+        output(0, |at| call!(self, sys::cuMemHostGetDevicePointer_v2(at, memory.cast(), 0)))
+            .map(pointer)
+    }
+
+    unsafe fn unregister_host(&self, memory: *mut u8) -> Result<()> {
+        call!(self, sys::cuMemHostUnregister(memory.cast()))
+    }
+
     unsafe fn free(&self, memory: *mut u8) -> Result<()> {
         call!(self, sys::cuMemFree_v2(address(memory)))
     }
@@ -287,6 +311,15 @@ unsafe impl Vendor for Cuda {
         call!(self, sys::cuLaunchHostFunc(on.0.cast(), Some(function), data))
     }
 
+    #[inline]
+    unsafe fn wait_value(&self, word: *mut u8, value: u64, stream: RawStream) -> Result<()> {
+        const AT_LEAST: c_uint = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as c_uint;
+        let Some(wait) = self.driver.cuStreamWaitValue64_v2 else {
+            return Err(self.object.lacks("cuStreamWaitValue64_v2", "NVIDIA driver 515"));
+        };
+        call!(@ self, cuStreamWaitValue64_v2, wait, stream.0.cast(), address(word), value, AT_LEAST)
+    }
+
     fn create_event(&self, timed: bool) -> Result<RawEvent> {
         use CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
         let flags = if timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
@@ -339,6 +372,56 @@ unsafe impl Vendor for Cuda {
         call!(self, sys::cuStreamEndCapture(stream.0.cast(), &mut graph))?;
         let made = call!(self, sys::cuGraphInstantiateWithFlags(&mut ready, graph, 0));
         made.and(call!(self, sys::cuGraphDestroy(graph))).map(|()| Graph(ready.cast()))
+    }
+
+    unsafe fn capture_info(&self, stream: RawStream) -> Result<(u64, GraphDefinition)> {
+        output((0, GraphDefinition(null_mut())), |(id, graph)| {
+            call!(
+                self,
+                cuStreamGetCaptureInfo_v2(
+                    stream.0.cast(),
+                    &mut 0,
+                    id,
+                    graph,
+                    null_mut(),
+                    null_mut()
+                )
+            )
+        })
+    }
+
+    unsafe fn capture_dependencies(&self, stream: RawStream) -> Result<Vec<Node>> {
+        let (id, graph) = (&mut 0, &mut GraphDefinition(null_mut()));
+        let list = output((null(), 0), |(first, count)| {
+            call!(self, cuStreamGetCaptureInfo_v2(stream.0.cast(), &mut 0, id, graph, first, count))
+        })?;
+        // SAFETY: the list lasts until the next call on the stream.
+        Ok(unsafe { copy_nodes(list) })
+    }
+
+    unsafe fn add_capture_dependencies(&self, stream: RawStream, nodes: &[Node]) -> Result<()> {
+        let (list, add) = (nodes.as_ptr().cast_mut(), ADD_DEPENDENCIES);
+        call!(self, cuStreamUpdateCaptureDependencies(stream.0.cast(), list, nodes.len(), add))
+    }
+
+    unsafe fn add_wait_node(&self, graph: GraphDefinition, event: RawEvent) -> Result<Node> {
+        output(Node(null_mut()), |node| {
+            call!(self, cuGraphAddEventWaitNode(node, graph, null(), 0, event.0.cast()))
+        })
+    }
+
+    unsafe fn add_record_node(&self, graph: GraphDefinition, event: RawEvent) -> Result<Node> {
+        output(Node(null_mut()), |node| {
+            call!(self, cuGraphAddEventRecordNode(node, graph, null(), 0, event.0.cast()))
+        })
+    }
+
+    unsafe fn add_edge(&self, graph: GraphDefinition, from: Node, to: Node) -> Result<()> {
+        call!(self, cuGraphAddDependencies(graph, &from, &to, 1))
+    }
+
+    unsafe fn remove_edge(&self, graph: GraphDefinition, from: Node, to: Node) -> Result<()> {
+        call!(self, cuGraphRemoveDependencies(graph, &from, &to, 1))
     }
 
     unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {

@@ -7,15 +7,12 @@ use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 pub use ccl_core::{RawEvent as hipEvent_t, RawStream as hipStream_t};
 pub use ccl_gpu::vendor::pool::{hipMemAccessDesc, hipMemPoolProps};
 pub use ccl_gpu::vendor::{
-    CaptureMode as hipStreamCaptureMode, Graph as hipGraphExec_t, HostFn as hipHostFn_t,
-    Kernel as hipFunction_t, Module as hipModule_t, Pool as hipMemPool_t,
+    CaptureMode as hipStreamCaptureMode, Graph as hipGraphExec_t, GraphDefinition as hipGraph_t,
+    HostFn as hipHostFn_t, Kernel as hipFunction_t, Module as hipModule_t, Node as hipGraphNode_t,
+    Pool as hipMemPool_t,
 };
 
 pub type hipDevice_t = c_int;
-
-#[derive(Clone, Copy, Debug)]
-#[repr(transparent)]
-pub struct hipGraph_t(pub *mut c_void);
 
 ccl_gpu::constants! {
     enum hipError_t {
@@ -34,6 +31,9 @@ ccl_gpu::constants! {
     const hipHostMallocPortable: c_uint = 1;
     const hipHostMallocMapped: c_uint = 2;
     const hipHostMallocCoherent: c_uint = 1 << 30;
+    const hipHostRegisterPortable: c_uint = 1;
+    const hipHostRegisterMapped: c_uint = 2;
+    const hipStreamAddCaptureDependencies: c_uint = 0;
     const HSA_AMD_LINK_INFO_TYPE_PCIE: u32 = 2;
     const HSA_AMD_LINK_INFO_TYPE_XGMI: u32 = 4;
 }
@@ -79,6 +79,9 @@ checked_functions! {
     fn hipMalloc(*mut *mut c_void, usize) -> hipError_t;
     fn hipExtMallocWithFlags(*mut *mut c_void, usize, c_uint) -> hipError_t;
     fn hipHostMalloc(*mut *mut c_void, usize, c_uint) -> hipError_t;
+    fn hipHostRegister(*mut c_void, usize, c_uint) -> hipError_t;
+    fn hipHostGetDevicePointer(*mut *mut c_void, *mut c_void, c_uint) -> hipError_t;
+    fn hipHostUnregister(*mut c_void) -> hipError_t;
     fn hipFree(*mut c_void) -> hipError_t;
     fn hipMemPoolCreate(*mut hipMemPool_t, *const hipMemPoolProps) -> hipError_t;
     fn hipMemPoolSetAttribute(hipMemPool_t, hipMemPoolAttr, *mut c_void) -> hipError_t;
@@ -106,6 +109,25 @@ checked_functions! {
     fn hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus) -> hipError_t;
     fn hipStreamBeginCapture(hipStream_t, hipStreamCaptureMode) -> hipError_t;
     fn hipStreamEndCapture(hipStream_t, *mut hipGraph_t) -> hipError_t;
+    fn hipStreamGetCaptureInfo_v2(
+        hipStream_t, *mut hipStreamCaptureStatus, *mut c_ulonglong, *mut hipGraph_t,
+        *mut *const hipGraphNode_t, *mut usize
+    ) -> hipError_t;
+    fn hipStreamUpdateCaptureDependencies(
+        hipStream_t, *mut hipGraphNode_t, usize, c_uint
+    ) -> hipError_t;
+    fn hipGraphAddEventWaitNode(
+        *mut hipGraphNode_t, hipGraph_t, *const hipGraphNode_t, usize, hipEvent_t
+    ) -> hipError_t;
+    fn hipGraphAddEventRecordNode(
+        *mut hipGraphNode_t, hipGraph_t, *const hipGraphNode_t, usize, hipEvent_t
+    ) -> hipError_t;
+    fn hipGraphAddDependencies(
+        hipGraph_t, *const hipGraphNode_t, *const hipGraphNode_t, usize
+    ) -> hipError_t;
+    fn hipGraphRemoveDependencies(
+        hipGraph_t, *const hipGraphNode_t, *const hipGraphNode_t, usize
+    ) -> hipError_t;
     fn hipGraphInstantiateWithFlags(*mut hipGraphExec_t, hipGraph_t, c_ulonglong) -> hipError_t;
     fn hipGraphDestroy(hipGraph_t) -> hipError_t;
     fn hipGraphLaunch(hipGraphExec_t, hipStream_t) -> hipError_t;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_int, c_void};
-use std::ptr::{from_mut, null_mut, without_provenance_mut};
+use std::ptr::{from_mut, null, null_mut, without_provenance_mut};
 use std::sync::{LazyLock, Mutex, RwLock};
 
 use ccl_core::sync::lock;
@@ -10,12 +10,12 @@ use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
-    Capacity, CaptureMode, Context, Graph, HostFn, IpcHandle, Kernel, Module, Pool, PoolAccess,
-    PoolProperties, Shape, describe_gpu, device_error, output,
+    Capacity, CaptureMode, Context, Graph, GraphDefinition, HostFn, IpcHandle, Kernel, Module,
+    Node, Pool, PoolAccess, PoolProperties, Shape, copy_nodes, describe_gpu, device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
 
-use crate::api::{self, Runtime, hipError_t, hipGraph_t, hipIpcMemHandle_t, hipUUID};
+use crate::api::{self, Runtime, hipError_t, hipIpcMemHandle_t, hipUUID};
 
 /// The HIP runtime.
 pub struct Hip {
@@ -189,6 +189,17 @@ unsafe impl Vendor for Hip {
         Ok(output(null_mut(), |new| call!(self.hipHostMalloc(new, bytes, flags)))?.cast())
     }
 
+    unsafe fn register_host(&self, memory: *mut u8, bytes: usize) -> Result<*mut u8> {
+        let flags = api::hipHostRegisterPortable | api::hipHostRegisterMapped;
+        call!(self.hipHostRegister(memory.cast(), bytes, flags))?;
+        Ok(output(null_mut(), |at| call!(self.hipHostGetDevicePointer(at, memory.cast(), 0)))?
+            .cast())
+    }
+
+    unsafe fn unregister_host(&self, memory: *mut u8) -> Result<()> {
+        call!(self.hipHostUnregister(memory.cast()))
+    }
+
     unsafe fn free(&self, memory: *mut u8) -> Result<()> {
         call!(self.hipFree(memory.cast()))
     }
@@ -304,10 +315,64 @@ unsafe impl Vendor for Hip {
     }
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<Graph> {
-        let (mut graph, mut ready) = (hipGraph_t(null_mut()), Graph(null_mut()));
+        let (mut graph, mut ready) = (GraphDefinition(null_mut()), Graph(null_mut()));
         call!(self.hipStreamEndCapture(stream, &mut graph))?;
         let made = call!(self.hipGraphInstantiateWithFlags(&mut ready, graph, 0));
         made.and(call!(self.hipGraphDestroy(graph))).map(|()| ready)
+    }
+
+    unsafe fn capture_info(&self, stream: RawStream) -> Result<(u64, GraphDefinition)> {
+        output((0, GraphDefinition(null_mut())), |(id, graph)| {
+            call!(self.hipStreamGetCaptureInfo_v2(
+                stream,
+                &mut Default::default(),
+                id,
+                graph,
+                null_mut(),
+                null_mut()
+            ))
+        })
+    }
+
+    unsafe fn capture_dependencies(&self, stream: RawStream) -> Result<Vec<Node>> {
+        let (id, graph) = (&mut 0, &mut GraphDefinition(null_mut()));
+        let list = output((null(), 0), |(first, count)| {
+            call!(self.hipStreamGetCaptureInfo_v2(
+                stream,
+                &mut Default::default(),
+                id,
+                graph,
+                first,
+                count
+            ))
+        })?;
+        // SAFETY: the list lasts until the next call on the stream.
+        Ok(unsafe { copy_nodes(list) })
+    }
+
+    unsafe fn add_capture_dependencies(&self, stream: RawStream, nodes: &[Node]) -> Result<()> {
+        let (list, add) = (nodes.as_ptr().cast_mut(), api::hipStreamAddCaptureDependencies);
+        call!(self.hipStreamUpdateCaptureDependencies(stream, list, nodes.len(), add))
+    }
+
+    unsafe fn add_wait_node(&self, graph: GraphDefinition, event: RawEvent) -> Result<Node> {
+        output(Node(null_mut()), |node| {
+            call!(self.hipGraphAddEventWaitNode(node, graph, null(), 0, event))
+        })
+    }
+
+    unsafe fn add_record_node(&self, graph: GraphDefinition, event: RawEvent) -> Result<Node> {
+        output(Node(null_mut()), |node| {
+            call!(self.hipGraphAddEventRecordNode(node, graph, null(), 0, event))
+        })
+    }
+
+    unsafe fn add_edge(&self, graph: GraphDefinition, from: Node, to: Node) -> Result<()> {
+        call!(self.hipGraphAddDependencies(graph, &from, &to, 1))
+    }
+
+    unsafe fn remove_edge(&self, graph: GraphDefinition, from: Node, to: Node) -> Result<()> {
+        call!(self.hipGraphRemoveDependencies(graph, &from, &to, 1))
     }
 
     unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {

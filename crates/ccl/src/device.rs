@@ -1,6 +1,8 @@
 //! An opened device: where buffers and streams come from.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -20,6 +22,9 @@ struct Shared {
     backend: Backend,
     ordinal: usize,
     raw: Arc<dyn ccl_core::Device>,
+    is_host: bool,
+    /// See [`Device::expose`]. All handles to the device share it, and it orders nothing.
+    is_exposed: Arc<AtomicBool>,
     /// The limit of a wait that involves no communicator.
     timeout: Duration,
     marks: Arc<MarkPool>,
@@ -80,8 +85,14 @@ impl Device {
     }
 
     pub(crate) fn new(backend: Backend, ordinal: usize) -> Result<Self> {
+        static EXPOSED: Mutex<BTreeMap<(String, usize), Arc<AtomicBool>>> =
+            Mutex::new(BTreeMap::new());
         let raw = backend.raw.open(ordinal)?;
+        let is_exposed =
+            lock(&EXPOSED).entry((backend.name().to_owned(), ordinal)).or_default().clone();
         Ok(Self(Arc::new(Shared {
+            is_host: raw.info().host_memory,
+            is_exposed,
             backend,
             ordinal,
             timeout: env::timeout()?,
@@ -97,6 +108,28 @@ impl Device {
     #[inline]
     pub(crate) fn raw(&self) -> &Arc<dyn ccl_core::Device> {
         &self.0.raw
+    }
+
+    /// Whether its pointers are ordinary host pointers.
+    #[inline]
+    pub(crate) fn is_host(&self) -> bool {
+        self.0.is_host
+    }
+
+    /// Notes that the program works on this device's memory by its own means, and so may read a
+    /// call's output without asking `ccl`.
+    #[inline]
+    pub(crate) fn expose(&self) {
+        if !self.is_exposed() {
+            self.0.is_exposed.store(true, Ordering::Relaxed);
+            // With the fence of a hold that begins: one of the two sees the other's store.
+            std::sync::atomic::fence(Ordering::SeqCst);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.0.is_exposed.load(Ordering::Relaxed)
     }
 
     pub(crate) fn timeout(&self) -> Duration {

@@ -30,6 +30,21 @@ pub(crate) fn checks() -> Result<crate::Checks> {
     parsed("CCL_CHECKS", str::parse, crate::Checks::default())
 }
 
+/// `CCL_FAILURE_HOLD`, or 5 seconds.
+pub(crate) fn failure_hold() -> Result<Option<Duration>> {
+    parsed("CCL_FAILURE_HOLD", parse_hold, Some(Duration::from_secs(5)))
+}
+
+/// `0` is refused, since it could mean ending the process at once.
+fn parse_hold(text: &str) -> Result<Option<Duration>> {
+    if text != "0" && parse_switch(text) == Ok(false) {
+        return Ok(None);
+    }
+    let refuse =
+        |_| Error::invalid(format!("{text:?} is neither off nor a positive duration such as 30s"));
+    parse_timeout(text).map(Some).map_err(refuse)
+}
+
 /// The program's choice, or else `CCL_SHARE_DEVICES`.
 pub(crate) fn share_devices(chosen: Option<bool>) -> Result<bool> {
     chosen.map_or_else(|| parsed("CCL_SHARE_DEVICES", parse_switch, false), Ok)
@@ -71,10 +86,6 @@ fn tuning_from(mut tuning: Tuning, var: impl Fn(&str) -> Option<String>) -> Resu
             "vendor" => tuning.path(Path::Vendor),
             _ => return Err(refuse("CCL_GPU_PATH", &text, "auto, peer or vendor")),
         };
-    }
-    if let Some(text) = var("CCL_ORDERED_GRAPHS") {
-        tuning.unordered_graphs &=
-            !parse_switch(&text).map_err(|it| it.context("CCL_ORDERED_GRAPHS"))?;
     }
     if tuning.peer_limit_bytes().is_none() {
         tuning = size("CCL_PEER_LIMIT")?.map_or(tuning, |bytes| tuning.peer_limit(bytes));
@@ -124,6 +135,17 @@ mod tests {
             [("CCL_GPU_PATH", "fast"), ("CCL_PEER_LIMIT", "-1"), ("CCL_WORKSPACE_LIMIT", "512")]
         {
             assert!(read(none, name, text).unwrap_err().to_string().contains(text));
+        }
+    }
+
+    #[test]
+    fn a_hold_is_a_duration_or_off() {
+        assert_eq!(
+            ["OFF", "no", "1M"].map(parse_hold),
+            [Ok(None), Ok(None), Ok(Some(Duration::from_secs(60)))]
+        );
+        for text in ["0", "0s", "on"] {
+            assert!(parse_hold(text).unwrap_err().to_string().contains(text));
         }
     }
 

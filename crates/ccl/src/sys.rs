@@ -33,6 +33,22 @@ pub(crate) fn die() -> ! {
     std::process::abort()
 }
 
+/// Writes `message` to stderr, flushes the C library's files, and exits with status 70. Exit handlers
+/// are skipped, since they would let failed work drain.
+pub(crate) fn exit_with(message: String) -> ! {
+    let (done, wait) = std::sync::mpsc::channel::<()>();
+    // Another thread writes, since a full pipe or a locked file would block it.
+    let _ = std::thread::Builder::new().spawn(move || {
+        let _done = done;
+        let _ = rustix::io::write(rustix::stdio::stderr(), message.as_bytes());
+        // SAFETY: null means every open file.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+    });
+    let _ = wait.recv_timeout(std::time::Duration::from_secs(1));
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(70) }
+}
+
 /// Milliseconds since some time, to within a few. It costs a fraction of the precise clock.
 #[inline]
 pub(crate) fn coarse_clock() -> u64 {

@@ -67,7 +67,7 @@ CASE(a_collective_is_ordered_on_the_stream_that_it_is_given, EACH_RANK) {
     OK(ncclCommDestroy(comm));
 }
 
-static void capture_and_replay(void) {
+CASE(calls_are_captured_in_a_graph, EACH_RANK) {
     if (runtime == HOST) skip("the host has no graphs");
     ncclComm_t comm = join();
     int most = COUNTS[1], previous = (rank + world - 1) % world;
@@ -95,11 +95,4 @@ static void capture_and_replay(void) {
     }
     destroy_graph(graph);
     OK(ncclCommDestroy(comm));
-}
-
-CASE(calls_are_captured_in_a_graph, EACH_RANK) { capture_and_replay(); }
-
-CASE(calls_are_captured_in_an_ordered_graph, EACH_RANK) {
-    setenv("CCL_ORDERED_GRAPHS", "1", 1);
-    capture_and_replay();
 }

@@ -27,7 +27,7 @@ use ccl_core::{Call, Op, OpKind, Result, Span};
 
 use frames::{Frames, Mailboxes};
 use opening::Access;
-pub(crate) use reach::{Abilities, Beacon, Reach};
+pub(crate) use reach::{Beacon, Reach};
 use rounds::{Rounds, Sequence};
 use staged::Staging;
 

@@ -1,5 +1,5 @@
 // Kernels that touch no other rank's memory: the ordered fold of shards that have arrived, the
-// norm on its own, and the write that shows the host where a graph is.
+// norm on its own, the write that shows the host where a graph is, and the wait for a semaphore.
 
 // The ranks' shards lie `stride` apart in `shards`, but for this rank's, which is `input`.
 struct Fold {
@@ -59,6 +59,20 @@ struct Mark {
 };
 
 extern "C" __global__ void mark(Mark mark) { poke(mark.word, mark.value); }
+
+// `Arguments` of semaphores.rs.
+struct Wait {
+    const u64* semaphore;
+    u64 value, looks;
+    u32* ticket;
+};
+
+extern "C" __global__ void wait_for_semaphore(Wait wait) {
+    while (peek(wait.semaphore) < wait.value) {
+        if (--wait.looks == 0) return;
+    }
+    if (wait.ticket) poke(wait.ticket, 0);
+}
 
 #define FOLD(T) \
     extern "C" __global__ void fold_##T(Fold f) { fold<T>(f); }

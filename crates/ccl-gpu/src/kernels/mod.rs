@@ -12,6 +12,7 @@ use ccl_core::{DType, Error, ErrorKind, Op, RawStream, ReduceOp, Result};
 use crate::Vendor;
 use crate::compiler::Compiler;
 use crate::gpu::Gpu;
+use crate::semaphores::WaitMethods;
 use crate::vendor::{Kernel, Module, Shape};
 
 /// What is compiled and loaded as one.
@@ -43,6 +44,8 @@ pub(crate) const BLOCK: usize = 256;
 pub(crate) const MAX_SLOTS: usize = 32 << 10;
 /// What comes before the inboxes in a workspace.
 pub(crate) const HEADER_BYTES: usize = 128 + 128 * MAX_BLOCKS + 4 * MAX_SLOTS;
+/// Where a workspace has the word that lets kernels send.
+pub(crate) const ALIVE_OFFSET: usize = 32;
 /// The blocks in a cluster.
 pub(crate) const CLUSTER: usize = 8;
 /// The bytes that a thread moves at once.
@@ -104,6 +107,7 @@ pub(crate) fn float_index(dtype: DType) -> Option<usize> {
 pub(crate) struct LocalKernels {
     pub fold: [Kernel; 4],
     pub norm: [Kernel; 3],
+    pub wait: Kernel,
     mark: Kernel,
 }
 
@@ -134,6 +138,7 @@ pub(crate) struct Loaded {
     local: OnceLock<Result<LocalKernels>>,
     tokens: OnceLock<Result<TokenKernels>>,
     peer: [[OnceLock<Result<PeerKernels>>; 2]; BOUNDS.len()],
+    pub wait_methods: OnceLock<WaitMethods>,
 }
 
 /// `Norm` of norm.cu. All zeros is no norm.
@@ -168,6 +173,7 @@ impl<V: Vendor> Gpu<V> {
             Ok(LocalKernels {
                 fold: self.family(module, "fold")?,
                 norm: self.family(module, "norm")?,
+                wait: self.kernel(module, "wait_for_semaphore".into())?,
                 mark: self.kernel(module, "mark".into())?,
             })
         };
@@ -231,9 +237,10 @@ impl<V: Vendor> Gpu<V> {
     pub unsafe fn mark(&self, word: *mut u8, value: u32, stream: RawStream) -> Result<()> {
         #[repr(C)]
         struct Mark(*mut u8, u32);
+        let is_trusted = self.loaded.wait_methods.get().is_none_or(|methods| methods.kernel);
         // SAFETY: the caller's promise, and the struct is that of local.cu.
         self.enter(|vendor| unsafe {
-            match self.loaded.local.get() {
+            match self.loaded.local.get().filter(|_| is_trusted) {
                 Some(Ok(kernels)) => self.launch(kernels.mark, (1, 1), Mark(word, value), stream),
                 _ => vendor.fill(word, value, 1, stream),
             }

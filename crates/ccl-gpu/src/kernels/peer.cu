@@ -16,7 +16,8 @@ struct Barrier {
 struct Workspace {
     // The host's: which ranks have left.
     u32 left[8];
-    // Cleared by a kernel that gives up, so that those queued behind it send nothing.
+    // Cleared after a failure, by the host or by a kernel that gives up. Later kernels may have wrong
+    // inputs, so they send nothing.
     u32 alive, padding[23];
     Barrier barriers[MAX_BLOCKS];
     // For each slot, which of its two inboxes is next.
@@ -60,6 +61,12 @@ template <class Done> DEVICE bool wait_until(const Call& call, Done done) {
     return alive;
 }
 
+// Holds the stream until the host aborts, since the output is wrong.
+DEVICE bool wait_for_abort(const Call& call) {
+    if (peek(&call.signals->abort)) return false;
+    return wait_until(call, [] { return false; });
+}
+
 // The push protocol. In a slot of its own, a thread gives every peer a pack and takes one.
 //
 // A word says by itself that it has arrived, by not being EMPTY, so nothing is fenced. The reader
@@ -77,7 +84,7 @@ struct Slot {
 
     // Sends `packs[peer]` to each peer, and replaces it with that peer's. False after an abort.
     DEVICE bool exchange(const Call& call, Pack (&packs)[BOUND]) const {
-        if (!alive) return false;
+        if (__builtin_expect(!alive, 0)) return wait_for_abort(call);
         const u32 first = turn % 2 * call.world * call.slots + index;
         const u32 ours = first + call.rank * call.slots;
         EACH_PEER(peer) poke(call.peers[peer]->packs + ours, packs[peer]);
@@ -234,7 +241,10 @@ template <class T> DEVICE void two_shot(const Call& call) {
 #define EACH_PACK(i) UNROLL for (u32 i = 0; i < DEPTH; i++) if (i * THREADS + threadIdx.x < slice)
 
     u32 epoch = call.own->barriers[blockIdx.x].epoch;
-    if (!__syncthreads_and(call.own->alive != 0)) return;
+    if (!__syncthreads_and(call.own->alive != 0)) {
+        wait_for_abort(call);
+        return;
+    }
     for (u64 start = blockIdx.x * call.tile; start < call.bytes; start += gridDim.x * call.tile) {
         const int bytes = call.bytes - start < call.tile ? call.bytes - start : call.tile;
         const u8* input = call.input + start;

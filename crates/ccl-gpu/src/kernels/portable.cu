@@ -33,6 +33,7 @@ DEVICE float from_lane(float x, u32 lane) { return __shfl(x, lane, 32); }
 
 #define SYSTEM __HIP_MEMORY_SCOPE_SYSTEM
 DEVICE u32 peek(const u32* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, SYSTEM); }
+DEVICE u64 peek(const u64* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, SYSTEM); }
 DEVICE void poke(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELAXED, SYSTEM); }
 DEVICE Pack peek(const Pack* at) {
     u64 low = __hip_atomic_load((const u64*)at, __ATOMIC_RELAXED, SYSTEM);
@@ -73,6 +74,11 @@ DEVICE float from_lane(float x, u32 lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE u32 peek(const u32* at) {
     u32 x;
     asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(x) : "l"(at) : "memory");
+    return x;
+}
+DEVICE u64 peek(const u64* at) {
+    u64 x;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(x) : "l"(at) : "memory");
     return x;
 }
 DEVICE void poke(u32* at, u32 x) {

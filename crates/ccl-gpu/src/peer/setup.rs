@@ -123,7 +123,10 @@ impl<V: Vendor> Communicator<V> {
         let passed = on_helper(gpu, rendezvous, "testing the peer path", test)?;
         let verdict = unanimous(rendezvous, &passed)?;
         match &verdict {
-            Ok(_) => lock(&workspace).share(rank, all),
+            Ok(_) => {
+                gpu.add_sender(all[rank].ptr, &self.owner.handle.health);
+                lock(&workspace).share(rank, all);
+            }
             Err(why) => tracing::warn!("{} takes every call: {why}", V::COLLECTIVES.name),
         }
         Ok(verdict.map(|_| peers))

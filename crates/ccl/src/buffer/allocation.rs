@@ -85,6 +85,20 @@ impl Allocation {
         self.claimed.load(Ordering::Acquire)
     }
 
+    /// Notes that the program is taking a pointer to `span`.
+    pub fn expose(&self, span: Span) {
+        self.device.expose();
+        if self.is_busy() {
+            let wanted = span.addresses();
+            let writes = |it: &&Use| {
+                it.writes && it.addresses.start < wanted.end && wanted.start < it.addresses.end
+            };
+            let mut doubts = Doubts::default();
+            lock(&self.state).uses.iter().filter(writes).for_each(|it| doubts.merge(&it.doubts));
+            doubts.forbid_reading_drained();
+        }
+    }
+
     pub fn count_claim(&self, access: Access, change: isize) {
         let claims = &mut lock(&self.state).claims;
         let count = &mut claims[usize::from(access != Access::Read)];

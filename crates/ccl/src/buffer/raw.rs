@@ -65,6 +65,7 @@ impl Loan {
     fn require(&self, device: &Device, what: &str) -> Result<()> {
         let Self { backend, ordinal, .. } = *self;
         if (*backend, ordinal as usize) == (device.backend().name(), device.ordinal()) {
+            device.expose();
             return Ok(());
         }
         Err(Error::invalid(format!(
@@ -97,6 +98,7 @@ impl<'a> RawBuffer<'a> {
     /// done, that of graphs which captured it included. The caller orders that work against other
     /// streams and the host. Length, alignment and null are checked by each call.
     pub unsafe fn new(device: &'a Device, ptr: *const c_void, len: usize, dtype: DType) -> Self {
+        device.expose();
         let span = Span { ptr: ptr.cast_mut().cast(), bytes: len.saturating_mul(dtype.size()) };
         Self { span, dtype, owner: Owner::Caller(device) }
     }
@@ -121,6 +123,9 @@ impl<'a> RawBuffer<'a> {
 
     /// The address of the first element. Work that you queue through it is not tracked.
     pub fn as_ptr(&self) -> *const c_void {
+        if let Owner::Allocation(allocation) = self.owner {
+            allocation.expose(self.span);
+        }
         self.span.ptr.cast()
     }
 
@@ -170,6 +175,12 @@ impl<'a> RawBuffer<'a> {
     #[inline]
     pub(crate) fn is_host_slice(&self) -> bool {
         matches!(self.owner, Owner::HostSlice) && !self.is_empty()
+    }
+
+    /// Whether it is memory that the program orders by itself.
+    #[inline]
+    pub(crate) fn is_foreign(&self) -> bool {
+        matches!(self.owner, Owner::Caller(_)) && !self.is_empty()
     }
 
     /// Whether there may be work on it that a call on the inline stream has to wait for.
@@ -324,7 +335,7 @@ impl<'a> RawBufferMut<'a> {
 
     /// The address of the first element. Work that you queue through it is not tracked.
     pub fn as_mut_ptr(&mut self) -> *mut c_void {
-        self.0.span.ptr.cast()
+        self.0.as_ptr().cast_mut()
     }
 
     /// The elements in `range`.

@@ -72,11 +72,12 @@ impl Communicator {
     ) -> Result<()> {
         let mut lane = lock(self.shared.lanes.of(Line::Collectives));
         self.check()?;
-        lane.follow(self.stream.queue()?)?;
+        let queue = self.stream.queue()?;
+        lane.follow(queue)?;
         // SAFETY: the caller's contract.
         let mark = unsafe { self.stream.take_step(step, operands, fences) }?;
         lane.extend_to(mark);
-        Ok(())
+        lane.precede_replays(queue)
     }
 
     /// Lets `step` fail the communicator. A collective must follow it.

@@ -2,17 +2,18 @@
 
 use std::fmt;
 use std::panic::Location;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ccl_core::sync::lock;
 use ccl_core::{DType, Error, Op, OpKind, Result, Signature, Span};
 
 use super::Communicator;
+use super::lane::Lane;
 use super::request::Request;
 use super::submit::{List, fail, fail_all};
 use crate::Stream;
 use crate::buffer::{Claim, Gates};
-use crate::monitor::{Entry, Line};
+use crate::monitor::{Backlog, Entry, Line};
 use crate::stream::{Doubts, Executable, Holdings, Keepsake, Mark, Queue};
 use crate::trace::{Subject, is_joint};
 
@@ -128,6 +129,16 @@ impl Graph {
         }
         // Any of its communicators may send on what another has written.
         self.comms().try_for_each(|comm| doubts.bind(&comm.shared.health))?;
+        let mut backlog = Backlog::default();
+        for ((comm, lane), (seq, entry)) in self.comms().zip(&lanes).zip(&entries) {
+            comm.shared.lanes.watch.post_call(
+                (lane.ledger.line, *seq),
+                entry,
+                None,
+                &mut backlog,
+            )?;
+        }
+        backlog.finish()?;
         for (comm, lane) in self.comms().zip(&lanes).filter(|(comm, _)| comm.watch().is_strict()) {
             comm.watch().agree(&lane.ledger)?;
         }
@@ -151,6 +162,15 @@ impl Graph {
             }
             None => launch(),
         };
+        let close = |((comm, lane), (seq, _)): ((&Communicator, &MutexGuard<Lane>), &(u64, _))| {
+            if let Some(wait) = comm.watch().wait_for_other_hosts(lane.ledger.line, *seq) {
+                // SAFETY: as above.
+                unsafe { comm.shared.backend.queue_wait(wait, queue.raw()) }?;
+            }
+            lane.precede_replays(queue)
+        };
+        let result =
+            result.and_then(|()| self.comms().zip(&lanes).zip(&entries).try_for_each(close));
         let mut result = result.map_err(|error| fail_all(self.comms(), error));
         if let Queue::Inline(_) = queue {
             result = result.and_then(|()| doubts.settle());
@@ -167,7 +187,9 @@ impl Graph {
                 lane.ledger.hand_over(*seq);
             }
         }
-        result
+        // As after a call, a failure that came meanwhile must be seen.
+        let mut queued = self.comms().filter(|comm| comm.watch().is_unchecked());
+        result.and_then(|()| queued.try_for_each(Communicator::check))
     }
 }
 

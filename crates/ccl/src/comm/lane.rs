@@ -2,13 +2,14 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use ccl_core::Result;
 use ccl_core::sync::lock;
 
 use crate::Device;
 use crate::monitor::{Entry, Ledger, Line, Watch};
-use crate::stream::{Doubts, Mark, Queue};
+use crate::stream::{AFTER_FAILURE, Doubts, Mark, Queue, Replays, SLICE, unfinished_work};
 
 /// One lane for the collectives, then for each peer one to send and one to receive. Each is made
 /// on first use.
@@ -24,6 +25,8 @@ pub(super) struct Lane {
     last: Option<Mark>,
     /// The mark of a call that is over. The next call records it again, which spares it the pool.
     spent: Option<Mark>,
+    /// Whether the ledger has its `replays`.
+    has_replays: bool,
 }
 
 impl Lanes {
@@ -38,7 +41,12 @@ impl Lanes {
             Line::SendsTo(peer) => 1 + 2 * peer,
             Line::ReceivesFrom(peer) => 2 + 2 * peer,
         };
-        let new = || Lane { ledger: self.watch.ledger(line), last: None, spent: None };
+        let new = || Lane {
+            ledger: self.watch.ledger(line),
+            last: None,
+            spent: None,
+            has_replays: false,
+        };
         self.lanes[index].get_or_init(|| Box::new(Mutex::new(new())))
     }
 
@@ -49,7 +57,28 @@ impl Lanes {
 
     /// Waits for all queued calls, and returns the error of one that failed.
     pub fn drain(&self, device: &Device) -> Result<()> {
-        self.used().try_for_each(|lane| Lane::drain(lane, device))
+        self.used().try_for_each(|lane| {
+            Lane::drain(lane, device)?;
+            let ledger = lock(lane).ledger.clone();
+            ledger.replays.get().map_or(Ok(()), |replays| self.drain_replays(replays))
+        })
+    }
+
+    /// Waits for the calls in the graphs that the program has launched by itself. The watchdog keeps
+    /// the deadline of one that has begun.
+    fn drain_replays(&self, replays: &Replays) -> Result<()> {
+        let (watch, mut waited) = (&self.watch, Duration::ZERO);
+        while !replays.wait(SLICE)? {
+            if let Err(error) = watch.health.check() {
+                watch.note_error_seen();
+                return replays.wait(AFTER_FAILURE).and(Err(error));
+            }
+            waited = if watch.is_replaying() { Duration::ZERO } else { waited + SLICE };
+            if waited >= watch.health.timeout() {
+                watch.health.fail(unfinished_work(watch.health.timeout()));
+            }
+        }
+        Ok(())
     }
 
     /// As [`drain`](Self::drain), but for an error that the program has already been given.
@@ -58,21 +87,16 @@ impl Lanes {
         self.drain(device).or_else(|error| if seen { Ok(()) } else { Err(error) })
     }
 
-    pub fn note_error_seen(&self) {
-        self.watch.error_seen.store(true, Ordering::Relaxed);
-    }
-
     /// Whether [`finish`](Self::finish) may wait, for queued calls or for a peer's word on them.
     pub fn is_busy(&self) -> bool {
-        let is_open = |lane: &Lane| {
-            lane.last.as_ref().is_some_and(|last| !last.is_done() || !lane.doubts().confirm())
-        };
+        let is_open =
+            |lane: &Lane| lane.is_running() || lane.last.is_some() && !lane.doubts().confirm();
         self.used().any(|lane| is_open(&lock(lane)))
     }
 
     /// Whether a queued call is still to finish on the device.
     pub fn is_running(&self) -> bool {
-        self.used().any(|lane| lock(lane).last.as_ref().is_some_and(|last| !last.is_done()))
+        self.used().any(|lane| lock(lane).is_running())
     }
 
     fn used(&self) -> impl Iterator<Item = &Mutex<Lane>> {
@@ -94,10 +118,36 @@ impl Lane {
     /// Orders the coming call on `queue` after the lane's last.
     #[inline(always)]
     pub fn follow(&mut self, queue: Queue) -> Result<()> {
+        if self.has_replays || matches!(queue, Queue::Captured(_)) {
+            self.follow_replays(queue)?;
+        }
         if self.last.as_ref().is_none_or(|last| queue.carries(last)) {
             return Ok(());
         }
         self.follow_from_elsewhere(queue)
+    }
+
+    /// Orders later launches of the program's own graphs after the call just given to `queue`.
+    #[inline(always)]
+    pub fn precede_replays(&self, queue: Queue) -> Result<()> {
+        if !self.has_replays {
+            return Ok(());
+        }
+        self.ledger.replays.get().map_or(Ok(()), |replays| replays.after_call(queue))
+    }
+
+    #[inline(never)]
+    fn follow_replays(&mut self, queue: Queue) -> Result<()> {
+        if let Queue::Captured(stream) = queue
+            && !self.has_replays
+            && queue.is_foreign_capture()
+            && let Some(replays) = Replays::new(stream.device(), self.last.as_ref())?
+        {
+            stream.device().expose();
+            self.ledger.replays.get_or_init(|| replays);
+            self.has_replays = true;
+        }
+        self.ledger.replays.get().map_or(Ok(()), |replays| replays.before_call(queue))
     }
 
     fn follow_from_elsewhere(&mut self, queue: Queue) -> Result<()> {
@@ -133,6 +183,11 @@ impl Lane {
     #[inline]
     pub fn doubt(&self, seq: u64, doubts: &mut Doubts) {
         doubts.add(&self.ledger.progress, seq);
+    }
+
+    fn is_running(&self) -> bool {
+        self.last.as_ref().is_some_and(|last| !last.is_done())
+            || self.ledger.replays.get().is_some_and(|replays| !replays.is_idle())
     }
 
     fn doubts(&self) -> Doubts {

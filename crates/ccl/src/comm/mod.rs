@@ -22,7 +22,7 @@ mod values;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ pub(crate) use graph::GraphLane;
 use lane::Lanes;
 pub(crate) use setup::{Job, Member};
 
-use crate::monitor::Watch;
+use crate::monitor::{Watch, unreported};
 use crate::trace::Probe;
 use crate::{Checks, Device, Stream};
 
@@ -51,7 +51,8 @@ use crate::{Checks, Device, Stream};
 /// on the handle's [`stream`](Self::stream). A call with a host slice returns when it is done.
 ///
 /// A refused argument leaves the communicator as it was. After any other error it keeps returning
-/// that error, and the outputs of unfinished calls are unspecified.
+/// that error, and the outputs of unfinished calls are unspecified. They cannot be read until the
+/// program has been given the error; see [`set_failure_hold`](Self::set_failure_hold).
 ///
 /// Clones are the same rank, each with a default stream of its own choosing. After the last is
 /// dropped, the rank leaves the group once its queued calls are done. Dropping a rank's last
@@ -114,6 +115,8 @@ struct Shared {
     /// What admits calls: the backend, or what injects faults before it.
     gate: Arc<dyn Collectives>,
     lanes: Lanes,
+    /// Whether `window` has given memory of the vendor's. It orders nothing.
+    has_windows: AtomicBool,
     splits: AtomicU64,
     shrinks: AtomicU64,
     side: OnceLock<Stream>,
@@ -186,8 +189,8 @@ impl Communicator {
         Self { untimed: true, ..self.clone() }
     }
 
-    /// Waits for every call queued so far on this communicator, on any stream. Returns its error,
-    /// if it has failed.
+    /// Waits for every call queued so far on this communicator, on any stream, also in graphs that
+    /// the program has launched by itself. Returns its error, if it has failed.
     pub fn synchronize(&self) -> Result<()> {
         let drained = self.shared.lanes.drain(self.device());
         self.check().and(drained)
@@ -195,7 +198,7 @@ impl Communicator {
 
     /// Returns the communicator's error, if it has failed. It does not wait.
     pub fn check(&self) -> Result<()> {
-        self.shared.health.check().inspect_err(|_| self.shared.lanes.note_error_seen())
+        self.shared.health.check().inspect_err(|_| self.watch().note_error_seen())
     }
 
     /// How long a call may take, from when those before it are done.
@@ -216,6 +219,20 @@ impl Communicator {
     /// Changes when calls are compared, on this rank.
     pub fn set_checks(&self, checks: Checks) {
         self.watch().checks.set(checks);
+    }
+
+    /// How long a failed call holds its stream. At first that is `CCL_FAILURE_HOLD`, or 5 seconds.
+    pub fn failure_hold(&self) -> Option<Duration> {
+        self.watch().hold.limit()
+    }
+
+    /// Changes how long a failed call holds its stream, on this rank.
+    ///
+    /// A program that uses device memory by its own means could read a failed call's output. So the
+    /// stream stays blocked until a call or a wait has returned the error, and after `limit` the
+    /// process is ended. With `None` the stream drains at once, and the outputs are unspecified.
+    pub fn set_failure_hold(&self, limit: Option<Duration>) {
+        self.watch().hold.set_limit(limit);
     }
 
     /// The last calls of every rank that answers within half a second, by rank and oldest first. It
@@ -261,8 +278,10 @@ impl Communicator {
     /// Waits for this rank's queued calls, on dropped communicators too. Returns the error of one
     /// that failed, unless the program has been given it and has chosen to go on.
     pub fn finish(&self) -> Result<()> {
-        self.shared.lanes.finish(self.device())?;
-        self.shared.departures.finish()
+        self.watch().reporting_dropped(|| {
+            self.shared.lanes.finish(self.device())?;
+            self.shared.departures.finish()
+        })
     }
 
     #[inline]
@@ -307,11 +326,12 @@ impl Drop for Shared {
             self.health.fail(Error::new(ErrorKind::Panic, "its thread panicked"));
         }
         let lanes = self.lanes.take();
+        lanes.watch.note_dropped();
         // If no thread can be had to wait for the queued calls, it is leaked.
         let (device, backend) = (self.device.clone(), ManuallyDrop::new(self.backend.clone()));
         let monitor = self.job.monitor().clone();
         self.departures.add(lanes.is_busy(), move || {
-            let result = lanes.finish(&device);
+            let result = unreported(|| lanes.finish(&device));
             lanes.watch.leave();
             drop((ManuallyDrop::into_inner(backend), monitor));
             result

@@ -55,6 +55,7 @@ pub(crate) struct Member {
     id: u64,
     timeout: Duration,
     checks: Checks,
+    hold: Option<Duration>,
     setup: Setup,
     departures: Arc<Departures>,
     probe: Option<Probe>,
@@ -93,8 +94,8 @@ impl Member {
         (setup.name, setup.share_devices) = (name.to_owned(), share_devices);
         setup.secret = job.secret.as_ref().map(|secret| secret.expose().to_owned());
         let (members, timeout) = ((0..world_size).collect(), job.health.timeout());
-        let (id, checks, departures, probe) = Default::default();
-        Self { job, rank, members, id, timeout, checks, setup, departures, probe }
+        let (id, checks, hold, departures, probe) = Default::default();
+        Self { job, rank, members, id, timeout, checks, hold, setup, departures, probe }
     }
 
     /// A place in a communicator of these `members` of the job, which takes after `parent`.
@@ -105,9 +106,9 @@ impl Member {
         setup.name = name;
         let rank =
             members.iter().take_while(|&&it| it != parent.job_ranks()[parent.rank()]).count();
-        let (timeout, checks) = (parent.timeout(), parent.checks());
+        let (timeout, checks, hold) = (parent.timeout(), parent.checks(), parent.failure_hold());
         let probe = parent.shared.probe.as_ref().map(|probe| probe.sibling(&setup.name, id));
-        Self { job, rank, members, id, timeout, checks, setup, departures, probe }
+        Self { job, rank, members, id, timeout, checks, hold, setup, departures, probe }
     }
 
     pub(super) fn members(&self) -> &[usize] {
@@ -133,6 +134,7 @@ impl Member {
         let meet = || {
             let stream = open()?;
             self.checks = env::checks()?;
+            self.hold = env::failure_hold()?;
             self.id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
             let seat = (self.rank, self.members.len());
             self.probe = Probe::first(stream.device(), &self.setup.name, self.id, seat)?;
@@ -220,20 +222,23 @@ impl Member {
         rendezvous: &mut Rendezvous,
         open: impl FnOnce() -> Result<Stream>,
     ) -> Result<Communicator> {
-        let Self { job, rank, members, id, checks, mut setup, departures, probe, .. } = self;
+        let Self { job, rank, members, id, checks, hold, mut setup, departures, probe, .. } = self;
         let (health, world_size) = (rendezvous.health().clone(), members.len());
         let watch = job.monitor().watch(id, &setup.name, &members, rendezvous);
         watch.checks.set(checks);
+        watch.hold.set_limit(hold);
         let connect = || {
             let _detour = job.monitor().hub().detour(members);
             setup.tuning = env::tuning(setup.tuning)?;
             let stream = health.check().and_then(|()| open())?;
             let device = stream.device().clone();
             let backend = device.backend().raw.connect(device.raw(), &setup, rendezvous)?;
+            // The peers get the cause before the backend's teardown gives them errors of their own.
+            watch.start_exchange(&*backend, rendezvous).map_err(|error| health.fail(error))?;
             Ok((stream, device, backend))
         };
         let (stream, device, backend) = connect().map_err(|error| health.fail(error))?;
-        watch.serve(&backend);
+        watch.serve(&device, &backend);
         let gate = faults::gate(&backend, &job, &watch);
         let (lanes, (splits, shrinks, side, experts)) = (Lanes::new(watch), Default::default());
         let shared = Shared {
@@ -245,6 +250,7 @@ impl Member {
             backend,
             gate,
             lanes,
+            has_windows: false.into(),
             splits,
             shrinks,
             side,
@@ -260,7 +266,7 @@ impl Member {
         if let Err(error) = comm.all_reduce(&mut [0.0f32; 256], ReduceOp::Max) {
             // The stream goes on with the parent, or with a shrink's next attempt.
             comm.stream.forget(&comm.shared.health);
-            return Err(comm.shared.health.fail(error));
+            return Err(comm.fail(error));
         }
         comm.watch().open();
         tracing::debug!(?comm, "connected");

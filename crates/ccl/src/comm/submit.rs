@@ -1,5 +1,6 @@
 //! Hands checked calls to the backend, in order with the work before them, and tracks them.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard};
 
 use ccl_core::sync::lock;
@@ -10,7 +11,7 @@ use super::lane::Lane;
 use super::request::{Arguments, Request};
 use super::{Communicator, graph, staging};
 use crate::buffer::Gates;
-use crate::monitor::{Entry, Line};
+use crate::monitor::{Backlog, Entry, Line};
 use crate::stream::{Doubts, Mark, Queue};
 
 /// Something for each operation of a batch. Up to 16 need no allocation.
@@ -61,7 +62,7 @@ pub(super) fn fail_all<'a>(
     let cause = check().err().unwrap_or_else(|| first.shared.health.fail(error));
     for shared in comms.clone().map(|comm| &comm.shared) {
         shared.health.fail(cause.clone());
-        shared.lanes.note_error_seen();
+        shared.lanes.watch.note_error_seen();
     }
     check().err().unwrap_or(cause)
 }
@@ -93,9 +94,15 @@ fn run_inline(request: &Request) -> Result<()> {
     let mut calls = [request.call(queue)];
     calls[0].seq = lane.ledger.issued();
     shared.gate.admit(&calls).map_err(|error| request.blame(error))?;
-    request.enter(&lane, &calls[0], &mut request.entry(&calls[0], queue));
-    if shared.lanes.watch.is_strict() {
-        shared.lanes.watch.agree(&lane.ledger)?;
+    let mut entry = request.entry(&calls[0], queue);
+    request.enter(&lane, &calls[0], &mut entry);
+    if shared.lanes.watch.is_unchecked() {
+        let mut backlog = Backlog::default();
+        request.post(&lane, &mut calls[0], &entry, &mut backlog)?;
+        backlog.finish()?;
+        if shared.lanes.watch.is_strict() {
+            shared.lanes.watch.agree(&lane.ledger)?;
+        }
     }
     // SAFETY: the call was checked, and ordered above; it is done before the borrows end.
     let enqueue = || unsafe { shared.backend.enqueue(&calls) };
@@ -178,6 +185,9 @@ fn run<'a>(
         request.comm.check()?;
         lanes[step.lane].follow(step.queue)?;
         acquire(request, step.queue, &mut doubts[step.doubts])?;
+        if request.comm.device().is_host() && request.input.is_foreign() {
+            doubts[step.doubts].merge(&request.comm.stream.unseen_on_host());
+        }
     }
     if steps.iter().any(|step| matches!(step.queue, Queue::Captured(_))) {
         graph::follow_captured(requests, &steps.iter().map(|it| it.queue).collect::<List<_>>())?;
@@ -200,6 +210,11 @@ fn run<'a>(
             Queue::Inline(_) => {}
         }
     }
+    let mut backlog = Backlog::default();
+    for ((request, step), call) in requests.iter().zip(&*steps).zip(&mut *calls) {
+        request.post(&lanes[step.lane], call, &step.entry, &mut backlog)?;
+    }
+    backlog.finish()?;
     for (request, step) in requests.iter().zip(&*steps) {
         if request.comm.watch().is_strict() {
             request.comm.watch().agree(&lanes[step.lane].ledger)?;
@@ -220,6 +235,7 @@ fn run<'a>(
             passed_on = Some(mark.clone());
         }
         release(request, step.queue, &mark, doubts);
+        result = result.and_then(|()| lane.precede_replays(step.queue));
         // SAFETY: the output is borrowed for writing.
         unsafe { request.output.repair_bools() };
         match mark {
@@ -229,7 +245,9 @@ fn run<'a>(
             Err(error) => result = result.and(Err(error)),
         }
     }
-    result
+    // A failure that came while they were being issued lets their streams go on, so it must be seen.
+    let mut queued = requests.iter().filter(|request| request.comm.watch().is_unchecked());
+    result.and_then(|()| queued.try_for_each(|request| request.comm.check()))
 }
 
 #[inline(always)]
@@ -314,13 +332,35 @@ impl<'a> Request<'a> {
     fn entry(&self, call: &Call, queue: Queue) -> Entry {
         let untimed = if self.comm.untimed { Entry::UNTIMED } else { 0 };
         let captured = if let Queue::Captured(_) = queue { Entry::CAPTURED } else { 0 };
-        Entry::new(&call.op, self.site, untimed | captured)
+        let (shared, mut entry) =
+            (&self.comm.shared, Entry::new(&call.op, self.site, untimed | captured));
+        if shared.has_windows.load(Ordering::Relaxed)
+            && let Some(places) = shared.backend.window_offsets(&call.op)
+        {
+            entry.set_windows(places);
+        }
+        entry
     }
 
     /// Enters it in the ledger of its lane, as `call`.
     #[inline(always)]
     fn enter(&self, lane: &Lane, call: &Call, entry: &mut Entry) {
         self.comm.watch().enter(&lane.ledger, entry, Some(&call.op));
+    }
+
+    /// Compares it with the other ranks' calls, and says what the stream must wait for after it.
+    #[inline(always)]
+    fn post(
+        &self,
+        lane: &Lane,
+        call: &mut Call,
+        entry: &Entry,
+        backlog: &mut Backlog,
+    ) -> Result<()> {
+        let (shared, ledger) = (&*self.comm.shared, &*lane.ledger);
+        let watch = &shared.lanes.watch;
+        call.then_wait = watch.wait_after((ledger.line, call.seq), &call.op, &*shared.backend);
+        watch.post_call((ledger.line, call.seq), entry, Some(&call.op), backlog)
     }
 
     #[inline]

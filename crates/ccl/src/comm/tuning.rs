@@ -1,5 +1,7 @@
 //! Choosing how a communicator does its calls, and asking what it has chosen.
 
+use std::sync::atomic::Ordering;
+
 use ccl_core::{DType, Element, Error, OpKind, Path, ReduceOp, Result, Signature, Span, Tuning};
 
 use super::Communicator;
@@ -42,7 +44,8 @@ impl Communicator {
     /// kernels need that. Where it has no such memory, and on the CPU, this is an ordinary buffer.
     ///
     /// Every rank calls it, with the same size. It is slow, and the memory is kept for as long as
-    /// the communicator, so allocate once and use views.
+    /// the communicator, so allocate once and use views. In an all-reduce, all-gather or reduce-scatter
+    /// all ranks use the same place in it, or none does; anything else is a mismatch.
     #[track_caller]
     pub fn window<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         let sizes = self.all_gather_values(&byte_length(len, T::DTYPE)?)?;
@@ -56,6 +59,7 @@ impl Communicator {
         }
         let memory = if bytes == 0 { None } else { self.shared.backend.alloc_window(bytes)? };
         let Some(ptr) = memory else { return self.device().zeros(len) };
+        self.shared.has_windows.store(true, Ordering::Relaxed);
         Ok(Buffer::new(Allocation::of(self.device(), Span { ptr: ptr.as_ptr(), bytes })))
     }
 }

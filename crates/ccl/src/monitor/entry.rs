@@ -6,8 +6,11 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed};
 use ccl_core::{DType, Op, OpKind, ReduceOp, Signature, Span};
 use serde::{Deserialize, Serialize};
 
+/// The bits of an offset in a window.
+const OFFSET_BITS: u32 = 48;
+
 /// A sequence of a communicator's calls, which keep their order and are numbered from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Line {
     Collectives,
     SendsTo(usize),
@@ -26,12 +29,14 @@ pub(crate) struct Entry {
     pub order: u32,
     /// When it was made, by [`sys::coarse_clock`](crate::sys::coarse_clock).
     pub millis: u64,
+    /// Where its input and output lie in windows, if ranks must agree on that; otherwise zeros.
+    windows: [u64; 2],
 }
 
 /// An entry, and the digest of it and all before it. The ledger orders the accesses.
 #[derive(Default)]
 pub(super) struct Slot {
-    words: [AtomicU64; 5],
+    words: [AtomicU64; 7],
     site: AtomicPtr<Location<'static>>,
 }
 
@@ -82,7 +87,17 @@ impl Entry {
             (flags, tag) =
                 (flags | Self::NORM, (norm.weight.bytes / signature.dtype.size()) as u32);
         }
-        Self { signature, tag, site, flags, order: 0, millis: 0 }
+        Self { signature, tag, site, flags, order: 0, millis: 0, windows: [0; 2] }
+    }
+
+    /// Notes the number of a window and the offset in it, for the input and for the output.
+    pub fn set_windows(&mut self, places: [(usize, usize); 2]) {
+        self.windows =
+            places.map(|(number, offset)| (number as u64 + 1) << OFFSET_BITS | offset as u64);
+    }
+
+    pub(super) fn is_launch(&self) -> bool {
+        self.has(Self::LAUNCH)
     }
 
     pub(super) fn has(&self, flag: u8) -> bool {
@@ -99,7 +114,8 @@ impl Entry {
             signature.count = 0;
         }
         let size = signature.count as u64 ^ u64::from(tag).rotate_right(24);
-        mix(mix(digest, pack(&signature, flags & !Self::UNTIMED)), size)
+        let digest = mix(mix(digest, pack(&signature, flags & !Self::UNTIMED)), size);
+        if self.windows == [0; 2] { digest } else { self.windows.into_iter().fold(digest, mix) }
     }
 
     /// `all_reduce`, or `graph launch`.
@@ -125,6 +141,14 @@ impl Entry {
             () if kind.is_uneven() && counts.is_none() => format!("{kind}(into {count} × {dtype})"),
             () => op.to_string(),
         };
+        let place = |word: u64| {
+            format!("byte {} of window {}", word % (1 << OFFSET_BITS), (word >> OFFSET_BITS) - 1)
+        };
+        let text = match self.windows {
+            [0, 0] => text,
+            [input, output] if input == output => format!("{text} at {}", place(input)),
+            [input, output] => format!("{text} from {} to {}", place(input), place(output)),
+        };
         if self.has(Self::CAPTURED) { text + " in a capture" } else { text }
     }
 }
@@ -134,14 +158,15 @@ impl Slot {
     pub fn store(&self, entry: &Entry, digest: u64) {
         let tag_and_order = u64::from(entry.tag) << 32 | u64::from(entry.order);
         let (what, count) = (pack(&entry.signature, entry.flags), entry.signature.count as u64);
-        let words = [what, count, tag_and_order, entry.millis, digest];
+        let [input, output] = entry.windows;
+        let words = [what, count, tag_and_order, entry.millis, digest, input, output];
         self.words.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
         self.site.store(std::ptr::from_ref(entry.site).cast_mut(), Relaxed);
     }
 
     /// A slot that is being overwritten gives a mixture of two entries.
     pub fn load(&self) -> Option<(Entry, u64)> {
-        let [what, count, tag_and_order, millis, digest] =
+        let [what, count, tag_and_order, millis, digest, input, output] =
             self.words.each_ref().map(|w| w.load(Relaxed));
         let [kind, dtype, reduce, flags, ..] = what.to_le_bytes();
         let mut signature = Signature::new(OpKind::ALL[kind as usize], DType::ALL[dtype as usize]);
@@ -150,7 +175,10 @@ impl Slot {
         // SAFETY: it is null, or came from a `&'static`.
         let site = unsafe { self.site.load(Relaxed).as_ref()? };
         let (tag, order) = ((tag_and_order >> 32) as u32, tag_and_order as u32);
-        Some((Entry { signature, tag, site, flags, order, millis }, digest))
+        Some((
+            Entry { signature, tag, site, flags, order, millis, windows: [input, output] },
+            digest,
+        ))
     }
 
     #[inline]
@@ -164,6 +192,21 @@ fn pack(signature: &Signature, flags: u8) -> u64 {
     let reduce = signature.reduce.map_or(0, |op| op as u8 + 1);
     let what = u32::from_le_bytes([signature.kind as u8, signature.dtype as u8, reduce, flags]);
     u64::from(what) | (signature.root as u64) << 32
+}
+
+/// Gives a digest of the counts that all ranks must have alike in `op`.
+#[inline]
+pub(super) fn common_counts(op: &Op) -> u64 {
+    if op.signature.kind == OpKind::AllToAllV {
+        return 0;
+    }
+    op.send_counts.iter().chain(op.recv_counts).fold(0, |digest, &count| mix(digest, count as u64))
+}
+
+/// Gives a digest of the counts between `rank` and `peer` in its uneven all-to-all.
+pub(super) fn pair_counts(op: &Op, rank: usize, peer: usize) -> u64 {
+    let (sent, received) = (op.send_counts[peer] as u64, op.recv_counts[peer] as u64);
+    if rank < peer { mix(mix(0, sent), received) } else { mix(mix(0, received), sent) }
 }
 
 /// One step of a digest. For a given word it is a bijection, so a difference never cancels by

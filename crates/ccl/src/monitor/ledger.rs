@@ -5,16 +5,16 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ccl_core::sync::lock;
 use ccl_core::{Op, OpKind, Result};
 
-use super::entry::{Slot, mix};
+use super::entry::{Slot, common_counts, mix, pair_counts};
 use super::message::Description;
 use super::watchdog::Stall;
 use super::{Entry, Line};
-use crate::stream::{Mark, Progress};
+use crate::stream::{Mark, Progress, Replays};
 
 /// How many uneven calls keep their lists of counts.
 const MAX_LISTS: usize = 256;
@@ -24,6 +24,8 @@ const TRIM: usize = 64;
 pub(crate) struct Ledger {
     pub line: Line,
     pub progress: Arc<Progress>,
+    /// Set once the program has captured one of its calls in a graph of its own.
+    pub replays: OnceLock<Replays>,
     /// Call `seq` is at `seq` modulo the length, a power of two.
     slots: Box<[Slot]>,
     /// How many calls were entered. Release and acquire publish their slots.
@@ -67,6 +69,7 @@ impl Ledger {
         Self {
             line,
             progress,
+            replays: OnceLock::new(),
             slots,
             issued,
             returned,
@@ -103,15 +106,10 @@ impl Ledger {
         let is_full = lists.calls.len() == MAX_LISTS;
         let mut list = is_full.then(|| lists.calls.pop_front()).flatten().unwrap_or_default();
         let (sends, recvs) = (op.send_counts, op.recv_counts);
-        let common = || sends.iter().chain(recvs).fold(0, |digest, &n| mix(digest, n as u64));
-        let common = (op.signature.kind != OpKind::AllToAllV).then(common);
+        let common = (op.signature.kind != OpKind::AllToAllV).then(|| common_counts(op));
         let digest = |peer: usize| {
             let before = mix(lists.calls.back().map_or(0, |last| last.digests[peer]), seq);
-            let pair = || if rank < peer { [sends, recvs] } else { [recvs, sends] };
-            mix(
-                before,
-                common.unwrap_or_else(|| pair().iter().fold(0, |d, it| mix(d, it[peer] as u64))),
-            )
+            mix(before, common.unwrap_or_else(|| pair_counts(op, rank, peer)))
         };
         list.digests.clear();
         list.digests.extend((0..world_size).map(digest));
@@ -121,6 +119,12 @@ impl Ledger {
         lists.calls.push_back(list);
         lists.entered += 1;
         lists.entered.is_multiple_of(MAX_LISTS / 4)
+    }
+
+    /// Whether a call has been entered and not handed over. It looks for a failure after that.
+    pub(super) fn is_issuing(&self) -> bool {
+        let issued = self.issued();
+        self.returned.load(Ordering::Acquire) < issued
     }
 
     /// One more than the number of the last call that was queued, or 0.

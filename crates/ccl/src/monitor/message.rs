@@ -22,6 +22,8 @@ pub(crate) enum Notice {
     /// The communicator has failed on the sender. It is `relayed` if that came of the notice of a
     /// peer in the same process.
     Failed { comm: u64, error: Error, relayed: bool, records: Vec<Record> },
+    /// The sender has issued call `seq` of `line`.
+    Digest { comm: u64, line: Line, seq: u64, digest: u64 },
     /// The sender has dropped the communicator.
     Left { comm: u64, farewell: Farewell },
 }
@@ -107,6 +109,7 @@ impl Notice {
     pub(super) fn comm(&self) -> u64 {
         let (Self::Step { topic: id, .. }
         | Self::Failed { comm: id, .. }
+        | Self::Digest { comm: id, .. }
         | Self::Left { comm: id, .. }) = self;
         *id
     }

@@ -4,30 +4,36 @@
 //! that is found out here, for every backend. Each rank enters its calls in [`Ledger`]s. Peers ask
 //! about those through the [`Post`], and are answered without the rank's own threads or its device.
 
+mod call_exchange;
 mod compare;
 mod detour;
 mod diagnose;
 mod entry;
 mod farewell;
+mod followers;
+mod hold;
 mod ledger;
 mod mailbox;
 mod message;
 mod post;
+mod shared_words;
 mod socket;
 mod tally;
 mod watch;
 mod watchdog;
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::Thread;
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Rendezvous, Result, Setup};
 
+pub(crate) use call_exchange::Backlog;
 pub use compare::Checks;
 pub(crate) use entry::{Entry, Line};
+pub use hold::unreported;
 pub(crate) use ledger::Ledger;
 pub(crate) use mailbox::Mailbox;
 use message::{Answer, Meeting, Notice, Question, Wait};
@@ -48,6 +54,8 @@ pub(crate) struct Hub {
     watchdog: OnceLock<Thread>,
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
+    /// How many threads wait for the dropped communicators, to report their errors. It orders nothing.
+    reporters: AtomicUsize,
     /// It orders nothing.
     stopped: AtomicBool,
 }
@@ -76,6 +84,7 @@ impl Monitor {
             detours,
             watchdog,
             last_failure,
+            reporters: AtomicUsize::new(0),
             stopped,
         }));
         let hub = &monitor.0;

@@ -114,6 +114,12 @@ impl Post {
         matches!(self.links[rank].route, Route::Local(_))
     }
 
+    /// Whether `hub` is that of another rank of the job.
+    pub(super) fn links_to(&self, hub: &Arc<Hub>) -> bool {
+        let is_it = |link: &Link| matches!(&link.route, Route::Local(it) if it.as_ptr() == Arc::as_ptr(hub));
+        self.links.iter().position(is_it).is_some_and(|rank| rank != self.rank)
+    }
+
     pub(super) fn has_sockets(&self) -> bool {
         self.poller.is_some()
     }

@@ -12,13 +12,15 @@ use ccl_core::{
     Ranks, Record, Rendezvous, Result,
 };
 
+use super::call_exchange::{CallExchange, RemoteCalls};
 use super::compare::Mode;
 use super::farewell::Farewell;
+use super::hold::Hold;
 use super::message::{Answer, Notice, Question};
 use super::watchdog::Stall;
 use super::{Entry, Hub, Ledger, Line};
 use crate::stream::Progress;
-use crate::sys;
+use crate::{Device, sys};
 
 /// How many calls a rank's history shows.
 const HISTORY: u64 = 16;
@@ -38,6 +40,12 @@ pub(crate) struct Watch {
     pub checks: Mode,
     /// Whether the communicator's error has been returned to the program. It orders nothing.
     pub error_seen: Arc<AtomicBool>,
+    pub hold: Hold,
+    /// Set with the backend.
+    pub(super) device: OnceLock<Device>,
+    /// Set during set-up, if there are other ranks and the backend does not compare calls.
+    pub(super) exchange: OnceLock<CallExchange>,
+    pub(super) remote_calls: Mutex<RemoteCalls>,
     /// The backend, from set-up until the rank leaves.
     pub(super) backend: Mutex<Option<Arc<dyn Collectives>>>,
     /// Until there is one, the deadline of set-up.
@@ -52,7 +60,7 @@ pub(crate) struct Watch {
     pub(super) replay: Mutex<Stall>,
     /// What each rank said on leaving.
     pub(super) left: Box<[OnceLock<Farewell>]>,
-    history: Arc<History>,
+    pub(super) history: Arc<History>,
     /// Whether a peer's notice is making it fail. It orders nothing.
     told: AtomicBool,
     /// Whether the program was given the communicator. It orders nothing.
@@ -80,6 +88,10 @@ impl Watch {
             health: health.clone(),
             checks,
             error_seen,
+            hold: Hold::default(),
+            device: OnceLock::new(),
+            exchange: OnceLock::new(),
+            remote_calls: Mutex::default(),
             backend,
             set_up_by: Mutex::new(Some(rendezvous.deadline())),
             unchecked,
@@ -98,7 +110,9 @@ impl Watch {
     }
 
     /// Says which backend runs the calls, before the first is made.
-    pub fn serve(&self, backend: &Arc<dyn Collectives>) {
+    pub fn serve(self: &Arc<Self>, device: &Device, backend: &Arc<dyn Collectives>) {
+        self.device.get_or_init(|| device.clone());
+        self.register();
         self.unchecked.get_or_init(|| !backend.checks_calls());
         *lock(&self.backend) = Some(backend.clone());
         *lock(&self.set_up_by) = None;
@@ -201,6 +215,11 @@ impl Watch {
         self.find(line).is_some_and(|ledger| ledger.finished() <= seq)
     }
 
+    /// Whether the program has captured one of its calls in a graph of its own.
+    pub(super) fn has_replays(&self) -> bool {
+        self.ledgers().iter().any(|ledger| ledger.replays.get().is_some())
+    }
+
     pub(super) fn ledgers(&self) -> Vec<Arc<Ledger>> {
         lock(&self.ledgers).values().cloned().collect()
     }
@@ -283,6 +302,7 @@ impl Watch {
                 self.health.notify_absence();
                 self.hub.mailbox.wake();
             }
+            Notice::Digest { line, seq, digest, .. } => self.hear_digest(from, line, seq, digest),
             Notice::Step { .. } => {}
         }
     }
@@ -347,6 +367,7 @@ impl Watch {
 
 impl FailureListener for Watch {
     fn on_failure(&self, error: &Error) {
+        self.begin_hold(error);
         self.announce(error);
         self.hub.mailbox.wake();
     }
@@ -360,7 +381,19 @@ impl Peers for Watch {
     }
 
     fn explain(&self, error: Error) -> Error {
+        // The failure is certain, and the vendor may end its kernels before the cause is known.
+        self.close_semaphores();
         self.find_cause(error)
+    }
+
+    fn wait_until_told(self: Arc<Self>) {
+        self.hold_failed_calls();
+    }
+
+    fn release_streams(&self) {
+        if let Some(exchange) = self.exchange.get() {
+            exchange.words.release();
+        }
     }
 
     fn history(&self) -> Arc<History> {
@@ -372,8 +405,10 @@ impl Peers for Watch {
     }
 
     fn has_unfinished_calls(&self) -> bool {
-        let is_over =
-            |ledger: &Ledger| ledger.poll().is_ok_and(|(over, _)| over == ledger.issued());
+        let is_over = |ledger: &Ledger| {
+            ledger.poll().is_ok_and(|(over, _)| over == ledger.issued())
+                && ledger.replays.get().is_none_or(|it| it.is_idle())
+        };
         !self.ledgers().iter().all(|ledger| is_over(ledger))
     }
 

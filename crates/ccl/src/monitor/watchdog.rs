@@ -98,6 +98,11 @@ impl Watch {
         self.ledgers().iter().filter_map(still).chain(replay).collect()
     }
 
+    /// Whether a graph was in one of the captured calls at the last look.
+    pub fn is_replaying(&self) -> bool {
+        lock(&self.replay).at.is_some()
+    }
+
     /// Compares a ledger's calls, confirms those that have succeeded, and gives the first that is
     /// unfinished.
     fn advance(&self, ledger: &Ledger) -> Result<(Option<Stuck>, Option<Mark>)> {

@@ -1,6 +1,6 @@
 //! Doubts: queued operations that a result depends on, and that may yet turn out to have failed.
 //!
-//! A failed operation still drains from its stream, so a completed event alone proves nothing. An
+//! A failed operation drains from its stream in the end, so a completed event alone proves nothing. An
 //! operation is known to be good once it is seen complete, the monitor has vouched for it, and its
 //! communicator is still healthy after that.
 
@@ -34,9 +34,9 @@ pub(crate) struct Doubts(SmallVec<[(Arc<Progress>, u64); 4]>);
 
 /// How long work may take to drain once its communicator has failed. It may be behind other work
 /// that an abort does not end.
-const AFTER_FAILURE: Duration = Duration::from_secs(3);
+pub(crate) const AFTER_FAILURE: Duration = Duration::from_secs(3);
 /// How often a host wait looks for a failure that has not ended the work, at least.
-const SLICE: Duration = Duration::from_millis(100);
+pub(crate) const SLICE: Duration = Duration::from_millis(100);
 
 impl Progress {
     pub fn new(health: Arc<Health>, error_seen: Arc<AtomicBool>) -> Arc<Self> {
@@ -84,6 +84,15 @@ impl Progress {
         seq < self.good()
     }
 
+    /// Notes that its failure is being returned to the program.
+    #[cold]
+    fn note_error_seen(&self) {
+        match self.watch() {
+            Some((watch, _)) => watch.note_error_seen(),
+            None => self.error_seen.store(true, Ordering::Relaxed),
+        }
+    }
+
     /// A communicator that is gone has settled all its calls, or has failed.
     fn watch(&self) -> Option<(Arc<Watch>, Line)> {
         self.line.as_ref().and_then(|(watch, line)| Some((watch.upgrade()?, *line)))
@@ -123,6 +132,22 @@ impl Doubts {
         Self(self.open().filter(|(it, _)| it.health.check().is_err()).cloned().collect())
     }
 
+    /// The operations of communicators whose failure, if any, the program has not been given.
+    pub fn unseen(&self) -> Self {
+        let is_unseen = |it: &Progress| it.line.is_some() && !it.error_seen.load(Ordering::Relaxed);
+        Self(self.open().filter(|(it, _)| is_unseen(it)).cloned().collect())
+    }
+
+    /// Given that all the operations are complete: if one has failed, waits until the program knows.
+    pub fn hold_host_function(&self) {
+        self.watched().for_each(|(watch, ..)| watch.hold_host_function());
+    }
+
+    /// Ends the process if one of the operations has failed and drained, and the program does not know.
+    pub fn forbid_reading_drained(&self) {
+        self.watched().for_each(|(watch, ..)| watch.forbid_reading_drained());
+    }
+
     /// Forgets each sequence of which no more is needed than in `other`.
     pub fn remove(&mut self, other: &Self) {
         self.0
@@ -155,10 +180,7 @@ impl Doubts {
     /// The error of the first operation that is known to have failed, or may have.
     pub fn check(&self) -> Result<()> {
         self.open().try_for_each(|(progress, _)| {
-            progress
-                .health
-                .check()
-                .inspect_err(|_| progress.error_seen.store(true, Ordering::Relaxed))
+            progress.health.check().inspect_err(|_| progress.note_error_seen())
         })
     }
 
@@ -183,7 +205,8 @@ impl Doubts {
 
     /// Waits until `mark`, which follows all the operations, is complete, whether or not they
     /// succeeded. The watchdog keeps their deadlines. Work after them gets their timeout, or
-    /// `otherwise`; passing that fails their communicators.
+    /// `otherwise`; passing that fails their communicators. A failed call that holds its stream lets
+    /// go only for a program that gets its error, so that error is returned.
     pub fn drain(&self, mark: &Mark, otherwise: Duration) -> Result<()> {
         if mark.is_done() {
             return Ok(());
@@ -192,21 +215,22 @@ impl Doubts {
         let timeouts = self.open().map(|(progress, _)| progress.health.timeout());
         let timeout = timeouts.max().unwrap_or(otherwise);
         let (began, mut is_new) = (Instant::now(), true);
-        let (mut started, mut failed_at) = (began, None);
+        let (mut started, mut failed_at, mut outcome) = (began, None, Ok(()));
         let error = loop {
             let is_watched =
                 self.watched().any(|(watch, line, seq)| watch.is_unfinished(line, seq));
             let so_far = (!std::mem::take(&mut is_new)).then(|| began.elapsed());
             let done = so_far.map_or_else(|| mark.wait(SLICE), |it| mark.keep_waiting(it, SLICE));
             match done {
-                Ok(true) => return Ok(()),
+                Ok(true) => return outcome,
                 Ok(false) if is_watched => started = Instant::now(),
                 Ok(false) if started.elapsed() < timeout => {}
-                Ok(false) => {
-                    let message = format!("the work on a stream did not finish within {timeout:?}");
-                    break Error::new(ErrorKind::Timeout, message);
-                }
+                Ok(false) => break unfinished_work(timeout),
                 Err(error) => break error,
+            }
+            for (watch, ..) in self.watched().filter(|(watch, ..)| watch.is_holding()) {
+                watch.note_error_seen();
+                outcome = outcome.and(watch.health.check());
             }
             if self.open().any(|(progress, _)| progress.health.check().is_err())
                 && failed_at.get_or_insert_with(Instant::now).elapsed() > AFTER_FAILURE
@@ -245,4 +269,12 @@ impl Doubts {
     fn open(&self) -> impl Iterator<Item = &(Arc<Progress>, u64)> {
         self.0.iter().filter(|(progress, seq)| !progress.is_good(*seq))
     }
+}
+
+/// Gives the error for work that no call's deadline covers.
+pub(crate) fn unfinished_work(timeout: Duration) -> Error {
+    Error::new(
+        ErrorKind::Timeout,
+        format!("the work on a stream did not finish within {timeout:?}"),
+    )
 }

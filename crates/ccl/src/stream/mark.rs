@@ -67,6 +67,16 @@ impl MarkPool {
         Ok(mark)
     }
 
+    /// Gives a mark whose event `record` has recorded.
+    pub fn record_with(
+        self: &Arc<Self>,
+        record: impl FnOnce(RawEvent) -> Result<()>,
+    ) -> Result<Mark> {
+        let mut mark = self.take()?;
+        Arc::get_mut(&mut mark.0).expect("it has no clones").place = None;
+        record(mark.0.event).map(|()| mark)
+    }
+
     /// A mark that is yet to be recorded.
     #[inline(never)]
     fn take(self: &Arc<Self>) -> Result<Mark> {
@@ -115,6 +125,11 @@ impl Mark {
     /// Whether the work is provably done.
     pub fn is_done(&self) -> bool {
         matches!(self.wait(Duration::ZERO), Ok(true))
+    }
+
+    /// Gives its event, which is then never recorded again or destroyed.
+    pub fn leak(self) -> RawEvent {
+        ManuallyDrop::new(self).0.event
     }
 
     pub fn is_timed(&self) -> bool {

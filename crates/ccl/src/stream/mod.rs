@@ -10,6 +10,7 @@ mod overlap;
 mod queue;
 mod reaper;
 mod recording;
+mod replays;
 mod span;
 mod step;
 
@@ -24,7 +25,7 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Health, RawStream, Result};
 
 use captures::Era;
-pub(crate) use doubt::{Doubts, Progress};
+pub(crate) use doubt::{AFTER_FAILURE, Doubts, Progress, SLICE, unfinished_work};
 pub use event::Event;
 pub use known::KnownStreams;
 use mark::Timeline;
@@ -33,6 +34,7 @@ pub use overlap::Overlap;
 pub(crate) use queue::{Live, Queue, Track};
 pub(crate) use reaper::{Keepsake, Reaper};
 pub(crate) use recording::{Executable, Holdings, Recording};
+pub(crate) use replays::Replays;
 pub use span::{OpenSpan, Timing};
 pub(crate) use step::Operand;
 
@@ -174,10 +176,13 @@ impl Stream {
         }
         let health = Health::new(self.device().timeout());
         let progress = Progress::new(health.clone(), Arc::default());
-        let outcome = progress.clone();
-        let work = Box::new(move || match catch_unwind(AssertUnwindSafe(work)) {
-            Ok(()) => outcome.confirm(0),
-            Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
+        let (outcome, before) = (progress.clone(), self.unseen_on_host());
+        let work = Box::new(move || {
+            before.hold_host_function();
+            match catch_unwind(AssertUnwindSafe(work)) {
+                Ok(()) => outcome.confirm(0),
+                Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
+            }
         });
         // SAFETY: the stream is alive, and the function does not unwind.
         self.without_capture(|| unsafe { self.device().raw().run_on_host(work, self.0.raw) })?;
@@ -240,6 +245,17 @@ impl Stream {
         match self.queue()? {
             Queue::Captured(_) => Err(Error::invalid(format!("{what} cannot be part of a graph"))),
             queue => Ok(queue),
+        }
+    }
+
+    /// On the CPU, gives the operations so far whose failure the program has not been given. Later
+    /// work may read their outputs through pointers. On a GPU a failed call holds the stream itself.
+    #[inline]
+    pub(crate) fn unseen_on_host(&self) -> Doubts {
+        if self.device().is_host() {
+            lock(&self.0.state).doubts.unseen()
+        } else {
+            Doubts::default()
         }
     }
 

@@ -51,6 +51,12 @@ impl Queue<'_> {
         if let Self::Deferred(live) = self { Some(live.stream.0.id) } else { None }
     }
 
+    /// Whether it is in a capture that the program has begun by itself.
+    #[inline]
+    pub fn is_foreign_capture(self) -> bool {
+        matches!(self, Self::Captured(stream) if stream.our_recording().is_none())
+    }
+
     /// Whether both defer work to one stream, so that one mark serves both.
     pub fn is(self, other: Self) -> bool {
         self.deferred_to().is_some_and(|id| other.deferred_to() == Some(id))

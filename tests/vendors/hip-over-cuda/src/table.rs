@@ -9,6 +9,11 @@ forward! {
     hipDeviceCanAccessPeer => cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
 
     hipMalloc => cuMemAlloc_v2(memory: *mut *mut c_void, bytes: usize);
+    hipHostRegister => cuMemHostRegister_v2(memory: *mut c_void, bytes: usize, flags: c_uint);
+    hipHostGetDevicePointer => cuMemHostGetDevicePointer_v2(
+        address: *mut *mut c_void, memory: *mut c_void, flags: c_uint
+    );
+    hipHostUnregister => cuMemHostUnregister(memory: *mut c_void);
     hipFree => cuMemFree_v2(memory: *mut c_void);
     hipMemPoolCreate => cuMemPoolCreate(pool: *mut hipMemPool_t, kind: *const hipMemPoolProps);
     hipMemPoolSetAttribute => cuMemPoolSetAttribute(
@@ -42,6 +47,27 @@ forward! {
         stream: hipStream_t, mode: hipStreamCaptureMode
     );
     hipStreamEndCapture => cuStreamEndCapture(stream: hipStream_t, graph: *mut hipGraph_t);
+    hipStreamGetCaptureInfo_v2 => cuStreamGetCaptureInfo_v2(
+        stream: hipStream_t, status: *mut hipStreamCaptureStatus, id: *mut c_ulonglong,
+        graph: *mut hipGraph_t, nodes: *mut *const hipGraphNode_t, count: *mut usize
+    );
+    hipStreamUpdateCaptureDependencies => cuStreamUpdateCaptureDependencies(
+        stream: hipStream_t, nodes: *mut hipGraphNode_t, count: usize, flags: c_uint
+    );
+    hipGraphAddEventWaitNode => cuGraphAddEventWaitNode(
+        node: *mut hipGraphNode_t, graph: hipGraph_t, after: *const hipGraphNode_t, count: usize,
+        event: hipEvent_t
+    );
+    hipGraphAddEventRecordNode => cuGraphAddEventRecordNode(
+        node: *mut hipGraphNode_t, graph: hipGraph_t, after: *const hipGraphNode_t, count: usize,
+        event: hipEvent_t
+    );
+    hipGraphAddDependencies => cuGraphAddDependencies(
+        graph: hipGraph_t, from: *const hipGraphNode_t, to: *const hipGraphNode_t, count: usize
+    );
+    hipGraphRemoveDependencies => cuGraphRemoveDependencies(
+        graph: hipGraph_t, from: *const hipGraphNode_t, to: *const hipGraphNode_t, count: usize
+    );
     hipGraphInstantiateWithFlags => cuGraphInstantiateWithFlags(
         ready: *mut hipGraphExec_t, graph: hipGraph_t, flags: c_ulonglong
     );

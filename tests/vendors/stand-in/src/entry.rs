@@ -102,6 +102,8 @@ pub enum Fault {
     Stall,
     /// As `Stall`, and the communicator reports an asynchronous error.
     Async(Option<Status>),
+    /// As `Async`, and half a second later the library ends the work by itself.
+    Quit(Option<Status>),
 }
 
 /// Counts a call, and says what is to go wrong in it.
@@ -149,6 +151,7 @@ impl Rule {
             "hang" => Fault::Hang,
             "stall" => Fault::Stall,
             "async" => Fault::Async(code),
+            "quit" => Fault::Quit(code),
             _ => return None,
         };
         Some(Self { function, fault, rank, after, calls: HashMap::new() })
@@ -165,5 +168,7 @@ impl Rule {
 }
 
 fn bad_rule(rule: &str) -> ! {
-    panic!("STAND_IN_FAULT: {rule:?} is not FUNCTION:error|hang|stall|async[:rank|after|code=N]…")
+    panic!(
+        "STAND_IN_FAULT: {rule:?} is not FUNCTION:error|hang|stall|async|quit[:rank|after|code=N]…"
+    )
 }

@@ -80,12 +80,14 @@ const SUPPORT: &str = r"
 #include <type_traits>
 using c_void = void; using c_char = char; using c_int = int; using c_uint = unsigned;
 using c_ulonglong = unsigned long long; using u32 = uint32_t; using usize = size_t;
-using f32 = float;
+using u64 = uint64_t; using f32 = float;
 template <class Ours, class Theirs> constexpr bool agrees = std::is_same_v<Ours, Theirs>;
 template <class T> constexpr bool agrees<int, T> =
     std::is_same_v<int, T> || (std::is_enum_v<T> && sizeof(T) == sizeof(int));
 template <> constexpr bool agrees<void*, unsigned long long> = true;
 template <> constexpr bool agrees<void**, unsigned long long*> = true;
+template <> constexpr bool agrees<unsigned long long*, uint64_t*> = true;
+template <class T> constexpr bool agrees<int*, T*> = agrees<int, T>;
 template <class R, class... A, class S, class... B>
 constexpr bool agrees<R (*)(A...), S (*)(B...)> = agrees<R, S> && (agrees<A, B> && ...);
 template <class Ours, class Theirs, class = std::enable_if_t<!std::is_same_v<Ours, Theirs>>>

@@ -56,7 +56,10 @@ const NCCL_H: &str = "#include <nccl.h>\nusing RawStream = cudaStream_t;";
 const RCCL_H: &str = "#include <rccl/rccl.h>\nusing RawStream = hipStream_t;";
 
 /// HIP's names for what CUDA has too: `ccl-nccl` shares the structs, and HIP-over-CUDA everything.
-const CUDA_H: &str = "#include <cuda.h>
+/// With the macro, the header declares each symbol of the driver as it is, the older versions too.
+const CUDA_H: &str = "#define __CUDA_API_VERSION_INTERNAL
+    #include <cuda.h>
+    using GraphDefinition = CUgraph; using Node = CUgraphNode; using hipGraphNode_t = CUgraphNode;
     using CaptureMode = CUstreamCaptureMode; using Uuid = CUuuid; using hipUUID = CUuuid;
     using hipError_t = CUresult; using hipDevice_t = CUdevice; using hipStream_t = CUstream;
     using hipEvent_t = CUevent; using hipHostFn_t = CUhostFn; using hipGraph_t = CUgraph;
@@ -79,10 +82,10 @@ const CUDA_H: &str = "#include <cuda.h>
         hipMemAllocationTypePinned = CU_MEM_ALLOCATION_TYPE_PINNED,
         hipMemHandleTypeNone = CU_MEM_HANDLE_TYPE_NONE,
         hipMemLocationTypeDevice = CU_MEM_LOCATION_TYPE_DEVICE,
-        hipMemAccessFlagsProtReadWrite = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    // Drivers keep the first version, which has the same type; only new ones have the second.
-    #undef cuEventElapsedTime
-    decltype(cuEventElapsedTime_v2) cuEventElapsedTime;";
+        hipMemAccessFlagsProtReadWrite = CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        hipHostRegisterPortable = CU_MEMHOSTREGISTER_PORTABLE,
+        hipHostRegisterMapped = CU_MEMHOSTREGISTER_DEVICEMAP,
+        hipStreamAddCaptureDependencies = CU_STREAM_ADD_CAPTURE_DEPENDENCIES;";
 
 fn collectives(prelude: &str) -> Assertions {
     let initialiser = "constexpr ncclConfig_t config = NCCL_CONFIG_INITIALIZER;";

@@ -1,4 +1,5 @@
-//! Stream capture and graphs. A graph runs its nodes one by one, in the order of their capture.
+//! Stream capture and graphs. A graph runs its nodes one by one, in the order of their capture. It
+//! waits for its events before the work that follows them, and records them after the work before them.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +15,25 @@ pub(super) struct Capture {
     thread: usize,
     mode: i32,
     valid: bool,
-    nodes: Vec<Work>,
+    graph: Graph,
+    /// The places that were given out as nodes, each with the work up to it.
+    places: HashMap<Handle, BTreeSet<usize>>,
+    /// The last of them, which is lent to the caller.
+    lent: Box<Handle>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Graph {
+    work: Vec<Work>,
+    event_nodes: BTreeMap<Handle, EventNode>,
+}
+
+#[derive(Clone)]
+struct EventNode {
+    event: Handle,
+    records: bool,
+    /// For each edge of a record, and each use of a wait, how much work comes before it.
+    positions: Vec<usize>,
 }
 
 /// A place in a capture: the nodes that come before it.
@@ -47,7 +66,9 @@ pub extern "C" fn hipStreamBeginCapture(stream: Handle, mode: i32) -> Status {
         let stream = state.stream(origin)?;
         require(stream.capture.is_none(), ILLEGAL_STATE, "the stream is already capturing")?;
         stream.capture = Some(Captured { capture, after: BTreeSet::new() });
-        let begun = Capture { origin, thread: this_thread(), mode, valid: true, nodes: Vec::new() };
+        let (graph, places, lent) = Default::default();
+        let begun =
+            Capture { origin, thread: this_thread(), mode, valid: true, graph, places, lent };
         state.captures.insert(capture, begun);
         Ok(())
     })
@@ -70,9 +91,9 @@ pub extern "C" fn hipStreamEndCapture(stream: Handle, graph: Out<Handle>) -> Sta
             stream.capture.take_if(|captured| captured.capture == end.capture);
         }
         require(capture.valid, CAPTURE_INVALIDATED, "an earlier error spoilt the capture")?;
-        let joined = end.after.len() == capture.nodes.len();
+        let joined = end.after.len() == capture.graph.work.len();
         require(joined, CAPTURE_UNJOINED, "a forked stream was not joined")?;
-        state.graphs.insert(end.capture, capture.nodes);
+        state.graphs.insert(end.capture, capture.graph);
         put(graph, end.capture)
     })
 }
@@ -85,6 +106,107 @@ pub extern "C" fn hipStreamIsCapturing(stream: Handle, status: Out<i32>) -> Stat
         let stream = state.stream(stream).map_err(Failure::excuse)?;
         let capture = stream.capture.as_ref().map(|captured| captured.capture);
         put(status, capture.map_or(0, |capture| if state.captures[&capture].valid { 1 } else { 2 }))
+    })
+}
+
+/// The graph's handle is the capture's id. One node stands for all the dependencies.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamGetCaptureInfo_v2(
+    stream: Handle,
+    status: Out<i32>,
+    id: Out<Handle>,
+    graph: Out<Handle>,
+    nodes: Out<*const Handle>,
+    count: Out<usize>,
+) -> Status {
+    call("hipStreamGetCaptureInfo_v2", || {
+        let mut state = state();
+        let Some(place) = state.stream(stream)?.capture.clone() else { return put(status, 0) };
+        put(status, 1).and(put(id, place.capture)).and(put(graph, place.capture))?;
+        let Some(nodes) = nodes else { return Ok(()) };
+        let capture = state.captures.get_mut(&place.capture).unwrap();
+        *capture.lent = new_handle();
+        capture.places.insert(*capture.lent, place.after);
+        *nodes = &raw const *capture.lent;
+        put(count, 1)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hipStreamUpdateCaptureDependencies(
+    stream: Handle,
+    nodes: *const Handle,
+    count: usize,
+    flags: u32,
+) -> Status {
+    call("hipStreamUpdateCaptureDependencies", || {
+        require(flags == 0, NOT_SUPPORTED, "only adding is imitated")?;
+        let state = &mut *state();
+        let stream = state.resolve(stream, DEVICE.get())?;
+        let place = state.streams.get_mut(&stream).unwrap().capture.as_mut();
+        let place = place.ok_or(Failure::Misuse(ILLEGAL_STATE, "the stream is not capturing"))?;
+        let Capture { graph, places, .. } = state.captures.get_mut(&place.capture).unwrap();
+        // SAFETY: the caller passes that many nodes.
+        for node in unsafe { std::slice::from_raw_parts(nodes, count) } {
+            match graph.event_nodes.get_mut(node) {
+                Some(wait) => wait.positions.push(graph.work.len()),
+                None => place.after.extend(places.get(node).ok_or(NO_NODE)?),
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Exports functions that add an event's node, with no dependencies, to a graph under capture.
+macro_rules! event_nodes {
+    ($($name:ident: $records:literal),*) => {$(
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $name(
+            node: Out<Handle>,
+            graph: Handle,
+            _: usize,
+            dependencies: usize,
+            event: Handle,
+        ) -> Status {
+            call(stringify!($name), || {
+                require(dependencies == 0, NOT_SUPPORTED, "only a root is imitated")?;
+                let (handle, new) = (new_handle(), EventNode { event, records: $records, positions: vec![] });
+                state().captures.get_mut(&graph).ok_or(NO_GRAPH)?.graph.event_nodes.insert(handle, new);
+                put(node, handle)
+            })
+        }
+    )*};
+}
+event_nodes!(hipGraphAddEventWaitNode: false, hipGraphAddEventRecordNode: true);
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipGraphAddDependencies(
+    graph: Handle,
+    from: &Handle,
+    to: &Handle,
+    count: usize,
+) -> Status {
+    call("hipGraphAddDependencies", || {
+        edit_edge(graph, (*from, *to, count), |positions, position| {
+            positions.push(position);
+            Ok(())
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipGraphRemoveDependencies(
+    graph: Handle,
+    from: &Handle,
+    to: &Handle,
+    count: usize,
+) -> Status {
+    call("hipGraphRemoveDependencies", || {
+        edit_edge(graph, (*from, *to, count), |positions, position| {
+            let at = positions.iter().position(|&it| it == position);
+            positions.remove(at.ok_or(Failure::Misuse(INVALID_VALUE, "there is no such edge"))?);
+            Ok(())
+        })
     })
 }
 
@@ -101,8 +223,30 @@ pub extern "C" fn hipGraphInstantiateWithFlags(exec: Out<Handle>, graph: Handle,
 #[unsafe(no_mangle)]
 pub extern "C" fn hipGraphLaunch(exec: Handle, stream: Handle) -> Status {
     call("hipGraphLaunch", || {
-        let nodes = state().executables.get(&exec).ok_or(NO_GRAPH)?.clone();
-        state().enqueue(stream, move || nodes.iter().for_each(|node| node()))
+        let mut state = state();
+        let Graph { work, event_nodes } = state.executables.get(&exec).ok_or(NO_GRAPH)?.clone();
+        let stream = state.resolve(stream, DEVICE.get())?;
+        let position = |node: &EventNode| match node.records {
+            true => node.positions.iter().max().copied().unwrap_or(0),
+            false => node.positions.iter().min().copied().unwrap_or(work.len()),
+        };
+        let mut nodes =
+            Vec::from_iter(event_nodes.values().map(|it| (position(it), it.records, it.event)));
+        nodes.sort_unstable();
+        let mut done = 0;
+        let mut run_to = |state: &mut State, end: usize| {
+            let part = work[std::mem::replace(&mut done, end)..end].to_vec();
+            state.enqueue(stream, move || part.iter().for_each(|node| node()))
+        };
+        for (position, records, event) in nodes {
+            run_to(&mut state, position)?;
+            if records {
+                state.record(event, stream)
+            } else {
+                state.wait_for_event(stream, event)
+            }?;
+        }
+        run_to(&mut state, work.len())
     })
 }
 
@@ -117,6 +261,24 @@ pub extern "C" fn hipGraphExecDestroy(exec: Handle) -> Status {
 }
 
 const NO_GRAPH: Failure = Failure::Misuse(INVALID_VALUE, "not a live graph");
+const NO_NODE: Failure = Failure::Misuse(INVALID_VALUE, "not a node of the graph");
+
+/// Gives `edit` the edges of a record node, and the position of the node that the edge comes from.
+fn edit_edge(
+    graph: Handle,
+    (from, to, count): (Handle, Handle, usize),
+    edit: impl FnOnce(&mut Vec<usize>, usize) -> Result,
+) -> Result {
+    require(count == 1, NOT_SUPPORTED, "only one edge at a time is imitated")?;
+    let mut state = state();
+    let Capture { graph, places, .. } = state.captures.get_mut(&graph).ok_or(NO_GRAPH)?;
+    let position = match places.get(&from) {
+        Some(before) => before.last().map_or(0, |last| last + 1),
+        None => graph.event_nodes.get(&from).map(|_| 0).ok_or(NO_NODE)?,
+    };
+    let record = graph.event_nodes.get_mut(&to).filter(|node| node.records).ok_or(NO_NODE)?;
+    edit(&mut record.positions, position)
+}
 
 fn check_mode(mode: i32) -> Result<i32> {
     require((GLOBAL..=RELAXED).contains(&mode), INVALID_VALUE, "unknown mode").map(|()| mode)
@@ -128,8 +290,8 @@ impl State {
         let place = self.streams.get_mut(&stream).unwrap().capture.as_mut().unwrap();
         let capture = self.captures.get_mut(&place.capture).unwrap();
         require(capture.valid, CAPTURE_INVALIDATED, "an earlier error spoilt the capture")?;
-        place.after.insert(capture.nodes.len());
-        capture.nodes.push(work);
+        place.after.insert(capture.graph.work.len());
+        capture.graph.work.push(work);
         Ok(())
     }
 

@@ -108,6 +108,31 @@ pub extern "C" fn hipHostMalloc(address: Out<usize>, bytes: usize, _flags: u32) 
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn hipHostRegister(address: usize, bytes: usize, _flags: u32) -> Status {
+    call("hipHostRegister", || {
+        state().forbid_during_capture()?;
+        require((address | bytes).is_multiple_of(4096), INVALID_VALUE, "not whole pages")?;
+        require(state().registered.insert(address), INVALID_VALUE, "it is registered already")
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipHostGetDevicePointer(on_device: Out<usize>, address: usize, _: u32) -> Status {
+    call("hipHostGetDevicePointer", || {
+        require(state().registered.contains(&address), INVALID_VALUE, "it is not registered")?;
+        put(on_device, address)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn hipHostUnregister(address: usize) -> Status {
+    call("hipHostUnregister", || {
+        state().forbid_during_capture()?;
+        require(state().registered.remove(&address), INVALID_VALUE, "it is not registered")
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn hipMemPoolCreate(pool: Out<Handle>, properties: Option<&[i32; 4]>) -> Status {
     call("hipMemPoolCreate", || {
         let Some(&[PINNED, 0, ON_DEVICE, device]) = properties else {

@@ -7,7 +7,7 @@ pub mod memory;
 pub mod stream;
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
@@ -67,6 +67,8 @@ pub static standInRuntime: Runtime = Runtime {
 struct State {
     blocks: BTreeMap<usize, Arc<memory::Block>>,
     pinned: Vec<&'static [AtomicU32]>,
+    /// The start of each registered range of host memory.
+    registered: HashSet<usize>,
     /// The device of each pool.
     pools: HashMap<Handle, i32>,
     streams: HashMap<Handle, stream::Stream>,
@@ -74,8 +76,8 @@ struct State {
     default_streams: HashMap<(i32, Option<usize>), Handle>,
     events: HashMap<Handle, stream::Event>,
     captures: HashMap<Handle, capture::Capture>,
-    graphs: HashMap<Handle, Vec<Work>>,
-    executables: HashMap<Handle, Vec<Work>>,
+    graphs: HashMap<Handle, capture::Graph>,
+    executables: HashMap<Handle, capture::Graph>,
 }
 
 thread_local! {
@@ -96,7 +98,7 @@ fn this_thread() -> usize {
 /// Runs the body of an exported function.
 fn call(function: &str, body: impl FnOnce() -> Result) -> Status {
     let result = match entry::fault(function, Some(DEVICE.get())) {
-        Some(Fault::Error(code) | Fault::Async(code)) => {
+        Some(Fault::Error(code) | Fault::Async(code) | Fault::Quit(code)) => {
             Err(Failure::Status(code.unwrap_or(UNKNOWN)))
         }
         Some(Fault::Hang | Fault::Stall) => entry::hang(),

@@ -96,10 +96,7 @@ pub extern "C" fn hipStreamWaitEvent(stream: Handle, event: Handle, flags: u32) 
         require(flags == 0, INVALID_VALUE, "unknown flags")?;
         let mut state = state();
         let stream = state.resolve(stream, DEVICE.get())?;
-        match state.events.get(&event).ok_or(NO_EVENT)?.recorded.clone() {
-            Some(point) => state.wait_for(stream, point),
-            None => Ok(()),
-        }
+        state.wait_for_event(stream, event)
     })
 }
 
@@ -140,14 +137,7 @@ pub extern "C" fn hipEventRecord(event: Handle, stream: Handle) -> Status {
     call("hipEventRecord", || {
         let mut state = state();
         let stream = state.resolve(stream, DEVICE.get())?;
-        if let Some(time) = state.events.get(&event).ok_or(NO_EVENT)?.time.clone() {
-            state.enqueue(stream, move || *time.lock().unwrap() = Instant::now())?;
-        }
-        let (device, point) = (state.streams[&stream].device, state.point(stream));
-        let event = state.events.get_mut(&event).ok_or(NO_EVENT)?;
-        require(event.device == device, INVALID_HANDLE, "the event is of another device")?;
-        (event.recorded, event.stream) = (Some(point), Some(stream));
-        Ok(())
+        state.record(event, stream)
     })
 }
 
@@ -207,6 +197,24 @@ impl State {
     pub(super) fn stream(&mut self, handle: Handle) -> Result<&mut Stream> {
         let handle = self.resolve(handle, DEVICE.get())?;
         Ok(self.streams.get_mut(&handle).unwrap())
+    }
+
+    pub(super) fn record(&mut self, event: Handle, stream: Handle) -> Result {
+        if let Some(time) = self.events.get(&event).ok_or(NO_EVENT)?.time.clone() {
+            self.enqueue(stream, move || *time.lock().unwrap() = Instant::now())?;
+        }
+        let (device, point) = (self.streams[&stream].device, self.point(stream));
+        let event = self.events.get_mut(&event).ok_or(NO_EVENT)?;
+        require(event.device == device, INVALID_HANDLE, "the event is of another device")?;
+        (event.recorded, event.stream) = (Some(point), Some(stream));
+        Ok(())
+    }
+
+    pub(super) fn wait_for_event(&mut self, stream: Handle, event: Handle) -> Result {
+        match self.events.get(&event).ok_or(NO_EVENT)?.recorded.clone() {
+            Some(point) => self.wait_for(stream, point),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn marks(&self, of: impl Fn(&Stream) -> bool) -> Vec<Mark> {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -59,6 +60,7 @@ pub(super) struct State {
     pub launches: usize,
     pub connected: HashSet<Connection>,
     pub finalized: bool,
+    pub windows: Vec<Range<usize>>,
 }
 
 #[unsafe(no_mangle)]
@@ -224,12 +226,21 @@ impl Comm {
     /// Does nothing unless there is a fault, which lasts until the communicator is aborted.
     pub fn suffer(&self, fault: Option<Fault>) -> Result {
         let Some(fault) = fault else { return Ok(()) };
-        if let Fault::Async(code) = fault {
+        if let Fault::Async(code) | Fault::Quit(code) = fault {
             remember("injected asynchronous fault".into());
             self.state.update(|state| state.status = code.unwrap_or(REMOTE_ERROR));
         }
+        if let Fault::Quit(_) = fault {
+            thread::sleep(Duration::from_millis(500));
+            self.mail.close();
+        }
         self.mail.wait_until_closed();
         Err(ABORTED)
+    }
+
+    pub fn window_offset(&self, address: usize) -> Option<usize> {
+        let window = |state: &State| state.windows.iter().find(|it| it.contains(&address)).cloned();
+        self.state.read(window).map(|window| address - window.start)
     }
 
     /// Ends `IN_PROGRESS`, unless an error already has.

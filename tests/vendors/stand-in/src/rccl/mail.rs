@@ -78,9 +78,10 @@ impl Mailbox {
         })
     }
 
+    /// Ends every wait. Messages can still be posted, as an aborted kernel goes on sending.
     pub fn close(&self) {
         self.inbox.update(|inbox| inbox.closed = true);
-        self.socket.shutdown(Shutdown::Both).unwrap();
+        self.socket.shutdown(Shutdown::Read).unwrap();
     }
 
     pub fn is_closed(&self) -> bool {

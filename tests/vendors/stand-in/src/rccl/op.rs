@@ -8,6 +8,9 @@ use super::mail::Lane;
 use super::*;
 use crate::hip::memory::Region;
 
+/// Each byte of wrong data.
+const GARBAGE: u8 = 0x3b;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     AllReduce,
@@ -49,6 +52,8 @@ pub struct Op {
     pub fault: Option<Fault>,
     dtype: i32,
     reduction: i32,
+    /// One more than the offset that peers take the buffers to have in a window, or 0.
+    window_offset: usize,
     input: Region,
     output: Region,
 }
@@ -97,6 +102,12 @@ impl Op {
         require(apart || in_place, INVALID_ARGUMENT, "the buffers overlap but are not in place")?;
 
         let (stream, captured) = from_hip((HIP.stream)(stream, comm.device), UNHANDLED_HIP_ERROR)?;
+        let window_offset = match (kind, comm.window_offset(from).zip(comm.window_offset(to))) {
+            (AllReduce | ReduceScatter, Some((offset, _))) | (AllGather, Some((_, offset))) => {
+                offset + 1
+            }
+            _ => 0,
+        };
         let comm = comm.clone();
         Ok(Self {
             comm,
@@ -108,6 +119,7 @@ impl Op {
             fault,
             dtype,
             reduction,
+            window_offset,
             input,
             output,
         })
@@ -166,29 +178,36 @@ impl Op {
         }
     }
 
-    /// What ranks must agree on.
-    fn signature(&self) -> Vec<u8> {
+    /// What ranks must agree on for the call to finish, and then for its result to be right.
+    fn signature(&self) -> [Vec<u8>; 2] {
         let fields = match self.kind {
-            Kind::Send | Kind::Recv => [self.bytes, 0, 0, 0, 0],
-            kind => {
-                [self.bytes, kind as usize, self.dtype as usize, self.reduction as usize, self.peer]
-            }
+            Kind::Send | Kind::Recv => [[self.bytes, 0, 0], [0; 3]],
+            kind => [
+                [self.bytes, kind as usize, self.peer],
+                [self.dtype as usize, self.reduction as usize, self.window_offset],
+            ],
         };
-        fields.map(usize::to_le_bytes).concat()
+        fields.map(|fields| fields.map(usize::to_le_bytes).concat())
     }
 
     fn message(&self, data: &Region) -> Vec<u8> {
         let mut message = data.read();
-        message.extend(self.signature());
+        if self.comm.mail.is_closed() {
+            message.fill(GARBAGE);
+        }
+        message.extend(self.signature().concat());
         message
     }
 
-    /// Calls that do not match hang, as they do in the real library.
+    /// Calls that do not match hang or give garbage, as they do in the real library.
     fn receive(&self, from: usize, lane: Lane) -> Option<Vec<u8>> {
-        let (mut message, signature) = (self.comm.mail.take(from, lane)?, self.signature());
-        if message.split_off(message.len() - signature.len()) != signature {
+        let (mut message, [shape, meaning]) = (self.comm.mail.take(from, lane)?, self.signature());
+        let is_right = message.split_off(message.len() - meaning.len()) == meaning;
+        if message.split_off(message.len() - shape.len()) != shape {
             self.comm.mail.wait_until_closed();
             return None;
+        } else if !is_right {
+            message.fill(GARBAGE);
         }
         Some(message)
     }

@@ -1,4 +1,4 @@
-//! The library's allocator, and windows, which are only checked.
+//! The library's allocator, and windows.
 
 use super::comm::call_on;
 use super::*;
@@ -22,8 +22,9 @@ pub extern "C" fn ncclCommWindowRegister(
     window: Out<Handle>,
     _flags: i32,
 ) -> Status {
-    call_on("ncclCommWindowRegister", comm, |_, _| {
+    call_on("ncclCommWindowRegister", comm, |comm, _| {
         require(bytes.is_multiple_of(4096), INVALID_ARGUMENT, "not a whole number of pages")?;
+        comm.state.update(|state| state.windows.push(address..address + bytes));
         is_live(address, bytes).and_then(|()| put(window, address))
     })
 }

@@ -1,0 +1,91 @@
+//! Gives the ranks of each host one piece of shared memory, where that works.
+
+use ccl_core::{Error, Rendezvous, Result};
+use memmap2::MmapRaw;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::sys::{self, SharedFile};
+
+/// Where a rank runs, as far as sharing memory goes.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostId {
+    pub(crate) kernel: Option<String>,
+    /// Ranks of one kernel that have the same may be able to share memory.
+    pid_namespace: Option<String>,
+}
+
+/// Memory that began as zeros, and who shares it.
+pub struct HostMemory {
+    /// This rank's mapping.
+    pub map: MmapRaw,
+    /// The ranks that it was sized for, in order. Some may have failed to map it.
+    pub seats: Vec<usize>,
+    /// For every rank, the lowest rank that shares its memory.
+    pub leaders: Vec<usize>,
+}
+
+impl HostId {
+    /// Identifies the calling process's host. With `CCL_TRANSPORT=tcp` it is shared with nobody.
+    pub fn here() -> Result<Self> {
+        let value = std::env::var_os("CCL_TRANSPORT").unwrap_or_default();
+        let pid_namespace = match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+            "" | "auto" => sys::pid_namespace().ok(),
+            "tcp" => None,
+            _ => {
+                return Err(Error::invalid(format!("CCL_TRANSPORT is {value:?}; use auto or tcp")));
+            }
+        };
+        Ok(Self { kernel: ccl_store::link::boot_id().ok(), pid_namespace })
+    }
+
+    /// Gives the ranks that `rank` may be able to share memory with, itself included.
+    pub fn neighbours(hosts: &[&Self], rank: usize) -> Vec<usize> {
+        let is_known = hosts[rank].kernel.is_some() && hosts[rank].pid_namespace.is_some();
+        let together = |&other: &usize| other == rank || is_known && hosts[other] == hosts[rank];
+        (0..hosts.len()).filter(together).collect()
+    }
+}
+
+impl HostMemory {
+    /// Makes memory of `size(n)` bytes for the `n` ranks of each host. A rank that cannot map its
+    /// host's gets memory of its own. All ranks call it, and its last step also gathers `extra`.
+    pub fn share<T: Serialize + DeserializeOwned>(
+        hosts: &[&HostId],
+        size: impl Fn(usize) -> usize,
+        extra: T,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<(Self, Vec<T>)> {
+        let rank = rendezvous.rank();
+        let mut seats = HostId::neighbours(hosts, rank);
+        let create = |seats| {
+            let file = SharedFile::create(size(seats))?;
+            Ok((file.map()?, file))
+        };
+        let failed = |error: std::io::Error| Error::io("making shared memory", error);
+        // The file stays open until all have said whether they could map it.
+        let (map, file) =
+            (seats[0] == rank).then(|| create(seats.len())).transpose().map_err(failed)?.unzip();
+        let offered = rendezvous.all_gather(&file.as_ref().map(|file| file.address))?[seats[0]];
+        let map = map.or_else(|| {
+            let refused = |error: &_| tracing::info!(rank, %error, "no shared memory, so TCP");
+            offered?.map().inspect_err(refused).ok()
+        });
+        let leader = if map.is_some() { seats[0] } else { rank };
+        let (leaders, extras) = rendezvous.all_gather(&(leader, extra))?.into_iter().unzip();
+        let map = match map {
+            Some(map) => map,
+            None => {
+                seats = vec![rank];
+                create(1).map_err(failed)?.0
+            }
+        };
+        Ok((Self { map, seats, leaders }, extras))
+    }
+
+    /// Gives the place of `other` among the seats, if it shares the memory of `rank`.
+    pub fn seat_of(&self, other: usize, rank: usize) -> Option<usize> {
+        let shares = self.leaders[other] == self.leaders[rank];
+        self.seats.binary_search(&other).ok().filter(|_| shares)
+    }
+}

@@ -1,0 +1,322 @@
+//! Compares each call with the other ranks' as it is issued, so that a mismatch has no readable result.
+//!
+//! On one host, ranks post a digest in shared memory, and one that differs from the first does not
+//! queue its call. Between hosts the digest travels beside the call, and the stream waits on a
+//! semaphore until one rank of each other host has sent the same. The error itself comes from
+//! [`compare`](super::compare), which knows the calls in full.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{
+    Collectives, Error, ErrorKind, Op, OpKind, Path, Rendezvous, Result, SemaphoreWait,
+};
+use ccl_cpu::host_memory::{HostId, HostMemory};
+use ccl_store::link::Backoff;
+
+use super::entry::{common_counts, mix, pair_counts};
+use super::message::Notice;
+use super::shared_words::{Posted, Ring, SharedWords};
+use super::{Checks, Entry, Line, Watch};
+
+/// Whom a rank compares its calls with, and how. Ranks that share no memory count as different hosts.
+pub(super) struct CallExchange {
+    pub words: Arc<SharedWords>,
+    /// False if all ranks began with their checks off.
+    is_on: bool,
+    /// The seat of each rank of this host.
+    seats: Box<[Option<usize>]>,
+    /// How many ranks this host has.
+    parties: usize,
+    /// The ranks of other hosts whose collectives are compared with ours, and those that get ours.
+    sources: Box<[usize]>,
+    targets: Box<[usize]>,
+    /// How many uneven all-to-alls there have been. The lane's lock orders it.
+    uneven_calls: AtomicU64,
+}
+
+/// The comparisons with other hosts that are under way.
+#[derive(Default)]
+pub(super) struct RemoteCalls {
+    /// Ours or a peer's, whichever came first, by lane, call and peer.
+    digests: HashMap<(Line, u64, usize), u64>,
+    /// For each lane, its calls that are not confirmed yet, with the number of digests that they lack.
+    /// The last entry is the next call.
+    open: HashMap<Line, BTreeMap<u64, usize>>,
+}
+
+/// The posts of some calls that found their ring full.
+#[derive(Default)]
+pub(crate) struct Backlog(Vec<(Arc<Watch>, Line, Ring, u64, u64)>);
+
+impl Watch {
+    /// Sets the exchange up, for a backend that does not compare calls itself. All ranks call it.
+    pub fn start_exchange(
+        &self,
+        backend: &dyn Collectives,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<()> {
+        let (rank, world_size) = (self.rank, self.members.len());
+        if backend.checks_calls() || world_size == 1 {
+            return Ok(());
+        }
+        let hosts = rendezvous.all_gather(&HostId::here()?)?;
+        let size = |seats| SharedWords::size(seats, world_size);
+        let is_on = self.checks.get() != Checks::Off;
+        let (memory, are_on) = HostMemory::share(&Vec::from_iter(&hosts), size, is_on, rendezvous)?;
+        let seats: Box<_> = (0..world_size).map(|other| memory.seat_of(other, rank)).collect();
+        let (sources, targets) = partners(&memory.leaders, rank);
+        let exchange = CallExchange {
+            words: Arc::new(SharedWords::new(memory, rank)),
+            is_on: are_on.contains(&true),
+            parties: seats.iter().flatten().count(),
+            seats,
+            sources,
+            targets,
+            uneven_calls: AtomicU64::new(0),
+        };
+        backend.map_semaphores(exchange.words.clone());
+        self.exchange.get_or_init(|| exchange);
+        Ok(())
+    }
+
+    /// Posts call `seq` of `line`, which has been entered and is about to be queued. `op` has its
+    /// lists of counts. It is an error if the call differs from another rank's of this host.
+    #[inline]
+    pub fn post_call(
+        self: &Arc<Self>,
+        (line, seq): (Line, u64),
+        entry: &Entry,
+        op: Option<&Op>,
+        backlog: &mut Backlog,
+    ) -> Result<()> {
+        self.hold.note_caller();
+        let Some(exchange) = self.exchange.get().filter(|it| it.is_on) else { return Ok(()) };
+        let seat = exchange.seats[self.rank].unwrap_or_default();
+        let digest = mix(entry.digest(seq), op.map_or(0, common_counts));
+        let pairwise = op.filter(|op| op.signature.kind == OpKind::AllToAllV);
+        let digest_for =
+            |peer| pairwise.map_or(digest, |op| mix(digest, pair_counts(op, self.rank, peer)));
+        let mut post = |ring, seq, digest| self.post_or_defer(line, ring, seq, digest, backlog);
+        let peer_seat = line.peer().map(|peer| exchange.seats[peer]);
+        match (line, peer_seat) {
+            (Line::Collectives, _) => {
+                post(Ring::Collectives { parties: exchange.parties }, seq, digest)?
+            }
+            (_, Some(Some(other))) if other == seat => {}
+            (Line::SendsTo(_), Some(Some(to))) => {
+                post(Ring::Messages { from: seat, to }, seq, digest)?
+            }
+            (_, Some(Some(from))) => post(Ring::Messages { from, to: seat }, seq, digest)?,
+            _ => {}
+        }
+        if pairwise.is_some() {
+            let nth = exchange.uneven_calls.fetch_add(1, Ordering::Relaxed);
+            for (peer, other) in exchange.seats.iter().enumerate() {
+                if let Some(other) = other.filter(|&other| other != seat) {
+                    let ring = Ring::Counts { low: seat.min(other), high: seat.max(other) };
+                    post(ring, nth, digest_for(peer))?;
+                }
+            }
+        }
+        if exchange.crosses_hosts(line) {
+            self.exchange_with_other_hosts(exchange, (line, seq), pairwise.is_some(), &digest_for);
+        }
+        Ok(())
+    }
+
+    /// Gives what a stream must wait for after call `seq` of `line`, if that has to be compared
+    /// with other hosts.
+    #[inline]
+    pub fn wait_for_other_hosts(&self, line: Line, seq: u64) -> Option<SemaphoreWait> {
+        let exchange = self.exchange.get().filter(|it| it.is_on && it.crosses_hosts(line))?;
+        let waits = !matches!(line, Line::SendsTo(_)) && self.checks.get() != Checks::Off;
+        waits.then(|| exchange.words.wait_until_confirmed(line, seq + 1))
+    }
+
+    /// Gives what the stream must wait for after `op`, which is call `seq` of `line`, so that later
+    /// work reads no wrong result. Our own kernels never finish with a failed peer's data.
+    #[inline]
+    pub fn wait_after(
+        &self,
+        (line, seq): (Line, u64),
+        op: &Op,
+        backend: &dyn Collectives,
+    ) -> Option<SemaphoreWait> {
+        let has_result = op.output.bytes > 0 || op.signature.kind == OpKind::Barrier;
+        let exchange = self.exchange.get().filter(|_| has_result)?;
+        self.wait_for_other_hosts(line, seq).or_else(|| {
+            let waits = self.holds_streams() && backend.path(&op.signature) != Some(Path::Peer);
+            waits.then(|| exchange.words.wait_while_failed())
+        })
+    }
+
+    /// Takes the digest that `peer` has for call `seq` of this rank's `line`.
+    pub(super) fn hear_digest(&self, peer: usize, line: Line, seq: u64, digest: u64) {
+        self.match_digest(&mut lock(&self.remote_calls), (line, seq, peer), digest);
+    }
+
+    #[inline]
+    fn post_or_defer(
+        self: &Arc<Self>,
+        line: Line,
+        ring: Ring,
+        seq: u64,
+        digest: u64,
+        backlog: &mut Backlog,
+    ) -> Result<()> {
+        match self.exchange.get().map(|it| it.words.post(ring, seq, digest)) {
+            Some(Posted::Full) => backlog.0.push((self.clone(), line, ring, seq, digest)),
+            Some(Posted::Unlike) if self.checks.get() != Checks::Off => {
+                return Err(self.refuse_call(line));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Fails the communicator for a call of `line` that differs from another rank's.
+    #[cold]
+    fn refuse_call(&self, line: Line) -> Error {
+        let found = self.find(line).and_then(|ledger| self.agree(&ledger).err());
+        let unknown = || {
+            Error::new(
+                ErrorKind::Mismatch,
+                format!("ranks made different calls on {:?}", self.name),
+            )
+        };
+        self.health.fail(found.unwrap_or_else(unknown))
+    }
+
+    #[inline(never)]
+    fn exchange_with_other_hosts(
+        &self,
+        exchange: &CallExchange,
+        (line, seq): (Line, u64),
+        is_pairwise: bool,
+        digest_for: &dyn Fn(usize) -> u64,
+    ) {
+        let all: Vec<_>;
+        let (sources, targets): (&[usize], &[usize]) = match &line {
+            Line::SendsTo(peer) => (&[], std::slice::from_ref(peer)),
+            Line::ReceivesFrom(peer) => (std::slice::from_ref(peer), &[]),
+            Line::Collectives if is_pairwise => {
+                all =
+                    (0..exchange.seats.len()).filter(|&it| exchange.seats[it].is_none()).collect();
+                (&all, &all)
+            }
+            Line::Collectives => (&exchange.sources, &exchange.targets),
+        };
+        for &peer in targets {
+            let (line, digest) = (line.mirrored(self.rank), digest_for(peer));
+            self.hub
+                .post()
+                .tell([self.members[peer]], &Notice::Digest { comm: self.id, line, seq, digest });
+        }
+        if !sources.is_empty() {
+            let calls = &mut *lock(&self.remote_calls);
+            calls
+                .open
+                .entry(line)
+                .or_default()
+                .extend([(seq, sources.len()), (seq + 1, usize::MAX)]);
+            for &peer in sources {
+                self.match_digest(calls, (line, seq, peer), digest_for(peer));
+            }
+        }
+    }
+
+    /// Keeps `digest` until the other side's comes, or compares it with that.
+    fn match_digest(&self, calls: &mut RemoteCalls, key: (Line, u64, usize), digest: u64) {
+        let Some(other) = calls.digests.remove(&key) else {
+            calls.digests.insert(key, digest);
+            return;
+        };
+        if other != digest && self.checks.get() != Checks::Off {
+            return self.hub.wake_watchdog();
+        }
+        let (line, seq, _) = key;
+        let open = calls.open.entry(line).or_default();
+        open.entry(seq).and_modify(|missing| *missing -= 1);
+        while open.first_key_value().is_some_and(|(_, missing)| *missing == 0) {
+            open.pop_first();
+        }
+        if let Some((exchange, (&count, _))) = self.exchange.get().zip(open.first_key_value()) {
+            exchange.words.confirm(line, count);
+        }
+    }
+}
+
+impl CallExchange {
+    #[inline]
+    fn crosses_hosts(&self, line: Line) -> bool {
+        line.peer().map_or(!self.sources.is_empty(), |peer| self.seats[peer].is_none())
+    }
+}
+
+/// The words may outlive the communicator, in a graph or on a stream that waits on them.
+impl Drop for CallExchange {
+    fn drop(&mut self) {
+        self.words.release();
+    }
+}
+
+impl Backlog {
+    /// Waits until all have been posted. The watchdog keeps the deadline.
+    #[inline]
+    pub fn finish(self) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { self.retry() }
+    }
+
+    /// Each gets its turn in every round, since a peer's batch may wait for any of them.
+    #[cold]
+    fn retry(mut self) -> Result<()> {
+        let mut backoff = Backoff::up_to(Duration::from_millis(2));
+        while let Some((watch, ..)) = self.0.first() {
+            backoff.sleep(watch.health.deadline());
+            for (watch, line, ring, seq, digest) in std::mem::take(&mut self.0) {
+                watch.health.check()?;
+                watch.post_or_defer(line, ring, seq, digest, &mut self)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives the ranks that `rank` hears from, one of each other host, and those that hear from it.
+/// `leaders` names each rank's host. The nth rank of a host hears from the nth of each other.
+fn partners(leaders: &[usize], rank: usize) -> (Box<[usize]>, Box<[usize]>) {
+    let mut hosts = BTreeMap::<_, Vec<_>>::new();
+    leaders
+        .iter()
+        .enumerate()
+        .for_each(|(rank, leader)| hosts.entry(leader).or_default().push(rank));
+    let own = hosts.remove(&leaders[rank]).unwrap_or_default();
+    let nth = own.partition_point(|&other| other < rank);
+    let sources = hosts.values().map(|host| host[nth % host.len()]).collect();
+    let targets = hosts.values().flat_map(|host| host.iter().skip(nth).step_by(own.len()));
+    (sources, targets.copied().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_rank_hears_from_one_rank_of_each_other_host_which_sends_to_it() {
+        let leaders = [0, 1, 0, 0, 4, 1, 0, 0];
+        for rank in 0..leaders.len() {
+            let (sources, _) = partners(&leaders, rank);
+            let mut hosts =
+                Vec::from_iter(sources.iter().map(|&it| leaders[it]).chain([leaders[rank]]));
+            hosts.sort_unstable();
+            assert_eq!(hosts, [0, 1, 4]);
+            for other in 0..leaders.len() {
+                assert_eq!(partners(&leaders, other).1.contains(&rank), sources.contains(&other));
+            }
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Holds the streams of a failed communicator until the program has been given the error.
+//!
+//! An engine reads its outputs with its own library, which knows nothing of the failure. So the
+//! failed calls are not aborted at once, and their streams stay blocked. A program that does not come
+//! for the error in time is taken to be waiting for such a stream, and its process is ended.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Peers};
+
+use super::Watch;
+use super::followers::Followers;
+use crate::sys;
+
+/// How often a hold looks at the program and at the device. Time is counted in these, since the
+/// clock also runs while the process is stopped.
+const TICK: Duration = Duration::from_millis(10);
+/// How many more ticks the device gets to answer once the program has the error.
+const LAST_TICKS: u32 = 200;
+/// The limit of a communicator whose failed calls drain at once.
+const OFF: u64 = u64::MAX;
+
+/// The communicators of the process, of every job.
+static ALL: Mutex<Vec<Weak<Watch>>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// Whether the errors that this thread gets never reach the program.
+    static IS_UNREPORTED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The atomics here order nothing.
+#[derive(Default)]
+pub(crate) struct Hold {
+    /// In milliseconds.
+    limit: AtomicU64,
+    /// The thread that made the last call.
+    caller: AtomicUsize,
+    /// The thread that was given the error, and the work that was queued on the device by then.
+    told: Mutex<Option<(usize, Followers)>>,
+    /// Whether the program has dropped the communicator.
+    is_dropped: AtomicBool,
+    /// Whether failed calls were let go because the program had no pointer to any output.
+    has_drained: AtomicBool,
+}
+
+impl Hold {
+    pub fn limit(&self) -> Option<Duration> {
+        Some(self.limit.load(Relaxed)).filter(|&ms| ms != OFF).map(Duration::from_millis)
+    }
+
+    pub fn set_limit(&self, limit: Option<Duration>) {
+        let millis = |limit: Duration| limit.as_millis().min(u128::from(OFF - 1)) as u64;
+        self.limit.store(limit.map_or(OFF, millis), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn note_caller(&self) {
+        self.caller.store(this_thread(), Relaxed);
+    }
+}
+
+/// Runs `work`, whose errors do not count as given to the program.
+pub fn unreported<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_UNREPORTED.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_UNREPORTED.replace(true));
+    work()
+}
+
+impl Watch {
+    /// Whether the program can read outputs without asking `ccl`, and wants to be kept from that.
+    #[inline]
+    pub fn holds_streams(&self) -> bool {
+        self.device.get().is_some_and(|it| it.is_exposed()) && self.hold.limit.load(Relaxed) != OFF
+    }
+
+    /// Whether work on its streams waits for the program to be given the error.
+    pub fn is_holding(&self) -> bool {
+        self.health.check().is_err() && self.holds_streams() && lock(&self.hold.told).is_none()
+    }
+
+    /// Notes that the calling thread is being given the error. The program then knows that its work
+    /// on this device has failed, so that counts for the thread's other failed communicators too.
+    #[cold]
+    pub fn note_error_seen(&self) {
+        if IS_UNREPORTED.get() {
+            return;
+        }
+        self.error_seen.store(true, Relaxed);
+        if self.tell(this_thread(), || Followers::of(self)) {
+            for other in self.failed_with_caller(this_thread()) {
+                other.tell(this_thread(), || Followers::of(&other));
+            }
+        }
+    }
+
+    /// Notes that the program has dropped the communicator. It knows of a failure that it caused.
+    pub fn note_dropped(&self) {
+        self.hold.is_dropped.store(true, Relaxed);
+        if self
+            .health
+            .check()
+            .is_err_and(|it| matches!(it.kind(), ErrorKind::Aborted | ErrorKind::Panic))
+        {
+            self.tell(this_thread(), || Followers::of(self));
+        }
+    }
+
+    /// Runs `wait`, which will give the program any failure of the rank's dropped communicators.
+    pub fn reporting_dropped<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.hub.reporters.fetch_add(1, Relaxed);
+        let result = wait();
+        self.hub.reporters.fetch_sub(1, Relaxed);
+        result
+    }
+
+    /// Ends the process if failed calls have drained unseen. The program is taking a pointer to what
+    /// one of them wrote, and it is too late to hold the stream.
+    pub fn forbid_reading_drained(&self) {
+        if self.hold.has_drained.load(Relaxed) && self.is_holding() {
+            self.end_process();
+        }
+    }
+
+    /// Holds back a host function on the CPU, which is queued behind a failed call.
+    pub fn hold_host_function(&self) {
+        let mut ticks = 0;
+        while self.is_holding() && !self.will_be_told() {
+            self.sleep_or_end_process(ticks);
+            ticks += 1;
+        }
+    }
+
+    pub(super) fn register(self: &Arc<Self>) {
+        let mut all = lock(&ALL);
+        all.retain(|watch| watch.strong_count() > 0);
+        all.push(Arc::downgrade(self));
+    }
+
+    /// Acts on the failure, on the thread that found it. One that aborts its own calls knows of it.
+    pub(super) fn begin_hold(&self, error: &Error) {
+        self.close_semaphores();
+        if error.kind() == ErrorKind::Aborted && self.hold.caller.load(Relaxed) == this_thread() {
+            self.tell(this_thread(), || Followers::of(self));
+        }
+    }
+
+    pub(super) fn close_semaphores(&self) {
+        if let Some(exchange) = self.exchange.get() {
+            exchange.words.close();
+        }
+    }
+
+    /// Returns once the failed calls may be aborted.
+    pub(super) fn hold_failed_calls(self: &Arc<Self>) {
+        self.warn_peers();
+        if self.device.get().is_some_and(|it| !it.info().host_memory) {
+            // Set first, so that a pointer that is taken meanwhile is noticed one way or the other.
+            self.hold.has_drained.store(true, Relaxed);
+            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+            if self.holds_streams() {
+                self.hold.has_drained.store(false, Relaxed);
+                self.wait_for_program();
+            }
+        }
+        // Their calls may be queued behind ours, and would send on what ours leave.
+        for other in self.on_same_device().iter().filter(|it| it.health.check().is_err()) {
+            other.warn_peers();
+        }
+    }
+
+    /// Gives the other communicators on its device, but for those of the job's other ranks.
+    pub(super) fn on_same_device(&self) -> Vec<Arc<Self>> {
+        let mut all = Vec::from_iter(lock(&ALL).iter().filter_map(Weak::upgrade));
+        all.retain(|other| {
+            !std::ptr::eq(&**other, self)
+                && other.device.get() == self.device.get()
+                && !self.hub.post().links_to(&other.hub)
+        });
+        all
+    }
+
+    /// Makes sure that no peer's stream goes on with data that this rank sends from now on.
+    fn warn_peers(&self) {
+        self.history.collect();
+        if let Some(exchange) = self.exchange.get() {
+            exchange.words.close_all();
+        }
+    }
+
+    /// Another thread asks the device, whose driver can block for as long as the program's own wait.
+    fn wait_for_program(self: &Arc<Self>) {
+        let held_ticks = Arc::new(AtomicU32::new(0));
+        let (watch, ticks) = (self.clone(), held_ticks.clone());
+        let builder = std::thread::Builder::new().name("ccl hold".to_owned());
+        let inspector = builder.spawn(move || watch.inspect_device(&ticks));
+        let mut last_ticks = LAST_TICKS;
+        while last_ticks > 0 && !inspector.as_ref().is_ok_and(|it| it.is_finished()) {
+            if self.is_holding() && !self.will_be_told() {
+                self.sleep_or_end_process(held_ticks.fetch_add(1, Relaxed));
+            } else {
+                std::thread::sleep(TICK / 4);
+                last_ticks -= 1;
+            }
+        }
+    }
+
+    /// Fails the work that waits behind the failed calls, until the program has the error or no
+    /// failed call can run any more. `held_ticks` stays at zero while none is on a stream.
+    fn inspect_device(&self, held_ticks: &AtomicU32) {
+        while self.is_holding() && !self.will_be_told() {
+            if self.has_unfinished_calls() {
+                Followers::of(self).fail_stalled(self, || !self.is_holding());
+            } else if self.has_replays() && !self.hold.is_dropped.load(Relaxed) {
+                held_ticks.store(0, Relaxed);
+            } else {
+                return;
+            }
+            std::thread::sleep(TICK);
+        }
+        self.tell(self.hold.caller.load(Relaxed), || Followers::of(self));
+        let told = lock(&self.hold.told).as_mut().map(|(thread, it)| (*thread, std::mem::take(it)));
+        if let Some((thread, followers)) = told.filter(|_| self.has_unfinished_calls()) {
+            followers.fail_stalled(self, || false);
+            for other in self.failed_with_caller(thread) {
+                other.tell(thread, Followers::default);
+            }
+        }
+    }
+
+    /// Whether a thread is in a call or a wait that is going to return the error.
+    fn will_be_told(&self) -> bool {
+        self.ledgers().iter().any(|ledger| ledger.is_issuing())
+            || self.hold.is_dropped.load(Relaxed) && self.hub.reporters.load(Relaxed) > 0
+    }
+
+    /// Notes that `thread` knows of the failure, and returns whether it is the first.
+    fn tell(&self, thread: usize, followers: impl FnOnce() -> Followers) -> bool {
+        if lock(&self.hold.told).is_some() {
+            return false;
+        }
+        // Not under the lock, since it asks the device.
+        let followers = followers();
+        lock(&self.hold.told).get_or_insert((thread, followers));
+        true
+    }
+
+    fn failed_with_caller(&self, thread: usize) -> Vec<Arc<Self>> {
+        let mut others = self.on_same_device();
+        others.retain(|it| it.health.check().is_err() && it.hold.caller.load(Relaxed) == thread);
+        others
+    }
+
+    fn sleep_or_end_process(&self, ticks: u32) {
+        if self.hold.limit().is_some_and(|limit| TICK * ticks >= limit.max(10 * TICK)) {
+            self.end_process();
+        }
+        std::thread::sleep(TICK);
+    }
+
+    fn end_process(&self) -> ! {
+        let (rank, name) = (self.rank, &self.name);
+        let error = self.health.check().err().map(|it| it.to_string()).unwrap_or_default();
+        sys::exit_with(format!(
+            "ccl: rank {rank} of {name:?}: {error}\nccl: ending the process: it has not asked for this \
+             error, and could read wrong values; see CCL_FAILURE_HOLD\n"
+        ))
+    }
+}
+
+/// Gives a number that no other live thread has.
+#[inline]
+fn this_thread() -> usize {
+    IS_UNREPORTED.with(|it| std::ptr::from_ref(it).addr())
+}

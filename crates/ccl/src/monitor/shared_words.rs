@@ -1,0 +1,225 @@
+//! The memory that a GPU communicator's ranks on one host share: semaphores, and rings of calls.
+//!
+//! No word here orders other memory, so all accesses are relaxed.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ccl_core::SemaphoreWait;
+use ccl_cpu::host_memory::HostMemory;
+
+use super::Line;
+
+/// The semaphores take whole pages of this many words, which suits any host.
+const PAGE: usize = (64 << 10) / size_of::<u64>();
+/// How many calls a rank may be ahead of another of its host: collectives, and messages to one peer.
+const COLLECTIVES: usize = 4096;
+const MESSAGES: usize = 1024;
+
+/// A semaphore is `OPEN` plus the number of its lane's calls that are known to match on other hosts.
+/// After a failure it is `CLOSED`, and then `RELEASED` for good.
+const CLOSED: u64 = 0;
+const OPEN: u64 = 1;
+const RELEASED: u64 = 1 << 62;
+
+/// A slot of a ring has a call's digest, how many ranks have made the call, and the ring's lap.
+const LAP_BITS: u32 = 8;
+const ARRIVAL_BITS: u32 = 11;
+const ARRIVAL: u64 = 1 << LAP_BITS;
+const DIGEST_SHIFT: u32 = LAP_BITS + ARRIVAL_BITS;
+
+pub(super) struct SharedWords {
+    memory: HostMemory,
+    layout: Layout,
+    seat: usize,
+}
+
+/// Each rank's semaphores come first. Then come the ring of the collectives, a ring of messages for
+/// each pair and direction, and one for each pair's counts in an uneven all-to-all.
+#[derive(Clone, Copy)]
+struct Layout {
+    seats: usize,
+    world_size: usize,
+}
+
+/// A sequence of calls that some ranks of the host must make alike. Ranks are given by their seats.
+#[derive(Clone, Copy)]
+pub(super) enum Ring {
+    Collectives { parties: usize },
+    Messages { from: usize, to: usize },
+    Counts { low: usize, high: usize },
+}
+
+/// What came of posting a call.
+#[derive(Debug, PartialEq)]
+pub(super) enum Posted {
+    /// It is the first, or is the same as the first.
+    Alike,
+    Unlike,
+    /// Nothing was done, since another rank is a whole ring behind.
+    Full,
+}
+
+impl Layout {
+    /// One for calls that no other host has a part in, one for the collectives, and one for the
+    /// receives from each rank.
+    fn semaphores_per_seat(self) -> usize {
+        2 + self.world_size
+    }
+
+    fn semaphores(self) -> usize {
+        (self.seats * self.semaphores_per_seat()).next_multiple_of(PAGE)
+    }
+
+    fn pair_ring(self, index: usize) -> usize {
+        self.semaphores() + COLLECTIVES + index * MESSAGES
+    }
+
+    fn words(self) -> usize {
+        self.pair_ring(2 * self.seats * self.seats)
+    }
+}
+
+impl SharedWords {
+    /// Gives the size in bytes for `seats` of a communicator's ranks.
+    pub fn size(seats: usize, world_size: usize) -> usize {
+        Layout { seats, world_size }.words() * size_of::<u64>()
+    }
+
+    /// Takes memory of that size, and opens the semaphores of `rank`.
+    pub fn new(memory: HostMemory, rank: usize) -> Self {
+        let layout = Layout { seats: memory.seats.len(), world_size: memory.leaders.len() };
+        assert_eq!(memory.map.len(), Self::size(layout.seats, layout.world_size));
+        let seat = memory.seat_of(rank, rank).expect("a rank shares its own memory");
+        let words = Self { memory, layout, seat };
+        words.semaphores_of(seat).iter().for_each(|word| word.store(OPEN, Relaxed));
+        words
+    }
+
+    /// Gives a wait that ends unless the communicator has failed.
+    #[inline]
+    pub fn wait_while_failed(&self) -> SemaphoreWait {
+        SemaphoreWait { index: self.seat * self.layout.semaphores_per_seat(), value: OPEN }
+    }
+
+    /// Gives a wait that also needs `count` calls of `line` to be [confirmed](Self::confirm).
+    pub fn wait_until_confirmed(&self, line: Line, count: u64) -> SemaphoreWait {
+        let index = self.wait_while_failed().index + line.peer().map_or(1, |peer| 2 + peer);
+        SemaphoreWait { index, value: OPEN + count }
+    }
+
+    /// Notes that `count` calls of `line` match those on the other hosts.
+    pub fn confirm(&self, line: Line, count: u64) {
+        let SemaphoreWait { index, value } = self.wait_until_confirmed(line, count);
+        let raise = |old| (old != CLOSED && old < value).then_some(value);
+        let _ = self.words()[index].fetch_update(Relaxed, Relaxed, raise);
+    }
+
+    /// Makes this rank's waits last until they are released.
+    pub fn close(&self) {
+        self.close_seat(self.seat);
+    }
+
+    /// Does that for all ranks of the host, since a stopped process cannot do it for its GPU.
+    pub fn close_all(&self) {
+        (0..self.layout.seats).for_each(|seat| self.close_seat(seat));
+    }
+
+    /// Ends this rank's waits, now and later.
+    pub fn release(&self) {
+        self.semaphores_of(self.seat).iter().for_each(|word| word.store(RELEASED, Relaxed));
+    }
+
+    /// Posts call `seq` of `ring`. The first rank to come leaves its digest, the others compare
+    /// theirs with that, and the last frees the slot for the next lap.
+    #[inline]
+    pub fn post(&self, ring: Ring, seq: u64, digest: u64) -> Posted {
+        let Layout { seats, .. } = self.layout;
+        let (start, length, parties) = match ring {
+            Ring::Collectives { parties } => (self.layout.semaphores(), COLLECTIVES, parties),
+            Ring::Messages { from, to } => (self.layout.pair_ring(from * seats + to), MESSAGES, 2),
+            Ring::Counts { low, high } => {
+                (self.layout.pair_ring((seats + low) * seats + high), MESSAGES, 2)
+            }
+        };
+        let slot = &self.words()[start + (seq as usize & (length - 1))];
+        post(slot, seq >> length.trailing_zeros(), parties as u64, digest)
+    }
+
+    fn close_seat(&self, seat: usize) {
+        for word in self.semaphores_of(seat) {
+            let _ = word.fetch_update(Relaxed, Relaxed, |old| (old != RELEASED).then_some(CLOSED));
+        }
+    }
+
+    fn semaphores_of(&self, seat: usize) -> &[AtomicU64] {
+        let count = self.layout.semaphores_per_seat();
+        &self.words()[seat * count..][..count]
+    }
+
+    #[inline]
+    fn words(&self) -> &[AtomicU64] {
+        let map = &self.memory.map;
+        // SAFETY: the mapping is aligned and initialised, and all ranks use it only as atomics.
+        unsafe { std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / size_of::<u64>()) }
+    }
+}
+
+/// The semaphores of all the host's ranks.
+impl AsRef<[AtomicU64]> for SharedWords {
+    fn as_ref(&self) -> &[AtomicU64] {
+        &self.words()[..self.layout.semaphores()]
+    }
+}
+
+#[inline]
+fn post(slot: &AtomicU64, lap: u64, parties: u64, digest: u64) -> Posted {
+    let (lap, digest) = (lap % ARRIVAL, digest >> DIGEST_SHIFT);
+    // The first guess is an unused slot, so that the cache line is fetched only once, for writing.
+    let mut old = lap;
+    while old % ARRIVAL == lap {
+        let arrivals = (old >> LAP_BITS) % (1 << ARRIVAL_BITS);
+        let first = if arrivals == 0 { digest } else { old >> DIGEST_SHIFT };
+        let new = if arrivals + 1 == parties {
+            (lap + 1) % ARRIVAL
+        } else {
+            first << DIGEST_SHIFT | (arrivals + 1) << LAP_BITS | lap
+        };
+        match slot.compare_exchange(old, new, Relaxed, Relaxed) {
+            Ok(_) if first == digest => return Posted::Alike,
+            Ok(_) => return Posted::Unlike,
+            Err(now) => old = now,
+        }
+    }
+    Posted::Full
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Posted::*;
+    use super::*;
+
+    const A: u64 = 0xaaaa << 48;
+    const B: u64 = 0xbbbb << 48;
+
+    #[test]
+    fn each_rank_is_compared_with_the_first_to_come() {
+        let slot = AtomicU64::new(0);
+        assert_eq!(
+            [A, B, A, B].map(|digest| post(&slot, 0, 4, digest)),
+            [Alike, Unlike, Alike, Unlike]
+        );
+    }
+
+    #[test]
+    fn a_slot_takes_its_next_call_only_once_all_have_made_the_last() {
+        let slot = AtomicU64::new(0);
+        for lap in 0..3 * ARRIVAL {
+            let digest = if lap % 2 == 0 { A } else { B };
+            for _ in 0..crate::MAX_WORLD_SIZE {
+                assert_eq!(post(&slot, lap + 1, 1024, digest), Full);
+                assert_eq!(post(&slot, lap, 1024, digest), Alike);
+            }
+        }
+    }
+}
