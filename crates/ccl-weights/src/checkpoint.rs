@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use ccl::{Error, Result};
 
@@ -19,6 +19,8 @@ pub struct Checkpoint {
     path: PathBuf,
     homes: BTreeMap<String, PathBuf>,
     files: BTreeMap<PathBuf, OnceLock<Result<File>>>,
+    /// The last plan that has passed [`Plan::check`], which is too slow to repeat for each tensor.
+    checked: Mutex<Option<Plan>>,
 }
 
 impl Checkpoint {
@@ -30,7 +32,7 @@ impl Checkpoint {
         }
         let homes = index::read(&path).map_err(in_file(&path))?;
         let files = homes.values().map(|home| (home.clone(), OnceLock::new())).collect();
-        Ok(Self { path, homes, files })
+        Ok(Self { path, homes, files, checked: Mutex::default() })
     }
 
     /// Opens the file that [`save_presharded`](crate::save_presharded) wrote for `rank`. Read it
@@ -100,8 +102,7 @@ impl Checkpoint {
         unsafe { stored.map(&selection) }
     }
 
-    /// All that `plan` gives `rank`, in order of name. A tensor that the plan names without a `*`
-    /// must be there.
+    /// All that `plan` gives `rank`, in order of name.
     pub fn shards(
         &self,
         plan: &Plan,
@@ -113,9 +114,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn held(&self, plan: &Plan, rank: usize, world_size: usize) -> Result<Vec<&str>> {
-        if let Some(name) = plan.named().find(|name| !self.homes.contains_key(*name)) {
-            return Err(in_file(&self.path)(file::missing(name)));
-        }
+        self.check(plan)?;
         let held = |name| plan.holds(name, rank, world_size).map(|yes| yes.then_some(name));
         self.names().filter_map(|name| held(name).transpose()).collect()
     }
@@ -128,6 +127,7 @@ impl Checkpoint {
         rank: usize,
         world_size: usize,
     ) -> Result<(Stored<'_>, Selection)> {
+        self.check(plan)?;
         let (path, file) = self.home(name)?;
         let select = || {
             presharded::refuse(file)?;
@@ -144,6 +144,15 @@ impl Checkpoint {
         select().map_err(in_file(path))
     }
 
+    fn check(&self, plan: &Plan) -> Result<()> {
+        let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
+        if checked.as_ref() != Some(plan) {
+            plan.check(self.names()).map_err(in_file(&self.path))?;
+            *checked = Some(plan.clone());
+        }
+        Ok(())
+    }
+
     fn stored(&self, name: &str) -> Result<Stored<'_>> {
         let (path, file) = self.home(name)?;
         file.tensor(name).map_err(in_file(path))
@@ -154,7 +163,7 @@ impl Checkpoint {
         check(&file).map_err(in_file(path))?;
         let homes = file.names().map(|name| (name.clone(), path.to_owned())).collect();
         let files = BTreeMap::from([(path.to_owned(), OnceLock::from(Ok(file)))]);
-        Ok(Self { path: path.to_owned(), homes, files })
+        Ok(Self { path: path.to_owned(), homes, files, checked: Mutex::default() })
     }
 
     fn home(&self, name: &str) -> Result<(&Path, &File)> {

@@ -22,7 +22,14 @@ pub fn locate(path: &Path) -> Result<PathBuf> {
     for ending in [".safetensors.index.json", ".safetensors"] {
         match &names.iter().filter(|name| name.ends_with(ending)).collect::<Vec<_>>()[..] {
             [] => {}
-            [only] => return Ok(path.join(only)),
+            [only] => match part_count(only) {
+                Some(count @ 2..) if ending == ".safetensors" => {
+                    return Err(Error::invalid(format!(
+                        "{only} is one of {count} files, and the others and their index are missing"
+                    )));
+                }
+                _ => return Ok(path.join(only)),
+            },
             [a, b, ..] => {
                 let message = format!("it has both {a} and {b}; name one file, or their index");
                 return Err(Error::invalid(message));
@@ -30,6 +37,13 @@ pub fn locate(path: &Path) -> Result<PathBuf> {
         }
     }
     Err(Error::invalid("it has no .safetensors file"))
+}
+
+/// The number of files of a checkpoint, if `name` is like `model-00001-of-00002.safetensors`.
+fn part_count(name: &str) -> Option<usize> {
+    let (before, after) = name.rsplit_once("-of-")?;
+    let count = after.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
+    before.ends_with(|c: char| c.is_ascii_digit()).then_some(count)
 }
 
 /// The names in a folder, in order.

@@ -11,6 +11,9 @@ use crate::{Selection, Split};
 /// In a pattern `*` stands for any text. Of [`split`](Self::split) and
 /// [`replicate`](Self::replicate), the first rule that matches applies. A tensor that matches none
 /// is an error, so end with `replicate("*")` if that is what the rest need.
+///
+/// A rule that applies to no tensor of a checkpoint is an error too, unless its pattern is `*` or
+/// is [`optional`](Self::optional).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Plan {
@@ -18,11 +21,14 @@ pub struct Plan {
     divisions: Vec<(String, Option<(usize, Split)>)>,
     owners: Vec<(String, usize)>,
     stages: usize,
+    /// The patterns whose rules need not apply to any tensor.
+    #[serde(default)]
+    optional: Vec<String>,
 }
 
 impl Default for Plan {
     fn default() -> Self {
-        Self { divisions: Vec::new(), owners: Vec::new(), stages: 1 }
+        Self { divisions: Vec::new(), owners: Vec::new(), stages: 1, optional: Vec::new() }
     }
 }
 
@@ -54,6 +60,50 @@ impl Plan {
     pub fn on_stage(mut self, pattern: impl Into<String>, stage: usize) -> Self {
         self.owners.push((pattern.into(), stage));
         self
+    }
+
+    /// Allows the rules with this very pattern to apply to no tensor, as for biases that only some
+    /// models have.
+    ///
+    /// ```
+    /// use ccl_weights::{Plan, Split};
+    ///
+    /// let plan = Plan::new().split("*.bias", 0, Split::even()).replicate("*");
+    /// assert!(plan.check(["up_proj.weight"]).is_err());
+    /// assert!(plan.optional("*.bias").check(["up_proj.weight"]).is_ok());
+    /// ```
+    pub fn optional(mut self, pattern: impl Into<String>) -> Self {
+        self.optional.push(pattern.into());
+        self
+    }
+
+    /// Fails if a rule applies to none of these tensors, because it matches none or only those that
+    /// earlier rules take. A [`Checkpoint`](crate::Checkpoint) calls it for its own tensors.
+    pub fn check(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Result<()> {
+        let names: Vec<_> = names.into_iter().collect();
+        let matching =
+            |pattern| names.iter().map(AsRef::as_ref).filter(move |it| matches(pattern, it));
+        let is_required = |pattern: &String| pattern != "*" && !self.optional.contains(pattern);
+        let divided = self.divisions.iter().map(|rule| &rule.0);
+        let owned = self.owners.iter().map(|rule| &rule.0);
+        for pattern in divided.clone().chain(owned).filter(|pattern| is_required(pattern)) {
+            if matching(pattern).next().is_none() {
+                return Err(Error::invalid(format!(
+                    "there is no tensor {pattern}; correct the plan's rule, or mark it with \
+                     `.optional({pattern:?})`"
+                )));
+            }
+        }
+        for (index, pattern) in divided.enumerate().filter(|(_, pattern)| is_required(pattern)) {
+            let is_taken = |name| self.divisions[..index].iter().any(|rule| matches(&rule.0, name));
+            if matching(pattern).all(is_taken) {
+                return Err(Error::invalid(format!(
+                    "the plan's rule for {pattern} never applies, since an earlier rule takes each \
+                     tensor that it matches; put it first"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// The part of a row-major tensor that `rank` holds, or `None` if its stage does not. The rank
@@ -104,13 +154,6 @@ impl Plan {
         }
         let mut owners = self.owners.iter().filter(|rule| matches(&rule.0, name)).peekable();
         Ok(owners.peek().is_none() || owners.any(|rule| rule.1 == rank / (world_size / stages)))
-    }
-
-    /// The tensors that a rule names in full.
-    pub(crate) fn named(&self) -> impl Iterator<Item = &str> {
-        let divided = self.divisions.iter().map(|rule| rule.0.as_str());
-        let patterns = divided.chain(self.owners.iter().map(|rule| rule.0.as_str()));
-        patterns.filter(|pattern| !pattern.contains('*'))
     }
 }
 

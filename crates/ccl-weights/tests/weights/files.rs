@@ -218,3 +218,56 @@ fn a_mapped_shard_has_the_same_bytes_and_is_not_copied_if_in_one_piece() {
         assert_eq!(one.bytes().as_ptr() == two.bytes().as_ptr(), axis == 0);
     }
 }
+
+#[test]
+fn a_rule_that_applies_to_no_tensor_is_refused() {
+    let folder = tempdir().unwrap();
+    let path = write_counting(folder.path(), "m.safetensors", &[("0.weight", &[4]), ("n", &[1])]);
+    let checkpoint = Checkpoint::open(path).unwrap();
+    let good = Plan::new().split("*.weight", 0, Split::even()).replicate("n").replicate("*");
+    let misspelt = Plan::new().split("*.wieght", 0, Split::even()).replicate("*");
+    let hidden = Plan::new().replicate("*").split("*.weight", 0, Split::even());
+    for (plan, words) in [
+        (misspelt, ["no tensor *.wieght", "optional"]),
+        (hidden, ["*.weight never applies", "earlier rule"]),
+        (good.clone().on_stage("1.*", 0), ["no tensor 1.*", "optional"]),
+    ] {
+        assert_eq!(elements(&checkpoint.shard("0.weight", &good, 1, 2).unwrap()), [2, 3]);
+        assert_refused(checkpoint.shards(&plan, 1, 2), &words);
+        assert_refused(checkpoint.shard("0.weight", &plan, 1, 2), &words);
+        // SAFETY: nothing changes the file.
+        assert_refused(unsafe { checkpoint.mapped_shard("0.weight", &plan, 1, 2) }, &words);
+    }
+}
+
+#[test]
+fn a_folder_with_one_file_of_several_is_no_checkpoint() {
+    for (name, is_whole) in [
+        ("model-00001-of-00002.safetensors", false),
+        ("model-00002-of-00002.fp16.safetensors", false),
+        ("model.safetensors-00001-of-00010.safetensors", false),
+        ("rank-0-of-2.safetensors", false),
+        ("model-00001-of-00001.safetensors", true),
+        ("mixture-of-8.safetensors", true),
+    ] {
+        let folder = tempdir().unwrap();
+        let file = write_counting(folder.path(), name, &[("a", &[1])]);
+        match Checkpoint::open(folder.path()) {
+            opened if is_whole => assert!(opened.unwrap().names().eq(["a"])),
+            opened => assert_refused(opened, &[name, "is one of"]),
+        }
+        assert!(Checkpoint::open(file).unwrap().names().eq(["a"]));
+    }
+}
+
+#[test]
+fn an_optional_rule_applies_if_it_can() {
+    let folder = tempdir().unwrap();
+    let plan = Plan::new().split("*.bias", 0, Split::even()).replicate("*").on_stage("head", 0);
+    let plan = plan.optional("*.bias").optional("head");
+    for (name, expected) in [("0.bias", &[1][..]), ("0.weight", &[0, 1])] {
+        let path = write_counting(folder.path(), "m.safetensors", &[(name, &[2])]);
+        let shards = Checkpoint::open(path).unwrap().shards(&plan, 1, 2).unwrap();
+        assert_eq!(elements(&shards[0]), expected);
+    }
+}
