@@ -1,5 +1,6 @@
 //! Files that each hold one rank's shards.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ccl::{Error, Result};
@@ -7,7 +8,7 @@ use ccl::{Error, Result};
 use crate::checkpoint::in_file;
 use crate::file::{self, File};
 use crate::split::check_rank;
-use crate::{Shard, index, sys};
+use crate::{Checkpoint, Shard, index, sys};
 
 const VERSION_KEY: &str = "ccl.version";
 const RANK_KEY: &str = "ccl.rank";
@@ -18,7 +19,9 @@ const VERSION: &str = "1";
 /// Writes `shards` as `rank-R-of-N.safetensors` in `folder`, which it makes, and returns the path.
 ///
 /// The file is plain safetensors, with `ccl.version`, `ccl.rank` and `ccl.world_size` in its
-/// metadata. It appears whole or not at all, and those who have the old one open keep that.
+/// metadata. It appears whole or not at all, and those who have the old one open keep that. An old
+/// one whose tensors have other names or shapes is not replaced, since the other ranks' files would
+/// no longer belong with it.
 pub fn save_presharded(
     folder: impl AsRef<Path>,
     shards: &[Shard],
@@ -32,6 +35,11 @@ pub fn save_presharded(
         (WORLD_SIZE_KEY.to_owned(), world_size.to_string()),
     ];
     let path = folder.as_ref().join(file_name(rank, world_size));
+    if Checkpoint::open(&path).is_ok_and(|old| !has_same_shapes(&old, shards)) {
+        return Err(in_file(&path)(Error::invalid(
+            "it holds the shards of another plan or model; empty the folder, or choose another",
+        )));
+    }
     sys::replace(&path, |to| file::write(to, shards, metadata.into())).map_err(in_file(&path))?;
     Ok(path)
 }
@@ -77,6 +85,11 @@ pub(crate) fn refuse(file: &File) -> Result<()> {
         return Err(Error::invalid("it is pre-sharded; read its tensors whole, without a plan"));
     }
     Ok(())
+}
+
+fn has_same_shapes(old: &Checkpoint, shards: &[Shard]) -> bool {
+    let new: BTreeMap<_, _> = shards.iter().map(|it| (it.name(), Ok(it.shape()))).collect();
+    old.names().map(|name| (name, old.shape(name))).eq(new)
 }
 
 fn file_name(rank: usize, world_size: usize) -> String {

@@ -84,7 +84,40 @@ fn a_save_replaces_the_file_whole_or_not_at_all() {
     let old = open();
     save(&[byte("a", 2)]).unwrap();
     assert_refused(save(&[byte("a", 3), byte("a", 4)]), &["rank-0-of-1", "name a is taken"]);
-    assert_refused(save(&[byte("__metadata__", 3)]), &["name __metadata__ is taken"]);
+    let reserved = save_presharded(folder.path(), &[byte("__metadata__", 3)], 0, 2);
+    assert_refused(reserved, &["name __metadata__ is taken"]);
     assert_eq!([old.tensor("a"), open().tensor("a")], [Ok(byte("a", 1)), Ok(byte("a", 2))]);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn a_save_does_not_replace_the_shards_of_another_plan() {
+    let folder = tempdir().unwrap();
+    let whole = write_counting(folder.path(), "m.safetensors", &[("w", &[4, 4])]);
+    let whole = Checkpoint::open(whole).unwrap();
+    let along = |axis| whole.shards(&Plan::new().split("w", axis, Split::even()), 0, 2).unwrap();
+    let save = |shards: &[Shard]| save_presharded(folder.path(), shards, 0, 2);
+    save(&along(0)).unwrap();
+    for other in [along(1), vec![], [along(0), vec![byte("x", 1)]].concat()] {
+        assert_refused(save(&other), &["rank-0-of-2", "another plan"]);
+    }
+    let kept = Checkpoint::open_presharded(folder.path(), 0, 2).unwrap();
+    assert_eq!([kept.tensor("w").unwrap()], *along(0));
+}
+
+/// Release 0.1.0 wrote the file. It is never to be made again.
+#[test]
+fn a_released_file_of_version_1_is_read_and_is_written_alike() {
+    let released = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/weights/version-1");
+    let counting: Vec<u8> = (0..6u32).flat_map(u32::to_le_bytes).collect();
+    let shards = [
+        Shard::new("mask", StoredType::U8, &[3], vec![7, 8, 9]).unwrap(),
+        Shard::new("w", StoredType::U32, &[2, 3], counting).unwrap(),
+    ];
+    let checkpoint = Checkpoint::open_presharded(released, 1, 2).unwrap();
+    assert!(checkpoint.names().map(|name| checkpoint.tensor(name).unwrap()).eq(shards.clone()));
+
+    let folder = tempdir().unwrap();
+    let saved = fs::read(save_presharded(folder.path(), &shards, 1, 2).unwrap()).unwrap();
+    assert_eq!(saved, fs::read(checkpoint.files().next().unwrap()).unwrap());
 }
