@@ -201,3 +201,22 @@ fn names_stay_text_in_the_trace_and_on_the_terminal() {
     assert_eq!(named(&events, name).len(), 1);
     assert!(summary.contains('层') && !summary.contains(['\u{1b}', '\u{9b}', '\u{202e}']));
 }
+
+/// Release 0.1.0 wrote the files, in which only the host and the program have been renamed. They
+/// are never to be made again.
+#[test]
+fn released_files_of_version_1_are_read() {
+    let folder = folder_of(&[
+        ("0.jsonl", include_str!("trace-version-1/1d7300b15ebaf0b5-rank0.jsonl")),
+        ("1.jsonl", include_str!("trace-version-1/1d7300b15ebaf0b5-rank1.jsonl")),
+    ]);
+    let (summary, notes, events) = merge(&folder, ".");
+    assert!(summary.contains("2 of 2 ranks") && !notes.contains("note:"), "{summary}{notes}");
+    assert_eq!(row(&summary, "span \"attention\"")[..2], ["2", "213.6µs"]);
+    assert_eq!(row(&summary, "all_reduce #2")[..5], ["1", "2", "of", "3", "330.0µs"]);
+    let counts = ["all_reduce", "barrier", "batch"].map(|name| named(&events, name).len());
+    assert_eq!(counts, [4, 2, 2]);
+    let call = "all_reduce(77 × f32, sum)";
+    let args = json!({"call": call, "comm": "world", "seq": 2, "site": "src/main.rs:9"});
+    assert_eq!(named(&events, "all_reduce")[1]["args"], args);
+}
