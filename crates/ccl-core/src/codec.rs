@@ -1,8 +1,18 @@
 //! How serde values travel between ranks: CBOR, which is self-describing.
+//!
+//! The usual mapping writes `None`, `Some(None)` and `Some(())` all as null. Here `None` is null,
+//! a unit is undefined, and a `Some` around either, or around another such `Some`, has a tag.
+
+mod decoder;
+mod encoder;
+
+use std::fmt::Display;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::decoder::Decoder;
+use self::encoder::Encoder;
 use crate::{Error, ErrorKind, Result};
 
 /// The largest encoded value.
@@ -10,25 +20,22 @@ pub const MAX_BYTES: usize = 1 << 30;
 /// The deepest nesting that is decoded.
 pub const MAX_DEPTH: usize = 256;
 
+/// The tag of a `Some` that would otherwise be read as `None`. CBOR gives it no meaning.
+const SOME: u64 = 6;
+
 /// Encodes `value`.
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    ciborium::into_writer(value, &mut bytes)
-        .map_err(|e| Error::invalid(format!("cannot serialise the value: {e}")))?;
-    check_length(bytes.len() as u64)?;
-    Ok(bytes)
+    let mut encoder = Encoder(Vec::new());
+    value
+        .serialize(&mut encoder)
+        .map_err(|why| Error::invalid(format!("cannot serialise the value: {why}")))?;
+    check_length(encoder.0.len() as u64)?;
+    Ok(encoder.0)
 }
 
-/// Decodes what [`encode`] made.
+/// Decodes what [`encode`] made. Bytes that follow the value are ignored.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    ciborium::de::from_reader_with_recursion_limit(bytes, MAX_DEPTH).map_err(|e| {
-        let why = match e {
-            ciborium::de::Error::Semantic(_, why) => why,
-            ciborium::de::Error::RecursionLimitExceeded => {
-                format!("it is nested more than {MAX_DEPTH} deep")
-            }
-            _ => "it is truncated or not CBOR".to_owned(),
-        };
+    T::deserialize(&mut Decoder::new(bytes)).map_err(|why| {
         let name = std::any::type_name::<T>();
         Error::new(ErrorKind::Protocol, format!("cannot read the value as {name}: {why}"))
     })
@@ -42,3 +49,23 @@ pub fn check_length(bytes: u64) -> Result<usize> {
         ))
     })
 }
+
+/// Why a value cannot be encoded or decoded.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct CodecError(Box<str>);
+
+impl serde::ser::Error for CodecError {
+    fn custom<T: Display>(why: T) -> Self {
+        Self(why.to_string().into())
+    }
+}
+
+impl serde::de::Error for CodecError {
+    fn custom<T: Display>(why: T) -> Self {
+        Self(why.to_string().into())
+    }
+}
+
+#[cfg(test)]
+mod tests;

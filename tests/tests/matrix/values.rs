@@ -10,6 +10,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(json_is_broadcast_from_any_root),
         case!(untagged_values_of_any_length_are_gathered),
+        case!(nested_options_arrive_unchanged),
         case!(a_value_that_cannot_be_serialised_fails_on_every_rank),
     ]
 }
@@ -41,6 +42,13 @@ fn untagged_values_of_any_length_are_gathered(comm: &Communicator) -> Result<()>
     };
     let all = comm.all_gather_values(&of(comm.rank()))?;
     assert!(all == (0..comm.world_size()).map(of).collect::<Vec<_>>());
+    Ok(())
+}
+
+fn nested_options_arrive_unchanged(comm: &Communicator) -> Result<()> {
+    let value = (Some(None::<u8>), Some(Value::Null), Some(()));
+    assert_eq!(comm.broadcast_value(Some(&value), 0)?, value);
+    assert_eq!(comm.all_gather_values(&value)?, vec![value; comm.world_size()]);
     Ok(())
 }
 

@@ -7,6 +7,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+type Mixed = (i64, i128, u128, char, String, Vec<Option<Option<u16>>>, Option<Option<()>>);
+
 /// Bytes in which opcodes and plausible lengths are common, so that decoders get past the first.
 fn noise() -> impl Strategy<Value = Vec<u8>> {
     let piece = prop_oneof![
@@ -56,9 +58,9 @@ proptest! {
     }
 
     #[test]
-    fn only_a_whole_value_is_read(value in any::<(i64, String, Vec<Option<u16>>)>()) {
+    fn only_a_whole_value_is_read(value in any::<Mixed>()) {
         let bytes = ccl_core::codec::encode(&value).unwrap();
-        let decode = ccl_core::codec::decode::<(i64, String, Vec<Option<u16>>)>;
+        let decode = ccl_core::codec::decode::<Mixed>;
         prop_assert!(decode(&bytes[..bytes.len() - 1]).is_err());
         prop_assert_eq!(decode(&bytes), Ok(value));
     }

@@ -78,8 +78,8 @@ pub fn handshake(bytes: &[u8]) {
 
 /// Nothing panics, and what decodes survives another trip.
 pub fn codec(bytes: &[u8]) {
-    if let Ok(value) = decode::<ciborium::Value>(bytes) {
-        decode::<ciborium::Value>(&encode(&value).unwrap()).unwrap();
+    if let Ok(value) = decode::<serde_json::Value>(bytes) {
+        assert_eq!(decode::<serde_json::Value>(&encode(&value).unwrap()).unwrap(), value);
     }
     if let Ok(error) = decode::<ccl_core::Error>(bytes) {
         assert_eq!(decode::<ccl_core::Error>(&encode(&error).unwrap()).unwrap(), error);
