@@ -33,8 +33,8 @@ pub(crate) struct Order {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Duty {
-    /// To run the task of that name. The encoded argument follows the order.
-    Task(String),
+    /// To run the task of that name and fingerprint. The encoded argument follows the order.
+    Task(String, u64),
     /// To serve a session that has so many groups.
     Session(usize, Route),
 }

@@ -28,11 +28,15 @@ impl Launch {
         A: Serialize,
         R: DeserializeOwned,
     {
-        let values = self.run_processes(task.name(), &codec::encode(&argument)?)?.finish()?;
+        let values = self.run_processes(task, &codec::encode(&argument)?)?.finish()?;
         values.iter().map(|bytes| codec::decode(bytes)).collect()
     }
 
-    pub(super) fn run_processes(&self, task: &str, argument: &[u8]) -> Result<Outcomes<Vec<u8>>> {
+    pub(super) fn run_processes<A, R>(
+        &self,
+        task: &Task<A, R>,
+        argument: &[u8],
+    ) -> Result<Outcomes<Vec<u8>>> {
         self.program.check()?;
         let (backend, seats) = self.plan_once()?;
         backend.require_built_in()?;
@@ -46,7 +50,7 @@ impl Launch {
                 let (process, socket) = self.program.start(seat.rank)?;
                 let worker =
                     Worker(Arc::new(Link { process, socket, ordered: AtomicBool::new(false) }));
-                let duty = Duty::Task(task.to_owned());
+                let duty = Duty::Task(task.name().to_owned(), task.fingerprint());
                 let order = Order::new(seat, duty, &backend, store.local_addr(), Some(&secret));
                 let (link, events) = (worker.0.clone(), events.clone());
                 workers.push(worker);

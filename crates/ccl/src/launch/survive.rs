@@ -36,7 +36,7 @@ impl KeepGoing {
         A: Serialize,
         R: DeserializeOwned,
     {
-        let results = self.0.run_processes(task.name(), &codec::encode(&argument)?)?.each();
+        let results = self.0.run_processes(task, &codec::encode(&argument)?)?.each();
         Ok(results.into_iter().map(|bytes| codec::decode(&bytes?)).collect())
     }
 }

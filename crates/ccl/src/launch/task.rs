@@ -1,9 +1,12 @@
 //! Tasks: named functions that a worker can be asked to run.
 
+use std::any::type_name;
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::marker::PhantomData;
+use std::panic::Location;
 
-use ccl_core::{Result, codec};
+use ccl_core::{Error, Result, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,6 +22,8 @@ use crate::{Communicator, Remotes, Worker};
 /// `F` follows from the others, and is never written.
 pub struct Task<A, R, S: Remotes = (), F = <S as Remotes>::Function<A, R>> {
     name: &'static str,
+    /// Where the program has made it.
+    site: &'static Location<'static>,
     function: Function<A, R, F>,
     encoder: Option<Encoder>,
     remotes: PhantomData<fn(S)>,
@@ -35,6 +40,7 @@ pub trait AnyTask: Sync + private::Erased {}
 impl<A, R: Serialize + 'static> Task<A, R> {
     /// A task that gets the communicator of all workers, or its group's if it is called on one
     /// group or on each. No other task of the program has its name.
+    #[track_caller]
     pub const fn new(name: &'static str, function: fn(&Communicator, A) -> Result<R>) -> Self {
         Self::of(name, Function::OfCommunicator(function), Some(encoder::<R>()))
     }
@@ -44,6 +50,7 @@ impl<A, R: Serialize + 'static> Task<A, R> {
 // pointer a function coerces to. It does not work that out from an associated type.
 impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
     /// A task whose function gets the [`Worker`], and the remotes `S` before its argument.
+    #[track_caller]
     pub const fn with_worker(name: &'static str, function: F) -> Self
     where
         R: Serialize + 'static,
@@ -53,6 +60,7 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
 
     /// As [`with_worker`](Self::with_worker), for a result that never leaves its worker, such as a
     /// model. It need not be serialisable, `Send` or `Sync`.
+    #[track_caller]
     pub const fn keeping(name: &'static str, function: F) -> Self {
         Self::of(name, Function::OfWorker(function), None)
     }
@@ -62,8 +70,15 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
         self.name
     }
 
+    #[track_caller]
     const fn of(name: &'static str, function: Function<A, R, F>, encoder: Option<Encoder>) -> Self {
-        Self { name, function, encoder, remotes: PhantomData }
+        Self { name, site: Location::caller(), function, encoder, remotes: PhantomData }
+    }
+
+    /// What tells it from another task of the same name, in every process of this program.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        hasher.hash_one((self.site, type_name::<(A, R, S)>()))
     }
 
     fn run_on(
@@ -100,6 +115,17 @@ impl<A: DeserializeOwned, R: 'static, S: Remotes> private::Erased for Task<A, R,
         self.name
     }
 
+    fn require_same(&self, fingerprint: u64) -> Result<()> {
+        if fingerprint == self.fingerprint() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "worker_main lists another task named {:?}, made at {}; give the one that was called \
+             a name of its own, and list it",
+            self.name, self.site
+        )))
+    }
+
     fn run_erased(
         &self,
         worker: &Worker,
@@ -117,6 +143,8 @@ mod private {
 
     pub trait Erased {
         fn task_name(&self) -> &'static str;
+        /// Fails unless this is the task that has `fingerprint`.
+        fn require_same(&self, fingerprint: u64) -> Result<()>;
         fn run_erased(
             &self,
             worker: &Worker,

@@ -65,7 +65,7 @@ pub(super) fn is_worker() -> bool {
 fn serve(socket: UnixStream, tasks: &[&dyn AnyTask]) -> Result<()> {
     channel::send(&socket, &Report::Ready)?;
     let order: Order = channel::receive(&socket)?;
-    let is_task = matches!(order.duty, Duty::Task(_));
+    let is_task = matches!(order.duty, Duty::Task(..));
     let argument = is_task.then(|| channel::receive_bytes(&socket)).transpose()?;
     // The socket closes with the launcher's process, not with the thread that started us.
     let lifeline = Lifeline::start(socket, Health::new(order.seat.timeout), || sys::die())?;
@@ -103,8 +103,9 @@ fn work<'a>(
 ) -> Result<Work<'a>> {
     let (rank, by_name) = (order.seat.rank, |name: &str, _| find(tasks, name));
     Ok(match order.duty {
-        Duty::Task(ref name) => {
+        Duty::Task(ref name, fingerprint) => {
             let task = find(tasks, name)?;
+            task.require_same(fingerprint)?;
             Box::new(move |world| {
                 task.run_erased(&Worker::new(world, 1)?, world, Loans::default(), &argument)?
                     .encode()

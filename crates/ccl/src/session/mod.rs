@@ -189,7 +189,8 @@ impl Workers {
         let (borrows, argument) = S::split::<A>(arguments);
         let address = std::ptr::from_ref(task).addr();
         lock(&self.controller.tasks).entry(address).or_insert(task);
-        let work = Work::Task { name: task.name().into(), address, in_groups: self.in_groups };
+        let (name, fingerprint) = (task.name().into(), task.fingerprint());
+        let work = Work::Task { name, fingerprint, address, in_groups: self.in_groups };
         self.make(work, borrows, &codec::encode(&argument)?)
     }
 

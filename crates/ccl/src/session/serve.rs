@@ -174,9 +174,11 @@ fn perform<'a>(
     find: impl Fn(&str, usize) -> Result<&'a dyn AnyTask>,
 ) -> Result<Option<Value>> {
     match work {
-        Work::Task { name, address, in_groups } => {
+        Work::Task { name, fingerprint, address, in_groups } => {
             let comm = if *in_groups { worker.group() } else { worker.world() };
-            find(name, *address)?.run_erased(worker, comm, loans, payload).map(Some)
+            let task = find(name, *address)?;
+            task.require_same(*fingerprint)?;
+            task.run_erased(worker, comm, loans, payload).map(Some)
         }
         Work::Buffers(operation) => operation.perform(worker, loans, payload),
         Work::Sync => worker.world().synchronize().and(worker.group().synchronize()).map(|()| None),

@@ -30,6 +30,8 @@ pub(super) enum Work {
     /// The payload is its argument.
     Task {
         name: Cow<'static, str>,
+        /// It tells the task from another of that name.
+        fingerprint: u64,
         /// In the controller, which is how thread workers find it.
         address: usize,
         /// Whether a task of one communicator gets its group's.

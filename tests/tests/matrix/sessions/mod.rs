@@ -5,6 +5,7 @@ mod calls;
 mod failures;
 mod lifetimes;
 mod nodes;
+mod tasks;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,13 +15,20 @@ use ccl::{AnyTask, Error, Result, Task, Worker};
 use ccl_tests::runner::{Case, Session, Target};
 
 pub fn cases() -> Vec<Case> {
-    [buffers::cases(), calls::cases(), failures::cases(), lifetimes::cases(), nodes::cases()]
-        .concat()
+    [
+        buffers::cases(),
+        calls::cases(),
+        failures::cases(),
+        lifetimes::cases(),
+        nodes::cases(),
+        tasks::cases(),
+    ]
+    .concat()
 }
 
 pub fn tasks() -> Vec<&'static dyn AnyTask> {
     let shared: &[&dyn AnyTask] = &[&GATE, &PID, &SUM];
-    [shared, buffers::TASKS, calls::TASKS, failures::TASKS, lifetimes::TASKS].concat()
+    [shared, buffers::TASKS, calls::TASKS, failures::TASKS, lifetimes::TASKS, tasks::TASKS].concat()
 }
 
 /// Longer than any wait that should end by itself.
