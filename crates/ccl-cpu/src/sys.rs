@@ -50,6 +50,25 @@ impl SharedFile {
         map(&self.file, self.address.bytes)
     }
 
+    /// Replaces `pages`, which map the file from `offset`, with a copy-on-write mapping of the same
+    /// part. If that is refused they become read-only. It is async-signal-safe.
+    ///
+    /// # Safety
+    ///
+    /// They are whole pages of such a mapping, which no other thread uses.
+    pub unsafe fn remap_copy_on_write(&self, pages: Span, offset: usize) {
+        let (at, access) = (pages.ptr.cast(), libc::PROT_READ | libc::PROT_WRITE);
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+        let (fd, offset) = (self.file.as_raw_fd(), offset as libc::off_t);
+        // SAFETY: the caller's contract, and the pages keep their contents.
+        unsafe {
+            if libc::mmap(at, pages.bytes, access, flags, fd, offset) == libc::MAP_FAILED {
+                libc::mprotect(at, pages.bytes, libc::PROT_READ);
+            }
+            libc::madvise(at, pages.bytes, libc::MADV_DONTDUMP);
+        }
+    }
+
     /// Gives these pages back to the kernel. They read as zeros afterwards.
     pub fn discard(&self, offset: usize, bytes: usize) -> io::Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
@@ -98,6 +117,15 @@ pub(crate) unsafe fn make_private(pages: Span) -> io::Result<()> {
     }
     std::mem::forget(zeros);
     Ok(())
+}
+
+/// Has `handler` run in the child of every later fork. It must be async-signal-safe.
+pub(crate) fn after_fork(handler: extern "C" fn()) -> io::Result<()> {
+    // SAFETY: the handler is a function, which glibc forgets if its library is unloaded.
+    match unsafe { libc::pthread_atfork(None, None, Some(handler)) } {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code)),
+    }
 }
 
 /// Under one kernel, the same for all processes that know each other by the same process ids.

@@ -16,25 +16,35 @@ use crate::sys::{self, FileAddress, SharedFile};
 /// Address space for this much, or for the host's memory if that is less. Only used pages cost.
 const MAX_BYTES: usize = 64 << 30;
 
+static ARENA: OnceLock<Option<Arena>> = OnceLock::new();
+
 /// One sparse file for the whole process, mapped once.
 pub(crate) struct Arena {
     file: SharedFile,
     map: MmapRaw,
-    /// A forked child shares the pages, and must neither hand them out nor discard them.
+    /// A forked child must neither hand out nor discard the file's pages.
     owner: u32,
+    /// Whether the mapping is a child's, and so copy-on-write. It is set while there is one thread.
+    is_inherited: AtomicBool,
     free: Mutex<FreeList>,
     /// Offsets at which the mapping no longer shows the file. They are never handed out again.
-    detached: Mutex<Vec<Range<usize>>>,
-    /// Whether there are any. The borrow of a buffer orders its detaching before its next use.
-    has_detached: AtomicBool,
+    detached: RangeList,
 }
 
 impl Arena {
     /// `None` if the process may not have one; its buffers are then ordinary memory.
     pub fn get() -> Option<&'static Self> {
-        static ARENA: OnceLock<Option<Arena>> = OnceLock::new();
-        let create = || Self::new().inspect_err(|error| tracing::info!(%error, "no shared arena"));
-        ARENA.get_or_init(|| create().ok()).as_ref()
+        extern "C" fn in_child() {
+            if let Some(Some(arena)) = ARENA.get() {
+                // SAFETY: a child that has just been forked has one thread.
+                unsafe { arena.inherit() };
+            }
+        }
+        let create = || {
+            let arena = sys::after_fork(in_child).and_then(|()| Self::new());
+            arena.inspect_err(|error| tracing::info!(%error, "no shared arena")).ok()
+        };
+        ARENA.get_or_init(create).as_ref()
     }
 
     pub fn address(&self) -> FileAddress {
@@ -67,7 +77,9 @@ impl Arena {
 
     /// Where `memory` is in the file, if it is.
     pub fn offset_of(&self, memory: Span) -> Option<usize> {
-        self.position(memory).filter(|&offset| !self.is_detached(offset..offset + memory.bytes))
+        let offset =
+            self.position(memory).filter(|_| !self.is_inherited.load(Ordering::Relaxed))?;
+        (!self.is_detached(offset..offset + memory.bytes)).then_some(offset)
     }
 
     /// Replaces the whole pages of `memory`, if it is in the file, with zeros that no peer can reach.
@@ -81,8 +93,7 @@ impl Arena {
             return Ok(());
         };
         let pages = offset.next_multiple_of(page)..(offset + memory.bytes) / page * page;
-        lock(&self.detached).push(pages.clone());
-        self.has_detached.store(true, Ordering::Relaxed);
+        self.detached.push(pages.clone());
         // SAFETY: the caller's contract, for pages within `memory`.
         unsafe { sys::make_private(memory.part(pages.start - offset..pages.end - offset))? };
         if self.is_ours() {
@@ -91,26 +102,48 @@ impl Arena {
         Ok(())
     }
 
+    /// Keeps this process's writes out of the file from now on. It neither locks nor allocates.
+    ///
+    /// # Safety
+    ///
+    /// No other thread uses the arena.
+    unsafe fn inherit(&self) {
+        // The child of a child has a private mapping already, which holds what its parent wrote.
+        if self.is_inherited.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let (whole, mut start) = (Span { ptr: self.map.as_mut_ptr(), bytes: self.map.len() }, 0);
+        while start < whole.bytes {
+            // Detached pages are private, and their contents are not in the file.
+            let later = self.detached.iter().filter(|it| it.end > start);
+            let kept = later.min_by_key(|it| it.start).unwrap_or(whole.bytes..whole.bytes);
+            if start < kept.start {
+                // SAFETY: the caller's contract, for whole pages that show the file.
+                unsafe { self.file.remap_copy_on_write(whole.part(start..kept.start), start) };
+            }
+            start = kept.end;
+        }
+    }
+
     fn position(&self, memory: Span) -> Option<usize> {
         let offset = memory.ptr.addr().checked_sub(self.map.as_ptr().addr())?;
         (offset < self.map.len() && memory.bytes <= self.map.len() - offset).then_some(offset)
     }
 
     fn is_detached(&self, part: Range<usize>) -> bool {
-        self.has_detached.load(Ordering::Relaxed)
-            && lock(&self.detached).iter().any(|it| it.start < part.end && part.start < it.end)
+        self.detached.iter().any(|it| it.start < part.end && part.start < it.end)
     }
 
     fn new() -> io::Result<Self> {
         let bytes = sys::physical_memory().min(MAX_BYTES);
         let file = SharedFile::create(bytes)?;
         let free = Mutex::new(FreeList(BTreeMap::from([(0, bytes)])));
-        let (detached, has_detached) = Default::default();
-        Ok(Self { map: file.map()?, file, owner: std::process::id(), free, detached, has_detached })
+        let (detached, is_inherited) = Default::default();
+        Ok(Self { map: file.map()?, file, owner: std::process::id(), is_inherited, free, detached })
     }
 
     fn is_ours(&self) -> bool {
-        self.owner == std::process::id()
+        self.owner == std::process::id() && !self.is_inherited.load(Ordering::Relaxed)
     }
 }
 
@@ -134,6 +167,24 @@ impl PeerArena {
     /// The address here of that part of it, if it has one.
     pub fn locate(&self, offset: usize, bytes: usize) -> Option<*const u8> {
         (offset.checked_add(bytes)? <= self.0.len()).then(|| self.0.as_ptr().wrapping_add(offset))
+    }
+}
+
+/// A list that only grows. Reading takes no lock, which a forked child could find taken for good.
+#[derive(Default)]
+struct RangeList(OnceLock<Box<(Range<usize>, RangeList)>>);
+
+impl RangeList {
+    fn push(&self, range: Range<usize>) {
+        let (mut rest, mut node) = (self, Box::new((range, Self::default())));
+        while let Err(refused) = rest.0.set(node) {
+            node = refused;
+            rest = &rest.0.wait().1;
+        }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = Range<usize>> {
+        std::iter::successors(self.0.get(), |node| node.1.0.get()).map(|node| node.0.clone())
     }
 }
 
@@ -187,6 +238,25 @@ mod tests {
             assert!(arena.free(first));
             assert_eq!(arena.alloc(5000).unwrap().as_ptr(), first.ptr);
             assert_eq!(seen.read_volatile(), 0);
+        }
+    }
+
+    #[test]
+    fn an_inherited_arena_keeps_its_contents_and_writes_none_to_the_file() {
+        let (arena, page) = (Arena::new().unwrap(), sys::page_size());
+        let peer = PeerArena::open(&arena.address()).unwrap();
+        let whole = Span { ptr: arena.alloc(5 * page).unwrap().as_ptr(), bytes: 5 * page };
+        let theirs = peer.locate(arena.offset_of(whole).unwrap(), whole.bytes).unwrap();
+        // SAFETY: both pointers are within mappings that only this test uses, and that outlive it.
+        unsafe {
+            let pages = |of: *const u8| [0, 1, 2, 3, 4].map(|at| of.add(at * page).read_volatile());
+            arena.detach(whole.part(3 * page..4 * page)).unwrap();
+            arena.detach(whole.part(page..2 * page)).unwrap();
+            whole.ptr.write_bytes(7, whole.bytes);
+            arena.inherit();
+            assert_eq!(pages(whole.ptr), [7; 5]);
+            whole.ptr.write_bytes(8, whole.bytes);
+            assert_eq!((pages(whole.ptr), pages(theirs)), ([8; 5], [7, 0, 7, 0, 7]));
         }
     }
 
