@@ -56,9 +56,10 @@ impl Backend {
         Self::built_in(|_| ccl_cpu::backend(), None)
     }
 
-    /// The first of NCCL, RCCL and the CPU that works here.
+    /// The first of NCCL and RCCL that is built in and has a visible GPU, or else the CPU. If that
+    /// GPU's library is missing, using the backend gives an error that says so.
     pub fn auto() -> Self {
-        Self::available().next().unwrap_or_else(Self::cpu)
+        Self::compiled().find(|backend| backend.current_ordinal().is_ok()).unwrap_or_else(Self::cpu)
     }
 
     /// The backend of that name, in any letter case: `auto`, `cpu`, `nccl` or `rccl`, or a kind of

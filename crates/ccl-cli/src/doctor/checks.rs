@@ -12,6 +12,8 @@ use super::round_trip::Plan;
 pub enum Check {
     /// Gives a `Vec<Result<Library>>`, which keeps errors whole.
     Libraries { backend: String },
+    /// Gives the name of the backend that `auto` chooses.
+    Auto,
     /// Gives a `Vec<DeviceInfo>`.
     Devices { backend: String },
     /// Gives an [`Outcome`](super::round_trip::Outcome).
@@ -40,6 +42,7 @@ impl Check {
     pub fn answer(&self) -> Result<Value> {
         let answer = match self {
             Self::Libraries { backend } => to_value(libraries(&Backend::named(backend)?)),
+            Self::Auto => to_value(Backend::auto().name()),
             Self::Devices { backend } => to_value(devices(&Backend::named(backend)?)?),
             Self::RoundTrip(plan) => to_value(plan.run()?),
             Self::Adapters => to_value(RdmaAdapter::list()),
@@ -52,6 +55,7 @@ impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Libraries { backend } => write!(f, "loading the libraries of {backend}"),
+            Self::Auto => f.write_str("choosing a backend"),
             Self::Devices { backend } => write!(f, "opening the devices of {backend}"),
             Self::RoundTrip(plan) => write!(f, "running collectives on {}", plan.backend),
             Self::Adapters => f.write_str("listing the RDMA adapters"),

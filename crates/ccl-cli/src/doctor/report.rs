@@ -88,7 +88,7 @@ impl Report {
             }
             backend
         }));
-        let (choice, rdma) = (default_backend(&backends), isolation.run(&Check::Adapters));
+        let (choice, rdma) = (default_backend(isolation), isolation.run(&Check::Adapters));
         Self {
             version: env!("CARGO_PKG_VERSION"),
             choice_error: choice.clone().err(),
@@ -150,12 +150,12 @@ fn optional_error<S: Serializer>(found: &Option<Error>, to: S) -> Result<S::Ok, 
     }
 }
 
-/// What `Backend::from_env` would give, without the loading of libraries that `auto` involves.
-fn default_backend(backends: &[BackendReport]) -> Result<Option<String>> {
+/// What `Backend::from_env` would give. `auto` enters the drivers, so it runs in another process.
+fn default_backend(isolation: &Isolation) -> Result<Option<String>> {
     let setting = std::env::var_os("CCL_BACKEND").unwrap_or_default();
     if ["", "auto"].contains(&&*setting.to_string_lossy().trim().to_lowercase()) {
-        let usable = backends.iter().find(|backend| !backend.devices.is_empty());
-        return Ok(usable.map(|backend| backend.name.into()));
+        // A driver that hangs or crashes is reported with its backend.
+        return Ok(isolation.run(&Check::Auto).ok());
     }
     Ok(Some(Backend::from_env()?.name().into()))
 }

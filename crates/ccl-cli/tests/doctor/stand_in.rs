@@ -197,3 +197,22 @@ fn two_ranks_on_one_gpu_are_named_before_the_library_is_called() {
         assert!(error.contains("ranks 0, 1 are on the same GPU"), "{error}");
     }
 }
+
+#[test]
+fn auto_takes_the_cpu_only_if_no_gpu_is_visible() {
+    let without_rccl = |gpus, args| {
+        let mut command = with_gpus(gpus, args);
+        command.env("CCL_RCCL_LIBRARY", "/no/such.so");
+        command
+    };
+    let bench = "bench -n 2 --sizes 8 --seconds 0 --json";
+    let error = refusal(&mut without_rccl(2, bench));
+    assert!(error.contains("the rccl backend cannot run") && error.contains("/no/such.so"));
+    assert_eq!(Report::of(&mut without_rccl(2, "doctor --json")).json["default_backend"], "rccl");
+
+    for command in [&mut without_rccl(0, bench), without_rccl(2, bench).env("CCL_BACKEND", "cpu")] {
+        let output = command.output().unwrap();
+        assert!(text(&output.stdout).contains(r#""backend":"cpu""#), "{output:?}");
+    }
+    assert_eq!(Report::of(&mut without_rccl(0, "doctor --json")).json["default_backend"], "cpu");
+}
