@@ -74,9 +74,23 @@ pub(crate) fn network_identity() -> io::Result<String> {
     Ok(format!("{boot} {}", fs::read_link("/proc/thread-self/ns/net")?.display()))
 }
 
-/// What tells from all other processes the nearest ancestor that was not started with all of
-/// `variables`, each `NAME=value`.
-pub(crate) fn nearest_ancestor_without(variables: &[String]) -> io::Result<String> {
+/// A process from which this one descends.
+pub(crate) struct Ancestor {
+    /// What tells it from all other processes.
+    pub identity: String,
+    environment: Vec<u8>,
+}
+
+impl Ancestor {
+    /// Whether it was started with all of `variables`, each `NAME=value`.
+    pub fn has(&self, variables: &[String]) -> bool {
+        let pairs = || self.environment.split(|&byte| byte == 0);
+        variables.iter().all(|variable| pairs().any(|pair| pair == variable.as_bytes()))
+    }
+}
+
+/// The nearest ancestor that was not started with all of `variables`, each `NAME=value`.
+pub(crate) fn nearest_ancestor_without(variables: &[String]) -> io::Result<Ancestor> {
     let mut pid = std::os::unix::process::parent_id().to_string();
     loop {
         let stat = fs::read(format!("/proc/{pid}/stat"))?;
@@ -88,9 +102,10 @@ pub(crate) fn nearest_ancestor_without(variables: &[String]) -> io::Result<Strin
         };
         // An environment that may not be read is another user's, and so no part of this rank.
         let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        let has = |pair: &String| environment.split(|&b| b == 0).any(|it| it == pair.as_bytes());
-        if !variables.iter().all(has) {
-            return Ok(format!("{} {pid} {start}", fs::read_link("/proc/self/ns/pid")?.display()));
+        let identity = format!("{} {pid} {start}", fs::read_link("/proc/self/ns/pid")?.display());
+        let ancestor = Ancestor { identity, environment };
+        if !ancestor.has(variables) {
+            return Ok(ancestor);
         }
         pid = parent.to_owned();
     }

@@ -12,6 +12,9 @@ const PYTHON: &str = "CCL_TEST_PYTHON";
 const OPEN_MPI: &str = "CCL_TEST_OPENMPI";
 const MPICH: &str = "CCL_TEST_MPICH";
 
+const OPEN_MPI_OPTIONS: &str = "--allow-run-as-root --oversubscribe --mca btl self,sm -n 3";
+const MPICH_OPTIONS: &str = "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1 -n 3";
+
 const GLOO: &str = "import torch, torch.distributed as dist
 dist.init_process_group('gloo')
 x = torch.tensor([dist.get_rank() + 1])
@@ -22,8 +25,8 @@ dist.destroy_process_group()";
 pub fn trials() -> Vec<Trial> {
     let groups = [
         (PYTHON, trials![bench_runs_under_torchrun_across_a_restart, ccl_run_starts_a_gloo_job]),
-        (OPEN_MPI, trials![jobs_run_under_open_mpi]),
-        (MPICH, trials![jobs_run_under_mpich]),
+        (OPEN_MPI, trials![jobs_run_under_open_mpi, open_mpi_nests_or_is_refused]),
+        (MPICH, trials![jobs_run_under_mpich, mpich_nests_or_is_refused]),
     ];
     let gate = |(name, trials)| needing(name, std::env::var_os(name).is_some(), trials);
     groups.into_iter().flat_map(gate).collect()
@@ -56,11 +59,11 @@ fn ccl_run_starts_a_gloo_job() {
 }
 
 fn jobs_run_under_open_mpi() {
-    jobs_run_under(OPEN_MPI, "--allow-run-as-root --oversubscribe --mca btl self,sm -n 3");
+    jobs_run_under(OPEN_MPI, OPEN_MPI_OPTIONS);
 }
 
 fn jobs_run_under_mpich() {
-    jobs_run_under(MPICH, "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1 -n 3");
+    jobs_run_under(MPICH, MPICH_OPTIONS);
 }
 
 /// Several jobs at once with no address, whose ranks are behind wrappers.
@@ -74,4 +77,36 @@ fn jobs_run_under(variable: &str, options: &str) {
     let others = ["a", "b", "joins", "late"].map(play);
     start(wrapped().args(BENCH)).end().assert_bench(2, 3);
     others.map(Running::end).iter().for_each(Ended::assert_silent_success);
+}
+
+fn open_mpi_nests_or_is_refused() {
+    nests_or_is_refused(OPEN_MPI, OPEN_MPI_OPTIONS, "OMPI_COMM_WORLD");
+}
+
+fn mpich_nests_or_is_refused() {
+    nests_or_is_refused(MPICH, MPICH_OPTIONS, "PMI");
+}
+
+/// `RANK` counts if it was set inside an MPI rank, and not if all ranks have inherited it.
+fn nests_or_is_refused(variable: &str, options: &str, prefix: &str) {
+    let in_pod = || {
+        let mut mpiexec = tool(variable, options);
+        mpiexec.env("RANK", "0").env("WORLD_SIZE", "1");
+        mpiexec
+    };
+    let mut under_ccl_run = ccl_run("-n 1");
+    under_ccl_run.arg(std::env::var_os(variable).unwrap()).args(options.split_whitespace());
+    for mut command in [in_pod(), under_ccl_run] {
+        let end = start(command.args(BENCH)).end();
+        let names_both = ["RANK=0 WORLD_SIZE=1", &format!("{prefix}_SIZE=3")]
+            .iter()
+            .all(|words| end.stderr.contains(words));
+        assert!(end.code != Some(0) && names_both, "{end:?}");
+    }
+    start(in_pod().args([CCL, "run", "-n", "1", "--"]).args(BENCH)).end().assert_bench(3, 1);
+    let (host, port) = free_address();
+    let script = format!(
+        r#"RANK=$((2 - ${prefix}_RANK)) WORLD_SIZE=3 MASTER_ADDR={host} MASTER_PORT={port} "$@""#
+    );
+    start(in_pod().args(["sh", "-c", &script, "sh"]).args(BENCH)).end().assert_bench(1, 3);
 }

@@ -10,6 +10,9 @@ use crate::sys;
 /// Holds `RUN_ID@HOST:PORT`: the store that `ccl run` keeps for `ccl`, behind the job's secret.
 pub const RUN_STORE_VARIABLE: &str = "CCL_RUN_STORE";
 
+/// torchrun and `ccl run` set it, which tells their `RANK` from one that was set by hand.
+const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
+
 /// The key by which `rank` tells `ccl run` that it fails only because another rank has.
 pub fn echo_key(rank: usize) -> String {
     format!("run/echo/{rank}")
@@ -88,9 +91,12 @@ const FAMILIES: [&Family; 4] = [&TORCHRUN, &OPEN_MPI, &MPICH, &SLURM];
 impl Variables<'_> {
     /// This process's place, with the given rank and world size in place of the launcher's.
     pub fn place(self, rank: Option<usize>, world_size: Option<usize>) -> Result<Place> {
-        let family = self.family();
+        let family = self.families().next();
         let (Some(rank), Some(world_size)) = (rank, world_size) else {
-            return self.read(family.ok_or_else(no_launcher)?, rank, world_size);
+            let family = family.ok_or_else(no_launcher)?;
+            let place = self.read(family, rank, world_size)?;
+            self.check_nesting(family, &place)?;
+            return Ok(place);
         };
         check_place(("rank", rank), ("the world size", world_size))?;
         // What a launcher says of the host holds only if it speaks of this same place.
@@ -134,7 +140,7 @@ impl Variables<'_> {
                 if place.one_host == Some(true) && !is_loopback { "127.0.0.1" } else { host };
             return Venue::Tcp { host: host.to_owned(), port, job: place.job_id.clone() };
         }
-        let run = self.get("TORCHELASTIC_RUN_ID").unwrap_or_default();
+        let run = self.get(RUN_ID).unwrap_or_default();
         let own = self.get(RUN_STORE_VARIABLE).unwrap_or_default();
         // A launcher that `ccl run` started passes the variable on, but has another run id.
         if let Some((_, addr)) = own.split_once('@').filter(|&(id, _)| id == run) {
@@ -143,11 +149,40 @@ impl Variables<'_> {
         Venue::Agent { addr: authority(host, port), run }
     }
 
-    fn family(self) -> Option<&'static Family> {
+    /// The families whose rank is set, in the order of [`FAMILIES`].
+    fn families(self) -> impl Iterator<Item = &'static Family> {
         // `srun --mpi=pmi2` sets MPICH's rank and size, but not its other variables.
         let is_srun = self.get(MPICH.local_rank).is_none() && self.get(SLURM.rank).is_some();
-        let mut families = FAMILIES.into_iter().filter(|&family| !(is_srun && *family == MPICH));
-        families.find(|family| self.get(family.rank).is_some())
+        let families = FAMILIES.into_iter().filter(move |&family| !(is_srun && *family == MPICH));
+        families.filter(move |family| self.get(family.rank).is_some())
+    }
+
+    /// Fails if the next family gives this process another `place` among several, and the variables
+    /// of `first` were not set within that place. All of its processes would then claim one rank.
+    fn check_nesting(self, first: &Family, place: &Place) -> Result<()> {
+        let Some(next) = self.families().nth(1) else { return Ok(()) };
+        // Of Slurm's sizes only the first counts running tasks. The other is the allocation's.
+        let told = |name| self.number(&[name]).ok().flatten().map(|(_, number)| number);
+        let (Some(rank), Some(size @ 2..)) = (told(next.rank), told(next.world_size[0])) else {
+            return Ok(());
+        };
+        if (rank, size) == (place.rank, place.world_size) {
+            return Ok(());
+        }
+        let own = self.pairs(&[first.rank, first.world_size[0], first.local_rank, RUN_ID]);
+        let is_inherited = self.launcher_of(next).is_ok_and(|launcher| launcher.has(&own));
+        // That launcher may be on another host. In a larger world, set-up finds a rank claimed twice.
+        let is_alone = *first == TORCHRUN && self.get(RUN_ID).is_none() && place.world_size == 1;
+        if !is_inherited && !is_alone {
+            return Ok(());
+        }
+        let [one, other] =
+            [first, next].map(|it| self.pairs(&[it.rank, it.world_size[0]]).join(" "));
+        Err(Error::invalid(format!(
+            "{one} contradicts {other}; unset {} for one job of {size} ranks, or unset {} if the \
+             first is meant",
+            first.rank, next.rank
+        )))
     }
 
     fn read(
@@ -193,12 +228,20 @@ impl Variables<'_> {
         if !ids.is_empty() {
             return Ok(format!("{} {ids:?}", family.rank));
         }
-        // The launcher is the nearest ancestor that is not, like a wrapper script, part of this rank.
-        let names = [family.rank, family.world_size[0], family.local_rank];
-        let marks = names.iter().filter_map(|name| Some(format!("{name}={}", self.get(name)?)));
-        sys::nearest_ancestor_without(&marks.collect::<Vec<_>>()).map_err(|error| {
+        self.launcher_of(family).map(|launcher| launcher.identity).map_err(|error| {
             Error::io("cannot find the launcher's process; set MASTER_PORT to a free port", error)
         })
+    }
+
+    /// The launcher is the nearest ancestor that is not, like a wrapper script, part of this rank.
+    fn launcher_of(self, family: &Family) -> std::io::Result<sys::Ancestor> {
+        let names = [family.rank, family.world_size[0], family.local_rank];
+        sys::nearest_ancestor_without(&self.pairs(&names))
+    }
+
+    /// Those of `names` that are set, each as `NAME=value`.
+    fn pairs(self, names: &[&str]) -> Vec<String> {
+        names.iter().filter_map(|name| Some(format!("{name}={}", self.get(name)?))).collect()
     }
 
     fn get(self, name: &str) -> Option<String> {

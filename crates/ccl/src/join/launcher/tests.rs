@@ -38,6 +38,27 @@ fn all_fields_come_from_the_innermost_launcher() {
 }
 
 #[test]
+fn a_world_of_one_set_by_hand_contradicts_a_launcher_of_several() {
+    let step = format!("{SRUN} SLURM_STEP_NUM_TASKS=6");
+    for (launcher, size) in [
+        (MPIRUN, "OMPI_COMM_WORLD_SIZE=8"),
+        ("PMI_RANK=0 PMI_SIZE=2", "PMI_SIZE=2"),
+        (&step, "SLURM_STEP_NUM_TASKS=6"),
+    ] {
+        let pairs = format!("RANK=0 WORLD_SIZE=1 {launcher}");
+        let error = venue(&pairs);
+        assert!(error.contains("RANK=0 WORLD_SIZE=1") && error.contains(size), "{error}");
+        assert_eq!(place(&pairs, Some(0), Some(1)), (0, 1, None));
+        // Each of the launcher's processes may run torchrun for a job of its own.
+        assert_eq!(venue(&format!("{pairs} TORCHELASTIC_RUN_ID=a")), "alone");
+    }
+    // A batch script has the size of its allocation, and is one process.
+    assert_eq!(venue(&format!("RANK=0 WORLD_SIZE=1 {SRUN}")), "alone");
+    // Slurm's tasks are then the daemons of MPI.
+    assert_eq!(place(&format!("PMI_RANK=0 PMI_SIZE=1 MPI_LOCALRANKID=0 {step}"), None, None).1, 1);
+}
+
+#[test]
 fn an_argument_wins_over_a_variable() {
     assert_eq!(place("RANK=x WORLD_SIZE=4", Some(1), None), (1, 4, None));
     assert_eq!(place("RANK=x", Some(1), Some(2)), (1, 2, None));
