@@ -110,3 +110,9 @@ pub(crate) fn nearest_ancestor_without(variables: &[String]) -> io::Result<Ances
         pid = parent.to_owned();
     }
 }
+
+/// Has `handler` run when the process exits.
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a function, which glibc runs early if its library is unloaded.
+    unsafe { libc::atexit(handler) };
+}

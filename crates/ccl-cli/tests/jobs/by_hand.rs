@@ -30,6 +30,7 @@ pub fn trials() -> Vec<Trial> {
         ranks_meet_at_a_stand_alone_store_with_its_secret,
         nodes_meet_after_a_restart_that_their_agents_count_differently,
         the_maker_of_an_id_need_not_be_a_rank,
+        a_rank_that_calls_exit_completes_its_trace,
     ];
     let ipv6 = needing("IPv6", TcpListener::bind("[::1]:0").is_ok(), trials![ranks_meet_over_ipv6]);
     let probe = unshare("unshare --pid --fork --mount-proc ip link add type veth").output();
@@ -229,4 +230,13 @@ fn a_tiny_dev_shm_is_enough() {
     let script = r#"ip link set lo up; mount -t tmpfs -o size=64k none /dev/shm
         "$1" run -n 2 -- "$1" bench --session env --sizes 32M --seconds 0 --json; ls /dev/shm"#;
     start(&mut unshare(script)).end().assert_bench(1, 2);
+}
+
+fn a_rank_that_calls_exit_completes_its_trace() {
+    let (folder, mut rank) = (tempfile::tempdir().unwrap(), command(roles::program()));
+    rank.envs([(roles::VARIABLE, "exits"), ("RANK", "0"), ("WORLD_SIZE", "1")]);
+    start(rank.env("CCL_TRACE", folder.path())).end().assert_silent_success();
+    let file = folder.path().read_dir().unwrap().next().unwrap().unwrap();
+    let trace = std::fs::read_to_string(file.path()).unwrap();
+    assert!(trace.contains("all_reduce(77 × u8, sum)"), "{trace}");
 }

@@ -21,6 +21,7 @@ pub fn play(role: &str) -> ExitCode {
         "id" => id(),
         "slow failure" => slow_failure(),
         "survives" => survives(),
+        "exits" => exits(),
         url if url.contains("://") => Communicator::builder().connect_url(url).map(drop),
         job => same_job(job),
     };
@@ -91,6 +92,13 @@ fn survives() -> Result<()> {
     roll_call(&rest)?;
     println!("{:?}", rest.job_ranks());
     Ok(())
+}
+
+/// Exits without dropping its communicator, just after a call.
+fn exits() -> Result<()> {
+    let comm = Communicator::from_env()?;
+    comm.all_reduce(&mut [0u8; 77], ccl::ReduceOp::Sum)?;
+    std::process::exit(0)
 }
 
 /// Checks that every rank was started for `job`.

@@ -8,14 +8,15 @@ use std::borrow::Cow;
 use std::fs::{self, File};
 use std::panic::Location;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{Call, Error, OpKind, Result, Signature};
 
-use crate::Device;
 use crate::stream::{Mark, Queue, Track};
+use crate::{Device, sys};
 use collector::Collector;
 use format::{Group, Header, Preamble};
 
@@ -111,6 +112,10 @@ impl Tracer {
         let (collector, inbox) = (Collector::new(file, device, header)?, Arc::<Inbox>::default());
         let (thread, shared) = (std::thread::Builder::new(), inbox.clone());
         thread.name("ccl trace".to_owned()).spawn(move || collector.run(&shared))?;
+        // A GPU's driver may have been shut down by the time that our handler runs.
+        if device.info().host_memory {
+            inbox.close_at_exit();
+        }
         let tracer = Arc::new(Self(inbox));
         device.set_tracer(&tracer);
         Ok(tracer)
@@ -119,10 +124,37 @@ impl Tracer {
 
 impl Drop for Tracer {
     fn drop(&mut self) {
-        let mut state = lock(&self.0.state);
+        self.0.close();
+    }
+}
+
+impl Inbox {
+    /// Has the collector complete the file, and waits for that.
+    fn close(&self) {
+        let mut state = lock(&self.state);
         state.closing = true;
-        self.0.changed.notify_all();
-        drop(self.0.changed.wait_timeout_while(state, CLOSING, |state| !state.closed));
+        self.changed.notify_all();
+        drop(self.changed.wait_timeout_while(state, CLOSING, |state| !state.closed));
+    }
+
+    /// Completes the file even if the process exits without dropping its communicators.
+    fn close_at_exit(self: &Arc<Self>) {
+        static OPEN: Mutex<Vec<Weak<Inbox>>> = Mutex::new(Vec::new());
+        /// The process that has their collectors, which a forked child is not. It orders nothing.
+        static PROCESS: AtomicU32 = AtomicU32::new(0);
+        extern "C" fn close_all() {
+            if PROCESS.load(Ordering::Relaxed) == std::process::id() {
+                let open = std::mem::take(&mut *lock(&OPEN));
+                open.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.close());
+            }
+        }
+        let mut open = lock(&OPEN);
+        if PROCESS.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
+            open.clear();
+            sys::at_exit(close_all);
+        }
+        open.retain(|inbox| inbox.strong_count() > 0);
+        open.push(Arc::downgrade(self));
     }
 }
 
