@@ -23,8 +23,21 @@ struct Details {
     ranks: Vec<usize>,
     /// The same ranks as the job's first communicator numbers them, once that is known.
     job_ranks: Vec<usize>,
+    #[serde(skip)]
+    origin: Origin,
     code: Option<i32>,
     history: Attached,
+}
+
+/// The job whose ranks an error names, by an id that holds only within one process. It is known
+/// once the error has failed a [`Health`](crate::Health), and has no part in comparing errors.
+#[derive(Clone, Copy, Default, Eq)]
+struct Origin(Option<u64>);
+
+impl PartialEq for Origin {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// The class of an [`Error`].
@@ -70,8 +83,8 @@ pub enum ErrorKind {
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let (message, (ranks, job_ranks, history)) = (message.into(), Default::default());
-        Self(Box::new(Details { kind, message, ranks, job_ranks, code: None, history }))
+        let (message, (ranks, job_ranks, origin, history)) = (message.into(), Default::default());
+        Self(Box::new(Details { kind, message, ranks, job_ranks, origin, code: None, history }))
     }
 
     /// Wraps an error of the program's own, so that a worker can return it.
@@ -93,7 +106,7 @@ impl Error {
     #[must_use]
     pub fn with_ranks(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
         (self.0.ranks, self.0.job_ranks) = (ranks.into_iter().collect(), Vec::new());
-        self
+        self.with_origin(None)
     }
 
     /// Attaches a vendor's status or a process's exit code.
@@ -121,6 +134,8 @@ impl Error {
     }
 
     /// Every rank at fault, as the communicator or the launch that returned the error numbers them.
+    /// A launch or a session names none if they may be of a communicator that a worker has joined
+    /// by itself.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
@@ -217,6 +232,22 @@ impl Error {
             }
             _ => Self::new(PeerFailed, format!("rank {rank} failed: {self}")).with_ranks([rank]),
         }
+        // Ranks that are threads of one process may each have an id of their own for the job.
+        .with_origin(None)
+    }
+
+    /// Whether the ranks are as they were given to [`with_ranks`](Self::with_ranks).
+    pub(crate) fn is_unnumbered(&self) -> bool {
+        self.0.job_ranks.is_empty()
+    }
+
+    pub(crate) fn origin(&self) -> Option<u64> {
+        self.0.origin.0
+    }
+
+    pub(crate) fn with_origin(mut self, job: Option<u64>) -> Self {
+        self.0.origin = Origin(job);
+        self
     }
 }
 

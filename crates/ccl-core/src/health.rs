@@ -11,6 +11,8 @@ use crate::{Error, ErrorKind, History, Ranks, Result};
 #[derive(Debug)]
 pub struct Health {
     error: OnceLock<Error>,
+    /// It tells the job from the others of this process. A child has its parent's.
+    job: u64,
     /// The job's rank for each of the communicator's, unless they are the same.
     members: Option<Box<[usize]>>,
     timeout_ns: AtomicU64,
@@ -72,14 +74,15 @@ impl Health {
 
     /// A healthy state, whose waits may last `timeout` each.
     pub fn new(timeout: Duration) -> Arc<Self> {
-        Self::of(None, timeout)
+        static NEXT_JOB: AtomicU64 = AtomicU64::new(0);
+        Self::of(NEXT_JOB.fetch_add(1, Ordering::Relaxed), None, timeout)
     }
 
     /// The state of a communicator of these `members` of the job, or of all its ranks. It fails
     /// when this one does, but not the other way round.
     #[doc(hidden)]
     pub fn child(&self, members: Option<Box<[usize]>>) -> Arc<Self> {
-        let child = Self::of(members, self.timeout());
+        let child = Self::of(self.job, members, self.timeout());
         self.subscribe(&child);
         child
     }
@@ -94,13 +97,26 @@ impl Health {
     pub fn fail(&self, error: Error) -> Error {
         let peers = self.peers();
         let history = peers.as_ref().map(|peers| peers.history());
-        let error = error.numbered_for(self.members.as_deref()).with_history(history);
+        // A communicator may fail with one of another job, whose ranks mean nothing to it.
+        let is_foreign = self.members.is_some() && error.origin().is_some_and(|it| it != self.job);
+        let error = if is_foreign { error.with_ranks([]) } else { error };
+        let origin = error.origin().or(Some(self.job));
+        let error = error.numbered_for(self.members.as_deref()).with_origin(origin);
+        let error = error.with_history(history);
         let first = self.error.get_or_init(|| error);
         // Unlike the listeners, this is done by every caller, any of whom may go on to release the
         // work that is queued behind the failed call.
         peers.iter().for_each(|peers| peers.fail_dependents(first));
         self.notify();
         first.clone()
+    }
+
+    /// Whether all ranks that `error` names are known to be this job's. The program's own error
+    /// is taken to name those.
+    #[doc(hidden)]
+    pub fn knows_ranks_of(&self, error: &Error) -> bool {
+        let is_the_programs = error.kind() == ErrorKind::Other && error.is_unnumbered();
+        error.job_ranks().is_empty() || is_the_programs || error.origin() == Some(self.job)
     }
 
     /// Tells `listener` of the failure when it comes, or now if it has, for as long as it lives.
@@ -169,9 +185,9 @@ impl Health {
         Instant::now() + self.timeout()
     }
 
-    fn of(members: Option<Box<[usize]>>, timeout: Duration) -> Arc<Self> {
+    fn of(job: u64, members: Option<Box<[usize]>>, timeout: Duration) -> Arc<Self> {
         let (error, timeout_ns, listeners, peers) = Default::default();
-        let health = Self { error, members, timeout_ns, listeners, peers };
+        let health = Self { error, job, members, timeout_ns, listeners, peers };
         health.set_timeout(timeout);
         Arc::new(health)
     }
@@ -210,5 +226,15 @@ mod tests {
         assert_eq!(b.check(), Err(Error::other("job")));
         assert_eq!(job.child(None).check(), Err(Error::other("job")));
         assert!(job.deadline() > Instant::now());
+    }
+
+    #[test]
+    fn ranks_do_not_pass_to_a_communicator_of_another_job() {
+        let (ours, theirs) = (Health::new(Duration::MAX), Health::new(Duration::MAX));
+        let communicator = |job: &Health| job.child(Some([0, 1].into()));
+        let error = communicator(&theirs).fail(Absence::Left.error("barrier", &[1]));
+        assert!(theirs.knows_ranks_of(&error) && !ours.knows_ranks_of(&error));
+        assert_eq!(communicator(&theirs).fail(error.clone()).rank(), Some(1));
+        assert_eq!(communicator(&ours).fail(error).rank(), None);
     }
 }

@@ -215,7 +215,7 @@ impl Seat {
         let health = job.health.child(None);
         let job = job.under(health.clone());
         let mut comm = None;
-        let result = outcome::catch(self.rank, || {
+        let result = outcome::contain(|| {
             if let Some(nth) = self.cpu {
                 let cpus = ccl_cpu::allowed_cpus()?;
                 sys::pin_to(cpus[nth % cpus.len()])?;
@@ -231,6 +231,7 @@ impl Seat {
             let value = work(comm)?;
             comm.finish().map(|()| value)
         });
+        let result = result.map_err(|error| outcome::blame_in(&health, self.rank, error));
         let failure = result.as_ref().err().map(outcome::echo);
         report(result);
         failure.into_iter().for_each(|failure| drop(health.fail(failure)));

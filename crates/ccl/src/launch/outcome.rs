@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Health, Result};
 
 /// The results of a launch's workers, as they come in.
 pub(crate) struct Outcomes<T> {
@@ -58,7 +58,15 @@ pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 /// Says that `error` happened on `rank`, which is at fault unless the error names others.
 pub(crate) fn blame(rank: usize, error: Error) -> Error {
     let error = error.context(format_args!("rank {rank}")).numbered_for(None);
-    if error.rank().is_some() { error } else { error.with_ranks([rank]) }
+    if error.rank().is_some() { error } else { error.with_ranks([rank]).numbered_for(None) }
+}
+
+/// As [`blame`], for the program's work on a worker of `job`. That work may have joined another
+/// job, whose ranks are not the workers'.
+pub(crate) fn blame_in(job: &Health, rank: usize, error: Error) -> Error {
+    let is_known = job.knows_ranks_of(&error);
+    let error = blame(rank, error);
+    if is_known { error } else { error.with_ranks([]) }
 }
 
 /// What the other workers' calls return once a worker has failed with `error`.

@@ -12,7 +12,7 @@ use super::values::{Loans, Value, Values};
 use super::wire::{self, Aftermath, Command, Reply, Work};
 use super::{Worker, buffers};
 use crate::launch::channel::{self, Notice, Report};
-use crate::launch::outcome::{blame, catch, contain};
+use crate::launch::outcome::{blame_in, catch, contain};
 use crate::{AnyTask, Communicator};
 
 /// A worker's end of its lifeline: the socket on which it hears from whoever started it, even while
@@ -106,7 +106,9 @@ impl Lifeline {
                             self.health.check()?;
                             perform(worker, &work, loans, &payload, &find)
                         };
-                        contain(run).map_err(|error| blame(rank, error.context(work.what())))
+                        contain(run).map_err(|error| {
+                            blame_in(&self.health, rank, error.context(work.what()))
+                        })
                     };
                     let result = values.lend(&borrows, run);
                     let total = worker.world().watch().balance();

@@ -5,6 +5,7 @@ mod calls;
 mod failures;
 mod lifetimes;
 mod nodes;
+mod outsiders;
 mod tasks;
 
 use std::path::PathBuf;
@@ -21,6 +22,7 @@ pub fn cases() -> Vec<Case> {
         failures::cases(),
         lifetimes::cases(),
         nodes::cases(),
+        outsiders::cases(),
         tasks::cases(),
     ]
     .concat()
@@ -28,7 +30,16 @@ pub fn cases() -> Vec<Case> {
 
 pub fn tasks() -> Vec<&'static dyn AnyTask> {
     let shared: &[&dyn AnyTask] = &[&GATE, &PID, &SUM];
-    [shared, buffers::TASKS, calls::TASKS, failures::TASKS, lifetimes::TASKS, tasks::TASKS].concat()
+    [
+        shared,
+        buffers::TASKS,
+        calls::TASKS,
+        failures::TASKS,
+        lifetimes::TASKS,
+        outsiders::TASKS,
+        tasks::TASKS,
+    ]
+    .concat()
 }
 
 /// Longer than any wait that should end by itself.
