@@ -80,7 +80,8 @@ impl Args {
             eprintln!("listening on {}", listener.local_addr()?);
             launch = launch.nodes(self.nodes(), listener);
         }
-        if env::var_os(THREADS_VARIABLE).is_none() {
+        let has_processes = !matches!(self.session, Some(SessionKind::Thread));
+        if has_processes && env::var_os(THREADS_VARIABLE).is_none() {
             // Each process would otherwise compute on every core.
             let cores = thread::available_parallelism()?.get() * self.nodes();
             launch =

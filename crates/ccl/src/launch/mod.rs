@@ -34,7 +34,7 @@ pub fn launch() -> Launch {
 }
 
 /// The choices for a launch. End with [`threads`](Self::threads), [`processes`](Self::processes)
-/// or [`session`](Self::session).
+/// or [`session`](Self::session), each of which refuses a choice that it cannot follow.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Launch {
@@ -48,7 +48,7 @@ pub struct Launch {
     pin_cores: bool,
     keep_going: bool,
     pub(crate) program: Program,
-    pub(crate) kind: Kind,
+    pub(crate) kind: Option<Kind>,
     pub(crate) groups: Option<usize>,
     pub(crate) nodes: Option<(usize, Arc<TcpListener>)>,
     pub(crate) secret: Option<Secret>,
@@ -113,9 +113,10 @@ impl Launch {
         self
     }
 
-    /// What a session's workers are; by default threads.
+    /// What a session's workers are; by default threads. [`threads`](Self::threads) and
+    /// [`processes`](Self::processes) refuse any kind but their own.
     pub fn kind(self, kind: Kind) -> Self {
-        Self { kind, ..self }
+        Self { kind: Some(kind), ..self }
     }
 
     /// Divides a session's workers into this many equal groups of consecutive ranks, such as the
@@ -130,7 +131,7 @@ impl Launch {
     /// The others run this very program with `CCL_CONTROLLER=host:port`, which makes
     /// [`worker_main`] serve. Unless `listener` is on loopback, all need the same secret.
     pub fn nodes(self, nodes: usize, listener: TcpListener) -> Self {
-        Self { nodes: Some((nodes, Arc::new(listener))), kind: Kind::Socket, ..self }
+        Self { nodes: Some((nodes, Arc::new(listener))), kind: Some(Kind::Socket), ..self }
     }
 
     /// What other [`nodes`](Self::nodes) must have in `CCL_SECRET`. The default is this host's.
@@ -139,15 +140,41 @@ impl Launch {
     }
 
     /// As [`plan`](Self::plan), for workers that run one function and end.
-    fn plan_once(&self) -> Result<(Backend, Vec<Seat>)> {
+    fn plan_once(&self, kind: Kind) -> Result<(Backend, Vec<Seat>)> {
         if self.groups.is_some() || self.nodes.is_some() {
             return Err(Error::invalid("only a session has groups or nodes"));
+        } else if let Some(chosen) = self.kind.filter(|&chosen| chosen != kind) {
+            let method = if kind == Kind::Thread { "threads" } else { "processes" };
+            return Err(Error::invalid(format!(
+                "`{method}` cannot start workers of Kind::{chosen:?}; remove `kind`, or use `session`"
+            )));
         }
-        self.plan()
+        self.plan(kind)
+    }
+
+    /// Refuses the choices that would have no effect on workers of this `kind`.
+    fn check_choices(&self, kind: Kind) -> Result<()> {
+        let for_processes = |setting| {
+            Error::invalid(format!(
+                "`{setting}` is for process workers, but these are threads; remove it, or use \
+                 `processes` or a session of Kind::Process"
+            ))
+        };
+        if kind == Kind::Thread && self.program.args.is_some() {
+            return Err(for_processes("worker_args"));
+        } else if kind == Kind::Thread && !self.program.env.is_empty() {
+            return Err(for_processes("worker_env"));
+        } else if self.secret.is_some() && self.nodes.is_none() {
+            return Err(Error::invalid(
+                "`secret` is for a session with `nodes`; any other launch makes a secret of its own",
+            ));
+        }
+        Ok(())
     }
 
     /// Settles the defaults, and refuses what cannot work before any worker starts.
-    pub(crate) fn plan(&self) -> Result<(Backend, Vec<Seat>)> {
+    pub(crate) fn plan(&self, kind: Kind) -> Result<(Backend, Vec<Seat>)> {
+        self.check_choices(kind)?;
         let share_devices = env::share_devices(self.share_devices)?;
         if share_devices {
             // Choosing a backend may already start the vendor's driver.

@@ -16,6 +16,7 @@ use super::channel::{self, Duty, Notice, Order, Report};
 use super::outcome::{self, Outcomes};
 use super::process::{GRACE, GRACE_FOR_CAUSE, Process, vanished};
 use super::{Launch, Task};
+use crate::Kind;
 
 impl Launch {
     /// Runs `task` in a process for each worker, and returns their results in rank order. The
@@ -38,7 +39,7 @@ impl Launch {
         argument: &[u8],
     ) -> Result<Outcomes<Vec<u8>>> {
         self.program.check()?;
-        let (backend, seats) = self.plan_once()?;
+        let (backend, seats) = self.plan_once(Kind::Process)?;
         backend.require_built_in()?;
         let secret = Secret::generate()?;
         let store = TcpStoreServer::bind("127.0.0.1:0", Some(&secret))?;

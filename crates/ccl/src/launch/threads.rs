@@ -8,8 +8,8 @@ use ccl_store::{HashStore, Secret};
 
 use super::Launch;
 use super::outcome::{self, Outcomes};
-use crate::Communicator;
 use crate::comm::Job;
+use crate::{Communicator, Kind};
 
 impl Launch {
     /// Runs `work` on a thread for each worker, and returns their values in rank order.
@@ -28,7 +28,7 @@ impl Launch {
         self,
         work: impl Fn(&Communicator) -> Result<T> + Sync,
     ) -> Result<Outcomes<T>> {
-        let (backend, seats) = self.plan_once()?;
+        let (backend, seats) = self.plan_once(Kind::Thread)?;
         let health = Health::new(seats[0].timeout);
         let job = Job::new(Arc::new(HashStore::new()), health, Some(Secret::generate()?));
         let outcomes = Mutex::new(Outcomes::new(seats.len()));

@@ -54,18 +54,19 @@ type Ending = (usize, Result<()>);
 
 impl Crew {
     pub fn start(launch: &Launch) -> Result<Self> {
-        if launch.kind != Kind::Thread {
+        let kind = launch.kind.unwrap_or_default();
+        if kind != Kind::Thread {
             launch.program.check()?;
         }
-        let (backend, seats) = launch.plan()?;
+        let (backend, seats) = launch.plan(kind)?;
         let (world_size, groups) = (seats.len(), launch.groups.unwrap_or(1));
         if groups == 0 || !world_size.is_multiple_of(groups) {
             return Err(Error::invalid(format!(
                 "{world_size} workers do not make {groups} equal groups"
             )));
-        } else if launch.nodes.is_some() && launch.kind != Kind::Socket {
+        } else if launch.nodes.is_some() && kind != Kind::Socket {
             return Err(Error::invalid("a session on several nodes must be of Kind::Socket"));
-        } else if launch.kind != Kind::Thread {
+        } else if kind != Kind::Thread {
             backend.require_built_in()?;
         }
         let controller = Controller::new(world_size, world_size / groups, seats[0].timeout)?;
@@ -84,13 +85,12 @@ impl Crew {
             endings,
             watched,
         };
-        let started = crew.spawn("ccl session", move || attendant.attend()).and_then(|()| {
-            match launch.kind {
+        let started =
+            crew.spawn("ccl session", move || attendant.attend()).and_then(|()| match kind {
                 Kind::Thread => crew.start_threads(&backend, &seats, groups),
                 Kind::Process => crew.start_processes(launch, &backend, &seats, groups),
                 Kind::Socket => crew.start_nodes(launch, &backend, &seats, groups),
-            }
-        });
+            });
         match started {
             Ok(()) => Ok(crew),
             Err(error) => Err(crew.abandon(error)),

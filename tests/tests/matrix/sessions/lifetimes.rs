@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use ccl::{AnyTask, Communicator, ErrorKind, Result, Task};
+use ccl::{AnyTask, Communicator, ErrorKind, Kind, Result, Task};
 use ccl_tests::runner::{Case, Session, Setting};
 use ccl_tests::{case, eventually, expect_error, sys};
 use serde::{Deserialize, Serialize};
@@ -82,8 +82,8 @@ fn a_worker_that_cannot_start_is_named(setting: &Setting) -> Result<()> {
 fn workers_end_with_a_killed_controller(setting: &Setting) -> Result<()> {
     for activity in [Activity::Idle, Activity::Busy] {
         let list = Gate::new()?;
-        let outcome =
-            setting.launch()?.workers(1).processes(&CONTROL_AND_DIE, (activity, list.path()));
+        let launch = setting.launch()?.kind(Kind::Process).workers(1);
+        let outcome = launch.processes(&CONTROL_AND_DIE, (activity, list.path()));
         assert_eq!(expect_error(outcome, ErrorKind::Exit, &[]).code(), Some(137));
         let pids: Vec<u32> =
             serde_json::from_slice(&std::fs::read(list.path())?).expect("the list");
