@@ -112,6 +112,17 @@ impl Controller {
         }
     }
 
+    /// Waits until no job is left, the session cannot go on, or no worker has finished anything for
+    /// the session's timeout.
+    pub fn drain(&self) {
+        let since = Instant::now();
+        self.block(|schedule| {
+            let left = schedule.patience(since, u64::MAX);
+            let is_over = schedule.is_empty() || schedule.check().is_err() || left.is_zero();
+            if is_over { Ok(()) } else { Err(left) }
+        });
+    }
+
     pub fn wake_when_over(&self, wait: Wait, waker: &Waker) {
         let entry = (wait, waker.clone());
         let replaced = lock(&self.futures).insert(key(&entry.0), entry);

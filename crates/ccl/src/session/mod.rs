@@ -39,7 +39,7 @@ use self::wire::Work;
 pub use self::worker::Worker;
 use crate::{Launch, Task};
 
-/// How long dropping a session waits for its calls and workers.
+/// How long the workers of a dropped session get to end, once it has waited for their calls.
 const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a session's workers are.
@@ -81,7 +81,8 @@ pub enum Kind {
 /// workers waiting in a collective, or a worker dies, the session cannot go on: every call then
 /// returns the cause, though values can still be fetched from the workers that live.
 ///
-/// Dropping it is a [`shutdown`](Self::shutdown) within 5 seconds.
+/// Dropping it waits for the queued calls as a fetch would, unless the thread is panicking. Then it
+/// is a [`shutdown`](Self::shutdown) within 5 seconds.
 pub struct Session {
     all: Workers,
     crew: Crew,
@@ -211,6 +212,9 @@ impl Deref for Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.controller.drain();
+        }
         if let Err(error) = self.crew.dismiss(DROP_TIMEOUT) {
             tracing::warn!(%error, "a dropped session did not end well");
         }

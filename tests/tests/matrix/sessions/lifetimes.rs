@@ -16,12 +16,16 @@ pub fn cases() -> Vec<Case> {
     vec![
         plain(case!(launcher a_session_outlives_its_thread_and_leaves_nothing), &[2]),
         plain(case!(launcher a_shutdown_keeps_its_deadline), &[2]),
+        plain(case!(launcher dropping_a_session_lets_a_slow_call_finish), &[2])
+            .sessions(&[Session::Process]),
+        plain(case!(launcher dropping_a_session_gives_up_on_a_stuck_call), &[2])
+            .sessions(&[Session::Process]),
         plain(case!(launcher a_worker_that_cannot_start_is_named), &[2]),
         plain(case!(launcher workers_end_with_a_killed_controller), &[4]).sessions(processes),
     ]
 }
 
-pub static TASKS: &[&dyn AnyTask] = &[&CONTROL_AND_DIE, &OCCUPY];
+pub static TASKS: &[&dyn AnyTask] = &[&CONTROL_AND_DIE, &OCCUPY, &SAVE];
 
 static CONTROL_AND_DIE: Task<(Activity, PathBuf), ()> =
     Task::new("control and die", control_and_die);
@@ -32,6 +36,11 @@ static OCCUPY: Task<PathBuf, ()> = Task::new("occupy", |comm, mark| {
         std::thread::sleep(10 * AMPLE);
     }
     comm.barrier()
+});
+/// It takes longer than the 5 s that workers get to end.
+static SAVE: Task<PathBuf, ()> = Task::new("save", |_, path| {
+    std::thread::sleep(Duration::from_secs(7));
+    Ok(std::fs::write(path, "")?)
 });
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -66,6 +75,32 @@ fn a_shutdown_keeps_its_deadline(setting: &Setting) -> Result<()> {
     expect_error(session.shutdown(Duration::from_millis(10)), ErrorKind::Timeout, &words);
     expect_error(stuck.wait(), ErrorKind::Timeout, &words);
     assert!(started.elapsed() < AMPLE && !sys::has_children());
+    Ok(())
+}
+
+fn dropping_a_session_lets_a_slow_call_finish(setting: &Setting) -> Result<()> {
+    let (session, file) = (setting.launch()?.session()?, Gate::new()?);
+    session.call(&SAVE, file.path())?;
+    drop(session);
+    assert!(file.path().exists() && !sys::has_children());
+    Ok(())
+}
+
+fn dropping_a_session_gives_up_on_a_stuck_call(setting: &Setting) -> Result<()> {
+    for panics in [false, true] {
+        let timeout = if panics { 10 * AMPLE } else { Duration::from_secs(3) };
+        let (session, mark) = (setting.launch()?.timeout(timeout).session()?, Gate::new()?);
+        let (stuck, started) = (session.worker(1)?.call(&OCCUPY, mark.path())?, Instant::now());
+        let owner = std::thread::spawn(move || {
+            let _session = session;
+            if panics {
+                std::panic::resume_unwind(Box::new(()));
+            }
+        });
+        assert_eq!(owner.join().is_err(), panics);
+        expect_error(stuck.wait(), ErrorKind::Timeout, &["shutting down", "task \"occupy\""]);
+        assert!(started.elapsed() < AMPLE && !sys::has_children());
+    }
     Ok(())
 }
 
