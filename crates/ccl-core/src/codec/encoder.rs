@@ -54,11 +54,11 @@ impl Encoder {
 }
 
 macro_rules! widen {
-    ($wide:ident: $($method:ident($type:ty))*) => {$(
+    ($($wide:ident: $($method:ident($type:ty))+;)*) => {$($(
         fn $method(self, value: $type) -> Result {
             self.$wide(value.into())
         }
-    )*};
+    )+)*};
 }
 
 impl<'a> ser::Serializer for &'a mut Encoder {
@@ -72,9 +72,11 @@ impl<'a> ser::Serializer for &'a mut Encoder {
     type SerializeStruct = Items<'a>;
     type SerializeStructVariant = Items<'a>;
 
-    widen!(serialize_i128: serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64));
-    widen!(serialize_u128: serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64));
-    widen!(serialize_f64: serialize_f32(f32));
+    widen! {
+        serialize_i128: serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64);
+        serialize_u128: serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64);
+        serialize_f64: serialize_f32(f32);
+    }
 
     fn serialize_bool(self, value: bool) -> Result {
         self.header(Header::Simple(if value { simple::TRUE } else { simple::FALSE }))

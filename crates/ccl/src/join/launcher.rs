@@ -171,7 +171,8 @@ impl Variables<'_> {
         }
         let own = self.pairs(&[first.rank, first.world_size[0], first.local_rank, RUN_ID]);
         let is_inherited = self.launcher_of(next).is_ok_and(|launcher| launcher.has(&own));
-        // That launcher may be on another host. In a larger world, set-up finds a rank claimed twice.
+        // What a launcher on another host has passed on cannot be seen. Set-up then finds a rank
+        // claimed twice, except in a world of one.
         let is_alone = *first == TORCHRUN && self.get(RUN_ID).is_none() && place.world_size == 1;
         if !is_inherited && !is_alone {
             return Ok(());

@@ -146,7 +146,8 @@ impl Launch {
         } else if let Some(chosen) = self.kind.filter(|&chosen| chosen != kind) {
             let method = if kind == Kind::Thread { "threads" } else { "processes" };
             return Err(Error::invalid(format!(
-                "`{method}` cannot start workers of Kind::{chosen:?}; remove `kind`, or use `session`"
+                "`{method}` cannot start workers of Kind::{chosen:?}; remove `kind`, or use \
+                 `session`"
             )));
         }
         self.plan(kind)
@@ -166,7 +167,7 @@ impl Launch {
             return Err(for_processes("worker_env"));
         } else if self.secret.is_some() && self.nodes.is_none() {
             return Err(Error::invalid(
-                "`secret` is for a session with `nodes`; any other launch makes a secret of its own",
+                "`secret` is for a session with `nodes`; any other launch makes its own",
             ));
         }
         Ok(())

@@ -14,7 +14,8 @@ use crate::session::{Encoder, Loans, Value, encoder};
 use crate::{Communicator, Remotes, Worker};
 
 /// A function from a serde argument `A` to a result `R` that workers find by its name. Keep it in
-/// a `static`, and for process workers list it in [`worker_main`](crate::worker_main).
+/// a `static`, and for process workers list it in [`worker_main`](crate::worker_main). They refuse
+/// a call if the listed task of that name has other types, or was made elsewhere in the source.
 ///
 /// In a [`Session`](crate::Session) it may also borrow the results of earlier calls. `S` lists
 /// them, as in `&Model` or `(&Model, &mut Cache)`; see [`Remotes`].
