@@ -9,16 +9,18 @@ use ccl::{AsBuffer, AsBufferMut, DType, Device, RawBuffer, RawBufferMut};
 use pyo3::buffer::ElementType;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMemoryView};
+use pyo3::types::{PyDict, PyMemoryView, PyString};
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 
 use crate::dlpack::{self, Exchange, Tensor};
 use crate::error::{Result, invalid};
+use crate::torch::{Storage, Torch, imported};
 
 /// Finds the memory of one call's arrays, and collects what keeps it alive.
 pub struct Arrays<'a> {
     device: &'a Device,
+    torch: Option<&'static Torch>,
     /// The stream that the caller chose.
     chosen: Option<usize>,
     /// The stream that the library of the first array on a GPU is working on.
@@ -32,7 +34,11 @@ pub struct Arrays<'a> {
 
 /// Python objects that keep memory alive. Whichever thread drops them takes the GIL to do so.
 #[derive(Default)]
-pub struct Owners(SmallVec<[Py<PyAny>; 4]>);
+pub struct Owners {
+    objects: SmallVec<[Py<PyAny>; 4]>,
+    /// Those of PyTorch's tensors, each with whether the call writes it.
+    storages: SmallVec<[(Storage, bool); 2]>,
+}
 
 /// Contiguous memory, which lives as long as the [`Owners`] that came with it.
 pub struct Array<'a> {
@@ -48,9 +54,10 @@ pub struct Array<'a> {
 }
 
 impl<'a> Arrays<'a> {
-    pub fn new(device: &'a Device, chosen: Option<usize>) -> Self {
+    pub fn new(device: &'a Device, torch: Option<&'static Torch>, chosen: Option<usize>) -> Self {
         Self {
             device,
+            torch,
             chosen,
             current: None,
             owners: Owners::default(),
@@ -61,16 +68,46 @@ impl<'a> Arrays<'a> {
 
     /// An array that the call writes, or none at all.
     pub fn output(&mut self, object: &Bound<PyAny>) -> Result<Array<'a>> {
-        let array = self.input(object)?;
-        if array.is_writable { Ok(array) } else { invalid("the output array is read-only") }
+        let array = self.find(object, true)?;
+        if array.is_writable { Ok(array) } else { invalid(READ_ONLY) }
     }
 
     /// An array that the call reads, or none at all.
     pub fn input(&mut self, object: &Bound<PyAny>) -> Result<Array<'a>> {
+        self.find(object, false)
+    }
+
+    fn find(&mut self, object: &Bound<PyAny>, is_output: bool) -> Result<Array<'a>> {
         let py = object.py();
         if object.is_none() {
             return Ok(Array::empty(self.device));
         }
+        if let Some(torch) = self.torch
+            && torch.admit(object)?
+        {
+            let (storage, array) = (Storage::of(object)?, self.memory(object)?);
+            storage.require(py, array.address..array.address + array.bytes)?;
+            // Complex numbers are among the elements that have no dtype.
+            if array.dtype.is_none() && object.call_method0(intern!(py, "is_conj"))?.is_truthy()? {
+                return invalid("the tensor is a conjugate view; pass tensor.resolve_conj()");
+            }
+            self.owners.storages.push((storage, is_output));
+            return Ok(array);
+        }
+        if is_instance(object, intern!(py, "numpy.ma"), intern!(py, "MaskedArray"))? {
+            return invalid(
+                "a masked array would lose its mask; pass array.filled() or array.data",
+            );
+        }
+        // JAX's arrays are immutable, which the version of DLPack that they export cannot say.
+        if is_output && is_instance(object, intern!(py, "jax"), intern!(py, "Array"))? {
+            return invalid(READ_ONLY);
+        }
+        self.memory(object)
+    }
+
+    fn memory(&mut self, object: &Bound<PyAny>) -> Result<Array<'a>> {
+        let py = object.py();
         // SAFETY: the object is alive, and the GIL held.
         let has_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } == 1;
         // Arrays on GPUs may claim to have a buffer, and then refuse.
@@ -79,9 +116,8 @@ impl<'a> Arrays<'a> {
             other => other.and_then(Result::err),
         };
         if let Some(exchange) = Exchange::of(&object.get_type()) {
-            let (array, place, is_complex) = exchange
-                .view(object, |it| Ok((self.tensor(it, true)?, it.device, it.is_complex())))?;
-            check_torch_view(object, &array, is_complex)?;
+            let (array, place) =
+                exchange.view(object, |it| Ok((self.tensor(it, true)?, it.device)))?;
             if place.backend() != Some("cpu") {
                 self.meet(Some(exchange.current_stream(py, place)?));
             }
@@ -202,14 +238,23 @@ impl<'a> Arrays<'a> {
 
 impl Owners {
     pub fn add(&mut self, owner: &Bound<PyAny>) {
-        self.0.push(owner.clone().unbind());
+        self.objects.push(owner.clone().unbind());
+    }
+
+    /// Whether the storage of a tensor that the call writes, or else of one that it reads, has
+    /// freed the memory that the call was given.
+    pub fn have_moved(&self, py: Python, outputs: bool) -> bool {
+        self.storages.iter().any(|(it, is_output)| *is_output == outputs && it.has_moved(py))
     }
 }
 
 impl Drop for Owners {
     fn drop(&mut self) {
-        if !self.0.is_empty() {
-            Python::try_attach(|_| self.0.clear());
+        if !self.objects.is_empty() {
+            Python::try_attach(|_| {
+                self.objects.clear();
+                self.storages.clear();
+            });
         }
     }
 }
@@ -263,19 +308,18 @@ impl<'a> Array<'a> {
     }
 }
 
-const HOLLOW: &str = "the array has no memory of its own; pass the local, plain tensor";
+pub const HOLLOW: &str = "the array has no memory of its own; pass the local, plain tensor";
+const READ_ONLY: &str = "the output array is read-only";
 const SCATTERED: &str = "the array is not contiguous in row-major order; pass a contiguous copy";
 
-/// PyTorch's C functions show a tensor without the checks of its `__dlpack__`.
-fn check_torch_view(tensor: &Bound<PyAny>, array: &Array, is_complex: bool) -> Result<()> {
-    let py = tensor.py();
-    let Ok(offset) = tensor.call_method0(intern!(py, "storage_offset")) else { return Ok(()) };
-    if array.bytes > 0 && array.address == offset.extract::<usize>()? * array.item_bytes {
-        return invalid(HOLLOW);
-    } else if is_complex && tensor.call_method0(intern!(py, "is_conj"))?.extract()? {
-        return invalid("the tensor is a conjugate view; pass tensor.resolve_conj()");
-    }
-    Ok(())
+/// Whether `object` is of a class of a library, which the program may not have imported.
+fn is_instance(
+    object: &Bound<PyAny>,
+    module: &Bound<PyString>,
+    class: &Bound<PyString>,
+) -> PyResult<bool> {
+    let Some(module) = imported(module)? else { return Ok(false) };
+    module.getattr_opt(class)?.map_or(Ok(false), |class| object.is_instance(&class))
 }
 
 /// Reads a format of Python's `struct` module. Numbers in another byte order are only bytes.

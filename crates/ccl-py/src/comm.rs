@@ -14,6 +14,7 @@ use crate::error::{Result, invalid};
 use crate::fork::Owned;
 use crate::pending::{Forked, Pending};
 use crate::stream::{Stream, Streams};
+use crate::torch::Torch;
 use crate::wait;
 
 #[pyclass(frozen, weakref)]
@@ -185,13 +186,17 @@ impl Core {
         read: impl FnOnce(&mut Arrays<'a>) -> Result<A>,
         work: impl FnOnce(&Communicator, &A) -> ccl::Result<()> + Send,
     ) -> Result<Option<Pending>> {
+        let torch = Torch::get(py)?;
+        if let Some(torch) = torch {
+            torch.refuse_tracers(py)?;
+        }
         let (device, abort) = (self.comm.device(), self.comm.abort_handle());
         let chosen = stream.map(|stream| self.streams.named_by(stream)).transpose()?;
         let handle = chosen.as_ref().map(|stream| stream.as_raw().addr());
         if device.info().host_memory && handle.is_some_and(|handle| handle != 0) {
             return invalid("on the CPU, calls go to a background stream only through overlap()");
         }
-        let mut arrays = Arrays::new(device, handle);
+        let mut arrays = Arrays::new(device, torch, handle);
         let operands = &read(&mut arrays)?;
         let Arrays { current, mut owners, is_astray, .. } = arrays;
         let current = current.map(|handle| self.streams.with_handle(handle)).transpose()?;
@@ -219,8 +224,18 @@ impl Core {
                 return Err(error);
             }
         };
-        let (owners, core, is_joined) = (Some(owners).into(), Arc::downgrade(self), false.into());
-        Ok(Some(Forked { overlap, owners, is_astray, is_joined, origin, side, core, abort }.into()))
+        let forked = Forked {
+            overlap,
+            owners: Some(owners).into(),
+            is_astray,
+            is_joined: false.into(),
+            is_seen_complete: false.into(),
+            origin,
+            side,
+            core: Arc::downgrade(self),
+            abort,
+        };
+        Ok(Some(forked.into()))
     }
 }
 

@@ -197,10 +197,6 @@ impl Tensor {
         }
     }
 
-    pub fn is_complex(&self) -> bool {
-        self.code == 5
-    }
-
     pub fn dtype(&self) -> Option<DType> {
         let is_it = |&&(dtype, code): &&(DType, u8)| {
             (code, 8 * dtype.size(), 1) == (self.code, self.bits.into(), self.lanes)

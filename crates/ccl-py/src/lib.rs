@@ -14,6 +14,7 @@ mod pending;
 mod store;
 mod stream;
 mod sys;
+mod torch;
 mod wait;
 
 #[pyo3::pymodule]

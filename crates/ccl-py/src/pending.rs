@@ -9,9 +9,12 @@ use pyo3::prelude::*;
 
 use crate::array::Owners;
 use crate::comm::Core;
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::fork::Owned;
 use crate::wait;
+
+const RESIZED: &str =
+    "a tensor was resized, which freed the memory of a queued call; wait for the call first";
 
 /// Dropping it joins nothing, and keeps the arrays until the work is done.
 #[pyclass(frozen)]
@@ -23,8 +26,10 @@ pub struct Forked {
     pub owners: Mutex<Option<Owners>>,
     /// See [`Arrays::is_astray`](crate::array::Arrays::is_astray).
     pub is_astray: bool,
-    /// It orders nothing.
+    /// Whether a stream has been made to wait for it. It orders nothing.
     pub is_joined: AtomicBool,
+    /// Whether the program has been told that it is done. It orders nothing.
+    pub is_seen_complete: AtomicBool,
     pub origin: Stream,
     pub side: Stream,
     pub core: Weak<Core>,
@@ -49,8 +54,10 @@ impl Pending {
     #[pyo3(signature = (stream = None))]
     fn join(&self, py: Python, stream: Option<&Bound<PyAny>>) -> Result<()> {
         let forked = &*self.0.get()?;
+        forked.check_storages(py)?;
         if forked.origin.device().info().host_memory {
             wait::abortable(py, forked.abort.clone(), || forked.ask(Overlap::synchronize))?;
+            forked.check_storages(py)?;
             forked.release();
             return Ok(());
         }
@@ -68,15 +75,42 @@ impl Pending {
         Ok(())
     }
 
+    /// Raises if one of its tensors has been resized. It does not wait.
+    fn check_storages(&self, py: Python) -> Result<()> {
+        self.0.get()?.check_storages(py)
+    }
+
     fn is_complete(&self, py: Python) -> Result<bool> {
         let forked = &*self.0.get()?;
-        Ok(py.detach(|| forked.ask(Overlap::is_complete))?)
+        forked.check_storages(py)?;
+        let is_complete = py.detach(|| forked.ask(Overlap::is_complete))?;
+        forked.is_seen_complete.fetch_or(is_complete, Ordering::Relaxed);
+        Ok(is_complete)
     }
 }
 
 impl Forked {
     fn ask<T>(&self, question: impl FnOnce(&Overlap) -> T) -> T {
         question(&self.overlap.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Fails the communicator if a tensor was resized before the program had waited for the call.
+    /// An input may have been, once the call is done: a reply from the peer can tell the program so.
+    fn check_storages(&self, py: Python) -> Result<()> {
+        if self.is_joined.load(Ordering::Relaxed) || self.is_seen_complete.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let moved =
+            |outputs| lock(&self.owners).as_ref().is_some_and(|it| it.have_moved(py, outputs));
+        let is_done = || py.detach(|| self.ask(Overlap::is_complete)).unwrap_or(false);
+        if !moved(true) && (!moved(false) || is_done()) {
+            return Ok(());
+        }
+        self.abort.abort(RESIZED);
+        if let Some(core) = self.core.upgrade() {
+            core.comm.check()?;
+        }
+        invalid(RESIZED)
     }
 
     fn release(&self) {

@@ -21,6 +21,8 @@ if __name__ != "__main__":
     import against_gloo
     import ccl.torch
     import experts
+    import tensors
+    import tracers
 
 
 class OnlyDLPack:
@@ -186,7 +188,8 @@ def rank(comm: ccl.Communicator) -> int:
         dist.new_group(backend="gloo", timeout=patience), torch.device("cpu")
     )
     failures = run(vars(against_gloo), groups, rank=comm.rank)
-    failures += run(vars(experts) | globals(), comm, rank=comm.rank)
+    checks = vars(experts) | vars(tensors) | vars(tracers) | globals()
+    failures += run(checks, comm, rank=comm.rank)
     dist.destroy_process_group()
     return failures
 

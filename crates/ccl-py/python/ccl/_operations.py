@@ -177,5 +177,9 @@ class Side(Operations):
 
     def _end(self, *, join: bool) -> None:
         pending, self._pending, self._is_open = self._pending, [], False
-        for call in filter(None, pending if join else ()):
+        calls = list(filter(None, pending if join else ()))
+        # A join checks its own call, but the later calls run while it waits.
+        for call in calls[1:]:
+            call.check_storages()
+        for call in calls:
             call.join()
