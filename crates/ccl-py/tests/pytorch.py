@@ -23,6 +23,7 @@ if __name__ != "__main__":
     import experts
     import tensors
     import tracers
+    import waits
 
 
 class OnlyDLPack:
@@ -188,7 +189,7 @@ def rank(comm: ccl.Communicator) -> int:
         dist.new_group(backend="gloo", timeout=patience), torch.device("cpu")
     )
     failures = run(vars(against_gloo), groups, rank=comm.rank)
-    checks = vars(experts) | vars(tensors) | vars(tracers) | globals()
+    checks = vars(experts) | vars(tensors) | vars(tracers) | vars(waits) | globals()
     failures += run(checks, comm, rank=comm.rank)
     dist.destroy_process_group()
     return failures

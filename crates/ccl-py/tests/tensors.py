@@ -131,6 +131,14 @@ def check_a_queued_call_keeps_memory_that_its_tensor_gives_up(comm: ccl.Communic
     assert all((result == 1).all() for result in results)
 
 
+def check_a_late_copy_goes_to_the_memory_that_the_call_was_given(comm: ccl.Communicator) -> None:
+    x = (memory := torch.ones(4))[::2]
+    work = dist.all_reduce(x, async_op=True)
+    x.data = torch.zeros(2)
+    work.wait()
+    assert (memory.tolist(), x.tolist()) == ([3, 1, 3, 1], [0, 0])
+
+
 def check_a_storage_that_is_resized_under_a_call_fails_it(comm: ccl.Communicator) -> None:
     def as_output(part: ccl.Communicator, x: Tensor) -> None:
         with part.overlap() as side:

@@ -11,16 +11,15 @@ from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input
 
 from .._communicator import Communicator, connect
 from .._errors import Error, InvalidArgument, Timeout, Unsupported
 from .._native import Stream, foreign_stream
-from ._work import Plan, Work, copy, poll
+from ._work import DONE, Plan, Work, copy, poll
 
 AnyDevice: TypeAlias = "torch.device | str | int | None"
 CPU = torch.device("cpu")
-DONE = Work([])
-DONE.follow(None, None, [])
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,8 @@ class Backend:
         """The owners of the streams that were set. Old works may name those for long."""
         self._copying: deque[Work] = deque()
         """Collectives on the CPU whose outputs may have yet to be copied."""
+        self._receiving: list[Work] = []
+        """Likewise the receives, which end in no order."""
         self._lanes: dict[tuple[str, int], Stream] = {}
         self._cpu = connect(
             store, rank=rank, world_size=world_size, device=CPU, name=name, timeout=timeout
@@ -141,6 +142,7 @@ class Backend:
     def shutdown(self) -> None:
         """Raises the error of a call that has failed unnoticed, whose output may have been used."""
         with ExitStack() as each:
+            each.callback(self._finish_last_copies)
             for comm in self._communicators.values():
                 each.callback(comm.close)
 
@@ -152,6 +154,7 @@ class Backend:
     def _drain(self) -> None:
         """Completes the earlier calls and the current streams, so that a barrier means that too."""
         self._finish_copies(wait=True)
+        self._finish_receives()
         for device, comm in self._communicators.items():
             if device == CPU:
                 continue
@@ -168,7 +171,7 @@ class Backend:
         stream = side = None
         if device.type == "cpu":
             if self._copying and not is_message:
-                self._finish_copies(wait=bool(plan.copies_in))
+                self._finish_copies(wait=not in_background or self._needs_copies(plan))
             if in_background:
                 side = self._lane(calls[0][0], calls[0][4]) if is_message else self._lane()
         elif in_background or device in self._chosen or self.options.is_high_priority_stream:
@@ -187,11 +190,16 @@ class Backend:
                 copy(plan.copies_out)
             return DONE
         work = plan.handle()
-        work.follow(pending, stream, plan.copies_out)
+        work.follow(pending, stream, plan)
         if not in_background:
             work.wait()
-        elif stream is None and plan.copies_out and not is_message:
-            self._copying.append(work)
+            return work
+        if _allow_inflight_collective_as_graph_input():
+            work.register()
+        if stream is None and plan.copies_out:
+            if is_message:
+                self._finish_receives()
+            (self._receiving if is_message else self._copying).append(work)
         return work
 
     def _connect_for(self, device: torch.device, plan: Plan) -> Communicator:
@@ -199,6 +207,26 @@ class Backend:
             advice = "pass device_id to init_process_group"
             warnings.warn(f"a first call on a GPU waits for all ranks; {advice}", stacklevel=6)
         return self.communicator(device)
+
+    def _needs_copies(self, plan: Plan) -> bool:
+        """Whether a call may use an output of an earlier one that is yet to be copied."""
+        arrays = [it for call in plan.calls for it in call[1:3] if isinstance(it, torch.Tensor)]
+        return bool(plan.copies_in) or any(it.copies_to(arrays) for it in list(self._copying))
+
+    def _finish_receives(self) -> None:
+        for work in list(self._receiving):
+            # Another thread may have removed it.
+            with suppress(ValueError):
+                if work.is_completed():
+                    self._receiving.remove(work)
+
+    def _finish_last_copies(self) -> None:
+        # Closing has waited for the calls, and has raised any error that the program had not seen.
+        for work in [*self._copying, *self._receiving]:
+            with suppress(Error):
+                work.wait()
+        self._copying.clear()
+        self._receiving.clear()
 
     def _finish_copies(self, *, wait: bool) -> None:
         with suppress(IndexError):

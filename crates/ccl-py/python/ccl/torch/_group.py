@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import InvalidArgument, Unsupported
-from ._backend import CPU, DONE, Backend, Options
-from ._work import Plan, Work
+from ._backend import CPU, Backend, Options
+from ._work import DONE, Plan, Work
 
 # A `ReduceOp` hashes to its number. Asking for its `op` takes as long as a small all-reduce.
 _OPS = {
@@ -64,7 +64,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         # A small call on the CPU takes less time than making a plan.
         x = _only(tensors)
         is_plain = type(x) is Tensor and x.is_cpu and x.is_contiguous() and not x.is_neg()
-        if is_plain and self._coalesced is None and not opts.asyncOp:
+        if is_plain and self._coalesced is None and not (opts.asyncOp or self._backend._copying):
             self._issue_on_cpu(("all_reduce", None, x, _op(opts), 0, None, None, 0), None, None)
             return DONE
         return self.allreduce_coalesced(tensors, opts)

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult, _register_work
 
-from .._errors import InvalidArgument, Timeout, Unsupported
+from .._errors import Error, InvalidArgument, Timeout, Unsupported
 
 if TYPE_CHECKING:
     from .._native import Call, Pending
 
+T = TypeVar("T")
 
 Copies: TypeAlias = list[tuple[Tensor, Tensor]]
-"""Destinations, each with its source."""
+"""Destinations, each with its source. One that is detached keeps its memory if the program assigns
+to the tensor's `data` before the copy is made."""
 
 
 class Plan:
@@ -48,7 +52,7 @@ class Plan:
         if _is_dense(tensor):
             return tensor
         stand_in = self.read_all([tensor])
-        self.copies_out.append((tensor, stand_in.view(tensor.shape)))
+        self.copies_out.append((tensor.detach(), stand_in.view(tensor.shape)))
         return stand_in
 
     def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -61,7 +65,7 @@ class Plan:
         """A stand-in whose elements go to the tensors."""
         whole, parts = self._stand_in(tensors)
         self.results += tensors
-        self.copies_out += parts
+        self.copies_out += [(tensor.detach(), part) for tensor, part in parts]
         return whole
 
     def handle(self) -> Work:
@@ -111,6 +115,9 @@ class Work(dist.Work):  # type: ignore[misc]
     def __init__(self, results: list[Tensor]) -> None:
         super().__init__()
         self._results, self._is_issued = results, False
+        self._sources: list[int] = []
+        self._is_joined = False
+        self._registered: _Registered | None = None
         self._pending: Pending | None = None
         self._stream: torch.cuda.Stream | None = None
         self._copies: Copies = []
@@ -121,15 +128,28 @@ class Work(dist.Work):  # type: ignore[misc]
         self,
         pending: Pending | None,
         stream: torch.cuda.Stream | None,
-        copies: Copies,
+        plan: Plan,
     ) -> None:
-        """Makes this stand for `pending`, which on a GPU is on `stream`, and then `copies`."""
+        """Makes this stand for `pending`, which on a GPU is on `stream`, and the plan's copies."""
         self._pending, self._stream, self._is_issued = pending, stream, True
+        self._sources = [call[4] for call in plan.calls if call[0] == "recv"]
+        copies = plan.copies_out
         if stream is None:
             self._copies = copies
         elif copies:
             copy(copies, stream)
             self._copied = stream.record_event()
+
+    def register(self) -> None:
+        """Makes PyTorch's `wait_tensor` on one of the outputs wait for this."""
+        self._registered = _Registered(self)
+        for tensor in self._results:
+            _register_work(tensor, self._registered)
+
+    def copies_to(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a copy that is yet to be made goes to the storage of one of `tensors`."""
+        storages = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()}
+        return any(it.untyped_storage().data_ptr() in storages for it, _ in self._copies)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not poll(self.is_completed, timeout.total_seconds()):
@@ -144,19 +164,58 @@ class Work(dist.Work):  # type: ignore[misc]
                 if self._copies:
                     copy(self._copies)
                     self._copies = []
-            return True
-        current = torch.cuda.current_stream(self._stream.device)
-        self._pending.join(current)
-        if self._copied is not None:
-            current.wait_event(self._copied)
+        else:
+            current = torch.cuda.current_stream(self._stream.device)
+            self._pending.join(current)
+            if self._copied is not None:
+                current.wait_event(self._copied)
+        self._is_joined = True
+        if self._registered is not None:
+            self._registered.work = DONE
         return True
 
     def is_completed(self) -> bool:
+        """It raises for a call that has failed, so that True means that outputs can be read."""
         if self._pending is not None and not self._pending.is_complete():
             return False
         if self._stream is None:
             return self.wait()
         return self._copied is None or bool(self._copied.query())
+
+    def is_success(self) -> bool:
+        """Whether it is done, or on a GPU has been waited for, and is not known to have failed."""
+        try:
+            return self.is_completed() or self._is_joined
+        except InvalidArgument:
+            # In a capture, or before its batch is issued, there is nothing to ask.
+            return self._is_joined
+        except Error:
+            return False
+
+    def exception(self) -> Error | None:
+        try:
+            self.is_completed()
+        except Error as error:
+            return None if isinstance(error, InvalidArgument) else error
+        return None
+
+    def source_rank(self) -> int:
+        if len(self._sources) != 1:
+            raise InvalidArgument("only the work of one receive has a source rank")
+        return self._sources[0]
+
+    _source_rank = source_rank
+
+    def get_future_result(self) -> torch.futures.Future[int]:
+        def outcome() -> int:
+            try:
+                poll(self.is_completed, math.inf)
+            except Error as error:
+                is_late = isinstance(error, Timeout)
+                return int(WorkResult.TIMEOUT if is_late else WorkResult.COMM_ERROR)
+            return int(WorkResult.SUCCESS)
+
+        return _future_of(outcome)
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         if self._stream is not None:
@@ -165,11 +224,7 @@ class Work(dist.Work):  # type: ignore[misc]
             with torch.cuda.stream(self._stream):
                 future.set_result(self._results)
             return future
-        # Only an exception from a callback is one to PyTorch's C++ code too.
-        start = torch.futures.Future()
-        future = start.then(lambda _: self.result())
-        threading.Thread(target=start.set_result, args=(None,), name="ccl future").start()
-        return future
+        return _future_of(self.result)
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -179,6 +234,42 @@ class Work(dist.Work):  # type: ignore[misc]
         self.wait()
 
     block_current_stream = synchronize
+
+
+class _Done(Work):
+    """The one work of all blocking calls. Making one for each would slow the small ones."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self._is_issued = True
+
+    def result(self) -> NoReturn:
+        raise Unsupported("a blocking call keeps no result; use its tensors, or set asyncOp")
+
+    get_future = result
+
+
+DONE = _Done()
+
+
+class _Registered(dist.Work):  # type: ignore[misc]
+    """PyTorch keeps this until `wait_tensor`, which may never come, so it can let its work go."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self.work = work
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self.work.wait(timeout)
+
+
+def _future_of(function: Callable[[], T]) -> torch.futures.Future[T]:
+    """What `function` returns or raises, on a thread of its own."""
+    # Only an exception from a callback is one to PyTorch's C++ code too.
+    start = torch.futures.Future()
+    future = start.then(lambda _: function())
+    threading.Thread(target=start.set_result, args=(None,), name="ccl future").start()
+    return future
 
 
 def poll(is_done: Callable[[], bool], seconds: float) -> bool:
