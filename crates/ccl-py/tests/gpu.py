@@ -183,9 +183,10 @@ def check_an_asynchronous_call_holds_back_only_those_who_wait(comm: ccl.Communic
     dist.all_gather([x.clone(), x.clone()], x)
     with held_back(backend().get_stream()):
         work = dist.all_gather(parts, x, async_op=True)
-        assert holds(parts[1], 0) and not work.is_completed()
+        assert holds(parts[1], 0) and not work.is_completed() and not work.is_success()
     with torch.cuda.stream(torch.cuda.Stream()):
         work.wait()
+        assert work.is_success()
         assert holds(parts[0], 1) and holds(parts[1], 2)
     eventually(work.is_completed)
 
@@ -211,6 +212,45 @@ def check_dropped_tensors_are_not_reused_while_a_call_needs_them(comm: ccl.Commu
         side.synchronize()
         assert holds(out, 7)
         eventually(lambda alive=alive: alive() is None)
+
+
+def check_memory_that_a_tensor_gives_up_is_not_reused_under_a_call(comm: ccl.Communicator) -> None:
+    side, out, outcomes = backend().get_stream(), torch.zeros(2 * LENGTH, device="cuda"), []
+    # A first call may wait for the device, and so for a stream that is held back.
+    comm.all_gather(late(0), out)
+    dist.all_gather_into_tensor(out, late(0))
+    for give_up in (lambda x: setattr(x, "data", x.new_empty(0)), lambda x: x.set_()):
+        for through_pytorch in (False, True):
+            x = torch.full((LENGTH,), 7.0, device="cuda")
+            out.zero_()
+            torch.cuda.synchronize()
+            storage = weakref.ref(x.untyped_storage())
+            with comm.overlap(side=side) as calls, held_back(side):
+                if through_pytorch:
+                    dist.all_gather_into_tensor(out, x, async_op=True)
+                else:
+                    calls.all_gather(x, out)
+                give_up(x)
+                torch.full((LENGTH,), 9.0, device="cuda")
+                torch.cuda.current_stream().synchronize()
+                is_kept = storage() is not None
+            side.synchronize()
+            outcomes.append((is_kept, holds(out, 7)))
+            eventually(lambda storage=storage: storage() is None)
+    assert outcomes == [(True, True)] * 4, outcomes
+
+
+def check_a_tensor_that_is_resized_under_a_call_fails_it(comm: ccl.Communicator) -> None:
+    part = comm.split(0)
+    part.all_reduce(x := late(1))
+    part.synchronize()
+    comm.barrier()
+    if comm.rank == 0:
+        with raises(ccl.Aborted, "resized"), part.overlap() as side:
+            side.all_reduce(x)
+            x.untyped_storage().resize_(0)
+    await_failure(part)
+    torch.cuda.synchronize()
 
 
 def check_calls_are_captured_by_torch_cuda_graph(comm: ccl.Communicator) -> None:
@@ -276,6 +316,7 @@ def check_waiting_for_a_call_that_has_failed_raises(comm: ccl.Communicator) -> N
     await_failure(backend(group).communicator())
     with raises(ccl.Mismatch):
         work.wait()
+    assert not work.is_success() and isinstance(work.exception(), ccl.Mismatch)
     dist.destroy_process_group(group)
 
 
