@@ -21,15 +21,10 @@ const SHRINK_ABORT: c_int = 1;
 /// the same thread aborts next.
 const ABORT_PATIENCE: Duration = Duration::from_secs(2);
 
-/// The backend that `CCL_BACKEND` names. `auto` takes the CPU only if no GPU is visible, and not
-/// for lack of the GPU's library: the program's pointers would be the GPU's.
+/// The backend that `CCL_BACKEND` names.
 pub fn backend() -> Result<Backend> {
     status::start_logging();
-    let named = std::env::var("CCL_BACKEND").unwrap_or_default();
-    if !matches!(named.trim().to_lowercase().as_str(), "" | "auto") {
-        return Backend::from_env();
-    }
-    Ok(Backend::compiled().find(|it| it.current_ordinal().is_ok()).unwrap_or_else(Backend::cpu))
+    Backend::from_env()
 }
 
 pub fn unique_id(out: Out<Id>) -> Result<()> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ccl_core::{Error, RawStream, Result, SemaphoreWait, Semaphores};
 
 use crate::Vendor;
-use crate::gpu::{Gpu, log_failure, poll};
+use crate::gpu::{Gpu, poll};
 
 /// The ways of waiting that have passed their self-test. A host function is the last resort: it
 /// delays the stream by tens of microseconds, and the others by two.
@@ -72,6 +72,8 @@ impl<V: Vendor> MappedSemaphores<V> {
                 self.gpu.vendor.wait_value(semaphore, wait.value, stream)
             } else if self.methods.kernel {
                 self.launch(wait, std::ptr::null_mut(), stream)
+            } else if wait.value == 1 {
+                self.queue_host_wait_for_nonzero(wait.index, stream)
             } else {
                 let semaphores = self.semaphores.clone();
                 self.gpu.run_on_host(Box::new(move || wait_on_host(wait, &semaphores)), stream)
@@ -99,20 +101,36 @@ impl<V: Vendor> MappedSemaphores<V> {
         unsafe {
             if self.methods.kernel {
                 return self.launch(wait, ticket, stream);
+            } else if wait.value == 1 {
+                self.queue_host_wait_for_nonzero(wait.index, stream)?;
+            } else {
+                let data = Box::into_raw(Box::new((wait, self.semaphores.clone())));
+                self.gpu.vendor.call_host(run, data.cast(), stream)?;
             }
-            let data = Box::into_raw(Box::new((wait, self.semaphores.clone())));
-            self.gpu.vendor.call_host(run, data.cast(), stream)?;
             self.gpu.mark(ticket, 0, stream)
         }
     }
 
     /// Waits for the whole device, and lets the memory be freed. Nothing is queued afterwards.
     pub fn unregister(&self) {
-        if self.address != 0 {
-            let start = (*self.semaphores).as_ref().as_ptr().cast_mut().cast();
-            // SAFETY: it was registered, and the call waits for the work that reads it.
-            log_failure(self.gpu.relaxed(|vendor| unsafe { vendor.unregister_host(start) }));
+        let start = (*self.semaphores).as_ref().as_ptr().cast_mut().cast();
+        // SAFETY: it was registered, and the call waits for the work that reads it.
+        let unregister = || self.gpu.relaxed(|vendor| unsafe { vendor.unregister_host(start) });
+        if self.address == 0 || unregister().is_err() {
+            std::mem::forget(self.semaphores.clone());
         }
+    }
+
+    /// Queues the usual wait as a host function that needs no allocation.
+    unsafe fn queue_host_wait_for_nonzero(&self, index: usize, stream: RawStream) -> Result<()> {
+        unsafe extern "C" fn run(semaphore: *mut c_void) {
+            // SAFETY: the semaphores are kept for as long as work may wait on them.
+            let semaphore = unsafe { AtomicU64::from_ptr(semaphore.cast()) };
+            let _ = poll(Duration::MAX, || Ok(semaphore.load(Relaxed) != 0));
+        }
+        let semaphore = (*self.semaphores).as_ref()[index].as_ptr();
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu.vendor.call_host(run, semaphore.cast(), stream) }
     }
 
     unsafe fn launch(&self, wait: SemaphoreWait, ticket: *mut u8, stream: RawStream) -> Result<()> {

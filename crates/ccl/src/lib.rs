@@ -69,8 +69,8 @@ pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 #[doc(hidden)]
 pub use {
-    ccl_store::link::release_inherited, comm::Alarm, env::log_filter, monitor::unreported,
-    stream::KnownStreams, trace::format as trace_format,
+    ccl_store::link::release_inherited, comm::Alarm, env::log_filter, stream::KnownStreams,
+    trace::format as trace_format,
 };
 
 /// What `ccl run` shares with the ranks that it starts.

@@ -40,7 +40,7 @@ pub(crate) use graph::GraphLane;
 use lane::Lanes;
 pub(crate) use setup::{Job, Member};
 
-use crate::monitor::{Watch, unreported};
+use crate::monitor::{Scope, Watch, unreported};
 use crate::trace::Probe;
 use crate::{Checks, Device, Stream};
 
@@ -278,10 +278,11 @@ impl Communicator {
     /// Waits for this rank's queued calls, on dropped communicators too. Returns the error of one
     /// that failed, unless the program has been given it and has chosen to go on.
     pub fn finish(&self) -> Result<()> {
-        self.watch().reporting_dropped(|| {
+        let (finished, released) = self.watch().reporting(Scope::Dropped, || {
             self.shared.lanes.finish(self.device())?;
             self.shared.departures.finish()
-        })
+        });
+        finished.and(released)
     }
 
     #[inline]

@@ -259,6 +259,9 @@ impl Seat {
             let value = work(comm)?;
             comm.finish().map(|()| value)
         });
+        if let (Err(_), Some(comm)) = (&result, &comm) {
+            comm.watch().release_all();
+        }
         let result = result.map_err(|error| outcome::blame_in(&health, self.rank, error));
         let failure = result.as_ref().err().map(outcome::echo);
         report(result);

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Peers};
+use ccl_core::{Error, ErrorKind, Peers, Result};
 
 use super::Watch;
 use super::followers::Followers;
@@ -20,6 +20,8 @@ use crate::sys;
 /// How often a hold looks at the program and at the device. Time is counted in these, since the
 /// clock also runs while the process is stopped.
 const TICK: Duration = Duration::from_millis(10);
+/// The least that a hold lasts, in which the device has been asked what is left of the calls.
+const FIRST_TICKS: u32 = 10;
 /// How many more ticks the device gets to answer once the program has the error.
 const LAST_TICKS: u32 = 200;
 /// The limit of a communicator whose failed calls drain at once.
@@ -48,6 +50,23 @@ pub(crate) struct Hold {
     has_drained: AtomicBool,
 }
 
+/// Which of a rank's communicators someone will report the failures of.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope {
+    Dropped,
+    All,
+}
+
+/// Those who stand between a rank's communicators and the program, and will give it their errors
+/// before it can read anything.
+#[derive(Default)]
+pub(super) struct Reporters {
+    /// How many there are for each [`Scope`].
+    counts: [usize; 2],
+    /// The first failure that was left to them.
+    error: Option<Error>,
+}
+
 impl Hold {
     pub fn limit(&self) -> Option<Duration> {
         Some(self.limit.load(Relaxed)).filter(|&ms| ms != OFF).map(Duration::from_millis)
@@ -65,7 +84,7 @@ impl Hold {
 }
 
 /// Runs `work`, whose errors do not count as given to the program.
-pub fn unreported<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn unreported<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
@@ -97,7 +116,7 @@ impl Watch {
         }
         self.error_seen.store(true, Relaxed);
         if self.tell(this_thread(), || Followers::of(self)) {
-            for other in self.failed_with_caller(this_thread()) {
+            for other in self.failed_siblings(this_thread()) {
                 other.tell(this_thread(), || Followers::of(&other));
             }
         }
@@ -115,12 +134,19 @@ impl Watch {
         }
     }
 
-    /// Runs `wait`, which will give the program any failure of the rank's dropped communicators.
-    pub fn reporting_dropped<T>(&self, wait: impl FnOnce() -> T) -> T {
-        self.hub.reporters.fetch_add(1, Relaxed);
+    /// Runs `wait`, during which the program reads no output of the rank's communicators in `scope`.
+    /// One that fails meanwhile lets its streams go on, and the caller must pass on its error.
+    pub fn reporting<T>(&self, scope: Scope, wait: impl FnOnce() -> T) -> (T, Result<()>) {
+        lock(&self.hub.reporters).counts[scope as usize] += 1;
         let result = wait();
-        self.hub.reporters.fetch_sub(1, Relaxed);
-        result
+        let reporters = &mut *lock(&self.hub.reporters);
+        reporters.counts[scope as usize] -= 1;
+        (result, reporters.error.take().map_or(Ok(()), Err))
+    }
+
+    /// Notes that the rank has failed as a whole, and that the program is being told so.
+    pub fn release_all(&self) {
+        lock(&self.hub.reporters).counts[Scope::All as usize] += 1;
     }
 
     /// Ends the process if failed calls have drained unseen. The program is taking a pointer to what
@@ -134,7 +160,7 @@ impl Watch {
     /// Holds back a host function on the CPU, which is queued behind a failed call.
     pub fn hold_host_function(&self) {
         let mut ticks = 0;
-        while self.is_holding() && !self.will_be_told() {
+        while self.is_holding() && !self.hand_over_error() {
             self.sleep_or_end_process(ticks);
             ticks += 1;
         }
@@ -205,7 +231,10 @@ impl Watch {
         let inspector = builder.spawn(move || watch.inspect_device(&ticks));
         let mut last_ticks = LAST_TICKS;
         while last_ticks > 0 && !inspector.as_ref().is_ok_and(|it| it.is_finished()) {
-            if self.is_holding() && !self.will_be_told() {
+            // The inspector knows better whether there is anything to report, so it goes first.
+            let is_handed_over =
+                || held_ticks.load(Relaxed) >= FIRST_TICKS && self.hand_over_error();
+            if self.is_holding() && !is_handed_over() {
                 self.sleep_or_end_process(held_ticks.fetch_add(1, Relaxed));
             } else {
                 std::thread::sleep(TICK / 4);
@@ -217,30 +246,45 @@ impl Watch {
     /// Fails the work that waits behind the failed calls, until the program has the error or no
     /// failed call can run any more. `held_ticks` stays at zero while none is on a stream.
     fn inspect_device(&self, held_ticks: &AtomicU32) {
-        while self.is_holding() && !self.will_be_told() {
-            if self.has_unfinished_calls() {
-                Followers::of(self).fail_stalled(self, || !self.is_holding());
-            } else if self.has_replays() && !self.hold.is_dropped.load(Relaxed) {
-                held_ticks.store(0, Relaxed);
-            } else {
+        while self.is_holding() {
+            let is_held = self.has_unfinished_calls();
+            let may_be_replayed = self.has_replays() && !self.hold.is_dropped.load(Relaxed);
+            if !is_held && !may_be_replayed {
                 return;
+            } else if self.hand_over_error() {
+                break;
+            } else if is_held {
+                Followers::of(self).fail_stalled(self, || !self.is_holding());
+            } else {
+                held_ticks.store(0, Relaxed);
             }
             std::thread::sleep(TICK);
         }
-        self.tell(self.hold.caller.load(Relaxed), || Followers::of(self));
         let told = lock(&self.hold.told).as_mut().map(|(thread, it)| (*thread, std::mem::take(it)));
         if let Some((thread, followers)) = told.filter(|_| self.has_unfinished_calls()) {
             followers.fail_stalled(self, || false);
-            for other in self.failed_with_caller(thread) {
+            for other in self.failed_siblings(thread) {
                 other.tell(thread, Followers::default);
             }
         }
     }
 
-    /// Whether a thread is in a call or a wait that is going to return the error.
-    fn will_be_told(&self) -> bool {
-        self.ledgers().iter().any(|ledger| ledger.is_issuing())
-            || self.hold.is_dropped.load(Relaxed) && self.hub.reporters.load(Relaxed) > 0
+    /// Ends the hold if a thread is in a call or a wait that is going to return the error.
+    fn hand_over_error(&self) -> bool {
+        let is_reported = || {
+            let reporters = &mut *lock(&self.hub.reporters);
+            let [for_dropped, for_all] = reporters.counts;
+            let is_reported = for_all > 0 || for_dropped > 0 && self.hold.is_dropped.load(Relaxed);
+            if is_reported && reporters.error.is_none() {
+                reporters.error = self.health.check().err();
+            }
+            is_reported
+        };
+        let will_be_told = self.ledgers().iter().any(|ledger| ledger.is_issuing()) || is_reported();
+        if will_be_told {
+            self.tell(self.hold.caller.load(Relaxed), || Followers::of(self));
+        }
+        will_be_told
     }
 
     /// Notes that `thread` knows of the failure, and returns whether it is the first.
@@ -254,14 +298,19 @@ impl Watch {
         true
     }
 
-    fn failed_with_caller(&self, thread: usize) -> Vec<Arc<Self>> {
-        let mut others = self.on_same_device();
-        others.retain(|it| it.health.check().is_err() && it.hold.caller.load(Relaxed) == thread);
+    /// Gives the device's other failed communicators whose last call came from `thread`, or from the
+    /// same thread as this one's.
+    fn failed_siblings(&self, thread: usize) -> Vec<Arc<Self>> {
+        let (mut others, threads) =
+            (self.on_same_device(), [thread, self.hold.caller.load(Relaxed)]);
+        others.retain(|it| {
+            it.health.check().is_err() && threads.contains(&it.hold.caller.load(Relaxed))
+        });
         others
     }
 
     fn sleep_or_end_process(&self, ticks: u32) {
-        if self.hold.limit().is_some_and(|limit| TICK * ticks >= limit.max(10 * TICK)) {
+        if self.hold.limit().is_some_and(|limit| ticks > FIRST_TICKS && TICK * ticks >= limit) {
             self.end_process();
         }
         std::thread::sleep(TICK);

@@ -23,7 +23,7 @@ mod watch;
 mod watchdog;
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::Thread;
 
@@ -33,7 +33,7 @@ use ccl_core::{Error, Rendezvous, Result, Setup};
 pub(crate) use call_exchange::Backlog;
 pub use compare::Checks;
 pub(crate) use entry::{Entry, Line};
-pub use hold::unreported;
+pub(crate) use hold::{Scope, unreported};
 pub(crate) use ledger::Ledger;
 pub(crate) use mailbox::Mailbox;
 use message::{Answer, Meeting, Notice, Question, Wait};
@@ -54,8 +54,7 @@ pub(crate) struct Hub {
     watchdog: OnceLock<Thread>,
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
-    /// How many threads wait for the dropped communicators, to report their errors. It orders nothing.
-    reporters: AtomicUsize,
+    reporters: Mutex<hold::Reporters>,
     /// It orders nothing.
     stopped: AtomicBool,
 }
@@ -84,7 +83,7 @@ impl Monitor {
             detours,
             watchdog,
             last_failure,
-            reporters: AtomicUsize::new(0),
+            reporters: Mutex::default(),
             stopped,
         }));
         let hub = &monitor.0;

@@ -13,6 +13,7 @@ use super::wire::{self, Aftermath, Command, Reply, Work};
 use super::{Worker, buffers};
 use crate::launch::channel::{self, Notice, Report};
 use crate::launch::outcome::{blame_in, catch, contain};
+use crate::monitor::Scope;
 use crate::{AnyTask, Communicator};
 
 /// A worker's end of its lifeline: the socket on which it hears from whoever started it, even while
@@ -84,10 +85,13 @@ impl Lifeline {
         find: impl Fn(&str, usize) -> Result<&'a dyn AnyTask>,
     ) -> Result<()> {
         let (rank, mut values, mut reported) = (worker.rank(), Values::default(), 0);
-        while let Some((command, payload)) = wire::read(&mut commands)? {
+        let mut unseen = Ok(());
+        while let Some((command, payload)) =
+            self.idle(worker, &mut unseen, || wire::read(&mut commands))?
+        {
             let read = |id, encode: fn(&Value) -> Result<Vec<u8>>| {
                 let value = values.0.get(&id).ok_or_else(|| Error::other("the value is missing"));
-                let bytes = catch(rank, || encode(value?));
+                let bytes = unseen.clone().and_then(|()| catch(rank, || encode(value?)));
                 bytes.map_or_else(|e| (Reply::Refused(e), Vec::new()), |it| (Reply::Done(0), it))
             };
             let (reply, payload) = match command {
@@ -129,10 +133,20 @@ impl Lifeline {
             replies.write_all(&wire::frame(&reply, &payload)?)?;
             if let Reply::Failed(..) = reply {
                 replies.flush()?;
-                self.pause();
+                self.idle(worker, &mut unseen, || self.pause());
             }
         }
         Ok(())
+    }
+
+    /// Runs `wait`, between tasks. If queued calls fail meanwhile, a later task could read their
+    /// outputs by its own means, so the worker fails as a whole and `unseen` gets the error.
+    fn idle<T>(&self, worker: &Worker, unseen: &mut Result<()>, wait: impl FnOnce() -> T) -> T {
+        let (result, released) = worker.world().watch().reporting(Scope::All, wait);
+        if let Err(error) = released {
+            *unseen = Err(self.health.fail(error));
+        }
+        result
     }
 
     /// Keeps the next call's collectives from pairing with those that peers made in the failed one.

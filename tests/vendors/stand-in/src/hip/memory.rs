@@ -124,10 +124,13 @@ pub extern "C" fn hipHostGetDevicePointer(on_device: Out<usize>, address: usize,
     })
 }
 
+/// Waits for the whole device, as the real one does.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipHostUnregister(address: usize) -> Status {
     call("hipHostUnregister", || {
         state().forbid_during_capture()?;
+        let marks = state().marks(|stream| stream.device == DEVICE.get());
+        marks.iter().for_each(Mark::wait);
         require(state().registered.remove(&address), INVALID_VALUE, "it is not registered")
     })
 }
