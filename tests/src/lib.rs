@@ -1,6 +1,8 @@
 //! What the tests of `ccl` share: a runner that crosses each case with every session kind, backend
 //! and world size, and a model that says what each operation must give.
 
+#[cfg(any(feature = "nccl", feature = "rccl"))]
+pub mod engine;
 pub mod model;
 pub mod runner;
 mod support;

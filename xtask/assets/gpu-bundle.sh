@@ -2,10 +2,11 @@
 # Tests ccl on this host's NVIDIA or AMD GPU, with the programs beside this script.
 set -uo pipefail
 
-usage="usage: $0 [--hip-over-cuda] [--limit SECONDS] [--skip TEXT]... [FILTER]...
+usage="usage: $0 [--quick] [--hip-over-cuda] [--limit SECONDS] [--skip TEXT]... [FILTER]...
 
 Runs ccl bench, the device tests, the matrix and the C client on the GPU's backend, and on NCCL
 the Python package's checks, whose filter is python::.
+  --quick          something of every path, kernel and front end, in under three minutes
   FILTER           only tests whose names contain a filter, such as thread::nccl::w2
   --skip TEXT      no tests whose names contain the text
   --limit SECONDS  stop a program after this long (default 1800)
@@ -17,10 +18,11 @@ refuse() {
 }
 
 here=$(dirname "$(realpath "$0")")
-forward=false limit=1800 filters=() skips=()
+quick=false forward=false limit=1800 filters=() skips=()
 while (($#)); do
     case $1 in
         -h | --help) echo "$usage" && exit ;;
+        --quick) quick=true ;;
         --hip-over-cuda) forward=true ;;
         --limit) [[ ${2-} =~ ^[1-9][0-9]*$ ]] || refuse "$usage"; limit=$2 && shift ;;
         --skip) [[ ${2-} ]] || refuse "$usage"; skips+=(--skip "$2") && shift ;;
@@ -29,6 +31,7 @@ while (($#)); do
     esac
     shift
 done
+! $quick || ((${#filters[@]} == 0)) || refuse "--quick chooses its own tests, and takes no filter"
 scratch=$(mktemp -d) || exit
 trap 'rm -rf "$scratch"' EXIT
 trap 'exit 130' INT
@@ -44,19 +47,26 @@ else
     refuse "no GPU was found: nvidia-smi shows none, and AMD's /dev/kfd is missing"
 fi
 echo "$cards"
-if $forward; then
-    backend=rccl
+
+# use BACKEND: makes later programs test only that one.
+use() {
+    others=()
+    for other in cpu nccl rccl rccl-stand-in; do
+        [[ $other == "$1" ]] || others+=(--skip "::$other::")
+    done
+    export CCL_TEST_REQUIRE=$1
+}
+
+use_hip_over_cuda() {
     export CUDA_DEVICE_MAX_CONNECTIONS=32
     export CCL_HIP_LIBRARY=$here/libccl_hip_over_cuda.so
     export CCL_RCCL_LIBRARY=${CCL_NCCL_LIBRARY:-libnccl.so.2}
-fi
-for other in cpu nccl rccl rccl-stand-in; do
-    [[ $other == "$backend" ]] || skips+=(--skip "::$other::")
-done
-export CCL_TEST_REQUIRE=$backend
+    use rccl
+}
+
+fail() { echo "FAILED: $1" >> "$scratch/failures"; }
 
 # run LOG PROGRAM ARGUMENT...: runs a program of the bundle, and adds what it prints to the log.
-failures=()
 run() {
     local program=$here/$2
     [[ $2 != python3 ]] || program=$2
@@ -64,8 +74,8 @@ run() {
     timeout --foreground --kill-after=10 "$limit" "$program" "${@:3}" 2>&1 | tee -a "$scratch/$1"
     case ${PIPESTATUS[0]} in
         0) ;;
-        124 | 137) failures+=("$2 was stopped after $limit s, and its tests are not counted") ;;
-        *) failures+=("$2 failed") ;;
+        124 | 137) fail "$2 was stopped after $limit s, and its tests are not counted" ;;
+        *) fail "$2 failed" ;;
     esac
 }
 
@@ -74,31 +84,67 @@ count() {
     grep -a '^test result:' "$scratch/$1" | grep -o "[0-9]* $2" | awk '{n += $1} END {print n + 0}'
 }
 
-NCCL_DEBUG=${NCCL_DEBUG:-VERSION} run bench ccl bench all --backend $backend --sizes 8,16K,4M
-for filter in "${filters[@]:-}"; do
-    run device "ccl-$backend-test" "$filter" "${skips[@]}"
-    run matrix matrix "$filter" "${skips[@]}"
-    CCL_BACKEND=$backend CCL_SHARE_DEVICES=1 run c c-client 2 "$filter" "${skips[@]}"
-done
+bench() { NCCL_DEBUG=${NCCL_DEBUG:-VERSION} run bench ccl bench all --backend $backend "$@"; }
+device() { run device "ccl-$backend-test" "$1" "${skips[@]}" "${others[@]}"; }
+matrix() { run matrix matrix "$1" "${skips[@]}" "${others[@]}"; }
+c() { CCL_BACKEND=$backend CCL_SHARE_DEVICES=1 run c c-client 2 "$1" "${skips[@]}" "${others[@]}"; }
 
-python="not asked for"
-if ((${#filters[@]} == 0)) || [[ " ${filters[*]} " == *" python:: "* ]]; then
-    python="SKIPPED: it needs NCCL, and a python3 with PyTorch"
+python() {
     if [[ $backend == nccl ]] && python3 -c 'import torch' 2> /dev/null; then
         python3 -m zipfile --extract "$here"/ccl-*.whl "$scratch/site"
-        PYTHONPATH=$scratch/site run python python3 "$here/gpu-tests.pyz"
-        python="$(grep -ac '^ok ' "$scratch/python") passed"
+        PYTHONPATH=$scratch/site run python python3 "$here/gpu-tests.pyz" "$@"
+        echo "$(grep -ac '^ok ' "$scratch/python") passed" > "$scratch/python-outcome"
+    else
+        echo "SKIPPED: it needs NCCL, and a python3 with PyTorch" > "$scratch/python-outcome"
     fi
-fi
-passed=$(($(count device passed) + $(count matrix passed) + $(count c passed)))
-((passed)) || [[ $python == [1-9]* ]] || failures+=("no test passed")
+}
 
-echo "=== summary for $backend"
+quick_threads() {
+    bench --sizes 16K --seconds 0.05
+    device ""
+    matrix thread::
+    [[ $backend == rccl ]] || { use_hip_over_cuda && matrix thread::rccl::w2::every_collective; }
+}
+
+quick_front_ends() {
+    for name in ordered_on_the_stream are_captured_in_a_graph graphs_and_calls_on_two_streams \
+        reader_of_a_small_graph; do
+        c $name
+        grep -aq "$name.* \.\.\. " "$scratch/c" || fail "the C client has no case $name"
+    done
+    python all_reduce each_kind_of_stream captured keep_apart layer_of_experts ddp \
+        reader_ends_naming
+}
+
+touch "$scratch"/{bench,device,matrix,c,failures}
+echo "not asked for" > "$scratch/python-outcome"
+if $forward; then backend=rccl && use_hip_over_cuda; else use $backend; fi
+if $quick; then
+    export CCL_TEST_QUICK=1
+    quick_threads > "$scratch/part1" &
+    matrix process:: > "$scratch/part2" &
+    quick_front_ends > "$scratch/part3" &
+    wait
+    cat "$scratch"/part?
+else
+    bench --sizes 8,16K,4M
+    for filter in "${filters[@]:-}"; do
+        device "$filter"
+        matrix "$filter"
+        c "$filter"
+    done
+    if ((${#filters[@]} == 0)) || [[ " ${filters[*]} " == *" python:: "* ]]; then python; fi
+fi
+python=$(< "$scratch/python-outcome")
+passed=$(($(count device passed) + $(count matrix passed) + $(count c passed)))
+((passed)) || [[ $python == [1-9]* ]] || fail "no test passed"
+
+echo "=== summary for $backend, after $SECONDS s"
 echo "$cards"
 grep -aoE -m1 '[NR]CCL version.*' "$scratch/bench"
 for log in device matrix c; do
     echo "$log: $(count $log passed) passed, $(count $log failed) failed, $(count $log ignored) skipped"
 done
 echo "python: $python"
-((${#failures[@]} == 0)) || { printf 'FAILED: %s\n' "${failures[@]}"; exit 1; }
+[[ ! -s $scratch/failures ]] || { cat "$scratch/failures"; exit 1; }
 echo PASSED

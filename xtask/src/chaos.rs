@@ -17,6 +17,10 @@ pub struct Args {
     /// How many runs at once; they mostly sleep
     #[arg(long, default_value = "12", value_parser = value_parser!(u32).range(1..=256))]
     jobs: u32,
+
+    /// Run on the stand-in, with ranks that read their outputs without asking ccl
+    #[arg(long)]
+    readers: bool,
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
@@ -25,6 +29,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     let test = cmd!(sh, "cargo test --locked --workspace --features nccl,rccl --test chaos")
         .args(["--", "--format", "terse", "--test-threads", &jobs])
         .env("CCL_CHAOS_RUNS", args.runs.to_string())
+        .env("CCL_CHAOS_READERS", u8::from(args.readers).to_string())
         .env("CCL_CHAOS_SEED", args.seed.to_string());
     Ok(test.run()?)
 }

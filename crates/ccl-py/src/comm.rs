@@ -131,6 +131,10 @@ impl Comm {
         Ok(self.core.get()?.comm.check()?)
     }
 
+    fn is_holding(&self) -> bool {
+        self.core.get().is_ok_and(|core| core.comm.is_holding_streams())
+    }
+
     fn timeout(&self) -> Result<f64> {
         Ok(self.core.get()?.comm.timeout().as_secs_f64())
     }

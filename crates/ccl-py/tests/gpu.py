@@ -8,12 +8,13 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
 
 import ccl
+import gpu_failures
 from harness import await_failure, eventually, finish, raises, run
 
 if __name__ != "__main__":
@@ -283,6 +284,71 @@ def check_calls_are_captured_by_torch_cuda_graph(comm: ccl.Communicator) -> None
     assert holds(small, 16)
 
 
+def distinct(comm: ccl.Communicator) -> "tuple[list[torch.Tensor], Callable[[], None]]":
+    """Two tensors of 16 KiB, and a function that checks their sums and fills them again."""
+    ramp = torch.arange(4096.0, device="cuda")
+    tensors = [ramp + comm.rank, comm.rank - ramp]
+
+    def check() -> None:
+        torch.cuda.synchronize()
+        assert torch.equal(tensors[0], 2 * ramp + 1) and torch.equal(tensors[1], 1 - 2 * ramp)
+        tensors[0].copy_(ramp + comm.rank), tensors[1].copy_(comm.rank - ramp)
+        torch.cuda.synchronize()
+
+    return tensors, check
+
+
+def check_calls_on_streams_that_are_forked_in_a_graph_keep_apart(comm: ccl.Communicator) -> None:
+    (tensors, check), sides = distinct(comm), [torch.cuda.Stream(), torch.cuda.Stream()]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for side in sides:
+            side.wait_stream(torch.cuda.current_stream())
+        for side, x in zip(sides, tensors, strict=True):
+            with torch.cuda.stream(side):
+                dist.all_reduce(x)
+        for side in sides:
+            torch.cuda.current_stream().wait_stream(side)
+    for _ in range(30):
+        graph.replay()
+        check()
+
+
+def check_graphs_that_are_replayed_on_two_streams_keep_apart(comm: ccl.Communicator) -> None:
+    (tensors, check), sides = distinct(comm), [torch.cuda.Stream(), torch.cuda.Stream()]
+    graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    for graph, x in zip(graphs, tensors, strict=True):
+        with torch.cuda.graph(graph):
+            dist.all_reduce(x)
+    for round in range(30):
+        # Unless something orders them, the ranks run the two in opposite orders.
+        with torch.cuda.stream(sides[comm.rank]):
+            torch.cuda._sleep(2_000_000)
+        with torch.cuda.stream(sides[0]):
+            graphs[0].replay()
+        with torch.cuda.stream(sides[1]):
+            graphs[1].replay() if round % 2 else dist.all_reduce(tensors[1])
+        check()
+
+
+def check_an_all_to_all_in_place_in_a_graph_runs_beside_another(comm: ccl.Communicator) -> None:
+    x, y = (torch.arange(2.0, device="cuda").repeat_interleave(LENGTH) + it for it in (0, 10))
+    x += 2 * comm.rank
+    y += 2 * comm.rank
+    comm.all_to_all(x), comm.all_to_all(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        comm.all_to_all(x)
+    torch.cuda.synchronize()
+    for _ in range(5):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.replay()
+        comm.all_to_all(y)
+    torch.cuda.synchronize()
+    for sender, parts in enumerate(zip(x.chunk(2), y.chunk(2), strict=True)):
+        assert holds(parts[0], comm.rank + 2 * sender) and holds(
+            parts[1] - 10, comm.rank + 2 * sender
+        )
+
+
 def check_experts_with_a_capacity_are_captured(comm: ccl.Communicator) -> None:
     tokens, ids, weights = experts.batch(comm, comm.rank)
     moe = ccl.moe.Moe(comm, experts.EXPERTS, experts.HIDDEN, experts.TOP_K, capacity=8)
@@ -312,11 +378,18 @@ def check_a_mismatch_on_the_gpu_names_a_rank(comm: ccl.Communicator) -> None:
 
 def check_waiting_for_a_call_that_has_failed_raises(comm: ccl.Communicator) -> None:
     group, x = dist.new_group(), late(0, 4)
-    work = dist.all_reduce(x.int() if comm.rank else x, group=group, async_op=True)
-    await_failure(backend(group).communicator())
-    with raises(ccl.Mismatch):
-        work.wait()
-    assert not work.is_success() and isinstance(work.exception(), ccl.Mismatch)
+    if comm.rank == 0:
+        work = dist.all_reduce(x, group=group, async_op=True)
+    backend().communicator("cpu").barrier()
+    if comm.rank == 1:
+        # The second to make its call sees the other's, and queues nothing.
+        with raises(ccl.Mismatch):
+            dist.all_reduce(x.int(), group=group, async_op=True)
+    else:
+        await_failure(backend(group).communicator())
+        with raises(ccl.Mismatch):
+            work.wait()
+        assert not work.is_success() and isinstance(work.exception(), ccl.Mismatch)
     dist.destroy_process_group(group)
 
 
@@ -359,7 +432,8 @@ def main() -> None:
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ.update(CCL_SHARE_DEVICES="1", CUDA_VISIBLE_DEVICES=first, GLOO_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory() as folder:
-        finish(sum(ccl.spawn(rank, 2, [folder], backend="nccl", timeout=TIMEOUT)))
+        failures = sum(ccl.spawn(rank, 2, [folder], backend="nccl", timeout=TIMEOUT))
+    finish(failures + run(vars(gpu_failures)))
 
 
 if __name__ == "__main__":

@@ -23,13 +23,17 @@ pub use setting::{Session, Setting, Target};
 /// The most ranks that a case can ask for.
 const MAX_WORLD: usize = 16;
 
-/// The `main` of a matrix. `tasks` are those that its launcher cases start.
-pub fn main(cases: Vec<Case>, tasks: &[&dyn AnyTask]) -> ExitCode {
+/// A case by its name, with a session kind and a world size.
+pub type Cell = (Session, usize, &'static str);
+
+/// The `main` of a matrix. `quick` is what `CCL_TEST_QUICK=1` keeps of it, and `tasks` are those that
+/// its launcher cases start.
+pub fn main(cases: Vec<Case>, quick: &[Cell], tasks: &[&dyn AnyTask]) -> ExitCode {
     let cases = member::CASES.get_or_init(|| cases);
     ccl::worker_main(&[tasks, &[&member::SERVE]].concat());
     let passed = match Orders::get() {
         Some(orders) => member::main(orders).map(|()| true),
-        None => run_matrix(cases),
+        None => run_matrix(cases, quick),
     };
     let passed = passed.inspect_err(|error| eprintln!("error: {error}"));
     if passed == Ok(true) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
@@ -52,11 +56,18 @@ struct Runner {
     counts: BTreeMap<String, [usize; 3]>,
 }
 
-fn run_matrix(cases: &'static [Case]) -> Result<bool> {
+fn run_matrix(cases: &'static [Case], quick: &[Cell]) -> Result<bool> {
     let mut names = BTreeSet::new();
     if let Some(case) = cases.iter().find(|case| !names.insert(case.name)) {
         return Err(Error::other(format!("two cases are named {}", case.name)));
     }
+    let exists = |&&(session, world, name): &&Cell| {
+        cases.iter().any(|case| case.name == name && case.is_listed(session, Target::Nccl, world))
+    };
+    if let Some(cell) = quick.iter().find(|cell| !exists(cell)) {
+        return Err(Error::other(format!("the quick cell {cell:?} is not in the matrix")));
+    }
+    let is_quick = std::env::var("CCL_TEST_QUICK").is_ok_and(|it| it == "1");
     // A cell has as many threads as ranks, and GPU cells must not meet.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let (seed, required, nocapture) = (seed()?, required()?, arguments.nocapture);
@@ -65,7 +76,13 @@ fn run_matrix(cases: &'static [Case]) -> Result<bool> {
     for &(session, session_label) in Session::ALL {
         for &(target, target_label) in Target::COMPILED {
             for world in 1..=MAX_WORLD {
-                for case in cases.iter().filter(|case| case.is_listed(session, target, world)) {
+                let is_kept =
+                    |case: &&Case| !is_quick || quick.contains(&(session, world, case.name));
+                for case in cases
+                    .iter()
+                    .filter(|case| case.is_listed(session, target, world))
+                    .filter(is_kept)
+                {
                     let (runner, group) =
                         (runner.clone(), format!("{session_label}::{target_label}"));
                     let name = format!("{group}::w{world}::{}", case.name);

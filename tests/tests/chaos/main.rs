@@ -1,5 +1,7 @@
 //! Seeded runs in which ranks are killed, stopped and delayed at random moments; see docs/testing.md.
 
+#[cfg(feature = "rccl")]
+mod engine;
 mod plan;
 mod rank;
 mod report;
@@ -12,7 +14,7 @@ use std::sync::Mutex;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 
-use plan::{Blow, Flaw, Phase, Plan, Transport};
+use plan::{Blow, Flaw, Phase, Plan};
 use rank::Orders;
 use verdict::Check;
 
@@ -24,6 +26,8 @@ const MANY: u64 = 200;
 
 /// For each phase, how many ranks were killed, stopped and delayed in it.
 static HITS: Mutex<BTreeMap<Phase, [usize; 3]>> = Mutex::new(BTreeMap::new());
+/// How many readers `ccl` has ended.
+static ENDED: Mutex<usize> = Mutex::new(0);
 
 fn main() -> ExitCode {
     if let Ok(orders) = std::env::var(Orders::VARIABLE) {
@@ -32,10 +36,17 @@ fn main() -> ExitCode {
     }
     let number = |name| std::env::var(name).ok().map(|it| it.trim().parse::<u64>().expect(name));
     let (first, runs) = (number("CCL_CHAOS_SEED").unwrap_or(0), number("CCL_CHAOS_RUNS"));
-    let mut trials: Vec<_> =
-        (0..runs.unwrap_or(SLICE)).map(|nth| survives(first.wrapping_add(nth))).collect();
-    if runs.is_none() {
-        trials.extend(checks_can_fail());
+    let seeds = |count| (0..count).map(move |nth: u64| first.wrapping_add(nth));
+    let mut trials = Vec::new();
+    match runs {
+        Some(runs) if number("CCL_CHAOS_READERS") == Some(1) => {
+            trials.extend(seeds(runs).map(Plan::with_readers).map(survives));
+        }
+        Some(runs) => trials.extend(seeds(runs).map(Plan::new).map(survives)),
+        None => {
+            let plans = seeds(SLICE).map(Plan::new).chain(seeds(SLICE).map(Plan::with_readers));
+            trials.extend(plans.map(survives).chain(checks_can_fail()));
+        }
     }
     let mut arguments = Arguments::from_args();
     arguments.test_threads.get_or_insert(JOBS);
@@ -47,6 +58,10 @@ fn main() -> ExitCode {
     for (phase, [killed, stopped, delayed]) in hits.iter() {
         eprintln!("{:<12}{killed:>8}{stopped:>8}{delayed:>8}", format!("{phase:?}"));
     }
+    match *ENDED.lock().expect("no panic") {
+        0 => {}
+        ended => eprintln!("{ended} readers were ended with a diagnosis"),
+    }
     let missed = |phase: &_| hits.get(phase).is_none_or(|counts| counts.contains(&0));
     if let Some(phase) =
         Phase::AIMS.into_iter().find(missed).filter(|_| conclusion.num_passed >= MANY)
@@ -57,11 +72,13 @@ fn main() -> ExitCode {
     conclusion.exit_code()
 }
 
-fn survives(seed: u64) -> Trial {
-    let plan = Plan::new(seed);
-    let is_skipped = plan.transport == Transport::StandIn && !cfg!(feature = "rccl");
-    let trial = Trial::test(format!("chaos::seed_{seed}"), move || {
+fn survives(plan: Plan) -> Trial {
+    let (seed, is_built) = (plan.seed, plan.is_built());
+    let (family, flag) =
+        if plan.readers.is_empty() { ("", "") } else { ("readers::", " --readers") };
+    let trial = Trial::test(format!("chaos::{family}seed_{seed}"), move || {
         let outcome = run::run(plan)?;
+        *ENDED.lock()? += (0..outcome.plan.world).filter(|&rank| outcome.was_ended(rank)).count();
         for (_, phase, blow) in outcome.blows() {
             HITS.lock()?.entry(phase).or_default()[match blow {
                 Blow::Kill => 0,
@@ -72,17 +89,22 @@ fn survives(seed: u64) -> Trial {
         match outcome.breaches() {
             breaches if breaches.is_empty() => Ok(()),
             breaches => Err(Failed::from(format!(
-                "{breaches:?}\n{outcome}repeat with: cargo xtask chaos --seed {seed} --runs 1"
+                "{breaches:?}\n{outcome}repeat with: cargo xtask chaos{flag} --seed {seed} --runs 1"
             ))),
         }
     });
-    if is_skipped { trial.with_ignored_flag(true).with_kind("needs rccl") } else { trial }
+    skip_unless(is_built, trial)
 }
 
-fn checks_can_fail() -> [Trial; 7] {
+fn skip_unless(is_built: bool, trial: Trial) -> Trial {
+    if is_built { trial } else { trial.with_ignored_flag(true).with_kind("needs rccl") }
+}
+
+fn checks_can_fail() -> [Trial; 8] {
     let flaws = [
         (Flaw::NeverEnds, Check::Ends),
         (Flaw::SendsWrongValues, Check::Values),
+        (Flaw::Drains, Check::Values),
         (Flaw::Aborts, Check::Blame),
         (Flaw::MisreportsMembers, Check::Members),
         (Flaw::LeavesProcess, Check::Leftovers),
@@ -90,10 +112,11 @@ fn checks_can_fail() -> [Trial; 7] {
         (Flaw::LeavesSharedMemory, Check::Leftovers),
     ];
     flaws.map(|(flaw, check)| {
-        Trial::test(format!("chaos::notices_a_rank_that::{flaw:?}"), move || {
+        let trial = Trial::test(format!("chaos::notices_a_rank_that::{flaw:?}"), move || {
             let outcome = run::run(Plan::flawed(flaw))?;
             let is_noticed = outcome.breaches().iter().any(|breach| breach.0 == check);
             if is_noticed { Ok(()) } else { Err(format!("{check:?} passed:\n{outcome}").into()) }
-        })
+        });
+        skip_unless(Plan::flawed(flaw).is_built(), trial)
     })
 }

@@ -15,6 +15,8 @@ pub struct Plan {
     pub transport: Transport,
     pub join: Join,
     pub strikes: Vec<Strike>,
+    /// The ranks that never ask `ccl` about a result. If there are any, all ranks work as engines do.
+    pub readers: Vec<usize>,
     pub flaw: Option<Flaw>,
 }
 
@@ -23,6 +25,8 @@ pub enum Transport {
     SharedMemory,
     Tcp,
     StandIn,
+    /// The stand-in, with ranks that share no memory.
+    StandInApart,
 }
 
 /// Where the ranks meet.
@@ -76,6 +80,8 @@ pub enum Blow {
 pub enum Flaw {
     NeverEnds,
     SendsWrongValues,
+    /// It is a reader, and lets failed calls drain.
+    Drains,
     Aborts,
     MisreportsMembers,
     LeavesProcess,
@@ -108,15 +114,46 @@ impl Plan {
             let aim = pick(rng, &[Phase::Collective, Phase::Split]);
             strikes.extend(Some(Strike::new(rng, ranks[1], aim)).filter(|it| !it.blow.is_mild()));
         }
-        Self { seed, world, transport, join, strikes, flaw: None }
+        Self { seed, world, transport, join, strikes, readers: Vec::new(), flaw: None }
+    }
+
+    /// Gives a plan on the stand-in, in which at least one rank is a reader.
+    pub fn with_readers(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(!seed);
+        // Most are to strike hard among the calls, where a reader has most to lose.
+        let is_free = rng.u8(..3) == 0;
+        let is_hard = |it: &Strike| it.aim == Phase::Collective && !it.blow.is_mild();
+        let fits = |plan: &Self| plan.world <= 4 && (is_free || plan.strikes.iter().any(is_hard));
+        let plan = std::iter::repeat_with(|| Self::new(rng.u64(..))).find(fits).expect("many fit");
+        let transport =
+            pick(rng, &[Transport::StandIn, Transport::StandIn, Transport::StandInApart]);
+        let certain = rng.usize(..plan.world);
+        let readers = (0..plan.world).filter(|&rank| rank == certain || rng.u8(..3) == 0).collect();
+        Self { seed, transport, readers, ..plan }
     }
 
     /// Rank 0 of three is killed early, and rank 2 has `flaw`.
     pub fn flawed(flaw: Flaw) -> Self {
         let (blow, aim, after) = (Blow::Kill, Phase::Collective, Duration::ZERO);
         let strikes = vec![Strike { rank: 0, blow, aim, nth: 0, after }];
-        let (transport, join) = (Transport::SharedMemory, Join::Server);
-        Self { seed: 0, world: 3, transport, join, strikes, flaw: Some(flaw) }
+        let (transport, readers) = match flaw {
+            Flaw::Drains => (Transport::StandIn, vec![2]),
+            _ => (Transport::SharedMemory, Vec::new()),
+        };
+        Self {
+            seed: 0,
+            world: 3,
+            transport,
+            join: Join::Server,
+            strikes,
+            readers,
+            flaw: Some(flaw),
+        }
+    }
+
+    /// Whether it can run in this build.
+    pub fn is_built(&self) -> bool {
+        cfg!(feature = "rccl") || matches!(self.transport, Transport::SharedMemory | Transport::Tcp)
     }
 
     pub fn strike_on(&self, rank: usize) -> Option<Strike> {

@@ -75,6 +75,8 @@ impl Rank<'_> {
                 let closes = self.orders.plan.seed.is_multiple_of(2);
                 let leave = move || if closes { comm.close() } else { Ok(()) };
                 return self.call(Phase::Teardown, &members, leave).ok();
+            } else if self.is_reader() {
+                return None;
             }
             comm = self.call(Phase::Shrink, &members, || comm.shrink()).ok()?;
         }
@@ -114,6 +116,10 @@ impl Rank<'_> {
 
     /// Three operations, inline or queued, and the check of what they give.
     fn calls(&self, comm: &Communicator, mut rng: Rng) -> Result<(), Failed> {
+        #[cfg(feature = "rccl")]
+        if !self.orders.plan.readers.is_empty() {
+            return self.engine_calls(comm, rng);
+        }
         let (ranks, waits) = (comm.job_ranks(), rng.bool());
         let stream = || comm.device().new_stream().expect("a stream");
         let comm = if rng.bool() { comm.on(&stream()) } else { comm.clone() };
@@ -135,6 +141,37 @@ impl Rank<'_> {
             self.call(Phase::Collective, ranks, || comm.synchronize())?;
         }
         staged.iter().try_for_each(|staged| self.call(Phase::Between, ranks, || staged.verify()))
+    }
+
+    /// Three operations on the rank's own memory, eager or in graphs, and the check of what they give.
+    #[cfg(feature = "rccl")]
+    fn engine_calls(&self, comm: &Communicator, mut rng: Rng) -> Result<(), Failed> {
+        use crate::engine::{KINDS, Operation};
+        let (ranks, stream) =
+            (comm.job_ranks(), ccl_tests::engine::EngineStream::new(comm).expect("a stream"));
+        // With that flaw, the failure is to meet a reader that is in no call.
+        let is_flawed = self.orders.plan.flaw == Some(Flaw::Drains);
+        let (kinds, rounds) = if is_flawed { (&KINDS[..1], usize::MAX) } else { (&KINDS[..], 1) };
+        for _ in 0..rounds {
+            let mut stage = || {
+                self.call(Phase::Between, ranks, || Operation::new(comm, &stream, kinds, &mut rng))
+            };
+            let operations = [stage()?, stage()?, stage()?];
+            for operation in &operations {
+                self.call(Phase::Collective, ranks, || operation.issue(&stream))?;
+            }
+            if !self.is_reader() {
+                self.call(Phase::Collective, ranks, || comm.synchronize())?;
+            }
+            operations
+                .iter()
+                .try_for_each(|it| self.call(Phase::Between, ranks, || it.verify(&stream)))?;
+        }
+        Ok(())
+    }
+
+    fn is_reader(&self) -> bool {
+        self.orders.plan.readers.contains(&self.orders.rank)
     }
 
     /// Runs `call` as a part of `phase`. Its errors number the job's ranks as `members` does.

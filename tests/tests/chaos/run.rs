@@ -31,7 +31,7 @@ pub struct Outcome {
     /// How each rank ended, unless it still ran at the limit.
     pub exits: Vec<Option<ExitStatus>>,
     pub leftovers: Vec<String>,
-    stderr: String,
+    pub stderr: String,
 }
 
 /// A rank, which leads a process group. Dropping it ends what is left of that.
@@ -50,13 +50,19 @@ pub fn run(plan: Plan) -> Result<Outcome> {
     let mut command = Command::new(std::env::current_exe()?);
     command.stdin(start).stdout(writer).stderr(stderr.try_clone()?).process_group(0);
     command.current_dir(&folder).env("TMPDIR", folder.path()).env("CCL_SECRET", secret.expose());
-    match plan.transport {
-        Transport::SharedMemory => {
-            command.envs([("CCL_BACKEND", "cpu"), ("CCL_TRANSPORT", "auto")])
-        }
-        Transport::Tcp => command.envs([("CCL_BACKEND", "cpu"), ("CCL_TRANSPORT", "tcp")]),
-        Transport::StandIn => command.env("CCL_BACKEND", "rccl").envs(Target::RcclStandIn.env()?),
+    let (backend, transport) = match plan.transport {
+        Transport::SharedMemory => ("cpu", "auto"),
+        Transport::Tcp => ("cpu", "tcp"),
+        Transport::StandIn => ("rccl", "auto"),
+        Transport::StandInApart => ("rccl", "tcp"),
     };
+    command.envs([("CCL_BACKEND", backend), ("CCL_TRANSPORT", transport)]);
+    if backend == "rccl" {
+        command.envs(Target::RcclStandIn.env()?);
+    }
+    if plan.flaw == Some(Flaw::Drains) {
+        command.env("CCL_FAILURE_HOLD", "off");
+    }
     let mut ranks = Vec::new();
     for rank in 0..plan.world {
         let orders = Orders { plan: plan.clone(), rank, venue: venue.clone() };

@@ -37,14 +37,28 @@ impl Outcome {
         })
     }
 
+    /// Whether `ccl` has ended the process of `rank`, for not asking about a failure.
+    pub fn was_ended(&self, rank: usize) -> bool {
+        self.exits[rank].is_some_and(|exit| exit.code() == Some(70))
+    }
+
     fn bad_endings(&self) -> Vec<String> {
         let is_killed = |rank| {
             let fatal = [Blow::Kill, Blow::Freeze { resumes: false }];
             self.blows().any(|(victim, _, blow)| victim == rank && fatal.contains(&blow))
         };
+        let ended = (0..self.plan.world).filter(|&rank| self.was_ended(rank)).count();
+        let is_told = self.stderr.matches("ending the process").count() == ended;
         let judge = |rank: usize| match self.exits[rank] {
             None => Some(format!("rank {rank} hangs")),
             Some(exit) if exit.success() || (is_killed(rank) && exit.signal() == Some(9)) => None,
+            Some(_)
+                if self.was_ended(rank)
+                    && is_told
+                    && self.may_be_gone(rank, self.reports.len()) =>
+            {
+                None
+            }
             Some(exit) => Some(format!("rank {rank} ended with {exit}")),
         };
         (0..self.plan.world).filter_map(judge).collect()
@@ -62,7 +76,9 @@ impl Outcome {
         for (at, (_, rank, report)) in self.reports.iter().enumerate() {
             let Report::Failed { phase, blamed, .. } = report else { continue };
             let is_fair = |&other: &usize| {
-                self.is_victim(other, at) || (self.is_victim(*rank, at) && self.has_quit(other, at))
+                self.is_victim(other, at)
+                    || self.may_be_gone(other, at)
+                    || (self.is_victim(*rank, at) && self.has_quit(other, at))
             };
             let is_own_fault = *phase == Phase::Setup && self.is_victim(*rank, at);
             if (blamed.is_empty() && !is_own_fault) || !blamed.iter().all(is_fair) {
@@ -82,6 +98,7 @@ impl Outcome {
                         !ours.contains(&other)
                             && !self.is_victim(other, at)
                             && !self.has_quit(other, at)
+                            && !self.may_be_gone(other, at)
                     };
                     let owed = (0..self.plan.world).filter(is_owed);
                     found.extend(owed.map(|other| format!("rank {rank} left out rank {other}")));
@@ -106,6 +123,12 @@ impl Outcome {
     /// Whether `rank` was struck harder than a timeout allows for, before report `at`.
     fn is_victim(&self, rank: usize, at: usize) -> bool {
         self.said(rank, at, |it| matches!(it, Report::Struck(_, blow) if !blow.is_mild()))
+    }
+
+    /// Whether `rank` is a reader, which ends at its first failure, and there was cause for one before
+    /// report `at`.
+    fn may_be_gone(&self, rank: usize, at: usize) -> bool {
+        self.plan.readers.contains(&rank) && (0..self.plan.world).any(|it| self.is_victim(it, at))
     }
 
     /// Whether `rank` had no more use for its peers, before report `at`.

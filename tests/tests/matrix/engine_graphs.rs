@@ -2,18 +2,23 @@
 
 use std::time::Duration;
 
+use ccl::ReduceOp::Sum;
 use ccl::{Communicator, DType, ErrorKind, Result, Stream};
 use ccl_core::RawStream;
 use ccl_gpu::Vendor;
 use ccl_gpu::vendor::CaptureMode;
+use ccl_tests::engine::{EngineStream, Tensor};
 use ccl_tests::model::{self, Kind, Memory, Staged, Step};
-use ccl_tests::runner::{Case, Target};
-use ccl_tests::{case, eventually, expect_error, meet};
+use ccl_tests::runner::{Case, Session, Setting, Target};
+use ccl_tests::{case, delay, eventually, expect_error, meet};
 
 pub fn cases() -> Vec<Case> {
     let cases = [
         case!(an_engine_captures_every_collective_and_an_overlap),
         case!(a_replay_of_an_engines_graph_times_out_naming_the_absent_rank).worlds(&[2, 3]),
+        case!(calls_on_streams_that_an_engine_forks_keep_their_order).worlds(&[2, 3]),
+        case!(an_engines_graphs_and_eager_calls_keep_their_order_on_any_streams).worlds(&[2, 3]),
+        case!(synchronizing_waits_for_an_engines_launches).worlds(&[2]),
     ];
     cases.map(|case| case.targets(Target::GPUS).needs_queues()).into()
 }
@@ -130,4 +135,111 @@ fn capture_and_replay(vendor: &impl Vendor, comm: &Communicator) -> Result<()> {
     // SAFETY: its launches are done, and `before` was current when this began.
     unsafe { vendor.destroy_graph(graph).and(vendor.set_context(before))? };
     vendor.swap_capture_mode(mode).and(meet(comm))
+}
+
+/// The elements of a tensor for each rank. It is small enough for our own kernels.
+const SHARE: usize = 2048;
+
+/// Sums `x`, and swaps its parts in place. Both use the communicator's workspace, and the result
+/// differs if two such steps overlap.
+fn sum_and_swap(comm: &Communicator, x: &Tensor<f32>) -> Result<()> {
+    comm.all_reduce(&mut x.view(), Sum)?;
+    comm.all_to_all_in_place(&mut x.view())
+}
+
+fn start_values(comm: &Communicator, seed: usize) -> Vec<f32> {
+    (0..comm.world_size() * SHARE)
+        .map(|i| ((i * 7 + seed * 13) % 31 + comm.rank()) as f32)
+        .collect()
+}
+
+/// Gives what [`start_values`] become in so many steps of [`sum_and_swap`].
+fn after_steps(comm: &Communicator, seed: usize, steps: usize) -> Vec<f32> {
+    let world = comm.world_size();
+    let start = |rank| {
+        start_values(comm, seed).into_iter().map(move |x| x + rank as f32 - comm.rank() as f32)
+    };
+    let mut all: Vec<Vec<f32>> = (0..world).map(|rank| start(rank).collect()).collect();
+    for _ in 0..steps {
+        let sums: Vec<f32> = (0..world * SHARE).map(|i| all.iter().map(|it| it[i]).sum()).collect();
+        all = sums.chunks(SHARE).map(|part| part.repeat(world)).collect();
+    }
+    all.swap_remove(comm.rank())
+}
+
+fn calls_on_streams_that_an_engine_forks_keep_their_order(comm: &Communicator) -> Result<()> {
+    let (twin, streams) = (comm.split(0)?, [EngineStream::new(comm)?, EngineStream::new(comm)?]);
+    let [main, side] = &streams;
+    let tensors = [main.tensor(&start_values(comm, 0))?, main.tensor(&start_values(comm, 1))?];
+    meet(comm)?;
+    // No event orders the steps, though each stream takes up what the other has left.
+    let graph = main.capture(|| {
+        side.wait_for(main)?;
+        for (stream, tensor) in [(0, 0), (1, 1), (1, 0), (0, 1)] {
+            sum_and_swap(&streams[stream].carry(&twin), &tensors[tensor])?;
+        }
+        main.wait_for(side)
+    })?;
+    meet(comm)?;
+    for launches in 1..=3 {
+        main.launch(&graph)?;
+        for (seed, tensor) in tensors.iter().enumerate() {
+            assert!(main.read(tensor)? == after_steps(comm, seed, 2 * launches));
+        }
+    }
+    meet(comm).map(|()| drop(graph)).and_then(|()| meet(comm))
+}
+
+fn an_engines_graphs_and_eager_calls_keep_their_order_on_any_streams(
+    comm: &Communicator,
+) -> Result<()> {
+    let (twin, streams) = (comm.split(0)?, [EngineStream::new(comm)?, EngineStream::new(comm)?]);
+    let [first, second] = &streams;
+    let tensors = [first.tensor(&start_values(comm, 0))?, first.tensor(&start_values(comm, 1))?];
+    // Each step reads what the one before it wrote.
+    let step = |stream: &EngineStream, from: usize| {
+        let (engine, mut to) = (stream.carry(&twin), tensors[1 - from].view());
+        engine.all_reduce_into(&tensors[from].view(), &mut to, Sum)?;
+        engine.all_to_all_in_place(&mut to)
+    };
+    let late = |stream: &EngineStream| delay(stream.stream(), Duration::from_millis(60));
+    step(first, 0).and_then(|()| twin.synchronize()).and_then(|()| meet(comm))?;
+    // Ranks that share a context cannot make a graph while a call waits for them.
+    let is_alone =
+        Setting::current().session != Session::Thread || !Setting::current().share_devices;
+    if is_alone {
+        late(first)?;
+    }
+    step(first, 1)?;
+    if !is_alone {
+        twin.synchronize().and_then(|()| meet(comm))?;
+    }
+    let graphs = [second.capture(|| step(second, 0))?, second.capture(|| step(second, 1))?];
+    if !is_alone {
+        meet(comm)?;
+    }
+    // Each is late on its stream, or follows one that is late on the other.
+    second.launch(&graphs[0])?;
+    late(first).and_then(|()| first.launch(&graphs[1]))?;
+    second.launch(&graphs[0])?;
+    late(first).and_then(|()| first.launch(&graphs[1]))?;
+    step(second, 0)?;
+    late(second).and_then(|()| step(second, 1))?;
+    first.launch(&graphs[0])?;
+    assert!(first.read(&tensors[1])? == after_steps(comm, 0, 9));
+    meet(comm).map(|()| drop(graphs)).and_then(|()| meet(comm))
+}
+
+fn synchronizing_waits_for_an_engines_launches(comm: &Communicator) -> Result<()> {
+    let (twin, stream, reader) =
+        (comm.split(0)?, EngineStream::new(comm)?, EngineStream::new(comm)?);
+    let x = stream.tensor(&start_values(comm, 0))?;
+    meet(comm)?;
+    let graph = stream.capture(|| sum_and_swap(&stream.carry(&twin), &x))?;
+    meet(comm)?;
+    delay(stream.stream(), Duration::from_millis(200))?;
+    stream.launch(&graph)?;
+    twin.synchronize()?;
+    assert!(reader.read(&x)? == after_steps(comm, 0, 1));
+    stream.synchronize().and_then(|()| meet(comm)).map(|()| drop(graph)).and_then(|()| meet(comm))
 }

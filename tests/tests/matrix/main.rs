@@ -6,6 +6,8 @@ mod costs;
 mod cudarc;
 #[cfg(any(feature = "nccl", feature = "rccl"))]
 mod engine_graphs;
+#[cfg(any(feature = "nccl", feature = "rccl"))]
+mod engine_reads;
 mod failures;
 mod graphs;
 mod hosts;
@@ -19,6 +21,9 @@ mod moe;
 mod norm;
 mod numerics;
 mod overlap;
+mod pointers;
+#[cfg(any(feature = "nccl", feature = "rccl"))]
+mod quick;
 mod random;
 mod refusals;
 mod sessions;
@@ -58,8 +63,11 @@ fn main() -> std::process::ExitCode {
         kernels::cases(),
         mismatches::cases(),
         failures::cases(),
+        pointers::cases(),
         injection::cases(),
         survival::cases(),
+        #[cfg(any(feature = "nccl", feature = "rccl"))]
+        engine_reads::cases(),
         hosts::cases(),
         timing::cases(),
         tuning::cases(),
@@ -69,11 +77,18 @@ fn main() -> std::process::ExitCode {
         vendor_faults::cases(),
         warnings::cases(),
     ];
+    #[cfg(any(feature = "nccl", feature = "rccl"))]
+    let quick = quick::CELLS;
+    #[cfg(not(any(feature = "nccl", feature = "rccl")))]
+    let quick = &[];
     ccl_tests::runner::main(
         cases.concat(),
+        quick,
         &[
             launcher::TASKS,
             survival::TASKS,
+            #[cfg(any(feature = "nccl", feature = "rccl"))]
+            engine_reads::TASKS,
             &sessions::tasks(),
             vendor_faults::TASKS,
             &[&injection::OUTLIVE],

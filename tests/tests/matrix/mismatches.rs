@@ -1,10 +1,10 @@
 //! Calls that do not belong together end in an error that shows both. Each breaks a split of its own.
 
 use ccl::ReduceOp::{Max, Sum};
-use ccl::{Checks, Communicator, DType, ErrorKind, Result};
+use ccl::{AsBuffer, AsBufferMut, Checks, Communicator, DType, ErrorKind, Result};
 use ccl_tests::model::{Kind, Memory, Staged, Step};
 use ccl_tests::runner::{Case, Target};
-use ccl_tests::{case, eventually, expect_error};
+use ccl_tests::{case, eventually, expect_error, meet_in_store, ramp, ramp_sum};
 
 use crate::failures::assert_stays;
 
@@ -23,6 +23,8 @@ pub fn cases() -> Vec<Case> {
         case!(a_mismatch_is_found_though_nobody_waits),
         case!(a_message_is_compared_after_its_sender_has_left),
         case!(the_first_difference_is_found_among_many_calls),
+        case!(calls_at_different_places_in_a_window_are_right_or_a_mismatch),
+        case!(a_rank_that_is_thousands_of_calls_ahead_waits_for_the_others).worlds(&[2]),
     ];
     let gpus = gpus.map(|case| case.targets(Target::GPUS));
     any.into_iter().chain(gpus).map(Case::with_peers).collect()
@@ -229,4 +231,52 @@ fn the_first_difference_is_found_among_many_calls(comm: &Communicator) -> Result
     let outcome = (1..1000).try_for_each(|call| twin.all_reduce(&mut empty, op(call)));
     expect_error(outcome.and_then(|()| twin.barrier()), ErrorKind::Mismatch, &["all_reduce #700 "]);
     Ok(())
+}
+
+fn calls_at_different_places_in_a_window_are_right_or_a_mismatch(
+    comm: &Communicator,
+) -> Result<()> {
+    const LEN: usize = 1024;
+    let (rank, world) = (comm.rank(), comm.world_size());
+    for last_uses_window in [true, false] {
+        let twin = comm.split(0)?;
+        let (window, other) = (twin.window::<i32>(world * LEN)?, comm.device().zeros(world * LEN)?);
+        let mut buffers = [window, other];
+        // In place, each rank's input of an all-gather is at another offset.
+        buffers[0]
+            .as_raw_mut()
+            .slice_mut(rank * LEN..(rank + 1) * LEN)?
+            .copy_from_bytes(bytemuck::cast_slice(&ramp(rank, LEN)))?;
+        twin.all_gather_in_place(&mut buffers[0])?;
+        assert_eq!(buffers[0].to_vec()?, Vec::from_iter((0..world).flat_map(|it| ramp(it, LEN))));
+        comm.barrier()?;
+
+        let (buffer, start) = match rank + 1 == world {
+            true if last_uses_window => (&mut buffers[0], LEN),
+            true => (&mut buffers[1], 0),
+            false => (&mut buffers[0], 0),
+        };
+        let mut part = buffer.as_raw_mut().slice_mut(start..start + LEN)?;
+        part.copy_from_bytes(bytemuck::cast_slice(&ramp(rank, LEN)))?;
+        match twin.all_reduce(&mut part, Sum).and_then(|()| part.as_raw().to_bytes()) {
+            Ok(sums) => assert!(sums == bytemuck::cast_slice::<_, u8>(&ramp_sum(0..world, LEN))),
+            outcome => drop(expect_error(outcome, ErrorKind::Mismatch, &["at byte 0 of window 0"])),
+        }
+        comm.barrier()?;
+    }
+    Ok(())
+}
+
+/// Empty calls never wait on the device, so only the comparison holds rank 0 back.
+fn a_rank_that_is_thousands_of_calls_ahead_waits_for_the_others(comm: &Communicator) -> Result<()> {
+    let (twin, mut empty) = (comm.split(0)?, comm.device().zeros::<f32>(0)?);
+    meet_in_store(comm)?;
+    if comm.rank() == 1 {
+        let last = || twin.history().iter().filter(|it| it.rank == 0).map(|it| it.seq).max();
+        eventually("rank 0 is far ahead", || last() > Some(4000));
+    }
+    let odd = |seq| if comm.rank() == 1 && seq == 9000 { Max } else { Sum };
+    let outcome = (0..10_000).try_for_each(|seq| twin.all_reduce(&mut empty, odd(seq)));
+    expect_error(outcome.and_then(|()| twin.barrier()), ErrorKind::Mismatch, &["sum", "max"]);
+    comm.barrier()
 }

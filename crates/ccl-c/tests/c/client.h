@@ -41,6 +41,7 @@ void add_case(const char *name, void (*run)(void), enum processes processes);
 _Noreturn void fail(const char *file, int line, const char *what);
 _Noreturn void skip(const char *why);
 _Noreturn void die(void);
+void expect_to_be_ended(const char *diagnosis);
 void meet(void);
 ncclUniqueId shared_id(void);
 ncclComm_t join(void);
@@ -62,6 +63,7 @@ void *download(const void *from, size_t bytes);
 void *pinned(size_t bytes);
 void *managed(size_t bytes);
 void begin_capture(void);
+void wait_for(cudaStream_t waiter, cudaStream_t other);
 void *end_capture(void);
 void launch(void *graph);
 void destroy_graph(void *graph);
@@ -73,3 +75,7 @@ int sum(int ranks, int i);
 int *values(int owner, int count);
 int *poison(int count);
 void expect_sum(ncclComm_t comm);
+
+// streams.c: the same values as floats, with `offset` added.
+float *floats(int owner, int count, int offset);
+void expect_sums(const float *memory, int count, int offset);

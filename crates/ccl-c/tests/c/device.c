@@ -66,6 +66,13 @@ void synchronize(cudaStream_t on) {
     if (runtime != HOST) CALL(hipStreamSynchronize, cuStreamSynchronize, on);
 }
 
+void wait_for(cudaStream_t waiter, cudaStream_t other) {
+    void *event;
+    CALL(hipEventCreateWithFlags, cuEventCreate, &event, cudaEventDisableTiming);
+    CALL(hipEventRecord, cuEventRecord, event, other);
+    CALL(hipStreamWaitEvent, cuStreamWaitEvent, waiter, event, 0);
+}
+
 void call_on(cudaStream_t on, void (*work)(void *)) {
     CALL(hipLaunchHostFunc, cuLaunchHostFunc, on, work, NULL);
 }

@@ -135,7 +135,8 @@ CASE(destroy_returns_a_failure_that_no_call_has, EACH_RANK) {
     }
     meet();
     if (rank == 0) {
-        synchronize(stream);
+        // Time for the failure, which the program does not ask about.
+        usleep(700000);
         REFUSED(ncclCommDestroy(comm), ncclRemoteError, "left the communicator");
     } else {
         ncclCommDestroy(comm);

@@ -7,7 +7,7 @@
 #include "client.h"
 
 enum { MAX_CASES = 64, SECONDS = 120 };
-enum outcome { PASSED = 0, FAILED = 1, SKIPPED = 77 };
+enum outcome { PASSED = 0, FAILED = 1, ENDED = 70, SKIPPED = 77 };
 
 _Thread_local int rank;
 int world;
@@ -23,7 +23,12 @@ static struct {
     atomic_int arrivals;
     atomic_int dying;
     ncclUniqueId id;
+    // The rank that the library must end, and what it must say first.
+    pid_t doomed;
+    char diagnosis[100];
 } *shared;
+// What that rank writes to stderr.
+static FILE *doomed_stderr;
 
 void add_case(const char *name, void (*run)(void), enum processes processes) {
     CHECK(case_count < MAX_CASES);
@@ -45,6 +50,20 @@ void die(void) {
     shared->dying = getpid();
     raise(SIGKILL);
     abort();
+}
+
+void expect_to_be_ended(const char *diagnosis) {
+    shared->doomed = getpid();
+    snprintf(shared->diagnosis, sizeof shared->diagnosis, "%s", diagnosis);
+    CHECK(dup2(fileno(doomed_stderr), STDERR_FILENO) >= 0);
+}
+
+static bool was_ended_with_diagnosis(int status) {
+    char said[4096] = {0};
+    CHECK(pread(fileno(doomed_stderr), said, sizeof said - 1, 0) >= 0);
+    if (WIFEXITED(status) && WEXITSTATUS(status) == ENDED && strstr(said, shared->diagnosis)) return true;
+    fprintf(stderr, "a rank was to be ended, and got status %#x after:\n%s", status, said);
+    return false;
 }
 
 void meet(void) {
@@ -79,6 +98,7 @@ static enum outcome run(const struct test *test) {
     pid_t ranks[MAX_RANKS] = {0};
     int count = test->processes == EACH_RANK ? world : 1;
     memset(shared, 0, sizeof *shared);
+    CHECK(doomed_stderr = tmpfile());
     fflush(stdout);
     for (int index = 0; index < count; index++) {
         CHECK((ranks[index] = fork()) >= 0);
@@ -95,6 +115,7 @@ static enum outcome run(const struct test *test) {
         for (int index = 0; index < count; index++) {
             if (ranks[index] == ended) ranks[index] = 0;
         }
+        if (ended == shared->doomed) status = was_ended_with_diagnosis(status) ? 0 : FAILED << 8;
         if (status == 0 || ended == shared->dying || outcome == FAILED) continue;
         outcome = WIFEXITED(status) && WEXITSTATUS(status) == SKIPPED ? SKIPPED : FAILED;
         if (WIFSIGNALED(status)) fprintf(stderr, "a rank got: %s\n", strsignal(WTERMSIG(status)));
@@ -102,6 +123,7 @@ static enum outcome run(const struct test *test) {
             if (ranks[index]) kill(ranks[index], SIGKILL);
         }
     }
+    fclose(doomed_stderr);
     return outcome;
 }
 

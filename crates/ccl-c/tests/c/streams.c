@@ -14,7 +14,7 @@ static void wait_at_gate(void *unused) {
     }
 }
 
-static float *floats(int owner, int count, int offset) {
+float *floats(int owner, int count, int offset) {
     float *host = malloc(count * sizeof(float));
     CHECK(host);
     for (int i = 0; i < count; i++) host[i] = value(owner, i) + offset;
@@ -23,7 +23,7 @@ static float *floats(int owner, int count, int offset) {
     return memory;
 }
 
-static void expect_sums(const float *memory, int count, int offset) {
+void expect_sums(const float *memory, int count, int offset) {
     float *got = download(memory, count * sizeof(float));
     for (int i = 0; i < count; i++) CHECK(got[i] == sum(world, i) + world * offset);
     free(got);
@@ -94,5 +94,69 @@ CASE(calls_are_captured_in_a_graph, EACH_RANK) {
         expect_sum(comm);
     }
     destroy_graph(graph);
+    OK(ncclCommDestroy(comm));
+}
+
+static void pause_briefly(void *unused) {
+    (void)unused;
+    usleep(30000);
+}
+
+static void add_up(ncclComm_t comm, const float *x, float *sums, cudaStream_t on) {
+    OK(ncclAllReduce(x, sums, COUNTS[0], ncclFloat, ncclSum, comm, on));
+}
+
+CASE(calls_on_streams_that_are_forked_in_a_graph_keep_apart, EACH_RANK) {
+    if (runtime == HOST) skip("the host has no graphs");
+    ncclComm_t comm = join();
+    int count = COUNTS[0];
+    float *x[2] = {floats(rank, count, 0), floats(rank, count, 500)};
+    float *sums[2] = {floats(POISON, count, 0), floats(POISON, count, 0)};
+    cudaStream_t side = new_stream();
+    begin_capture();
+    wait_for(side, stream);
+    add_up(comm, x[0], sums[0], stream);
+    add_up(comm, x[1], sums[1], side);
+    wait_for(stream, side);
+    void *graph = end_capture();
+    for (int round = 0; round < 20; round++) {
+        launch(graph);
+        for (int nth = 0; nth < 2; nth++) expect_sums(sums[nth], count, 500 * nth);
+    }
+    destroy_graph(graph);
+    OK(ncclCommDestroy(comm));
+}
+
+// Each graph sums, and swaps in place an even number of times. Ranks hold back different streams, so
+// that they would run the two in opposite orders if nothing kept that of the launches.
+CASE(graphs_and_calls_on_two_streams_keep_their_order, EACH_RANK) {
+    if (runtime == HOST) skip("the host has no graphs");
+    ncclComm_t comm = join();
+    int count = COUNTS[0], *swapped[2] = {values(rank, world * count), values(rank + 5, world * count)};
+    float *x[2] = {floats(rank, count, 0), floats(rank, count, 500)};
+    float *sums[2] = {floats(POISON, count, 0), floats(POISON, count, 0)};
+    cudaStream_t streams[] = {stream, new_stream()};
+    void *graphs[2];
+    for (int nth = 0; nth < 2; nth++) {
+        begin_capture();
+        add_up(comm, x[nth], sums[nth], stream);
+        OK(ncclAlltoAll(swapped[nth], swapped[nth], count, ncclInt, comm, stream));
+        graphs[nth] = end_capture();
+    }
+    for (int round = 0; round < 4; round++) {
+        call_on(streams[rank % 2], pause_briefly);
+        stream = streams[0];
+        launch(graphs[0]);
+        stream = streams[1];
+        if (round < 2) launch(graphs[1]);
+        if (round >= 2) add_up(comm, x[1], sums[1], stream);
+        if (round >= 2) OK(ncclAlltoAll(swapped[1], swapped[1], count, ncclInt, comm, stream));
+        synchronize(streams[0]);
+        for (int nth = 0; nth < 2; nth++) expect_sums(sums[nth], count, 500 * nth);
+    }
+    for (int nth = 0; nth < 2; nth++) {
+        EXPECT(swapped[nth], world * count, value(rank + 5 * nth, i));
+        destroy_graph(graphs[nth]);
+    }
     OK(ncclCommDestroy(comm));
 }

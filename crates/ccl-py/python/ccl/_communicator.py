@@ -212,6 +212,13 @@ class Communicator(Operations):
 _OPEN: weakref.WeakSet[_native.Comm] = weakref.WeakSet()
 
 
+def check_all_on(device: str) -> None:
+    """Raises the error of a communicator on `device` that holds a stream until it is asked."""
+    for comm in list(_OPEN):
+        if comm.device == device and comm.is_holding():
+            comm.check()
+
+
 def _leave(comm: _native.Comm, error: BaseException | None) -> None:
     if error is None or isinstance(error, SystemExit) and not error.code:
         return comm.close()

@@ -33,6 +33,12 @@ impl Communicator {
         self.watch().error_seen.load(Ordering::Relaxed)
     }
 
+    /// Whether it has failed, and its queued calls wait for the program to be given the error.
+    #[doc(hidden)]
+    pub fn is_holding_streams(&self) -> bool {
+        self.watch().is_holding() && self.shared.health.has_unfinished_calls()
+    }
+
     /// Whether none of its work can be on the device. It waits for a call that is being issued.
     #[doc(hidden)]
     pub fn is_idle(&self) -> bool {

@@ -7,13 +7,14 @@ from collections import deque
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input
 
-from .._communicator import Communicator, connect
+from .._communicator import Communicator, check_all_on, connect
 from .._errors import Error, InvalidArgument, Timeout, Unsupported
 from .._native import Stream, foreign_stream
 from ._work import DONE, Plan, Work, copy, poll
@@ -159,7 +160,7 @@ class Backend:
             if device == CPU:
                 continue
             for stream in (torch.cuda.current_stream(device), self._streams[device]):
-                if not poll(stream.query, comm.timeout):
+                if not poll(partial(_is_idle, stream, comm.device), comm.timeout):
                     comm.synchronize()
                     raise Timeout(f"a stream of {device} was busy for {self._timeout}")
             comm.synchronize()
@@ -248,3 +249,11 @@ def _indexed(name: AnyDevice) -> torch.device:
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return CPU if device.type == "cpu" else device
+
+
+def _is_idle(stream: torch.cuda.Stream, device: str) -> bool:
+    """A failed call of any group holds the stream until its error has been raised."""
+    if stream.query():
+        return True
+    check_all_on(device)
+    return False
