@@ -1,4 +1,4 @@
-"""Programs that read their tensors with PyTorch alone while a peer fails, each in processes of its own."""
+"""Programs that read their tensors with PyTorch alone while a peer fails."""
 
 import multiprocessing
 import os

@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         case!(calls_on_streams_that_an_engine_forks_keep_their_order).worlds(&[2, 3]),
         case!(an_engines_graphs_and_eager_calls_keep_their_order_on_any_streams).worlds(&[2, 3]),
         case!(synchronizing_waits_for_an_engines_launches).worlds(&[2]),
+        case!(a_launch_behind_a_late_call_leaves_the_blame_to_that_call).worlds(&[2]),
     ];
     cases.map(|case| case.targets(Target::GPUS).needs_queues()).into()
 }
@@ -241,5 +242,23 @@ fn synchronizing_waits_for_an_engines_launches(comm: &Communicator) -> Result<()
     stream.launch(&graph)?;
     twin.synchronize()?;
     assert!(reader.read(&x)? == after_steps(comm, 0, 1));
+    stream.synchronize().and_then(|()| meet(comm)).map(|()| drop(graph)).and_then(|()| meet(comm))
+}
+
+fn a_launch_behind_a_late_call_leaves_the_blame_to_that_call(comm: &Communicator) -> Result<()> {
+    let (twin, other, stream) = (comm.split(0)?, comm.split(0)?, EngineStream::new(comm)?);
+    let x = stream.tensor(&start_values(comm, 0))?;
+    meet(comm)?;
+    let graph = stream.capture(|| sum_and_swap(&stream.carry(&twin), &x))?;
+    meet(comm)?;
+    if comm.rank() == 0 {
+        twin.set_timeout(Duration::from_millis(500));
+        other.set_timeout(Duration::from_secs(2));
+        stream.carry(&other).all_reduce(&mut x.view(), Sum)?;
+        stream.launch(&graph)?;
+        let error = expect_error(twin.synchronize(), ErrorKind::Timeout, &["has not arrived"]);
+        assert_eq!(error.ranks(), [1]);
+    }
+    eventually("both have failed", || twin.check().is_err() && other.check().is_err());
     stream.synchronize().and_then(|()| meet(comm)).map(|()| drop(graph)).and_then(|()| meet(comm))
 }

@@ -18,7 +18,7 @@ pub const CELLS: &[(Session, usize, &str)] = &[
     (Thread, 2, "a_fused_norm_has_the_hosts_bits_on_every_path"),
     (Thread, 2, "a_batch_may_mix_paths_streams_and_communicators"),
     (Thread, 2, "an_abort_ends_a_kernel_that_spins"),
-    (Thread, 3, "many_calls_of_mixed_sizes_from_skewed_ranks_are_exact"),
+    (Thread, 2, "many_calls_of_mixed_sizes_from_skewed_ranks_are_exact"),
     // Experts.
     (Thread, 2, "an_moe_layer_agrees_with_the_dense_computation"),
     (Thread, 2, "moe_gives_the_references_bytes_at_any_shape"),

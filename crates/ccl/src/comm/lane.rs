@@ -65,7 +65,7 @@ impl Lanes {
     }
 
     /// Waits for the calls in the graphs that the program has launched by itself. The watchdog keeps
-    /// the deadline of one that has begun.
+    /// the deadline of one that has begun, and of a call that they may be queued behind.
     fn drain_replays(&self, replays: &Replays) -> Result<()> {
         let (watch, mut waited) = (&self.watch, Duration::ZERO);
         while !replays.wait(SLICE)? {
@@ -73,7 +73,7 @@ impl Lanes {
                 watch.note_error_seen();
                 return replays.wait(AFTER_FAILURE).and(Err(error));
             }
-            waited = if watch.is_replaying() { Duration::ZERO } else { waited + SLICE };
+            waited = if watch.is_device_in_a_call() { Duration::ZERO } else { waited + SLICE };
             if waited >= watch.health.timeout() {
                 watch.health.fail(unfinished_work(watch.health.timeout()));
             }

@@ -98,9 +98,14 @@ impl Watch {
         self.ledgers().iter().filter_map(still).chain(replay).collect()
     }
 
-    /// Whether a graph was in one of the captured calls at the last look.
-    pub fn is_replaying(&self) -> bool {
-        lock(&self.replay).at.is_some()
+    /// Whether the device is waiting in a call, of any communicator, whose own deadline or hold will
+    /// end the wait with a better error than the caller could give.
+    pub fn is_device_in_a_call(&self) -> bool {
+        let is_in_a_call = |watch: &Self| match watch.health.check() {
+            Ok(()) => lock(&watch.replay).at.is_some() || !watch.stalls().is_empty(),
+            Err(_) => watch.is_holding() && watch.has_unfinished_calls(),
+        };
+        is_in_a_call(self) || self.on_same_device().iter().any(|other| is_in_a_call(other))
     }
 
     /// Compares a ledger's calls, confirms those that have succeeded, and gives the first that is
