@@ -14,8 +14,8 @@
 //!
 //! Each collective returns a new tensor, which has no gradient. A contiguous input is read where it
 //! lies. On the CPU a call blocks. With the `cuda` feature a call on a GPU tensor is queued on that
-//! tensor's stream, and candle does not hear if it fails later: call
-//! [`synchronize`](ccl::Communicator::synchronize) before you trust a result.
+//! tensor's stream. If it fails, reading a tensor ends the process with the diagnosis; call
+//! [`synchronize`](ccl::Communicator::synchronize) first to get the error instead.
 
 #![warn(missing_debug_implementations)]
 

@@ -21,7 +21,8 @@ use super::{Ledger, Line, Watch};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Checks {
-    /// After they are queued: ten times a second, and before a result is handed to the host.
+    /// As each is queued, without waiting for the other ranks. Calls that do not match may write their
+    /// outputs, but the program gets the error, or ends, before it can read them.
     #[default]
     Background,
     /// Before each is queued, which waits until the other ranks have made it. If all ranks choose
