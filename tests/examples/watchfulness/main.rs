@@ -5,11 +5,14 @@ mod growth;
 mod latency;
 #[cfg(any(feature = "nccl", feature = "rccl"))]
 mod overhead;
+#[cfg(any(feature = "nccl", feature = "rccl"))]
+mod replay;
 
 use ccl::{Backend, Error, Launch, Result};
 
 const USAGE: &str = "usage: watchfulness BACKEND \
-    [kill|mismatch|wait|calls[=N]|communicators[=N]|one-rank-communicators[=N]|overhead[=N]]...";
+    [kill|mismatch|wait|calls[=N]|communicators[=N]|one-rank-communicators[=N]|overhead[=N]\
+    |replay[=N]]...";
 
 fn main() -> Result<()> {
     ccl::worker_main(&[&latency::KILL, &latency::MISMATCH, &latency::WAIT, &growth::SPLITS]);
@@ -17,7 +20,9 @@ fn main() -> Result<()> {
     let backend = Backend::named(words.first().ok_or_else(|| Error::other(USAGE))?)?;
     if words.len() == 1 {
         words.extend(["kill", "mismatch", "wait", "calls", "communicators"].map(str::to_owned));
-        words.extend((backend.name() != "cpu").then(|| "overhead".to_owned()));
+        if backend.name() != "cpu" {
+            words.extend(["overhead", "replay"].map(str::to_owned));
+        }
     }
     let launch = |workers| -> Launch {
         ccl::launch().backend(backend.clone()).workers(workers).share_devices(true)
@@ -41,6 +46,8 @@ fn main() -> Result<()> {
             "overhead" if backend.name() == "rccl" => {
                 overhead::measure::<ccl_rccl::Hip>(launch(2), count.unwrap_or(1000))?
             }
+            #[cfg(any(feature = "nccl", feature = "rccl"))]
+            "replay" if backend.name() != "cpu" => replay::measure(launch(2), count.unwrap_or(50))?,
             _ => return Err(Error::other(USAGE)),
         }
     }

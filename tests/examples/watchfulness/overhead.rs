@@ -16,13 +16,14 @@ const LEN: usize = 256;
 
 /// The second shows how far two measurements of one thing differ. The next two add what `ccl` needs
 /// of the driver: an event for each call, and to know the thread's context and the stream's capture.
-const KINDS: [&str; 6] = [
+const KINDS: [&str; 7] = [
     "the bare call and an event record",
     "the same again",
     "the same with an event for each call",
     "that with the questions to the driver",
     "all_reduce on an engine's memory",
     "all_reduce on a Buffer",
+    "all_reduce on an engine's memory, in our own kernel",
 ];
 
 /// The microseconds that a call of each kind took.
@@ -54,7 +55,7 @@ fn estimates(mut samples: Vec<f64>) -> [f64; 3] {
 }
 
 /// The ranks are threads, which take turns so that neither waits for the other's locks in the
-/// driver. The dtype is one that our own kernels leave to the library.
+/// driver. Our own kernels take f32, and leave i32 to the library.
 fn time<V: Vendor>(comm: &Communicator, rounds: usize, turns: &Barrier) -> Result<Vec<Round>> {
     let (device, stream, vendor) = (comm.device(), RawStream(comm.stream().as_raw()), V::get()?);
     let (foreign, mut buffer) = (device.zeros::<i32>(LEN)?, device.zeros::<i32>(LEN)?);
@@ -74,7 +75,8 @@ fn time<V: Vendor>(comm: &Communicator, rounds: usize, turns: &Barrier) -> Resul
         }
     };
     // SAFETY: the memory outlives the work, all of which is on one stream.
-    let mut engines = unsafe { RawBufferMut::new(device, memory, LEN, DType::I32) };
+    let [mut engines, mut floats] =
+        [DType::I32, DType::F32].map(|it| unsafe { RawBufferMut::new(device, memory, LEN, it) });
     let mut call = |kind, nth: usize| match kind {
         0 | 1 => bare(events[0]),
         2 => bare(events[nth]),
@@ -84,12 +86,15 @@ fn time<V: Vendor>(comm: &Communicator, rounds: usize, turns: &Barrier) -> Resul
             unsafe { vendor.is_capturing(stream) }.and_then(|_| bare(events[nth]))
         }
         4 => comm.all_reduce(&mut engines, Sum),
-        _ => comm.all_reduce(&mut buffer, Sum),
+        5 => comm.all_reduce(&mut buffer, Sum),
+        _ => comm.all_reduce(&mut floats, Sum),
     };
+    // Both ranks draw the same orders.
+    let mut random = fastrand::Rng::with_seed(0);
     let mut bursts = || {
         comm.check()?;
-        let (mut round, mut order) = (Round::default(), [0, 1, 2, 3, 4, 5]);
-        fastrand::shuffle(&mut order);
+        let (mut round, mut order) = (Round::default(), [0, 1, 2, 3, 4, 5, 6]);
+        random.shuffle(&mut order);
         // The first calls after a wait are slow, whatever their kind.
         order.into_iter().try_for_each(|kind| call(kind, 0))?;
         for kind in order {
