@@ -148,14 +148,14 @@ fn sum_and_swap(comm: &Communicator, x: &Tensor<f32>) -> Result<()> {
     comm.all_to_all_in_place(&mut x.view())
 }
 
-fn start_values(comm: &Communicator, seed: usize) -> Vec<f32> {
+pub fn start_values(comm: &Communicator, seed: usize) -> Vec<f32> {
     (0..comm.world_size() * SHARE)
         .map(|i| ((i * 7 + seed * 13) % 31 + comm.rank()) as f32)
         .collect()
 }
 
 /// Gives what [`start_values`] become in so many steps of [`sum_and_swap`].
-fn after_steps(comm: &Communicator, seed: usize, steps: usize) -> Vec<f32> {
+pub fn after_steps(comm: &Communicator, seed: usize, steps: usize) -> Vec<f32> {
     let world = comm.world_size();
     let start = |rank| {
         start_values(comm, seed).into_iter().map(move |x| x + rank as f32 - comm.rank() as f32)

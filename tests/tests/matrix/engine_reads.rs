@@ -1,8 +1,9 @@
 //! An engine that reads its outputs by its own means gets right values, an error, or the end of its
 //! process. One that asks `ccl` gets the error, and can go on.
 
+use std::fmt::Debug;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use ccl::ReduceOp::{Max, Sum};
@@ -10,9 +11,10 @@ use ccl::{AnyTask, AsBuffer, Communicator, ErrorKind, RawBuffer, Result, Task, b
 use ccl_tests::engine::{EngineStream, Tensor};
 use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, delay, eventually, expect_error, meet_in_store, sys};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-const SHORT_HOLD: (&str, &str) = ("CCL_FAILURE_HOLD", "1s");
+pub const SHORT_HOLD: (&str, &str) = ("CCL_FAILURE_HOLD", "1s");
 const LEN: usize = 256;
 
 pub fn cases() -> Vec<Case> {
@@ -50,8 +52,7 @@ pub fn cases() -> Vec<Case> {
 pub static TASKS: &[&dyn AnyTask] = &[&PLAY, &ABANDON_A_CALL, &NOTHING];
 
 static PLAY: Task<(Plot, PathBuf), ()> = Task::new("play an engine", |comm, (plot, folder)| {
-    let stderr = File::create(folder.join(comm.rank().to_string()))?;
-    sys::with_stderr(stderr, || match plot {
+    with_stderr_in(&folder, comm, || match plot {
         Plot::Decode(form, fate) => decode(comm, form, fate),
         Plot::Mismatch(calls, form) => mismatch(comm, calls, form),
         Plot::Drop => drop_and_read(comm),
@@ -103,17 +104,37 @@ const EAGER: [Form; 2] =
 const GRAPHS: [Form; 2] =
     [Form { in_graph: true, sums: true }, Form { in_graph: true, sums: false }];
 
-/// Runs `plot`, and gives each rank's outcome and what it wrote to stderr.
-fn play(setting: &Setting, plot: Plot) -> Result<Vec<(Result<()>, String)>> {
+/// What a rank returned, and what it wrote to stderr.
+pub type Outcome = (Result<()>, String);
+
+/// Runs a rank's part of [`play_task`].
+pub fn with_stderr_in(
+    folder: &Path,
+    comm: &Communicator,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    sys::with_stderr(File::create(folder.join(comm.rank().to_string()))?, work)
+}
+
+fn play(setting: &Setting, plot: Plot) -> Result<Vec<Outcome>> {
+    play_task(setting, &PLAY, plot)
+}
+
+/// Runs `task` with `plot` and a folder for stderr, and gives each rank's outcome.
+pub fn play_task<P: Serialize + DeserializeOwned + 'static>(
+    setting: &Setting,
+    task: &'static Task<(P, PathBuf), ()>,
+    plot: P,
+) -> Result<Vec<Outcome>> {
     let folder = tempfile::tempdir()?;
     let argument = (plot, folder.path().to_owned());
-    let outcomes = setting.launch()?.keep_going().processes(&PLAY, argument)?;
+    let outcomes = setting.launch()?.keep_going().processes(task, argument)?;
     let stderr = |rank: usize| std::fs::read_to_string(folder.path().join(rank.to_string()));
     outcomes.into_iter().enumerate().map(|(rank, it)| Ok((it, stderr(rank)?))).collect()
 }
 
 #[track_caller]
-fn expect_ended((outcome, stderr): &(Result<()>, String), plot: Plot, words: &[&str]) {
+pub fn expect_ended((outcome, stderr): &Outcome, plot: impl Debug, words: &[&str]) {
     let code = outcome.as_ref().err().and_then(ccl::Error::code);
     let is_named = words.iter().chain(&["ending the process"]).all(|it| stderr.contains(it));
     assert!(code == Some(70) && is_named, "{plot:?}: {outcome:?}, and on stderr: {stderr}");

@@ -4,6 +4,8 @@ mod collectives;
 mod costs;
 #[cfg(feature = "nccl")]
 mod cudarc;
+#[cfg(feature = "nccl")]
+mod cudarc_engine;
 #[cfg(any(feature = "nccl", feature = "rccl"))]
 mod engine_graphs;
 #[cfg(any(feature = "nccl", feature = "rccl"))]
@@ -68,6 +70,8 @@ fn main() -> std::process::ExitCode {
         survival::cases(),
         #[cfg(any(feature = "nccl", feature = "rccl"))]
         engine_reads::cases(),
+        #[cfg(feature = "nccl")]
+        cudarc_engine::cases(),
         hosts::cases(),
         timing::cases(),
         tuning::cases(),
@@ -89,6 +93,8 @@ fn main() -> std::process::ExitCode {
             survival::TASKS,
             #[cfg(any(feature = "nccl", feature = "rccl"))]
             engine_reads::TASKS,
+            #[cfg(feature = "nccl")]
+            cudarc_engine::TASKS,
             &sessions::tasks(),
             vendor_faults::TASKS,
             &[&injection::OUTLIVE],
