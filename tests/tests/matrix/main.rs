@@ -1,5 +1,6 @@
 //! The matrix: every case, for each session kind, backend and world size. See docs/testing.md.
 
+mod capture_conflicts;
 mod collectives;
 mod costs;
 #[cfg(feature = "nccl")]
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         streams::cases(),
         overlap::cases(),
         graphs::cases(),
+        capture_conflicts::cases(),
         #[cfg(any(feature = "nccl", feature = "rccl"))]
         engine_graphs::cases(),
         #[cfg(feature = "nccl")]

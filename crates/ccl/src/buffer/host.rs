@@ -5,7 +5,7 @@ use ccl_core::{DType, Element, Error, ErrorKind, Result, Span};
 use super::raw::Owner;
 use super::{Access, AsBuffer, AsBufferMut, Gates, RawBuffer, RawBufferMut};
 use crate::Device;
-use crate::stream::{Doubts, Queue};
+use crate::stream::{CapturedUses, Doubts, Queue};
 
 macro_rules! host_slices {
     ($([$($generics:tt)*] $type:ty),*) => {$(
@@ -93,6 +93,7 @@ impl<'a> RawBuffer<'a> {
             let device = &allocation.device;
             return Err(Error::invalid(format!("memory on {device} is no slice; use to_vec")));
         }
+        CapturedUses::refuse_conflict(self, access)?;
         if matches!(self.owner, Owner::Allocation(allocation) if allocation.is_claimed(access)) {
             return Err(Error::invalid(
                 "a graph could be launched on this buffer while it is lent as a slice; \

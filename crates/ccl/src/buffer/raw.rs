@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ccl_core::{DType, Element, Error, RawEvent, RawStream, Result, Span};
 
 use super::{Access, Allocation};
-use crate::stream::{Doubts, Live, Mark, Queue};
+use crate::stream::{CapturedUses, Doubts, Live, Mark, Queue};
 use crate::{Device, Stream};
 
 /// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.
@@ -183,18 +183,21 @@ impl<'a> RawBuffer<'a> {
         matches!(self.owner, Owner::Caller(_)) && !self.is_empty()
     }
 
-    /// Whether there may be work on it that a call on the inline stream has to wait for.
+    /// Whether there may be work on it that a call on the inline stream has to wait for, or
+    /// that is being captured.
     #[inline]
     pub(crate) fn is_tracked(&self) -> bool {
         matches!(self.owner, Owner::Allocation(allocation) if allocation.is_busy() || allocation.has_claims())
+            || CapturedUses::exist()
     }
 
     /// Whether work on `queue` has to acquire and release it. A caller orders its own memory, but
-    /// for the branches of a graph.
+    /// for the branches of a graph, and for conflicts with a capture.
     #[inline]
     pub(crate) fn needs_order(&self, queue: Queue) -> bool {
         matches!(self.owner, Owner::Allocation(_) | Owner::Library(_))
             || matches!(queue, Queue::Captured(_))
+            || CapturedUses::exist()
     }
 
     /// Fails unless a call on `device` can use it as its `what`.
@@ -225,6 +228,9 @@ impl<'a> RawBuffer<'a> {
 
     /// Orders the coming work on `queue`, which is on its device, after earlier work on it.
     pub(crate) fn acquire(&self, access: Access, queue: Queue, doubts: &mut Doubts) -> Result<()> {
+        if !matches!(queue, Queue::Captured(_)) {
+            CapturedUses::refuse_conflict(self, access)?;
+        }
         match (self.owner, queue) {
             _ if self.is_empty() => Ok(()),
             (_, Queue::Captured(stream)) => self.acquire_captured(access, stream),
@@ -251,6 +257,9 @@ impl<'a> RawBuffer<'a> {
 
     #[cold]
     fn acquire_captured(&self, access: Access, stream: &Stream) -> Result<()> {
+        if self.is_guarded_in(stream) {
+            CapturedUses::begin(stream)?;
+        }
         let Some(recording) = stream.recording() else { return Ok(()) };
         if recording.is_ours() && matches!(self.owner, Owner::Library(_)) {
             return Err(Error::invalid(
@@ -270,12 +279,7 @@ impl<'a> RawBuffer<'a> {
     ) {
         match (self.owner, queue, mark) {
             _ if self.is_empty() => {}
-            (Owner::Allocation(allocation), Queue::Captured(stream), _) => {
-                match stream.recording().filter(|recording| recording.is_ours()) {
-                    Some(recording) => recording.claim(allocation, self.span, access),
-                    None => allocation.release(self.span, access, queue, mark, doubts),
-                }
-            }
+            (_, Queue::Captured(stream), _) => self.release_captured(access, stream, mark, doubts),
             (Owner::Allocation(allocation), ..) => {
                 allocation.release(self.span, access, queue, mark, doubts)
             }
@@ -287,6 +291,30 @@ impl<'a> RawBuffer<'a> {
             }
             _ => {}
         }
+    }
+
+    #[cold]
+    fn release_captured(
+        &self,
+        access: Access,
+        stream: &Stream,
+        mark: &Result<Option<Mark>>,
+        doubts: &Doubts,
+    ) {
+        if self.is_guarded_in(stream) {
+            CapturedUses::add(stream, self, access);
+        }
+        let Owner::Allocation(allocation) = self.owner else { return };
+        match stream.recording().filter(|recording| recording.is_ours()) {
+            Some(recording) => recording.claim(allocation, self.span, access),
+            None => allocation.release(self.span, access, Queue::Captured(stream), mark, doubts),
+        }
+    }
+
+    /// Whether the capture of `stream` guards it against conflicting work outside. An engine answers
+    /// for its own memory in its own capture, where its allocator may hand out one address twice.
+    fn is_guarded_in(&self, stream: &Stream) -> bool {
+        matches!(self.owner, Owner::Allocation(_)) || !Queue::Captured(stream).is_foreign_capture()
     }
 }
 

@@ -12,14 +12,14 @@ use std::thread::ThreadId;
 use ccl_core::sync::lock;
 use ccl_core::{Error, RawStream, Result};
 
-use super::{Recording, Shared, Stream};
+use super::{CapturedUses, Recording, Shared, Stream};
 
 /// A moment, as the number of times that a stream has left a capture.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub(super) struct Era(u64);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
+pub(super) enum Key {
     /// An inline stream has no handle of its own.
     Inline(u64),
     /// With the device's ordinal, and the thread if the handle is per thread.
@@ -68,6 +68,7 @@ impl Stream {
     }
 
     pub(super) fn leave_capture(&self) {
+        CapturedUses::end(self);
         let mut streams = lock(&STREAMS);
         let standing = streams.entry(self.0.key()).or_default();
         (standing.recording, standing.left) = (Weak::new(), Era(ERA.fetch_add(1, SeqCst) + 1));
@@ -116,7 +117,7 @@ impl Shared {
         }
     }
 
-    fn key(&self) -> Key {
+    pub(super) fn key(&self) -> Key {
         let thread = self.per_thread.then(|| std::thread::current().id());
         if self.inline {
             Key::Inline(self.id)

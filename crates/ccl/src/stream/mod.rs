@@ -1,5 +1,6 @@
 //! Streams: queues of work that run in order, on every backend.
 
+mod captured_uses;
 mod captures;
 mod doubt;
 mod event;
@@ -24,6 +25,7 @@ use std::sync::{Arc, Mutex, Weak};
 use ccl_core::sync::lock;
 use ccl_core::{Error, Health, RawStream, Result};
 
+pub(crate) use captured_uses::CapturedUses;
 use captures::Era;
 pub(crate) use doubt::{AFTER_FAILURE, Doubts, Progress, SLICE, unfinished_work};
 pub use event::Event;

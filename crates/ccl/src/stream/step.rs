@@ -3,7 +3,7 @@
 use ccl_core::steps::{OPERANDS, Step};
 use ccl_core::{RawStream, Result};
 
-use super::{Doubts, Mark, Stream};
+use super::{CapturedUses, Doubts, Mark, Stream};
 use crate::buffer::{Access, Gates};
 use crate::{AsBuffer, Backend, RawBuffer, RawBufferMut};
 
@@ -54,6 +54,8 @@ impl Stream {
 
     /// For a device without kernels: waits for the stream, and takes the step on copies.
     unsafe fn take_step_on_host(&self, step: Step, operands: &[Operand]) -> Result<()> {
+        // The outputs are written one by one, so a refusal must come before the first.
+        operands.iter().try_for_each(|(it, access)| CapturedUses::refuse_conflict(it, *access))?;
         self.record()?.drain()?;
         let host = Backend::cpu().device(0)?;
         let copies = operands.iter().map(|(buffer, _)| host.upload(&buffer.to_bytes()?));
