@@ -145,6 +145,16 @@ pub unsafe trait Device: Any + Send + Sync {
     /// function does not unwind.
     unsafe fn run_on_host(&self, work: Box<dyn FnOnce() + Send>, stream: RawStream) -> Result<()>;
 
+    /// As [`run_on_host`](Self::run_on_host), on a stream that is being captured: the graph keeps
+    /// the function, and runs it at each launch. Called only on a device with host memory.
+    unsafe fn capture_on_host(
+        &self,
+        _work: Box<dyn Fn() + Send + Sync>,
+        _stream: RawStream,
+    ) -> Result<()> {
+        Err(lacks("host functions in graphs"))
+    }
+
     /// Makes a stream that is ordered against no other.
     fn create_stream(&self) -> Result<RawStream>;
 

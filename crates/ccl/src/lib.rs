@@ -46,7 +46,9 @@ pub mod moe;
 struct Readme;
 
 pub use backend::Backend;
-pub use buffer::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, View, ViewMut};
+pub use buffer::{
+    AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
+};
 pub use ccl_core::{
     DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping,
     MissingFeature, OpKind, Path, Record, ReduceOp, Result, Tuning,

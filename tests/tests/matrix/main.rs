@@ -9,6 +9,7 @@ mod cudarc;
 mod engine_graphs;
 mod failures;
 mod graphs;
+mod host_functions;
 mod hosts;
 mod injection;
 mod kernels;
@@ -50,6 +51,7 @@ fn main() -> std::process::ExitCode {
         overlap::cases(),
         graphs::cases(),
         capture_conflicts::cases(),
+        host_functions::cases(),
         #[cfg(any(feature = "nccl", feature = "rccl"))]
         engine_graphs::cases(),
         #[cfg(feature = "nccl")]

@@ -119,6 +119,15 @@ unsafe impl Device for Host {
         Ok(())
     }
 
+    unsafe fn capture_on_host(
+        &self,
+        work: Box<dyn Fn() + Send + Sync>,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { stream::run_on(stream, work) }
+    }
+
     fn create_stream(&self) -> Result<RawStream> {
         Ok(RawStream(Box::into_raw(Box::new(Worker::start()?)).cast()))
     }

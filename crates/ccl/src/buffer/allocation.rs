@@ -135,7 +135,7 @@ impl Allocation {
         mark: &Result<Option<Mark>>,
         doubts: &Doubts,
     ) {
-        if !matches!(queue, Queue::Inline(_)) || self.is_busy() {
+        if !matches!(queue, Queue::Inline(_)) || self.is_busy() || !matches!(mark, Ok(None)) {
             self.note_use(span.addresses(), access != Access::Read, queue, mark, doubts);
         }
     }

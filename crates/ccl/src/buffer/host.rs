@@ -32,6 +32,19 @@ pub(crate) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
 }
 
+/// Fails unless `span` can be lent as a slice of bools.
+///
+/// # Safety
+///
+/// It is initialised host memory, which nothing is writing.
+pub(crate) unsafe fn check_bools(span: Span) -> Result<()> {
+    // SAFETY: the caller's contract.
+    if unsafe { std::slice::from_raw_parts(span.ptr, span.bytes) }.iter().any(|&byte| byte > 1) {
+        return Err(Error::invalid("the bools hold bytes other than 0 and 1; use to_vec"));
+    }
+    Ok(())
+}
+
 impl<'a> RawBuffer<'a> {
     /// Turns the bytes of a host slice of bools, just written, into 0 and 1. A peer or a device may
     /// hold any byte in a bool, but Rust must not see one.
@@ -101,10 +114,9 @@ impl<'a> RawBuffer<'a> {
             ));
         }
         self.wait_for_host(access)?;
-        // SAFETY: it is initialised host memory, which no work writes any more.
-        let bytes = || unsafe { std::slice::from_raw_parts(self.span.ptr, self.span.bytes) };
-        if self.dtype == DType::Bool && bytes().iter().any(|&byte| byte > 1) {
-            return Err(Error::invalid("the bools hold bytes other than 0 and 1; use to_vec"));
+        if self.dtype == DType::Bool {
+            // SAFETY: it is initialised host memory, which no work writes any more.
+            unsafe { check_bools(self.span) }?;
         }
         Ok(self.span)
     }

@@ -5,6 +5,7 @@ mod claim;
 mod gate;
 mod host;
 pub(crate) mod raw;
+mod slices;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -16,9 +17,10 @@ use ccl_core::{DType, Element, Error, Result};
 pub(crate) use allocation::{Access, Allocation, Graveyard};
 pub(crate) use claim::Claim;
 pub(crate) use gate::Gates;
-pub(crate) use host::bytes_of;
+pub(crate) use host::{bytes_of, check_bools};
 use raw::Owner;
 pub use raw::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
+pub use slices::HostBuffers;
 
 use crate::Device;
 

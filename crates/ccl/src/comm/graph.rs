@@ -14,7 +14,7 @@ use super::submit::{List, fail, fail_all};
 use crate::Stream;
 use crate::buffer::{Claim, Gates};
 use crate::monitor::{Backlog, Entry, Line};
-use crate::stream::{Doubts, Executable, Holdings, Keepsake, Mark, Queue};
+use crate::stream::{CurrentRun, Doubts, Executable, Holdings, HostRun, Keepsake, Mark, Queue};
 use crate::trace::{Subject, is_joint};
 
 /// Work that [`Stream::capture`] recorded, to be run as often as needed.
@@ -29,6 +29,7 @@ pub struct Graph {
     gates: Gates,
     /// In the order of the lanes' addresses.
     lanes: Box<[GraphLane]>,
+    host_functions: Option<CurrentRun>,
 }
 
 struct State {
@@ -69,17 +70,22 @@ impl Communicator {
 }
 
 impl Stream {
-    /// Records the calls, copies and overlaps that `work` gives this stream, and on a GPU any other
-    /// work, without running them. All ranks capture the same calls, also where `work` then fails.
-    /// The stream is as before however `work` ends. It is an error if all the calls went elsewhere.
+    /// Records the calls, copies, overlaps and [host functions](Self::run_with) that `work` gives
+    /// this stream, and on a GPU any other work, without running them. All ranks capture the same
+    /// calls, also where `work` then fails. The stream is as before however `work` ends.
+    ///
+    /// It is an error if all the calls went elsewhere. Outside the capture, this thread is refused
+    /// any use of memory that captured work writes, and any writing of memory that it reads.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (executable, Holdings { claims, lanes, extras }) = self.record_graph(work)?;
+        let (executable, Holdings { claims, lanes, extras, host_functions }) =
+            self.record_graph(work)?;
         Ok(Graph {
             stream: self.clone(),
             state: Mutex::new(Some(State { executable, extras, last: None, is_lost: false })),
             gates: Gates::of(claims.values().map(Claim::operand)),
             claims: claims.into_values().collect(),
             lanes: lanes.into_values().collect(),
+            host_functions,
         })
     }
 }
@@ -127,6 +133,9 @@ impl Graph {
             lane.doubt(seq, &mut doubts);
             entries.push((seq, entry));
         }
+        let device = self.stream.device();
+        let host_run =
+            self.host_functions.as_ref().map(|it| (it, HostRun::new(device, &mut doubts)));
         // Any of its communicators may send on what another has written.
         self.comms().try_for_each(|comm| doubts.bind(&comm.shared.health))?;
         let mut backlog = Backlog::default();
@@ -143,10 +152,14 @@ impl Graph {
             comm.watch().agree(&lane.ledger)?;
         }
 
-        let device = self.stream.device();
         // SAFETY: the stream is of the graph's device, is not being captured, and was ordered above.
         // The graph holds its buffers, and `release` keeps them until the launch is done.
         let launch = || unsafe { device.raw().launch_graph(executable.raw, queue.raw()) };
+        let launch = || match host_run {
+            // SAFETY: as above.
+            Some((current, run)) => unsafe { current.around(run, (device, queue), launch) },
+            None => launch(),
+        };
         // Every rank shows it under the same communicator.
         let shown = self
             .lanes
@@ -176,10 +189,13 @@ impl Graph {
             result = result.and_then(|()| doubts.settle());
         }
 
-        let mark = queue.mark(&doubts);
+        let mark = match self.host_functions {
+            Some(_) if result.is_err() => queue.mark_failed(&doubts),
+            _ => queue.mark(&doubts),
+        };
         operands().for_each(|(buffer, access)| buffer.release(access, queue, &mark, &doubts));
         *is_lost |= mark.is_err();
-        *last = mark?;
+        *last = mark?.filter(|_| !matches!(queue, Queue::Inline(_)));
         for (lane, (seq, entry)) in lanes.iter_mut().zip(&entries) {
             if let Some(mark) = last {
                 lane.queued(*seq, mark.clone(), entry);

@@ -4,6 +4,7 @@ mod captured_uses;
 mod captures;
 mod doubt;
 mod event;
+mod host_function;
 mod keep;
 mod known;
 mod mark;
@@ -29,6 +30,7 @@ pub(crate) use captured_uses::CapturedUses;
 use captures::Era;
 pub(crate) use doubt::{AFTER_FAILURE, Doubts, Progress, SLICE, unfinished_work};
 pub use event::Event;
+pub(crate) use host_function::{CurrentRun, HostRun};
 pub use known::KnownStreams;
 use mark::Timeline;
 pub(crate) use mark::{Mark, MarkPool};
@@ -164,17 +166,28 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: both spans were checked, and tracking keeps them alive until the copy is done.
-        let copy = |raw| unsafe { self.device().raw().copy(from.span, to.span.ptr, raw) };
+        let copy = |queue: Queue, _: &mut _| unsafe {
+            self.device().raw().copy(from.span, to.span.ptr, queue.raw())
+        };
         self.track([(from, Access::Read), (to, Access::Write)].into_iter(), copy).map(drop)
     }
 
     /// Queues a function that runs on the host, and holds back later work until it returns. On a
     /// GPU it must not call the vendor's API, and so not `ccl`'s. If it panics in the background,
-    /// the next synchronisation returns that.
+    /// the next synchronisation returns that. For one that uses buffers or is to be part of a graph,
+    /// there is [`run_with`](Self::run_with).
     pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        if let Queue::Inline(_) = self.refuse_capture("a host function")? {
-            work();
-            return Ok(());
+        match self.queue()? {
+            Queue::Inline(_) => {
+                work();
+                return Ok(());
+            }
+            Queue::Captured(_) => {
+                let message = "a host function that runs once cannot be part of a graph; \
+                               on the CPU, use run_with";
+                return Err(Error::invalid(message));
+            }
+            Queue::Deferred(_) => {}
         }
         let health = Health::new(self.device().timeout());
         let progress = Progress::new(health.clone(), Arc::default());

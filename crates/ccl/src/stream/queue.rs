@@ -82,6 +82,13 @@ impl Queue<'_> {
         self.mark_with(None, doubts)
     }
 
+    /// As [`mark`](Self::mark), for work that returned an error. Inline work gets one too, since a
+    /// buffer keeps doubts only with a mark.
+    #[cold]
+    pub fn mark_failed(self, doubts: &Doubts) -> Result<Option<Mark>> {
+        if let Self::Inline(_) = self { self.stamp() } else { self.mark(doubts) }
+    }
+
     /// As [`mark`](Self::mark), with the event of `spent` if nothing else needs that.
     #[inline]
     pub fn mark_with(self, spent: Option<Mark>, doubts: &Doubts) -> Result<Option<Mark>> {

@@ -14,7 +14,7 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, RawGraph, Result, Span};
 
 use super::captures::captured_elsewhere;
-use super::{Era, Keepsake, Mark, MarkPool, Queue, Stream};
+use super::{CurrentRun, Era, Keepsake, Mark, MarkPool, Queue, Stream};
 use crate::Device;
 use crate::buffer::{Access, Allocation, Claim};
 use crate::comm::GraphLane;
@@ -60,6 +60,8 @@ pub(crate) struct Holdings {
     /// By their addresses, which is the order in which they are locked.
     pub lanes: BTreeMap<usize, GraphLane>,
     pub extras: Vec<Keepsake>,
+    /// Set if the graph has host functions.
+    pub host_functions: Option<CurrentRun>,
 }
 
 /// A backend's graph, which is released when this is dropped.
@@ -131,8 +133,8 @@ impl Recording {
         });
     }
 
-    pub fn hold(&self, add: impl FnOnce(&mut Holdings)) {
-        add(&mut lock(&self.notes).holdings);
+    pub fn hold<T>(&self, add: impl FnOnce(&mut Holdings) -> T) -> T {
+        add(&mut lock(&self.notes).holdings)
     }
 
     /// Draws `side` into the capture, after the work on `origin`.

@@ -1,9 +1,9 @@
 //! Work on a stream that involves no other rank: a copy, or a step of expert parallelism.
 
+use ccl_core::Result;
 use ccl_core::steps::{OPERANDS, Step};
-use ccl_core::{RawStream, Result};
 
-use super::{CapturedUses, Doubts, Mark, Stream};
+use super::{CapturedUses, Doubts, Mark, Queue, Stream};
 use crate::buffer::{Access, Gates};
 use crate::{AsBuffer, Backend, RawBuffer, RawBufferMut};
 
@@ -13,10 +13,11 @@ pub(crate) type Operand<'a> = (RawBuffer<'a>, Access);
 impl Stream {
     /// Orders the work that `queue` queues against other work on `operands`, which are on this
     /// device, and keeps them alive until it is done. Gives its mark, if it can be waited for.
+    /// `queue` may add to the doubts on what the work writes.
     pub(super) fn track<'a>(
         &self,
         operands: impl Iterator<Item = Operand<'a>> + Clone,
-        queue: impl FnOnce(RawStream) -> Result<()>,
+        queue: impl FnOnce(Queue, &mut Doubts) -> Result<()>,
     ) -> Result<Option<Mark>> {
         let gates = Gates::of(operands.clone());
         let (_inside, on) = (gates.enter(), self.queue()?);
@@ -24,8 +25,8 @@ impl Stream {
         operands
             .clone()
             .try_for_each(|(buffer, access)| buffer.acquire(access, on, &mut doubts))?;
-        let result = queue(on.raw());
-        let mark = on.mark(&doubts);
+        let result = queue(on, &mut doubts);
+        let mark = if result.is_ok() { on.mark(&doubts) } else { on.mark_failed(&doubts) };
         operands.for_each(|(buffer, access)| buffer.release(access, on, &mark, &doubts));
         result.and(mark)
     }
@@ -49,7 +50,8 @@ impl Stream {
         step.operands.iter_mut().zip(operands).for_each(|(span, (it, _))| *span = it.span);
         let fences = fences.iter().map(|&fence| (fence, Access::Update));
         // SAFETY: the caller's contract, and tracking keeps the operands alive.
-        self.track(operands.iter().copied().chain(fences), |raw| unsafe { kernels.run(&step, raw) })
+        let run = |queue: Queue, _: &mut _| unsafe { kernels.run(&step, queue.raw()) };
+        self.track(operands.iter().copied().chain(fences), run)
     }
 
     /// For a device without kernels: waits for the stream, and takes the step on copies.

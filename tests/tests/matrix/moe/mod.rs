@@ -2,6 +2,7 @@
 
 mod exchange;
 mod failures;
+mod host_experts;
 mod local;
 mod reference;
 mod streams;
@@ -11,7 +12,8 @@ use ccl::{Communicator, Result};
 use ccl_tests::runner::Case;
 
 pub fn cases() -> Vec<Case> {
-    [local::cases(), exchange::cases(), streams::cases(), failures::cases()].concat()
+    [local::cases(), exchange::cases(), streams::cases(), host_experts::cases(), failures::cases()]
+        .concat()
 }
 
 /// Exact sizes in one round and in several, and a capacity.

@@ -1,0 +1,169 @@
+//! Host functions that work on buffers: inline, queued, or at each launch of a graph.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
+
+use ccl_core::sync::lock;
+use ccl_core::{DType, Error, ErrorKind, Health, RawStream, Result, Span};
+
+use super::{Doubts, Progress, Queue, Stream};
+use crate::buffer::{Access, check_bools};
+use crate::launch::panic_error;
+use crate::monitor::unreported;
+use crate::{Device, HostBuffers};
+
+/// One run of a host function, or of all that are in a launch. Their outputs depend on it.
+pub(crate) struct HostRun {
+    /// The operations that must not have failed.
+    inputs: Doubts,
+    health: Arc<Health>,
+    progress: Arc<Progress>,
+}
+
+/// The run of a graph's launch that is under way, for the graph's host functions to find.
+#[derive(Clone, Default)]
+pub(crate) struct CurrentRun(Arc<Mutex<Option<Arc<HostRun>>>>);
+
+impl Stream {
+    /// Queues `function`, which the host calls with a slice for each of `buffers`: `&[T]` for one
+    /// that is shared, and `&mut [T]` for one that is borrowed mutably. In a capture it becomes part
+    /// of the graph, and is called at each launch. Only the CPU has it.
+    ///
+    /// It is ordered against other work on the buffers as a call is. It is not called if a buffer
+    /// holds the output of queued work that has failed. Reading its outputs then gives that error, or
+    /// [`ErrorKind::Panic`] if it panics, and a communicator that would send them on fails.
+    ///
+    /// ```
+    /// # ccl::launch().backend(ccl::Backend::cpu()).workers(2).threads(|comm| {
+    /// let (mut x, mut y) = (comm.device().upload(&[1, 2])?, comm.device().zeros::<i32>(2)?);
+    /// let graph = comm.capture(|comm| {
+    ///     comm.all_reduce(&mut x, ccl::ReduceOp::Sum)?;
+    ///     comm.stream().run_with((&x, &mut y), |(x, y)| {
+    ///         y.iter_mut().zip(x).for_each(|(y, x)| *y = x * x);
+    ///     })
+    /// })?;
+    /// graph.launch()?;
+    /// assert_eq!(y.to_vec()?, [4, 16]);
+    /// # Ok(()) })?; Ok::<(), ccl::Error>(())
+    /// ```
+    pub fn run_with<B: HostBuffers>(
+        &self,
+        buffers: B,
+        mut function: impl FnMut(B::Slices<'_>) + Send + 'static,
+    ) -> Result<()> {
+        let device = self.device();
+        if !device.is_host() {
+            let message = format!(
+                "a host function cannot use memory on {device}; queue a kernel on stream.as_raw(), \
+                 or outside a capture use to_vec and copy_from_slice"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let mut list = Vec::new();
+        buffers.list(&mut list);
+        list.iter().try_for_each(|(buffer, _)| buffer.require_device(device, "buffer"))?;
+        let spans = Vec::from_iter(list.iter().map(|(buffer, _)| buffer.span));
+        let bools = list.iter().filter(|(buffer, _)| buffer.dtype() == DType::Bool);
+        let bools = Vec::<Span>::from_iter(bools.map(|(buffer, _)| buffer.span));
+        // SAFETY: it runs only in its turn on the buffers, which tracking or the graph keeps alive.
+        // They were borrowed together, so none that is written overlaps another.
+        let mut work = move || unsafe {
+            bools.iter().try_for_each(|&span| check_bools(span))?;
+            function(B::slices(&mut spans.iter()));
+            Ok(())
+        };
+        // The function can read what it writes.
+        let access = |writes| if writes { Access::Update } else { Access::Read };
+        let operands = list.iter().map(|&(buffer, writes)| (buffer, access(writes)));
+        let submit = |queue: Queue, doubts: &mut Doubts| {
+            if let Queue::Captured(_) = queue {
+                return self.capture_function(queue.raw(), work);
+            }
+            let run = HostRun::new(device, doubts);
+            // The function is dropped inside, where a panic is caught.
+            let once = move || {
+                run.call(Doubts::settle, move || work());
+                run.finish()
+            };
+            if let Queue::Inline(_) = queue {
+                return once();
+            }
+            let once = Box::new(move || drop(once()));
+            // SAFETY: the stream is alive, and the function does not unwind.
+            self.without_capture(|| unsafe { device.raw().run_on_host(once, queue.raw()) })
+        };
+        self.track(operands, submit).map(drop)
+    }
+
+    fn capture_function(
+        &self,
+        raw: RawStream,
+        work: impl FnMut() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let Some(recording) = self.our_recording() else {
+            return Err(Error::invalid(
+                "a host function needs a graph of ccl's; use stream.capture",
+            ));
+        };
+        let current = recording.hold(|it| it.host_functions.get_or_insert_default().clone());
+        let work = Mutex::new(work);
+        let each_launch = Box::new(move || {
+            let run = lock(&current.0).clone();
+            if let Some(run) = run {
+                // The launch's own calls are among the inputs, and not all of them are complete.
+                run.call(Doubts::check, || lock(&work)());
+            }
+        });
+        // SAFETY: the stream is alive and is being captured, and the function does not unwind.
+        unsafe { self.device().raw().capture_on_host(each_launch, raw) }
+    }
+}
+
+impl HostRun {
+    /// Makes one whose inputs depend on `doubts`, and adds it to those.
+    pub fn new(device: &Device, doubts: &mut Doubts) -> Arc<Self> {
+        let (inputs, health) = (doubts.clone(), Health::new(device.timeout()));
+        let progress = Progress::new(health.clone(), Arc::default());
+        doubts.add(&progress, 0);
+        Arc::new(Self { inputs, health, progress })
+    }
+
+    /// Calls `work`, unless the run has failed or `verify` finds that an input has.
+    fn call(&self, verify: fn(&Doubts) -> Result<()>, work: impl FnOnce() -> Result<()>) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            self.health.check()?;
+            unreported(|| verify(&self.inputs))?;
+            work()
+        }));
+        let panicked = |panic: Box<_>| Err(panic_error(&*panic).context("a host function"));
+        if let Err(error) = outcome.unwrap_or_else(panicked) {
+            self.progress.fail_dependents(&self.health.fail(error));
+        }
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.health.check().map(|()| self.progress.confirm(0))
+    }
+}
+
+impl CurrentRun {
+    /// Makes `run` that of the launch which `launch` gives to `queue`.
+    ///
+    /// # Safety
+    ///
+    /// `queue` is of `device`, is not being captured, and is ordered after the graph's last launch.
+    pub unsafe fn around(
+        &self,
+        run: Arc<HostRun>,
+        (device, queue): (&Device, Queue),
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (current, started) = (self.clone(), run.clone());
+        let begin = Box::new(move || *lock(&current.0) = Some(started));
+        // SAFETY: the caller's contract, and the function does not unwind.
+        unsafe { device.raw().run_on_host(begin, queue.raw()) }?;
+        launch()?;
+        // SAFETY: as above.
+        unsafe { device.raw().run_on_host(Box::new(move || drop(run.finish())), queue.raw()) }
+    }
+}
