@@ -10,7 +10,8 @@ mod cudarc {
         SyncOnDrop,
     };
 
-    use crate::buffer::raw::{Loan, Owner};
+    use crate::buffer::Loan;
+    use crate::buffer::raw::Owner;
     use crate::{AsBuffer, AsBufferMut, Device, RawBuffer, RawBufferMut, Stream};
 
     impl Stream {

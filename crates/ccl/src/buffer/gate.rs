@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::raw::Owner;
 use super::{Access, Allocation, RawBuffer};
+use crate::stream::unblock_captures;
 
 /// One allocation's. It admits together those who do not conflict, since ranks that are threads
 /// may share a buffer, and wait for each other inside.
@@ -22,7 +23,11 @@ pub(super) struct Gate {
 
 /// The gates of one call, launch or copy.
 #[derive(Default)]
-pub(crate) struct Gates(SmallVec<[(Arc<Allocation>, Visit); 4]>);
+pub(crate) struct Gates {
+    claimed: SmallVec<[(Arc<Allocation>, Visit); 4]>,
+    /// Whether an operand is a [`Loan`](super::Loan), which blocks captures until the gates are left.
+    has_loans: bool,
+}
 
 /// Leaves the gates when it is dropped.
 pub(crate) struct Inside<'a>(&'a Gates);
@@ -51,29 +56,33 @@ impl Gates {
     /// Adds that of one more operand, if some graph has claimed it.
     #[inline]
     pub fn include(&mut self, buffer: &RawBuffer, access: Access) {
-        if let Owner::Allocation(allocation) = buffer.owner
-            && allocation.has_claims()
-        {
-            self.add(allocation, buffer.span.addresses(), access != Access::Read);
+        match buffer.owner {
+            Owner::Allocation(allocation) if allocation.has_claims() => {
+                self.add(allocation, buffer.span.addresses(), access != Access::Read);
+            }
+            Owner::Library(_) => self.has_loans = true,
+            _ => {}
         }
     }
 
     /// The wait ends when the calls of those inside do.
     #[inline]
     pub fn enter(&self) -> Inside<'_> {
-        self.0.iter().for_each(|(allocation, visit)| allocation.gate.enter(visit));
+        self.claimed.iter().for_each(|(allocation, visit)| allocation.gate.enter(visit));
         Inside(self)
     }
 
     #[inline(never)]
     fn add(&mut self, allocation: &Arc<Allocation>, addresses: Range<usize>, writes: bool) {
-        match self.0.binary_search_by_key(&Arc::as_ptr(allocation), |it| Arc::as_ptr(&it.0)) {
+        match self.claimed.binary_search_by_key(&Arc::as_ptr(allocation), |it| Arc::as_ptr(&it.0)) {
             Ok(index) => {
-                let Visit { addresses: all, writes: any } = &mut self.0[index].1;
+                let Visit { addresses: all, writes: any } = &mut self.claimed[index].1;
                 *all = all.start.min(addresses.start)..all.end.max(addresses.end);
                 *any |= writes;
             }
-            Err(index) => self.0.insert(index, (allocation.clone(), Visit { addresses, writes })),
+            Err(index) => {
+                self.claimed.insert(index, (allocation.clone(), Visit { addresses, writes }))
+            }
         }
     }
 }
@@ -81,7 +90,10 @@ impl Gates {
 impl Drop for Inside<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.0.0.iter().for_each(|(allocation, visit)| allocation.gate.leave(visit));
+        self.0.claimed.iter().for_each(|(allocation, visit)| allocation.gate.leave(visit));
+        if self.0.has_loans {
+            unblock_captures();
+        }
     }
 }
 

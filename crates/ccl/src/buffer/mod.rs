@@ -4,6 +4,7 @@ mod allocation;
 mod claim;
 mod gate;
 mod host;
+mod loan;
 pub(crate) mod raw;
 mod slices;
 
@@ -18,6 +19,7 @@ pub(crate) use allocation::{Access, Allocation, Graveyard};
 pub(crate) use claim::Claim;
 pub(crate) use gate::Gates;
 pub(crate) use host::{bytes_of, check_bools};
+pub(crate) use loan::Loan;
 use raw::Owner;
 pub use raw::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
 pub use slices::HostBuffers;

@@ -5,10 +5,10 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use ccl_core::{DType, Element, Error, RawEvent, RawStream, Result, Span};
+use ccl_core::{DType, Element, Error, Result, Span};
 
-use super::{Access, Allocation};
-use crate::stream::{CapturedUses, Doubts, Live, Mark, Queue};
+use super::{Access, Allocation, Loan};
+use crate::stream::{CapturedUses, Doubts, Mark, Queue};
 use crate::{Device, Stream};
 
 /// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.
@@ -47,46 +47,6 @@ pub(crate) enum Owner<'a> {
     /// Another library, provided that it is told of the work.
     #[allow(dead_code, reason = "only the conversions from a vendor's types make one")]
     Library(Loan),
-}
-
-/// Another library's buffer, whose use and freeing that library orders on a stream of its own. The
-/// handles live as long as the view.
-#[derive(Clone, Copy)]
-pub(crate) struct Loan {
-    pub backend: &'static &'static str,
-    pub ordinal: u32,
-    /// It already waits for the library's own work on the buffer.
-    pub stream: RawStream,
-    /// What the library's other streams wait for before they use the buffer; null if nothing.
-    pub event: RawEvent,
-}
-
-impl Loan {
-    fn require(&self, device: &Device, what: &str) -> Result<()> {
-        let Self { backend, ordinal, .. } = *self;
-        if (*backend, ordinal as usize) == (device.backend().name(), device.ordinal()) {
-            device.expose();
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "the {what} is on {backend}:{ordinal}, but the call is on {device}"
-        )))
-    }
-
-    /// Makes the library wait for `mark`, the work on `stream`.
-    fn give_back(&self, stream: &Stream, mark: &Mark) -> Result<()> {
-        let device = &**stream.device().raw();
-        // SAFETY: the loan's handles are alive, and on the device of `stream`.
-        unsafe {
-            if self.stream.0 != stream.as_raw() {
-                mark.hold_back(device, self.stream)?;
-            }
-            if !self.event.0.is_null() {
-                device.record_event(self.event, self.stream)?;
-            }
-        }
-        Ok(())
-    }
 }
 
 impl<'a> RawBuffer<'a> {
@@ -237,20 +197,7 @@ impl<'a> RawBuffer<'a> {
             (Owner::Allocation(allocation), _) => {
                 allocation.acquire(self.span, access, queue, doubts)
             }
-            (Owner::Library(loan), Queue::Deferred(Live { stream, .. }))
-                if loan.stream != queue.raw() =>
-            {
-                // SAFETY: the loan's stream is alive, and on the same device.
-                if unsafe { stream.device().raw().is_capturing(loan.stream)? } {
-                    // Following it would draw this stream into a graph that keeps nothing alive.
-                    let message =
-                        "the buffer's own stream is being captured, and the call's is not";
-                    return Err(Error::invalid(message));
-                }
-                // SAFETY: as above.
-                let mark = unsafe { stream.device().marks().record(loan.stream)? };
-                queue.follow(&mark, doubts)
-            }
+            (Owner::Library(loan), Queue::Deferred(live)) => loan.acquire(live.stream),
             _ => Ok(()),
         }
     }
@@ -277,18 +224,13 @@ impl<'a> RawBuffer<'a> {
         mark: &Result<Option<Mark>>,
         doubts: &Doubts,
     ) {
-        match (self.owner, queue, mark) {
+        match (self.owner, queue) {
             _ if self.is_empty() => {}
-            (_, Queue::Captured(stream), _) => self.release_captured(access, stream, mark, doubts),
-            (Owner::Allocation(allocation), ..) => {
+            (_, Queue::Captured(stream)) => self.release_captured(access, stream, mark, doubts),
+            (Owner::Allocation(allocation), _) => {
                 allocation.release(self.span, access, queue, mark, doubts)
             }
-            (Owner::Library(loan), Queue::Deferred(Live { stream, .. }), Ok(Some(mark))) => {
-                // Only a broken context refuses, and then no more work runs in it.
-                if let Err(error) = loan.give_back(stream, mark) {
-                    tracing::error!(%error, "cannot order another library's stream");
-                }
-            }
+            (Owner::Library(loan), Queue::Deferred(live)) => loan.give_back(live.stream, mark),
             _ => {}
         }
     }

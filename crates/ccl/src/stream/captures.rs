@@ -11,6 +11,7 @@ use std::thread::ThreadId;
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, RawStream, Result};
+use smallvec::SmallVec;
 
 use super::{CapturedUses, Recording, Shared, Stream};
 
@@ -31,8 +32,8 @@ struct Standing {
     recording: Weak<Recording>,
     /// The era that began when it last left a capture.
     left: Era,
-    /// How many host functions are being queued on it.
-    hosting: usize,
+    /// The threads that are giving it work which must not get into a graph.
+    blocked_by: SmallVec<[ThreadId; 2]>,
 }
 
 static STREAMS: LazyLock<Mutex<HashMap<Key, Standing>>> = LazyLock::new(Mutex::default);
@@ -57,7 +58,7 @@ impl Stream {
     pub(super) fn enter_capture(&self, recording: &Arc<Recording>) -> Result<()> {
         let mut streams = lock(&STREAMS);
         let standing = streams.entry(self.0.key()).or_default();
-        if standing.is_open() || standing.hosting > 0 {
+        if standing.is_open() || !standing.blocked_by.is_empty() {
             return Err(Error::invalid(
                 "another thread is using the stream that is to be captured",
             ));
@@ -83,19 +84,25 @@ impl Stream {
 
     /// Calls `queue` while no capture of ours can begin, since a host function must run only once.
     pub(super) fn without_capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<()> {
-        let key = self.0.key();
-        match lock(&STREAMS).entry(key).or_default() {
-            standing if standing.is_open() => return Err(captured_elsewhere()),
-            standing => standing.hosting += 1,
-        }
+        self.block_captures(self.0.raw)?;
         let result = queue();
+        unblock_captures();
+        result
+    }
+
+    /// Keeps captures of ours from beginning on `raw`, which is this stream or another of its device,
+    /// until this thread calls [`unblock_captures`]. Fails if one has begun.
+    pub(crate) fn block_captures(&self, raw: RawStream) -> Result<()> {
+        let (device, thread) = (self.device(), std::thread::current().id());
+        let key =
+            Key::Handle(raw, device.ordinal(), device.raw().is_per_thread(raw).then_some(thread));
         let mut streams = lock(&STREAMS);
         let standing = streams.entry(key).or_default();
-        standing.hosting -= 1;
-        if standing.hosting == 0 && standing.left == Era::default() {
-            streams.remove(&key);
+        if standing.is_open() {
+            return Err(captured_elsewhere());
         }
-        result
+        standing.blocked_by.push(thread);
+        Ok(())
     }
 
     #[cold]
@@ -131,6 +138,15 @@ impl Standing {
     fn is_open(&self) -> bool {
         self.recording.strong_count() > 0
     }
+}
+
+/// Lets captures begin on all the streams on which this thread has blocked them.
+pub(crate) fn unblock_captures() {
+    let thread = std::thread::current().id();
+    lock(&STREAMS).retain(|_, standing| {
+        standing.blocked_by.retain(|it| *it != thread);
+        standing.is_open() || !standing.blocked_by.is_empty() || standing.left != Era::default()
+    });
 }
 
 pub(super) fn captured_elsewhere() -> Error {

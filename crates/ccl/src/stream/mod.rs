@@ -28,6 +28,7 @@ use ccl_core::{Error, Health, RawStream, Result};
 
 pub(crate) use captured_uses::CapturedUses;
 use captures::Era;
+pub(crate) use captures::unblock_captures;
 pub(crate) use doubt::{AFTER_FAILURE, Doubts, Progress, SLICE, unfinished_work};
 pub use event::Event;
 pub(crate) use host_function::{CurrentRun, HostRun};
@@ -35,7 +36,8 @@ pub use known::KnownStreams;
 use mark::Timeline;
 pub(crate) use mark::{Mark, MarkPool};
 pub use overlap::Overlap;
-pub(crate) use queue::{Live, Queue, Track};
+use queue::Live;
+pub(crate) use queue::{Queue, Track};
 pub(crate) use reaper::{Keepsake, Reaper};
 pub(crate) use recording::{Executable, Holdings, Recording};
 pub(crate) use replays::Replays;
@@ -296,7 +298,7 @@ impl Stream {
         mark.timeline() == Some(self.timeline())
     }
 
-    fn follow(&self, mark: &Mark) -> Result<()> {
+    pub(crate) fn follow(&self, mark: &Mark) -> Result<()> {
         if self.carries(mark) {
             return Ok(());
         }

@@ -14,7 +14,7 @@ impl Stream {
     /// Orders the work that `queue` queues against other work on `operands`, which are on this
     /// device, and keeps them alive until it is done. Gives its mark, if it can be waited for.
     /// `queue` may add to the doubts on what the work writes.
-    pub(super) fn track<'a>(
+    pub(crate) fn track<'a>(
         &self,
         operands: impl Iterator<Item = Operand<'a>> + Clone,
         queue: impl FnOnce(Queue, &mut Doubts) -> Result<()>,
