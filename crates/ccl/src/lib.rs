@@ -28,6 +28,7 @@ mod buffer;
 mod comm;
 mod device;
 mod env;
+mod fork;
 mod interop;
 mod join;
 mod launch;

@@ -132,3 +132,10 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a function, which glibc runs early if its library is unloaded.
     unsafe { libc::atexit(handler) };
 }
+
+/// Has `handler` run in the child of every later fork. It must be async-signal-safe.
+pub(crate) fn after_fork(handler: extern "C" fn()) {
+    // SAFETY: the handler is a function, which glibc forgets if its library is unloaded.
+    let status = unsafe { libc::pthread_atfork(None, None, Some(handler)) };
+    assert_eq!(status, 0, "no memory for a fork handler");
+}

@@ -13,6 +13,7 @@ use super::request::Request;
 use super::submit::{List, fail, fail_all};
 use crate::Stream;
 use crate::buffer::{Claim, Gates};
+use crate::fork::Creator;
 use crate::monitor::{Backlog, Entry, Line};
 use crate::stream::{CurrentRun, Doubts, Executable, Holdings, HostRun, Keepsake, Mark, Queue};
 use crate::trace::{Subject, is_joint};
@@ -30,6 +31,7 @@ pub struct Graph {
     /// In the order of the lanes' addresses.
     lanes: Box<[GraphLane]>,
     host_functions: Option<CurrentRun>,
+    creator: Creator,
 }
 
 struct State {
@@ -86,6 +88,7 @@ impl Stream {
             claims: claims.into_values().collect(),
             lanes: lanes.into_values().collect(),
             host_functions,
+            creator: Creator::this_process(),
         })
     }
 }
@@ -102,6 +105,7 @@ impl Graph {
     /// As [`launch`](Self::launch), on another stream of the device.
     #[track_caller]
     pub fn launch_on(&self, stream: &Stream) -> Result<()> {
+        self.creator.require("graph")?;
         self.stream.device().require(stream.device(), "stream")?;
         let queue = stream.refuse_capture("a launch")?;
         self.issue(queue, Location::caller()).map_err(|error| fail(self.comms(), error))
@@ -219,7 +223,9 @@ impl fmt::Debug for Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         match lock(&self.state).take() {
-            Some(State { executable, extras, last, is_lost: false }) => {
+            Some(State { executable, extras, last, is_lost: false })
+                if !self.creator.is_ancestor() =>
+            {
                 self.stream.device().reaper().drop_after(last.as_ref(), (executable, extras));
             }
             lost => std::mem::forget(lost),

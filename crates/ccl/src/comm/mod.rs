@@ -40,6 +40,7 @@ pub(crate) use graph::GraphLane;
 use lane::Lanes;
 pub(crate) use setup::{Job, Member};
 
+use crate::fork::{Creator, INHERITED_STORE, ProcessArc};
 use crate::monitor::{Scope, Watch, unreported};
 use crate::trace::Probe;
 use crate::{Checks, Device, Stream};
@@ -57,6 +58,8 @@ use crate::{Checks, Device, Stream};
 /// Clones are the same rank, each with a default stream of its own choosing. After the last is
 /// dropped, the rank leaves the group once its queued calls are done. Dropping a rank's last
 /// communicator waits for that.
+///
+/// A forked child gets an error from its parent's communicators, and dropping them does nothing.
 ///
 /// # Examples
 ///
@@ -96,7 +99,7 @@ use crate::{Checks, Device, Stream};
 /// ```
 #[derive(Clone)]
 pub struct Communicator {
-    shared: Arc<Shared>,
+    shared: ProcessArc<Shared>,
     stream: Stream,
     untimed: bool,
     /// The side stream that was set for this handle.
@@ -127,9 +130,10 @@ struct Shared {
     job: Job,
 }
 
-/// Aborts a communicator from any thread, without keeping it alive.
+/// Aborts a communicator from any thread, without keeping it alive. It does nothing in a child that
+/// was forked after it was made.
 #[derive(Clone, Debug)]
-pub struct AbortHandle(Arc<Health>);
+pub struct AbortHandle(Arc<Health>, Creator);
 
 impl Communicator {
     /// Sets up a communicator by hand, for ranks that [`launch`](crate::launch()) did not start.
@@ -192,12 +196,14 @@ impl Communicator {
     /// Waits for every call queued so far on this communicator, on any stream, also in graphs that
     /// the program has launched by itself. Returns its error, if it has failed.
     pub fn synchronize(&self) -> Result<()> {
+        self.refuse_inherited()?;
         let drained = self.shared.lanes.drain(self.device());
         self.check().and(drained)
     }
 
     /// Returns the communicator's error, if it has failed. It does not wait.
     pub fn check(&self) -> Result<()> {
+        self.refuse_inherited()?;
         self.shared.health.check().inspect_err(|_| self.watch().note_error_seen())
     }
 
@@ -239,7 +245,7 @@ impl Communicator {
     /// is no collective: any thread may ask at any time. After a failure it is the error's
     /// [`history`](Error::history).
     pub fn history(&self) -> Vec<Record> {
-        self.watch().gather_history()
+        if self.shared.creator.is_ancestor() { Vec::new() } else { self.watch().gather_history() }
     }
 
     /// The ranks that are known to have died or to have dropped the communicator. That is no error
@@ -252,7 +258,7 @@ impl Communicator {
     /// returns what went wrong. While a clone or a graph is alive, it only waits for the calls.
     pub fn close(self) -> Result<()> {
         let drained = self.synchronize();
-        let Some(shared) = Arc::into_inner(self.shared) else { return drained };
+        let Some(shared) = self.shared.into_inner() else { return drained };
         // A clone may have queued more before it went.
         let drained = drained.and(shared.lanes.drain(&shared.device));
         shared.lanes.watch.leave();
@@ -261,12 +267,12 @@ impl Communicator {
 
     /// A handle with which another thread can end this communicator's waits.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(self.shared.health.clone())
+        AbortHandle(self.shared.health.clone(), self.shared.creator)
     }
 
     /// The store that the ranks met through. Its errors name the job's ranks, also on a split.
     pub fn store(&self) -> &Arc<dyn Store> {
-        &self.shared.job.store
+        if self.shared.creator.is_ancestor() { &INHERITED_STORE } else { &self.shared.job.store }
     }
 
     /// The backend's end of it, for measuring what `ccl` adds to a call.
@@ -278,11 +284,18 @@ impl Communicator {
     /// Waits for this rank's queued calls, on dropped communicators too. Returns the error of one
     /// that failed, unless the program has been given it and has chosen to go on.
     pub fn finish(&self) -> Result<()> {
+        self.refuse_inherited()?;
         let (finished, released) = self.watch().reporting(Scope::Dropped, || {
             self.shared.lanes.finish(self.device())?;
             self.shared.departures.finish()
         });
         finished.and(released)
+    }
+
+    /// Fails in a forked child. It comes before any lock, which a thread of the parent may hold.
+    #[inline]
+    fn refuse_inherited(&self) -> Result<()> {
+        self.shared.creator.require("communicator")
     }
 
     #[inline]
@@ -298,13 +311,15 @@ impl Communicator {
 impl AbortHandle {
     /// A handle of no communicator yet, for [`CommunicatorBuilder::aborted_by`].
     pub fn new() -> Self {
-        Self(Health::new(Health::DEFAULT_TIMEOUT))
+        Self(Health::new(Health::DEFAULT_TIMEOUT), Creator::this_process())
     }
 
     /// Fails the communicator with `reason`, unless it has failed already. It does not wait. The
     /// other ranks get [`ErrorKind::PeerFailed`], with this rank and the reason.
     pub fn abort(&self, reason: impl fmt::Display) {
-        self.0.fail(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")));
+        if !self.1.is_ancestor() {
+            self.0.fail(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")));
+        }
     }
 }
 

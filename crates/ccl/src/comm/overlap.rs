@@ -23,6 +23,7 @@ impl Communicator {
     /// # Ok(()) })?; Ok::<(), ccl::Error>(())
     /// ```
     pub fn overlap(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<Overlap> {
+        self.refuse_inherited()?;
         self.device().require(self.stream.device(), "stream")?;
         let side = Self { overlapping: true, ..self.on(&self.side_stream()?) };
         self.stream.fork(&side.stream, || work(&side))

@@ -259,7 +259,7 @@ impl Member {
             probe,
             job,
         };
-        let shared = Arc::new(shared);
+        let shared = crate::fork::ProcessArc::new(shared);
         let comm = Communicator { shared, stream, untimed: false, side: None, overlapping: false };
         // The first call pays for connections and page faults, so that the user's does not. It is
         // no sum, which on a GPU would go through our own kernels and leave the vendor's cold.

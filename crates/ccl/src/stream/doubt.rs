@@ -13,6 +13,7 @@ use ccl_core::{Error, ErrorKind, Health, Result};
 use smallvec::SmallVec;
 
 use super::Mark;
+use crate::fork::Creator;
 use crate::monitor::{Line, Watch};
 
 /// How far a sequence of operations, which run in order, is known to be good.
@@ -26,6 +27,7 @@ pub(crate) struct Progress {
     line: Option<(Weak<Watch>, Line)>,
     /// Other communicators that will send on what these operations write, each with the last.
     dependents: Mutex<Vec<(Weak<Health>, u64)>>,
+    creator: Creator,
 }
 
 /// For each sequence that a result depends on, the last operation that it needs.
@@ -76,7 +78,14 @@ impl Progress {
         line: Option<(Weak<Watch>, Line)>,
     ) -> Arc<Self> {
         let (good, dependents) = Default::default();
-        Arc::new(Self { health, good, error_seen, line, dependents })
+        Arc::new(Self {
+            health,
+            good,
+            error_seen,
+            line,
+            dependents,
+            creator: Creator::this_process(),
+        })
     }
 
     #[inline]
@@ -93,9 +102,11 @@ impl Progress {
         }
     }
 
-    /// A communicator that is gone has settled all its calls, or has failed.
+    /// A communicator that is gone has settled all its calls, or has failed. A forked child must not
+    /// use its parent's.
     fn watch(&self) -> Option<(Arc<Watch>, Line)> {
-        self.line.as_ref().and_then(|(watch, line)| Some((watch.upgrade()?, *line)))
+        let (watch, line) = self.line.as_ref().filter(|_| !self.creator.is_ancestor())?;
+        Some((watch.upgrade()?, *line))
     }
 }
 
@@ -211,6 +222,7 @@ impl Doubts {
         if mark.is_done() {
             return Ok(());
         }
+        self.open().try_for_each(|(progress, _)| progress.creator.require("unfinished work"))?;
         self.compare_ahead();
         let timeouts = self.open().map(|(progress, _)| progress.health.timeout());
         let timeout = timeouts.max().unwrap_or(otherwise);

@@ -45,6 +45,7 @@ pub use span::{OpenSpan, Timing};
 pub(crate) use step::Operand;
 
 use crate::buffer::Access;
+use crate::fork::Creator;
 use crate::launch::panic_error;
 use crate::{AsBuffer, AsBufferMut, Device};
 
@@ -69,6 +70,7 @@ struct Shared {
     /// What keeps a borrowed stream alive. `None` if the stream is ours to destroy.
     lender: Option<Box<dyn Any + Send + Sync>>,
     id: u64,
+    creator: Creator,
     inline: bool,
     per_thread: bool,
     /// Whether it is inline, and being captured. It orders nothing: other threads are refused.
@@ -227,6 +229,7 @@ impl Stream {
             raw,
             lender,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            creator: Creator::this_process(),
             inline: device.info().host_memory && raw == RawStream::NULL,
             per_thread: device.raw().is_per_thread(raw),
             carried: AtomicBool::new(false),
@@ -248,6 +251,7 @@ impl Stream {
         } else if self.0.inline {
             return self.captured_queue(era);
         }
+        self.0.creator.require("stream")?;
         // SAFETY: the stream is alive.
         let capturing = unsafe { self.device().raw().is_capturing(self.0.raw)? };
         if capturing {
@@ -346,6 +350,9 @@ impl fmt::Debug for Stream {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        if self.creator.is_ancestor() {
+            return;
+        }
         if self.lender.is_none() || self.inline {
             self.forget_captures();
         }

@@ -1,0 +1,131 @@
+//! Keeps a forked child away from what its parent made.
+//!
+//! The child shares the parent's sockets and shared memory, but has none of its threads. Whatever it
+//! did with them, the peers would take for the parent's doing.
+
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Once};
+use std::time::Instant;
+
+use ccl_core::{Error, Result, Store};
+
+use crate::sys;
+
+/// How many forks lie between the first process and this one. It changes while there is one thread.
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+
+/// The process that made something: this one, or one that it was forked from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Creator(u64);
+
+/// An [`Arc`] whose value a forked child never drops.
+pub(crate) struct ProcessArc<T> {
+    value: ManuallyDrop<Arc<T>>,
+    pub creator: Creator,
+}
+
+/// What a forked child gets in place of its parent's store.
+pub(crate) static INHERITED_STORE: LazyLock<Arc<dyn Store>> =
+    LazyLock::new(|| Arc::new(InheritedStore));
+
+struct InheritedStore;
+
+impl Creator {
+    pub fn this_process() -> Self {
+        static WATCHES_FORKS: Once = Once::new();
+        extern "C" fn count_fork() {
+            GENERATION.fetch_add(1, Ordering::Relaxed);
+        }
+        WATCHES_FORKS.call_once(|| sys::after_fork(count_fork));
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+
+    /// Whether this process was forked from it.
+    #[inline]
+    pub fn is_ancestor(self) -> bool {
+        self.0 != GENERATION.load(Ordering::Relaxed)
+    }
+
+    /// Fails unless it is this process that made the `what`.
+    #[inline]
+    pub fn require(self, what: &str) -> Result<()> {
+        if self.is_ancestor() { Err(inherited(what)) } else { Ok(()) }
+    }
+}
+
+impl<T> ProcessArc<T> {
+    pub fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(Arc::new(value)), creator: Creator::this_process() }
+    }
+
+    /// Gives the value, if this is its last handle and this process made it.
+    pub fn into_inner(self) -> Option<T> {
+        let value = (!self.creator.is_ancestor()).then(|| Arc::clone(&self.value));
+        drop(self);
+        Arc::into_inner(value?)
+    }
+}
+
+impl<T> Clone for ProcessArc<T> {
+    fn clone(&self) -> Self {
+        Self { value: self.value.clone(), creator: self.creator }
+    }
+}
+
+impl<T> Deref for ProcessArc<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> Drop for ProcessArc<T> {
+    fn drop(&mut self) {
+        if !self.creator.is_ancestor() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.value) };
+        }
+    }
+}
+
+impl Store for InheritedStore {
+    fn set(&self, _: &str, _: &[u8], _: Instant) -> Result<()> {
+        Err(inherited("store"))
+    }
+
+    fn get(&self, _: &str, _: Instant) -> Result<Vec<u8>> {
+        Err(inherited("store"))
+    }
+
+    fn add(&self, _: &str, _: i64, _: Instant) -> Result<i64> {
+        Err(inherited("store"))
+    }
+
+    fn compare_set(&self, _: &str, _: &[u8], _: &[u8], _: Instant) -> Result<Vec<u8>> {
+        Err(inherited("store"))
+    }
+
+    fn wait(&self, _: &[&str], _: Instant) -> Result<()> {
+        Err(inherited("store"))
+    }
+
+    fn check(&self, _: &[&str], _: Instant) -> Result<bool> {
+        Err(inherited("store"))
+    }
+
+    fn delete(&self, _: &str, _: Instant) -> Result<bool> {
+        Err(inherited("store"))
+    }
+}
+
+#[cold]
+fn inherited(what: &str) -> Error {
+    Error::invalid(format!(
+        "the {what} belongs to the process that forked this one; a child needs a communicator and \
+         streams of its own"
+    ))
+}
