@@ -17,9 +17,10 @@ mod cudarc {
     impl Stream {
         /// Uses a stream of cudarc, and keeps it alive. It is in the primary context of `device`.
         ///
-        /// A capture that cudarc begins on it is yours, as with [`from_raw`](Self::from_raw): like
-        /// cudarc's own calls, ours do not keep a `CudaSlice` alive for that graph. Nor does
-        /// a graph of ours keep alive the slices of cudarc's calls inside its capture.
+        /// It cannot be part of a [`capture`](Self::capture), whose graph could not keep alive the
+        /// slices of cudarc's calls; for that, use [`from_raw`](Self::from_raw). A capture that cudarc
+        /// begins on it is yours, as described there: like cudarc's own calls, ours do not keep a
+        /// `CudaSlice` alive for that graph.
         pub fn from_cudarc(device: &Device, stream: &Arc<CudaStream>) -> Result<Self> {
             let (backend, ordinal) = (backend_of(stream), stream.context().ordinal());
             if (*backend, ordinal) != (device.backend().name(), device.ordinal()) {

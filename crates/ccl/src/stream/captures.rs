@@ -56,6 +56,12 @@ impl Stream {
     }
 
     pub(super) fn enter_capture(&self, recording: &Arc<Recording>) -> Result<()> {
+        if self.is_lent_by_library() {
+            return Err(Error::invalid(
+                "a graph cannot keep alive the memory of the calls that another library makes on \
+                 its stream; capture Stream::from_raw of that stream, and keep the memory yourself",
+            ));
+        }
         let mut streams = lock(&STREAMS);
         let standing = streams.entry(self.0.key()).or_default();
         if standing.is_open() || !standing.blocked_by.is_empty() {
@@ -151,4 +157,27 @@ pub(crate) fn unblock_captures() {
 
 pub(super) fn captured_elsewhere() -> Error {
     Error::invalid("another thread is capturing this stream; give each thread a stream of its own")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    #[test]
+    fn a_stream_that_a_library_lends_is_captured_only_by_its_handle() {
+        let device = Device::open("cpu").unwrap();
+        let (owner, other) = (device.new_stream().unwrap(), device.new_stream().unwrap());
+        let (from, mut to) = (device.upload(&[1]).unwrap(), device.upload(&[2]).unwrap());
+        let lent = Stream::new(&device, owner.0.raw, Some(Box::new(owner.clone())));
+        let as_origin = lent.capture(|| lent.copy(&from, &mut to));
+        let as_side = other.capture(|| other.fork(&lent, || lent.copy(&from, &mut to))?.join());
+        for result in [as_origin, as_side] {
+            assert!(result.unwrap_err().to_string().contains("Stream::from_raw"));
+        }
+        // SAFETY: `owner` outlives it, and the graph uses only buffers.
+        let borrowed = unsafe { Stream::from_raw(&device, owner.as_raw()) };
+        borrowed.capture(|| borrowed.copy(&from, &mut to)).unwrap().launch().unwrap();
+        assert_eq!(to.to_vec().unwrap(), [1]);
+    }
 }

@@ -67,7 +67,7 @@ pub struct Stream(Arc<Shared>);
 struct Shared {
     device: Device,
     raw: RawStream,
-    /// What keeps a borrowed stream alive. `None` if the stream is ours to destroy.
+    /// What keeps a borrowed stream alive, or `()` if the caller does. `None` if the stream is ours to destroy.
     lender: Option<Box<dyn Any + Send + Sync>>,
     id: u64,
     creator: Creator,
@@ -93,12 +93,19 @@ impl Stream {
     /// Borrows a `CUstream` or `hipStream_t`, or what [`as_raw`](Self::as_raw) gave. On the CPU,
     /// null is the default stream. Dropping the result leaves the stream alone.
     ///
+    /// The caller may capture the stream and launch that graph by itself. As with NCCL, a
+    /// communicator's calls keep their order across streams, such launches and eager calls.
+    /// Synchronising, closing or dropping the communicator waits for the calls of launched graphs.
+    ///
     /// # Safety
     ///
     /// `stream` belongs to `device` (on a GPU, to its primary context) and outlives every use of
-    /// the result. Calls in a capture that the caller began are not tracked: the caller orders the
-    /// graph's launches against other use of their buffers and communicators, and keeps the
-    /// communicators until the last launch is done.
+    /// the result. The memory of the caller's own work in a [`capture`](Self::capture) outlives
+    /// that graph's launches.
+    ///
+    /// For a graph that the caller captures, the caller orders the launches against other use of
+    /// their buffers, and launches it no more once a communicator in it is gone. All ranks launch
+    /// the same graphs in the same order.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
         Self::new(device, RawStream(stream), Some(Box::new(())))
     }
@@ -235,6 +242,11 @@ impl Stream {
             carried: AtomicBool::new(false),
             state: Mutex::default(),
         }))
+    }
+
+    /// Whether it is a library's, through which safe code can give it work that we do not see.
+    fn is_lent_by_library(&self) -> bool {
+        self.0.lender.as_ref().is_some_and(|lender| !lender.is::<()>())
     }
 
     /// Whether work given to it now is done on the calling thread.
