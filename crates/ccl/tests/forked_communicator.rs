@@ -18,8 +18,10 @@ struct Parent {
     pending: Buffer<u32>,
 }
 
-/// What a child does, by name.
-const CHILDREN: &[(&str, fn(Parent))] = &[
+/// What a child does.
+type Child = fn(Parent);
+
+const CHILDREN: &[(&str, Child)] = &[
     ("drops", drop),
     ("panics", |it| drop(catch_unwind(AssertUnwindSafe(|| panic_with(it))))),
     ("closes", |it| expect_refusal(it.comm.close())),
@@ -50,7 +52,7 @@ fn expect_refusal<T: Debug>(result: Result<T>) {
 }
 
 /// Runs `child` in a forked process, and gives `parent` back with whether the child passed.
-fn fork(parent: Parent, child: fn(Parent)) -> (Parent, bool) {
+fn fork(parent: Parent, child: Child) -> (Parent, bool) {
     // SAFETY: the child never returns, and its alarm ends it if it meets a lock that is taken.
     unsafe {
         let (pid, mut status) = (libc::fork(), 0);
@@ -73,7 +75,7 @@ fn survive_children(world: &Communicator) -> Result<Vec<String>> {
     Ok(faults)
 }
 
-fn survive(world: &Communicator, child: fn(Parent)) -> Result<()> {
+fn survive(world: &Communicator, child: Child) -> Result<()> {
     // A job of its own, so that the child has the last handle on all of its connections.
     let id = (world.rank() == 0).then(UniqueId::new).transpose()?.map(|it| it.to_bytes().to_vec());
     let id = UniqueId::from_bytes(&world.broadcast_value(id.as_ref(), 0)?)?;

@@ -67,7 +67,7 @@ impl Stream {
         let bools = Vec::<Span>::from_iter(bools.map(|(buffer, _)| buffer.span));
         // SAFETY: it runs only in its turn on the buffers, which tracking or the graph keeps alive.
         // They were borrowed together, so none that is written overlaps another.
-        let mut work = move || unsafe {
+        let work = move || unsafe {
             bools.iter().try_for_each(|&span| check_bools(span))?;
             function(B::slices(&mut spans.iter()));
             Ok(())
@@ -82,7 +82,7 @@ impl Stream {
             let run = HostRun::new(device, doubts);
             // The function is dropped inside, where a panic is caught.
             let once = move || {
-                run.call(Doubts::settle, move || work());
+                run.call(Doubts::settle, work);
                 run.finish()
             };
             if let Queue::Inline(_) = queue {
