@@ -67,7 +67,8 @@ pub struct Stream(Arc<Shared>);
 struct Shared {
     device: Device,
     raw: RawStream,
-    /// What keeps a borrowed stream alive, or `()` if the caller does. `None` if the stream is ours to destroy.
+    /// What keeps a borrowed stream alive, or `()` if the caller does. `None` if the stream is
+    /// ours to destroy.
     lender: Option<Box<dyn Any + Send + Sync>>,
     id: u64,
     creator: Creator,
