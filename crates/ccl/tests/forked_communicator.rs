@@ -26,6 +26,11 @@ const CHILDREN: &[(&str, Child)] = &[
     ("panics", |it| drop(catch_unwind(AssertUnwindSafe(|| panic_with(it))))),
     ("closes", |it| expect_refusal(it.comm.close())),
     ("aborts", |it| it.comm.abort_handle().abort("enough")),
+    ("calls", |it| expect_refusal(it.comm.all_reduce(&mut [1u32], Sum))),
+    ("batches", |it| expect_refusal(it.comm.batch(|batch| batch.barrier()))),
+    ("splits", |it| expect_refusal(it.comm.split(0))),
+    ("shrinks", |it| expect_refusal(it.comm.shrink())),
+    ("injects", |it| expect_refusal(it.comm.with_faults(&ccl::Faults::seeded(0)))),
     ("launches", |it| expect_refusal(it.graph.launch())),
     ("waits", |it| {
         expect_refusal(it.pending.to_vec());

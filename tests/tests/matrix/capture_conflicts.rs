@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use ccl::ReduceOp::Sum;
-use ccl::moe::{F8E4M3, to_fp8};
+use ccl::moe::{F8E4M3, Moe, to_fp8};
 use ccl::{AsBuffer, Buffer, Communicator, DType, ErrorKind, RawBufferMut, Result};
 use ccl_tests::runner::Case;
 use ccl_tests::{case, expect_error, ramp, ramp_sum};
@@ -15,6 +15,8 @@ pub fn cases() -> Vec<Case> {
         case!(a_capture_refuses_conflicting_use_of_its_buffers),
         case!(a_capture_refuses_conflicting_use_of_its_pointers),
         case!(a_capture_refuses_conflicting_expert_steps_and_launches),
+        case!(a_capture_refuses_a_call_of_several_steps_as_a_whole),
+        case!(a_combine_is_captured_with_its_dispatch_if_graphs_share_buffers).needs_kernels(),
         #[cfg(any(feature = "nccl", feature = "rccl"))]
         case!(an_engines_capture_refuses_conflicting_use_of_its_buffers)
             .targets(ccl_tests::runner::Target::GPUS),
@@ -122,6 +124,48 @@ fn a_capture_refuses_conflicting_expert_steps_and_launches(comm: &Communicator) 
     })?;
     assert_eq!((codes.as_raw().to_bytes()?, scales.to_vec()?), (vec![0], vec![0.0]));
     retire(comm, [earlier, graph])
+}
+
+fn a_capture_refuses_a_call_of_several_steps_as_a_whole(comm: &Communicator) -> Result<()> {
+    let (device, twin) = (comm.device(), comm.split(0)?);
+    let outside = twin.on(&device.new_stream()?);
+    let moe = Moe::builder(2, 1, 1).dtype(DType::F32).capacity(1).build(&twin)?;
+    let (ones, ids) = (device.upload(&[1.0f32])?, device.upload(&[0])?);
+    let (mut x, mut used) = (device.upload(&[1.0f32])?, device.upload(&[1.0f32])?);
+    let graph = capture(comm, || {
+        comm.stream().copy(&ones, &mut used)?;
+        expect_refusal(outside.all_reduce_rms_norm(&mut x, &mut used, &ones, 0.0));
+        expect_refusal(moe.dispatch(&outside, &used, &ids, &ones));
+        Ok(())
+    })?;
+    assert_eq!(x.to_vec()?, [1.0]);
+    twin.check().and(retire(comm, graph))
+}
+
+fn a_combine_is_captured_with_its_dispatch_if_graphs_share_buffers(
+    comm: &Communicator,
+) -> Result<()> {
+    let (device, outside) = (comm.device(), comm.on(&comm.device().new_stream()?));
+    let moe = Moe::builder(2, 1, 1).dtype(DType::F32).capacity(2).build(comm)?;
+    let (ones, ids) = (device.upload(&[1.0f32; 2])?, device.upload(&[0, 1])?);
+    let (mut here, mut sums) = (moe.buffers()?, device.zeros::<f32>(2)?);
+    let (one, id) = (ones.slice(..1)?, ids.slice(..1)?);
+    let short = capture(comm, || {
+        moe.dispatch_into(comm, &one, &id, &one, &mut here)?;
+        expect_refusal(moe.dispatch(&outside, &ones, &ids, &ones));
+        Ok(())
+    })?;
+    let long = capture(comm, || {
+        moe.dispatch_into(comm, &ones, &ids, &ones, &mut here)?;
+        moe.combine(comm, &here.tokens(), here.handle(), &mut sums)
+    })?;
+    long.launch().and_then(|()| short.launch())?;
+    let stale = moe.combine(comm, &here.tokens(), here.handle(), &mut sums);
+    expect_error(stale, ErrorKind::InvalidArgument, &["different numbers of tokens"]);
+    moe.dispatch_into(comm, &ones, &ids, &ones, &mut here)?;
+    moe.combine(comm, &here.tokens(), here.handle(), &mut sums)?;
+    assert_eq!(sums.to_vec()?, [1.0; 2]);
+    retire(comm, [short, long])
 }
 
 #[cfg(any(feature = "nccl", feature = "rccl"))]

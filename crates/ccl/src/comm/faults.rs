@@ -140,6 +140,7 @@ impl Communicator {
             let message = format!("faults are injected on the cpu backend, not on {backend}");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        self.refuse_inherited()?;
         faults.check(self.world_size())?;
         let nth = self.shared.splits.fetch_add(1, Ordering::Relaxed);
         let id = derive_id(self.watch().id, [nth, 0]);

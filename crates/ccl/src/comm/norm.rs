@@ -7,6 +7,8 @@ use half::{bf16, f16};
 use super::Communicator;
 use super::request::{Arguments, Buffers, Request};
 use super::submit::submit;
+use crate::buffer::Access;
+use crate::stream::{CapturedUses, Queue};
 use crate::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
 
 /// The operands that a fused call has beyond those of an all-reduce.
@@ -46,6 +48,11 @@ impl Communicator {
         norm.check(&sum).map_err(|error| sum.blame(error))?;
         if norm.has_host_slice() {
             sum.comm.admit_host_slice().map_err(|error| sum.blame(error))?;
+        }
+        if CapturedUses::exist() && !matches!(self.stream.queue()?, Queue::Captured(_)) {
+            // The host may come to these only after the sum.
+            CapturedUses::refuse_conflict(&norm.residual, Access::Update)?;
+            CapturedUses::refuse_conflict(&norm.weight, Access::Read)?;
         }
         if self.shared.backend.takes_norms() {
             return match norm.has_host_slice() && !self.device().info().host_memory {

@@ -127,6 +127,7 @@ impl<'a> Request<'a> {
         use OpKind::*;
         let Signature { kind, root, .. } = self.signature;
         let (rank, world) = (self.comm.rank(), self.comm.world_size());
+        self.comm.refuse_inherited()?;
         self.comm.device().require(self.comm.stream().device(), "stream")?;
         if root >= world {
             let role = if kind.is_rooted() { "root" } else { "peer" };

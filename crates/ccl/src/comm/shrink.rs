@@ -62,6 +62,7 @@ impl Communicator {
     /// As [`shrink`](Self::shrink), and leaves out `excluded` too, even if they are alive. They do
     /// not call it, and all others pass the same ranks. Another thread may end it with `stop`.
     pub fn shrink_without(&self, excluded: &[usize], stop: &AbortHandle) -> Result<Self> {
+        self.refuse_inherited()?;
         let (shared, watch) = (&*self.shared, self.watch());
         if let Some(rank) =
             excluded.iter().find(|&&it| it == self.rank() || it >= self.world_size())

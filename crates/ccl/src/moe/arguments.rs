@@ -4,7 +4,7 @@ use ccl_core::steps::{Kind, MAX_TOP_K, OPERANDS, Shape, Step};
 use ccl_core::{DType, Element, Error, Result, Span};
 
 use crate::buffer::Access;
-use crate::stream::{Doubts, Queue};
+use crate::stream::{CapturedUses, Doubts, Queue};
 use crate::{AsBuffer, Buffer, Communicator, RawBuffer, RawBufferMut, Stream};
 
 pub(super) const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
@@ -75,6 +75,10 @@ impl<'a, const N: usize> Admitted<'a, N> {
         }
         for (index, &Argument { name, buffer, writes }) in arguments.iter().enumerate() {
             buffer.require_device(stream.device(), name)?;
+            if !matches!(queue, Queue::Captured(_)) {
+                let access = if writes { Access::Write } else { Access::Read };
+                CapturedUses::refuse_conflict(&buffer, access)?;
+            }
             let clashes =
                 |it: &&Argument| (writes || it.writes) && it.buffer.span.overlaps(buffer.span);
             if let Some(other) = arguments[..index].iter().find(clashes) {

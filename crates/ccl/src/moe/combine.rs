@@ -45,6 +45,8 @@ impl Moe {
         comm.check()?;
         let admit = || {
             self.require(comm)?;
+            self.refuse_captured_workspace(comm)?;
+            handle.refuse_stale_tokens()?;
             let serial = handle.serial.filter(|_| handle.moe == self.identity);
             let serial =
                 serial.ok_or_else(|| Error::invalid("the handle is of no dispatch of this Moe"))?;

@@ -12,6 +12,7 @@ use super::slabs::{Slabs, Way};
 use super::{Dispatched, Handle, Moe, State};
 use crate::buffer::Access::{Read, Update, Write};
 use crate::comm::Occasion;
+use crate::stream::Queue;
 use crate::{AsBuffer, Buffer, Communicator, RawBuffer};
 
 impl Moe {
@@ -40,8 +41,8 @@ impl Moe {
     /// As [`dispatch`](Self::dispatch), into [`buffers`](Self::buffers) or what an earlier dispatch
     /// gave. It allocates only where those are too small.
     ///
-    /// The handle keeps the number of tokens of the last call, and a graph's launch is no call. So
-    /// graphs with different numbers share buffers only if each has its combine in it too.
+    /// Graphs with different numbers of tokens can share buffers if each has its combine in it too.
+    /// A separate combine is refused if it could sum tokens that the last launch did not send.
     #[track_caller]
     pub fn dispatch_into(
         &self,
@@ -72,6 +73,7 @@ impl Moe {
             let message = format!("rank {rank} has {count} tokens, and the capacity is {capacity}");
             return Err(fail(Error::invalid(message).with_ranks([rank])));
         }
+        let is_captured = matches!(comm.stream().queue().map_err(fail)?, Queue::Captured(_));
         let _turn = comm.lock_experts();
         let State { dispatches, boxes } = &mut *lock(&self.state);
         let serial = std::mem::replace(dispatches, dispatches.wrapping_add(1));
@@ -85,6 +87,7 @@ impl Moe {
             None => sender.exactly().map_err(fail)?.map_err(blame)?,
         }
         output.handle.serial = Some(serial);
+        output.handle.note_dispatch(is_captured);
         Ok(())
     }
 
@@ -95,6 +98,7 @@ impl Moe {
         output: &Dispatched,
     ) -> Result<(Admitted<'a, 3>, usize)> {
         self.require(comm)?;
+        self.refuse_captured_workspace(comm)?;
         if output.handle.moe != self.identity {
             return Err(Error::invalid("the buffers are those of another Moe"));
         } else if tokens.span.overlaps(output.tokens.as_raw().span) {

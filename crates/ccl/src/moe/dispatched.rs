@@ -8,6 +8,8 @@ use ccl_core::{DType, Element, Error, Result};
 use super::arguments::{records, reserve};
 use super::slabs::Known;
 use super::{Identity, Moe};
+use crate::buffer::Access;
+use crate::stream::CapturedUses;
 use crate::{AsBuffer, Buffer, RawBuffer, RawBufferMut, View};
 
 /// The tokens for this rank's experts. Each expert's rows follow each other, by the sender's rank
@@ -34,6 +36,9 @@ pub struct Handle {
     pub(super) serial: Option<u32>,
     /// This rank's own.
     pub(super) tokens: usize,
+    /// Whether the last dispatch was captured, and the fewest tokens of any that was.
+    is_captured: bool,
+    fewest_captured: usize,
     pub(super) rows: usize,
     /// The most tokens of any rank in a round.
     pub(super) chunk: usize,
@@ -135,6 +140,26 @@ impl Dispatched {
 }
 
 impl Handle {
+    pub(super) fn note_dispatch(&mut self, is_captured: bool) {
+        self.is_captured = is_captured;
+        if is_captured {
+            self.fewest_captured = self.fewest_captured.min(self.tokens);
+        }
+    }
+
+    /// Refuses a combine that may follow the launch of a graph with fewer tokens.
+    pub(super) fn refuse_stale_tokens(&self) -> Result<()> {
+        let is_in_same_capture =
+            || CapturedUses::refuse_conflict(&self.received.as_raw(), Access::Read).is_err();
+        if self.is_captured && self.fewest_captured < self.tokens && !is_in_same_capture() {
+            return Err(Error::invalid(
+                "graphs with different numbers of tokens share these buffers; capture each \
+                 combine with its dispatch, or give each graph its own moe.buffers()",
+            ));
+        }
+        Ok(())
+    }
+
     /// Makes room for the plan of so many `tokens`.
     pub(super) fn reserve_plan(&mut self, moe: &Moe, tokens: usize) -> Result<()> {
         let slabs = tokens.div_ceil(moe.shape.chunk as usize) * moe.shape.world as usize;
@@ -173,6 +198,8 @@ impl Moe {
             moe: self.identity,
             serial: None,
             tokens: 0,
+            is_captured: false,
+            fewest_captured: usize::MAX,
             rows: 0,
             chunk: 0,
             rounds: 0,

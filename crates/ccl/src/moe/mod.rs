@@ -43,8 +43,10 @@ pub use fp8::{from_fp8, scales_per_token, to_fp8};
 pub use layout::Layout;
 pub use router::Router;
 
+use crate::buffer::Access;
 use crate::comm::{Inbox, Occasion};
-use crate::{Buffer, Communicator};
+use crate::stream::{CapturedUses, Queue};
+use crate::{AsBuffer, Buffer, Communicator};
 
 /// One rank's part in a set of experts. It serves any number of layers of one shape.
 ///
@@ -125,6 +127,19 @@ impl Moe {
         }
         comm.device().require(comm.stream().device(), "stream")?;
         comm.check()
+    }
+
+    /// Refuses a call outside a capture in which this thread has used the workspace. Found at a
+    /// later step, that would fail the communicator.
+    fn refuse_captured_workspace(&self, comm: &Communicator) -> Result<()> {
+        if !CapturedUses::exist() || matches!(comm.stream().queue()?, Queue::Captured(_)) {
+            return Ok(());
+        }
+        let fence = self.inbox.as_ref().map(|inbox| inbox.fence.as_raw());
+        let state = lock(&self.state);
+        let mut all =
+            state.boxes.iter().map(Buffer::as_raw).chain([self.summaries.as_raw()]).chain(fence);
+        all.try_for_each(|buffer| CapturedUses::refuse_conflict(&buffer, Access::Update))
     }
 
     /// The tag is never 0. It is odd in a dispatch, and one more in its combine.
