@@ -28,6 +28,7 @@ mod buffer;
 mod comm;
 mod device;
 mod env;
+mod fork;
 mod interop;
 mod join;
 mod launch;
@@ -46,7 +47,9 @@ pub mod moe;
 struct Readme;
 
 pub use backend::Backend;
-pub use buffer::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, View, ViewMut};
+pub use buffer::{
+    AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
+};
 pub use ccl_core::{
     DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping,
     MissingFeature, OpKind, Path, Record, ReduceOp, Result, Tuning,

@@ -1,5 +1,6 @@
 //! The matrix: every case, for each session kind, backend and world size. See docs/testing.md.
 
+mod capture_conflicts;
 mod collectives;
 mod costs;
 #[cfg(feature = "nccl")]
@@ -12,6 +13,7 @@ mod engine_graphs;
 mod engine_reads;
 mod failures;
 mod graphs;
+mod host_functions;
 mod hosts;
 mod injection;
 mod kernels;
@@ -55,6 +57,8 @@ fn main() -> std::process::ExitCode {
         streams::cases(),
         overlap::cases(),
         graphs::cases(),
+        capture_conflicts::cases(),
+        host_functions::cases(),
         #[cfg(any(feature = "nccl", feature = "rccl"))]
         engine_graphs::cases(),
         #[cfg(feature = "nccl")]

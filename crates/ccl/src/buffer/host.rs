@@ -5,7 +5,7 @@ use ccl_core::{DType, Element, Error, ErrorKind, Result, Span};
 use super::raw::Owner;
 use super::{Access, AsBuffer, AsBufferMut, Gates, RawBuffer, RawBufferMut};
 use crate::Device;
-use crate::stream::{Doubts, Queue};
+use crate::stream::{CapturedUses, Doubts, Queue};
 
 macro_rules! host_slices {
     ($([$($generics:tt)*] $type:ty),*) => {$(
@@ -30,6 +30,19 @@ host_slices!([] [T], [] Vec<T>, [const N: usize] [T; N]);
 pub(crate) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
     // SAFETY: an element has no padding.
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
+}
+
+/// Fails unless `span` can be lent as a slice of bools.
+///
+/// # Safety
+///
+/// It is initialised host memory, which nothing is writing.
+pub(crate) unsafe fn check_bools(span: Span) -> Result<()> {
+    // SAFETY: the caller's contract.
+    if unsafe { std::slice::from_raw_parts(span.ptr, span.bytes) }.iter().any(|&byte| byte > 1) {
+        return Err(Error::invalid("the bools hold bytes other than 0 and 1; use to_vec"));
+    }
+    Ok(())
 }
 
 impl<'a> RawBuffer<'a> {
@@ -93,6 +106,7 @@ impl<'a> RawBuffer<'a> {
             let device = &allocation.device;
             return Err(Error::invalid(format!("memory on {device} is no slice; use to_vec")));
         }
+        CapturedUses::refuse_conflict(self, access)?;
         if matches!(self.owner, Owner::Allocation(allocation) if allocation.is_claimed(access)) {
             return Err(Error::invalid(
                 "a graph could be launched on this buffer while it is lent as a slice; \
@@ -100,10 +114,9 @@ impl<'a> RawBuffer<'a> {
             ));
         }
         self.wait_for_host(access)?;
-        // SAFETY: it is initialised host memory, which no work writes any more.
-        let bytes = || unsafe { std::slice::from_raw_parts(self.span.ptr, self.span.bytes) };
-        if self.dtype == DType::Bool && bytes().iter().any(|&byte| byte > 1) {
-            return Err(Error::invalid("the bools hold bytes other than 0 and 1; use to_vec"));
+        if self.dtype == DType::Bool {
+            // SAFETY: it is initialised host memory, which no work writes any more.
+            unsafe { check_bools(self.span) }?;
         }
         Ok(self.span)
     }

@@ -5,10 +5,10 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use ccl_core::{DType, Element, Error, RawEvent, RawStream, Result, Span};
+use ccl_core::{DType, Element, Error, Result, Span};
 
-use super::{Access, Allocation};
-use crate::stream::{Doubts, Live, Mark, Queue};
+use super::{Access, Allocation, Loan};
+use crate::stream::{CapturedUses, Doubts, Mark, Queue};
 use crate::{Device, Stream};
 
 /// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.
@@ -47,46 +47,6 @@ pub(crate) enum Owner<'a> {
     /// Another library, provided that it is told of the work.
     #[allow(dead_code, reason = "only the conversions from a vendor's types make one")]
     Library(Loan),
-}
-
-/// Another library's buffer, whose use and freeing that library orders on a stream of its own. The
-/// handles live as long as the view.
-#[derive(Clone, Copy)]
-pub(crate) struct Loan {
-    pub backend: &'static &'static str,
-    pub ordinal: u32,
-    /// It already waits for the library's own work on the buffer.
-    pub stream: RawStream,
-    /// What the library's other streams wait for before they use the buffer; null if nothing.
-    pub event: RawEvent,
-}
-
-impl Loan {
-    fn require(&self, device: &Device, what: &str) -> Result<()> {
-        let Self { backend, ordinal, .. } = *self;
-        if (*backend, ordinal as usize) == (device.backend().name(), device.ordinal()) {
-            device.expose();
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "the {what} is on {backend}:{ordinal}, but the call is on {device}"
-        )))
-    }
-
-    /// Makes the library wait for `mark`, the work on `stream`.
-    fn give_back(&self, stream: &Stream, mark: &Mark) -> Result<()> {
-        let device = &**stream.device().raw();
-        // SAFETY: the loan's handles are alive, and on the device of `stream`.
-        unsafe {
-            if self.stream.0 != stream.as_raw() {
-                mark.hold_back(device, self.stream)?;
-            }
-            if !self.event.0.is_null() {
-                device.record_event(self.event, self.stream)?;
-            }
-        }
-        Ok(())
-    }
 }
 
 impl<'a> RawBuffer<'a> {
@@ -183,18 +143,21 @@ impl<'a> RawBuffer<'a> {
         matches!(self.owner, Owner::Caller(_)) && !self.is_empty()
     }
 
-    /// Whether there may be work on it that a call on the inline stream has to wait for.
+    /// Whether there may be work on it that a call on the inline stream has to wait for, or
+    /// that is being captured.
     #[inline]
     pub(crate) fn is_tracked(&self) -> bool {
         matches!(self.owner, Owner::Allocation(allocation) if allocation.is_busy() || allocation.has_claims())
+            || CapturedUses::exist()
     }
 
     /// Whether work on `queue` has to acquire and release it. A caller orders its own memory, but
-    /// for the branches of a graph.
+    /// for the branches of a graph, and for conflicts with a capture.
     #[inline]
     pub(crate) fn needs_order(&self, queue: Queue) -> bool {
         matches!(self.owner, Owner::Allocation(_) | Owner::Library(_))
             || matches!(queue, Queue::Captured(_))
+            || CapturedUses::exist()
     }
 
     /// Fails unless a call on `device` can use it as its `what`.
@@ -225,32 +188,25 @@ impl<'a> RawBuffer<'a> {
 
     /// Orders the coming work on `queue`, which is on its device, after earlier work on it.
     pub(crate) fn acquire(&self, access: Access, queue: Queue, doubts: &mut Doubts) -> Result<()> {
+        if !matches!(queue, Queue::Captured(_)) {
+            CapturedUses::refuse_conflict(self, access)?;
+        }
         match (self.owner, queue) {
             _ if self.is_empty() => Ok(()),
             (_, Queue::Captured(stream)) => self.acquire_captured(access, stream),
             (Owner::Allocation(allocation), _) => {
                 allocation.acquire(self.span, access, queue, doubts)
             }
-            (Owner::Library(loan), Queue::Deferred(Live { stream, .. }))
-                if loan.stream != queue.raw() =>
-            {
-                // SAFETY: the loan's stream is alive, and on the same device.
-                if unsafe { stream.device().raw().is_capturing(loan.stream)? } {
-                    // Following it would draw this stream into a graph that keeps nothing alive.
-                    let message =
-                        "the buffer's own stream is being captured, and the call's is not";
-                    return Err(Error::invalid(message));
-                }
-                // SAFETY: as above.
-                let mark = unsafe { stream.device().marks().record(loan.stream)? };
-                queue.follow(&mark, doubts)
-            }
+            (Owner::Library(loan), Queue::Deferred(live)) => loan.acquire(live.stream),
             _ => Ok(()),
         }
     }
 
     #[cold]
     fn acquire_captured(&self, access: Access, stream: &Stream) -> Result<()> {
+        if self.is_guarded_in(stream) {
+            CapturedUses::begin(stream)?;
+        }
         let Some(recording) = stream.recording() else { return Ok(()) };
         if recording.is_ours() && matches!(self.owner, Owner::Library(_)) {
             return Err(Error::invalid(
@@ -268,25 +224,39 @@ impl<'a> RawBuffer<'a> {
         mark: &Result<Option<Mark>>,
         doubts: &Doubts,
     ) {
-        match (self.owner, queue, mark) {
+        match (self.owner, queue) {
             _ if self.is_empty() => {}
-            (Owner::Allocation(allocation), Queue::Captured(stream), _) => {
-                match stream.recording().filter(|recording| recording.is_ours()) {
-                    Some(recording) => recording.claim(allocation, self.span, access),
-                    None => allocation.release(self.span, access, queue, mark, doubts),
-                }
-            }
-            (Owner::Allocation(allocation), ..) => {
+            (_, Queue::Captured(stream)) => self.release_captured(access, stream, mark, doubts),
+            (Owner::Allocation(allocation), _) => {
                 allocation.release(self.span, access, queue, mark, doubts)
             }
-            (Owner::Library(loan), Queue::Deferred(Live { stream, .. }), Ok(Some(mark))) => {
-                // Only a broken context refuses, and then no more work runs in it.
-                if let Err(error) = loan.give_back(stream, mark) {
-                    tracing::error!(%error, "cannot order another library's stream");
-                }
-            }
+            (Owner::Library(loan), Queue::Deferred(live)) => loan.give_back(live.stream, mark),
             _ => {}
         }
+    }
+
+    #[cold]
+    fn release_captured(
+        &self,
+        access: Access,
+        stream: &Stream,
+        mark: &Result<Option<Mark>>,
+        doubts: &Doubts,
+    ) {
+        if self.is_guarded_in(stream) {
+            CapturedUses::add(stream, self, access);
+        }
+        let Owner::Allocation(allocation) = self.owner else { return };
+        match stream.recording().filter(|recording| recording.is_ours()) {
+            Some(recording) => recording.claim(allocation, self.span, access),
+            None => allocation.release(self.span, access, Queue::Captured(stream), mark, doubts),
+        }
+    }
+
+    /// Whether the capture of `stream` guards it against conflicting work outside. An engine answers
+    /// for its own memory in its own capture, where its allocator may hand out one address twice.
+    fn is_guarded_in(&self, stream: &Stream) -> bool {
+        matches!(self.owner, Owner::Allocation(_)) || !Queue::Captured(stream).is_foreign_capture()
     }
 }
 

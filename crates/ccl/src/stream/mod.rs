@@ -1,8 +1,10 @@
 //! Streams: queues of work that run in order, on every backend.
 
+mod captured_uses;
 mod captures;
 mod doubt;
 mod event;
+mod host_function;
 mod keep;
 mod known;
 mod mark;
@@ -24,14 +26,18 @@ use std::sync::{Arc, Mutex, Weak};
 use ccl_core::sync::lock;
 use ccl_core::{Error, Health, RawStream, Result};
 
+pub(crate) use captured_uses::CapturedUses;
 use captures::Era;
+pub(crate) use captures::unblock_captures;
 pub(crate) use doubt::{AFTER_FAILURE, Doubts, Progress, SLICE, unfinished_work};
 pub use event::Event;
+pub(crate) use host_function::{CurrentRun, HostRun};
 pub use known::KnownStreams;
 use mark::Timeline;
 pub(crate) use mark::{Mark, MarkPool};
 pub use overlap::Overlap;
-pub(crate) use queue::{Live, Queue, Track};
+use queue::Live;
+pub(crate) use queue::{Queue, Track};
 pub(crate) use reaper::{Keepsake, Reaper};
 pub(crate) use recording::{Executable, Holdings, Recording};
 pub(crate) use replays::Replays;
@@ -39,6 +45,7 @@ pub use span::{OpenSpan, Timing};
 pub(crate) use step::Operand;
 
 use crate::buffer::Access;
+use crate::fork::Creator;
 use crate::launch::panic_error;
 use crate::{AsBuffer, AsBufferMut, Device};
 
@@ -60,9 +67,11 @@ pub struct Stream(Arc<Shared>);
 struct Shared {
     device: Device,
     raw: RawStream,
-    /// What keeps a borrowed stream alive. `None` if the stream is ours to destroy.
+    /// What keeps a borrowed stream alive, or `()` if the caller does. `None` if the stream is
+    /// ours to destroy.
     lender: Option<Box<dyn Any + Send + Sync>>,
     id: u64,
+    creator: Creator,
     inline: bool,
     per_thread: bool,
     /// Whether it is inline, and being captured. It orders nothing: other threads are refused.
@@ -85,12 +94,19 @@ impl Stream {
     /// Borrows a `CUstream` or `hipStream_t`, or what [`as_raw`](Self::as_raw) gave. On the CPU,
     /// null is the default stream. Dropping the result leaves the stream alone.
     ///
+    /// The caller may capture the stream and launch that graph by itself. As with NCCL, a
+    /// communicator's calls keep their order across streams, such launches and eager calls.
+    /// Synchronising, closing or dropping the communicator waits for the calls of launched graphs.
+    ///
     /// # Safety
     ///
     /// `stream` belongs to `device` (on a GPU, to its primary context) and outlives every use of
-    /// the result. Calls in a capture that the caller began are not tracked: the caller orders the
-    /// graph's launches against other use of their buffers and communicators, and keeps the
-    /// communicators until the last launch is done.
+    /// the result. The memory of the caller's own work in a [`capture`](Self::capture) outlives
+    /// that graph's launches.
+    ///
+    /// For a graph that the caller captures, the caller orders the launches against other use of
+    /// their buffers, and launches it no more once a communicator in it is gone. All ranks launch
+    /// the same graphs in the same order.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
         Self::new(device, RawStream(stream), Some(Box::new(())))
     }
@@ -162,17 +178,28 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: both spans were checked, and tracking keeps them alive until the copy is done.
-        let copy = |raw| unsafe { self.device().raw().copy(from.span, to.span.ptr, raw) };
+        let copy = |queue: Queue, _: &mut _| unsafe {
+            self.device().raw().copy(from.span, to.span.ptr, queue.raw())
+        };
         self.track([(from, Access::Read), (to, Access::Write)].into_iter(), copy).map(drop)
     }
 
     /// Queues a function that runs on the host, and holds back later work until it returns. On a
     /// GPU it must not call the vendor's API, and so not `ccl`'s. If it panics in the background,
-    /// the next synchronisation returns that.
+    /// the next synchronisation returns that. For one that uses buffers or is to be part of a graph,
+    /// there is [`run_with`](Self::run_with).
     pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        if let Queue::Inline(_) = self.refuse_capture("a host function")? {
-            work();
-            return Ok(());
+        match self.queue()? {
+            Queue::Inline(_) => {
+                work();
+                return Ok(());
+            }
+            Queue::Captured(_) => {
+                let message = "a host function that runs once cannot be part of a graph; \
+                               on the CPU, use run_with";
+                return Err(Error::invalid(message));
+            }
+            Queue::Deferred(_) => {}
         }
         let health = Health::new(self.device().timeout());
         let progress = Progress::new(health.clone(), Arc::default());
@@ -210,11 +237,17 @@ impl Stream {
             raw,
             lender,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            creator: Creator::this_process(),
             inline: device.info().host_memory && raw == RawStream::NULL,
             per_thread: device.raw().is_per_thread(raw),
             carried: AtomicBool::new(false),
             state: Mutex::default(),
         }))
+    }
+
+    /// Whether it is a library's, through which safe code can give it work that we do not see.
+    fn is_lent_by_library(&self) -> bool {
+        self.0.lender.as_ref().is_some_and(|lender| !lender.is::<()>())
     }
 
     /// Whether work given to it now is done on the calling thread.
@@ -231,6 +264,7 @@ impl Stream {
         } else if self.0.inline {
             return self.captured_queue(era);
         }
+        self.0.creator.require("stream")?;
         // SAFETY: the stream is alive.
         let capturing = unsafe { self.device().raw().is_capturing(self.0.raw)? };
         if capturing {
@@ -281,7 +315,7 @@ impl Stream {
         mark.timeline() == Some(self.timeline())
     }
 
-    fn follow(&self, mark: &Mark) -> Result<()> {
+    pub(crate) fn follow(&self, mark: &Mark) -> Result<()> {
         if self.carries(mark) {
             return Ok(());
         }
@@ -329,6 +363,9 @@ impl fmt::Debug for Stream {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        if self.creator.is_ancestor() {
+            return;
+        }
         if self.lender.is_none() || self.inline {
             self.forget_captures();
         }
