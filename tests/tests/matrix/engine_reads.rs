@@ -38,6 +38,7 @@ pub fn cases() -> Vec<Case> {
     let triples = [
         case!(launcher ranks_that_poll_or_wait_get_the_error_and_shrink),
         case!(launcher a_failed_output_is_not_sent_on_by_another_communicator),
+        case!(launcher a_failed_output_is_not_sent_on_at_the_end_of_a_long_queue),
         case!(launcher a_communicator_on_another_stream_outlives_the_failure),
     ];
     let all = pairs.map(|it| it.worlds(&[2])).chain(triples.map(|it| it.worlds(&[3])));
@@ -59,7 +60,7 @@ static PLAY: Task<(Plot, PathBuf), ()> = Task::new("play an engine", |comm, (plo
         Plot::Buffer { takes_pointer } => use_a_buffer(comm, takes_pointer),
         Plot::Drain => drain(comm),
         Plot::Recover(form) => recover(comm, form),
-        Plot::SendOn(form) => send_on(comm, form),
+        Plot::SendOn { form, calls_ahead } => send_on(comm, form, calls_ahead),
         Plot::Independent(form) => work_beside(comm, form),
     })
 });
@@ -72,7 +73,7 @@ enum Plot {
     Buffer { takes_pointer: bool },
     Drain,
     Recover(Form),
-    SendOn(Form),
+    SendOn { form: Form, calls_ahead: u32 },
     Independent(Form),
 }
 
@@ -384,10 +385,11 @@ fn ranks_that_poll_or_wait_get_the_error_and_shrink(setting: &Setting) -> Result
 }
 
 /// Rank 0 receives from rank 2, which dies, and then all-reduces that with rank 1, which only reads.
-fn send_on(comm: &Communicator, form: Form) -> Result<()> {
+/// The all-reduce is queued behind `calls_ahead` slow ones, which depend on nothing.
+fn send_on(comm: &Communicator, form: Form, calls_ahead: u32) -> Result<()> {
     let (stream, side) = (EngineStream::new(comm)?, EngineStream::new(comm)?);
     let (pair, pipe) = (comm.split(comm.rank() / 2)?, comm.split(comm.rank() % 2)?);
-    let layer = Layer::new(&pair, &stream, form)?;
+    let (layer, ahead) = (Layer::new(&pair, &stream, form)?, Layer::new(&pair, &stream, form)?);
     let hand_on = || match comm.rank() {
         0 => side.carry(&pipe).recv(&mut layer.x.view(), 1),
         2 => side.carry(&pipe).send(&layer.x.view(), 0),
@@ -395,6 +397,9 @@ fn send_on(comm: &Communicator, form: Form) -> Result<()> {
     };
     hand_on().and_then(|()| pipe.synchronize())?;
     issue_without_the_last(comm, || {
+        for _ in 0..calls_ahead {
+            delay(stream.stream(), Duration::from_millis(50)).and_then(|()| ahead.run(&stream))?;
+        }
         hand_on().and_then(|()| stream.wait_for(&side)).and_then(|()| layer.run(&stream))
     })?;
     if comm.rank() == 1 {
@@ -406,13 +411,21 @@ fn send_on(comm: &Communicator, form: Form) -> Result<()> {
     Ok(())
 }
 
-fn a_failed_output_is_not_sent_on_by_another_communicator(setting: &Setting) -> Result<()> {
-    for plot in [EAGER[1], GRAPHS[0]].map(Plot::SendOn) {
+fn nothing_is_sent_on(setting: &Setting, forms: &[Form], calls_ahead: u32) -> Result<()> {
+    for plot in forms.iter().map(|&form| Plot::SendOn { form, calls_ahead }) {
         let outcomes = play(setting, plot)?;
         assert_eq!(outcomes[0].0, Ok(()), "{plot:?}");
         expect_ended(&outcomes[1], plot, &["queued behind"]);
     }
     Ok(())
+}
+
+fn a_failed_output_is_not_sent_on_by_another_communicator(setting: &Setting) -> Result<()> {
+    nothing_is_sent_on(setting, &[EAGER[1], GRAPHS[0]], 0)
+}
+
+fn a_failed_output_is_not_sent_on_at_the_end_of_a_long_queue(setting: &Setting) -> Result<()> {
+    nothing_is_sent_on(setting, &[EAGER[1]], 40)
 }
 
 /// Ranks 0 and 1 always have a call of their own queued, while one with rank 2 fails and is held.

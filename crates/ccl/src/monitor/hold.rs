@@ -22,7 +22,7 @@ use crate::sys;
 const TICK: Duration = Duration::from_millis(10);
 /// The least that a hold lasts, in which the device has been asked what is left of the calls.
 const FIRST_TICKS: u32 = 10;
-/// How many more ticks the device gets to answer once the program has the error.
+/// How many quarter ticks the device gets for each answer once the program has the error.
 const LAST_TICKS: u32 = 200;
 /// The limit of a communicator whose failed calls drain at once.
 const OFF: u64 = u64::MAX;
@@ -225,12 +225,13 @@ impl Watch {
 
     /// Another thread asks the device, whose driver can block for as long as the program's own wait.
     fn wait_for_program(self: &Arc<Self>) {
-        let held_ticks = Arc::new(AtomicU32::new(0));
-        let (watch, ticks) = (self.clone(), held_ticks.clone());
+        let (held_ticks, silent_ticks) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
+        let (watch, held, silent) = (self.clone(), held_ticks.clone(), silent_ticks.clone());
         let builder = std::thread::Builder::new().name("ccl hold".to_owned());
-        let inspector = builder.spawn(move || watch.inspect_device(&ticks));
-        let mut last_ticks = LAST_TICKS;
-        while last_ticks > 0 && !inspector.as_ref().is_ok_and(|it| it.is_finished()) {
+        let inspector = builder.spawn(move || watch.inspect_device(&held, &silent));
+        while silent_ticks.load(Relaxed) < LAST_TICKS
+            && !inspector.as_ref().is_ok_and(|it| it.is_finished())
+        {
             // The inspector knows better whether there is anything to report, so it goes first.
             let is_handed_over =
                 || held_ticks.load(Relaxed) >= FIRST_TICKS && self.hand_over_error();
@@ -238,14 +239,15 @@ impl Watch {
                 self.sleep_or_end_process(held_ticks.fetch_add(1, Relaxed));
             } else {
                 std::thread::sleep(TICK / 4);
-                last_ticks -= 1;
+                silent_ticks.fetch_add(1, Relaxed);
             }
         }
     }
 
     /// Fails the work that waits behind the failed calls, until the program has the error or no
-    /// failed call can run any more. `held_ticks` stays at zero while none is on a stream.
-    fn inspect_device(&self, held_ticks: &AtomicU32) {
+    /// failed call can run any more. `held_ticks` stays at zero while none is on a stream, and
+    /// `silent_ticks` while the device answers.
+    fn inspect_device(&self, held_ticks: &AtomicU32, silent_ticks: &AtomicU32) {
         while self.is_holding() {
             let is_held = self.has_unfinished_calls();
             let may_be_replayed = self.has_replays() && !self.hold.is_dropped.load(Relaxed);
@@ -262,7 +264,11 @@ impl Watch {
         }
         let told = lock(&self.hold.told).as_mut().map(|(thread, it)| (*thread, std::mem::take(it)));
         if let Some((thread, followers)) = told.filter(|_| self.has_unfinished_calls()) {
-            followers.fail_stalled(self, || false);
+            // A call that reads a failed output may be at the end of a long queue of healthy ones.
+            followers.fail_stalled(self, || {
+                silent_ticks.store(0, Relaxed);
+                false
+            });
             for other in self.failed_siblings(thread) {
                 other.tell(thread, Followers::default);
             }
