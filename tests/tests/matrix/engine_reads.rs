@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_reader_ends_when_its_peer_is_killed),
         case!(launcher a_reader_of_a_graph_ends_when_its_peer_is_killed),
         case!(launcher a_reader_ends_when_its_peer_aborts_and_sends_wrong_data),
+        case!(launcher a_reader_ends_though_its_graph_is_older_than_its_first_pointer),
         case!(launcher a_reader_ends_when_its_peer_is_late),
         case!(launcher a_reader_ends_though_it_has_dropped_the_communicator),
         case!(launcher a_reader_ends_if_it_takes_its_first_pointer_after_the_failure),
@@ -58,6 +59,7 @@ static PLAY: Task<(Plot, PathBuf), ()> = Task::new("play an engine", |comm, (plo
         Plot::Mismatch(calls, form) => mismatch(comm, calls, form),
         Plot::Drop => drop_and_read(comm),
         Plot::Buffer { takes_pointer } => use_a_buffer(comm, takes_pointer),
+        Plot::OldGraph => read_an_old_graph(comm),
         Plot::Drain => drain(comm),
         Plot::Recover(form) => recover(comm, form),
         Plot::SendOn { form, calls_ahead } => send_on(comm, form, calls_ahead),
@@ -71,6 +73,7 @@ enum Plot {
     Mismatch(Calls, Form),
     Drop,
     Buffer { takes_pointer: bool },
+    OldGraph,
     Drain,
     Recover(Form),
     SendOn { form: Form, calls_ahead: u32 },
@@ -347,6 +350,28 @@ fn a_reader_ends_if_it_takes_its_first_pointer_after_the_failure(setting: &Setti
 
 fn a_program_that_uses_only_buffers_is_never_ended(setting: &Setting) -> Result<()> {
     all_but_the_last_succeed(setting, Plot::Buffer { takes_pointer: false })
+}
+
+/// The graph is captured while the program has only buffers. Rank 1's launch runs after its abort.
+fn read_an_old_graph(comm: &Communicator) -> Result<()> {
+    let (stream, mut x) = (EngineStream::new(comm)?, comm.device().zeros::<f32>(LEN)?);
+    let graph = stream.carry(comm).capture(|comm| comm.all_reduce(&mut x, Max))?;
+    let output = RawBuffer::as_ptr(&x.as_raw());
+    if comm.rank() == 1 {
+        delay(stream.stream(), Duration::from_millis(700))?;
+    }
+    graph.launch().and_then(|()| meet_in_store(comm))?;
+    if comm.rank() == 1 {
+        comm.abort_handle().abort("the disk is full");
+        return comm.synchronize();
+    }
+    stream.synchronize()?;
+    panic!("it may read at {output:?}")
+}
+
+fn a_reader_ends_though_its_graph_is_older_than_its_first_pointer(setting: &Setting) -> Result<()> {
+    expect_ended(&play(setting, Plot::OldGraph)?[0], Plot::OldGraph, &["the disk is full"]);
+    Ok(())
 }
 
 fn drain(comm: &Communicator) -> Result<()> {

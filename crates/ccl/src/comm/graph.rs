@@ -50,6 +50,8 @@ pub(crate) struct GraphLane {
     signature: Signature,
     /// Whether one of the calls [`is_joint`].
     joint: bool,
+    /// Whether one was captured while streams were not held, and so has no wait after it.
+    has_unheld_calls: bool,
 }
 
 impl Communicator {
@@ -179,15 +181,17 @@ impl Graph {
             }
             None => launch(),
         };
-        let close = |((comm, lane), (seq, _)): ((&Communicator, &MutexGuard<Lane>), &(u64, _))| {
-            if let Some(wait) = comm.watch().wait_for_other_hosts(lane.ledger.line, *seq) {
+        let close = |((it, lane), (seq, _)): ((&GraphLane, &MutexGuard<Lane>), &(u64, _))| {
+            let (comm, watch) = (&it.comm, it.comm.watch());
+            let late = || watch.wait_after_unheld_calls().filter(|_| it.has_unheld_calls);
+            if let Some(wait) = watch.wait_for_other_hosts(lane.ledger.line, *seq).or_else(late) {
                 // SAFETY: as above.
                 unsafe { comm.shared.backend.queue_wait(wait, queue.raw()) }?;
             }
             lane.precede_replays(queue)
         };
         let result =
-            result.and_then(|()| self.comms().zip(&lanes).zip(&entries).try_for_each(close));
+            result.and_then(|()| self.lanes.iter().zip(&lanes).zip(&entries).try_for_each(close));
         let mut result = result.map_err(|error| fail_all(self.comms(), error));
         if let Queue::Inline(_) = queue {
             result = result.and_then(|()| doubts.settle());
@@ -265,9 +269,15 @@ impl Request<'_> {
         }
         signature.count = seq as usize;
         recording.hold(|holdings| {
-            let new = || GraphLane { comm: self.comm.clone(), signature, joint: false };
+            let new = || GraphLane {
+                comm: self.comm.clone(),
+                signature,
+                joint: false,
+                has_unheld_calls: false,
+            };
             let lane = holdings.lanes.entry(self.lane_address()).or_insert_with(new);
             lane.joint |= is_joint(&self.signature);
+            lane.has_unheld_calls |= !self.comm.watch().holds_streams();
             lane.comm.untimed |= self.comm.untimed;
         });
     }

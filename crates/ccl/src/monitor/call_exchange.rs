@@ -154,6 +154,12 @@ impl Watch {
         })
     }
 
+    /// Gives that wait for a launch whose calls were captured before streams were held, if they are now.
+    pub fn wait_after_unheld_calls(&self) -> Option<SemaphoreWait> {
+        let exchange = self.exchange.get().filter(|_| self.holds_streams())?;
+        Some(exchange.words.wait_while_failed())
+    }
+
     /// Takes the digest that `peer` has for call `seq` of this rank's `line`.
     pub(super) fn hear_digest(&self, peer: usize, line: Line, seq: u64, digest: u64) {
         self.match_digest(&mut lock(&self.remote_calls), (line, seq, peer), digest);
