@@ -135,7 +135,7 @@ pub fn finalize(handle: Handle) -> Result<Status> {
     finish(handle, |comm| {
         let open = comm.ready()?;
         comm.refuse_more_work();
-        Ok(Task::on(comm, move || open.comm.synchronize()))
+        Ok(Task::on(comm, move || open.comm.synchronize_in_background()))
     })
 }
 

@@ -62,6 +62,8 @@ pub trait Peers: Send + Sync {
     fn fail_dependents(&self, error: &Error);
     /// See [`Health::wait_until_told`].
     fn wait_until_told(self: Arc<Self>);
+    /// See [`Health::abort`].
+    fn note_abort_request(&self);
     /// Ends every wait on the semaphores.
     fn release_streams(&self);
     /// See [`Health::has_unfinished_calls`].
@@ -167,6 +169,15 @@ impl Health {
         prepare();
         if let Some(peers) = peers {
             peers.release_streams();
+        }
+    }
+
+    /// Fails it at the program's request. If the program has polled an earlier error, streams go on.
+    #[doc(hidden)]
+    pub fn abort(&self, error: Error) {
+        self.fail(error);
+        if let Some(peers) = self.peers() {
+            peers.note_abort_request();
         }
     }
 

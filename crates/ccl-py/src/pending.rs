@@ -63,7 +63,8 @@ impl Pending {
         }
         // A communicator that is gone has finished its calls.
         let Some(core) = forked.core.upgrade() else { return Ok(()) };
-        core.comm.check()?;
+        // This is a wait, though another thread may have made the call.
+        core.comm.check().or_else(|_| py.detach(|| core.comm.synchronize()))?;
         let stream = stream.map_or(Ok(forked.origin.clone()), |it| core.streams.named_by(it))?;
         let overlap = || forked.overlap.write().unwrap_or_else(PoisonError::into_inner);
         py.detach(|| overlap().join_into(&stream))?;

@@ -216,7 +216,7 @@ def check_all_on(device: str) -> None:
     """Raises the error of a communicator on `device` that holds a stream until it is asked."""
     for comm in list(_OPEN):
         if comm.device == device and comm.is_holding():
-            comm.check()
+            comm.synchronize()
 
 
 def _leave(comm: _native.Comm, error: BaseException | None) -> None:

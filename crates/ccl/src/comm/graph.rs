@@ -183,7 +183,8 @@ impl Graph {
         };
         let close = |((it, lane), (seq, _)): ((&GraphLane, &MutexGuard<Lane>), &(u64, _))| {
             let (comm, watch) = (&it.comm, it.comm.watch());
-            let late = || watch.wait_after_unheld_calls().filter(|_| it.has_unheld_calls);
+            let late =
+                || it.has_unheld_calls.then(|| watch.wait_while_failed(&lane.ledger, *seq))?;
             if let Some(wait) = watch.wait_for_other_hosts(lane.ledger.line, *seq).or_else(late) {
                 // SAFETY: as above.
                 unsafe { comm.shared.backend.queue_wait(wait, queue.raw()) }?;

@@ -41,7 +41,7 @@ use lane::Lanes;
 pub(crate) use setup::{Job, Member};
 
 use crate::fork::{Creator, INHERITED_STORE, ProcessArc};
-use crate::monitor::{Scope, Watch, unreported};
+use crate::monitor::{Scope, Watch, polling, unreported};
 use crate::trace::Probe;
 use crate::{Checks, Device, Stream};
 
@@ -198,13 +198,22 @@ impl Communicator {
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_inherited()?;
         let drained = self.shared.lanes.drain(self.device());
-        self.check().and(drained)
+        self.shared.health.check().inspect_err(|_| self.watch().note_error_seen()).and(drained)
+    }
+
+    /// As [`synchronize`](Self::synchronize), for a thread that keeps the result until the program polls.
+    #[doc(hidden)]
+    pub fn synchronize_in_background(&self) -> Result<()> {
+        polling(|| self.synchronize())
     }
 
     /// Returns the communicator's error, if it has failed. It does not wait.
+    ///
+    /// On the thread that made the last call, that lets [held streams](Self::set_failure_hold) go on.
+    /// Another thread does so by aborting, shrinking or synchronising afterwards.
     pub fn check(&self) -> Result<()> {
         self.refuse_inherited()?;
-        self.shared.health.check().inspect_err(|_| self.watch().note_error_seen())
+        self.shared.health.check().inspect_err(|_| polling(|| self.watch().note_error_seen()))
     }
 
     /// How long a call may take, from when those before it are done.
@@ -318,7 +327,7 @@ impl AbortHandle {
     /// other ranks get [`ErrorKind::PeerFailed`], with this rank and the reason.
     pub fn abort(&self, reason: impl fmt::Display) {
         if !self.1.is_ancestor() {
-            self.0.fail(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")));
+            self.0.abort(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")));
         }
     }
 }

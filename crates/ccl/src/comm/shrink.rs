@@ -14,7 +14,7 @@ use ccl_core::{Error, ErrorKind, Peers, Ranks, Result, codec};
 
 use super::setup::Member;
 use super::{AbortHandle, Communicator};
-use crate::monitor::derive_id;
+use crate::monitor::{derive_id, unreported};
 
 /// How long a rank that a timeout has already blamed gets to come after all.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
@@ -80,7 +80,7 @@ impl Communicator {
         let failure = self.synchronize().err();
         if failure.is_some() {
             // The stream goes to the new communicator, and must not report the old one's failure.
-            let _ = self.stream.synchronize();
+            let _ = unreported(|| self.stream.synchronize());
         }
         let blamed = |error: &Error| match error.kind() {
             ErrorKind::Timeout => error.job_ranks().to_vec(),

@@ -185,8 +185,13 @@ fn run<'a>(
         request.comm.check()?;
         lanes[step.lane].follow(step.queue)?;
         acquire(request, step.queue, &mut doubts[step.doubts])?;
-        if request.comm.device().is_host() && request.input.is_foreign() {
-            doubts[step.doubts].merge(&request.comm.stream.unseen_on_host());
+        if request.comm.device().is_host() {
+            if request.input.is_foreign() {
+                doubts[step.doubts].merge(&request.comm.stream.unseen_on_host());
+            }
+            if request.output.is_foreign() {
+                request.comm.stream.note_foreign_output();
+            }
         }
     }
     if steps.iter().any(|step| matches!(step.queue, Queue::Captured(_))) {
@@ -359,7 +364,7 @@ impl<'a> Request<'a> {
     ) -> Result<()> {
         let (shared, ledger) = (&*self.comm.shared, &*lane.ledger);
         let watch = &shared.lanes.watch;
-        call.then_wait = watch.wait_after((ledger.line, call.seq), &call.op, &*shared.backend);
+        call.then_wait = watch.wait_after((ledger, call.seq), &call.op, &*shared.backend);
         watch.post_call((ledger.line, call.seq), entry, Some(&call.op), backlog)
     }
 

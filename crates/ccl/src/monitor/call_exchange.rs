@@ -20,7 +20,7 @@ use ccl_store::link::Backoff;
 use super::entry::{common_counts, mix, pair_counts};
 use super::message::Notice;
 use super::shared_words::{Posted, Ring, SharedWords};
-use super::{Checks, Entry, Line, Watch};
+use super::{Checks, Entry, Ledger, Line, Watch};
 
 /// Whom a rank compares its calls with, and how. Ranks that share no memory count as different hosts.
 pub(super) struct CallExchange {
@@ -93,7 +93,7 @@ impl Watch {
         op: Option<&Op>,
         backlog: &mut Backlog,
     ) -> Result<()> {
-        self.hold.note_caller();
+        self.report.note_caller();
         let Some(exchange) = self.exchange.get().filter(|it| it.is_on) else { return Ok(()) };
         let seat = exchange.seats[self.rank].unwrap_or_default();
         let digest = mix(entry.digest(seq), op.map_or(0, common_counts));
@@ -137,27 +137,38 @@ impl Watch {
         waits.then(|| exchange.words.wait_until_confirmed(line, seq + 1))
     }
 
-    /// Gives what the stream must wait for after `op`, which is call `seq` of `line`, so that later
+    /// Gives what the stream must wait for after `op`, which is call `seq` of `ledger`, so that later
     /// work reads no wrong result. Our own kernels never finish with a failed peer's data.
     #[inline]
     pub fn wait_after(
         &self,
-        (line, seq): (Line, u64),
+        (ledger, seq): (&Ledger, u64),
         op: &Op,
         backend: &dyn Collectives,
     ) -> Option<SemaphoreWait> {
         let has_result = op.output.bytes > 0 || op.signature.kind == OpKind::Barrier;
-        let exchange = self.exchange.get().filter(|_| has_result)?;
-        self.wait_for_other_hosts(line, seq).or_else(|| {
-            let waits = self.holds_streams() && backend.path(&op.signature) != Some(Path::Peer);
-            waits.then(|| exchange.words.wait_while_failed())
+        self.exchange.get().filter(|_| has_result)?;
+        self.wait_for_other_hosts(ledger.line, seq).or_else(|| {
+            let is_ours = backend.path(&op.signature) == Some(Path::Peer);
+            if is_ours { None } else { self.wait_while_failed(ledger, seq) }
         })
     }
 
-    /// Gives that wait for a launch whose calls were captured before streams were held, if they are now.
-    pub fn wait_after_unheld_calls(&self) -> Option<SemaphoreWait> {
-        let exchange = self.exchange.get().filter(|_| self.holds_streams())?;
-        Some(exchange.words.wait_while_failed())
+    /// Gives the wait that holds the stream after call `seq` of `ledger`, if streams are held.
+    #[inline]
+    pub fn wait_while_failed(&self, ledger: &Ledger, seq: u64) -> Option<SemaphoreWait> {
+        let exchange = self.exchange.get()?;
+        if self.holds_streams() {
+            return Some(exchange.words.wait_while_failed());
+        }
+        ledger.note_unheld_call(seq);
+        None
+    }
+
+    /// Whether calls are compared as they are issued. All ranks may have begun with their checks off.
+    #[inline]
+    pub(super) fn exchanges_calls(&self) -> bool {
+        self.exchange.get().is_none_or(|it| it.is_on)
     }
 
     /// Takes the digest that `peer` has for call `seq` of this rank's `line`.

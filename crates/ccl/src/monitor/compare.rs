@@ -82,7 +82,11 @@ impl Watch {
     /// Whether a call must be compared before it is queued.
     #[inline]
     pub fn is_strict(&self) -> bool {
-        self.checks.get() == Checks::Strict && self.is_unchecked()
+        match self.checks.get() {
+            Checks::Background => !self.exchanges_calls(),
+            Checks::Strict => self.is_unchecked(),
+            Checks::Off => false,
+        }
     }
 
     /// Waits until every peer has made the calls that `ledger` has, and made them alike. The

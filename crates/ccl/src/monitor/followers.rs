@@ -29,6 +29,8 @@ struct Follower {
     /// Stands for the launches of the program's own graphs.
     launches: Option<Mark>,
     idle_looks: u32,
+    /// Whether it is known to wait for a failed call, and not just suspected to.
+    is_on_a_held_stream: bool,
 }
 
 impl Followers {
@@ -43,6 +45,7 @@ impl Followers {
             finished: 0,
             launches: ledger.replays.get().and_then(|it| it.pending()),
             idle_looks: 0,
+            is_on_a_held_stream: false,
             ledger,
         };
         let lanes = others
@@ -61,6 +64,9 @@ impl Followers {
                     return false;
                 };
                 if follower.idle_looks >= LOOKS {
+                    if !follower.is_on_a_held_stream {
+                        watch.report.note_failure_on_suspicion();
+                    }
                     watch.health.fail(passed_on(&cause, failed, &watch));
                 }
                 true
@@ -88,7 +94,7 @@ impl Follower {
         let entries = || (finished..self.issued).rev().map(|seq| self.ledger.entry(seq));
         let follows = |ledger: &Arc<Ledger>| {
             let Ok((first, held)) = ledger.poll() else { return true };
-            let is_on_its_stream =
+            self.is_on_a_held_stream |=
                 mark.as_ref().zip(held).is_some_and(|(it, held)| it.is_after(&held));
             // A graph's launch may have come at any time.
             let since = match ledger.replays.get().filter(|it| !it.is_idle()) {
@@ -100,7 +106,7 @@ impl Follower {
                     it.millis >= since && (it.is_launch() || it.signature.kind != OpKind::Barrier)
                 })
             };
-            is_on_its_stream || sends && entries().any(may_read)
+            self.is_on_a_held_stream || sends && entries().any(may_read)
         };
         failed.ledgers().iter().any(follows)
     }

@@ -4,18 +4,19 @@
 //! failed calls are not aborted at once, and their streams stay blocked. A program that does not come
 //! for the error in time is taken to be waiting for such a stream, and its process is ended.
 
-use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Peers, Result};
+use ccl_core::{Error, Peers};
 
 use super::Watch;
 use super::followers::Followers;
-use crate::sys;
+use super::report::Heard;
+use crate::stream::AFTER_FAILURE;
+use crate::{Device, sys};
 
 /// How often a hold looks at the program and at the device. Time is counted in these, since the
 /// clock also runs while the process is stopped.
@@ -30,41 +31,13 @@ const OFF: u64 = u64::MAX;
 /// The communicators of the process, of every job.
 static ALL: Mutex<Vec<Weak<Watch>>> = Mutex::new(Vec::new());
 
-thread_local! {
-    /// Whether the errors that this thread gets never reach the program.
-    static IS_UNREPORTED: Cell<bool> = const { Cell::new(false) };
-}
-
 /// The atomics here order nothing.
 #[derive(Default)]
 pub(crate) struct Hold {
     /// In milliseconds.
     limit: AtomicU64,
-    /// The thread that made the last call.
-    caller: AtomicUsize,
-    /// The thread that was given the error, and the work that was queued on the device by then.
-    told: Mutex<Option<(usize, Followers)>>,
-    /// Whether the program has dropped the communicator.
-    is_dropped: AtomicBool,
     /// Whether failed calls were let go because the program had no pointer to any output.
     has_drained: AtomicBool,
-}
-
-/// Which of a rank's communicators someone will report the failures of.
-#[derive(Clone, Copy)]
-pub(crate) enum Scope {
-    Dropped,
-    All,
-}
-
-/// Those who stand between a rank's communicators and the program, and will give it their errors
-/// before it can read anything.
-#[derive(Default)]
-pub(super) struct Reporters {
-    /// How many there are for each [`Scope`].
-    counts: [usize; 2],
-    /// The first failure that was left to them.
-    error: Option<Error>,
 }
 
 impl Hold {
@@ -76,23 +49,6 @@ impl Hold {
         let millis = |limit: Duration| limit.as_millis().min(u128::from(OFF - 1)) as u64;
         self.limit.store(limit.map_or(OFF, millis), Relaxed);
     }
-
-    #[inline]
-    pub(super) fn note_caller(&self) {
-        self.caller.store(this_thread(), Relaxed);
-    }
-}
-
-/// Runs `work`, whose errors do not count as given to the program.
-pub(crate) fn unreported<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_UNREPORTED.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_UNREPORTED.replace(true));
-    work()
 }
 
 impl Watch {
@@ -104,49 +60,7 @@ impl Watch {
 
     /// Whether work on its streams waits for the program to be given the error.
     pub fn is_holding(&self) -> bool {
-        self.health.check().is_err() && self.holds_streams() && lock(&self.hold.told).is_none()
-    }
-
-    /// Notes that the calling thread is being given the error. The program then knows that its work
-    /// on this device has failed, so that counts for the thread's other failed communicators too.
-    #[cold]
-    pub fn note_error_seen(&self) {
-        if IS_UNREPORTED.get() {
-            return;
-        }
-        self.error_seen.store(true, Relaxed);
-        if self.tell(this_thread(), || Followers::of(self)) {
-            for other in self.failed_siblings(this_thread()) {
-                other.tell(this_thread(), || Followers::of(&other));
-            }
-        }
-    }
-
-    /// Notes that the program has dropped the communicator. It knows of a failure that it caused.
-    pub fn note_dropped(&self) {
-        self.hold.is_dropped.store(true, Relaxed);
-        if self
-            .health
-            .check()
-            .is_err_and(|it| matches!(it.kind(), ErrorKind::Aborted | ErrorKind::Panic))
-        {
-            self.tell(this_thread(), || Followers::of(self));
-        }
-    }
-
-    /// Runs `wait`, during which the program reads no output of the rank's communicators in `scope`.
-    /// One that fails meanwhile lets its streams go on, and the caller must pass on its error.
-    pub fn reporting<T>(&self, scope: Scope, wait: impl FnOnce() -> T) -> (T, Result<()>) {
-        lock(&self.hub.reporters).counts[scope as usize] += 1;
-        let result = wait();
-        let reporters = &mut *lock(&self.hub.reporters);
-        reporters.counts[scope as usize] -= 1;
-        (result, reporters.error.take().map_or(Ok(()), Err))
-    }
-
-    /// Notes that the rank has failed as a whole, and that the program is being told so.
-    pub fn release_all(&self) {
-        lock(&self.hub.reporters).counts[Scope::All as usize] += 1;
+        self.health.check().is_err() && self.holds_streams() && !self.report.is_given()
     }
 
     /// Ends the process if failed calls have drained unseen. The program is taking a pointer to what
@@ -157,8 +71,8 @@ impl Watch {
         }
     }
 
-    /// Holds back a host function on the CPU, which is queued behind a failed call.
-    pub fn hold_host_function(&self) {
+    /// On the CPU, holds back a thread that is about to run the program behind a failed call.
+    pub fn hold_host_reader(&self) {
         let mut ticks = 0;
         while self.is_holding() && !self.hand_over_error() {
             self.sleep_or_end_process(ticks);
@@ -172,11 +86,12 @@ impl Watch {
         all.push(Arc::downgrade(self));
     }
 
-    /// Acts on the failure, on the thread that found it. One that aborts its own calls knows of it.
+    /// Acts on the failure, on the thread that found it, before any peer hears of it from this rank.
     pub(super) fn begin_hold(&self, error: &Error) {
         self.close_semaphores();
-        if error.kind() == ErrorKind::Aborted && self.hold.caller.load(Relaxed) == this_thread() {
-            self.tell(this_thread(), || Followers::of(self));
+        self.note_own_abort(error);
+        if self.is_holding() && self.ledgers().iter().any(|ledger| ledger.has_unheld_calls()) {
+            self.end_process();
         }
     }
 
@@ -206,12 +121,14 @@ impl Watch {
 
     /// Gives the other communicators on its device, but for those of the job's other ranks.
     pub(super) fn on_same_device(&self) -> Vec<Arc<Self>> {
+        let mut all = self.device.get().map_or_else(Vec::new, Self::all_on);
+        all.retain(|other| !std::ptr::eq(&**other, self) && !self.hub.post().links_to(&other.hub));
+        all
+    }
+
+    pub(super) fn all_on(device: &Device) -> Vec<Arc<Self>> {
         let mut all = Vec::from_iter(lock(&ALL).iter().filter_map(Weak::upgrade));
-        all.retain(|other| {
-            !std::ptr::eq(&**other, self)
-                && other.device.get() == self.device.get()
-                && !self.hub.post().links_to(&other.hub)
-        });
+        all.retain(|watch| watch.device.get() == Some(device));
         all
     }
 
@@ -250,8 +167,7 @@ impl Watch {
     fn inspect_device(&self, held_ticks: &AtomicU32, silent_ticks: &AtomicU32) {
         while self.is_holding() {
             let is_held = self.has_unfinished_calls();
-            let may_be_replayed = self.has_replays() && !self.hold.is_dropped.load(Relaxed);
-            if !is_held && !may_be_replayed {
+            if !is_held && !self.may_be_replayed() {
                 return;
             } else if self.hand_over_error() {
                 break;
@@ -262,61 +178,26 @@ impl Watch {
             }
             std::thread::sleep(TICK);
         }
-        let told = lock(&self.hold.told).as_mut().map(|(thread, it)| (*thread, std::mem::take(it)));
+        let told = self.report.take_followers();
         if let Some((thread, followers)) = told.filter(|_| self.has_unfinished_calls()) {
             // A call that reads a failed output may be at the end of a long queue of healthy ones.
             followers.fail_stalled(self, || {
                 silent_ticks.store(0, Relaxed);
                 false
             });
-            for other in self.failed_siblings(thread) {
-                other.tell(thread, Followers::default);
-            }
+            self.tell_siblings(thread, |_| Followers::default());
         }
-    }
-
-    /// Ends the hold if a thread is in a call or a wait that is going to return the error.
-    fn hand_over_error(&self) -> bool {
-        let is_reported = || {
-            let reporters = &mut *lock(&self.hub.reporters);
-            let [for_dropped, for_all] = reporters.counts;
-            let is_reported = for_all > 0 || for_dropped > 0 && self.hold.is_dropped.load(Relaxed);
-            if is_reported && reporters.error.is_none() {
-                reporters.error = self.health.check().err();
-            }
-            is_reported
-        };
-        let will_be_told = self.ledgers().iter().any(|ledger| ledger.is_issuing()) || is_reported();
-        if will_be_told {
-            self.tell(self.hold.caller.load(Relaxed), || Followers::of(self));
-        }
-        will_be_told
-    }
-
-    /// Notes that `thread` knows of the failure, and returns whether it is the first.
-    fn tell(&self, thread: usize, followers: impl FnOnce() -> Followers) -> bool {
-        if lock(&self.hold.told).is_some() {
-            return false;
-        }
-        // Not under the lock, since it asks the device.
-        let followers = followers();
-        lock(&self.hold.told).get_or_insert((thread, followers));
-        true
-    }
-
-    /// Gives the device's other failed communicators whose last call came from `thread`, or from the
-    /// same thread as this one's.
-    fn failed_siblings(&self, thread: usize) -> Vec<Arc<Self>> {
-        let (mut others, threads) =
-            (self.on_same_device(), [thread, self.hold.caller.load(Relaxed)]);
-        others.retain(|it| {
-            it.health.check().is_err() && threads.contains(&it.hold.caller.load(Relaxed))
-        });
-        others
     }
 
     fn sleep_or_end_process(&self, ticks: u32) {
-        if self.hold.limit().is_some_and(|limit| ticks > FIRST_TICKS && TICK * ticks >= limit) {
+        let extended = |limit: Duration| match self.report.heard() {
+            Heard::Nothing => limit,
+            // The wait that returns the other's error may take this long, if it is behind our calls.
+            Heard::OfSibling => limit.saturating_add(AFTER_FAILURE),
+            Heard::ByPoll => limit.max(self.health.timeout()),
+        };
+        let limit = self.hold.limit().map(extended);
+        if limit.is_some_and(|limit| ticks > FIRST_TICKS && TICK * ticks >= limit) {
             self.end_process();
         }
         std::thread::sleep(TICK);
@@ -330,10 +211,4 @@ impl Watch {
              error, and could read wrong values; see CCL_FAILURE_HOLD\n"
         ))
     }
-}
-
-/// Gives a number that no other live thread has.
-#[inline]
-fn this_thread() -> usize {
-    IS_UNREPORTED.with(|it| std::ptr::from_ref(it).addr())
 }

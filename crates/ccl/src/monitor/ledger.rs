@@ -36,6 +36,8 @@ pub(crate) struct Ledger {
     queued: AtomicU64,
     /// How many calls were over at the last look. It orders nothing.
     finished: AtomicU64,
+    /// One more than the last call that was queued with nothing to hold its stream. It orders nothing.
+    unheld: AtomicU64,
     /// The marks that are not known to be complete, each with its call, which may have lost its slot.
     marks: Mutex<VecDeque<(u64, Mark, Entry)>>,
     lists: Mutex<Lists>,
@@ -62,6 +64,17 @@ struct List {
 }
 
 impl Ledger {
+    #[inline]
+    pub(super) fn note_unheld_call(&self, seq: u64) {
+        self.unheld.store(seq + 1, Ordering::Relaxed);
+    }
+
+    /// Whether a call may still finish with a failed peer's data, because it was queued before the
+    /// program took its first pointer.
+    pub(super) fn has_unheld_calls(&self) -> bool {
+        self.unheld.load(Ordering::Relaxed) > self.finished().max(self.progress.good())
+    }
+
     pub(super) fn new(line: Line, progress: Arc<Progress>, length: usize, peers: &[usize]) -> Self {
         let (issued, returned, queued, finished, marks, lists, stall) = Default::default();
         let slots = (0..length).map(|_| Slot::default()).collect();
@@ -70,6 +83,7 @@ impl Ledger {
             line,
             progress,
             replays: OnceLock::new(),
+            unheld: AtomicU64::new(0),
             slots,
             issued,
             returned,

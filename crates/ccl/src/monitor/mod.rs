@@ -16,6 +16,7 @@ mod ledger;
 mod mailbox;
 mod message;
 mod post;
+mod report;
 mod shared_words;
 mod socket;
 mod tally;
@@ -33,11 +34,11 @@ use ccl_core::{Error, Rendezvous, Result, Setup};
 pub(crate) use call_exchange::Backlog;
 pub use compare::Checks;
 pub(crate) use entry::{Entry, Line};
-pub(crate) use hold::{Scope, unreported};
 pub(crate) use ledger::Ledger;
 pub(crate) use mailbox::Mailbox;
 use message::{Answer, Meeting, Notice, Question, Wait};
 pub(crate) use post::Post;
+pub(crate) use report::{Scope, polling, unreported};
 pub(crate) use tally::Tally;
 pub(crate) use watch::Watch;
 
@@ -54,7 +55,7 @@ pub(crate) struct Hub {
     watchdog: OnceLock<Thread>,
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
-    reporters: Mutex<hold::Reporters>,
+    reporters: Mutex<report::Reporters>,
     /// It orders nothing.
     stopped: AtomicBool,
 }

@@ -17,6 +17,7 @@ use super::compare::Mode;
 use super::farewell::Farewell;
 use super::hold::Hold;
 use super::message::{Answer, Notice, Question};
+use super::report::Report;
 use super::watchdog::Stall;
 use super::{Entry, Hub, Ledger, Line};
 use crate::stream::Progress;
@@ -41,6 +42,7 @@ pub(crate) struct Watch {
     /// Whether the communicator's error has been returned to the program. It orders nothing.
     pub error_seen: Arc<AtomicBool>,
     pub hold: Hold,
+    pub(super) report: Report,
     /// Set with the backend.
     pub(super) device: OnceLock<Device>,
     /// Set during set-up, if there are other ranks and the backend does not compare calls.
@@ -89,6 +91,7 @@ impl Watch {
             checks,
             error_seen,
             hold: Hold::default(),
+            report: Report::default(),
             device: OnceLock::new(),
             exchange: OnceLock::new(),
             remote_calls: Mutex::default(),
@@ -388,6 +391,10 @@ impl Peers for Watch {
 
     fn wait_until_told(self: Arc<Self>) {
         self.hold_failed_calls();
+    }
+
+    fn note_abort_request(&self) {
+        self.release_after_poll();
     }
 
     fn release_streams(&self) {

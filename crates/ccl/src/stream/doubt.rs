@@ -150,8 +150,8 @@ impl Doubts {
     }
 
     /// Given that all the operations are complete: if one has failed, waits until the program knows.
-    pub fn hold_host_function(&self) {
-        self.watched().for_each(|(watch, ..)| watch.hold_host_function());
+    pub fn hold_host_reader(&self) {
+        self.watched().for_each(|(watch, ..)| watch.hold_host_reader());
     }
 
     /// Ends the process if one of the operations has failed and drained, and the program does not know.
@@ -219,6 +219,17 @@ impl Doubts {
     /// `otherwise`; passing that fails their communicators. A failed call that holds its stream lets
     /// go only for a program that gets its error, so that error is returned.
     pub fn drain(&self, mark: &Mark, otherwise: Duration) -> Result<()> {
+        self.drain_or(mark, otherwise, || Ok(()))
+    }
+
+    /// As [`drain`](Self::drain). While none of the operations is unfinished or has failed, an error
+    /// from `other_cause` ends the wait.
+    pub fn drain_or(
+        &self,
+        mark: &Mark,
+        otherwise: Duration,
+        other_cause: impl Fn() -> Result<()>,
+    ) -> Result<()> {
         if mark.is_done() {
             return Ok(());
         }
@@ -244,10 +255,12 @@ impl Doubts {
                 watch.note_error_seen();
                 outcome = outcome.and(watch.health.check());
             }
-            if self.open().any(|(progress, _)| progress.health.check().is_err())
-                && failed_at.get_or_insert_with(Instant::now).elapsed() > AFTER_FAILURE
-            {
-                self.check()?;
+            if self.open().any(|(progress, _)| progress.health.check().is_err()) {
+                if failed_at.get_or_insert_with(Instant::now).elapsed() > AFTER_FAILURE {
+                    self.check()?;
+                }
+            } else if !is_watched {
+                other_cause()?;
             }
         };
         self.open().for_each(|(progress, _)| drop(progress.health.fail(error.clone())));

@@ -7,6 +7,7 @@ use ccl_core::{Error, Result};
 
 use super::{Doubts, Mark};
 use crate::Device;
+use crate::monitor::{Watch, polling};
 
 /// The work that was on a stream when [`Stream::record`](crate::Stream::record) was called.
 #[derive(Clone)]
@@ -22,12 +23,16 @@ impl Event {
     /// Whether the work is done, without waiting; or the error of an operation among it.
     pub fn is_complete(&self) -> Result<bool> {
         let done = self.mark.as_ref().map_or(Ok(true), |mark| mark.wait(Duration::ZERO))?;
-        if done { self.doubts.poll() } else { self.doubts.check().map(|()| false) }
+        polling(|| if done { self.doubts.poll() } else { self.doubts.check().map(|()| false) })
     }
 
     /// Waits until the work is done, and returns the error of an operation among it.
     pub fn synchronize(&self) -> Result<()> {
-        self.drain().and_then(|()| self.doubts.settle())
+        if let Some(mark) = &self.mark {
+            let report = || Watch::report_held_calls(&self.device);
+            self.doubts.drain_or(mark, self.device.timeout(), report)?;
+        }
+        self.doubts.settle()
     }
 
     /// Waits for both events, and gives the time on the device from `start` to this one; zero if

@@ -76,6 +76,9 @@ struct Shared {
     per_thread: bool,
     /// Whether it is inline, and being captured. It orders nothing: other threads are refused.
     carried: AtomicBool,
+    /// On the CPU, whether a call has written through a pointer since an overlap began on it. It
+    /// orders nothing.
+    has_foreign_output: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -205,7 +208,7 @@ impl Stream {
         let progress = Progress::new(health.clone(), Arc::default());
         let (outcome, before) = (progress.clone(), self.unseen_on_host());
         let work = Box::new(move || {
-            before.hold_host_function();
+            before.hold_host_reader();
             match catch_unwind(AssertUnwindSafe(work)) {
                 Ok(()) => outcome.confirm(0),
                 Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
@@ -241,6 +244,7 @@ impl Stream {
             inline: device.info().host_memory && raw == RawStream::NULL,
             per_thread: device.raw().is_per_thread(raw),
             carried: AtomicBool::new(false),
+            has_foreign_output: AtomicBool::new(false),
             state: Mutex::default(),
         }))
     }
@@ -291,6 +295,10 @@ impl Stream {
         } else {
             Doubts::default()
         }
+    }
+
+    pub(crate) fn note_foreign_output(&self) {
+        self.0.has_foreign_output.store(true, Ordering::Relaxed);
     }
 
     /// Keeps the failure of `health` from the next synchronisation.

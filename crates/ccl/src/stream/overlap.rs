@@ -2,22 +2,28 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Result};
 
 use super::{Doubts, Event, Keepsake, Mark, Queue, Recording, Stream};
+use crate::monitor::unreported;
 
 /// The work of one [`Communicator::overlap`](crate::Communicator::overlap).
 ///
 /// Dropping it joins the work into the stream that it was forked from, unless it has been joined.
-/// Buffers order themselves against the work whatever becomes of the handle.
+/// Buffers order themselves against the work whatever becomes of the handle. On the CPU, dropping it
+/// cannot return an error, so it [holds](crate::Communicator::set_failure_hold) the thread if a call that
+/// writes through a pointer has failed.
 #[must_use = "dropping it joins at once, so that nothing overlaps"]
 pub struct Overlap {
     origin: Stream,
     end: End,
     joined: bool,
+    /// Whether the work writes host memory that the program reads without asking `ccl`.
+    has_foreign_output: bool,
     /// The lock is never contended; it makes the handle `Sync`.
     extras: Mutex<Vec<Keepsake>>,
 }
@@ -107,7 +113,9 @@ impl Stream {
             side.wait(&start)?;
             inherited = start.doubts;
         }
+        side.0.has_foreign_output.store(false, Ordering::Relaxed);
         let outcome = catch_unwind(AssertUnwindSafe(work));
+        let has_foreign_output = side.0.has_foreign_output.load(Ordering::Relaxed);
 
         let end = match recording {
             Some(recording) => {
@@ -120,7 +128,8 @@ impl Stream {
             }),
         };
         let (origin, extras) = (self.clone(), Mutex::default());
-        let pending = end.map(|end| Overlap { origin, end, joined: false, extras });
+        let pending =
+            end.map(|end| Overlap { origin, end, joined: false, has_foreign_output, extras });
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(pending)
     }
 }
@@ -138,7 +147,13 @@ impl Drop for Overlap {
             // Peers may be waiting to hear of the panic.
             End::Queued(_) if self.origin.is_inline() && std::thread::panicking() => Ok(()),
             // A failure stays with the communicator, as one that the program has yet to see.
-            End::Queued(event) if self.origin.is_inline() => event.drain(),
+            End::Queued(event) if self.origin.is_inline() => {
+                let drained = unreported(|| event.drain());
+                if self.has_foreign_output {
+                    event.doubts.hold_host_reader();
+                }
+                drained
+            }
             // Our capture has ended, and joined it.
             End::Captured(Some(recording), _) if !self.origin.is_in(recording) => Ok(()),
             _ => self.join_into(&self.origin.clone()),
