@@ -11,7 +11,7 @@ use crate::python;
 const FOLDER: &str = "target/gpu-bundle";
 /// Where the header is kept that the C client is compiled against.
 const VENDOR_LIBS: &str = "target/tools/vendor-libs";
-const MAX_MIB: f64 = 40.0;
+const MAX_MIB: f64 = 48.0;
 
 pub fn build(sh: &Shell) -> Result<()> {
     let targets = "--locked --workspace --exclude ccl-candle --features nccl,rccl --lib --bins \

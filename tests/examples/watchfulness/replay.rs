@@ -11,24 +11,32 @@ use crate::summary;
 
 /// The calls in a graph, as in a step of a model with 40 layers.
 const CALLS: usize = 80;
-/// The launches in a round.
-const LAUNCHES: usize = 10;
 /// The elements of a call, which has 16 KiB.
 const LEN: usize = 4096;
 
-/// Our own kernels take f32, and leave i32 to the vendor's library.
+/// Our own kernels take f32, and leave i32 to the vendor's library. Its graphs are launched one at a
+/// time: ranks that share a context deadlock if one fills the launch queue.
 pub fn measure(launch: Launch, rounds: usize) -> Result<()> {
-    let both = |comm: &Communicator| Ok([time::<f32>(comm, rounds)?, time::<i32>(comm, rounds)?]);
-    let times = launch.threads(both)?.swap_remove(0);
-    for (times, whose) in times.into_iter().zip(["our own", "the vendor's"]) {
+    let report = |comm: &Communicator, whose, times| {
         let [median, worst] = summary(times);
-        println!("replay: {median:.3} µs ({worst:.3}) for a call in {whose} kernel");
-    }
-    Ok(())
+        if comm.rank() == 0 {
+            println!("replay: {median:.3} µs ({worst:.3}) for a call in {whose} kernel");
+        }
+    };
+    let both = |comm: &Communicator| {
+        report(comm, "our own", time::<f32>(comm, rounds, 10)?);
+        report(comm, "the vendor's", time::<i32>(comm, rounds, 1)?);
+        Ok(())
+    };
+    launch.threads(both).map(drop)
 }
 
-/// Gives the microseconds that a call took in each round.
-fn time<T: Element + Default>(comm: &Communicator, rounds: usize) -> Result<Vec<f64>> {
+/// Gives the microseconds that a call took in each round of so many launches.
+fn time<T: Element + Default>(
+    comm: &Communicator,
+    rounds: usize,
+    launches: usize,
+) -> Result<Vec<f64>> {
     let stream = EngineStream::new(comm)?;
     let (engine, x) = (stream.carry(comm), stream.tensor(&[T::default(); LEN])?);
     let step = || (0..CALLS).try_for_each(|_| engine.all_reduce(&mut x.view(), Sum));
@@ -37,10 +45,12 @@ fn time<T: Element + Default>(comm: &Communicator, rounds: usize) -> Result<Vec<
     meet(comm)?;
     let round = |_| {
         meet(comm)?;
+        // This launch lines the ranks up.
+        stream.launch(&graph).and_then(|()| stream.synchronize())?;
         let started = Instant::now();
-        (0..LAUNCHES).try_for_each(|_| stream.launch(&graph))?;
+        (0..launches).try_for_each(|_| stream.launch(&graph))?;
         stream.synchronize()?;
-        Ok(started.elapsed().as_secs_f64() * 1e6 / (LAUNCHES * CALLS) as f64)
+        Ok(started.elapsed().as_secs_f64() * 1e6 / (launches * CALLS) as f64)
     };
     let times = (0..rounds.max(1)).map(round).collect();
     meet(comm).map(|()| drop(graph)).and_then(|()| meet(comm)).and(times)
