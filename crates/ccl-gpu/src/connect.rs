@@ -1,6 +1,6 @@
 //! Setting up a communicator: who is on which GPU, the vendor's id, and the vendor's init.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -19,7 +19,8 @@ use crate::nccl::ncclUniqueId;
 use crate::peer::Proposal;
 use crate::queue::End;
 use crate::rehearsal::Rehearsal;
-use crate::sharing::{PrivateCopy, Tenancy};
+use crate::sharing::PrivateCopy;
+use crate::teardown::TeardownGuard;
 use crate::vendor::Capacity;
 use crate::workspace::Layout;
 use crate::{Vendor, exit};
@@ -50,15 +51,20 @@ pub(crate) fn connect<V: Vendor>(
     let crowd = neighbours.len();
     let shares_context = device.copy.get().is_some_and(PrivateCopy::shares_context)
         || neighbours.iter().filter(|seat| seat.process == own.process).count() > 1;
+    // The library's teardown involves all ranks of a host, so they all put it off or none does.
+    let host = Vec::from_iter(seats.iter().filter(|seat| seat.gpu.1 == own.gpu.1));
+    let is_guarded = shares_context || has_thread_ranks(&host);
+    // Ranks that share a context also share its hardware queues with the library's teardown.
+    let is_local = !shares_context && host.iter().all(|seat| seat.process == own.process);
     let tuning = setup.tuning;
-    let one_host = seats.iter().all(|seat| seat.gpu.1 == own.gpu.1);
+    let one_host = host.len() == world_size;
     let proposal = Proposal::new::<V>(&tuning, &shares(&seats), one_host);
     let without_peers = |_: &Error| Layout::new(world_size, None, tuning.workspace_limit_bytes());
     let layout = proposal.as_ref().map_or_else(without_peers, |proposal| proposal.layout);
 
     let (copy, timeout) = (device.copy.clone(), rendezvous.health().timeout());
-    let (library, tenancy, id, has_kernels) = on_helper(gpu, rendezvous, "loading", move || {
-        let tenancy = shares_context.then(Tenancy::begin);
+    let (library, teardown, id, has_kernels) = on_helper(gpu, rendezvous, "loading", move || {
+        let teardown = is_guarded.then(|| TeardownGuard::begin(is_local));
         if crowd > 1 && copy.get().is_none() {
             // If another thread of this rank got there first, this copy goes back unused.
             let _ = copy.set(PrivateCopy::take(gpu, library, timeout)?);
@@ -84,7 +90,7 @@ pub(crate) fn connect<V: Vendor>(
         }
         let library = copy.get().map_or(library, PrivateCopy::library);
         let id = if rank == 0 { library.unique_id()?.internal.to_vec() } else { Vec::new() };
-        Ok((library, tenancy, id, has_kernels))
+        Ok((library, teardown, id, has_kernels))
     })?;
     let offers = rendezvous.all_gather(&(
         id,
@@ -96,7 +102,7 @@ pub(crate) fn connect<V: Vendor>(
     let internal = internal.map_err(|_| Error::new(ErrorKind::Protocol, "rank 0 sent no id"))?;
 
     let mut comm = Communicator {
-        owner: Owner::new(gpu, library, rendezvous.health().clone(), &setup.name, tenancy)?,
+        owner: Owner::new(gpu, library, rendezvous.health().clone(), &setup.name, teardown)?,
         end: End { rank, world_size, chunk: layout.chunk },
         id: offers[0].2,
         reproducible: tuning.is_reproducible(),
@@ -132,6 +138,7 @@ pub(crate) fn connect<V: Vendor>(
         rendezvous.report(&error);
         rendezvous.health().fail(error)
     })?;
+    comm.owner.handle.open();
     Ok(comm)
 }
 
@@ -141,6 +148,8 @@ struct Seat {
     gpu: GpuIdentity,
     name: String,
     process: u64,
+    /// Whether its process has a communicator in use whose teardown is put off.
+    is_guarded: bool,
     share_devices: bool,
     tuning: Tuning,
     capacity: Capacity,
@@ -162,12 +171,19 @@ impl Seat {
             ),
             name: info.name.clone(),
             process: *PROCESS,
+            is_guarded: TeardownGuard::any_active(),
             share_devices: setup.share_devices,
             tuning: setup.tuning,
             capacity: vendor.capacity(ordinal)?,
             crowd: device.copy.get().map_or(1, PrivateCopy::crowd),
         })
     }
+}
+
+/// Returns whether one of these ranks is known to share its process with another rank.
+fn has_thread_ranks(seats: &[&Seat]) -> bool {
+    let mut processes = HashSet::new();
+    seats.iter().any(|seat| seat.is_guarded || !processes.insert(seat.process))
 }
 
 /// Each rank's part of its GPU.
@@ -260,7 +276,8 @@ mod tests {
     fn seat(host: &str, gpu: u8, share_devices: bool) -> Seat {
         let gpu = (Some([gpu; 16]), host.into(), Some("0000:3b:00.0".into()));
         let (tuning, capacity) = (Tuning::default(), Capacity { processors: 132, clusters: true });
-        Seat { gpu, name: "H100".into(), process: 0, share_devices, tuning, capacity, crowd: 1 }
+        let (name, is_guarded) = ("H100".into(), false);
+        Seat { gpu, name, process: 0, is_guarded, share_devices, tuning, capacity, crowd: 1 }
     }
 
     #[test]

@@ -24,8 +24,8 @@ use smallvec::SmallVec;
 use crate::gpu::{Gpu, log_failure, poll};
 use crate::library::Library;
 use crate::nccl::{ncclComm_t, ncclConfig_t, ncclSuccess, ncclUniqueId};
-use crate::sharing::Tenancy;
 use crate::signals::Signals;
+use crate::teardown::TeardownGuard;
 use crate::window::Window;
 use crate::{Vendor, exit};
 
@@ -75,7 +75,7 @@ pub(crate) struct Handle {
     batch: Mutex<Vec<Arc<Health>>>,
     phase: Mutex<Phase>,
     changed: Condvar,
-    tenancy: Option<Tenancy>,
+    teardown: Option<TeardownGuard>,
 }
 
 type Cleanup = Box<dyn FnOnce() + Send>;
@@ -94,7 +94,7 @@ impl<V: Vendor> Owner<V> {
         library: &'static Library,
         health: Arc<Health>,
         name: &str,
-        tenancy: Option<Tenancy>,
+        teardown: Option<TeardownGuard>,
     ) -> Result<Self> {
         let handle = Arc::new(Handle {
             library,
@@ -113,7 +113,7 @@ impl<V: Vendor> Owner<V> {
             batch: Mutex::default(),
             phase: Mutex::new(Phase::Open),
             changed: Condvar::new(),
-            tenancy,
+            teardown,
         });
         handle.health.subscribe(&handle);
         let watched = handle.clone();
@@ -123,10 +123,10 @@ impl<V: Vendor> Owner<V> {
 
     /// Tears the communicator down, or says at the deadline that the library has not.
     pub fn close(&self) -> Result<()> {
-        let Handle { health, library, name, tenancy, .. } = &*self.handle;
+        let Handle { health, library, name, teardown, .. } = &*self.handle;
         self.leave(Duration::MAX);
-        // Ranks that share a context put teardown off, and so cannot wait for it.
-        if *lock(&self.handle.phase) == Phase::Freed || tenancy.is_some() {
+        // Ranks that share a process put teardown off, and so cannot wait for it.
+        if *lock(&self.handle.phase) == Phase::Freed || teardown.is_some() {
             return health.check();
         }
         let message = format!(
@@ -142,15 +142,15 @@ impl<V: Vendor> Owner<V> {
     fn leave(&self, patience: Duration) {
         let (handle, patience) = (&self.handle, patience.min(self.handle.health.timeout()));
         self.leaving.call_once(|| {
-            handle.tenancy.iter().for_each(Tenancy::retire);
+            handle.teardown.iter().for_each(TeardownGuard::retire);
             if handle.health.check().is_ok() && !exit::has_begun() {
                 let closing = handle.clone();
                 if let Err(error) = self.gpu.spawn("ccl-gpu-close", move || closing.finalize()) {
                     handle.health.fail(error);
                 }
             }
-            if handle.tenancy.is_some() {
-                Tenancy::wait_for_teardown(patience.min(GRACE));
+            if handle.teardown.is_some() {
+                TeardownGuard::wait_for_teardown(patience.min(GRACE));
             } else {
                 handle.wait_until_freed(patience);
             }
@@ -252,6 +252,23 @@ impl Handle {
         self.captured.store(true, Ordering::Relaxed);
     }
 
+    /// Returns whether a graph has captured one of its calls.
+    pub fn is_captured(&self) -> bool {
+        self.captured.load(Ordering::Relaxed)
+    }
+
+    /// Says that set-up is over.
+    pub fn open(self: &Arc<Self>) {
+        if let Some(teardown) = &self.teardown {
+            teardown.open(self);
+        }
+    }
+
+    /// Keeps calls from starting until the result is dropped, if none is running or can be replayed.
+    pub fn pause_if_idle(&self) -> Option<MutexGuard<'_, ()>> {
+        self.try_turn().filter(|_| !self.is_captured() && !self.health.has_unfinished_calls())
+    }
+
     /// The vendor's handle, which is live within [`call`](Self::call).
     #[inline]
     pub fn raw(&self) -> ncclComm_t {
@@ -311,8 +328,8 @@ impl Handle {
 
     /// Waits for queued work as a call like any other, which the watcher can still abort.
     fn finalize(&self) {
-        if let Some(tenancy) = &self.tenancy {
-            tenancy.wait_until_quiet();
+        if let Some(teardown) = &self.teardown {
+            teardown.wait_until_safe();
         }
         self.finalizing.store(true, Ordering::SeqCst);
         if exit::has_begun() {
@@ -358,7 +375,7 @@ impl Handle {
                 // SAFETY: the owner is gone and its last call has returned.
                 let status = unsafe { (self.library.api.ncclCommDestroy)(self.raw()) };
                 log_failure(self.library.check("ncclCommDestroy", status));
-                if !self.captured.load(Ordering::Relaxed) {
+                if !self.is_captured() {
                     lock(&self.workspaces).drain(..).map(ManuallyDrop::into_inner).for_each(drop);
                     self.signals.retire();
                 }
@@ -377,14 +394,14 @@ impl Handle {
             break;
         }
         lock(&self.windows).clear();
-        if !self.captured.load(Ordering::Relaxed)
+        if !self.is_captured()
             && !exit::has_begun()
             && let Some(free) = lock(&self.free_semaphores).take()
         {
             ManuallyDrop::into_inner(free)();
         }
-        if let Some(tenancy) = &self.tenancy {
-            tenancy.end();
+        if let Some(teardown) = &self.teardown {
+            teardown.end();
         }
         self.advance(Phase::Freed);
     }
@@ -446,8 +463,8 @@ impl Handle {
         let stop = || {
             let stopped = abort();
             drop(lock(&self.calls));
-            if let Some(tenancy) = &self.tenancy {
-                tenancy.wait_until_quiet();
+            if let Some(teardown) = &self.teardown {
+                teardown.wait_until_safe();
             }
             stopped
         };

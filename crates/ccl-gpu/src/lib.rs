@@ -23,6 +23,7 @@ mod silence;
 mod staged;
 mod steps;
 mod sys;
+mod teardown;
 mod window;
 mod workspace;
 

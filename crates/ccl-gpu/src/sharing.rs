@@ -3,17 +3,16 @@
 //! The library refuses two ranks on one GPU of one host, and reads its host id once. So each such
 //! rank loads a private copy that believes it is on a host of its own, and they talk over sockets.
 
-use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Health, Result};
 
 use crate::gpu::Gpu;
-use crate::handle::{GRACE, Owner};
+use crate::handle::Owner;
 use crate::library::Library;
 use crate::{Vendor, sys};
 
@@ -134,77 +133,4 @@ fn load_copy<V: Vendor>(
     sys::set_variables(&[(HOST_ID, &host)]);
     drop(environment);
     result.map(|()| copy)
-}
-
-/// Counts a communicator among those whose ranks share a context.
-///
-/// Teardown frees pinned memory, which waits for every kernel in the context and holds up new
-/// launches: a deadlock if one rank's kernel is spinning until another's is launched. So teardown
-/// is put off until no such communicator is in use, and new ones wait for it to finish.
-pub(crate) struct Tenancy(u64);
-
-struct Tenants {
-    next: u64,
-    active: BTreeSet<u64>,
-    retired: BTreeSet<u64>,
-}
-
-static TENANTS: Mutex<Tenants> =
-    Mutex::new(Tenants { next: 0, active: BTreeSet::new(), retired: BTreeSet::new() });
-static CHANGED: Condvar = Condvar::new();
-
-impl Tenancy {
-    pub fn begin() -> Self {
-        Self::wait_for_teardown(GRACE);
-        let mut tenants = lock(&TENANTS);
-        let id = tenants.next;
-        tenants.next += 1;
-        tenants.active.insert(id);
-        Self(id)
-    }
-
-    /// Says that the communicator will launch nothing more.
-    pub fn retire(&self) {
-        let mut tenants = lock(&TENANTS);
-        if tenants.active.remove(&self.0) {
-            tenants.retired.insert(self.0);
-        }
-        CHANGED.notify_all();
-    }
-
-    /// Retires, and waits until all have. Only threads that nobody waits for call this.
-    pub fn wait_until_quiet(&self) {
-        self.retire();
-        drop(CHANGED.wait_while(lock(&TENANTS), |tenants| !tenants.active.is_empty()));
-    }
-
-    /// Says that the communicator is freed.
-    pub fn end(&self) {
-        let mut tenants = lock(&TENANTS);
-        tenants.active.remove(&self.0);
-        tenants.retired.remove(&self.0);
-        CHANGED.notify_all();
-    }
-
-    /// If teardown is under way, waits for as long as it frees something every `patience`.
-    pub fn wait_for_teardown(patience: Duration) {
-        loop {
-            let tenants = lock(&TENANTS);
-            let left = tenants.retired.len();
-            if left == 0 || !tenants.active.is_empty() {
-                return;
-            }
-            let same = |now: &mut Tenants| now.retired.len() == left && now.active.is_empty();
-            let waited = CHANGED.wait_timeout_while(tenants, patience, same);
-            if waited.map_or(true, |(_, waited)| waited.timed_out()) {
-                return;
-            }
-        }
-    }
-}
-
-impl Drop for Tenancy {
-    fn drop(&mut self) {
-        self.end();
-    }
 }

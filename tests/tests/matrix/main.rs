@@ -30,6 +30,7 @@ mod timing;
 mod tuning;
 mod values;
 mod vendor_faults;
+mod vendor_quirks;
 mod views;
 mod warnings;
 
@@ -67,6 +68,7 @@ fn main() -> std::process::ExitCode {
         lending::cases(),
         sessions::cases(),
         vendor_faults::cases(),
+        vendor_quirks::cases(),
         warnings::cases(),
     ];
     ccl_tests::runner::main(

@@ -28,7 +28,8 @@ pub fn cases() -> Vec<Case> {
             ("STAND_IN_VERSION", "22105"),
         ]),
         case!(launcher a_destroy_that_hangs_ends_at_the_deadline)
-            .env(&[("STAND_IN_FAULT", "ncclCommDestroy:hang")]),
+            .env(&[("STAND_IN_FAULT", "ncclCommDestroy:hang")])
+            .sessions(&[Session::Process]),
         case!(launcher a_failed_allocation_in_set_up_reaches_every_rank)
             .env(&[("STAND_IN_FAULT", "hipMallocFromPoolAsync:error:rank=1:after=1:code=2")])
             .sessions(&[Session::Thread]),

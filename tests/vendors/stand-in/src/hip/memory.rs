@@ -129,8 +129,7 @@ pub extern "C" fn hipHostGetDevicePointer(on_device: Out<usize>, address: usize,
 pub extern "C" fn hipHostUnregister(address: usize) -> Status {
     call("hipHostUnregister", || {
         state().forbid_during_capture()?;
-        let marks = state().marks(|stream| stream.device == DEVICE.get());
-        marks.iter().for_each(Mark::wait);
+        wait_for_device(DEVICE.get());
         require(state().registered.remove(&address), INVALID_VALUE, "it is not registered")
     })
 }
@@ -187,8 +186,7 @@ pub extern "C" fn hipFree(address: usize) -> Status {
     call("hipFree", || {
         state().forbid_during_capture()?;
         let Some(block) = release(address)? else { return Ok(()) };
-        let marks = state().marks(|stream| stream.device == block.device);
-        marks.iter().for_each(Mark::wait);
+        wait_for_device(block.device);
         Region::all_of(block).fill(FREED);
         Ok(())
     })

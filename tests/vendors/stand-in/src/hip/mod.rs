@@ -43,6 +43,8 @@ pub struct Runtime {
     pub stream: fn(Handle, i32) -> Result<(Handle, bool)>,
     /// Queues work that holds back all the streams. Gives its end, unless it was captured.
     pub launch: fn(&[Handle], Work) -> Result<Option<Mark>>,
+    /// Waits for the work that is now on a device's streams.
+    pub wait_for_device: fn(i32),
     pub malloc: extern "C" fn(Out<usize>, usize) -> Status,
     pub free: extern "C" fn(usize) -> Status,
 }
@@ -59,6 +61,7 @@ pub static standInRuntime: Runtime = Runtime {
         Ok((handle, stream.capture.is_some()))
     },
     launch: |streams, work| state().launch(streams, work),
+    wait_for_device,
     malloc: memory::hipMalloc,
     free: memory::hipFree,
 };
@@ -89,6 +92,11 @@ thread_local! {
 fn state() -> MutexGuard<'static, State> {
     static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
     STATE.lock().unwrap()
+}
+
+fn wait_for_device(device: i32) {
+    let marks = state().marks(|stream| stream.device == device);
+    marks.iter().for_each(Mark::wait);
 }
 
 fn this_thread() -> usize {

@@ -36,6 +36,8 @@ pub const UNSET: i32 = i32::MIN;
 
 pub(super) struct Comm {
     pub handle: Handle,
+    /// The name in its unique id.
+    job: String,
     pub rank: usize,
     pub size: usize,
     pub device: i32,
@@ -122,6 +124,7 @@ pub extern "C" fn ncclCommDestroy(comm: Handle) -> Status {
         comm.retire()?;
         comm.wait_for_launches();
         comm.mail.close();
+        comm.reclaim();
         Ok(())
     })
 }
@@ -131,9 +134,20 @@ pub extern "C" fn ncclCommAbort(comm: Handle) -> Status {
     call_on("ncclCommAbort", comm, |comm, _| {
         comm.mail.close();
         let comm = comm.clone();
-        let free = move || comm.retire().map(|()| comm.wait_for_launches());
+        let free = move || {
+            comm.retire()?;
+            comm.wait_for_launches();
+            comm.reclaim();
+            Ok(())
+        };
         if release() >= 22200 { group::defer(free) } else { free() }
     })
+}
+
+/// Counts the communicators whose resources have not been freed. The real library has no such call.
+#[unsafe(no_mangle)]
+pub extern "C" fn standInCommunicators() -> usize {
+    UNFREED.lock().unwrap().values().map(|ranks| ranks.devices.len()).sum()
 }
 
 /// Runs the body of an exported function that takes a communicator.
@@ -161,6 +175,15 @@ pub(super) const LAG: Duration = Duration::from_millis(2);
 const JOB_PREFIX: &str = "ccl-stand-in-";
 const NO_COMM: Failure = Failure::Misuse(INVALID_ARGUMENT, "not a live communicator");
 static COMMS: Mutex<BTreeMap<Handle, Arc<Comm>>> = Mutex::new(BTreeMap::new());
+static UNFREED: Mutex<BTreeMap<String, LocalRanks>> = Mutex::new(BTreeMap::new());
+
+/// The ranks of one job in this process.
+#[derive(Default)]
+struct LocalRanks {
+    devices: Vec<i32>,
+    /// How many of them have been destroyed or aborted.
+    ended: usize,
+}
 
 fn init(
     out: Out<Handle>,
@@ -184,6 +207,7 @@ fn init(
     let connects_late = release() >= 22200 && setting("NCCL_RUNTIME_CONNECT", 1) != 0;
     let comm = Arc::new(Comm {
         handle,
+        job: job.to_owned(),
         rank,
         size,
         device,
@@ -194,6 +218,7 @@ fn init(
         running,
     });
     COMMS.lock().unwrap().insert(handle, comm.clone());
+    UNFREED.lock().unwrap().entry(job.to_owned()).or_default().devices.push(device);
 
     // Read once by each loaded copy, as in the real library.
     static HOST: LazyLock<String> = LazyLock::new(|| env::var("NCCL_HOSTID").unwrap_or_default());
@@ -295,6 +320,19 @@ impl Comm {
 
     fn retire(&self) -> Result {
         COMMS.lock().unwrap().remove(&self.handle).map(drop).ok_or(NO_COMM)
+    }
+
+    /// The process's last rank frees the memory of all its ranks, which waits for their devices.
+    fn reclaim(&self) {
+        let mut unfreed = UNFREED.lock().unwrap();
+        let Some(ranks) = unfreed.get_mut(&self.job) else { return };
+        ranks.ended += 1;
+        if ranks.ended == ranks.devices.len() {
+            let devices = ranks.devices.clone();
+            drop(unfreed);
+            devices.into_iter().for_each(HIP.wait_for_device);
+            UNFREED.lock().unwrap().remove(&self.job);
+        }
     }
 
     /// Like the real library, this includes waiting for graphs to be destroyed.

@@ -1,0 +1,117 @@
+//! What the vendors' libraries do on hardware and in releases that the stand-in imitates.
+
+use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
+
+use ccl::ReduceOp::Sum;
+use ccl::store::HashStore;
+use ccl::{Backend, Communicator, Result};
+use ccl_tests::runner::{Case, Session, Setting, Target};
+use ccl_tests::{case, meet_in_store};
+
+pub fn cases() -> Vec<Case> {
+    let threads = [
+        case!(teardown_does_not_wait_for_the_call_of_another_thread),
+        case!(launcher one_thread_drops_its_ranks_one_by_one),
+        case!(launcher splitting_in_a_loop_frees_the_dropped_communicators),
+        case!(launcher a_set_up_frees_nothing_while_a_call_is_pending),
+    ];
+    let cases = threads.map(|case| case.sessions(&[Session::Thread])).into_iter();
+    cases.map(|case| case.targets(&[Target::RcclStandIn]).worlds(&[3])).collect()
+}
+
+/// Less than the time after which `ccl` stops waiting for a teardown.
+const PROMPTLY: Duration = Duration::from_secs(4);
+
+/// Counts the communicators that the stand-in has not freed.
+fn unfreed_communicators() -> usize {
+    let path = std::env::var_os("CCL_RCCL_LIBRARY").expect("the stand-in's path");
+    // SAFETY: the library is loaded already, and the function has this type.
+    unsafe {
+        let library = libloading::Library::new(path).expect("the stand-in");
+        library.get::<extern "C" fn() -> usize>(b"standInCommunicators").expect("its count")()
+    }
+}
+
+/// Rank 0 leaves first, and is in an all-reduce when the last rank does.
+fn teardown_does_not_wait_for_the_call_of_another_thread(comm: &Communicator) -> Result<()> {
+    for closes in [false, true] {
+        let (twin, mut x) = (comm.split(0)?, comm.device().upload(&[1])?);
+        twin.set_timeout(2 * PROMPTLY);
+        let leave = || {
+            let started = Instant::now();
+            closes.then_some(twin).map_or(Ok(()), Communicator::close)?;
+            assert!(started.elapsed() < PROMPTLY, "leaving took {:?}", started.elapsed());
+            Ok(())
+        };
+        if comm.rank() == 0 {
+            leave().and_then(|()| comm.all_reduce(&mut x, Sum)).and(meet_in_store(comm))?;
+        } else {
+            meet_in_store(comm)
+                .and_then(|()| leave())
+                .and_then(|()| comm.all_reduce(&mut x, Sum))?;
+        }
+        assert_eq!(x.to_vec()?, [3]);
+    }
+    Ok(())
+}
+
+fn one_thread_drops_its_ranks_one_by_one(_: &Setting) -> Result<()> {
+    let (store, builder) =
+        (Arc::new(HashStore::new()), Communicator::builder().backend(Backend::named("rccl")?));
+    let connect = |rank| builder.clone().connect_store(store.clone(), rank, 3);
+    let comms = std::thread::scope(|scope| {
+        let threads = [0, 1, 2].map(|rank| scope.spawn(move || connect(rank)));
+        threads.map(|thread| thread.join().expect("no panic"))
+    });
+    let started = Instant::now();
+    comms.into_iter().try_for_each(|comm| comm.map(drop))?;
+    assert!(started.elapsed() < PROMPTLY, "dropping took {:?}", started.elapsed());
+    assert_eq!(unfreed_communicators(), 0);
+    Ok(())
+}
+
+fn splitting_in_a_loop_frees_the_dropped_communicators(setting: &Setting) -> Result<()> {
+    let counts = setting.launch()?.threads(|comm| {
+        for round in 0..10 {
+            let part = comm.split(comm.rank() % (1 + round % 2))?;
+            part.all_reduce(&mut [1], Sum)?;
+            if round % 3 == 0 {
+                comm.barrier()?;
+                part.abort_handle().abort("it is not needed");
+            }
+            drop(part);
+            comm.all_reduce(&mut [1], Sum)?;
+        }
+        Ok(unfreed_communicators())
+    })?;
+    // Each rank has the launch's and the last split, and a set-up may have missed a few more.
+    assert!(counts.iter().all(|&count| count <= 3 * 4), "{counts:?} of 33 are left");
+    Ok(())
+}
+
+fn a_set_up_frees_nothing_while_a_call_is_pending(setting: &Setting) -> Result<()> {
+    let all = Barrier::new(3);
+    let run = |comm: &Communicator| {
+        let (mut x, side) = (comm.device().upload(&[comm.rank() as u32])?, comm.split(0)?);
+        let side = side.on(&comm.device().new_stream()?);
+        let exchange = |x: &mut ccl::Buffer<u32>, rank| match (comm.rank(), rank) {
+            (0, 0) => side.recv(x, 1),
+            (1, 1) => side.send(x, 0),
+            _ => Ok(()),
+        };
+        // The first message blocks until both ranks have made it.
+        exchange(&mut x, comm.rank())?;
+        side.synchronize()?;
+        drop(comm.split(0)?);
+        exchange(&mut x, 0)?;
+        all.wait();
+        let started = Instant::now();
+        let _next = comm.split(0)?;
+        assert!(started.elapsed() < PROMPTLY, "the split took {:?}", started.elapsed());
+        assert_eq!(unfreed_communicators(), 3 * 4);
+        all.wait();
+        exchange(&mut x, 1).and_then(|()| side.synchronize())
+    };
+    setting.launch()?.threads(run).map(drop)
+}
