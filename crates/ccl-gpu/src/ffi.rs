@@ -139,7 +139,8 @@ macro_rules! constants {
     };
 }
 
-/// Declares C structs. `LAYOUTS` lists them all.
+/// Declares C structs. `LAYOUTS` lists them all. None may have padding, whose bytes are undefined
+/// and which a later release may turn into a field.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! structs {
@@ -149,6 +150,7 @@ macro_rules! structs {
             #[derive(Clone, Copy, Debug)]
             #[repr(C)]
             pub struct $name { $(pub $field: $type),* }
+            const _: () = assert!(size_of::<$name>() == 0 $(+ size_of::<$type>())*, "padding");
         )*
 
         /// The layout of every struct.

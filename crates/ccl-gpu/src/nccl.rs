@@ -23,7 +23,7 @@ crate::constants! {
 
 crate::structs! {
     struct ncclUniqueId { internal: [u8; NCCL_UNIQUE_ID_BYTES] }
-    /// The layout of 2.18. Later ones only add fields, and read `size` and `version` first.
+    /// The layout of 2.26, which has the size of that of 2.18. Later ones only add fields.
     struct ncclConfig_t {
         size: usize,
         magic: c_uint,
@@ -34,6 +34,7 @@ crate::structs! {
         maxCTAs: c_int,
         netName: *const c_char,
         splitShare: c_int,
+        trafficClass: c_int,
     }
 }
 
@@ -97,6 +98,8 @@ impl ncclConfig_t {
             maxCTAs: NCCL_CONFIG_UNDEF_INT,
             netName: std::ptr::null(),
             splitShare: NCCL_CONFIG_UNDEF_INT,
+            // 2.26 reads it whatever `version` says.
+            trafficClass: NCCL_CONFIG_UNDEF_INT,
         }
     }
 }

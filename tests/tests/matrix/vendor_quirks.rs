@@ -9,6 +9,8 @@ use ccl::{Backend, Communicator, Result};
 use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, meet_in_store};
 
+use crate::launcher::REDUCE;
+
 pub fn cases() -> Vec<Case> {
     let threads = [
         case!(teardown_does_not_wait_for_the_call_of_another_thread),
@@ -16,7 +18,10 @@ pub fn cases() -> Vec<Case> {
         case!(launcher splitting_in_a_loop_frees_the_dropped_communicators),
         case!(launcher a_set_up_frees_nothing_while_a_call_is_pending),
     ];
+    let processes = [case!(launcher release_2_26_is_given_no_traffic_class)
+        .env(&[("STAND_IN_VERSION", "22606")])];
     let cases = threads.map(|case| case.sessions(&[Session::Thread])).into_iter();
+    let cases = cases.chain(processes.map(|case| case.sessions(&[Session::Process])));
     cases.map(|case| case.targets(&[Target::RcclStandIn]).worlds(&[3])).collect()
 }
 
@@ -114,4 +119,9 @@ fn a_set_up_frees_nothing_while_a_call_is_pending(setting: &Setting) -> Result<(
         exchange(&mut x, 1).and_then(|()| side.synchronize())
     };
     setting.launch()?.threads(run).map(drop)
+}
+
+fn release_2_26_is_given_no_traffic_class(setting: &Setting) -> Result<()> {
+    assert_eq!(setting.run(setting.launch()?, &REDUCE, ())?, [81; 3]);
+    Ok(())
 }

@@ -81,6 +81,7 @@ const NON_BLOCKING_CONFIG: Config = Config {
     max_ctas: UNSET,
     net_name: 0,
     split_share: UNSET,
+    traffic_class: UNSET,
 };
 
 fn settled(comm: Handle) -> Status {

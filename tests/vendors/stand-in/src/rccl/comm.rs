@@ -17,7 +17,7 @@ use crate::hip::stream::Mark;
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
-/// `ncclConfig_t` as of 2.18; later releases only add fields.
+/// `ncclConfig_t` as of 2.26; later releases only add fields.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Config {
@@ -30,6 +30,8 @@ pub struct Config {
     pub max_ctas: i32,
     pub net_name: usize,
     pub split_share: i32,
+    /// Before 2.26 this is padding.
+    pub traffic_class: i32,
 }
 
 pub const UNSET: i32 = i32::MIN;
@@ -236,6 +238,10 @@ impl Config {
         require(initialised, INVALID_ARGUMENT, "the config lacks NCCL_CONFIG_INITIALIZER")?;
         let flags = [self.blocking, self.split_share].iter().all(|f| matches!(*f, UNSET | 0 | 1));
         let ctas = [self.min_ctas, self.max_ctas].iter().all(|n| matches!(*n, UNSET | 1..));
+        // Later releases ignore the field in an older config, but 2.26 hands it to the network.
+        let is_stray =
+            release() / 100 == 226 && self.version < 22600 && self.traffic_class != UNSET;
+        require(!is_stray, INVALID_ARGUMENT, "the config's padding is taken for a traffic class")?;
         let valid = flags && ctas && matches!(self.cluster_size, UNSET | 0..);
         require(valid, INVALID_ARGUMENT, "a field of the config is out of range")
     }
