@@ -16,7 +16,7 @@ pub type hipDevice_t = c_int;
 
 ccl_gpu::constants! {
     enum hipError_t {
-        hipSuccess = 0, hipErrorNoDevice = 100, hipErrorNotReady = 600,
+        hipSuccess = 0, hipErrorNoDevice = 100, hipErrorInvalidHandle = 400, hipErrorNotReady = 600,
         hipErrorPeerAccessAlreadyEnabled = 704,
     }
     enum hipDeviceAttribute_t { hipDeviceAttributeMultiprocessorCount = 63 }
@@ -25,7 +25,6 @@ ccl_gpu::constants! {
     enum hipStreamCaptureStatus { hipStreamCaptureStatusNone = 0 }
     const hipStreamNonBlocking: c_uint = 1;
     const hipEventDefault: c_uint = 0;
-    const hipEventDisableTiming: c_uint = 2;
     const hipIpcMemLazyEnablePeerAccess: c_uint = 1;
     const hipDeviceMallocUncached: c_uint = 3;
     const hipHostMallocPortable: c_uint = 1;
@@ -102,7 +101,6 @@ checked_functions! {
     fn hipEventCreateWithFlags(*mut hipEvent_t, c_uint) -> hipError_t;
     fn hipEventDestroy(hipEvent_t) -> hipError_t;
     fn hipEventRecord(hipEvent_t, hipStream_t) -> hipError_t;
-    fn hipEventQuery(hipEvent_t) -> hipError_t;
     fn hipEventElapsedTime(*mut f32, hipEvent_t, hipEvent_t) -> hipError_t;
 
     fn hipThreadExchangeStreamCaptureMode(*mut hipStreamCaptureMode) -> hipError_t;

@@ -1,11 +1,9 @@
 //! AMD's library names, and its device calls.
 
-use std::collections::HashMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{from_mut, null, null_mut, without_provenance_mut};
-use std::sync::{LazyLock, Mutex, RwLock};
+use std::sync::LazyLock;
 
-use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
@@ -21,11 +19,6 @@ use crate::api::{self, Runtime, hipError_t, hipIpcMemHandle_t, hipUUID};
 pub struct Hip {
     runtime: Runtime,
     object: SharedObject,
-    /// The stream that each event was last recorded on. Asking about an event ruins a capture of
-    /// that stream, even one that began after the event.
-    recorded_on: Mutex<HashMap<RawEvent, RawStream>>,
-    /// Read while an event is asked about, and written while a stream may enter a capture.
-    asking: RwLock<()>,
 }
 
 const FOLDERS: Option<Folders> = Some(Folders {
@@ -97,7 +90,7 @@ unsafe impl Vendor for Hip {
             // SAFETY: the table follows hip_runtime_api.h, and `object` is never unloaded.
             let runtime = unsafe { Runtime::load(|symbol| object.symbol(symbol)) }
                 .map_err(|symbol| object.lacks(symbol, "ROCm 6"))?;
-            Ok(Hip { runtime, object, recorded_on: Mutex::default(), asking: RwLock::default() })
+            Ok(Hip { runtime, object })
         });
         HIP.as_ref().map_err(Clone::clone)
     }
@@ -248,7 +241,6 @@ unsafe impl Vendor for Hip {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        lock(&self.recorded_on).retain(|_, other| *other != stream);
         call!(self.hipStreamDestroy(stream))
     }
 
@@ -260,38 +252,37 @@ unsafe impl Vendor for Hip {
         call!(self.hipLaunchHostFunc(on, function, data))
     }
 
-    fn create_event(&self, timed: bool) -> Result<RawEvent> {
-        let flags = if timed { api::hipEventDefault } else { api::hipEventDisableTiming };
+    /// Every event is timed, which `is_complete` needs. HIP takes the time for any event.
+    fn create_event(&self, _timed: bool) -> Result<RawEvent> {
+        let flags = api::hipEventDefault;
         output(RawEvent(null_mut()), |event| call!(self.hipEventCreateWithFlags(event, flags)))
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
-        lock(&self.recorded_on).remove(&event);
         call!(self.hipEventDestroy(event))
     }
 
     #[inline]
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        lock(&self.recorded_on).insert(event, stream);
         call!(self.hipEventRecord(event, stream))
     }
 
     unsafe fn queue_wait(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        let _alone = self.asking.write();
         call!(self.hipStreamWaitEvent(stream, event, 0))
     }
 
+    /// `hipEventQuery` ruins a capture of the stream that the event was recorded on, even one that
+    /// began later. The time from an event to itself gives the same answer, and looks at no stream.
     unsafe fn is_complete(&self, event: RawEvent) -> Result<bool> {
-        let _asking = self.asking.read();
-        let stream = lock(&self.recorded_on).get(&event).copied();
-        // SAFETY: HIP looks a stream up before it uses it, and refuses one that has been destroyed.
-        if stream.is_some_and(|stream| unsafe { self.is_capturing(stream) } == Ok(true)) {
-            return Ok(false);
-        }
-        // SAFETY: the caller passes a live event.
-        match unsafe { (self.runtime.hipEventQuery)(event) } {
+        // SAFETY: the caller passes a live event, and the result goes to a local.
+        match unsafe { (self.runtime.hipEventElapsedTime)(&mut 0.0, event, event) } {
             api::hipErrorNotReady => Ok(false),
-            status => self.check("hipEventQuery", status).map(|()| true),
+            // It has never been recorded. The runtime would keep the status for the program to find.
+            api::hipErrorInvalidHandle => {
+                let _ = call!(self.hipGetLastError());
+                Ok(true)
+            }
+            status => self.check("hipEventElapsedTime", status).map(|()| true),
         }
     }
 
@@ -310,7 +301,6 @@ unsafe impl Vendor for Hip {
     }
 
     unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
-        let _alone = self.asking.write();
         call!(self.hipStreamBeginCapture(stream, mode))
     }
 

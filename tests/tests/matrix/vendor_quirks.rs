@@ -14,6 +14,8 @@ use crate::launcher::REDUCE;
 pub fn cases() -> Vec<Case> {
     let threads = [
         case!(teardown_does_not_wait_for_the_call_of_another_thread),
+        #[cfg(feature = "rccl")]
+        case!(polling_an_event_does_not_ruin_a_later_capture_of_its_stream),
         case!(launcher one_thread_drops_its_ranks_one_by_one),
         case!(launcher splitting_in_a_loop_frees_the_dropped_communicators),
         case!(launcher a_set_up_frees_nothing_while_a_call_is_pending),
@@ -123,5 +125,28 @@ fn a_set_up_frees_nothing_while_a_call_is_pending(setting: &Setting) -> Result<(
 
 fn release_2_26_is_given_no_traffic_class(setting: &Setting) -> Result<()> {
     assert_eq!(setting.run(setting.launch()?, &REDUCE, ())?, [81; 3]);
+    Ok(())
+}
+
+#[cfg(feature = "rccl")]
+fn polling_an_event_does_not_ruin_a_later_capture_of_its_stream(comm: &Communicator) -> Result<()> {
+    use ccl_gpu::Vendor;
+    use ccl_gpu::vendor::CaptureMode;
+
+    let (hip, own) = (ccl_rccl::Hip::get()?, comm.device().new_stream()?);
+    let (per_thread, before) = (std::ptr::without_provenance_mut(2), hip.current_context()?);
+    for raw in [per_thread, own.as_raw()] {
+        // SAFETY: a primary context is never released, and both streams outlive the loop.
+        unsafe {
+            hip.set_context(hip.primary_context(comm.device().ordinal() as i32)?)?;
+            let event = ccl::Stream::from_raw(comm.device(), raw).record()?;
+            hip.synchronize(ccl_core::RawStream(raw))?;
+            hip.begin_capture(ccl_core::RawStream(raw), CaptureMode::RELAXED)?;
+            let is_complete = std::thread::spawn(move || event.is_complete()).join();
+            hip.destroy_graph(hip.end_capture(ccl_core::RawStream(raw))?)?;
+            assert_eq!(is_complete.expect("no panic"), Ok(true));
+            hip.set_context(before)?;
+        }
+    }
     Ok(())
 }

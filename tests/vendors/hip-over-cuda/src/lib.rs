@@ -5,7 +5,6 @@
 //! Statuses pass through: HIP took its numbers from CUDA.
 
 mod rtc;
-mod streams;
 
 use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 use std::sync::{LazyLock, OnceLock};
@@ -16,7 +15,6 @@ use ccl_gpu::vendor::{Context, device_error};
 use ccl_nccl::Cuda;
 use ccl_nccl::cudarc::driver::sys;
 use ccl_rccl::api::*;
-use streams::*;
 
 const INVALID_DEVICE: c_int = 101;
 const NOT_SUPPORTED: c_int = 801;
@@ -41,7 +39,7 @@ macro_rules! forward {
             hipRuntimeGetVersion, hipGetErrorString, hipGetDeviceCount, hipGetDevice, hipSetDevice,
             hipExtGetLinkTypeAndHopCount, hipMemsetAsync, hipMemcpyAsync, hipGetLastError,
             hipDeviceEnablePeerAccess, hipDeviceGetAttribute, hipExtMallocWithFlags, hipHostMalloc,
-            hipMemsetD32Async, hipStreamCreateWithPriority, hipStreamDestroy, hipStreamIsCapturing,
+            hipMemsetD32Async, hipEventElapsedTime,
             $($hip),*
         };
     };
@@ -179,6 +177,24 @@ unsafe extern "C" fn hipMemcpyAsync(
         // SAFETY: as for the caller; the driver tells the direction from the addresses.
         let status = unsafe { sys::cuMemcpyAsync(to as _, from as _, bytes, stream.0.cast()) };
         hipError_t(status as c_int)
+    })
+}
+
+/// From an event to itself, HIP only asks whether it is complete.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hipEventElapsedTime(
+    ms: *mut f32,
+    start: hipEvent_t,
+    end: hipEvent_t,
+) -> hipError_t {
+    if start != end {
+        // SAFETY: the two functions have the same contract.
+        return through(|cuda| unsafe { cuda.elapsed_ms(start, end).map(|time| ms.write(time)) });
+    }
+    // SAFETY: the caller gives a live event, and room for one float.
+    in_context(|_| unsafe {
+        ms.write(0.0);
+        hipError_t(sys::cuEventQuery(start.0.cast()) as c_int)
     })
 }
 

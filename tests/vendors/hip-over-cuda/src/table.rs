@@ -30,6 +30,10 @@ forward! {
     hipDeviceGetStreamPriorityRange => cuCtxGetStreamPriorityRange(
         least: *mut c_int, most: *mut c_int
     );
+    hipStreamCreateWithPriority => cuStreamCreateWithPriority(
+        stream: *mut hipStream_t, flags: c_uint, priority: c_int
+    );
+    hipStreamDestroy => cuStreamDestroy_v2(stream: hipStream_t);
     hipStreamSynchronize => cuStreamSynchronize(stream: hipStream_t);
     hipStreamWaitEvent => cuStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, flags: c_uint);
     hipLaunchHostFunc => cuLaunchHostFunc(stream: hipStream_t, f: hipHostFn_t, data: *mut c_void);
@@ -37,11 +41,12 @@ forward! {
     hipEventCreateWithFlags => cuEventCreate(event: *mut hipEvent_t, flags: c_uint);
     hipEventDestroy => cuEventDestroy_v2(event: hipEvent_t);
     hipEventRecord => cuEventRecord(event: hipEvent_t, stream: hipStream_t);
-    hipEventQuery => cuEventQuery(event: hipEvent_t);
-    hipEventElapsedTime => cuEventElapsedTime(ms: *mut f32, start: hipEvent_t, end: hipEvent_t);
 
     hipThreadExchangeStreamCaptureMode => cuThreadExchangeStreamCaptureMode(
         mode: *mut hipStreamCaptureMode
+    );
+    hipStreamIsCapturing => cuStreamIsCapturing(
+        stream: hipStream_t, status: *mut hipStreamCaptureStatus
     );
     hipStreamBeginCapture => cuStreamBeginCapture_v2(
         stream: hipStream_t, mode: hipStreamCaptureMode

@@ -26,12 +26,6 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// The same status, as an answer that a correct program may get.
-    pub fn excuse(self) -> Self {
-        let (Self::Status(status) | Self::Misuse(status, _)) = self;
-        Self::Status(status)
-    }
-
     /// The status to return. Misuse is also printed, since callers drop errors in clean-up code.
     pub fn report(self, function: &str) -> Status {
         let (Self::Status(status) | Self::Misuse(status, _)) = self;

@@ -77,7 +77,7 @@ const CUDA_H: &str = "#define __CUDA_API_VERSION_INTERNAL
         hipStreamCaptureModeGlobal = CU_STREAM_CAPTURE_MODE_GLOBAL,
         hipStreamCaptureModeRelaxed = CU_STREAM_CAPTURE_MODE_RELAXED,
         hipStreamNonBlocking = CU_STREAM_NON_BLOCKING, hipEventDefault = CU_EVENT_DEFAULT,
-        hipEventDisableTiming = CU_EVENT_DISABLE_TIMING,
+        hipErrorInvalidHandle = CUDA_ERROR_INVALID_HANDLE,
         hipIpcMemLazyEnablePeerAccess = CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS,
         hipMemAllocationTypePinned = CU_MEM_ALLOCATION_TYPE_PINNED,
         hipMemHandleTypeNone = CU_MEM_HANDLE_TYPE_NONE,

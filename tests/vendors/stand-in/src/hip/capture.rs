@@ -102,8 +102,7 @@ pub extern "C" fn hipStreamEndCapture(stream: Handle, graph: Out<Handle>) -> Sta
 pub extern "C" fn hipStreamIsCapturing(stream: Handle, status: Out<i32>) -> Status {
     call("hipStreamIsCapturing", || {
         let mut state = state();
-        // An event may outlive its stream, which is asked about all the same.
-        let stream = state.stream(stream).map_err(Failure::excuse)?;
+        let stream = state.stream(stream)?;
         let capture = stream.capture.as_ref().map(|captured| captured.capture);
         put(status, capture.map_or(0, |capture| if state.captures[&capture].valid { 1 } else { 2 }))
     })

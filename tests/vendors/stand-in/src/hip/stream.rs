@@ -154,6 +154,9 @@ pub extern "C" fn hipEventElapsedTime(ms: Out<f32>, start: Handle, end: Handle) 
         point.map(|point| state().observe(point, CAPTURED_EVENT)?.query()).transpose()?;
         match state().events.get(&event) {
             Some(Event { recorded: Some(_), time: Some(time), .. }) => Ok(*time.lock().unwrap()),
+            Some(Event { time: Some(_), .. }) if start == end => {
+                Err(Failure::Status(INVALID_HANDLE))
+            }
             _ => Err(Failure::Misuse(INVALID_HANDLE, "the event is untimed or was not recorded")),
         }
     };
@@ -200,7 +203,8 @@ impl State {
     }
 
     pub(super) fn record(&mut self, event: Handle, stream: Handle) -> Result {
-        if let Some(time) = self.events.get(&event).ok_or(NO_EVENT)?.time.clone() {
+        let time = self.events.get(&event).ok_or(NO_EVENT)?.time.clone();
+        if let Some(time) = time.filter(|_| self.streams[&stream].capture.is_none()) {
             self.enqueue(stream, move || *time.lock().unwrap() = Instant::now())?;
         }
         let (device, point) = (self.streams[&stream].device, self.point(stream));
