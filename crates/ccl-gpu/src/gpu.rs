@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
 
+use crate::block_cache::BlockCache;
 use crate::exit::{self, Visit};
 use crate::vendor::{CaptureMode, Context, Pool, PoolAccess, PoolProperties};
 use crate::{Vendor, kernels, signals, silence, window, workspace};
 
-/// The unused memory that a pool keeps, so that small buffers come and go without the driver.
-const RESERVE: u64 = 64 << 20;
+/// The unused memory that is kept, so that small buffers come and go without the driver.
+const RESERVE: usize = 64 << 20;
 /// NCCL's init searches the topology recursively on the calling thread, and counts on this much.
 const STACK: usize = 8 << 20;
 
@@ -30,6 +31,8 @@ pub(crate) struct Gpu<V: Vendor> {
     pub workspaces: workspace::Spares,
     pub windows: window::Held,
     pub senders: silence::Senders,
+    /// Serves buffers where there is no pool.
+    pub blocks: Mutex<BlockCache>,
     context: Context,
     /// Carries allocations and host copies, and so never waits for a peer. It is urgent, because
     /// HIP lets streams of one priority share a hardware queue.
@@ -102,12 +105,10 @@ impl<V: Vendor> Gpu<V> {
         thread.map(drop).map_err(|error| Error::io("cannot start a thread", error))
     }
 
-    pub fn alloc(&self, bytes: usize) -> Result<*mut u8> {
-        let memory = self.relaxed(|vendor| match self.pool {
-            // SAFETY: the pool and the stream are never released.
-            Some(pool) => unsafe { vendor.alloc_async(pool, bytes, self.stream) },
-            None => vendor.malloc(bytes),
-        })?;
+    pub fn alloc(&'static self, bytes: usize) -> Result<*mut u8> {
+        // SAFETY: the pool and the stream are never released.
+        let take = |pool| self.relaxed(|it| unsafe { it.alloc_async(pool, bytes, self.stream) });
+        let Some(Ok(memory)) = self.pool.map(take) else { return self.alloc_block(bytes) };
         // SAFETY: the memory has that size, from this point of the stream on.
         let zeroed = self.finish(|vendor, stream| unsafe { vendor.zero(memory, bytes, stream) });
         // SAFETY: nobody else has seen the memory.
@@ -117,18 +118,15 @@ impl<V: Vendor> Gpu<V> {
     /// # Safety
     ///
     /// `memory` came from [`alloc`](Self::alloc) or is a window's, and no queued work uses it.
-    pub unsafe fn free(&self, memory: *mut u8) {
-        if lock(&self.windows).extract_if(.., |held| held.address == memory.addr()).count() > 0 {
+    pub unsafe fn free(&'static self, memory: *mut u8) {
+        let windows = lock(&self.windows).extract_if(.., |it| it.address == memory.addr()).count();
+        // SAFETY: the caller's promise.
+        if windows > 0 || unsafe { self.free_block(memory) } {
             return;
         }
         // A pool hands memory back to the driver only when its stream is waited for.
-        // SAFETY: the caller's promise.
-        log_failure(self.finish(|vendor, stream| unsafe {
-            match self.pool {
-                Some(_) => vendor.free_async(memory, stream),
-                None => vendor.free(memory),
-            }
-        }));
+        // SAFETY: as above.
+        log_failure(self.finish(|vendor, stream| unsafe { vendor.free_async(memory, stream) }));
     }
 
     /// Copies to or from the host, and waits for that alone.
@@ -230,7 +228,7 @@ impl<V: Vendor> Gpu<V> {
 
     /// Stops handing memory back to the driver, which may wait for a peer's kernel to do so.
     pub fn keep_memory(&self) -> Result<()> {
-        self.set_reserve(u64::MAX)
+        self.set_reserve(usize::MAX)
     }
 
     pub fn scratch(&self) -> *mut u8 {
@@ -248,6 +246,7 @@ impl<V: Vendor> Gpu<V> {
             workspaces: Mutex::default(),
             windows: Mutex::default(),
             senders: Mutex::default(),
+            blocks: Mutex::default(),
             context,
             stream: RawStream::NULL,
             event_stream: OnceLock::new(),
@@ -257,25 +256,30 @@ impl<V: Vendor> Gpu<V> {
         gpu.stream = gpu.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))?;
         gpu.pool = gpu.relaxed(|vendor| vendor.create_pool(&PoolProperties::on(ordinal))).ok();
         gpu.set_reserve(RESERVE)?;
-        gpu.scratch = gpu.alloc(2)?.expose_provenance();
+        let scratch = gpu.relaxed(|vendor| vendor.malloc(2))?;
+        // SAFETY: the memory has that size, and nobody else has seen it.
+        gpu.finish(|vendor, stream| unsafe { vendor.zero(scratch, 2, stream) })?;
+        gpu.scratch = scratch.expose_provenance();
         Ok(gpu)
     }
 
-    fn set_reserve(&self, bytes: u64) -> Result<()> {
+    fn set_reserve(&self, bytes: usize) -> Result<()> {
+        lock(&self.blocks).limit = bytes;
         let Some(pool) = self.pool else { return Ok(()) };
         // SAFETY: the pool is never released.
-        self.relaxed(|vendor| unsafe { vendor.set_pool_reserve(pool, bytes) })
+        self.relaxed(|vendor| unsafe { vendor.set_pool_reserve(pool, bytes as u64) })
     }
 
-    /// Pools ignore the peer access that NCCL enables between GPUs of one process.
+    /// Lets `peer` address our buffers. Pools ignore the peer access that covers plain memory.
     fn share_with(&self, peer: &Self) -> Result<()> {
-        self.relaxed(|vendor| match self.pool {
-            Some(pool) if vendor.can_access(peer.ordinal, self.ordinal)? => {
-                // SAFETY: the pool is never released.
-                unsafe { vendor.share_pool(pool, &PoolAccess::by(peer.ordinal)) }
-            }
-            _ => Ok(()),
-        })
+        if !self.vendor.can_access(peer.ordinal, self.ordinal)? {
+            return Ok(());
+        }
+        let Some(pool) = self.pool else {
+            return peer.relaxed(|it| it.enable_access(self.ordinal));
+        };
+        // SAFETY: the pool is never released.
+        self.relaxed(|vendor| unsafe { vendor.share_pool(pool, &PoolAccess::by(peer.ordinal)) })
     }
 
     /// Queues work on the private stream and waits for it.

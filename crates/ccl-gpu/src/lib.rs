@@ -5,6 +5,7 @@
 
 mod backend;
 mod batch;
+mod block_cache;
 mod collectives;
 mod connect;
 mod device;

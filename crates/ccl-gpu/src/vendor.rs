@@ -71,16 +71,26 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     unsafe fn unregister_host(&self, memory: *mut u8) -> Result<()>;
     /// Frees what [`malloc`](Self::malloc) gave. It waits for the whole device.
     unsafe fn free(&self, memory: *mut u8) -> Result<()>;
-    /// Makes a pool for the stream-ordered allocator; an error where there is none.
-    fn create_pool(&self, properties: &PoolProperties) -> Result<Pool>;
+    /// Makes a pool for the stream-ordered allocator; an error where there is none to rely on.
+    fn create_pool(&self, _properties: &PoolProperties) -> Result<Pool> {
+        no_pools()
+    }
     /// Sets how many unused bytes a pool keeps.
-    unsafe fn set_pool_reserve(&self, pool: Pool, bytes: u64) -> Result<()>;
+    unsafe fn set_pool_reserve(&self, _pool: Pool, _bytes: u64) -> Result<()> {
+        no_pools()
+    }
     /// Lets another device use a pool's memory.
-    unsafe fn share_pool(&self, pool: Pool, access: &PoolAccess) -> Result<()>;
+    unsafe fn share_pool(&self, _pool: Pool, _access: &PoolAccess) -> Result<()> {
+        no_pools()
+    }
     /// Allocates in stream order.
-    unsafe fn alloc_async(&self, pool: Pool, bytes: usize, stream: RawStream) -> Result<*mut u8>;
+    unsafe fn alloc_async(&self, _pool: Pool, _bytes: usize, _on: RawStream) -> Result<*mut u8> {
+        no_pools()
+    }
     /// Frees in stream order.
-    unsafe fn free_async(&self, memory: *mut u8, stream: RawStream) -> Result<()>;
+    unsafe fn free_async(&self, _memory: *mut u8, _stream: RawStream) -> Result<()> {
+        no_pools()
+    }
     /// Queues setting memory to zero.
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()>;
     /// Queues setting `count` words of device memory, or of pinned host memory, to `value`.
@@ -166,6 +176,10 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
         arguments: &mut [*mut c_void],
         stream: RawStream,
     ) -> Result<()>;
+}
+
+fn no_pools<T>() -> Result<T> {
+    Err(Error::new(ErrorKind::Unsupported, "the runtime's memory pools are not used"))
 }
 
 macro_rules! handles {

@@ -94,7 +94,10 @@ impl<V: Vendor> Workspace<V> {
         let fresh =
             || gpu.relaxed(|vendor| vendor.malloc_shared(bytes)).map(|ptr| Span { ptr, bytes });
         let memory = spare.map_or_else(fresh, Ok).map_err(|error| {
-            error.context(format_args!("cannot allocate a workspace of {bytes} bytes"))
+            let ordinal = gpu.ordinal;
+            error.context(format_args!(
+                "cannot allocate a workspace of {bytes} bytes on GPU {ordinal}"
+            ))
         })?;
         Ok(Self { gpu, memory, offered, shared: None, imports: Vec::new() })
     }

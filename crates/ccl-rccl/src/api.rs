@@ -5,11 +5,9 @@
 use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
 pub use ccl_core::{RawEvent as hipEvent_t, RawStream as hipStream_t};
-pub use ccl_gpu::vendor::pool::{hipMemAccessDesc, hipMemPoolProps};
 pub use ccl_gpu::vendor::{
     CaptureMode as hipStreamCaptureMode, Graph as hipGraphExec_t, GraphDefinition as hipGraph_t,
     HostFn as hipHostFn_t, Kernel as hipFunction_t, Module as hipModule_t, Node as hipGraphNode_t,
-    Pool as hipMemPool_t,
 };
 
 pub type hipDevice_t = c_int;
@@ -21,7 +19,6 @@ ccl_gpu::constants! {
     }
     enum hipDeviceAttribute_t { hipDeviceAttributeMultiprocessorCount = 63 }
     enum hipMemcpyKind { hipMemcpyDefault = 4 }
-    enum hipMemPoolAttr { hipMemPoolAttrReleaseThreshold = 4 }
     enum hipStreamCaptureStatus { hipStreamCaptureStatusNone = 0 }
     const hipStreamNonBlocking: c_uint = 1;
     const hipEventDefault: c_uint = 0;
@@ -82,11 +79,6 @@ checked_functions! {
     fn hipHostGetDevicePointer(*mut *mut c_void, *mut c_void, c_uint) -> hipError_t;
     fn hipHostUnregister(*mut c_void) -> hipError_t;
     fn hipFree(*mut c_void) -> hipError_t;
-    fn hipMemPoolCreate(*mut hipMemPool_t, *const hipMemPoolProps) -> hipError_t;
-    fn hipMemPoolSetAttribute(hipMemPool_t, hipMemPoolAttr, *mut c_void) -> hipError_t;
-    fn hipMemPoolSetAccess(hipMemPool_t, *const hipMemAccessDesc, usize) -> hipError_t;
-    fn hipMallocFromPoolAsync(*mut *mut c_void, usize, hipMemPool_t, hipStream_t) -> hipError_t;
-    fn hipFreeAsync(*mut c_void, hipStream_t) -> hipError_t;
     fn hipMemsetAsync(*mut c_void, c_int, usize, hipStream_t) -> hipError_t;
     fn hipMemsetD32Async(*mut c_void, c_int, usize, hipStream_t) -> hipError_t;
     fn hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t) -> hipError_t;

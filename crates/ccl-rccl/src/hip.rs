@@ -1,7 +1,10 @@
 //! AMD's library names, and its device calls.
+//!
+//! HIP's memory pools are not used. In ROCm 6.3 and 7 their allocations can fail, crash, or read as
+//! zeros after they were written, and only at times, so no self-test would tell.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::ptr::{from_mut, null, null_mut, without_provenance_mut};
+use std::ptr::{null, null_mut, without_provenance_mut};
 use std::sync::LazyLock;
 
 use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
@@ -9,7 +12,7 @@ use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
     Capacity, CaptureMode, Context, Graph, GraphDefinition, HostFn, IpcHandle, Kernel, Module,
-    Node, Pool, PoolAccess, PoolProperties, Shape, copy_nodes, describe_gpu, device_error, output,
+    Node, Shape, copy_nodes, describe_gpu, device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
 
@@ -195,28 +198,6 @@ unsafe impl Vendor for Hip {
 
     unsafe fn free(&self, memory: *mut u8) -> Result<()> {
         call!(self.hipFree(memory.cast()))
-    }
-
-    fn create_pool(&self, properties: &PoolProperties) -> Result<Pool> {
-        output(Pool(null_mut()), |pool| call!(self.hipMemPoolCreate(pool, properties)))
-    }
-
-    unsafe fn set_pool_reserve(&self, pool: Pool, mut bytes: u64) -> Result<()> {
-        let bytes = from_mut(&mut bytes).cast();
-        call!(self.hipMemPoolSetAttribute(pool, api::hipMemPoolAttrReleaseThreshold, bytes))
-    }
-
-    unsafe fn share_pool(&self, pool: Pool, access: &PoolAccess) -> Result<()> {
-        call!(self.hipMemPoolSetAccess(pool, access, 1))
-    }
-
-    unsafe fn alloc_async(&self, pool: Pool, bytes: usize, stream: RawStream) -> Result<*mut u8> {
-        output(null_mut(), |memory| call!(self.hipMallocFromPoolAsync(memory, bytes, pool, stream)))
-            .map(|memory| memory.cast())
-    }
-
-    unsafe fn free_async(&self, memory: *mut u8, stream: RawStream) -> Result<()> {
-        call!(self.hipFreeAsync(memory.cast(), stream))
     }
 
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {

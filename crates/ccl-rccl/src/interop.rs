@@ -45,7 +45,6 @@ macro_rules! declared {
 declared! {
     c_void, i8, u8, i32, u32, u64, usize, f32;
     hipDeviceAttribute_t, hipError_t, hipEvent_t, hipFunction_t, hipGraph_t, hipGraphExec_t,
-    hipGraphNode_t, hipHostFn_t, hipIpcMemHandle_t, hipMemAccessDesc, hipMemcpyKind, hipMemPool_t,
-    hipMemPoolAttr, hipMemPoolProps, hipModule_t, hipStream_t, hipStreamCaptureMode,
-    hipStreamCaptureStatus, hipUUID
+    hipGraphNode_t, hipHostFn_t, hipIpcMemHandle_t, hipMemcpyKind, hipModule_t, hipStream_t,
+    hipStreamCaptureMode, hipStreamCaptureStatus, hipUUID
 }

@@ -31,10 +31,10 @@ pub fn cases() -> Vec<Case> {
             .env(&[("STAND_IN_FAULT", "ncclCommDestroy:hang")])
             .sessions(&[Session::Process]),
         case!(launcher a_failed_allocation_in_set_up_reaches_every_rank)
-            .env(&[("STAND_IN_FAULT", "hipMallocFromPoolAsync:error:rank=1:after=1:code=2")])
+            .env(&[("STAND_IN_FAULT", "hipMalloc:error:rank=1:after=2:code=2")])
             .sessions(&[Session::Thread]),
         case!(launcher a_failed_allocation_in_a_split_reaches_every_rank)
-            .env(&[("STAND_IN_FAULT", "hipMallocFromPoolAsync:error:rank=1:after=7:code=2")])
+            .env(&[("STAND_IN_FAULT", "hipMalloc:error:rank=1:after=6:code=2")])
             .sessions(&[Session::Thread]),
         case!(launcher a_failed_set_up_leaves_no_error_on_its_parents_stream)
             .env(&[("STAND_IN_FAULT", "ncclAllReduce:stall:after=2")]),

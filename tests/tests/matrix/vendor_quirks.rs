@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use ccl::ReduceOp::Sum;
 use ccl::store::HashStore;
-use ccl::{Backend, Communicator, Result};
+use ccl::{Backend, Communicator, ErrorKind, Result};
 use ccl_tests::runner::{Case, Session, Setting, Target};
-use ccl_tests::{case, meet_in_store};
+use ccl_tests::{case, eventually, expect_error, meet_in_store, ramp, ramp_sum};
 
 use crate::launcher::REDUCE;
 
@@ -16,6 +16,13 @@ pub fn cases() -> Vec<Case> {
         case!(teardown_does_not_wait_for_the_call_of_another_thread),
         #[cfg(feature = "rccl")]
         case!(polling_an_event_does_not_ruin_a_later_capture_of_its_stream),
+        case!(buffers_do_not_come_from_a_pool_that_fails)
+            .env(&[("STAND_IN_FAULT", "hipMallocFromPoolAsync:error:after=20:code=2")]),
+        case!(buffers_do_not_come_from_a_pool_that_reads_zeros)
+            .env(&[("STAND_IN_POOL_READS_ZEROS", "1")]),
+        case!(dropping_a_large_buffer_waits_for_no_stream),
+        case!(launcher freed_memory_serves_buffers_of_other_sizes)
+            .env(&[("STAND_IN_MEMORY_MIB", "100")]),
         case!(launcher one_thread_drops_its_ranks_one_by_one),
         case!(launcher splitting_in_a_loop_frees_the_dropped_communicators),
         case!(launcher a_set_up_frees_nothing_while_a_call_is_pending),
@@ -148,5 +155,40 @@ fn polling_an_event_does_not_ruin_a_later_capture_of_its_stream(comm: &Communica
             hip.set_context(before)?;
         }
     }
+    Ok(())
+}
+
+fn buffers_keep_their_values(comm: &Communicator) -> Result<()> {
+    for len in 1..30 {
+        assert_eq!(comm.device().zeros::<i32>(len)?.to_vec()?, vec![0; len]);
+        let mut x = comm.device().upload(&ramp(comm.rank(), len))?;
+        comm.all_reduce(&mut x, Sum)?;
+        assert_eq!(x.to_vec()?, ramp_sum(0..comm.world_size(), len));
+    }
+    Ok(())
+}
+
+fn buffers_do_not_come_from_a_pool_that_fails(comm: &Communicator) -> Result<()> {
+    buffers_keep_their_values(comm)
+}
+
+fn buffers_do_not_come_from_a_pool_that_reads_zeros(comm: &Communicator) -> Result<()> {
+    buffers_keep_their_values(comm)
+}
+
+/// The buffer is larger than what `ccl` keeps, so it goes back to the driver.
+fn dropping_a_large_buffer_waits_for_no_stream(comm: &Communicator) -> Result<()> {
+    let (device, held) = (comm.device().clone(), crate::streams::hold(comm.stream())?);
+    let dropping =
+        std::thread::spawn(move || (0..2).try_for_each(|_| device.zeros::<u8>(65 << 20).map(drop)));
+    eventually("the buffers have been dropped", || dropping.is_finished());
+    drop(held);
+    dropping.join().expect("no panic")
+}
+
+fn freed_memory_serves_buffers_of_other_sizes(_: &Setting) -> Result<()> {
+    let device = Backend::named("rccl")?.device(0)?;
+    [50, 60, 90, 30].into_iter().try_for_each(|mib| device.zeros::<u8>(mib << 20).map(drop))?;
+    expect_error(device.zeros::<u8>(101 << 20).map(drop), ErrorKind::OutOfMemory, &["on GPU 0"]);
     Ok(())
 }

@@ -15,17 +15,6 @@ forward! {
     );
     hipHostUnregister => cuMemHostUnregister(memory: *mut c_void);
     hipFree => cuMemFree_v2(memory: *mut c_void);
-    hipMemPoolCreate => cuMemPoolCreate(pool: *mut hipMemPool_t, kind: *const hipMemPoolProps);
-    hipMemPoolSetAttribute => cuMemPoolSetAttribute(
-        pool: hipMemPool_t, attribute: hipMemPoolAttr, value: *mut c_void
-    );
-    hipMemPoolSetAccess => cuMemPoolSetAccess(
-        pool: hipMemPool_t, list: *const hipMemAccessDesc, count: usize
-    );
-    hipMallocFromPoolAsync => cuMemAllocFromPoolAsync(
-        memory: *mut *mut c_void, bytes: usize, pool: hipMemPool_t, stream: hipStream_t
-    );
-    hipFreeAsync => cuMemFreeAsync(memory: *mut c_void, stream: hipStream_t);
 
     hipDeviceGetStreamPriorityRange => cuCtxGetStreamPriorityRange(
         least: *mut c_int, most: *mut c_int

@@ -65,14 +65,12 @@ const CUDA_H: &str = "#define __CUDA_API_VERSION_INTERNAL
     using hipEvent_t = CUevent; using hipHostFn_t = CUhostFn; using hipGraph_t = CUgraph;
     using hipGraphExec_t = CUgraphExec; using hipModule_t = CUmodule;
     using hipFunction_t = CUfunction; using hipIpcMemHandle_t = CUipcMemHandle;
-    using hipMemPool_t = CUmemoryPool; using hipMemPoolProps = CUmemPoolProps;
-    using hipMemPoolAttr = CUmemPool_attribute; using hipMemLocation = CUmemLocation;
+    using hipMemPoolProps = CUmemPoolProps; using hipMemLocation = CUmemLocation;
     using hipMemAccessDesc = CUmemAccessDesc; using hipStreamCaptureMode = CUstreamCaptureMode;
     using hipStreamCaptureStatus = CUstreamCaptureStatus;
     constexpr long hipSuccess = CUDA_SUCCESS, hipErrorNoDevice = CUDA_ERROR_NO_DEVICE,
         hipErrorNotReady = CUDA_ERROR_NOT_READY, hipErrorOutOfMemory = CUDA_ERROR_OUT_OF_MEMORY,
         hipErrorPeerAccessAlreadyEnabled = CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
-        hipMemPoolAttrReleaseThreshold = CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
         hipStreamCaptureStatusNone = CU_STREAM_CAPTURE_STATUS_NONE,
         hipStreamCaptureModeGlobal = CU_STREAM_CAPTURE_MODE_GLOBAL,
         hipStreamCaptureModeRelaxed = CU_STREAM_CAPTURE_MODE_RELAXED,
@@ -109,8 +107,8 @@ fn runtime(prelude: &str) -> Assertions {
         .layouts(pool::LAYOUTS)
         .layouts(api::LAYOUTS)
         .layouts(sizes!(api: hipError_t, hipDevice_t, hipStream_t, hipEvent_t, hipHostFn_t))
-        .layouts(sizes!(api: hipGraph_t, hipGraphExec_t, hipModule_t, hipFunction_t, hipMemPool_t))
-        .layouts(sizes!(api: hipMemPoolAttr, hipStreamCaptureMode, hipStreamCaptureStatus))
+        .layouts(sizes!(api: hipGraph_t, hipGraphExec_t, hipModule_t, hipFunction_t))
+        .layouts(sizes!(api: hipStreamCaptureMode, hipStreamCaptureStatus))
 }
 
 fn hip() -> Assertions {

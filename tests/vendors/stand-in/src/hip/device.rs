@@ -82,6 +82,14 @@ pub extern "C" fn hipDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) 
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceEnablePeerAccess(peer: i32, _flags: u32) -> Status {
+    call("hipDeviceEnablePeerAccess", || {
+        require(peer != DEVICE.get(), INVALID_DEVICE, "a device is not its own peer")
+            .and(check(peer))
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn hipDeviceGetAttribute(value: Out<i32>, which: i32, device: i32) -> Status {
     const COMPUTE_UNITS: i32 = 63;
     call("hipDeviceGetAttribute", || {
@@ -117,7 +125,7 @@ macro_rules! unsupported {
 
 unsupported! {
     hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel
-    hipDeviceEnablePeerAccess hipGetLastError
+    hipGetLastError
 }
 
 pub(super) fn check(device: i32) -> Result {

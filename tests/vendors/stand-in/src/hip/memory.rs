@@ -6,9 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use super::*;
+use crate::entry::setting;
 
-/// The memory of each device.
-const CAPACITY: usize = 8 << 30;
 pub const FRESH: u8 = 0xA5;
 pub const FREED: u8 = 0xDD;
 
@@ -67,6 +66,8 @@ impl Region {
     pub fn write(&self, from: &[u8]) {
         assert_eq!(from.len(), self.len);
         let Some(block) = &self.block else { return };
+        let is_lost = block.origin == Origin::Pool && setting("STAND_IN_POOL_READS_ZEROS", 0) != 0;
+        let from = if is_lost { &vec![0; self.len] } else { from };
         match &mut *block.bytes.lock().unwrap() {
             Bytes::Private(bytes) => bytes[self.start..][..self.len].copy_from_slice(from),
             Bytes::Shared(file) => file.write_all_at(from, self.start as u64).unwrap(),
@@ -285,7 +286,7 @@ fn allocate(len: usize, device: i32, origin: Origin) -> Result<usize> {
         return Ok(0);
     }
     let used: usize = state().blocks.values().filter(|b| b.device == device).map(|b| b.len).sum();
-    if used.saturating_add(len) > CAPACITY {
+    if used.saturating_add(len) > (setting("STAND_IN_MEMORY_MIB", 8192) as usize) << 20 {
         return Err(Failure::Status(OUT_OF_MEMORY));
     }
     Ok(map(len, device, origin, Bytes::Private(vec![FRESH; len])))
