@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use ccl_core::{Error, ErrorKind, LibraryInfo, MissingFeature, Result};
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use rustix::fs::{MemfdFlags, memfd_create};
+use tempfile::TempPath;
 
 use crate::ffi::Function;
 
@@ -79,20 +80,43 @@ impl SharedObject {
         Some(object.duplicate(marker).map(|copy| Self { path: object.path, ..copy }))
     }
 
-    /// Loads the library again, with global variables of its own and with nothing on disk.
+    /// Loads the library again, with global variables of its own, from a file that has no name.
     pub(crate) fn duplicate(&self, marker: &str) -> Result<Self> {
-        let copy = || {
-            let mut file = File::from(memfd_create("ccl-private-library", MemfdFlags::CLOEXEC)?);
-            std::io::copy(&mut File::open(&self.path)?, &mut file)?;
-            std::io::Result::Ok(file)
-        };
         let action = format!("cannot load a private copy of {}", self.path.display());
-        let file = copy().map_err(|error| Error::io(&action, error))?;
-        let object = Self::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(), marker)
+        let (file, _link) = self.copy_file().map_err(|error| Error::io(&action, error))?;
+        let object = Self::open(&path_of(&file), marker)
             .map_err(|why| Error::new(ErrorKind::Unavailable, why).context(action))?;
         // The loader knows a library by its name, so no later copy may get this descriptor.
         let _ = file.into_raw_fd();
         Ok(object)
+    }
+
+    /// Copies the library's file. The result may include a link, which must last until it is loaded.
+    fn copy_file(&self) -> std::io::Result<(File, Option<TempPath>)> {
+        const NAME: &str = "ccl-private-library";
+        let fill =
+            |mut file: File| std::io::copy(&mut File::open(&self.path)?, &mut file).and(Ok(file));
+        if !self.is_reopened_by_name() {
+            return Ok((fill(memfd_create(NAME, MemfdFlags::CLOEXEC)?.into())?, None));
+        }
+        // A deleted file is still listed under its old name, so a link there is enough.
+        let (file, name) = tempfile::Builder::new().prefix(NAME).tempfile()?.into_parts();
+        std::fs::remove_file(&name)?;
+        let file = fill(file)?;
+        std::os::unix::fs::symlink(path_of(&file), &name)?;
+        Ok((file, Some(name)))
+    }
+
+    /// Whether it uses a HIP before 6.4. While a library is loaded, that opens it again by its name
+    /// in `/proc/self/maps`, and otherwise has none of its kernels.
+    fn is_reopened_by_name(&self) -> bool {
+        // SAFETY: this is the function's type in every release.
+        let get = unsafe {
+            self.library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("hipRuntimeGetVersion")
+        };
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        get.is_ok_and(|get| unsafe { get(&mut version) } == 0) && version < 60_400_000
     }
 
     fn open_with(name: &Path, marker: &str, flags: c_int) -> Result<Self, String> {
@@ -143,6 +167,10 @@ pub(crate) fn host_name() -> String {
 pub(crate) fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the C library runs the handler before it unloads the object that has it.
     unsafe { libc::atexit(handler) };
+}
+
+fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 fn address(library: &Library, name: &str) -> Option<*mut c_void> {

@@ -27,8 +27,12 @@ pub fn cases() -> Vec<Case> {
         case!(launcher splitting_in_a_loop_frees_the_dropped_communicators),
         case!(launcher a_set_up_frees_nothing_while_a_call_is_pending),
     ];
-    let processes = [case!(launcher release_2_26_is_given_no_traffic_class)
-        .env(&[("STAND_IN_VERSION", "22606")])];
+    let processes = [
+        case!(launcher rocm_6_finds_the_kernels_of_a_private_copy)
+            .env(&[("STAND_IN_HIP_VERSION", "60342131"), ("STAND_IN_DEVICES", "1")]),
+        case!(launcher release_2_26_is_given_no_traffic_class)
+            .env(&[("STAND_IN_VERSION", "22606")]),
+    ];
     let cases = threads.map(|case| case.sessions(&[Session::Thread])).into_iter();
     let cases = cases.chain(processes.map(|case| case.sessions(&[Session::Process])));
     cases.map(|case| case.targets(&[Target::RcclStandIn]).worlds(&[3])).collect()
@@ -190,5 +194,13 @@ fn freed_memory_serves_buffers_of_other_sizes(_: &Setting) -> Result<()> {
     let device = Backend::named("rccl")?.device(0)?;
     [50, 60, 90, 30].into_iter().try_for_each(|mib| device.zeros::<u8>(mib << 20).map(drop))?;
     expect_error(device.zeros::<u8>(101 << 20).map(drop), ErrorKind::OutOfMemory, &["on GPU 0"]);
+    Ok(())
+}
+
+fn rocm_6_finds_the_kernels_of_a_private_copy(setting: &Setting) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let launch = setting.launch()?.share_devices(true).worker_env("TMPDIR", folder.path());
+    assert_eq!(setting.run(launch, &REDUCE, ())?, [81; 3]);
+    assert_eq!(folder.path().read_dir()?.count(), 0);
     Ok(())
 }

@@ -11,9 +11,13 @@ pub fn count() -> i32 {
     *COUNT
 }
 
+pub fn version() -> i32 {
+    setting("STAND_IN_HIP_VERSION", 70_200_000)
+}
+
 #[unsafe(no_mangle)]
-pub extern "C" fn hipRuntimeGetVersion(version: Out<i32>) -> Status {
-    call("hipRuntimeGetVersion", || put(version, 70_200_000))
+pub extern "C" fn hipRuntimeGetVersion(out: Out<i32>) -> Status {
+    call("hipRuntimeGetVersion", || put(out, version()))
 }
 
 #[unsafe(no_mangle)]

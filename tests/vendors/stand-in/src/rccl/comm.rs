@@ -198,6 +198,7 @@ fn init(
     require((0..size).contains(&rank), INVALID_ARGUMENT, "the rank is out of range")?;
     let job = str::from_utf8(&id.0).unwrap_or_default().trim_start();
     require(job.starts_with(JOB_PREFIX), INVALID_ARGUMENT, "not an id from ncclGetUniqueId")?;
+    require(kernels::are_loaded(), UNHANDLED_HIP_ERROR, "HIP has not found the library's kernels")?;
     let handle = new_handle();
     put(out, handle)?;
     let (rank, size) = (rank as usize, size as usize);

@@ -3,6 +3,7 @@
 pub mod calls;
 pub mod comm;
 pub mod group;
+mod kernels;
 mod mail;
 mod op;
 mod reduce;
