@@ -37,8 +37,13 @@ pub unsafe trait Backend: Send + Sync {
         Ok(0)
     }
 
+    /// Sets what the driver reads as it starts, as soon as ranks may be going to share a device.
+    /// It must do no harm if they do not, and loads nothing.
+    #[doc(hidden)]
+    fn prepare_driver_for_sharing(&self) {}
+
     /// Readies the process for ranks that share a device. Where that is asked for, it is called
-    /// before the other methods. Other threads may be running.
+    /// before they connect. Other threads may be running.
     fn prepare_sharing(&self) {}
 
     /// Opens a device. An ordinal out of range is an error that gives the count.

@@ -78,8 +78,13 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
         Self::with_gpus(|_| Ok(V::get()?.current_ordinal()? as usize))
     }
 
+    fn prepare_driver_for_sharing(&self) {
+        sharing::set_defaults([V::MOST_QUEUES]);
+    }
+
     fn prepare_sharing(&self) {
-        sharing::prepare(V::MOST_QUEUES);
+        self.prepare_driver_for_sharing();
+        sharing::prepare_library();
     }
 
     fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>> {

@@ -33,13 +33,17 @@ const SETTINGS: &[(&str, &str)] = &[
 /// Held while variables are set, and while the host id is not the real one.
 static ENVIRONMENT: Mutex<()> = Mutex::new(());
 
-/// Sets the variables that sharing needs, unless the user has.
-pub(crate) fn prepare(most_queues: (&str, &str)) {
-    let _environment = lock(&ENVIRONMENT);
+/// Sets the library's variables that sharing needs, unless the user has.
+pub(crate) fn prepare_library() {
     // This is the id that the library would work out, so ranks with a GPU each see no change.
     let host = sys::host_name() + &ccl_store::link::boot_id().unwrap_or_default();
-    let wanted = SETTINGS.iter().copied().chain([most_queues, (HOST_ID, &host)]);
-    let unset = wanted.filter(|(name, _)| std::env::var_os(name).is_none());
+    set_defaults(SETTINGS.iter().copied().chain([(HOST_ID, &*host)]));
+}
+
+/// Sets those of the variables that are not set.
+pub(crate) fn set_defaults<'a>(wanted: impl IntoIterator<Item = (&'a str, &'a str)>) {
+    let _environment = lock(&ENVIRONMENT);
+    let unset = wanted.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
     let changes = Vec::from_iter(unset.map(|(name, value)| (name, value.as_ref())));
     if !changes.is_empty() {
         sys::set_variables(&changes);

@@ -83,7 +83,7 @@ impl Backend {
         if entry.name == "cpu" {
             return Err(Error::invalid("the cpu backend loads no library"));
         }
-        Ok(Self::built_in(entry.constructor()?, Some(path.as_ref().to_owned())))
+        Ok(Self::built_in(entry.constructor()?, Some(path.as_ref().to_owned())).for_environment())
     }
 
     /// A backend written against `ccl-core`. A launch can use it for threads, not processes.
@@ -133,6 +133,19 @@ impl Backend {
         Device::new(self.clone(), ordinal)
     }
 
+    /// Readies every driver for sharing, since even choosing a backend may start them.
+    pub(crate) fn prepare_drivers_for_sharing() {
+        Self::compiled().for_each(|backend| backend.raw.prepare_driver_for_sharing());
+    }
+
+    /// Readies its driver if `CCL_SHARE_DEVICES` is set, before any use can start that.
+    fn for_environment(self) -> Self {
+        if env::share_devices(None) == Ok(true) {
+            self.raw.prepare_driver_for_sharing();
+        }
+        self
+    }
+
     fn built_in(constructor: Constructor, library: Option<PathBuf>) -> Self {
         Self { raw: constructor(library.clone()), library, is_built_in: true }
     }
@@ -174,6 +187,7 @@ impl Entry {
 
     fn instance(&self) -> Result<Backend> {
         let constructor = self.constructor()?;
-        Ok(self.instance.get_or_init(|| Backend::built_in(constructor, None)).clone())
+        let backend = self.instance.get_or_init(|| Backend::built_in(constructor, None));
+        Ok(backend.clone().for_environment())
     }
 }

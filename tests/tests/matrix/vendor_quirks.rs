@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ccl::ReduceOp::Sum;
 use ccl::store::HashStore;
-use ccl::{Backend, Communicator, ErrorKind, Result};
+use ccl::{Backend, Communicator, CommunicatorBuilder, Device, ErrorKind, Result};
 use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, eventually, expect_error, meet_in_store, ramp, ramp_sum};
 
@@ -23,6 +23,12 @@ pub fn cases() -> Vec<Case> {
         case!(dropping_a_large_buffer_waits_for_no_stream),
         case!(launcher freed_memory_serves_buffers_of_other_sizes)
             .env(&[("STAND_IN_MEMORY_MIB", "100")]),
+        case!(launcher the_variable_for_sharing_is_read_before_the_driver_starts)
+            .env(&[("CCL_SHARE_DEVICES", "1"), NEEDS_QUEUES]),
+        case!(launcher a_builder_that_shares_readies_the_driver_first).env(&[NEEDS_QUEUES]),
+        case!(launcher a_launch_that_shares_readies_the_driver_first).env(&[NEEDS_QUEUES]),
+        case!(launcher a_program_that_refuses_sharing_keeps_its_network)
+            .env(&[("CCL_SHARE_DEVICES", "1")]),
         case!(launcher one_thread_drops_its_ranks_one_by_one),
         case!(launcher splitting_in_a_loop_frees_the_dropped_communicators),
         case!(launcher a_set_up_frees_nothing_while_a_call_is_pending),
@@ -38,6 +44,7 @@ pub fn cases() -> Vec<Case> {
     cases.map(|case| case.targets(&[Target::RcclStandIn]).worlds(&[3])).collect()
 }
 
+const NEEDS_QUEUES: (&str, &str) = ("STAND_IN_LEAST_QUEUES", "16");
 /// Less than the time after which `ccl` stops waiting for a teardown.
 const PROMPTLY: Duration = Duration::from_secs(4);
 
@@ -202,5 +209,32 @@ fn rocm_6_finds_the_kernels_of_a_private_copy(setting: &Setting) -> Result<()> {
     let launch = setting.launch()?.share_devices(true).worker_env("TMPDIR", folder.path());
     assert_eq!(setting.run(launch, &REDUCE, ())?, [81; 3]);
     assert_eq!(folder.path().read_dir()?.count(), 0);
+    Ok(())
+}
+
+fn connect_alone(builder: CommunicatorBuilder) -> Result<()> {
+    builder.connect_store(Arc::new(HashStore::new()), 0, 1).map(drop)
+}
+
+/// The C library makes these calls.
+fn the_variable_for_sharing_is_read_before_the_driver_starts(_: &Setting) -> Result<()> {
+    let backend = Backend::named("rccl")?;
+    connect_alone(Communicator::builder().local_rank(backend.current_ordinal()?).backend(backend))
+}
+
+/// The Python package makes these calls.
+fn a_builder_that_shares_readies_the_driver_first(_: &Setting) -> Result<()> {
+    connect_alone(Communicator::builder().share_devices(true).device(&Device::open("rocm")?))
+}
+
+fn a_launch_that_shares_readies_the_driver_first(_: &Setting) -> Result<()> {
+    let (launch, backend) = (ccl::launch().share_devices(true), Backend::named("rccl")?);
+    launch.workers(backend.device_count()? / 4).backend(backend).threads(|_| Ok(())).map(drop)
+}
+
+fn a_program_that_refuses_sharing_keeps_its_network(_: &Setting) -> Result<()> {
+    let before = std::env::var_os("NCCL_IB_DISABLE");
+    connect_alone(Communicator::builder().backend(Backend::named("rccl")?).share_devices(false))?;
+    assert_eq!(std::env::var_os("NCCL_IB_DISABLE"), before);
     Ok(())
 }

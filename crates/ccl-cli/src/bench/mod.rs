@@ -13,6 +13,8 @@ mod sizes;
 mod values;
 
 use std::collections::HashSet;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::thread::available_parallelism;
 use std::time::Duration;
 
@@ -49,15 +51,17 @@ pub struct Sweep {
 
 pub fn run(args: Args) -> Result<()> {
     let stdout = Stdout::reserve()?;
+    // Choosing a backend starts the driver, so this comes first. Without the flag, the variable decides.
+    let launch = if args.share_devices { ccl::launch().share_devices(true) } else { ccl::launch() };
     let backend = args.backend.as_deref().map_or_else(Backend::from_env, Backend::named)?;
     let on_cpu = backend.name() == "cpu";
     let joined = matches!(args.session, Session::Env).then(|| join(&args, &backend)).transpose()?;
-    let (ranks, share_devices) =
-        match joined.as_ref().map(Communicator::world_size).or(args.ranks.map(usize::from)) {
-            Some(ranks) => (ranks, args.share_devices),
-            None if on_cpu => (available_parallelism()?.get().clamp(2, 8), false),
-            None => default_gpu_ranks(backend.device_count()?),
-        };
+    let ranks = match joined.as_ref().map(Communicator::world_size).or(args.ranks.map(usize::from))
+    {
+        Some(ranks) => ranks,
+        None if on_cpu => available_parallelism()?.get().clamp(2, 8),
+        None => default_gpu_ranks(backend.device_count()?, &args, stdout)?,
+    };
     let (cases, layers) = (args.cases(ranks)?, args.layers()?);
     if on_cpu || args.memory == MemoryKind::Host {
         // Of a launcher's ranks, only this one is known to be on this host.
@@ -76,13 +80,8 @@ pub fn run(args: Args) -> Result<()> {
         json,
         stdout,
     };
-    let launch = ccl::launch()
-        .backend(backend)
-        .workers(ranks)
-        .tuning(paths.tuning())
-        .reproducible(reproducible);
-    // Without the flag, `CCL_SHARE_DEVICES` decides.
-    let launch = if share_devices { launch.share_devices(true) } else { launch }.pin_cores(on_cpu);
+    let launch = launch.backend(backend).workers(ranks).pin_cores(on_cpu);
+    let launch = launch.tuning(paths.tuning()).reproducible(reproducible);
     let wrong = match (&joined, session) {
         (Some(comm), _) => vec![SWEEP.run(comm, sweep)?],
         (None, Session::Thread) => launch.threads(|comm| SWEEP.run(comm, sweep.clone()))?,
@@ -118,9 +117,16 @@ fn join(args: &Args, backend: &Backend) -> Result<Communicator> {
     }
 }
 
-/// The number of ranks, and whether they share a device. One rank alone would only copy.
-fn default_gpu_ranks(gpus: usize) -> (usize, bool) {
-    (gpus.max(2), gpus == 1)
+/// Gives a rank for each GPU, and at least two, since one alone would only copy. Counting the GPUs
+/// has started the driver with too few queues for sharing, so for that the program starts again.
+fn default_gpu_ranks(gpus: usize, args: &Args, stdout: Stdout) -> Result<usize> {
+    const VARIABLE: &str = "CCL_SHARE_DEVICES";
+    if gpus > 1 || args.share_devices || std::env::var(VARIABLE).is_ok_and(|value| value == "1") {
+        return Ok(gpus.max(2));
+    }
+    let mut again = Command::new(std::env::current_exe()?);
+    again.args(std::env::args_os().skip(1)).env(VARIABLE, "1").stdout(stdout.open()?);
+    Err(Error::io("starting again with a shared GPU", again.exec()))
 }
 
 /// Refuses a sweep that could only end with the kernel killing something.

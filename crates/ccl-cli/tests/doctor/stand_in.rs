@@ -216,3 +216,13 @@ fn auto_takes_the_cpu_only_if_no_gpu_is_visible() {
     }
     assert_eq!(Report::of(&mut without_rccl(0, "doctor --json")).json["default_backend"], "cpu");
 }
+
+#[test]
+fn ranks_that_share_a_gpu_start_its_driver_with_enough_queues() {
+    for (args, variable) in [("-n 2 --share-devices", "0"), ("-n 2", "1"), ("", "")] {
+        let mut bench = with_gpus(1, &format!("bench --sizes 8 --seconds 0 --json {args}"));
+        bench.env("STAND_IN_LEAST_QUEUES", "16").env("CCL_SHARE_DEVICES", variable);
+        let output = bench.output().unwrap();
+        assert!(output.status.success() && text(&output.stdout).contains("rccl"), "{output:?}");
+    }
+}

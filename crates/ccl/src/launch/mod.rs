@@ -79,9 +79,12 @@ impl Launch {
     }
 
     /// Lets several workers use one GPU: right but slow, for development. It sets environment
-    /// variables for the vendor's library, so launch before anything starts that library or its driver.
-    /// The default is `CCL_SHARE_DEVICES`.
+    /// variables for the driver at once, so call it before [`Backend::auto`] or anything else starts
+    /// that. The default is `CCL_SHARE_DEVICES`.
     pub fn share_devices(self, share_devices: bool) -> Self {
+        if share_devices {
+            Backend::prepare_drivers_for_sharing();
+        }
         Self { share_devices: Some(share_devices), ..self }
     }
 
@@ -177,14 +180,10 @@ impl Launch {
     pub(crate) fn plan(&self, kind: Kind) -> Result<(Backend, Vec<Seat>)> {
         self.check_choices(kind)?;
         let share_devices = env::share_devices(self.share_devices)?;
-        if share_devices {
-            // Choosing a backend may already start the vendor's driver.
-            match &self.backend {
-                Some(backend) => backend.raw.prepare_sharing(),
-                None => Backend::compiled().for_each(|backend| backend.raw.prepare_sharing()),
-            }
-        }
         let backend = self.backend.clone().map_or_else(Backend::from_env, Ok)?;
+        if share_devices {
+            backend.raw.prepare_sharing();
+        }
         let (device_count, listed) = (backend.device_count()?, self.devices.as_ref());
         let nodes = self.nodes.as_ref().map_or(1, |&(nodes, _)| nodes);
         let world_size = self.workers.or(listed.map(Vec::len));

@@ -6,6 +6,12 @@ use std::sync::LazyLock;
 use super::*;
 use crate::entry::setting;
 
+/// Gives the number of hardware queues, which the runtime reads once, in its first call.
+pub fn queues() -> i32 {
+    static QUEUES: LazyLock<i32> = LazyLock::new(|| setting("GPU_MAX_HW_QUEUES", 4));
+    *QUEUES
+}
+
 pub fn count() -> i32 {
     static COUNT: LazyLock<i32> = LazyLock::new(|| setting("STAND_IN_DEVICES", 8));
     *COUNT

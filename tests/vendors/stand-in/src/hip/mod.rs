@@ -105,6 +105,7 @@ fn this_thread() -> usize {
 
 /// Runs the body of an exported function.
 fn call(function: &str, body: impl FnOnce() -> Result) -> Status {
+    device::queues();
     let result = match entry::fault(function, Some(DEVICE.get())) {
         Some(Fault::Error(code) | Fault::Async(code) | Fault::Quit(code)) => {
             Err(Failure::Status(code.unwrap_or(UNKNOWN)))

@@ -71,6 +71,8 @@ pub extern "C" fn hipDeviceGetStreamPriorityRange(least: Out<i32>, most: Out<i32
 pub extern "C" fn hipStreamCreateWithPriority(stream: Out<Handle>, flags: u32, _: i32) -> Status {
     call("hipStreamCreateWithPriority", || {
         require(flags <= NON_BLOCKING, INVALID_VALUE, "unknown flags")?;
+        let has_queues = device::queues() >= entry::setting("STAND_IN_LEAST_QUEUES", 0);
+        require(has_queues, OUT_OF_MEMORY, "the runtime started with too few hardware queues")?;
         put(stream, state().new_stream(DEVICE.get(), flags != NON_BLOCKING))
     })
 }
