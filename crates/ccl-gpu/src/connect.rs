@@ -6,7 +6,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use ccl_core::{Error, ErrorKind, Overtime, Path, Ranks, Rendezvous, Result, Setup, Span, Tuning};
+use ccl_core::{
+    DeviceInfo, Error, ErrorKind, Overtime, Path, Ranks, Rendezvous, Result, Setup, Span, Tuning,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::backend::visibility;
@@ -126,7 +128,8 @@ pub(crate) fn connect<V: Vendor>(
         if world_size == 1 {
             return Ok(());
         }
-        comm.equip(layout, proposal, tuning.forced_path() == Some(Path::Peer), rendezvous)?;
+        let gpus = seats.iter().map(|seat| seat.info.clone()).collect();
+        comm.equip(layout, proposal, gpus, tuning.forced_path() == Some(Path::Peer), rendezvous)?;
         if let Some(rehearsal) = rehearsal {
             let (end, handle) = (comm.end, Arc::clone(&comm.owner.handle));
             on_helper(gpu, rendezvous, "connecting", move || end.connect_all(&rehearsal, &handle))?;
@@ -146,7 +149,7 @@ pub(crate) fn connect<V: Vendor>(
 #[derive(Serialize, Deserialize)]
 struct Seat {
     gpu: GpuIdentity,
-    name: String,
+    info: DeviceInfo,
     process: u64,
     /// Whether its process has a communicator in use whose teardown is put off.
     is_guarded: bool,
@@ -169,7 +172,7 @@ impl Seat {
                 ccl_store::link::boot_id().unwrap_or_default(),
                 info.pci_bus_id.clone(),
             ),
-            name: info.name.clone(),
+            info: info.clone(),
             process: *PROCESS,
             is_guarded: TeardownGuard::any_active(),
             share_devices: setup.share_devices,
@@ -223,7 +226,7 @@ fn refuse_unwanted_sharing(seats: &[Seat], visible: impl Fn() -> String) -> Resu
     else {
         return Ok(());
     };
-    let Seat { name, gpu: (_, _, bus), .. } = &seats[ranks[0]];
+    let Seat { info: DeviceInfo { name, .. }, gpu: (_, _, bus), .. } = &seats[ranks[0]];
     let message = format!(
         "{} are on the same GPU ({name} at {}); give each its own, or set `share_devices` or \
          CCL_SHARE_DEVICES=1 on all of them ({})",
@@ -276,8 +279,8 @@ mod tests {
     fn seat(host: &str, gpu: u8, share_devices: bool) -> Seat {
         let gpu = (Some([gpu; 16]), host.into(), Some("0000:3b:00.0".into()));
         let (tuning, capacity) = (Tuning::default(), Capacity { processors: 132, clusters: true });
-        let (name, is_guarded) = ("H100".into(), false);
-        Seat { gpu, name, process: 0, is_guarded, share_devices, tuning, capacity, crowd: 1 }
+        let (info, is_guarded) = (DeviceInfo::gpu("H100", [0; 16]), false);
+        Seat { gpu, info, process: 0, is_guarded, share_devices, tuning, capacity, crowd: 1 }
     }
 
     #[test]

@@ -17,6 +17,7 @@ use ccl_gpu::vendor::{
 use ccl_gpu::{SharedObject, Vendor, ffi};
 
 use crate::api::{self, Runtime, hipError_t, hipIpcMemHandle_t, hipUUID};
+use crate::hive;
 
 /// The HIP runtime.
 pub struct Hip {
@@ -141,7 +142,9 @@ unsafe impl Vendor for Hip {
     }
 
     fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
-        let (from, Some(to)) = (from.1, to.1) else { return LinkKind::Unknown };
+        let (from, Some(to)) = (from.1, to.1) else {
+            return hive::link("/sys/bus/pci/devices".as_ref(), from.0, to.0);
+        };
         match output(0, |kind| call!(self.hipExtGetLinkTypeAndHopCount(from, to, kind, &mut 0))) {
             Ok(api::HSA_AMD_LINK_INFO_TYPE_XGMI) => LinkKind::Xgmi,
             Ok(api::HSA_AMD_LINK_INFO_TYPE_PCIE) => LinkKind::Pcie,

@@ -10,6 +10,7 @@ use ccl_core::Backend;
 #[doc(hidden)]
 pub mod api;
 mod hip;
+mod hive;
 #[cfg(feature = "hip-sys")]
 mod interop;
 

@@ -78,6 +78,7 @@ fn main() -> std::process::ExitCode {
             survival::TASKS,
             &sessions::tasks(),
             vendor_faults::TASKS,
+            vendor_quirks::TASKS,
             &[&injection::OUTLIVE],
         ]
         .concat(),

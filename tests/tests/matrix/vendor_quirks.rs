@@ -5,11 +5,19 @@ use std::time::{Duration, Instant};
 
 use ccl::ReduceOp::Sum;
 use ccl::store::HashStore;
-use ccl::{Backend, Communicator, CommunicatorBuilder, Device, ErrorKind, Result};
+use ccl::{
+    AnyTask, Backend, Communicator, CommunicatorBuilder, Device, ErrorKind, Launch, Path, Result,
+    Task, Tuning,
+};
 use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, eventually, expect_error, meet_in_store, ramp, ramp_sum};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::launcher::REDUCE;
+
+pub static TASKS: &[&dyn AnyTask] = &[&TRY_PEER_PATH];
 
 pub fn cases() -> Vec<Case> {
     let threads = [
@@ -34,6 +42,10 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_set_up_frees_nothing_while_a_call_is_pending),
     ];
     let processes = [
+        case!(launcher pcie_gives_the_peer_path_to_two_ranks_only),
+        case!(launcher one_ranks_doubt_about_a_link_keeps_all_off_the_peer_path),
+        case!(launcher the_vendors_settings_turn_the_peer_path_off),
+        case!(launcher ranks_that_share_a_gpu_need_no_link),
         case!(launcher rocm_6_finds_the_kernels_of_a_private_copy)
             .env(&[("STAND_IN_HIP_VERSION", "60342131"), ("STAND_IN_DEVICES", "1")]),
         case!(launcher release_2_26_is_given_no_traffic_class)
@@ -48,14 +60,24 @@ const NEEDS_QUEUES: (&str, &str) = ("STAND_IN_LEAST_QUEUES", "16");
 /// Less than the time after which `ccl` stops waiting for a teardown.
 const PROMPTLY: Duration = Duration::from_secs(4);
 
+fn stand_in() -> std::ffi::OsString {
+    std::env::var_os("CCL_RCCL_LIBRARY").expect("the stand-in's path")
+}
+
+/// Gives a function that only the stand-in has.
+///
+/// # Safety
+///
+/// `F` is its type.
+unsafe fn function<F: Copy>(name: &str) -> F {
+    // SAFETY: the caller's promise, and the library is never unloaded.
+    unsafe { *libloading::Library::new(stand_in()).expect("the stand-in").get(name).expect(name) }
+}
+
 /// Counts the communicators that the stand-in has not freed.
 fn unfreed_communicators() -> usize {
-    let path = std::env::var_os("CCL_RCCL_LIBRARY").expect("the stand-in's path");
-    // SAFETY: the library is loaded already, and the function has this type.
-    unsafe {
-        let library = libloading::Library::new(path).expect("the stand-in");
-        library.get::<extern "C" fn() -> usize>(b"standInCommunicators").expect("its count")()
-    }
+    // SAFETY: that is its type.
+    unsafe { function::<extern "C" fn() -> usize>("standInCommunicators")() }
 }
 
 /// Rank 0 leaves first, and is in an all-reduce when the last rank does.
@@ -237,4 +259,69 @@ fn a_program_that_refuses_sharing_keeps_its_network(_: &Setting) -> Result<()> {
     connect_alone(Communicator::builder().backend(Backend::named("rccl")?).share_devices(false))?;
     assert_eq!(std::env::var_os("NCCL_IB_DISABLE"), before);
     Ok(())
+}
+
+/// Runs `task` on workers that find the stand-in as hiprtc, so that they have kernels which compute
+/// nothing.
+fn with_kernels<A, R>(launch: Launch, task: &'static Task<A, R>, argument: A) -> Result<Vec<R>>
+where
+    A: Clone + Serialize + DeserializeOwned + Sync,
+    R: DeserializeOwned + Send,
+{
+    let folder = tempfile::tempdir()?;
+    std::os::unix::fs::symlink(stand_in(), folder.path().join("libhiprtc.so.7"))?;
+    let names = ["LD_LIBRARY_PATH", "XDG_CACHE_HOME"];
+    let launch = names.into_iter().fold(launch, |it, name| it.worker_env(name, folder.path()));
+    launch.processes(task, argument)
+}
+
+/// Gives the reason for which a communicator with this tuning has no peer path.
+static TRY_PEER_PATH: Task<Tuning, String> = Task::new("try the peer path", |comm, tuning| {
+    let log = tempfile::NamedTempFile::new()?;
+    let _logging = tracing_subscriber::fmt().with_writer(Arc::new(log.reopen()?)).set_default();
+    let tuned = comm.tuned(tuning).map(drop);
+    meet_in_store(comm)?;
+    tuned.map_or_else(|error| Ok(error.to_string()), |()| Ok(std::fs::read_to_string(log)?))
+});
+
+/// Where the rules allow the peer path, the stand-in gets as far as this.
+const ALLOWED: &str = "the self-test's sums were wrong";
+
+#[track_caller]
+fn expect_reason(launch: Launch, path: Option<Path>, reason: &str) -> Result<()> {
+    let tuning = Tuning::default().peer_limit(4096);
+    let logs = with_kernels(launch, &TRY_PEER_PATH, path.map_or(tuning, |it| tuning.path(it)))?;
+    assert!(logs.iter().all(|log| log.contains(reason)), "{reason:?} is not in all of {logs:?}");
+    Ok(())
+}
+
+fn pcie_gives_the_peer_path_to_two_ranks_only(setting: &Setting) -> Result<()> {
+    let on_pcie = setting.launch()?.worker_env("STAND_IN_PCIE", "1");
+    expect_reason(on_pcie.clone(), None, "no NVLink or xGMI")?;
+    expect_reason(on_pcie.clone().workers(2), None, ALLOWED)?;
+    expect_reason(on_pcie, Some(Path::Peer), ALLOWED)
+}
+
+fn one_ranks_doubt_about_a_link_keeps_all_off_the_peer_path(setting: &Setting) -> Result<()> {
+    let fault = "hipExtGetLinkTypeAndHopCount:error:rank=1";
+    expect_reason(
+        setting.launch()?.worker_env("STAND_IN_FAULT", fault),
+        None,
+        "on rank 1: no NVLink",
+    )
+}
+
+fn the_vendors_settings_turn_the_peer_path_off(setting: &Setting) -> Result<()> {
+    let (pair, file) = (setting.launch()?.workers(2), tempfile::NamedTempFile::new()?);
+    let disabled = pair.clone().worker_env("NCCL_P2P_DISABLE", "1");
+    expect_reason(disabled, Some(Path::Peer), "NCCL_P2P_DISABLE=1")?;
+    std::fs::write(&file, "NCCL_P2P_LEVEL=NVL\n")?;
+    let limited = pair.worker_env("NCCL_CONF_FILE", file.path());
+    expect_reason(limited.clone().worker_env("STAND_IN_PCIE", "1"), None, "NCCL_P2P_LEVEL=NVL")?;
+    expect_reason(limited, None, ALLOWED)
+}
+
+fn ranks_that_share_a_gpu_need_no_link(setting: &Setting) -> Result<()> {
+    let launch = setting.launch()?.devices([0; 3]).share_devices(true);
+    expect_reason(launch.worker_env("NCCL_P2P_DISABLE", "1"), None, ALLOWED)
 }

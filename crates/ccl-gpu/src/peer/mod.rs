@@ -1,5 +1,6 @@
 //! The peer path: which calls our kernels take, and how each is launched.
 
+mod links;
 mod self_test;
 mod setup;
 

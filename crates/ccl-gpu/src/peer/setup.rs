@@ -3,20 +3,22 @@
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Path, Rendezvous, Result, Tuning};
+use ccl_core::{DeviceInfo, Error, ErrorKind, Path, Rendezvous, Result, Tuning};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Peers, self_test};
+use super::{Peers, links, self_test};
 use crate::Vendor;
 use crate::collectives::Communicator;
 use crate::connect::on_helper;
+use crate::device::GpuDevice;
 use crate::kernels::BOUNDS;
 use crate::rehearsal::Rehearsal;
 use crate::vendor::Capacity;
 use crate::workspace::{Address, Layout, Workspace};
 
-/// Up to here the kernels should win on any link. `ccl bench` finds the size for a machine.
+/// Up to here the kernels should win on the links that allow them. `ccl bench` finds the size for a
+/// machine.
 const DEFAULT_LIMIT: usize = 256 << 10;
 
 /// What every rank works out alike from what the ranks have said about themselves.
@@ -57,13 +59,14 @@ impl Proposal {
 }
 
 impl<V: Vendor> Communicator<V> {
-    /// Gives the communicator its workspace, and the peer path if that works on every rank. If
-    /// it `insists`, it is an error that it does not. All ranks have loaded their kernels when it
-    /// returns, and before any of them starts to spin.
+    /// Gives the communicator its workspace, and the peer path if that works on every rank's GPU in
+    /// `gpus`. If it `insists`, it is an error that it does not. All ranks have loaded their kernels
+    /// when it returns, and before any of them starts to spin.
     pub fn equip(
         &mut self,
         layout: Layout,
         proposal: Result<Proposal>,
+        gpus: Vec<DeviceInfo>,
         insists: bool,
         rendezvous: &mut Rendezvous,
     ) -> Result<()> {
@@ -71,6 +74,7 @@ impl<V: Vendor> Communicator<V> {
         let (workspace, address) = on_helper(gpu, rendezvous, "getting its kernels", move || {
             let workspace = Workspace::new(gpu, layout.bytes(), layout.peer_bytes())?;
             let address = proposed.and_then(|Proposal { size, clusters, .. }| {
+                links::check(&GpuDevice { gpu, copy: Arc::default() }, &gpus, insists)?;
                 gpu.local_kernels().and(gpu.peer_kernels(size, clusters))?;
                 workspace.offer()
             });

@@ -1,4 +1,4 @@
-//! Devices, versions and error texts; and kernels, which the stand-in lacks.
+//! Devices, versions and error texts.
 
 use std::ffi::{CStr, c_char};
 use std::sync::LazyLock;
@@ -115,27 +115,20 @@ pub extern "C" fn hipExtGetLinkTypeAndHopCount(
     kind: Out<u32>,
     hops: Out<u32>,
 ) -> Status {
+    const PCIE: u32 = 2;
     const XGMI: u32 = 4;
     call("hipExtGetLinkTypeAndHopCount", || {
         check(from).and(check(to))?;
         require(from != to, INVALID_VALUE, "a device has no link to itself")?;
-        put(kind, XGMI).and(put(hops, 1))
+        let is_pcie = setting("STAND_IN_PCIE", 0) != 0;
+        put(kind, if is_pcie { PCIE } else { XGMI }).and(put(hops, 1))
     })
 }
 
-/// Exports functions that ignore their arguments, as the C calling convention allows.
-macro_rules! unsupported {
-    ($($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        pub extern "C" fn $name() -> Status {
-            call(stringify!($name), || Err(Failure::Status(NOT_SUPPORTED)))
-        }
-    )*};
-}
-
-unsupported! {
-    hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel
-    hipGetLastError
+/// No status is kept.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipGetLastError() -> Status {
+    0
 }
 
 pub(super) fn check(device: i32) -> Result {

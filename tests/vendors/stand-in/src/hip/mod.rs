@@ -4,6 +4,7 @@ pub mod capture;
 pub mod device;
 pub mod ipc;
 pub mod memory;
+mod module;
 pub mod stream;
 
 use std::cell::Cell;

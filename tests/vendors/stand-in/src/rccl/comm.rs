@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
 
@@ -199,6 +199,7 @@ fn init(
     let job = str::from_utf8(&id.0).unwrap_or_default().trim_start();
     require(job.starts_with(JOB_PREFIX), INVALID_ARGUMENT, "not an id from ncclGetUniqueId")?;
     require(kernels::are_loaded(), UNHANDLED_HIP_ERROR, "HIP has not found the library's kernels")?;
+    load_configuration();
     let handle = new_handle();
     put(out, handle)?;
     let (rank, size) = (rank as usize, size as usize);
@@ -229,6 +230,22 @@ fn init(
     group::defer(move || {
         comm.perform(move |comm| comm.suffer(fault).and_then(|()| comm.meet(&gpu)))
     })
+}
+
+/// Copies the file's settings into the environment, once, where that does not have them.
+fn load_configuration() {
+    static LOADED: Once = Once::new();
+    LOADED.call_once(|| {
+        let text =
+            env::var_os("NCCL_CONF_FILE").and_then(|file| std::fs::read_to_string(file).ok());
+        for (name, value) in
+            text.iter().flat_map(|it| it.lines()).filter_map(|it| it.split_once('='))
+        {
+            let [name, value] = [name, value].map(|text| CString::new(text).unwrap());
+            // SAFETY: both are C strings. The real library takes the same risk with other threads.
+            unsafe { libc::setenv(name.as_ptr(), value.as_ptr(), 0) };
+        }
+    });
 }
 
 impl Config {
