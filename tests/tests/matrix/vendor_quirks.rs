@@ -1,14 +1,17 @@
 //! What the vendors' libraries do on hardware and in releases that the stand-in imitates.
 
+use std::ffi::{CStr, c_char};
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use ccl::ReduceOp::Sum;
+use ccl::moe::Moe;
 use ccl::store::HashStore;
 use ccl::{
     AnyTask, Backend, Communicator, CommunicatorBuilder, Device, ErrorKind, Launch, Path, Result,
     Task, Tuning,
 };
+use ccl_tests::model::{Kind, Memory, Staged, Step};
 use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, eventually, expect_error, meet_in_store, ramp, ramp_sum};
 use serde::Serialize;
@@ -17,7 +20,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::launcher::REDUCE;
 
-pub static TASKS: &[&dyn AnyTask] = &[&TRY_PEER_PATH];
+pub static TASKS: &[&dyn AnyTask] = &[&TRY_PEER_PATH, &USE_EXPERTS, &CAPTURE_A_SUM];
 
 pub fn cases() -> Vec<Case> {
     let threads = [
@@ -42,6 +45,8 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_set_up_frees_nothing_while_a_call_is_pending),
     ];
     let processes = [
+        case!(launcher experts_kernels_that_fail_their_self_test_are_not_used),
+        case!(launcher a_wait_kernel_that_fails_its_self_test_is_not_used),
         case!(launcher pcie_gives_the_peer_path_to_two_ranks_only),
         case!(launcher one_ranks_doubt_about_a_link_keeps_all_off_the_peer_path),
         case!(launcher the_vendors_settings_turn_the_peer_path_off),
@@ -59,6 +64,12 @@ pub fn cases() -> Vec<Case> {
 const NEEDS_QUEUES: (&str, &str) = ("STAND_IN_LEAST_QUEUES", "16");
 /// Less than the time after which `ccl` stops waiting for a teardown.
 const PROMPTLY: Duration = Duration::from_secs(4);
+
+/// Counts the launches of a kernel in this process.
+fn launches(name: &CStr) -> usize {
+    // SAFETY: that is its type, and it only reads the name.
+    unsafe { function::<extern "C" fn(*const c_char) -> usize>("standInLaunches")(name.as_ptr()) }
+}
 
 fn stand_in() -> std::ffi::OsString {
     std::env::var_os("CCL_RCCL_LIBRARY").expect("the stand-in's path")
@@ -324,4 +335,32 @@ fn the_vendors_settings_turn_the_peer_path_off(setting: &Setting) -> Result<()> 
 fn ranks_that_share_a_gpu_need_no_link(setting: &Setting) -> Result<()> {
     let launch = setting.launch()?.devices([0; 3]).share_devices(true);
     expect_reason(launch.worker_env("NCCL_P2P_DISABLE", "1"), None, ALLOWED)
+}
+
+/// Sends a token to an expert that returns it. Gives the sum, and how often a kernel has planned.
+static USE_EXPERTS: Task<(), ([f32; 2], usize)> = Task::new("use experts", |comm, ()| {
+    let (moe, mut sum) = (Moe::builder(3, 2, 1).dtype(ccl::DType::F32).build(comm)?, [0.0; 2]);
+    let here = moe.dispatch(comm, &[1.0f32, 2.0], &[1], &[3.0f32])?;
+    moe.combine(comm, &here.tokens(), here.handle(), &mut sum)?;
+    Ok((sum, launches(c"plan")))
+});
+
+fn experts_kernels_that_fail_their_self_test_are_not_used(setting: &Setting) -> Result<()> {
+    assert_eq!(with_kernels(setting.launch()?, &USE_EXPERTS, ())?, [([3.0, 6.0], 1); 3]);
+    Ok(())
+}
+
+/// The calls are on the program's own memory, so a wait follows each. Gives the kernels' launches.
+static CAPTURE_A_SUM: Task<(), [usize; 2]> = Task::new("capture a sum", |comm, ()| {
+    let step = Step { memory: Memory::Foreign, ..Step::new(Kind::AllReduce, 64) };
+    let (mut eager, mut captured) = (Staged::new(comm, step)?, Staged::new(comm, step)?);
+    eager.issue(comm)?;
+    comm.capture(|comm| captured.issue(comm))?.launch()?;
+    comm.synchronize().and(eager.verify()).and(captured.verify())?;
+    Ok([c"wait_for_semaphore", c"mark"].map(launches))
+});
+
+fn a_wait_kernel_that_fails_its_self_test_is_not_used(setting: &Setting) -> Result<()> {
+    assert_eq!(with_kernels(setting.launch()?, &CAPTURE_A_SUM, ())?, [[1, 1]; 3]);
+    Ok(())
 }

@@ -196,7 +196,8 @@ impl<V: Vendor> Gpu<V> {
             })
         };
         let logged = || {
-            load().inspect_err(|why| tracing::warn!("experts' tokens pass through the host: {why}"))
+            let tested = load().and_then(|it| crate::steps::self_test::run(self, &it).map(|()| it));
+            tested.inspect_err(|why| tracing::warn!("experts' tokens pass through the host: {why}"))
         };
         self.loaded.tokens.get_or_init(logged).as_ref().map_err(Error::clone)
     }

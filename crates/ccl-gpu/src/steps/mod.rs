@@ -1,5 +1,7 @@
 //! The steps of expert parallelism as kernel launches, and the inboxes that they write to.
 
+pub(crate) mod self_test;
+
 use std::sync::{Arc, Mutex};
 
 use ccl_core::steps::{Inboxes, Kernels, Kind, LINE, OPERANDS, Shape, Step};
@@ -10,7 +12,7 @@ use crate::Vendor;
 use crate::collectives::Communicator;
 use crate::connect::on_helper;
 use crate::gpu::Gpu;
-use crate::kernels::{BLOCK, PACK, THREADS, float_index};
+use crate::kernels::{BLOCK, PACK, THREADS, TokenKernels, float_index};
 use crate::peer::unanimous;
 use crate::workspace::Workspace;
 
@@ -24,7 +26,20 @@ const PADDERS: usize = 8;
 // SAFETY: the kernels keep within the operands and inboxes, and are queued on the stream.
 unsafe impl<V: Vendor> Kernels for Gpu<V> {
     unsafe fn run(&self, step: &Step, stream: RawStream) -> Result<()> {
-        let (kernels, float) = (self.token_kernels()?, float_index(step.dtype).unwrap_or(0));
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_step(self.token_kernels()?, step, stream) }
+    }
+}
+
+impl<V: Vendor> Gpu<V> {
+    /// Queues `step`, as [`Kernels::run`] does.
+    unsafe fn launch_step(
+        &self,
+        kernels: &TokenKernels,
+        step: &Step,
+        stream: RawStream,
+    ) -> Result<()> {
+        let float = float_index(step.dtype).unwrap_or(0);
         let Shape { tokens, hidden, experts, world, locals, chunk, row_bytes, .. } = step.shape;
         let [tokens, hidden, experts, world, locals, chunk, row_bytes] =
             [tokens, hidden, experts, world, locals, chunk, row_bytes].map(|it| it as usize);
