@@ -233,6 +233,7 @@ impl<V: Vendor> Communicator<V> {
         is_native(op.signature.kind)
             && ticket.is_none()
             && op.norm.is_none()
+            && !op.slabs
             && matches!(self.route(op), Route::Library)
     }
 
@@ -262,6 +263,11 @@ impl<V: Vendor> Communicator<V> {
                 }
                 Route::Fold => self.enclose(calls, || staged.reduce(self.staging)),
                 Route::Swap => self.enclose(calls, || staged.swap(self.staging)),
+                Route::Library if op.slabs && op.signature.kind == OpKind::AllGather => {
+                    gpu.fence(stream)?;
+                    self.issue_together(calls, handles)?;
+                    gpu.fence(stream)
+                }
                 Route::Library => self.issue_together(calls, handles),
             }?;
             if is_normed { Ok(()) } else { staged.norm() }

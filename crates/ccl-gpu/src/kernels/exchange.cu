@@ -1,5 +1,6 @@
 // Rows into and out of slabs, which are in this rank's memory or in the receivers' inboxes. None
-// of these kernels waits: a collective stands between those that write and those that read.
+// of these kernels waits or fences: a collective stands between those that write and those that
+// read, and for inboxes it releases and acquires at system scope.
 
 struct Origin {
     u32 row, back;

@@ -1,5 +1,6 @@
 // Kernels that touch no other rank's memory: the ordered fold of shards that have arrived, the
-// norm on its own, the write that shows the host where a graph is, and the wait for a semaphore.
+// norm on its own, the write that shows the host where a graph is, the wait for a semaphore, and a
+// fence.
 
 // The ranks' shards lie `stride` apart in `shards`, but for this rank's, which is `input`.
 struct Fold {
@@ -73,6 +74,9 @@ extern "C" __global__ void wait_for_semaphore(Wait wait) {
     }
     if (wait.ticket) poke(wait.ticket, 0);
 }
+
+// It stands on both sides of a call of the library that is the barrier of the inboxes.
+extern "C" __global__ void fence(u32) { fence_system(); }
 
 #define FOLD(T) \
     extern "C" __global__ void fold_##T(Fold f) { fold<T>(f); }

@@ -108,6 +108,7 @@ pub(crate) struct LocalKernels {
     pub fold: [Kernel; 4],
     pub norm: [Kernel; 3],
     pub wait: Kernel,
+    fence: Kernel,
     mark: Kernel,
 }
 
@@ -118,6 +119,7 @@ pub(crate) struct PeerKernels {
     pub two_shot: [Kernel; 3],
     pub reduce_scatter: [Kernel; 3],
     pub all_gather: Kernel,
+    pub all_gather_fenced: Kernel,
 }
 
 pub(crate) struct TokenKernels {
@@ -174,6 +176,7 @@ impl<V: Vendor> Gpu<V> {
                 fold: self.family(module, "fold")?,
                 norm: self.family(module, "norm")?,
                 wait: self.kernel(module, "wait_for_semaphore".into())?,
+                fence: self.kernel(module, "fence".into())?,
                 mark: self.kernel(module, "mark".into())?,
             })
         };
@@ -213,6 +216,7 @@ impl<V: Vendor> Gpu<V> {
                 two_shot: self.family(module, "two_shot")?,
                 reduce_scatter: self.family(module, "reduce_scatter")?,
                 all_gather: self.kernel(module, "all_gather".into())?,
+                all_gather_fenced: self.kernel(module, "all_gather_fenced".into())?,
             })
         };
         let place = &self.loaded.peer[size][usize::from(clusters)];
@@ -246,6 +250,16 @@ impl<V: Vendor> Gpu<V> {
                 _ => vendor.fill(word, value, 1, stream),
             }
         })
+    }
+
+    /// Queues a release and acquire fence at system scope. The thread is in the GPU's context.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn fence(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise, and the kernel ignores its argument.
+        unsafe { self.launch(self.local_kernels()?.fence, (1, 1), 0_u32, stream) }
     }
 
     /// Queues `kernel`. The thread is in the GPU's context.

@@ -160,7 +160,10 @@ template <class T> DEVICE void push_twice(const Call& call) {
 }
 
 // Every bit must survive, so a word carries two bytes, and is never EMPTY.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather(Call call) {
+//
+// With fences it is a barrier: kernels after it see what the peers' kernels wrote before it. The
+// end of a kernel promises that only within its own GPU.
+template <bool FENCES> DEVICE void gather(const Call& call) {
     const Slot slot(call);
     const int at = slot.index * 8, left = min((int)call.bytes - at, 8);
     auto is_whole = [&](const u8* bytes) { return left == 8 && (u64)bytes % 8 == 0; };
@@ -174,7 +177,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather(Call call) {
     }
     x = {{x.word[0] & 0xffff, x.word[0] >> 16, x.word[1] & 0xffff, x.word[1] >> 16}};
     UNROLL for (u32 rank = 0; rank < BOUND; rank++) packs[rank] = x;
+    if (FENCES) fence_system();
     if (!slot.exchange(call, packs)) return;
+    if (FENCES) fence_system();
     EACH_RANK(rank) {
         u8* to = call.output + rank * call.bytes + at;
         x = packs[rank];
@@ -185,6 +190,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather(Call call) {
             store<u8>(to, left, x);
         }
     }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather(Call call) {
+    gather<false>(call);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather_fenced(Call call) {
+    gather<true>(call);
 }
 
 // A cluster takes a row. After an abort it still finishes, having sent nothing more.

@@ -46,6 +46,7 @@ DEVICE void poke(Pack* at, Pack x) {
 }
 DEVICE u32 acquire(const u32* at) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, SYSTEM); }
 DEVICE void release(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELEASE, SYSTEM); }
+DEVICE void fence_system() { __threadfence_system(); }
 // A release waits only for the stores of its own wavefront.
 DEVICE void gather_stores() {
     __threadfence_system();
@@ -105,6 +106,7 @@ DEVICE u32 acquire(const u32* at) {
 DEVICE void release(u32* at, u32 x) {
     asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(at), "r"(x) : "memory");
 }
+DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 // A release after this covers the stores of the whole block.
 DEVICE void gather_stores() { __syncthreads(); }
 

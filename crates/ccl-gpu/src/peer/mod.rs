@@ -90,7 +90,10 @@ impl Peers {
         let (world, packs) = (arguments.world as usize, bytes.div_ceil(PACK));
         let share = packs.div_ceil(world).next_multiple_of(256);
         let (kernel, shape) = match (kind, self.cluster_for_each_row(op)) {
-            (OpKind::AllGather, _) => (kernels.all_gather, grid(bytes.div_ceil(PACK / 2))),
+            (OpKind::AllGather, _) => {
+                let kernel = if op.slabs { kernels.all_gather_fenced } else { kernels.all_gather };
+                (kernel, grid(bytes.div_ceil(PACK / 2)))
+            }
             (OpKind::ReduceScatter, _) => (kernels.reduce_scatter[float], grid(packs)),
             (_, Some(shape)) => {
                 arguments.norm = NormArguments::of(op);

@@ -86,11 +86,16 @@ impl Communicator {
         step.shape.alarm = self.shared.backend.alarm();
     }
 
-    /// An in-place all-gather of a buffer of ours.
-    pub(crate) fn gather_for(&self, occasion: Occasion, buffer: RawBuffer) -> Result<()> {
+    /// An in-place all-gather of a buffer of ours. If `slabs` have been written to inboxes, it is
+    /// their barrier.
+    pub(crate) fn gather_for(
+        &self,
+        Occasion { tag, site }: Occasion,
+        buffer: RawBuffer,
+        slabs: bool,
+    ) -> Result<()> {
         let arguments = Arguments::new(OpKind::AllGather, Buffers::One(RawBufferMut(buffer)));
-        let Occasion { tag, site } = occasion;
-        submit(&[Request { tag, site, ..Request::new(self, arguments)? }])
+        submit(&[Request { tag, site, slabs, ..Request::new(self, arguments)? }])
     }
 
     /// An all-to-all of [slabs](ccl_core::Op::slabs) in buffers of ours. `bytes` is how much of

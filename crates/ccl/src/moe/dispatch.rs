@@ -195,7 +195,8 @@ impl Sender<'_> {
     }
 
     fn gather_summaries(&self) -> Result<()> {
-        self.comm.gather_for(self.occasion, self.moe.summaries.as_raw())
+        let is_barrier = self.moe.capacity.is_some() && self.moe.inbox.is_some();
+        self.comm.gather_for(self.occasion, self.moe.summaries.as_raw(), is_barrier)
     }
 
     fn arrange(&self) -> Result<()> {

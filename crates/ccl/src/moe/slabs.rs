@@ -116,7 +116,7 @@ impl<'a> Slabs<'a> {
     pub fn deliver(&self, round: usize) -> Result<()> {
         let (comm, world) = (self.comm, self.comm.world_size());
         match &self.moe.inbox {
-            Some(inbox) => return comm.gather_for(self.occasion, inbox.fence.as_raw()),
+            Some(inbox) => return comm.gather_for(self.occasion, inbox.fence.as_raw(), true),
             None if world == 1 => return Ok(()),
             None => {}
         }

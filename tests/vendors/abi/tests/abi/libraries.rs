@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use ccl_core::{ErrorKind, LibraryInfo, Result};
-use ccl_gpu::compiler::Compiler;
+use ccl_gpu::compiler::{Compiler, CompilerNames};
 use ccl_gpu::ffi::{self, Function};
 use ccl_gpu::kernels::Program;
 use ccl_gpu::nccl::{Nccl, ncclResult_t, ncclSuccess, ncclUniqueId};
@@ -30,6 +30,7 @@ const PROBES: &[Probe] = &[
     ("cuda", "nvrtc_compiles", |part| compiles::<Cuda>(part, "--gpu-architecture=sm_90")),
     ("cuda", "kernels_compile_for_sm_80", |_| kernels::<Cuda>("sm_80", 2, false)),
     ("cuda", "kernels_compile_for_sm_90", |_| kernels::<Cuda>("sm_90", 8, true)),
+    ("cuda", "only_the_barrier_of_the_inboxes_fences", |_| barriers_fence_in_ptx()),
     ("cuda", "hip_over_cuda_serves_as_hip_and_hiprtc", hip_over_cuda_loads),
     ("rocm7", "rccl_has_every_function", complete::<Hip>),
     ("rocm7", "hip_has_every_function", |part| hip_is(part, "7.")),
@@ -40,6 +41,7 @@ const PROBES: &[Probe] = &[
     ("rocm6", "hiprtc_compiles", |part| compiles::<Hip>(part, "--offload-arch=gfx942")),
     ("rocm6", "kernels_compile_for_gfx90a", |_| kernels::<Hip>("gfx90a", 4, false)),
     ("rocm6", "kernels_compile_for_gfx942", |_| kernels::<Hip>("gfx942", 8, false)),
+    ("rocm6", "a_fence_writes_back_and_invalidates_the_caches", |_| fence_reaches_the_system()),
     ("rocm5", "an_old_rccl_loads_and_names_what_it_lacks", old_rccl_loads),
     ("rocm5", "hip_has_every_function", |part| hip_is(part, "5.7.")),
     ("rocm5", "no_device_is_a_clean_error", |_| no_device(ccl_rccl::backend(None))),
@@ -166,6 +168,40 @@ fn kernels<V: Vendor>(target: &str, bound: usize, clusters: bool) -> Result<()> 
     {
         let image = compiler.compile(&program.source(), &options)?;
         assert!(image.windows(kernel.len()).any(|name| name == kernel.as_bytes()), "{program:?}");
+    }
+    Ok(())
+}
+
+/// The barrier releases before it sends, and acquires after it has received.
+fn barriers_fence_in_ptx() -> Result<()> {
+    const FENCE: &str = "fence.acq_rel.sys";
+    let names = CompilerNames { alias: |symbol| symbol.replace("CUBIN", "PTX"), ..Cuda::COMPILER };
+    let (compiler, options) = (Compiler::load(&names)?, ["--gpu-architecture=compute_80".into()]);
+    let mut ptx = String::new();
+    for program in [Program::Local, Program::Peer { bound: 2, clusters: false }] {
+        ptx += &ffi::text_in(&compiler.compile(&program.source(), &options)?);
+    }
+    let kernel = |name: &str| {
+        ptx.split(".entry ").find(|body| body.starts_with(&format!("{name}("))).expect(name)
+    };
+    let parts: Vec<_> = kernel("all_gather_fenced").split(FENCE).collect();
+    let exchanges = |part: &&str| part.contains("relaxed.sys.global.v4");
+    assert_eq!(Vec::from_iter(parts.iter().map(exchanges)), [false, true, false]);
+    assert!(kernel("fence").contains(FENCE));
+    for plain in ["all_gather", "push_bf16", "push_twice_bf16", "reduce_scatter_bf16"] {
+        assert!(!kernel(plain).contains("fence.") && !kernel(plain).contains("membar"), "{plain}");
+    }
+    Ok(())
+}
+
+/// Of the local kernels, only the fence has these instructions.
+fn fence_reaches_the_system() -> Result<()> {
+    const BUFFER_WBL2_SC0_SC1: u32 = 0xe0a0_c000;
+    const BUFFER_INV_SC0_SC1: u32 = 0xe0a4_c000;
+    let options = ["--offload-arch=gfx942".into()];
+    let image = Compiler::load(&Hip::COMPILER)?.compile(&Program::Local.source(), &options)?;
+    for instruction in [BUFFER_WBL2_SC0_SC1, BUFFER_INV_SC0_SC1] {
+        assert!(image.chunks(4).any(|word| word == instruction.to_le_bytes()), "{instruction:#x}");
     }
     Ok(())
 }
