@@ -66,6 +66,13 @@ pub trait Peers: Send + Sync {
     fn release_streams(&self);
     /// See [`Health::has_unfinished_calls`].
     fn has_unfinished_calls(&self) -> bool;
+    /// As the process exits: if it `waits`, waits up to their deadlines for the calls that peers
+    /// need. Gives the text to print if a call has failed and the program has not been told.
+    fn finish_for_exit(&self, waits: bool) -> Option<String>;
+    /// Completes the process's trace, while the device can still be asked.
+    fn close_trace(&self);
+    /// Lets the rank's failed calls be aborted from now on, though the program has not been told.
+    fn end_hold(&self);
     /// Gives every rank every rank's value for this step of set-up.
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>>;
     /// Fails if a rank has gone, or has failed, during set-up.
@@ -182,6 +189,12 @@ impl Health {
         let _ = self.peers.set(peers);
     }
 
+    /// Gives what was attached, while the rank has not left.
+    #[doc(hidden)]
+    pub fn peers(&self) -> Option<Arc<dyn Peers>> {
+        self.peers.get()?.upgrade()
+    }
+
     /// Tells the listeners that a rank has gone.
     #[doc(hidden)]
     pub fn notify_absence(&self) {
@@ -211,10 +224,6 @@ impl Health {
         let health = Self { error, job, members, timeout_ns, listeners, peers };
         health.set_timeout(timeout);
         Arc::new(health)
-    }
-
-    pub(crate) fn peers(&self) -> Option<Arc<dyn Peers>> {
-        self.peers.get()?.upgrade()
     }
 
     fn notify(&self) {

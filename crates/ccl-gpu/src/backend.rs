@@ -16,7 +16,7 @@ use crate::compiler::Compiler;
 use crate::device::GpuDevice;
 use crate::gpu::Gpu;
 use crate::library::Library;
-use crate::{Vendor, connect, nccl, sharing};
+use crate::{Vendor, connect, exit, nccl, sharing};
 
 /// The backend of `V`, with the collective library at `path` if one is given.
 pub fn backend<V: Vendor>(path: Option<PathBuf>) -> Arc<dyn Backend> {
@@ -50,6 +50,7 @@ impl<V: Vendor> GpuBackend<V> {
 
     /// Gives `ask` the number of visible GPUs, if there are any.
     fn with_gpus(ask: impl FnOnce(usize) -> Result<usize>) -> Result<usize> {
+        exit::watch_this_thread();
         let answer = || match V::get()?.device_count()? {
             0 => Err(Error::other(format!("no GPU is visible ({})", visibility::<V>()))),
             count => ask(count),

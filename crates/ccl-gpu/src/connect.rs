@@ -268,7 +268,9 @@ pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
         }
     };
     // The helper may be in a library that it has only just loaded, such as the compiler.
-    exit::get_ahead();
+    exit::stay_ahead(move |time| {
+        !matches!(receiver.recv_timeout(time), Err(RecvTimeoutError::Timeout))
+    });
     Err(error)
 }
 

@@ -93,7 +93,16 @@ impl<V: Vendor> Gpu<V> {
 
     /// Starts a thread that nobody joins, for vendor calls that may never return. It is a [`Visit`].
     pub fn spawn(&'static self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        let visit = Visit::begin()?;
+        self.spawn_in(Visit::begin()?, name, work)
+    }
+
+    /// As [`spawn`](Self::spawn), with a visit that has begun.
+    pub fn spawn_in(
+        &'static self,
+        visit: Visit,
+        name: &str,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
         let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK);
         let thread = builder.spawn(move || {
             // SAFETY: a primary context is never released.

@@ -38,7 +38,7 @@ const TICK: Duration = Duration::from_millis(100);
 pub(crate) const GRACE: Duration = Duration::from_secs(5);
 /// The same after a failure, when there is no work left to finish.
 const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
-/// How long unfinished calls may go on once the process exits.
+/// How long the calls that an exit has not waited for may go on.
 const GRACE_AT_EXIT: Duration = Duration::from_millis(500);
 
 /// Keeps a communicator open; dropping it tears the communicator down.
@@ -116,6 +116,7 @@ impl<V: Vendor> Owner<V> {
             teardown,
         });
         handle.health.subscribe(&handle);
+        exit::register(&handle.health);
         let watched = handle.clone();
         gpu.spawn("ccl-gpu-watch", move || watched.watch(gpu))?;
         Ok(Self { gpu, handle, leaving: Once::new() })
@@ -424,9 +425,7 @@ impl Handle {
         self.closed.store(true, Ordering::Relaxed);
         let is_busy = || self.signals.replay().is_some() || self.health.has_unfinished_calls();
         let is_idle = || self.try_turn().is_some() && !is_busy();
-        // A graph that the program launched looks idle between two of its calls.
-        let is_done = || is_idle() && !self.captured.load(Ordering::Relaxed);
-        if poll(GRACE_AT_EXIT, || self.health.check().map(|()| is_done()))? || is_idle() {
+        if poll(GRACE_AT_EXIT, || self.health.check().map(|()| is_idle()))? {
             return Ok(());
         }
         let message = format!("the process exited with calls unfinished on {:?}", self.name);

@@ -10,6 +10,7 @@ use ccl_core::Health;
 use ccl_core::sync::lock;
 
 use crate::Vendor;
+use crate::exit::Visit;
 use crate::gpu::{Gpu, log_failure};
 use crate::kernels::ALIVE_OFFSET;
 
@@ -30,10 +31,11 @@ impl<V: Vendor> Gpu<V> {
         lock(&self.senders).retain(|(address, _)| *address != workspace.addr());
     }
 
-    /// Keeps the kernels of every failed communicator that have not begun from sending.
+    /// Keeps the kernels of every failed communicator that have not begun from sending. The calling
+    /// thread is in a [`Visit`].
     pub fn silence_failed(&'static self) {
         let (done, wait) = mpsc::channel::<()>();
-        log_failure(self.spawn("ccl-gpu-silence", move || {
+        log_failure(self.spawn_in(Visit::nested(), "ccl-gpu-silence", move || {
             let _done = done;
             let has_failed =
                 |health: &Weak<Health>| health.upgrade().is_none_or(|it| it.check().is_err());

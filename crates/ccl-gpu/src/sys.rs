@@ -2,12 +2,15 @@
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::File;
+use std::io::Write;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
+use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::time::Duration;
 
 use ccl_core::{Error, ErrorKind, LibraryInfo, MissingFeature, Result};
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
@@ -163,10 +166,36 @@ pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Has `exit` run `handler`, before those that were registered earlier.
-pub(crate) fn at_exit(handler: extern "C" fn()) {
-    // SAFETY: the C library runs the handler before it unloads the object that has it.
-    unsafe { libc::atexit(handler) };
+/// Has `exit` run `handler` with its status, before those that were registered earlier.
+pub(crate) fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
+    }
+    // Unlike with `atexit`, the handler stays registered if its library is unloaded.
+    static KEPT_LOADED: Once = Once::new();
+    KEPT_LOADED.call_once(|| {
+        if let Some(own) = file_at(handler as *mut c_void) {
+            let _ = load(&own, libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        }
+    });
+    // SAFETY: the handler stays loaded, and is given no data.
+    unsafe { on_exit(handler, null_mut()) };
+}
+
+/// Writes `message` to stderr, flushes the C library's files, and ends the process. No more exit
+/// handlers run.
+pub(crate) fn exit_now(message: String, status: c_int) -> ! {
+    let (done, wait) = std::sync::mpsc::channel::<()>();
+    // Another thread writes, since a full pipe or a locked file would block it.
+    let _ = std::thread::Builder::new().spawn(move || {
+        let _done = done;
+        let _ = std::io::stderr().write_all(message.as_bytes());
+        // SAFETY: null means every open file.
+        unsafe { libc::fflush(null_mut()) };
+    });
+    let _ = wait.recv_timeout(Duration::from_secs(1));
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(status) }
 }
 
 fn path_of(file: &File) -> PathBuf {

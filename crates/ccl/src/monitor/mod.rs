@@ -9,6 +9,7 @@ mod compare;
 mod detour;
 mod diagnose;
 mod entry;
+mod exit;
 mod farewell;
 mod followers;
 mod hold;

@@ -412,6 +412,18 @@ impl Peers for Watch {
         !self.ledgers().iter().all(|ledger| is_over(ledger))
     }
 
+    fn finish_for_exit(&self, waits: bool) -> Option<String> {
+        self.report_at_exit(waits)
+    }
+
+    fn close_trace(&self) {
+        crate::trace::close_all();
+    }
+
+    fn end_hold(&self) {
+        self.release_all();
+    }
+
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>> {
         self.hub.post().tell_step(&self.members, self.id, step, value);
         let mut overtime = Overtime::after(deadline);

@@ -72,6 +72,19 @@ const CAPACITY: usize = 1 << 16;
 /// How long a rank's end waits for its file.
 const CLOSING: Duration = Duration::from_secs(5);
 
+static OPEN: Mutex<Vec<Weak<Inbox>>> = Mutex::new(Vec::new());
+/// The process that has their collectors, which a forked child is not. It orders nothing.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+/// Completes every trace, as the process exits. A GPU backend has this done before its driver is shut
+/// down.
+pub(crate) extern "C" fn close_all() {
+    if PROCESS.load(Ordering::Relaxed) == std::process::id() {
+        let open = lock(&OPEN).clone();
+        open.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.close());
+    }
+}
+
 impl Tracer {
     /// Runs `enqueue` between two timed marks, unless `queue` is being captured. A mark that cannot
     /// be made costs the slice, and never the call.
@@ -112,10 +125,7 @@ impl Tracer {
         let (collector, inbox) = (Collector::new(file, device, header)?, Arc::<Inbox>::default());
         let (thread, shared) = (std::thread::Builder::new(), inbox.clone());
         thread.name("ccl trace".to_owned()).spawn(move || collector.run(&shared))?;
-        // A GPU's driver may have been shut down by the time that our handler runs.
-        if device.info().host_memory {
-            inbox.close_at_exit();
-        }
+        inbox.close_at_exit();
         let tracer = Arc::new(Self(inbox));
         device.set_tracer(&tracer);
         Ok(tracer)
@@ -139,15 +149,6 @@ impl Inbox {
 
     /// Completes the file even if the process exits without dropping its communicators.
     fn close_at_exit(self: &Arc<Self>) {
-        static OPEN: Mutex<Vec<Weak<Inbox>>> = Mutex::new(Vec::new());
-        /// The process that has their collectors, which a forked child is not. It orders nothing.
-        static PROCESS: AtomicU32 = AtomicU32::new(0);
-        extern "C" fn close_all() {
-            if PROCESS.load(Ordering::Relaxed) == std::process::id() {
-                let open = std::mem::take(&mut *lock(&OPEN));
-                open.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.close());
-            }
-        }
         let mut open = lock(&OPEN);
         if PROCESS.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
             open.clear();

@@ -1,7 +1,8 @@
-//! With `STAND_IN_UNLOAD_MS`, the destructors that real libraries register on first use.
+//! The destructors that real libraries register on first use.
 //!
-//! Once `exit` has run them, a call of RCCL aborts the process. Freeing a communicator
-//! takes that many milliseconds, so that the exit can fall into it.
+//! Once `exit` has run them, a call of RCCL aborts the process. With `STAND_IN_UNLOAD_MS`, freeing a
+//! communicator takes that many milliseconds, so that the exit can fall into it. With
+//! `STAND_IN_LOAD_MS`, making an id takes so long, and registers them after a tenth of that.
 
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,16 +11,25 @@ use std::{process, thread};
 
 use crate::entry::setting;
 
-/// It orders nothing.
+/// They order nothing.
+static LOADING: AtomicBool = AtomicBool::new(false);
 static UNLOADED: AtomicBool = AtomicBool::new(false);
 
 /// Follows the start of each exported function.
 pub fn pass(function: &str) {
     static REGISTERED: Once = Once::new();
-    let delay = || Duration::from_millis(setting("STAND_IN_UNLOAD_MS", 0) as u64);
-    if function.starts_with("ncclCommInit") && !delay().is_zero() {
-        // SAFETY: this library is never unloaded.
-        REGISTERED.call_once(|| assert_eq!(unsafe { libc::atexit(unload) }, 0));
+    // SAFETY: this library is never unloaded.
+    let register = || REGISTERED.call_once(|| assert_eq!(unsafe { libc::atexit(unload) }, 0));
+    let time = |name| Duration::from_millis(setting(name, 0) as u64);
+    let (load_time, delay) = (|| time("STAND_IN_LOAD_MS"), || time("STAND_IN_UNLOAD_MS"));
+    if function == "ncclGetUniqueId" && !load_time().is_zero() {
+        LOADING.store(true, Ordering::Relaxed);
+        thread::sleep(load_time() / 10);
+        register();
+        thread::sleep(load_time() * 9 / 10);
+        LOADING.store(false, Ordering::Relaxed);
+    } else if function.starts_with("ncclCommInit") && !delay().is_zero() {
+        register();
     } else if ["ncclCommAbort", "ncclCommDestroy"].contains(&function) {
         thread::sleep(delay());
     }
@@ -31,4 +41,8 @@ pub fn pass(function: &str) {
 
 extern "C" fn unload() {
     UNLOADED.store(true, Ordering::Relaxed);
+    if LOADING.load(Ordering::Relaxed) {
+        eprintln!("stand-in: the library's destructors ran while it was loading");
+        process::abort();
+    }
 }

@@ -1,0 +1,117 @@
+//! Which of a communicator's calls a process waits for when it exits.
+//!
+//! Peers need its sends and collectives until they have finished their own part, since data that is
+//! on its way is lost with the process. They need a receive only once they have issued the send.
+
+use std::time::Duration;
+
+use ccl_core::{Error, ErrorKind, Peers};
+
+use super::message::{Answer, Question};
+use super::watch::PATIENCE;
+use super::{Entry, Ledger, Line, Watch};
+
+const TICK: Duration = Duration::from_millis(20);
+/// How long after the timeout the wait gives up. The watchdog goes first, since it names the cause.
+const MARGIN: Duration = Duration::from_secs(3);
+
+/// Why the exit has to wait for a lane.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Need {
+    None,
+    /// The calls are over on this rank, but not yet on a peer.
+    Delivery,
+    Completion,
+}
+
+impl Watch {
+    /// See [`Peers::finish_for_exit`].
+    pub(super) fn report_at_exit(&self, waits: bool) -> Option<String> {
+        let has_lost_calls = waits && self.health.check().is_ok() && !self.wait_for_needed_calls();
+        let is_unseen = has_lost_calls && self.hold.limit().is_some() && !self.has_shown_error()
+            || self.is_holding() && self.has_unfinished_calls();
+        let (error, rank, name) = (self.health.check().err()?, self.rank, &self.name);
+        is_unseen.then(|| {
+            format!(
+                "ccl: rank {rank} of {name:?}: {error}\nccl: the process is exiting, and has not \
+                 asked for this error\n"
+            )
+        })
+    }
+
+    fn has_shown_error(&self) -> bool {
+        self.error_seen.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    /// Waits for what peers need of the calls so far. Returns false if one of those has failed.
+    fn wait_for_needed_calls(&self) -> bool {
+        let lanes = Vec::from_iter(self.ledgers().into_iter().map(|ledger| {
+            let sends = !matches!(ledger.line, Line::ReceivesFrom(_));
+            let launches = ledger.replays.get().filter(|_| sends).and_then(|it| it.pending());
+            (ledger.issued(), launches, ledger)
+        }));
+        // Time is counted in ticks, since the clock also runs while the process is stopped.
+        let (mut progress, mut stalled, mut need) = (0, Duration::ZERO, Need::None);
+        loop {
+            let needs = lanes.iter().map(|(issued, launches, ledger)| match launches {
+                Some(launches) if !launches.is_done() => Need::Completion,
+                _ => self.need_of(ledger, *issued),
+            });
+            let started = std::time::Instant::now();
+            let before = std::mem::replace(&mut need, needs.max().unwrap_or(Need::None));
+            // A failed call ends too, so what counts is the look before the failure.
+            if self.health.check().is_err() {
+                return before.max(need) != Need::Completion;
+            } else if need == Need::None {
+                return true;
+            }
+            std::thread::sleep(TICK);
+            let finished = lanes.iter().map(|(.., ledger)| ledger.finished()).sum();
+            let has_moved = std::mem::replace(&mut progress, finished) != finished;
+            stalled =
+                if has_moved { Duration::ZERO } else { stalled + started.elapsed().min(PATIENCE) };
+            let timeout = self.health.timeout();
+            if stalled >= timeout.saturating_add(MARGIN) {
+                let message = format!(
+                    "the exit timed out after {timeout:?} waiting for the last calls to be finished on all ranks"
+                );
+                self.health.fail(self.health.explain(Error::new(ErrorKind::Timeout, message)));
+                return false;
+            }
+        }
+    }
+
+    /// Looks at the first `count` calls of a lane.
+    fn need_of(&self, ledger: &Ledger, count: u64) -> Need {
+        let (Ok((finished, _)), Some(last)) = (ledger.poll(), count.checked_sub(1)) else {
+            return Need::None;
+        };
+        let (seq, is_over) = (finished.min(last), finished > last);
+        // A worker may wait for its next job in either of these, and no peer need ever send one.
+        let may_be_unmatched = match ledger.line {
+            Line::ReceivesFrom(_) if is_over => return Need::None,
+            Line::ReceivesFrom(_) => true,
+            Line::Collectives => ledger.entry(seq).is_some_and(|it| it.has(Entry::UNTIMED)),
+            Line::SendsTo(_) => false,
+        };
+        if !is_over && !may_be_unmatched {
+            return Need::Completion;
+        }
+        let mut peers = self.peers_on(ledger.line);
+        peers.retain(|&peer| self.absence(peer).is_none());
+        let question = Question::Standing { line: ledger.line.mirrored(self.rank), seq };
+        let answers = self.ask(&peers, question, PATIENCE);
+        let has_issued = |answer: &_| matches!(answer, Some(Answer::Standing(it)) if it.issued);
+        let is_behind = |answer: &_| match answer {
+            Some(Answer::Standing(it)) => it.begun != Some(true),
+            other => other.is_none(),
+        };
+        if is_over && answers.iter().any(is_behind) {
+            Need::Delivery
+        } else if !is_over && !peers.is_empty() && answers.iter().all(has_issued) {
+            Need::Completion
+        } else {
+            Need::None
+        }
+    }
+}
