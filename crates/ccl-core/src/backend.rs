@@ -37,6 +37,12 @@ pub unsafe trait Backend: Send + Sync {
         Ok(0)
     }
 
+    /// Whether its driver is installed but does not start, so that devices may be there unseen.
+    #[doc(hidden)]
+    fn has_broken_driver(&self) -> bool {
+        false
+    }
+
     /// Sets what the driver reads as it starts, as soon as ranks may be going to share a device.
     /// It must do no harm if they do not, and loads nothing.
     #[doc(hidden)]

@@ -14,9 +14,10 @@ use ccl_core::{
 
 use crate::compiler::Compiler;
 use crate::device::GpuDevice;
+use crate::discovery::Search;
 use crate::gpu::Gpu;
 use crate::library::Library;
-use crate::{Vendor, connect, exit, nccl, sharing};
+use crate::{SharedObject, Vendor, connect, exit, nccl, sharing};
 
 /// The backend of `V`, with the collective library at `path` if one is given.
 pub fn backend<V: Vendor>(path: Option<PathBuf>) -> Arc<dyn Backend> {
@@ -35,6 +36,7 @@ impl<V: Vendor> GpuBackend<V> {
         static LOADED: Mutex<Vec<&'static Library>> = Mutex::new(Vec::new());
         let load = || {
             let (name, object) = (V::COLLECTIVES.name, V::COLLECTIVES.load(self.path.as_deref())?);
+            refuse_other_runtime::<V>(&object)?;
             let mut loaded = lock(&LOADED);
             let same =
                 |known: &&Library| known.name == name && known.object.path() == object.path();
@@ -56,7 +58,8 @@ impl<V: Vendor> GpuBackend<V> {
             count => ask(count),
         };
         answer().map_err(|cause| {
-            let message = format!("the {} backend cannot run here: {cause}", V::NAME);
+            let advice = if cause.code().is_some() { "; CCL_BACKEND=cpu needs no GPU" } else { "" };
+            let message = format!("the {} backend cannot run here: {cause}{advice}", V::NAME);
             cause
                 .code()
                 .into_iter()
@@ -77,6 +80,15 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
 
     fn current_ordinal(&self) -> Result<usize> {
         Self::with_gpus(|_| Ok(V::get()?.current_ordinal()? as usize))
+    }
+
+    fn has_broken_driver(&self) -> bool {
+        /// What a toolkit's link-time stub returns, which stands where there is no driver.
+        const STUB_LIBRARY: i32 = 34;
+        match V::get() {
+            Ok(vendor) => vendor.device_count().is_err_and(|it| it.code() != Some(STUB_LIBRARY)),
+            Err(_) => V::RUNTIME.is_installed(),
+        }
     }
 
     fn prepare_driver_for_sharing(&self) {
@@ -132,6 +144,24 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
         (mapping.dtype, mapping.op) = (dtype.name()?.into(), op.map(Into::into));
         Some(mapping)
     }
+}
+
+/// Refuses a collective library that is linked to another runtime than ours, in which our streams
+/// and memory would mean nothing.
+fn refuse_other_runtime<V: Vendor>(library: &SharedObject) -> Result<()> {
+    let Search { marker, variable, name, .. } = V::RUNTIME;
+    let own_file = library.file_with(V::COLLECTIVES.marker);
+    let linked = library.file_with(marker).filter(|file| Some(file) != own_file.as_ref());
+    let (Some(theirs), Ok(ours)) = (linked, V::get().map(|it| it.library().path)) else {
+        return Ok(());
+    };
+    if theirs == ours {
+        return Ok(());
+    }
+    let advice = variable.map(|it| format!("; set {it} to the former")).unwrap_or_default();
+    let (library, theirs, ours) = (library.path().display(), theirs.display(), ours.display());
+    let message = format!("{library} uses {theirs}, but {name} in use is {ours}{advice}");
+    Err(Error::new(ErrorKind::Unavailable, message))
 }
 
 /// The variables that hide devices, as they stand. Only the vendor knows how to read them.

@@ -41,6 +41,12 @@ impl Search {
         self.load_in(explicit, &|name| std::env::var_os(name))
     }
 
+    /// Returns whether the library is found, or the user has said where it is.
+    pub(crate) fn is_installed(&self) -> bool {
+        let chosen = self.variable.and_then(std::env::var_os).map(trimmed);
+        chosen.is_some_and(|path| !path.is_empty()) || self.load(None).is_ok()
+    }
+
     /// As [`load`](Self::load), in the given environment.
     pub fn load_in(&self, explicit: Option<&Path>, env: Environment<'_>) -> Result<SharedObject> {
         let env = &|name: &str| env(name).map(trimmed).filter(|value| !value.is_empty());

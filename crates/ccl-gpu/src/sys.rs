@@ -35,6 +35,11 @@ impl SharedObject {
         address(&self.library, name)
     }
 
+    /// The file that has `name`: this one, or one that it depends on.
+    pub(crate) fn file_with(&self, name: &str) -> Option<PathBuf> {
+        self.symbol(name).and_then(file_at)
+    }
+
     /// The file that was loaded.
     pub fn path(&self) -> &Path {
         &self.path

@@ -20,6 +20,8 @@ use crate::discovery::Search;
 pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     /// The name of the backend.
     const NAME: &str;
+    /// The device runtime's library.
+    const RUNTIME: Search;
     /// The collective library.
     const COLLECTIVES: Search;
     /// The run-time compiler.

@@ -56,10 +56,14 @@ impl Backend {
         Self::built_in(|_| ccl_cpu::backend(), None)
     }
 
-    /// The first of NCCL and RCCL that is built in and has a visible GPU, or else the CPU. If that
-    /// GPU's library is missing, using the backend gives an error that says so.
+    /// The first of NCCL and RCCL that is built in and has a visible GPU, or else one whose driver is
+    /// installed but does not start, or else the CPU. If that backend cannot work, using it gives an
+    /// error that says why.
     pub fn auto() -> Self {
-        Self::compiled().find(|backend| backend.current_ordinal().is_ok()).unwrap_or_else(Self::cpu)
+        let gpus = || Self::compiled().filter(|backend| backend.name() != "cpu");
+        let working = gpus().find(|backend| backend.current_ordinal().is_ok());
+        let broken = || gpus().find(|backend| backend.raw.has_broken_driver());
+        working.or_else(broken).unwrap_or_else(Self::cpu)
     }
 
     /// The backend of that name, in any letter case: `auto`, `cpu`, `nccl` or `rccl`, or a kind of

@@ -226,3 +226,35 @@ fn ranks_that_share_a_gpu_start_its_driver_with_enough_queues() {
         assert!(output.status.success() && text(&output.stdout).contains("rccl"), "{output:?}");
     }
 }
+
+#[test]
+fn auto_reports_a_driver_that_is_installed_and_does_not_start() {
+    let bench = "bench -n 2 --sizes 8 --seconds 0 --json";
+    let error = refusal(with_gpus(2, bench).env("STAND_IN_FAULT", "hipGetDeviceCount:error"));
+    assert!(
+        error.contains("hipGetDeviceCount failed") && error.contains("CCL_BACKEND=cpu"),
+        "{error}"
+    );
+    let error = refusal(with_gpus(2, bench).env("CCL_HIP_LIBRARY", "/no/such.so"));
+    assert!(error.contains("/no/such.so"), "{error}");
+
+    // With this status, a toolkit's stub says that there is no driver.
+    let mut stub = with_gpus(2, bench);
+    for command in [stub.env("STAND_IN_FAULT", "hipGetDeviceCount:error:code=34"), &mut ccl(bench)]
+    {
+        let output = command.output().unwrap();
+        assert!(text(&output.stdout).contains(r#""backend":"cpu""#), "{output:?}");
+    }
+}
+
+#[test]
+fn a_library_that_uses_another_runtime_is_refused() {
+    let folder = tempdir().unwrap();
+    let other = folder.path().join("libamdhip64.so.7");
+    ccl_stand_in::copy_without(&[], &other).unwrap();
+    let library =
+        wrapper(folder.path(), "", "int ncclGetVersion(int *v) { return !(*v = 22707); }");
+    let mut bench = with_gpus(2, "bench --sizes 8 --seconds 0");
+    let error = refusal(bench.env("CCL_RCCL_LIBRARY", library).env("CCL_HIP_LIBRARY", other));
+    assert!(error.contains("libccl_stand_in.so") && error.contains("libamdhip64.so.7"), "{error}");
+}
