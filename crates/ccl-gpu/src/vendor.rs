@@ -115,7 +115,7 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
         Err(Error::new(ErrorKind::Unsupported, "streams cannot wait for a value"))
     }
 
-    /// Makes an event. Only a timed one can be measured, and it costs more.
+    /// Makes an event. Only a timed one can be measured, and it may cost more.
     fn create_event(&self, timed: bool) -> Result<RawEvent>;
     /// Releases an event.
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
