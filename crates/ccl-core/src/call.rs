@@ -236,8 +236,8 @@ pub struct Op<'a> {
     /// form then moves the start of each. In the even form each begins with a `u64` that says how
     /// many of its bytes matter, and a backend may leave out the rest.
     ///
-    /// In an all-gather, which then is in no batch, it says that kernels have written slabs into the
-    /// peers' inboxes. The call is their barrier, and must make them visible.
+    /// In an all-gather, which then is in no batch, it says that kernels have written slabs into
+    /// the peers' inboxes. The call is their barrier, and must make them visible.
     pub slabs: bool,
     /// What follows a summing all-reduce, if it is fused with a norm.
     pub norm: Option<Norm>,

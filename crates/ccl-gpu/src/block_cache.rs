@@ -1,7 +1,8 @@
 //! Plain device memory, for a GPU that has no usable pool.
 //!
 //! The driver's free waits for the whole device, and so possibly for a peer. A freed block is
-//! therefore kept for the next allocation of its size, and a thread gives back what exceeds the limit.
+//! therefore kept for the next allocation of its size, and a thread gives back what exceeds the
+//! limit.
 
 use std::collections::{HashMap, VecDeque};
 use std::ptr::with_exposed_provenance_mut;

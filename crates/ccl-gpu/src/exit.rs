@@ -97,7 +97,8 @@ pub(crate) fn stay_ahead(wait: impl Fn(Duration) -> bool + Send + 'static) {
     });
 }
 
-/// Leaves no gap in [`stay_ahead`] if it is this thread that exits: its destructors run first of all.
+/// Leaves no gap in [`stay_ahead`] if it is this thread that exits: its destructors run first of
+/// all.
 pub(crate) fn watch_this_thread() {
     struct GetAhead;
     impl Drop for GetAhead {

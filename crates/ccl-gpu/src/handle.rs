@@ -265,7 +265,8 @@ impl Handle {
         }
     }
 
-    /// Keeps calls from starting until the result is dropped, if none is running or can be replayed.
+    /// Keeps calls from starting until the result is dropped, if none is running or can be
+    /// replayed.
     pub fn pause_if_idle(&self) -> Option<MutexGuard<'_, ()>> {
         self.try_turn().filter(|_| !self.is_captured() && !self.health.has_unfinished_calls())
     }

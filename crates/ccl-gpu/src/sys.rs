@@ -99,7 +99,8 @@ impl SharedObject {
         Ok(object)
     }
 
-    /// Copies the library's file. The result may include a link, which must last until it is loaded.
+    /// Copies the library's file. The result may include a link, which must last until it is
+    /// loaded.
     fn copy_file(&self) -> std::io::Result<(File, Option<TempPath>)> {
         const NAME: &str = "ccl-private-library";
         let fill =

@@ -1,9 +1,9 @@
 //! When a process that has several ranks may tear a communicator down.
 //!
 //! The library frees the resources of all the process's ranks when the last of them leaves. Freeing
-//! waits for every kernel on their GPUs and holds up new launches, which is a deadlock if one rank's
-//! kernel is spinning until another's is launched. So teardown is put off until no communicator is
-//! in use, or until a set-up finds them all idle and can keep them so.
+//! waits for every kernel on their GPUs and holds up new launches, which is a deadlock if one
+//! rank's kernel is spinning until another's is launched. So teardown is put off until no
+//! communicator is in use, or until a set-up finds them all idle and can keep them so.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, Weak};

@@ -262,7 +262,8 @@ unsafe impl Vendor for Hip {
         // SAFETY: the caller passes a live event, and the result goes to a local.
         match unsafe { (self.runtime.hipEventElapsedTime)(&mut 0.0, event, event) } {
             api::hipErrorNotReady => Ok(false),
-            // It has never been recorded. The runtime would keep the status for the program to find.
+            // It has never been recorded. The runtime would keep the status for the program to
+            // find.
             api::hipErrorInvalidHandle => {
                 let _ = call!(self.hipGetLastError());
                 Ok(true)

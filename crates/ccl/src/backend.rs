@@ -56,9 +56,9 @@ impl Backend {
         Self::built_in(|_| ccl_cpu::backend(), None)
     }
 
-    /// The first of NCCL and RCCL that is built in and has a visible GPU, or else one whose driver is
-    /// installed but does not start, or else the CPU. If that backend cannot work, using it gives an
-    /// error that says why.
+    /// The first of NCCL and RCCL that is built in and has a visible GPU, or else one whose driver
+    /// is installed but does not start, or else the CPU. If that backend cannot work, using it
+    /// gives an error that says why.
     pub fn auto() -> Self {
         let gpus = || Self::compiled().filter(|backend| backend.name() != "cpu");
         let working = gpus().find(|backend| backend.current_ordinal().is_ok());

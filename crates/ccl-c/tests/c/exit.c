@@ -32,9 +32,9 @@ static int exit_code_of(void (*program)(void)) {
     return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
-// Ends the process if that takes as long as a failed call would hold its stream.
+// A signal ends the process if the exit waits for a call's deadline.
 static void exit_promptly(int code) {
-    alarm(4);
+    alarm(20);
     exit(code);
 }
 
@@ -79,7 +79,7 @@ static void lose_a_peer(int death_us, int exit_us) {
 static void expect_unseen_failure(void (*program)(void)) {
     if (rank == 1) program();
     CHECK(exit_code_of(program) == UNSEEN_FAILURE);
-    CHECK(strstr(printed, "rank 1 died") && strstr(printed, "has not asked for this error"));
+    CHECK(strstr(printed, "rank 1 died") && strstr(printed, "is exiting, and has not asked"));
 }
 
 static void lose_a_peer_while_exiting(void) {

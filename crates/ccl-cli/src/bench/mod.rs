@@ -51,7 +51,8 @@ pub struct Sweep {
 
 pub fn run(args: Args) -> Result<()> {
     let stdout = Stdout::reserve()?;
-    // Choosing a backend starts the driver, so this comes first. Without the flag, the variable decides.
+    // Choosing a backend starts the driver, so this comes first. Without the flag, the variable
+    // decides.
     let launch = if args.share_devices { ccl::launch().share_devices(true) } else { ccl::launch() };
     let backend = args.backend.as_deref().map_or_else(Backend::from_env, Backend::named)?;
     let on_cpu = backend.name() == "cpu";

@@ -15,7 +15,8 @@ enum Level {
 
 /// Refuses the peer path if `own` should not write to one of `all`, the GPUs of the ranks.
 ///
-/// It is called after the library's init, which copies its configuration files into the environment.
+/// It is called after the library's init, which copies its configuration files into the
+/// environment.
 pub(super) fn check(own: &dyn Device, all: &[DeviceInfo], is_forced: bool) -> Result<()> {
     let (level, setting) = level(|name| std::env::var(name).ok());
     let gpus = HashSet::<_>::from_iter(all.iter().map(|info| (info.uuid, &info.pci_bus_id))).len();

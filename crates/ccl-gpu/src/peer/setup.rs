@@ -60,8 +60,8 @@ impl Proposal {
 
 impl<V: Vendor> Communicator<V> {
     /// Gives the communicator its workspace, and the peer path if that works on every rank's GPU in
-    /// `gpus`. If it `insists`, it is an error that it does not. All ranks have loaded their kernels
-    /// when it returns, and before any of them starts to spin.
+    /// `gpus`. If it `insists`, it is an error that it does not. All ranks have loaded their
+    /// kernels when it returns, and before any of them starts to spin.
     pub fn equip(
         &mut self,
         layout: Layout,

@@ -1,4 +1,5 @@
-//! A few tokens through every step on one rank, checked on the host, before the kernels get real ones.
+//! A few tokens through every step on one rank, checked on the host, before the kernels get real
+//! ones.
 
 use ccl_core::steps::{
     Home, Kind, LINE, Label, OPERANDS, Origin, SUMMARY_HEAD, Shape, Slot, Step, Traffic,
@@ -28,7 +29,8 @@ const HOMES: usize = 2;
 const DISPATCHED: usize = 3;
 const SUMS: usize = 4;
 
-/// Fails unless `kernels` give the right bits. Its memory is kept, since freeing waits for the device.
+/// Fails unless `kernels` give the right bits. Its memory is kept, since freeing waits for the
+/// device.
 pub(crate) fn run<V: Vendor>(gpu: &Gpu<V>, kernels: &TokenKernels) -> Result<()> {
     let (ptr, mut image) = (gpu.relaxed(|vendor| vendor.malloc(BYTES))?, inputs());
     // SAFETY: the memory is ours, the steps' operands lie within it, and each call waits.

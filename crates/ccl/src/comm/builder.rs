@@ -69,8 +69,8 @@ impl CommunicatorBuilder {
     }
 
     /// Lets several ranks use one GPU: right but slow, for development. It sets environment
-    /// variables for the driver at once, so call it before [`Backend::auto`] or anything else starts
-    /// that. The default is `CCL_SHARE_DEVICES`.
+    /// variables for the driver at once, so call it before [`Backend::auto`] or anything else
+    /// starts that. The default is `CCL_SHARE_DEVICES`.
     pub fn share_devices(self, share_devices: bool) -> Self {
         if share_devices {
             Backend::prepare_drivers_for_sharing();

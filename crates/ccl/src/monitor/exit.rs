@@ -3,8 +3,10 @@
 //! Peers need its sends and collectives until they have finished their own part, since data that is
 //! on its way is lost with the process. They need a receive only once they have issued the send.
 
-use std::time::Duration;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
+use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Peers};
 
 use super::message::{Answer, Question};
@@ -12,6 +14,8 @@ use super::watch::PATIENCE;
 use super::{Entry, Ledger, Line, Watch};
 
 const TICK: Duration = Duration::from_millis(20);
+/// The most time that counts for one look, since the clock also runs while the process is stopped.
+const LONGEST_TICK: Duration = Duration::from_secs(3);
 /// How long after the timeout the wait gives up. The watchdog goes first, since it names the cause.
 const MARGIN: Duration = Duration::from_secs(3);
 
@@ -28,7 +32,8 @@ impl Watch {
     /// See [`Peers::finish_for_exit`].
     pub(super) fn report_at_exit(&self, waits: bool) -> Option<String> {
         let has_lost_calls = waits && self.health.check().is_ok() && !self.wait_for_needed_calls();
-        let is_unseen = has_lost_calls && self.hold.limit().is_some() && !self.has_shown_error()
+        let is_seen = self.error_seen.load(Ordering::Relaxed);
+        let is_unseen = has_lost_calls && self.hold.limit().is_some() && !is_seen
             || self.is_holding() && self.has_unfinished_calls();
         let (error, rank, name) = (self.health.check().err()?, self.rank, &self.name);
         is_unseen.then(|| {
@@ -39,10 +44,6 @@ impl Watch {
         })
     }
 
-    fn has_shown_error(&self) -> bool {
-        self.error_seen.load(std::sync::atomic::Ordering::Relaxed)
-    }
-
     /// Waits for what peers need of the calls so far. Returns false if one of those has failed.
     fn wait_for_needed_calls(&self) -> bool {
         let lanes = Vec::from_iter(self.ledgers().into_iter().map(|ledger| {
@@ -50,35 +51,39 @@ impl Watch {
             let launches = ledger.replays.get().filter(|_| sends).and_then(|it| it.pending());
             (ledger.issued(), launches, ledger)
         }));
-        // Time is counted in ticks, since the clock also runs while the process is stopped.
         let (mut progress, mut stalled, mut need) = (0, Duration::ZERO, Need::None);
         loop {
             let needs = lanes.iter().map(|(issued, launches, ledger)| match launches {
                 Some(launches) if !launches.is_done() => Need::Completion,
                 _ => self.need_of(ledger, *issued),
             });
-            let started = std::time::Instant::now();
+            let started = Instant::now();
             let before = std::mem::replace(&mut need, needs.max().unwrap_or(Need::None));
             // A failed call ends too, so what counts is the look before the failure.
             if self.health.check().is_err() {
                 return before.max(need) != Need::Completion;
-            } else if need == Need::None {
+            } else if need == Need::None || self.has_left() {
                 return true;
             }
             std::thread::sleep(TICK);
             let finished = lanes.iter().map(|(.., ledger)| ledger.finished()).sum();
             let has_moved = std::mem::replace(&mut progress, finished) != finished;
-            stalled =
-                if has_moved { Duration::ZERO } else { stalled + started.elapsed().min(PATIENCE) };
+            let elapsed = started.elapsed().min(LONGEST_TICK);
+            stalled = if has_moved { Duration::ZERO } else { stalled + elapsed };
             let timeout = self.health.timeout();
             if stalled >= timeout.saturating_add(MARGIN) {
                 let message = format!(
-                    "the exit timed out after {timeout:?} waiting for the last calls to be finished on all ranks"
+                    "the exit timed out after {timeout:?} waiting for all ranks to finish its calls"
                 );
                 self.health.fail(self.health.explain(Error::new(ErrorKind::Timeout, message)));
                 return false;
             }
         }
+    }
+
+    /// A rank that has left has waited for its calls, and may get no more answers.
+    fn has_left(&self) -> bool {
+        lock(&self.backend).is_none()
     }
 
     /// Looks at the first `count` calls of a lane.

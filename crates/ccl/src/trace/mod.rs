@@ -76,8 +76,8 @@ static OPEN: Mutex<Vec<Weak<Inbox>>> = Mutex::new(Vec::new());
 /// The process that has their collectors, which a forked child is not. It orders nothing.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
-/// Completes every trace, as the process exits. A GPU backend has this done before its driver is shut
-/// down.
+/// Completes every trace, as the process exits. A GPU backend has this done before its driver is
+/// shut down.
 pub(crate) extern "C" fn close_all() {
     if PROCESS.load(Ordering::Relaxed) == std::process::id() {
         let open = lock(&OPEN).clone();

@@ -1,7 +1,7 @@
 //! The destructors that real libraries register on first use.
 //!
-//! Once `exit` has run them, a call of RCCL aborts the process. With `STAND_IN_UNLOAD_MS`, freeing a
-//! communicator takes that many milliseconds, so that the exit can fall into it. With
+//! Once `exit` has run them, a call of RCCL aborts the process. With `STAND_IN_UNLOAD_MS`, freeing
+//! a communicator takes that many milliseconds, so that the exit can fall into it. With
 //! `STAND_IN_LOAD_MS`, making an id takes so long, and registers them after a tenth of that.
 
 use std::sync::Once;
