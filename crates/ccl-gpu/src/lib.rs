@@ -5,6 +5,7 @@
 
 mod backend;
 mod batch;
+mod block_cache;
 mod collectives;
 mod connect;
 mod device;
@@ -23,6 +24,7 @@ mod silence;
 mod staged;
 mod steps;
 mod sys;
+mod teardown;
 mod window;
 mod workspace;
 

@@ -2,16 +2,20 @@
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::File;
+use std::io::Write;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
+use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::time::Duration;
 
 use ccl_core::{Error, ErrorKind, LibraryInfo, MissingFeature, Result};
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use rustix::fs::{MemfdFlags, memfd_create};
+use tempfile::TempPath;
 
 use crate::ffi::Function;
 
@@ -29,6 +33,11 @@ impl SharedObject {
     /// The address of `name`.
     pub fn symbol(&self, name: &str) -> Option<*mut c_void> {
         address(&self.library, name)
+    }
+
+    /// The file that has `name`: this one, or one that it depends on.
+    pub(crate) fn file_with(&self, name: &str) -> Option<PathBuf> {
+        self.symbol(name).and_then(file_at)
     }
 
     /// The file that was loaded.
@@ -79,20 +88,44 @@ impl SharedObject {
         Some(object.duplicate(marker).map(|copy| Self { path: object.path, ..copy }))
     }
 
-    /// Loads the library again, with global variables of its own and with nothing on disk.
+    /// Loads the library again, with global variables of its own, from a file that has no name.
     pub(crate) fn duplicate(&self, marker: &str) -> Result<Self> {
-        let copy = || {
-            let mut file = File::from(memfd_create("ccl-private-library", MemfdFlags::CLOEXEC)?);
-            std::io::copy(&mut File::open(&self.path)?, &mut file)?;
-            std::io::Result::Ok(file)
-        };
         let action = format!("cannot load a private copy of {}", self.path.display());
-        let file = copy().map_err(|error| Error::io(&action, error))?;
-        let object = Self::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(), marker)
+        let (file, _link) = self.copy_file().map_err(|error| Error::io(&action, error))?;
+        let object = Self::open(&path_of(&file), marker)
             .map_err(|why| Error::new(ErrorKind::Unavailable, why).context(action))?;
         // The loader knows a library by its name, so no later copy may get this descriptor.
         let _ = file.into_raw_fd();
         Ok(object)
+    }
+
+    /// Copies the library's file. The result may include a link, which must last until it is
+    /// loaded.
+    fn copy_file(&self) -> std::io::Result<(File, Option<TempPath>)> {
+        const NAME: &str = "ccl-private-library";
+        let fill =
+            |mut file: File| std::io::copy(&mut File::open(&self.path)?, &mut file).and(Ok(file));
+        if !self.is_reopened_by_name() {
+            return Ok((fill(memfd_create(NAME, MemfdFlags::CLOEXEC)?.into())?, None));
+        }
+        // A deleted file is still listed under its old name, so a link there is enough.
+        let (file, name) = tempfile::Builder::new().prefix(NAME).tempfile()?.into_parts();
+        std::fs::remove_file(&name)?;
+        let file = fill(file)?;
+        std::os::unix::fs::symlink(path_of(&file), &name)?;
+        Ok((file, Some(name)))
+    }
+
+    /// Whether it uses a HIP before 6.4. While a library is loaded, that opens it again by its name
+    /// in `/proc/self/maps`, and otherwise has none of its kernels.
+    fn is_reopened_by_name(&self) -> bool {
+        // SAFETY: this is the function's type in every release.
+        let get = unsafe {
+            self.library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("hipRuntimeGetVersion")
+        };
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        get.is_ok_and(|get| unsafe { get(&mut version) } == 0) && version < 60_400_000
     }
 
     fn open_with(name: &Path, marker: &str, flags: c_int) -> Result<Self, String> {
@@ -139,10 +172,40 @@ pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Has `exit` run `handler`, before those that were registered earlier.
-pub(crate) fn at_exit(handler: extern "C" fn()) {
-    // SAFETY: the C library runs the handler before it unloads the object that has it.
-    unsafe { libc::atexit(handler) };
+/// Has `exit` run `handler` with its status, before those that were registered earlier.
+pub(crate) fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
+    }
+    // Unlike with `atexit`, the handler stays registered if its library is unloaded.
+    static KEPT_LOADED: Once = Once::new();
+    KEPT_LOADED.call_once(|| {
+        if let Some(own) = file_at(handler as *mut c_void) {
+            let _ = load(&own, libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        }
+    });
+    // SAFETY: the handler stays loaded, and is given no data.
+    unsafe { on_exit(handler, null_mut()) };
+}
+
+/// Writes `message` to stderr, flushes the C library's files, and ends the process. No more exit
+/// handlers run.
+pub(crate) fn exit_now(message: String, status: c_int) -> ! {
+    let (done, wait) = std::sync::mpsc::channel::<()>();
+    // Another thread writes, since a full pipe or a locked file would block it.
+    let _ = std::thread::Builder::new().spawn(move || {
+        let _done = done;
+        let _ = std::io::stderr().write_all(message.as_bytes());
+        // SAFETY: null means every open file.
+        unsafe { libc::fflush(null_mut()) };
+    });
+    let _ = wait.recv_timeout(Duration::from_secs(1));
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(status) }
+}
+
+fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 fn address(library: &Library, name: &str) -> Option<*mut c_void> {

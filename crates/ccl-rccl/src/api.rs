@@ -5,27 +5,23 @@
 use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
 pub use ccl_core::{RawEvent as hipEvent_t, RawStream as hipStream_t};
-pub use ccl_gpu::vendor::pool::{hipMemAccessDesc, hipMemPoolProps};
 pub use ccl_gpu::vendor::{
     CaptureMode as hipStreamCaptureMode, Graph as hipGraphExec_t, GraphDefinition as hipGraph_t,
     HostFn as hipHostFn_t, Kernel as hipFunction_t, Module as hipModule_t, Node as hipGraphNode_t,
-    Pool as hipMemPool_t,
 };
 
 pub type hipDevice_t = c_int;
 
 ccl_gpu::constants! {
     enum hipError_t {
-        hipSuccess = 0, hipErrorNoDevice = 100, hipErrorNotReady = 600,
+        hipSuccess = 0, hipErrorNoDevice = 100, hipErrorInvalidHandle = 400, hipErrorNotReady = 600,
         hipErrorPeerAccessAlreadyEnabled = 704,
     }
     enum hipDeviceAttribute_t { hipDeviceAttributeMultiprocessorCount = 63 }
     enum hipMemcpyKind { hipMemcpyDefault = 4 }
-    enum hipMemPoolAttr { hipMemPoolAttrReleaseThreshold = 4 }
     enum hipStreamCaptureStatus { hipStreamCaptureStatusNone = 0 }
     const hipStreamNonBlocking: c_uint = 1;
     const hipEventDefault: c_uint = 0;
-    const hipEventDisableTiming: c_uint = 2;
     const hipIpcMemLazyEnablePeerAccess: c_uint = 1;
     const hipDeviceMallocUncached: c_uint = 3;
     const hipHostMallocPortable: c_uint = 1;
@@ -83,11 +79,6 @@ checked_functions! {
     fn hipHostGetDevicePointer(*mut *mut c_void, *mut c_void, c_uint) -> hipError_t;
     fn hipHostUnregister(*mut c_void) -> hipError_t;
     fn hipFree(*mut c_void) -> hipError_t;
-    fn hipMemPoolCreate(*mut hipMemPool_t, *const hipMemPoolProps) -> hipError_t;
-    fn hipMemPoolSetAttribute(hipMemPool_t, hipMemPoolAttr, *mut c_void) -> hipError_t;
-    fn hipMemPoolSetAccess(hipMemPool_t, *const hipMemAccessDesc, usize) -> hipError_t;
-    fn hipMallocFromPoolAsync(*mut *mut c_void, usize, hipMemPool_t, hipStream_t) -> hipError_t;
-    fn hipFreeAsync(*mut c_void, hipStream_t) -> hipError_t;
     fn hipMemsetAsync(*mut c_void, c_int, usize, hipStream_t) -> hipError_t;
     fn hipMemsetD32Async(*mut c_void, c_int, usize, hipStream_t) -> hipError_t;
     fn hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t) -> hipError_t;
@@ -102,7 +93,6 @@ checked_functions! {
     fn hipEventCreateWithFlags(*mut hipEvent_t, c_uint) -> hipError_t;
     fn hipEventDestroy(hipEvent_t) -> hipError_t;
     fn hipEventRecord(hipEvent_t, hipStream_t) -> hipError_t;
-    fn hipEventQuery(hipEvent_t) -> hipError_t;
     fn hipEventElapsedTime(*mut f32, hipEvent_t, hipEvent_t) -> hipError_t;
 
     fn hipThreadExchangeStreamCaptureMode(*mut hipStreamCaptureMode) -> hipError_t;

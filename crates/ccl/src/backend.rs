@@ -56,10 +56,14 @@ impl Backend {
         Self::built_in(|_| ccl_cpu::backend(), None)
     }
 
-    /// The first of NCCL and RCCL that is built in and has a visible GPU, or else the CPU. If that
-    /// GPU's library is missing, using the backend gives an error that says so.
+    /// The first of NCCL and RCCL that is built in and has a visible GPU, or else one whose driver
+    /// is installed but does not start, or else the CPU. If that backend cannot work, using it
+    /// gives an error that says why.
     pub fn auto() -> Self {
-        Self::compiled().find(|backend| backend.current_ordinal().is_ok()).unwrap_or_else(Self::cpu)
+        let gpus = || Self::compiled().filter(|backend| backend.name() != "cpu");
+        let working = gpus().find(|backend| backend.current_ordinal().is_ok());
+        let broken = || gpus().find(|backend| backend.raw.has_broken_driver());
+        working.or_else(broken).unwrap_or_else(Self::cpu)
     }
 
     /// The backend of that name, in any letter case: `auto`, `cpu`, `nccl` or `rccl`, or a kind of
@@ -83,7 +87,7 @@ impl Backend {
         if entry.name == "cpu" {
             return Err(Error::invalid("the cpu backend loads no library"));
         }
-        Ok(Self::built_in(entry.constructor()?, Some(path.as_ref().to_owned())))
+        Ok(Self::built_in(entry.constructor()?, Some(path.as_ref().to_owned())).for_environment())
     }
 
     /// A backend written against `ccl-core`. A launch can use it for threads, not processes.
@@ -133,6 +137,19 @@ impl Backend {
         Device::new(self.clone(), ordinal)
     }
 
+    /// Readies every driver for sharing, since even choosing a backend may start them.
+    pub(crate) fn prepare_drivers_for_sharing() {
+        Self::compiled().for_each(|backend| backend.raw.prepare_driver_for_sharing());
+    }
+
+    /// Readies its driver if `CCL_SHARE_DEVICES` is set, before any use can start that.
+    fn for_environment(self) -> Self {
+        if env::share_devices(None) == Ok(true) {
+            self.raw.prepare_driver_for_sharing();
+        }
+        self
+    }
+
     fn built_in(constructor: Constructor, library: Option<PathBuf>) -> Self {
         Self { raw: constructor(library.clone()), library, is_built_in: true }
     }
@@ -174,6 +191,7 @@ impl Entry {
 
     fn instance(&self) -> Result<Backend> {
         let constructor = self.constructor()?;
-        Ok(self.instance.get_or_init(|| Backend::built_in(constructor, None)).clone())
+        let backend = self.instance.get_or_init(|| Backend::built_in(constructor, None));
+        Ok(backend.clone().for_environment())
     }
 }

@@ -39,6 +39,7 @@ mod timing;
 mod tuning;
 mod values;
 mod vendor_faults;
+mod vendor_quirks;
 mod views;
 mod warnings;
 
@@ -83,6 +84,7 @@ fn main() -> std::process::ExitCode {
         lending::cases(),
         sessions::cases(),
         vendor_faults::cases(),
+        vendor_quirks::cases(),
         warnings::cases(),
     ];
     #[cfg(any(feature = "nccl", feature = "rccl"))]
@@ -101,6 +103,7 @@ fn main() -> std::process::ExitCode {
             cudarc_engine::TASKS,
             &sessions::tasks(),
             vendor_faults::TASKS,
+            vendor_quirks::TASKS,
             &[&injection::OUTLIVE],
         ]
         .concat(),

@@ -15,21 +15,14 @@ forward! {
     );
     hipHostUnregister => cuMemHostUnregister(memory: *mut c_void);
     hipFree => cuMemFree_v2(memory: *mut c_void);
-    hipMemPoolCreate => cuMemPoolCreate(pool: *mut hipMemPool_t, kind: *const hipMemPoolProps);
-    hipMemPoolSetAttribute => cuMemPoolSetAttribute(
-        pool: hipMemPool_t, attribute: hipMemPoolAttr, value: *mut c_void
-    );
-    hipMemPoolSetAccess => cuMemPoolSetAccess(
-        pool: hipMemPool_t, list: *const hipMemAccessDesc, count: usize
-    );
-    hipMallocFromPoolAsync => cuMemAllocFromPoolAsync(
-        memory: *mut *mut c_void, bytes: usize, pool: hipMemPool_t, stream: hipStream_t
-    );
-    hipFreeAsync => cuMemFreeAsync(memory: *mut c_void, stream: hipStream_t);
 
     hipDeviceGetStreamPriorityRange => cuCtxGetStreamPriorityRange(
         least: *mut c_int, most: *mut c_int
     );
+    hipStreamCreateWithPriority => cuStreamCreateWithPriority(
+        stream: *mut hipStream_t, flags: c_uint, priority: c_int
+    );
+    hipStreamDestroy => cuStreamDestroy_v2(stream: hipStream_t);
     hipStreamSynchronize => cuStreamSynchronize(stream: hipStream_t);
     hipStreamWaitEvent => cuStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, flags: c_uint);
     hipLaunchHostFunc => cuLaunchHostFunc(stream: hipStream_t, f: hipHostFn_t, data: *mut c_void);
@@ -37,11 +30,12 @@ forward! {
     hipEventCreateWithFlags => cuEventCreate(event: *mut hipEvent_t, flags: c_uint);
     hipEventDestroy => cuEventDestroy_v2(event: hipEvent_t);
     hipEventRecord => cuEventRecord(event: hipEvent_t, stream: hipStream_t);
-    hipEventQuery => cuEventQuery(event: hipEvent_t);
-    hipEventElapsedTime => cuEventElapsedTime(ms: *mut f32, start: hipEvent_t, end: hipEvent_t);
 
     hipThreadExchangeStreamCaptureMode => cuThreadExchangeStreamCaptureMode(
         mode: *mut hipStreamCaptureMode
+    );
+    hipStreamIsCapturing => cuStreamIsCapturing(
+        stream: hipStream_t, status: *mut hipStreamCaptureStatus
     );
     hipStreamBeginCapture => cuStreamBeginCapture_v2(
         stream: hipStream_t, mode: hipStreamCaptureMode

@@ -1,4 +1,4 @@
-//! Devices, versions and error texts; and kernels, which the stand-in lacks.
+//! Devices, versions and error texts.
 
 use std::ffi::{CStr, c_char};
 use std::sync::LazyLock;
@@ -6,14 +6,24 @@ use std::sync::LazyLock;
 use super::*;
 use crate::entry::setting;
 
+/// Gives the number of hardware queues, which the runtime reads once, in its first call.
+pub fn queues() -> i32 {
+    static QUEUES: LazyLock<i32> = LazyLock::new(|| setting("GPU_MAX_HW_QUEUES", 4));
+    *QUEUES
+}
+
 pub fn count() -> i32 {
     static COUNT: LazyLock<i32> = LazyLock::new(|| setting("STAND_IN_DEVICES", 8));
     *COUNT
 }
 
+pub fn version() -> i32 {
+    setting("STAND_IN_HIP_VERSION", 70_200_000)
+}
+
 #[unsafe(no_mangle)]
-pub extern "C" fn hipRuntimeGetVersion(version: Out<i32>) -> Status {
-    call("hipRuntimeGetVersion", || put(version, 70_200_000))
+pub extern "C" fn hipRuntimeGetVersion(out: Out<i32>) -> Status {
+    call("hipRuntimeGetVersion", || put(out, version()))
 }
 
 #[unsafe(no_mangle)]
@@ -82,6 +92,14 @@ pub extern "C" fn hipDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) 
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceEnablePeerAccess(peer: i32, _flags: u32) -> Status {
+    call("hipDeviceEnablePeerAccess", || {
+        require(peer != DEVICE.get(), INVALID_DEVICE, "a device is not its own peer")
+            .and(check(peer))
+    })
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn hipDeviceGetAttribute(value: Out<i32>, which: i32, device: i32) -> Status {
     const COMPUTE_UNITS: i32 = 63;
     call("hipDeviceGetAttribute", || {
@@ -97,27 +115,20 @@ pub extern "C" fn hipExtGetLinkTypeAndHopCount(
     kind: Out<u32>,
     hops: Out<u32>,
 ) -> Status {
+    const PCIE: u32 = 2;
     const XGMI: u32 = 4;
     call("hipExtGetLinkTypeAndHopCount", || {
         check(from).and(check(to))?;
         require(from != to, INVALID_VALUE, "a device has no link to itself")?;
-        put(kind, XGMI).and(put(hops, 1))
+        let is_pcie = setting("STAND_IN_PCIE", 0) != 0;
+        put(kind, if is_pcie { PCIE } else { XGMI }).and(put(hops, 1))
     })
 }
 
-/// Exports functions that ignore their arguments, as the C calling convention allows.
-macro_rules! unsupported {
-    ($($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        pub extern "C" fn $name() -> Status {
-            call(stringify!($name), || Err(Failure::Status(NOT_SUPPORTED)))
-        }
-    )*};
-}
-
-unsupported! {
-    hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel
-    hipDeviceEnablePeerAccess hipGetLastError
+/// No status is kept.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipGetLastError() -> Status {
+    0
 }
 
 pub(super) fn check(device: i32) -> Result {

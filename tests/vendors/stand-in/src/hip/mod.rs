@@ -4,6 +4,7 @@ pub mod capture;
 pub mod device;
 pub mod ipc;
 pub mod memory;
+mod module;
 pub mod stream;
 
 use std::cell::Cell;
@@ -43,6 +44,8 @@ pub struct Runtime {
     pub stream: fn(Handle, i32) -> Result<(Handle, bool)>,
     /// Queues work that holds back all the streams. Gives its end, unless it was captured.
     pub launch: fn(&[Handle], Work) -> Result<Option<Mark>>,
+    /// Waits for the work that is now on a device's streams.
+    pub wait_for_device: fn(i32),
     pub malloc: extern "C" fn(Out<usize>, usize) -> Status,
     pub free: extern "C" fn(usize) -> Status,
 }
@@ -59,6 +62,7 @@ pub static standInRuntime: Runtime = Runtime {
         Ok((handle, stream.capture.is_some()))
     },
     launch: |streams, work| state().launch(streams, work),
+    wait_for_device,
     malloc: memory::hipMalloc,
     free: memory::hipFree,
 };
@@ -91,12 +95,18 @@ fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap()
 }
 
+fn wait_for_device(device: i32) {
+    let marks = state().marks(|stream| stream.device == device);
+    marks.iter().for_each(Mark::wait);
+}
+
 fn this_thread() -> usize {
     THREAD.with(|thread| *thread)
 }
 
 /// Runs the body of an exported function.
 fn call(function: &str, body: impl FnOnce() -> Result) -> Status {
+    device::queues();
     let result = match entry::fault(function, Some(DEVICE.get())) {
         Some(Fault::Error(code) | Fault::Async(code) | Fault::Quit(code)) => {
             Err(Failure::Status(code.unwrap_or(UNKNOWN)))

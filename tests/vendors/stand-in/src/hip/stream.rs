@@ -71,6 +71,8 @@ pub extern "C" fn hipDeviceGetStreamPriorityRange(least: Out<i32>, most: Out<i32
 pub extern "C" fn hipStreamCreateWithPriority(stream: Out<Handle>, flags: u32, _: i32) -> Status {
     call("hipStreamCreateWithPriority", || {
         require(flags <= NON_BLOCKING, INVALID_VALUE, "unknown flags")?;
+        let has_queues = device::queues() >= entry::setting("STAND_IN_LEAST_QUEUES", 0);
+        require(has_queues, OUT_OF_MEMORY, "the runtime started with too few hardware queues")?;
         put(stream, state().new_stream(DEVICE.get(), flags != NON_BLOCKING))
     })
 }
@@ -154,6 +156,9 @@ pub extern "C" fn hipEventElapsedTime(ms: Out<f32>, start: Handle, end: Handle) 
         point.map(|point| state().observe(point, CAPTURED_EVENT)?.query()).transpose()?;
         match state().events.get(&event) {
             Some(Event { recorded: Some(_), time: Some(time), .. }) => Ok(*time.lock().unwrap()),
+            Some(Event { time: Some(_), .. }) if start == end => {
+                Err(Failure::Status(INVALID_HANDLE))
+            }
             _ => Err(Failure::Misuse(INVALID_HANDLE, "the event is untimed or was not recorded")),
         }
     };
@@ -200,7 +205,8 @@ impl State {
     }
 
     pub(super) fn record(&mut self, event: Handle, stream: Handle) -> Result {
-        if let Some(time) = self.events.get(&event).ok_or(NO_EVENT)?.time.clone() {
+        let time = self.events.get(&event).ok_or(NO_EVENT)?.time.clone();
+        if let Some(time) = time.filter(|_| self.streams[&stream].capture.is_none()) {
             self.enqueue(stream, move || *time.lock().unwrap() = Instant::now())?;
         }
         let (device, point) = (self.streams[&stream].device, self.point(stream));

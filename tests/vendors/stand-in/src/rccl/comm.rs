@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use crate::hip::stream::Mark;
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
-/// `ncclConfig_t` as of 2.18; later releases only add fields.
+/// `ncclConfig_t` as of 2.26; later releases only add fields.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Config {
@@ -30,12 +30,16 @@ pub struct Config {
     pub max_ctas: i32,
     pub net_name: usize,
     pub split_share: i32,
+    /// Before 2.26 this is padding.
+    pub traffic_class: i32,
 }
 
 pub const UNSET: i32 = i32::MIN;
 
 pub(super) struct Comm {
     pub handle: Handle,
+    /// The name in its unique id.
+    job: String,
     pub rank: usize,
     pub size: usize,
     pub device: i32,
@@ -122,6 +126,7 @@ pub extern "C" fn ncclCommDestroy(comm: Handle) -> Status {
         comm.retire()?;
         comm.wait_for_launches();
         comm.mail.close();
+        comm.reclaim();
         Ok(())
     })
 }
@@ -131,9 +136,20 @@ pub extern "C" fn ncclCommAbort(comm: Handle) -> Status {
     call_on("ncclCommAbort", comm, |comm, _| {
         comm.mail.close();
         let comm = comm.clone();
-        let free = move || comm.retire().map(|()| comm.wait_for_launches());
+        let free = move || {
+            comm.retire()?;
+            comm.wait_for_launches();
+            comm.reclaim();
+            Ok(())
+        };
         if release() >= 22200 { group::defer(free) } else { free() }
     })
+}
+
+/// Counts the communicators whose resources have not been freed. The real library has no such call.
+#[unsafe(no_mangle)]
+pub extern "C" fn standInCommunicators() -> usize {
+    UNFREED.lock().unwrap().values().map(|ranks| ranks.devices.len()).sum()
 }
 
 /// Runs the body of an exported function that takes a communicator.
@@ -161,6 +177,15 @@ pub(super) const LAG: Duration = Duration::from_millis(2);
 const JOB_PREFIX: &str = "ccl-stand-in-";
 const NO_COMM: Failure = Failure::Misuse(INVALID_ARGUMENT, "not a live communicator");
 static COMMS: Mutex<BTreeMap<Handle, Arc<Comm>>> = Mutex::new(BTreeMap::new());
+static UNFREED: Mutex<BTreeMap<String, LocalRanks>> = Mutex::new(BTreeMap::new());
+
+/// The ranks of one job in this process.
+#[derive(Default)]
+struct LocalRanks {
+    devices: Vec<i32>,
+    /// How many of them have been destroyed or aborted.
+    ended: usize,
+}
 
 fn init(
     out: Out<Handle>,
@@ -173,6 +198,8 @@ fn init(
     require((0..size).contains(&rank), INVALID_ARGUMENT, "the rank is out of range")?;
     let job = str::from_utf8(&id.0).unwrap_or_default().trim_start();
     require(job.starts_with(JOB_PREFIX), INVALID_ARGUMENT, "not an id from ncclGetUniqueId")?;
+    require(kernels::are_loaded(), UNHANDLED_HIP_ERROR, "HIP has not found the library's kernels")?;
+    load_configuration();
     let handle = new_handle();
     put(out, handle)?;
     let (rank, size) = (rank as usize, size as usize);
@@ -184,6 +211,7 @@ fn init(
     let connects_late = release() >= 22200 && setting("NCCL_RUNTIME_CONNECT", 1) != 0;
     let comm = Arc::new(Comm {
         handle,
+        job: job.to_owned(),
         rank,
         size,
         device,
@@ -194,6 +222,7 @@ fn init(
         running,
     });
     COMMS.lock().unwrap().insert(handle, comm.clone());
+    UNFREED.lock().unwrap().entry(job.to_owned()).or_default().devices.push(device);
 
     // Read once by each loaded copy, as in the real library.
     static HOST: LazyLock<String> = LazyLock::new(|| env::var("NCCL_HOSTID").unwrap_or_default());
@@ -201,6 +230,22 @@ fn init(
     group::defer(move || {
         comm.perform(move |comm| comm.suffer(fault).and_then(|()| comm.meet(&gpu)))
     })
+}
+
+/// Copies the file's settings into the environment, once, where that does not have them.
+fn load_configuration() {
+    static LOADED: Once = Once::new();
+    LOADED.call_once(|| {
+        let text =
+            env::var_os("NCCL_CONF_FILE").and_then(|file| std::fs::read_to_string(file).ok());
+        for (name, value) in
+            text.iter().flat_map(|it| it.lines()).filter_map(|it| it.split_once('='))
+        {
+            let [name, value] = [name, value].map(|text| CString::new(text).unwrap());
+            // SAFETY: both are C strings. The real library takes the same risk with other threads.
+            unsafe { libc::setenv(name.as_ptr(), value.as_ptr(), 0) };
+        }
+    });
 }
 
 impl Config {
@@ -211,6 +256,10 @@ impl Config {
         require(initialised, INVALID_ARGUMENT, "the config lacks NCCL_CONFIG_INITIALIZER")?;
         let flags = [self.blocking, self.split_share].iter().all(|f| matches!(*f, UNSET | 0 | 1));
         let ctas = [self.min_ctas, self.max_ctas].iter().all(|n| matches!(*n, UNSET | 1..));
+        // Later releases ignore the field in an older config, but 2.26 hands it to the network.
+        let is_stray =
+            release() / 100 == 226 && self.version < 22600 && self.traffic_class != UNSET;
+        require(!is_stray, INVALID_ARGUMENT, "the config's padding is taken for a traffic class")?;
         let valid = flags && ctas && matches!(self.cluster_size, UNSET | 0..);
         require(valid, INVALID_ARGUMENT, "a field of the config is out of range")
     }
@@ -295,6 +344,19 @@ impl Comm {
 
     fn retire(&self) -> Result {
         COMMS.lock().unwrap().remove(&self.handle).map(drop).ok_or(NO_COMM)
+    }
+
+    /// The process's last rank frees the memory of all its ranks, which waits for their devices.
+    fn reclaim(&self) {
+        let mut unfreed = UNFREED.lock().unwrap();
+        let Some(ranks) = unfreed.get_mut(&self.job) else { return };
+        ranks.ended += 1;
+        if ranks.ended == ranks.devices.len() {
+            let devices = ranks.devices.clone();
+            drop(unfreed);
+            devices.into_iter().for_each(HIP.wait_for_device);
+            UNFREED.lock().unwrap().remove(&self.job);
+        }
     }
 
     /// Like the real library, this includes waiting for graphs to be destroyed.
