@@ -32,6 +32,7 @@ pub const CELLS: &[(Session, usize, &str)] = &[
     (Process, 2, "an_engines_graphs_and_eager_calls_keep_their_order_on_any_streams"),
     #[cfg(feature = "nccl")]
     (Process, 2, "cudarc_memory_is_ordered_on_its_own_stream_and_on_ours"),
+    (Process, 2, "an_engines_capture_refuses_conflicting_use_of_its_buffers"),
     // Failures.
     (Thread, 2, "a_timeout_names_the_call_and_the_absent_rank"),
     (Thread, 2, "all_ranks_go_on_after_an_abort"),
