@@ -150,10 +150,13 @@ impl Watch {
         }
     }
 
-    /// Ends the hold for a program that aborts the communicator once it has heard of the failure.
-    pub(super) fn release_after_poll(&self) {
+    /// Ends the hold for a program that aborts the communicator once it has heard of the failure, or
+    /// on the thread that made the calls, even if they had failed already.
+    pub(super) fn release_for_abort(&self) {
         if self.report.heard() != Heard::Nothing {
             self.tell_this_thread();
+        } else if self.report.is_called_by_this_thread() {
+            self.tell(this_thread(), || Followers::of(self));
         }
     }
 

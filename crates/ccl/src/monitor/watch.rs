@@ -394,7 +394,7 @@ impl Peers for Watch {
     }
 
     fn note_abort_request(&self) {
-        self.release_after_poll();
+        self.release_for_abort();
     }
 
     fn release_streams(&self) {

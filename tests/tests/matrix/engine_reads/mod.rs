@@ -44,6 +44,7 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_reader_ends_if_its_call_is_older_than_its_first_pointer),
         case!(launcher a_mismatch_is_never_read_on_one_host),
         case!(launcher a_watchdog_thread_lets_the_stream_go_only_by_aborting),
+        case!(launcher an_abort_lets_the_stream_go_though_a_peer_was_first),
         case!(launcher waiting_for_a_stream_returns_the_error_of_a_graph_on_it),
         case!(launcher one_error_stands_for_the_calls_of_other_threads),
     ];
@@ -91,6 +92,7 @@ static PLAY: Task<(Plot, PathBuf), ()> = Task::new("play an engine", |comm, (plo
         Plot::LatePointer => take_a_pointer_to_a_queued_call(comm),
         Plot::LateChecks => turn_checks_on(comm),
         Plot::Watchdog => watch_from_another_thread(comm),
+        Plot::SecondAbort => abort_after_a_peer(comm),
         Plot::WaitForStream => wait_for_the_stream(comm),
         Plot::TwoThreads => call_from_two_threads(comm),
         Plot::Unrelated(form) => handle_another_error(comm, form),
@@ -112,6 +114,7 @@ enum Plot {
     LatePointer,
     LateChecks,
     Watchdog,
+    SecondAbort,
     WaitForStream,
     TwoThreads,
     Unrelated(Form),

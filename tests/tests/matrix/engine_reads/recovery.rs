@@ -66,6 +66,29 @@ pub(super) fn a_watchdog_thread_lets_the_stream_go_only_by_aborting(
     all_but_the_last_succeed(setting, Plot::Watchdog)
 }
 
+/// Every rank gives up, and rank 0 does so only after rank 1 has failed its communicator.
+pub(super) fn abort_after_a_peer(comm: &Communicator) -> Result<()> {
+    let stream = EngineStream::new(comm)?;
+    let layer = Layer::new(&comm.split(0)?, &stream, EAGER[1])?;
+    if comm.rank() == 0 {
+        layer.run(&stream).and_then(|()| meet_in_store(comm))?;
+        eventually("rank 1 has left", || layer.comm.absent_ranks() == [1]);
+    } else {
+        meet_in_store(comm)?;
+    }
+    layer.comm.abort_handle().abort("the job is cancelled");
+    stream.synchronize()?;
+    if comm.rank() == 0 {
+        expect_error(layer.comm.check(), ErrorKind::PeerFailed, &["rank 1"]);
+    }
+    drop(layer);
+    meet_in_store(comm)
+}
+
+pub(super) fn an_abort_lets_the_stream_go_though_a_peer_was_first(setting: &Setting) -> Result<()> {
+    all_but_the_last_succeed(setting, Plot::SecondAbort)
+}
+
 pub(super) fn wait_for_the_stream(comm: &Communicator) -> Result<()> {
     let stream = EngineStream::new(comm)?;
     let layer = Layer::new(comm, &stream, GRAPHS[1])?;
