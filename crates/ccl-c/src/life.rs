@@ -189,6 +189,7 @@ fn make(out: Out<Handle>, plan: impl FnOnce() -> Result<(Handle, Task)>) -> Resu
 }
 
 fn join(comm: Arc<Comm>, backend: Backend, id: UniqueId, (rank, ranks): (usize, usize)) -> Task {
+    ccl::call_sites::hide(file!());
     // Messages tell communicators apart by name, and all ranks need the same one.
     let mut hasher = DefaultHasher::new();
     hasher.write(&id.to_bytes());

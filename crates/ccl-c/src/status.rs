@@ -147,12 +147,8 @@ impl Write for Log {
     }
 }
 
-/// `ccl` knows a call by its line of Rust, which for every call from C is one of ours.
 fn without_sites(message: &str) -> String {
-    let mut parts = message.split(concat!(" at ", file!()).trim_end_matches("status.rs"));
-    let first = parts.next();
-    let lines = parts.map(|part| part.split_once(".rs:").map_or(part, |(_file, rest)| rest));
-    first.into_iter().chain(lines.map(|rest| rest.trim_start_matches(char::is_numeric))).collect()
+    ccl::call_sites::without(file!(), message)
 }
 
 fn remember(message: &str) {

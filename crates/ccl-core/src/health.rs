@@ -71,6 +71,9 @@ pub trait Peers: Send + Sync {
     /// As the process exits: if it `waits`, waits up to their deadlines for the calls that peers
     /// need. Gives the text to print if a call has failed and the program has not been told.
     fn finish_for_exit(&self, waits: bool) -> Option<String>;
+    /// After that: fails the calls that are still unfinished, if their streams are to be held, and
+    /// returns whether there are any. The process must then end without aborting them.
+    fn abandon_held_calls(&self) -> bool;
     /// Completes the process's trace, while the device can still be asked.
     fn close_trace(&self);
     /// Lets the rank's failed calls be aborted from now on, though the program has not been told.

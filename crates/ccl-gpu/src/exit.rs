@@ -5,6 +5,7 @@
 //! inside one may then crash the process, and HIP's own waits for every kernel. So a handler of ours
 //! comes first. It lets no such thread start, and waits a while for those that have, among which
 //! each communicator's watcher sees to its kernels. If one is left, no destructor runs at all.
+//! Nor does one if a call is left whose stream is held, since they would need it aborted.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
@@ -118,11 +119,13 @@ extern "C" fn handle_exit(status: c_int, _: *mut c_void) {
     }
     let status = status & 0xff;
     let all = Vec::from_iter(lock(&COMMUNICATORS).iter().filter_map(|it| it.upgrade()?.peers()));
-    // Other threads ask the device, since this one's state in the runtime has been destroyed.
-    let threads = Vec::from_iter(all.iter().filter_map(|peers| finish_calls(peers, status)));
     let patience = if status == 0 { Duration::MAX } else { PATIENCE };
-    if poll(patience, || Ok(threads.iter().all(JoinHandle::is_finished))) == Ok(true) {
-        all.iter().for_each(|peers| peers.close_trace());
+    let is_settled = for_each(&all, patience, move |peers| finish_calls(peers, status))
+        && for_each(&all, PATIENCE, |peers| !peers.abandon_held_calls());
+    if let Some(peers) = all.first() {
+        peers.close_trace();
+    }
+    if is_settled {
         all.iter().for_each(|peers| peers.end_hold());
         BEGUN.store(true, Ordering::SeqCst);
         if poll(PATIENCE, || Ok(VISITS.load(Ordering::SeqCst) == 0)) == Ok(true) {
@@ -132,14 +135,25 @@ extern "C" fn handle_exit(status: c_int, _: *mut c_void) {
     sys::exit_now(String::new(), status)
 }
 
-/// Starts a thread that waits for a communicator's calls, and ends the process if they fail unseen.
-fn finish_calls(peers: &Arc<dyn Peers>, status: c_int) -> Option<JoinHandle<()>> {
-    let peers = peers.clone();
-    let finish = move || {
-        if let Some(report) = peers.finish_for_exit(status == 0) {
-            peers.close_trace();
-            sys::exit_now(report, if status == 0 { UNSEEN_FAILURE } else { status });
-        }
+/// Runs `step` for each communicator, and returns whether all gave true in time. Other threads do
+/// it, since this one's state in the runtime has been destroyed.
+fn for_each(
+    all: &[Arc<dyn Peers>],
+    patience: Duration,
+    step: impl Fn(&dyn Peers) -> bool + Copy + Send + 'static,
+) -> bool {
+    let start = |peers: &Arc<dyn Peers>| {
+        let peers = peers.clone();
+        std::thread::Builder::new().name("ccl-gpu-exit".into()).spawn(move || step(&*peers)).ok()
     };
-    std::thread::Builder::new().name("ccl-gpu-exit".into()).spawn(finish).ok()
+    let threads = Vec::from_iter(all.iter().filter_map(start));
+    poll(patience, || Ok(threads.iter().all(JoinHandle::is_finished))) == Ok(true)
+        && threads.into_iter().all(|thread| matches!(thread.join(), Ok(true)))
+}
+
+/// Waits for a communicator's calls, and ends the process if they fail unseen.
+fn finish_calls(peers: &dyn Peers, status: c_int) -> bool {
+    let Some(report) = peers.finish_for_exit(status == 0) else { return true };
+    peers.close_trace();
+    sys::exit_now(report, if status == 0 { UNSEEN_FAILURE } else { status })
 }

@@ -74,6 +74,14 @@ impl SharedObject {
         // Another library in global scope with the same exports would capture this one's calls to
         // itself. Deep binding prevents that, but upsets replaced allocators, so it is not the rule.
         let shadowed = address(&Library::this(), marker).is_some();
+        if shadowed && let Some(allocator) = other_allocator() {
+            return Err(format!(
+                "{}: {} replaces malloc, which this library would bypass when it frees memory; \
+                 remove that allocator, or neither link nor preload libccl_nccl.so, and share no GPU",
+                name.display(),
+                allocator.display()
+            ));
+        }
         Self::open_with(name, marker, if shadowed { libc::RTLD_DEEPBIND } else { 0 })
     }
 
@@ -212,6 +220,13 @@ fn address(library: &Library, name: &str) -> Option<*mut c_void> {
     // SAFETY: the symbol is only taken as an address.
     let symbol = unsafe { library.get::<*mut c_void>(name) };
     symbol.ok().map(|symbol| symbol.into_raw()).filter(|address| !address.is_null())
+}
+
+/// Gives the file that replaces the C library's allocator, if one does. It is not `malloc` that is looked
+/// up, since a program that takes a function's address may seem to define it.
+fn other_allocator() -> Option<PathBuf> {
+    let file_of = |name| address(&Library::this(), name).and_then(file_at);
+    file_of("posix_memalign").filter(|file| Some(file) != file_of("gnu_get_libc_version").as_ref())
 }
 
 fn file_at(address: *mut c_void) -> Option<PathBuf> {

@@ -14,6 +14,10 @@ use ccl_core::sync::lock;
 use crate::gpu::poll;
 use crate::handle::{GRACE, Handle};
 
+/// How long calls wait for an early teardown. The library frees all ranks in the last one's call, so no
+/// progress shows until it is over.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
 /// How long a set-up waits for the other communicators' calls to finish.
 const IDLE_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -155,7 +159,7 @@ fn free_while_idle() -> bool {
         entry.state = State::Freeing;
     }
     CHANGED.notify_all();
-    wait_while_freeing(GRACE, |table| {
+    wait_while_freeing(LONGEST_PAUSE, |table| {
         ids.iter().filter(|id| table.entries.contains_key(id)).count()
     });
     true

@@ -33,6 +33,7 @@ pub struct Options<'py> {
 
 #[pyfunction]
 pub fn connect(at: &Bound<PyAny>, options: Options) -> Result<Comm> {
+    ccl::call_sites::hide(file!());
     let count = |what, it: &Option<_>| it.as_ref().map(|it| whole::<usize>(what, it)).transpose();
     let rank = count("a rank", &options.rank)?;
     let world_size = count("a world size", &options.world_size)?;

@@ -37,7 +37,7 @@ pub(crate) fn failure_hold() -> Result<Option<Duration>> {
 
 /// `0` is refused, since it could mean ending the process at once.
 fn parse_hold(text: &str) -> Result<Option<Duration>> {
-    if text != "0" && parse_switch(text) == Ok(false) {
+    if text.eq_ignore_ascii_case("none") || text != "0" && parse_switch(text) == Ok(false) {
         return Ok(None);
     }
     let refuse =
@@ -141,7 +141,7 @@ mod tests {
     #[test]
     fn a_hold_is_a_duration_or_off() {
         assert_eq!(
-            ["OFF", "no", "1M"].map(parse_hold),
+            ["OFF", "None", "1M"].map(parse_hold),
             [Ok(None), Ok(None), Ok(Some(Duration::from_secs(60)))]
         );
         for text in ["0", "0s", "on"] {

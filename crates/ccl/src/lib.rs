@@ -25,6 +25,8 @@
 
 mod backend;
 mod buffer;
+#[doc(hidden)]
+pub mod call_sites;
 mod comm;
 mod device;
 mod env;

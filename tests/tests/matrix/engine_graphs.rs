@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ccl::ReduceOp::Sum;
+use ccl::ReduceOp::{Max, Sum};
 use ccl::{Communicator, DType, ErrorKind, Result, Stream};
 use ccl_core::RawStream;
 use ccl_gpu::Vendor;
@@ -18,6 +18,8 @@ pub fn cases() -> Vec<Case> {
         case!(a_replay_of_an_engines_graph_times_out_naming_the_absent_rank).worlds(&[2, 3]),
         case!(calls_on_streams_that_an_engine_forks_keep_their_order).worlds(&[2, 3]),
         case!(an_engines_graphs_and_eager_calls_keep_their_order_on_any_streams).worlds(&[2, 3]),
+        // The stand-in, unlike NCCL, does not order its own calls across graph launches.
+        case!(a_graph_of_messages_runs_beside_collectives).worlds(&[2]).needs_kernels(),
         case!(synchronizing_waits_for_an_engines_launches).worlds(&[2]),
         case!(a_launch_behind_a_late_call_leaves_the_blame_to_that_call).worlds(&[2]),
     ];
@@ -229,6 +231,30 @@ fn an_engines_graphs_and_eager_calls_keep_their_order_on_any_streams(
     first.launch(&graphs[0])?;
     assert!(first.read(&tensors[1])? == after_steps(comm, 0, 9));
     meet(comm).map(|()| drop(graphs)).and_then(|()| meet(comm))
+}
+
+/// The ranks' streams are late in different orders. Our kernels take the sum, and the vendor's the rest.
+fn a_graph_of_messages_runs_beside_collectives(comm: &Communicator) -> Result<()> {
+    let (twin, streams) = (comm.split(0)?, [EngineStream::new(comm)?, EngineStream::new(comm)?]);
+    let ([pipe, main], rank) = (&streams, comm.rank());
+    let (token, x) = (pipe.tensor(&[rank as i32; 64])?, main.tensor(&[rank as f32; 64])?);
+    let pass = || match rank {
+        0 => pipe.carry(&twin).recv(&mut token.view(), 1),
+        _ => pipe.carry(&twin).send(&token.view(), 0),
+    };
+    pass().and_then(|()| twin.synchronize()).and_then(|()| meet(comm))?;
+    let graph = pipe.capture(pass)?;
+    meet(comm)?;
+    for (op, expected) in [(Sum, 1.0), (Max, 1.0), (Sum, 2.0), (Max, 2.0)] {
+        delay(streams[rank].stream(), Duration::from_millis(50))?;
+        pipe.launch(&graph)?;
+        main.carry(&twin).all_reduce(&mut x.view(), op)?;
+        twin.synchronize().and_then(|()| meet(comm))?;
+        assert_eq!((pipe.read(&token)?, main.read(&x)?), (vec![1; 64], vec![expected; 64]));
+        meet(comm)?;
+    }
+    drop(graph);
+    meet(comm)
 }
 
 fn synchronizing_waits_for_an_engines_launches(comm: &Communicator) -> Result<()> {

@@ -1,6 +1,7 @@
 // Exits that leave the library's threads with work to do. The runner checks that a rank's exit code
 // is 0, so a rank that is to end otherwise runs in a child.
 #include <glob.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -80,6 +81,7 @@ static void expect_unseen_failure(void (*program)(void)) {
     if (rank == 1) program();
     CHECK(exit_code_of(program) == UNSEEN_FAILURE);
     CHECK(strstr(printed, "rank 1 died") && strstr(printed, "is exiting, and has not asked"));
+    CHECK(!strstr(printed, ".rs:"));
 }
 
 static void lose_a_peer_while_exiting(void) {
@@ -174,6 +176,29 @@ static void exit_with_a_receive_queued(void) {
 
 CASE(an_exit_ends_a_receive_that_nobody_matches, EACH_RANK) {
     expect_abandoned_call(exit_with_a_receive_queued, 0);
+}
+
+static void *readers_stream;
+
+static void *read_and_fail(void *x) {
+    stream = readers_stream;
+    download(x, 32);
+    _exit(OWN_FAILURE);
+}
+
+static void exit_beside_a_reader(void) {
+    connect_from(1);
+    if (rank != 0) return;
+    int *x = poison(8);
+    pass(x, 1);
+    pthread_t thread;
+    readers_stream = stream;
+    CHECK(pthread_create(&thread, NULL, read_and_fail, x) == 0);
+    exit_promptly(0);
+}
+
+CASE(an_exit_lets_no_thread_read_an_unfinished_receive, EACH_RANK) {
+    expect_abandoned_call(exit_beside_a_reader, 0);
 }
 
 // Rank 0 exits normally in `program`. The others outlive it, and have no error.

@@ -34,9 +34,10 @@ static void decode(int count, bool in_graph) {
     if (rank == 0) return expect_sums(sums, count, 3);
     // A rank that asks keeps its stream and its context.
     await_failure(comm);
+    if (!in_graph) synchronize(stream);
+    OK(ncclCommAbort(comm));
     synchronize(stream);
     if (in_graph) destroy_graph(graph);
-    OK(ncclCommAbort(comm));
 }
 
 CASE(a_reader_of_a_small_sum_ends_naming_its_killed_peer, EACH_RANK) { decode(SMALL, false); }

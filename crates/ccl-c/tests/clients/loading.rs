@@ -20,6 +20,7 @@ pub fn trials() -> impl Iterator<Item = Trial> {
     let tests: [(&str, Test, bool); _] = [
         ("under_nccls_name_it_finds_the_real_one_behind_it", finds_nccl_behind, nccl),
         ("nccls_calls_to_itself_stay_with_it", nccl_binds_to_itself, nccl),
+        ("deep_binding_is_refused_beside_another_allocator", refuses_another_allocator, nccl),
         ("under_rccls_name_it_runs_on_the_one_behind_it", runs_on_rccl_behind, rccl),
         ("a_variable_that_names_it_is_an_error", refuses_to_be_chosen, rccl),
         ("a_gpu_without_its_library_is_no_reason_to_take_the_cpu", auto_keeps_the_gpu, rccl),
@@ -67,6 +68,29 @@ fn finds_nccl_behind(client: &Client) -> Result<(), Failed> {
     }
     let refusal = run(probe()?.env("CCL_NCCL_LIBRARY", ours))?.out;
     assert!(refusal.contains("it is libccl_nccl.so itself"), "{refusal}");
+    Ok(())
+}
+
+fn refuses_another_allocator(client: &Client) -> Result<(), Failed> {
+    const SOURCE: &str = "void *memalign(unsigned long, unsigned long);
+        int posix_memalign(void **to, unsigned long align, unsigned long bytes) {
+            return (*to = memalign(align, bytes)) ? 0 : 12;
+        }";
+    let [source, allocator] = ["other.c", "libother.so"].map(|it| client.folder.path().join(it));
+    fs::write(&source, SOURCE)?;
+    run(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&allocator, &source]))?;
+    let (ours, real) = (library()?, client.nccl.join("lib/libnccl.so.2"));
+    let load = |preload: &[&PathBuf]| {
+        let preload = env::join_paths(preload)?;
+        Ok::<_, Failed>(
+            run(probe()?.env("CCL_NCCL_LIBRARY", &real).env("LD_PRELOAD", preload))?.out,
+        )
+    };
+    assert_eq!(Path::new(&load(&[&allocator])?), real);
+    for preload in [&[&allocator, &ours][..], &[&allocator, &ours, &real]] {
+        let refusal = load(preload)?;
+        assert!(refusal.contains("libother.so replaces malloc"), "{refusal}");
+    }
     Ok(())
 }
 

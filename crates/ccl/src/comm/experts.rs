@@ -71,7 +71,7 @@ impl Communicator {
         fences: &[RawBuffer],
     ) -> Result<()> {
         let mut lane = lock(self.shared.lanes.of(Line::Collectives));
-        self.check()?;
+        self.require_healthy()?;
         let queue = self.stream.queue()?;
         lane.follow(queue)?;
         // SAFETY: the caller's contract.

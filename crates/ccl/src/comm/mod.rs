@@ -198,7 +198,7 @@ impl Communicator {
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_inherited()?;
         let drained = self.shared.lanes.drain(self.device());
-        self.shared.health.check().inspect_err(|_| self.watch().note_error_seen()).and(drained)
+        self.require_healthy().and(drained)
     }
 
     /// As [`synchronize`](Self::synchronize), for a thread that keeps the result until the program polls.
@@ -207,13 +207,23 @@ impl Communicator {
         polling(|| self.synchronize())
     }
 
-    /// Returns the communicator's error, if it has failed. It does not wait.
+    /// Returns the communicator's error, if it has failed. It does not wait, except briefly when
+    /// another communicator has just failed and may take this one with it.
     ///
-    /// On the thread that made the last call, that lets [held streams](Self::set_failure_hold) go on.
-    /// Another thread does so by aborting, shrinking or synchronising afterwards.
+    /// On the thread that makes the calls, the error lets [held streams](Self::set_failure_hold) go on.
+    /// On another thread, or if the program has captured calls in a graph of its own, they go on when it
+    /// aborts, shrinks, synchronises or drops the communicator.
     pub fn check(&self) -> Result<()> {
         self.refuse_inherited()?;
-        self.shared.health.check().inspect_err(|_| polling(|| self.watch().note_error_seen()))
+        self.watch().await_judgement();
+        polling(|| self.require_healthy())
+    }
+
+    /// Returns the communicator's error, for a call or a wait that passes it to the program.
+    #[inline]
+    pub(crate) fn require_healthy(&self) -> Result<()> {
+        self.refuse_inherited()?;
+        self.shared.health.check().inspect_err(|_| self.watch().note_error_seen())
     }
 
     /// How long a call may take, from when those before it are done.

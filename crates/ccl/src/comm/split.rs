@@ -77,7 +77,7 @@ impl Communicator {
         let members = member.members().to_vec();
         let child =
             member.connect_among_peers(Some(&self.shared.health), || Ok(self.stream.clone()));
-        child.or_else(|error| self.check().and(Err(self.adopt(error, &members))))
+        child.or_else(|error| self.require_healthy().and(Err(self.adopt(error, &members))))
     }
 
     /// The `error` of a set-up among these `members` of the job, for a caller who knows only this

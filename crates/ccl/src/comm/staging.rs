@@ -10,7 +10,7 @@ use crate::{AsBuffer, AsBufferMut, Buffer, Communicator, RawBuffer, RawBufferMut
 
 pub(super) fn submit(requests: &[Request]) -> Result<()> {
     for request in requests {
-        request.comm.check()?;
+        request.comm.require_healthy()?;
     }
     if requests.iter().any(Request::has_host_slice) {
         for request in requests {

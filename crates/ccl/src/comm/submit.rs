@@ -47,7 +47,7 @@ pub(super) fn fail<'a>(
     comms: impl Iterator<Item = &'a Communicator> + Clone,
     error: Error,
 ) -> Error {
-    let healthy = || comms.clone().all(|comm| comm.check().is_ok());
+    let healthy = || comms.clone().all(|comm| comm.require_healthy().is_ok());
     if is_refusal(&error) && healthy() { error } else { fail_all(comms, error) }
 }
 
@@ -57,7 +57,7 @@ pub(super) fn fail_all<'a>(
     error: Error,
 ) -> Error {
     let Some(first) = comms.clone().next() else { return error };
-    let check = || comms.clone().try_for_each(Communicator::check);
+    let check = || comms.clone().try_for_each(Communicator::require_healthy);
     // The first to fail gives the ranks their numbering.
     let cause = check().err().unwrap_or_else(|| first.shared.health.fail(error));
     for shared in comms.clone().map(|comm| &comm.shared) {
@@ -89,7 +89,7 @@ fn issue_and_wait(requests: &[Request]) -> Result<()> {
 fn run_inline(request: &Request) -> Result<()> {
     let shared = &*request.comm.shared;
     let (queue, mut lane) = (Queue::Inline(&shared.device), lock(request.lane()));
-    request.comm.check()?;
+    request.comm.require_healthy()?;
     lane.follow(queue)?;
     let mut calls = [request.call(queue)];
     calls[0].seq = lane.ledger.issued();
@@ -182,7 +182,7 @@ fn run<'a>(
 ) -> Result<()> {
     let first = &requests[0];
     for (request, step) in requests.iter().zip(&*steps) {
-        request.comm.check()?;
+        request.comm.require_healthy()?;
         lanes[step.lane].follow(step.queue)?;
         acquire(request, step.queue, &mut doubts[step.doubts])?;
         if request.comm.device().is_host() {
@@ -252,7 +252,7 @@ fn run<'a>(
     }
     // A failure that came while they were being issued lets their streams go on, so it must be seen.
     let mut queued = requests.iter().filter(|request| request.comm.watch().is_unchecked());
-    result.and_then(|()| queued.try_for_each(|request| request.comm.check()))
+    result.and_then(|()| queued.try_for_each(|request| request.comm.require_healthy()))
 }
 
 #[inline(always)]

@@ -42,7 +42,7 @@ impl Moe {
         handle: &Handle,
         site: &'static Location,
     ) -> Result<()> {
-        comm.check()?;
+        comm.require_healthy()?;
         let admit = || {
             self.require(comm)?;
             self.refuse_captured_workspace(comm)?;

@@ -63,7 +63,7 @@ impl Moe {
         output: &mut Dispatched,
         site: &'static Location,
     ) -> Result<()> {
-        comm.check()?;
+        comm.require_healthy()?;
         let blame = |error| comm.blame("dispatch", site, error);
         let fail = |error| comm.fail(blame(error));
         let (admitted, count) =

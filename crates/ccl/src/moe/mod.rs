@@ -126,7 +126,7 @@ impl Moe {
             return Err(Error::invalid("the Moe was built with another communicator or rank"));
         }
         comm.device().require(comm.stream().device(), "stream")?;
-        comm.check()
+        comm.require_healthy()
     }
 
     /// Refuses a call outside a capture in which this thread has used the workspace. Found at a

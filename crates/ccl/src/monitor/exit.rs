@@ -12,12 +12,16 @@ use ccl_core::{Error, ErrorKind, Peers};
 use super::message::{Answer, Question};
 use super::watch::PATIENCE;
 use super::{Entry, Ledger, Line, Watch};
+use crate::call_sites;
 
 const TICK: Duration = Duration::from_millis(20);
 /// The most time that counts for one look, since the clock also runs while the process is stopped.
 const LONGEST_TICK: Duration = Duration::from_secs(3);
 /// How long after the timeout the wait gives up. The watchdog goes first, since it names the cause.
 const MARGIN: Duration = Duration::from_secs(3);
+
+/// How long calls that no peer needs get to finish.
+const GRACE: Duration = Duration::from_millis(500);
 
 /// Why the exit has to wait for a lane.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,16 +36,35 @@ impl Watch {
     /// See [`Peers::finish_for_exit`].
     pub(super) fn report_at_exit(&self, waits: bool) -> Option<String> {
         let has_lost_calls = waits && self.health.check().is_ok() && !self.wait_for_needed_calls();
-        let is_seen = self.error_seen.load(Ordering::Relaxed);
-        let is_unseen = has_lost_calls && self.hold.limit().is_some() && !is_seen
+        let is_unreported = has_lost_calls && self.hold.limit().is_some()
             || self.is_holding() && self.has_unfinished_calls();
-        let (error, rank, name) = (self.health.check().err()?, self.rank, &self.name);
+        let is_unseen = is_unreported && !self.error_seen.load(Ordering::Relaxed);
+        let error = call_sites::without_hidden(&self.health.check().err()?.to_string());
+        let (rank, name) = (self.rank, &self.name);
         is_unseen.then(|| {
             format!(
                 "ccl: rank {rank} of {name:?}: {error}\nccl: the process is exiting, and has not \
                  asked for this error\n"
             )
         })
+    }
+
+    /// See [`Peers::abandon_held_calls`].
+    pub(super) fn abandon_at_exit(&self) -> bool {
+        let is_held =
+            || self.holds_streams() && !self.report.is_given() && self.has_unfinished_calls();
+        let started = Instant::now();
+        while is_held() {
+            if self.health.check().is_err() || started.elapsed() >= GRACE {
+                let message =
+                    format!("the process exited with calls unfinished on {:?}", self.name);
+                self.health.fail(Error::new(ErrorKind::Aborted, message));
+                self.history.collect();
+                return true;
+            }
+            std::thread::sleep(TICK);
+        }
+        false
     }
 
     /// Waits for what peers need of the calls so far. Returns false if one of those has failed.

@@ -4,6 +4,7 @@
 //! data to ranks that know of no failure. A call that finishes while the failed one is held does not
 //! depend on it. One that makes no progress is taken to.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::stream::Mark;
 
 /// A lane may stand still for this many looks.
 const LOOKS: u32 = 60;
-const PAUSE: Duration = Duration::from_millis(5);
+pub(super) const PAUSE: Duration = Duration::from_millis(5);
 
 /// The work that a device's healthy communicators had queued at some moment.
 #[derive(Default)]
@@ -31,6 +32,8 @@ struct Follower {
     idle_looks: u32,
     /// Whether it is known to wait for a failed call, and not just suspected to.
     is_on_a_held_stream: bool,
+    /// Whether polls of its communicator wait until it is dropped.
+    is_awaited: bool,
 }
 
 impl Followers {
@@ -46,12 +49,24 @@ impl Followers {
             launches: ledger.replays.get().and_then(|it| it.pending()),
             idle_looks: 0,
             is_on_a_held_stream: false,
+            is_awaited: false,
             ledger,
         };
         let lanes = others
             .iter()
             .flat_map(|it| it.ledgers().into_iter().map(move |lane| of_lane(it, lane)));
         Self(lanes.collect())
+    }
+
+    /// Makes polls of their communicators wait for the outcome of [`fail_stalled`](Self::fail_stalled).
+    pub fn awaited(mut self) -> Self {
+        for follower in &mut self.0 {
+            if let Some(watch) = follower.watch.upgrade() {
+                watch.report.judgements.fetch_add(1, Relaxed);
+                follower.is_awaited = true;
+            }
+        }
+        self
     }
 
     /// Waits until each lane has finished that work, or has stalled and been failed, or until `stop`.
@@ -109,6 +124,14 @@ impl Follower {
             self.is_on_a_held_stream || sends && entries().any(may_read)
         };
         failed.ledgers().iter().any(follows)
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        if let Some(watch) = self.watch.upgrade().filter(|_| self.is_awaited) {
+            watch.report.judgements.fetch_sub(1, Relaxed);
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use super::Watch;
 use super::followers::Followers;
 use super::report::Heard;
 use crate::stream::AFTER_FAILURE;
-use crate::{Device, sys};
+use crate::{Device, call_sites, sys};
 
 /// How often a hold looks at the program and at the device. Time is counted in these, since the
 /// clock also runs while the process is stopped.
@@ -190,7 +190,7 @@ impl Watch {
     }
 
     fn sleep_or_end_process(&self, ticks: u32) {
-        let extended = |limit: Duration| match self.report.heard() {
+        let extended = |limit: Duration| match self.heard() {
             Heard::Nothing => limit,
             // The wait that returns the other's error may take this long, if it is behind our calls.
             Heard::OfSibling => limit.saturating_add(AFTER_FAILURE),
@@ -206,6 +206,7 @@ impl Watch {
     fn end_process(&self) -> ! {
         let (rank, name) = (self.rank, &self.name);
         let error = self.health.check().err().map(|it| it.to_string()).unwrap_or_default();
+        let error = call_sites::without_hidden(&error);
         sys::exit_with(format!(
             "ccl: rank {rank} of {name:?}: {error}\nccl: ending the process: it has not asked for this \
              error, and could read wrong values; see CCL_FAILURE_HOLD\n"

@@ -2,15 +2,18 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Peers, Result};
 
 use super::Watch;
-use super::followers::Followers;
+use super::followers::{Followers, PAUSE};
 use crate::Device;
+
+/// How long a poll waits for a judgement. The hold gives up if the device does not answer.
+const MOST_PAUSES: u32 = 400;
 
 thread_local! {
     static PURPOSE: Cell<Purpose> = const { Cell::new(Purpose::Wait) };
@@ -35,7 +38,7 @@ pub(super) enum Heard {
     Nothing,
     /// It has the error of another communicator on the device.
     OfSibling,
-    /// A thread has polled it, but not the one that makes the calls.
+    /// A thread that is not known to issue the calls has polled its error, or a sibling's.
     ByPoll,
 }
 
@@ -48,10 +51,14 @@ pub(super) struct Report {
     told: Mutex<Option<(u64, Followers)>>,
     /// A [`Heard`].
     heard: AtomicU8,
+    /// Whether the program has aborted the communicator, be it after a failure.
+    is_aborted: AtomicBool,
     /// Whether the program has dropped the communicator.
     is_dropped: AtomicBool,
     /// Whether it was failed for a call that stalled on another stream than the cause's.
     is_failed_on_suspicion: AtomicBool,
+    /// How many of its lanes are among [`Followers`] whose judgement the program may be asking for.
+    pub judgements: AtomicU32,
 }
 
 /// Which of a rank's communicators someone will report the failures of.
@@ -85,7 +92,7 @@ impl Report {
         lock(&self.told).is_some()
     }
 
-    pub fn heard(&self) -> Heard {
+    fn heard(&self) -> Heard {
         [Heard::Nothing, Heard::OfSibling, Heard::ByPoll][self.heard.load(Relaxed) as usize]
     }
 
@@ -108,7 +115,7 @@ pub(crate) fn unreported<T>(work: impl FnOnce() -> T) -> T {
     for_purpose(Purpose::Internal, work)
 }
 
-/// Runs `work`, whose errors end a hold only on the thread that made the communicator's last call.
+/// Runs `work`, whose errors end a hold only on a thread that is known to issue the calls.
 pub(crate) fn polling<T>(work: impl FnOnce() -> T) -> T {
     for_purpose(Purpose::Poll, work)
 }
@@ -121,23 +128,25 @@ impl Watch {
             return;
         }
         self.error_seen.store(true, Relaxed);
-        if PURPOSE.get() == Purpose::Poll && !self.report.is_called_by_this_thread() {
+        // Nothing tells which thread launches the program's own graphs.
+        let is_issuer = self.report.is_called_by_this_thread() && !self.has_replays();
+        if PURPOSE.get() == Purpose::Poll && !is_issuer {
             self.report.hear(Heard::ByPoll);
         } else {
             self.tell_this_thread();
         }
     }
 
-    /// Returns the error of a communicator that holds calls of this thread on `device`. A stream may be
+    /// Polls for a communicator on `device` that holds calls which may be this thread's. A stream may be
     /// waiting for those through a graph or an event that `ccl` has not seen.
     pub fn report_held_calls(device: &Device) -> Result<()> {
         let is_held = |watch: &Arc<Self>| {
             watch.is_holding()
-                && watch.report.is_called_by_this_thread()
+                && (watch.report.is_called_by_this_thread() || watch.has_replays())
                 && watch.has_unfinished_calls()
         };
         let Some(watch) = Self::all_on(device).into_iter().find(is_held) else { return Ok(()) };
-        watch.note_error_seen();
+        polling(|| watch.note_error_seen());
         watch.health.check()
     }
 
@@ -145,7 +154,8 @@ impl Watch {
     pub fn note_dropped(&self) {
         self.report.is_dropped.store(true, Relaxed);
         let is_own = |error: Error| matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Panic);
-        if self.health.check().is_err_and(is_own) || self.report.heard() != Heard::Nothing {
+        let knows = self.report.is_aborted.load(Relaxed) || self.heard() != Heard::Nothing;
+        if self.health.check().is_err_and(|error| knows || is_own(error)) {
             self.tell(this_thread(), || Followers::of(self));
         }
     }
@@ -153,11 +163,12 @@ impl Watch {
     /// Ends the hold for a program that aborts the communicator once it has heard of the failure, or
     /// on the thread that made the calls, even if they had failed already.
     pub(super) fn release_for_abort(&self) {
-        if self.report.heard() != Heard::Nothing {
+        if self.heard() != Heard::Nothing {
             self.tell_this_thread();
         } else if self.report.is_called_by_this_thread() {
             self.tell(this_thread(), || Followers::of(self));
         }
+        self.report.is_aborted.store(true, Relaxed);
     }
 
     /// Notes the failure, on the thread that found it. One that aborts its own calls knows of it.
@@ -182,6 +193,30 @@ impl Watch {
         lock(&self.hub.reporters).counts[Scope::All as usize] += 1;
     }
 
+    /// Gives what the program knows. A watchdog that has polled one error need not poll the others.
+    pub(super) fn heard(&self) -> Heard {
+        let is_polled =
+            |other: &Arc<Self>| other.report.heard() == Heard::ByPoll && other.is_holding();
+        if self.on_same_device().iter().any(is_polled) {
+            Heard::ByPoll
+        } else {
+            self.report.heard()
+        }
+    }
+
+    /// Waits while it is being decided whether another communicator's failure takes this one with it.
+    #[inline]
+    pub fn await_judgement(&self) {
+        let mut pauses = 0;
+        while self.report.judgements.load(Relaxed) > 0
+            && pauses < MOST_PAUSES
+            && self.health.check().is_ok()
+        {
+            std::thread::sleep(PAUSE);
+            pauses += 1;
+        }
+    }
+
     /// Whether the program may yet launch a graph of its own that has one of the calls.
     pub(super) fn may_be_replayed(&self) -> bool {
         self.has_replays() && !self.report.is_dropped.load(Relaxed)
@@ -197,7 +232,11 @@ impl Watch {
             if !Arc::ptr_eq(&self.hub, &other.hub) && !threads.contains(&caller.load(Relaxed)) {
                 continue;
             }
-            other.report.hear(Heard::OfSibling);
+            other.report.hear(if self.report.heard() == Heard::ByPoll {
+                Heard::ByPoll
+            } else {
+                Heard::OfSibling
+            });
             let may_be_used = other.has_replays() || is_failed_on_suspicion.load(Relaxed);
             if !may_be_used || is_dropped.load(Relaxed) {
                 other.tell(thread, || followers(other));
@@ -230,7 +269,7 @@ impl Watch {
             return false;
         }
         // Not under the lock, since it asks the device.
-        let followers = followers();
+        let followers = followers().awaited();
         lock(&self.report.told).get_or_insert((thread, followers));
         true
     }

@@ -423,6 +423,10 @@ impl Peers for Watch {
         self.report_at_exit(waits)
     }
 
+    fn abandon_held_calls(&self) -> bool {
+        self.abandon_at_exit()
+    }
+
     fn close_trace(&self) {
         crate::trace::close_all();
     }

@@ -62,6 +62,7 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_failed_output_is_not_sent_on_by_another_communicator),
         case!(launcher a_failed_output_is_not_sent_on_at_the_end_of_a_long_queue),
         case!(launcher a_communicator_on_another_stream_outlives_the_failure),
+        case!(launcher a_communicator_that_is_about_to_fail_is_not_called_healthy),
         case!(launcher one_error_does_not_stand_for_a_communicator_that_may_be_used_on)
             .env(&[SHORT_HOLD]),
     ];
@@ -91,7 +92,8 @@ static PLAY: Task<(Plot, PathBuf), ()> = Task::new("play an engine", |comm, (plo
         Plot::Independent(form) => work_beside(comm, form),
         Plot::LatePointer => take_a_pointer_to_a_queued_call(comm),
         Plot::LateChecks => turn_checks_on(comm),
-        Plot::Watchdog => watch_from_another_thread(comm),
+        Plot::Watchdog(form) => watch_from_another_thread(comm, form),
+        Plot::AskAll => ask_every_communicator(comm),
         Plot::SecondAbort => abort_after_a_peer(comm),
         Plot::WaitForStream => wait_for_the_stream(comm),
         Plot::TwoThreads => call_from_two_threads(comm),
@@ -113,7 +115,8 @@ enum Plot {
     Independent(Form),
     LatePointer,
     LateChecks,
-    Watchdog,
+    Watchdog(Form),
+    AskAll,
     SecondAbort,
     WaitForStream,
     TwoThreads,

@@ -24,7 +24,7 @@ pub(super) fn send_on(comm: &Communicator, form: Form, calls_ahead: u32) -> Resu
         panic!("it has read {:?}", stream.read(&layer.x)?[0]);
     }
     expect_error(await_failure(&pipe), ErrorKind::PeerLost, &[]);
-    expect_error(await_failure(&pair), ErrorKind::PeerLost, &["queued behind"]);
+    expect_error(pair.synchronize(), ErrorKind::PeerLost, &["queued behind"]);
     stream.synchronize()
 }
 
@@ -98,4 +98,24 @@ pub(super) fn one_error_does_not_stand_for_a_communicator_that_may_be_used_on(
         expect_ended(&play(setting, plot)?[0], plot, &["queued behind"]);
     }
     Ok(())
+}
+
+/// Rank 0 gets the error of a call with rank 2, and asks at once about the pair's call behind that.
+pub(super) fn ask_every_communicator(comm: &Communicator) -> Result<()> {
+    let stream = EngineStream::new(comm)?;
+    let (pair, pipe) = (comm.split(comm.rank() / 2)?, comm.split(comm.rank() % 2)?);
+    let layers = [Layer::new(&pipe, &stream, EAGER[1])?, Layer::new(&pair, &stream, EAGER[1])?];
+    issue_without_the_last(comm, || layers.iter().try_for_each(|it| it.run(&stream)))?;
+    if comm.rank() == 0 {
+        while pipe.check().is_ok() {}
+        expect_error(pair.check(), ErrorKind::PeerLost, &["queued behind"]);
+    }
+    expect_error(pair.synchronize(), ErrorKind::PeerLost, &["queued behind"]);
+    stream.synchronize()
+}
+
+pub(super) fn a_communicator_that_is_about_to_fail_is_not_called_healthy(
+    setting: &Setting,
+) -> Result<()> {
+    all_but_the_last_succeed(setting, Plot::AskAll)
 }

@@ -17,7 +17,7 @@ pub(super) fn a_program_may_ask_for_failed_calls_to_drain(setting: &Setting) -> 
 }
 
 /// Two communicators fail. Rank 0 polls one of them, and rank 1 waits through the other. One that has
-/// a graph must be asked itself.
+/// a graph must be waited for itself.
 pub(super) fn recover(comm: &Communicator, form: Form) -> Result<()> {
     let (stream, twin) = (EngineStream::new(comm)?, comm.split(0)?);
     let layers = [Layer::new(comm, &stream, form)?, Layer::new(&twin, &stream, EAGER[1])?];
@@ -25,7 +25,7 @@ pub(super) fn recover(comm: &Communicator, form: Form) -> Result<()> {
     let outcome = if comm.rank() == 0 { await_failure(comm) } else { twin.synchronize() };
     assert_eq!(expect_error(outcome, ErrorKind::PeerLost, &[]).ranks(), [2]);
     if form.in_graph {
-        expect_error(comm.check(), ErrorKind::PeerLost, &[]);
+        expect_error(comm.synchronize(), ErrorKind::PeerLost, &[]);
     }
     stream.synchronize()?;
     // That has let the other's call go too, which the program may ask about when it likes.
@@ -41,29 +41,41 @@ pub(super) fn ranks_that_poll_or_wait_get_the_error_and_shrink(setting: &Setting
         .try_for_each(|it| all_but_the_last_succeed(setting, Plot::Recover(it)))
 }
 
-/// As PyTorch's watchdog does, a thread polls while the engine waits to read. It takes longer than a
-/// hold lasts to make up its mind.
-pub(super) fn watch_from_another_thread(comm: &Communicator) -> Result<()> {
+/// As PyTorch's watchdog does, a thread polls one of two communicators while the engine waits to read.
+/// It takes longer than a hold lasts to make up its mind. It has captured the graph, if there is one.
+pub(super) fn watch_from_another_thread(comm: &Communicator, form: Form) -> Result<()> {
     let (stream, has_aborted) = (EngineStream::new(comm)?, AtomicBool::new(false));
-    let layer = Layer::new(comm, &stream, EAGER[1])?;
-    issue_without_the_last(comm, || layer.run(&stream))?;
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            expect_error(await_failure(comm), ErrorKind::PeerLost, &[]);
-            std::thread::sleep(Duration::from_secs(2));
-            has_aborted.store(true, Ordering::SeqCst);
+    let twin = comm.split(0)?;
+    let layers = [Layer::new(comm, &stream, form)?, Layer::new(&twin, &stream, form)?];
+    issue_without_the_last(comm, || layers.iter().try_for_each(|it| it.run(&stream)))?;
+    let watchdog = || {
+        expect_error(await_failure(comm), ErrorKind::PeerLost, &[]);
+        std::thread::sleep(Duration::from_secs(5));
+        has_aborted.store(true, Ordering::SeqCst);
+        for comm in [comm, &twin] {
             comm.abort_handle().abort("a peer is lost");
-        });
-        stream.synchronize()?;
+            expect_error(comm.check(), ErrorKind::PeerLost, &[]);
+        }
+    };
+    let engine = || {
+        EngineStream::new(comm).and_then(|_| stream.synchronize()).unwrap();
         assert!(has_aborted.load(Ordering::SeqCst), "the output could be read");
-        Ok(())
-    })
+    };
+    let (here, there): (&dyn Fn(), &(dyn Fn() + Sync)) =
+        if form.in_graph { (&watchdog, &engine) } else { (&engine, &watchdog) };
+    std::thread::scope(|scope| {
+        scope.spawn(there);
+        here();
+    });
+    Ok(())
 }
 
 pub(super) fn a_watchdog_thread_lets_the_stream_go_only_by_aborting(
     setting: &Setting,
 ) -> Result<()> {
-    all_but_the_last_succeed(setting, Plot::Watchdog)
+    [EAGER[1], GRAPHS[0]]
+        .into_iter()
+        .try_for_each(|it| all_but_the_last_succeed(setting, Plot::Watchdog(it)))
 }
 
 /// Every rank gives up, and rank 0 does so only after rank 1 has failed its communicator.
@@ -94,6 +106,7 @@ pub(super) fn wait_for_the_stream(comm: &Communicator) -> Result<()> {
     let layer = Layer::new(comm, &stream, GRAPHS[1])?;
     issue_without_the_last(comm, || layer.run(&stream))?;
     expect_error(stream.stream().synchronize(), ErrorKind::PeerLost, &["rank 1"]);
+    comm.abort_handle().abort("a peer is lost");
     stream.synchronize()
 }
 
