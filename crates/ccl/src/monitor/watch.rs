@@ -394,7 +394,7 @@ impl Peers for Watch {
     }
 
     fn note_abort_request(&self) {
-        self.release_after_poll();
+        self.release_for_abort();
     }
 
     fn release_streams(&self) {
@@ -421,6 +421,10 @@ impl Peers for Watch {
 
     fn finish_for_exit(&self, waits: bool) -> Option<String> {
         self.report_at_exit(waits)
+    }
+
+    fn abandon_held_calls(&self) -> bool {
+        self.abandon_at_exit()
     }
 
     fn close_trace(&self) {

@@ -44,6 +44,7 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_reader_ends_if_its_call_is_older_than_its_first_pointer),
         case!(launcher a_mismatch_is_never_read_on_one_host),
         case!(launcher a_watchdog_thread_lets_the_stream_go_only_by_aborting),
+        case!(launcher an_abort_lets_the_stream_go_though_a_peer_was_first),
         case!(launcher waiting_for_a_stream_returns_the_error_of_a_graph_on_it),
         case!(launcher one_error_stands_for_the_calls_of_other_threads),
     ];
@@ -61,6 +62,7 @@ pub fn cases() -> Vec<Case> {
         case!(launcher a_failed_output_is_not_sent_on_by_another_communicator),
         case!(launcher a_failed_output_is_not_sent_on_at_the_end_of_a_long_queue),
         case!(launcher a_communicator_on_another_stream_outlives_the_failure),
+        case!(launcher a_communicator_that_is_about_to_fail_is_not_called_healthy),
         case!(launcher one_error_does_not_stand_for_a_communicator_that_may_be_used_on)
             .env(&[SHORT_HOLD]),
     ];
@@ -90,7 +92,9 @@ static PLAY: Task<(Plot, PathBuf), ()> = Task::new("play an engine", |comm, (plo
         Plot::Independent(form) => work_beside(comm, form),
         Plot::LatePointer => take_a_pointer_to_a_queued_call(comm),
         Plot::LateChecks => turn_checks_on(comm),
-        Plot::Watchdog => watch_from_another_thread(comm),
+        Plot::Watchdog(form) => watch_from_another_thread(comm, form),
+        Plot::AskAll => ask_every_communicator(comm),
+        Plot::SecondAbort => abort_after_a_peer(comm),
         Plot::WaitForStream => wait_for_the_stream(comm),
         Plot::TwoThreads => call_from_two_threads(comm),
         Plot::Unrelated(form) => handle_another_error(comm, form),
@@ -111,7 +115,9 @@ enum Plot {
     Independent(Form),
     LatePointer,
     LateChecks,
-    Watchdog,
+    Watchdog(Form),
+    AskAll,
+    SecondAbort,
     WaitForStream,
     TwoThreads,
     Unrelated(Form),
