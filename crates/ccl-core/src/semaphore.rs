@@ -2,9 +2,14 @@
 //!
 //! A vendor's kernel can finish with wrong data, because its peer was aborted or made another call.
 //! The wait keeps later work on the stream from reading that data.
+//!
+//! A peer on another host says that it has failed, and aborts a while later. A process that was stopped
+//! meanwhile may get the wrong data before it reads that notice. So across hosts a wait also needs a
+//! recent *read time*: the time at which the process last read its peers' notices.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
 /// The whole pages in which a communicator's semaphores lie.
 pub type Semaphores = Arc<dyn AsRef<[AtomicU64]> + Send + Sync>;
@@ -16,11 +21,46 @@ pub struct SemaphoreWait {
     pub index: usize,
     /// The value to wait for. It is below 2⁶³, as the semaphore always is.
     pub value: u64,
+    /// The index of the word with the read time, if that must be recent. The next word is the GPU's own.
+    pub read_time: Option<usize>,
 }
 
 impl SemaphoreWait {
-    /// Returns whether the wait is over. The load orders nothing: the stream orders the data.
-    pub fn is_over(self, semaphores: &Semaphores) -> bool {
-        (**semaphores).as_ref()[self.index].load(Ordering::Relaxed) >= self.value
+    /// A semaphore with this value ends every wait, whatever the read time.
+    pub const RELEASED: u64 = 1 << 62;
+    /// By how many milliseconds the read time may precede the start of a wait. It is less than a rank
+    /// waits between its notice and its abort.
+    pub const MAX_READ_AGE: u64 = 300;
+
+    /// Gives the time in the milliseconds of a read time.
+    pub fn now() -> u64 {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed().as_millis() as u64 + Self::MAX_READ_AGE
+    }
+
+    /// Returns whether the wait, which `began` at that time, is over.
+    pub fn is_over(self, semaphores: &Semaphores, began: u64) -> bool {
+        let words = (**semaphores).as_ref();
+        // Acquire shows the semaphore as the notices up to that time have left it.
+        let is_recent = |at: usize| words[at].load(Ordering::Acquire) + Self::MAX_READ_AGE > began;
+        let is_current = self.read_time.is_none_or(is_recent);
+        let semaphore = words[self.index].load(Ordering::Relaxed);
+        semaphore >= Self::RELEASED || is_current && semaphore >= self.value
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_outlasts_an_old_read_time_unless_it_is_released() {
+        let wait = SemaphoreWait { index: 0, value: 2, read_time: Some(1) };
+        let is_over = |semaphore: u64, read_time: u64| {
+            let words: Semaphores = Arc::new([semaphore, read_time].map(AtomicU64::new));
+            wait.is_over(&words, 1000)
+        };
+        assert!(is_over(2, 701) && is_over(2, 5000) && is_over(SemaphoreWait::RELEASED, 0));
+        assert!(!is_over(2, 700) && !is_over(1, 1000));
     }
 }

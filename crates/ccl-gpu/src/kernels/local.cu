@@ -64,13 +64,34 @@ extern "C" __global__ void mark(Mark mark) { poke(mark.word, mark.value); }
 // `Arguments` of semaphores.rs.
 struct Wait {
     const u64* semaphore;
-    u64 value, looks;
+    u64 value, released, looks;
     u32* ticket;
+    // If not null, the host's read time. The word at [2] is ours: the least by which our clock has
+    // been ahead of that time, or 0 at first.
+    u32* read_time;
+    u64 max_read_age;
 };
 
 extern "C" __global__ void wait_for_semaphore(Wait wait) {
-    while (peek(wait.semaphore) < wait.value) {
+    u32 now = milliseconds(), time = 0, changes_needed = 0;
+    if (wait.read_time) {
+        u32 lead = peek(wait.read_time + 2);
+        time = acquire(wait.read_time);
+        int age = (int)(now - time - lead);
+        // The clocks drift, so a time that seems old proves nothing. The first change may have been
+        // on its way since before the process was stopped; the second is new.
+        if (lead == 0 || age >= (int)wait.max_read_age) changes_needed = 2;
+        else if (age < 0) poke(wait.read_time + 2, now - time);
+    }
+    for (;;) {
+        u64 semaphore = peek(wait.semaphore);
+        if (semaphore >= wait.released || (semaphore >= wait.value && !changes_needed)) break;
         if (--wait.looks == 0) return;
+        if (!changes_needed) continue;
+        now = milliseconds();
+        u32 later = acquire(wait.read_time);
+        if (later != time && --changes_needed == 0) poke(wait.read_time + 2, now - later);
+        time = later;
     }
     if (wait.ticket) poke(wait.ticket, 0);
 }

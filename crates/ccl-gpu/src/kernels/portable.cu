@@ -47,6 +47,8 @@ DEVICE void poke(Pack* at, Pack x) {
 DEVICE u32 acquire(const u32* at) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, SYSTEM); }
 DEVICE void release(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELEASE, SYSTEM); }
 DEVICE void fence_system() { __threadfence_system(); }
+// The rate of the clock differs between GPUs, so this has none.
+DEVICE u32 milliseconds() { return 0; }
 // A release waits only for the stores of its own wavefront.
 DEVICE void gather_stores() {
     __threadfence_system();
@@ -107,6 +109,11 @@ DEVICE void release(u32* at, u32 x) {
     asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(at), "r"(x) : "memory");
 }
 DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+DEVICE u32 milliseconds() {
+    u64 nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds) : : "memory");
+    return (u32)(nanoseconds / 1000000);
+}
 // A release after this covers the stores of the whole block.
 DEVICE void gather_stores() { __syncthreads(); }
 

@@ -20,7 +20,9 @@ use ccl_store::link::Backoff;
 use super::entry::{common_counts, mix, pair_counts};
 use super::message::Notice;
 use super::shared_words::{Posted, Ring, SharedWords};
-use super::{Checks, Entry, Ledger, Line, Watch};
+use super::{Checks, Entry, Hub, Ledger, Line, Watch};
+
+const READ_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Whom a rank compares its calls with, and how. Ranks that share no memory count as different hosts.
 pub(super) struct CallExchange {
@@ -78,6 +80,9 @@ impl Watch {
             targets,
             uneven_calls: AtomicU64::new(0),
         };
+        if exchange.crosses_hosts(Line::Collectives) {
+            self.hub.keep_read_times()?;
+        }
         backend.map_semaphores(exchange.words.clone());
         self.exchange.get_or_init(|| exchange);
         Ok(())
@@ -134,7 +139,8 @@ impl Watch {
     pub fn wait_for_other_hosts(&self, line: Line, seq: u64) -> Option<SemaphoreWait> {
         let exchange = self.exchange.get().filter(|it| it.is_on && it.crosses_hosts(line))?;
         let waits = !matches!(line, Line::SendsTo(_)) && self.checks.get() != Checks::Off;
-        waits.then(|| exchange.words.wait_until_confirmed(line, seq + 1))
+        let wait = waits.then(|| exchange.words.wait_until_confirmed(line, seq + 1))?;
+        Some(if self.holds_streams() { exchange.words.with_read_time(wait) } else { wait })
     }
 
     /// Gives what the stream must wait for after `op`, which is call `seq` of `ledger`, so that later
@@ -159,7 +165,9 @@ impl Watch {
     pub fn wait_while_failed(&self, ledger: &Ledger, seq: u64) -> Option<SemaphoreWait> {
         let exchange = self.exchange.get()?;
         if self.holds_streams() {
-            return Some(exchange.words.wait_while_failed());
+            let (wait, is_remote) =
+                (exchange.words.wait_while_failed(), exchange.crosses_hosts(ledger.line));
+            return Some(if is_remote { exchange.words.with_read_time(wait) } else { wait });
         }
         ledger.note_unheld_call(seq);
         None
@@ -264,6 +272,29 @@ impl Watch {
         if let Some((exchange, (&count, _))) = self.exchange.get().zip(open.first_key_value()) {
             exchange.words.confirm(line, count);
         }
+    }
+}
+
+impl Hub {
+    /// Starts the thread that renews the read time of the rank's semaphores, unless it runs. The
+    /// watchdog cannot do that, since it waits for answers.
+    fn keep_read_times(self: &Arc<Self>) -> Result<()> {
+        fn run(hub: &Hub) {
+            while !hub.stopped.load(Ordering::Relaxed) {
+                let time = SemaphoreWait::now();
+                hub.post().catch_up(hub);
+                for exchange in hub.watches().iter().filter_map(|it| it.exchange.get()) {
+                    exchange.words.set_read_time(time);
+                }
+                std::thread::sleep(READ_INTERVAL);
+            }
+        }
+        let has_thread = &mut *lock(&self.keeps_read_times);
+        if !*has_thread {
+            self.spawn("ccl read time", run)?;
+            *has_thread = true;
+        }
+        Ok(())
     }
 }
 

@@ -249,8 +249,10 @@ impl Watch {
                 stalls.map(|stuck| (stuck.entry.map(|it| it.millis), watch.describe(&stuck))),
             );
         }
-        // A call that was made after this one cannot be what holds it up.
-        let made = self.find(line).and_then(|ledger| ledger.entry(seq)).map(|entry| entry.millis);
+        // A call that was made after this one cannot be what holds it up. A captured one is
+        // made anew at each launch.
+        let entry = self.find(line).and_then(|ledger| ledger.entry(seq));
+        let made = entry.filter(|it| !it.has(Entry::CAPTURED)).map(|it| it.millis);
         let first = elsewhere.into_iter().min().filter(|(at, _)| made.is_none() || *at <= made);
         Standing {
             issued: seq < issued,

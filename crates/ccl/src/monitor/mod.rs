@@ -57,6 +57,7 @@ pub(crate) struct Hub {
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
     reporters: Mutex<report::Reporters>,
+    keeps_read_times: Mutex<bool>,
     /// It orders nothing.
     stopped: AtomicBool,
 }
@@ -86,6 +87,7 @@ impl Monitor {
             watchdog,
             last_failure,
             reporters: Mutex::default(),
+            keeps_read_times: Mutex::new(false),
             stopped,
         }));
         let hub = &monitor.0;

@@ -1,9 +1,9 @@
 //! The memory that a GPU communicator's ranks on one host share: semaphores, and rings of calls.
 //!
-//! No word here orders other memory, so all accesses are relaxed.
+//! No word here orders other memory, so all accesses are relaxed, but for the read time.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use ccl_core::SemaphoreWait;
 use ccl_cpu::host_memory::HostMemory;
@@ -20,7 +20,7 @@ const MESSAGES: usize = 1024;
 /// After a failure it is `CLOSED`, and then `RELEASED` for good.
 const CLOSED: u64 = 0;
 const OPEN: u64 = 1;
-const RELEASED: u64 = 1 << 62;
+const RELEASED: u64 = SemaphoreWait::RELEASED;
 
 /// A slot of a ring has a call's digest, how many ranks have made the call, and the ring's lap.
 const LAP_BITS: u32 = 8;
@@ -34,8 +34,9 @@ pub(super) struct SharedWords {
     seat: usize,
 }
 
-/// Each rank's semaphores come first. Then come the ring of the collectives, a ring of messages for
-/// each pair and direction, and one for each pair's counts in an uneven all-to-all.
+/// The ranks' semaphores come first, then two words each for the read time. Then come the ring of the
+/// collectives, a ring of messages for each pair and direction, and one for each pair's counts in an
+/// uneven all-to-all.
 #[derive(Clone, Copy)]
 struct Layout {
     seats: usize,
@@ -68,7 +69,11 @@ impl Layout {
     }
 
     fn semaphores(self) -> usize {
-        (self.seats * self.semaphores_per_seat()).next_multiple_of(PAGE)
+        self.read_time(self.seats).next_multiple_of(PAGE)
+    }
+
+    fn read_time(self, seat: usize) -> usize {
+        self.seats * self.semaphores_per_seat() + 2 * seat
     }
 
     fn pair_ring(self, index: usize) -> usize {
@@ -99,18 +104,29 @@ impl SharedWords {
     /// Gives a wait that ends unless the communicator has failed.
     #[inline]
     pub fn wait_while_failed(&self) -> SemaphoreWait {
-        SemaphoreWait { index: self.seat * self.layout.semaphores_per_seat(), value: OPEN }
+        let index = self.seat * self.layout.semaphores_per_seat();
+        SemaphoreWait { index, value: OPEN, read_time: None }
     }
 
     /// Gives a wait that also needs `count` calls of `line` to be [confirmed](Self::confirm).
     pub fn wait_until_confirmed(&self, line: Line, count: u64) -> SemaphoreWait {
         let index = self.wait_while_failed().index + line.peer().map_or(1, |peer| 2 + peer);
-        SemaphoreWait { index, value: OPEN + count }
+        SemaphoreWait { index, value: OPEN + count, read_time: None }
+    }
+
+    /// Makes `wait` also need a recent read time.
+    pub fn with_read_time(&self, wait: SemaphoreWait) -> SemaphoreWait {
+        SemaphoreWait { read_time: Some(self.layout.read_time(self.seat)), ..wait }
+    }
+
+    /// Notes that all notices that had arrived by `time` have had their effect.
+    pub fn set_read_time(&self, time: u64) {
+        self.words()[self.layout.read_time(self.seat)].store(time, Release);
     }
 
     /// Notes that `count` calls of `line` match those on the other hosts.
     pub fn confirm(&self, line: Line, count: u64) {
-        let SemaphoreWait { index, value } = self.wait_until_confirmed(line, count);
+        let SemaphoreWait { index, value, .. } = self.wait_until_confirmed(line, count);
         let raise = |old| (old != CLOSED && old < value).then_some(value);
         let _ = self.words()[index].fetch_update(Relaxed, Relaxed, raise);
     }
