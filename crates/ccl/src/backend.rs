@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use ccl_core::{DType, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result};
 use cfg_if::cfg_if;
 
-use crate::{Device, env};
+use crate::config;
 
 /// A way to run collectives: `cpu`, `nccl`, `rccl`, or one of your own.
 #[derive(Clone)]
@@ -67,7 +67,7 @@ impl Backend {
     }
 
     /// The backend of that name, in any letter case: `auto`, `cpu`, `nccl` or `rccl`, or a kind of
-    /// device, as in [`Device::open`]. Whether it works here shows when it is first used.
+    /// device, as in [`Device::open`](crate::Device::open). Whether it works here shows when it is first used.
     pub fn named(name: &str) -> Result<Self> {
         if name.trim().eq_ignore_ascii_case("auto") {
             return Ok(Self::auto());
@@ -78,7 +78,7 @@ impl Backend {
     /// The backend that `CCL_BACKEND` names, or else [`auto`](Self::auto).
     pub fn from_env() -> Result<Self> {
         let named = |name: String| Self::named(&name).map_err(|e| e.context("CCL_BACKEND"));
-        env::var("CCL_BACKEND").map_or_else(|| Ok(Self::auto()), named)
+        config::var("CCL_BACKEND").map_or_else(|| Ok(Self::auto()), named)
     }
 
     /// `nccl` or `rccl` on the library at `path`, and no other.
@@ -132,11 +132,6 @@ impl Backend {
         self.raw.mapping(dtype, op)
     }
 
-    /// Opens the device with this ordinal.
-    pub fn device(&self, ordinal: usize) -> Result<Device> {
-        Device::new(self.clone(), ordinal)
-    }
-
     /// Readies every driver for sharing, since even choosing a backend may start them.
     pub(crate) fn prepare_drivers_for_sharing() {
         Self::compiled().for_each(|backend| backend.raw.prepare_driver_for_sharing());
@@ -144,7 +139,7 @@ impl Backend {
 
     /// Readies its driver if `CCL_SHARE_DEVICES` is set, before any use can start that.
     fn for_environment(self) -> Self {
-        if env::share_devices(None) == Ok(true) {
+        if config::share_devices(None) == Ok(true) {
             self.raw.prepare_driver_for_sharing();
         }
         self

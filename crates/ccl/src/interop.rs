@@ -10,8 +10,8 @@ mod cudarc {
         SyncOnDrop,
     };
 
-    use crate::buffer::Loan;
-    use crate::buffer::raw::Owner;
+    use crate::device::buffer::Loan;
+    use crate::device::buffer::raw::Owner;
     use crate::{AsBuffer, AsBufferMut, Device, RawBuffer, RawBufferMut, Stream};
 
     impl Stream {

@@ -24,20 +24,19 @@
 //! candle-core's: a new major version of one of those is a new major version here.
 
 mod backend;
-mod buffer;
+mod bootstrap;
 #[doc(hidden)]
 pub mod call_sites;
 mod comm;
+mod config;
 mod device;
-mod env;
 mod fork;
 mod interop;
-mod join;
 mod launch;
 mod mesh;
 mod monitor;
+mod panic;
 mod session;
-mod stream;
 mod sys;
 mod topology;
 mod trace;
@@ -49,9 +48,7 @@ pub mod moe;
 struct Readme;
 
 pub use backend::Backend;
-pub use buffer::{
-    AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
-};
+pub use bootstrap::{CommunicatorBuilder, UniqueId};
 pub use ccl_core::{
     DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping,
     MissingFeature, OpKind, Path, Record, ReduceOp, Result, Tuning,
@@ -60,29 +57,29 @@ pub use ccl_core::{
 pub use ccl_nccl::cudarc;
 #[cfg(feature = "hip-sys")]
 pub use ccl_rccl::hip_sys;
-pub use comm::{
-    AbortHandle, Batch, Communicator, CommunicatorBuilder, Fault, Faults, Graph, MAX_WORLD_SIZE,
-};
+pub use comm::{AbortHandle, Batch, Communicator, Fault, Faults, Graph, MAX_WORLD_SIZE};
+pub use config::Checks;
 pub use device::Device;
+pub use device::buffer::{
+    AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
+};
+pub use device::stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub use half::{bf16, f16};
-pub use join::UniqueId;
 pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
 pub use mesh::Mesh;
-pub use monitor::Checks;
 pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
-pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 #[doc(hidden)]
 pub use {
-    ccl_store::link::release_inherited, comm::Alarm, env::log_filter, stream::KnownStreams,
-    trace::format as trace_format,
+    ccl_store::link::release_inherited, comm::Alarm, config::log_filter,
+    device::stream::KnownStreams, trace::format as trace_format,
 };
 
 /// What `ccl run` shares with the ranks that it starts.
 #[doc(hidden)]
 pub mod run {
-    pub use crate::env::{parse_duration, timeout};
-    pub use crate::join::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
+    pub use crate::bootstrap::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
+    pub use crate::config::{parse_duration, timeout};
 }
 
 /// Key-value stores, through which ranks find each other.

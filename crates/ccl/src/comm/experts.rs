@@ -10,8 +10,8 @@ use ccl_core::{Error, OpKind, Rendezvous, Result};
 use super::Communicator;
 use super::request::{Arguments, Buffers, Request};
 use super::submit::{fail, fail_all, submit};
+use crate::device::stream::Operand;
 use crate::monitor::Line;
-use crate::stream::Operand;
 use crate::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut};
 
 /// What a communicator's [`Moe`](crate::moe::Moe)s share.

@@ -12,10 +12,12 @@ use super::lane::Lane;
 use super::request::Request;
 use super::submit::{List, fail, fail_all};
 use crate::Stream;
-use crate::buffer::{Claim, Gates};
+use crate::device::buffer::{Claim, Gates};
+use crate::device::stream::{
+    CurrentRun, Doubts, Executable, Holdings, HostRun, Keepsake, Mark, Queue,
+};
 use crate::fork::Creator;
 use crate::monitor::{Backlog, Entry, Line};
-use crate::stream::{CurrentRun, Doubts, Executable, Holdings, HostRun, Keepsake, Mark, Queue};
 use crate::trace::{Subject, is_joint};
 
 /// Work that [`Stream::capture`] recorded, to be run as often as needed.

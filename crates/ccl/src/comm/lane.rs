@@ -8,8 +8,8 @@ use ccl_core::Result;
 use ccl_core::sync::lock;
 
 use crate::Device;
+use crate::device::stream::{AFTER_FAILURE, Doubts, Mark, Queue, Replays, SLICE, unfinished_work};
 use crate::monitor::{Entry, Ledger, Line, Watch};
-use crate::stream::{AFTER_FAILURE, Doubts, Mark, Queue, Replays, SLICE, unfinished_work};
 
 /// One lane for the collectives, then for each peer one to send and one to receive. Each is made
 /// on first use.

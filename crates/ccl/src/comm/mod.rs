@@ -2,7 +2,6 @@
 
 mod alarm;
 mod batch;
-mod builder;
 mod departures;
 mod experts;
 mod faults;
@@ -30,15 +29,14 @@ use ccl_core::{Collectives, Error, ErrorKind, Health, Record, Result, Setup, Sto
 
 pub use alarm::Alarm;
 pub use batch::Batch;
-pub(crate) use builder::check_world_size;
-pub use builder::{CommunicatorBuilder, MAX_WORLD_SIZE};
 use departures::Departures;
 pub(crate) use experts::{Inbox, Occasion};
 pub use faults::{Fault, Faults};
 pub use graph::Graph;
 pub(crate) use graph::GraphLane;
 use lane::Lanes;
-pub(crate) use setup::{Job, Member};
+pub use setup::MAX_WORLD_SIZE;
+pub(crate) use setup::{Job, Member, check_world_size, claim_key, first_prefix};
 
 use crate::fork::{Creator, INHERITED_STORE, ProcessArc};
 use crate::monitor::{Scope, Watch, polling, unreported};
@@ -133,14 +131,9 @@ struct Shared {
 /// Aborts a communicator from any thread, without keeping it alive. It does nothing in a child that
 /// was forked after it was made.
 #[derive(Clone, Debug)]
-pub struct AbortHandle(Arc<Health>, Creator);
+pub struct AbortHandle(pub(crate) Arc<Health>, Creator);
 
 impl Communicator {
-    /// Sets up a communicator by hand, for ranks that [`launch`](crate::launch()) did not start.
-    pub fn builder() -> CommunicatorBuilder {
-        CommunicatorBuilder::default()
-    }
-
     /// This rank, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
@@ -328,7 +321,7 @@ impl Communicator {
 }
 
 impl AbortHandle {
-    /// A handle of no communicator yet, for [`CommunicatorBuilder::aborted_by`].
+    /// A handle of no communicator yet, for [`aborted_by`](crate::CommunicatorBuilder::aborted_by).
     pub fn new() -> Self {
         Self(Health::new(Health::DEFAULT_TIMEOUT), Creator::this_process())
     }

@@ -7,8 +7,8 @@ use half::{bf16, f16};
 use super::Communicator;
 use super::request::{Arguments, Buffers, Request};
 use super::submit::submit;
-use crate::buffer::Access;
-use crate::stream::{CapturedUses, Queue};
+use crate::device::buffer::Access;
+use crate::device::stream::{CapturedUses, Queue};
 use crate::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
 
 /// The operands that a fused call has beyond those of an all-reduce.
@@ -123,7 +123,7 @@ impl Normalizing<'_> {
         {
             scalar::rms_norm(row, residual, &weight, self.epsilon);
         }
-        RawBufferMut(sums).upload(crate::buffer::bytes_of(&rows))?;
-        RawBufferMut(self.residual).upload(crate::buffer::bytes_of(&residual))
+        RawBufferMut(sums).upload(crate::device::buffer::bytes_of(&rows))?;
+        RawBufferMut(self.residual).upload(crate::device::buffer::bytes_of(&residual))
     }
 }

@@ -7,7 +7,7 @@ use ccl_core::{Error, Op, OpKind, ReduceOp, Result, Signature, Span};
 
 use super::Communicator;
 use super::norm::Normalizing;
-use crate::buffer::Access;
+use crate::device::buffer::Access;
 use crate::{RawBuffer, RawBufferMut};
 
 impl Communicator {

@@ -11,10 +11,21 @@ use serde::{Deserialize, Serialize};
 
 use super::faults::{self, Schedule};
 use super::{Communicator, Departures, Lanes, Shared};
-use crate::join::Stay;
+use crate::bootstrap::Stay;
 use crate::monitor::Monitor;
 use crate::trace::Probe;
-use crate::{Checks, Device, Stream, env};
+use crate::{Checks, Device, Stream, config};
+
+/// The most ranks in one communicator. Each keeps a connection to every other process.
+pub const MAX_WORLD_SIZE: usize = 1024;
+
+pub(crate) fn check_world_size(world_size: usize) -> Result<()> {
+    if !(1..=MAX_WORLD_SIZE).contains(&world_size) {
+        let message = format!("there must be 1 to {MAX_WORLD_SIZE} ranks, not {world_size}");
+        return Err(Error::invalid(message));
+    }
+    Ok(())
+}
 
 /// What a first communicator and all that are split from it have in common.
 #[derive(Clone)]
@@ -24,7 +35,7 @@ pub(crate) struct Job {
     pub health: Arc<Health>,
     secret: Option<Secret>,
     /// Keeps a store that this process hosts, and hears of every failure.
-    pub(super) stay: Option<Arc<Stay>>,
+    pub stay: Option<Arc<Stay>>,
     /// Set while the first communicator is made.
     monitor: Option<Arc<Monitor>>,
     pub(super) faults: Option<Arc<Schedule>>,
@@ -73,11 +84,11 @@ struct Terms {
 
 const TERMS_KEY: &str = "terms";
 
-pub(super) fn claim_key(rank: usize) -> String {
+pub(crate) fn claim_key(rank: usize) -> String {
     format!("rank/{rank}")
 }
 
-pub(super) fn first_prefix(name: &str) -> String {
+pub(crate) fn first_prefix(name: &str) -> String {
     format!("ccl/{name}")
 }
 
@@ -133,8 +144,8 @@ impl Member {
         let (mut rendezvous, claim) = (self.rendezvous(store.clone()), claim_key(self.rank));
         let meet = || {
             let stream = open()?;
-            self.checks = env::checks()?;
-            self.hold = env::failure_hold()?;
+            self.checks = config::checks()?;
+            self.hold = config::failure_hold()?;
             self.id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
             let seat = (self.rank, self.members.len());
             self.probe = Probe::first(stream.device(), &self.setup.name, self.id, seat)?;
@@ -229,7 +240,7 @@ impl Member {
         watch.hold.set_limit(hold);
         let connect = || {
             let _detour = job.monitor().hub().detour(members);
-            setup.tuning = env::tuning(setup.tuning)?;
+            setup.tuning = config::tuning(setup.tuning)?;
             let stream = health.check().and_then(|()| open())?;
             let device = stream.device().clone();
             let backend = device.backend().raw.connect(device.raw(), &setup, rendezvous)?;

@@ -5,7 +5,7 @@ use ccl_core::{Error, OpKind, Result, Span};
 
 use super::request::Request;
 use super::submit::{List, dispatch};
-use crate::stream::Queue;
+use crate::device::stream::Queue;
 use crate::{AsBuffer, AsBufferMut, Buffer, Communicator, RawBuffer, RawBufferMut};
 
 pub(super) fn submit(requests: &[Request]) -> Result<()> {

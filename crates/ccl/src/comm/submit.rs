@@ -10,9 +10,9 @@ use smallvec::SmallVec;
 use super::lane::Lane;
 use super::request::{Arguments, Request};
 use super::{Communicator, graph, staging};
-use crate::buffer::Gates;
+use crate::device::buffer::Gates;
+use crate::device::stream::{Doubts, Mark, Queue};
 use crate::monitor::{Backlog, Entry, Line};
-use crate::stream::{Doubts, Mark, Queue};
 
 /// Something for each operation of a batch. Up to 16 need no allocation.
 pub(super) type List<T> = SmallVec<[T; 16]>;

@@ -6,7 +6,7 @@ use ccl_core::{DType, Element, Error, OpKind, Path, ReduceOp, Result, Signature,
 
 use super::Communicator;
 use crate::Buffer;
-use crate::buffer::{Allocation, byte_length};
+use crate::device::buffer::{Allocation, byte_length};
 
 impl Communicator {
     /// Its tuning, with what the environment has added.

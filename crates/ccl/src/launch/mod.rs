@@ -18,15 +18,15 @@ use ccl_core::{Error, Result, Tuning};
 use ccl_store::{Secret, TcpStore};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use outcome::{is_echo, panic_error};
+pub(crate) use outcome::is_echo;
 pub use survive::KeepGoing;
 pub use task::{AnyTask, Task};
 pub use worker::worker_main;
 
 use self::process::Program;
+use crate::bootstrap::Wishes;
 use crate::comm::{Job, Member, check_world_size};
-use crate::join::Wishes;
-use crate::{Backend, Communicator, Kind, Stream, env, sys};
+use crate::{Backend, Communicator, Kind, Stream, config, sys};
 
 /// Begins a launch of workers, each of which gets a [`Communicator`] over them all.
 pub fn launch() -> Launch {
@@ -179,7 +179,7 @@ impl Launch {
     /// Settles the defaults, and refuses what cannot work before any worker starts.
     pub(crate) fn plan(&self, kind: Kind) -> Result<(Backend, Vec<Seat>)> {
         self.check_choices(kind)?;
-        let share_devices = env::share_devices(self.share_devices)?;
+        let share_devices = config::share_devices(self.share_devices)?;
         let backend = self.backend.clone().map_or_else(Backend::from_env, Ok)?;
         if share_devices {
             backend.raw.prepare_sharing();
@@ -199,7 +199,7 @@ impl Launch {
             return Err(Error::invalid(message));
         }
         check_world_size(world_size)?;
-        let timeout = self.timeout.map_or_else(env::timeout, Ok)?;
+        let timeout = self.timeout.map_or_else(config::timeout, Ok)?;
         let tuning = self.reproducible.map_or(self.tuning, |yes| self.tuning.reproducible(yes));
         let seat = |rank| {
             let local_rank = rank % (world_size / nodes);

@@ -1,9 +1,10 @@
 //! Turns what happened to the workers into one result, with the cause rather than its echoes.
 
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ccl_core::{Error, ErrorKind, Health, Result};
+
+use crate::panic::panic_error;
 
 /// The results of a launch's workers, as they come in.
 pub(crate) struct Outcomes<T> {
@@ -77,12 +78,6 @@ pub(crate) fn echo(error: &Error) -> Error {
     });
     let message = blamed.map_or(text.clone(), |(who, cause)| format!("{who} failed: {cause}"));
     Error::new(ErrorKind::PeerFailed, message).with_ranks(error.ranks().iter().copied())
-}
-
-pub(crate) fn panic_error(panic: &(dyn Any + Send)) -> Error {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    Error::new(ErrorKind::Panic, format!("panicked: {text}"))
 }
 
 /// Whether `error` only reports that another rank has failed or gone.

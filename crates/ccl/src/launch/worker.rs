@@ -13,7 +13,7 @@ use super::channel::{self, Duty, Order, Report, WORKER_VARIABLE};
 use super::{AnyTask, outcome};
 use crate::comm::Job;
 use crate::session::{CONTROLLER_VARIABLE, Lifeline, Loans, Role, Route, dial, node_main};
-use crate::{Backend, Communicator, Worker, env, sys};
+use crate::{Backend, Communicator, Worker, config, sys};
 
 /// Whether this program has called [`worker_main`], and so will serve when it is run again.
 pub(super) static HAS_WORKER_MAIN: AtomicBool = AtomicBool::new(false);
@@ -49,7 +49,7 @@ pub fn worker_main(tasks: &[&dyn AnyTask]) {
         // An error here means that the launcher is gone, so there is nobody to tell.
         let served = sys::take_stdin().map_err(Error::from).and_then(|socket| serve(socket, tasks));
         std::process::exit(i32::from(served.is_err()));
-    } else if let Some(address) = env::var(CONTROLLER_VARIABLE) {
+    } else if let Some(address) = config::var(CONTROLLER_VARIABLE) {
         let served =
             node_main(&address).inspect_err(|error| drop(writeln!(stderr(), "error: {error}")));
         std::process::exit(i32::from(served.is_err()));
@@ -59,7 +59,7 @@ pub fn worker_main(tasks: &[&dyn AnyTask]) {
 /// Whether this process was started as a worker, and has not yet taken its orders.
 pub(super) fn is_worker() -> bool {
     let stdin = sys::identity(std::io::stdin()).ok();
-    stdin.is_some() && stdin == env::var(WORKER_VARIABLE)
+    stdin.is_some() && stdin == config::var(WORKER_VARIABLE)
 }
 
 fn serve(socket: UnixStream, tasks: &[&dyn AnyTask]) -> Result<()> {

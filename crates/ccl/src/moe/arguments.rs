@@ -3,8 +3,8 @@
 use ccl_core::steps::{Kind, MAX_TOP_K, OPERANDS, Shape, Step};
 use ccl_core::{DType, Element, Error, Result, Span};
 
-use crate::buffer::Access;
-use crate::stream::{CapturedUses, Doubts, Queue};
+use crate::device::buffer::Access;
+use crate::device::stream::{CapturedUses, Doubts, Queue};
 use crate::{AsBuffer, Buffer, Communicator, RawBuffer, RawBufferMut, Stream};
 
 pub(super) const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];

@@ -9,8 +9,8 @@ use ccl_core::{Error, Result};
 use super::arguments::{Admitted, Argument, records};
 use super::slabs::{Slabs, Way};
 use super::{Handle, Moe};
-use crate::buffer::Access::{Read, Write};
 use crate::comm::Occasion;
+use crate::device::buffer::Access::{Read, Write};
 use crate::{AsBuffer, AsBufferMut, Communicator, RawBuffer};
 
 impl Moe {

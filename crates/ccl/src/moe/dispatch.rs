@@ -10,9 +10,9 @@ use super::arguments::{Admitted, Argument, IDS, records, step};
 use super::counts::Counts;
 use super::slabs::{Slabs, Way};
 use super::{Dispatched, Handle, Moe, State};
-use crate::buffer::Access::{Read, Update, Write};
 use crate::comm::Occasion;
-use crate::stream::Queue;
+use crate::device::buffer::Access::{Read, Update, Write};
+use crate::device::stream::Queue;
 use crate::{AsBuffer, Buffer, Communicator, RawBuffer};
 
 impl Moe {

@@ -8,8 +8,8 @@ use ccl_core::{DType, Element, Error, Result};
 use super::arguments::{records, reserve};
 use super::slabs::Known;
 use super::{Identity, Moe};
-use crate::buffer::Access;
-use crate::stream::CapturedUses;
+use crate::device::buffer::Access;
+use crate::device::stream::CapturedUses;
 use crate::{AsBuffer, Buffer, RawBuffer, RawBufferMut, View};
 
 /// The tokens for this rank's experts. Each expert's rows follow each other, by the sender's rank

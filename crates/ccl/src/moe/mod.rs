@@ -43,9 +43,9 @@ pub use fp8::{from_fp8, scales_per_token, to_fp8};
 pub use layout::Layout;
 pub use router::Router;
 
-use crate::buffer::Access;
 use crate::comm::{Inbox, Occasion};
-use crate::stream::{CapturedUses, Queue};
+use crate::device::buffer::Access;
+use crate::device::stream::{CapturedUses, Queue};
 use crate::{AsBuffer, Buffer, Communicator};
 
 /// One rank's part in a set of experts. It serves any number of layers of one shape.

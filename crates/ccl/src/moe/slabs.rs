@@ -7,9 +7,9 @@ use ccl_core::sync::lock;
 
 use super::arguments::{records, reserve, step};
 use super::{Handle, Moe};
-use crate::buffer::Access;
 use crate::comm::Occasion;
-use crate::stream::Operand;
+use crate::device::buffer::Access;
+use crate::device::stream::Operand;
 use crate::{AsBuffer, Buffer, Communicator, RawBuffer};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -20,7 +20,8 @@ use ccl_store::link::Backoff;
 use super::entry::{common_counts, mix, pair_counts};
 use super::message::Notice;
 use super::shared_words::{Posted, Ring, SharedWords};
-use super::{Checks, Entry, Hub, Ledger, Line, Watch};
+use super::{Entry, Hub, Ledger, Line, Watch};
+use crate::config::Checks;
 
 const READ_INTERVAL: Duration = Duration::from_millis(50);
 

@@ -3,8 +3,6 @@
 //! A ledger has a running digest of its calls, so one question to each peer checks all calls up to
 //! some number. Where digests differ, bisection finds the first call that does.
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
@@ -15,44 +13,7 @@ use super::diagnose::Stuck;
 use super::message::{Answer, Description, Question};
 use super::watch::PATIENCE;
 use super::{Ledger, Line, Watch};
-
-/// When a rank compares its calls with those of the other ranks. The CPU backend always compares
-/// them before it writes, whatever is chosen.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Checks {
-    /// As each is queued, without waiting for the other ranks. Calls that do not match may write their
-    /// outputs, but the program gets the error, or ends, before it can read them.
-    #[default]
-    Background,
-    /// Before each is queued, which waits until the other ranks have made it. If all ranks choose
-    /// this, calls that do not match write nothing.
-    Strict,
-    /// Never. Calls that do not match give wrong values or time out.
-    Off,
-}
-
-impl Checks {
-    const ALL: [(Self, &str); 3] =
-        [(Self::Background, "background"), (Self::Strict, "strict"), (Self::Off, "off")];
-}
-
-/// Reads `background`, `strict` or `off`, in any letter case.
-impl FromStr for Checks {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let found = Self::ALL.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim()));
-        let refuse = || Error::invalid(format!("{text:?} is not background, strict or off"));
-        found.map(|&(checks, _)| checks).ok_or_else(refuse)
-    }
-}
-
-impl fmt::Display for Checks {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Self::ALL[*self as usize].1)
-    }
-}
+use crate::config::Checks;
 
 /// A [`Checks`] that any thread may change. It orders nothing.
 #[derive(Default)]

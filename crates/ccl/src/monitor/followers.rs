@@ -11,7 +11,7 @@ use std::time::Duration;
 use ccl_core::{Error, OpKind};
 
 use super::{Ledger, Line, Watch};
-use crate::stream::Mark;
+use crate::device::stream::Mark;
 
 /// A lane may stand still for this many looks.
 const LOOKS: u32 = 60;

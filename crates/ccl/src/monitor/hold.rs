@@ -15,7 +15,7 @@ use ccl_core::{Error, Peers};
 use super::Watch;
 use super::followers::Followers;
 use super::report::Heard;
-use crate::stream::AFTER_FAILURE;
+use crate::device::stream::AFTER_FAILURE;
 use crate::{Device, call_sites, sys};
 
 /// How often a hold looks at the program and at the device. Time is counted in these, since the

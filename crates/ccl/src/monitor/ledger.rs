@@ -14,7 +14,7 @@ use super::entry::{Slot, common_counts, mix, pair_counts};
 use super::message::Description;
 use super::watchdog::Stall;
 use super::{Entry, Line};
-use crate::stream::{Mark, Progress, Replays};
+use crate::device::stream::{Mark, Progress, Replays};
 
 /// How many uneven calls keep their lists of counts.
 const MAX_LISTS: usize = 256;

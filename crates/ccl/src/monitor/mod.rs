@@ -33,7 +33,6 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Rendezvous, Result, Setup};
 
 pub(crate) use call_exchange::Backlog;
-pub use compare::Checks;
 pub(crate) use entry::{Entry, Line};
 pub(crate) use ledger::Ledger;
 pub(crate) use mailbox::Mailbox;

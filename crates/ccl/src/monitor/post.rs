@@ -16,7 +16,7 @@ use ccl_store::link::{self, Interest, Poller};
 use super::Hub;
 use super::message::{Answer, Message, Notice, Question};
 use super::socket::Socket;
-use crate::env;
+use crate::config;
 
 /// The most questions that a rank is left owing, so that a stopped one's buffers do not fill.
 const MAX_UNANSWERED: usize = 256;
@@ -60,7 +60,8 @@ impl Post {
         setup: &Setup,
         rendezvous: &mut Rendezvous,
     ) -> Result<()> {
-        let (token, silence) = (getrandom::u64().map_err(Error::other)?, env::heartbeat_timeout()?);
+        let (token, silence) =
+            (getrandom::u64().map_err(Error::other)?, config::heartbeat_timeout()?);
         lock(&LOCAL).retain(|(_, hub)| hub.strong_count() > 0);
         lock(&LOCAL).push((token, Arc::downgrade(hub)));
         let tokens = rendezvous.all_gather(&token)?;

@@ -20,7 +20,7 @@ use super::message::{Answer, Notice, Question};
 use super::report::Report;
 use super::watchdog::Stall;
 use super::{Entry, Hub, Ledger, Line};
-use crate::stream::Progress;
+use crate::device::stream::Progress;
 use crate::{Device, sys};
 
 /// How many calls a rank's history shows.

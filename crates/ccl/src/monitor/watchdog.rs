@@ -12,7 +12,7 @@ use ccl_core::{Absence, Error, ErrorKind, Peers, Result};
 use super::diagnose::Stuck;
 use super::watch::PATIENCE;
 use super::{Entry, Hub, Ledger, Line, Watch};
-use crate::stream::Mark;
+use crate::device::stream::Mark;
 
 const TICK: Duration = Duration::from_millis(100);
 /// The most time that counts between two looks, so that a job that is suspended as a whole resumes.

@@ -20,7 +20,7 @@ use super::crew::{Crew, Route, spawn};
 use crate::launch::Seat;
 use crate::launch::channel::{self, Duty, Order, Report};
 use crate::launch::process::{GRACE, Program, vanished};
-use crate::{Backend, Launch, env, sys};
+use crate::{Backend, Launch, config, sys};
 
 /// Holds the controller's `host:port` on the other nodes.
 pub(crate) const CONTROLLER_VARIABLE: &str = "CCL_CONTROLLER";
@@ -59,18 +59,19 @@ pub(crate) fn dial(
 
 /// A node's life: it starts its workers, and ends when the session has.
 pub(crate) fn node_main(address: &str) -> Result<()> {
-    let (secret, deadline) = (Secret::from_env()?, Health::new(env::timeout()?).deadline());
+    let (secret, deadline) = (Secret::from_env()?, Health::new(config::timeout()?).deadline());
     let parse = |text: String| {
         text.parse().map_err(|_| {
             Error::invalid(format!("{NODE_RANK_VARIABLE} is {text:?}, which is not a whole number"))
         })
     };
-    let (place, code) = (env::var(NODE_RANK_VARIABLE).map_or(Ok(u32::MAX), parse)?, fingerprint()?);
+    let (place, code) =
+        (config::var(NODE_RANK_VARIABLE).map_or(Ok(u32::MAX), parse)?, fingerprint()?);
     let controller = dial(address, secret.as_ref(), Role::Node, place, deadline)?;
     let lost = |_| Error::new(ErrorKind::PeerLost, format!("the controller at {address} is gone"));
     channel::send(&controller, &code).map_err(lost)?;
     let (ranks, program) = channel::receive::<Brief>(&controller).map_err(lost)??;
-    let (mut processes, deadline) = (Vec::new(), Health::new(env::timeout()?).deadline());
+    let (mut processes, deadline) = (Vec::new(), Health::new(config::timeout()?).deadline());
     let served = ranks.into_iter().try_for_each(|rank| {
         let lifeline = dial(address, secret.as_ref(), Role::Lifeline, rank as u32, deadline)?;
         let report =
@@ -225,7 +226,7 @@ impl Role {
     fn watch(self, stream: &TcpStream) -> Result<()> {
         match self {
             Self::Commands => Ok(()),
-            _ => Ok(heartbeat(stream, env::heartbeat_timeout()?)?),
+            _ => Ok(heartbeat(stream, config::heartbeat_timeout()?)?),
         }
     }
 }

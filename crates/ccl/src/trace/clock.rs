@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use ccl_core::Result;
 
-use crate::stream::Mark;
+use crate::device::stream::Mark;
 use crate::{Device, Stream};
 
 pub(super) struct Clock {

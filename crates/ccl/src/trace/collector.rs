@@ -14,7 +14,7 @@ use super::clock::Clock;
 use super::format::{Header, Line, Slice, What};
 use super::{CAPACITY, Entry, Inbox, State, Subject, is_joint};
 use crate::Device;
-use crate::stream::Mark;
+use crate::device::stream::Mark;
 
 pub(super) struct Collector {
     file: BufWriter<File>,

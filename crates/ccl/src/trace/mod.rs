@@ -15,7 +15,7 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{Call, Error, OpKind, Result, Signature};
 
-use crate::stream::{Mark, Queue, Track};
+use crate::device::stream::{Mark, Queue, Track};
 use crate::{Device, sys};
 use collector::Collector;
 use format::{Group, Header, Preamble};
@@ -167,7 +167,7 @@ impl Probe {
         id: u64,
         (rank, world_size): (usize, usize),
     ) -> Result<Option<Self>> {
-        let Some(folder) = crate::env::var("CCL_TRACE") else { return Ok(None) };
+        let Some(folder) = crate::config::var("CCL_TRACE") else { return Ok(None) };
         let header = Header {
             preamble: Preamble { format: format::FORMAT.to_owned(), version: format::VERSION },
             job: format!("{id:016x}"),

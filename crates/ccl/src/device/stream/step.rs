@@ -4,7 +4,7 @@ use ccl_core::Result;
 use ccl_core::steps::{OPERANDS, Step};
 
 use super::{CapturedUses, Doubts, Mark, Queue, Stream};
-use crate::buffer::{Access, Gates};
+use crate::device::buffer::{Access, Gates};
 use crate::{AsBuffer, Backend, RawBuffer, RawBufferMut};
 
 /// A buffer, and how work uses it.

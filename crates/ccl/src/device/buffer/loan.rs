@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ccl_core::{Error, RawEvent, RawStream, Result};
 
-use crate::stream::Mark;
+use crate::device::stream::Mark;
 use crate::{Device, Stream};
 
 /// How often a call that could not give a buffer back tries again.
@@ -104,9 +104,9 @@ mod tests {
     use std::sync::{Arc, mpsc};
 
     use super::*;
-    use crate::buffer::raw::Owner;
-    use crate::buffer::{Access, RawBuffer};
-    use crate::stream::Queue;
+    use crate::device::buffer::raw::Owner;
+    use crate::device::buffer::{Access, RawBuffer};
+    use crate::device::stream::Queue;
 
     /// A library with one buffer, and a stream of ours for calls on it.
     struct Bench {

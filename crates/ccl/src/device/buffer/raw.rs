@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ccl_core::{DType, Element, Error, Result, Span};
 
 use super::{Access, Allocation, Loan};
-use crate::stream::{CapturedUses, Doubts, Mark, Queue};
+use crate::device::stream::{CapturedUses, Doubts, Mark, Queue};
 use crate::{Device, Stream};
 
 /// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.

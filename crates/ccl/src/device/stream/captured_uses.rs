@@ -13,7 +13,7 @@ use ccl_core::{Error, Result};
 use super::captures::Key;
 use super::{Queue, Stream};
 use crate::RawBuffer;
-use crate::buffer::Access;
+use crate::device::buffer::Access;
 
 /// One stream's part in a capture.
 pub(crate) struct CapturedUses {

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod beacon;
+mod builder;
 mod host;
 mod id;
 mod launcher;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use ccl_core::{Error, Result, Store};
 use ccl_store::FileStore;
 
+pub use builder::CommunicatorBuilder;
 pub use host::listen_address;
 pub use id::UniqueId;
 pub use launcher::{RUN_STORE_VARIABLE, echo_key};
@@ -23,7 +25,7 @@ pub(crate) use venue::{BAD_NEWS, Stay, Venue};
 
 use self::launcher::{Place, Variables};
 use self::url::{Scheme, Url};
-use crate::{Communicator, CommunicatorBuilder, env};
+use crate::{Communicator, config};
 
 impl Communicator {
     /// Joins the job that torchrun, `ccl run`, Open MPI, MPICH or Slurm started this process in.
@@ -53,7 +55,7 @@ impl CommunicatorBuilder {
     /// `?rank=0&world_size=2`, or else from the launcher's variables.
     pub fn connect_url(self, url: &str) -> Result<Communicator> {
         let url: Url = url.parse()?;
-        let variables = Variables(&env::var);
+        let variables = Variables(&config::var);
         let place = variables.place(self.rank.or(url.rank), self.world_size.or(url.world_size))?;
         let venue = match url.scheme {
             Scheme::Env => variables.venue(&place)?,
@@ -90,7 +92,7 @@ impl CommunicatorBuilder {
                 return Err(Error::invalid(message));
             }
         }
-        self.join_as(venue, &Variables(&env::var).place(Some(rank), Some(world_size))?)
+        self.join_as(venue, &Variables(&config::var).place(Some(rank), Some(world_size))?)
     }
 
     fn join_as(self, venue: Venue, place: &Place) -> Result<Communicator> {

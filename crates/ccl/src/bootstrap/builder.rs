@@ -3,16 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, Health, Rendezvous, Result, Store, Tuning};
+use ccl_core::{Health, Rendezvous, Result, Store, Tuning};
 use ccl_store::{PrefixStore, Secret};
 
-use super::setup::{claim_key, first_prefix};
-use super::{AbortHandle, Communicator, Job, Member};
-use crate::join::{BAD_NEWS, Venue, Wishes};
-use crate::{Backend, Device, Stream, env};
-
-/// The most ranks in one communicator. Each keeps a connection to every other process.
-pub const MAX_WORLD_SIZE: usize = 1024;
+use crate::bootstrap::{BAD_NEWS, Venue, Wishes};
+use crate::comm::{AbortHandle, Communicator, Job, Member, claim_key, first_prefix};
+use crate::{Backend, Device, Stream, config};
 
 /// The choices for a communicator that is set up by hand.
 ///
@@ -38,6 +34,13 @@ pub struct CommunicatorBuilder {
     local_rank: Option<usize>,
     secret: Option<Secret>,
     abort: Option<AbortHandle>,
+}
+
+impl Communicator {
+    /// Sets up a communicator by hand, for ranks that [`launch`](crate::launch()) did not start.
+    pub fn builder() -> CommunicatorBuilder {
+        CommunicatorBuilder::default()
+    }
 }
 
 impl CommunicatorBuilder {
@@ -124,12 +127,12 @@ impl CommunicatorBuilder {
         world_size: usize,
         local_rank: usize,
     ) -> Result<Communicator> {
-        let health = Health::new(self.timeout.map_or_else(env::timeout, Ok)?);
+        let health = Health::new(self.timeout.map_or_else(config::timeout, Ok)?);
         self.abort.iter().for_each(|handle| handle.0.subscribe(&health));
         let secret =
             self.secret.clone().map_or_else(Secret::from_env, |secret| Ok(Some(secret)))?;
         let name = self.chosen_name();
-        let share_devices = env::share_devices(self.share_devices)?;
+        let share_devices = config::share_devices(self.share_devices)?;
         // Ranks open their devices side by side, and tell each other of a failure once they have met.
         let (stream, wishes) =
             (self.open(self.local_rank.unwrap_or(local_rank), share_devices), Wishes::from_env());
@@ -180,12 +183,4 @@ impl Backend {
         let count = self.device_count()?;
         Ok(if share_devices || count == 1 { local_rank % count } else { local_rank })
     }
-}
-
-pub(crate) fn check_world_size(world_size: usize) -> Result<()> {
-    if !(1..=MAX_WORLD_SIZE).contains(&world_size) {
-        let message = format!("there must be 1 to {MAX_WORLD_SIZE} ranks, not {world_size}");
-        return Err(Error::invalid(message));
-    }
-    Ok(())
 }

@@ -1,8 +1,12 @@
 //! Settings that come from environment variables.
 
+mod checks;
+
 use std::time::Duration;
 
 use ccl_core::{Error, Health, Path, Result, Tuning};
+
+pub use checks::Checks;
 
 /// The trimmed value of a variable, unless it is unset or blank.
 pub(crate) fn var(name: &str) -> Option<String> {
@@ -26,8 +30,8 @@ pub fn log_filter() -> String {
         .map_or_else(|| "warn".into(), |it| it.to_lowercase().split_whitespace().collect())
 }
 
-pub(crate) fn checks() -> Result<crate::Checks> {
-    parsed("CCL_CHECKS", str::parse, crate::Checks::default())
+pub(crate) fn checks() -> Result<Checks> {
+    parsed("CCL_CHECKS", str::parse, Checks::default())
 }
 
 /// `CCL_FAILURE_HOLD`, or 5 seconds.

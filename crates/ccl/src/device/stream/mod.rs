@@ -44,9 +44,9 @@ pub(crate) use replays::Replays;
 pub use span::{OpenSpan, Timing};
 pub(crate) use step::Operand;
 
-use crate::buffer::Access;
+use crate::device::buffer::Access;
 use crate::fork::Creator;
-use crate::launch::panic_error;
+use crate::panic::panic_error;
 use crate::{AsBuffer, AsBufferMut, Device};
 
 /// A queue of work on one device. Clones are the same stream.

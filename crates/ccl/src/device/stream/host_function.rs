@@ -7,9 +7,9 @@ use ccl_core::sync::lock;
 use ccl_core::{DType, Error, ErrorKind, Health, RawStream, Result, Span};
 
 use super::{Doubts, Progress, Queue, Stream};
-use crate::buffer::{Access, check_bools};
-use crate::launch::panic_error;
+use crate::device::buffer::{Access, check_bools};
 use crate::monitor::unreported;
+use crate::panic::panic_error;
 use crate::{Device, HostBuffers};
 
 /// One run of a host function, or of all that are in a launch. Their outputs depend on it.

@@ -1,5 +1,8 @@
 //! An opened device: where buffers and streams come from.
 
+pub(crate) mod buffer;
+pub(crate) mod stream;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,10 +12,10 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, Element, Error, Result};
 
-use crate::buffer::{Allocation, Graveyard};
-use crate::stream::{MarkPool, Reaper};
+use crate::device::buffer::{Allocation, Graveyard};
+use crate::device::stream::{MarkPool, Reaper};
 use crate::trace::Tracer;
-use crate::{Backend, Buffer, Stream, env};
+use crate::{Backend, Buffer, Stream, config};
 
 /// The CPU or one GPU. Clones are cheap, and handles to the same device are equal.
 #[derive(Clone)]
@@ -33,6 +36,13 @@ struct Shared {
     reaper: Arc<Reaper>,
     /// Where spans go: the trace of the rank that last joined a job on it.
     tracer: Mutex<Weak<Tracer>>,
+}
+
+impl Backend {
+    /// Opens the device with this ordinal.
+    pub fn device(&self, ordinal: usize) -> Result<Device> {
+        Device::new(self.clone(), ordinal)
+    }
 }
 
 impl Device {
@@ -63,7 +73,7 @@ impl Device {
 
     /// Allocates `len` zeros.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        Allocation::new(self, crate::buffer::byte_length(len, T::DTYPE)?).map(Buffer::new)
+        Allocation::new(self, crate::device::buffer::byte_length(len, T::DTYPE)?).map(Buffer::new)
     }
 
     /// Allocates a copy of `values`.
@@ -95,7 +105,7 @@ impl Device {
             is_exposed,
             backend,
             ordinal,
-            timeout: env::timeout()?,
+            timeout: config::timeout()?,
             marks: MarkPool::new(raw.clone(), false),
             timed_marks: MarkPool::new(raw.clone(), true),
             graveyard: Graveyard::new(raw.clone()),

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::gate::Gate;
 use crate::Device;
-use crate::stream::{Doubts, Mark, Queue};
+use crate::device::stream::{Doubts, Mark, Queue};
 
 /// How work uses memory.
 #[derive(Clone, Copy, PartialEq, Eq)]

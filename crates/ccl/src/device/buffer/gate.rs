@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::raw::Owner;
 use super::{Access, Allocation, RawBuffer};
-use crate::stream::unblock_captures;
+use crate::device::stream::unblock_captures;
 
 /// One allocation's. It admits together those who do not conflict, since ranks that are threads
 /// may share a buffer, and wait for each other inside.

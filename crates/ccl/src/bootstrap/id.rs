@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::Wishes;
 use super::host::Host;
-use crate::{env, sys};
+use crate::{config, sys};
 
 /// Set by rank 0 once set-up has succeeded.
 pub(super) const USED_KEY: &str = "ccl/used";
@@ -59,7 +59,7 @@ impl UniqueId {
     #[doc(hidden)]
     pub fn for_nccl() -> Result<Self> {
         const VARIABLE: &str = "NCCL_SOCKET_IFNAME";
-        match (Wishes::from_env()?, env::var(VARIABLE)) {
+        match (Wishes::from_env()?, config::var(VARIABLE)) {
             (Wishes { listen: None, advertise: None }, Some(names)) => {
                 Self::on(super::network::named_interface(VARIABLE, &names)?)
             }
@@ -136,7 +136,7 @@ impl UniqueId {
 
     /// Makes an id whose store a thread keeps, since the id itself may be only bytes by then.
     fn keep(listen: IpAddr, advertise: Option<IpAddr>) -> Result<Self> {
-        let deadline = Health::new(env::timeout()?).deadline();
+        let deadline = Health::new(config::timeout()?).deadline();
         let (mut id, server) = Self::serve(listen)?;
         id.addr.set_ip(advertise.unwrap_or(listen).to_canonical());
         let host = Host::find_or_start(&id.name(), || Ok(Host::new(server, None)))?;

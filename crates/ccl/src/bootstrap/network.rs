@@ -7,7 +7,7 @@ use ccl_store::TcpStore;
 use if_addrs::Interface;
 use serde::{Deserialize, Serialize};
 
-use crate::{env, sys};
+use crate::{config, sys};
 
 const IFNAME: &str = "CCL_SOCKET_IFNAME";
 const ADVERTISE: &str = "CCL_ADVERTISE_ADDR";
@@ -35,8 +35,8 @@ impl Wishes {
                 Error::invalid(format!("{ADVERTISE} is {text:?}, not a host's IP address"))
             })
         };
-        let advertise = env::var(ADVERTISE).map(parse).transpose()?;
-        let named = env::var(IFNAME).map(|names| named_interface(IFNAME, &names)).transpose()?;
+        let advertise = config::var(ADVERTISE).map(parse).transpose()?;
+        let named = config::var(IFNAME).map(|names| named_interface(IFNAME, &names)).transpose()?;
         Ok(Self { listen: named.or(advertise.filter(|&ip| is_local(ip))), advertise })
     }
 

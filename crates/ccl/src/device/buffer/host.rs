@@ -5,7 +5,7 @@ use ccl_core::{DType, Element, Error, ErrorKind, Result, Span};
 use super::raw::Owner;
 use super::{Access, AsBuffer, AsBufferMut, Gates, RawBuffer, RawBufferMut};
 use crate::Device;
-use crate::stream::{CapturedUses, Doubts, Queue};
+use crate::device::stream::{CapturedUses, Doubts, Queue};
 
 macro_rules! host_slices {
     ($([$($generics:tt)*] $type:ty),*) => {$(

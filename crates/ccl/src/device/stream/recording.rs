@@ -16,8 +16,8 @@ use ccl_core::{Error, RawGraph, Result, Span};
 use super::captures::captured_elsewhere;
 use super::{CurrentRun, Era, Keepsake, Mark, MarkPool, Queue, Stream};
 use crate::Device;
-use crate::buffer::{Access, Allocation, Claim};
 use crate::comm::GraphLane;
+use crate::device::buffer::{Access, Allocation, Claim};
 
 /// A capture of ours, or as much of an engine's as has an overlap in it.
 pub(crate) struct Recording {
