@@ -3,11 +3,10 @@
 use std::fmt;
 use std::num::NonZeroU32;
 use std::ops::Range;
-use std::panic::Location;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Collectives, DType, RawStream, ReduceOp, SemaphoreWait};
+use crate::{CallSite, Collectives, DType, RawStream, ReduceOp, SemaphoreWait};
 
 /// An operation, with where it runs and where it came from.
 #[derive(Clone, Copy)]
@@ -22,7 +21,7 @@ pub struct Call<'a> {
     /// Its place, from 0, among the communicator's collectives, or its messages to or from a peer.
     pub seq: u64,
     /// The user's line of source.
-    pub site: &'static Location<'static>,
+    pub site: CallSite,
     /// Set if the stream is being captured into a graph: a number below 2³¹ that no other call of
     /// the communicator has, for [`Collectives::replay`] to give back.
     #[doc(hidden)]
@@ -40,16 +39,16 @@ impl<'a> Call<'a> {
         stream: RawStream,
         op: Op<'a>,
         seq: u64,
-        site: &'static Location<'static>,
+        site: impl Into<CallSite>,
     ) -> Self {
-        Self { comm, stream, op, seq, site, ticket: None, then_wait: None }
+        Self { comm, stream, op, seq, site: site.into(), ticket: None, then_wait: None }
     }
 }
 
 impl fmt::Debug for Call<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { stream, op, seq, site, .. } = self;
-        write!(f, "#{seq} at {site} on {stream:?}: {op:?}")
+        write!(f, "#{seq}{} on {stream:?}: {op:?}", crate::at_site(site))
     }
 }
 
@@ -109,6 +108,12 @@ impl OpKind {
             Recv,
         ]
     };
+
+    /// Whether it combines the ranks' elements with an operator.
+    #[inline]
+    pub const fn is_reduction(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterV)
+    }
 
     /// Whether it has a root.
     #[inline]

@@ -169,9 +169,9 @@ impl Error {
             }
         }
         groups.sort_by_key(|(_, group)| (group.len(), std::cmp::Reverse(group[0])));
-        let sides = groups
-            .iter()
-            .map(|((call, site), group)| format!("{} called {call} at {site}", Ranks(group)));
+        let sides = groups.iter().map(|((call, site), group)| {
+            format!("{} called {call}{}", Ranks(group), crate::at_site(site))
+        });
         let sides = sides.collect::<Vec<_>>().join("; ");
         groups.pop();
         let mut at_fault: Vec<_> = groups.into_iter().flat_map(|(_, group)| group).collect();

@@ -19,7 +19,7 @@ pub struct Record {
     pub seq: u64,
     /// The call: `all_reduce(1000 × f32, sum)`.
     pub call: String,
-    /// Where it was made: `src/model.rs:88`.
+    /// Where the call was made: `src/model.rs:88`. It is empty for a call from another language.
     pub site: String,
     /// How long before this record it was made, to a few milliseconds.
     pub age: Duration,
@@ -32,7 +32,7 @@ impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, seq, call, site, age, finished } = self;
         let state = if *finished { "" } else { ", unfinished" };
-        write!(f, "rank {rank}: #{seq} {call} at {site}, {age:.1?} ago{state}")
+        write!(f, "rank {rank}: #{seq} {call}{}, {age:.1?} ago{state}", crate::at_site(site))
     }
 }
 

@@ -1,7 +1,6 @@
 //! Takes calls from `ccl`, and runs them on the calling thread or on a stream's.
 
 use std::any::Any;
-use std::panic::Location;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -155,7 +154,7 @@ struct QueuedCall {
     send_counts: Vec<usize>,
     recv_counts: Vec<usize>,
     seq: u64,
-    site: &'static Location<'static>,
+    site: ccl_core::CallSite,
 }
 
 impl QueuedCall {

@@ -25,13 +25,11 @@
 
 mod backend;
 mod bootstrap;
-#[doc(hidden)]
-pub mod call_sites;
 mod comm;
 mod config;
 mod device;
 mod fork;
-mod interop;
+mod lane;
 mod launch;
 mod mesh;
 mod monitor;
@@ -39,7 +37,6 @@ mod panic;
 mod session;
 mod sys;
 mod topology;
-mod trace;
 
 pub mod moe;
 
@@ -50,20 +47,19 @@ struct Readme;
 pub use backend::Backend;
 pub use bootstrap::{CommunicatorBuilder, UniqueId};
 pub use ccl_core::{
-    DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping,
+    CallSite, DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping,
     MissingFeature, OpKind, Path, Record, ReduceOp, Result, Tuning,
 };
 #[cfg(feature = "nccl")]
 pub use ccl_nccl::cudarc;
 #[cfg(feature = "hip-sys")]
 pub use ccl_rccl::hip_sys;
-pub use comm::{AbortHandle, Batch, Communicator, Fault, Faults, Graph, MAX_WORLD_SIZE};
+pub use comm::{AbortHandle, Batch, Communicator, Fault, Faults, Graph, MAX_WORLD_SIZE, Operation};
 pub use config::Checks;
-pub use device::Device;
-pub use device::buffer::{
-    AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
+pub use device::{
+    AsBuffer, AsBufferMut, Buffer, Device, Event, HostBuffers, OpenSpan, Overlap, RawBuffer,
+    RawBufferMut, Stream, Timing, View, ViewMut,
 };
-pub use device::stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub use half::{bf16, f16};
 pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
 pub use mesh::Mesh;
@@ -71,8 +67,8 @@ pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 #[doc(hidden)]
 pub use {
-    ccl_store::link::release_inherited, comm::Alarm, config::log_filter,
-    device::stream::KnownStreams, trace::format as trace_format,
+    ccl_store::link::release_inherited, comm::FailureCallback, config::log_filter,
+    device::trace::format as trace_format,
 };
 
 /// What `ccl run` shares with the ranks that it starts.

@@ -5,14 +5,16 @@ use std::fmt;
 
 use ccl_core::{Error, Result};
 
-use super::Communicator;
-use super::request::{Arguments, Request};
-use super::submit::{List, submit};
+use super::issue::issue_all;
+use super::submit::List;
+use super::validate::CheckedOp;
+use super::{Communicator, Operation};
+use crate::device::Region;
 
 /// The operations of one [`Communicator::batch`]. Their buffers stay borrowed for `'a`.
 pub struct Batch<'list, 'a> {
     comm: &'a Communicator,
-    requests: &'list RefCell<List<Request<'a>>>,
+    ops: &'list RefCell<List<CheckedOp<'a>>>,
 }
 
 /// The most operations in one batch.
@@ -45,7 +47,6 @@ impl Communicator {
     /// # Safety
     ///
     /// Such memory is foreign, and any bits are valid in it.
-    #[doc(hidden)]
     pub unsafe fn batch_with_overlaps<'a>(
         &'a self,
         build: impl FnOnce(&Batch<'_, 'a>) -> Result<()>,
@@ -56,13 +57,13 @@ impl Communicator {
     fn issue_batch<'a>(
         &'a self,
         build: impl FnOnce(&Batch<'_, 'a>) -> Result<()>,
-        check: fn(&[Request]) -> Result<()>,
+        check: fn(&[CheckedOp]) -> Result<()>,
     ) -> Result<()> {
-        let requests = RefCell::default();
-        build(&Batch { comm: self, requests: &requests })?;
-        let requests = requests.borrow();
-        check(&requests)?;
-        submit(&requests)
+        let ops = RefCell::default();
+        build(&Batch { comm: self, ops: &ops })?;
+        let ops = ops.borrow();
+        check(&ops)?;
+        issue_all(&ops)
     }
 }
 
@@ -70,54 +71,44 @@ impl<'list, 'a> Batch<'list, 'a> {
     /// The same batch, for operations on another communicator of this backend, or another stream.
     #[must_use]
     pub fn on(&self, comm: &'a Communicator) -> Self {
-        Self { comm, requests: self.requests }
+        Self { comm, ops: self.ops }
     }
 
-    #[track_caller]
-    pub(super) fn issue(&self, arguments: Arguments<'a>) -> Result<()> {
-        let request = Request::new(self.comm, arguments)?;
-        let mut requests = self.requests.borrow_mut();
-        let backend = |request: &Request<'a>| request.comm.device().backend().name();
-        if let Some(first) = requests.first().filter(|first| backend(first) != backend(&request)) {
-            let message =
-                format!("a batch cannot mix {} and {}", backend(first), backend(&request));
-            return Err(request.blame(Error::invalid(message)));
-        } else if requests.len() == MAX_OPERATIONS {
+    /// Adds `operation` to the batch, as the method of its kind does.
+    pub fn issue(&self, operation: Operation<'a>) -> Result<()> {
+        let op = CheckedOp::new(self.comm, operation)?;
+        let mut ops = self.ops.borrow_mut();
+        let backend = |op: &CheckedOp<'a>| op.comm.device().backend().name();
+        if let Some(first) = ops.first().filter(|first| backend(first) != backend(&op)) {
+            let message = format!("a batch cannot mix {} and {}", backend(first), backend(&op));
+            return Err(op.blame(Error::invalid(message)));
+        } else if ops.len() == MAX_OPERATIONS {
             let message = format!("a batch holds at most {MAX_OPERATIONS} operations");
-            return Err(request.blame(Error::invalid(message)));
+            return Err(op.blame(Error::invalid(message)));
         }
-        requests.push(request);
+        ops.push(op);
         Ok(())
     }
 }
 
 impl fmt::Debug for Batch<'_, '_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Batch({} operations)", self.requests.borrow().len())
+        write!(f, "Batch({} operations)", self.ops.borrow().len())
     }
 }
 
 /// Refuses operations of which one writes what another uses. Only foreign pointers can do that.
-fn check_independent(requests: &[Request]) -> Result<()> {
-    let mut spans = smallvec::SmallVec::<[_; 32]>::new();
-    for (index, request) in requests.iter().enumerate() {
-        let (input, output) = (request.input.span.addresses(), request.output.span.addresses());
+fn check_independent(ops: &[CheckedOp]) -> Result<()> {
+    let mut regions = smallvec::SmallVec::<[_; 32]>::new();
+    for (index, op) in ops.iter().enumerate() {
+        let (input, output) = (op.input.span.addresses(), op.output.span.addresses());
         // What an in-place call only reads lies before and after its output.
-        let before = input.start..input.end.min(output.start);
-        let after = input.start.max(output.end)..input.end;
-        let parts = [(before, false), (after, false), (output, true)];
-        let parts = parts.into_iter().filter(|(range, _)| !range.is_empty());
-        spans.extend(parts.map(|(range, writes)| (range.start, range.end, writes, index)));
+        let before = Region::new(input.start..input.end.min(output.start), false);
+        let after = Region::new(input.start.max(output.end)..input.end, false);
+        let parts = [before, after, Region::new(output, true)].into_iter();
+        regions.extend(parts.filter(|it| it.start < it.end).map(|region| (region, index)));
     }
-    spans.sort_unstable();
-    let (mut used_to, mut written_to) = (0, 0);
-    for (start, end, writes, index) in spans {
-        if start < if writes { used_to } else { written_to } {
-            let message = "it overlaps another operation of the batch, and one of them writes";
-            return Err(requests[index].blame(Error::invalid(message)));
-        }
-        used_to = used_to.max(end);
-        written_to = written_to.max(if writes { end } else { 0 });
-    }
-    Ok(())
+    let Some(index) = Region::find_conflict(&mut regions) else { return Ok(()) };
+    let message = "it overlaps another operation of the batch, and one of them writes";
+    Err(ops[index].blame(Error::invalid(message)))
 }

@@ -1,18 +1,16 @@
 //! What expert parallelism needs of a communicator beyond its public calls.
 
-use std::panic::Location;
 use std::sync::{Arc, MutexGuard};
 
 use ccl_core::steps::{Inboxes, Step};
 use ccl_core::sync::lock;
-use ccl_core::{Error, OpKind, Rendezvous, Result};
+use ccl_core::{CallSite, Error, LaneId, OpKind, Rendezvous, Result};
 
-use super::Communicator;
-use super::request::{Arguments, Buffers, Request};
-use super::submit::{fail, fail_all, submit};
-use crate::device::stream::Operand;
-use crate::monitor::Line;
-use crate::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut};
+use super::issue::issue_all;
+use super::submit::{fail, fail_all};
+use super::validate::CheckedOp;
+use super::{Communicator, Operation};
+use crate::device::{AsBuffer, AsBufferMut, Buffer, Operand, RawBuffer, RawBufferMut};
 
 /// What a communicator's [`Moe`](crate::moe::Moe)s share.
 #[derive(Default)]
@@ -32,9 +30,9 @@ pub(crate) struct Inbox {
 /// Which dispatch or combine a collective is part of: a number that all ranks must share, and the
 /// user's line of source.
 #[derive(Clone, Copy)]
-pub(crate) struct Occasion {
+pub(crate) struct MoeCallId {
     pub tag: u32,
-    pub site: &'static Location<'static>,
+    pub site: CallSite,
 }
 
 impl Communicator {
@@ -50,7 +48,8 @@ impl Communicator {
         let (store, health) = (shared.job.store.clone(), shared.health.clone());
         let mut rendezvous =
             Rendezvous::new(store, health, self.rank(), self.world_size()).for_addition(nth);
-        let _detour = shared.job.monitor().hub().detour(self.job_ranks().iter().copied());
+        let _wait =
+            shared.job.monitor().rank_monitor().untracked_wait(self.job_ranks().iter().copied());
         let opened = shared.backend.open_inboxes(bytes.next_multiple_of(1 << 20), &mut rendezvous);
         let Some(addresses) = opened? else { return Ok((nth, None)) };
         let inbox = Inbox { addresses, fence: self.device().zeros(self.world_size())? };
@@ -70,14 +69,12 @@ impl Communicator {
         operands: &[Operand],
         fences: &[RawBuffer],
     ) -> Result<()> {
-        let mut lane = lock(self.shared.lanes.of(Line::Collectives));
+        let mut lane = lock(self.shared.lanes.of(LaneId::Collective));
         self.require_healthy()?;
-        let queue = self.stream.queue()?;
-        lane.follow(queue)?;
         // SAFETY: the caller's contract.
-        let mark = unsafe { self.stream.take_step(step, operands, fences) }?;
-        lane.extend_to(mark);
-        lane.precede_replays(queue)
+        lane.run_local(self.stream.mode()?, || unsafe {
+            self.stream.take_step(step, operands, fences)
+        })
     }
 
     /// Lets `step` fail the communicator. A collective must follow it.
@@ -90,43 +87,43 @@ impl Communicator {
     /// their barrier.
     pub(crate) fn gather_for(
         &self,
-        Occasion { tag, site }: Occasion,
+        MoeCallId { tag, site }: MoeCallId,
         buffer: RawBuffer,
         slabs: bool,
     ) -> Result<()> {
-        let arguments = Arguments::new(OpKind::AllGather, Buffers::One(RawBufferMut(buffer)));
-        submit(&[Request { tag, site, slabs, ..Request::new(self, arguments)? }])
+        let gather = Operation::in_place(OpKind::AllGather, RawBufferMut(buffer));
+        issue_all(&[CheckedOp { tag, site, slabs, ..CheckedOp::new(self, gather)? }])
     }
 
     /// An all-to-all of [slabs](ccl_core::Op::slabs) in buffers of ours. `bytes` is how much of
     /// each goes out and comes in, if the host knows.
     pub(crate) fn exchange_slabs(
         &self,
-        Occasion { tag, site }: Occasion,
+        MoeCallId { tag, site }: MoeCallId,
         [outgoing, incoming]: [RawBuffer; 2],
         bytes: Option<&[Vec<usize>; 2]>,
     ) -> Result<()> {
-        let buffers = Buffers::Two(outgoing, RawBufferMut(incoming));
-        let even = Request::new(self, Arguments::new(OpKind::AllToAll, buffers))?;
-        let mut request = Request { tag, site, slabs: true, ..even };
+        let exchange = Operation::new(OpKind::AllToAll, outgoing, RawBufferMut(incoming));
+        let even = CheckedOp::new(self, exchange)?;
+        let mut op = CheckedOp { tag, site, slabs: true, ..even };
         if let Some([sends, receives]) = bytes {
             let fits = |list: &[usize]| {
                 list.len() == self.world_size() && list.iter().all(|&it| it <= even.signature.count)
             };
             assert!(fits(sends) && fits(receives), "a slab has room for what it carries");
-            (request.signature.kind, request.signature.count) = (OpKind::AllToAllV, 0);
-            (request.send_counts, request.recv_counts) = (sends, receives);
+            (op.signature.kind, op.signature.count) = (OpKind::AllToAllV, 0);
+            (op.send_counts, op.recv_counts) = (sends, receives);
         }
-        submit(&[request])
+        issue_all(&[op])
     }
 
     /// An all-to-all of host memory, which blocks even in an overlap.
-    pub(crate) fn exchange_words(&self, occasion: Occasion, words: &[u32]) -> Result<Vec<u32>> {
+    pub(crate) fn exchange_words(&self, call_id: MoeCallId, words: &[u32]) -> Result<Vec<u32>> {
         let (comm, mut theirs) =
             (Self { overlapping: false, ..self.clone() }, vec![0; words.len()]);
-        let buffers = Buffers::Two(words.as_raw(), theirs.as_raw_mut());
-        let request = Request::new(&comm, Arguments::new(OpKind::AllToAll, buffers))?;
-        submit(&[Request { tag: occasion.tag, site: occasion.site, ..request }])?;
+        let exchange = Operation::new(OpKind::AllToAll, words.as_raw(), theirs.as_raw_mut());
+        let op = CheckedOp::new(&comm, exchange)?;
+        issue_all(&[CheckedOp { tag: call_id.tag, site: call_id.site, ..op }])?;
         Ok(theirs)
     }
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Absence, Call, Collectives, Error, ErrorKind, Health, Result};
+use ccl_core::{Absence, Error, ErrorKind, Health, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Communicator, Job, MAX_WORLD_SIZE, Member};
-use crate::monitor::{Watch, derive_id};
+use super::{Communicator, MAX_WORLD_SIZE, Member};
+use crate::monitor::derive_id;
 
 /// How often a rank that is held looks whether its communicator has failed.
 const POLL: Duration = Duration::from_millis(5);
@@ -35,7 +35,7 @@ pub enum Fault {
 
 /// Which [`Fault`]s strike which calls; see [`Communicator::with_faults`].
 ///
-/// Each rank counts its calls from 0, and each operation of a batch is one. A fault depends only on
+/// Each rank counts its calls from 0, and each operation of a batch is one, as is the launch of a graph. A fault depends only on
 /// the seed, the rank and that number, so a program that makes the same calls gets the same faults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[must_use]
@@ -143,7 +143,7 @@ impl Communicator {
         self.refuse_inherited()?;
         faults.check(self.world_size())?;
         let nth = self.shared.splits.fetch_add(1, Ordering::Relaxed);
-        let id = derive_id(self.watch().id, [nth, 0]);
+        let id = derive_id(self.monitor().id, [nth, 0]);
         let mut member = Member::of(self, id, self.name().to_owned(), self.job_ranks().to_vec());
         let schedule = Schedule { faults: faults.clone(), rank: self.rank(), calls: 0.into() };
         member.job.faults = Some(Arc::new(schedule));
@@ -159,75 +159,60 @@ pub(super) struct Schedule {
     calls: AtomicU64,
 }
 
-/// What admits a communicator's calls: the backend itself, unless the job has faults.
-pub(super) fn gate(
-    backend: &Arc<dyn Collectives>,
-    job: &Job,
-    watch: &Arc<Watch>,
-) -> Arc<dyn Collectives> {
-    let Some(schedule) = job.faults.clone() else { return backend.clone() };
-    let (backend, job, watch) = (backend.clone(), job.health.clone(), watch.clone());
-    Arc::new(Injector { backend, schedule, job, watch })
-}
+impl Communicator {
+    pub(super) fn has_faults(&self) -> bool {
+        self.shared.job.faults.is_some()
+    }
 
-struct Injector {
-    backend: Arc<dyn Collectives>,
-    schedule: Arc<Schedule>,
-    job: Arc<Health>,
-    watch: Arc<Watch>,
-}
-
-// SAFETY: it touches no call's memory, and leaves the work to the backend.
-unsafe impl Collectives for Injector {
-    fn admit(&self, calls: &[Call<'_>]) -> Result<()> {
-        self.backend.admit(calls)?;
-        let Schedule { faults, rank, calls: count } = &*self.schedule;
+    /// Injects the faults of this rank's next `calls` calls, if it has any.
+    #[inline]
+    pub(super) fn inject_faults(&self, calls: usize) -> Result<()> {
         // The warm-up is not the program's call.
-        for _ in calls.iter().filter(|_| self.watch.is_open()) {
-            let call = count.fetch_add(1, Ordering::Relaxed);
-            faults
-                .of(*rank, call)
-                .try_for_each(|(fault, length)| self.strike(fault, call, length))?;
+        match self.shared.job.faults.as_ref().filter(|_| self.monitor().is_open()) {
+            Some(schedule) => (0..calls).try_for_each(|_| schedule.strike_next_call(self)),
+            None => Ok(()),
         }
-        Ok(())
-    }
-
-    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe { self.backend.enqueue(calls) }
     }
 }
 
-impl Injector {
-    fn strike(&self, fault: Fault, call: u64, length: f64) -> Result<()> {
-        let Schedule { faults, rank, .. } = &*self.schedule;
+impl Schedule {
+    #[cold]
+    fn strike_next_call(&self, comm: &Communicator) -> Result<()> {
+        let call = self.calls.fetch_add(1, Ordering::Relaxed);
+        self.faults
+            .of(self.rank, call)
+            .try_for_each(|(fault, length)| self.strike(comm, fault, call, length))
+    }
+
+    fn strike(&self, comm: &Communicator, fault: Fault, call: u64, length: f64) -> Result<()> {
+        let Self { faults, rank, .. } = self;
         let what =
             format!("{fault:?} injected at call {call} of rank {rank}, seed {}", faults.seed);
         tracing::debug!("{what}");
-        let (health, job_rank) = (&self.watch.health, self.watch.job_rank());
+        let (health, job_rank) = (&comm.shared.health, comm.monitor().job_rank());
         Err(match fault {
-            Fault::Delay(time) => return self.hold(time),
-            Fault::Jitter(time) => return self.hold(time.mul_f64(length)),
+            Fault::Delay(time) => return sleep(health, time),
+            Fault::Jitter(time) => return sleep(health, time.mul_f64(length)),
             Fault::Error => health.fail(Error::other(what)),
             Fault::Death => {
-                self.watch.cut_off();
-                self.job.fail(Absence::Lost.error(&what, &[job_rank]))
+                comm.monitor().cut_off();
+                comm.shared.job.health.fail(Absence::Lost.error(&what, &[job_rank]))
             }
             Fault::Hang => {
-                self.hold(health.timeout().saturating_mul(2))?;
+                sleep(health, health.timeout().saturating_mul(2))?;
                 let error = Error::new(ErrorKind::Timeout, format!("{what}: it timed out"));
                 health.fail(error.with_ranks([job_rank]).numbered_for(None))
             }
         })
     }
+}
 
-    /// Sleeps for `time`, or until the communicator fails.
-    fn hold(&self, time: Duration) -> Result<()> {
-        let started = Instant::now();
-        while let Some(left) = time.checked_sub(started.elapsed()) {
-            self.watch.health.check()?;
-            std::thread::sleep(left.min(POLL));
-        }
-        Ok(())
+/// Sleeps for `time`, or until the communicator fails.
+fn sleep(health: &Health, time: Duration) -> Result<()> {
+    let started = Instant::now();
+    while let Some(left) = time.checked_sub(started.elapsed()) {
+        health.check()?;
+        std::thread::sleep(left.min(POLL));
     }
+    Ok(())
 }

@@ -1,24 +1,21 @@
 //! Graphs: captured work whose launch is one call on each lane that it uses.
 
 use std::fmt;
-use std::panic::Location;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ccl_core::sync::lock;
-use ccl_core::{DType, Error, Op, OpKind, Result, Signature, Span};
+use ccl_core::{CallSite, DType, Error, LaneId, Op, OpKind, Result, Signature, Span};
 
 use super::Communicator;
-use super::lane::Lane;
-use super::request::Request;
-use super::submit::{List, fail, fail_all};
-use crate::Stream;
-use crate::device::buffer::{Claim, Gates};
-use crate::device::stream::{
-    CurrentRun, Doubts, Executable, Holdings, HostRun, Keepsake, Mark, Queue,
+use super::submit::{LaneCall, List, Work, fail, submit};
+use super::validate::CheckedOp;
+use crate::device::{
+    Access, CurrentRun, Executable, GraphRef, GraphResources, HostRun, KeepAlive, PendingOps,
+    PooledEvent, RangeLocks, RawBuffer, Region, Stream, StreamMode, StreamWork, Subject,
+    is_synchronizing,
 };
 use crate::fork::Creator;
-use crate::monitor::{Backlog, Entry, Line};
-use crate::trace::{Subject, is_joint};
+use crate::lane::{Entry, Lane};
 
 /// Work that [`Stream::capture`] recorded, to be run as often as needed.
 ///
@@ -28,8 +25,8 @@ pub struct Graph {
     stream: Stream,
     /// `None` only while it is dropped. The lock keeps launches in order.
     state: Mutex<Option<State>>,
-    claims: Box<[Claim]>,
-    gates: Gates,
+    graph_refs: Box<[GraphRef]>,
+    locks: RangeLocks,
     /// In the order of the lanes' addresses.
     lanes: Box<[GraphLane]>,
     host_functions: Option<CurrentRun>,
@@ -38,23 +35,25 @@ pub struct Graph {
 
 struct State {
     executable: Executable,
-    extras: Vec<Keepsake>,
+    extras: Vec<KeepAlive>,
     /// The last launch, if it was queued.
-    last: Option<Mark>,
+    last: Option<PooledEvent>,
     /// Whether a launch has no mark, so that nothing says when it ends.
     is_lost: bool,
 }
 
 /// A lane that a graph has calls on.
-pub(crate) struct GraphLane {
+struct GraphLane {
     comm: Communicator,
     /// What its ledger shows for a launch. The count is the number of the first captured call.
     signature: Signature,
-    /// Whether one of the calls [`is_joint`].
-    joint: bool,
+    /// Whether one of the calls [`is_synchronizing`].
+    is_synchronizing: bool,
     /// Whether one was captured while streams were not held, and so has no wait after it.
     has_unheld_calls: bool,
 }
+
+const ONLY_LANES: &str = "only this module adds lanes to a capture";
 
 impl Communicator {
     /// [Captures](Stream::capture) this handle's stream while `work` makes calls on it.
@@ -83,14 +82,14 @@ impl Stream {
     /// It is an error if all the calls went elsewhere. Outside the capture, this thread is refused
     /// any use of memory that captured work writes, and any writing of memory that it reads.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (executable, Holdings { claims, lanes, extras, host_functions }) =
+        let (executable, GraphResources { graph_refs, lanes, extras, host_functions }) =
             self.record_graph(work)?;
         Ok(Graph {
             stream: self.clone(),
             state: Mutex::new(Some(State { executable, extras, last: None, is_lost: false })),
-            gates: Gates::of(claims.values().map(Claim::operand)),
-            claims: claims.into_values().collect(),
-            lanes: lanes.into_values().collect(),
+            locks: RangeLocks::of(graph_refs.values().map(GraphRef::operand)),
+            graph_refs: graph_refs.into_values().collect(),
+            lanes: lanes.into_values().map(|lane| *lane.downcast().expect(ONLY_LANES)).collect(),
             host_functions,
             creator: Creator::this_process(),
         })
@@ -111,112 +110,123 @@ impl Graph {
     pub fn launch_on(&self, stream: &Stream) -> Result<()> {
         self.creator.require("graph")?;
         self.stream.device().require(stream.device(), "stream")?;
-        let queue = stream.refuse_capture("a launch")?;
-        self.issue(queue, Location::caller()).map_err(|error| fail(self.comms(), error))
+        let mode = stream.refuse_capture("a launch")?;
+        self.issue(mode, CallSite::caller()).map_err(|error| fail(self.comms(), error))
     }
 
     fn comms(&self) -> impl Iterator<Item = &Communicator> + Clone {
         self.lanes.iter().map(|lane| &lane.comm)
     }
 
-    fn issue(&self, queue: Queue, site: &'static Location<'static>) -> Result<()> {
+    fn issue(&self, mode: StreamMode, site: CallSite) -> Result<()> {
         let mut state = lock(&self.state);
-        let State { executable, last, is_lost, .. } =
-            state.as_mut().expect("it is not being dropped");
-        let lanes = self.lanes.iter().map(|it| it.comm.shared.lanes.of(Line::of(&it.signature)));
+        let state = state.as_mut().expect("the graph is not being dropped");
+        let lanes = self.lanes.iter().map(|it| it.comm.shared.lanes.of(LaneId::of(&it.signature)));
         let mut lanes: List<_> = lanes.map(lock).collect();
-        let _inside = self.gates.enter();
-        let (operands, mut doubts) = (|| self.claims.iter().map(Claim::operand), Doubts::default());
-        self.comms().try_for_each(Communicator::check)?;
-        lanes.iter_mut().try_for_each(|lane| lane.follow(queue))?;
-        last.iter().try_for_each(|last| queue.follow(last, &Doubts::default()))?;
-        operands().try_for_each(|(buffer, access)| buffer.acquire(access, queue, &mut doubts))?;
+        let _guard = self.locks.lock();
+        let mut calls = List::new();
+        for (lane, GraphLane { comm, signature, .. }) in self.lanes.iter().enumerate() {
+            let flags = Entry::LAUNCH | if comm.untimed { Entry::UNTIMED } else { 0 };
+            let entry = Entry::new(&Op::new(*signature, Span::EMPTY, Span::EMPTY), site, flags);
+            calls.push(LaneCall { comm, lane, stream: 0, entry, seq: 0 });
+        }
+        let mut streams = [StreamWork::new(mode)];
+        let launch = Launch { graph: self, state, site, host_run: None };
+        let result = submit(launch, &mut calls, &mut lanes, &mut streams);
+        let [StreamWork { event, .. }] = streams;
+        match (event, mode) {
+            (Err(_), _) => state.is_lost = true,
+            (Ok(Some(event)), StreamMode::Deferred(_)) => state.last = Some(event),
+            _ if result.is_ok() => state.last = None,
+            _ => {}
+        }
+        result
+    }
+}
 
-        let mut entries = List::new();
-        for (GraphLane { comm, signature, .. }, lane) in self.lanes.iter().zip(&lanes) {
-            let (seq, untimed) = (lane.ledger.issued(), u8::from(comm.untimed) * Entry::UNTIMED);
-            let op = Op::new(*signature, Span::EMPTY, Span::EMPTY);
-            let mut entry = Entry::new(&op, site, Entry::LAUNCH | untimed);
-            comm.watch().enter(&lane.ledger, &mut entry, None);
-            lane.doubt(seq, &mut doubts);
-            entries.push((seq, entry));
-        }
-        let device = self.stream.device();
-        let host_run =
-            self.host_functions.as_ref().map(|it| (it, HostRun::new(device, &mut doubts)));
-        // Any of its communicators may send on what another has written.
-        self.comms().try_for_each(|comm| doubts.bind(&comm.shared.health))?;
-        let mut backlog = Backlog::default();
-        for ((comm, lane), (seq, entry)) in self.comms().zip(&lanes).zip(&entries) {
-            comm.shared.lanes.watch.post_call(
-                (lane.ledger.line, *seq),
-                entry,
-                None,
-                &mut backlog,
-            )?;
-        }
-        backlog.finish()?;
-        for (comm, lane) in self.comms().zip(&lanes).filter(|(comm, _)| comm.watch().is_strict()) {
-            comm.watch().agree(&lane.ledger)?;
-        }
+/// One launch of a graph, which is one call on each of its lanes.
+struct Launch<'a> {
+    graph: &'a Graph,
+    state: &'a State,
+    site: CallSite,
+    host_run: Option<Arc<HostRun>>,
+}
 
-        // SAFETY: the stream is of the graph's device, is not being captured, and was ordered above.
-        // The graph holds its buffers, and `release` keeps them until the launch is done.
-        let launch = || unsafe { device.raw().launch_graph(executable.raw, queue.raw()) };
+impl Work for Launch<'_> {
+    fn each_operand(&self, _: &[LaneCall], mut visit: impl FnMut(&RawBuffer, Access, usize)) {
+        for (buffer, access) in self.graph.graph_refs.iter().map(GraphRef::operand) {
+            visit(&buffer, access, 0);
+        }
+    }
+
+    fn prepare(
+        &mut self,
+        calls: &[LaneCall],
+        lanes: &[MutexGuard<Lane>],
+        streams: &mut [StreamWork],
+    ) -> Result<()> {
+        let StreamWork { mode, pending, .. } = &mut streams[0];
+        if let Some(last) = &self.state.last {
+            mode.follow(last, &PendingOps::default())?;
+        }
+        if let Some(call) = calls.iter().find(|call| call.comm.has_faults()) {
+            call.comm
+                .inject_faults(1)
+                .map_err(|it| call.comm.blame("graph launch", self.site, it))?;
+        }
+        // Each of its communicators and host functions may use what another has written.
+        for lane in lanes {
+            lane.add_pending(lane.log.issued(), pending);
+        }
+        if self.graph.host_functions.is_some() {
+            self.host_run = Some(HostRun::new(self.graph.stream.device(), pending));
+        }
+        Ok(())
+    }
+
+    fn op(&self, _: usize) -> Option<&Op<'_>> {
+        None
+    }
+
+    unsafe fn enqueue(
+        &mut self,
+        calls: &[LaneCall],
+        lanes: &[MutexGuard<Lane>],
+        streams: &[StreamWork],
+    ) -> Result<()> {
+        let (graph, StreamWork { mode, pending, .. }) = (self.graph, &streams[0]);
+        let (device, mode, executable) = (graph.stream.device(), *mode, self.state.executable.raw);
+        // SAFETY: the stream is of the graph's device, is not being captured, and has been ordered. The
+        // graph refers to its buffers, and their release keeps them until the launch is done.
+        let launch = || unsafe { device.raw().launch_graph(executable, mode.raw()) };
+        let host_run = graph.host_functions.as_ref().zip(self.host_run.take());
         let launch = || match host_run {
             // SAFETY: as above.
-            Some((current, run)) => unsafe { current.around(run, (device, queue), launch) },
+            Some((current, run)) => unsafe { current.around(run, (device, mode), launch) },
             None => launch(),
         };
-        // Every rank shows it under the same communicator.
-        let shown = self
-            .lanes
-            .iter()
-            .zip(&entries)
-            .max_by_key(|(lane, _)| (lane.joint, lane.comm.watch().id));
-        let traced =
-            shown.and_then(|(it, (seq, _))| Some((it.comm.shared.probe.as_ref()?, it, *seq)));
-        let result = match traced {
-            Some((probe, lane, seq)) => {
-                let slice = (Subject::Launch(lane.joint), site, Some(probe.place(seq)));
-                probe.tracer.around(queue, slice, launch)
+        // Every rank's trace shows the launch under the same communicator.
+        let lane_calls = || graph.lanes.iter().zip(calls);
+        let shown = lane_calls().max_by_key(|(it, _)| (it.is_synchronizing, it.comm.monitor().id));
+        match shown.and_then(|(it, call)| Some((it.comm.shared.tracer.as_ref()?, it, call.seq))) {
+            Some((tracer, lane, seq)) => {
+                let slice =
+                    (Subject::Launch(lane.is_synchronizing), self.site, Some(tracer.place(seq)));
+                tracer.tracer.around(mode, slice, launch)?;
             }
-            None => launch(),
-        };
-        let close = |((it, lane), (seq, _)): ((&GraphLane, &MutexGuard<Lane>), &(u64, _))| {
-            let (comm, watch) = (&it.comm, it.comm.watch());
-            let late =
-                || it.has_unheld_calls.then(|| watch.wait_while_failed(&lane.ledger, *seq))?;
-            if let Some(wait) = watch.wait_for_other_hosts(lane.ledger.line, *seq).or_else(late) {
+            None => launch()?,
+        }
+        for (it, call) in lane_calls() {
+            let (monitor, log) = (call.comm.monitor(), &lanes[call.lane].log);
+            let late_hold =
+                || it.has_unheld_calls.then(|| monitor.wait_while_failed(log, call.seq))?;
+            if let Some(wait) = monitor.wait_for_other_hosts(log.lane, call.seq).or_else(late_hold)
+            {
                 // SAFETY: as above.
-                unsafe { comm.shared.backend.queue_wait(wait, queue.raw()) }?;
-            }
-            lane.precede_replays(queue)
-        };
-        let result =
-            result.and_then(|()| self.lanes.iter().zip(&lanes).zip(&entries).try_for_each(close));
-        let mut result = result.map_err(|error| fail_all(self.comms(), error));
-        if let Queue::Inline(_) = queue {
-            result = result.and_then(|()| doubts.settle());
-        }
-
-        let mark = match self.host_functions {
-            Some(_) if result.is_err() => queue.mark_failed(&doubts),
-            _ => queue.mark(&doubts),
-        };
-        operands().for_each(|(buffer, access)| buffer.release(access, queue, &mark, &doubts));
-        *is_lost |= mark.is_err();
-        *last = mark?.filter(|_| !matches!(queue, Queue::Inline(_)));
-        for (lane, (seq, entry)) in lanes.iter_mut().zip(&entries) {
-            if let Some(mark) = last {
-                lane.queued(*seq, mark.clone(), entry);
-            } else if result.is_ok() {
-                lane.ledger.hand_over(*seq);
+                unsafe { call.comm.shared.backend.queue_wait(wait, mode.raw()) }?;
             }
         }
-        // As after a call, a failure that came meanwhile must be seen.
-        let mut queued = self.comms().filter(|comm| comm.watch().is_unchecked());
-        result.and_then(|()| queued.try_for_each(Communicator::check))
+        if let StreamMode::Inline(_) = mode { pending.wait_verified() } else { Ok(()) }
     }
 }
 
@@ -233,7 +243,10 @@ impl Drop for Graph {
             Some(State { executable, extras, last, is_lost: false })
                 if !self.creator.is_ancestor() =>
             {
-                self.stream.device().reaper().drop_after(last.as_ref(), (executable, extras));
+                self.stream
+                    .device()
+                    .deferred_drop()
+                    .drop_after(last.as_ref(), (executable, extras));
             }
             lost => std::mem::forget(lost),
         }
@@ -242,45 +255,49 @@ impl Drop for Graph {
 
 /// Orders a batch, some of which is being captured, after the captured calls on its lanes.
 #[cold]
-pub(super) fn follow_captured(requests: &[Request], queues: &[Queue]) -> Result<()> {
-    let capture = |queue: &Queue| match queue {
-        Queue::Captured(stream) => {
-            Some(stream.recording().filter(|it| it.is_ours()).map(|it| Arc::as_ptr(&it)))
+pub(super) fn follow_captured(ops: &[CheckedOp], streams: &[StreamWork]) -> Result<()> {
+    let capture = |stream: &StreamWork| match stream.mode {
+        StreamMode::Captured(stream) => {
+            Some(stream.current_capture().filter(|it| it.is_ours()).map(|it| Arc::as_ptr(&it)))
         }
         _ => None,
     };
-    if queues.iter().any(|queue| capture(queue) != capture(&queues[0])) {
+    if streams.iter().any(|stream| capture(stream) != capture(&streams[0])) {
         let message = "the streams of a batch must all be in one capture, or none";
-        return Err(requests[0].blame(Error::invalid(message)));
+        return Err(ops[0].blame(Error::invalid(message)));
     }
-    requests.iter().try_for_each(|request| {
-        let (stream, lane) = (&request.comm.stream, request.lane_address());
-        stream.recording().map_or(Ok(()), |it| it.acquire(stream, lane..lane + 1, true))
+    ops.iter().try_for_each(|op| {
+        let (stream, lane) = (&op.comm.stream, op.lane_address());
+        stream
+            .current_capture()
+            .map_or(Ok(()), |it| it.acquire(stream, Region::new(lane..lane + 1, true)))
     })
 }
 
-impl Request<'_> {
+impl CheckedOp<'_> {
     /// Makes its lane part of the graph that it is captured in as call `seq`, if that is ours.
     #[cold]
-    pub(super) fn lend_lane(&self, seq: u64) {
-        let Some(recording) = self.comm.stream.recording().filter(|it| it.is_ours()) else {
-            return self.comm.watch().note_foreign_capture();
+    pub(super) fn add_lane_to_graph(&self, seq: u64) {
+        let Some(capture) = self.comm.stream.current_capture().filter(|it| it.is_ours()) else {
+            return self.comm.monitor().note_foreign_capture();
         };
         let mut signature = Signature::new(OpKind::Barrier, DType::U8);
         if self.signature.kind.is_point_to_point() {
             (signature.kind, signature.root) = (self.signature.kind, self.signature.root);
         }
         signature.count = seq as usize;
-        recording.hold(|holdings| {
+        capture.hold(|resources| {
             let new = || GraphLane {
                 comm: self.comm.clone(),
                 signature,
-                joint: false,
+                is_synchronizing: false,
                 has_unheld_calls: false,
             };
-            let lane = holdings.lanes.entry(self.lane_address()).or_insert_with(new);
-            lane.joint |= is_joint(&self.signature);
-            lane.has_unheld_calls |= !self.comm.watch().holds_streams();
+            let lane =
+                resources.lanes.entry(self.lane_address()).or_insert_with(|| Box::new(new()));
+            let lane: &mut GraphLane = lane.downcast_mut().expect(ONLY_LANES);
+            lane.is_synchronizing |= is_synchronizing(&self.signature);
+            lane.has_unheld_calls |= !self.comm.monitor().holds_streams();
             lane.comm.untimed |= self.comm.untimed;
         });
     }

@@ -1,47 +1,51 @@
 //! The communicator: a group of ranks, and this rank's end of it.
 
-mod alarm;
 mod batch;
-mod departures;
+mod closing;
 mod experts;
 mod faults;
 mod graph;
-mod lane;
+mod issue;
+mod lanes;
+mod methods;
 mod norm;
-mod operations;
+mod operation;
 mod overlap;
-mod request;
 mod setup;
 mod shrink;
 mod split;
 mod staging;
+mod status;
 mod submit;
 mod tuning;
+mod validate;
 mod values;
 
+use std::ffi::c_void;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use ccl_core::sync::lock;
 use ccl_core::{Collectives, Error, ErrorKind, Health, Record, Result, Setup, Store};
 
-pub use alarm::Alarm;
 pub use batch::Batch;
-use departures::Departures;
-pub(crate) use experts::{Inbox, Occasion};
+use closing::ClosingComms;
+pub(crate) use experts::{Inbox, MoeCallId};
 pub use faults::{Fault, Faults};
 pub use graph::Graph;
-pub(crate) use graph::GraphLane;
-use lane::Lanes;
+use lanes::Lanes;
+pub use operation::Operation;
 pub use setup::MAX_WORLD_SIZE;
 pub(crate) use setup::{Job, Member, check_world_size, claim_key, first_prefix};
+pub use status::FailureCallback;
 
+use crate::config::Checks;
+use crate::device::{CommTracer, Device, Stream, polling, unreported};
 use crate::fork::{Creator, INHERITED_STORE, ProcessArc};
-use crate::monitor::{Scope, Watch, polling, unreported};
-use crate::trace::Probe;
-use crate::{Checks, Device, Stream};
+use crate::monitor::{CommMonitor, Scope};
 
 /// One rank's handle on a group of ranks.
 ///
@@ -113,18 +117,18 @@ struct Shared {
     device: Device,
     health: Arc<Health>,
     backend: Arc<dyn Collectives>,
-    /// What admits calls: the backend, or what injects faults before it.
-    gate: Arc<dyn Collectives>,
     lanes: Lanes,
     /// Whether `window` has given memory of the vendor's. It orders nothing.
     has_windows: AtomicBool,
     splits: AtomicU64,
     shrinks: AtomicU64,
     side: OnceLock<Stream>,
+    /// The streams of [`Communicator::borrow_stream`], newest first.
+    borrowed_streams: Mutex<Vec<Stream>>,
     experts: Mutex<experts::Experts>,
-    departures: Arc<Departures>,
-    /// After `departures`, whose calls belong in the trace.
-    probe: Option<Probe>,
+    closing: Arc<ClosingComms>,
+    /// After `closing`, whose calls belong in the trace.
+    tracer: Option<CommTracer>,
     job: Job,
 }
 
@@ -178,6 +182,25 @@ impl Communicator {
         Self { shared, stream, side, ..*self }
     }
 
+    /// Does what [`Stream::from_raw`] does for this rank's device, and allocates nothing for a handle that
+    /// was passed recently. It suits a binding whose callers pass a stream with each call.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Stream::from_raw`]. What is remembered is used only when `raw` is passed again.
+    pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Stream {
+        /// This is more than PyTorch's pools hold.
+        const MAX_REMEMBERED: usize = 256;
+        let mut streams = lock(&self.shared.borrowed_streams);
+        if let Some(known) = streams.iter().find(|stream| stream.as_raw() == raw) {
+            return known.clone();
+        }
+        streams.truncate(MAX_REMEMBERED - 1);
+        // SAFETY: the caller's contract.
+        streams.insert(0, unsafe { Stream::from_raw(self.device(), raw) });
+        streams[0].clone()
+    }
+
     /// A handle whose calls may wait for ever, as a worker does for its next job:
     /// `comm.without_timeout().recv(&mut job, 0)`. So may the calls queued behind them on their
     /// stream. They still end when the communicator fails, or a rank that they need goes.
@@ -208,7 +231,7 @@ impl Communicator {
     /// aborts, shrinks, synchronises or drops the communicator.
     pub fn check(&self) -> Result<()> {
         self.refuse_inherited()?;
-        self.watch().await_judgement();
+        self.monitor().await_judgement();
         polling(|| self.require_healthy())
     }
 
@@ -216,7 +239,7 @@ impl Communicator {
     #[inline]
     pub(crate) fn require_healthy(&self) -> Result<()> {
         self.refuse_inherited()?;
-        self.shared.health.check().inspect_err(|_| self.watch().note_error_seen())
+        self.shared.health.check().inspect_err(|_| self.monitor().note_error_seen())
     }
 
     /// How long a call may take, from when those before it are done.
@@ -231,17 +254,17 @@ impl Communicator {
 
     /// When this rank compares its calls with the others'. At first that is `CCL_CHECKS`.
     pub fn checks(&self) -> Checks {
-        self.watch().checks.get()
+        self.monitor().checks.get()
     }
 
     /// Changes when calls are compared, on this rank.
     pub fn set_checks(&self, checks: Checks) {
-        self.watch().checks.set(checks);
+        self.monitor().checks.set(checks);
     }
 
     /// How long a failed call holds its stream. At first that is `CCL_FAILURE_HOLD`, or 5 seconds.
     pub fn failure_hold(&self) -> Option<Duration> {
-        self.watch().hold.limit()
+        self.monitor().hold.limit()
     }
 
     /// Changes how long a failed call holds its stream, on this rank.
@@ -250,14 +273,14 @@ impl Communicator {
     /// stream stays blocked until a call or a wait has returned the error, and after `limit` the
     /// process is ended. With `None` the stream drains at once, and the outputs are unspecified.
     pub fn set_failure_hold(&self, limit: Option<Duration>) {
-        self.watch().hold.set_limit(limit);
+        self.monitor().hold.set_limit(limit);
     }
 
     /// The last calls of every rank that answers within half a second, by rank and oldest first. It
     /// is no collective: any thread may ask at any time. After a failure it is the error's
     /// [`history`](Error::history).
     pub fn history(&self) -> Vec<Record> {
-        if self.shared.creator.is_ancestor() { Vec::new() } else { self.watch().gather_history() }
+        if self.shared.creator.is_ancestor() { Vec::new() } else { self.monitor().gather_history() }
     }
 
     /// The ranks that are known to have died or to have dropped the communicator. That is no error
@@ -273,7 +296,7 @@ impl Communicator {
         let Some(shared) = self.shared.into_inner() else { return drained };
         // A clone may have queued more before it went.
         let drained = drained.and(shared.lanes.drain(&shared.device));
-        shared.lanes.watch.leave();
+        shared.lanes.monitor.leave();
         drained.and(shared.backend.close())
     }
 
@@ -297,9 +320,9 @@ impl Communicator {
     /// that failed, unless the program has been given it and has chosen to go on.
     pub fn finish(&self) -> Result<()> {
         self.refuse_inherited()?;
-        let (finished, released) = self.watch().reporting(Scope::Dropped, || {
+        let (finished, released) = self.monitor().reporting(Scope::Dropped, || {
             self.shared.lanes.finish(self.device())?;
-            self.shared.departures.finish()
+            self.shared.closing.finish()
         });
         finished.and(released)
     }
@@ -311,8 +334,8 @@ impl Communicator {
     }
 
     #[inline]
-    pub(crate) fn watch(&self) -> &Watch {
-        &self.shared.lanes.watch
+    pub(crate) fn monitor(&self) -> &CommMonitor {
+        &self.shared.lanes.monitor
     }
 
     pub(crate) fn setup(&self) -> &Setup {
@@ -354,14 +377,14 @@ impl Drop for Shared {
             self.health.fail(Error::new(ErrorKind::Panic, "its thread panicked"));
         }
         let lanes = self.lanes.take();
-        lanes.watch.note_dropped();
+        lanes.monitor.note_dropped();
         // If no thread can be had to wait for the queued calls, it is leaked.
         let (device, backend) = (self.device.clone(), ManuallyDrop::new(self.backend.clone()));
-        let monitor = self.job.monitor().clone();
-        self.departures.add(lanes.is_busy(), move || {
+        let rank_monitor = self.job.monitor().clone();
+        self.closing.add(lanes.is_busy(), move || {
             let result = unreported(|| lanes.finish(&device));
-            lanes.watch.leave();
-            drop((ManuallyDrop::into_inner(backend), monitor));
+            lanes.monitor.leave();
+            drop((ManuallyDrop::into_inner(backend), rank_monitor));
             result
         });
     }

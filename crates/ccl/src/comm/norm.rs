@@ -4,15 +4,16 @@ use ccl_core::scalar::{self, Reducible};
 use ccl_core::{DType, Error, Norm, OpKind, ReduceOp, Result};
 use half::{bf16, f16};
 
-use super::Communicator;
-use super::request::{Arguments, Buffers, Request};
-use super::submit::submit;
-use crate::device::buffer::Access;
-use crate::device::stream::{CapturedUses, Queue};
-use crate::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
+use super::issue::issue_all;
+use super::validate::CheckedOp;
+use super::{Communicator, Operation};
+
+use crate::device::{
+    Access, AsBuffer, AsBufferMut, CapturedUses, RawBuffer, RawBufferMut, StreamMode, bytes_of,
+};
 
 /// The operands that a fused call has beyond those of an all-reduce.
-pub(super) struct Normalizing<'a> {
+pub(super) struct NormOperands<'a> {
     pub residual: RawBuffer<'a>,
     pub weight: RawBuffer<'a>,
     epsilon: f32,
@@ -42,14 +43,14 @@ impl Communicator {
         epsilon: f32,
     ) -> Result<()> {
         let norm =
-            Normalizing { residual: residual.as_raw_mut().0, weight: weight.as_raw(), epsilon };
-        let arguments = Arguments::new(OpKind::AllReduce, Buffers::One(x.as_raw_mut()));
-        let sum = Request::new(self, Arguments { reduce: Some(ReduceOp::Sum), ..arguments })?;
+            NormOperands { residual: residual.as_raw_mut().0, weight: weight.as_raw(), epsilon };
+        let sum = Operation::in_place(OpKind::AllReduce, x.as_raw_mut()).reduce(ReduceOp::Sum);
+        let sum = CheckedOp::new(self, sum)?;
         norm.check(&sum).map_err(|error| sum.blame(error))?;
         if norm.has_host_slice() {
             sum.comm.admit_host_slice().map_err(|error| sum.blame(error))?;
         }
-        if CapturedUses::exist() && !matches!(self.stream.queue()?, Queue::Captured(_)) {
+        if CapturedUses::exist() && !matches!(self.stream.mode()?, StreamMode::Captured(_)) {
             // The host may come to these only after the sum.
             CapturedUses::refuse_conflict(&norm.residual, Access::Update)?;
             CapturedUses::refuse_conflict(&norm.weight, Access::Read)?;
@@ -57,11 +58,11 @@ impl Communicator {
         if self.shared.backend.takes_norms() {
             return match norm.has_host_slice() && !self.device().info().host_memory {
                 true => norm.submit_copies(sum),
-                false => submit(&[Request { norm: Some(&norm), ..sum }]),
+                false => issue_all(&[CheckedOp { norm: Some(&norm), ..sum }]),
             };
         }
         self.stream.refuse_capture("a norm on the host").map_err(|error| sum.blame(error))?;
-        submit(&[sum])?;
+        issue_all(&[sum])?;
         self.stream.record()?.synchronize()?;
         match sum.signature.dtype {
             DType::F32 => norm.on_host::<f32>(sum.output),
@@ -71,7 +72,7 @@ impl Communicator {
     }
 }
 
-impl Normalizing<'_> {
+impl NormOperands<'_> {
     pub fn spans(&self) -> Norm {
         Norm::new(self.residual.span, self.weight.span, self.epsilon)
     }
@@ -80,7 +81,7 @@ impl Normalizing<'_> {
         self.residual.is_host_slice() || self.weight.is_host_slice()
     }
 
-    fn check(&self, sum: &Request) -> Result<()> {
+    fn check(&self, sum: &CheckedOp) -> Result<()> {
         let (x, Self { residual, weight, epsilon }) = (sum.output, self);
         residual.require_device(sum.comm.device(), "residual")?;
         weight.require_device(sum.comm.device(), "weight")?;
@@ -102,7 +103,7 @@ impl Normalizing<'_> {
     }
 
     /// Makes the call on a GPU with copies of these operands, and waits to copy the residual back.
-    fn submit_copies(&self, sum: Request) -> Result<()> {
+    fn submit_copies(&self, sum: CheckedOp) -> Result<()> {
         let (comm, dtype) = (sum.comm, sum.signature.dtype);
         comm.stream.refuse_capture("a host slice").map_err(|error| sum.blame(error))?;
         comm.stream.record()?.drain()?;
@@ -110,8 +111,8 @@ impl Normalizing<'_> {
         let (residual, weight) = (copy(self.residual)?, copy(self.weight)?);
         let (residual, weight) =
             (residual.as_raw().reinterpret(dtype)?, weight.as_raw().reinterpret(dtype)?);
-        let norm = Normalizing { residual, weight, epsilon: self.epsilon };
-        submit(&[Request { norm: Some(&norm), ..sum }])?;
+        let norm = NormOperands { residual, weight, epsilon: self.epsilon };
+        issue_all(&[CheckedOp { norm: Some(&norm), ..sum }])?;
         RawBufferMut(self.residual).upload(&residual.to_bytes()?)
     }
 
@@ -123,7 +124,7 @@ impl Normalizing<'_> {
         {
             scalar::rms_norm(row, residual, &weight, self.epsilon);
         }
-        RawBufferMut(sums).upload(crate::device::buffer::bytes_of(&rows))?;
-        RawBufferMut(self.residual).upload(crate::device::buffer::bytes_of(&residual))
+        RawBufferMut(sums).upload(bytes_of(&rows))?;
+        RawBufferMut(self.residual).upload(bytes_of(&residual))
     }
 }

@@ -3,7 +3,7 @@
 use ccl_core::{Error, Result};
 
 use super::Communicator;
-use crate::{Overlap, Stream};
+use crate::device::{Overlap, Stream};
 
 impl Communicator {
     /// Gives `work` a handle on the [side stream](Self::side_stream), which first waits for the work

@@ -9,12 +9,13 @@ use ccl_core::{
 use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
-use super::faults::{self, Schedule};
-use super::{Communicator, Departures, Lanes, Shared};
+use super::faults::Schedule;
+use super::{ClosingComms, Communicator, Lanes, Shared};
 use crate::bootstrap::Stay;
-use crate::monitor::Monitor;
-use crate::trace::Probe;
-use crate::{Checks, Device, Stream, config};
+use crate::config;
+use crate::config::Checks;
+use crate::device::{CommTracer, Device, Stream};
+use crate::monitor::MonitorHandle;
 
 /// The most ranks in one communicator. Each keeps a connection to every other process.
 pub const MAX_WORLD_SIZE: usize = 1024;
@@ -37,7 +38,7 @@ pub(crate) struct Job {
     /// Keeps a store that this process hosts, and hears of every failure.
     pub stay: Option<Arc<Stay>>,
     /// Set while the first communicator is made.
-    monitor: Option<Arc<Monitor>>,
+    monitor: Option<Arc<MonitorHandle>>,
     pub(super) faults: Option<Arc<Schedule>>,
 }
 
@@ -51,7 +52,7 @@ impl Job {
         Self { health, ..self }
     }
 
-    pub(super) fn monitor(&self) -> &Arc<Monitor> {
+    pub(super) fn monitor(&self) -> &Arc<MonitorHandle> {
         self.monitor.as_ref().expect("a job that has a communicator has a monitor")
     }
 }
@@ -68,8 +69,8 @@ pub(crate) struct Member {
     checks: Checks,
     hold: Option<Duration>,
     setup: Setup,
-    departures: Arc<Departures>,
-    probe: Option<Probe>,
+    closing: Arc<ClosingComms>,
+    tracer: Option<CommTracer>,
 }
 
 /// What the first rank to arrive leaves for the others to compare with their own.
@@ -105,21 +106,20 @@ impl Member {
         (setup.name, setup.share_devices) = (name.to_owned(), share_devices);
         setup.secret = job.secret.as_ref().map(|secret| secret.expose().to_owned());
         let (members, timeout) = ((0..world_size).collect(), job.health.timeout());
-        let (id, checks, hold, departures, probe) = Default::default();
-        Self { job, rank, members, id, timeout, checks, hold, setup, departures, probe }
+        let (id, checks, hold, closing, tracer) = Default::default();
+        Self { job, rank, members, id, timeout, checks, hold, setup, closing, tracer }
     }
 
     /// A place in a communicator of these `members` of the job, which takes after `parent`.
     pub(super) fn of(parent: &Communicator, id: u64, name: String, members: Vec<usize>) -> Self {
-        let Shared { job, departures, .. } = &*parent.shared;
-        let (job, departures, mut setup) =
-            (job.clone(), departures.clone(), parent.setup().clone());
+        let Shared { job, closing, .. } = &*parent.shared;
+        let (job, closing, mut setup) = (job.clone(), closing.clone(), parent.setup().clone());
         setup.name = name;
         let rank =
             members.iter().take_while(|&&it| it != parent.job_ranks()[parent.rank()]).count();
         let (timeout, checks, hold) = (parent.timeout(), parent.checks(), parent.failure_hold());
-        let probe = parent.shared.probe.as_ref().map(|probe| probe.sibling(&setup.name, id));
-        Self { job, rank, members, id, timeout, checks, hold, setup, departures, probe }
+        let tracer = parent.shared.tracer.as_ref().map(|tracer| tracer.sibling(&setup.name, id));
+        Self { job, rank, members, id, timeout, checks, hold, setup, closing, tracer }
     }
 
     pub(super) fn members(&self) -> &[usize] {
@@ -148,9 +148,9 @@ impl Member {
             self.hold = config::failure_hold()?;
             self.id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
             let seat = (self.rank, self.members.len());
-            self.probe = Probe::first(stream.device(), &self.setup.name, self.id, seat)?;
+            self.tracer = CommTracer::first(stream.device(), &self.setup.name, self.id, seat)?;
             locate(&mut self.setup, &mut rendezvous)?;
-            self.job.monitor = Some(Monitor::start(&self.setup, &mut rendezvous)?);
+            self.job.monitor = Some(MonitorHandle::start(&self.setup, &mut rendezvous)?);
             Ok(stream)
         };
         let stream = meet().map_err(|error| rendezvous.health().fail(error));
@@ -233,13 +233,13 @@ impl Member {
         rendezvous: &mut Rendezvous,
         open: impl FnOnce() -> Result<Stream>,
     ) -> Result<Communicator> {
-        let Self { job, rank, members, id, checks, hold, mut setup, departures, probe, .. } = self;
+        let Self { job, rank, members, id, checks, hold, mut setup, closing, tracer, .. } = self;
         let (health, world_size) = (rendezvous.health().clone(), members.len());
-        let watch = job.monitor().watch(id, &setup.name, &members, rendezvous);
+        let watch = job.monitor().add_communicator(id, &setup.name, &members, rendezvous);
         watch.checks.set(checks);
         watch.hold.set_limit(hold);
         let connect = || {
-            let _detour = job.monitor().hub().detour(members);
+            let _wait = job.monitor().rank_monitor().untracked_wait(members);
             setup.tuning = config::tuning(setup.tuning)?;
             let stream = health.check().and_then(|()| open())?;
             let device = stream.device().clone();
@@ -250,7 +250,6 @@ impl Member {
         };
         let (stream, device, backend) = connect().map_err(|error| health.fail(error))?;
         watch.serve(&device, &backend);
-        let gate = faults::gate(&backend, &job, &watch);
         let (lanes, (splits, shrinks, side, experts)) = (Lanes::new(watch), Default::default());
         let shared = Shared {
             rank,
@@ -259,15 +258,15 @@ impl Member {
             device,
             health,
             backend,
-            gate,
             lanes,
+            borrowed_streams: Default::default(),
             has_windows: false.into(),
             splits,
             shrinks,
             side,
             experts,
-            departures,
-            probe,
+            closing,
+            tracer,
             job,
         };
         let shared = crate::fork::ProcessArc::new(shared);
@@ -279,7 +278,7 @@ impl Member {
             comm.stream.forget(&comm.shared.health);
             return Err(comm.fail(error));
         }
-        comm.watch().open();
+        comm.monitor().open();
         tracing::debug!(?comm, "connected");
         Ok(comm)
     }

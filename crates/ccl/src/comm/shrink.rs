@@ -14,7 +14,8 @@ use ccl_core::{Error, ErrorKind, Peers, Ranks, Result, codec};
 
 use super::setup::Member;
 use super::{AbortHandle, Communicator};
-use crate::monitor::{derive_id, unreported};
+use crate::device::unreported;
+use crate::monitor::derive_id;
 
 /// How long a rank that a timeout has already blamed gets to come after all.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
@@ -63,7 +64,7 @@ impl Communicator {
     /// not call it, and all others pass the same ranks. Another thread may end it with `stop`.
     pub fn shrink_without(&self, excluded: &[usize], stop: &AbortHandle) -> Result<Self> {
         self.refuse_inherited()?;
-        let (shared, watch) = (&*self.shared, self.watch());
+        let (shared, watch) = (&*self.shared, self.monitor());
         if let Some(rank) =
             excluded.iter().find(|&&it| it == self.rank() || it >= self.world_size())
         {
@@ -97,7 +98,7 @@ impl Communicator {
             (id, nth) = (derive_id(topic, [SHRINK, SHRINK]), 0);
             let poll =
                 self.poll_survivors(topic, &members, &suspects, attempts > self.world_size(), stop);
-            shared.job.monitor().hub().mailbox.close(topic);
+            shared.job.monitor().rank_monitor().mailbox.close(topic);
             let (survivors, disputed) = poll
                 .map_err(|it| numbered(it).context(format_args!("shrinking {:?}", self.name())))?;
             // Without agreement this only fails the set-up, for any rank that believes in it.
@@ -119,7 +120,7 @@ impl Communicator {
     /// For each rank, its rank in the job: in the communicator that this one was split or shrunk
     /// from in the end.
     pub fn job_ranks(&self) -> &[usize] {
-        self.watch().members()
+        self.monitor().members()
     }
 
     /// The `members` that have voted and that every vote names, and the other ranks that any names.
@@ -131,14 +132,14 @@ impl Communicator {
         is_first: bool,
         stop: &AbortHandle,
     ) -> Result<(Vec<usize>, BTreeSet<usize>)> {
-        let (job, watch) = (&self.shared.job, self.watch());
-        let (hub, me) = (job.monitor().hub(), watch.members()[self.rank()]);
+        let (job, watch) = (&self.shared.job, self.monitor());
+        let (rank_monitor, me) = (job.monitor().rank_monitor(), watch.members()[self.rank()]);
         let step = |step, from: &[usize], value| {
             // Those that an earlier attempt left out are told too, or they might go on by themselves.
-            hub.post().tell_step(watch.members(), topic, step, value);
-            let _detour = hub.detour(from.iter().copied());
+            rank_monitor.control_plane().tell_step(watch.members(), topic, step, value);
+            let _wait = rank_monitor.untracked_wait(from.iter().copied());
             let (mut waited, mut looked) = (Duration::ZERO, Instant::now());
-            hub.mailbox.collect(topic, step, from, |missing| {
+            rank_monitor.mailbox.collect(topic, step, from, |missing| {
                 let mut lap = || {
                     let before = replace(&mut looked, Instant::now());
                     looked - before
@@ -150,7 +151,7 @@ impl Communicator {
                 // One that was given an attempt's communicator may have dropped this one since.
                 let left = |rank| match watch.rank_of(rank).filter(|_| is_first) {
                     Some(rank) => watch.absence(rank).is_some(),
-                    None => hub.post().is_lost(rank),
+                    None => rank_monitor.control_plane().is_lost(rank),
                 };
                 let is_out = |&rank: &usize| {
                     step == COME && suspects.contains(&rank) && waited >= LAST_CHANCE
@@ -160,7 +161,7 @@ impl Communicator {
                 if waited >= timeout.saturating_mul(TIMEOUTS_IF_ALIVE) {
                     gone.extend(late);
                 } else if waited >= timeout {
-                    gone.extend(hub.silent(&late));
+                    gone.extend(rank_monitor.silent(&late));
                 }
                 // If this process was stopped meanwhile, what they sent in time is still unread.
                 watch.catch_up();
@@ -237,7 +238,7 @@ mod tests {
             if comm.rank() > 1 {
                 return comm.poll_survivors(1, &[1, 2, 3], &[], true, &AbortHandle::default());
             }
-            let post = comm.shared.job.monitor().hub().post();
+            let post = comm.shared.job.monitor().rank_monitor().control_plane();
             post.tell_step(&[2, 3], 1, COME, Vec::new());
             post.tell_step(&[3], 1, HEARD, codec::encode(&vec![1usize, 2, 3])?);
             Ok(Default::default())
@@ -253,7 +254,7 @@ mod tests {
                 2 => comm.shrink()?,
                 _ => {
                     let failure = Some(disagreement([1].into()));
-                    let (id, first) = attempt(comm, comm.watch().id, &[1, 2, 3], failure);
+                    let (id, first) = attempt(comm, comm.monitor().id, &[1, 2, 3], failure);
                     assert_eq!(first.unwrap_err().job_ranks(), [1]);
                     attempt(comm, id, &[2, 3], None).1?
                 }
@@ -282,7 +283,7 @@ mod tests {
             let failure = Some(Error::other("out of memory"));
             let outcome = match comm.rank() {
                 1 => return Ok(Vec::new()),
-                2 => attempt(comm, comm.watch().id, &[1, 2, 3], failure).1,
+                2 => attempt(comm, comm.monitor().id, &[1, 2, 3], failure).1,
                 _ => comm.shrink(),
             };
             Ok(outcome.unwrap_err().ranks().to_vec())

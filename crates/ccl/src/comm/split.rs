@@ -68,7 +68,7 @@ impl Communicator {
         order.sort_unstable();
         let members = order.iter().map(|&(_, rank)| self.job_ranks()[rank]).collect();
         let name = name.map_or_else(|| format!("{}/{nth}.{color}", self.name()), str::to_owned);
-        let id = derive_id(self.watch().id, [nth, color as u64]);
+        let id = derive_id(self.monitor().id, [nth, color as u64]);
         Ok(Some(Member::of(self, id, name, members)))
     }
 
@@ -87,7 +87,7 @@ impl Communicator {
         if members == self.job_ranks() {
             return error;
         }
-        let ranks: Vec<_> = members.iter().filter_map(|&it| self.watch().rank_of(it)).collect();
+        let ranks: Vec<_> = members.iter().filter_map(|&it| self.monitor().rank_of(it)).collect();
         let (ranks, name) = (Ranks(&ranks), self.name());
         error.context(format_args!("among {ranks} of {name:?}, numbered anew from 0"))
     }

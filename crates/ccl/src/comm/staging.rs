@@ -3,41 +3,42 @@
 
 use ccl_core::{Error, OpKind, Result, Span};
 
-use super::request::Request;
-use super::submit::{List, dispatch};
-use crate::device::stream::Queue;
-use crate::{AsBuffer, AsBufferMut, Buffer, Communicator, RawBuffer, RawBufferMut};
+use super::Communicator;
+use super::issue::submit_all;
+use super::submit::List;
+use super::validate::CheckedOp;
+use crate::device::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, StreamMode};
 
-pub(super) fn submit(requests: &[Request]) -> Result<()> {
-    for request in requests {
-        request.comm.require_healthy()?;
+pub(super) fn submit(ops: &[CheckedOp]) -> Result<()> {
+    for op in ops {
+        op.comm.require_healthy()?;
     }
-    if requests.iter().any(Request::has_host_slice) {
-        for request in requests {
-            request.comm.admit_host_slice().map_err(|error| request.blame(error))?;
+    if ops.iter().any(CheckedOp::has_host_slice) {
+        for op in ops {
+            op.comm.admit_host_slice().map_err(|error| op.blame(error))?;
         }
     }
-    let stages = requests.iter().map(Stage::new).collect::<Result<List<_>>>()?;
-    let staged = requests.iter().zip(&stages).map(|(request, stage)| stage.apply(request));
+    let stages = ops.iter().map(Stage::new).collect::<Result<List<_>>>()?;
+    let staged = ops.iter().zip(&stages).map(|(op, stage)| stage.apply(op));
     let staged = staged.collect::<Result<List<_>>>()?;
-    if staged.iter().any(Request::has_host_slice) {
+    if staged.iter().any(CheckedOp::has_host_slice) {
         // The device works on the slices themselves, so the calling thread does the work.
-        staged.iter().try_for_each(|request| request.comm.stream.record()?.drain())?;
-        return dispatch(&staged, |request| Ok(Queue::Inline(request.comm.device())));
+        staged.iter().try_for_each(|op| op.comm.stream.record()?.drain())?;
+        return submit_all(&staged, |op| Ok(StreamMode::Inline(op.comm.device())));
     }
-    dispatch(&staged, |request| request.comm.stream.queue())?;
-    for (request, staged) in requests.iter().zip(&staged) {
-        if request.has_host_slice() {
-            request.wait()?;
+    submit_all(&staged, |op| op.comm.stream.mode())?;
+    for (op, staged) in ops.iter().zip(&staged) {
+        if op.has_host_slice() {
+            op.wait()?;
         }
-        if request.output.is_host_slice() {
-            staged.output.download_into(RawBufferMut(request.output))?;
+        if op.output.is_host_slice() {
+            staged.output.download_into(RawBufferMut(op.output))?;
         }
     }
     Ok(())
 }
 
-impl Request<'_> {
+impl CheckedOp<'_> {
     #[inline]
     pub fn has_host_slice(&self) -> bool {
         self.input.is_host_slice()
@@ -73,32 +74,30 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(request: &Request) -> Result<Self> {
-        let device = request.comm.device();
+    fn new(op: &CheckedOp) -> Result<Self> {
+        let device = op.comm.device();
         let foreign = |buffer: &RawBuffer| buffer.is_host_slice() && !device.info().host_memory;
-        let Span { ptr, bytes } = request.input.span;
-        let input =
-            if request.input.is_host_slice() && (foreign(&request.input) || request.needs_copy()) {
-                // SAFETY: it is a borrowed slice, and elements have no padding.
-                Some(device.upload(unsafe { std::slice::from_raw_parts(ptr, bytes) })?)
-            } else if request.needs_copy() {
-                let mut copy = device.zeros::<u8>(bytes)?;
-                let mut typed = copy.as_raw_mut().reinterpret(request.signature.dtype)?;
-                request.comm.stream.copy(&request.input, &mut typed)?;
-                Some(copy)
-            } else {
-                None
-            };
-        let output = foreign(&request.output).then(|| device.zeros(request.output.span.bytes));
+        let Span { ptr, bytes } = op.input.span;
+        let input = if op.input.is_host_slice() && (foreign(&op.input) || op.needs_copy()) {
+            // SAFETY: it is a borrowed slice, and elements have no padding.
+            Some(device.upload(unsafe { std::slice::from_raw_parts(ptr, bytes) })?)
+        } else if op.needs_copy() {
+            let mut copy = device.zeros::<u8>(bytes)?;
+            let mut typed = copy.as_raw_mut().reinterpret(op.signature.dtype)?;
+            op.comm.stream.copy(&op.input, &mut typed)?;
+            Some(copy)
+        } else {
+            None
+        };
+        let output = foreign(&op.output).then(|| device.zeros(op.output.span.bytes));
         Ok(Self { input, output: output.transpose()? })
     }
 
-    fn apply<'a>(&'a self, request: &Request<'a>) -> Result<Request<'a>> {
+    fn apply<'a>(&'a self, op: &CheckedOp<'a>) -> Result<CheckedOp<'a>> {
         let choose = |stand_in: &'a Option<Buffer<u8>>, own: RawBuffer<'a>| {
             stand_in.as_ref().map_or(Ok(own), |buffer| buffer.as_raw().reinterpret(own.dtype()))
         };
-        let (input, output) =
-            (choose(&self.input, request.input)?, choose(&self.output, request.output)?);
-        Ok(Request { input, output, ..*request })
+        let (input, output) = (choose(&self.input, op.input)?, choose(&self.output, op.output)?);
+        Ok(CheckedOp { input, output, ..*op })
     }
 }

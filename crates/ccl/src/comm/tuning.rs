@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering;
 use ccl_core::{DType, Element, Error, OpKind, Path, ReduceOp, Result, Signature, Span, Tuning};
 
 use super::Communicator;
-use crate::Buffer;
-use crate::device::buffer::{Allocation, byte_length};
+use crate::device::{Allocation, Buffer, byte_length};
 
 impl Communicator {
     /// Its tuning, with what the environment has added.

@@ -1,7 +1,13 @@
-//! An opened device: where buffers and streams come from.
+//! Devices, and the buffers and streams that they make.
+//!
+//! This layer knows no communicator. [`track`] orders work on buffers across streams, and remembers
+//! which operations each result depends on.
 
-pub(crate) mod buffer;
-pub(crate) mod stream;
+mod buffer;
+mod interop;
+mod stream;
+pub(crate) mod trace;
+mod track;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,10 +18,25 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, Element, Error, Result};
 
-use crate::device::buffer::{Allocation, Graveyard};
-use crate::device::stream::{MarkPool, Reaper};
-use crate::trace::Tracer;
-use crate::{Backend, Buffer, Stream, config};
+pub(crate) use buffer::{Allocation, ForeignBuffer, Owner, byte_length, bytes_of, check_bools};
+pub use buffer::{
+    AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
+};
+pub(crate) use stream::{
+    Capture, CaptureEpoch, CapturedUses, CurrentRun, EngineLaunches, EventPool, Executable,
+    GraphResources, HostRun, PooledEvent, StreamId, StreamIdentities, StreamMode, Track,
+    unblock_captures,
+};
+pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};
+pub(crate) use trace::{CommTracer, Subject, Tracer, is_synchronizing};
+pub(crate) use track::{
+    Access, DRAIN_TIMEOUT, DeferredDrop, FAILURE_POLL_INTERVAL, GraphRef, KeepAlive, Operand,
+    PendingOps, Progress, Purpose, RangeLock, RangeLocks, Region, RegionSet, StreamWork, Verifier,
+    polling, track, unfinished_work, unreported,
+};
+
+use crate::backend::Backend;
+use crate::config;
 
 /// The CPU or one GPU. Clones are cheap, and handles to the same device are equal.
 #[derive(Clone)]
@@ -26,16 +47,24 @@ struct Shared {
     ordinal: usize,
     raw: Arc<dyn ccl_core::Device>,
     is_host: bool,
-    /// See [`Device::expose`]. All handles to the device share it, and it orders nothing.
-    is_exposed: Arc<AtomicBool>,
+    process_wide: Arc<ProcessWide>,
     /// The limit of a wait that involves no communicator.
     timeout: Duration,
-    marks: Arc<MarkPool>,
-    timed_marks: Arc<MarkPool>,
-    graveyard: Graveyard,
-    reaper: Arc<Reaper>,
+    events: Arc<EventPool>,
+    timed_events: Arc<EventPool>,
+    deferred_drop: Arc<DeferredDrop>,
     /// Where spans go: the trace of the rank that last joined a job on it.
     tracer: Mutex<Weak<Tracer>>,
+}
+
+/// What all handles to a device share, even those that were opened separately.
+#[derive(Default)]
+struct ProcessWide {
+    /// See [`Device::expose`]. It orders nothing.
+    is_exposed: AtomicBool,
+    streams: StreamIdentities,
+    /// The monitors of the communicators on the device, of every job.
+    verifiers: Mutex<Vec<Weak<dyn Verifier>>>,
 }
 
 impl Backend {
@@ -73,7 +102,7 @@ impl Device {
 
     /// Allocates `len` zeros.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        Allocation::new(self, crate::device::buffer::byte_length(len, T::DTYPE)?).map(Buffer::new)
+        Allocation::new(self, byte_length(len, T::DTYPE)?).map(Buffer::new)
     }
 
     /// Allocates a copy of `values`.
@@ -95,21 +124,20 @@ impl Device {
     }
 
     pub(crate) fn new(backend: Backend, ordinal: usize) -> Result<Self> {
-        static EXPOSED: Mutex<BTreeMap<(String, usize), Arc<AtomicBool>>> =
+        static OPENED: Mutex<BTreeMap<(String, usize), Arc<ProcessWide>>> =
             Mutex::new(BTreeMap::new());
         let raw = backend.raw.open(ordinal)?;
-        let is_exposed =
-            lock(&EXPOSED).entry((backend.name().to_owned(), ordinal)).or_default().clone();
+        let process_wide =
+            lock(&OPENED).entry((backend.name().to_owned(), ordinal)).or_default().clone();
         Ok(Self(Arc::new(Shared {
             is_host: raw.info().host_memory,
-            is_exposed,
+            process_wide,
             backend,
             ordinal,
             timeout: config::timeout()?,
-            marks: MarkPool::new(raw.clone(), false),
-            timed_marks: MarkPool::new(raw.clone(), true),
-            graveyard: Graveyard::new(raw.clone()),
-            reaper: Arc::default(),
+            events: EventPool::new(raw.clone(), false),
+            timed_events: EventPool::new(raw.clone(), true),
+            deferred_drop: DeferredDrop::new(raw.clone()),
             tracer: Mutex::default(),
             raw,
         })))
@@ -131,7 +159,7 @@ impl Device {
     #[inline]
     pub(crate) fn expose(&self) {
         if !self.is_exposed() {
-            self.0.is_exposed.store(true, Ordering::Relaxed);
+            self.0.process_wide.is_exposed.store(true, Ordering::Relaxed);
             // With the fence of a hold that begins: one of the two sees the other's store.
             std::sync::atomic::fence(Ordering::SeqCst);
         }
@@ -139,7 +167,7 @@ impl Device {
 
     #[inline]
     pub(crate) fn is_exposed(&self) -> bool {
-        self.0.is_exposed.load(Ordering::Relaxed)
+        self.0.process_wide.is_exposed.load(Ordering::Relaxed)
     }
 
     pub(crate) fn timeout(&self) -> Duration {
@@ -147,16 +175,31 @@ impl Device {
     }
 
     #[inline]
-    pub(crate) fn marks(&self) -> &Arc<MarkPool> {
-        &self.0.marks
+    pub(crate) fn events(&self) -> &Arc<EventPool> {
+        &self.0.events
     }
 
-    pub(crate) fn timed_marks(&self) -> &Arc<MarkPool> {
-        &self.0.timed_marks
+    pub(crate) fn timed_events(&self) -> &Arc<EventPool> {
+        &self.0.timed_events
     }
 
-    pub(crate) fn reaper(&self) -> &Arc<Reaper> {
-        &self.0.reaper
+    pub(crate) fn deferred_drop(&self) -> &Arc<DeferredDrop> {
+        &self.0.deferred_drop
+    }
+
+    pub(crate) fn streams(&self) -> &StreamIdentities {
+        &self.0.process_wide.streams
+    }
+
+    pub(crate) fn add_verifier(&self, verifier: Weak<dyn Verifier>) {
+        let mut all = lock(&self.0.process_wide.verifiers);
+        all.retain(|it| it.strong_count() > 0);
+        all.push(verifier);
+    }
+
+    /// Returns the monitors of the communicators on this device, of every job.
+    pub(crate) fn verifiers(&self) -> Vec<Arc<dyn Verifier>> {
+        lock(&self.0.process_wide.verifiers).iter().filter_map(Weak::upgrade).collect()
     }
 
     pub(crate) fn tracer(&self) -> Option<Arc<Tracer>> {
@@ -165,10 +208,6 @@ impl Device {
 
     pub(crate) fn set_tracer(&self, tracer: &Arc<Tracer>) {
         *lock(&self.0.tracer) = Arc::downgrade(tracer);
-    }
-
-    pub(crate) fn graveyard(&self) -> &Graveyard {
-        &self.0.graveyard
     }
 
     /// Fails unless `other`, where the caller's `what` lives, is this device.

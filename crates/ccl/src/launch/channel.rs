@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Seat;
 use crate::Backend;
-use crate::monitor::Tally;
+use crate::monitor::OpCounts;
 use crate::session::Route;
 
 /// Holds the identity of the socket on a worker's standard input. A process that merely inherits
@@ -59,7 +59,7 @@ pub(crate) enum Report {
     Done,
     Failed(Error),
     /// With the last call that it has begun.
-    Tally(Tally, u64),
+    OpCounts(OpCounts, u64),
 }
 
 impl Order {

@@ -259,7 +259,7 @@ impl Seat {
             comm.finish().map(|()| value)
         });
         if let (Err(_), Some(comm)) = (&result, &comm) {
-            comm.watch().release_all();
+            comm.monitor().release_all();
         }
         let result = result.map_err(|error| outcome::blame_in(&health, self.rank, error));
         let failure = result.as_ref().err().map(outcome::echo);

@@ -3,9 +3,10 @@
 use ccl_core::steps::{Kind, MAX_TOP_K, OPERANDS, Shape, Step};
 use ccl_core::{DType, Element, Error, Result, Span};
 
-use crate::device::buffer::Access;
-use crate::device::stream::{CapturedUses, Doubts, Queue};
-use crate::{AsBuffer, Buffer, Communicator, RawBuffer, RawBufferMut, Stream};
+use crate::comm::Communicator;
+use crate::device::{
+    Access, AsBuffer, Buffer, CapturedUses, RawBuffer, RawBufferMut, Stream, StreamMode, StreamWork,
+};
 
 pub(super) const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 pub(super) const IDS: &[DType] = &[DType::I32, DType::I64];
@@ -69,13 +70,13 @@ impl<'a, const N: usize> Admitted<'a, N> {
     }
 
     pub fn new(stream: &Stream, arguments: [Argument<'a>; N]) -> Result<Self> {
-        let (queue, mut stand_ins) = (stream.queue()?, [const { None }; N]);
+        let (mode, mut stand_ins) = (stream.mode()?, [const { None }; N]);
         if stream.device().raw().kernels().is_none() {
             stream.refuse_capture("work that the host does for a device without kernels")?;
         }
         for (index, &Argument { name, buffer, writes }) in arguments.iter().enumerate() {
             buffer.require_device(stream.device(), name)?;
-            if !matches!(queue, Queue::Captured(_)) {
+            if !matches!(mode, StreamMode::Captured(_)) {
                 let access = if writes { Access::Write } else { Access::Read };
                 CapturedUses::refuse_conflict(&buffer, access)?;
             }
@@ -83,9 +84,9 @@ impl<'a, const N: usize> Admitted<'a, N> {
                 |it: &&Argument| (writes || it.writes) && it.buffer.span.overlaps(buffer.span);
             if let Some(other) = arguments[..index].iter().find(clashes) {
                 return Err(Error::invalid(format!("the {name} overlaps the {}", other.name)));
-            } else if !buffer.is_host_slice() && matches!(queue, Queue::Captured(_)) {
+            } else if !buffer.is_host_slice() && matches!(mode, StreamMode::Captured(_)) {
                 // What the graph cannot keep is refused before any step is in it.
-                buffer.acquire(Access::Read, queue, &mut Doubts::default())?;
+                StreamWork::new(mode).acquire(&buffer, Access::Read)?;
             } else if buffer.is_host_slice() && !stream.is_inline() {
                 stream.refuse_capture("a host slice")?;
                 stand_ins[index] = Some(match writes {

@@ -3,12 +3,12 @@
 use std::sync::Mutex;
 
 use ccl_core::steps::{LINE, Label, SUMMARY_HEAD, Shape};
-use ccl_core::{DType, Error, ErrorKind, Result};
+use ccl_core::{CallSite, DType, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use super::arguments::{FLOATS, MAX_EXPERTS, MAX_HIDDEN, MAX_TOKENS, choices, within};
 use super::{Identity, Moe, State, scales_per_token};
-use crate::Communicator;
+use crate::comm::Communicator;
 
 /// Sets up a [`Moe`]; see [`Moe::builder`].
 #[derive(Clone, Debug)]
@@ -82,7 +82,7 @@ impl MoeBuilder {
     /// Every rank calls it, with the same terms. It blocks, and on a GPU may take seconds.
     #[track_caller]
     pub fn build(&self, comm: &Communicator) -> Result<Moe> {
-        let (terms, site) = (&self.0, std::panic::Location::caller());
+        let (terms, site) = (&self.0, CallSite::caller());
         let has_kernels = comm.device().raw().kernels().is_some();
         let all = comm.all_gather_values(&(terms.clone(), has_kernels))?;
         let blame = |error| comm.blame("building a Moe", site, error);
@@ -188,7 +188,7 @@ impl Terms {
         }
         let local_experts = by_rank[shape.first as usize..][..shape.locals as usize].to_vec();
         let moe = Moe {
-            identity: Identity(comm.watch().id, comm.rank(), nth),
+            identity: Identity(comm.monitor().id, comm.rank(), nth),
             dtype: self.dtype,
             capacity: self.capacity,
             homes: device.upload(homes.as_flattened())?,

@@ -1,17 +1,15 @@
 //! Bringing the experts' outputs back, and summing them.
 
-use std::panic::Location;
-
 use ccl_core::steps::Kind;
 use ccl_core::sync::lock;
-use ccl_core::{Error, Result};
+use ccl_core::{CallSite, Error, Result};
 
 use super::arguments::{Admitted, Argument, records};
 use super::slabs::{Slabs, Way};
 use super::{Handle, Moe};
-use crate::comm::Occasion;
-use crate::device::buffer::Access::{Read, Write};
-use crate::{AsBuffer, AsBufferMut, Communicator, RawBuffer};
+use crate::comm::{Communicator, MoeCallId};
+use crate::device::Access::{Read, Write};
+use crate::device::{AsBuffer, AsBufferMut, RawBuffer};
 
 impl Moe {
     /// Takes a row of the experts' `outputs` for each of a dispatch's
@@ -32,7 +30,7 @@ impl Moe {
     ) -> Result<()> {
         let outputs = Argument::input("experts' output", outputs.as_raw());
         let sums = Argument::output("buffer of sums", sums.as_raw_mut());
-        self.combine_raw(comm, [outputs, sums], handle, Location::caller())
+        self.combine_raw(comm, [outputs, sums], handle, CallSite::caller())
     }
 
     fn combine_raw(
@@ -40,7 +38,7 @@ impl Moe {
         comm: &Communicator,
         [outputs, sums]: [Argument; 2],
         handle: &Handle,
-        site: &'static Location,
+        site: CallSite,
     ) -> Result<()> {
         comm.require_healthy()?;
         let admit = || {
@@ -52,24 +50,24 @@ impl Moe {
                 serial.ok_or_else(|| Error::invalid("the handle is of no dispatch of this Moe"))?;
             outputs.require(handle.rows, self.hidden(), &[self.dtype])?;
             sums.require(handle.tokens, self.hidden(), &[self.dtype])?;
-            Ok((Admitted::on(comm, [outputs, sums])?, self.occasion(serial, true, site)))
+            Ok((Admitted::on(comm, [outputs, sums])?, self.call_id(serial, true, site)))
         };
         let blame = |error| comm.blame("combine", site, error);
-        let (admitted, occasion) = admit().map_err(|error| comm.refuse_or_fail(blame(error)))?;
-        let queued = self.bring_back(comm, occasion, admitted.bytes(), handle);
+        let (admitted, call_id) = admit().map_err(|error| comm.refuse_or_fail(blame(error)))?;
+        let queued = self.bring_back(comm, call_id, admitted.bytes(), handle);
         queued.and_then(|()| admitted.finish()).map_err(|error| comm.fail(blame(error)))
     }
 
     fn bring_back(
         &self,
         comm: &Communicator,
-        occasion: Occasion,
+        call_id: MoeCallId,
         [outputs, sums]: [RawBuffer; 2],
         handle: &Handle,
     ) -> Result<()> {
         let _turn = comm.lock_experts();
         let boxes = &mut lock(&self.state).boxes;
-        let slabs = Slabs::new(self, comm, (Way::Back, occasion), handle, boxes)?;
+        let slabs = Slabs::new(self, comm, (Way::Back, call_id), handle, boxes)?;
         for round in 0..handle.rounds {
             let [traffic, origins] = handle.arrivals(self, round);
             // SAFETY: the outputs were admitted, and the tables have the handle's sizes.

@@ -8,8 +8,8 @@ use ccl_core::steps::{BadId, SUMMARY_HEAD, Traffic};
 use super::arguments::MAX_TOKENS;
 use super::slabs::Known;
 use super::{Dispatched, Handle, Moe};
-use crate::comm::Occasion;
-use crate::{Communicator, Event};
+use crate::comm::{Communicator, MoeCallId};
+use crate::device::Event;
 
 /// How long the host looks for the counts without sleeping. A GPU needs them for its next round.
 const EAGER_WAIT: Duration = Duration::from_millis(3);
@@ -36,7 +36,7 @@ impl<'a> Counts<'a> {
     pub fn apply(
         &self,
         comm: &Communicator,
-        occasion: Occasion,
+        call_id: MoeCallId,
         output: &mut Dispatched,
     ) -> Result<bool> {
         let (moe, handle) = (self.0, &mut output.handle);
@@ -50,7 +50,7 @@ impl<'a> Counts<'a> {
         handle.rounds = most.div_ceil(chunk);
         if moe.inbox.is_none() {
             handle.chunk = chunk.min(most);
-            handle.known = Some(Known::new(compare_traffic(moe, comm, occasion, handle)?));
+            handle.known = Some(Known::new(compare_traffic(moe, comm, call_id, handle)?));
         }
         let rows = counts.iter().map(|count| count.next_multiple_of(alignment)).sum();
         output.host_counts = Some(counts);
@@ -66,17 +66,17 @@ impl<'a> Counts<'a> {
 fn compare_traffic(
     moe: &Moe,
     comm: &Communicator,
-    occasion: Occasion,
+    call_id: MoeCallId,
     handle: &Handle,
 ) -> Result<[Vec<Traffic>; 2]> {
     let (world, rounds) = (comm.world_size(), handle.rounds);
-    let mut sent = handle.departures(moe, 0, rounds).download::<u32>()?;
+    let mut sent = handle.closing(moe, 0, rounds).download::<u32>()?;
     sent.resize(2 * rounds * world, 0);
     let transposed = |words: &[u32], rows: usize, columns: usize| -> Vec<u32> {
         let pair = |index: usize| words.as_chunks::<2>().0[index % rows * columns + index / rows];
         (0..rows * columns).flat_map(pair).collect()
     };
-    let received = comm.exchange_words(occasion, &transposed(&sent, rounds, world))?;
+    let received = comm.exchange_words(call_id, &transposed(&sent, rounds, world))?;
     Ok([sent, transposed(&received, world, rounds)].map(|words| {
         words.as_chunks().0.iter().map(|&[tokens, rows]| Traffic { tokens, rows }).collect()
     }))

@@ -1,19 +1,16 @@
 //! Sending tokens to their experts.
 
-use std::panic::Location;
-
 use ccl_core::steps::{Kind, SUMMARY_HEAD, Shape, Slot};
 use ccl_core::sync::lock;
-use ccl_core::{DType, Error, Result};
+use ccl_core::{CallSite, DType, Error, Result};
 
 use super::arguments::{Admitted, Argument, IDS, records, step};
 use super::counts::Counts;
 use super::slabs::{Slabs, Way};
 use super::{Dispatched, Handle, Moe, State};
-use crate::comm::Occasion;
-use crate::device::buffer::Access::{Read, Update, Write};
-use crate::device::stream::Queue;
-use crate::{AsBuffer, Buffer, Communicator, RawBuffer};
+use crate::comm::{Communicator, MoeCallId};
+use crate::device::Access::{Read, Update, Write};
+use crate::device::{AsBuffer, Buffer, RawBuffer, StreamMode};
 
 impl Moe {
     /// Sends each of `tokens` to its experts, and gives the tokens for this rank's.
@@ -53,7 +50,7 @@ impl Moe {
         output: &mut Dispatched,
     ) -> Result<()> {
         let inputs = [tokens.as_raw(), ids.as_raw(), weights.as_raw()];
-        self.dispatch_raw(comm, inputs, output, Location::caller())
+        self.dispatch_raw(comm, inputs, output, CallSite::caller())
     }
 
     fn dispatch_raw(
@@ -61,7 +58,7 @@ impl Moe {
         comm: &Communicator,
         inputs: [RawBuffer; 3],
         output: &mut Dispatched,
-        site: &'static Location,
+        site: CallSite,
     ) -> Result<()> {
         comm.require_healthy()?;
         let blame = |error| comm.blame("dispatch", site, error);
@@ -73,15 +70,15 @@ impl Moe {
             let message = format!("rank {rank} has {count} tokens, and the capacity is {capacity}");
             return Err(fail(Error::invalid(message).with_ranks([rank])));
         }
-        let is_captured = matches!(comm.stream().queue().map_err(fail)?, Queue::Captured(_));
+        let is_captured = matches!(comm.stream().mode().map_err(fail)?, StreamMode::Captured(_));
         let _turn = comm.lock_experts();
         let State { dispatches, boxes } = &mut *lock(&self.state);
         let serial = std::mem::replace(dispatches, dispatches.wrapping_add(1));
-        let (occasion, [tokens, ids, weights]) =
-            (self.occasion(serial, false, site), admitted.bytes());
+        let (call_id, [tokens, ids, weights]) =
+            (self.call_id(serial, false, site), admitted.bytes());
         (output.handle.serial, output.handle.tokens) = (None, count);
         self.plan(comm, (ids, inputs[1].dtype()), weights, &mut output.handle).map_err(fail)?;
-        let mut sender = Sender { moe: self, comm, occasion, tokens, boxes, output };
+        let mut sender = Sender { moe: self, comm, call_id, tokens, boxes, output };
         match self.capacity {
             Some(_) => sender.with_capacity().map_err(fail)?,
             None => sender.exactly().map_err(fail)?.map_err(blame)?,
@@ -134,8 +131,7 @@ impl Moe {
         let words = SUMMARY_HEAD + self.placement.len();
         let summary = records(self.summaries.as_raw(), comm.rank(), 1, 4 * words);
         let inputs = [ids, weights, self.homes.as_raw()].map(|input| (input, Read));
-        let outputs =
-            [slots, handle.departures(self, 0, usize::MAX), summary].map(|it| (it, Write));
+        let outputs = [slots, handle.closing(self, 0, usize::MAX), summary].map(|it| (it, Write));
         // SAFETY: the inputs were admitted, and the tables have just been given their sizes.
         unsafe { comm.take_step(step, [inputs, outputs].as_flattened(), &[]) }
     }
@@ -145,7 +141,7 @@ impl Moe {
 struct Sender<'a> {
     moe: &'a Moe,
     comm: &'a Communicator,
-    occasion: Occasion,
+    call_id: MoeCallId,
     /// They were admitted.
     tokens: RawBuffer<'a>,
     boxes: &'a mut [Buffer<u8>; 2],
@@ -181,7 +177,7 @@ impl Sender<'_> {
         if let Err(refusal) = counts.check() {
             return Ok(Err(refusal));
         }
-        let has_moved = counts.apply(self.comm, self.occasion, self.output)?;
+        let has_moved = counts.apply(self.comm, self.call_id, self.output)?;
         if !goes_ahead {
             self.arrange()?;
         } else if has_moved {
@@ -200,7 +196,7 @@ impl Sender<'_> {
 
     fn gather_summaries(&self) -> Result<()> {
         let is_barrier = self.moe.capacity.is_some() && self.moe.inbox.is_some();
-        self.comm.gather_for(self.occasion, self.moe.summaries.as_raw(), is_barrier)
+        self.comm.gather_for(self.call_id, self.moe.summaries.as_raw(), is_barrier)
     }
 
     fn arrange(&self) -> Result<()> {
@@ -221,7 +217,7 @@ impl Sender<'_> {
         let (first, count, slots) = handle.own(moe, round);
         let own = records(tokens, first, count, moe.hidden() * moe.dtype.size());
         // SAFETY: these are the round's parts of the admitted tokens and of their plan.
-        unsafe { slabs.write(Kind::Pack, count, [own, slots, handle.departures(moe, round, 1)]) }
+        unsafe { slabs.write(Kind::Pack, count, [own, slots, handle.closing(moe, round, 1)]) }
     }
 
     fn deliver(&mut self, round: usize) -> Result<()> {
@@ -238,7 +234,7 @@ impl Sender<'_> {
     }
 
     fn slabs(&mut self) -> Result<(Slabs<'_>, &Dispatched)> {
-        let (way, output) = ((Way::ToExperts, self.occasion), &*self.output);
+        let (way, output) = ((Way::ToExperts, self.call_id), &*self.output);
         Ok((Slabs::new(self.moe, self.comm, way, &output.handle, self.boxes)?, output))
     }
 }

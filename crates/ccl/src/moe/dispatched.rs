@@ -8,9 +8,7 @@ use ccl_core::{DType, Element, Error, Result};
 use super::arguments::{records, reserve};
 use super::slabs::Known;
 use super::{Identity, Moe};
-use crate::device::buffer::Access;
-use crate::device::stream::CapturedUses;
-use crate::{AsBuffer, Buffer, RawBuffer, RawBufferMut, View};
+use crate::device::{Access, AsBuffer, Buffer, CapturedUses, RawBuffer, RawBufferMut, View};
 
 /// The tokens for this rank's experts. Each expert's rows follow each other, by the sender's rank
 /// and then in the sender's order.
@@ -175,7 +173,7 @@ impl Handle {
     }
 
     /// The traffic that goes out in up to so many `rounds` from the `first`, while there are tokens.
-    pub(super) fn departures(&self, moe: &Moe, first: usize, rounds: usize) -> RawBuffer<'_> {
+    pub(super) fn closing(&self, moe: &Moe, first: usize, rounds: usize) -> RawBuffer<'_> {
         let left = self.tokens.div_ceil(moe.shape.chunk as usize).saturating_sub(first);
         let size = moe.shape.world as usize * size_of::<Traffic>();
         records(self.sent.as_raw(), first, rounds.min(left), size)

@@ -5,7 +5,7 @@ use ccl_core::steps::{Kind, Shape};
 use ccl_core::{DType, Result};
 
 use super::arguments::{Argument, FLOATS, MAX_HIDDEN, step, take, within};
-use crate::{AsBuffer, AsBufferMut, Stream};
+use crate::device::{AsBuffer, AsBufferMut, Stream};
 
 /// How many scales a token of `hidden` values has: one for each 128, and one for the rest.
 pub const fn scales_per_token(hidden: usize) -> usize {

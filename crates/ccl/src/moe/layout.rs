@@ -5,7 +5,8 @@ use ccl_core::{DType, Result};
 
 use super::Moe;
 use super::arguments::{Argument, IDS};
-use crate::{AsBuffer, Communicator};
+use crate::comm::Communicator;
+use crate::device::AsBuffer;
 
 /// How one rank's tokens spread over ranks and experts; see [`Moe::layout`].
 #[derive(Clone, Debug, PartialEq, Eq)]

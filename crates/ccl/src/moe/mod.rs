@@ -29,24 +29,21 @@ mod router;
 mod slabs;
 
 use std::fmt;
-use std::panic::Location;
 use std::sync::{Arc, Mutex};
 
 pub use ccl_core::fp8::F8E4M3;
 use ccl_core::steps::Shape;
 use ccl_core::sync::lock;
-use ccl_core::{DType, Error, Result};
+use ccl_core::{CallSite, DType, Error, Result};
+
+use crate::comm::{Communicator, Inbox, MoeCallId};
+use crate::device::{Access, AsBuffer, Buffer, CapturedUses, StreamMode};
 
 pub use builder::MoeBuilder;
 pub use dispatched::{Dispatched, Handle};
 pub use fp8::{from_fp8, scales_per_token, to_fp8};
 pub use layout::Layout;
 pub use router::Router;
-
-use crate::comm::{Inbox, Occasion};
-use crate::device::buffer::Access;
-use crate::device::stream::{CapturedUses, Queue};
-use crate::{AsBuffer, Buffer, Communicator};
 
 /// One rank's part in a set of experts. It serves any number of layers of one shape.
 ///
@@ -122,7 +119,7 @@ impl Moe {
 
     fn require(&self, comm: &Communicator) -> Result<()> {
         let Identity(id, rank, _) = self.identity;
-        if (id, rank) != (comm.watch().id, comm.rank()) {
+        if (id, rank) != (comm.monitor().id, comm.rank()) {
             return Err(Error::invalid("the Moe was built with another communicator or rank"));
         }
         comm.device().require(comm.stream().device(), "stream")?;
@@ -132,7 +129,7 @@ impl Moe {
     /// Refuses a call outside a capture in which this thread has used the workspace. Found at a
     /// later step, that would fail the communicator.
     fn refuse_captured_workspace(&self, comm: &Communicator) -> Result<()> {
-        if !CapturedUses::exist() || matches!(comm.stream().queue()?, Queue::Captured(_)) {
+        if !CapturedUses::exist() || matches!(comm.stream().mode()?, StreamMode::Captured(_)) {
             return Ok(());
         }
         let fence = self.inbox.as_ref().map(|inbox| inbox.fence.as_raw());
@@ -143,9 +140,9 @@ impl Moe {
     }
 
     /// The tag is never 0. It is odd in a dispatch, and one more in its combine.
-    fn occasion(&self, serial: u32, is_combine: bool, site: &'static Location) -> Occasion {
+    fn call_id(&self, serial: u32, is_combine: bool, site: CallSite) -> MoeCallId {
         let number = (self.identity.2 as u32 % 400) * 5_000_000 + serial % 5_000_000;
-        Occasion { tag: 2 * number + 1 + u32::from(is_combine), site }
+        MoeCallId { tag: 2 * number + 1 + u32::from(is_combine), site }
     }
 }
 

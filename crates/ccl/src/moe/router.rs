@@ -4,7 +4,7 @@ use ccl_core::steps::{Kind, MAX_TOP_K, Shape};
 use ccl_core::{DType, Error, Result};
 
 use super::arguments::{Argument, FLOATS, IDS, choices, step, take, within};
-use crate::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut, Stream};
+use crate::device::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut, Stream};
 
 /// Gives each token the ids of its best experts, best first, and their weights.
 ///

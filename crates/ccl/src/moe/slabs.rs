@@ -7,10 +7,8 @@ use ccl_core::sync::lock;
 
 use super::arguments::{records, reserve, step};
 use super::{Handle, Moe};
-use crate::comm::Occasion;
-use crate::device::buffer::Access;
-use crate::device::stream::Operand;
-use crate::{AsBuffer, Buffer, Communicator, RawBuffer};
+use crate::comm::{Communicator, MoeCallId};
+use crate::device::{Access, AsBuffer, Buffer, Operand, RawBuffer};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Way {
@@ -22,7 +20,7 @@ pub(super) enum Way {
 pub(super) struct Slabs<'a> {
     moe: &'a Moe,
     comm: &'a Communicator,
-    occasion: Occasion,
+    call_id: MoeCallId,
     way: Way,
     known: Option<&'a Known>,
     shape: Shape,
@@ -92,13 +90,13 @@ impl<'a> Slabs<'a> {
     pub fn new(
         moe: &'a Moe,
         comm: &'a Communicator,
-        (way, occasion): (Way, Occasion),
+        (way, call_id): (Way, MoeCallId),
         handle: &'a Handle,
         boxes: &'a mut [Buffer<u8>; 2],
     ) -> Result<Self> {
         let known = handle.known.as_ref();
         let shape = Shape { rows: handle.rows as u32, ..moe.slab_shape(way, handle.chunk, known) };
-        Ok(Self { moe, comm, occasion, way, known, shape, boxes: moe.fit(boxes, shape.stride)? })
+        Ok(Self { moe, comm, call_id, way, known, shape, boxes: moe.fit(boxes, shape.stride)? })
     }
 
     /// Takes the step that fills the slabs, with `inputs` before them.
@@ -116,7 +114,7 @@ impl<'a> Slabs<'a> {
     pub fn deliver(&self, round: usize) -> Result<()> {
         let (comm, world) = (self.comm, self.comm.world_size());
         match &self.moe.inbox {
-            Some(inbox) => return comm.gather_for(self.occasion, inbox.fence.as_raw(), true),
+            Some(inbox) => return comm.gather_for(self.call_id, inbox.fence.as_raw(), true),
             None if world == 1 => return Ok(()),
             None => {}
         }
@@ -129,7 +127,7 @@ impl<'a> Slabs<'a> {
             Way::ToExperts => [sent, received].map(bytes),
             Way::Back => [received, sent].map(bytes),
         });
-        comm.exchange_slabs(self.occasion, self.boxes, bytes.as_ref())
+        comm.exchange_slabs(self.call_id, self.boxes, bytes.as_ref())
     }
 
     /// Takes the step that reads the slabs, with the `others` after them.

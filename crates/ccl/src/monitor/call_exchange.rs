@@ -12,16 +12,16 @@ use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{
-    Collectives, Error, ErrorKind, Op, OpKind, Path, Rendezvous, Result, SemaphoreWait,
+    Collectives, Error, ErrorKind, LaneId, Op, OpKind, Path, Rendezvous, Result, SemaphoreWait,
 };
 use ccl_cpu::host_memory::{HostId, HostMemory};
 use ccl_store::link::Backoff;
 
-use super::entry::{common_counts, mix, pair_counts};
 use super::message::Notice;
 use super::shared_words::{Posted, Ring, SharedWords};
-use super::{Entry, Hub, Ledger, Line, Watch};
+use super::{CommMonitor, RankMonitor};
 use crate::config::Checks;
+use crate::lane::{Entry, OpLog, common_counts, mix, pair_counts};
 
 const READ_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -45,17 +45,17 @@ pub(super) struct CallExchange {
 #[derive(Default)]
 pub(super) struct RemoteCalls {
     /// Ours or a peer's, whichever came first, by lane, call and peer.
-    digests: HashMap<(Line, u64, usize), u64>,
+    digests: HashMap<(LaneId, u64, usize), u64>,
     /// For each lane, its calls that are not confirmed yet, with the number of digests that they lack.
     /// The last entry is the next call.
-    open: HashMap<Line, BTreeMap<u64, usize>>,
+    open: HashMap<LaneId, BTreeMap<u64, usize>>,
 }
 
 /// The posts of some calls that found their ring full.
 #[derive(Default)]
-pub(crate) struct Backlog(Vec<(Arc<Watch>, Line, Ring, u64, u64)>);
+pub(crate) struct Backlog(Vec<(Arc<CommMonitor>, LaneId, Ring, u64, u64)>);
 
-impl Watch {
+impl CommMonitor {
     /// Sets the exchange up, for a backend that does not compare calls itself. All ranks call it.
     pub fn start_exchange(
         &self,
@@ -81,20 +81,20 @@ impl Watch {
             targets,
             uneven_calls: AtomicU64::new(0),
         };
-        if exchange.crosses_hosts(Line::Collectives) {
-            self.hub.keep_read_times()?;
+        if exchange.crosses_hosts(LaneId::Collective) {
+            self.rank_monitor.keep_read_times()?;
         }
         backend.map_semaphores(exchange.words.clone());
         self.exchange.get_or_init(|| exchange);
         Ok(())
     }
 
-    /// Posts call `seq` of `line`, which has been entered and is about to be queued. `op` has its
+    /// Posts call `seq` of `lane`, which has been entered and is about to be queued. `op` has its
     /// lists of counts. It is an error if the call differs from another rank's of this host.
     #[inline]
     pub fn post_call(
         self: &Arc<Self>,
-        (line, seq): (Line, u64),
+        (lane, seq): (LaneId, u64),
         entry: &Entry,
         op: Option<&Op>,
         backlog: &mut Backlog,
@@ -106,14 +106,14 @@ impl Watch {
         let pairwise = op.filter(|op| op.signature.kind == OpKind::AllToAllV);
         let digest_for =
             |peer| pairwise.map_or(digest, |op| mix(digest, pair_counts(op, self.rank, peer)));
-        let mut post = |ring, seq, digest| self.post_or_defer(line, ring, seq, digest, backlog);
-        let peer_seat = line.peer().map(|peer| exchange.seats[peer]);
-        match (line, peer_seat) {
-            (Line::Collectives, _) => {
+        let mut post = |ring, seq, digest| self.post_or_defer(lane, ring, seq, digest, backlog);
+        let peer_seat = lane.peer().map(|peer| exchange.seats[peer]);
+        match (lane, peer_seat) {
+            (LaneId::Collective, _) => {
                 post(Ring::Collectives { parties: exchange.parties }, seq, digest)?
             }
             (_, Some(Some(other))) if other == seat => {}
-            (Line::SendsTo(_), Some(Some(to))) => {
+            (LaneId::Send(_), Some(Some(to))) => {
                 post(Ring::Messages { from: seat, to }, seq, digest)?
             }
             (_, Some(Some(from))) => post(Ring::Messages { from, to: seat }, seq, digest)?,
@@ -128,49 +128,49 @@ impl Watch {
                 }
             }
         }
-        if exchange.crosses_hosts(line) {
-            self.exchange_with_other_hosts(exchange, (line, seq), pairwise.is_some(), &digest_for);
+        if exchange.crosses_hosts(lane) {
+            self.exchange_with_other_hosts(exchange, (lane, seq), pairwise.is_some(), &digest_for);
         }
         Ok(())
     }
 
-    /// Gives what a stream must wait for after call `seq` of `line`, if that has to be compared
+    /// Gives what a stream must wait for after call `seq` of `lane`, if that has to be compared
     /// with other hosts.
     #[inline]
-    pub fn wait_for_other_hosts(&self, line: Line, seq: u64) -> Option<SemaphoreWait> {
-        let exchange = self.exchange.get().filter(|it| it.is_on && it.crosses_hosts(line))?;
-        let waits = !matches!(line, Line::SendsTo(_)) && self.checks.get() != Checks::Off;
-        let wait = waits.then(|| exchange.words.wait_until_confirmed(line, seq + 1))?;
+    pub fn wait_for_other_hosts(&self, lane: LaneId, seq: u64) -> Option<SemaphoreWait> {
+        let exchange = self.exchange.get().filter(|it| it.is_on && it.crosses_hosts(lane))?;
+        let waits = !matches!(lane, LaneId::Send(_)) && self.checks.get() != Checks::Off;
+        let wait = waits.then(|| exchange.words.wait_until_confirmed(lane, seq + 1))?;
         Some(if self.holds_streams() { exchange.words.with_read_time(wait) } else { wait })
     }
 
-    /// Gives what the stream must wait for after `op`, which is call `seq` of `ledger`, so that later
+    /// Gives what the stream must wait for after `op`, which is call `seq` of `log`, so that later
     /// work reads no wrong result. Our own kernels never finish with a failed peer's data.
     #[inline]
     pub fn wait_after(
         &self,
-        (ledger, seq): (&Ledger, u64),
+        (log, seq): (&OpLog, u64),
         op: &Op,
         backend: &dyn Collectives,
     ) -> Option<SemaphoreWait> {
         let has_result = op.output.bytes > 0 || op.signature.kind == OpKind::Barrier;
         self.exchange.get().filter(|_| has_result)?;
-        self.wait_for_other_hosts(ledger.line, seq).or_else(|| {
+        self.wait_for_other_hosts(log.lane, seq).or_else(|| {
             let is_ours = backend.path(&op.signature) == Some(Path::Peer);
-            if is_ours { None } else { self.wait_while_failed(ledger, seq) }
+            if is_ours { None } else { self.wait_while_failed(log, seq) }
         })
     }
 
-    /// Gives the wait that holds the stream after call `seq` of `ledger`, if streams are held.
+    /// Gives the wait that holds the stream after call `seq` of `log`, if streams are held.
     #[inline]
-    pub fn wait_while_failed(&self, ledger: &Ledger, seq: u64) -> Option<SemaphoreWait> {
+    pub fn wait_while_failed(&self, log: &OpLog, seq: u64) -> Option<SemaphoreWait> {
         let exchange = self.exchange.get()?;
         if self.holds_streams() {
             let (wait, is_remote) =
-                (exchange.words.wait_while_failed(), exchange.crosses_hosts(ledger.line));
+                (exchange.words.wait_while_failed(), exchange.crosses_hosts(log.lane));
             return Some(if is_remote { exchange.words.with_read_time(wait) } else { wait });
         }
-        ledger.note_unheld_call(seq);
+        log.note_unheld_call(seq);
         None
     }
 
@@ -180,34 +180,34 @@ impl Watch {
         self.exchange.get().is_none_or(|it| it.is_on)
     }
 
-    /// Takes the digest that `peer` has for call `seq` of this rank's `line`.
-    pub(super) fn hear_digest(&self, peer: usize, line: Line, seq: u64, digest: u64) {
-        self.match_digest(&mut lock(&self.remote_calls), (line, seq, peer), digest);
+    /// Takes the digest that `peer` has for call `seq` of this rank's `lane`.
+    pub(super) fn hear_digest(&self, peer: usize, lane: LaneId, seq: u64, digest: u64) {
+        self.match_digest(&mut lock(&self.remote_calls), (lane, seq, peer), digest);
     }
 
     #[inline]
     fn post_or_defer(
         self: &Arc<Self>,
-        line: Line,
+        lane: LaneId,
         ring: Ring,
         seq: u64,
         digest: u64,
         backlog: &mut Backlog,
     ) -> Result<()> {
         match self.exchange.get().map(|it| it.words.post(ring, seq, digest)) {
-            Some(Posted::Full) => backlog.0.push((self.clone(), line, ring, seq, digest)),
+            Some(Posted::Full) => backlog.0.push((self.clone(), lane, ring, seq, digest)),
             Some(Posted::Unlike) if self.checks.get() != Checks::Off => {
-                return Err(self.refuse_call(line));
+                return Err(self.refuse_call(lane));
             }
             _ => {}
         }
         Ok(())
     }
 
-    /// Fails the communicator for a call of `line` that differs from another rank's.
+    /// Fails the communicator for a call of `lane` that differs from another rank's.
     #[cold]
-    fn refuse_call(&self, line: Line) -> Error {
-        let found = self.find(line).and_then(|ledger| self.agree(&ledger).err());
+    fn refuse_call(&self, lane: LaneId) -> Error {
+        let found = self.find(lane).and_then(|log| self.agree(&log).err());
         let unknown = || {
             Error::new(
                 ErrorKind::Mismatch,
@@ -221,70 +221,70 @@ impl Watch {
     fn exchange_with_other_hosts(
         &self,
         exchange: &CallExchange,
-        (line, seq): (Line, u64),
+        (lane, seq): (LaneId, u64),
         is_pairwise: bool,
         digest_for: &dyn Fn(usize) -> u64,
     ) {
         let all: Vec<_>;
-        let (sources, targets): (&[usize], &[usize]) = match &line {
-            Line::SendsTo(peer) => (&[], std::slice::from_ref(peer)),
-            Line::ReceivesFrom(peer) => (std::slice::from_ref(peer), &[]),
-            Line::Collectives if is_pairwise => {
+        let (sources, targets): (&[usize], &[usize]) = match &lane {
+            LaneId::Send(peer) => (&[], std::slice::from_ref(peer)),
+            LaneId::Recv(peer) => (std::slice::from_ref(peer), &[]),
+            LaneId::Collective if is_pairwise => {
                 all =
                     (0..exchange.seats.len()).filter(|&it| exchange.seats[it].is_none()).collect();
                 (&all, &all)
             }
-            Line::Collectives => (&exchange.sources, &exchange.targets),
+            LaneId::Collective => (&exchange.sources, &exchange.targets),
         };
         for &peer in targets {
-            let (line, digest) = (line.mirrored(self.rank), digest_for(peer));
-            self.hub
-                .post()
-                .tell([self.members[peer]], &Notice::Digest { comm: self.id, line, seq, digest });
+            let (lane, digest) = (lane.mirrored(self.rank), digest_for(peer));
+            self.rank_monitor
+                .control_plane()
+                .tell([self.members[peer]], &Notice::Digest { comm: self.id, lane, seq, digest });
         }
         if !sources.is_empty() {
             let calls = &mut *lock(&self.remote_calls);
             calls
                 .open
-                .entry(line)
+                .entry(lane)
                 .or_default()
                 .extend([(seq, sources.len()), (seq + 1, usize::MAX)]);
             for &peer in sources {
-                self.match_digest(calls, (line, seq, peer), digest_for(peer));
+                self.match_digest(calls, (lane, seq, peer), digest_for(peer));
             }
         }
     }
 
     /// Keeps `digest` until the other side's comes, or compares it with that.
-    fn match_digest(&self, calls: &mut RemoteCalls, key: (Line, u64, usize), digest: u64) {
+    fn match_digest(&self, calls: &mut RemoteCalls, key: (LaneId, u64, usize), digest: u64) {
         let Some(other) = calls.digests.remove(&key) else {
             calls.digests.insert(key, digest);
             return;
         };
         if other != digest && self.checks.get() != Checks::Off {
-            return self.hub.wake_watchdog();
+            return self.rank_monitor.wake_watchdog();
         }
-        let (line, seq, _) = key;
-        let open = calls.open.entry(line).or_default();
+        let (lane, seq, _) = key;
+        let open = calls.open.entry(lane).or_default();
         open.entry(seq).and_modify(|missing| *missing -= 1);
         while open.first_key_value().is_some_and(|(_, missing)| *missing == 0) {
             open.pop_first();
         }
         if let Some((exchange, (&count, _))) = self.exchange.get().zip(open.first_key_value()) {
-            exchange.words.confirm(line, count);
+            exchange.words.confirm(lane, count);
         }
     }
 }
 
-impl Hub {
+impl RankMonitor {
     /// Starts the thread that renews the read time of the rank's semaphores, unless it runs. The
     /// watchdog cannot do that, since it waits for answers.
     fn keep_read_times(self: &Arc<Self>) -> Result<()> {
-        fn run(hub: &Hub) {
-            while !hub.stopped.load(Ordering::Relaxed) {
+        fn run(rank_monitor: &RankMonitor) {
+            while !rank_monitor.stopped.load(Ordering::Relaxed) {
                 let time = SemaphoreWait::now();
-                hub.post().catch_up(hub);
-                for exchange in hub.watches().iter().filter_map(|it| it.exchange.get()) {
+                rank_monitor.control_plane().catch_up(rank_monitor);
+                for exchange in rank_monitor.monitors().iter().filter_map(|it| it.exchange.get()) {
                     exchange.words.set_read_time(time);
                 }
                 std::thread::sleep(READ_INTERVAL);
@@ -301,8 +301,8 @@ impl Hub {
 
 impl CallExchange {
     #[inline]
-    fn crosses_hosts(&self, line: Line) -> bool {
-        line.peer().map_or(!self.sources.is_empty(), |peer| self.seats[peer].is_none())
+    fn crosses_hosts(&self, lane: LaneId) -> bool {
+        lane.peer().map_or(!self.sources.is_empty(), |peer| self.seats[peer].is_none())
     }
 }
 
@@ -324,11 +324,11 @@ impl Backlog {
     #[cold]
     fn retry(mut self) -> Result<()> {
         let mut backoff = Backoff::up_to(Duration::from_millis(2));
-        while let Some((watch, ..)) = self.0.first() {
-            backoff.sleep(watch.health.deadline());
-            for (watch, line, ring, seq, digest) in std::mem::take(&mut self.0) {
-                watch.health.check()?;
-                watch.post_or_defer(line, ring, seq, digest, &mut self)?;
+        while let Some((monitor, ..)) = self.0.first() {
+            backoff.sleep(monitor.health.deadline());
+            for (monitor, lane, ring, seq, digest) in std::mem::take(&mut self.0) {
+                monitor.health.check()?;
+                monitor.post_or_defer(lane, ring, seq, digest, &mut self)?;
             }
         }
         Ok(())

@@ -6,14 +6,15 @@
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Peers, Result};
+use ccl_core::{Error, ErrorKind, LaneId, Peers, Result};
 use ccl_store::link::Backoff;
 
+use super::CommMonitor;
+use super::comm_monitor::PATIENCE;
 use super::diagnose::Stuck;
-use super::message::{Answer, Description, Question};
-use super::watch::PATIENCE;
-use super::{Ledger, Line, Watch};
+use super::message::{Request, Response};
 use crate::config::Checks;
+use crate::lane::{Description, OpLog};
 
 /// A [`Checks`] that any thread may change. It orders nothing.
 #[derive(Default)]
@@ -39,24 +40,24 @@ pub(super) struct Round {
     behind: bool,
 }
 
-impl Watch {
+impl CommMonitor {
     /// Whether a call must be compared before it is queued.
     #[inline]
     pub fn is_strict(&self) -> bool {
         match self.checks.get() {
             Checks::Background => !self.exchanges_calls(),
-            Checks::Strict => self.is_unchecked(),
+            Checks::Strict => self.verifies_calls(),
             Checks::Off => false,
         }
     }
 
-    /// Waits until every peer has made the calls that `ledger` has, and made them alike. The
+    /// Waits until every peer has made the calls that `log` has, and made them alike. The
     /// watchdog keeps the deadline.
-    pub fn agree(&self, ledger: &Ledger) -> Result<()> {
-        let (count, mut backoff) = (ledger.issued(), Backoff::up_to(Duration::from_millis(20)));
+    pub fn agree(&self, log: &OpLog) -> Result<()> {
+        let (count, mut backoff) = (log.issued(), Backoff::up_to(Duration::from_millis(20)));
         let spin_until = Instant::now() + Duration::from_micros(200);
         loop {
-            let round = self.compare(ledger, count, PATIENCE, |_| true)?;
+            let round = self.compare(log, count, PATIENCE, |_| true)?;
             if round.silent.is_empty() && !round.behind {
                 return Ok(());
             } else if Instant::now() < spin_until {
@@ -67,28 +68,32 @@ impl Watch {
         }
     }
 
-    /// Given that the calls of `line` up to `seq` are complete: finds out whether their results can
+    /// Given that the calls of `lane` up to `seq` are complete: finds out whether their results can
     /// be trusted, and otherwise fails the communicator. Returns whether that is settled, which it
     /// always is if this `waits`.
     ///
     /// A peer that has not made a call yet had no part in its result, and is not waited for.
-    pub fn vouch(&self, line: Line, seq: u64, waits: bool) -> bool {
-        let Some(ledger) = self.find(line).filter(|_| self.is_unchecked()) else { return true };
+    pub(super) fn verify_calls(&self, lane: LaneId, seq: u64, waits: bool) -> bool {
+        let Some(log) = self.find(lane).filter(|_| self.verifies_calls()) else { return true };
         // Rounds are counted, since the clock also runs while this process is stopped.
         let (mut waited, patience) =
             (Duration::ZERO, if waits { PATIENCE } else { Duration::from_millis(2) });
-        let mut _detour = None;
+        let mut _wait = None;
         while self.checks.get() != Checks::Off {
-            let asks = |peer| waits || self.hub.post().unanswered(self.members[peer]) == 0;
+            let asks = |peer| {
+                waits || self.rank_monitor.control_plane().unanswered(self.members[peer]) == 0
+            };
             let started = Instant::now();
-            match self.compare(&ledger, seq + 1, patience, asks) {
+            match self.compare(&log, seq + 1, patience, asks) {
                 Ok(Round { silent, .. }) if !silent.is_empty() => {
                     if !waits {
                         return false;
                     }
-                    _detour = Some(self.hub.detour(silent.iter().map(|&it| self.members[it])));
+                    _wait = Some(
+                        self.rank_monitor.untracked_wait(silent.iter().map(|&it| self.members[it])),
+                    );
                     if waited >= self.health.timeout() {
-                        self.health.fail(self.silence(&self.subject(&ledger, seq), silent));
+                        self.health.fail(self.silence(&self.subject(&log, seq), silent));
                     }
                     std::thread::sleep(Duration::from_millis(10));
                     waited += started.elapsed().min(2 * PATIENCE);
@@ -99,53 +104,46 @@ impl Watch {
         // A rank that aborts tells us before its kernels send anything wrong.
         self.catch_up();
         // A short send may be over though its peer has left without receiving it.
-        self.needs_absent(&Stuck::at(&ledger, seq), false)
+        self.needs_absent(&Stuck::at(&log, seq), false)
             .into_iter()
             .for_each(|it| drop(self.health.fail(it)));
         true
     }
 
-    /// Compares the calls of `line` up to `seq` while the device is still at work on them.
-    pub fn compare_ahead(&self, line: Line, seq: u64) {
-        if let Some(ledger) = self.find(line).filter(|_| self.compares()) {
-            self.compare_briefly(&ledger, seq + 1);
-        }
-    }
-
     pub(super) fn compares(&self) -> bool {
-        self.is_unchecked() && self.checks.get() != Checks::Off
+        self.verifies_calls() && self.checks.get() != Checks::Off
     }
 
     /// As [`compare`](Self::compare), where a peer that is slow to answer can be left for later.
-    pub(super) fn compare_briefly(&self, ledger: &Ledger, count: u64) {
+    pub(super) fn compare_briefly(&self, log: &OpLog, count: u64) {
         // A thread that polls leaves one question open at most.
-        let asks = |peer| self.hub.post().unanswered(self.members[peer]) < 2;
-        let _ = self.compare(ledger, count, PATIENCE / 4, asks);
+        let asks = |peer| self.rank_monitor.control_plane().unanswered(self.members[peer]) < 2;
+        let _ = self.compare(log, count, PATIENCE / 4, asks);
     }
 
     /// Compares up to `count` calls with each peer that is not known to agree on them and that
     /// `asks` allows. A difference fails the communicator.
     pub(super) fn compare(
         &self,
-        ledger: &Ledger,
+        log: &OpLog,
         count: u64,
         patience: Duration,
         asks: impl Fn(usize) -> bool,
     ) -> Result<Round> {
         self.health.check()?;
         let (mut round, mut too_old) = (Round::default(), false);
-        let latest = ledger.issued();
-        let mut open: Vec<_> = ledger.agreed.iter().collect();
+        let latest = log.issued();
+        let mut open: Vec<_> = log.agreed.iter().collect();
         open.retain(|(_, agreed)| agreed.load(Ordering::Relaxed) < count);
         round.silent.extend(
             open.extract_if(.., |(peer, _)| self.absence(*peer).is_none() && !asks(*peer))
                 .map(|(peer, _)| peer),
         );
         let peers: Vec<_> = open.iter().map(|(peer, _)| *peer).collect();
-        let line = ledger.line.mirrored(self.rank);
-        let answers = self.ask(&peers, Question::Digest { line, count }, patience);
+        let lane = log.lane.mirrored(self.rank);
+        let answers = self.ask(&peers, Request::Digest { lane, count }, patience);
         for ((peer, agreed), answer) in open.into_iter().zip(answers) {
-            let Some(Answer::Digest { count: made, digest }) = answer else {
+            let Some(Response::Digest { count: made, digest }) = answer else {
                 match self.absence(*peer) {
                     None => round.silent.push(*peer),
                     Some(_) => round.behind = true,
@@ -153,9 +151,9 @@ impl Watch {
                 continue;
             };
             round.behind |= made < count;
-            match digest.zip(ledger.digest(made, *peer)) {
+            match digest.zip(log.digest(made, *peer)) {
                 Some((theirs, ours)) if theirs != ours => {
-                    return Err(self.health.fail(self.mismatch(ledger, *peer, made)));
+                    return Err(self.health.fail(self.mismatch(log, *peer, made)));
                 }
                 // Calls that are too old for a ledger are covered by the digests of later ones.
                 None if count < latest => too_old = true,
@@ -165,18 +163,18 @@ impl Watch {
             }
         }
         if too_old {
-            return self.compare(ledger, ledger.issued(), patience, asks);
+            return self.compare(log, log.issued(), patience, asks);
         }
         self.health.check().map(|()| round)
     }
 
     /// The error for `count` calls that differ from those of `peer`.
-    fn mismatch(&self, ledger: &Ledger, peer: usize, count: u64) -> Error {
-        let line = ledger.line.mirrored(self.rank);
+    fn mismatch(&self, log: &OpLog, peer: usize, count: u64) -> Error {
+        let lane = log.lane.mirrored(self.rank);
         let differ =
-            |count| match self.ask(&[peer], Question::Digest { line, count }, PATIENCE).pop() {
-                Some(Some(Answer::Digest { digest, .. })) => {
-                    Some(digest? != ledger.digest(count, peer)?)
+            |count| match self.ask(&[peer], Request::Digest { lane, count }, PATIENCE).pop() {
+                Some(Some(Response::Digest { digest, .. })) => {
+                    Some(digest? != log.digest(count, peer)?)
                 }
                 _ => None,
             };
@@ -186,9 +184,9 @@ impl Watch {
             *(if differ(middle) == Some(true) { &mut unlike } else { &mut alike }) = middle;
         }
         let (seq, pair) = (alike, [self.rank.min(peer), self.rank.max(peer)]);
-        let calls = self.calls_at(ledger, seq, &pair);
+        let calls = self.calls_at(log, seq, &pair);
         let (Some(entry), Some(ours), Some(theirs), Some(false)) =
-            (ledger.entry(seq), ledger.description(seq, peer), &calls[peer], differ(alike))
+            (log.entry(seq), log.description(seq, peer), &calls[peer], differ(alike))
         else {
             let (name, [low, high]) = (&self.name, pair);
             let message = format!(
@@ -204,31 +202,32 @@ impl Watch {
             && dtype == their_dtype
             && (to, from) != (from_us, to_us)
         {
-            let (own, other) = ((self.rank, entry.site()), (peer, theirs.site.clone()));
+            let (own, other) = ((self.rank, entry.site.to_string()), (peer, theirs.site.clone()));
             let ((sender, here), sent, (receiver, there), expected) =
                 if to == from_us { (other, to_us, own, from) } else { (own, to, other, from_us) };
+            let sites = if here.is_empty() { here } else { format!(", at {here} and {there}") };
             let message = format!(
                 "{what}: rank {sender} sends {sent} × {dtype} to rank {receiver}, which expects \
-                 {expected}, at {here} and {there}"
+                 {expected}{sites}"
             );
             return Error::new(ErrorKind::Mismatch, message).with_ranks(pair);
         }
         let calls = calls.into_iter().map(|call| call.map(|it| (it.call, it.site)));
         let error = Error::mismatch(what, &calls.collect::<Vec<_>>());
-        if ledger.line.peer().is_some() { error.with_ranks(pair) } else { error }
+        if log.lane.peer().is_some() { error.with_ranks(pair) } else { error }
     }
 
     /// Call `seq` of each rank on the line. Those outside `pair` get a moment to make it, since it
     /// is the larger side that is taken to be right.
-    fn calls_at(&self, ledger: &Ledger, seq: u64, pair: &[usize]) -> Vec<Option<Description>> {
+    fn calls_at(&self, log: &OpLog, seq: u64, pair: &[usize]) -> Vec<Option<Description>> {
         let mut calls: Vec<_> = self.members.iter().map(|_| None).collect();
-        let mut missing = self.peers_on(ledger.line);
-        calls[self.rank] = ledger.description(seq, self.rank);
-        let question = Question::Call { line: ledger.line.mirrored(self.rank), seq };
+        let mut missing = self.peers_on(log.lane);
+        calls[self.rank] = log.description(seq, self.rank);
+        let question = Request::Call { lane: log.lane.mirrored(self.rank), seq };
         let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::up_to(PATIENCE / 16));
         loop {
             for (&rank, answer) in missing.iter().zip(self.ask(&missing, question, PATIENCE)) {
-                if let Some(Answer::Call(call)) = answer {
+                if let Some(Response::Call(call)) = answer {
                     calls[rank] = Some(call);
                 }
             }

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Absence, Error, ErrorKind, Peers, Ranks};
+use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Ranks, at_site};
 
-use super::message::{Answer, Meeting, Question, Standing, Wait};
-use super::watch::PATIENCE;
-use super::{Entry, Ledger, Line, Watch};
+use super::CommMonitor;
+use super::comm_monitor::PATIENCE;
+use super::message::{OpId, OpStatus, Request, Response, Wait};
+use crate::lane::{Entry, OpLog};
 
 const ALL_HAVE_ISSUED: &str =
     "every rank has issued it, so a stream is held up by earlier work or the network has stalled";
@@ -16,7 +17,7 @@ const ALL_HAVE_ISSUED: &str =
 /// A call that has not finished.
 #[derive(Clone, Copy)]
 pub(super) struct Stuck {
-    pub line: Line,
+    pub lane: LaneId,
     pub seq: u64,
     /// `None` if it has been overwritten.
     pub entry: Option<Entry>,
@@ -35,26 +36,26 @@ enum Reason {
 }
 
 impl Stuck {
-    pub fn at(ledger: &Ledger, seq: u64) -> Self {
-        Self { line: ledger.line, seq, entry: ledger.entry(seq), replayed: false }
+    pub fn at(log: &OpLog, seq: u64) -> Self {
+        Self { lane: log.lane, seq, entry: log.entry(seq), replayed: false }
     }
 }
 
-impl Watch {
+impl CommMonitor {
     /// `all_reduce #42 on "tp" at model.rs:88`.
     pub(super) fn describe(&self, stuck: &Stuck) -> String {
         let (seq, name) = (stuck.seq, &self.name);
         let replay = if stuck.replayed { "a replay of " } else { "" };
         match stuck.entry {
             Some(entry) => {
-                format!("{replay}{} #{seq} on {name:?} at {}", entry.name(), entry.site())
+                format!("{replay}{} #{seq} on {name:?}{}", entry.name(), at_site(entry.site))
             }
             None => format!("{replay}call #{seq} on {name:?}"),
         }
     }
 
-    pub(super) fn subject(&self, ledger: &Ledger, seq: u64) -> String {
-        self.describe(&Stuck::at(ledger, seq))
+    pub(super) fn subject(&self, log: &OpLog, seq: u64) -> String {
+        self.describe(&Stuck::at(log, seq))
     }
 
     /// The error for `what`, if any of `ranks` has gone. Those that were lost are the cause, since
@@ -70,11 +71,12 @@ impl Watch {
     /// For a rank that has come to shrink this communicator because another has failed: passes
     /// that failure on, if some of these `ranks` of the job are stuck in a call that needs this one.
     pub fn call_off(&self, ranks: &[usize]) {
-        let cause = lock(&self.hub.last_failure).clone().filter(|_| self.health.check().is_ok());
+        let cause =
+            lock(&self.rank_monitor.last_failure).clone().filter(|_| self.health.check().is_ok());
         let cause = cause.map(|it| it.numbered_for(Some(&self.members)));
         let needs_us = |wait: Wait| wait.ranks.contains(&self.job_rank());
         if let Some(cause) = cause.filter(|it| it.rank().is_some())
-            && self.hub.awaited_by(ranks).into_iter().flatten().flatten().any(needs_us)
+            && self.rank_monitor.awaited_by(ranks).into_iter().flatten().flatten().any(needs_us)
         {
             self.health.fail(cause);
         }
@@ -82,7 +84,11 @@ impl Watch {
 
     /// The ranks that are not lost, and yet do not answer.
     pub(super) fn silent(&self) -> Vec<usize> {
-        self.hub.silent(&self.members).into_iter().filter_map(|rank| self.rank_of(rank)).collect()
+        self.rank_monitor
+            .silent(&self.members)
+            .into_iter()
+            .filter_map(|rank| self.rank_of(rank))
+            .collect()
     }
 
     pub(super) fn silence(&self, what: &str, silent: Vec<usize>) -> Error {
@@ -98,7 +104,7 @@ impl Watch {
         stuck: Stuck,
         patience: Duration,
     ) -> (String, Vec<usize>, String) {
-        let others = self.stalls().into_iter().filter(|other| other.line != stuck.line);
+        let others = self.stalls().into_iter().filter(|other| other.lane != stuck.lane);
         let mut best: Option<(Stuck, Vec<(Reason, usize)>)> = None;
         for stuck in [stuck].into_iter().chain(others) {
             let late = self.late(&stuck, patience);
@@ -120,9 +126,10 @@ impl Watch {
             None => {
                 why.push(ALL_HAVE_ISSUED.to_owned());
                 // What a rank sent before it left may have been lost with it.
-                let is_gone =
-                    |&rank: &usize| self.hub.awaited_by(&[self.members[rank]])[0].is_none();
-                let peers = self.peers_on(stuck.line).into_iter();
+                let is_gone = |&rank: &usize| {
+                    self.rank_monitor.awaited_by(&[self.members[rank]])[0].is_none()
+                };
+                let peers = self.peers_on(stuck.lane).into_iter();
                 at_fault.extend(peers.filter(|&it| self.is_done(it, &stuck)).find(is_gone));
                 why.extend(at_fault.iter().map(|rank| format!("rank {rank} has gone since")));
             }
@@ -143,10 +150,10 @@ impl Watch {
 
     /// This rank's stuck calls.
     pub(super) fn awaited(&self) -> Vec<Wait> {
-        let wait = |stuck @ Stuck { line, seq, replayed, .. }| {
-            let peers = self.peers_on(line).into_iter().filter(|&it| !self.is_done(it, &stuck));
+        let wait = |stuck @ Stuck { lane, seq, replayed, .. }| {
+            let peers = self.peers_on(lane).into_iter().filter(|&it| !self.is_done(it, &stuck));
             Wait {
-                call: Meeting { comm: self.id, line: line.mirrored(self.rank), seq, replayed },
+                call: OpId { comm: self.id, lane: lane.mirrored(self.rank), seq, replayed },
                 ranks: peers.map(|rank| self.members[rank]).collect(),
             }
         };
@@ -155,7 +162,7 @@ impl Watch {
 
     /// Whether `rank` has done its part in `stuck`, and left.
     fn is_done(&self, rank: usize, stuck: &Stuck) -> bool {
-        let issued = self.left[rank].get().map(|it| it.issued(stuck.line.mirrored(self.rank)));
+        let issued = self.left[rank].get().map(|it| it.issued(stuck.lane.mirrored(self.rank)));
         !stuck.replayed && issued.is_some_and(|issued| issued > stuck.seq)
     }
 
@@ -166,8 +173,8 @@ impl Watch {
         if !silent.is_empty() {
             return silent;
         }
-        let job: Vec<_> = (0..self.hub.post().world_size()).collect();
-        let waits = self.hub.awaited_by(&job);
+        let job: Vec<_> = (0..self.rank_monitor.control_plane().world_size()).collect();
+        let waits = self.rank_monitor.awaited_by(&job);
         let mut open: Vec<_> = victims.iter().map(|&rank| self.members[rank]).collect();
         let mut reached = BTreeSet::from_iter(open.clone());
         let mut idle = BTreeMap::<_, BTreeSet<_>>::new();
@@ -181,7 +188,8 @@ impl Watch {
         reached.retain(|&rank| waits[rank].is_none());
         if reached.is_empty() {
             // A rank that has only just come to a call, or is past it, also looks idle.
-            let missing = |(call, ranks)| self.hub.missing_from(call, Vec::from_iter(ranks));
+            let missing =
+                |(call, ranks)| self.rank_monitor.missing_from(call, Vec::from_iter(ranks));
             reached.extend(idle.into_iter().flat_map(missing));
         }
         Vec::from_iter(reached)
@@ -189,7 +197,7 @@ impl Watch {
 
     /// The ranks of the job that do not answer, and that `ranks` wait for.
     fn silent_behind(&self, ranks: &[usize]) -> Vec<usize> {
-        self.hub
+        self.rank_monitor
             .silent_behind(ranks.iter().filter_map(|&it| self.members.get(it).copied()).collect())
     }
 
@@ -212,20 +220,20 @@ impl Watch {
 
     /// Asks the ranks that `stuck` needs where they are, and sorts those that are not in it.
     fn late(&self, stuck: &Stuck, patience: Duration) -> Vec<(Reason, usize)> {
-        let (mut ranks, line, seq) = (self.peers_on(stuck.line), stuck.line, stuck.seq);
+        let (mut ranks, lane, seq) = (self.peers_on(stuck.lane), stuck.lane, stuck.seq);
         let mut answers =
-            self.ask(&ranks, Question::Standing { line: line.mirrored(self.rank), seq }, patience);
+            self.ask(&ranks, Request::OpStatus { lane: lane.mirrored(self.rank), seq }, patience);
         ranks.push(self.rank);
-        answers.push(Some(Answer::Standing(self.standing(line, seq))));
+        answers.push(Some(Response::OpStatus(self.standing(lane, seq))));
         let reason = |(rank, answer)| {
-            let Some(Answer::Standing(standing)) = answer else {
+            let Some(Response::OpStatus(standing)) = answer else {
                 return Some((answer.map_or(Reason::Silent, |_| Reason::Missing), rank));
             };
             let own = match standing {
-                Standing { replaying: true, .. } => return None,
+                OpStatus { replaying: true, .. } => return None,
                 _ if stuck.replayed || !standing.issued => Some(Reason::Missing),
-                Standing { begun: Some(true), .. } => return None,
-                Standing { begun, .. } => begun.map(|_| Reason::Held),
+                OpStatus { begun: Some(true), .. } => return None,
+                OpStatus { begun, .. } => begun.map(|_| Reason::Held),
             };
             Some((standing.waiting_in.map(Reason::WaitingIn).or(own)?, rank))
         };
@@ -235,26 +243,28 @@ impl Watch {
         late
     }
 
-    /// Where this rank is, for one that waits in call `seq` of `line`.
-    pub(super) fn standing(&self, line: Line, seq: u64) -> Standing {
-        let ledger = self.find(line);
-        let (issued, finished) = ledger.map_or((0, 0), |it| (it.issued(), it.finished()));
-        let is_it = |stuck: &Stuck| (stuck.line, stuck.seq) == (line, seq);
+    /// Where this rank is, for one that waits in call `seq` of `lane`.
+    pub(super) fn standing(&self, lane: LaneId, seq: u64) -> OpStatus {
+        let log = self.find(lane);
+        let (issued, finished) = log.map_or((0, 0), |it| (it.issued(), it.finished()));
+        let is_it = |stuck: &Stuck| (stuck.lane, stuck.seq) == (lane, seq);
         let begun = lock(&self.backend).as_ref().and_then(|backend| backend.is_waiting());
         let mut elsewhere = Vec::new();
-        for watch in self.hub.watches().iter().filter(|watch| watch.health.check().is_ok()) {
+        for monitor in
+            self.rank_monitor.monitors().iter().filter(|monitor| monitor.health.check().is_ok())
+        {
             let stalls =
-                watch.stalls().into_iter().filter(|stuck| watch.id != self.id || !is_it(stuck));
+                monitor.stalls().into_iter().filter(|stuck| monitor.id != self.id || !is_it(stuck));
             elsewhere.extend(
-                stalls.map(|stuck| (stuck.entry.map(|it| it.millis), watch.describe(&stuck))),
+                stalls.map(|stuck| (stuck.entry.map(|it| it.millis), monitor.describe(&stuck))),
             );
         }
         // A call that was made after this one cannot be what holds it up. A captured one is
         // made anew at each launch.
-        let entry = self.find(line).and_then(|ledger| ledger.entry(seq));
+        let entry = self.find(lane).and_then(|log| log.entry(seq));
         let made = entry.filter(|it| !it.has(Entry::CAPTURED)).map(|it| it.millis);
         let first = elsewhere.into_iter().min().filter(|(at, _)| made.is_none() || *at <= made);
-        Standing {
+        OpStatus {
             issued: seq < issued,
             begun: if seq < finished { Some(true) } else { begun },
             replaying: lock(&self.replay).stuck().is_some_and(|stuck| is_it(&stuck)),
@@ -264,16 +274,16 @@ impl Watch {
 
     /// What lies behind `error`, if it is a peer's death, silence, or a call that does not match.
     pub(super) fn find_cause(&self, error: Error) -> Error {
-        let peers = self.peers_on(Line::Collectives);
+        let peers = self.peers_on(LaneId::Collective);
         let silent = self.silent();
-        for ledger in self.ledgers().iter().filter(|_| self.is_unchecked()) {
-            let _ = self.compare(ledger, ledger.issued(), PATIENCE, |rank| !silent.contains(&rank));
+        for log in self.logs().iter().filter(|_| self.verifies_calls()) {
+            let _ = self.compare(log, log.issued(), PATIENCE, |rank| !silent.contains(&rank));
         }
         let lost: Vec<_> =
             peers.into_iter().filter(|&r| self.absence(r) == Some(Absence::Lost)).collect();
         let needed = || {
-            let unfinished = |it: &Ledger| self.needs_absent(&Stuck::at(it, it.finished()), true);
-            self.ledgers()
+            let unfinished = |it: &OpLog| self.needs_absent(&Stuck::at(it, it.finished()), true);
+            self.logs()
                 .iter()
                 .filter(|it| it.finished() < it.issued())
                 .find_map(|it| unfinished(it))
@@ -310,23 +320,23 @@ impl Watch {
     /// The error for a last call that a rank has left without making. The vendor may notice that
     /// first, while the calls before it are not yet known to be over.
     fn left_behind(&self) -> Option<Error> {
-        let last = |it: &Ledger| Some(Stuck::at(it, it.issued().checked_sub(1)?));
-        self.ledgers().iter().find_map(|it| self.needs_absent(&last(it)?, false))
+        let last = |it: &OpLog| Some(Stuck::at(it, it.issued().checked_sub(1)?));
+        self.logs().iter().find_map(|it| self.needs_absent(&last(it)?, false))
     }
 
     /// The error for a call that needs a rank which left without making it, or, if `suspect`, one
     /// that has gone and may or may not have done its part.
     pub(super) fn needs_absent(&self, stuck: &Stuck, suspect: bool) -> Option<Error> {
-        let line = stuck.line.mirrored(self.rank);
-        let mut peers = self.peers_on(stuck.line);
+        let lane = stuck.lane.mirrored(self.rank);
+        let mut peers = self.peers_on(stuck.lane);
         peers.retain(|&peer| match self.left[peer].get() {
-            Some(farewell) if !stuck.replayed => farewell.issued(line) <= stuck.seq,
+            Some(final_log) if !stuck.replayed => final_log.issued(lane) <= stuck.seq,
             _ => suspect && self.absence(peer).is_some(),
         });
         let what = peers.first().map(|_| self.describe(stuck))?;
         // Whoever left may have done so because of one who is lost.
         let lost = |&rank: &usize| self.absence(rank) == Some(Absence::Lost);
-        peers.extend(self.peers_on(stuck.line).into_iter().filter(lost));
+        peers.extend(self.peers_on(stuck.lane).into_iter().filter(lost));
         peers.sort_unstable();
         peers.dedup();
         self.absent(&peers, &what)

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Peers};
+use ccl_core::{Error, ErrorKind, LaneId, Peers};
 
-use super::message::{Answer, Question};
-use super::watch::PATIENCE;
-use super::{Entry, Ledger, Line, Watch};
-use crate::call_sites;
+use super::CommMonitor;
+use super::comm_monitor::PATIENCE;
+use super::message::{Request, Response};
+use crate::lane::{Entry, OpLog};
 
 const TICK: Duration = Duration::from_millis(20);
 /// The most time that counts for one look, since the clock also runs while the process is stopped.
@@ -32,14 +32,14 @@ enum Need {
     Completion,
 }
 
-impl Watch {
+impl CommMonitor {
     /// See [`Peers::finish_for_exit`].
     pub(super) fn report_at_exit(&self, waits: bool) -> Option<String> {
         let has_lost_calls = waits && self.health.check().is_ok() && !self.wait_for_needed_calls();
         let is_unreported = has_lost_calls && self.hold.limit().is_some()
             || self.is_holding() && self.has_unfinished_calls();
         let is_unseen = is_unreported && !self.error_seen.load(Ordering::Relaxed);
-        let error = call_sites::without_hidden(&self.health.check().err()?.to_string());
+        let error = self.health.check().err()?;
         let (rank, name) = (self.rank, &self.name);
         is_unseen.then(|| {
             format!(
@@ -69,16 +69,16 @@ impl Watch {
 
     /// Waits for what peers need of the calls so far. Returns false if one of those has failed.
     fn wait_for_needed_calls(&self) -> bool {
-        let lanes = Vec::from_iter(self.ledgers().into_iter().map(|ledger| {
-            let sends = !matches!(ledger.line, Line::ReceivesFrom(_));
-            let launches = ledger.replays.get().filter(|_| sends).and_then(|it| it.pending());
-            (ledger.issued(), launches, ledger)
+        let lanes = Vec::from_iter(self.logs().into_iter().map(|log| {
+            let sends = !matches!(log.lane, LaneId::Recv(_));
+            let launches = log.replays.get().filter(|_| sends).and_then(|it| it.pending());
+            (log.issued(), launches, log)
         }));
         let (mut progress, mut stalled, mut need) = (0, Duration::ZERO, Need::None);
         loop {
-            let needs = lanes.iter().map(|(issued, launches, ledger)| match launches {
+            let needs = lanes.iter().map(|(issued, launches, log)| match launches {
                 Some(launches) if !launches.is_done() => Need::Completion,
-                _ => self.need_of(ledger, *issued),
+                _ => self.need_of(log, *issued),
             });
             let started = Instant::now();
             let before = std::mem::replace(&mut need, needs.max().unwrap_or(Need::None));
@@ -89,7 +89,7 @@ impl Watch {
                 return true;
             }
             std::thread::sleep(TICK);
-            let finished = lanes.iter().map(|(.., ledger)| ledger.finished()).sum();
+            let finished = lanes.iter().map(|(.., log)| log.finished()).sum();
             let has_moved = std::mem::replace(&mut progress, finished) != finished;
             let elapsed = started.elapsed().min(LONGEST_TICK);
             stalled = if has_moved { Duration::ZERO } else { stalled + elapsed };
@@ -110,28 +110,28 @@ impl Watch {
     }
 
     /// Looks at the first `count` calls of a lane.
-    fn need_of(&self, ledger: &Ledger, count: u64) -> Need {
-        let (Ok((finished, _)), Some(last)) = (ledger.poll(), count.checked_sub(1)) else {
+    fn need_of(&self, log: &OpLog, count: u64) -> Need {
+        let (Ok((finished, _)), Some(last)) = (log.poll(), count.checked_sub(1)) else {
             return Need::None;
         };
         let (seq, is_over) = (finished.min(last), finished > last);
         // A worker may wait for its next job in either of these, and no peer need ever send one.
-        let may_be_unmatched = match ledger.line {
-            Line::ReceivesFrom(_) if is_over => return Need::None,
-            Line::ReceivesFrom(_) => true,
-            Line::Collectives => ledger.entry(seq).is_some_and(|it| it.has(Entry::UNTIMED)),
-            Line::SendsTo(_) => false,
+        let may_be_unmatched = match log.lane {
+            LaneId::Recv(_) if is_over => return Need::None,
+            LaneId::Recv(_) => true,
+            LaneId::Collective => log.entry(seq).is_some_and(|it| it.has(Entry::UNTIMED)),
+            LaneId::Send(_) => false,
         };
         if !is_over && !may_be_unmatched {
             return Need::Completion;
         }
-        let mut peers = self.peers_on(ledger.line);
+        let mut peers = self.peers_on(log.lane);
         peers.retain(|&peer| self.absence(peer).is_none());
-        let question = Question::Standing { line: ledger.line.mirrored(self.rank), seq };
+        let question = Request::OpStatus { lane: log.lane.mirrored(self.rank), seq };
         let answers = self.ask(&peers, question, PATIENCE);
-        let has_issued = |answer: &_| matches!(answer, Some(Answer::Standing(it)) if it.issued);
+        let has_issued = |answer: &_| matches!(answer, Some(Response::OpStatus(it)) if it.issued);
         let is_behind = |answer: &_| match answer {
-            Some(Answer::Standing(it)) => it.begun != Some(true),
+            Some(Response::OpStatus(it)) => it.begun != Some(true),
             other => other.is_none(),
         };
         if is_over && answers.iter().any(is_behind) {

@@ -4,19 +4,19 @@
 //! failed calls are not aborted at once, and their streams stay blocked. A program that does not come
 //! for the error in time is taken to be waiting for such a stream, and its process is ended.
 
+use std::any::Any;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use ccl_core::sync::lock;
 use ccl_core::{Error, Peers};
 
-use super::Watch;
+use super::CommMonitor;
 use super::followers::Followers;
 use super::report::Heard;
-use crate::device::stream::AFTER_FAILURE;
-use crate::{Device, call_sites, sys};
+use crate::device::{DRAIN_TIMEOUT, Verifier};
+use crate::sys;
 
 /// How often a hold looks at the program and at the device. Time is counted in these, since the
 /// clock also runs while the process is stopped.
@@ -27,9 +27,6 @@ const FIRST_TICKS: u32 = 10;
 const LAST_TICKS: u32 = 200;
 /// The limit of a communicator whose failed calls drain at once.
 const OFF: u64 = u64::MAX;
-
-/// The communicators of the process, of every job.
-static ALL: Mutex<Vec<Weak<Watch>>> = Mutex::new(Vec::new());
 
 /// The atomics here order nothing.
 #[derive(Default)]
@@ -51,7 +48,7 @@ impl Hold {
     }
 }
 
-impl Watch {
+impl CommMonitor {
     /// Whether the program can read outputs without asking `ccl`, and wants to be kept from that.
     #[inline]
     pub fn holds_streams(&self) -> bool {
@@ -80,17 +77,11 @@ impl Watch {
         }
     }
 
-    pub(super) fn register(self: &Arc<Self>) {
-        let mut all = lock(&ALL);
-        all.retain(|watch| watch.strong_count() > 0);
-        all.push(Arc::downgrade(self));
-    }
-
     /// Acts on the failure, on the thread that found it, before any peer hears of it from this rank.
     pub(super) fn begin_hold(&self, error: &Error) {
         self.close_semaphores();
         self.note_own_abort(error);
-        if self.is_holding() && self.ledgers().iter().any(|ledger| ledger.has_unheld_calls()) {
+        if self.is_holding() && self.logs().iter().any(|log| log.has_unheld_calls()) {
             self.end_process();
         }
     }
@@ -121,14 +112,13 @@ impl Watch {
 
     /// Gives the other communicators on its device, but for those of the job's other ranks.
     pub(super) fn on_same_device(&self) -> Vec<Arc<Self>> {
-        let mut all = self.device.get().map_or_else(Vec::new, Self::all_on);
-        all.retain(|other| !std::ptr::eq(&**other, self) && !self.hub.post().links_to(&other.hub));
-        all
-    }
-
-    pub(super) fn all_on(device: &Device) -> Vec<Arc<Self>> {
-        let mut all = Vec::from_iter(lock(&ALL).iter().filter_map(Weak::upgrade));
-        all.retain(|watch| watch.device.get() == Some(device));
+        let verifiers = self.device.get().map_or_else(Vec::new, |device| device.verifiers());
+        let as_monitor = |it: Arc<dyn Verifier>| (it as Arc<dyn Any + Send + Sync>).downcast().ok();
+        let mut all = Vec::<Arc<Self>>::from_iter(verifiers.into_iter().filter_map(as_monitor));
+        all.retain(|other| {
+            !std::ptr::eq(&**other, self)
+                && !self.rank_monitor.control_plane().links_to(&other.rank_monitor)
+        });
         all
     }
 
@@ -143,9 +133,9 @@ impl Watch {
     /// Another thread asks the device, whose driver can block for as long as the program's own wait.
     fn wait_for_program(self: &Arc<Self>) {
         let (held_ticks, silent_ticks) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
-        let (watch, held, silent) = (self.clone(), held_ticks.clone(), silent_ticks.clone());
+        let (monitor, held, silent) = (self.clone(), held_ticks.clone(), silent_ticks.clone());
         let builder = std::thread::Builder::new().name("ccl hold".to_owned());
-        let inspector = builder.spawn(move || watch.inspect_device(&held, &silent));
+        let inspector = builder.spawn(move || monitor.inspect_device(&held, &silent));
         while silent_ticks.load(Relaxed) < LAST_TICKS
             && !inspector.as_ref().is_ok_and(|it| it.is_finished())
         {
@@ -193,7 +183,7 @@ impl Watch {
         let extended = |limit: Duration| match self.heard() {
             Heard::Nothing => limit,
             // The wait that returns the other's error may take this long, if it is behind our calls.
-            Heard::OfSibling => limit.saturating_add(AFTER_FAILURE),
+            Heard::OfSibling => limit.saturating_add(DRAIN_TIMEOUT),
             Heard::ByPoll => limit.max(self.health.timeout()),
         };
         let limit = self.hold.limit().map(extended);
@@ -206,7 +196,6 @@ impl Watch {
     fn end_process(&self) -> ! {
         let (rank, name) = (self.rank, &self.name);
         let error = self.health.check().err().map(|it| it.to_string()).unwrap_or_default();
-        let error = call_sites::without_hidden(&error);
         sys::exit_with(format!(
             "ccl: rank {rank} of {name:?}: {error}\nccl: ending the process: it has not asked for this \
              error, and could read wrong values; see CCL_FAILURE_HOLD\n"

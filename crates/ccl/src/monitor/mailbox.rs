@@ -8,7 +8,7 @@ use ccl_core::Result;
 use ccl_core::sync::lock;
 
 /// How long a wait lasts between looks for trouble that nobody announces, such as a deadline.
-const SLICE: Duration = Duration::from_millis(20);
+const FAILURE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// For how many closed topics latecomers are turned away.
 const MAX_CLOSED: usize = 256;
 
@@ -53,8 +53,11 @@ impl Mailbox {
             }
             trouble?;
             entry.wanted = entry.values.len() + missing.len();
-            let state =
-                self.changed.wait_timeout(state, SLICE).unwrap_or_else(|e| e.into_inner()).0;
+            let state = self
+                .changed
+                .wait_timeout(state, FAILURE_POLL_INTERVAL)
+                .unwrap_or_else(|e| e.into_inner())
+                .0;
             let values = state.steps.get(&(topic, step)).map(|entry| &entry.values);
             missing.retain(|rank| !values.is_some_and(|values| values.contains_key(rank)));
             drop(state);

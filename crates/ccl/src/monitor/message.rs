@@ -2,17 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use ccl_core::{Error, Record};
+use ccl_core::{Error, LaneId, Record};
 use serde::{Deserialize, Serialize};
 
-use super::Line;
-use super::farewell::Farewell;
+use super::final_log::FinalLog;
+use crate::lane::Description;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Message {
     Notice(Notice),
-    Question { id: u64, comm: u64, question: Question },
-    Answer { id: u64, answer: Answer },
+    Request { id: u64, comm: u64, question: Request },
+    Response { id: u64, answer: Response },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -22,27 +22,27 @@ pub(crate) enum Notice {
     /// The communicator has failed on the sender. It is `relayed` if that came of the notice of a
     /// peer in the same process.
     Failed { comm: u64, error: Error, relayed: bool, records: Vec<Record> },
-    /// The sender has issued call `seq` of `line`.
-    Digest { comm: u64, line: Line, seq: u64, digest: u64 },
+    /// The sender has issued call `seq` of `lane`.
+    Digest { comm: u64, lane: LaneId, seq: u64, digest: u64 },
     /// The sender has dropped the communicator.
-    Left { comm: u64, farewell: Farewell },
+    Left { comm: u64, final_log: FinalLog },
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Question {
+pub(super) enum Request {
     /// The digest of the first `count` calls, or of as many as there are.
     Digest {
-        line: Line,
+        lane: LaneId,
         count: u64,
     },
     /// Call `seq`, in words.
     Call {
-        line: Line,
+        lane: LaneId,
         seq: u64,
     },
     /// Whether the rank has come to call `seq`, or what keeps it.
-    Standing {
-        line: Line,
+    OpStatus {
+        lane: LaneId,
         seq: u64,
     },
     History,
@@ -53,7 +53,7 @@ pub(super) enum Question {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Answer {
+pub(super) enum Response {
     /// The rank has no such communicator, or has not made that call.
     Unknown,
     /// No digest if those calls are older than the ledger.
@@ -62,7 +62,7 @@ pub(super) enum Answer {
         digest: Option<u64>,
     },
     Call(Description),
-    Standing(Standing),
+    OpStatus(OpStatus),
     History(Vec<Record>),
     Awaited(Vec<Wait>),
     Needed(BTreeSet<usize>),
@@ -71,29 +71,21 @@ pub(super) enum Answer {
 /// A stuck call, and the ranks of the job that it needs.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Wait {
-    pub call: Meeting,
+    pub call: OpId,
     pub ranks: Vec<usize>,
 }
 
 /// A call, as the ranks that it needs know it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Meeting {
+pub(super) struct OpId {
     pub comm: u64,
-    pub line: Line,
+    pub lane: LaneId,
     pub seq: u64,
     pub replayed: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Description {
-    pub call: String,
-    pub site: String,
-    /// Of an uneven all-to-all: its dtype, and the counts to and from the rank that asked.
-    pub exchange: Option<(ccl_core::DType, [usize; 2])>,
-}
-
 #[derive(Serialize, Deserialize)]
-pub(super) struct Standing {
+pub(super) struct OpStatus {
     /// Whether it has made the call.
     pub issued: bool,
     /// Whether its backend has begun the call or is past it, where that can be told.

@@ -1,27 +1,25 @@
 //! The monitor: one rank's connections to all others, and its watch over its communicators.
 //!
 //! The vendors' libraries do not say who has died, who is late or who called something else, so
-//! that is found out here, for every backend. Each rank enters its calls in [`Ledger`]s. Peers ask
-//! about those through the [`Post`], and are answered without the rank's own threads or its device.
+//! that is found out here, for every backend. Each rank enters its calls in [`OpLog`]s. Peers ask
+//! about those through the [`ControlPlane`], and are answered without the rank's own threads or its device.
 
 mod call_exchange;
+mod comm_monitor;
 mod compare;
-mod detour;
+mod control_plane;
 mod diagnose;
-mod entry;
 mod exit;
-mod farewell;
+mod final_log;
 mod followers;
 mod hold;
-mod ledger;
 mod mailbox;
 mod message;
-mod post;
+mod op_counts;
 mod report;
 mod shared_words;
 mod socket;
-mod tally;
-mod watch;
+mod untracked_wait;
 mod watchdog;
 
 use std::collections::{HashMap, VecDeque};
@@ -33,25 +31,25 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Rendezvous, Result, Setup};
 
 pub(crate) use call_exchange::Backlog;
-pub(crate) use entry::{Entry, Line};
-pub(crate) use ledger::Ledger;
 pub(crate) use mailbox::Mailbox;
-use message::{Answer, Meeting, Notice, Question, Wait};
-pub(crate) use post::Post;
-pub(crate) use report::{Scope, polling, unreported};
-pub(crate) use tally::Tally;
-pub(crate) use watch::Watch;
+use message::{Notice, OpId, Request, Response, Wait};
+
+use crate::lane::mix;
+pub(crate) use comm_monitor::CommMonitor;
+pub(crate) use control_plane::ControlPlane;
+pub(crate) use op_counts::OpCounts;
+pub(crate) use report::Scope;
 
 /// Keeps a rank's monitor running. Once it is dropped, the other ranks find this one gone.
-pub(crate) struct Monitor(Arc<Hub>);
+pub(crate) struct MonitorHandle(Arc<RankMonitor>);
 
 /// What the monitor's threads and the rank's communicators share. Ranks are the job's.
-pub(crate) struct Hub {
-    post: OnceLock<Post>,
+pub(crate) struct RankMonitor {
+    post: OnceLock<ControlPlane>,
     pub mailbox: Mailbox,
-    watches: Mutex<Watches>,
-    /// The ranks that each [detour](Self::detour) needs.
-    detours: Mutex<Vec<Weak<[usize]>>>,
+    monitors: Mutex<Monitors>,
+    /// The ranks that each [detour](Self::untracked_wait) needs.
+    untracked_waits: Mutex<Vec<Weak<[usize]>>>,
     watchdog: OnceLock<Thread>,
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
@@ -62,11 +60,11 @@ pub(crate) struct Hub {
 }
 
 #[derive(Default)]
-struct Watches {
-    by_id: HashMap<u64, Weak<Watch>>,
+struct Monitors {
+    by_id: HashMap<u64, Weak<CommMonitor>>,
     /// Failures of communicators that are not here, perhaps because their set-up is yet to begin.
     early: VecDeque<(usize, Notice)>,
-    /// The [balance](Watch::balance) of the communicators that the rank has left.
+    /// The [balance](CommMonitor::balance) of the communicators that the rank has left.
     closed_balance: u64,
     has_foreign_graphs: bool,
 }
@@ -74,60 +72,63 @@ struct Watches {
 /// How many of those are kept. Nearly all are about communicators that have been dropped.
 const MAX_EARLY: usize = 64;
 
-impl Monitor {
+impl MonitorHandle {
     /// Connects the ranks of a job's first communicator, all of which call it.
     pub fn start(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Self>> {
-        let (post, mailbox, watches, detours, watchdog, last_failure, stopped) = Default::default();
-        let monitor = Self(Arc::new(Hub {
+        let (post, mailbox, monitors, untracked_waits, watchdog, last_failure, stopped) =
+            Default::default();
+        let monitor = Self(Arc::new(RankMonitor {
             post,
             mailbox,
-            watches,
-            detours,
+            monitors,
+            untracked_waits,
             watchdog,
             last_failure,
             reporters: Mutex::default(),
             keeps_read_times: Mutex::new(false),
             stopped,
         }));
-        let hub = &monitor.0;
-        Post::connect(hub, setup, rendezvous)?;
-        if hub.post().has_sockets() {
-            hub.spawn("ccl peers", |hub| hub.post().serve(hub))?;
+        let rank_monitor = &monitor.0;
+        ControlPlane::connect(rank_monitor, setup, rendezvous)?;
+        if rank_monitor.control_plane().has_sockets() {
+            rank_monitor.spawn("ccl peers", |rank_monitor| {
+                rank_monitor.control_plane().serve(rank_monitor)
+            })?;
         }
-        let _ = hub.watchdog.set(hub.spawn("ccl watchdog", watchdog::run)?);
+        let _ = rank_monitor.watchdog.set(rank_monitor.spawn("ccl watchdog", watchdog::run)?);
         // A rank that has failed up to here has said why in the store, where this step looks.
-        let met = rendezvous.meet(|rank| hub.post().is_lost(rank));
+        let met = rendezvous.meet(|rank| rank_monitor.control_plane().is_lost(rank));
         // Peers that see the connections close look for the cause.
         met.map_err(|it| rendezvous.health().fail(it)).inspect_err(|it| rendezvous.report(it))?;
         Ok(Arc::new(monitor))
     }
 
     /// Begins to watch the communicator `id`, whose ranks are these `members` of the job.
-    pub fn watch(
+    pub fn add_communicator(
         &self,
         id: u64,
         name: &str,
         members: &[usize],
         rendezvous: &Rendezvous,
-    ) -> Arc<Watch> {
-        let watch = Watch::new(self.0.clone(), id, name, members, rendezvous);
-        let mut watches = lock(&self.0.watches);
-        watches.by_id.insert(id, Arc::downgrade(&watch));
+    ) -> Arc<CommMonitor> {
+        let monitor = CommMonitor::new(self.0.clone(), id, name, members, rendezvous);
+        let mut monitors = lock(&self.0.monitors);
+        monitors.by_id.insert(id, Arc::downgrade(&monitor));
         let early;
-        (early, watches.early) =
-            watches.early.drain(..).partition(|(_, notice)| notice.comm() == id);
-        drop(watches);
-        VecDeque::into_iter(early).for_each(|(from, notice)| watch.hear(from, notice));
-        watch.note_losses();
-        watch
+        (early, monitors.early) =
+            monitors.early.drain(..).partition(|(_, notice)| notice.comm() == id);
+        drop(monitors);
+        VecDeque::into_iter(early).for_each(|(from, notice)| monitor.hear(from, notice));
+        monitor.note_losses();
+        monitor
     }
 
-    pub fn hub(&self) -> &Hub {
+    pub fn rank_monitor(&self) -> &RankMonitor {
         &self.0
     }
 }
 
-impl Drop for Monitor {
+impl Drop for MonitorHandle {
     fn drop(&mut self) {
         self.0.stopped.store(true, Ordering::Relaxed);
         self.0.wake_watchdog();
@@ -135,8 +136,8 @@ impl Drop for Monitor {
     }
 }
 
-impl Hub {
-    pub fn post(&self) -> &Post {
+impl RankMonitor {
+    pub fn control_plane(&self) -> &ControlPlane {
         self.post.get().expect("the ranks are connected before anything is watched")
     }
 
@@ -145,36 +146,41 @@ impl Hub {
     pub fn silent(&self, ranks: &[usize]) -> Vec<usize> {
         let answers = self.awaited_by(ranks).into_iter().zip(ranks.iter().copied());
         answers
-            .filter(|(it, rank)| it.is_none() && !self.post().is_lost(*rank))
+            .filter(|(it, rank)| it.is_none() && !self.control_plane().is_lost(*rank))
             .map(|it| it.1)
             .collect()
     }
 
     /// For each of `ranks` that answers, the calls that it is stuck in.
     fn awaited_by(&self, ranks: &[usize]) -> Vec<Option<Vec<Wait>>> {
-        let answers =
-            self.post().ask(0, ranks.iter().map(|&r| (r, Question::Awaited)), watch::PATIENCE);
+        let answers = self.control_plane().ask(
+            0,
+            ranks.iter().map(|&r| (r, Request::Awaited)),
+            comm_monitor::PATIENCE,
+        );
         answers
             .into_iter()
-            .map(|it| if let Answer::Awaited(them) = it? { Some(them) } else { None })
+            .map(|it| if let Response::Awaited(them) = it? { Some(them) } else { None })
             .collect()
     }
 
     /// Those of `ranks` that have not come to `call`.
-    fn missing_from(&self, call: Meeting, mut ranks: Vec<usize>) -> Vec<usize> {
-        let question = Question::Standing { line: call.line, seq: call.seq };
+    fn missing_from(&self, call: OpId, mut ranks: Vec<usize>) -> Vec<usize> {
+        let question = Request::OpStatus { lane: call.lane, seq: call.seq };
         let questions = ranks.iter().map(|&rank| (rank, question));
-        let mut answers = self.post().ask(call.comm, questions, watch::PATIENCE).into_iter();
+        let mut answers =
+            self.control_plane().ask(call.comm, questions, comm_monitor::PATIENCE).into_iter();
         ranks.retain(|_| match answers.next().flatten() {
-            Some(Answer::Standing(it)) => !if call.replayed { it.replaying } else { it.issued },
+            Some(Response::OpStatus(it)) => !if call.replayed { it.replaying } else { it.issued },
             _ => true,
         });
         ranks
     }
 
     fn spawn(self: &Arc<Self>, name: &str, work: fn(&Self)) -> Result<Thread> {
-        let hub = self.clone();
-        let thread = std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&hub));
+        let rank_monitor = self.clone();
+        let thread =
+            std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&rank_monitor));
         Ok(thread.map_err(|error| Error::io("starting a thread", error))?.thread().clone())
     }
 
@@ -182,37 +188,37 @@ impl Hub {
         self.watchdog.get().inspect(|thread| thread.unpark());
     }
 
-    fn watches(&self) -> Vec<Arc<Watch>> {
-        lock(&self.watches).by_id.values().filter_map(Weak::upgrade).collect()
+    fn monitors(&self) -> Vec<Arc<CommMonitor>> {
+        lock(&self.monitors).by_id.values().filter_map(Weak::upgrade).collect()
     }
 
     fn hear(&self, from: usize, notice: Notice) {
         if let Notice::Step { topic, step, value } = notice {
             return self.mailbox.deliver(topic, step, from, value);
         }
-        let mut watches = lock(&self.watches);
-        if let Some(watch) = watches.by_id.get(&notice.comm()).and_then(Weak::upgrade) {
-            drop(watches);
-            watch.hear(from, notice);
+        let mut monitors = lock(&self.monitors);
+        if let Some(monitor) = monitors.by_id.get(&notice.comm()).and_then(Weak::upgrade) {
+            drop(monitors);
+            monitor.hear(from, notice);
         } else if matches!(notice, Notice::Failed { relayed: false, .. }) {
-            watches.early.truncate(MAX_EARLY - 1);
-            watches.early.push_front((from, notice));
+            monitors.early.truncate(MAX_EARLY - 1);
+            monitors.early.push_front((from, notice));
         }
     }
 
-    fn answer(&self, from: usize, comm: u64, question: Question) -> Answer {
-        if let Question::Awaited = question {
-            return Answer::Awaited(self.watches().iter().flat_map(|it| it.awaited()).collect());
-        } else if let Question::Needed = question {
-            return Answer::Needed(self.needed());
+    fn answer(&self, from: usize, comm: u64, question: Request) -> Response {
+        if let Request::Awaited = question {
+            return Response::Awaited(self.monitors().iter().flat_map(|it| it.awaited()).collect());
+        } else if let Request::Needed = question {
+            return Response::Needed(self.needed());
         }
-        let watch = lock(&self.watches).by_id.get(&comm).and_then(Weak::upgrade);
-        watch.map_or(Answer::Unknown, |watch| watch.answer(from, question))
+        let monitor = lock(&self.monitors).by_id.get(&comm).and_then(Weak::upgrade);
+        monitor.map_or(Response::Unknown, |monitor| monitor.answer(from, question))
     }
 
     /// Acts on the end of a rank's connection.
     fn note_loss(&self) {
-        self.watches().iter().for_each(|watch| watch.note_losses());
+        self.monitors().iter().for_each(|monitor| monitor.note_losses());
         self.mailbox.wake();
         self.wake_watchdog();
     }
@@ -220,5 +226,5 @@ impl Hub {
 
 /// An id that follows from `id` alike on all ranks, and differs with each of `parts`.
 pub(crate) fn derive_id(id: u64, parts: [u64; 2]) -> u64 {
-    parts.into_iter().fold(id, entry::mix)
+    parts.into_iter().fold(id, mix)
 }

@@ -8,28 +8,16 @@ use std::sync::{Arc, Mutex};
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Peers, Result};
 
-use super::Watch;
+use super::CommMonitor;
 use super::followers::{Followers, PAUSE};
-use crate::Device;
+use crate::device::{Purpose, polling};
 
 /// How long a poll waits for a judgement. The hold gives up if the device does not answer.
 const MOST_PAUSES: u32 = 400;
 
 thread_local! {
-    static PURPOSE: Cell<Purpose> = const { Cell::new(Purpose::Wait) };
     /// Zero until it is asked for.
     static THREAD: Cell<u64> = const { Cell::new(0) };
-}
-
-/// What a thread is doing when it gets an error.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Purpose {
-    /// A call or a wait of the program's.
-    Wait,
-    /// A question, which may come from a watchdog while another thread waits to read the output.
-    Poll,
-    /// Work of ours, whose errors never reach the program.
-    Internal,
 }
 
 /// What the program knows, while it has not been given the error in a way that ends the hold.
@@ -110,44 +98,31 @@ impl Report {
     }
 }
 
-/// Runs `work`, whose errors do not count as given to the program.
-pub(crate) fn unreported<T>(work: impl FnOnce() -> T) -> T {
-    for_purpose(Purpose::Internal, work)
-}
-
-/// Runs `work`, whose errors end a hold only on a thread that is known to issue the calls.
-pub(crate) fn polling<T>(work: impl FnOnce() -> T) -> T {
-    for_purpose(Purpose::Poll, work)
-}
-
-impl Watch {
+impl CommMonitor {
     /// Notes that the calling thread is being given the error.
     #[cold]
     pub fn note_error_seen(&self) {
-        if PURPOSE.get() == Purpose::Internal {
+        if Purpose::current() == Purpose::Internal {
             return;
         }
         self.error_seen.store(true, Relaxed);
         // Nothing tells which thread launches the program's own graphs.
         let is_issuer = self.report.is_called_by_this_thread() && !self.has_replays();
-        if PURPOSE.get() == Purpose::Poll && !is_issuer {
+        if Purpose::current() == Purpose::Poll && !is_issuer {
             self.report.hear(Heard::ByPoll);
         } else {
             self.tell_this_thread();
         }
     }
 
-    /// Polls for a communicator on `device` that holds calls which may be this thread's. A stream may be
-    /// waiting for those through a graph or an event that `ccl` has not seen.
-    pub fn report_held_calls(device: &Device) -> Result<()> {
-        let is_held = |watch: &Arc<Self>| {
-            watch.is_holding()
-                && (watch.report.is_called_by_this_thread() || watch.has_replays())
-                && watch.has_unfinished_calls()
-        };
-        let Some(watch) = Self::all_on(device).into_iter().find(is_held) else { return Ok(()) };
-        polling(|| watch.note_error_seen());
-        watch.health.check()
+    /// See [`Verifier::report_held_calls`].
+    pub(super) fn poll_held_calls(&self) -> Result<()> {
+        let may_be_ours = || self.report.is_called_by_this_thread() || self.has_replays();
+        if self.is_holding() && may_be_ours() && self.has_unfinished_calls() {
+            polling(|| self.note_error_seen());
+            return self.health.check();
+        }
+        Ok(())
     }
 
     /// Notes that the program has dropped the communicator. It knows of a failure that it caused.
@@ -181,16 +156,16 @@ impl Watch {
     /// Runs `wait`, during which the program reads no output of the rank's communicators in `scope`.
     /// One that fails meanwhile lets its streams go on, and the caller must pass on its error.
     pub fn reporting<T>(&self, scope: Scope, wait: impl FnOnce() -> T) -> (T, Result<()>) {
-        lock(&self.hub.reporters).counts[scope as usize] += 1;
+        lock(&self.rank_monitor.reporters).counts[scope as usize] += 1;
         let result = wait();
-        let reporters = &mut *lock(&self.hub.reporters);
+        let reporters = &mut *lock(&self.rank_monitor.reporters);
         reporters.counts[scope as usize] -= 1;
         (result, reporters.error.take().map_or(Ok(()), Err))
     }
 
     /// Notes that the rank has failed as a whole, and that the program is being told so.
     pub fn release_all(&self) {
-        lock(&self.hub.reporters).counts[Scope::All as usize] += 1;
+        lock(&self.rank_monitor.reporters).counts[Scope::All as usize] += 1;
     }
 
     /// Gives what the program knows. A watchdog that has polled one error need not poll the others.
@@ -229,7 +204,9 @@ impl Watch {
         let threads = [thread, self.report.caller.load(Relaxed)];
         for other in self.on_same_device().iter().filter(|it| it.health.check().is_err()) {
             let Report { caller, is_dropped, is_failed_on_suspicion, .. } = &other.report;
-            if !Arc::ptr_eq(&self.hub, &other.hub) && !threads.contains(&caller.load(Relaxed)) {
+            if !Arc::ptr_eq(&self.rank_monitor, &other.rank_monitor)
+                && !threads.contains(&caller.load(Relaxed))
+            {
                 continue;
             }
             other.report.hear(if self.report.heard() == Heard::ByPoll {
@@ -247,7 +224,7 @@ impl Watch {
     /// Ends the hold if a thread is in a call or a wait that is going to return the error.
     pub(super) fn hand_over_error(&self) -> bool {
         let is_reported = || {
-            let reporters = &mut *lock(&self.hub.reporters);
+            let reporters = &mut *lock(&self.rank_monitor.reporters);
             let [for_dropped, for_all] = reporters.counts;
             let is_reported =
                 for_all > 0 || for_dropped > 0 && self.report.is_dropped.load(Relaxed);
@@ -256,7 +233,7 @@ impl Watch {
             }
             is_reported
         };
-        let will_be_told = self.ledgers().iter().any(|ledger| ledger.is_issuing()) || is_reported();
+        let will_be_told = self.logs().iter().any(|log| log.is_issuing()) || is_reported();
         if will_be_told {
             self.tell(self.report.caller.load(Relaxed), || Followers::of(self));
         }
@@ -279,20 +256,6 @@ impl Watch {
             self.tell_siblings(this_thread(), Followers::of);
         }
     }
-}
-
-fn for_purpose<T>(purpose: Purpose, work: impl FnOnce() -> T) -> T {
-    struct Restore(Purpose);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            PURPOSE.set(self.0);
-        }
-    }
-    let outer = Restore(PURPOSE.get());
-    if purpose > outer.0 {
-        PURPOSE.set(purpose);
-    }
-    work()
 }
 
 /// Gives a number that no other thread has had.

@@ -5,10 +5,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use ccl_core::SemaphoreWait;
+use ccl_core::{LaneId, SemaphoreWait};
 use ccl_cpu::host_memory::HostMemory;
-
-use super::Line;
 
 /// The semaphores take whole pages of this many words, which suits any host.
 const PAGE: usize = (64 << 10) / size_of::<u64>();
@@ -108,9 +106,9 @@ impl SharedWords {
         SemaphoreWait { index, value: OPEN, read_time: None }
     }
 
-    /// Gives a wait that also needs `count` calls of `line` to be [confirmed](Self::confirm).
-    pub fn wait_until_confirmed(&self, line: Line, count: u64) -> SemaphoreWait {
-        let index = self.wait_while_failed().index + line.peer().map_or(1, |peer| 2 + peer);
+    /// Gives a wait that also needs `count` calls of `lane` to be [confirmed](Self::confirm).
+    pub fn wait_until_confirmed(&self, lane: LaneId, count: u64) -> SemaphoreWait {
+        let index = self.wait_while_failed().index + lane.peer().map_or(1, |peer| 2 + peer);
         SemaphoreWait { index, value: OPEN + count, read_time: None }
     }
 
@@ -124,9 +122,9 @@ impl SharedWords {
         self.words()[self.layout.read_time(self.seat)].store(time, Release);
     }
 
-    /// Notes that `count` calls of `line` match those on the other hosts.
-    pub fn confirm(&self, line: Line, count: u64) {
-        let SemaphoreWait { index, value, .. } = self.wait_until_confirmed(line, count);
+    /// Notes that `count` calls of `lane` match those on the other hosts.
+    pub fn confirm(&self, lane: LaneId, count: u64) {
+        let SemaphoreWait { index, value, .. } = self.wait_until_confirmed(lane, count);
         let raise = |old| (old != CLOSED && old < value).then_some(value);
         let _ = self.words()[index].fetch_update(Relaxed, Relaxed, raise);
     }

@@ -4,15 +4,17 @@
 
 use std::io::Write;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Absence, Error, ErrorKind, Peers, Result};
+use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Result};
 
+use super::comm_monitor::PATIENCE;
 use super::diagnose::Stuck;
-use super::watch::PATIENCE;
-use super::{Entry, Hub, Ledger, Line, Watch};
-use crate::device::stream::Mark;
+use super::{CommMonitor, RankMonitor};
+use crate::device::PooledEvent;
+use crate::lane::{Entry, OpLog};
 
 const TICK: Duration = Duration::from_millis(100);
 /// The most time that counts between two looks, so that a job that is suspended as a whole resumes.
@@ -35,7 +37,7 @@ pub(super) struct Stall {
     at: Option<(Stuck, u64)>,
     waited: Duration,
     /// The part of that since one of its peers was found gone.
-    bereft: Option<Duration>,
+    since_peer_gone: Option<Duration>,
     warned_at: Duration,
     /// Whom the last warning named.
     named: Option<Vec<usize>>,
@@ -50,36 +52,47 @@ impl Stall {
     }
 }
 
-pub(super) fn run(hub: &Hub) {
+pub(super) fn run(rank_monitor: &RankMonitor) {
     let mut last = Instant::now();
-    while !hub.stopped.load(Ordering::Relaxed) {
+    while !rank_monitor.stopped.load(Ordering::Relaxed) {
         std::thread::park_timeout(TICK);
         let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_TICK);
-        let (mut heads, mut marks) = (Vec::new(), Vec::new());
-        for watch in hub.watches().into_iter().filter(|watch| watch.health.check().is_ok()) {
-            for ledger in watch.ledgers() {
-                match watch.advance(&ledger) {
+        let (mut heads, mut events) = (Vec::new(), Vec::new());
+        for monitor in
+            rank_monitor.monitors().into_iter().filter(|monitor| monitor.health.check().is_ok())
+        {
+            for log in monitor.logs() {
+                match monitor.advance(&log) {
                     Ok((stuck, mark)) => {
                         let is_untimed =
                             stuck.and_then(|it| it.entry).is_some_and(|it| it.has(Entry::UNTIMED));
-                        marks.extend(mark.clone().map(|mark| (mark, is_untimed)));
-                        heads.push((watch.clone(), ledger, stuck, mark, is_untimed));
+                        events.extend(mark.clone().map(|mark| (mark, is_untimed)));
+                        heads.push((monitor.clone(), log, stuck, mark, is_untimed));
                     }
-                    Err(error) => drop(watch.health.fail(watch.health.explain(error))),
+                    Err(error) => drop(monitor.health.fail(monitor.health.explain(error))),
                 }
             }
-            watch.follow_replay(elapsed);
-            watch.time_set_up();
+            monitor.follow_replay(elapsed);
+            monitor.time_set_up();
         }
-        for (watch, ledger, stuck, mark, is_untimed) in heads {
+        // Each device is asked about once.
+        let mut devices = Vec::new();
+        for (monitor, ..) in heads.iter().filter(|head| head.3.is_some()) {
+            if !devices.contains(&monitor.device.get()) {
+                devices.push(monitor.device.get());
+                events.extend(monitor.oldest_calls_of_other_jobs());
+            }
+        }
+        for (monitor, log, stuck, mark, is_untimed) in heads {
             // What is queued behind another call has not begun. In one batch with a call that may
             // wait for ever, it cannot be told from that.
-            let is_behind = |mark: &Mark, (other, is_untimed): &(Mark, bool)| {
+            let is_behind = |mark: &PooledEvent, (other, is_untimed): &(PooledEvent, bool)| {
                 mark.is_after(other) && (*is_untimed || !other.is_after(mark))
             };
-            let behind = mark.is_some_and(|mark| marks.iter().any(|other| is_behind(&mark, other)));
-            watch.time(
-                &ledger.stall,
+            let behind =
+                mark.is_some_and(|mark| events.iter().any(|other| is_behind(&mark, other)));
+            monitor.time(
+                &monitor.stall(log.lane),
                 stuck.map(|it| (it, it.seq)),
                 elapsed,
                 !is_untimed && !behind,
@@ -88,51 +101,70 @@ pub(super) fn run(hub: &Hub) {
     }
 }
 
-impl Watch {
+impl CommMonitor {
     /// The calls that have a deadline, and have not moved between two looks.
     pub(super) fn stalls(&self) -> Vec<Stuck> {
-        let still = |ledger: &std::sync::Arc<Ledger>| {
-            lock(&ledger.stall).stuck().filter(|stuck| stuck.seq >= ledger.finished())
+        let still = |log: &Arc<OpLog>| {
+            lock(&self.stall(log.lane)).stuck().filter(|stuck| stuck.seq >= log.finished())
         };
         let replay = lock(&self.replay).stuck();
-        self.ledgers().iter().filter_map(still).chain(replay).collect()
+        self.logs().iter().filter_map(still).chain(replay).collect()
     }
 
     /// Whether the device is waiting in a call, of any communicator, whose own deadline or hold will
     /// end the wait with a better error than the caller could give.
     pub fn is_device_in_a_call(&self) -> bool {
-        let is_in_a_call = |watch: &Self| match watch.health.check() {
-            Ok(()) => lock(&watch.replay).at.is_some() || !watch.stalls().is_empty(),
-            Err(_) => watch.is_holding() && watch.has_unfinished_calls(),
+        let is_in_a_call = |monitor: &Self| match monitor.health.check() {
+            Ok(()) => lock(&monitor.replay).at.is_some() || !monitor.stalls().is_empty(),
+            Err(_) => monitor.is_holding() && monitor.has_unfinished_calls(),
         };
         is_in_a_call(self) || self.on_same_device().iter().any(|other| is_in_a_call(other))
     }
 
+    fn stall(&self, lane: LaneId) -> Arc<Mutex<Stall>> {
+        lock(&self.stalls).entry(lane).or_default().clone()
+    }
+
+    /// Returns the event of the oldest unfinished call of each lane of the other jobs on the device,
+    /// with whether that call has no deadline. A C or Python program makes each communicator a job.
+    fn oldest_calls_of_other_jobs(&self) -> Vec<(PooledEvent, bool)> {
+        let mut others = self.on_same_device();
+        others.retain(|it| {
+            !Arc::ptr_eq(&it.rank_monitor, &self.rank_monitor) && it.health.check().is_ok()
+        });
+        let oldest = |log: Arc<OpLog>| {
+            let (seq, event) = log.poll().ok()?;
+            Some((event?, log.entry(seq).is_some_and(|it| it.has(Entry::UNTIMED))))
+        };
+        others.iter().flat_map(|other| other.logs()).filter_map(oldest).collect()
+    }
+
     /// Compares a ledger's calls, confirms those that have succeeded, and gives the first that is
     /// unfinished.
-    fn advance(&self, ledger: &Ledger) -> Result<(Option<Stuck>, Option<Mark>)> {
-        let (finished, mark) = ledger.poll()?;
-        let mut good = finished;
+    fn advance(&self, log: &OpLog) -> Result<(Option<Stuck>, Option<PooledEvent>)> {
+        let (finished, mark) = log.poll()?;
+        let mut verified = finished;
         if self.compares() {
-            self.compare_briefly(ledger, ledger.issued());
+            self.compare_briefly(log, log.issued());
             let is_lost = |peer| self.absence(peer) == Some(Absence::Lost);
-            let present = ledger.agreed.iter().filter(|(peer, _)| !is_lost(*peer));
-            good = present.map(|(_, agreed)| agreed.load(Ordering::Relaxed)).fold(good, u64::min);
+            let present = log.agreed.iter().filter(|(peer, _)| !is_lost(*peer));
+            verified =
+                present.map(|(_, agreed)| agreed.load(Ordering::Relaxed)).fold(verified, u64::min);
         }
-        if good > ledger.progress.good() {
+        if verified > log.progress.verified() {
             self.catch_up();
             self.health.check()?;
-            ledger.progress.confirm(good - 1);
+            log.progress.confirm(verified - 1);
         }
-        Ok(((finished < ledger.issued()).then(|| Stuck::at(ledger, finished)), mark))
+        Ok(((finished < log.issued()).then(|| Stuck::at(log, finished)), mark))
     }
 
     fn follow_replay(&self, elapsed: Duration) {
         let replay = lock(&self.backend).as_ref().and_then(|backend| backend.replay());
         let found = replay.map(|replay| {
             let (seq, entry) = self.captured(replay.ticket).unzip();
-            let line = entry.map_or(Line::Collectives, |entry| Line::of(&entry.signature));
-            (Stuck { line, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
+            let lane = entry.map_or(LaneId::Collective, |entry| LaneId::of(&entry.signature));
+            (Stuck { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
         });
         let is_untimed = found.and_then(|it| it.0.entry).is_some_and(|it| it.has(Entry::UNTIMED));
         self.time(&self.replay, found, elapsed, !is_untimed);
@@ -152,12 +184,12 @@ impl Watch {
     /// Counts the time that `found` has been unfinished, and acts on it.
     fn time(
         &self,
-        state: &std::sync::Mutex<Stall>,
+        state: &Mutex<Stall>,
         found: Option<(Stuck, u64)>,
         elapsed: Duration,
         is_timed: bool,
     ) {
-        let key = |(stuck, visit): (Stuck, u64)| (stuck.line, stuck.seq, visit);
+        let key = |(stuck, visit): (Stuck, u64)| (stuck.lane, stuck.seq, visit);
         let mut stall = lock(state);
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
@@ -166,11 +198,13 @@ impl Watch {
             stall.waited += elapsed.min((self.health.timeout() / 2).max(TICK));
         }
         let Some((stuck, _)) = found else { return };
-        if self.peers_on(stuck.line).into_iter().any(|peer| self.absence(peer).is_some()) {
-            stall.bereft = Some(stall.bereft.map_or(Duration::ZERO, |before| before + elapsed));
+        if self.peers_on(stuck.lane).into_iter().any(|peer| self.absence(peer).is_some()) {
+            stall.since_peer_gone =
+                Some(stall.since_peer_gone.map_or(Duration::ZERO, |before| before + elapsed));
         }
-        let grace = if self.is_unchecked() { GRACE } else { GRACE_IF_CHECKED };
-        let (waited, suspect) = (stall.waited, stall.bereft.is_some_and(|time| time >= grace));
+        let grace = if self.verifies_calls() { GRACE } else { GRACE_IF_CHECKED };
+        let (waited, suspect) =
+            (stall.waited, stall.since_peer_gone.is_some_and(|time| time >= grace));
         let (timeout, [least, most]) = (self.health.timeout(), FIRST_WARNING);
         let warns = waited >= (timeout / 4).clamp(least, most).max(2 * stall.warned_at);
         if warns {

@@ -246,8 +246,8 @@ fn hear(
     controller.with(|schedule| schedule.attach(rank, lifeline.clone()));
     loop {
         match channel::receive(lifeline) {
-            Ok(Report::Tally(tally, call)) => {
-                controller.with(|schedule| schedule.count(rank, tally, call))
+            Ok(Report::OpCounts(op_counts, call)) => {
+                controller.with(|schedule| schedule.count(rank, op_counts, call))
             }
             Ok(Report::Failed(error)) => return Err(error),
             Ok(_) => return Ok(()),

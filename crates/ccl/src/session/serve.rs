@@ -115,7 +115,7 @@ impl Lifeline {
                         })
                     };
                     let result = values.lend(&borrows, run);
-                    let total = worker.world().watch().balance();
+                    let total = worker.world().monitor().balance();
                     let balance = total.wrapping_sub(std::mem::replace(&mut reported, total));
                     let reply = match result {
                         Ok(value) => {
@@ -142,7 +142,7 @@ impl Lifeline {
     /// Runs `wait`, between tasks. If queued calls fail meanwhile, a later task could read their
     /// outputs by its own means, so the worker fails as a whole and `unseen` gets the error.
     fn idle<T>(&self, worker: &Worker, unseen: &mut Result<()>, wait: impl FnOnce() -> T) -> T {
-        let (result, released) = worker.world().watch().reporting(Scope::All, wait);
+        let (result, released) = worker.world().monitor().reporting(Scope::All, wait);
         if let Err(error) = released {
             *unseen = Err(self.health.fail(error));
         }
@@ -161,8 +161,9 @@ impl Lifeline {
             Notice::Stop(error) => drop(self.health.fail(error)),
             Notice::Resume => {}
             Notice::Count => {
-                let tally = lock(&self.world).as_ref().map(|world| world.watch().tally());
-                let report = tally.map(|it| Report::Tally(it, self.call.load(Ordering::SeqCst)));
+                let op_counts = lock(&self.world).as_ref().map(|world| world.monitor().op_counts());
+                let report =
+                    op_counts.map(|it| Report::OpCounts(it, self.call.load(Ordering::SeqCst)));
                 let _writing = lock(&self.writing);
                 // If nobody listens, the next read says so.
                 let _ = report.map(|report| channel::send(&self.socket, &report));
@@ -177,7 +178,7 @@ impl Lifeline {
 fn aftermath(worker: &Worker) -> Aftermath {
     match worker.world().check().and(worker.group().check()) {
         Err(_) => Aftermath::Fatal,
-        Ok(()) if worker.world().watch().has_foreign_graphs() => Aftermath::Uncounted,
+        Ok(()) if worker.world().monitor().has_foreign_graphs() => Aftermath::Uncounted,
         Ok(()) => Aftermath::Counted,
     }
 }

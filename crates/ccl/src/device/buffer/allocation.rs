@@ -1,67 +1,57 @@
-//! Device memory that we own, the queued work that uses it, and when it may be freed.
+//! Device memory that `ccl` owns, and the queued work that uses it.
 
-use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Result, Span};
 use smallvec::SmallVec;
 
-use super::gate::Gate;
-use crate::Device;
-use crate::device::stream::{Doubts, Mark, Queue};
+use crate::device::{
+    Access, Device, PendingOps, PooledEvent, RangeLock, Region, RegionSet, StreamMode, StreamWork,
+};
 
-/// How work uses memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    /// Replaces every byte.
-    Write,
-    Update,
-}
-
-/// One allocation.
+/// The memory of one [`Buffer`](crate::Buffer).
 pub(crate) struct Allocation {
     pub device: Device,
     pub span: Span,
-    /// Whether `state` is anything but empty, so that inline calls can skip the lock. It is stored
-    /// under the lock; the borrow of the buffer orders that before any use that conflicts.
-    busy: AtomicBool,
-    /// Whether any graph has claimed it. It is stored and ordered as `busy` is.
-    claimed: AtomicBool,
-    pub(super) gate: Gate,
+    pub range_lock: RangeLock,
+    /// Whether `state` has work or an error, so that inline calls can skip the lock. It is stored under
+    /// the lock; the borrow of the buffer orders that before any use that conflicts.
+    is_busy: AtomicBool,
+    /// Whether any graph refers to the memory. It is stored and ordered as `is_busy` is.
+    has_graph_refs: AtomicBool,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    uses: Uses,
-    /// Some work on it has no mark, so it is never freed.
-    leaked: bool,
-    /// Why work that was queued on it can no longer be waited for.
+    uses: RegionSet<Use>,
+    /// How many uses were left when finished ones were last removed.
+    kept: usize,
+    /// How much of the cost of the next removal has been paid since; see [`State::charge`].
+    paid: usize,
+    /// Whether some work on the memory has no event, so that the memory is never freed.
+    is_leaked: bool,
+    /// Why work that was queued on the memory can no longer be waited for.
     lost: Option<Error>,
-    /// How many claims of graphs only read it, and how many write it.
-    claims: [usize; 2],
+    /// How many references of graphs only read the memory, and how many write it.
+    graph_refs: [usize; 2],
 }
 
-type Uses = SmallVec<[Use; 2]>;
-
-/// The last reading, or writing, on one timeline.
+/// Queued work that reads or writes some of the memory.
 #[derive(Clone)]
 struct Use {
-    addresses: Range<usize>,
-    writes: bool,
-    mark: Mark,
-    doubts: Doubts,
+    event: PooledEvent,
+    pending: PendingOps,
 }
 
-/// With this many uses, those that are over are looked for and forgotten.
-const CROWDED: usize = 8;
+/// This many uses can be added before finished ones are looked for.
+const MIN_USES: usize = 16;
 
 impl Allocation {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
-        device.graveyard().sweep();
+        device.deferred_drop().free_unused();
         let ptr = match bytes {
             0 => std::ptr::without_provenance_mut(64),
             _ => device.raw().alloc(bytes)?.as_ptr(),
@@ -71,218 +61,162 @@ impl Allocation {
 
     /// Takes over memory that the device is to free.
     pub fn of(device: &Device, span: Span) -> Self {
-        let (busy, claimed, gate, state) = Default::default();
-        Self { device: device.clone(), span, busy, claimed, gate, state }
+        Self {
+            device: device.clone(),
+            span,
+            range_lock: RangeLock::default(),
+            is_busy: AtomicBool::new(false),
+            has_graph_refs: AtomicBool::new(false),
+            state: Mutex::default(),
+        }
     }
 
     #[inline]
     pub fn is_busy(&self) -> bool {
-        self.busy.load(Ordering::Acquire)
+        self.is_busy.load(Ordering::Acquire)
     }
 
     #[inline]
-    pub fn has_claims(&self) -> bool {
-        self.claimed.load(Ordering::Acquire)
+    pub fn has_graph_refs(&self) -> bool {
+        self.has_graph_refs.load(Ordering::Acquire)
     }
 
     /// Notes that the program is taking a pointer to `span`.
     pub fn expose(&self, span: Span) {
         self.device.expose();
         if self.is_busy() {
-            let wanted = span.addresses();
-            let writes = |it: &&Use| {
-                it.writes && it.addresses.start < wanted.end && wanted.start < it.addresses.end
-            };
-            let mut doubts = Doubts::default();
-            lock(&self.state).uses.iter().filter(writes).for_each(|it| doubts.merge(&it.doubts));
-            doubts.forbid_reading_drained();
+            let mut pending = PendingOps::default();
+            for (writer, _) in lock(&self.state).uses.conflicts(Region::of(span, Access::Read)) {
+                pending.merge(&writer.pending);
+            }
+            pending.forbid_reading_drained();
         }
     }
 
-    pub fn count_claim(&self, access: Access, change: isize) {
-        let claims = &mut lock(&self.state).claims;
-        let count = &mut claims[usize::from(access != Access::Read)];
+    pub fn count_graph_ref(&self, access: Access, change: isize) {
+        let counts = &mut lock(&self.state).graph_refs;
+        let count = &mut counts[usize::from(access != Access::Read)];
         *count = count.wrapping_add_signed(change);
-        self.claimed.store(*claims != [0, 0], Ordering::Release);
+        self.has_graph_refs.store(*counts != [0, 0], Ordering::Release);
     }
 
-    /// Whether the launch of some graph would conflict with `access`.
-    pub fn is_claimed(&self, access: Access) -> bool {
-        let [readers, writers] = lock(&self.state).claims;
+    /// Returns whether the launch of some graph would conflict with `access`.
+    pub fn conflicts_with_graph(&self, access: Access) -> bool {
+        let [readers, writers] = lock(&self.state).graph_refs;
         writers > 0 || readers > 0 && access != Access::Read
     }
 
-    /// Orders the coming work on `queue` after earlier work that it conflicts with, and adds to
-    /// `doubts` what the bytes that it reads depend on.
+    /// Orders `work` after the earlier work that conflicts with its use of `span`, and adds to its
+    /// pending operations those that the bytes it reads depend on.
     #[inline]
-    pub fn acquire(
-        &self,
-        span: Span,
-        access: Access,
-        queue: Queue,
-        doubts: &mut Doubts,
-    ) -> Result<()> {
-        if self.is_busy() { self.follow_uses(span, access, queue, doubts) } else { Ok(()) }
+    pub fn acquire(&self, span: Span, access: Access, work: &mut StreamWork) -> Result<()> {
+        if self.is_busy() { self.follow_uses(span, access, work) } else { Ok(()) }
     }
 
-    /// Remembers the work just given to `queue`, or that its mark could not be recorded.
+    /// Remembers that `work` uses `span`, or that its event could not be recorded.
     #[inline]
-    pub fn release(
-        &self,
-        span: Span,
-        access: Access,
-        queue: Queue,
-        mark: &Result<Option<Mark>>,
-        doubts: &Doubts,
-    ) {
-        if !matches!(queue, Queue::Inline(_)) || self.is_busy() || !matches!(mark, Ok(None)) {
-            self.note_use(span.addresses(), access != Access::Read, queue, mark, doubts);
+    pub fn release(&self, span: Span, access: Access, work: &StreamWork) {
+        let is_done = matches!((work.mode, &work.event), (StreamMode::Inline(_), Ok(None)));
+        if !is_done || self.is_busy() {
+            self.note_use(Region::of(span, access), work);
         }
     }
 
-    fn follow_uses(
-        &self,
-        span: Span,
-        access: Access,
-        queue: Queue,
-        doubts: &mut Doubts,
-    ) -> Result<()> {
-        let wanted = span.addresses();
-        let conflicts = |earlier: &&Use| {
-            (earlier.writes || access != Access::Read)
-                && earlier.addresses.start < wanted.end
-                && wanted.start < earlier.addresses.end
-        };
+    fn follow_uses(&self, span: Span, access: Access, work: &mut StreamWork) -> Result<()> {
         let state = lock(&self.state);
         state.lost.clone().map_or(Ok(()), Err)?;
-        let mut awaited = Uses::new();
-        for earlier in state.uses.iter().filter(conflicts) {
-            if queue.carries(&earlier.mark) {
-                earlier.pass_on(access, queue, doubts)?;
-            } else {
-                // Copied out, because an inline wait must not hold up users of other parts.
-                awaited.push(earlier.clone());
+        let reads = access != Access::Write;
+        // These are copied out, because an inline wait must not hold up users of other regions.
+        let mut awaited = SmallVec::<[(Use, bool); 2]>::new();
+        for (earlier, writes) in state.uses.conflicts(Region::of(span, access)) {
+            if !work.mode.carries(&earlier.event) {
+                if !awaited.iter_mut().any(|it| it.1 == writes && it.0.absorb(earlier)) {
+                    awaited.push((earlier.clone(), writes));
+                }
+            } else if writes && reads {
+                earlier.pass_on(work)?;
             }
         }
         drop(state);
-        awaited.iter().try_for_each(|earlier| {
-            queue.follow(&earlier.mark, &earlier.doubts)?;
-            earlier.pass_on(access, queue, doubts)
+        awaited.iter().try_for_each(|(earlier, writes)| {
+            work.mode.follow(&earlier.event, &earlier.pending)?;
+            if *writes && reads { earlier.pass_on(work) } else { Ok(()) }
         })
     }
 
-    fn note_use(
-        &self,
-        addresses: Range<usize>,
-        writes: bool,
-        queue: Queue,
-        mark: &Result<Option<Mark>>,
-        doubts: &Doubts,
-    ) {
+    fn note_use(&self, region: Region, work: &StreamWork) {
         let state = &mut *lock(&self.state);
-        let covered = |earlier: &Use| {
-            writes
-                && addresses.start <= earlier.addresses.start
-                && earlier.addresses.end <= addresses.end
-        };
-        match (mark, queue) {
-            (Err(error), _) => (state.leaked, state.lost) = (true, Some(error.clone())),
-            (Ok(None), Queue::Inline(_)) => {
-                state.uses.retain(|earlier| !covered(earlier) && !earlier.is_over())
+        match (&work.event, work.mode) {
+            (Err(error), _) => (state.is_leaked, state.lost) = (true, Some(error.clone())),
+            (Ok(None), StreamMode::Inline(_)) => {
+                if region.writes {
+                    state.uses.clear(region.start..region.end);
+                }
+                // Inline calls are faster once no use is left, so each pays for several looks.
+                state.charge(MIN_USES);
             }
-            (Ok(None), _) => state.leaked = true,
-            (Ok(Some(mark)), _) => {
-                let crowded = state.uses.len() >= CROWDED;
-                state.uses.retain(|earlier| !(covered(earlier) || crowded && earlier.is_over()));
-                let alike =
-                    |u: &&mut Use| u.writes == writes && u.mark.timeline() == mark.timeline();
-                match state.uses.iter_mut().find(alike) {
-                    Some(earlier) => earlier.extend(addresses, mark, doubts),
-                    None => state.uses.push(Use {
-                        addresses,
-                        writes,
-                        mark: mark.clone(),
-                        doubts: doubts.clone(),
-                    }),
+            (Ok(None), _) => state.is_leaked = true,
+            (Ok(Some(event)), _) => {
+                let new = Use { event: event.clone(), pending: work.pending.clone() };
+                if state.uses.add(region, new, Use::absorb) {
+                    state.charge(1);
                 }
             }
         }
-        self.busy.store(state.lost.is_some() || !state.uses.is_empty(), Ordering::Release);
+        self.is_busy.store(state.lost.is_some() || !state.uses.is_empty(), Ordering::Release);
+    }
+}
+
+impl State {
+    /// Removes the finished uses, once enough has been paid. A removal asks the device about every
+    /// use, so this keeps the cost for each call constant however many are in flight.
+    fn charge(&mut self, amount: usize) {
+        self.paid += amount;
+        if self.paid >= self.kept.max(MIN_USES) {
+            // A failed write stays, so that reading those bytes returns its error.
+            self.uses.retain(|it, writes| !it.event.is_done() || !it.pending.confirm() && writes);
+            (self.kept, self.paid) = (self.uses.values().count(), 0);
+        }
     }
 }
 
 impl Use {
-    /// Gives the doubts on what it wrote to work that follows it on `queue`, and reads that.
+    /// Passes the pending operations of this write on to `work`, which follows it and reads the bytes.
     #[inline]
-    fn pass_on(&self, access: Access, queue: Queue, doubts: &mut Doubts) -> Result<()> {
-        match queue {
-            _ if !self.writes || access == Access::Write => Ok(()),
-            Queue::Inline(_) => self.doubts.settle(),
-            _ => self.doubts.check().map(|()| doubts.merge(&self.doubts)),
+    fn pass_on(&self, work: &mut StreamWork) -> Result<()> {
+        match work.mode {
+            StreamMode::Inline(_) => self.pending.wait_verified(),
+            _ => self.pending.check().map(|()| work.pending.merge(&self.pending)),
         }
     }
 
-    /// Whether it is complete, and left nothing wrong behind.
-    fn is_over(&self) -> bool {
-        self.mark.is_done() && (self.doubts.confirm() || !self.writes)
-    }
-
-    fn extend(&mut self, addresses: Range<usize>, mark: &Mark, doubts: &Doubts) {
-        self.addresses =
-            self.addresses.start.min(addresses.start)..self.addresses.end.max(addresses.end);
-        self.doubts.merge(doubts);
+    /// Makes this use stand for `other` too, if both are on one stream. Returns whether they are.
+    fn absorb(&mut self, other: &Self) -> bool {
         // Two threads on one stream may get here in either order.
-        if mark.is_after(&self.mark) {
-            self.mark = mark.clone();
+        if other.event.is_after(&self.event) {
+            self.event = other.event.clone();
+        } else if !self.event.is_after(&other.event) {
+            return false;
         }
+        self.pending.merge(&other.pending);
+        true
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         let state = std::mem::take(&mut *lock(&self.state));
-        if self.span.bytes > 0 && !state.leaked {
-            self.device.graveyard().bury(self.span, state.uses);
+        if self.span.bytes == 0 || state.is_leaked {
+            return;
         }
-    }
-}
-
-/// Dropped allocations that queued work may still use. Dropping a buffer never waits, since the
-/// work may depend on a peer that waits for our next call.
-pub(crate) struct Graveyard {
-    device: Arc<dyn ccl_core::Device>,
-    graves: Mutex<Vec<(Span, Uses)>>,
-}
-
-impl Graveyard {
-    pub fn new(device: Arc<dyn ccl_core::Device>) -> Self {
-        Self { device, graves: Mutex::default() }
-    }
-
-    /// Frees what is no longer in use.
-    pub fn sweep(&self) {
-        lock(&self.graves).retain(|(span, uses)| !self.try_free(*span, uses));
-    }
-
-    fn bury(&self, span: Span, uses: Uses) {
-        if !self.try_free(span, &uses) {
-            lock(&self.graves).push((span, uses));
+        let mut last_uses = SmallVec::<[Use; 2]>::new();
+        for work in state.uses.values() {
+            if !last_uses.iter_mut().any(|last| last.absorb(work)) {
+                last_uses.push(work.clone());
+            }
         }
-    }
-
-    fn try_free(&self, span: Span, uses: &Uses) -> bool {
-        let unused = uses.iter().all(|work| work.mark.is_done());
-        if unused {
-            // SAFETY: the span is a whole allocation, its owner is gone and its work is done.
-            unsafe { self.device.free(span) };
-        }
-        unused
-    }
-}
-
-/// What is still in use when the device goes is leaked.
-impl Drop for Graveyard {
-    fn drop(&mut self) {
-        self.sweep();
+        let events = last_uses.into_iter().map(|work| work.event).collect();
+        // SAFETY: the span is a whole allocation, its owner is gone, and each use has an event.
+        unsafe { self.device.deferred_drop().free_after(events, self.span) };
     }
 }

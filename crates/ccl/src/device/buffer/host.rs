@@ -2,10 +2,10 @@
 
 use ccl_core::{DType, Element, Error, ErrorKind, Result, Span};
 
-use super::raw::Owner;
-use super::{Access, AsBuffer, AsBufferMut, Gates, RawBuffer, RawBufferMut};
-use crate::Device;
-use crate::device::stream::{CapturedUses, Doubts, Queue};
+use crate::device::track;
+use crate::device::{
+    Access, AsBuffer, AsBufferMut, CapturedUses, Device, Owner, RawBuffer, RawBufferMut, StreamMode,
+};
 
 macro_rules! host_slices {
     ($([$($generics:tt)*] $type:ty),*) => {$(
@@ -45,7 +45,7 @@ pub(crate) unsafe fn check_bools(span: Span) -> Result<()> {
     Ok(())
 }
 
-impl<'a> RawBuffer<'a> {
+impl RawBuffer<'_> {
     /// Turns the bytes of a host slice of bools, just written, into 0 and 1. A peer or a device may
     /// hold any byte in a bool, but Rust must not see one.
     ///
@@ -84,18 +84,15 @@ impl<'a> RawBuffer<'a> {
         if self.is_empty() {
             return Ok(());
         }
-        let gates = Gates::of([(*self, Access::Read)].into_iter());
-        let _inside = gates.enter();
-        let device = self.wait_for_host(Access::Read)?;
         // SAFETY: the lengths agree, no work writes the source, and the target is ours to write.
-        unsafe {
+        self.use_on_host(Access::Read, |device| unsafe {
             match device {
                 Some(device) => device.raw().download(self.span, target.span.ptr)?,
                 None => self.span.ptr.copy_to_nonoverlapping(target.span.ptr, self.span.bytes),
             }
             target.repair_bools();
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// Waits until the host may use it in place, and checks that it holds valid elements.
@@ -107,13 +104,14 @@ impl<'a> RawBuffer<'a> {
             return Err(Error::invalid(format!("memory on {device} is no slice; use to_vec")));
         }
         CapturedUses::refuse_conflict(self, access)?;
-        if matches!(self.owner, Owner::Allocation(allocation) if allocation.is_claimed(access)) {
+        if matches!(self.owner, Owner::Allocation(allocation) if allocation.conflicts_with_graph(access))
+        {
             return Err(Error::invalid(
                 "a graph could be launched on this buffer while it is lent as a slice; \
                  use to_vec or copy_from_slice",
             ));
         }
-        self.wait_for_host(access)?;
+        self.use_on_host(access, |_| Ok(()))?;
         if self.dtype == DType::Bool {
             // SAFETY: it is initialised host memory, which no work writes any more.
             unsafe { check_bools(self.span) }?;
@@ -121,20 +119,23 @@ impl<'a> RawBuffer<'a> {
         Ok(self.span)
     }
 
-    /// Waits for conflicting work, and gives the device that can copy it, unless it is a slice.
-    fn wait_for_host(&self, access: Access) -> Result<Option<&'a Device>> {
+    /// Waits for conflicting work, and then calls `work` with the device that can copy the buffer,
+    /// unless that is a host slice.
+    fn use_on_host(
+        &self,
+        access: Access,
+        work: impl FnOnce(Option<&Device>) -> Result<()>,
+    ) -> Result<()> {
         let device = match self.owner {
-            Owner::HostSlice => return Ok(None),
+            Owner::HostSlice => return work(None),
             Owner::Allocation(allocation) => &allocation.device,
             Owner::Caller(device) => self.check("buffer").map(|()| device)?,
             Owner::Library(_) => {
                 return Err(Error::invalid("copy this buffer with the library that owns it"));
             }
         };
-        let (queue, mut doubts) = (Queue::Inline(device), Doubts::default());
-        self.acquire(access, queue, &mut doubts)?;
-        self.release(access, queue, &Ok(None), &doubts);
-        Ok(Some(device))
+        let operands = [(*self, access)].into_iter();
+        track(operands, || Ok(StreamMode::Inline(device)), |_, _| work(Some(device))).map(drop)
     }
 }
 
@@ -147,17 +148,14 @@ impl RawBufferMut<'_> {
         } else if bytes.is_empty() {
             return Ok(());
         }
-        let gates = Gates::of([(target, Access::Write)].into_iter());
-        let _inside = gates.enter();
-        let device = target.wait_for_host(Access::Write)?;
         // SAFETY: the lengths agree, the target is borrowed for writing, and no work uses it.
-        unsafe {
+        target.use_on_host(Access::Write, |device| unsafe {
             match device {
                 Some(device) => device.raw().upload(bytes, target.span.ptr)?,
                 None => target.span.ptr.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
             }
             target.repair_bools();
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }

@@ -1,11 +1,9 @@
 //! Typed buffers and views of them.
 
 mod allocation;
-mod claim;
-mod gate;
+mod foreign;
 mod host;
-mod loan;
-pub(crate) mod raw;
+mod raw;
 mod slices;
 
 use std::fmt;
@@ -15,16 +13,14 @@ use std::sync::Arc;
 
 use ccl_core::{DType, Element, Error, Result};
 
-pub(crate) use allocation::{Access, Allocation, Graveyard};
-pub(crate) use claim::Claim;
-pub(crate) use gate::Gates;
+use crate::device::{Access, Device};
+
+pub(crate) use allocation::Allocation;
+pub(crate) use foreign::ForeignBuffer;
 pub(crate) use host::{bytes_of, check_bools};
-pub(crate) use loan::Loan;
-use raw::Owner;
+pub(crate) use raw::Owner;
 pub use raw::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
 pub use slices::HostBuffers;
-
-use crate::Device;
 
 /// Elements in a device's memory, made by [`Device::zeros`] or [`Device::upload`].
 ///

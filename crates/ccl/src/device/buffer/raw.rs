@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use ccl_core::{DType, Element, Error, Result, Span};
 
-use super::{Access, Allocation, Loan};
-use crate::device::stream::{CapturedUses, Doubts, Mark, Queue};
-use crate::{Device, Stream};
+use crate::device::{
+    Access, Allocation, CapturedUses, Device, ForeignBuffer, Region, Stream, StreamMode, StreamWork,
+};
 
 /// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.
 pub trait AsBuffer {
@@ -46,7 +46,7 @@ pub(crate) enum Owner<'a> {
     Caller(&'a Device),
     /// Another library, provided that it is told of the work.
     #[allow(dead_code, reason = "only the conversions from a vendor's types make one")]
-    Library(Loan),
+    Library(ForeignBuffer),
 }
 
 impl<'a> RawBuffer<'a> {
@@ -147,16 +147,16 @@ impl<'a> RawBuffer<'a> {
     /// that is being captured.
     #[inline]
     pub(crate) fn is_tracked(&self) -> bool {
-        matches!(self.owner, Owner::Allocation(allocation) if allocation.is_busy() || allocation.has_claims())
+        matches!(self.owner, Owner::Allocation(allocation) if allocation.is_busy() || allocation.has_graph_refs())
             || CapturedUses::exist()
     }
 
-    /// Whether work on `queue` has to acquire and release it. A caller orders its own memory, but
+    /// Whether work on `mode` has to acquire and release it. A caller orders its own memory, but
     /// for the branches of a graph, and for conflicts with a capture.
     #[inline]
-    pub(crate) fn needs_order(&self, queue: Queue) -> bool {
+    pub(crate) fn needs_order(&self, mode: StreamMode) -> bool {
         matches!(self.owner, Owner::Allocation(_) | Owner::Library(_))
-            || matches!(queue, Queue::Captured(_))
+            || matches!(mode, StreamMode::Captured(_))
             || CapturedUses::exist()
     }
 
@@ -186,18 +186,17 @@ impl<'a> RawBuffer<'a> {
         Err(Error::invalid(format!("the {what}, {self} at {ptr:p}, {fault}")))
     }
 
-    /// Orders the coming work on `queue`, which is on its device, after earlier work on it.
-    pub(crate) fn acquire(&self, access: Access, queue: Queue, doubts: &mut Doubts) -> Result<()> {
-        if !matches!(queue, Queue::Captured(_)) {
+    /// Orders the coming work on `mode`, which is on its device, after earlier work on it.
+    pub(crate) fn acquire(&self, access: Access, work: &mut StreamWork) -> Result<()> {
+        let mode = work.mode;
+        if !matches!(mode, StreamMode::Captured(_)) {
             CapturedUses::refuse_conflict(self, access)?;
         }
-        match (self.owner, queue) {
+        match (self.owner, mode) {
             _ if self.is_empty() => Ok(()),
-            (_, Queue::Captured(stream)) => self.acquire_captured(access, stream),
-            (Owner::Allocation(allocation), _) => {
-                allocation.acquire(self.span, access, queue, doubts)
-            }
-            (Owner::Library(loan), Queue::Deferred(live)) => loan.acquire(live.stream),
+            (_, StreamMode::Captured(stream)) => self.acquire_captured(access, stream),
+            (Owner::Allocation(allocation), _) => allocation.acquire(self.span, access, work),
+            (Owner::Library(loan), StreamMode::Deferred(live)) => loan.acquire(live.stream),
             _ => Ok(()),
         }
     }
@@ -207,56 +206,45 @@ impl<'a> RawBuffer<'a> {
         if self.is_guarded_in(stream) {
             CapturedUses::begin(stream)?;
         }
-        let Some(recording) = stream.recording() else { return Ok(()) };
-        if recording.is_ours() && matches!(self.owner, Owner::Library(_)) {
+        let Some(capture) = stream.current_capture() else { return Ok(()) };
+        if capture.is_ours() && matches!(self.owner, Owner::Library(_)) {
             return Err(Error::invalid(
                 "a graph cannot keep another library's buffer alive; use a Buffer, or RawBuffer::new",
             ));
         }
-        recording.acquire(stream, self.span.addresses(), access != Access::Read)
+        capture.acquire(stream, Region::of(self.span, access))
     }
 
     /// Orders later use, and freeing, after the work that `mark` stands for.
-    pub(crate) fn release(
-        &self,
-        access: Access,
-        queue: Queue,
-        mark: &Result<Option<Mark>>,
-        doubts: &Doubts,
-    ) {
-        match (self.owner, queue) {
+    pub(crate) fn release(&self, access: Access, work: &StreamWork) {
+        match (self.owner, work.mode) {
             _ if self.is_empty() => {}
-            (_, Queue::Captured(stream)) => self.release_captured(access, stream, mark, doubts),
-            (Owner::Allocation(allocation), _) => {
-                allocation.release(self.span, access, queue, mark, doubts)
+            (_, StreamMode::Captured(stream)) => self.release_captured(access, stream, work),
+            (Owner::Allocation(allocation), _) => allocation.release(self.span, access, work),
+            (Owner::Library(loan), StreamMode::Deferred(live)) => {
+                loan.give_back(live.stream, &work.event)
             }
-            (Owner::Library(loan), Queue::Deferred(live)) => loan.give_back(live.stream, mark),
             _ => {}
         }
     }
 
     #[cold]
-    fn release_captured(
-        &self,
-        access: Access,
-        stream: &Stream,
-        mark: &Result<Option<Mark>>,
-        doubts: &Doubts,
-    ) {
+    fn release_captured(&self, access: Access, stream: &Stream, work: &StreamWork) {
         if self.is_guarded_in(stream) {
             CapturedUses::add(stream, self, access);
         }
         let Owner::Allocation(allocation) = self.owner else { return };
-        match stream.recording().filter(|recording| recording.is_ours()) {
-            Some(recording) => recording.claim(allocation, self.span, access),
-            None => allocation.release(self.span, access, Queue::Captured(stream), mark, doubts),
+        match stream.current_capture().filter(|capture| capture.is_ours()) {
+            Some(capture) => capture.claim(allocation, self.span, access),
+            None => allocation.release(self.span, access, work),
         }
     }
 
     /// Whether the capture of `stream` guards it against conflicting work outside. An engine answers
     /// for its own memory in its own capture, where its allocator may hand out one address twice.
     fn is_guarded_in(&self, stream: &Stream) -> bool {
-        matches!(self.owner, Owner::Allocation(_)) || !Queue::Captured(stream).is_foreign_capture()
+        matches!(self.owner, Owner::Allocation(_))
+            || !StreamMode::Captured(stream).is_foreign_capture()
     }
 }
 

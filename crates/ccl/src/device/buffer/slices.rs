@@ -2,7 +2,7 @@
 
 use ccl_core::{Element, Span};
 
-use super::{AsBuffer, Buffer, RawBuffer, View, ViewMut};
+use crate::device::{AsBuffer, Buffer, RawBuffer, View, ViewMut};
 
 /// The buffers of [`Stream::run_with`](crate::Stream::run_with).
 ///

@@ -5,9 +5,7 @@ use std::time::{Duration, Instant};
 
 use ccl_core::{Error, Result};
 
-use super::{Doubts, Mark};
-use crate::Device;
-use crate::monitor::{Watch, polling};
+use crate::device::{Device, PendingOps, PooledEvent, polling};
 
 /// The work that was on a stream when [`Stream::record`](crate::Stream::record) was called.
 #[derive(Clone)]
@@ -15,24 +13,25 @@ use crate::monitor::{Watch, polling};
 pub struct Event {
     pub(super) device: Device,
     /// `None` on the inline stream, where the work is done already, unless it is timed.
-    pub(super) mark: Option<Mark>,
-    pub(super) doubts: Doubts,
+    pub(super) mark: Option<PooledEvent>,
+    pub(super) pending: PendingOps,
 }
 
 impl Event {
     /// Whether the work is done, without waiting; or the error of an operation among it.
     pub fn is_complete(&self) -> Result<bool> {
         let done = self.mark.as_ref().map_or(Ok(true), |mark| mark.wait(Duration::ZERO))?;
-        polling(|| if done { self.doubts.poll() } else { self.doubts.check().map(|()| false) })
+        polling(|| if done { self.pending.poll() } else { self.pending.check().map(|()| false) })
     }
 
     /// Waits until the work is done, and returns the error of an operation among it.
     pub fn synchronize(&self) -> Result<()> {
         if let Some(mark) = &self.mark {
-            let report = || Watch::report_held_calls(&self.device);
-            self.doubts.drain_or(mark, self.device.timeout(), report)?;
+            let report =
+                || self.device.verifiers().iter().try_for_each(|it| it.report_held_calls());
+            self.pending.drain_or(mark, self.device.timeout(), report)?;
         }
-        self.doubts.settle()
+        self.pending.wait_verified()
     }
 
     /// Waits for both events, and gives the time on the device from `start` to this one; zero if
@@ -40,14 +39,14 @@ impl Event {
     /// streams of one device.
     pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
         self.device.require(&start.device, "start event")?;
-        let (from, to) = (start.timed_mark()?, self.timed_mark()?);
+        let (from, to) = (start.timed_event()?, self.timed_event()?);
         start.synchronize()?;
         self.synchronize()?;
         // SAFETY: all was checked above.
         unsafe { to.since(from) }
     }
 
-    pub(crate) fn timed_mark(&self) -> Result<&Mark> {
+    pub(crate) fn timed_event(&self) -> Result<&PooledEvent> {
         let mark = self.mark.as_ref().filter(|mark| mark.is_timed());
         mark.ok_or_else(|| Error::invalid("only events from record_timed can be measured"))
     }
@@ -55,7 +54,7 @@ impl Event {
     /// Waits for the work without sleeping, for up to `limit`.
     pub(crate) fn spin(&self, limit: Duration) {
         let start = Instant::now();
-        self.doubts.compare_ahead();
+        self.pending.compare_ahead();
         while self.mark.as_ref().is_some_and(|mark| !mark.is_done()) && start.elapsed() < limit {
             std::thread::yield_now();
         }
@@ -63,7 +62,7 @@ impl Event {
 
     /// Waits until the work is over, whether or not it succeeded.
     pub(crate) fn drain(&self) -> Result<()> {
-        self.mark.as_ref().map_or(Ok(()), |mark| self.doubts.drain(mark, self.device.timeout()))
+        self.mark.as_ref().map_or(Ok(()), |mark| self.pending.drain(mark, self.device.timeout()))
     }
 }
 

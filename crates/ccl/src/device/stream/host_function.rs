@@ -6,16 +6,15 @@ use std::sync::{Arc, Mutex};
 use ccl_core::sync::lock;
 use ccl_core::{DType, Error, ErrorKind, Health, RawStream, Result, Span};
 
-use super::{Doubts, Progress, Queue, Stream};
-use crate::device::buffer::{Access, check_bools};
-use crate::monitor::unreported;
+use crate::device::{
+    Access, Device, HostBuffers, PendingOps, Progress, Stream, StreamMode, check_bools, unreported,
+};
 use crate::panic::panic_error;
-use crate::{Device, HostBuffers};
 
 /// One run of a host function, or of all that are in a launch. Their outputs depend on it.
 pub(crate) struct HostRun {
     /// The operations that must not have failed.
-    inputs: Doubts,
+    inputs: PendingOps,
     health: Arc<Health>,
     progress: Arc<Progress>,
 }
@@ -75,22 +74,22 @@ impl Stream {
         // The function can read what it writes.
         let access = |writes| if writes { Access::Update } else { Access::Read };
         let operands = list.iter().map(|&(buffer, writes)| (buffer, access(writes)));
-        let submit = |queue: Queue, doubts: &mut Doubts| {
-            if let Queue::Captured(_) = queue {
-                return self.capture_function(queue.raw(), work);
+        let submit = |mode: StreamMode, pending: &mut PendingOps| {
+            if let StreamMode::Captured(_) = mode {
+                return self.capture_function(mode.raw(), work);
             }
-            let run = HostRun::new(device, doubts);
+            let run = HostRun::new(device, pending);
             // The function is dropped inside, where a panic is caught.
             let once = move || {
-                run.call(Doubts::settle, work);
+                run.call(PendingOps::wait_verified, work);
                 run.finish()
             };
-            if let Queue::Inline(_) = queue {
+            if let StreamMode::Inline(_) = mode {
                 return once();
             }
             let once = Box::new(move || drop(once()));
             // SAFETY: the stream is alive, and the function does not unwind.
-            self.without_capture(|| unsafe { device.raw().run_on_host(once, queue.raw()) })
+            self.without_capture(|| unsafe { device.raw().run_on_host(once, mode.raw()) })
         };
         self.track(operands, submit).map(drop)
     }
@@ -100,18 +99,18 @@ impl Stream {
         raw: RawStream,
         work: impl FnMut() -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let Some(recording) = self.our_recording() else {
+        let Some(capture) = self.our_capture() else {
             return Err(Error::invalid(
                 "a host function needs a graph of ccl's; use stream.capture",
             ));
         };
-        let current = recording.hold(|it| it.host_functions.get_or_insert_default().clone());
+        let current = capture.hold(|it| it.host_functions.get_or_insert_default().clone());
         let work = Mutex::new(work);
         let each_launch = Box::new(move || {
             let run = lock(&current.0).clone();
             if let Some(run) = run {
                 // The launch's own calls are among the inputs, and not all of them are complete.
-                run.call(Doubts::check, || lock(&work)());
+                run.call(PendingOps::check, || lock(&work)());
             }
         });
         // SAFETY: the stream is alive and is being captured, and the function does not unwind.
@@ -120,16 +119,16 @@ impl Stream {
 }
 
 impl HostRun {
-    /// Makes one whose inputs depend on `doubts`, and adds it to those.
-    pub fn new(device: &Device, doubts: &mut Doubts) -> Arc<Self> {
-        let (inputs, health) = (doubts.clone(), Health::new(device.timeout()));
-        let progress = Progress::new(health.clone(), Arc::default());
-        doubts.add(&progress, 0);
+    /// Makes one whose inputs depend on `pending`, and adds it to those.
+    pub fn new(device: &Device, pending: &mut PendingOps) -> Arc<Self> {
+        let (inputs, health) = (pending.clone(), Health::new(device.timeout()));
+        let progress = Progress::new(health.clone(), Arc::default(), None);
+        pending.add(&progress, 0);
         Arc::new(Self { inputs, health, progress })
     }
 
     /// Calls `work`, unless the run has failed or `verify` finds that an input has.
-    fn call(&self, verify: fn(&Doubts) -> Result<()>, work: impl FnOnce() -> Result<()>) {
+    fn call(&self, verify: fn(&PendingOps) -> Result<()>, work: impl FnOnce() -> Result<()>) {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             self.health.check()?;
             unreported(|| verify(&self.inputs))?;
@@ -147,23 +146,23 @@ impl HostRun {
 }
 
 impl CurrentRun {
-    /// Makes `run` that of the launch which `launch` gives to `queue`.
+    /// Makes `run` that of the launch which `launch` gives to `mode`.
     ///
     /// # Safety
     ///
-    /// `queue` is of `device`, is not being captured, and is ordered after the graph's last launch.
+    /// `mode` is of `device`, is not being captured, and is ordered after the graph's last launch.
     pub unsafe fn around(
         &self,
         run: Arc<HostRun>,
-        (device, queue): (&Device, Queue),
+        (device, mode): (&Device, StreamMode),
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let (current, started) = (self.clone(), run.clone());
         let begin = Box::new(move || *lock(&current.0) = Some(started));
         // SAFETY: the caller's contract, and the function does not unwind.
-        unsafe { device.raw().run_on_host(begin, queue.raw()) }?;
+        unsafe { device.raw().run_on_host(begin, mode.raw()) }?;
         launch()?;
         // SAFETY: as above.
-        unsafe { device.raw().run_on_host(Box::new(move || drop(run.finish())), queue.raw()) }
+        unsafe { device.raw().run_on_host(Box::new(move || drop(run.finish())), mode.raw()) }
     }
 }

@@ -1,18 +1,12 @@
 //! Streams: queues of work that run in order, on every backend.
 
-mod captured_uses;
-mod captures;
-mod doubt;
+mod capture;
 mod event;
+mod event_pool;
 mod host_function;
-mod keep;
-mod known;
-mod mark;
+mod identity;
+mod mode;
 mod overlap;
-mod queue;
-mod reaper;
-mod recording;
-mod replays;
 mod span;
 mod step;
 
@@ -20,34 +14,30 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Health, RawStream, Result};
 
-pub(crate) use captured_uses::CapturedUses;
-use captures::Era;
-pub(crate) use captures::unblock_captures;
-pub(crate) use doubt::{AFTER_FAILURE, Doubts, Progress, SLICE, unfinished_work};
+use capture::captured_elsewhere;
+pub(crate) use capture::{
+    Capture, CaptureEpoch, CapturedUses, EngineLaunches, Executable, GraphResources,
+    unblock_captures,
+};
 pub use event::Event;
+pub(crate) use event_pool::{EventPool, PooledEvent};
 pub(crate) use host_function::{CurrentRun, HostRun};
-pub use known::KnownStreams;
-use mark::Timeline;
-pub(crate) use mark::{Mark, MarkPool};
+use identity::StreamIdentity;
+pub(crate) use identity::{StreamId, StreamIdentities};
+use mode::Eager;
+pub(crate) use mode::{StreamMode, Track};
 pub use overlap::Overlap;
-use queue::Live;
-pub(crate) use queue::{Queue, Track};
-pub(crate) use reaper::{Keepsake, Reaper};
-pub(crate) use recording::{Executable, Holdings, Recording};
-pub(crate) use replays::Replays;
 pub use span::{OpenSpan, Timing};
-pub(crate) use step::Operand;
 
-use crate::device::buffer::Access;
+use crate::device::{Access, AsBuffer, AsBufferMut, Device, PendingOps, Progress};
 use crate::fork::Creator;
 use crate::panic::panic_error;
-use crate::{AsBuffer, AsBufferMut, Device};
 
 /// A queue of work on one device. Clones are the same stream.
 ///
@@ -70,10 +60,9 @@ struct Shared {
     /// What keeps a borrowed stream alive, or `()` if the caller does. `None` if the stream is
     /// ours to destroy.
     lender: Option<Box<dyn Any + Send + Sync>>,
-    id: u64,
+    identity: Arc<StreamIdentity>,
     creator: Creator,
     inline: bool,
-    per_thread: bool,
     /// Whether it is inline, and being captured. It orders nothing: other threads are refused.
     carried: AtomicBool,
     /// On the CPU, whether a call has written through a pointer since an overlap began on it. It
@@ -84,11 +73,10 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    marks: u64,
     /// The operations that the next synchronisation answers for.
-    doubts: Doubts,
+    pending: PendingOps,
     /// What is known of an engine's capture that it is in.
-    foreign: Weak<Recording>,
+    foreign: Weak<Capture>,
     /// The stream that is captured in place of an inline one.
     carrier: Option<Stream>,
 }
@@ -129,33 +117,33 @@ impl Stream {
     /// result is its error.
     pub fn synchronize(&self) -> Result<()> {
         let result = self.event(std::mem::take)?.synchronize();
-        self.device().graveyard().sweep();
+        self.device().deferred_drop().free_unused();
         result
     }
 
     /// An event that completes with the work queued so far.
     pub fn record(&self) -> Result<Event> {
-        self.event(|doubts| doubts.clone())
+        self.event(|pending| pending.clone())
     }
 
     /// As [`record`](Self::record), for an event that [`Event::elapsed_since`] can measure.
     pub fn record_timed(&self) -> Result<Event> {
-        let queue = self.refuse_capture("a timed event")?;
-        let doubts = lock(&self.0.state).doubts.clone();
-        Ok(Event { device: self.device().clone(), mark: queue.stamp()?, doubts })
+        let mode = self.refuse_capture("a timed event")?;
+        let pending = lock(&self.0.state).pending.clone();
+        Ok(Event { device: self.device().clone(), mark: mode.record_timed()?, pending })
     }
 
     /// Makes later work wait for `event`. The host waits only if this is the CPU's default stream,
     /// or the event is of another backend.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        let queue = self.refuse_capture("a wait for an event")?;
+        let mode = self.refuse_capture("a wait for an event")?;
         match &event.mark {
             Some(mark)
-                if matches!(queue, Queue::Deferred(_))
+                if matches!(mode, StreamMode::Deferred(_))
                     && event.device.backend().name() == self.device().backend().name() =>
             {
                 self.follow(mark)?;
-                lock(&self.0.state).doubts.merge(&event.doubts);
+                lock(&self.0.state).pending.merge(&event.pending);
                 Ok(())
             }
             _ => event.synchronize(),
@@ -181,8 +169,8 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: both spans were checked, and tracking keeps them alive until the copy is done.
-        let copy = |queue: Queue, _: &mut _| unsafe {
-            self.device().raw().copy(from.span, to.span.ptr, queue.raw())
+        let copy = |mode: StreamMode, _: &mut _| unsafe {
+            self.device().raw().copy(from.span, to.span.ptr, mode.raw())
         };
         self.track([(from, Access::Read), (to, Access::Write)].into_iter(), copy).map(drop)
     }
@@ -192,20 +180,20 @@ impl Stream {
     /// the next synchronisation returns that. For one that uses buffers or is to be part of a graph,
     /// there is [`run_with`](Self::run_with).
     pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        match self.queue()? {
-            Queue::Inline(_) => {
+        match self.mode()? {
+            StreamMode::Inline(_) => {
                 work();
                 return Ok(());
             }
-            Queue::Captured(_) => {
+            StreamMode::Captured(_) => {
                 let message = "a host function that runs once cannot be part of a graph; \
                                on the CPU, use run_with";
                 return Err(Error::invalid(message));
             }
-            Queue::Deferred(_) => {}
+            StreamMode::Deferred(_) => {}
         }
         let health = Health::new(self.device().timeout());
-        let progress = Progress::new(health.clone(), Arc::default());
+        let progress = Progress::new(health.clone(), Arc::default(), None);
         let (outcome, before) = (progress.clone(), self.unseen_on_host());
         let work = Box::new(move || {
             before.hold_host_reader();
@@ -216,8 +204,23 @@ impl Stream {
         });
         // SAFETY: the stream is alive, and the function does not unwind.
         self.without_capture(|| unsafe { self.device().raw().run_on_host(work, self.0.raw) })?;
-        lock(&self.0.state).doubts.add(&progress, 0);
+        lock(&self.0.state).pending.add(&progress, 0);
         Ok(())
+    }
+
+    /// Keeps `owner` until the work now on the stream is done, and may then drop it on another thread.
+    /// That suits the owner of memory that calls were given by pointer. In a capture `owner` is
+    /// dropped at once: whoever launches the graph keeps its memory.
+    pub fn keep(&self, owner: impl Send + 'static) -> Result<()> {
+        let event = self.mode().and_then(|mode| match mode {
+            StreamMode::Deferred(_) => mode.record(None, &PendingOps::default()),
+            _ => Ok(None),
+        });
+        match &event {
+            Ok(event) => self.device().deferred_drop().drop_after(event.as_ref(), owner),
+            Err(_) => std::mem::forget(owner),
+        }
+        event.map(drop)
     }
 
     /// The stream that a communicator starts with: inline on the CPU, a new one on a GPU.
@@ -234,15 +237,19 @@ impl Stream {
         raw: RawStream,
         lender: Option<Box<dyn Any + Send + Sync>>,
     ) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let inline = device.is_host() && raw == RawStream::NULL;
+        // An inline stream has no handle of its own.
+        let identity = match inline {
+            true => StreamIdentity::new(false),
+            false => device.streams().intern(device, raw, lender.is_none()),
+        };
         Self(Arc::new(Shared {
             device: device.clone(),
             raw,
             lender,
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            identity,
             creator: Creator::this_process(),
-            inline: device.info().host_memory && raw == RawStream::NULL,
-            per_thread: device.raw().is_per_thread(raw),
+            inline,
             carried: AtomicBool::new(false),
             has_foreign_output: AtomicBool::new(false),
             state: Mutex::default(),
@@ -261,39 +268,41 @@ impl Stream {
     }
 
     #[inline]
-    pub(crate) fn queue(&self) -> Result<Queue<'_>> {
-        let era = Era::now();
+    pub(crate) fn mode(&self) -> Result<StreamMode<'_>> {
+        let epoch = CaptureEpoch::now();
         if self.is_inline() {
-            return Ok(Queue::Inline(self.device()));
+            return Ok(StreamMode::Inline(self.device()));
         } else if self.0.inline {
-            return self.captured_queue(era);
+            return self.captured_mode(epoch);
         }
         self.0.creator.require("stream")?;
         // SAFETY: the stream is alive.
         let capturing = unsafe { self.device().raw().is_capturing(self.0.raw)? };
         if capturing {
-            self.captured_queue(era)
+            self.captured_mode(epoch)
         } else {
-            Ok(Queue::Deferred(Live { stream: self, era }))
+            Ok(StreamMode::Deferred(Eager { stream: self, epoch }))
         }
     }
 
     /// Its queue, unless it is being captured.
-    pub(crate) fn refuse_capture(&self, what: &str) -> Result<Queue<'_>> {
-        match self.queue()? {
-            Queue::Captured(_) => Err(Error::invalid(format!("{what} cannot be part of a graph"))),
-            queue => Ok(queue),
+    pub(crate) fn refuse_capture(&self, what: &str) -> Result<StreamMode<'_>> {
+        match self.mode()? {
+            StreamMode::Captured(_) => {
+                Err(Error::invalid(format!("{what} cannot be part of a graph")))
+            }
+            mode => Ok(mode),
         }
     }
 
     /// On the CPU, gives the operations so far whose failure the program has not been given. Later
     /// work may read their outputs through pointers. On a GPU a failed call holds the stream itself.
     #[inline]
-    pub(crate) fn unseen_on_host(&self) -> Doubts {
+    pub(crate) fn unseen_on_host(&self) -> PendingOps {
         if self.device().is_host() {
-            lock(&self.0.state).doubts.unseen()
+            lock(&self.0.state).pending.unseen()
         } else {
-            Doubts::default()
+            PendingOps::default()
         }
     }
 
@@ -303,52 +312,54 @@ impl Stream {
 
     /// Keeps the failure of `health` from the next synchronisation.
     pub(crate) fn forget(&self, health: &Arc<Health>) {
-        lock(&self.0.state).doubts.forget(health);
+        lock(&self.0.state).pending.forget(health);
     }
 
-    fn event(&self, doubts: impl FnOnce(&mut Doubts) -> Doubts) -> Result<Event> {
-        let queue = self.refuse_capture("an event or a synchronisation")?;
+    fn event(&self, pending: impl FnOnce(&mut PendingOps) -> PendingOps) -> Result<Event> {
+        let mode = self.refuse_capture("an event or a synchronisation")?;
         // First the doubts, then the mark, so that it follows all of them.
-        let doubts = doubts(&mut lock(&self.0.state).doubts);
-        Ok(Event { device: self.device().clone(), mark: queue.mark(&Doubts::default())?, doubts })
+        let pending = pending(&mut lock(&self.0.state).pending);
+        Ok(Event {
+            device: self.device().clone(),
+            mark: mode.record(None, &PendingOps::default())?,
+            pending,
+        })
     }
 
     #[inline]
-    fn timeline(&self) -> Timeline {
-        Timeline(self.0.id, self.0.per_thread.then(|| std::thread::current().id()))
+    pub(crate) fn id(&self) -> StreamId {
+        self.0.identity.id()
     }
 
     #[inline]
-    fn carries(&self, mark: &Mark) -> bool {
-        mark.timeline() == Some(self.timeline())
+    fn carries(&self, mark: &PooledEvent) -> bool {
+        mark.stream_id() == Some(self.id())
     }
 
-    pub(crate) fn follow(&self, mark: &Mark) -> Result<()> {
+    pub(crate) fn follow(&self, mark: &PooledEvent) -> Result<()> {
         if self.carries(mark) {
             return Ok(());
         }
         // SAFETY: the stream is alive and not inline, and callers pass marks of its backend.
-        unsafe { mark.hold_back(&**self.device().raw(), self.0.raw) }
+        unsafe { mark.stream_wait(&**self.device().raw(), self.0.raw) }
     }
 
-    fn mark(
+    fn record_from_pool(
         &self,
-        era: Era,
-        pool: &Arc<MarkPool>,
-        spent: Option<Mark>,
-        doubts: &Doubts,
-    ) -> Result<Mark> {
-        // The lock makes the order of indices that of the records.
-        let mut state = lock(&self.0.state);
-        state.doubts.merge(doubts);
-        state.marks += 1;
+        epoch: CaptureEpoch,
+        pool: &Arc<EventPool>,
+        spent: Option<PooledEvent>,
+        pending: &PendingOps,
+    ) -> Result<PooledEvent> {
+        lock(&self.0.state).pending.merge(pending);
+        let mut events = lock(&self.0.identity.events);
+        *events += 1;
         // SAFETY: the stream is alive, and callers pass a pool of its device.
-        let mark =
-            unsafe { pool.record_at(self.0.raw, Some((self.timeline(), state.marks)), spent) };
-        drop(state);
-        if self.was_captured_since(era) {
+        let mark = unsafe { pool.record_at(self.0.raw, Some((self.id(), *events)), spent) };
+        drop(events);
+        if self.was_captured_since(epoch) {
             // The work may have gone into that graph. This is no refusal: its buffers are lost.
-            return Err(Error::other(captures::captured_elsewhere()));
+            return Err(Error::other(captured_elsewhere()));
         }
         mark
     }

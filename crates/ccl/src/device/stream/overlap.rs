@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 use ccl_core::sync::lock;
 use ccl_core::{Error, Result};
 
-use super::{Doubts, Event, Keepsake, Mark, Queue, Recording, Stream};
-use crate::monitor::unreported;
+use crate::device::{
+    Capture, Event, KeepAlive, PendingOps, PooledEvent, Stream, StreamMode, unreported,
+};
 
 /// The work of one [`Communicator::overlap`](crate::Communicator::overlap).
 ///
@@ -25,13 +26,13 @@ pub struct Overlap {
     /// Whether the work writes host memory that the program reads without asking `ccl`.
     has_foreign_output: bool,
     /// The lock is never contended; it makes the handle `Sync`.
-    extras: Mutex<Vec<Keepsake>>,
+    extras: Mutex<Vec<KeepAlive>>,
 }
 
 enum End {
     Queued(Event),
     /// The recording of an engine's capture is let go at the join, or it would outlast the capture.
-    Captured(Option<Arc<Recording>>, Mark),
+    Captured(Option<Arc<Capture>>, PooledEvent),
 }
 
 impl Overlap {
@@ -55,15 +56,15 @@ impl Overlap {
     pub fn join_into(&mut self, stream: &Stream) -> Result<()> {
         match &mut self.end {
             End::Queued(event) => stream.wait(event)?,
-            End::Captured(recording, mark) => {
+            End::Captured(capture, mark) => {
                 self.origin.device().require(stream.device(), "stream")?;
-                let within = matches!(stream.queue()?, Queue::Captured(_))
-                    && recording.as_ref().is_none_or(|it| !it.is_ours() || stream.is_in(it));
+                let within = matches!(stream.mode()?, StreamMode::Captured(_))
+                    && capture.as_ref().is_none_or(|it| !it.is_ours() || stream.is_in(it));
                 if !within {
                     return Err(Error::invalid("a captured overlap is joined within its capture"));
                 }
                 stream.follow_captured(mark)?;
-                recording.take_if(|recording| !recording.is_ours());
+                capture.take_if(|capture| !capture.is_ours());
             }
         }
         self.joined = true;
@@ -80,8 +81,8 @@ impl Overlap {
             End::Captured(Some(it), _) if it.is_ours() && !self.origin.is_in(it) => {
                 std::mem::forget(extra);
             }
-            End::Captured(Some(recording), _) if recording.is_ours() => {
-                recording.hold(|holdings| holdings.extras.push(Box::new(extra)));
+            End::Captured(Some(capture), _) if capture.is_ours() => {
+                capture.hold(|resources| resources.extras.push(Box::new(extra)));
             }
             _ => lock(&self.extras).push(Box::new(extra)),
         }
@@ -101,29 +102,27 @@ impl Stream {
     /// Calls `work`, which queues on `side`, with `side` ordered after this stream.
     pub(crate) fn fork(&self, side: &Self, work: impl FnOnce() -> Result<()>) -> Result<Overlap> {
         // What failed on the side before is for its own synchronisation to report.
-        let (stale, mut inherited) = (lock(&side.0.state).doubts.failed(), Doubts::default());
-        let mut recording = None;
-        if let Queue::Captured(_) = self.queue()? {
-            let its = self.recording().unwrap_or_else(|| Recording::foreign(self));
-            recording.insert(its).fork(self, side)?;
-        } else if let Queue::Captured(_) = side.queue()? {
+        let (stale, mut inherited) = (lock(&side.0.state).pending.failed(), PendingOps::default());
+        let mut capture = None;
+        if let StreamMode::Captured(_) = self.mode()? {
+            let its = self.current_capture().unwrap_or_else(|| Capture::foreign(self));
+            capture.insert(its).fork(self, side)?;
+        } else if let StreamMode::Captured(_) = side.mode()? {
             return Err(Error::invalid("the side stream is in a capture that has not ended"));
         } else {
             let start = self.record()?;
             side.wait(&start)?;
-            inherited = start.doubts;
+            inherited = start.pending;
         }
         side.0.has_foreign_output.store(false, Ordering::Relaxed);
         let outcome = catch_unwind(AssertUnwindSafe(work));
         let has_foreign_output = side.0.has_foreign_output.load(Ordering::Relaxed);
 
-        let end = match recording {
-            Some(recording) => {
-                recording.mark(side).map(|mark| End::Captured(Some(recording), mark))
-            }
+        let end = match capture {
+            Some(capture) => capture.mark(side).map(|mark| End::Captured(Some(capture), mark)),
             None => side.record().map(|mut end| {
-                end.doubts.remove(&stale);
-                end.doubts.merge(&inherited);
+                end.pending.remove(&stale);
+                end.pending.merge(&inherited);
                 End::Queued(end)
             }),
         };
@@ -150,12 +149,12 @@ impl Drop for Overlap {
             End::Queued(event) if self.origin.is_inline() => {
                 let drained = unreported(|| event.drain());
                 if self.has_foreign_output {
-                    event.doubts.hold_host_reader();
+                    event.pending.hold_host_reader();
                 }
                 drained
             }
             // Our capture has ended, and joined it.
-            End::Captured(Some(recording), _) if !self.origin.is_in(recording) => Ok(()),
+            End::Captured(Some(capture), _) if !self.origin.is_in(capture) => Ok(()),
             _ => self.join_into(&self.origin.clone()),
         };
         if let Err(error) = joined {
@@ -165,7 +164,7 @@ impl Drop for Overlap {
         if let End::Queued(event) = &self.end
             && !extras.is_empty()
         {
-            event.device.reaper().drop_after(event.mark.as_ref(), extras);
+            event.device.deferred_drop().drop_after(event.mark.as_ref(), extras);
         }
     }
 }

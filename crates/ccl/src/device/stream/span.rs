@@ -1,13 +1,12 @@
 //! Spans: stretches of a stream that a program times, and that its trace shows.
 
 use std::borrow::Cow;
-use std::panic::Location;
 use std::time::Duration;
 
-use ccl_core::{Error, Result};
+use ccl_core::{CallSite, Error, Result};
 
-use super::{Event, Queue, Stream};
-use crate::trace::{Entry, Subject};
+use crate::device::trace::Entry;
+use crate::device::{Event, Stream, StreamMode, Subject};
 
 /// A span that has begun. It ends at [`end`](Self::end), or when it is dropped.
 #[derive(Debug)]
@@ -15,7 +14,7 @@ use crate::trace::{Entry, Subject};
 pub struct OpenSpan {
     stream: Stream,
     name: Cow<'static, str>,
-    site: &'static Location<'static>,
+    site: CallSite,
     /// `None` in a capture, and once it has ended.
     start: Option<Event>,
 }
@@ -37,11 +36,11 @@ impl Stream {
     /// ```
     #[track_caller]
     pub fn span(&self, name: impl Into<Cow<'static, str>>) -> Result<OpenSpan> {
-        let start = match self.queue()? {
-            Queue::Captured(_) => None,
+        let start = match self.mode()? {
+            StreamMode::Captured(_) => None,
             _ => Some(self.record_timed()?),
         };
-        Ok(OpenSpan { stream: self.clone(), name: name.into(), site: Location::caller(), start })
+        Ok(OpenSpan { stream: self.clone(), name: name.into(), site: CallSite::caller(), start })
     }
 }
 
@@ -56,8 +55,8 @@ impl OpenSpan {
         let end = self.stream.record_timed()?;
         if let Some(tracer) = self.stream.device().tracer() {
             tracer.add(Entry {
-                track: self.stream.queue()?.track(),
-                marks: [start.timed_mark()?.clone(), end.timed_mark()?.clone()],
+                track: self.stream.mode()?.track(),
+                events: [start.timed_event()?.clone(), end.timed_event()?.clone()],
                 subject: Subject::Span(std::mem::take(&mut self.name)),
                 site: self.site,
                 place: None,

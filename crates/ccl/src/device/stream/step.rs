@@ -3,32 +3,21 @@
 use ccl_core::Result;
 use ccl_core::steps::{OPERANDS, Step};
 
-use super::{CapturedUses, Doubts, Mark, Queue, Stream};
-use crate::device::buffer::{Access, Gates};
-use crate::{AsBuffer, Backend, RawBuffer, RawBufferMut};
-
-/// A buffer, and how work uses it.
-pub(crate) type Operand<'a> = (RawBuffer<'a>, Access);
+use crate::backend::Backend;
+use crate::device::{
+    Access, CapturedUses, Operand, PendingOps, PooledEvent, RawBuffer, RawBufferMut, Stream,
+    StreamMode,
+};
+use crate::device::{AsBuffer, track};
 
 impl Stream {
-    /// Orders the work that `queue` queues against other work on `operands`, which are on this
-    /// device, and keeps them alive until it is done. Gives its mark, if it can be waited for.
-    /// `queue` may add to the doubts on what the work writes.
+    /// [Tracks](track) the work that `enqueue` gives this stream. The operands are on its device.
     pub(crate) fn track<'a>(
         &self,
         operands: impl Iterator<Item = Operand<'a>> + Clone,
-        queue: impl FnOnce(Queue, &mut Doubts) -> Result<()>,
-    ) -> Result<Option<Mark>> {
-        let gates = Gates::of(operands.clone());
-        let (_inside, on) = (gates.enter(), self.queue()?);
-        let mut doubts = Doubts::default();
-        operands
-            .clone()
-            .try_for_each(|(buffer, access)| buffer.acquire(access, on, &mut doubts))?;
-        let result = queue(on, &mut doubts);
-        let mark = if result.is_ok() { on.mark(&doubts) } else { on.mark_failed(&doubts) };
-        operands.for_each(|(buffer, access)| buffer.release(access, on, &mark, &doubts));
-        result.and(mark)
+        enqueue: impl FnOnce(StreamMode, &mut PendingOps) -> Result<()>,
+    ) -> Result<Option<PooledEvent>> {
+        track(operands, || self.mode(), enqueue)
     }
 
     /// Queues `step` on `operands`, as if it also updated the buffers in `fences`.
@@ -42,7 +31,7 @@ impl Stream {
         mut step: Step,
         operands: &[Operand],
         fences: &[RawBuffer],
-    ) -> Result<Option<Mark>> {
+    ) -> Result<Option<PooledEvent>> {
         let Some(kernels) = self.device().raw().kernels() else {
             // SAFETY: the caller's contract.
             return unsafe { self.take_step_on_host(step, operands) }.map(|()| None);
@@ -50,7 +39,7 @@ impl Stream {
         step.operands.iter_mut().zip(operands).for_each(|(span, (it, _))| *span = it.span);
         let fences = fences.iter().map(|&fence| (fence, Access::Update));
         // SAFETY: the caller's contract, and tracking keeps the operands alive.
-        let run = |queue: Queue, _: &mut _| unsafe { kernels.run(&step, queue.raw()) };
+        let run = |mode: StreamMode, _: &mut _| unsafe { kernels.run(&step, mode.raw()) };
         self.track(operands.iter().copied().chain(fences), run)
     }
 

@@ -14,7 +14,7 @@ use ccl_core::{Error, Ranks};
 
 use super::{Job, Schedule};
 use crate::launch::channel::Notice;
-use crate::monitor::Tally;
+use crate::monitor::OpCounts;
 use crate::session::link::Hold;
 
 /// Where there are such graphs: how long the others get to fail a call as its first worker did.
@@ -36,7 +36,7 @@ pub(super) struct Audit {
 struct Round {
     asked: Instant,
     /// Each with the last call that its worker had begun.
-    tallies: Vec<Option<(Tally, u64)>>,
+    tallies: Vec<Option<(OpCounts, u64)>>,
     /// Whether the same workers have been held throughout.
     valid: bool,
 }
@@ -46,9 +46,9 @@ impl Schedule {
     pub const TICK: Duration = Duration::from_millis(20);
 
     /// Takes the tally of `rank`.
-    pub fn count(&mut self, rank: usize, tally: Tally, call: u64) {
+    pub fn count(&mut self, rank: usize, op_counts: OpCounts, call: u64) {
         if let Some(round) = &mut self.audit.round {
-            round.tallies[rank] = Some((tally, call));
+            round.tallies[rank] = Some((op_counts, call));
         }
     }
 
@@ -124,10 +124,10 @@ impl Schedule {
         let tallies: Vec<_> = round.tallies.iter().map(Option::as_ref).collect::<Option<_>>()?;
         self.holds().find_map(|(held, hold)| {
             let is_stranded = |&rank: &usize| {
-                let (tally, call) = tallies[rank];
+                let (op_counts, call) = tallies[rank];
                 // A tally can overtake the replies to earlier calls, which the end would then fail.
                 let is_heard = self.links[rank].next_job().is_none_or(|next| next >= *call);
-                is_heard && *call < cut && tally.is_ahead_of(&tallies[held].0)
+                is_heard && *call < cut && op_counts.is_ahead_of(&tallies[held].0)
             };
             let stranded: Vec<_> = (0..tallies.len()).filter(is_stranded).collect();
             let state = || {

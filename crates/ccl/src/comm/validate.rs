@@ -1,0 +1,240 @@
+//! Checks a call's arguments, once and for every backend.
+
+use std::fmt::Display;
+
+use ccl_core::{CallSite, Error, Op, OpKind, Result, Signature, Span, at_site};
+
+use super::norm::NormOperands;
+use super::operation::Buffers;
+use super::{Communicator, Operation};
+use crate::device::{Access, RawBuffer};
+
+impl Communicator {
+    /// Says which call a refusal is about.
+    pub(crate) fn blame(&self, what: impl Display, site: CallSite, error: Error) -> Error {
+        error.context(format_args!("{what} on {:?}{}", self.name(), at_site(site)))
+    }
+}
+
+/// A checked call.
+#[derive(Clone, Copy)]
+pub(super) struct CheckedOp<'a> {
+    pub comm: &'a Communicator,
+    pub signature: Signature,
+    pub input: RawBuffer<'a>,
+    pub output: RawBuffer<'a>,
+    pub send_counts: &'a [usize],
+    pub recv_counts: &'a [usize],
+    pub tag: u32,
+    pub slabs: bool,
+    pub norm: Option<&'a NormOperands<'a>>,
+    pub site: CallSite,
+}
+
+impl<'a> CheckedOp<'a> {
+    #[inline(always)]
+    pub fn new(comm: &'a Communicator, operation: Operation<'a>) -> Result<Self> {
+        let mut op = Self::unbound(comm, &operation);
+        op.bind(operation.buffers).map(|()| op)
+    }
+
+    /// One that is yet to be [bound](Self::bind). Moving it afterwards costs as much as the checks.
+    #[inline(always)]
+    pub fn unbound(comm: &'a Communicator, operation: &Operation<'a>) -> Self {
+        let Operation { kind, reduce, root, send_counts, recv_counts, tag, site, .. } = *operation;
+        let mut signature = Signature::new(kind, RawBuffer::EMPTY.dtype());
+        (signature.reduce, signature.root) = (reduce, root);
+        let (input, output) = (RawBuffer::EMPTY, RawBuffer::EMPTY);
+        let (slabs, norm) = (false, None);
+        Self { comm, signature, input, output, send_counts, recv_counts, tag, slabs, norm, site }
+    }
+
+    /// Works out the count and the buffers that this rank uses, and checks them. Inlined, so that
+    /// each operation keeps only its own checks.
+    #[inline(always)]
+    pub fn bind(&mut self, buffers: Buffers<'a>) -> Result<()> {
+        self.check(buffers).map_err(|error| self.blame(error))
+    }
+
+    #[inline(always)]
+    pub fn op(&self) -> Op<'a> {
+        let mut op = Op::new(self.signature, self.input.span, self.output.span);
+        (op.send_counts, op.recv_counts, op.tag) = (self.send_counts, self.recv_counts, self.tag);
+        op.slabs = self.slabs;
+        if let Some(norm) = self.norm {
+            op.norm = Some(norm.spans());
+        }
+        op
+    }
+
+    /// Calls `visit` with each buffer that it uses, and how. An iterator costs several times as much.
+    #[inline(always)]
+    pub fn each_operand(&self, mut visit: impl FnMut(&RawBuffer<'a>, Access)) {
+        if self.input.span == self.output.span {
+            visit(&self.output, Access::Update);
+        } else {
+            visit(&self.input, Access::Read);
+            visit(&self.output, Access::Write);
+        }
+        if let Some(norm) = self.norm {
+            visit(&norm.residual, Access::Update);
+            visit(&norm.weight, Access::Read);
+        }
+    }
+
+    #[cold]
+    pub fn blame(&self, error: Error) -> Error {
+        self.comm.blame(self.signature.kind, self.site, error)
+    }
+
+    #[inline(always)]
+    fn check(&mut self, buffers: Buffers<'a>) -> Result<()> {
+        use OpKind::*;
+        let Signature { kind, root, .. } = self.signature;
+        let (rank, world) = (self.comm.rank(), self.comm.world_size());
+        self.comm.refuse_inherited()?;
+        self.comm.device().require(self.comm.stream().device(), "stream")?;
+        if root >= world {
+            let role = if kind.is_rooted() { "root" } else { "peer" };
+            return Err(refuse(move || format!("{role} {root} is not one of {world} ranks")));
+        }
+        if kind.is_reduction() && self.signature.reduce.is_none() {
+            return Err(Error::invalid("a reduction needs an operator"));
+        }
+        self.check_count_lists()?;
+        let (input, output) = match buffers {
+            _ if kind == Barrier => return Ok(()),
+            Buffers::InPlace(buffer) => self.in_place(buffer.0)?,
+            Buffers::Separate(input, output) => (input, output.0),
+        };
+        let reads = kind != Recv && (rank == root || !matches!(kind, Broadcast | Scatter));
+        let writes = kind != Send && (rank == root || !matches!(kind, Reduce | Gather));
+        let count = match kind {
+            Broadcast | ReduceScatter | Scatter | Recv => output.len(),
+            AllToAll => even_share(input, world)?,
+            _ if kind.is_uneven() => 0,
+            _ => input.len(),
+        };
+        let all = count.saturating_mul(world);
+        let (input_len, output_len) = match kind {
+            AllGather | Gather => (count, all),
+            ReduceScatter | Scatter => (all, count),
+            AllToAll => (all, all),
+            AllGatherV => (self.recv_counts[rank], total(self.recv_counts)),
+            ReduceScatterV => (total(self.send_counts), self.send_counts[rank]),
+            AllToAllV => (total(self.send_counts), total(self.recv_counts)),
+            _ => (count, count),
+        };
+        (self.signature.count, self.signature.dtype) =
+            (count, if reads { input } else { output }.dtype());
+        if reads {
+            self.input = input;
+            self.check_buffer(&self.input, input_len, "input")?;
+        }
+        if writes {
+            self.output = output;
+            self.check_buffer(&self.output, output_len, "output")?;
+        }
+        if let Signature { reduce: Some(op), dtype, .. } = self.signature
+            && !dtype.supports(op)
+        {
+            return Err(refuse(move || format!("{op} is not defined for {dtype}")));
+        }
+        self.check_overlap()
+    }
+
+    #[inline(always)]
+    fn check_count_lists(&self) -> Result<()> {
+        let (rank, world) = (self.comm.rank(), self.comm.world_size());
+        let (sends, recvs) = (self.send_counts, self.recv_counts);
+        let lists: &[_] = match self.signature.kind {
+            OpKind::AllGatherV => &[recvs],
+            OpKind::ReduceScatterV => &[sends],
+            OpKind::AllToAllV => &[sends, recvs],
+            _ => return Ok(()),
+        };
+        match lists.iter().find(|list| list.len() != world) {
+            Some(list) => Err(Error::invalid(format!("{} counts for {world} ranks", list.len()))),
+            None if lists.len() == 2 && sends[rank] != recvs[rank] => Err(Error::invalid(format!(
+                "rank {rank} sends itself {} elements but expects {}",
+                sends[rank], recvs[rank]
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The input and output that the one buffer of an in-place form stands for.
+    #[inline(always)]
+    fn in_place(&self, buffer: RawBuffer<'a>) -> Result<(RawBuffer<'a>, RawBuffer<'a>)> {
+        use OpKind::*;
+        let (kind, rank) = (self.signature.kind, self.comm.rank());
+        let own = |counts: &[usize]| {
+            if kind.is_uneven() {
+                self.check_length(&buffer, total(counts), "buffer")?;
+                return buffer.slice(total(&counts[..rank])..total(&counts[..=rank]));
+            }
+            let share = even_share(buffer, self.comm.world_size())?;
+            buffer.slice(rank * share..(rank + 1) * share)
+        };
+        Ok(match kind {
+            AllGather | AllGatherV | Gather => (own(self.recv_counts)?, buffer),
+            ReduceScatter | ReduceScatterV | Scatter => (buffer, own(self.send_counts)?),
+            _ => (buffer, buffer),
+        })
+    }
+
+    #[inline(always)]
+    fn check_buffer(&self, buffer: &RawBuffer, len: usize, what: &str) -> Result<()> {
+        buffer.require_device(self.comm.device(), what)?;
+        let dtype = self.signature.dtype;
+        if buffer.dtype() != dtype {
+            return Err(refuse(move || format!("the input is {dtype}, the {what} {buffer}")));
+        }
+        self.check_length(buffer, len, what)
+    }
+
+    #[inline(always)]
+    fn check_length(&self, buffer: &RawBuffer, len: usize, what: &str) -> Result<()> {
+        if buffer.len() == len {
+            return Ok(());
+        }
+        let world = self.comm.world_size();
+        Err(refuse(move || format!("the {what} is {buffer}; with {world} ranks it must be {len}")))
+    }
+
+    #[inline(always)]
+    fn check_overlap(&self) -> Result<()> {
+        let (input, output, rank) = (self.input.span, self.output.span, self.comm.rank());
+        // Where the two are one, so are a rank's own parts of them.
+        if !input.overlaps(output) || input == output && !self.signature.kind.is_uneven() {
+            return Ok(());
+        }
+        let op = self.op();
+        let own: [Span; 2] =
+            [input.part(op.sent_to(rank, rank)), output.part(op.received_from(rank, rank))];
+        if own[0] == own[1] && self.signature.kind != OpKind::AllToAllV {
+            return Ok(());
+        }
+        Err(Error::invalid("the output overlaps the input, and not as the in-place form has it"))
+    }
+}
+
+/// Out of line, or what the message shows would be kept in memory on every call.
+#[cold]
+#[inline(never)]
+fn refuse(message: impl FnOnce() -> String) -> Error {
+    Error::invalid(message())
+}
+
+/// Saturates, and so never equals the length of a buffer if it overflows.
+fn total(counts: &[usize]) -> usize {
+    counts.iter().fold(0, |sum, &count| sum.saturating_add(count))
+}
+
+#[inline(always)]
+fn even_share(buffer: RawBuffer, world: usize) -> Result<usize> {
+    if !buffer.len().is_multiple_of(world) {
+        return Err(refuse(move || format!("{buffer} does not divide among {world} ranks")));
+    }
+    Ok(buffer.len() / world)
+}

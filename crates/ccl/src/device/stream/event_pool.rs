@@ -1,0 +1,179 @@
+//! Marks: pooled, shared events, each standing for the work on a stream up to some point.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{RawEvent, RawStream, Result};
+
+use crate::device::StreamId;
+
+/// A recorded event, which returns to its pool when the last clone is dropped.
+#[derive(Clone)]
+pub(crate) struct PooledEvent(ManuallyDrop<Arc<Slot>>);
+
+/// A device's spare events.
+pub(crate) struct EventPool {
+    device: Arc<dyn ccl_core::Device>,
+    timed: bool,
+    spare: Mutex<Vec<Arc<Slot>>>,
+}
+
+struct Slot {
+    device: Arc<dyn ccl_core::Device>,
+    event: RawEvent,
+    /// Its timeline and its index there, if it is on one of our streams.
+    place: Option<(StreamId, u64)>,
+    /// Empty while the slot is spare, or the pool would own itself.
+    pool: Option<Arc<EventPool>>,
+}
+
+impl EventPool {
+    pub fn new(device: Arc<dyn ccl_core::Device>, timed: bool) -> Arc<Self> {
+        Arc::new(Self { device, timed, spare: Mutex::default() })
+    }
+
+    /// Marks the work now on `stream`.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of this pool's device.
+    pub unsafe fn record(self: &Arc<Self>, stream: RawStream) -> Result<PooledEvent> {
+        // SAFETY: the caller's promise.
+        unsafe { self.record_at(stream, None, None) }
+    }
+
+    /// As [`record`](Self::record), for a mark with a `place`. It takes over the event of `spent`,
+    /// if that is of this pool and has no clones.
+    #[inline(always)]
+    pub(super) unsafe fn record_at(
+        self: &Arc<Self>,
+        stream: RawStream,
+        place: Option<(StreamId, u64)>,
+        spent: Option<PooledEvent>,
+    ) -> Result<PooledEvent> {
+        let is_ours =
+            |mark: &PooledEvent| mark.0.pool.as_ref().is_some_and(|it| Arc::ptr_eq(it, self));
+        // With no weak references, nobody can clone the only one.
+        let spent = spent.filter(|mark| Arc::strong_count(&mark.0) == 1 && is_ours(mark));
+        let mut mark = spent.map_or_else(|| self.take(), Ok)?;
+        Arc::get_mut(&mut mark.0).expect("it has no clones").place = place;
+        // SAFETY: the slot owns the event, and the caller vouches for the stream.
+        unsafe { self.device.record_event(mark.0.event, stream)? };
+        Ok(mark)
+    }
+
+    /// Gives a mark whose event `record` has recorded.
+    pub fn record_with(
+        self: &Arc<Self>,
+        record: impl FnOnce(RawEvent) -> Result<()>,
+    ) -> Result<PooledEvent> {
+        let mut mark = self.take()?;
+        Arc::get_mut(&mut mark.0).expect("it has no clones").place = None;
+        record(mark.0.event).map(|()| mark)
+    }
+
+    /// A mark that is yet to be recorded.
+    #[inline(never)]
+    fn take(self: &Arc<Self>) -> Result<PooledEvent> {
+        let spare = lock(&self.spare).pop();
+        let mut slot = match spare {
+            Some(slot) => slot,
+            None => {
+                let device = self.device.clone();
+                let event =
+                    if self.timed { device.create_timed_event() } else { device.create_event() }?;
+                Arc::new(Slot { device, event, place: None, pool: None })
+            }
+        };
+        Arc::get_mut(&mut slot).expect("only unshared slots are pooled").pool = Some(self.clone());
+        Ok(PooledEvent(ManuallyDrop::new(slot)))
+    }
+}
+
+impl PooledEvent {
+    #[inline]
+    pub fn stream_id(&self) -> Option<StreamId> {
+        self.0.place.map(|(stream_id, _)| stream_id)
+    }
+
+    /// Whether this mark's completion implies that of `other`.
+    pub fn is_after(&self, other: &Self) -> bool {
+        matches!((self.0.place, other.0.place), (Some(a), Some(b)) if a.0 == b.0 && a.1 >= b.1)
+    }
+
+    /// Waits up to `timeout`, and returns whether the work is done.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        // SAFETY: the slot owns the event.
+        unsafe { self.0.device.wait_event(self.0.event, timeout) }
+    }
+
+    /// As [`wait`](Self::wait), for one who has been waiting `so_far`. It may give up early. On a GPU
+    /// each wait begins by polling eagerly, which is of no use by now, so there it looks only once.
+    pub fn keep_waiting(&self, so_far: Duration, timeout: Duration) -> Result<bool> {
+        if self.0.device.info().host_memory {
+            return self.wait(timeout);
+        }
+        std::thread::sleep((so_far / 8).min(timeout / 2));
+        self.wait(Duration::ZERO)
+    }
+
+    /// Whether the work is provably done.
+    pub fn is_done(&self) -> bool {
+        matches!(self.wait(Duration::ZERO), Ok(true))
+    }
+
+    /// Gives its event, which is then never recorded again or destroyed.
+    pub fn leak(self) -> RawEvent {
+        ManuallyDrop::new(self).0.event
+    }
+
+    pub fn is_timed(&self) -> bool {
+        self.0.pool.as_ref().is_some_and(|pool| pool.timed)
+    }
+
+    /// The time since `start`, or zero if that came later.
+    ///
+    /// # Safety
+    ///
+    /// Both are timed, complete, and of one device.
+    pub unsafe fn since(&self, start: &Self) -> Result<Duration> {
+        // SAFETY: the slots own the events, and the caller vouches for the rest.
+        unsafe { self.0.device.elapsed(start.0.event, self.0.event) }
+    }
+
+    /// Makes later work on `stream` wait for this mark.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of `device`, not the inline one, and the mark is of its backend.
+    pub unsafe fn stream_wait(
+        &self,
+        device: &dyn ccl_core::Device,
+        stream: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the slot owns the event, and the caller vouches for the rest.
+        unsafe { device.queue_wait(self.0.event, stream) }
+    }
+}
+
+impl Drop for PooledEvent {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut slot = unsafe { ManuallyDrop::take(&mut self.0) };
+        // Of two last clones dropped at once neither may look unique; the event is then destroyed.
+        if Arc::strong_count(&slot) == 1
+            && let Some(pool) = Arc::get_mut(&mut slot).and_then(|slot| slot.pool.take())
+        {
+            lock(&pool.spare).push(slot);
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // SAFETY: the slot owns the event.
+        unsafe { self.device.destroy_event(self.event) };
+    }
+}

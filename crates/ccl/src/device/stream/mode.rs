@@ -1,0 +1,133 @@
+//! The three ways in which a stream takes work, and how work is ordered and marked in each.
+
+use std::fmt;
+use std::sync::Arc;
+use std::thread::ThreadId;
+
+use ccl_core::sync::lock;
+use ccl_core::{RawStream, Result};
+
+use crate::device::{CaptureEpoch, Device, PendingOps, PooledEvent, Stream};
+
+/// How work given to a stream right now will run.
+#[derive(Clone, Copy)]
+pub(crate) enum StreamMode<'a> {
+    /// On the calling thread, before the call returns.
+    Inline(&'a Device),
+    /// Later, in the background.
+    Deferred(Eager<'a>),
+    /// Whenever someone launches the graph that is being captured.
+    Captured(&'a Stream),
+}
+
+/// A stream that was found not to be capturing.
+#[derive(Clone, Copy)]
+pub(crate) struct Eager<'a> {
+    pub stream: &'a Stream,
+    pub(super) epoch: CaptureEpoch,
+}
+
+/// A queue as a trace shows it: a backend's stream, or one thread's share of it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Track(RawStream, Option<ThreadId>);
+
+impl StreamMode<'_> {
+    #[inline]
+    pub fn raw(self) -> RawStream {
+        match self {
+            Self::Inline(_) => RawStream::NULL,
+            Self::Deferred(live) => live.stream.0.raw,
+            Self::Captured(stream) => stream.captured_raw(),
+        }
+    }
+
+    pub fn track(self) -> Track {
+        let shared = matches!(self, Self::Deferred(live) if !live.stream.0.identity.is_per_thread);
+        Track(self.raw(), (!shared).then(|| std::thread::current().id()))
+    }
+
+    /// Whether it is in a capture that the program has begun by itself.
+    #[inline]
+    pub fn is_foreign_capture(self) -> bool {
+        matches!(self, Self::Captured(stream) if stream.our_capture().is_none())
+    }
+
+    /// Returns whether both give work to one [`Stream`], or both run it inline.
+    pub fn is(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Inline(a), Self::Inline(b)) => a == b,
+            (Self::Deferred(Eager { stream: a, .. }), Self::Deferred(Eager { stream: b, .. }))
+            | (Self::Captured(a), Self::Captured(b)) => Arc::ptr_eq(&a.0, &b.0),
+            _ => false,
+        }
+    }
+
+    /// Whether the coming work is after `mark` as it is, being deferred on the same timeline.
+    #[inline]
+    pub fn carries(self, mark: &PooledEvent) -> bool {
+        matches!(self, Self::Deferred(live) if live.stream.carries(mark))
+    }
+
+    /// Orders the coming work after `mark`, which is of the same backend and follows `pending`.
+    pub fn follow(self, mark: &PooledEvent, pending: &PendingOps) -> Result<()> {
+        match self {
+            Self::Inline(device) => pending.drain(mark, device.timeout()),
+            Self::Deferred(live) => live.stream.follow(mark),
+            Self::Captured(_) => Ok(()),
+        }
+    }
+
+    /// Records an event after the work just queued, whose success depends on `pending`, if that work
+    /// can be waited for. It reuses `spent` if nothing else holds that.
+    #[inline]
+    pub fn record(
+        self,
+        spent: Option<PooledEvent>,
+        pending: &PendingOps,
+    ) -> Result<Option<PooledEvent>> {
+        match self {
+            Self::Inline(_) => Ok(None),
+            Self::Deferred(Eager { stream, epoch }) => {
+                stream.record_from_pool(epoch, stream.device().events(), spent, pending).map(Some)
+            }
+            Self::Captured(stream) => {
+                stream.current_capture().map_or(Ok(()), |it| it.release(stream)).map(|()| None)
+            }
+        }
+    }
+
+    /// A mark that notes when the work so far is done, unless that is being captured.
+    pub fn record_timed(self) -> Result<Option<PooledEvent>> {
+        match self {
+            Self::Inline(device) => {
+                // SAFETY: a device with an inline stream takes timed events on it.
+                unsafe { device.timed_events().record(RawStream::NULL) }.map(Some)
+            }
+            Self::Deferred(Eager { stream, epoch }) => stream
+                .record_from_pool(
+                    epoch,
+                    stream.device().timed_events(),
+                    None,
+                    &PendingOps::default(),
+                )
+                .map(Some),
+            Self::Captured(_) => Ok(None),
+        }
+    }
+}
+
+impl Stream {
+    #[cold]
+    fn captured_raw(&self) -> RawStream {
+        lock(&self.0.state).carrier.as_ref().unwrap_or(self).0.raw
+    }
+}
+
+impl fmt::Display for Track {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.1 {
+            Some(thread) => write!(f, "default stream of {thread:?}"),
+            None => write!(f, "stream {:p}", self.0.0),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Tells the time of day at which a timed mark completed.
+//!
+//! A device gives only the time between two marks, and a GPU rounds that to 24 bits. So marks are
+//! measured against a recent anchor, a mark on an idle stream whose time the host saw.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use ccl_core::Result;
+
+use crate::device::{Device, PooledEvent, Stream};
+
+pub(super) struct Clock {
+    stream: Stream,
+    /// One reading of both clocks, so that setting the time of day does not bend a trace.
+    origin: (Instant, Duration),
+    anchor: (PooledEvent, Instant),
+}
+
+/// How long a new anchor may take. Its stream may share a hardware queue with a busy one.
+const PATIENCE: Duration = Duration::from_millis(20);
+
+impl Clock {
+    pub fn new(device: &Device) -> Result<Self> {
+        let stream = match device.info().host_memory {
+            true => Stream::default_for(device)?,
+            false => device.new_high_priority_stream()?,
+        };
+        let origin = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let first = stream.record_timed()?;
+        first.synchronize()?;
+        let mut clock =
+            Self { stream, origin, anchor: (first.timed_event()?.clone(), Instant::now()) };
+        // The first mark is slow, so the host saw it late.
+        clock.refresh().map(|()| clock)
+    }
+
+    /// Moves the anchor to now. It keeps to the device's clock for as long as the host's allows.
+    pub fn refresh(&mut self) -> Result<()> {
+        let before = Instant::now();
+        let mark = self.stream.record_timed()?.timed_event()?.clone();
+        if mark.wait(PATIENCE)? {
+            let after = Instant::now();
+            // SAFETY: both are timed marks of the stream, and were seen complete.
+            let by_device = self.anchor.1 + unsafe { mark.since(&self.anchor.0) }?;
+            self.anchor = (mark, by_device.clamp(before, after));
+        }
+        Ok(())
+    }
+
+    /// When `mark` completed, since the Unix epoch.
+    ///
+    /// # Safety
+    ///
+    /// It is timed, complete, and of the clock's device.
+    pub unsafe fn time_of(&self, mark: &PooledEvent) -> Result<Duration> {
+        let (anchor, at) = &self.anchor;
+        // SAFETY: the caller's promise, which holds for the anchor too.
+        let (after, before) = unsafe { (mark.since(anchor)?, anchor.since(mark)?) };
+        Ok((self.origin.1 + at.duration_since(self.origin.0) + after).saturating_sub(before))
+    }
+}

@@ -1,0 +1,161 @@
+//! Lanes: the sequences within which a communicator's calls keep their order across streams.
+//!
+//! A communicator has one lane for its collectives, and for each peer one to send and one to receive.
+//! A lane has an id ([`LaneId`](ccl_core::LaneId)), a lock that is held while a call is issued
+//! ([`Lane`]), and a log that other threads read without that lock ([`OpLog`]).
+//!
+//! A lane's calls are numbered from 0. Six counters, which only grow, say how far they have got:
+//!
+//! | Counter | Calls that it counts | Who advances it |
+//! |---|---|---|
+//! | [`issued`](OpLog::issued) | are in the log | the caller, before the backend gets the call |
+//! | `enqueued` | the backend has run, queued or captured | the caller, after that |
+//! | [`deferred`](OpLog::deferred) | come up to the last one that was queued with an event | the caller |
+//! | [`finished`](OpLog::finished) | have left their streams, with a right result or not | whoever polls the events |
+//! | [`agreed`](OpLog::agreed) | match those of one peer; there is one for each peer | whoever compares |
+//! | [`verified`](crate::device::Progress::verified) | finished and matched while the communicator was healthy | a reader of a result, or the watchdog |
+//!
+//! Only a verified call has a result that may be read.
+
+mod entry;
+mod log;
+mod ring;
+
+use std::sync::{Arc, Mutex, atomic};
+
+use ccl_core::Result;
+use ccl_core::sync::lock;
+
+use crate::device::{Device, EngineLaunches, PendingOps, PooledEvent, StreamMode, StreamWork};
+
+pub(crate) use entry::{Entry, common_counts, mix, pair_counts};
+pub(crate) use log::{Description, OpLog};
+
+/// The issuing side of a lane. Its lock is held while a call is issued, which on the inline stream is until it is done.
+pub(crate) struct Lane {
+    pub log: Arc<OpLog>,
+    /// The last call, if it was queued.
+    last: Option<PooledEvent>,
+    /// The mark of a call that is over. The next call records it again, which spares it the pool.
+    spent: Option<PooledEvent>,
+    /// Whether the ledger has its `replays`.
+    has_replays: bool,
+}
+
+impl Lane {
+    pub fn new(log: Arc<OpLog>) -> Self {
+        Self { log, last: None, spent: None, has_replays: false }
+    }
+
+    /// Waits for the lane's queued calls, and returns the error of one that failed. Another
+    /// communicator's failure on the same stream is not its concern.
+    pub fn drain(lane: &Mutex<Self>, device: &Device) -> Result<()> {
+        let lane = lock(lane);
+        let (Some(last), pending) = (lane.last.clone(), lane.pending()) else { return Ok(()) };
+        drop(lane);
+        pending.drain(&last, device.timeout())?;
+        pending.wait_verified()
+    }
+
+    /// Orders the coming call on `mode` after the lane's last.
+    #[inline(always)]
+    pub fn follow(&mut self, mode: StreamMode) -> Result<()> {
+        if self.has_replays || matches!(mode, StreamMode::Captured(_)) {
+            self.follow_replays(mode)?;
+        }
+        if self.last.as_ref().is_none_or(|last| mode.carries(last)) {
+            return Ok(());
+        }
+        self.follow_from_elsewhere(mode)
+    }
+
+    /// Orders later launches of the program's own graphs after the call just given to `mode`.
+    #[inline(always)]
+    pub fn precede_replays(&self, mode: StreamMode) -> Result<()> {
+        if !self.has_replays {
+            return Ok(());
+        }
+        self.log.replays.get().map_or(Ok(()), |replays| replays.after_call(mode))
+    }
+
+    #[inline(never)]
+    fn follow_replays(&mut self, mode: StreamMode) -> Result<()> {
+        if let StreamMode::Captured(stream) = mode
+            && !self.has_replays
+            && mode.is_foreign_capture()
+            && let Some(replays) = EngineLaunches::new(stream.device(), self.last.as_ref())?
+        {
+            stream.device().expose();
+            self.log.replays.get_or_init(|| replays);
+            self.has_replays = true;
+        }
+        self.log.replays.get().map_or(Ok(()), |replays| replays.before_call(mode))
+    }
+
+    fn follow_from_elsewhere(&mut self, mode: StreamMode) -> Result<()> {
+        let Some(last) = &self.last else { return Ok(()) };
+        if let StreamMode::Inline(_) = mode {
+            let pending = self.pending();
+            mode.follow(last, &pending)?;
+            self.last = None;
+            return pending.wait_verified();
+        }
+        mode.follow(last, &PendingOps::default())
+    }
+
+    /// Takes the event of a call that is over, for the coming call to record again.
+    #[inline]
+    pub fn take_spent(&mut self) -> Option<PooledEvent> {
+        self.spent.take()
+    }
+
+    /// Notes that the backend has taken call `seq`, the next in order, as part of `work`. A call that
+    /// `has_failed` and has no event never counts as finished.
+    #[inline(always)]
+    pub fn mark_enqueued(&mut self, seq: u64, entry: &Entry, work: &StreamWork, has_failed: bool) {
+        match (&work.event, work.mode) {
+            (Ok(Some(event)), StreamMode::Deferred(_)) => {
+                self.spent = self.log.mark_deferred(seq, event, entry);
+                self.last = Some(event.clone());
+            }
+            _ if has_failed => {}
+            _ => self.log.mark_enqueued(seq),
+        }
+    }
+
+    /// Orders the work that `enqueue` gives `mode` as a call of this lane, without entering it in the
+    /// log. That is for work which involves no peer. `enqueue` returns the work's event.
+    pub fn run_local(
+        &mut self,
+        mode: StreamMode,
+        enqueue: impl FnOnce() -> Result<Option<PooledEvent>>,
+    ) -> Result<()> {
+        self.follow(mode)?;
+        self.last = enqueue()?.or(self.last.take());
+        self.precede_replays(mode)
+    }
+
+    /// Adds call `seq` of this lane to `pending`.
+    #[inline]
+    pub fn add_pending(&self, seq: u64, pending: &mut PendingOps) {
+        pending.add(&self.log.progress, seq);
+    }
+
+    /// Returns whether a queued call is still running, or is not verified yet.
+    pub fn is_busy(&self) -> bool {
+        self.is_running() || self.last.is_some() && !self.pending().confirm()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.last.as_ref().is_some_and(|last| !last.is_done())
+            || self.log.replays.get().is_some_and(|replays| !replays.is_idle())
+    }
+
+    fn pending(&self) -> PendingOps {
+        let mut pending = PendingOps::default();
+        if let Some(seq) = self.log.deferred().checked_sub(1) {
+            self.add_pending(seq, &mut pending);
+        }
+        pending
+    }
+}

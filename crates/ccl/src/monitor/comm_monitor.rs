@@ -1,0 +1,508 @@
+//! The monitor's side of one communicator: its ledgers, and what its ranks have told each other.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::num::NonZeroU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use ccl_core::sync::lock;
+use ccl_core::{
+    Absence, Collectives, Error, ErrorKind, FailureListener, Health, History, LaneId, Op, Overtime,
+    Peers, Ranks, Record, Rendezvous, Result,
+};
+
+use super::RankMonitor;
+use super::call_exchange::{CallExchange, RemoteCalls};
+use super::compare::Mode;
+use super::final_log::FinalLog;
+use super::hold::Hold;
+use super::message::{Notice, Request, Response};
+use super::report::Report;
+use super::watchdog::Stall;
+use crate::device::{Device, Progress, Verifier};
+use crate::lane::{Entry, OpLog};
+use crate::sys;
+
+/// How many calls a rank's history shows.
+const HISTORY: u64 = 16;
+/// How many captured calls can still be named when a graph is stuck in one.
+const MAX_CAPTURED: usize = 1 << 16;
+/// How long a rank that is alive may take to answer.
+pub(super) const PATIENCE: Duration = Duration::from_millis(500);
+
+/// Ranks are the communicator's own, unless a name says that they are the job's.
+pub(crate) struct CommMonitor {
+    pub(super) rank_monitor: Arc<RankMonitor>,
+    pub(super) name: String,
+    pub(super) rank: usize,
+    pub(super) members: Box<[usize]>,
+    pub id: u64,
+    pub health: Arc<Health>,
+    pub checks: Mode,
+    /// Whether the communicator's error has been returned to the program. It orders nothing.
+    pub error_seen: Arc<AtomicBool>,
+    pub hold: Hold,
+    pub(super) report: Report,
+    /// Set with the backend.
+    pub(super) device: OnceLock<Device>,
+    /// Set during set-up, if there are other ranks and the backend does not compare calls.
+    pub(super) exchange: OnceLock<CallExchange>,
+    pub(super) remote_calls: Mutex<RemoteCalls>,
+    /// The backend, from set-up until the rank leaves.
+    pub(super) backend: Mutex<Option<Arc<dyn Collectives>>>,
+    /// Until there is one, the deadline of set-up.
+    pub(super) set_up_by: Mutex<Option<Instant>>,
+    /// Whether the backend leaves comparing calls to us.
+    verifies_calls: OnceLock<bool>,
+    pub(super) logs: Mutex<BTreeMap<LaneId, Arc<OpLog>>>,
+    /// Threads that call at once may take the same number. It orders nothing.
+    order: AtomicU32,
+    /// The last ticket, and the calls that have the tickets up to it.
+    captured: Mutex<(u32, VecDeque<(u64, Entry)>)>,
+    /// For how long the oldest call of each lane, and the call that a graph is in, have been unfinished.
+    pub(super) stalls: Mutex<BTreeMap<LaneId, Arc<Mutex<Stall>>>>,
+    pub(super) replay: Mutex<Stall>,
+    /// What each rank said on leaving.
+    pub(super) left: Box<[OnceLock<FinalLog>]>,
+    pub(super) history: Arc<History>,
+    /// Whether a peer's notice is making it fail. It orders nothing.
+    told: AtomicBool,
+    /// Whether the program was given the communicator. It orders nothing.
+    pub(super) opened: AtomicBool,
+}
+
+impl CommMonitor {
+    pub(super) fn new(
+        rank_monitor: Arc<RankMonitor>,
+        id: u64,
+        name: &str,
+        members: &[usize],
+        rendezvous: &Rendezvous,
+    ) -> Arc<Self> {
+        let health = rendezvous.health();
+        let rank = members.iter().position(|&member| member == rank_monitor.control_plane().rank());
+        let (checks, error_seen, backend, verifies_calls, logs) = Default::default();
+        let (order, captured, replay, told, opened) = Default::default();
+        let monitor = Arc::new(Self {
+            rank_monitor,
+            name: name.to_owned(),
+            rank: rank.expect("a rank watches only communicators that it is in"),
+            members: members.into(),
+            id,
+            health: health.clone(),
+            checks,
+            error_seen,
+            hold: Hold::default(),
+            report: Report::default(),
+            device: OnceLock::new(),
+            exchange: OnceLock::new(),
+            remote_calls: Mutex::default(),
+            backend,
+            set_up_by: Mutex::new(Some(rendezvous.deadline())),
+            verifies_calls,
+            logs,
+            order,
+            captured,
+            stalls: Mutex::default(),
+            replay,
+            left: members.iter().map(|_| OnceLock::new()).collect(),
+            history: Arc::new(History::new(members.len())),
+            told,
+            opened,
+        });
+        health.attach(Arc::downgrade(&monitor) as Weak<dyn Peers>);
+        health.subscribe(&monitor);
+        monitor
+    }
+
+    /// Says which backend runs the calls, before the first is made.
+    pub fn serve(self: &Arc<Self>, device: &Device, backend: &Arc<dyn Collectives>) {
+        self.device.get_or_init(|| device.clone());
+        device.add_verifier(Arc::downgrade(self) as Weak<dyn Verifier>);
+        self.verifies_calls.get_or_init(|| !backend.checks_calls());
+        *lock(&self.backend) = Some(backend.clone());
+        *lock(&self.set_up_by) = None;
+    }
+
+    /// Notes that set-up has succeeded.
+    pub fn open(&self) {
+        self.opened.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.opened.load(Ordering::Relaxed)
+    }
+
+    /// Ends this rank's connections without a word, as its death would.
+    pub fn cut_off(&self) {
+        self.rank_monitor.control_plane().close();
+    }
+
+    pub fn job_rank(&self) -> usize {
+        self.members[self.rank]
+    }
+
+    /// Tells the other ranks that this one will make no more calls, and lets go of the backend.
+    pub fn leave(&self) {
+        // The news of a failure must come first, and the error is to have the peers' last calls.
+        if self.health.check().is_err() {
+            self.history.collect();
+        }
+        // A rank whose set-up failed in a shrink tries again, and must not be taken for gone.
+        if self.rank_monitor.close(self) {
+            for peer in self.peers_on(LaneId::Collective) {
+                let final_log = FinalLog::of(self, peer);
+                self.rank_monitor
+                    .control_plane()
+                    .tell([self.members[peer]], &Notice::Left { comm: self.id, final_log });
+            }
+        }
+        drop(lock(&self.backend).take());
+    }
+
+    pub fn members(&self) -> &[usize] {
+        &self.members
+    }
+
+    /// The ledger of `lane`, which is made on first use.
+    pub fn log(self: &Arc<Self>, lane: LaneId) -> Arc<OpLog> {
+        let new = || {
+            // Calls must stay until the slowest peer has made them too, and has been compared.
+            let length = match lane {
+                _ if !self.verifies_calls() => 2 * HISTORY as usize,
+                LaneId::Collective => 4096,
+                _ => 1024,
+            };
+            let verifier = (Arc::downgrade(self) as Weak<dyn Verifier>, lane);
+            let progress =
+                Progress::new(self.health.clone(), self.error_seen.clone(), Some(verifier));
+            Arc::new(OpLog::new(lane, progress, length, &self.peers_on(lane)))
+        };
+        lock(&self.logs).entry(lane).or_insert_with(new).clone()
+    }
+
+    /// Enters the next call of a ledger, whose lane is locked. `op` has its lists of counts.
+    #[inline(always)]
+    pub fn record(&self, log: &OpLog, entry: &mut Entry, op: Option<&Op>) {
+        (entry.order, entry.millis) = (self.order.load(Ordering::Relaxed), sys::coarse_clock());
+        self.order.store(entry.order.wrapping_add(1), Ordering::Relaxed);
+        let uneven = op.filter(|op| op.signature.kind.is_uneven() && self.verifies_calls());
+        let is_due = uneven.is_some_and(|op| log.record_counts(op, self.rank, self.members.len()));
+        if (log.record(entry) || is_due) && self.verifies_calls() {
+            self.rank_monitor.wake_watchdog();
+        }
+    }
+
+    /// Remembers call `seq` of its line, which is being captured, and gives its ticket.
+    pub fn ticket(&self, seq: u64, entry: Entry) -> Option<NonZeroU32> {
+        let (last, calls) = &mut *lock(&self.captured);
+        *last = *last % (i32::MAX as u32) + 1;
+        calls.truncate(MAX_CAPTURED - 1);
+        calls.push_front((seq, entry));
+        NonZeroU32::new(*last)
+    }
+
+    /// The last calls of every rank that answers, by rank and oldest first.
+    pub fn gather_history(&self) -> Vec<Record> {
+        if self.health.check().is_err() {
+            return self.history.collect();
+        }
+        let ranks: Vec<_> = (0..self.members.len()).collect();
+        let records =
+            |answer| if let Some(Response::History(them)) = answer { them } else { vec![] };
+        self.ask(&ranks, Request::History, PATIENCE).into_iter().flat_map(records).collect()
+    }
+
+    #[inline]
+    pub fn verifies_calls(&self) -> bool {
+        self.verifies_calls.get() == Some(&true)
+    }
+
+    /// Whether the program has captured one of its calls in a graph of its own.
+    pub(super) fn has_replays(&self) -> bool {
+        self.logs().iter().any(|log| log.replays.get().is_some())
+    }
+
+    pub(super) fn logs(&self) -> Vec<Arc<OpLog>> {
+        lock(&self.logs).values().cloned().collect()
+    }
+
+    pub(super) fn find(&self, lane: LaneId) -> Option<Arc<OpLog>> {
+        lock(&self.logs).get(&lane).cloned()
+    }
+
+    /// The number and entry of the captured call that has `ticket`.
+    pub(super) fn captured(&self, ticket: NonZeroU32) -> Option<(u64, Entry)> {
+        let (last, calls) = &*lock(&self.captured);
+        calls.get(last.checked_sub(ticket.get())? as usize).copied()
+    }
+
+    /// The other ranks that a call on `lane` needs.
+    pub(super) fn peers_on(&self, lane: LaneId) -> Vec<usize> {
+        let ranks = lane.peer().map_or(0..self.members.len(), |peer| peer..peer + 1);
+        ranks.filter(|&rank| rank != self.rank).collect()
+    }
+
+    /// Puts one question to each of `ranks`. For one that has left, its farewell answers.
+    pub(super) fn ask(
+        &self,
+        ranks: &[usize],
+        question: Request,
+        patience: Duration,
+    ) -> Vec<Option<Response>> {
+        let present: Vec<_> =
+            ranks.iter().filter(|&&rank| self.left[rank].get().is_none()).collect();
+        let questions = present.iter().map(|&&rank| (self.members[rank], question));
+        let answers = self.rank_monitor.control_plane().ask(self.id, questions, patience);
+        let mut answers: BTreeMap<_, _> = present.into_iter().zip(answers).collect();
+        let answer = |rank: &usize| match (answers.remove(rank).flatten(), self.left[*rank].get()) {
+            (None | Some(Response::Unknown), Some(final_log)) => Some(final_log.answer(question)),
+            (answer, _) => answer,
+        };
+        ranks.iter().map(answer).collect()
+    }
+
+    pub fn catch_up(&self) {
+        self.rank_monitor.control_plane().catch_up(&self.rank_monitor);
+    }
+
+    pub(super) fn answer(&self, job_rank: usize, question: Request) -> Response {
+        let Some(from) = self.rank_of(job_rank) else { return Response::Unknown };
+        match question {
+            Request::Digest { lane, count } => {
+                let log = self.find(lane);
+                let count = log.as_ref().map_or(0, |log| count.min(log.issued()));
+                Response::Digest { count, digest: log.map_or(Some(0), |it| it.digest(count, from)) }
+            }
+            Request::Call { lane, seq } => {
+                let found = self.find(lane).and_then(|log| log.description(seq, from));
+                found.map_or(Response::Unknown, Response::Call)
+            }
+            Request::OpStatus { lane, seq } => Response::OpStatus(self.standing(lane, seq)),
+            Request::History => Response::History(self.records()),
+            Request::Awaited | Request::Needed => Response::Unknown,
+        }
+    }
+
+    pub(super) fn hear(&self, job_rank: usize, notice: Notice) {
+        let Some(from) = self.rank_of(job_rank) else { return };
+        match notice {
+            Notice::Failed { error, relayed, records, .. } => {
+                self.history.add(from, records);
+                // Within a process a notice is a call, so acting on relays would nest them as
+                // deep as there are ranks. The first to fail reaches every rank by itself.
+                if !(relayed && self.rank_monitor.control_plane().is_local(job_rank)) {
+                    self.told.store(
+                        self.rank_monitor.control_plane().is_local(job_rank),
+                        Ordering::Relaxed,
+                    );
+                    self.health.fail(error);
+                }
+            }
+            Notice::Left { final_log, .. } => {
+                self.left[from].get_or_init(|| final_log);
+                self.history.add(from, Vec::new());
+                self.health.notify_absence();
+                self.rank_monitor.mailbox.wake();
+            }
+            Notice::Digest { lane, seq, digest, .. } => self.hear_digest(from, lane, seq, digest),
+            Notice::Step { .. } => {}
+        }
+    }
+
+    /// Acts on the ranks that the post has lost.
+    pub(super) fn note_losses(&self) {
+        let lost = |&rank: &usize| self.absence(rank) == Some(Absence::Lost);
+        let lost = (0..self.members.len()).filter(lost).map(|rank| self.history.add(rank, vec![]));
+        if lost.count() > 0 {
+            self.health.notify_absence();
+        }
+    }
+
+    pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
+        let same = (self.members.get(job_rank) == Some(&job_rank)).then_some(job_rank);
+        same.or_else(|| self.members.iter().position(|&member| member == job_rank))
+    }
+
+    /// Tells the peers of this rank's failure. They heed only the first word of it.
+    fn announce(&self, error: &Error) {
+        let (error, records) = (error.seen_by_peers(self.rank).clipped(4096), self.records());
+        // In a shrink, peers may differ on the members, and only the job's numbering is shared.
+        let error = error.numbered_for(Some(&self.members));
+        let cause = error.clone().context(format_args!("on {:?}", self.name));
+        *lock(&self.rank_monitor.last_failure) = Some(cause);
+        let relayed = self.told.load(Ordering::Relaxed);
+        let peers = self.peers_on(LaneId::Collective).into_iter().map(|peer| self.members[peer]);
+        self.rank_monitor.control_plane().tell(
+            peers,
+            &Notice::Failed { comm: self.id, error, relayed, records: records.clone() },
+        );
+        self.history.add(self.rank, records);
+    }
+
+    /// This rank's last calls, oldest first. It does not ask the device, whose driver may block.
+    fn records(&self) -> Vec<Record> {
+        let (now, next) = (sys::coarse_clock(), self.order.load(Ordering::Relaxed));
+        let mut records = Vec::new();
+        for log in self.logs() {
+            let (finished, issued) = (log.finished(), log.issued());
+            // The call that is holding things up may be far behind the last that was queued.
+            let recent = issued.saturating_sub(HISTORY);
+            for seq in (finished < recent).then_some(finished).into_iter().chain(recent..issued) {
+                let (Some(entry), Some(it)) = (log.entry(seq), log.description(seq, self.rank))
+                else {
+                    continue;
+                };
+                let mut record = Record::default();
+                (record.rank, record.seq, record.finished) = (self.rank, seq, seq < finished);
+                (record.call, record.site) = (it.call.chars().take(256).collect(), it.site);
+                record.age = Duration::from_millis(now.saturating_sub(entry.millis));
+                records.push((next.wrapping_sub(entry.order) as i32, seq == finished, record));
+            }
+        }
+        records.sort_by_key(|(back, _, record)| (std::cmp::Reverse(*back), record.seq));
+        let old = records.len().saturating_sub(HISTORY as usize);
+        let kept = records.into_iter().enumerate().filter(|(at, (_, head, _))| *at >= old || *head);
+        kept.map(|(_, (.., record))| record).collect()
+    }
+}
+
+impl Verifier for CommMonitor {
+    fn verify(&self, lane: LaneId, seq: u64, waits: bool) -> bool {
+        self.verify_calls(lane, seq, waits)
+    }
+
+    fn needs_peers(&self) -> bool {
+        self.verifies_calls()
+    }
+
+    fn compare_ahead(&self, lane: LaneId, seq: u64) {
+        if let Some(log) = self.find(lane).filter(|_| self.compares()) {
+            self.compare_briefly(&log, seq + 1);
+        }
+    }
+
+    fn is_unfinished(&self, lane: LaneId, seq: u64) -> bool {
+        self.find(lane).is_some_and(|log| log.finished() <= seq)
+    }
+
+    fn is_holding(&self) -> bool {
+        self.is_holding()
+    }
+
+    fn note_error_seen(&self) {
+        self.note_error_seen();
+    }
+
+    fn report_held_calls(&self) -> Result<()> {
+        self.poll_held_calls()
+    }
+
+    fn hold_host_reader(&self) {
+        self.hold_host_reader();
+    }
+
+    fn forbid_reading_drained(&self) {
+        self.forbid_reading_drained();
+    }
+}
+
+impl FailureListener for CommMonitor {
+    fn on_failure(&self, error: &Error) {
+        self.begin_hold(error);
+        self.announce(error);
+        self.rank_monitor.mailbox.wake();
+    }
+}
+
+impl Peers for CommMonitor {
+    fn absence(&self, rank: usize) -> Option<Absence> {
+        // A rank says that it has left before its connection ends.
+        let lost = self.rank_monitor.control_plane().is_lost(self.members[rank]);
+        self.left[rank].get().map(|_| Absence::Left).or(lost.then_some(Absence::Lost))
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        // The failure is certain, and the vendor may end its kernels before the cause is known.
+        self.close_semaphores();
+        self.find_cause(error)
+    }
+
+    fn wait_until_told(self: Arc<Self>) {
+        self.hold_failed_calls();
+    }
+
+    fn note_abort_request(&self) {
+        self.release_for_abort();
+    }
+
+    fn release_streams(&self) {
+        if let Some(exchange) = self.exchange.get() {
+            exchange.words.release();
+        }
+    }
+
+    fn history(&self) -> Arc<History> {
+        self.history.clone()
+    }
+
+    fn fail_dependents(&self, error: &Error) {
+        self.logs().iter().for_each(|log| log.progress.fail_dependents(error));
+    }
+
+    fn has_unfinished_calls(&self) -> bool {
+        let is_over = |log: &OpLog| {
+            log.poll().is_ok_and(|(over, _)| over == log.issued())
+                && log.replays.get().is_none_or(|it| it.is_idle())
+        };
+        !self.logs().iter().all(|log| is_over(log))
+    }
+
+    fn finish_for_exit(&self, waits: bool) -> Option<String> {
+        self.report_at_exit(waits)
+    }
+
+    fn abandon_held_calls(&self) -> bool {
+        self.abandon_at_exit()
+    }
+
+    fn close_trace(&self) {
+        crate::device::trace::close_all();
+    }
+
+    fn end_hold(&self) {
+        self.release_all();
+    }
+
+    fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>> {
+        self.rank_monitor.control_plane().tell_step(&self.members, self.id, step, value);
+        let mut overtime = Overtime::after(deadline);
+        let mut values =
+            self.rank_monitor.mailbox.collect(self.id, step, &self.members, |missing| {
+                self.check_setup()?;
+                if overtime.until().is_some() {
+                    return Ok(Vec::new());
+                }
+                let missing: Vec<_> =
+                    missing.iter().filter_map(|&rank| self.rank_of(rank)).collect();
+                let (timeout, ranks) = (self.health.timeout(), Ranks(&missing));
+                let message = format!("set-up timed out after {timeout:?} waiting for {ranks}");
+                Err(self.find_cause(Error::new(ErrorKind::Timeout, message).with_ranks(missing)))
+            })?;
+        Ok(self.members.iter().filter_map(|member| values.remove(member)).collect())
+    }
+
+    fn check_setup(&self) -> Result<()> {
+        let absent = self.absent(&self.peers_on(LaneId::Collective), "set-up");
+        // After that look, since a rank that fails says so before it goes.
+        self.health.check().and(absent.map_or(Ok(()), Err))
+    }
+}
+
+impl Drop for CommMonitor {
+    fn drop(&mut self) {
+        lock(&self.rank_monitor.monitors).by_id.remove(&self.id);
+        self.rank_monitor.mailbox.close(self.id);
+    }
+}

@@ -1,0 +1,312 @@
+//! The links from one rank's monitor to all others: calls within a process, TCP between processes.
+//!
+//! A process that dies closes its connections. A host that falls silent stops answering the
+//! heartbeats that the kernels exchange on them, which a process that is merely stopped does not.
+
+use std::collections::HashMap;
+use std::net::Shutdown;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Rendezvous, Result, Setup};
+use ccl_store::link::{self, Interest, Poller};
+
+use super::RankMonitor;
+use super::message::{Message, Notice, Request, Response};
+use super::socket::Socket;
+use crate::config;
+
+/// The most questions that a rank is left owing, so that a stopped one's buffers do not fill.
+const MAX_UNANSWERED: usize = 256;
+
+/// The monitors of this process, each under a random number.
+static LOCAL: Mutex<Vec<(u64, Weak<RankMonitor>)>> = Mutex::new(Vec::new());
+
+pub(crate) struct ControlPlane {
+    rank: usize,
+    links: Box<[Link]>,
+    poller: Option<Poller>,
+    /// Held from reading a message until it has had its effect.
+    reading: Mutex<()>,
+    questions: Mutex<Questions>,
+    answered: Condvar,
+}
+
+struct Link {
+    route: Route,
+    /// Release and acquire put the rank's last notices before it.
+    lost: AtomicBool,
+    /// It orders nothing.
+    unanswered: AtomicUsize,
+}
+
+enum Route {
+    Local(Weak<RankMonitor>),
+    Remote(Socket),
+}
+
+#[derive(Default)]
+struct Questions {
+    next_id: u64,
+    open: HashMap<u64, Option<Response>>,
+}
+
+impl ControlPlane {
+    /// Gives `rank_monitor` its links. Every rank calls it.
+    pub(super) fn connect(
+        rank_monitor: &Arc<RankMonitor>,
+        setup: &Setup,
+        rendezvous: &mut Rendezvous,
+    ) -> Result<()> {
+        let (token, silence) =
+            (getrandom::u64().map_err(Error::other)?, config::heartbeat_timeout()?);
+        lock(&LOCAL).retain(|(_, rank_monitor)| rank_monitor.strong_count() > 0);
+        lock(&LOCAL).push((token, Arc::downgrade(rank_monitor)));
+        let tokens = rendezvous.all_gather(&token)?;
+        let mut local: HashMap<_, _> = lock(&LOCAL).iter().cloned().collect();
+        let distant: Vec<_> =
+            (0..tokens.len()).filter(|&r| !local.contains_key(&tokens[r])).collect();
+        // If any rank is in another process, every rank has some peer in another.
+        let (mut streams, poller) = match distant.is_empty() {
+            true => (Vec::new().into_iter(), None),
+            false => {
+                let streams = link::mesh(setup, rendezvous, "monitors", &distant)?;
+                (streams.into_iter(), Some(Poller::new()?))
+            }
+        };
+        let link = |(rank, token)| {
+            let route = match (local.remove(token), &poller) {
+                (Some(rank_monitor), _) => Route::Local(rank_monitor),
+                (None, poller) => {
+                    let [stream] = streams.next().expect("there is one for each distant rank");
+                    poller.iter().try_for_each(|poller| poller.add(&stream, rank, Interest::IN))?;
+                    Route::Remote(Socket::new(stream, silence)?)
+                }
+            };
+            Ok(Link { route, lost: false.into(), unanswered: 0.into() })
+        };
+        let links = tokens.iter().enumerate().map(link).collect::<Result<_>>()?;
+        let (rank, (reading, questions, answered)) = (rendezvous.rank(), Default::default());
+        rank_monitor.post.get_or_init(|| Self {
+            rank,
+            links,
+            poller,
+            reading,
+            questions,
+            answered,
+        });
+        Ok(())
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub(super) fn world_size(&self) -> usize {
+        self.links.len()
+    }
+
+    /// Whether the rank's process or monitor has ended, or its host is silent.
+    pub fn is_lost(&self, rank: usize) -> bool {
+        self.links[rank].lost.load(Ordering::Acquire)
+    }
+
+    /// How many questions the rank is yet to answer.
+    pub(super) fn unanswered(&self, rank: usize) -> usize {
+        self.links[rank].unanswered.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn is_local(&self, rank: usize) -> bool {
+        matches!(self.links[rank].route, Route::Local(_))
+    }
+
+    /// Whether `rank_monitor` is that of another rank of the job.
+    pub(super) fn links_to(&self, rank_monitor: &Arc<RankMonitor>) -> bool {
+        let is_it = |link: &Link| matches!(&link.route, Route::Local(it) if it.as_ptr() == Arc::as_ptr(rank_monitor));
+        self.links.iter().position(is_it).is_some_and(|rank| rank != self.rank)
+    }
+
+    pub(super) fn has_sockets(&self) -> bool {
+        self.poller.is_some()
+    }
+
+    /// Gives `ranks`, which may include this one, this rank's `value` for a step of `topic`.
+    pub fn tell_step(&self, ranks: &[usize], topic: u64, step: u64, value: Vec<u8>) {
+        self.tell(ranks.iter().copied(), &Notice::Step { topic, step, value });
+    }
+
+    /// Sends `notice`, without waiting.
+    pub(super) fn tell(&self, ranks: impl IntoIterator<Item = usize>, notice: &Notice) {
+        for rank in ranks {
+            match &self.links[rank].route {
+                Route::Local(rank_monitor) => rank_monitor
+                    .upgrade()
+                    .iter()
+                    .for_each(|rank_monitor| rank_monitor.hear(self.rank, notice.clone())),
+                Route::Remote(_) => self.send(rank, Some(&Message::Notice(notice.clone()))),
+            }
+        }
+    }
+
+    /// Puts each question about `comm` to its rank, and waits up to `patience` for the answers.
+    /// A rank that is lost or silent gives none. What a rank said before its answer has been heard.
+    pub(super) fn ask(
+        &self,
+        comm: u64,
+        questions: impl IntoIterator<Item = (usize, Request)>,
+        patience: Duration,
+    ) -> Vec<Option<Response>> {
+        let (mut answers, mut sent) = (Vec::new(), Vec::new());
+        for (rank, question) in questions {
+            let link = &self.links[rank];
+            answers.push(match &link.route {
+                _ if self.is_lost(rank) => None,
+                Route::Local(rank_monitor) => rank_monitor
+                    .upgrade()
+                    .map(|rank_monitor| rank_monitor.answer(self.rank, comm, question)),
+                Route::Remote(_) if self.unanswered(rank) >= MAX_UNANSWERED => None,
+                Route::Remote(_) => {
+                    let id = lock(&self.questions).open();
+                    link.unanswered.fetch_add(1, Ordering::Relaxed);
+                    self.send(rank, Some(&Message::Request { id, comm, question }));
+                    sent.push((answers.len(), rank, id));
+                    None
+                }
+            });
+        }
+        let awaited = |questions: &mut Questions| {
+            sent.iter().any(|&(_, rank, id)| questions.open[&id].is_none() && !self.is_lost(rank))
+        };
+        let mut questions = lock(&self.questions);
+        // If this process is stopped in one half, the other is left for reading the answers.
+        for half in [patience / 2; 2] {
+            let waited = self.answered.wait_timeout_while(questions, half, awaited);
+            questions = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        sent.iter().for_each(|&(at, _, id)| answers[at] = questions.open.remove(&id).flatten());
+        answers
+    }
+
+    /// Acts on messages as they come, until the post is closed.
+    pub(super) fn serve(&self, rank_monitor: &RankMonitor) {
+        while let Some(Ok(Some(_))) = self.poller.as_ref().map(|poller| poller.wait(None)) {
+            self.catch_up(rank_monitor);
+        }
+    }
+
+    /// Returns once every message that has reached this host has had its effect, also if this
+    /// process has just been resumed and its other threads have not run yet.
+    pub(super) fn catch_up(&self, rank_monitor: &RankMonitor) {
+        let Some(poller) = &self.poller else { return };
+        let _reading = lock(&self.reading);
+        while let Ok(Some(ready)) = poller.wait(Some(Duration::ZERO)) {
+            for &rank in &ready {
+                let Route::Remote(socket) = &self.links[rank].route else { continue };
+                if socket.receive(|message| self.take(rank_monitor, rank, message)) {
+                    self.send(rank, None);
+                } else {
+                    let _ = poller.remove(&socket.stream);
+                    let _ = socket.stream.shutdown(Shutdown::Both);
+                    self.lose(rank_monitor, rank);
+                }
+            }
+            if ready.len() < Poller::BATCH {
+                break;
+            }
+        }
+    }
+
+    /// Ends the links, after the notices that were sent on them.
+    pub(super) fn close(&self) {
+        self.poller.iter().for_each(Poller::stop);
+        for link in &self.links {
+            match &link.route {
+                Route::Remote(socket) => drop(socket.stream.shutdown(Shutdown::Write)),
+                Route::Local(rank_monitor) => {
+                    let Some(rank_monitor) = rank_monitor.upgrade() else { continue };
+                    rank_monitor.post.get().inspect(|post| post.lose(&rank_monitor, self.rank));
+                }
+            }
+        }
+    }
+
+    fn lose(&self, rank_monitor: &RankMonitor, rank: usize) {
+        self.links[rank].lost.store(true, Ordering::Release);
+        // The lock keeps this from falling between an asker's look and its wait.
+        drop(lock(&self.questions));
+        self.answered.notify_all();
+        rank_monitor.note_loss();
+    }
+
+    fn take(&self, rank_monitor: &RankMonitor, from: usize, message: Message) {
+        match message {
+            Message::Notice(notice) => rank_monitor.hear(from, notice),
+            Message::Request { id, comm, question } => {
+                let answer = rank_monitor.answer(from, comm, question);
+                self.send(from, Some(&Message::Response { id, answer }));
+            }
+            Message::Response { id, answer } => {
+                self.links[from].unanswered.fetch_sub(1, Ordering::Relaxed);
+                lock(&self.questions).open.entry(id).and_modify(|place| *place = Some(answer));
+                self.answered.notify_all();
+            }
+        }
+    }
+
+    fn send(&self, rank: usize, message: Option<&Message>) {
+        if let (Route::Remote(socket), Some(poller)) = (&self.links[rank].route, &self.poller) {
+            socket.send(message, |behind| {
+                let room = if behind { Interest::OUT } else { Interest::empty() };
+                // It fails only for a connection that has ended.
+                let _ = poller.renew(&socket.stream, rank, Interest::IN | room);
+            });
+        }
+    }
+}
+
+impl Questions {
+    fn open(&mut self) -> u64 {
+        self.next_id += 1;
+        self.open.insert(self.next_id, None);
+        self.next_id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::thread::{scope, sleep};
+
+    use super::*;
+    use ccl_core::LaneId;
+
+    /// Holding the lock keeps the asker from running, as a suspension would.
+    #[test]
+    fn an_asker_that_wakes_past_its_patience_still_waits_for_the_answer() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let route = Route::Remote(Socket::new(stream, Duration::MAX).unwrap());
+        let links = [Link { route, lost: false.into(), unanswered: 0.into() }].into();
+        let (poller, reading, questions, answered) = Default::default();
+        let post = ControlPlane { rank: 1, links, poller, reading, questions, answered };
+        let (patience, moment) = (Duration::from_secs(2), Duration::from_millis(50));
+        scope(|scope| {
+            let asker = scope.spawn(|| {
+                post.ask(0, [(0, Request::Call { lane: LaneId::Collective, seq: 0 })], patience)
+            });
+            while post.unanswered(0) == 0 {
+                sleep(moment);
+            }
+            sleep(moment);
+            let suspension = lock(&post.questions);
+            sleep(patience);
+            drop(suspension);
+            sleep(moment);
+            lock(&post.questions).open.values_mut().for_each(|it| *it = Some(Response::Unknown));
+            post.answered.notify_all();
+            assert!(asker.join().unwrap()[0].is_some());
+        });
+    }
+}

@@ -1,0 +1,69 @@
+//! What a rank leaves with each peer when it drops a communicator, to answer in its place.
+
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+
+use ccl_core::LaneId;
+
+use super::CommMonitor;
+use super::message::{Request, Response};
+use crate::lane::Description;
+
+/// How many calls that the peer is yet to compare are left with it, on each line.
+const MAX_CALLS: u64 = 64;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FinalLog(Vec<Account>);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Account {
+    lane: LaneId,
+    issued: u64,
+    /// The last calls, latest first, each with the digest up to and including it. A rank may be
+    /// done with a call before the peer has made its own, as with a short send.
+    last: Vec<(Option<u64>, Option<Description>)>,
+}
+
+impl FinalLog {
+    pub(super) fn of(monitor: &CommMonitor, peer: usize) -> Self {
+        let logs = monitor.logs().into_iter();
+        let accounts = logs.filter_map(|log| {
+            let (_, agreed) = log.agreed.iter().find(|(other, _)| *other == peer)?;
+            let issued = log.issued();
+            // One that is agreed on comes too, as the lower end of a search for the first difference.
+            let from = agreed
+                .load(Ordering::Relaxed)
+                .saturating_sub(1)
+                .max(issued.saturating_sub(MAX_CALLS));
+            let call = |seq| (log.digest(seq + 1, peer), log.description(seq, peer));
+            let last =
+                (from..issued).rev().filter(|_| monitor.verifies_calls()).map(call).collect();
+            Some(Account { lane: log.lane, issued, last })
+        });
+        Self(accounts.collect())
+    }
+
+    /// How many calls the rank had made on its `lane`.
+    pub(super) fn issued(&self, lane: LaneId) -> u64 {
+        self.0.iter().find(|it| it.lane == lane).map_or(0, |it| it.issued)
+    }
+
+    pub(super) fn answer(&self, question: Request) -> Response {
+        let call = |lane, seq: u64| {
+            let account = self.0.iter().find(|it| it.lane == lane)?;
+            account.last.get(account.issued.checked_sub(seq + 1)? as usize)
+        };
+        match question {
+            Request::Digest { lane, count } => {
+                let count = count.min(self.issued(lane));
+                let digest = count.checked_sub(1).map_or(Some(0), |last| call(lane, last)?.0);
+                Response::Digest { count, digest }
+            }
+            Request::Call { lane, seq } => call(lane, seq)
+                .and_then(|it| it.1.clone())
+                .map_or(Response::Unknown, Response::Call),
+            _ => Response::Unknown,
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Counts of the collectives and messages that a rank has issued, on all its communicators. They
+//! tell a session whether a failed call has left its workers out of step.
+
+use std::sync::Weak;
+use std::sync::atomic::Ordering;
+
+use ccl_core::sync::lock;
+use serde::{Deserialize, Serialize};
+
+use ccl_core::LaneId;
+
+use super::{CommMonitor, RankMonitor, derive_id};
+
+/// One rank's counts at some moment.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct OpCounts(Vec<Counts>);
+
+#[derive(Serialize, Deserialize)]
+struct Counts {
+    comm: u64,
+    rank: usize,
+    issued: Vec<(LaneId, u64)>,
+}
+
+impl OpCounts {
+    /// Whether this rank has issued an operation that `other` has yet to match.
+    pub fn is_ahead_of(&self, other: &Self) -> bool {
+        let is_ahead = |ours: &Counts, theirs: &Counts| {
+            ours.on(LaneId::Collective) > theirs.on(LaneId::Collective)
+                || ours.on(LaneId::Send(theirs.rank)) > theirs.on(LaneId::Recv(ours.rank))
+                || ours.on(LaneId::Recv(theirs.rank)) > theirs.on(LaneId::Send(ours.rank))
+        };
+        self.0
+            .iter()
+            .any(|ours| other.0.iter().any(|it| it.comm == ours.comm && is_ahead(ours, it)))
+    }
+}
+
+impl CommMonitor {
+    /// The counts of this rank's open communicators, this one among them.
+    pub fn op_counts(&self) -> OpCounts {
+        let counts = |monitor: &Self| Counts {
+            comm: monitor.id,
+            rank: monitor.rank,
+            issued: monitor.issued(),
+        };
+        OpCounts(
+            self.rank_monitor
+                .monitors()
+                .iter()
+                .filter(|it| it.is_open())
+                .map(|it| counts(it))
+                .collect(),
+        )
+    }
+
+    /// All that this rank has ever issued in the job, as one number. Those of all ranks add up to
+    /// zero, with wrapping, if every operation has been issued by all who take part in it, and
+    /// otherwise almost surely do not.
+    pub fn balance(&self) -> u64 {
+        let monitors = lock(&self.rank_monitor.monitors);
+        let all: Vec<_> = monitors.by_id.values().filter_map(Weak::upgrade).collect();
+        let open = all.iter().filter(|monitor| monitor.is_open());
+        let sum = open.fold(monitors.closed_balance, |sum, it| sum.wrapping_add(it.own_balance()));
+        // Dropping a watch takes the lock.
+        drop(monitors);
+        sum
+    }
+
+    /// Notes that a call has been captured in an engine's own graph, whose replays nobody counts.
+    pub fn note_foreign_capture(&self) {
+        lock(&self.rank_monitor.monitors).has_foreign_graphs = true;
+    }
+
+    /// Whether that has happened on any of this rank's communicators.
+    pub fn has_foreign_graphs(&self) -> bool {
+        lock(&self.rank_monitor.monitors).has_foreign_graphs
+    }
+
+    pub(super) fn issued(&self) -> Vec<(LaneId, u64)> {
+        self.logs().iter().map(|log| (log.lane, log.issued())).collect()
+    }
+
+    /// A collective counts as a message from each rank to the next, round the ring.
+    fn own_balance(&self) -> u64 {
+        let (rank, size) = (self.rank, self.members.len());
+        let pair = |from: usize, to: usize| derive_id(self.id, [from as u64, to as u64]);
+        let weight = |lane| match lane {
+            LaneId::Collective => pair(rank, size).wrapping_sub(pair((rank + 1) % size, size)),
+            LaneId::Send(peer) => pair(rank, peer),
+            LaneId::Recv(peer) => pair(peer, rank).wrapping_neg(),
+        };
+        let logs = lock(&self.logs);
+        let parts = logs.values().map(|it| weight(it.lane).wrapping_mul(it.issued()));
+        parts.fold(0, u64::wrapping_add)
+    }
+}
+
+impl RankMonitor {
+    /// Notes that the rank has left the communicator of `monitor`. Says whether that was open.
+    pub(super) fn close(&self, monitor: &CommMonitor) -> bool {
+        let balance = &mut lock(&self.monitors).closed_balance;
+        let was_open = monitor.opened.swap(false, Ordering::Relaxed);
+        *balance = balance.wrapping_add(if was_open { monitor.own_balance() } else { 0 });
+        was_open
+    }
+}
+
+impl Counts {
+    fn on(&self, lane: LaneId) -> u64 {
+        self.issued.iter().find(|it| it.0 == lane).map_or(0, |it| it.1)
+    }
+}

@@ -1,0 +1,61 @@
+//! Waits that are not calls, and so show in no ledger: a set-up, a shrink, the check of a result.
+//!
+//! A rank in one looks idle to the peers that wait for it. It may as well be slow by itself, or have
+//! other threads, so the blame passes through it only to a rank that does not answer.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ccl_core::sync::lock;
+
+use super::RankMonitor;
+use super::comm_monitor::PATIENCE;
+use super::message::{Request, Response};
+
+/// Lasts as long as the wait.
+#[must_use]
+pub(crate) struct UntrackedWait {
+    _ranks: Arc<[usize]>,
+}
+
+impl RankMonitor {
+    /// Notes that a thread of this rank cannot go on without these `ranks`.
+    pub fn untracked_wait(&self, ranks: impl IntoIterator<Item = usize>) -> UntrackedWait {
+        let (ranks, mut untracked_waits) =
+            (ranks.into_iter().collect(), lock(&self.untracked_waits));
+        untracked_waits.retain(|it| it.strong_count() > 0);
+        untracked_waits.push(Arc::downgrade(&ranks));
+        UntrackedWait { _ranks: ranks }
+    }
+
+    /// The ranks that this one waits for, on detours and in stuck calls.
+    pub(super) fn needed(&self) -> BTreeSet<usize> {
+        let calls = self.monitors().into_iter().flat_map(|monitor| monitor.awaited());
+        let mut ranks: BTreeSet<_> = calls.flat_map(|wait| wait.ranks).collect();
+        lock(&self.untracked_waits)
+            .iter()
+            .filter_map(|it| it.upgrade())
+            .for_each(|it| ranks.extend(&*it));
+        ranks
+    }
+
+    /// Follows the waits of `ranks` to the nearest that are not lost, and yet do not answer.
+    pub(super) fn silent_behind(&self, mut ranks: Vec<usize>) -> Vec<usize> {
+        let (mut reached, mut silent) = (BTreeSet::from_iter(ranks.clone()), Vec::new());
+        while silent.is_empty() && !ranks.is_empty() {
+            let questions = ranks.iter().map(|&rank| (rank, Request::Needed));
+            let answers = self.control_plane().ask(0, questions, PATIENCE);
+            for (rank, answer) in std::mem::take(&mut ranks).into_iter().zip(answers) {
+                match answer {
+                    Some(Response::Needed(next)) => {
+                        ranks.extend(next.into_iter().filter(|&it| reached.insert(it)));
+                    }
+                    _ if self.control_plane().is_lost(rank) => {}
+                    _ => silent.push(rank),
+                }
+            }
+        }
+        silent.sort_unstable();
+        silent
+    }
+}
