@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Result, Store};
+use ccl_net::deadline::{DeadlineStream, allow_round_trip};
+use ccl_net::{Secret, connection_error, read_array};
 
-use crate::Secret;
-use crate::limits::with_grace;
-use crate::net::{self, Timed, link_error, read_array};
 use crate::server::PURPOSE;
 use crate::table::timed_out;
 use crate::wire::{NOT_READY, Op, READY, Request, WORKERS_KEY, read_value};
@@ -36,7 +35,7 @@ impl TcpStore {
     /// does not resolve and a port that is closed; a wrong or missing secret fails at once.
     pub fn connect(addr: &str, secret: Option<&Secret>, deadline: Instant) -> Result<Self> {
         let name = format!("the store at {}", addr.trim());
-        let (stream, server) = net::connect_patiently(addr.trim(), secret, PURPOSE, deadline)
+        let (stream, server) = ccl_net::connect_with_retry(addr.trim(), secret, PURPOSE, deadline)
             .map_err(|error| error.context(format_args!("cannot connect to {name}")))?;
         Ok(Self {
             name,
@@ -81,21 +80,24 @@ impl TcpStore {
         &self,
         requests: &[Request],
         deadline: Instant,
-        read: impl FnOnce(&mut Timed) -> io::Result<T>,
+        read: impl FnOnce(&mut DeadlineStream) -> io::Result<T>,
     ) -> Result<T> {
         if let Some(error) = self.lost.get() {
             return Err(error.clone());
         }
         let mut bytes = Vec::new();
         requests.iter().try_for_each(|request| request.encode(&mut bytes))?;
-        let deadline = with_grace(deadline);
+        let deadline = allow_round_trip(deadline);
         let idle = lock(&self.idle).pop();
         let stream = idle
-            .map_or_else(|| net::connect(self.server, self.secret.as_ref(), PURPOSE, deadline), Ok)
+            .map_or_else(
+                || ccl_net::connect(self.server, self.secret.as_ref(), PURPOSE, deadline),
+                Ok,
+            )
             .map_err(|error| self.failed(error))?;
-        let mut timed = Timed::new(&stream, deadline);
+        let mut timed = DeadlineStream::new(&stream, deadline);
         let result = timed.write_all(&bytes).and_then(|()| read(&mut timed));
-        let reply = result.map_err(link_error).map_err(|error| match requests[0].op {
+        let reply = result.map_err(connection_error).map_err(|error| match requests[0].op {
             // The protocol has no error replies: a server hangs up on an add that it cannot do.
             Op::Add if error.kind() == ErrorKind::PeerLost => error.context(format_args!(
                 "cannot add: either the value is not a decimal integer or we lost {}",
@@ -165,12 +167,12 @@ impl Store for TcpStore {
 
     fn wait(&self, keys: &[&str], deadline: Instant) -> Result<()> {
         let ready = self.call(&[request(Op::Wait, keys, &[])], deadline, |reply| {
-            (reply.deadline, reply.respite) = (deadline, Duration::ZERO);
+            (reply.deadline, reply.extension) = (deadline, Duration::ZERO);
             match read_ready(reply) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 result => return result,
             }
-            *reply = Timed::new(reply.stream, with_grace(deadline));
+            *reply = DeadlineStream::new(reply.stream, allow_round_trip(deadline));
             reply.write_all(&[Op::CancelWait as u8])?;
             // The wait's own reply may still come before that of the cancelling.
             Ok(read_ready(reply)? && !read_ready(reply)?)
@@ -197,7 +199,7 @@ fn request(op: Op, keys: &[&str], values: &[&[u8]]) -> Request {
     Request { op, blobs: blobs.collect(), number: keys.len() as i64 }
 }
 
-fn read_ready(reply: &mut Timed) -> io::Result<bool> {
+fn read_ready(reply: &mut DeadlineStream) -> io::Result<bool> {
     match read_array(reply)? {
         [READY] => Ok(true),
         [NOT_READY] => Ok(false),

@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Result};
+use ccl_net::deadline::{Backoff, allow_round_trip};
 
+use crate::file_lock::{Lock, find_lock, try_lock};
 use crate::journal::{HEADER, MAGIC, Record};
-use crate::limits::{Backoff, STORED, with_grace};
-use crate::sys::{Lock, find_lock, try_lock};
+use crate::limits::STORED;
 use crate::table::{Table, impl_store};
 
 /// The byte on which every user holds a shared lock. The kernel drops that of one that is killed.
@@ -91,7 +92,7 @@ impl FileStore {
         if !file.metadata()?.is_file() {
             return Err(Error::invalid("it is not a regular file"));
         }
-        crate::sys::keep_from_children(&file)?;
+        ccl_net::keep_from_children(&file)?;
         let Some(turn) = Turn::take(&file, seat)? else { return Ok(None) };
         // The last user may have removed the file since we opened it.
         if !is_at(&file, path) {
@@ -122,7 +123,7 @@ impl FileStore {
         deadline: Instant,
         f: impl FnOnce(&mut Replica) -> Result<T>,
     ) -> Result<T> {
-        let (deadline, mut backoff) = (with_grace(deadline), Backoff::up_to(POLL));
+        let (deadline, mut backoff) = (allow_round_trip(deadline), Backoff::up_to(POLL));
         loop {
             let mut replica = lock(&self.replica);
             if let Some(_turn) = Turn::take(&self.file, self.seat)? {

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use ccl_core::Result;
 use ccl_core::sync::lock;
+use ccl_net::deadline::time_left;
 
-use crate::limits::time_left;
 use crate::table::{Table, impl_store};
 
 /// A store in memory, for ranks that are threads of one process.

@@ -15,41 +15,32 @@
 
 mod client;
 mod file;
-mod gate;
+mod file_lock;
 mod hash;
 mod limits;
-mod mesh;
-mod net;
 mod prefix;
-mod secret;
 mod server;
-mod sys;
 mod table;
 
-#[doc(hidden)]
-pub mod handshake;
 #[doc(hidden)]
 pub mod journal;
 #[doc(hidden)]
 pub mod wire;
 
-/// Authenticated TCP connections, for the links between ranks.
+/// The old names of what has moved to `ccl-net`, until their users have moved too.
 #[doc(hidden)]
 pub mod link {
-    pub use crate::gate::Acceptor;
-    pub use crate::handshake::authenticate;
-    pub use crate::limits::Backoff;
-    pub use crate::mesh::mesh;
-    pub use crate::net::{connect, connect_patiently, is_transient, resolve};
-    pub use crate::sys::{
-        Interest, Poller, boot_id, heartbeat, keep_from_children, release_inherited, send,
+    pub use ccl_net::{
+        AuthListener as Acceptor, Backoff, Interest, Poller, boot_id, connect,
+        connect_peers as mesh, connect_with_retry as connect_patiently, is_transient,
+        keep_from_children, release_inherited, resolve, send, set_heartbeat as heartbeat,
     };
 }
 
 pub use ccl_core::Store;
+pub use ccl_net::Secret;
 pub use client::TcpStore;
 pub use file::FileStore;
 pub use hash::HashStore;
 pub use prefix::PrefixStore;
-pub use secret::Secret;
 pub use server::TcpStoreServer;

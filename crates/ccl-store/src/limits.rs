@@ -1,6 +1,4 @@
-//! The limits of size and time that the stores share.
-
-use std::time::{Duration, Instant};
+//! The limits of size that the stores share.
 
 use ccl_core::{Error, Result};
 
@@ -27,37 +25,5 @@ impl Limit {
             return Err(Error::invalid(format!("{amount} {what} is over the limit of {limit}")));
         }
         Ok(amount)
-    }
-}
-
-/// The deadline for a step that needs nothing of other ranks. It leaves the store time to answer,
-/// so that a call whose deadline has passed still sees the keys that exist.
-pub(crate) fn with_grace(deadline: Instant) -> Instant {
-    deadline.max(Instant::now() + Duration::from_secs(2))
-}
-
-/// The time until `deadline`, unless it has come.
-pub(crate) fn time_left(deadline: Instant) -> Option<Duration> {
-    deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
-}
-
-/// Sleeps between attempts: briefly at first, then for longer.
-pub struct Backoff {
-    pause: Duration,
-    longest: Duration,
-}
-
-impl Backoff {
-    /// One that sleeps at most `longest` at a time.
-    pub fn up_to(longest: Duration) -> Self {
-        Self { pause: Duration::from_micros(250), longest }
-    }
-
-    /// Sleeps, or returns false if `deadline` has come.
-    pub fn sleep(&mut self, deadline: Instant) -> bool {
-        let Some(left) = time_left(deadline) else { return false };
-        std::thread::sleep(self.pause.min(left));
-        self.pause = (self.pause * 5 / 4).min(self.longest);
-        true
     }
 }

@@ -14,15 +14,17 @@ use std::time::Instant;
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Result, Store};
-use mio::{Token, Waker};
+use ccl_net::deadline::time_left;
+use ccl_net::handshake::Policy;
+use ccl_net::{AuthListener, Secret};
+use mio::Token;
 
 use self::connection::{Connection, Progress};
 use self::service::Service;
-use crate::gate::{Gate, WAKER};
-use crate::handshake::Policy;
-use crate::limits::{BUFFERED, time_left};
+use crate::hash::HashStore;
+use crate::limits::BUFFERED;
+use crate::prefix::PrefixStore;
 use crate::wire::WORKERS_KEY;
-use crate::{HashStore, PrefixStore, Secret};
 
 /// What the handshake of a store is for.
 pub(crate) const PURPOSE: &str = "store";
@@ -61,9 +63,9 @@ impl TcpStoreServer {
         }
         let policy =
             Policy { secret: secret.cloned(), purpose: PURPOSE.to_owned(), greeting: None };
-        let gate = Gate::new(listener, policy)?;
+        let listener = AuthListener::with_policy(listener, policy)?;
         let shared = Arc::new(Shared {
-            store: Arc::new(HashStore::served(Waker::new(gate.poll.registry(), WAKER)?)),
+            store: Arc::new(HashStore::served(listener.waker()?)),
             stop: AtomicBool::new(false),
             clients: Mutex::new(0),
             deserted: Condvar::new(),
@@ -71,7 +73,7 @@ impl TcpStoreServer {
         let thread = thread::Builder::new().name("ccl-store".into()).spawn({
             let shared = shared.clone();
             move || {
-                if let Err(error) = serve(gate, &shared) {
+                if let Err(error) = serve(listener, &shared) {
                     tracing::error!("the store on {addr} has stopped: {error}");
                 }
                 shared.count_clients(0);
@@ -138,7 +140,7 @@ impl Shared {
     }
 }
 
-fn serve(mut gate: Gate, shared: &Shared) -> io::Result<()> {
+fn serve(mut listener: AuthListener, shared: &Shared) -> io::Result<()> {
     let mut clients = HashMap::<Token, Connection>::new();
     let mut service = Service::default();
     // Those with work to do. Each gets one read a round, so that none can starve the others.
@@ -146,10 +148,10 @@ fn serve(mut gate: Gate, shared: &Shared) -> io::Result<()> {
     let mut buffered = 0;
     let mut scratch = vec![0; 64 << 10];
     while !shared.stop.load(Ordering::Acquire) {
-        gate.turn((!ready.is_empty()).then(Instant::now), |token| ready.extend([token]))?;
-        for peer in gate.admitted.drain(..).take(MAX_CLIENTS - clients.len()) {
-            ready.insert(peer.token);
-            clients.insert(peer.token, Connection::new(peer.token, peer.stream));
+        listener.poll((!ready.is_empty()).then(Instant::now), |token| ready.extend([token]))?;
+        for (token, stream) in listener.take_admitted().take(MAX_CLIENTS - clients.len()) {
+            ready.insert(token);
+            clients.insert(token, Connection::new(token, stream));
         }
         shared.count_clients(clients.len());
         for token in std::mem::take(&mut ready) {

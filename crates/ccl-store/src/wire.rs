@@ -4,8 +4,6 @@ use ccl_core::{Error, ErrorKind, Result};
 
 use crate::limits::{KEY, KEYS, Limit, MESSAGE, OVERHEAD, VALUE};
 
-/// The argument of [`Op::Validate`].
-pub(crate) const MAGIC: u32 = 0x3C85_F7CE;
 /// The key at which clients count themselves. Unlike their other keys, it has no `/` before it.
 pub(crate) const WORKERS_KEY: &[u8] = b"init/";
 /// The reply to a check or a wait whose keys exist.
@@ -177,7 +175,7 @@ fn take_blob<'a>(input: &mut &'a [u8], limit: Limit) -> Result<Option<&'a [u8]>>
 /// Reads a value that a server sends. Memory grows only with the bytes that arrive.
 pub fn read_value(mut input: impl std::io::Read) -> std::io::Result<Vec<u8>> {
     use std::io::{Error, ErrorKind, Read};
-    let length = u64::from_ne_bytes(crate::net::read_array(&mut input)?);
+    let length = u64::from_ne_bytes(ccl_net::read_array(&mut input)?);
     let expected = VALUE.check(length).map_err(|why| Error::new(ErrorKind::InvalidData, why))?;
     let mut value = Vec::new();
     if Read::take(input, length).read_to_end(&mut value)? < expected {

@@ -7,7 +7,7 @@ use mio::Token;
 use mio::net::TcpStream;
 
 use super::service::Service;
-use crate::HashStore;
+use crate::hash::HashStore;
 use crate::wire::Decoder;
 
 /// With this many bytes of replies to send, no more requests are taken until they have gone.

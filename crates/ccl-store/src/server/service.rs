@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 
 use ccl_core::{Error, ErrorKind, Result};
+use ccl_net::handshake::VALIDATE_MAGIC;
 use mio::Token;
 
 use crate::limits::{MESSAGE, OVERHEAD};
 use crate::table::Table;
-use crate::wire::{MAGIC, NOT_READY, Op, READY, Request, put_blob};
+use crate::wire::{NOT_READY, Op, READY, Request, put_blob};
 
 /// The level of a wait that any value ends. A barrier's level is its size.
 const ANY: i64 = i64::MIN;
@@ -45,7 +46,7 @@ impl Service {
         let blob = |index: usize| blobs.get(index).map_or(&[][..], Vec::as_slice);
         let (key, value) = (blob(0), blob(1));
         match op {
-            Op::Validate if number == i64::from(MAGIC) => {}
+            Op::Validate if number == i64::from(VALIDATE_MAGIC) => {}
             Op::Validate => return Err(Error::new(ErrorKind::Protocol, "a wrong magic number")),
             Op::Ping => out.extend((number as u32).to_ne_bytes()),
             Op::Set | Op::MultiSet => {

@@ -1,8 +1,8 @@
 //! What must hold of each decoder on any bytes. The seeded tests and the fuzz targets share this.
 
 use ccl_core::codec::{decode, encode};
-use ccl_store::Secret;
-use ccl_store::handshake::{Policy, Stage};
+use ccl_net::Secret;
+use ccl_net::handshake::{Policy, Stage};
 use ccl_store::journal::Record;
 use ccl_store::wire::{Decoder, read_value};
 

@@ -79,7 +79,7 @@ fn a_closed_port_is_tried_until_it_opens() {
     assert!(error.kind() == ErrorKind::Timeout && error.to_string().contains("refused"));
     let client = thread::spawn(move || TcpStore::connect(&addr, None, later()));
     thread::sleep(Duration::from_millis(50));
-    let mut acceptor = link::Acceptor::new(listener, None, "store", 0).unwrap();
+    let mut acceptor = ccl_net::AuthListener::new(listener, None, "store", 0).unwrap();
     assert!(acceptor.accept(later()).unwrap().is_some());
     client.join().unwrap().unwrap();
 }
@@ -107,7 +107,7 @@ fn both_ends_need_the_same_secret() {
     assert_fails(TcpStore::connect(&guarded, Some(&wrong), later()), "refused the secret");
     assert_fails(TcpStore::connect(&guarded, None, later()), "needs a secret");
     assert_fails(TcpStore::connect(&open, Some(&right), later()), "has no secret");
-    assert_fails(link::connect(server.local_addr(), Some(&right), "other", later()), "refused");
+    assert_fails(ccl_net::connect(server.local_addr(), Some(&right), "other", later()), "refused");
 }
 
 #[test]
@@ -136,11 +136,12 @@ fn strangers_hold_up_no_client_and_no_peer() {
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let addr = listener.local_addr().unwrap();
-        let mut acceptor = link::Acceptor::new(listener, secret.clone(), "links", 4).unwrap();
+        let mut acceptor =
+            ccl_net::AuthListener::new(listener, secret.clone(), "links", 4).unwrap();
         let _strangers = strangers(addr);
         assert!(acceptor.accept(Instant::now()).unwrap().is_none());
         thread::spawn(move || {
-            let mut stream = link::connect(addr, secret.as_ref(), "links", later()).unwrap();
+            let mut stream = ccl_net::connect(addr, secret.as_ref(), "links", later()).unwrap();
             stream.write_all(b"rankdata").unwrap();
         });
         let (stream, greeting) = acceptor.accept(later()).unwrap().unwrap();

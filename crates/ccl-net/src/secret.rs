@@ -11,12 +11,12 @@ use ccl_core::{Error, Result};
 pub struct Secret(Arc<str>);
 
 impl Secret {
-    /// A new secret of 256 random bits, in hexadecimal.
+    /// Makes a secret of 256 random bits, in hexadecimal.
     pub fn generate() -> Result<Self> {
         Self::new(&crate::sys::random()?.map(|byte| format!("{byte:02x}")).concat())
     }
 
-    /// The secret `text`, without the white space around it. It must not be empty.
+    /// Makes a secret of `text`, without the white space around it. The text must not be empty.
     pub fn new(text: &str) -> Result<Self> {
         match text.trim() {
             "" => Err(Error::invalid("the secret is empty; make one with `openssl rand -hex 32`")),
@@ -24,7 +24,8 @@ impl Secret {
         }
     }
 
-    /// The secret in `CCL_SECRET`, if that is set. An empty one is an error, not the lack of one.
+    /// Reads the secret in `CCL_SECRET`, if that is set. An empty value is an error, and does not
+    /// mean "no secret".
     pub fn from_env() -> Result<Option<Self>> {
         match env::var("CCL_SECRET") {
             Ok(text) => Self::new(&text).map(Some).map_err(|error| error.context("CCL_SECRET")),
@@ -33,7 +34,7 @@ impl Secret {
         }
     }
 
-    /// The text, to hand to a process of the job.
+    /// Returns the text, to hand to a process of the job.
     pub fn expose(&self) -> &str {
         &self.0
     }

@@ -7,8 +7,8 @@
 //! server  ACCEPTED and its proof, or REFUSED
 //! ```
 //!
-//! The opening is PyTorch's so that any server answers it at once. The client proves first, so
-//! that a stranger who connects gets nothing to test guesses against.
+//! The first message is PyTorch's so that any server answers it at once. The client proves first,
+//! so that a stranger who connects gets nothing to test guesses against.
 
 use std::io::{self, Write};
 use std::net::TcpStream;
@@ -18,38 +18,48 @@ use ccl_core::{Error, ErrorKind, Result};
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use crate::net::{Timed, link_error, read_array};
-use crate::wire::{MAGIC, Op};
-use crate::{Secret, sys};
+use crate::deadline::DeadlineStream;
+use crate::secret::Secret;
+use crate::socket::{connection_error, read_array};
+use crate::sys;
 
+/// The argument of the validate request, with which a client of PyTorch's store begins.
+pub const VALIDATE_MAGIC: u32 = 0x3C85_F7CE;
+const VALIDATE_OPCODE: u8 = 0;
+const PING_OPCODE: u8 = 13;
 const PING: [u8; 4] = *b"ccl1";
 const CHALLENGE: [u8; 4] = *b"ccl?";
 const ACCEPTED: u8 = 1;
 const REFUSED: u8 = 0;
 const VALIDATE_BYTES: usize = 5;
 const HELLO: [u8; 10] = {
-    let ([a, b, c, d], [e, f, g, h]) = (MAGIC.to_ne_bytes(), PING);
-    [Op::Validate as u8, a, b, c, d, Op::Ping as u8, e, f, g, h]
+    let ([a, b, c, d], [e, f, g, h]) = (VALIDATE_MAGIC.to_ne_bytes(), PING);
+    [VALIDATE_OPCODE, a, b, c, d, PING_OPCODE, e, f, g, h]
 };
 
 type Nonce = [u8; 32];
 
-/// The client's side, on a blocking stream. Both ends have the same secret, or neither has one.
-/// `purpose` keeps a proof made for one listener from opening another.
-pub fn authenticate(
+/// Runs the client's side of the handshake, on a blocking stream. Both ends must have the same
+/// secret, or neither has one. `purpose` keeps a proof made for one listener from opening another.
+pub(crate) fn authenticate(
     stream: &TcpStream,
     secret: Option<&Secret>,
     purpose: &str,
     deadline: Instant,
 ) -> Result<()> {
-    let outcome = prove(&mut Timed::new(stream, deadline), secret, purpose).map_err(link_error)?;
+    let outcome = prove(&mut DeadlineStream::new(stream, deadline), secret, purpose)
+        .map_err(connection_error)?;
     stream.set_read_timeout(None)?;
     stream.set_write_timeout(None)?;
     outcome
 }
 
 /// The outer error is the connection's, the inner one a refusal.
-fn prove(stream: &mut Timed, secret: Option<&Secret>, purpose: &str) -> io::Result<Result<()>> {
+fn prove(
+    stream: &mut DeadlineStream,
+    secret: Option<&Secret>,
+    purpose: &str,
+) -> io::Result<Result<()>> {
     let refuse = |why| Ok(Err(Error::invalid(why)));
     stream.write_all(&HELLO)?;
     let secret = match (read_array(stream)?, secret) {
@@ -76,23 +86,28 @@ fn prove(stream: &mut Timed, secret: Option<&Secret>, purpose: &str) -> io::Resu
 
 /// What a listener asks of a new connection.
 pub struct Policy {
+    /// The secret that a client must prove that it knows, if there is one.
     pub secret: Option<Secret>,
+    /// What the listener is for. A proof is valid for one purpose only.
     pub purpose: String,
     /// How many bytes follow the handshake, to say who the peer is. `None` for a store, which
     /// without a secret asks only for PyTorch's validate, and then answers the ping as any other.
     pub greeting: Option<usize>,
 }
 
-/// The server's side: what it expects next.
+/// The message that the server expects next.
 #[derive(Clone, Copy)]
 pub enum Stage {
+    /// The validate and ping requests.
     Hello,
+    /// The client's nonce and proof, in answer to this nonce of the server's.
     Proof(Nonce),
+    /// The bytes that say who the client is.
     Greeting,
 }
 
 impl Policy {
-    /// The length of the client's message at `stage`.
+    /// Returns the length of the client's message at `stage`.
     pub fn expects(&self, stage: Stage) -> usize {
         match stage {
             Stage::Hello if self.secret.is_none() && self.greeting.is_none() => VALIDATE_BYTES,
@@ -102,7 +117,7 @@ impl Policy {
         }
     }
 
-    /// Answers the client's whole `message`. Returns the next stage, or `None` to let it in.
+    /// Answers the client's whole `message`. Returns the next stage, or `None` to admit the client.
     pub fn answer(
         &self,
         stage: Stage,
@@ -136,7 +151,8 @@ impl Policy {
     }
 }
 
-/// Only the last part has no fixed length, so different inputs never run together.
+/// Starts the MAC that is a proof. Only the last input has no fixed length, so different inputs
+/// never run together.
 fn mac(secret: &Secret, purpose: &str, role: &[u8; 6], nonces: &[Nonce; 2]) -> Hmac<Sha256> {
     Hmac::new_from_slice(secret.expose().as_bytes())
         .map(|mac: Hmac<Sha256>| mac.chain_update(role).chain_update(nonces.as_flattened()))

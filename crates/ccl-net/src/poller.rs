@@ -10,7 +10,8 @@ use rustix::event::EventfdFlags;
 pub use rustix::event::epoll::EventFlags as Interest;
 use rustix::event::epoll::{self, EventData};
 
-/// Reports a socket's token for as long as it is ready, or with `ONESHOT` once until it is renewed.
+/// An epoll instance. It reports a socket's token for as long as the socket is ready, or with
+/// `ONESHOT` once until the interest is renewed.
 pub struct Poller {
     epoll: OwnedFd,
     stop: OwnedFd,
@@ -19,10 +20,10 @@ pub struct Poller {
 const STOP: u64 = u64::MAX;
 
 impl Poller {
-    /// The most tokens that one wait gives.
+    /// The most tokens that one wait returns.
     pub const BATCH: usize = 64;
 
-    /// One that watches nothing yet.
+    /// Makes a poller that watches nothing yet.
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?;
@@ -30,7 +31,7 @@ impl Poller {
         Ok(Self { epoll, stop })
     }
 
-    /// Begins to watch `socket`.
+    /// Starts to watch `socket`.
     pub fn add(&self, socket: &TcpStream, token: usize, interest: Interest) -> io::Result<()> {
         Ok(epoll::add(&self.epoll, socket, EventData::new_u64(token as u64), interest)?)
     }
@@ -40,12 +41,13 @@ impl Poller {
         Ok(epoll::modify(&self.epoll, socket, EventData::new_u64(token as u64), interest)?)
     }
 
-    /// Ceases to watch `socket`.
+    /// Stops watching `socket`.
     pub fn remove(&self, socket: &TcpStream) -> io::Result<()> {
         Ok(epoll::delete(&self.epoll, socket)?)
     }
 
-    /// Sleeps until some sockets are ready, and gives their tokens; or `None` once it is stopped.
+    /// Sleeps until some sockets are ready, and returns their tokens; or `None` once the poller is
+    /// stopped.
     pub fn wait(&self, timeout: Option<Duration>) -> io::Result<Option<Vec<usize>>> {
         let mut events = Vec::with_capacity(Self::BATCH);
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
@@ -58,7 +60,7 @@ impl Poller {
 
     /// Ends every wait, now and later.
     pub fn stop(&self) {
-        // It fails only if the counter is full.
+        // The write fails only if the counter is full.
         let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
     }
 }

@@ -18,7 +18,7 @@ pub fn keep_from_children(file: impl AsFd) -> io::Result<()> {
     check(unsafe { libc::fcntl(file.as_fd().as_raw_fd(), SET_MARK, MARK) })
 }
 
-/// In a forked child, lets go of the connections, listeners and store files of the parent's
+/// In a forked child, closes the connections, listeners and store files of the parent's
 /// communicators and stores. Otherwise the parent's peers do not see it die while the child lives.
 ///
 /// # Safety

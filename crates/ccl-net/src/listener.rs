@@ -6,83 +6,41 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, Result};
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Interest, Poll, Token, Waker};
 
+use crate::fork::keep_from_children;
 use crate::handshake::{Policy, Stage};
-use crate::{Secret, sys};
+use crate::secret::Secret;
+use crate::socket;
 
 /// How many handshakes may be under way. One more ends the oldest.
 const MAX_PENDING: usize = 4096;
 /// How long a handshake may take.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How soon to accept again when the process has run out of descriptors.
-const RETRY: Duration = Duration::from_millis(100);
-/// How long an [`Acceptor`] waits for descriptors to come free.
-const SHORTAGE: Duration = Duration::from_secs(2);
-/// How many connections are accepted before the others get a turn.
-const BATCH: usize = 64;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// How long [`AuthListener::accept`] waits for descriptors to come free.
+const DESCRIPTOR_TIMEOUT: Duration = Duration::from_secs(2);
+/// How many connections are accepted before the open ones are served again.
+const ACCEPT_BATCH: usize = 64;
 
 const LISTENER: Token = Token(0);
-/// The token that the gate leaves to its owner's waker.
-pub(crate) const WAKER: Token = Token(1);
+const WAKER: Token = Token(1);
 
-/// A listener that hands out only peers that have passed the handshake of
-/// [`connect`](crate::link::connect) and then sent a greeting, such as their rank.
-pub struct Acceptor(Gate);
-
-impl Acceptor {
-    /// Takes over `listener`. Each peer's greeting is `greeting_len` bytes long.
-    pub fn new(
-        listener: TcpListener,
-        secret: Option<Secret>,
-        purpose: &str,
-        greeting_len: usize,
-    ) -> Result<Self> {
-        let policy = Policy { secret, purpose: purpose.to_owned(), greeting: Some(greeting_len) };
-        Ok(Self(Gate::new(listener, policy)?))
-    }
-
-    /// The next peer, as a blocking stream with `TCP_NODELAY`, and its greeting; or `None` at the
-    /// deadline. Handshakes advance only during this call, and carry over to the next.
-    pub fn accept(&mut self, deadline: Instant) -> Result<Option<(TcpStream, Vec<u8>)>> {
-        let mut expired = false;
-        loop {
-            if let Some(mut peer) = self.0.admitted.pop_front() {
-                self.0.poll.registry().deregister(&mut peer.stream)?;
-                let stream = TcpStream::from(peer.stream);
-                stream.set_nonblocking(false)?;
-                return Ok(Some((stream, peer.message)));
-            }
-            if let Some((_, error)) = self.0.failing.take_if(|it| it.0.elapsed() >= SHORTAGE) {
-                return Err(Error::io("cannot accept peers; is `ulimit -n` too low?", error));
-            }
-            if expired {
-                return Ok(None);
-            }
-            self.0.turn(Some(deadline), |_| ()).map_err(|e| Error::io("cannot accept peers", e))?;
-            expired = Instant::now() >= deadline;
-        }
-    }
-}
-
-/// A connection, registered with the gate's poller under its token.
-pub(crate) struct Peer {
-    pub(crate) token: Token,
-    pub(crate) stream: mio::net::TcpStream,
-    stage: Stage,
-    message: Vec<u8>,
-    expires: Instant,
-}
-
-pub(crate) struct Gate {
-    pub(crate) poll: Poll,
-    /// Those that have passed, for the owner to take.
-    pub(crate) admitted: VecDeque<Peer>,
+/// A listener that hands out only the peers that have passed the handshake of
+/// [`connect`](crate::connect()) and then sent a greeting, such as their rank.
+///
+/// Most owners call [`accept`](Self::accept). A server with an event loop calls
+/// [`poll`](Self::poll) and [`take_admitted`](Self::take_admitted) instead.
+pub struct AuthListener {
+    poll: Poll,
     events: Events,
     listener: mio::net::TcpListener,
     policy: Policy,
-    /// Tokens only grow, so the first is the oldest.
+    /// The handshakes under way. Tokens only grow, so the first is the oldest.
     pending: BTreeMap<Token, Peer>,
+    /// The peers that have passed the handshake, for the owner to take.
+    admitted: VecDeque<Peer>,
     last_token: Token,
     /// When to accept without being told to by the poller, which reports only new arrivals.
     accept_at: Option<Instant>,
@@ -91,10 +49,31 @@ pub(crate) struct Gate {
     warned: bool,
 }
 
-impl Gate {
-    pub(crate) fn new(listener: TcpListener, policy: Policy) -> io::Result<Self> {
-        sys::widen_backlog(&listener)?;
-        sys::keep_from_children(&listener)?;
+/// A connection, registered with the listener's poller under its token.
+struct Peer {
+    token: Token,
+    stream: mio::net::TcpStream,
+    stage: Stage,
+    message: Vec<u8>,
+    expires: Instant,
+}
+
+impl AuthListener {
+    /// Takes over `listener`. Each peer's greeting is `greeting_len` bytes long.
+    pub fn new(
+        listener: TcpListener,
+        secret: Option<Secret>,
+        purpose: &str,
+        greeting_len: usize,
+    ) -> Result<Self> {
+        let policy = Policy { secret, purpose: purpose.to_owned(), greeting: Some(greeting_len) };
+        Ok(Self::with_policy(listener, policy)?)
+    }
+
+    /// Takes over `listener`, and admits the peers that satisfy `policy`.
+    pub fn with_policy(listener: TcpListener, policy: Policy) -> io::Result<Self> {
+        socket::widen_backlog(&listener)?;
+        keep_from_children(&listener)?;
         listener.set_nonblocking(true)?;
         let (poll, mut listener) = (Poll::new()?, mio::net::TcpListener::from_std(listener));
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
@@ -112,9 +91,44 @@ impl Gate {
         })
     }
 
-    /// Sleeps until something happens or until `deadline`, and advances the handshakes. Tokens
-    /// that are ready and not the gate's go to `ready`.
-    pub(crate) fn turn(
+    /// Returns the next peer, as a blocking stream with `TCP_NODELAY`, and its greeting; or `None`
+    /// at the deadline. Handshakes advance only during this call, and carry over to the next.
+    pub fn accept(&mut self, deadline: Instant) -> Result<Option<(TcpStream, Vec<u8>)>> {
+        let mut expired = false;
+        loop {
+            if let Some(mut peer) = self.admitted.pop_front() {
+                self.poll.registry().deregister(&mut peer.stream)?;
+                let stream = TcpStream::from(peer.stream);
+                stream.set_nonblocking(false)?;
+                return Ok(Some((stream, peer.message)));
+            }
+            if let Some((_, error)) =
+                self.failing.take_if(|it| it.0.elapsed() >= DESCRIPTOR_TIMEOUT)
+            {
+                return Err(Error::io("cannot accept peers; is `ulimit -n` too low?", error));
+            }
+            if expired {
+                return Ok(None);
+            }
+            self.poll(Some(deadline), |_| ()).map_err(|e| Error::io("cannot accept peers", e))?;
+            expired = Instant::now() >= deadline;
+        }
+    }
+
+    /// Takes the peers that have been admitted. Their streams do not block, and stay registered
+    /// for reading and writing under their tokens.
+    pub fn take_admitted(&mut self) -> impl Iterator<Item = (Token, mio::net::TcpStream)> {
+        self.admitted.drain(..).map(|peer| (peer.token, peer.stream))
+    }
+
+    /// Makes the one waker with which another thread can end a [`poll`](Self::poll).
+    pub fn waker(&self) -> io::Result<Waker> {
+        Waker::new(self.poll.registry(), WAKER)
+    }
+
+    /// Sleeps until something happens or until `deadline`, and advances the handshakes. The tokens
+    /// of admitted peers that are ready, and that of the waker, go to `ready`.
+    pub fn poll(
         &mut self,
         deadline: Option<Instant>,
         mut ready: impl FnMut(Token),
@@ -138,15 +152,15 @@ impl Gate {
             oldest.remove();
         }
         if self.accept_at.is_some_and(|at| at <= now) {
-            self.accept_at = self.accept();
+            self.accept_at = self.accept_batch();
         }
         Ok(())
     }
 
     /// Accepts a batch of connections, and returns when to go on.
-    fn accept(&mut self) -> Option<Instant> {
-        for _ in 0..BATCH {
-            match self.listener.accept().and_then(|(stream, _)| self.enrol(stream)) {
+    fn accept_batch(&mut self) -> Option<Instant> {
+        for _ in 0..ACCEPT_BATCH {
+            match self.listener.accept().and_then(|(stream, _)| self.register(stream)) {
                 Ok(()) => self.failing = None,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.failing = None;
@@ -158,11 +172,13 @@ impl Gate {
                         tracing::warn!("cannot accept a connection: {error}; see `ulimit -n`");
                     }
                     self.failing.get_or_insert((Instant::now(), error));
-                    // The descriptor of one that has had time to speak is put to better use.
-                    let stale = |peer: &Peer| peer.expires + RETRY <= Instant::now() + PATIENCE;
+                    // A peer that has had time to finish its handshake gives up its descriptor.
+                    let stale = |peer: &Peer| {
+                        peer.expires + ACCEPT_RETRY_DELAY <= Instant::now() + HANDSHAKE_TIMEOUT
+                    };
                     match self.pending.first_entry().filter(|oldest| stale(oldest.get())) {
                         Some(oldest) => drop(oldest.remove()),
-                        None => return Some(Instant::now() + RETRY),
+                        None => return Some(Instant::now() + ACCEPT_RETRY_DELAY),
                     }
                 }
             }
@@ -170,11 +186,11 @@ impl Gate {
         Some(Instant::now())
     }
 
-    fn enrol(&mut self, mut stream: mio::net::TcpStream) -> io::Result<()> {
+    fn register(&mut self, mut stream: mio::net::TcpStream) -> io::Result<()> {
         self.last_token.0 += 1;
-        let (token, expires) = (self.last_token, Instant::now() + PATIENCE);
-        sys::tune(&stream)?;
-        sys::keep_from_children(&stream)?;
+        let (token, expires) = (self.last_token, Instant::now() + HANDSHAKE_TIMEOUT);
+        socket::tune(&stream)?;
+        keep_from_children(&stream)?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll.registry().register(&mut stream, token, interest)?;
         self.advance(Peer { token, stream, stage: Stage::Hello, message: Vec::new(), expires });
@@ -185,7 +201,7 @@ impl Gate {
     }
 
     fn advance(&mut self, mut peer: Peer) {
-        match peer.shake(&self.policy) {
+        match peer.continue_handshake(&self.policy) {
             Ok(()) => self.admitted.push_back(peer),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 self.pending.insert(peer.token, peer);
@@ -199,7 +215,7 @@ impl Gate {
 
 impl Peer {
     /// Goes as far through the handshake as the bytes that have arrived allow, and reads no others.
-    fn shake(&mut self, policy: &Policy) -> io::Result<()> {
+    fn continue_handshake(&mut self, policy: &Policy) -> io::Result<()> {
         loop {
             let missing = policy.expects(self.stage) - self.message.len();
             if (&self.stream).take(missing as u64).read_to_end(&mut self.message)? < missing {

@@ -1,0 +1,30 @@
+//! The connections between the processes of a `ccl` job. Programs reach this through the `ccl` crate.
+//!
+//! One end calls [`connect`] and the other owns an [`AuthListener`]; each proves to the other that
+//! it knows the job's [`Secret`]. [`connect_peers`] does so for all the ranks of a communicator.
+//! Control messages then travel as [`frame`]s, and a [`Poller`] waits for many sockets at once.
+//!
+//! Each module imports only those before it: `sys`, `fork`, `poller`, `deadline`, `socket`,
+//! `frame`, `secret`, `handshake`, `listener`, `connect`, `mesh`.
+
+mod connect;
+pub mod deadline;
+mod fork;
+pub mod frame;
+pub mod handshake;
+mod listener;
+mod mesh;
+mod poller;
+mod secret;
+mod socket;
+mod sys;
+
+pub use connect::{connect, connect_with_retry, resolve};
+pub use deadline::Backoff;
+pub use fork::{keep_from_children, release_inherited};
+pub use listener::AuthListener;
+pub use mesh::connect_peers;
+pub use poller::{Interest, Poller};
+pub use secret::Secret;
+pub use socket::{connection_error, is_transient, read_array, send, set_heartbeat};
+pub use sys::boot_id;
