@@ -18,6 +18,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(inline_calls_do_not_allocate).targets(&[Target::Cpu]),
         case!(small_inline_batches_do_not_allocate).targets(&[Target::Cpu]),
+        case!(a_queued_call_does_not_allocate).targets(Target::GPUS).worlds(&[2]),
         case!(launching_a_graph_does_not_allocate).worlds(&[2]),
         case!(an_overlap_does_not_allocate).targets(Target::GPUS).worlds(&[2]),
         case!(waiting_ranks_sleep).worlds(&[2, 3, 4]).cpu_only("the vendors' own threads spin"),
@@ -64,28 +65,39 @@ fn small_inline_batches_do_not_allocate(comm: &Communicator) -> Result<()> {
     Ok(())
 }
 
-/// Whether one run of `queue` among many allocates nothing. The pool of events grows for as long as
-/// the watchdog is behind, so no number of runs is sure to warm it up.
-fn can_queue_without_allocating(
+/// Returns the allocations of 20 runs of `queue`, each of which is waited for.
+fn allocations_in_queueing(
     comm: &Communicator,
     mut queue: impl FnMut() -> Result<()>,
-) -> Result<bool> {
-    let mut fewest = u64::MAX;
+) -> Result<u64> {
+    // Events that are held together, and then given back, fill the pool. The watchdog holds on to some
+    // at times, so runs alone are not sure to fill it.
+    drop((0..64).map(|_| comm.stream().record()).collect::<Result<Vec<_>>>()?);
+    (0..8).try_for_each(|_| queue())?;
+    let mut total = 0;
     for _ in 0..20 {
-        // Events that are held together, and then given back, fill the pool.
-        drop((0..8).map(|_| comm.stream().record()).collect::<Result<Vec<_>>>()?);
+        comm.synchronize()?;
         let before = sys::allocations();
         queue()?;
-        fewest = fewest.min(sys::allocations() - before);
-        comm.synchronize()?;
+        total += sys::allocations() - before;
     }
-    Ok(fewest == 0)
+    comm.synchronize().map(|()| total)
+}
+
+fn a_queued_call_does_not_allocate(comm: &Communicator) -> Result<()> {
+    // Our own kernels take f32, and leave i32 to the vendor's library.
+    let (mut floats, mut integers) =
+        (comm.device().zeros::<f32>(500)?, comm.device().zeros::<i32>(500)?);
+    let both =
+        || comm.all_reduce(&mut floats, Sum).and_then(|()| comm.all_reduce(&mut integers, Sum));
+    assert_eq!(allocations_in_queueing(comm, both)?, 0);
+    Ok(())
 }
 
 fn launching_a_graph_does_not_allocate(comm: &Communicator) -> Result<()> {
     let mut buffer = comm.device().zeros::<f32>(500)?;
     let graph = capture(comm, || comm.all_reduce(&mut buffer, Sum))?;
-    assert!(can_queue_without_allocating(comm, || graph.launch())?);
+    assert_eq!(allocations_in_queueing(comm, || graph.launch())?, 0);
     retire(comm, graph)
 }
 
@@ -99,7 +111,7 @@ fn an_overlap_does_not_allocate(comm: &Communicator) -> Result<()> {
     comm.all_reduce(&mut buffer, Sum)?;
     drop(held);
     let overlap = || comm.overlap(|side| side.all_reduce(&mut buffer, Sum))?.join();
-    assert!(can_queue_without_allocating(comm, overlap)?);
+    assert_eq!(allocations_in_queueing(comm, overlap)?, 0);
     Ok(())
 }
 

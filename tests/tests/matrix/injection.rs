@@ -13,6 +13,7 @@ pub fn cases() -> Vec<Case> {
         case!(injected_delays_change_no_result),
         case!(an_injected_error_strikes_its_call_and_is_survived),
         case!(an_injected_hang_is_a_timeout_that_names_the_rank),
+        case!(a_graph_launch_is_struck_as_one_call),
         case!(a_seed_repeats_its_faults),
         case!(faults_that_cannot_be_are_refused),
         case!(launcher an_injected_death_is_survived),
@@ -81,6 +82,19 @@ fn an_injected_hang_is_a_timeout_that_names_the_rank(comm: &Communicator) -> Res
         expect_error(twin.barrier(), ErrorKind::Timeout, &["Hang injected"]);
     }
     comm.barrier()
+}
+
+fn a_graph_launch_is_struck_as_one_call(comm: &Communicator) -> Result<()> {
+    let twin = comm.with_faults(&Faults::seeded(0).at(2, 3, Fault::Error))?;
+    let mut x = comm.device().upload(&[1])?;
+    // The captured calls are numbers 0 and 1.
+    let graph = twin.capture(|twin| (0..2).try_for_each(|_| twin.all_reduce(&mut x, Sum)))?;
+    graph.launch()?;
+    assert_eq!(x.to_vec()?, [9]);
+    comm.barrier()?;
+    let kind = if comm.rank() == 2 { ErrorKind::Other } else { ErrorKind::PeerFailed };
+    expect_error(graph.launch(), kind, &["injected at call 3 of rank 2"]);
+    Ok(())
 }
 
 fn a_seed_repeats_its_faults(comm: &Communicator) -> Result<()> {

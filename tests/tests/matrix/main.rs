@@ -24,6 +24,7 @@ mod mismatches;
 mod moe;
 mod norm;
 mod numerics;
+mod ordering;
 mod overlap;
 mod pointers;
 #[cfg(any(feature = "nccl", feature = "rccl"))]
@@ -57,6 +58,7 @@ fn main() -> std::process::ExitCode {
         refusals::cases(),
         streams::cases(),
         overlap::cases(),
+        ordering::cases(),
         graphs::cases(),
         capture_conflicts::cases(),
         host_functions::cases(),
