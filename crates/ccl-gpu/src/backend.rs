@@ -12,12 +12,17 @@ use ccl_core::{
     Rendezvous, Result, Setup,
 };
 
-use crate::compiler::Compiler;
+use crate::api::compiler::Compiler;
+use crate::api::discovery::Search;
+use crate::api::library::Library;
+use crate::api::nccl;
+use crate::api::shared_object::SharedObject;
+use crate::api::vendor::Vendor;
+use crate::comm::connect;
 use crate::device::GpuDevice;
-use crate::discovery::Search;
-use crate::gpu::Gpu;
-use crate::library::Library;
-use crate::{SharedObject, Vendor, connect, exit, nccl, sharing};
+use crate::runtime::gpu::Gpu;
+use crate::runtime::{exit, visibility};
+use crate::sharing;
 
 /// The backend of `V`, with the collective library at `path` if one is given.
 pub fn backend<V: Vendor>(path: Option<PathBuf>) -> Arc<dyn Backend> {
@@ -112,7 +117,7 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let gpu = Gpu::get(V::get()?, ordinal as c_int)?;
-        Ok(Arc::new(GpuDevice { gpu, copy: Arc::default() }))
+        Ok(Arc::new(GpuDevice::new(gpu)))
     }
 
     fn connect(
@@ -162,13 +167,4 @@ fn refuse_other_runtime<V: Vendor>(library: &SharedObject) -> Result<()> {
     let (library, theirs, ours) = (library.path().display(), theirs.display(), ours.display());
     let message = format!("{library} uses {theirs}, but {name} in use is {ours}{advice}");
     Err(Error::new(ErrorKind::Unavailable, message))
-}
-
-/// The variables that hide devices, as they stand. Only the vendor knows how to read them.
-pub(crate) fn visibility<V: Vendor>() -> String {
-    let describe = |name: &&str| match std::env::var_os(name) {
-        Some(value) => format!("{name}={value:?}"),
-        None => format!("{name} is not set"),
-    };
-    V::VISIBILITY.iter().map(describe).collect::<Vec<_>>().join(", ")
 }

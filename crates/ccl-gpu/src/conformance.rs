@@ -12,10 +12,11 @@ use std::time::Duration;
 use ccl_core::{Device, ErrorKind, LinkKind, RawStream, Result, Span};
 use libtest_mimic::{Arguments, Completion, Trial};
 
-use crate::compiler::Compiler;
-use crate::gpu::{Gpu, poll};
-use crate::vendor::{CaptureMode, IpcHandle, Shape};
-use crate::{Vendor, backend};
+use crate::api::compiler::Compiler;
+use crate::api::vendor::{CaptureMode, IpcHandle, Shape, Vendor};
+use crate::backend::backend;
+use crate::runtime::gpu::Gpu;
+use crate::runtime::poll;
 
 const BYTES: usize = 4099;
 const DEADLINE: Duration = Duration::from_secs(60);

@@ -11,19 +11,24 @@ use ccl_core::{
     RawStream, Result, Span,
 };
 
-use crate::Vendor;
-use crate::gpu::{Gpu, HostWork, log_failure};
-use crate::launch_order::EventNodes;
+use crate::api::vendor::{CaptureMode, Graph, PER_THREAD_STREAM, Vendor};
+use crate::kernels::loaded::GpuKernels;
+use crate::runtime::gpu::{Gpu, HostWork};
+use crate::runtime::launch_order::EventNodes;
+use crate::runtime::log_failure;
 use crate::sharing::PrivateCopy;
-use crate::vendor::{CaptureMode, Graph};
-
-/// `CU_STREAM_PER_THREAD` and `hipStreamPerThread`.
-pub(crate) const PER_THREAD_STREAM: RawStream = RawStream(std::ptr::without_provenance_mut(2));
 
 pub(crate) struct GpuDevice<V: Vendor> {
     pub gpu: &'static Gpu<V>,
+    pub kernels: &'static GpuKernels<V>,
     /// Set once the rank has had to share its GPU, and used by all its later communicators.
     pub copy: Arc<OnceLock<PrivateCopy>>,
+}
+
+impl<V: Vendor> GpuDevice<V> {
+    pub fn new(gpu: &'static Gpu<V>) -> Self {
+        Self { gpu, kernels: GpuKernels::of(gpu), copy: Arc::default() }
+    }
 }
 
 // SAFETY: each method is the vendor's call of the same meaning, in the device's context; vendors
@@ -80,7 +85,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
-        self.gpu.token_kernels().is_ok().then_some(self.gpu)
+        self.kernels.token_kernels().is_ok().then_some(self.kernels)
     }
 
     unsafe fn run_on_host(&self, work: HostWork, stream: RawStream) -> Result<()> {

@@ -6,15 +6,13 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Health, Result};
+use ccl_core::{Error, Result};
 
-use crate::gpu::Gpu;
-use crate::handle::Owner;
-use crate::library::Library;
-use crate::{Vendor, sys};
+use crate::api::library::Library;
+use crate::api::sys;
+use crate::api::vendor::Vendor;
 
 const HOST_ID: &str = "NCCL_HOSTID";
 
@@ -72,11 +70,10 @@ static SPARES: Mutex<Vec<Spare>> = Mutex::new(Vec::new());
 impl PrivateCopy {
     /// Takes a spare copy of `original`, or loads one. The thread is in the GPU's context.
     pub fn take<V: Vendor>(
-        gpu: &'static Gpu<V>,
+        ordinal: i32,
         original: &'static Library,
-        timeout: Duration,
+        first_init: impl FnOnce(&'static Library) -> Result<()>,
     ) -> Result<Self> {
-        let ordinal = gpu.ordinal;
         let fits =
             |spare: &Spare| std::ptr::eq(spare.original, original) && spare.ordinal == ordinal;
         let mut spares = lock(&SPARES);
@@ -84,7 +81,7 @@ impl PrivateCopy {
         drop(spares);
         let spare = match spare {
             Some(spare) => spare,
-            None => Spare { original, ordinal, copy: load_copy(gpu, original, timeout)? },
+            None => Spare { original, ordinal, copy: load_copy::<V>(original, first_init)? },
         };
         Ok(Self { spare, shares_context: AtomicBool::new(false), crowd: AtomicUsize::new(1) })
     }
@@ -121,20 +118,17 @@ impl Drop for PrivateCopy {
 /// A communicator of one rank makes the copy read its host id, and load its kernels, which could
 /// later wait for a peer's.
 fn load_copy<V: Vendor>(
-    gpu: &'static Gpu<V>,
     original: &Library,
-    timeout: Duration,
+    first_init: impl FnOnce(&'static Library) -> Result<()>,
 ) -> Result<&'static Library> {
-    let environment = lock(&ENVIRONMENT);
+    let _environment = lock(&ENVIRONMENT);
     let host = std::env::var_os(HOST_ID)
         .ok_or_else(|| Error::invalid("sharing a GPU needs `Backend::prepare_sharing` first"))?;
     let object = original.object.duplicate(V::COLLECTIVES.marker)?;
     let copy: &Library = Box::leak(Box::new(Library::new(original.name, object)?));
-    let owner = Owner::new(gpu, copy, Health::new(timeout), "private copy", None)?;
     let pretended = format!("ccl-{:016x}", RandomState::new().hash_one(std::process::id()));
     sys::set_variables(&[(HOST_ID, pretended.as_ref())]);
-    let result = copy.unique_id().and_then(|id| owner.handle.init(id, 0, 1));
+    let result = first_init(copy);
     sys::set_variables(&[(HOST_ID, &host)]);
-    drop(environment);
     result.map(|()| copy)
 }

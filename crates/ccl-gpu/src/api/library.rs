@@ -1,0 +1,95 @@
+//! One loaded copy of NCCL or RCCL: its functions, its version and its errors.
+
+use std::ptr::null_mut;
+use std::sync::Once;
+
+use ccl_core::{Error, ErrorKind, LibraryInfo, Result};
+
+use crate::api::ffi;
+use crate::api::nccl::{
+    NCCL_UNIQUE_ID_BYTES, Nccl, ncclInProgress, ncclResult_t, ncclSuccess, ncclUniqueId,
+};
+use crate::api::shared_object::SharedObject;
+
+/// The first version with bf16 and avg.
+const OLDEST: i32 = 21000;
+
+pub(crate) struct Library {
+    pub name: &'static str,
+    pub api: Nccl,
+    pub object: SharedObject,
+    /// Runs after the first init, by when the library and its plugins have their exit handlers.
+    pub after_first_init: Once,
+    version: i32,
+}
+
+impl Library {
+    pub fn new(name: &'static str, object: SharedObject) -> Result<Self> {
+        let needed = format!("{name} {}", dotted(OLDEST));
+        // SAFETY: the table follows nccl.h, and `object` is never unloaded.
+        let api = unsafe { Nccl::load(|symbol| object.symbol(symbol)) }
+            .map_err(|symbol| object.lacks(symbol, &needed))?;
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        unsafe { (api.ncclGetVersion)(&mut version) };
+        if version < OLDEST {
+            return Err(object.lacks("bf16 or avg", &needed));
+        }
+        Ok(Self { name, api, object, version, after_first_init: Once::new() })
+    }
+
+    pub fn info(&self) -> LibraryInfo {
+        self.object.info(self.name, dotted(self.version), Nccl::FUNCTIONS)
+    }
+
+    /// Whether an abort inside a group stops the communicator at once, but frees it only when the
+    /// group ends.
+    pub fn aborts_in_two_steps(&self) -> bool {
+        self.version >= 22200
+    }
+
+    pub fn unique_id(&self) -> Result<ncclUniqueId> {
+        let mut id = ncclUniqueId { internal: [0; NCCL_UNIQUE_ID_BYTES] };
+        // SAFETY: it writes one id.
+        self.check("ncclGetUniqueId", unsafe { (self.api.ncclGetUniqueId)(&mut id) })?;
+        Ok(id)
+    }
+
+    /// Runs `calls` as one group, which is closed whatever they return. They return whether they
+    /// are still in progress, and so does the group.
+    #[inline]
+    pub fn group(&self, calls: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        // SAFETY: it only changes this thread's state.
+        self.check("ncclGroupStart", unsafe { (self.api.ncclGroupStart)() })?;
+        let result = calls();
+        // SAFETY: it runs what `calls` queued, whose own safety covers this.
+        let status = unsafe { (self.api.ncclGroupEnd)() };
+        Ok(result? | self.check("ncclGroupEnd", status)?)
+    }
+
+    /// Turns a status into an error, or into whether the call is still in progress.
+    #[inline]
+    pub fn check(&self, call: &str, status: ncclResult_t) -> Result<bool> {
+        if status == ncclSuccess || status == ncclInProgress {
+            return Ok(status == ncclInProgress);
+        }
+        Err(self.error(call, status))
+    }
+
+    #[cold]
+    fn error(&self, call: &str, status: ncclResult_t) -> Error {
+        // SAFETY: it returns a static string for any status.
+        let text = unsafe { ffi::string((self.api.ncclGetErrorString)(status)) };
+        let mut message = format!("{call} failed with {} error {}: {text}", self.name, status.0);
+        // SAFETY: it ignores the communicator, and returns a static buffer.
+        let last = self.api.ncclGetLastError.map(|get| unsafe { ffi::string(get(null_mut())) });
+        if let Some(last) = last.filter(|last| !last.trim().is_empty()) {
+            message += &format!("; its last message was: {}", last.trim());
+        }
+        Error::new(ErrorKind::Vendor, message).with_code(status.0)
+    }
+}
+
+fn dotted(version: i32) -> String {
+    format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)
+}

@@ -1,0 +1,351 @@
+//! A communicator, and which way each of its calls goes.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+
+use ccl_core::steps::Inboxes;
+use ccl_core::sync::lock;
+use ccl_core::{
+    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, Rendezvous, Replay, Result,
+    SemaphoreWait, Semaphores, Signature, Span,
+};
+use smallvec::SmallVec;
+
+use crate::api::nccl::{Nccl, ncclComm_t};
+use crate::api::vendor::{PER_THREAD_STREAM, Vendor};
+use crate::comm::handle::{Handle, Owner};
+use crate::comm::library_calls::{End, Queue, is_native};
+use crate::comm::peer::Peers;
+use crate::comm::staged::Staged;
+use crate::comm::{batch, inboxes, window};
+use crate::kernels::float_index;
+use crate::kernels::loaded::GpuKernels;
+use crate::kernels::semaphores::MappedSemaphores;
+use crate::runtime::exit::Visit;
+use crate::sharing::PrivateCopy;
+
+pub(crate) struct Communicator<V: Vendor> {
+    pub owner: Owner<V>,
+    pub kernels: &'static GpuKernels<V>,
+    pub end: End,
+    /// The same on all ranks, and different for every communicator.
+    pub id: u64,
+    pub reproducible: bool,
+    /// Whether every rank has the norm's kernel.
+    pub takes_norms: bool,
+    /// Whether any rank shares its context with another.
+    pub crowded: bool,
+    pub peers: Option<Peers>,
+    /// The handle keeps them too.
+    pub semaphores: OnceLock<Arc<MappedSemaphores<V>>>,
+    /// Part of the workspace, which the handle keeps.
+    pub staging: Span,
+    pub workspace_bytes: usize,
+    /// No other rank may take the copy while this communicator uses its host id.
+    pub _copy: Arc<OnceLock<PrivateCopy>>,
+}
+
+/// The library and the handle behind a communicator of `V`, for measuring what `ccl` adds to a call.
+/// The handle is freed when the communicator fails.
+pub fn bare<V: Vendor>(comm: &dyn Collectives) -> Option<(&'static Nccl, ncclComm_t)> {
+    let handle = &(comm as &dyn Any).downcast_ref::<Communicator<V>>()?.owner.handle;
+    Some((&handle.library.api, handle.raw()))
+}
+
+/// How a call is done. Only between `Swap` and `Library` may ranks differ.
+pub(crate) enum Route<'a> {
+    Peer(&'a Peers),
+    Fold,
+    Swap,
+    Library,
+}
+
+/// Something for each call of a batch. Up to 16 need no allocation.
+pub(crate) type List<T> = SmallVec<[T; 16]>;
+
+// SAFETY: the library, our kernels and our copies write only the parts of the output and residual
+// that `Op` names, and do so on the call's stream.
+unsafe impl<V: Vendor> Collectives for Communicator<V> {
+    fn admit(&self, calls: &[Call<'_>]) -> Result<()> {
+        calls.iter().try_for_each(|call| self.sibling(call)?.admit_one(call))
+    }
+
+    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
+        if let [call] = calls {
+            let handles = [self.handle_for(call)?];
+            // SAFETY: the caller's promise.
+            let queued = self.owner.gpu.enter(|_| unsafe {
+                if self.is_one_library_call(call) {
+                    Handle::call(&handles, || self.queue(call.stream).issue(&call.op))?;
+                    self.close_call(call)
+                } else {
+                    self.issue(call, &handles)
+                }
+            });
+            return queued.map_err(|error| Handle::fail_queueing(&handles, error));
+        }
+        let mut handles =
+            calls.iter().map(|call| self.handle_for(call)).collect::<Result<List<_>>>()?;
+        handles.sort_unstable_by_key(|&handle| &raw const *handle);
+        handles.dedup_by_key(|handle| &raw const **handle);
+        // SAFETY: the caller's promise.
+        let queued = self.owner.gpu.enter(|_| unsafe { batch::enqueue(self, calls, &handles) });
+        queued.map_err(|error| Handle::fail(&handles, error))
+    }
+
+    fn exchanges_in_place(&self) -> bool {
+        true
+    }
+
+    fn takes_norms(&self) -> bool {
+        self.takes_norms
+    }
+
+    fn replay(&self) -> Option<Replay> {
+        let _visit = Visit::begin().ok()?;
+        self.owner.handle.signals.replay()
+    }
+
+    fn map_semaphores(&self, semaphores: Semaphores) {
+        let mapped = Arc::new(MappedSemaphores::new(self.kernels, semaphores));
+        self.semaphores.get_or_init(|| mapped.clone());
+        self.owner.handle.keep_semaphores(move || mapped.unregister());
+    }
+
+    unsafe fn queue_wait(&self, wait: SemaphoreWait, stream: RawStream) -> Result<()> {
+        let Some(semaphores) = self.semaphores.get() else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        self.owner.gpu.enter(|_| unsafe { semaphores.queue(wait, stream) })
+    }
+
+    /// The library's kernels for windows take it that a peer's buffer is at their own offset.
+    fn window_offsets(&self, op: &Op<'_>) -> Option<[(usize, usize); 2]> {
+        if !matches!(self.route(op), Route::Library) || op.output.bytes == 0 {
+            return None;
+        }
+        let windows = lock(&self.owner.handle.windows);
+        let (input, output) =
+            (window::find(&windows, op.input)?, window::find(&windows, op.output)?);
+        match op.signature.kind {
+            OpKind::AllReduce => Some([input, output]),
+            // Peers do not touch the other buffer, which in place is at another offset on each rank.
+            OpKind::AllGather => Some([output; 2]),
+            OpKind::ReduceScatter => Some([input; 2]),
+            _ => None,
+        }
+    }
+
+    fn path(&self, signature: &Signature) -> Option<Path> {
+        let is_ours = self.peers.as_ref().is_some_and(|peers| peers.takes(signature));
+        Some(if is_ours { Path::Peer } else { Path::Vendor })
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    fn alloc_window(&self, bytes: usize) -> Result<Option<NonNull<u8>>> {
+        // Registering waits for the whole device, and is of no use over sockets.
+        if self.crowded {
+            return Ok(None);
+        }
+        window::alloc(self.owner.gpu, &self.owner.handle, bytes)
+    }
+
+    fn open_inboxes(&self, bytes: usize, rendezvous: &mut Rendezvous) -> Result<Option<Inboxes>> {
+        inboxes::open(self, bytes, rendezvous)
+    }
+
+    fn alarm(&self) -> u64 {
+        self.owner.handle.signals.address() as u64
+    }
+
+    fn close(&self) -> Result<()> {
+        self.owner.close()
+    }
+}
+
+impl<V: Vendor> Communicator<V> {
+    /// The communicator of `call`, if it can be in a group with this one.
+    #[inline]
+    pub fn sibling<'a>(&'a self, call: &Call<'a>) -> Result<&'a Self> {
+        if std::ptr::addr_eq(call.comm, self) { Ok(self) } else { self.other_sibling(call) }
+    }
+
+    #[inline(never)]
+    fn other_sibling<'a>(&self, call: &Call<'a>) -> Result<&'a Self> {
+        let library = self.owner.handle.library;
+        let other = (call.comm as &dyn Any).downcast_ref::<Self>();
+        other.filter(|other| std::ptr::eq(other.owner.handle.library, library)).ok_or_else(|| {
+            unsupported(format!(
+                "a batch cannot span communicators that use different copies of {}; where ranks \
+                 share a GPU, split them from one communicator",
+                library.name
+            ))
+        })
+    }
+
+    /// The handle that `call` is about to be queued with.
+    #[inline]
+    fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
+        let handle = &self.sibling(call)?.owner.handle;
+        if call.ticket.is_some() {
+            handle.note_capture();
+        }
+        Ok(handle)
+    }
+
+    /// Refuses what the library cannot do, before anything is queued.
+    #[inline]
+    fn admit_one(&self, call: &Call<'_>) -> Result<()> {
+        let (op, handle) = (&call.op, &self.owner.handle);
+        if op.tag != 0 && op.signature.kind.is_point_to_point() {
+            let name = handle.library.name;
+            return Err(unsupported(format!("{op}: {name} matches messages by order; use tag 0")));
+        }
+        if call.stream == PER_THREAD_STREAM && handle.is_non_blocking() {
+            return Err(unsupported(format!(
+                "{op}: a non-blocking {} communicator cannot use the per-thread default stream; \
+                 use another stream, or unset NCCL_COMM_BLOCKING",
+                handle.library.name
+            )));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn route(&self, op: &Op<'_>) -> Route<'_> {
+        let Signature { kind, dtype, reduce, .. } = op.signature;
+        match &self.peers {
+            Some(peers) if peers.takes(&op.signature) => Route::Peer(peers),
+            _ if self.end.world_size == 1 => Route::Library,
+            // The library's reductions of integers are exact already.
+            _ if self.reproducible && reduce.is_some() && float_index(dtype).is_some() => {
+                Route::Fold
+            }
+            _ if kind == OpKind::AllToAll && op.input.overlaps(op.output) => Route::Swap,
+            _ => Route::Library,
+        }
+    }
+
+    /// Whether nothing has to be queued around the library's own call for it.
+    #[inline]
+    fn is_one_library_call(&self, Call { op, ticket, .. }: &Call<'_>) -> bool {
+        is_native(op.signature.kind)
+            && ticket.is_none()
+            && op.norm.is_none()
+            && !op.slabs
+            && matches!(self.route(op), Route::Library)
+    }
+
+    #[inline]
+    fn queue(&self, stream: RawStream) -> Queue<'_, V> {
+        Queue { gpu: self.owner.gpu, handle: &self.owner.handle, end: self.end, stream }
+    }
+
+    /// Queues one call, in as many steps as it takes. The thread is in the GPU's context.
+    #[inline(never)]
+    pub unsafe fn issue(&self, call: &Call<'_>, handles: &[&Handle]) -> Result<()> {
+        let (gpu, op, stream) = (self.owner.gpu, &call.op, call.stream);
+        let staged = Staged { queue: self.queue(stream), kernels: self.kernels, handles, op };
+        let (calls, mut is_normed) = (std::slice::from_ref(call), false);
+        // SAFETY: the caller vouches for the call, and orders it after the one before.
+        unsafe {
+            match self.route(op) {
+                Route::Peer(peers) => {
+                    // Our kernels show their tickets themselves, and seldom need a wait.
+                    let waiting = if call.then_wait.is_some() { calls } else { &[] };
+                    let launch = || {
+                        is_normed =
+                            peers.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
+                        Ok(false)
+                    };
+                    self.enclose(waiting, || Handle::call(handles, launch))
+                }
+                Route::Fold => self.enclose(calls, || staged.reduce(self.staging)),
+                Route::Swap => self.enclose(calls, || staged.swap(self.staging)),
+                Route::Library if op.slabs && op.signature.kind == OpKind::AllGather => {
+                    self.kernels.fence(stream)?;
+                    self.issue_together(calls, handles)?;
+                    self.kernels.fence(stream)
+                }
+                Route::Library => self.issue_together(calls, handles),
+            }?;
+            if is_normed { Ok(()) } else { staged.norm() }
+        }
+    }
+
+    /// Hands `calls` to the library, so that they make progress together. The thread is in the
+    /// GPU's context.
+    #[inline]
+    pub unsafe fn issue_together(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
+        // SAFETY: the caller vouches for the call, and this runs within `Handle::call`.
+        let issue =
+            |call: &Call<'_>| unsafe { self.sibling(call)?.queue(call.stream).issue(&call.op) };
+        let group = || calls.iter().try_fold(false, |busy, call| Ok(busy | issue(call)?));
+        let queue = || match calls {
+            [call] if is_native(call.op.signature.kind) => issue(call),
+            _ => self.owner.handle.library.group(group),
+        };
+        // SAFETY: as above.
+        unsafe { self.enclose(calls, || Handle::call(handles, queue)) }
+    }
+
+    /// Runs `queue`, which queues `calls`, and queues what must come before and after them.
+    #[inline]
+    unsafe fn enclose(&self, calls: &[Call<'_>], queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the caller vouches for the streams.
+        unsafe {
+            // Of a communicator's tickets, the first is written last.
+            calls.iter().rev().try_for_each(|call| self.sibling(call)?.show_ticket(call))?;
+            queue()?;
+            calls.iter().try_for_each(|call| {
+                // The communicators of a batch may be on different GPUs.
+                let comm = self.sibling(call)?;
+                comm.owner.gpu.enter(|_| comm.close_call(call))
+            })
+        }
+    }
+
+    /// Makes a graph show the ticket of `call` until it is past [`close_call`](Self::close_call).
+    #[inline]
+    unsafe fn show_ticket(&self, call: &Call<'_>) -> Result<()> {
+        match (call.ticket, self.ticket_word(call)) {
+            // SAFETY: a captured communicator's word is kept for good, and the stream is live.
+            (Some(ticket), Some(word)) => unsafe {
+                self.kernels.mark(word, ticket.get(), call.stream)
+            },
+            _ => Ok(()),
+        }
+    }
+
+    /// Queues the wait that follows `call`, and clears its ticket. The thread is in the GPU's context.
+    #[inline]
+    unsafe fn close_call(&self, call: &Call<'_>) -> Result<()> {
+        // SAFETY: the stream is live, and a captured communicator's memory is kept for good.
+        unsafe {
+            match (call.then_wait.zip(self.semaphores.get()), self.ticket_word(call)) {
+                (Some((wait, semaphores)), Some(word)) => {
+                    semaphores.capture(wait, word, call.stream)
+                }
+                (Some((wait, semaphores)), None) => semaphores.queue(wait, call.stream),
+                (None, Some(word)) => self.kernels.mark(word, 0, call.stream),
+                (None, None) => Ok(()),
+            }
+        }
+    }
+
+    /// Where a graph shows the ticket of `call`, if that is captured and can wait for a peer.
+    #[inline]
+    fn ticket_word(&self, call: &Call<'_>) -> Option<*mut u8> {
+        let is_message = call.op.signature.kind.is_point_to_point();
+        (call.ticket.is_some() && self.end.world_size > 1)
+            .then(|| self.owner.handle.signals.ticket(is_message))
+    }
+}
+
+#[cold]
+fn unsupported(message: String) -> Error {
+    Error::new(ErrorKind::Unsupported, message)
+}

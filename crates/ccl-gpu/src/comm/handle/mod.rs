@@ -1,0 +1,315 @@
+//! The life of a vendor's communicator: init, calls under its lock, watching, abort and teardown.
+//!
+//! Only the watcher frees the handle, and only once no call holds the lock or can start.
+
+mod owner;
+mod watcher;
+
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, TryLockError};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Health, Result};
+use smallvec::SmallVec;
+
+pub(crate) use owner::Owner;
+
+use crate::api::library::Library;
+use crate::api::nccl::{ncclComm_t, ncclConfig_t, ncclSuccess, ncclUniqueId};
+use crate::comm::signals::Signals;
+use crate::comm::teardown::TeardownGuard;
+use crate::comm::window::Window;
+use crate::runtime::{exit, poll};
+
+/// How often the watcher asks the library for errors. Teardown's deadlines are counted in these,
+/// since the clock also runs while this process is stopped.
+const TICK: Duration = Duration::from_millis(100);
+/// How long dropping waits for teardown, which then goes on in the background. The library waits
+/// for graphs that captured the communicator and for peers on this host, and either may be waiting
+/// for the thread that drops.
+pub(crate) const GRACE: Duration = Duration::from_secs(5);
+/// The same after a failure, when there is no work left to finish.
+const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
+
+pub(crate) struct Handle {
+    pub library: &'static Library,
+    pub health: Arc<Health>,
+    pub signals: Signals,
+    pub windows: Mutex<Vec<Window>>,
+    /// Dropped after the library's communicator, if it is certain that no kernel is still to come.
+    workspaces: Mutex<Vec<ManuallyDrop<Box<dyn Send>>>>,
+    /// Frees the semaphores. It owns them, so it is leaked unless it has run.
+    free_semaphores: Mutex<Option<ManuallyDrop<Cleanup>>>,
+    /// Whether a graph, which may be replayed at any time, has captured a call. It is set by a
+    /// call and read once there are no more, which the lock of `calls` orders.
+    captured: AtomicBool,
+    name: String,
+    /// Release and acquire hand the watcher a handle whose init is still running.
+    raw: AtomicPtr<c_void>,
+    /// Set by init, before other threads have the communicator; orders nothing.
+    non_blocking: AtomicBool,
+    calls: Mutex<()>,
+    /// Whether finalising has begun, the one call whose deadline the watcher keeps. It is in one
+    /// total order with the start of the exit, so the watcher never winds down beside that call.
+    finalizing: AtomicBool,
+    /// Whether the last call has been made. The lock of `calls` orders it.
+    closed: AtomicBool,
+    /// The health of every communicator in the current call, if there are several.
+    batch: Mutex<Vec<Arc<Health>>>,
+    phase: Mutex<Phase>,
+    changed: Condvar,
+    teardown: Option<TeardownGuard>,
+}
+
+type Cleanup = Box<dyn FnOnce() + Send>;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    Open,
+    Finalized,
+    Freed,
+}
+
+impl Handle {
+    /// Makes the vendor's communicator on the current device. It waits for the other ranks.
+    pub fn init(&self, id: ncclUniqueId, rank: usize, world_size: usize) -> Result<()> {
+        let (library, rank, size) = (self.library, rank as c_int, world_size as c_int);
+        let mut config = ncclConfig_t::blocking();
+        Self::call(&[self], || {
+            // In a group, init yields the handle before it blocks, so the watcher can abort it.
+            let mut raw: ncclComm_t = null_mut();
+            let raw = &raw mut raw;
+            // SAFETY: `raw` is a live local, which a library writes during init or as its group ends.
+            let publish = || self.raw.store(unsafe { raw.read() }, Ordering::Release);
+            let in_progress = library.group(|| {
+                // SAFETY: the arguments outlive the group.
+                let status = unsafe {
+                    match library.api.ncclCommInitRankConfig {
+                        Some(init) => init(raw, size, id, rank, &mut config),
+                        None => (library.api.ncclCommInitRank)(raw, size, id, rank),
+                    }
+                };
+                publish();
+                library.check("ncclCommInitRank", status)
+            });
+            publish();
+            library.after_first_init.call_once(exit::get_ahead);
+            self.non_blocking.store(in_progress == Ok(true), Ordering::Relaxed);
+            in_progress
+        })
+    }
+
+    /// Runs `calls` with the locks of `handles`, which are distinct and sorted by address, and waits
+    /// until the library has queued the work. `calls` returns whether that is still in progress.
+    /// An error fails every communicator.
+    #[inline(always)]
+    pub fn call(handles: &[&Self], calls: impl FnOnce() -> Result<bool>) -> Result<()> {
+        let (_turn, _turns);
+        match handles {
+            [handle] => _turn = lock(&handle.calls),
+            _ => _turns = Self::take_turns(handles),
+        }
+        let queue = || {
+            Self::check_all(handles)?;
+            if handles.iter().any(|handle| handle.closed.load(Ordering::Relaxed)) {
+                return Err(Error::invalid("the communicator has been closed"));
+            } else if calls()? {
+                Self::wait_until_queued(handles)?;
+            }
+            Self::check_all(handles)
+        };
+        queue().map_err(|error| Self::fail(handles, error))
+    }
+
+    /// As [`fail`](Self::fail), after calls on the user's memory, with no lock held. Until it is
+    /// aborted, a non-blocking library may yet launch them, after the event that guards that memory.
+    #[cold]
+    pub fn fail_queueing(handles: &[&Self], error: Error) -> Error {
+        let cause = Self::fail(handles, error);
+        for handle in handles.iter().filter(|handle| handle.is_non_blocking()) {
+            handle.wait_until_freed(GRACE_AFTER_FAILURE);
+        }
+        cause
+    }
+
+    /// Fails every communicator, and returns the cause.
+    #[cold]
+    pub fn fail(handles: &[&Self], error: Error) -> Error {
+        // An abort makes the library fail too; the cause is what came first.
+        let first = handles.iter().find_map(|handle| handle.health.check().err());
+        let cause = first.unwrap_or_else(|| handles[0].health.explain(error));
+        handles.iter().for_each(|handle| drop(handle.health.fail(cause.clone())));
+        cause
+    }
+
+    /// Keeps a workspace of the communicator for as long as work may touch it.
+    pub fn keep(&self, workspace: impl Send + 'static) {
+        lock(&self.workspaces).push(ManuallyDrop::new(Box::new(workspace)));
+    }
+
+    /// Runs `free` once no work can wait on the communicator's semaphores.
+    pub fn keep_semaphores(&self, free: impl FnOnce() + Send + 'static) {
+        *lock(&self.free_semaphores) = Some(ManuallyDrop::new(Box::new(free)));
+    }
+
+    /// Says that a graph has captured one of the communicator's calls.
+    pub fn note_capture(&self) {
+        self.captured.store(true, Ordering::Relaxed);
+    }
+
+    /// Returns whether a graph has captured one of its calls.
+    pub fn is_captured(&self) -> bool {
+        self.captured.load(Ordering::Relaxed)
+    }
+
+    /// Says that set-up is over.
+    pub fn open(self: &Arc<Self>) {
+        if let Some(teardown) = &self.teardown {
+            teardown.open(self);
+        }
+    }
+
+    /// Keeps calls from starting until the result is dropped, if none is running or can be
+    /// replayed.
+    pub fn pause_if_idle(&self) -> Option<MutexGuard<'_, ()>> {
+        self.try_turn().filter(|_| !self.is_captured() && !self.health.has_unfinished_calls())
+    }
+
+    /// The vendor's handle, which is live within [`call`](Self::call).
+    #[inline]
+    pub fn raw(&self) -> ncclComm_t {
+        self.raw.load(Ordering::Acquire)
+    }
+
+    /// Whether the library may launch work from a thread of its own.
+    #[inline]
+    pub fn is_non_blocking(&self) -> bool {
+        self.non_blocking.load(Ordering::Relaxed)
+    }
+
+    fn new(
+        library: &'static Library,
+        health: Arc<Health>,
+        signals: Signals,
+        name: &str,
+        teardown: Option<TeardownGuard>,
+    ) -> Self {
+        Self {
+            library,
+            health,
+            signals,
+            windows: Mutex::default(),
+            workspaces: Mutex::default(),
+            free_semaphores: Mutex::default(),
+            captured: AtomicBool::new(false),
+            name: name.into(),
+            raw: AtomicPtr::default(),
+            non_blocking: AtomicBool::new(false),
+            calls: Mutex::default(),
+            finalizing: AtomicBool::new(false),
+            closed: AtomicBool::new(false),
+            batch: Mutex::default(),
+            phase: Mutex::new(Phase::Open),
+            changed: Condvar::new(),
+            teardown,
+        }
+    }
+
+    #[inline]
+    fn check_all(handles: &[&Self]) -> Result<()> {
+        handles.iter().try_for_each(|handle| handle.health.check())
+    }
+
+    #[cold]
+    fn wait_until_queued(handles: &[&Self]) -> Result<bool> {
+        // A deadline that passes fails the health.
+        poll(Duration::MAX, || {
+            Self::check_all(handles)?;
+            handles.iter().try_fold(true, |done, handle| Ok(done & !handle.in_progress()?))
+        })
+    }
+
+    fn take_turns<'a>(batch: &[&'a Self]) -> SmallVec<[Turn<'a>; 4]> {
+        let take = |handle: &&'a Self| {
+            let guard = lock(&handle.calls);
+            lock(&handle.batch).extend(batch.iter().map(|handle| handle.health.clone()));
+            Turn { batch: &handle.batch, _guard: guard }
+        };
+        batch.iter().map(take).collect()
+    }
+
+    fn try_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        match self.calls.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Asks the library for the state of the communicator. The caller holds the lock.
+    fn in_progress(&self) -> Result<bool> {
+        let (library, raw, mut state) = (self.library, self.raw(), ncclSuccess);
+        if raw.is_null() {
+            return Ok(false);
+        }
+        // SAFETY: the handle is not freed while the lock is held.
+        let status = unsafe { (library.api.ncclCommGetAsyncError)(raw, &mut state) };
+        library.check("ncclCommGetAsyncError", status)?;
+        library
+            .check("communication", state)
+            .map_err(|e| e.context(format_args!("{:?}", self.name)))
+    }
+
+    /// Waits for queued work as a call like any other, which the watcher can still abort.
+    fn finalize(&self) {
+        if let Some(teardown) = &self.teardown {
+            teardown.wait_until_safe();
+        }
+        self.finalizing.store(true, Ordering::SeqCst);
+        if exit::has_begun() {
+            return self.finalizing.store(false, Ordering::SeqCst);
+        }
+        let finalized = Self::call(&[self], || {
+            self.closed.store(true, Ordering::Relaxed);
+            lock(&self.windows).iter().try_for_each(|window| window.deregister(self))?;
+            let Some(finalize) = self.library.api.ncclCommFinalize else { return Ok(false) };
+            // SAFETY: the handle is live within `call`.
+            self.library.check("ncclCommFinalize", unsafe { finalize(self.raw()) })
+        });
+        if finalized.is_ok() {
+            self.advance(Phase::Finalized);
+        }
+    }
+
+    fn wait_until_freed(&self, patience: Duration) {
+        let busy = |phase: &mut Phase| *phase != Phase::Freed;
+        let mut left = patience;
+        while !left.is_zero() && busy(&mut lock(&self.phase)) {
+            let step = left.min(TICK);
+            drop(self.changed.wait_timeout_while(lock(&self.phase), step, busy));
+            left -= step;
+        }
+    }
+
+    fn advance(&self, to: Phase) {
+        let mut phase = lock(&self.phase);
+        *phase = to.max(*phase);
+        self.changed.notify_all();
+    }
+}
+
+/// The hold on a communicator of a call that spans several.
+struct Turn<'a> {
+    batch: &'a Mutex<Vec<Arc<Health>>>,
+    _guard: MutexGuard<'a, ()>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        lock(self.batch).clear();
+    }
+}

@@ -1,0 +1,83 @@
+//! Starts a communicator's watcher, and begins its teardown when it is closed or dropped.
+
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Health, Result};
+
+use super::{GRACE, GRACE_AFTER_FAILURE, Handle, Phase};
+use crate::api::library::Library;
+use crate::api::vendor::Vendor;
+use crate::comm::signals::Signals;
+use crate::comm::teardown::TeardownGuard;
+use crate::runtime::exit;
+use crate::runtime::gpu::Gpu;
+
+/// Keeps a communicator open; dropping it tears the communicator down.
+pub(crate) struct Owner<V: Vendor> {
+    pub gpu: &'static Gpu<V>,
+    pub handle: Arc<Handle>,
+    leaving: Once,
+}
+
+impl<V: Vendor> Owner<V> {
+    /// Starts watching a communicator that [`Handle::init`] is yet to make.
+    pub fn new(
+        gpu: &'static Gpu<V>,
+        library: &'static Library,
+        health: Arc<Health>,
+        name: &str,
+        teardown: Option<TeardownGuard>,
+    ) -> Result<Self> {
+        let handle = Arc::new(Handle::new(library, health, Signals::new(gpu)?, name, teardown));
+        handle.health.subscribe(&handle);
+        exit::register(&handle.health);
+        let watched = handle.clone();
+        gpu.spawn("ccl-gpu-watch", move || watched.watch(gpu))?;
+        Ok(Self { gpu, handle, leaving: Once::new() })
+    }
+
+    /// Tears the communicator down, or says at the deadline that the library has not.
+    pub fn close(&self) -> Result<()> {
+        let Handle { health, library, name, teardown, .. } = &*self.handle;
+        self.leave(Duration::MAX);
+        // Ranks that share a process put teardown off, and so cannot wait for it.
+        if *lock(&self.handle.phase) == Phase::Freed || teardown.is_some() {
+            return health.check();
+        }
+        let message = format!(
+            "closing {name:?} timed out after {:?} inside {}, which waits for the graphs that \
+             captured it and for the other ranks of this host",
+            health.timeout(),
+            library.name
+        );
+        Err(health.fail(health.explain(Error::new(ErrorKind::Timeout, message))))
+    }
+
+    /// Begins teardown, and waits for it up to `patience` and the timeout. Only the first call does.
+    fn leave(&self, patience: Duration) {
+        let (handle, patience) = (&self.handle, patience.min(self.handle.health.timeout()));
+        self.leaving.call_once(|| {
+            handle.teardown.iter().for_each(TeardownGuard::retire);
+            if handle.health.check().is_ok() && !exit::has_begun() {
+                let closing = handle.clone();
+                if let Err(error) = self.gpu.spawn("ccl-gpu-close", move || closing.finalize()) {
+                    handle.health.fail(error);
+                }
+            }
+            if handle.teardown.is_some() {
+                TeardownGuard::wait_for_teardown(patience.min(GRACE));
+            } else {
+                handle.wait_until_freed(patience);
+            }
+        });
+    }
+}
+
+impl<V: Vendor> Drop for Owner<V> {
+    fn drop(&mut self) {
+        let healthy = self.handle.health.check().is_ok();
+        self.leave(if healthy { GRACE } else { GRACE_AFTER_FAILURE });
+    }
+}

@@ -1,0 +1,142 @@
+//! The watcher: a thread for each communicator that polls for errors, and then aborts or destroys it.
+//!
+//! Calls block. The library's non-blocking mode starts a thread for each one, and before 2.22 keeps
+//! pointers into the threads that made earlier calls. A call can therefore be stuck inside the
+//! library, connecting to a peer. The watcher gets it out with an abort inside a group, which stops
+//! everything at once and frees the handle only when the group ends: after the call has left. Older
+//! libraries free at once, so there the abort waits for the call.
+//!
+//! `NCCL_COMM_BLOCKING=0` overrides our choice. A call then polls, and leaves by itself.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, FailureListener, Result};
+
+use super::{Handle, Phase, TICK};
+use crate::api::vendor::Vendor;
+use crate::comm::senders::Senders;
+use crate::runtime::gpu::Gpu;
+use crate::runtime::{exit, log_failure, poll};
+
+/// How long the calls that an exit has not waited for may go on.
+const GRACE_AT_EXIT: Duration = Duration::from_millis(500);
+
+impl Handle {
+    /// Runs the watcher, until the communicator has been freed or the process exits.
+    pub(super) fn watch<V: Vendor>(&self, gpu: &'static Gpu<V>) {
+        let mut finalizing = Duration::ZERO;
+        loop {
+            if self.finalizing.load(Ordering::Relaxed) {
+                finalizing += TICK;
+            }
+            let quiet = |phase: &mut Phase| *phase == Phase::Open && self.health.check().is_ok();
+            drop(self.changed.wait_timeout_while(lock(&self.phase), TICK, quiet));
+            if *lock(&self.phase) == Phase::Finalized {
+                // SAFETY: the owner is gone and its last call has returned.
+                let status = unsafe { (self.library.api.ncclCommDestroy)(self.raw()) };
+                log_failure(self.library.check("ncclCommDestroy", status));
+                if !self.is_captured() {
+                    lock(&self.workspaces).drain(..).map(ManuallyDrop::into_inner).for_each(drop);
+                    self.signals.retire();
+                }
+                break;
+            }
+            let state = self.health.check().and_then(|()| self.inspect(finalizing));
+            let is_left = exit::has_begun() && !self.finalizing.load(Ordering::SeqCst);
+            match state.and_then(|()| if is_left { self.wind_down() } else { Ok(()) }) {
+                Ok(()) if !is_left => continue,
+                // The end of the process frees it.
+                Ok(()) => {}
+                Err(error) => {
+                    log_failure(self.abort(gpu, &self.health.fail(self.health.explain(error))))
+                }
+            }
+            break;
+        }
+        lock(&self.windows).clear();
+        if !self.is_captured()
+            && !exit::has_begun()
+            && let Some(free) = lock(&self.free_semaphores).take()
+        {
+            ManuallyDrop::into_inner(free)();
+        }
+        if let Some(teardown) = &self.teardown {
+            teardown.end();
+        }
+        self.advance(Phase::Freed);
+    }
+
+    /// Looks for an error in a kernel or the library, or whether `finalizing` has taken too long.
+    fn inspect(&self, finalizing: Duration) -> Result<()> {
+        self.signals.check()?;
+        self.try_turn().map(|_guard| self.in_progress()).transpose()?;
+        let timeout = self.health.timeout();
+        if finalizing > timeout {
+            let (name, library) = (&self.name, self.library.name);
+            let message = format!("closing {name:?} timed out after {timeout:?} inside {library}");
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+        Ok(())
+    }
+
+    /// Refuses further calls, as the process exits. It fails unless those under way end soon.
+    fn wind_down(&self) -> Result<()> {
+        self.closed.store(true, Ordering::Relaxed);
+        let is_busy = || self.signals.replay().is_some() || self.health.has_unfinished_calls();
+        let is_idle = || self.try_turn().is_some() && !is_busy();
+        if poll(GRACE_AT_EXIT, || self.health.check().map(|()| is_idle()))? {
+            return Ok(());
+        }
+        let message = format!("the process exited with calls unfinished on {:?}", self.name);
+        Err(self.health.fail(Error::new(ErrorKind::Aborted, message)))
+    }
+
+    /// Stops and frees the communicator. Its health has failed, so no new call reaches the library.
+    fn abort<V: Vendor>(&self, gpu: &'static Gpu<V>, cause: &Error) -> Result<()> {
+        // A call that spans communicators may be stuck on one of the others.
+        let batch = lock(&self.batch).clone();
+        batch.iter().for_each(|health| drop(health.fail(cause.clone())));
+
+        // An aborted kernel leaves and sends wrong data, which nobody must take for a result.
+        self.health.release_streams(|| Senders::of(gpu).silence_failed());
+        self.signals.abort();
+
+        // A call that polls leaves by itself, and must not be polling during the abort.
+        let two_steps = self.library.aborts_in_two_steps();
+        while !poll(TICK, || Ok(self.try_turn().is_some()))? {
+            if two_steps && !self.is_non_blocking() && !self.raw().is_null() {
+                break;
+            }
+        }
+        let (library, raw) = (self.library, self.raw());
+        if raw.is_null() {
+            return Ok(());
+        }
+        // SAFETY: only this thread frees the handle, once; and either no call is using it, or the
+        // group defers the freeing until none is.
+        let abort = || library.check("ncclCommAbort", unsafe { (library.api.ncclCommAbort)(raw) });
+        if !two_steps {
+            return abort().map(drop);
+        }
+        let stop = || {
+            let stopped = abort();
+            drop(lock(&self.calls));
+            if let Some(teardown) = &self.teardown {
+                teardown.wait_until_safe();
+            }
+            stopped
+        };
+        library.group(stop).map(drop)
+    }
+}
+
+impl FailureListener for Handle {
+    fn on_failure(&self, _: &Error) {
+        // Taking the lock keeps the wake-up from falling between the watcher's look and its wait.
+        let _phase = lock(&self.phase);
+        self.changed.notify_all();
+    }
+}

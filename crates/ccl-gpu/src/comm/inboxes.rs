@@ -1,0 +1,48 @@
+//! Sets up the inboxes of expert parallelism: GPU memory of each rank that its peers' kernels write.
+
+use std::sync::{Arc, Mutex};
+
+use ccl_core::steps::{Inboxes, LINE};
+use ccl_core::sync::lock;
+use ccl_core::{Rendezvous, Result};
+
+use crate::api::vendor::Vendor;
+use crate::comm::communicator::Communicator;
+use crate::comm::setup::{on_helper, unanimous};
+use crate::comm::workspace::Workspace;
+
+/// `None` on all ranks if there is no peer path, or if one rank cannot have its inbox.
+pub(crate) fn open<V: Vendor>(
+    comm: &Communicator<V>,
+    half: usize,
+    rendezvous: &mut Rendezvous,
+) -> Result<Option<Inboxes>> {
+    if comm.peers.is_none() {
+        return Ok(None);
+    }
+    let (gpu, rank, handle) = (comm.owner.gpu, comm.end.rank, comm.owner.handle.clone());
+    let kernels = comm.kernels;
+    let allocate = move || {
+        let inbox =
+            kernels.token_kernels().and_then(|_| Workspace::new(gpu, LINE + 2 * half, LINE));
+        Ok(inbox.and_then(|inbox| Ok((inbox.offer()?, Arc::new(Mutex::new(inbox))))))
+    };
+    let own = on_helper(gpu, rendezvous, "allocating an inbox", allocate)?;
+    let addresses = unanimous(rendezvous, &own.clone().map(|(address, _)| address))?;
+    let mapped = match addresses.and_then(|addresses| Ok((addresses, own?.1))) {
+        Ok((addresses, inbox)) => {
+            handle.keep(inbox.clone());
+            let theirs = inbox.clone();
+            let map = move || Ok(lock(&theirs).map(rank, &addresses));
+            let all = on_helper(gpu, rendezvous, "mapping the peers' inboxes", map)?;
+            let all = unanimous(rendezvous, &all.clone().map(drop))?.and(all);
+            all.inspect(|all| lock(&inbox).share(rank, all.clone()))
+        }
+        Err(why) => Err(why),
+    };
+    let all = mapped.inspect_err(|why| tracing::warn!("tokens go the vendor's way: {why}"));
+    Ok(all.ok().map(|all| Inboxes {
+        ranks: std::array::from_fn(|rank| all.get(rank).map_or(0, |it| it.ptr.addr() as u64)),
+        half: half as u64,
+    }))
+}

@@ -1,0 +1,177 @@
+//! Every operation, as calls of the vendor's library.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::time::Duration;
+
+use ccl_core::{Error, Op, OpKind, RawStream, Result, Span};
+
+use crate::api::nccl::{self, BYTES, ncclDataType_t, ncclMax, ncclRedOp_t};
+use crate::api::vendor::Vendor;
+use crate::comm::handle::Handle;
+use crate::comm::setup::Rehearsal;
+use crate::runtime::gpu::Gpu;
+
+/// A rank's place in a communicator.
+#[derive(Clone, Copy)]
+pub(crate) struct End {
+    pub rank: usize,
+    pub world_size: usize,
+    /// The most bytes that the workspace can stage for one peer.
+    pub chunk: usize,
+}
+
+impl End {
+    pub fn peers(self) -> impl Iterator<Item = usize> {
+        (0..self.world_size).filter(move |&peer| peer != self.rank)
+    }
+
+    /// Exchanges a byte with every peer. The library connects a pair on its first message, and
+    /// doing that later could wait for a kernel of a rank in the same context.
+    pub fn connect_all<V: Vendor>(self, on: &Rehearsal<V>, handle: &Handle) -> Result<()> {
+        let queue = Queue { gpu: on.gpu, handle, end: self, stream: on.stream };
+        let scratch = Span { ptr: on.gpu.scratch(), bytes: 2 };
+        let parts = |_| (scratch.part(0..1), scratch.part(1..2));
+        // SAFETY: the scratch memory is never freed, and this runs within `Handle::call`.
+        let group = || unsafe { queue.exchange_with_peers(parts) }.map(|()| false);
+        Handle::call(&[handle], || handle.library.group(group))?;
+        on.wait(&handle.health, Duration::MAX).map(drop)
+    }
+}
+
+/// Whether one call of the library does it, so that it needs no group.
+#[inline]
+pub(crate) fn is_native(kind: OpKind) -> bool {
+    use OpKind::*;
+    matches!(kind, AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Barrier)
+}
+
+/// What `whole` has of the `length` bytes that begin `at` bytes into it.
+pub(crate) fn piece(whole: Range<usize>, at: usize, length: usize) -> Range<usize> {
+    (whole.start + at).min(whole.end)..(whole.start + at + length).min(whole.end)
+}
+
+/// Where an operation goes. Its methods are called within [`Handle::call`], with memory and a
+/// stream that stay alive until the work is done.
+pub(crate) struct Queue<'a, V: Vendor> {
+    pub gpu: &'a Gpu<V>,
+    pub handle: &'a Handle,
+    pub end: End,
+    pub stream: RawStream,
+}
+
+/// Calls the library on a [`Queue`]'s communicator and stream.
+macro_rules! queue {
+    ($queue:ident.$function:ident($($argument:expr),*)) => {{
+        let Queue { handle, stream, .. } = *$queue;
+        let function = handle.library.api.$function;
+        // SAFETY: the contract of `Queue`; the counts are those of the spans.
+        let status = unsafe { function($($argument,)* handle.raw(), stream) };
+        handle.library.check(stringify!($function), status)
+    }};
+}
+
+impl<V: Vendor> Queue<'_, V> {
+    /// Queues `op`, and returns whether the library is still doing so. All but the native kinds
+    /// need a group around them.
+    #[inline]
+    pub unsafe fn issue(&self, op: &Op<'_>) -> Result<bool> {
+        let End { rank, world_size, chunk } = self.end;
+        let (kind, count, root) = (op.signature.kind, op.signature.count, op.signature.root);
+        let (input, output) = (op.input.ptr.cast_const().cast(), op.output.ptr.cast());
+        let sent_to = |peer| op.input.part(op.sent_to(rank, peer));
+        let received_from = |peer| op.output.part(op.received_from(rank, peer));
+        // SAFETY: the contract of `Queue`, for parts of the operation's own memory.
+        let exchange = |peer| unsafe { self.exchange(sent_to(peer), received_from(peer), peer) };
+        // SAFETY: as above.
+        let keep_own_part = || unsafe { self.copy(sent_to(rank), received_from(rank)) };
+        match kind {
+            OpKind::Send | OpKind::Recv => exchange(root).map(|()| false),
+            // One rank's reduction is a copy, and NCCL's own loses the tail of a long average.
+            _ if world_size == 1 => keep_own_part().map(|()| false),
+            OpKind::Barrier => {
+                let byte = self.gpu.scratch().cast();
+                queue!(self.ncclAllReduce(byte, byte, 1, BYTES, ncclMax))
+            }
+            _ if count == 0 && !kind.is_uneven() => Ok(false),
+            OpKind::AllReduce => {
+                let (dtype, reduce) = reduction(op)?;
+                queue!(self.ncclAllReduce(input, output, count, dtype, reduce))
+            }
+            OpKind::Reduce => {
+                let (dtype, reduce) = reduction(op)?;
+                // A buffer that this rank does not use must still pass the library's pointer checks.
+                let output = if rank == root { output } else { op.input.ptr.cast() };
+                queue!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))
+            }
+            OpKind::ReduceScatter => {
+                let (dtype, reduce) = reduction(op)?;
+                queue!(self.ncclReduceScatter(input, output, count, dtype, reduce))
+            }
+            OpKind::Broadcast => {
+                let input = if rank == root { input } else { output };
+                queue!(self.ncclBroadcast(input, output, op.output.bytes, BYTES, root as c_int))
+            }
+            OpKind::AllGather => queue!(self.ncclAllGather(input, output, op.input.bytes, BYTES)),
+            OpKind::ReduceScatterV => {
+                let (dtype, reduce) = reduction(op)?;
+                for (root, &count) in op.send_counts.iter().enumerate().filter(|(_, n)| **n > 0) {
+                    let input = sent_to(root).ptr.cast();
+                    let output = if rank == root { output } else { input };
+                    queue!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))?;
+                }
+                Ok(false)
+            }
+            // A peer may be working in place, a chunk at a time.
+            OpKind::AllToAll => {
+                keep_own_part()?;
+                for at in (0..sent_to(rank).bytes).step_by(chunk) {
+                    let cut = |whole: Span| whole.part(piece(0..whole.bytes, at, chunk));
+                    let parts = |peer| (cut(sent_to(peer)), cut(received_from(peer)));
+                    // SAFETY: as above.
+                    unsafe { self.exchange_with_peers(parts) }?;
+                }
+                Ok(false)
+            }
+            _ => {
+                keep_own_part()?;
+                self.end.peers().try_for_each(exchange)?;
+                Ok(false)
+            }
+        }
+    }
+
+    /// Within a group, sends each peer the first of its `parts` and receives the second.
+    pub unsafe fn exchange_with_peers(&self, parts: impl Fn(usize) -> (Span, Span)) -> Result<()> {
+        self.end.peers().try_for_each(|peer| {
+            let (send, receive) = parts(peer);
+            // SAFETY: the contract of `Queue`.
+            unsafe { self.exchange(send, receive, peer) }
+        })
+    }
+
+    /// Sends and receives within a group. Both sides skip what is empty.
+    unsafe fn exchange(&self, send: Span, receive: Span, peer: usize) -> Result<()> {
+        if send.bytes > 0 {
+            queue!(self.ncclSend(send.ptr.cast(), send.bytes, BYTES, peer as c_int))?;
+        }
+        if receive.bytes > 0 {
+            queue!(self.ncclRecv(receive.ptr.cast(), receive.bytes, BYTES, peer as c_int))?;
+        }
+        Ok(())
+    }
+
+    pub unsafe fn copy(&self, from: Span, to: Span) -> Result<()> {
+        if to.bytes == 0 || from.ptr == to.ptr {
+            return Ok(());
+        }
+        // SAFETY: the contract of `Queue`; a rank sends itself as much as it receives.
+        self.gpu.enter(|vendor| unsafe { vendor.copy(from.ptr, to.ptr, to.bytes, self.stream) })
+    }
+}
+
+#[inline]
+fn reduction(op: &Op<'_>) -> Result<(ncclDataType_t, ncclRedOp_t)> {
+    let mapped = op.signature.reduce.and_then(|reduce| nccl::reduction(op.signature.dtype, reduce));
+    mapped.ok_or_else(|| Error::other(format!("{op} is not a reduction that the library has")))
+}

@@ -1,0 +1,150 @@
+//! The peer path: which calls our kernels take, and how each is launched.
+
+mod links;
+mod self_test;
+mod setup;
+
+use ccl_core::{Op, OpKind, RawStream, ReduceOp, Result, Signature, Span};
+
+pub(crate) use setup::{Proposal, equip};
+
+use crate::api::vendor::Vendor;
+use crate::comm::workspace::Layout;
+use crate::kernels::loaded::PeerKernels;
+use crate::kernels::{CLUSTER, NormArguments, PACK, THREADS, TILE_BYTES, float_index};
+use crate::runtime::gpu::Gpu;
+
+/// One rank's kernels and workspaces. Every choice here follows from what all ranks agreed on.
+#[derive(Clone, Copy)]
+pub(crate) struct Peers {
+    kernels: &'static PeerKernels,
+    layout: Layout,
+    /// The blocks that share a row of a fused norm.
+    cluster: usize,
+    /// The largest message, in bytes.
+    limit: usize,
+    /// What is the same in every call.
+    arguments: Arguments,
+}
+
+/// `Call` of peer.cu.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Arguments {
+    input: usize,
+    output: usize,
+    own: usize,
+    rank: u32,
+    world: u32,
+    slots: u32,
+    ticket: u32,
+    tile: u32,
+    bytes: usize,
+    peers: [usize; 8],
+    signals: usize,
+    norm: NormArguments,
+}
+
+/// Smaller tiles only add barriers.
+const LEAST_TILE: usize = 16 << 10;
+
+impl Peers {
+    /// Whether a call goes this way.
+    #[inline]
+    pub fn takes(&self, Signature { kind, dtype, reduce, count, .. }: &Signature) -> bool {
+        let (bytes, room) = (count.saturating_mul(dtype.size()), self.layout.slots * PACK);
+        let sums = *reduce == Some(ReduceOp::Sum) && float_index(*dtype).is_some_and(|at| at < 3);
+        let is_small = |room| bytes <= room && bytes * self.arguments.world as usize <= self.limit;
+        match kind {
+            _ if bytes == 0 => false,
+            OpKind::AllReduce => sums && bytes <= self.limit,
+            OpKind::ReduceScatter => sums && is_small(room),
+            OpKind::AllGather => is_small(room / 2),
+            _ => false,
+        }
+    }
+
+    /// Queues `op`, which it [`takes`](Self::takes), and returns whether that included its norm.
+    ///
+    /// # Safety
+    ///
+    /// As for `Collectives::enqueue`. The thread is in the GPU's context, and the communicator's
+    /// kernel before this one is over when it starts.
+    #[inline]
+    pub unsafe fn issue<V: Vendor>(
+        &self,
+        gpu: &Gpu<V>,
+        op: &Op<'_>,
+        ticket: u32,
+        stream: RawStream,
+    ) -> Result<bool> {
+        let Signature { kind, dtype, count, .. } = op.signature;
+        let (kernels, Layout { slots, blocks, .. }) = (self.kernels, self.layout);
+        let (float, bytes) = (float_index(dtype).unwrap_or(0), count * dtype.size());
+        let (input, output) = (op.input.ptr.addr(), op.output.ptr.addr());
+        let mut arguments = Arguments { input, output, ticket, bytes, ..self.arguments };
+        // Small blocks spread a small message over more processors.
+        let grid = |slots: usize| {
+            let threads = if slots > 8192 { 256 } else { 128 };
+            (slots.div_ceil(threads), threads)
+        };
+        let (world, packs) = (arguments.world as usize, bytes.div_ceil(PACK));
+        let share = packs.div_ceil(world).next_multiple_of(256);
+        let (kernel, shape) = match (kind, self.cluster_for_each_row(op)) {
+            (OpKind::AllGather, _) => {
+                let kernel = if op.slabs { kernels.all_gather_fenced } else { kernels.all_gather };
+                (kernel, grid(bytes.div_ceil(PACK / 2)))
+            }
+            (OpKind::ReduceScatter, _) => (kernels.reduce_scatter[float], grid(packs)),
+            (_, Some(shape)) => {
+                arguments.norm = NormArguments::of(op);
+                (kernels.push_norm[float], shape)
+            }
+            _ if packs <= slots => (kernels.push[float], grid(packs)),
+            _ if 2 * share <= slots => (kernels.push_twice[float], grid(share)),
+            _ => {
+                let largest = TILE_BYTES / world.next_power_of_two() * world;
+                let mut tile =
+                    bytes.div_ceil(blocks).next_multiple_of(512).clamp(LEAST_TILE, largest);
+                let row = op.norm.map(|norm| norm.weight.bytes);
+                if let Some(row) = row.filter(|&row| row <= largest && bytes / row <= blocks) {
+                    (tile, arguments.norm) = (row, NormArguments::of(op));
+                }
+                arguments.tile = tile as u32;
+                (kernels.two_shot[float], (bytes.div_ceil(tile).min(blocks), THREADS))
+            }
+        };
+        // SAFETY: the caller's promise; the shape is within the workspaces' slots and blocks.
+        unsafe { gpu.launch(kernel, shape, arguments, stream) }?;
+        Ok(arguments.norm.row_bytes > 0)
+    }
+
+    fn new(
+        kernels: &'static PeerKernels,
+        proposal: &Proposal,
+        rank: usize,
+        workspaces: &[Span],
+        signals: usize,
+    ) -> Self {
+        let Proposal { layout, clusters, limit, .. } = *proposal;
+        let arguments = Arguments {
+            own: workspaces[rank].ptr.addr(),
+            rank: rank as u32,
+            world: workspaces.len() as u32,
+            slots: layout.slots as u32,
+            peers: std::array::from_fn(|rank| workspaces.get(rank).map_or(0, |at| at.ptr.addr())),
+            signals,
+            ..Arguments::default()
+        };
+        Self { kernels, layout, cluster: if clusters { CLUSTER } else { 1 }, limit, arguments }
+    }
+
+    /// The shape of a fused push, if `op` has a norm and a slot for each pack of its padded rows.
+    #[inline]
+    fn cluster_for_each_row(&self, op: &Op<'_>) -> Option<(usize, usize)> {
+        let row = op.norm?.weight.bytes;
+        let threads = row.div_ceil(PACK * self.cluster).next_multiple_of(32);
+        let (blocks, most) = (op.output.bytes / row * self.cluster, 1024.min(2048 / self.cluster));
+        (threads <= most && blocks * threads <= self.layout.slots).then_some((blocks, threads))
+    }
+}

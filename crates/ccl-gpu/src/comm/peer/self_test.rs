@@ -1,0 +1,89 @@
+//! A few sums through every protocol, checked on the host, before the peer path carries real data.
+
+use std::time::Duration;
+
+use ccl_core::ReduceOp::Sum;
+use ccl_core::{DType, Error, ErrorKind, Norm, Op, OpKind, Result, Signature, Span, scalar};
+
+use super::Peers;
+use crate::api::vendor::Vendor;
+use crate::comm::handle::Handle;
+use crate::comm::setup::Rehearsal;
+use crate::runtime::gpu::Gpu;
+
+/// How long the peers' data may take to show. After that the kernels are stopped.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Several warps, and a last pack that is not whole. It fits the smallest workspace.
+const COUNT: usize = 1021;
+const BYTES: usize = 4 * COUNT;
+/// The seeds of the residual and the weight. Those of the terms are the ranks.
+const SEEDS: [usize; 2] = [8, 9];
+const EPSILON: f32 = 0.5;
+/// A stale copy of a peer's memory shows only when an address is used again.
+const PASSES: usize = 2;
+
+/// Puts this rank's terms, the residual and the weight in `staging`.
+pub(super) fn prepare<V: Vendor>(gpu: &Gpu<V>, rank: usize, staging: Span) -> Result<()> {
+    let memory = bytes_of([rank, SEEDS[0], SEEDS[1]].map(values));
+    // SAFETY: staging memory is larger than this, and nothing else uses it yet.
+    unsafe { gpu.transfer(memory.as_ptr(), staging.ptr, memory.len()) }
+}
+
+/// Sums by pushing, in two shots, and with a norm, each time what the sum before it gave. Every
+/// rank runs this at once, on a thread in the GPU's context. Its kernels are over when it returns,
+/// unless the communicator has failed.
+pub(super) fn run<V: Vendor>(
+    peers: &Peers,
+    on: &Rehearsal<V>,
+    handle: &Handle,
+    staging: Span,
+) -> Result<()> {
+    let part = |index: usize| staging.part(index * BYTES..(index + 1) * BYTES);
+    let mut signature = Signature::new(OpKind::AllReduce, DType::F32);
+    (signature.count, signature.reduce) = (COUNT, Some(Sum));
+    let [sum, mut fused] = [Op::new(signature, part(0), part(0)); 2];
+    fused.norm = Some(Norm::new(part(1), part(2), EPSILON));
+    let mut no_slots = *peers;
+    no_slots.layout.slots = 0;
+    let refuse = |why| Err(Error::new(ErrorKind::Unsupported, why));
+    // One at a time, since a kernel that waits for its turn can block a peer's in a shared context.
+    for (peers, op) in [(peers, sum), (&no_slots, sum), (peers, fused)].repeat(PASSES) {
+        // SAFETY: the workspaces outlive the kernel, and the one before it is over.
+        unsafe { peers.issue(on.gpu, &op, 0, on.stream) }?;
+        if !on.wait(&handle.health, PATIENCE.min(handle.health.timeout() / 2))? {
+            handle.signals.abort();
+            on.wait(&handle.health, Duration::MAX)?;
+            return refuse("the peers' data did not arrive in the self-test");
+        }
+    }
+    let mut memory = vec![0; 3 * BYTES];
+    // SAFETY: the kernels are over.
+    unsafe { on.gpu.transfer(staging.ptr, memory.as_mut_ptr(), memory.len()) }?;
+    if memory == expected(peers.arguments.world as usize) {
+        Ok(())
+    } else {
+        refuse("the self-test's sums were wrong")
+    }
+}
+
+fn expected(world_size: usize) -> Vec<u8> {
+    let (mut terms, [mut residual, weight]) =
+        (Vec::from_iter((0..world_size).map(values)), SEEDS.map(values));
+    let again = |x: f32| scalar::fold(Sum, std::iter::repeat_n(x, world_size));
+    for _ in 0..PASSES {
+        let total = |i: usize| again(again(scalar::fold(Sum, terms.iter().map(|term| term[i]))?)?);
+        let mut row = Vec::from_iter((0..COUNT).filter_map(total));
+        scalar::rms_norm(&mut row, &mut residual, &weight, EPSILON);
+        terms.fill(row);
+    }
+    let row = terms.swap_remove(0);
+    bytes_of([row, residual, weight])
+}
+
+fn values(seed: usize) -> Vec<f32> {
+    (0..COUNT).map(|i| ((i * 31 + seed * 17) % 257) as f32 / 7.0).collect()
+}
+
+fn bytes_of(parts: [Vec<f32>; 3]) -> Vec<u8> {
+    parts.iter().flatten().flat_map(|x| x.to_ne_bytes()).collect()
+}

@@ -1,0 +1,62 @@
+//! Stops the queued kernels of failed communicators from sending.
+//!
+//! An abort lets a stream go on with wrong data. A kernel behind it would pass that to its peers,
+//! which cannot tell. So before any abort, the host clears `alive` in each failed workspace.
+
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
+
+use ccl_core::Health;
+use ccl_core::sync::lock;
+
+use crate::api::vendor::Vendor;
+use crate::kernels::ALIVE_OFFSET;
+use crate::runtime::exit::Visit;
+use crate::runtime::gpu::Gpu;
+use crate::runtime::log_failure;
+
+/// How long an abort waits for that. The driver may block until the abort has happened.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// The addresses of the workspaces that peer kernels use on a GPU, each with its communicator's health.
+pub(crate) struct Senders<V: Vendor> {
+    gpu: &'static Gpu<V>,
+    workspaces: Mutex<Vec<(usize, Weak<Health>)>>,
+}
+
+impl<V: Vendor> Senders<V> {
+    /// Returns the one instance for `gpu`.
+    pub fn of(gpu: &'static Gpu<V>) -> &'static Self {
+        gpu.state(|| Self { gpu, workspaces: Mutex::default() })
+    }
+
+    /// Notes that the kernels of a communicator send through `workspace`.
+    pub fn add(&self, workspace: *mut u8, health: &Arc<Health>) {
+        lock(&self.workspaces).push((workspace.expose_provenance(), Arc::downgrade(health)));
+    }
+
+    /// Undoes that, before the workspace goes to another communicator.
+    pub fn remove(&self, workspace: *mut u8) {
+        lock(&self.workspaces).retain(|(address, _)| *address != workspace.addr());
+    }
+
+    /// Keeps the kernels of every failed communicator that have not begun from sending. The calling
+    /// thread is in a [`Visit`].
+    pub fn silence_failed(&'static self) {
+        let (done, wait) = mpsc::channel::<()>();
+        log_failure(self.gpu.spawn_in(Visit::nested(), "ccl-gpu-silence", move || {
+            let _done = done;
+            let has_failed =
+                |health: &Weak<Health>| health.upgrade().is_none_or(|it| it.check().is_err());
+            // The lock keeps the workspaces from being reused meanwhile.
+            for (address, _) in
+                lock(&self.workspaces).extract_if(.., |(_, health)| has_failed(health))
+            {
+                let alive = std::ptr::with_exposed_provenance_mut(address + ALIVE_OFFSET);
+                // SAFETY: a workspace is never freed, and kernels only ever clear this word too.
+                log_failure(unsafe { self.gpu.fill(alive, 0, 1) });
+            }
+        }));
+        let _ = wait.recv_timeout(PATIENCE);
+    }
+}

@@ -1,0 +1,97 @@
+//! The stream on which a communicator's set-up runs kernels.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use ccl_core::{Error, ErrorKind, Health, Overtime, RawEvent, RawStream, Rendezvous, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::api::vendor::Vendor;
+use crate::runtime::gpu::Gpu;
+use crate::runtime::{exit, log_failure, poll};
+
+/// How long a rank waits for its helper between looks at the peers' failures.
+const SLICE: Duration = Duration::from_millis(50);
+
+/// Runs `work` on a thread that is abandoned at the deadline, or when any rank fails.
+pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
+    gpu: &'static Gpu<V>,
+    rendezvous: &Rendezvous,
+    doing: &str,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (sender, receiver) = mpsc::channel();
+    gpu.spawn("ccl-gpu-setup", move || drop(sender.send(work())))?;
+    let (name, mut overtime) = (V::COLLECTIVES.name, Overtime::after(rendezvous.deadline()));
+    let error = loop {
+        match receiver.recv_timeout(SLICE) {
+            // A peer's failure explains ours.
+            Ok(result) => return result.or_else(|error| rendezvous.check().and(Err(error))),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(Error::new(ErrorKind::Panic, format!("{doing} {name} panicked")));
+            }
+        }
+        if let Err(error) = rendezvous.check() {
+            break error;
+        } else if overtime.until().is_none() {
+            let timeout = rendezvous.health().timeout();
+            let message = format!(
+                "set-up timed out after {timeout:?} while {name} was {doing}; NCCL_DEBUG=INFO \
+                 shows where it stopped"
+            );
+            break rendezvous.health().explain(Error::new(ErrorKind::Timeout, message));
+        }
+    };
+    // The helper may be in a library that it has only just loaded, such as the compiler.
+    exit::stay_ahead(move |time| {
+        !matches!(receiver.recv_timeout(time), Err(RecvTimeoutError::Timeout))
+    });
+    Err(error)
+}
+
+/// Every rank's value, or the reason of the first rank that has none.
+pub(crate) fn unanimous<T: Serialize + DeserializeOwned>(
+    rendezvous: &mut Rendezvous,
+    own: &Result<T>,
+) -> Result<Result<Vec<T>>> {
+    let all = rendezvous.all_gather(own)?.into_iter().enumerate();
+    Ok(all
+        .map(|(rank, one)| one.map_err(|why| why.context(format_args!("on rank {rank}"))))
+        .collect())
+}
+
+/// It is made before any rank's kernel spins, since making a stream may wait for the whole device.
+pub(crate) struct Rehearsal<V: Vendor> {
+    pub gpu: &'static Gpu<V>,
+    pub stream: RawStream,
+    event: RawEvent,
+}
+
+impl<V: Vendor> Rehearsal<V> {
+    pub fn new(gpu: &'static Gpu<V>) -> Result<Self> {
+        gpu.relaxed(|vendor| {
+            Ok(Self { gpu, event: vendor.create_event(false)?, stream: vendor.create_stream(0)? })
+        })
+    }
+
+    /// Waits up to `patience` for the work so far, unless `health` fails. Returns whether it is done.
+    pub fn wait(&self, health: &Health, patience: Duration) -> Result<bool> {
+        // SAFETY: the stream and the event are ours.
+        self.gpu.relaxed(|vendor| unsafe {
+            vendor.record_event(self.event, self.stream)?;
+            poll(patience, || health.check().and_then(|()| vendor.is_complete(self.event)))
+        })
+    }
+}
+
+impl<V: Vendor> Drop for Rehearsal<V> {
+    fn drop(&mut self) {
+        // SAFETY: they are not used again.
+        unsafe {
+            log_failure(self.gpu.relaxed(|vendor| vendor.destroy_event(self.event)));
+            log_failure(self.gpu.destroy_stream(self.stream));
+        }
+    }
+}

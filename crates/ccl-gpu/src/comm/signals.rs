@@ -1,0 +1,135 @@
+//! The words of pinned host memory through which a communicator and its GPU talk.
+
+use std::num::NonZeroU32;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use ccl_core::steps::BadId;
+use ccl_core::sync::lock;
+use ccl_core::{Replay, Result};
+
+use crate::api::vendor::Vendor;
+use crate::runtime::gpu::Gpu;
+
+/// It begins with `Signals` of peer.cu. Those words stand alone, and order nothing.
+#[derive(Default)]
+#[repr(C)]
+struct Words {
+    abort: AtomicU32,
+    /// The ticket of the captured collective that a graph is in, or 0; and that of the message,
+    /// which may be on another branch.
+    replay: [AtomicU32; 2],
+    /// The alarm of plan.cu: this rank, and a [`BadId`] whose first word releases the others.
+    rank: AtomicU32,
+    bad_id: [AtomicU32; 3],
+}
+
+/// A GPU's unused words. Pinned memory is never freed, since that waits for the whole device.
+#[derive(Default)]
+struct SpareWords(Mutex<Vec<&'static Words>>);
+
+/// How many communicators one allocation serves.
+const SLAB: usize = 8192;
+/// Marks a ticket that the host has seen. The next stay of a graph writes the ticket without it.
+const SEEN: u32 = 1 << 31;
+
+pub(crate) struct Signals {
+    words: &'static Words,
+    spares: &'static SpareWords,
+    /// The stays that were seen, and whether the GPU is done with the words. They order nothing.
+    visits: [AtomicU64; 2],
+    reusable: AtomicBool,
+}
+
+impl Signals {
+    pub fn new<V: Vendor>(gpu: &'static Gpu<V>) -> Result<Self> {
+        let spares = gpu.state(SpareWords::default);
+        let mut unused = lock(&spares.0);
+        let words = loop {
+            if let Some(words) = unused.pop() {
+                break words;
+            }
+            let slab = gpu.relaxed(|vendor| vendor.malloc_host(SLAB * size_of::<Words>()))?;
+            // SAFETY: the memory has that size, is aligned to a page, and is never freed.
+            unused.extend(unsafe {
+                slab.write_bytes(0, SLAB * size_of::<Words>());
+                std::slice::from_raw_parts(slab.cast::<Words>(), SLAB)
+            });
+        };
+        let (visits, reusable) = Default::default();
+        Ok(Self { words, spares, visits, reusable })
+    }
+
+    /// The address of the words, which is the same on the GPU.
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(self.words).addr()
+    }
+
+    /// Where the GPU writes a ticket.
+    pub fn ticket(&self, is_message: bool) -> *mut u8 {
+        self.words.replay[usize::from(is_message)].as_ptr().cast()
+    }
+
+    /// Ends every spin of the communicator's kernels, now and later.
+    pub fn abort(&self) {
+        self.words.abort.store(1, Relaxed);
+    }
+
+    /// Fails if a kernel has raised the alarm.
+    pub fn check(&self) -> Result<()> {
+        let bad_id = BadId(self.words.bad_id.each_ref().map(|word| word.load(Acquire)));
+        bad_id.check(self.words.rank.load(Relaxed) as usize)
+    }
+
+    pub fn replay(&self) -> Option<Replay> {
+        let mark = |word| (word != 0).then_some(word | SEEN);
+        let look = |(word, visits): (&AtomicU32, &AtomicU64)| {
+            let word = word.fetch_update(Relaxed, Relaxed, mark).ok()?;
+            let is_new = u64::from(word & SEEN == 0);
+            let visit = visits.fetch_add(is_new, Relaxed) + is_new;
+            Some((is_new, Replay { ticket: NonZeroU32::new(word & !SEEN)?, visit }))
+        };
+        let stays = self.words.replay.iter().zip(&self.visits).filter_map(look);
+        stays.min_by_key(|&(is_new, _)| is_new).map(|(_, replay)| replay)
+    }
+
+    /// Says that no work on the GPU will touch the words again.
+    pub fn retire(&self) {
+        self.words.abort.store(0, Relaxed);
+        self.reusable.store(true, Relaxed);
+    }
+}
+
+impl Drop for Signals {
+    fn drop(&mut self) {
+        if *self.reusable.get_mut() {
+            lock(&self.spares.0).push(self.words);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_stays_in_one_call_are_told_apart() {
+        static SPARES: SpareWords = SpareWords(Mutex::new(Vec::new()));
+        let (words, (visits, reusable)) = (Box::leak(Box::default()), Default::default());
+        let signals = Signals { words, spares: &SPARES, visits, reusable };
+        assert_eq!(signals.replay(), None);
+        signals.words.replay[0].store(7, Relaxed);
+        let first = signals.replay().unwrap();
+        assert_eq!((first.ticket.get(), signals.replay()), (7, Some(first)));
+        signals.words.replay[0].store(7, Relaxed);
+        assert_ne!(signals.replay().unwrap().visit, first.visit);
+        // A message that stays is not hidden by collectives that come and go.
+        signals.words.replay[1].store(9 | SEEN, Relaxed);
+        signals.words.replay[0].store(7, Relaxed);
+        assert_eq!(signals.replay().unwrap().ticket.get(), 9);
+        signals.words.replay[1].store(0, Relaxed);
+        signals.words.replay[0].store(0, Relaxed);
+        assert_eq!(signals.replay(), None);
+    }
+}

@@ -1,0 +1,181 @@
+//! When a process that has several ranks may tear a communicator down.
+//!
+//! The library frees the resources of all the process's ranks when the last of them leaves. Freeing
+//! waits for every kernel on their GPUs and holds up new launches, which is a deadlock if one
+//! rank's kernel is spinning until another's is launched. So teardown is put off until no
+//! communicator is in use, or until a set-up finds them all idle and can keep them so.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Condvar, Mutex, Weak};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+
+use crate::comm::handle::{GRACE, Handle};
+use crate::runtime::poll;
+
+/// How long calls wait for an early teardown. The library frees all ranks in the last one's call, so no
+/// progress shows until it is over.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// How long a set-up waits for the other communicators' calls to finish.
+const IDLE_PATIENCE: Duration = Duration::from_millis(100);
+
+/// Counts a communicator among those whose teardown must not meet another's calls.
+pub(crate) struct TeardownGuard(u64);
+
+struct Entry {
+    state: State,
+    /// Empty until set-up is over.
+    handle: Weak<Handle>,
+    /// Whether its teardown needs nothing of another process.
+    is_local: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Active,
+    Retired,
+    Freeing,
+}
+
+struct Table {
+    next_id: u64,
+    entries: BTreeMap<u64, Entry>,
+}
+
+static TABLE: Mutex<Table> = Mutex::new(Table { next_id: 0, entries: BTreeMap::new() });
+static CHANGED: Condvar = Condvar::new();
+
+impl TeardownGuard {
+    /// Adds a communicator that is about to be set up, after the teardowns that are safe now.
+    pub fn begin(is_local: bool) -> Self {
+        // No set-up may run kernels while another frees.
+        static BEGINNING: Mutex<()> = Mutex::new(());
+        let _beginning = lock(&BEGINNING);
+        Self::wait_for_teardown(GRACE);
+        let _ = poll(IDLE_PATIENCE, || Ok(free_while_idle()));
+        let mut table = lock(&TABLE);
+        let id = table.next_id;
+        table.next_id += 1;
+        table.entries.insert(id, Entry { state: State::Active, handle: Weak::new(), is_local });
+        Self(id)
+    }
+
+    /// Returns whether any guarded communicator is in use.
+    pub fn any_active() -> bool {
+        lock(&TABLE).count(State::Active) > 0
+    }
+
+    /// Says that set-up is over, so that all its kernels now come from calls on `handle`.
+    pub fn open(&self, handle: &Arc<Handle>) {
+        if let Some(entry) = lock(&TABLE).entries.get_mut(&self.0) {
+            entry.handle = Arc::downgrade(handle);
+        }
+    }
+
+    /// Says that the communicator will launch nothing more.
+    pub fn retire(&self) {
+        let mut table = lock(&TABLE);
+        if let Some(entry) = table.entries.get_mut(&self.0).filter(|it| it.state == State::Active) {
+            entry.state = State::Retired;
+        }
+        table.free_if_unused();
+    }
+
+    /// Retires, and waits until teardown is safe. Only threads that nobody waits for call this.
+    pub fn wait_until_safe(&self) {
+        self.retire();
+        let is_put_off = |table: &mut Table| {
+            table.entries.get(&self.0).is_some_and(|it| it.state == State::Retired)
+        };
+        drop(CHANGED.wait_while(lock(&TABLE), is_put_off));
+    }
+
+    /// Says that the communicator is freed.
+    pub fn end(&self) {
+        let mut table = lock(&TABLE);
+        table.entries.remove(&self.0);
+        table.free_if_unused();
+    }
+
+    /// If no communicator is in use, waits for as long as teardown frees one every `patience`.
+    pub fn wait_for_teardown(patience: Duration) {
+        wait_while_freeing(patience, |table| match table.count(State::Active) {
+            0 => table.count(State::Freeing),
+            _ => 0,
+        });
+    }
+}
+
+impl Drop for TeardownGuard {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+impl Table {
+    fn count(&self, state: State) -> usize {
+        self.entries.values().filter(|entry| entry.state == state).count()
+    }
+
+    fn free_if_unused(&mut self) {
+        if self.count(State::Active) == 0 {
+            self.entries.values_mut().for_each(|entry| entry.state = State::Freeing);
+        }
+        CHANGED.notify_all();
+    }
+}
+
+impl Entry {
+    /// Whether it awaits a teardown that waits for neither another process nor a graph.
+    fn can_be_freed_early(&self) -> bool {
+        let is_captured = self.handle.upgrade().is_some_and(|handle| handle.is_captured());
+        self.state == State::Retired && self.is_local && !is_captured
+    }
+}
+
+/// Tears down what can be freed early, and keeps the active communicators from launching meanwhile.
+/// Returns false if that has to wait for one of them.
+fn free_while_idle() -> bool {
+    let table = lock(&TABLE);
+    let early = table.entries.iter().filter(|(_, entry)| entry.can_be_freed_early());
+    let ids = Vec::from_iter(early.map(|(&id, _)| id));
+    let active = table.entries.values().filter(|entry| entry.state == State::Active);
+    let handles: Option<Vec<_>> = active.map(|entry| entry.handle.upgrade()).collect();
+    drop(table);
+    // Another set-up that is under way has had its chance, and a graph may be launched at any time.
+    let Some(handles) = handles.filter(|all| !all.iter().any(|it| it.is_captured())) else {
+        return true;
+    };
+    if ids.is_empty() {
+        return true;
+    }
+    let paused: Option<Vec<_>> = handles.iter().map(|handle| handle.pause_if_idle()).collect();
+    if paused.is_none() {
+        return false;
+    }
+    for (_, entry) in lock(&TABLE).entries.iter_mut().filter(|(id, _)| ids.contains(id)) {
+        entry.state = State::Freeing;
+    }
+    CHANGED.notify_all();
+    wait_while_freeing(LONGEST_PAUSE, |table| {
+        ids.iter().filter(|id| table.entries.contains_key(id)).count()
+    });
+    true
+}
+
+/// Waits until `count` is zero, or has stayed the same for `patience`.
+fn wait_while_freeing(patience: Duration, count: impl Fn(&Table) -> usize) {
+    loop {
+        let table = lock(&TABLE);
+        let left = count(&table);
+        if left == 0 {
+            return;
+        }
+        let waited = CHANGED.wait_timeout_while(table, patience, |now| count(now) == left);
+        if waited.map_or(true, |(_, waited)| waited.timed_out()) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! A communicator's device memory: how it is divided, how peers map it, and when it is used again.
+//!
+//! It never goes back to the driver, which would wait for the whole device. It waits among the
+//! GPU's spares until every rank that could write to it has marked it as left.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Result, Span};
+use serde::{Deserialize, Serialize};
+
+use crate::api::sys::PROCESS;
+use crate::api::vendor::Vendor;
+use crate::comm::senders::Senders;
+use crate::kernels::{HEADER_BYTES, MAX_BLOCKS, MAX_SLOTS, PACK, THREADS, TILE_BYTES};
+use crate::runtime::gpu::Gpu;
+use crate::runtime::log_failure;
+
+/// The parts of a workspace, which are the same on all ranks. The peer kernels' come first.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    world_size: usize,
+    /// The most threads of a push kernel, and blocks of a two-shot one; 0 without those kernels.
+    pub slots: usize,
+    pub blocks: usize,
+    /// The bytes of staging memory for each rank.
+    pub chunk: usize,
+}
+
+impl Layout {
+    /// `processors` is how many of its GPU's a rank can count on, if peer kernels may be used. They
+    /// take half of those at most, so that they all fit at once beside the library's.
+    pub fn new(world_size: usize, processors: Option<usize>, limit: Option<usize>) -> Self {
+        let processors = processors.map_or(0, |count| count.max(1));
+        let wanted = Self {
+            world_size,
+            slots: (2 * MAX_SLOTS / world_size).min(processors * THREADS) / 256 * 256,
+            blocks: processors.min(MAX_BLOCKS),
+            chunk: ((64 << 20) / world_size).clamp(256 << 10, 2 << 20) / 256 * 256,
+        };
+        let Some(limit) = limit.filter(|&limit| limit < wanted.bytes()) else { return wanted };
+        let scale = |part: usize, unit: usize| {
+            (part * limit / wanted.bytes() / unit * unit).max(unit).min(part)
+        };
+        let (slots, blocks) = (scale(wanted.slots, 256), scale(wanted.blocks, 1));
+        let rest = limit - Self { slots, blocks, ..wanted }.peer_bytes();
+        Self { slots, blocks, chunk: rest / world_size / PACK * PACK, ..wanted }
+    }
+
+    pub fn bytes(self) -> usize {
+        self.peer_bytes() + self.world_size * self.chunk
+    }
+
+    pub fn peer_bytes(self) -> usize {
+        let inboxes = 2 * self.world_size * self.slots * PACK;
+        if self.slots == 0 { 0 } else { HEADER_BYTES + inboxes + self.blocks * TILE_BYTES }
+    }
+}
+
+/// How other ranks of the host find a workspace.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Address {
+    process: u64,
+    ordinal: c_int,
+    start: usize,
+    /// For other processes.
+    handle: Result<Vec<u8>>,
+}
+
+/// Workspaces of communicators that are gone, each with the number of ranks that had mapped it.
+#[derive(Default)]
+struct SpareWorkspaces(Mutex<Vec<(Span, usize)>>);
+
+/// Dropping it says that none of this rank's work will touch it or the peers' again.
+pub(crate) struct Workspace<V: Vendor> {
+    gpu: &'static Gpu<V>,
+    memory: Span,
+    /// How much of its start peers expect to find with every bit set.
+    offered: usize,
+    /// This rank and every rank's workspace, once kernels may write to them.
+    shared: Option<(usize, Vec<Span>)>,
+    imports: Vec<Span>,
+}
+
+impl<V: Vendor> Workspace<V> {
+    pub fn new(gpu: &'static Gpu<V>, bytes: usize, offered: usize) -> Result<Self> {
+        let is_free = |&(memory, ranks): &(Span, usize)| {
+            let mut left = [0_u8; 32];
+            // SAFETY: a workspace starts with a word for each of at most 8 ranks.
+            let mut read = || unsafe { gpu.transfer(memory.ptr, left.as_mut_ptr(), 4 * ranks) };
+            memory.bytes == bytes && read().is_ok() && left == [0; 32]
+        };
+        let mut spares = lock(&gpu.state(SpareWorkspaces::default).0);
+        let spare = spares.iter().position(is_free).map(|index| spares.swap_remove(index).0);
+        drop(spares);
+        let fresh =
+            || gpu.relaxed(|vendor| vendor.malloc_shared(bytes)).map(|ptr| Span { ptr, bytes });
+        let memory = spare.map_or_else(fresh, Ok).map_err(|error| {
+            let ordinal = gpu.ordinal;
+            error.context(format_args!(
+                "cannot allocate a workspace of {bytes} bytes on GPU {ordinal}"
+            ))
+        })?;
+        Ok(Self { gpu, memory, offered, shared: None, imports: Vec::new() })
+    }
+
+    /// The memory through which the library's messages are staged. No peer touches it.
+    pub fn staging(&self) -> Span {
+        self.memory.part(self.offered..self.memory.bytes)
+    }
+
+    /// Readies the workspace for peers' kernels. With every bit set, the inboxes are empty, and
+    /// the barriers' epochs wrap around in the self-test.
+    pub fn offer(&self) -> Result<Address> {
+        let (gpu, start) = (self.gpu, self.memory.ptr);
+        // SAFETY: that part lies within the memory, which nothing uses yet.
+        unsafe { gpu.fill(start, u32::MAX, self.offered / 4) }?;
+        // SAFETY: it is a whole allocation.
+        let handle = gpu.relaxed(|vendor| unsafe { vendor.export_memory(start) }).map(Vec::from);
+        Ok(Address {
+            process: *PROCESS,
+            ordinal: gpu.ordinal,
+            start: start.expose_provenance(),
+            handle,
+        })
+    }
+
+    /// Makes every rank's workspace addressable from this GPU.
+    pub fn map(&mut self, rank: usize, addresses: &[Address]) -> Result<Vec<Span>> {
+        let (gpu, own, bytes) = (self.gpu, &addresses[rank], self.memory.bytes);
+        let mut map = |peer: &Address| {
+            if peer.process == own.process {
+                if peer.ordinal != own.ordinal {
+                    gpu.relaxed(|vendor| vendor.enable_access(peer.ordinal))?;
+                }
+                return Ok(Span { ptr: std::ptr::with_exposed_provenance_mut(peer.start), bytes });
+            }
+            let handle = peer.handle.clone()?.try_into();
+            let handle = handle.map_err(|_| Error::new(ErrorKind::Protocol, "a bad IPC handle"))?;
+            // SAFETY: the peer exported it, and keeps it until we mark it as left.
+            let ptr = gpu.relaxed(|vendor| unsafe { vendor.import_memory(handle) })?;
+            self.imports.push(Span { ptr, bytes });
+            Ok(Span { ptr, bytes })
+        };
+        addresses.iter().map(&mut map).collect()
+    }
+
+    /// Notes that all ranks will run kernels on `all` the workspaces from now on.
+    pub fn share(&mut self, rank: usize, all: Vec<Span>) {
+        self.shared = Some((rank, all));
+    }
+}
+
+impl<V: Vendor> Drop for Workspace<V> {
+    fn drop(&mut self) {
+        let (gpu, (rank, all)) = (self.gpu, self.shared.take().unwrap_or_default());
+        Senders::of(gpu).remove(self.memory.ptr);
+        for workspace in &all {
+            // SAFETY: the word is this rank's, and its owner waits for it.
+            log_failure(unsafe { gpu.fill(workspace.ptr.wrapping_add(4 * rank), 0, 1) });
+        }
+        for import in &self.imports {
+            // SAFETY: it was imported, and is not used again.
+            log_failure(gpu.relaxed(|vendor| unsafe { vendor.close_memory(import.ptr) }));
+        }
+        lock(&gpu.state(SpareWorkspaces::default).0).push((self.memory, all.len()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ccl_core::Tuning;
+
+    use super::*;
+
+    #[test]
+    fn a_layout_keeps_within_its_limit_and_leaves_room_for_everything() {
+        let peers = (2..=8).flat_map(|ranks| [0, 3, 16, 304].map(|count| (ranks, Some(count))));
+        for (ranks, processors) in peers.chain([(2, None), (9, None), (16384, None)]) {
+            for limit in [Tuning::LEAST_WORKSPACE, 3_000_001, 20 << 20, usize::MAX] {
+                let layout = Layout::new(ranks, processors, Some(limit));
+                assert!(layout.bytes() <= limit && layout.chunk >= PACK, "{layout:?}");
+                assert_eq!(layout.slots >= 256 && layout.blocks >= 1, processors.is_some());
+                assert!(layout.slots <= MAX_SLOTS && layout.peer_bytes().is_multiple_of(PACK));
+            }
+        }
+    }
+}

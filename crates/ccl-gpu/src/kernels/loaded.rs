@@ -1,0 +1,141 @@
+//! The kernels that one GPU has loaded.
+
+use std::sync::OnceLock;
+
+use ccl_core::{Error, RawStream, Result};
+
+use crate::api::vendor::{Kernel, Vendor};
+use crate::kernels::BOUNDS;
+use crate::kernels::moe::TokenKernels;
+use crate::kernels::program::{LoadedProgram, Program};
+use crate::kernels::wait_methods::WaitMethods;
+use crate::runtime::gpu::Gpu;
+
+pub(crate) struct LocalKernels {
+    pub fold: [Kernel; 4],
+    pub norm: [Kernel; 3],
+    pub wait: Kernel,
+    fence: Kernel,
+    mark: Kernel,
+}
+
+pub(crate) struct PeerKernels {
+    pub push: [Kernel; 3],
+    pub push_twice: [Kernel; 3],
+    pub push_norm: [Kernel; 3],
+    pub two_shot: [Kernel; 3],
+    pub reduce_scatter: [Kernel; 3],
+    pub all_gather: Kernel,
+    pub all_gather_fenced: Kernel,
+}
+
+/// Each program that a GPU has loaded, or the reason why it cannot be loaded.
+///
+/// A program is loaded on first use, which can take seconds and may wait for the whole device.
+pub(crate) struct GpuKernels<V: Vendor> {
+    pub gpu: &'static Gpu<V>,
+    local: OnceLock<Result<LocalKernels>>,
+    tokens: OnceLock<Result<TokenKernels>>,
+    peer: [[OnceLock<Result<PeerKernels>>; 2]; BOUNDS.len()],
+    wait_methods: OnceLock<WaitMethods>,
+}
+
+impl<V: Vendor> GpuKernels<V> {
+    /// Returns the one instance for `gpu`. It loads nothing yet.
+    pub fn of(gpu: &'static Gpu<V>) -> &'static Self {
+        gpu.state(|| Self {
+            gpu,
+            local: OnceLock::new(),
+            tokens: OnceLock::new(),
+            peer: Default::default(),
+            wait_methods: OnceLock::new(),
+        })
+    }
+
+    pub fn local_kernels(&self) -> Result<&LocalKernels> {
+        let load = || {
+            let program = LoadedProgram::load(self.gpu, Program::Local)?;
+            Ok(LocalKernels {
+                fold: program.family("fold")?,
+                norm: program.family("norm")?,
+                wait: program.kernel("wait_for_semaphore")?,
+                fence: program.kernel("fence")?,
+                mark: program.kernel("mark")?,
+            })
+        };
+        self.local.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    pub fn token_kernels(&self) -> Result<&TokenKernels> {
+        let load = || {
+            TokenKernels::load(self.gpu)
+                .inspect_err(|why| tracing::warn!("experts' tokens pass through the host: {why}"))
+        };
+        self.tokens.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    /// The kernels for `BOUNDS[size]` ranks.
+    pub fn peer_kernels(&self, size: usize, clusters: bool) -> Result<&PeerKernels> {
+        let load = || {
+            let program =
+                LoadedProgram::load(self.gpu, Program::Peer { bound: BOUNDS[size], clusters })?;
+            Ok(PeerKernels {
+                push: program.family("push")?,
+                push_twice: program.family("push_twice")?,
+                push_norm: program.family("push_norm")?,
+                two_shot: program.family("two_shot")?,
+                reduce_scatter: program.family("reduce_scatter")?,
+                all_gather: program.kernel("all_gather")?,
+                all_gather_fenced: program.kernel("all_gather_fenced")?,
+            })
+        };
+        let place = &self.peer[size][usize::from(clusters)];
+        place.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    /// Returns the ways in which the GPU's streams can wait for a semaphore.
+    pub fn wait_methods(&self) -> WaitMethods {
+        *self.wait_methods.get_or_init(|| WaitMethods::probe(self))
+    }
+
+    /// Loads all that a communicator and its splits may need, where loading later could wait for a
+    /// rank in the same context. `ranks` is its size, if it may use the peer path.
+    pub fn load_ahead(&self, ranks: Option<usize>, clusters: bool) {
+        // Whoever needs the kernels gets the error.
+        let _ = self.local_kernels().and_then(|_| self.token_kernels());
+        for size in (0..BOUNDS.len()).filter(|&size| ranks > Some(BOUNDS[size] / 2)) {
+            let _ = self.peer_kernels(size, clusters);
+        }
+    }
+
+    /// Queues a write to a word of pinned memory, by a kernel if one is loaded. CUDA's own fill is
+    /// several times slower, and can be held up by the fills of other graphs.
+    ///
+    /// # Safety
+    ///
+    /// The word and `stream` stay alive until it is done.
+    pub unsafe fn mark(&self, word: *mut u8, value: u32, stream: RawStream) -> Result<()> {
+        #[repr(C)]
+        struct Mark(*mut u8, u32);
+        let is_trusted = self.wait_methods.get().is_none_or(|methods| methods.kernel);
+        // SAFETY: the caller's promise, and the struct is that of local.cu.
+        self.gpu.enter(|vendor| unsafe {
+            match self.local.get().filter(|_| is_trusted) {
+                Some(Ok(kernels)) => {
+                    self.gpu.launch(kernels.mark, (1, 1), Mark(word, value), stream)
+                }
+                _ => vendor.fill(word, value, 1, stream),
+            }
+        })
+    }
+
+    /// Queues a release and acquire fence at system scope. The thread is in the GPU's context.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn fence(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise, and the kernel ignores its argument.
+        unsafe { self.gpu.launch(self.local_kernels()?.fence, (1, 1), 0_u32, stream) }
+    }
+}

@@ -1,0 +1,96 @@
+//! Launches the local steps of expert parallelism, which `ccl_core::steps` defines.
+
+mod self_test;
+
+use ccl_core::steps::{Kernels, Kind, OPERANDS, Shape, Step};
+use ccl_core::{RawStream, Result};
+
+use crate::api::vendor::{Kernel, Vendor};
+use crate::kernels::loaded::GpuKernels;
+use crate::kernels::program::{LoadedProgram, Program};
+use crate::kernels::{BLOCK, PACK, THREADS, float_index};
+use crate::runtime::gpu::Gpu;
+
+pub(crate) struct TokenKernels {
+    cast: [Kernel; 3],
+    cast_back: [Kernel; 3],
+    route: [Kernel; 3],
+    plan: Kernel,
+    arrange: Kernel,
+    pack: [Kernel; 3],
+    unpack: Kernel,
+    send_back: Kernel,
+    sum: [Kernel; 3],
+}
+
+/// `Step` of tokens.cu. An empty operand is null.
+#[repr(C)]
+pub(crate) struct Arguments([usize; OPERANDS], Shape);
+
+/// The blocks that share the padding of one expert's rows.
+const PADDERS: usize = 8;
+
+// SAFETY: the kernels keep within the operands and inboxes, and are queued on the stream.
+unsafe impl<V: Vendor> Kernels for GpuKernels<V> {
+    unsafe fn run(&self, step: &Step, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.token_kernels()?.launch(self.gpu, step, stream) }
+    }
+}
+
+impl TokenKernels {
+    /// Loads the kernels on `gpu`, and runs their self-test.
+    pub fn load<V: Vendor>(gpu: &Gpu<V>) -> Result<Self> {
+        let program = LoadedProgram::load(gpu, Program::Tokens)?;
+        let kernels = Self {
+            cast: program.family("cast")?,
+            cast_back: program.family("cast_back")?,
+            route: program.family("route")?,
+            plan: program.kernel("plan")?,
+            arrange: program.kernel("arrange")?,
+            pack: program.family("pack")?,
+            unpack: program.kernel("unpack")?,
+            send_back: program.kernel("send_back")?,
+            sum: program.family("sum")?,
+        };
+        self_test::run(gpu, &kernels)?;
+        Ok(kernels)
+    }
+
+    /// Queues `step`, as [`Kernels::run`] does.
+    unsafe fn launch<V: Vendor>(&self, gpu: &Gpu<V>, step: &Step, stream: RawStream) -> Result<()> {
+        let float = float_index(step.dtype).unwrap_or(0);
+        let Shape { tokens, hidden, experts, world, locals, chunk, row_bytes, .. } = step.shape;
+        let [tokens, hidden, experts, world, locals, chunk, row_bytes] =
+            [tokens, hidden, experts, world, locals, chunk, row_bytes].map(|it| it as usize);
+        let casters = |most| divide(hidden.div_ceil(PACK), most).1;
+        let (parts, summers) = divide(row_bytes.div_ceil(PACK), BLOCK);
+        let (kernel, grid) = match step.kind {
+            Kind::Cast => (self.cast[float], (tokens, casters(THREADS))),
+            Kind::CastBack => (self.cast_back[float], (tokens, casters(THREADS))),
+            Kind::Route => (self.route[float], (tokens.div_ceil(4), 4 * 32)),
+            Kind::Plan => (
+                self.plan,
+                (1 + experts.div_ceil(BLOCK / 32) + tokens.div_ceil(chunk) * world, BLOCK),
+            ),
+            Kind::Arrange => {
+                let parts = if step.shape.alignment > 1 { PADDERS } else { 1 };
+                (self.arrange, ((locals + 1) * parts, BLOCK))
+            }
+            // Even without tokens, these take their turn in the inboxes.
+            Kind::Pack => (self.pack[float], (tokens.max(1), casters(BLOCK))),
+            Kind::Sum => (self.sum[float], ((tokens * parts).max(1), summers)),
+            Kind::Unpack => (self.unpack, (world * chunk, BLOCK / 2)),
+            Kind::Return => (self.send_back, (world * chunk, BLOCK)),
+        };
+        let operands = step.operands.map(|span| if span.bytes == 0 { 0 } else { span.ptr.addr() });
+        // SAFETY: the caller's promise.
+        gpu.enter(|_| unsafe { gpu.launch(kernel, grid, Arguments(operands, step.shape), stream) })
+    }
+}
+
+/// Cuts `work` into the fewest equal parts of at most `most` threads, in whole warps.
+fn divide(work: usize, most: usize) -> (usize, usize) {
+    let parts = work.div_ceil(most).max(1);
+    (parts, work.div_ceil(parts).next_multiple_of(32))
+}

@@ -1,0 +1,125 @@
+//! Assembles the source of the kernels, compiles it, and loads the result on a GPU.
+
+use std::ffi::CString;
+
+use ccl_core::steps::{LINE, MAX_TOP_K, OPERANDS, SUMMARY_HEAD};
+use ccl_core::{Error, ErrorKind, ReduceOp, Result};
+
+use crate::api::compiler::Compiler;
+use crate::api::vendor::{Kernel, Module, Vendor};
+use crate::kernels::{
+    BLOCK, CLUSTER, FLOATS, HEADER_BYTES, MAX_BLOCKS, MAX_SLOTS, THREADS, TILE_BYTES, cache, moe,
+};
+use crate::runtime::gpu::Gpu;
+
+/// What is compiled and loaded as one.
+#[derive(Clone, Copy, Debug)]
+pub enum Program {
+    /// The kernels that touch no other rank's memory.
+    Local,
+    /// The steps of expert parallelism.
+    Tokens,
+    /// The collectives among at most `bound` ranks, which is one of [`BOUNDS`](super::BOUNDS).
+    Peer {
+        /// The most ranks.
+        bound: usize,
+        /// Whether a row of a fused norm is spread over a cluster of blocks.
+        clusters: bool,
+    },
+}
+
+impl Program {
+    /// The whole text, for either vendor's compiler.
+    pub fn source(self) -> String {
+        let define = |(name, value): &(&str, usize)| format!("#define {name} {value}\n");
+        let (constants, files): (&[_], &[_]) = match self {
+            Self::Local => (
+                &[
+                    ("OP_PROD", ReduceOp::Prod as usize),
+                    ("OP_MIN", ReduceOp::Min as usize),
+                    ("OP_MAX", ReduceOp::Max as usize),
+                    ("OP_AVG", ReduceOp::Avg as usize),
+                ],
+                &[include_str!("cu/local.cu")],
+            ),
+            Self::Tokens => (
+                &[
+                    ("BLOCK", BLOCK),
+                    ("LINE", LINE),
+                    ("MAX_TOP_K", MAX_TOP_K),
+                    ("OPERANDS", OPERANDS),
+                    ("STEP_BYTES", size_of::<moe::Arguments>()),
+                    ("SUMMARY_HEAD", SUMMARY_HEAD),
+                ],
+                &[
+                    include_str!("cu/tokens.cu"),
+                    include_str!("cu/plan.cu"),
+                    include_str!("cu/exchange.cu"),
+                ],
+            ),
+            Self::Peer { bound, clusters } => (
+                &[
+                    ("BOUND", bound),
+                    ("CLUSTER", if clusters { CLUSTER } else { 1 }),
+                    ("MAX_BLOCKS", MAX_BLOCKS),
+                    ("THREADS", THREADS),
+                    ("TILE_BYTES", TILE_BYTES),
+                    ("MAX_SLOTS", MAX_SLOTS),
+                    ("HEADER_BYTES", HEADER_BYTES),
+                ],
+                &[include_str!("cu/cluster.cu"), include_str!("cu/peer.cu")],
+            ),
+        };
+        let common = [
+            include_str!("cu/portable.cu"),
+            include_str!("cu/numbers.cu"),
+            include_str!("cu/norm.cu"),
+        ];
+        constants.iter().map(define).collect::<String>() + &common.concat() + &files.concat()
+    }
+}
+
+/// A [`Program`] on a GPU, where it stays for the life of the process.
+pub(super) struct LoadedProgram<'a, V: Vendor> {
+    gpu: &'a Gpu<V>,
+    module: Module,
+}
+
+impl<'a, V: Vendor> LoadedProgram<'a, V> {
+    /// Loads `program` from the disk cache, or compiles it first.
+    pub fn load(gpu: &'a Gpu<V>, program: Program) -> Result<Self> {
+        let module = gpu.relaxed(|vendor| {
+            let (compiler, source) = (Compiler::load(&V::COMPILER)?, program.source());
+            let options = Vec::from_iter(vendor.target_option(gpu.ordinal)?);
+            let (identity, target) = (format!("{:?}", compiler.info()), options.concat());
+            // hiprtc picks the target by itself, so the card's name stands for it.
+            let entry = cache::Entry::new(&[&source, &identity, &target, &gpu.info.name]);
+            // SAFETY: the image is the compiler's output, or has that output's checksum.
+            let load = |image: &[u8]| unsafe { vendor.load_module(image) };
+            if let Some(module) = entry.read().and_then(|image| load(&image).ok()) {
+                return Ok(module);
+            }
+            let image = compiler.compile(&source, &options)?;
+            load(&image).inspect(|_| entry.write(&image))
+        });
+        module.map(|module| Self { gpu, module }).map_err(|cause| {
+            Error::new(ErrorKind::Unsupported, format!("ccl's kernels cannot be built: {cause}"))
+        })
+    }
+
+    /// The kernel `name` for each of the first `N` float types.
+    pub fn family<const N: usize>(&self, name: &str) -> Result<[Kernel; N]> {
+        let mut kernels = [Kernel(std::ptr::null_mut()); N];
+        for (kernel, dtype) in kernels.iter_mut().zip(FLOATS) {
+            *kernel = self.kernel(&format!("{name}_{dtype}"))?;
+        }
+        Ok(kernels)
+    }
+
+    /// Looking a kernel up also loads it, where the runtime would put that off until its launch.
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        let name = CString::new(name).map_err(Error::other)?;
+        // SAFETY: a module is never unloaded.
+        self.gpu.relaxed(|vendor| unsafe { vendor.kernel(self.module, &name) })
+    }
+}

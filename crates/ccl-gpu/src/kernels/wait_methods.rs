@@ -1,0 +1,119 @@
+//! Self-tests that find out in which ways a GPU's streams can wait for a semaphore.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use ccl_core::{Error, Result};
+
+use crate::api::vendor::Vendor;
+use crate::kernels::loaded::GpuKernels;
+use crate::kernels::semaphores::{Arguments, log_slow_waits};
+use crate::runtime::poll;
+
+/// The ways of waiting that have passed their self-test. A host function is the last resort: it
+/// delays the stream by tens of microseconds, and the others by two.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct WaitMethods {
+    /// The runtime's own wait, which is slow only in a graph.
+    pub stream_wait: bool,
+    pub kernel: bool,
+    /// Whether that kernel has a clock, and so can judge a read time.
+    pub clock: bool,
+}
+
+impl WaitMethods {
+    /// Runs the self-tests. They compile kernels, and may wait for the whole device.
+    pub fn probe<V: Vendor>(kernels: &GpuKernels<V>) -> Self {
+        let page: &TestPage = Box::leak(Box::default());
+        let start = std::ptr::from_ref(page).cast_mut().cast();
+        // SAFETY: the page is never freed.
+        let address =
+            kernels.gpu.relaxed(|it| unsafe { it.register_host(start, size_of_val(page)) });
+        let Ok(address) = address else { return Self::default() };
+        let kernel = test_wait_kernel(kernels, page, address).inspect_err(log_slow_waits);
+        // SAFETY: the page stays registered, and the wait is over at once.
+        let stream_wait =
+            kernels.gpu.finish(|it, stream| unsafe { it.wait_value(address, 0, stream) });
+        let clock = kernel.is_ok() && test_clock(kernels, page, address) == Ok(true);
+        if kernel.is_ok() && !clock {
+            tracing::info!("across hosts, host functions check the results of calls");
+        }
+        Self { stream_wait: stream_wait.is_ok(), kernel: kernel.is_ok(), clock }
+    }
+}
+
+/// How many looks a kernel takes in a self-test before it gives up, which is a few seconds.
+const TEST_LOOKS: u64 = 1 << 22;
+
+/// The memory of the self-test: a whole page on any host.
+#[derive(Default)]
+#[repr(C, align(65536))]
+struct TestPage {
+    semaphore: AtomicU64,
+    read_time: AtomicU64,
+    clock_lead: AtomicU64,
+    ticket: AtomicU32,
+}
+
+/// Checks that the kernel waits, and sees a write that the host makes while it runs.
+fn test_wait_kernel<V: Vendor>(
+    kernels: &GpuKernels<V>,
+    page: &TestPage,
+    address: *mut u8,
+) -> Result<()> {
+    let ticket = address.wrapping_add(std::mem::offset_of!(TestPage, ticket));
+    let arguments = Arguments { looks: TEST_LOOKS, ..Arguments::new(address.addr(), 1, ticket) };
+    let (kernel, mut has_waited) = (kernels.local_kernels()?.wait, false);
+    kernels.gpu.finish(|_, stream| {
+        // SAFETY: the page stays registered.
+        unsafe {
+            kernels.mark(ticket, 1, stream)?;
+            kernels.gpu.launch(kernel, (1, 1), arguments, stream)?;
+        }
+        poll(Duration::from_secs(2), || Ok(page.ticket.load(Relaxed) == 1))?;
+        std::thread::sleep(Duration::from_millis(1));
+        has_waited = page.ticket.load(Relaxed) == 1;
+        page.semaphore.store(1, Relaxed);
+        Ok(())
+    })?;
+    if has_waited && page.ticket.load(Relaxed) == 0 {
+        return Ok(());
+    }
+    Err(Error::other("the kernel that waits has failed its self-test"))
+}
+
+/// Returns whether the kernel waits for a read time that is new or old, and not for a recent one.
+fn test_clock<V: Vendor>(
+    kernels: &GpuKernels<V>,
+    page: &TestPage,
+    address: *mut u8,
+) -> Result<bool> {
+    let ticket = address.wrapping_add(std::mem::offset_of!(TestPage, ticket));
+    let read_time = address.addr() + std::mem::offset_of!(TestPage, read_time);
+    let kernel = kernels.local_kernels()?.wait;
+    // Gives whether the wait ends within so many looks, in which the time may go on.
+    let ends = |looks, advances: bool| {
+        let arguments = Arguments { looks, read_time, ..Arguments::new(address.addr(), 1, ticket) };
+        page.ticket.store(1, Relaxed);
+        let advance = || {
+            page.read_time.fetch_add(1, Relaxed);
+            Ok(page.ticket.load(Relaxed) == 0)
+        };
+        kernels.gpu.finish(|_, stream| {
+            // SAFETY: the page stays registered.
+            unsafe { kernels.gpu.launch(kernel, (1, 1), arguments, stream) }?;
+            if advances { poll(Duration::from_secs(2), advance).map(drop) } else { Ok(()) }
+        })?;
+        Ok::<_, Error>(page.ticket.load(Relaxed) == 0)
+    };
+    const HOUR: u64 = 3_600_000;
+    page.read_time.store(HOUR, Relaxed);
+    let calibrates = !ends(8, false)? && ends(TEST_LOOKS, true)?;
+    // Without a clock, the lead is just the opposite of a time that the kernel has seen.
+    let seen = u64::from((page.clock_lead.load(Relaxed) as u32).wrapping_neg());
+    let has_clock = !(HOUR..=page.read_time.fetch_add(HOUR, Relaxed)).contains(&seen);
+    let passes_recent = ends(8, false)?;
+    page.read_time.store(0, Relaxed);
+    Ok(calibrates && has_clock && passes_recent && !ends(8, false)?)
+}

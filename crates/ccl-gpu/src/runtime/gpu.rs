@@ -1,0 +1,338 @@
+//! What the process keeps for each GPU, however many ranks use it, and how a thread enters it.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::ptr::from_mut;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
+
+use crate::api::vendor::{
+    CaptureMode, Context, Kernel, Pool, PoolAccess, PoolProperties, Shape, Vendor,
+};
+use crate::runtime::block_cache::{self, BlockCache};
+use crate::runtime::exit::{self, Visit};
+use crate::runtime::{log_failure, poll};
+
+/// The unused memory that is kept, so that small buffers come and go without the driver.
+const RESERVE: usize = 64 << 20;
+/// NCCL's init searches the topology recursively on the calling thread, and counts on this much.
+const STACK: usize = 8 << 20;
+
+pub(crate) type HostWork = Box<dyn FnOnce() + Send>;
+
+pub(crate) struct Gpu<V: Vendor> {
+    pub vendor: &'static V,
+    pub ordinal: c_int,
+    pub info: DeviceInfo,
+    /// Serves buffers where there is no pool.
+    pub(super) blocks: Mutex<BlockCache>,
+    /// The address and the owner of each buffer that another allocator made; see [`Self::adopt`].
+    adopted: Mutex<Vec<(usize, Box<dyn Send>)>>,
+    /// The values that [`Self::state`] has made, one of each type.
+    states: Mutex<Vec<&'static (dyn Any + Send + Sync)>>,
+    context: Context,
+    /// Carries allocations and host copies, and so never waits for a peer. It is urgent, because
+    /// HIP lets streams of one priority share a hardware queue.
+    stream: RawStream,
+    /// Only waits for events and records others. It is made on first use.
+    event_stream: OnceLock<Result<RawStream>>,
+    /// Our own, since in the default pool we could be made to wait for an engine's streams.
+    pool: Option<Pool>,
+    /// The address of two bytes, which calls that carry no data send and overwrite with zeros.
+    scratch: usize,
+}
+
+impl<V: Vendor> Gpu<V> {
+    /// The GPU with this ordinal, which is in range.
+    pub fn get(vendor: &'static V, ordinal: c_int) -> Result<&'static Self> {
+        static OPEN: Mutex<Vec<&'static (dyn Any + Send + Sync)>> = Mutex::new(Vec::new());
+        let mut open = lock(&OPEN);
+        let others = || open.iter().filter_map(|&gpu| gpu.downcast_ref::<Self>());
+        if let Some(gpu) = others().find(|gpu| gpu.ordinal == ordinal) {
+            return Ok(gpu);
+        }
+        let gpu: &'static Self = Box::leak(Box::new(Self::new(vendor, ordinal)?));
+        exit::get_ahead();
+        for other in others() {
+            log_failure(gpu.share_with(other));
+            log_failure(other.share_with(gpu));
+        }
+        open.push(gpu);
+        Ok(gpu)
+    }
+
+    /// Returns the GPU's one value of type `T`, which `new` makes on first use. Higher layers keep
+    /// their per-GPU caches this way. The lookup takes a lock, so the hot path stores its result.
+    pub fn state<T: Any + Send + Sync>(&self, new: impl FnOnce() -> T) -> &'static T {
+        let mut states = lock(&self.states);
+        if let Some(state) = states.iter().find_map(|&state| state.downcast_ref()) {
+            return state;
+        }
+        let state: &'static T = Box::leak(Box::new(new()));
+        states.push(state);
+        state
+    }
+
+    /// Runs `calls` in the GPU's context, and leaves the thread's context as it was.
+    #[inline(always)]
+    pub fn enter<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
+        let before = self.vendor.current_context()?;
+        if before != self.context {
+            // SAFETY: a primary context is never released.
+            unsafe { self.vendor.set_context(self.context) }?;
+        }
+        let result = calls(self.vendor);
+        if before != self.context {
+            // SAFETY: it was current a moment ago.
+            log_failure(unsafe { self.vendor.set_context(before) });
+        }
+        result
+    }
+
+    /// As [`enter`](Self::enter), for calls that would otherwise invalidate a graph capture that
+    /// is under way on any thread.
+    pub fn relaxed<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
+        self.enter(|vendor| {
+            let before = vendor.swap_capture_mode(CaptureMode::RELAXED)?;
+            let result = calls(vendor);
+            log_failure(vendor.swap_capture_mode(before));
+            result
+        })
+    }
+
+    /// Starts a thread that nobody joins, for vendor calls that may never return. It is a [`Visit`].
+    pub fn spawn(&'static self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.spawn_in(Visit::begin()?, name, work)
+    }
+
+    /// As [`spawn`](Self::spawn), with a visit that has begun.
+    pub fn spawn_in(
+        &'static self,
+        visit: Visit,
+        name: &str,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK);
+        let thread = builder.spawn(move || {
+            // SAFETY: a primary context is never released.
+            log_failure(unsafe { self.vendor.set_context(self.context) });
+            log_failure(self.vendor.swap_capture_mode(CaptureMode::RELAXED));
+            work();
+            drop(visit);
+        });
+        thread.map(drop).map_err(|error| Error::io("cannot start a thread", error))
+    }
+
+    pub fn alloc(&'static self, bytes: usize) -> Result<*mut u8> {
+        // SAFETY: the pool and the stream are never released.
+        let take = |pool| self.relaxed(|it| unsafe { it.alloc_async(pool, bytes, self.stream) });
+        let Some(Ok(memory)) = self.pool.map(take) else { return block_cache::alloc(self, bytes) };
+        // SAFETY: the memory has that size, from this point of the stream on.
+        let zeroed = self.finish(|vendor, stream| unsafe { vendor.zero(memory, bytes, stream) });
+        // SAFETY: nobody else has seen the memory.
+        zeroed.map(|()| memory).inspect_err(|_| unsafe { self.free(memory) })
+    }
+
+    /// Lets [`free`](Self::free) take `memory` of another allocator, by dropping its `owner`.
+    pub fn adopt(&self, memory: *mut u8, owner: impl Send + 'static) {
+        lock(&self.adopted).push((memory.addr(), Box::new(owner)));
+    }
+
+    /// Frees a buffer, without waiting for other streams.
+    ///
+    /// # Safety
+    ///
+    /// `memory` came from [`alloc`](Self::alloc) or was adopted, and no queued work uses it.
+    pub unsafe fn free(&'static self, memory: *mut u8) {
+        let adopted = lock(&self.adopted).extract_if(.., |(at, _)| *at == memory.addr()).count();
+        // SAFETY: the caller's promise.
+        if adopted > 0 || unsafe { block_cache::free(self, memory) } {
+            return;
+        }
+        // A pool hands memory back to the driver only when its stream is waited for.
+        // SAFETY: as above.
+        log_failure(self.finish(|vendor, stream| unsafe { vendor.free_async(memory, stream) }));
+    }
+
+    /// Copies to or from the host, and waits for that alone.
+    ///
+    /// # Safety
+    ///
+    /// Both regions are live and otherwise unused.
+    pub unsafe fn transfer(&self, from: *const u8, to: *mut u8, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        self.finish(|vendor, stream| unsafe { vendor.copy(from, to, bytes, stream) })
+    }
+
+    /// Sets `count` words to `value`, and waits for that alone.
+    ///
+    /// # Safety
+    ///
+    /// The words are live, and nothing else writes them.
+    pub unsafe fn fill(&self, memory: *mut u8, value: u32, count: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.finish(|vendor, stream| unsafe { vendor.fill(memory, value, count, stream) })
+    }
+
+    /// Queues `kernel`. The thread is in the GPU's context.
+    ///
+    /// # Safety
+    ///
+    /// `argument` is the kernel's one parameter, and the memory that it names and `stream` stay
+    /// alive until the kernel is done.
+    #[inline]
+    pub unsafe fn launch<T>(
+        &self,
+        kernel: Kernel,
+        (blocks, threads): (usize, usize),
+        mut argument: T,
+        stream: RawStream,
+    ) -> Result<()> {
+        let shape = Shape { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 };
+        // SAFETY: the caller's promise; the runtime copies the argument before it returns.
+        unsafe { self.vendor.launch(kernel, shape, &mut [from_mut(&mut argument).cast()], stream) }
+    }
+
+    /// Queues a function that runs once on the host, and does not unwind.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub unsafe fn run_on_host(&self, work: HostWork, stream: RawStream) -> Result<()> {
+        // The driver gets only a key: a capture that another library begins meanwhile would repeat it.
+        static PENDING: Mutex<BTreeMap<usize, HostWork>> = Mutex::new(BTreeMap::new());
+        static KEYS: AtomicUsize = AtomicUsize::new(0);
+        fn take(key: *mut c_void) -> Option<HostWork> {
+            lock(&PENDING).remove(&key.addr())
+        }
+        unsafe extern "C" fn run(key: *mut c_void) {
+            take(key).into_iter().for_each(|work| work());
+        }
+        let key = std::ptr::without_provenance_mut::<c_void>(KEYS.fetch_add(1, Ordering::Relaxed));
+        lock(&PENDING).insert(key.addr(), work);
+        // SAFETY: the caller's promise.
+        let queued = self.enter(|vendor| unsafe { vendor.call_host(run, key, stream) });
+        queued.inspect_err(|_| drop(take(key)))
+    }
+
+    /// Gives a stream on which one event can be made to stand for another.
+    pub fn event_stream(&self) -> Result<RawStream> {
+        let create = || self.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1));
+        self.event_stream.get_or_init(create).clone()
+    }
+
+    /// Makes later work on `then` wait for what is now on `first`.
+    ///
+    /// # Safety
+    ///
+    /// Both streams are live.
+    pub unsafe fn order(&self, first: RawStream, then: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise, and a wait that is queued outlives its event.
+        self.relaxed(|vendor| unsafe {
+            let event = vendor.create_event(false)?;
+            let queued =
+                vendor.record_event(event, first).and_then(|()| vendor.queue_wait(event, then));
+            queued.and(vendor.destroy_event(event))
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `event` is live.
+    pub unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        self.relaxed(|vendor| poll(timeout, || unsafe { vendor.is_complete(event) }))
+    }
+
+    /// Releases `stream` once its work is done. HIP's own call would wait for that, and so for peers.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, and is not used again.
+    pub unsafe fn destroy_stream(&'static self, stream: RawStream) -> Result<()> {
+        let event = self.relaxed(|vendor| vendor.create_event(false))?;
+        // SAFETY: the caller's promise, and the event is ours.
+        let destroy = move |vendor: &V| unsafe {
+            let idle = poll(Duration::MAX, || vendor.is_complete(event));
+            vendor.destroy_event(event).and(idle).and(vendor.destroy_stream(stream))
+        };
+        // SAFETY: as above.
+        let idle = unsafe {
+            self.enter(|vendor| vendor.record_event(event, stream))?;
+            self.wait_event(event, Duration::from_micros(100))?
+        };
+        if idle {
+            return self.relaxed(destroy);
+        }
+        self.spawn("ccl-gpu-stream", move || log_failure(destroy(self.vendor)))
+    }
+
+    /// Stops handing memory back to the driver, which may wait for a peer's kernel to do so.
+    pub fn keep_memory(&self) -> Result<()> {
+        self.set_reserve(usize::MAX)
+    }
+
+    pub fn scratch(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.scratch)
+    }
+
+    fn new(vendor: &'static V, ordinal: c_int) -> Result<Self> {
+        let (info, context) = (vendor.device_info(ordinal)?, vendor.primary_context(ordinal)?);
+        let mut gpu = Self {
+            vendor,
+            ordinal,
+            info,
+            blocks: Mutex::default(),
+            adopted: Mutex::default(),
+            states: Mutex::default(),
+            context,
+            stream: RawStream::NULL,
+            event_stream: OnceLock::new(),
+            pool: None,
+            scratch: 0,
+        };
+        gpu.stream = gpu.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))?;
+        gpu.pool = gpu.relaxed(|vendor| vendor.create_pool(&PoolProperties::on(ordinal))).ok();
+        gpu.set_reserve(RESERVE)?;
+        let scratch = gpu.relaxed(|vendor| vendor.malloc(2))?;
+        // SAFETY: the memory has that size, and nobody else has seen it.
+        gpu.finish(|vendor, stream| unsafe { vendor.zero(scratch, 2, stream) })?;
+        gpu.scratch = scratch.expose_provenance();
+        Ok(gpu)
+    }
+
+    fn set_reserve(&self, bytes: usize) -> Result<()> {
+        lock(&self.blocks).limit = bytes;
+        let Some(pool) = self.pool else { return Ok(()) };
+        // SAFETY: the pool is never released.
+        self.relaxed(|vendor| unsafe { vendor.set_pool_reserve(pool, bytes as u64) })
+    }
+
+    /// Lets `peer` address our buffers. Pools ignore the peer access that covers plain memory.
+    fn share_with(&self, peer: &Self) -> Result<()> {
+        if !self.vendor.can_access(peer.ordinal, self.ordinal)? {
+            return Ok(());
+        }
+        let Some(pool) = self.pool else {
+            return peer.relaxed(|it| it.enable_access(self.ordinal));
+        };
+        // SAFETY: the pool is never released.
+        self.relaxed(|vendor| unsafe { vendor.share_pool(pool, &PoolAccess::by(peer.ordinal)) })
+    }
+
+    /// Queues work on the private stream and waits for it.
+    pub fn finish(&self, queue: impl FnOnce(&V, RawStream) -> Result<()>) -> Result<()> {
+        self.relaxed(|vendor| {
+            // SAFETY: the stream is never released.
+            queue(vendor, self.stream).and_then(|()| unsafe { vendor.synchronize(self.stream) })
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! Orders a sequence of calls across the graphs that a program captures and launches by itself.
+//!
+//! A graph gets two nodes, however many calls it has: one that waits for the sequence's event, and
+//! one that records it. Nobody tells us when the capture ends, so the second is moved behind each new
+//! call. An edge from every call would make launches far slower.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::thread::ThreadId;
+
+use ccl_core::sync::lock;
+use ccl_core::{LaunchOrder, RawEvent, RawStream, Result};
+
+use crate::api::vendor::{GraphDefinition, Node, PER_THREAD_STREAM, Vendor};
+use crate::runtime::gpu::Gpu;
+
+/// How many captures of one sequence may be open at once.
+const MAX_CAPTURES: usize = 256;
+
+pub(crate) struct EventNodes<V: Vendor> {
+    gpu: &'static Gpu<V>,
+    event: RawEvent,
+    /// The stream through which the event is copied.
+    copier: RawStream,
+    /// The most recently used comes first.
+    captures: Mutex<VecDeque<Capture>>,
+}
+
+/// The sequence's part in one graph.
+struct Capture {
+    id: u64,
+    graph: GraphDefinition,
+    /// The nodes that the next call must follow, and the only ones that `record` depends on.
+    last: Vec<Node>,
+    record: Node,
+    /// The streams whose next work is known to follow `last`.
+    followers: Vec<(RawStream, Option<ThreadId>)>,
+}
+
+impl<V: Vendor> EventNodes<V> {
+    pub fn new(gpu: &'static Gpu<V>) -> Result<Self> {
+        let event = gpu.relaxed(|vendor| vendor.create_event(false))?;
+        Ok(Self { gpu, event, copier: gpu.event_stream()?, captures: Mutex::default() })
+    }
+
+    /// Runs `change` on the capture that `stream` is in. A new one also waits for `earlier`.
+    unsafe fn change(
+        &self,
+        stream: RawStream,
+        earlier: Option<RawEvent>,
+        change: impl FnOnce(&V, &mut Capture) -> Result<()>,
+    ) -> Result<()> {
+        let captures = &mut *lock(&self.captures);
+        self.gpu.relaxed(|vendor| {
+            // SAFETY: the caller passes a live stream.
+            let (id, graph) = unsafe { vendor.capture_info(stream) }?;
+            let known =
+                captures.iter().position(|it| it.id == id).and_then(|at| captures.remove(at));
+            let capture = match known {
+                Some(capture) => capture,
+                // SAFETY: the graph is being built, and the events are never destroyed.
+                None => unsafe { self.add_nodes(id, graph, earlier) }?,
+            };
+            captures.truncate(MAX_CAPTURES - 1);
+            captures.push_front(capture);
+            change(vendor, &mut captures[0])
+        })
+    }
+
+    unsafe fn add_nodes(
+        &self,
+        id: u64,
+        graph: GraphDefinition,
+        earlier: Option<RawEvent>,
+    ) -> Result<Capture> {
+        let vendor = self.gpu.vendor;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let events = earlier.into_iter().chain([self.event]);
+            let waits = events.map(|event| vendor.add_wait_node(graph, event));
+            let last = waits.collect::<Result<Vec<_>>>()?;
+            let record = vendor.add_record_node(graph, self.event)?;
+            last.iter().try_for_each(|&wait| vendor.add_edge(graph, wait, record))?;
+            Ok(Capture { id, graph, last, record, followers: Vec::new() })
+        }
+    }
+}
+
+impl<V: Vendor> LaunchOrder for EventNodes<V> {
+    fn event(&self) -> RawEvent {
+        self.event
+    }
+
+    unsafe fn before_call(&self, stream: RawStream, earlier: Option<RawEvent>) -> Result<()> {
+        let follow = |vendor: &V, capture: &mut Capture| {
+            if capture.followers.contains(&identify(stream)) {
+                return Ok(());
+            }
+            capture.followers.push(identify(stream));
+            // SAFETY: the nodes are of the stream's graph.
+            unsafe { vendor.add_capture_dependencies(stream, &capture.last) }
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.change(stream, earlier, follow) }
+    }
+
+    unsafe fn after_call(&self, stream: RawStream) -> Result<()> {
+        let move_record = |vendor: &V, capture: &mut Capture| {
+            let Capture { graph, record, .. } = *capture;
+            // SAFETY: the nodes are of the stream's graph.
+            unsafe {
+                let last = vendor.capture_dependencies(stream)?;
+                capture.last.iter().try_for_each(|&old| vendor.remove_edge(graph, old, record))?;
+                last.iter().try_for_each(|&new| vendor.add_edge(graph, new, record))?;
+                capture.last = last;
+            }
+            capture.followers = vec![identify(stream)];
+            Ok(())
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.change(stream, None, move_record) }
+    }
+
+    unsafe fn copy_event(&self, copy: RawEvent) -> Result<()> {
+        // SAFETY: the caller passes a live event, and ours and the stream are never released.
+        self.gpu.relaxed(|vendor| unsafe {
+            vendor.queue_wait(self.event, self.copier)?;
+            vendor.record_event(copy, self.copier)
+        })
+    }
+}
+
+fn identify(stream: RawStream) -> (RawStream, Option<ThreadId>) {
+    (stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))
+}

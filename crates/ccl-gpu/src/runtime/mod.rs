@@ -1,0 +1,47 @@
+//! The vendor's runtime as this process uses it: each GPU's context, memory, streams and graphs.
+
+mod block_cache;
+pub(crate) mod exit;
+pub(crate) mod gpu;
+pub(crate) mod launch_order;
+
+use std::time::{Duration, Instant};
+
+use ccl_core::Result;
+
+use crate::api::vendor::Vendor;
+
+/// Asks until `done` says so or `timeout` passes, and returns the last answer. It spins briefly,
+/// then sleeps for an eighth of the time so far, which bounds what sleeping adds to the wait.
+pub(crate) fn poll(timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
+    const SPIN: Duration = Duration::from_micros(100);
+    const LONGEST_SLEEP: Duration = Duration::from_millis(25);
+    let mut start = None;
+    while !done()? {
+        let waited = start.get_or_insert_with(Instant::now).elapsed();
+        if waited >= timeout {
+            return Ok(false);
+        } else if waited < SPIN {
+            std::hint::spin_loop();
+        } else {
+            std::thread::sleep((waited / 8).min(LONGEST_SLEEP).min(timeout - waited));
+        }
+    }
+    Ok(true)
+}
+
+/// For a failure that no caller could act on.
+pub(crate) fn log_failure<T>(result: Result<T>) {
+    if let Err(error) = result {
+        tracing::warn!("{error}");
+    }
+}
+
+/// The variables that hide devices, as they stand. Only the vendor knows how to read them.
+pub(crate) fn visibility<V: Vendor>() -> String {
+    let describe = |name: &&str| match std::env::var_os(name) {
+        Some(value) => format!("{name}={value:?}"),
+        None => format!("{name} is not set"),
+    };
+    V::VISIBILITY.iter().map(describe).collect::<Vec<_>>().join(", ")
+}
