@@ -21,7 +21,7 @@ use crate::api::vendor::Vendor;
 use crate::comm::connect;
 use crate::device::GpuDevice;
 use crate::runtime::gpu::Gpu;
-use crate::runtime::{exit, visibility};
+use crate::runtime::{describe_visibility, exit};
 use crate::sharing;
 
 /// The backend of `V`, with the collective library at `path` if one is given.
@@ -57,9 +57,9 @@ impl<V: Vendor> GpuBackend<V> {
 
     /// Gives `ask` the number of visible GPUs, if there are any.
     fn with_gpus(ask: impl FnOnce(usize) -> Result<usize>) -> Result<usize> {
-        exit::watch_this_thread();
+        exit::register_handler_at_thread_end();
         let answer = || match V::get()?.device_count()? {
-            0 => Err(Error::other(format!("no GPU is visible ({})", visibility::<V>()))),
+            0 => Err(Error::other(format!("no GPU is visible ({})", describe_visibility::<V>()))),
             count => ask(count),
         };
         answer().map_err(|cause| {
@@ -97,7 +97,7 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
     }
 
     fn prepare_driver_for_sharing(&self) {
-        sharing::set_defaults([V::MOST_QUEUES]);
+        sharing::set_defaults([V::MAX_HW_QUEUES]);
     }
 
     fn prepare_sharing(&self) {
@@ -112,7 +112,7 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
             let message = format!(
                 "there is no GPU {ordinal}: {count} {are} visible ({}); use fewer ranks, or let \
                  them share GPUs with `share_devices`",
-                visibility::<V>()
+                describe_visibility::<V>()
             );
             return Err(Error::new(ErrorKind::Unavailable, message));
         }

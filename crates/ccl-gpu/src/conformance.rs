@@ -13,31 +13,33 @@ use ccl_core::{Device, ErrorKind, LinkKind, RawStream, Result, Span};
 use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::api::compiler::Compiler;
-use crate::api::vendor::{CaptureMode, IpcHandle, Shape, Vendor};
+use crate::api::vendor::{CaptureMode, IpcHandle, LaunchConfig, Vendor};
 use crate::backend::backend;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::poll;
 
 const BYTES: usize = 4099;
-const DEADLINE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Makes the program the child of the IPC test.
 const IMPORTER: &str = "CCL_TEST_IMPORTER";
 
 /// Runs the tests that the command line selects.
 pub fn main<V: Vendor>() -> ExitCode {
     if std::env::var_os(IMPORTER).is_some() {
-        Bench::<V>::open().and_then(|bench| bench.reverse_imported_memory()).expect("the importer");
+        Fixture::<V>::open()
+            .and_then(|fixture| fixture.reverse_imported_memory())
+            .expect("the importer");
         return ExitCode::SUCCESS;
     }
     // A stream that a test holds back must not share a hardware queue with one that it waits for.
     backend::<V>(None).prepare_sharing();
     let required = std::env::var("CCL_TEST_REQUIRE").unwrap_or_default();
     let required = required.split(',').any(|name| name.trim().eq_ignore_ascii_case(V::NAME));
-    let trial = |name: &str, test: fn(&Bench<V>) -> Result<()>| {
+    let trial = |name: &str, test: fn(&Fixture<V>) -> Result<()>| {
         Trial::ignorable_test(format!("{}::{name}", V::NAME), move || {
-            let result = match Bench::open() {
+            let result = match Fixture::open() {
                 Err(error) if required => return Err(error.into()),
-                bench => bench.and_then(|bench| test(&bench)),
+                fixture => fixture.and_then(|fixture| test(&fixture)),
             };
             match result {
                 Err(e) if e.kind() == ErrorKind::Unavailable => Ok(Completion::ignored_with(e)),
@@ -46,7 +48,7 @@ pub fn main<V: Vendor>() -> ExitCode {
         })
     };
     macro_rules! trials {
-        ($($test:ident),*) => { vec![$(trial(stringify!($test), Bench::$test)),*] };
+        ($($test:ident),*) => { vec![$(trial(stringify!($test), Fixture::$test)),*] };
     }
     let trials = trials![
         devices_are_described_and_counted,
@@ -66,7 +68,7 @@ pub fn main<V: Vendor>() -> ExitCode {
 
 /// GPU 0 with a stream and two buffers. A test's handles and memory are live until its last line,
 /// which is all that the `unsafe` calls below need.
-struct Bench<V: Vendor> {
+struct Fixture<V: Vendor> {
     device: Arc<dyn Device>,
     gpu: &'static Gpu<V>,
     stream: RawStream,
@@ -74,10 +76,10 @@ struct Bench<V: Vendor> {
     b: Span,
 }
 
-/// An `unsafe` call of a [`Bench`], whose error ends the test.
+/// An `unsafe` call of a [`Fixture`], whose error ends the test.
 macro_rules! call {
     ($call:expr) => {{
-        // SAFETY: see `Bench`.
+        // SAFETY: see `Fixture`.
         let result = unsafe { $call };
         result?
     }};
@@ -87,7 +89,7 @@ fn pattern(seed: usize) -> Vec<u8> {
     (0..BYTES).map(|i| ((i * 7 + seed) % 251) as u8).collect()
 }
 
-impl<V: Vendor> Bench<V> {
+impl<V: Vendor> Fixture<V> {
     fn devices_are_described_and_counted(&self) -> Result<()> {
         let (backend, info) = (backend::<V>(None), self.device.info());
         assert!(!info.name.is_empty() && info.uuid.is_some() && !info.host_memory, "{info:?}");
@@ -144,7 +146,7 @@ impl<V: Vendor> Bench<V> {
         let (held, event) = (device.create_stream()?, device.create_event()?);
         assert!(call!(device.wait_event(event, Duration::ZERO)), "a new event is complete");
         let (release, released) = mpsc::channel();
-        let hold = move || released.recv_timeout(DEADLINE).unwrap_or_default();
+        let hold = move || released.recv_timeout(WAIT_TIMEOUT).unwrap_or_default();
         call!(device.run_on_host(Box::new(hold), held));
         call!(device.record_event(event, held));
         call!(device.queue_wait(event, self.stream));
@@ -176,7 +178,7 @@ impl<V: Vendor> Bench<V> {
             call!(vendor.synchronize(stream));
             call!(self.device.run_on_host(Box::new(pause), stream));
             call!(vendor.record_event(end, stream));
-            assert!(call!(self.device.wait_event(end, DEADLINE)));
+            assert!(call!(self.device.wait_event(end, WAIT_TIMEOUT)));
             let ms = call!(vendor.elapsed_ms(start, end));
             assert!(ms >= 19.0, "a pause of 20 ms took {ms}");
             call!(vendor.destroy_event(start).and(vendor.destroy_event(end)));
@@ -213,7 +215,7 @@ impl<V: Vendor> Bench<V> {
             let mut command = Command::new(std::env::current_exe()?);
             let mut child = command.env(IMPORTER, "1").stdin(Stdio::piped()).spawn()?;
             child.stdin.take().expect("it is piped").write_all(&handle)?;
-            if !poll(DEADLINE, || Ok(child.try_wait()?.is_some()))? {
+            if !poll(WAIT_TIMEOUT, || Ok(child.try_wait()?.is_some()))? {
                 child.kill()?;
             }
             assert!(child.wait()?.success());
@@ -258,8 +260,9 @@ impl<V: Vendor> Bench<V> {
                 from_mut(&mut count).cast(),
                 from_mut(&mut amount).cast(),
             ];
-            let shape = Shape { blocks: BYTES.div_ceil(128) as u32, threads: 128, shared_bytes: 0 };
-            call!(vendor.launch(kernel, shape, &mut arguments, self.stream));
+            let config =
+                LaunchConfig { blocks: BYTES.div_ceil(128) as u32, threads: 128, shared_bytes: 0 };
+            call!(vendor.launch(kernel, config, &mut arguments, self.stream));
             assert!(self.read(self.a)?.into_iter().eq(pattern(4).into_iter().map(|byte| byte + 5)));
             call!(vendor.unload_module(module));
             Ok(())
@@ -277,7 +280,7 @@ impl<V: Vendor> Bench<V> {
     fn read(&self, memory: Span) -> Result<Vec<u8>> {
         let (event, mut bytes) = (self.device.create_event()?, vec![0; memory.bytes]);
         call!(self.device.record_event(event, self.stream));
-        assert!(call!(self.device.wait_event(event, DEADLINE)), "the stream is stuck");
+        assert!(call!(self.device.wait_event(event, WAIT_TIMEOUT)), "the stream is stuck");
         // SAFETY: it is not used again.
         unsafe { self.device.destroy_event(event) };
         call!(self.device.download(memory, bytes.as_mut_ptr()));
@@ -285,7 +288,7 @@ impl<V: Vendor> Bench<V> {
     }
 }
 
-impl<V: Vendor> Drop for Bench<V> {
+impl<V: Vendor> Drop for Fixture<V> {
     fn drop(&mut self) {
         // SAFETY: it is not used again. The buffers stay, as a failed test may have work queued.
         unsafe { self.device.destroy_stream(self.stream) };

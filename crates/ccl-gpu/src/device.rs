@@ -47,7 +47,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
         }
         let mut visible = 0..vendor.device_count().unwrap_or(0) as c_int;
         let peer = visible.find(|&peer| vendor.device_info(peer).as_ref() == Ok(other));
-        link.kind = vendor.link((info, ordinal), (other, peer));
+        link.kind = vendor.link_kind((info, ordinal), (other, peer));
         link.peer_access = peer.and_then(|peer| vendor.can_access(ordinal, peer).ok());
         link
     }
@@ -68,12 +68,12 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     unsafe fn upload(&self, from: &[u8], to: *mut u8) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.transfer(from.as_ptr(), to, from.len()) }
+        unsafe { self.gpu.copy_sync(from.as_ptr(), to, from.len()) }
     }
 
     unsafe fn download(&self, from: Span, to: *mut u8) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.transfer(from.ptr, to, from.bytes) }
+        unsafe { self.gpu.copy_sync(from.ptr, to, from.bytes) }
     }
 
     unsafe fn copy(&self, from: Span, to: *mut u8, stream: RawStream) -> Result<()> {
@@ -99,11 +99,11 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     }
 
     fn create_stream(&self) -> Result<RawStream> {
-        self.gpu.relaxed(|vendor| vendor.create_stream(0))
+        self.gpu.enter_relaxed(|vendor| vendor.create_stream(0))
     }
 
     fn create_high_priority_stream(&self) -> Result<RawStream> {
-        self.gpu.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))
+        self.gpu.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) {
@@ -127,7 +127,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
         // SAFETY: the caller's promise.
-        let graph = self.gpu.relaxed(|vendor| unsafe { vendor.end_capture(stream) });
+        let graph = self.gpu.enter_relaxed(|vendor| unsafe { vendor.end_capture(stream) });
         graph.map(|graph| RawGraph(graph.0))
     }
 
@@ -138,7 +138,9 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     unsafe fn destroy_graph(&self, graph: RawGraph) {
         // SAFETY: the caller's promise.
-        log_failure(self.gpu.relaxed(|vendor| unsafe { vendor.destroy_graph(Graph(graph.0)) }));
+        log_failure(
+            self.gpu.enter_relaxed(|vendor| unsafe { vendor.destroy_graph(Graph(graph.0)) }),
+        );
     }
 
     fn create_launch_order(&self) -> Result<Option<Box<dyn LaunchOrder>>> {
@@ -146,22 +148,22 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     }
 
     fn create_event(&self) -> Result<RawEvent> {
-        self.gpu.relaxed(|vendor| vendor.create_event(false))
+        self.gpu.enter_relaxed(|vendor| vendor.create_event(false))
     }
 
     fn create_timed_event(&self) -> Result<RawEvent> {
-        self.gpu.relaxed(|vendor| vendor.create_event(true))
+        self.gpu.enter_relaxed(|vendor| vendor.create_event(true))
     }
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         // SAFETY: the caller's promise.
-        let ms = self.gpu.relaxed(|vendor| unsafe { vendor.elapsed_ms(start, end) })?;
+        let ms = self.gpu.enter_relaxed(|vendor| unsafe { vendor.elapsed_ms(start, end) })?;
         Ok(Duration::try_from_secs_f64(f64::from(ms) / 1e3).unwrap_or_default())
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) {
         // SAFETY: the caller's promise.
-        log_failure(self.gpu.relaxed(|vendor| unsafe { vendor.destroy_event(event) }));
+        log_failure(self.gpu.enter_relaxed(|vendor| unsafe { vendor.destroy_event(event) }));
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {

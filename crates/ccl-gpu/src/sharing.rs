@@ -54,7 +54,7 @@ pub(crate) struct PrivateCopy {
     /// Only ever set, during a set-up that later ones follow; orders nothing.
     shares_context: AtomicBool,
     /// The most ranks seen on the GPU; as `shares_context`.
-    crowd: AtomicUsize,
+    ranks_on_gpu: AtomicUsize,
 }
 
 #[derive(Clone, Copy)]
@@ -83,7 +83,11 @@ impl PrivateCopy {
             Some(spare) => spare,
             None => Spare { original, ordinal, copy: load_copy::<V>(original, first_init)? },
         };
-        Ok(Self { spare, shares_context: AtomicBool::new(false), crowd: AtomicUsize::new(1) })
+        Ok(Self {
+            spare,
+            shares_context: AtomicBool::new(false),
+            ranks_on_gpu: AtomicUsize::new(1),
+        })
     }
 
     pub fn library(&self) -> &'static Library {
@@ -96,12 +100,12 @@ impl PrivateCopy {
     }
 
     /// How many ranks are known to use this GPU.
-    pub fn crowd(&self) -> usize {
-        self.crowd.load(Ordering::Relaxed)
+    pub fn ranks_on_gpu(&self) -> usize {
+        self.ranks_on_gpu.load(Ordering::Relaxed)
     }
 
-    pub fn note_crowd(&self, ranks: usize) {
-        self.crowd.fetch_max(ranks, Ordering::Relaxed);
+    pub fn note_ranks_on_gpu(&self, ranks: usize) {
+        self.ranks_on_gpu.fetch_max(ranks, Ordering::Relaxed);
     }
 
     pub fn mark_shared_context(&self) {
@@ -126,8 +130,8 @@ fn load_copy<V: Vendor>(
         .ok_or_else(|| Error::invalid("sharing a GPU needs `Backend::prepare_sharing` first"))?;
     let object = original.object.duplicate(V::COLLECTIVES.marker)?;
     let copy: &Library = Box::leak(Box::new(Library::new(original.name, object)?));
-    let pretended = format!("ccl-{:016x}", RandomState::new().hash_one(std::process::id()));
-    sys::set_variables(&[(HOST_ID, pretended.as_ref())]);
+    let fake_host = format!("ccl-{:016x}", RandomState::new().hash_one(std::process::id()));
+    sys::set_variables(&[(HOST_ID, fake_host.as_ref())]);
     let result = first_init(copy);
     sys::set_variables(&[(HOST_ID, &host)]);
     result.map(|()| copy)

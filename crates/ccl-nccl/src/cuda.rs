@@ -8,8 +8,9 @@ use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
-    Capacity, CaptureMode, Context, Graph, GraphDefinition, HostFn, IpcHandle, Kernel, Module,
-    Node, Pool, PoolAccess, PoolProperties, Shape, copy_nodes, describe_gpu, device_error, output,
+    CaptureMode, Context, DeviceProperties, Graph, GraphDefinition, HostFn, IpcHandle, Kernel,
+    LaunchConfig, Module, Node, Pool, PoolAccess, PoolProperties, copy_nodes, describe_gpu,
+    device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
 use cudarc::driver::sys::{
@@ -139,7 +140,7 @@ unsafe impl Vendor for Cuda {
         builtins: "libnvrtc-builtins.so.",
     };
     const VISIBILITY: &[&str] = &["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"];
-    const MOST_QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    const MAX_HW_QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
     const KERNELS_BY_DEFAULT: bool = true;
 
     fn get() -> Result<&'static Self> {
@@ -147,7 +148,7 @@ unsafe impl Vendor for Cuda {
             let object = DRIVER.load(None)?;
             // SAFETY: the table follows cuda.h, and `object` is never unloaded.
             let driver = unsafe { Driver::load(|symbol| object.symbol(symbol)) }
-                .map_err(|symbol| object.lacks(symbol, "NVIDIA driver 470"))?;
+                .map_err(|symbol| object.missing_symbol(symbol, "NVIDIA driver 470"))?;
             Ok(Cuda { driver, object })
         });
         CUDA.as_ref().map_err(Clone::clone)
@@ -191,15 +192,15 @@ unsafe impl Vendor for Cuda {
         }
     }
 
-    fn capacity(&self, ordinal: c_int) -> Result<Capacity> {
+    fn device_properties(&self, ordinal: c_int) -> Result<DeviceProperties> {
         let get = |which| self.attribute(ordinal, which);
-        Ok(Capacity {
+        Ok(DeviceProperties {
             processors: get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             clusters: get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9,
         })
     }
 
-    fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
+    fn link_kind(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
         crate::nvml::link(from.0, to.0).unwrap_or_default()
     }
 
@@ -316,7 +317,7 @@ unsafe impl Vendor for Cuda {
     unsafe fn wait_value(&self, word: *mut u8, value: u64, stream: RawStream) -> Result<()> {
         const AT_LEAST: c_uint = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as c_uint;
         let Some(wait) = self.driver.cuStreamWaitValue64_v2 else {
-            return Err(self.object.lacks("cuStreamWaitValue64_v2", "NVIDIA driver 515"));
+            return Err(self.object.missing_symbol("cuStreamWaitValue64_v2", "NVIDIA driver 515"));
         };
         call!(@ self, cuStreamWaitValue64_v2, wait, stream.0.cast(), address(word), value, AT_LEAST)
     }
@@ -475,7 +476,7 @@ unsafe impl Vendor for Cuda {
     unsafe fn launch(
         &self,
         kernel: Kernel,
-        Shape { blocks, threads, shared_bytes: shared }: Shape,
+        LaunchConfig { blocks, threads, shared_bytes: shared }: LaunchConfig,
         arguments: &mut [*mut c_void],
         stream: RawStream,
     ) -> Result<()> {

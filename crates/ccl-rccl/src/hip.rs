@@ -11,8 +11,8 @@ use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
-    Capacity, CaptureMode, Context, Graph, GraphDefinition, HostFn, IpcHandle, Kernel, Module,
-    Node, Shape, copy_nodes, describe_gpu, device_error, output,
+    CaptureMode, Context, DeviceProperties, Graph, GraphDefinition, HostFn, IpcHandle, Kernel,
+    LaunchConfig, Module, Node, copy_nodes, describe_gpu, device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
 
@@ -86,7 +86,7 @@ unsafe impl Vendor for Hip {
     };
     const VISIBILITY: &[&str] =
         &["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
-    const MOST_QUEUES: (&str, &str) = ("GPU_MAX_HW_QUEUES", "16");
+    const MAX_HW_QUEUES: (&str, &str) = ("GPU_MAX_HW_QUEUES", "16");
     const KERNELS_BY_DEFAULT: bool = false;
 
     fn get() -> Result<&'static Self> {
@@ -94,7 +94,7 @@ unsafe impl Vendor for Hip {
             let object = RUNTIME.load(None)?;
             // SAFETY: the table follows hip_runtime_api.h, and `object` is never unloaded.
             let runtime = unsafe { Runtime::load(|symbol| object.symbol(symbol)) }
-                .map_err(|symbol| object.lacks(symbol, "ROCm 6"))?;
+                .map_err(|symbol| object.missing_symbol(symbol, "ROCm 6"))?;
             Ok(Hip { runtime, object })
         });
         HIP.as_ref().map_err(Clone::clone)
@@ -136,13 +136,13 @@ unsafe impl Vendor for Hip {
         enabled.or_else(|error| if error.code() == already { Ok(()) } else { Err(error) })
     }
 
-    fn capacity(&self, ordinal: c_int) -> Result<Capacity> {
+    fn device_properties(&self, ordinal: c_int) -> Result<DeviceProperties> {
         let which = api::hipDeviceAttributeMultiprocessorCount;
         let count = output(0, |count| call!(self.hipDeviceGetAttribute(count, which, ordinal)))?;
-        Ok(Capacity { processors: count as usize, clusters: false })
+        Ok(DeviceProperties { processors: count as usize, clusters: false })
     }
 
-    fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
+    fn link_kind(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
         let (from, Some(to)) = (from.1, to.1) else {
             return hive::link("/sys/bus/pci/devices".as_ref(), from.0, to.0);
         };
@@ -395,7 +395,7 @@ unsafe impl Vendor for Hip {
     unsafe fn launch(
         &self,
         f: Kernel,
-        Shape { blocks, threads, shared_bytes: shared }: Shape,
+        LaunchConfig { blocks, threads, shared_bytes: shared }: LaunchConfig,
         arguments: &mut [*mut c_void],
         on: RawStream,
     ) -> Result<()> {

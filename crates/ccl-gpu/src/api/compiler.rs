@@ -34,8 +34,9 @@ impl Compiler {
     pub fn load(names: &CompilerNames) -> Result<Self> {
         let (name, object) = (names.search.name, names.search.load(None)?);
         // SAFETY: the table follows nvrtc.h and hiprtc.h, and `object` is never unloaded.
-        let api = unsafe { Rtc::load(|symbol| object.symbol(&(names.alias)(symbol))) }
-            .map_err(|symbol| object.lacks(&(names.alias)(symbol), &format!("a current {name}")))?;
+        let api = unsafe { Rtc::load(|symbol| object.symbol(&(names.alias)(symbol))) }.map_err(
+            |symbol| object.missing_symbol(&(names.alias)(symbol), &format!("a current {name}")),
+        )?;
         // A wheel's folder is not on the loader's path. If this fails, compiling says so.
         let beside = object.path().parent().and_then(|folder| folder.read_dir().ok());
         for file in beside.into_iter().flatten().flatten() {

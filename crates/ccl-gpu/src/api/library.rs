@@ -12,7 +12,7 @@ use crate::api::nccl::{
 use crate::api::shared_object::SharedObject;
 
 /// The first version with bf16 and avg.
-const OLDEST: i32 = 21000;
+const MIN_VERSION: i32 = 21000;
 
 pub(crate) struct Library {
     pub name: &'static str,
@@ -25,26 +25,26 @@ pub(crate) struct Library {
 
 impl Library {
     pub fn new(name: &'static str, object: SharedObject) -> Result<Self> {
-        let needed = format!("{name} {}", dotted(OLDEST));
+        let needed = format!("{name} {}", format_version(MIN_VERSION));
         // SAFETY: the table follows nccl.h, and `object` is never unloaded.
         let api = unsafe { Nccl::load(|symbol| object.symbol(symbol)) }
-            .map_err(|symbol| object.lacks(symbol, &needed))?;
+            .map_err(|symbol| object.missing_symbol(symbol, &needed))?;
         let mut version = 0;
         // SAFETY: it writes one integer.
         unsafe { (api.ncclGetVersion)(&mut version) };
-        if version < OLDEST {
-            return Err(object.lacks("bf16 or avg", &needed));
+        if version < MIN_VERSION {
+            return Err(object.missing_symbol("bf16 or avg", &needed));
         }
         Ok(Self { name, api, object, version, after_first_init: Once::new() })
     }
 
     pub fn info(&self) -> LibraryInfo {
-        self.object.info(self.name, dotted(self.version), Nccl::FUNCTIONS)
+        self.object.info(self.name, format_version(self.version), Nccl::FUNCTIONS)
     }
 
     /// Whether an abort inside a group stops the communicator at once, but frees it only when the
     /// group ends.
-    pub fn aborts_in_two_steps(&self) -> bool {
+    pub fn group_defers_free(&self) -> bool {
         self.version >= 22200
     }
 
@@ -90,6 +90,6 @@ impl Library {
     }
 }
 
-fn dotted(version: i32) -> String {
+fn format_version(version: i32) -> String {
     format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)
 }

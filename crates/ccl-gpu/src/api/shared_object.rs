@@ -56,7 +56,7 @@ impl SharedObject {
     }
 
     /// The error for a required function that the library lacks.
-    pub fn lacks(&self, symbol: &str, needed: &str) -> Error {
+    pub fn missing_symbol(&self, symbol: &str, needed: &str) -> Error {
         let message = format!("{} has no {symbol}; install {needed} or newer", self.path.display());
         Error::new(ErrorKind::Unavailable, message)
     }

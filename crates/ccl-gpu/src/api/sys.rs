@@ -12,7 +12,7 @@ use std::time::Duration;
 use crate::api::shared_object::{file_at, load};
 
 /// Names this process, whose id may repeat across containers, and whose random keys do across forks.
-pub(crate) static PROCESS: LazyLock<u64> =
+pub(crate) static PROCESS_KEY: LazyLock<u64> =
     LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
 /// Sets variables, which is the only way to configure the vendors' libraries. Callers take turns.

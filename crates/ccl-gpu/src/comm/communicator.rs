@@ -15,28 +15,28 @@ use smallvec::SmallVec;
 use crate::api::nccl::{Nccl, ncclComm_t};
 use crate::api::vendor::{PER_THREAD_STREAM, Vendor};
 use crate::comm::handle::{Handle, Owner};
-use crate::comm::library_calls::{End, Queue, is_native};
-use crate::comm::peer::Peers;
+use crate::comm::library_calls::{CommInfo, LibraryCalls, is_native};
+use crate::comm::peer::PeerPath;
 use crate::comm::staged::Staged;
 use crate::comm::{batch, inboxes, window};
 use crate::kernels::float_index;
 use crate::kernels::loaded::GpuKernels;
 use crate::kernels::semaphores::MappedSemaphores;
-use crate::runtime::exit::Visit;
+use crate::runtime::exit::ExitGuard;
 use crate::sharing::PrivateCopy;
 
 pub(crate) struct Communicator<V: Vendor> {
     pub owner: Owner<V>,
     pub kernels: &'static GpuKernels<V>,
-    pub end: End,
+    pub info: CommInfo,
     /// The same on all ranks, and different for every communicator.
     pub id: u64,
     pub reproducible: bool,
     /// Whether every rank has the norm's kernel.
     pub takes_norms: bool,
     /// Whether any rank shares its context with another.
-    pub crowded: bool,
-    pub peers: Option<Peers>,
+    pub has_shared_context: bool,
+    pub peer_path: Option<PeerPath>,
     /// The handle keeps them too.
     pub semaphores: OnceLock<Arc<MappedSemaphores<V>>>,
     /// Part of the workspace, which the handle keeps.
@@ -53,11 +53,11 @@ pub fn bare<V: Vendor>(comm: &dyn Collectives) -> Option<(&'static Nccl, ncclCom
     Some((&handle.library.api, handle.raw()))
 }
 
-/// How a call is done. Only between `Swap` and `Library` may ranks differ.
-pub(crate) enum Route<'a> {
-    Peer(&'a Peers),
-    Fold,
-    Swap,
+/// How a call is done. Only between `InPlaceAllToAll` and `Library` may ranks differ.
+pub(crate) enum Algorithm<'a> {
+    Peer(&'a PeerPath),
+    OrderedReduce,
+    InPlaceAllToAll,
     Library,
 }
 
@@ -68,7 +68,7 @@ pub(crate) type List<T> = SmallVec<[T; 16]>;
 // that `Op` names, and do so on the call's stream.
 unsafe impl<V: Vendor> Collectives for Communicator<V> {
     fn admit(&self, calls: &[Call<'_>]) -> Result<()> {
-        calls.iter().try_for_each(|call| self.sibling(call)?.admit_one(call))
+        calls.iter().try_for_each(|call| self.comm_of(call)?.admit_one(call))
     }
 
     unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
@@ -77,8 +77,8 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             // SAFETY: the caller's promise.
             let queued = self.owner.gpu.enter(|_| unsafe {
                 if self.is_one_library_call(call) {
-                    Handle::call(&handles, || self.queue(call.stream).issue(&call.op))?;
-                    self.close_call(call)
+                    Handle::call(&handles, || self.library_calls(call.stream).issue(&call.op))?;
+                    self.finish_call(call)
                 } else {
                     self.issue(call, &handles)
                 }
@@ -103,7 +103,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
     }
 
     fn replay(&self) -> Option<Replay> {
-        let _visit = Visit::begin().ok()?;
+        let _guard = ExitGuard::begin().ok()?;
         self.owner.handle.signals.replay()
     }
 
@@ -121,7 +121,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
 
     /// The library's kernels for windows take it that a peer's buffer is at their own offset.
     fn window_offsets(&self, op: &Op<'_>) -> Option<[(usize, usize); 2]> {
-        if !matches!(self.route(op), Route::Library) || op.output.bytes == 0 {
+        if !matches!(self.algorithm(op), Algorithm::Library) || op.output.bytes == 0 {
             return None;
         }
         let windows = lock(&self.owner.handle.windows);
@@ -137,7 +137,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
     }
 
     fn path(&self, signature: &Signature) -> Option<Path> {
-        let is_ours = self.peers.as_ref().is_some_and(|peers| peers.takes(signature));
+        let is_ours = self.peer_path.as_ref().is_some_and(|peer_path| peer_path.takes(signature));
         Some(if is_ours { Path::Peer } else { Path::Vendor })
     }
 
@@ -147,7 +147,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
 
     fn alloc_window(&self, bytes: usize) -> Result<Option<NonNull<u8>>> {
         // Registering waits for the whole device, and is of no use over sockets.
-        if self.crowded {
+        if self.has_shared_context {
             return Ok(None);
         }
         window::alloc(self.owner.gpu, &self.owner.handle, bytes)
@@ -169,12 +169,12 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
 impl<V: Vendor> Communicator<V> {
     /// The communicator of `call`, if it can be in a group with this one.
     #[inline]
-    pub fn sibling<'a>(&'a self, call: &Call<'a>) -> Result<&'a Self> {
-        if std::ptr::addr_eq(call.comm, self) { Ok(self) } else { self.other_sibling(call) }
+    pub fn comm_of<'a>(&'a self, call: &Call<'a>) -> Result<&'a Self> {
+        if std::ptr::addr_eq(call.comm, self) { Ok(self) } else { self.other_comm_of(call) }
     }
 
     #[inline(never)]
-    fn other_sibling<'a>(&self, call: &Call<'a>) -> Result<&'a Self> {
+    fn other_comm_of<'a>(&self, call: &Call<'a>) -> Result<&'a Self> {
         let library = self.owner.handle.library;
         let other = (call.comm as &dyn Any).downcast_ref::<Self>();
         other.filter(|other| std::ptr::eq(other.owner.handle.library, library)).ok_or_else(|| {
@@ -189,7 +189,7 @@ impl<V: Vendor> Communicator<V> {
     /// The handle that `call` is about to be queued with.
     #[inline]
     fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
-        let handle = &self.sibling(call)?.owner.handle;
+        let handle = &self.comm_of(call)?.owner.handle;
         if call.ticket.is_some() {
             handle.note_capture();
         }
@@ -215,17 +215,19 @@ impl<V: Vendor> Communicator<V> {
     }
 
     #[inline]
-    pub fn route(&self, op: &Op<'_>) -> Route<'_> {
+    pub fn algorithm(&self, op: &Op<'_>) -> Algorithm<'_> {
         let Signature { kind, dtype, reduce, .. } = op.signature;
-        match &self.peers {
-            Some(peers) if peers.takes(&op.signature) => Route::Peer(peers),
-            _ if self.end.world_size == 1 => Route::Library,
+        match &self.peer_path {
+            Some(peer_path) if peer_path.takes(&op.signature) => Algorithm::Peer(peer_path),
+            _ if self.info.world_size == 1 => Algorithm::Library,
             // The library's reductions of integers are exact already.
             _ if self.reproducible && reduce.is_some() && float_index(dtype).is_some() => {
-                Route::Fold
+                Algorithm::OrderedReduce
             }
-            _ if kind == OpKind::AllToAll && op.input.overlaps(op.output) => Route::Swap,
-            _ => Route::Library,
+            _ if kind == OpKind::AllToAll && op.input.overlaps(op.output) => {
+                Algorithm::InPlaceAllToAll
+            }
+            _ => Algorithm::Library,
         }
     }
 
@@ -236,41 +238,44 @@ impl<V: Vendor> Communicator<V> {
             && ticket.is_none()
             && op.norm.is_none()
             && !op.slabs
-            && matches!(self.route(op), Route::Library)
+            && matches!(self.algorithm(op), Algorithm::Library)
     }
 
     #[inline]
-    fn queue(&self, stream: RawStream) -> Queue<'_, V> {
-        Queue { gpu: self.owner.gpu, handle: &self.owner.handle, end: self.end, stream }
+    fn library_calls(&self, stream: RawStream) -> LibraryCalls<'_, V> {
+        LibraryCalls { gpu: self.owner.gpu, handle: &self.owner.handle, info: self.info, stream }
     }
 
     /// Queues one call, in as many steps as it takes. The thread is in the GPU's context.
     #[inline(never)]
     pub unsafe fn issue(&self, call: &Call<'_>, handles: &[&Handle]) -> Result<()> {
         let (gpu, op, stream) = (self.owner.gpu, &call.op, call.stream);
-        let staged = Staged { queue: self.queue(stream), kernels: self.kernels, handles, op };
+        let staged =
+            Staged { calls: self.library_calls(stream), kernels: self.kernels, handles, op };
         let (calls, mut is_normed) = (std::slice::from_ref(call), false);
         // SAFETY: the caller vouches for the call, and orders it after the one before.
         unsafe {
-            match self.route(op) {
-                Route::Peer(peers) => {
+            match self.algorithm(op) {
+                Algorithm::Peer(peer_path) => {
                     // Our kernels show their tickets themselves, and seldom need a wait.
                     let waiting = if call.then_wait.is_some() { calls } else { &[] };
                     let launch = || {
                         is_normed =
-                            peers.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
+                            peer_path.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
                         Ok(false)
                     };
-                    self.enclose(waiting, || Handle::call(handles, launch))
+                    self.bracket(waiting, || Handle::call(handles, launch))
                 }
-                Route::Fold => self.enclose(calls, || staged.reduce(self.staging)),
-                Route::Swap => self.enclose(calls, || staged.swap(self.staging)),
-                Route::Library if op.slabs && op.signature.kind == OpKind::AllGather => {
+                Algorithm::OrderedReduce => self.bracket(calls, || staged.reduce(self.staging)),
+                Algorithm::InPlaceAllToAll => {
+                    self.bracket(calls, || staged.all_to_all_in_place(self.staging))
+                }
+                Algorithm::Library if op.slabs && op.signature.kind == OpKind::AllGather => {
                     self.kernels.fence(stream)?;
                     self.issue_together(calls, handles)?;
                     self.kernels.fence(stream)
                 }
-                Route::Library => self.issue_together(calls, handles),
+                Algorithm::Library => self.issue_together(calls, handles),
             }?;
             if is_normed { Ok(()) } else { staged.norm() }
         }
@@ -281,40 +286,41 @@ impl<V: Vendor> Communicator<V> {
     #[inline]
     pub unsafe fn issue_together(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
         // SAFETY: the caller vouches for the call, and this runs within `Handle::call`.
-        let issue =
-            |call: &Call<'_>| unsafe { self.sibling(call)?.queue(call.stream).issue(&call.op) };
+        let issue = |call: &Call<'_>| unsafe {
+            self.comm_of(call)?.library_calls(call.stream).issue(&call.op)
+        };
         let group = || calls.iter().try_fold(false, |busy, call| Ok(busy | issue(call)?));
         let queue = || match calls {
             [call] if is_native(call.op.signature.kind) => issue(call),
             _ => self.owner.handle.library.group(group),
         };
         // SAFETY: as above.
-        unsafe { self.enclose(calls, || Handle::call(handles, queue)) }
+        unsafe { self.bracket(calls, || Handle::call(handles, queue)) }
     }
 
     /// Runs `queue`, which queues `calls`, and queues what must come before and after them.
     #[inline]
-    unsafe fn enclose(&self, calls: &[Call<'_>], queue: impl FnOnce() -> Result<()>) -> Result<()> {
+    unsafe fn bracket(&self, calls: &[Call<'_>], queue: impl FnOnce() -> Result<()>) -> Result<()> {
         // SAFETY: the caller vouches for the streams.
         unsafe {
             // Of a communicator's tickets, the first is written last.
-            calls.iter().rev().try_for_each(|call| self.sibling(call)?.show_ticket(call))?;
+            calls.iter().rev().try_for_each(|call| self.comm_of(call)?.publish_op_id(call))?;
             queue()?;
             calls.iter().try_for_each(|call| {
                 // The communicators of a batch may be on different GPUs.
-                let comm = self.sibling(call)?;
-                comm.owner.gpu.enter(|_| comm.close_call(call))
+                let comm = self.comm_of(call)?;
+                comm.owner.gpu.enter(|_| comm.finish_call(call))
             })
         }
     }
 
-    /// Makes a graph show the ticket of `call` until it is past [`close_call`](Self::close_call).
+    /// Makes a graph show the ticket of `call` until it is past [`finish_call`](Self::close_call).
     #[inline]
-    unsafe fn show_ticket(&self, call: &Call<'_>) -> Result<()> {
-        match (call.ticket, self.ticket_word(call)) {
+    unsafe fn publish_op_id(&self, call: &Call<'_>) -> Result<()> {
+        match (call.ticket, self.op_id_word(call)) {
             // SAFETY: a captured communicator's word is kept for good, and the stream is live.
-            (Some(ticket), Some(word)) => unsafe {
-                self.kernels.mark(word, ticket.get(), call.stream)
+            (Some(op_id), Some(word)) => unsafe {
+                self.kernels.write_word(word, op_id.get(), call.stream)
             },
             _ => Ok(()),
         }
@@ -322,15 +328,15 @@ impl<V: Vendor> Communicator<V> {
 
     /// Queues the wait that follows `call`, and clears its ticket. The thread is in the GPU's context.
     #[inline]
-    unsafe fn close_call(&self, call: &Call<'_>) -> Result<()> {
+    unsafe fn finish_call(&self, call: &Call<'_>) -> Result<()> {
         // SAFETY: the stream is live, and a captured communicator's memory is kept for good.
         unsafe {
-            match (call.then_wait.zip(self.semaphores.get()), self.ticket_word(call)) {
+            match (call.then_wait.zip(self.semaphores.get()), self.op_id_word(call)) {
                 (Some((wait, semaphores)), Some(word)) => {
                     semaphores.capture(wait, word, call.stream)
                 }
                 (Some((wait, semaphores)), None) => semaphores.queue(wait, call.stream),
-                (None, Some(word)) => self.kernels.mark(word, 0, call.stream),
+                (None, Some(word)) => self.kernels.write_word(word, 0, call.stream),
                 (None, None) => Ok(()),
             }
         }
@@ -338,10 +344,10 @@ impl<V: Vendor> Communicator<V> {
 
     /// Where a graph shows the ticket of `call`, if that is captured and can wait for a peer.
     #[inline]
-    fn ticket_word(&self, call: &Call<'_>) -> Option<*mut u8> {
-        let is_message = call.op.signature.kind.is_point_to_point();
-        (call.ticket.is_some() && self.end.world_size > 1)
-            .then(|| self.owner.handle.signals.ticket(is_message))
+    fn op_id_word(&self, call: &Call<'_>) -> Option<*mut u8> {
+        let is_point_to_point = call.op.signature.kind.is_point_to_point();
+        (call.ticket.is_some() && self.info.world_size > 1)
+            .then(|| self.owner.handle.signals.op_id_word(is_point_to_point))
     }
 }
 

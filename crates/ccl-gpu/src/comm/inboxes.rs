@@ -8,7 +8,7 @@ use ccl_core::{Rendezvous, Result};
 
 use crate::api::vendor::Vendor;
 use crate::comm::communicator::Communicator;
-use crate::comm::setup::{on_helper, unanimous};
+use crate::comm::setup::{all_gather_results, run_on_thread};
 use crate::comm::workspace::Workspace;
 
 /// `None` on all ranks if there is no peer path, or if one rank cannot have its inbox.
@@ -17,25 +17,25 @@ pub(crate) fn open<V: Vendor>(
     half: usize,
     rendezvous: &mut Rendezvous,
 ) -> Result<Option<Inboxes>> {
-    if comm.peers.is_none() {
+    if comm.peer_path.is_none() {
         return Ok(None);
     }
-    let (gpu, rank, handle) = (comm.owner.gpu, comm.end.rank, comm.owner.handle.clone());
+    let (gpu, rank, handle) = (comm.owner.gpu, comm.info.rank, comm.owner.handle.clone());
     let kernels = comm.kernels;
     let allocate = move || {
         let inbox =
             kernels.token_kernels().and_then(|_| Workspace::new(gpu, LINE + 2 * half, LINE));
-        Ok(inbox.and_then(|inbox| Ok((inbox.offer()?, Arc::new(Mutex::new(inbox))))))
+        Ok(inbox.and_then(|inbox| Ok((inbox.export()?, Arc::new(Mutex::new(inbox))))))
     };
-    let own = on_helper(gpu, rendezvous, "allocating an inbox", allocate)?;
-    let addresses = unanimous(rendezvous, &own.clone().map(|(address, _)| address))?;
+    let own = run_on_thread(gpu, rendezvous, "allocating an inbox", allocate)?;
+    let addresses = all_gather_results(rendezvous, &own.clone().map(|(address, _)| address))?;
     let mapped = match addresses.and_then(|addresses| Ok((addresses, own?.1))) {
         Ok((addresses, inbox)) => {
             handle.keep(inbox.clone());
             let theirs = inbox.clone();
             let map = move || Ok(lock(&theirs).map(rank, &addresses));
-            let all = on_helper(gpu, rendezvous, "mapping the peers' inboxes", map)?;
-            let all = unanimous(rendezvous, &all.clone().map(drop))?.and(all);
+            let all = run_on_thread(gpu, rendezvous, "mapping the peers' inboxes", map)?;
+            let all = all_gather_results(rendezvous, &all.clone().map(drop))?.and(all);
             all.inspect(|all| lock(&inbox).share(rank, all.clone()))
         }
         Err(why) => Err(why),

@@ -9,31 +9,31 @@ use ccl_core::{Error, Op, OpKind, RawStream, Result, Span};
 use crate::api::nccl::{self, BYTES, ncclDataType_t, ncclMax, ncclRedOp_t};
 use crate::api::vendor::Vendor;
 use crate::comm::handle::Handle;
-use crate::comm::setup::Rehearsal;
+use crate::comm::setup::SetupStream;
 use crate::runtime::gpu::Gpu;
 
 /// A rank's place in a communicator.
 #[derive(Clone, Copy)]
-pub(crate) struct End {
+pub(crate) struct CommInfo {
     pub rank: usize,
     pub world_size: usize,
     /// The most bytes that the workspace can stage for one peer.
     pub chunk: usize,
 }
 
-impl End {
+impl CommInfo {
     pub fn peers(self) -> impl Iterator<Item = usize> {
         (0..self.world_size).filter(move |&peer| peer != self.rank)
     }
 
     /// Exchanges a byte with every peer. The library connects a pair on its first message, and
     /// doing that later could wait for a kernel of a rank in the same context.
-    pub fn connect_all<V: Vendor>(self, on: &Rehearsal<V>, handle: &Handle) -> Result<()> {
-        let queue = Queue { gpu: on.gpu, handle, end: self, stream: on.stream };
+    pub fn connect_all<V: Vendor>(self, on: &SetupStream<V>, handle: &Handle) -> Result<()> {
+        let calls = LibraryCalls { gpu: on.gpu, handle, info: self, stream: on.stream };
         let scratch = Span { ptr: on.gpu.scratch(), bytes: 2 };
         let parts = |_| (scratch.part(0..1), scratch.part(1..2));
         // SAFETY: the scratch memory is never freed, and this runs within `Handle::call`.
-        let group = || unsafe { queue.exchange_with_peers(parts) }.map(|()| false);
+        let group = || unsafe { calls.exchange_with_peers(parts) }.map(|()| false);
         Handle::call(&[handle], || handle.library.group(group))?;
         on.wait(&handle.health, Duration::MAX).map(drop)
     }
@@ -53,35 +53,35 @@ pub(crate) fn piece(whole: Range<usize>, at: usize, length: usize) -> Range<usiz
 
 /// Where an operation goes. Its methods are called within [`Handle::call`], with memory and a
 /// stream that stay alive until the work is done.
-pub(crate) struct Queue<'a, V: Vendor> {
+pub(crate) struct LibraryCalls<'a, V: Vendor> {
     pub gpu: &'a Gpu<V>,
     pub handle: &'a Handle,
-    pub end: End,
+    pub info: CommInfo,
     pub stream: RawStream,
 }
 
-/// Calls the library on a [`Queue`]'s communicator and stream.
-macro_rules! queue {
-    ($queue:ident.$function:ident($($argument:expr),*)) => {{
-        let Queue { handle, stream, .. } = *$queue;
+/// Calls the library on a [`LibraryCalls`]'s communicator and stream.
+macro_rules! library_call {
+    ($calls:ident.$function:ident($($argument:expr),*)) => {{
+        let LibraryCalls { handle, stream, .. } = *$calls;
         let function = handle.library.api.$function;
-        // SAFETY: the contract of `Queue`; the counts are those of the spans.
+        // SAFETY: the contract of `LibraryCalls`; the counts are those of the spans.
         let status = unsafe { function($($argument,)* handle.raw(), stream) };
         handle.library.check(stringify!($function), status)
     }};
 }
 
-impl<V: Vendor> Queue<'_, V> {
+impl<V: Vendor> LibraryCalls<'_, V> {
     /// Queues `op`, and returns whether the library is still doing so. All but the native kinds
     /// need a group around them.
     #[inline]
     pub unsafe fn issue(&self, op: &Op<'_>) -> Result<bool> {
-        let End { rank, world_size, chunk } = self.end;
+        let CommInfo { rank, world_size, chunk } = self.info;
         let (kind, count, root) = (op.signature.kind, op.signature.count, op.signature.root);
         let (input, output) = (op.input.ptr.cast_const().cast(), op.output.ptr.cast());
         let sent_to = |peer| op.input.part(op.sent_to(rank, peer));
         let received_from = |peer| op.output.part(op.received_from(rank, peer));
-        // SAFETY: the contract of `Queue`, for parts of the operation's own memory.
+        // SAFETY: the contract of `LibraryCalls`, for parts of the operation's own memory.
         let exchange = |peer| unsafe { self.exchange(sent_to(peer), received_from(peer), peer) };
         // SAFETY: as above.
         let keep_own_part = || unsafe { self.copy(sent_to(rank), received_from(rank)) };
@@ -91,34 +91,49 @@ impl<V: Vendor> Queue<'_, V> {
             _ if world_size == 1 => keep_own_part().map(|()| false),
             OpKind::Barrier => {
                 let byte = self.gpu.scratch().cast();
-                queue!(self.ncclAllReduce(byte, byte, 1, BYTES, ncclMax))
+                library_call!(self.ncclAllReduce(byte, byte, 1, BYTES, ncclMax))
             }
             _ if count == 0 && !kind.is_uneven() => Ok(false),
             OpKind::AllReduce => {
                 let (dtype, reduce) = reduction(op)?;
-                queue!(self.ncclAllReduce(input, output, count, dtype, reduce))
+                library_call!(self.ncclAllReduce(input, output, count, dtype, reduce))
             }
             OpKind::Reduce => {
                 let (dtype, reduce) = reduction(op)?;
                 // A buffer that this rank does not use must still pass the library's pointer checks.
                 let output = if rank == root { output } else { op.input.ptr.cast() };
-                queue!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))
+                library_call!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))
             }
             OpKind::ReduceScatter => {
                 let (dtype, reduce) = reduction(op)?;
-                queue!(self.ncclReduceScatter(input, output, count, dtype, reduce))
+                library_call!(self.ncclReduceScatter(input, output, count, dtype, reduce))
             }
             OpKind::Broadcast => {
                 let input = if rank == root { input } else { output };
-                queue!(self.ncclBroadcast(input, output, op.output.bytes, BYTES, root as c_int))
+                library_call!(self.ncclBroadcast(
+                    input,
+                    output,
+                    op.output.bytes,
+                    BYTES,
+                    root as c_int
+                ))
             }
-            OpKind::AllGather => queue!(self.ncclAllGather(input, output, op.input.bytes, BYTES)),
+            OpKind::AllGather => {
+                library_call!(self.ncclAllGather(input, output, op.input.bytes, BYTES))
+            }
             OpKind::ReduceScatterV => {
                 let (dtype, reduce) = reduction(op)?;
                 for (root, &count) in op.send_counts.iter().enumerate().filter(|(_, n)| **n > 0) {
                     let input = sent_to(root).ptr.cast();
                     let output = if rank == root { output } else { input };
-                    queue!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))?;
+                    library_call!(self.ncclReduce(
+                        input,
+                        output,
+                        count,
+                        dtype,
+                        reduce,
+                        root as c_int
+                    ))?;
                 }
                 Ok(false)
             }
@@ -135,7 +150,7 @@ impl<V: Vendor> Queue<'_, V> {
             }
             _ => {
                 keep_own_part()?;
-                self.end.peers().try_for_each(exchange)?;
+                self.info.peers().try_for_each(exchange)?;
                 Ok(false)
             }
         }
@@ -143,9 +158,9 @@ impl<V: Vendor> Queue<'_, V> {
 
     /// Within a group, sends each peer the first of its `parts` and receives the second.
     pub unsafe fn exchange_with_peers(&self, parts: impl Fn(usize) -> (Span, Span)) -> Result<()> {
-        self.end.peers().try_for_each(|peer| {
+        self.info.peers().try_for_each(|peer| {
             let (send, receive) = parts(peer);
-            // SAFETY: the contract of `Queue`.
+            // SAFETY: the contract of `LibraryCalls`.
             unsafe { self.exchange(send, receive, peer) }
         })
     }
@@ -153,10 +168,10 @@ impl<V: Vendor> Queue<'_, V> {
     /// Sends and receives within a group. Both sides skip what is empty.
     unsafe fn exchange(&self, send: Span, receive: Span, peer: usize) -> Result<()> {
         if send.bytes > 0 {
-            queue!(self.ncclSend(send.ptr.cast(), send.bytes, BYTES, peer as c_int))?;
+            library_call!(self.ncclSend(send.ptr.cast(), send.bytes, BYTES, peer as c_int))?;
         }
         if receive.bytes > 0 {
-            queue!(self.ncclRecv(receive.ptr.cast(), receive.bytes, BYTES, peer as c_int))?;
+            library_call!(self.ncclRecv(receive.ptr.cast(), receive.bytes, BYTES, peer as c_int))?;
         }
         Ok(())
     }
@@ -165,7 +180,7 @@ impl<V: Vendor> Queue<'_, V> {
         if to.bytes == 0 || from.ptr == to.ptr {
             return Ok(());
         }
-        // SAFETY: the contract of `Queue`; a rank sends itself as much as it receives.
+        // SAFETY: the contract of `LibraryCalls`; a rank sends itself as much as it receives.
         self.gpu.enter(|vendor| unsafe { vendor.copy(from.ptr, to.ptr, to.bytes, self.stream) })
     }
 }

@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use ccl_core::{DeviceInfo, Error, ErrorKind, Ranks, Result, Setup, Tuning};
 use serde::{Deserialize, Serialize};
 
-use crate::api::sys::PROCESS;
-use crate::api::vendor::{Capacity, Vendor};
+use crate::api::sys::PROCESS_KEY;
+use crate::api::vendor::{DeviceProperties, Vendor};
 use crate::comm::teardown::TeardownGuard;
 use crate::device::GpuDevice;
 use crate::runtime::gpu::Gpu;
@@ -14,7 +14,7 @@ use crate::sharing::PrivateCopy;
 
 /// Where a rank runs.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Seat {
+pub(super) struct PeerInfo {
     pub gpu: GpuIdentity,
     pub info: DeviceInfo,
     pub process: u64,
@@ -22,15 +22,15 @@ pub(super) struct Seat {
     is_guarded: bool,
     share_devices: bool,
     tuning: Tuning,
-    pub capacity: Capacity,
+    pub properties: DeviceProperties,
     /// The ranks that its earlier communicators had on the GPU.
-    crowd: usize,
+    ranks_on_gpu: usize,
 }
 
 /// The UUID, with the host and the bus id for those AMD cards that all report the same one.
 type GpuIdentity = (Option<[u8; 16]>, String, Option<String>);
 
-impl Seat {
+impl PeerInfo {
     pub fn of<V: Vendor>(device: &GpuDevice<V>, setup: &Setup) -> Result<Self> {
         let Gpu { vendor, ordinal, ref info, .. } = *device.gpu;
         Ok(Self {
@@ -40,40 +40,40 @@ impl Seat {
                 info.pci_bus_id.clone(),
             ),
             info: info.clone(),
-            process: *PROCESS,
+            process: *PROCESS_KEY,
             is_guarded: TeardownGuard::any_active(),
             share_devices: setup.share_devices,
             tuning: setup.tuning,
-            capacity: vendor.capacity(ordinal)?,
-            crowd: device.copy.get().map_or(1, PrivateCopy::crowd),
+            properties: vendor.device_properties(ordinal)?,
+            ranks_on_gpu: device.copy.get().map_or(1, PrivateCopy::ranks_on_gpu),
         })
     }
 }
 
 /// Returns whether one of these ranks is known to share its process with another rank.
-pub(super) fn has_thread_ranks(seats: &[&Seat]) -> bool {
+pub(super) fn has_thread_ranks(peers: &[&PeerInfo]) -> bool {
     let mut processes = HashSet::new();
-    seats.iter().any(|seat| seat.is_guarded || !processes.insert(seat.process))
+    peers.iter().any(|peer| peer.is_guarded || !processes.insert(peer.process))
 }
 
 /// Each rank's part of its GPU.
-pub(super) fn shares(seats: &[Seat]) -> Vec<Capacity> {
-    let mut crowds = HashMap::<_, usize>::new();
-    seats.iter().for_each(|seat| *crowds.entry(&seat.gpu).or_default() += 1);
-    let share = |Seat { gpu, capacity, crowd, .. }: &Seat| Capacity {
-        processors: capacity.processors / crowds[gpu].max(*crowd),
-        ..*capacity
+pub(super) fn shares(peers: &[PeerInfo]) -> Vec<DeviceProperties> {
+    let mut ranks_per_gpu = HashMap::<_, usize>::new();
+    peers.iter().for_each(|peer| *ranks_per_gpu.entry(&peer.gpu).or_default() += 1);
+    let share = |PeerInfo { gpu, properties, ranks_on_gpu, .. }: &PeerInfo| DeviceProperties {
+        processors: properties.processors / ranks_per_gpu[gpu].max(*ranks_on_gpu),
+        ..*properties
     };
-    seats.iter().map(share).collect()
+    peers.iter().map(share).collect()
 }
 
 /// Gives every rank the same error, if they could disagree on which way a call goes.
-pub(super) fn refuse_other_tuning(seats: &[Seat]) -> Result<()> {
-    let first = seats[0].tuning;
-    let Some(other) = seats.iter().map(|seat| seat.tuning).find(|&other| other != first) else {
+pub(super) fn refuse_other_tuning(peers: &[PeerInfo]) -> Result<()> {
+    let first = peers[0].tuning;
+    let Some(other) = peers.iter().map(|peer| peer.tuning).find(|&other| other != first) else {
         return Ok(());
     };
-    let ranks: Vec<_> = (0..seats.len()).filter(|&rank| seats[rank].tuning == other).collect();
+    let ranks: Vec<_> = (0..peers.len()).filter(|&rank| peers[rank].tuning == other).collect();
     let message = format!(
         "all ranks need the same tuning, from code and from CCL_ variables alike: rank 0 has \
          {first}, against {other} on {}",
@@ -83,17 +83,20 @@ pub(super) fn refuse_other_tuning(seats: &[Seat]) -> Result<()> {
 }
 
 /// Gives every rank the same error, if any two are on one GPU without both having asked for that.
-pub(super) fn refuse_unwanted_sharing(seats: &[Seat], visible: impl Fn() -> String) -> Result<()> {
+pub(super) fn refuse_unwanted_sharing(
+    peers: &[PeerInfo],
+    visible: impl Fn() -> String,
+) -> Result<()> {
     let mut users = HashMap::<_, Vec<_>>::new();
-    for (rank, seat) in seats.iter().enumerate() {
-        users.entry(&seat.gpu).or_default().push(rank);
+    for (rank, peer) in peers.iter().enumerate() {
+        users.entry(&peer.gpu).or_default().push(rank);
     }
-    let unwanted = |ranks: &Vec<usize>| ranks.iter().any(|&rank| !seats[rank].share_devices);
+    let unwanted = |ranks: &Vec<usize>| ranks.iter().any(|&rank| !peers[rank].share_devices);
     let Some(ranks) = users.into_values().filter(|ranks| ranks.len() > 1 && unwanted(ranks)).min()
     else {
         return Ok(());
     };
-    let Seat { info: DeviceInfo { name, .. }, gpu: (_, _, bus), .. } = &seats[ranks[0]];
+    let PeerInfo { info: DeviceInfo { name, .. }, gpu: (_, _, bus), .. } = &peers[ranks[0]];
     let message = format!(
         "{} are on the same GPU ({name} at {}); give each its own, or set `share_devices` or \
          CCL_SHARE_DEVICES=1 on all of them ({})",
@@ -108,26 +111,36 @@ pub(super) fn refuse_unwanted_sharing(seats: &[Seat], visible: impl Fn() -> Stri
 mod tests {
     use super::*;
 
-    fn seat(host: &str, gpu: u8, share_devices: bool) -> Seat {
+    fn peer(host: &str, gpu: u8, share_devices: bool) -> PeerInfo {
         let gpu = (Some([gpu; 16]), host.into(), Some("0000:3b:00.0".into()));
-        let (tuning, capacity) = (Tuning::default(), Capacity { processors: 132, clusters: true });
+        let (tuning, properties) =
+            (Tuning::default(), DeviceProperties { processors: 132, clusters: true });
         let (info, is_guarded) = (DeviceInfo::gpu("H100", [0; 16]), false);
-        Seat { gpu, info, process: 0, is_guarded, share_devices, tuning, capacity, crowd: 1 }
+        PeerInfo {
+            gpu,
+            info,
+            process: 0,
+            is_guarded,
+            share_devices,
+            tuning,
+            properties,
+            ranks_on_gpu: 1,
+        }
     }
 
     #[test]
     fn ranks_divide_a_gpu_with_those_outside_the_communicator_too() {
-        let mut seats =
-            [seat("a", 1, true), seat("a", 1, true), seat("a", 2, true), seat("a", 3, true)];
-        seats[3].crowd = 4;
-        assert!(shares(&seats).iter().map(|share| share.processors).eq([66, 66, 132, 33]));
+        let mut peers =
+            [peer("a", 1, true), peer("a", 1, true), peer("a", 2, true), peer("a", 3, true)];
+        peers[3].ranks_on_gpu = 4;
+        assert!(shares(&peers).iter().map(|share| share.processors).eq([66, 66, 132, 33]));
     }
 
     #[test]
     fn ranks_on_one_gpu_are_named_unless_all_of_them_share() {
-        let seats = |last| [seat("a", 1, false), seat("a", 2, true), seat("a", 2, last)];
-        assert_eq!(refuse_unwanted_sharing(&seats(true), String::new), Ok(()));
-        let error = refuse_unwanted_sharing(&seats(false), String::new).unwrap_err();
+        let peers = |last| [peer("a", 1, false), peer("a", 2, true), peer("a", 2, last)];
+        assert_eq!(refuse_unwanted_sharing(&peers(true), String::new), Ok(()));
+        let error = refuse_unwanted_sharing(&peers(false), String::new).unwrap_err();
         assert_eq!(error.ranks(), [1, 2]);
         assert!(error.to_string().starts_with("ranks 1, 2 are on the same GPU (H100 at 0000:3b"));
     }
@@ -135,7 +148,7 @@ mod tests {
     #[test]
     fn cards_without_a_uuid_on_different_hosts_do_not_collide() {
         assert_eq!(
-            refuse_unwanted_sharing(&[seat("a", 0, false), seat("b", 0, false)], String::new),
+            refuse_unwanted_sharing(&[peer("a", 0, false), peer("b", 0, false)], String::new),
             Ok(())
         );
     }

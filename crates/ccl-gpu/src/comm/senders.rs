@@ -11,12 +11,12 @@ use ccl_core::sync::lock;
 
 use crate::api::vendor::Vendor;
 use crate::kernels::ALIVE_OFFSET;
-use crate::runtime::exit::Visit;
+use crate::runtime::exit::ExitGuard;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::log_failure;
 
 /// How long an abort waits for that. The driver may block until the abort has happened.
-const PATIENCE: Duration = Duration::from_millis(250);
+const DISABLE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The addresses of the workspaces that peer kernels use on a GPU, each with its communicator's health.
 pub(crate) struct Senders<V: Vendor> {
@@ -41,10 +41,10 @@ impl<V: Vendor> Senders<V> {
     }
 
     /// Keeps the kernels of every failed communicator that have not begun from sending. The calling
-    /// thread is in a [`Visit`].
-    pub fn silence_failed(&'static self) {
+    /// thread is in a [`ExitGuard`].
+    pub fn disable_failed(&'static self) {
         let (done, wait) = mpsc::channel::<()>();
-        log_failure(self.gpu.spawn_in(Visit::nested(), "ccl-gpu-silence", move || {
+        log_failure(self.gpu.spawn_guarded(ExitGuard::nested(), "ccl-gpu-disable", move || {
             let _done = done;
             let has_failed =
                 |health: &Weak<Health>| health.upgrade().is_none_or(|it| it.check().is_err());
@@ -54,9 +54,9 @@ impl<V: Vendor> Senders<V> {
             {
                 let alive = std::ptr::with_exposed_provenance_mut(address + ALIVE_OFFSET);
                 // SAFETY: a workspace is never freed, and kernels only ever clear this word too.
-                log_failure(unsafe { self.gpu.fill(alive, 0, 1) });
+                log_failure(unsafe { self.gpu.fill_sync(alive, 0, 1) });
             }
         }));
-        let _ = wait.recv_timeout(PATIENCE);
+        let _ = wait.recv_timeout(DISABLE_TIMEOUT);
     }
 }

@@ -12,10 +12,10 @@ use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, log_failure, poll};
 
 /// How long a rank waits for its helper between looks at the peers' failures.
-const SLICE: Duration = Duration::from_millis(50);
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Runs `work` on a thread that is abandoned at the deadline, or when any rank fails.
-pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
+pub(crate) fn run_on_thread<V: Vendor, T: Send + 'static>(
     gpu: &'static Gpu<V>,
     rendezvous: &Rendezvous,
     doing: &str,
@@ -25,7 +25,7 @@ pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
     gpu.spawn("ccl-gpu-setup", move || drop(sender.send(work())))?;
     let (name, mut overtime) = (V::COLLECTIVES.name, Overtime::after(rendezvous.deadline()));
     let error = loop {
-        match receiver.recv_timeout(SLICE) {
+        match receiver.recv_timeout(CHECK_INTERVAL) {
             // A peer's failure explains ours.
             Ok(result) => return result.or_else(|error| rendezvous.check().and(Err(error))),
             Err(RecvTimeoutError::Timeout) => {}
@@ -45,14 +45,14 @@ pub(crate) fn on_helper<V: Vendor, T: Send + 'static>(
         }
     };
     // The helper may be in a library that it has only just loaded, such as the compiler.
-    exit::stay_ahead(move |time| {
+    exit::keep_handler_first(move |time| {
         !matches!(receiver.recv_timeout(time), Err(RecvTimeoutError::Timeout))
     });
     Err(error)
 }
 
 /// Every rank's value, or the reason of the first rank that has none.
-pub(crate) fn unanimous<T: Serialize + DeserializeOwned>(
+pub(crate) fn all_gather_results<T: Serialize + DeserializeOwned>(
     rendezvous: &mut Rendezvous,
     own: &Result<T>,
 ) -> Result<Result<Vec<T>>> {
@@ -63,34 +63,34 @@ pub(crate) fn unanimous<T: Serialize + DeserializeOwned>(
 }
 
 /// It is made before any rank's kernel spins, since making a stream may wait for the whole device.
-pub(crate) struct Rehearsal<V: Vendor> {
+pub(crate) struct SetupStream<V: Vendor> {
     pub gpu: &'static Gpu<V>,
     pub stream: RawStream,
     event: RawEvent,
 }
 
-impl<V: Vendor> Rehearsal<V> {
+impl<V: Vendor> SetupStream<V> {
     pub fn new(gpu: &'static Gpu<V>) -> Result<Self> {
-        gpu.relaxed(|vendor| {
+        gpu.enter_relaxed(|vendor| {
             Ok(Self { gpu, event: vendor.create_event(false)?, stream: vendor.create_stream(0)? })
         })
     }
 
-    /// Waits up to `patience` for the work so far, unless `health` fails. Returns whether it is done.
-    pub fn wait(&self, health: &Health, patience: Duration) -> Result<bool> {
+    /// Waits up to `timeout` for the work so far, unless `health` fails. Returns whether it is done.
+    pub fn wait(&self, health: &Health, timeout: Duration) -> Result<bool> {
         // SAFETY: the stream and the event are ours.
-        self.gpu.relaxed(|vendor| unsafe {
+        self.gpu.enter_relaxed(|vendor| unsafe {
             vendor.record_event(self.event, self.stream)?;
-            poll(patience, || health.check().and_then(|()| vendor.is_complete(self.event)))
+            poll(timeout, || health.check().and_then(|()| vendor.is_complete(self.event)))
         })
     }
 }
 
-impl<V: Vendor> Drop for Rehearsal<V> {
+impl<V: Vendor> Drop for SetupStream<V> {
     fn drop(&mut self) {
         // SAFETY: they are not used again.
         unsafe {
-            log_failure(self.gpu.relaxed(|vendor| vendor.destroy_event(self.event)));
+            log_failure(self.gpu.enter_relaxed(|vendor| vendor.destroy_event(self.event)));
             log_failure(self.gpu.destroy_stream(self.stream));
         }
     }

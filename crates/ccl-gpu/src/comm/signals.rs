@@ -15,11 +15,11 @@ use crate::runtime::gpu::Gpu;
 /// It begins with `Signals` of peer.cu. Those words stand alone, and order nothing.
 #[derive(Default)]
 #[repr(C)]
-struct Words {
+struct SignalWords {
     abort: AtomicU32,
     /// The ticket of the captured collective that a graph is in, or 0; and that of the message,
     /// which may be on another branch.
-    replay: [AtomicU32; 2],
+    op_ids: [AtomicU32; 2],
     /// The alarm of plan.cu: this rank, and a [`BadId`] whose first word releases the others.
     rank: AtomicU32,
     bad_id: [AtomicU32; 3],
@@ -27,18 +27,18 @@ struct Words {
 
 /// A GPU's unused words. Pinned memory is never freed, since that waits for the whole device.
 #[derive(Default)]
-struct SpareWords(Mutex<Vec<&'static Words>>);
+struct SpareWords(Mutex<Vec<&'static SignalWords>>);
 
 /// How many communicators one allocation serves.
-const SLAB: usize = 8192;
+const WORDS_PER_ALLOCATION: usize = 8192;
 /// Marks a ticket that the host has seen. The next stay of a graph writes the ticket without it.
 const SEEN: u32 = 1 << 31;
 
 pub(crate) struct Signals {
-    words: &'static Words,
+    words: &'static SignalWords,
     spares: &'static SpareWords,
     /// The stays that were seen, and whether the GPU is done with the words. They order nothing.
-    visits: [AtomicU64; 2],
+    entry_counts: [AtomicU64; 2],
     reusable: AtomicBool,
 }
 
@@ -50,15 +50,17 @@ impl Signals {
             if let Some(words) = unused.pop() {
                 break words;
             }
-            let slab = gpu.relaxed(|vendor| vendor.malloc_host(SLAB * size_of::<Words>()))?;
+            let memory = gpu.enter_relaxed(|vendor| {
+                vendor.malloc_host(WORDS_PER_ALLOCATION * size_of::<SignalWords>())
+            })?;
             // SAFETY: the memory has that size, is aligned to a page, and is never freed.
             unused.extend(unsafe {
-                slab.write_bytes(0, SLAB * size_of::<Words>());
-                std::slice::from_raw_parts(slab.cast::<Words>(), SLAB)
+                memory.write_bytes(0, WORDS_PER_ALLOCATION * size_of::<SignalWords>());
+                std::slice::from_raw_parts(memory.cast::<SignalWords>(), WORDS_PER_ALLOCATION)
             });
         };
-        let (visits, reusable) = Default::default();
-        Ok(Self { words, spares, visits, reusable })
+        let (entry_counts, reusable) = Default::default();
+        Ok(Self { words, spares, entry_counts, reusable })
     }
 
     /// The address of the words, which is the same on the GPU.
@@ -67,8 +69,8 @@ impl Signals {
     }
 
     /// Where the GPU writes a ticket.
-    pub fn ticket(&self, is_message: bool) -> *mut u8 {
-        self.words.replay[usize::from(is_message)].as_ptr().cast()
+    pub fn op_id_word(&self, is_point_to_point: bool) -> *mut u8 {
+        self.words.op_ids[usize::from(is_point_to_point)].as_ptr().cast()
     }
 
     /// Ends every spin of the communicator's kernels, now and later.
@@ -83,15 +85,15 @@ impl Signals {
     }
 
     pub fn replay(&self) -> Option<Replay> {
-        let mark = |word| (word != 0).then_some(word | SEEN);
-        let look = |(word, visits): (&AtomicU32, &AtomicU64)| {
-            let word = word.fetch_update(Relaxed, Relaxed, mark).ok()?;
+        let set_seen = |word| (word != 0).then_some(word | SEEN);
+        let sample = |(word, entry_counts): (&AtomicU32, &AtomicU64)| {
+            let word = word.fetch_update(Relaxed, Relaxed, set_seen).ok()?;
             let is_new = u64::from(word & SEEN == 0);
-            let visit = visits.fetch_add(is_new, Relaxed) + is_new;
+            let visit = entry_counts.fetch_add(is_new, Relaxed) + is_new;
             Some((is_new, Replay { ticket: NonZeroU32::new(word & !SEEN)?, visit }))
         };
-        let stays = self.words.replay.iter().zip(&self.visits).filter_map(look);
-        stays.min_by_key(|&(is_new, _)| is_new).map(|(_, replay)| replay)
+        let running = self.words.op_ids.iter().zip(&self.entry_counts).filter_map(sample);
+        running.min_by_key(|&(is_new, _)| is_new).map(|(_, replay)| replay)
     }
 
     /// Says that no work on the GPU will touch the words again.
@@ -114,22 +116,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn two_stays_in_one_call_are_told_apart() {
+    fn two_replays_of_one_call_are_told_apart() {
         static SPARES: SpareWords = SpareWords(Mutex::new(Vec::new()));
-        let (words, (visits, reusable)) = (Box::leak(Box::default()), Default::default());
-        let signals = Signals { words, spares: &SPARES, visits, reusable };
+        let (words, (entry_counts, reusable)) = (Box::leak(Box::default()), Default::default());
+        let signals = Signals { words, spares: &SPARES, entry_counts, reusable };
         assert_eq!(signals.replay(), None);
-        signals.words.replay[0].store(7, Relaxed);
+        signals.words.op_ids[0].store(7, Relaxed);
         let first = signals.replay().unwrap();
         assert_eq!((first.ticket.get(), signals.replay()), (7, Some(first)));
-        signals.words.replay[0].store(7, Relaxed);
+        signals.words.op_ids[0].store(7, Relaxed);
         assert_ne!(signals.replay().unwrap().visit, first.visit);
         // A message that stays is not hidden by collectives that come and go.
-        signals.words.replay[1].store(9 | SEEN, Relaxed);
-        signals.words.replay[0].store(7, Relaxed);
+        signals.words.op_ids[1].store(9 | SEEN, Relaxed);
+        signals.words.op_ids[0].store(7, Relaxed);
         assert_eq!(signals.replay().unwrap().ticket.get(), 9);
-        signals.words.replay[1].store(0, Relaxed);
-        signals.words.replay[0].store(0, Relaxed);
+        signals.words.op_ids[1].store(0, Relaxed);
+        signals.words.op_ids[0].store(0, Relaxed);
         assert_eq!(signals.replay(), None);
     }
 }

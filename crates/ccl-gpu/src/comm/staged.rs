@@ -5,16 +5,16 @@ use ccl_core::{Op, OpKind, Result, Span};
 
 use crate::api::vendor::Vendor;
 use crate::comm::handle::Handle;
-use crate::comm::library_calls::{End, Queue, piece};
+use crate::comm::library_calls::{CommInfo, LibraryCalls, piece};
 use crate::kernels::loaded::GpuKernels;
 use crate::kernels::{NormArguments, PACK, float_index};
 
 /// Up to here every rank folds a whole all-reduce, which saves a second exchange.
-const SMALL: usize = 64 << 10;
+const MAX_UNSHARDED_BYTES: usize = 64 << 10;
 
-/// `Fold` of local.cu.
+/// `ReduceArguments` of local.cu.
 #[repr(C)]
-struct Fold {
+struct ReduceArguments {
     input: *mut u8,
     shards: *mut u8,
     output: *mut u8,
@@ -25,9 +25,9 @@ struct Fold {
     op: u32,
 }
 
-/// `Rows` of local.cu.
+/// `RowArguments` of local.cu.
 #[repr(C)]
-struct Rows {
+struct RowArguments {
     output: *mut u8,
     bytes: usize,
     norm: NormArguments,
@@ -36,7 +36,7 @@ struct Rows {
 /// An operation on its way. The methods are unsafe as `Collectives::enqueue` is, and are called in
 /// the GPU's context.
 pub(crate) struct Staged<'a, V: Vendor> {
-    pub queue: Queue<'a, V>,
+    pub calls: LibraryCalls<'a, V>,
     pub kernels: &'a GpuKernels<V>,
     /// The communicators of the batch.
     pub handles: &'a [&'a Handle],
@@ -46,28 +46,28 @@ pub(crate) struct Staged<'a, V: Vendor> {
 impl<V: Vendor> Staged<'_, V> {
     /// Any reduction of floats, with the bits of the ordered reduction.
     pub unsafe fn reduce(&self, staging: Span) -> Result<()> {
-        let (op, End { rank, world_size, chunk }) = (self.op, self.queue.end);
-        let is_shared_out =
-            op.signature.kind == OpKind::AllReduce && op.input.bytes * world_size > SMALL;
+        let (op, CommInfo { rank, world_size, chunk }) = (self.op, self.calls.info);
+        let is_sharded = op.signature.kind == OpKind::AllReduce
+            && op.input.bytes * world_size > MAX_UNSHARDED_BYTES;
         let share = op.input.bytes.div_ceil(world_size).next_multiple_of(PACK);
-        // The bytes of every rank's input that `folder` folds.
-        let shard = |folder: usize| match is_shared_out {
-            true => piece(0..op.input.bytes, folder * share, share),
-            false => op.sent_to(rank, folder),
+        // The bytes of every rank's input that `reducer` folds.
+        let shard = |reducer: usize| match is_sharded {
+            true => piece(0..op.input.bytes, reducer * share, share),
+            false => op.sent_to(rank, reducer),
         };
         let own = shard(rank);
-        let output = if is_shared_out { op.output.part(own.clone()) } else { op.output };
-        let longest = (0..world_size).map(|folder| shard(folder).len()).max().unwrap_or(0);
-        let kernel =
-            self.kernels.local_kernels()?.fold[float_index(op.signature.dtype).unwrap_or(0)];
+        let output = if is_sharded { op.output.part(own.clone()) } else { op.output };
+        let longest = (0..world_size).map(|reducer| shard(reducer).len()).max().unwrap_or(0);
+        let kernel = self.kernels.local_kernels()?.ordered_reduce
+            [float_index(op.signature.dtype).unwrap_or(0)];
         for at in (0..longest).step_by(chunk) {
             let input = op.input.part(piece(own.clone(), at, chunk));
-            let inbox = |peer| staging.part(peer * chunk..peer * chunk + input.bytes);
+            let received = |peer| staging.part(peer * chunk..peer * chunk + input.bytes);
             // SAFETY: the caller's promise, for parts of the operation and of the workspace.
             unsafe {
-                self.exchange(|peer| (op.input.part(piece(shard(peer), at, chunk)), inbox(peer)))
+                self.exchange(|peer| (op.input.part(piece(shard(peer), at, chunk)), received(peer)))
             }?;
-            let fold = Fold {
+            let arguments = ReduceArguments {
                 input: input.ptr,
                 shards: staging.ptr,
                 output: output.ptr.wrapping_add(at),
@@ -80,10 +80,10 @@ impl<V: Vendor> Staged<'_, V> {
             if input.bytes > 0 {
                 let shape = (input.bytes.div_ceil(256 * PACK), 256);
                 // SAFETY: as above.
-                unsafe { self.queue.gpu.launch(kernel, shape, fold, self.queue.stream) }?;
+                unsafe { self.calls.gpu.launch(kernel, shape, arguments, self.calls.stream) }?;
             }
         }
-        if is_shared_out {
+        if is_sharded {
             // SAFETY: as above.
             unsafe { self.exchange(|peer| (output, op.output.part(shard(peer)))) }?;
         }
@@ -91,15 +91,15 @@ impl<V: Vendor> Staged<'_, V> {
     }
 
     /// An all-to-all in place. A peer that has two buffers sends the same chunks.
-    pub unsafe fn swap(&self, staging: Span) -> Result<()> {
-        let (op, end @ End { rank, chunk, .. }) = (self.op, self.queue.end);
+    pub unsafe fn all_to_all_in_place(&self, staging: Span) -> Result<()> {
+        let (op, info @ CommInfo { rank, chunk, .. }) = (self.op, self.calls.info);
         for at in (0..op.sent_to(rank, rank).len()).step_by(chunk) {
             let part = |peer| op.output.part(piece(op.sent_to(rank, peer), at, chunk));
-            let inbox = |peer| staging.part(peer * chunk..peer * chunk + part(peer).bytes);
+            let received = |peer| staging.part(peer * chunk..peer * chunk + part(peer).bytes);
             // SAFETY: the caller's promise, for parts of the operation and of the workspace.
             unsafe {
-                self.exchange(|peer| (part(peer), inbox(peer)))?;
-                end.peers().try_for_each(|peer| self.queue.copy(inbox(peer), part(peer)))?;
+                self.exchange(|peer| (part(peer), received(peer)))?;
+                info.peers().try_for_each(|peer| self.calls.copy(received(peer), part(peer)))?;
             }
         }
         Ok(())
@@ -107,7 +107,7 @@ impl<V: Vendor> Staged<'_, V> {
 
     /// Turns the sums in the output into the result of the operation's norm, if it has one.
     pub unsafe fn norm(&self) -> Result<()> {
-        let (gpu, output, norm) = (self.queue.gpu, self.op.output, NormArguments::of(self.op));
+        let (gpu, output, norm) = (self.calls.gpu, self.op.output, NormArguments::of(self.op));
         if norm.row_bytes == 0 || output.bytes == 0 {
             return Ok(());
         }
@@ -115,15 +115,15 @@ impl<V: Vendor> Staged<'_, V> {
             self.kernels.local_kernels()?.norm[float_index(self.op.signature.dtype).unwrap_or(0)];
         let threads = norm.row_bytes.div_ceil(PACK).next_multiple_of(32).min(1024);
         let shape = ((output.bytes / norm.row_bytes).min(1 << 20), threads);
-        let rows = Rows { output: output.ptr, bytes: output.bytes, norm };
+        let rows = RowArguments { output: output.ptr, bytes: output.bytes, norm };
         // SAFETY: the caller's promise.
-        unsafe { gpu.launch(kernel, shape, rows, self.queue.stream) }
+        unsafe { gpu.launch(kernel, shape, rows, self.calls.stream) }
     }
 
     /// One group, in which each peer is sent the first of its `parts` and fills the second.
     unsafe fn exchange(&self, parts: impl Fn(usize) -> (Span, Span)) -> Result<()> {
         // SAFETY: the caller's promise, and this runs within `Handle::call`.
-        let group = || unsafe { self.queue.exchange_with_peers(parts) }.map(|()| false);
-        Handle::call(self.handles, || self.queue.handle.library.group(group))
+        let group = || unsafe { self.calls.exchange_with_peers(parts) }.map(|()| false);
+        Handle::call(self.handles, || self.calls.handle.library.group(group))
     }
 }

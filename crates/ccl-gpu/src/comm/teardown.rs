@@ -11,15 +11,15 @@ use std::time::Duration;
 
 use ccl_core::sync::lock;
 
-use crate::comm::handle::{GRACE, Handle};
+use crate::comm::handle::{Handle, TEARDOWN_TIMEOUT};
 use crate::runtime::poll;
 
 /// How long calls wait for an early teardown. The library frees all ranks in the last one's call, so no
 /// progress shows until it is over.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How long a set-up waits for the other communicators' calls to finish.
-const IDLE_PATIENCE: Duration = Duration::from_millis(100);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Counts a communicator among those whose teardown must not meet another's calls.
 pub(crate) struct TeardownGuard(u64);
@@ -53,8 +53,8 @@ impl TeardownGuard {
         // No set-up may run kernels while another frees.
         static BEGINNING: Mutex<()> = Mutex::new(());
         let _beginning = lock(&BEGINNING);
-        Self::wait_for_teardown(GRACE);
-        let _ = poll(IDLE_PATIENCE, || Ok(free_while_idle()));
+        Self::wait_for_teardown(TEARDOWN_TIMEOUT);
+        let _ = poll(IDLE_TIMEOUT, || Ok(free_while_idle()));
         let mut table = lock(&TABLE);
         let id = table.next_id;
         table.next_id += 1;
@@ -86,10 +86,10 @@ impl TeardownGuard {
     /// Retires, and waits until teardown is safe. Only threads that nobody waits for call this.
     pub fn wait_until_safe(&self) {
         self.retire();
-        let is_put_off = |table: &mut Table| {
+        let is_deferred = |table: &mut Table| {
             table.entries.get(&self.0).is_some_and(|it| it.state == State::Retired)
         };
-        drop(CHANGED.wait_while(lock(&TABLE), is_put_off));
+        drop(CHANGED.wait_while(lock(&TABLE), is_deferred));
     }
 
     /// Says that the communicator is freed.
@@ -99,9 +99,9 @@ impl TeardownGuard {
         table.free_if_unused();
     }
 
-    /// If no communicator is in use, waits for as long as teardown frees one every `patience`.
-    pub fn wait_for_teardown(patience: Duration) {
-        wait_while_freeing(patience, |table| match table.count(State::Active) {
+    /// If no communicator is in use, waits for as long as teardown frees one every `timeout`.
+    pub fn wait_for_teardown(timeout: Duration) {
+        wait_while_freeing(timeout, |table| match table.count(State::Active) {
             0 => table.count(State::Freeing),
             _ => 0,
         });
@@ -159,21 +159,21 @@ fn free_while_idle() -> bool {
         entry.state = State::Freeing;
     }
     CHANGED.notify_all();
-    wait_while_freeing(LONGEST_PAUSE, |table| {
+    wait_while_freeing(PAUSE_TIMEOUT, |table| {
         ids.iter().filter(|id| table.entries.contains_key(id)).count()
     });
     true
 }
 
-/// Waits until `count` is zero, or has stayed the same for `patience`.
-fn wait_while_freeing(patience: Duration, count: impl Fn(&Table) -> usize) {
+/// Waits until `count` is zero, or has stayed the same for `timeout`.
+fn wait_while_freeing(timeout: Duration, count: impl Fn(&Table) -> usize) {
     loop {
         let table = lock(&TABLE);
         let left = count(&table);
         if left == 0 {
             return;
         }
-        let waited = CHANGED.wait_timeout_while(table, patience, |now| count(now) == left);
+        let waited = CHANGED.wait_timeout_while(table, timeout, |now| count(now) == left);
         if waited.map_or(true, |(_, waited)| waited.timed_out()) {
             return;
         }

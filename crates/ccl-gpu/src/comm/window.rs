@@ -57,7 +57,7 @@ pub(crate) fn alloc<V: Vendor>(
         let free = Box::new(move || log_failure(gpu.spawn("ccl-gpu-free", release)));
         let memory = Arc::new(Memory { address, free });
         // SAFETY: the memory has that size, and nobody else has seen it.
-        unsafe { gpu.fill(start.cast(), 0, bytes / 4) }?;
+        unsafe { gpu.fill_sync(start.cast(), 0, bytes / 4) }?;
         // A library that is not blocking writes the handle later, even after an error.
         let raw: *mut ncclWindow_t = Box::into_raw(Box::new(null_mut()));
         let registered = Handle::call(&[&theirs], || {

@@ -10,7 +10,7 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Result, Span};
 use serde::{Deserialize, Serialize};
 
-use crate::api::sys::PROCESS;
+use crate::api::sys::PROCESS_KEY;
 use crate::api::vendor::Vendor;
 use crate::comm::senders::Senders;
 use crate::kernels::{HEADER_BYTES, MAX_BLOCKS, MAX_SLOTS, PACK, THREADS, TILE_BYTES};
@@ -19,7 +19,7 @@ use crate::runtime::log_failure;
 
 /// The parts of a workspace, which are the same on all ranks. The peer kernels' come first.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Layout {
+pub(crate) struct WorkspaceLayout {
     world_size: usize,
     /// The most threads of a push kernel, and blocks of a two-shot one; 0 without those kernels.
     pub slots: usize,
@@ -28,7 +28,7 @@ pub(crate) struct Layout {
     pub chunk: usize,
 }
 
-impl Layout {
+impl WorkspaceLayout {
     /// `processors` is how many of its GPU's a rank can count on, if peer kernels may be used. They
     /// take half of those at most, so that they all fit at once beside the library's.
     pub fn new(world_size: usize, processors: Option<usize>, limit: Option<usize>) -> Self {
@@ -60,7 +60,7 @@ impl Layout {
 
 /// How other ranks of the host find a workspace.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Address {
+pub(crate) struct WorkspaceAddress {
     process: u64,
     ordinal: c_int,
     start: usize,
@@ -77,49 +77,52 @@ pub(crate) struct Workspace<V: Vendor> {
     gpu: &'static Gpu<V>,
     memory: Span,
     /// How much of its start peers expect to find with every bit set.
-    offered: usize,
+    peer_bytes: usize,
     /// This rank and every rank's workspace, once kernels may write to them.
     shared: Option<(usize, Vec<Span>)>,
     imports: Vec<Span>,
 }
 
 impl<V: Vendor> Workspace<V> {
-    pub fn new(gpu: &'static Gpu<V>, bytes: usize, offered: usize) -> Result<Self> {
+    pub fn new(gpu: &'static Gpu<V>, bytes: usize, peer_bytes: usize) -> Result<Self> {
         let is_free = |&(memory, ranks): &(Span, usize)| {
-            let mut left = [0_u8; 32];
+            let mut mapped_by = [0_u8; 32];
             // SAFETY: a workspace starts with a word for each of at most 8 ranks.
-            let mut read = || unsafe { gpu.transfer(memory.ptr, left.as_mut_ptr(), 4 * ranks) };
-            memory.bytes == bytes && read().is_ok() && left == [0; 32]
+            let mut read =
+                || unsafe { gpu.copy_sync(memory.ptr, mapped_by.as_mut_ptr(), 4 * ranks) };
+            memory.bytes == bytes && read().is_ok() && mapped_by == [0; 32]
         };
         let mut spares = lock(&gpu.state(SpareWorkspaces::default).0);
         let spare = spares.iter().position(is_free).map(|index| spares.swap_remove(index).0);
         drop(spares);
-        let fresh =
-            || gpu.relaxed(|vendor| vendor.malloc_shared(bytes)).map(|ptr| Span { ptr, bytes });
+        let fresh = || {
+            gpu.enter_relaxed(|vendor| vendor.malloc_shared(bytes)).map(|ptr| Span { ptr, bytes })
+        };
         let memory = spare.map_or_else(fresh, Ok).map_err(|error| {
             let ordinal = gpu.ordinal;
             error.context(format_args!(
                 "cannot allocate a workspace of {bytes} bytes on GPU {ordinal}"
             ))
         })?;
-        Ok(Self { gpu, memory, offered, shared: None, imports: Vec::new() })
+        Ok(Self { gpu, memory, peer_bytes, shared: None, imports: Vec::new() })
     }
 
     /// The memory through which the library's messages are staged. No peer touches it.
     pub fn staging(&self) -> Span {
-        self.memory.part(self.offered..self.memory.bytes)
+        self.memory.part(self.peer_bytes..self.memory.bytes)
     }
 
     /// Readies the workspace for peers' kernels. With every bit set, the inboxes are empty, and
     /// the barriers' epochs wrap around in the self-test.
-    pub fn offer(&self) -> Result<Address> {
+    pub fn export(&self) -> Result<WorkspaceAddress> {
         let (gpu, start) = (self.gpu, self.memory.ptr);
         // SAFETY: that part lies within the memory, which nothing uses yet.
-        unsafe { gpu.fill(start, u32::MAX, self.offered / 4) }?;
+        unsafe { gpu.fill_sync(start, u32::MAX, self.peer_bytes / 4) }?;
         // SAFETY: it is a whole allocation.
-        let handle = gpu.relaxed(|vendor| unsafe { vendor.export_memory(start) }).map(Vec::from);
-        Ok(Address {
-            process: *PROCESS,
+        let handle =
+            gpu.enter_relaxed(|vendor| unsafe { vendor.export_memory(start) }).map(Vec::from);
+        Ok(WorkspaceAddress {
+            process: *PROCESS_KEY,
             ordinal: gpu.ordinal,
             start: start.expose_provenance(),
             handle,
@@ -127,19 +130,19 @@ impl<V: Vendor> Workspace<V> {
     }
 
     /// Makes every rank's workspace addressable from this GPU.
-    pub fn map(&mut self, rank: usize, addresses: &[Address]) -> Result<Vec<Span>> {
+    pub fn map(&mut self, rank: usize, addresses: &[WorkspaceAddress]) -> Result<Vec<Span>> {
         let (gpu, own, bytes) = (self.gpu, &addresses[rank], self.memory.bytes);
-        let mut map = |peer: &Address| {
+        let mut map = |peer: &WorkspaceAddress| {
             if peer.process == own.process {
                 if peer.ordinal != own.ordinal {
-                    gpu.relaxed(|vendor| vendor.enable_access(peer.ordinal))?;
+                    gpu.enter_relaxed(|vendor| vendor.enable_access(peer.ordinal))?;
                 }
                 return Ok(Span { ptr: std::ptr::with_exposed_provenance_mut(peer.start), bytes });
             }
             let handle = peer.handle.clone()?.try_into();
             let handle = handle.map_err(|_| Error::new(ErrorKind::Protocol, "a bad IPC handle"))?;
             // SAFETY: the peer exported it, and keeps it until we mark it as left.
-            let ptr = gpu.relaxed(|vendor| unsafe { vendor.import_memory(handle) })?;
+            let ptr = gpu.enter_relaxed(|vendor| unsafe { vendor.import_memory(handle) })?;
             self.imports.push(Span { ptr, bytes });
             Ok(Span { ptr, bytes })
         };
@@ -158,11 +161,11 @@ impl<V: Vendor> Drop for Workspace<V> {
         Senders::of(gpu).remove(self.memory.ptr);
         for workspace in &all {
             // SAFETY: the word is this rank's, and its owner waits for it.
-            log_failure(unsafe { gpu.fill(workspace.ptr.wrapping_add(4 * rank), 0, 1) });
+            log_failure(unsafe { gpu.fill_sync(workspace.ptr.wrapping_add(4 * rank), 0, 1) });
         }
         for import in &self.imports {
             // SAFETY: it was imported, and is not used again.
-            log_failure(gpu.relaxed(|vendor| unsafe { vendor.close_memory(import.ptr) }));
+            log_failure(gpu.enter_relaxed(|vendor| unsafe { vendor.close_memory(import.ptr) }));
         }
         lock(&gpu.state(SpareWorkspaces::default).0).push((self.memory, all.len()));
     }
@@ -179,7 +182,7 @@ mod tests {
         let peers = (2..=8).flat_map(|ranks| [0, 3, 16, 304].map(|count| (ranks, Some(count))));
         for (ranks, processors) in peers.chain([(2, None), (9, None), (16384, None)]) {
             for limit in [Tuning::LEAST_WORKSPACE, 3_000_001, 20 << 20, usize::MAX] {
-                let layout = Layout::new(ranks, processors, Some(limit));
+                let layout = WorkspaceLayout::new(ranks, processors, Some(limit));
                 assert!(layout.bytes() <= limit && layout.chunk >= PACK, "{layout:?}");
                 assert_eq!(layout.slots >= 256 && layout.blocks >= 1, processors.is_some());
                 assert!(layout.slots <= MAX_SLOTS && layout.peer_bytes().is_multiple_of(PACK));

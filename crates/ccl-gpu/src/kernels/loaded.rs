@@ -5,24 +5,24 @@ use std::sync::OnceLock;
 use ccl_core::{Error, RawStream, Result};
 
 use crate::api::vendor::{Kernel, Vendor};
-use crate::kernels::BOUNDS;
+use crate::kernels::RANK_BOUNDS;
 use crate::kernels::moe::TokenKernels;
 use crate::kernels::program::{LoadedProgram, Program};
 use crate::kernels::wait_methods::WaitMethods;
 use crate::runtime::gpu::Gpu;
 
 pub(crate) struct LocalKernels {
-    pub fold: [Kernel; 4],
+    pub ordered_reduce: [Kernel; 4],
     pub norm: [Kernel; 3],
     pub wait: Kernel,
     fence: Kernel,
-    mark: Kernel,
+    write_word: Kernel,
 }
 
 pub(crate) struct PeerKernels {
-    pub push: [Kernel; 3],
-    pub push_twice: [Kernel; 3],
-    pub push_norm: [Kernel; 3],
+    pub one_shot: [Kernel; 3],
+    pub two_shot_lamport: [Kernel; 3],
+    pub one_shot_norm: [Kernel; 3],
     pub two_shot: [Kernel; 3],
     pub reduce_scatter: [Kernel; 3],
     pub all_gather: Kernel,
@@ -36,7 +36,7 @@ pub(crate) struct GpuKernels<V: Vendor> {
     pub gpu: &'static Gpu<V>,
     local: OnceLock<Result<LocalKernels>>,
     tokens: OnceLock<Result<TokenKernels>>,
-    peer: [[OnceLock<Result<PeerKernels>>; 2]; BOUNDS.len()],
+    peer: [[OnceLock<Result<PeerKernels>>; 2]; RANK_BOUNDS.len()],
     wait_methods: OnceLock<WaitMethods>,
 }
 
@@ -56,11 +56,11 @@ impl<V: Vendor> GpuKernels<V> {
         let load = || {
             let program = LoadedProgram::load(self.gpu, Program::Local)?;
             Ok(LocalKernels {
-                fold: program.family("fold")?,
-                norm: program.family("norm")?,
+                ordered_reduce: program.kernel_per_dtype("ordered_reduce")?,
+                norm: program.kernel_per_dtype("norm")?,
                 wait: program.kernel("wait_for_semaphore")?,
                 fence: program.kernel("fence")?,
-                mark: program.kernel("mark")?,
+                write_word: program.kernel("mark")?,
             })
         };
         self.local.get_or_init(load).as_ref().map_err(Error::clone)
@@ -74,22 +74,24 @@ impl<V: Vendor> GpuKernels<V> {
         self.tokens.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
-    /// The kernels for `BOUNDS[size]` ranks.
-    pub fn peer_kernels(&self, size: usize, clusters: bool) -> Result<&PeerKernels> {
+    /// The kernels for `RANK_BOUNDS[variant]` ranks.
+    pub fn peer_kernels(&self, variant: usize, clusters: bool) -> Result<&PeerKernels> {
         let load = || {
-            let program =
-                LoadedProgram::load(self.gpu, Program::Peer { bound: BOUNDS[size], clusters })?;
+            let program = LoadedProgram::load(
+                self.gpu,
+                Program::Peer { max_ranks: RANK_BOUNDS[variant], clusters },
+            )?;
             Ok(PeerKernels {
-                push: program.family("push")?,
-                push_twice: program.family("push_twice")?,
-                push_norm: program.family("push_norm")?,
-                two_shot: program.family("two_shot")?,
-                reduce_scatter: program.family("reduce_scatter")?,
+                one_shot: program.kernel_per_dtype("one_shot")?,
+                two_shot_lamport: program.kernel_per_dtype("two_shot_lamport")?,
+                one_shot_norm: program.kernel_per_dtype("one_shot_norm")?,
+                two_shot: program.kernel_per_dtype("two_shot")?,
+                reduce_scatter: program.kernel_per_dtype("reduce_scatter")?,
                 all_gather: program.kernel("all_gather")?,
                 all_gather_fenced: program.kernel("all_gather_fenced")?,
             })
         };
-        let place = &self.peer[size][usize::from(clusters)];
+        let place = &self.peer[variant][usize::from(clusters)];
         place.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
@@ -100,11 +102,13 @@ impl<V: Vendor> GpuKernels<V> {
 
     /// Loads all that a communicator and its splits may need, where loading later could wait for a
     /// rank in the same context. `ranks` is its size, if it may use the peer path.
-    pub fn load_ahead(&self, ranks: Option<usize>, clusters: bool) {
+    pub fn preload(&self, ranks: Option<usize>, clusters: bool) {
         // Whoever needs the kernels gets the error.
         let _ = self.local_kernels().and_then(|_| self.token_kernels());
-        for size in (0..BOUNDS.len()).filter(|&size| ranks > Some(BOUNDS[size] / 2)) {
-            let _ = self.peer_kernels(size, clusters);
+        for variant in
+            (0..RANK_BOUNDS.len()).filter(|&variant| ranks > Some(RANK_BOUNDS[variant] / 2))
+        {
+            let _ = self.peer_kernels(variant, clusters);
         }
     }
 
@@ -114,15 +118,15 @@ impl<V: Vendor> GpuKernels<V> {
     /// # Safety
     ///
     /// The word and `stream` stay alive until it is done.
-    pub unsafe fn mark(&self, word: *mut u8, value: u32, stream: RawStream) -> Result<()> {
+    pub unsafe fn write_word(&self, word: *mut u8, value: u32, stream: RawStream) -> Result<()> {
         #[repr(C)]
-        struct Mark(*mut u8, u32);
+        struct WriteArguments(*mut u8, u32);
         let is_trusted = self.wait_methods.get().is_none_or(|methods| methods.kernel);
         // SAFETY: the caller's promise, and the struct is that of local.cu.
         self.gpu.enter(|vendor| unsafe {
             match self.local.get().filter(|_| is_trusted) {
                 Some(Ok(kernels)) => {
-                    self.gpu.launch(kernels.mark, (1, 1), Mark(word, value), stream)
+                    self.gpu.launch(kernels.write_word, (1, 1), WriteArguments(word, value), stream)
                 }
                 _ => vendor.fill(word, value, 1, stream),
             }

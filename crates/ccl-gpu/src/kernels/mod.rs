@@ -14,7 +14,7 @@ use ccl_core::{DType, Op};
 pub use program::Program;
 
 /// Loops over the ranks are unrolled, so few ranks get kernels of their own.
-pub const BOUNDS: [usize; 3] = [2, 4, 8];
+pub const RANK_BOUNDS: [usize; 3] = [2, 4, 8];
 
 /// The most blocks of a two-shot kernel, its threads in each, and the most that one takes at once.
 pub(crate) const MAX_BLOCKS: usize = 64;

@@ -19,10 +19,10 @@ pub enum Program {
     Local,
     /// The steps of expert parallelism.
     Tokens,
-    /// The collectives among at most `bound` ranks, which is one of [`BOUNDS`](super::BOUNDS).
+    /// The collectives among at most `max_ranks` ranks, which is one of [`RANK_BOUNDS`](super::BOUNDS).
     Peer {
         /// The most ranks.
-        bound: usize,
+        max_ranks: usize,
         /// Whether a row of a fused norm is spread over a cluster of blocks.
         clusters: bool,
     },
@@ -48,7 +48,7 @@ impl Program {
                     ("LINE", LINE),
                     ("MAX_TOP_K", MAX_TOP_K),
                     ("OPERANDS", OPERANDS),
-                    ("STEP_BYTES", size_of::<moe::Arguments>()),
+                    ("STEP_BYTES", size_of::<moe::StepArguments>()),
                     ("SUMMARY_HEAD", SUMMARY_HEAD),
                 ],
                 &[
@@ -57,9 +57,9 @@ impl Program {
                     include_str!("cu/exchange.cu"),
                 ],
             ),
-            Self::Peer { bound, clusters } => (
+            Self::Peer { max_ranks, clusters } => (
                 &[
-                    ("BOUND", bound),
+                    ("MAX_RANKS", max_ranks),
                     ("CLUSTER", if clusters { CLUSTER } else { 1 }),
                     ("MAX_BLOCKS", MAX_BLOCKS),
                     ("THREADS", THREADS),
@@ -88,7 +88,7 @@ pub(super) struct LoadedProgram<'a, V: Vendor> {
 impl<'a, V: Vendor> LoadedProgram<'a, V> {
     /// Loads `program` from the disk cache, or compiles it first.
     pub fn load(gpu: &'a Gpu<V>, program: Program) -> Result<Self> {
-        let module = gpu.relaxed(|vendor| {
+        let module = gpu.enter_relaxed(|vendor| {
             let (compiler, source) = (Compiler::load(&V::COMPILER)?, program.source());
             let options = Vec::from_iter(vendor.target_option(gpu.ordinal)?);
             let (identity, target) = (format!("{:?}", compiler.info()), options.concat());
@@ -108,7 +108,7 @@ impl<'a, V: Vendor> LoadedProgram<'a, V> {
     }
 
     /// The kernel `name` for each of the first `N` float types.
-    pub fn family<const N: usize>(&self, name: &str) -> Result<[Kernel; N]> {
+    pub fn kernel_per_dtype<const N: usize>(&self, name: &str) -> Result<[Kernel; N]> {
         let mut kernels = [Kernel(std::ptr::null_mut()); N];
         for (kernel, dtype) in kernels.iter_mut().zip(FLOATS) {
             *kernel = self.kernel(&format!("{name}_{dtype}"))?;
@@ -120,6 +120,6 @@ impl<'a, V: Vendor> LoadedProgram<'a, V> {
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let name = CString::new(name).map_err(Error::other)?;
         // SAFETY: a module is never unloaded.
-        self.gpu.relaxed(|vendor| unsafe { vendor.kernel(self.module, &name) })
+        self.gpu.enter_relaxed(|vendor| unsafe { vendor.kernel(self.module, &name) })
     }
 }

@@ -28,7 +28,7 @@ impl<V: Vendor> MappedSemaphores<V> {
         let (gpu, words) = (kernels.gpu, (*semaphores).as_ref());
         let (start, bytes) = (words.as_ptr().cast_mut().cast(), size_of_val(words));
         // SAFETY: these are whole pages, which we keep until they are unregistered.
-        let address = gpu.relaxed(|vendor| unsafe { vendor.register_host(start, bytes) });
+        let address = gpu.enter_relaxed(|vendor| unsafe { vendor.register_host(start, bytes) });
         let address = address.inspect_err(log_slow_waits).map_or(0, <*mut u8>::addr);
         let methods = if address == 0 { WaitMethods::default() } else { kernels.wait_methods() };
         Self { gpu, kernels, semaphores, address, methods }
@@ -57,15 +57,15 @@ impl<V: Vendor> MappedSemaphores<V> {
         }
     }
 
-    /// Captures `wait`, and then the clearing of `ticket`.
+    /// Captures `wait`, and then the clearing of `op_id_word`.
     ///
     /// # Safety
     ///
-    /// As for [`queue`](Self::queue). Neither `ticket` nor this value is ever freed.
+    /// As for [`queue`](Self::queue). Neither `op_id_word` nor this value is ever freed.
     pub unsafe fn capture(
         &self,
         wait: SemaphoreWait,
-        ticket: *mut u8,
+        op_id_word: *mut u8,
         stream: RawStream,
     ) -> Result<()> {
         unsafe extern "C" fn run(data: *mut c_void) {
@@ -76,14 +76,14 @@ impl<V: Vendor> MappedSemaphores<V> {
         // SAFETY: the caller's promise.
         unsafe {
             if self.has_kernel_for(wait) {
-                return self.launch(wait, ticket, stream);
+                return self.launch(wait, op_id_word, stream);
             } else if wait.value == 1 && wait.read_time.is_none() {
                 self.queue_host_wait_for_nonzero(wait.index, stream)?;
             } else {
                 let data = Box::into_raw(Box::new((wait, self.semaphores.clone())));
                 self.gpu.vendor.call_host(run, data.cast(), stream)?;
             }
-            self.kernels.mark(ticket, 0, stream)
+            self.kernels.write_word(op_id_word, 0, stream)
         }
     }
 
@@ -91,7 +91,8 @@ impl<V: Vendor> MappedSemaphores<V> {
     pub fn unregister(&self) {
         let start = (*self.semaphores).as_ref().as_ptr().cast_mut().cast();
         // SAFETY: it was registered, and the call waits for the work that reads it.
-        let unregister = || self.gpu.relaxed(|vendor| unsafe { vendor.unregister_host(start) });
+        let unregister =
+            || self.gpu.enter_relaxed(|vendor| unsafe { vendor.unregister_host(start) });
         if self.address == 0 || unregister().is_err() {
             std::mem::forget(self.semaphores.clone());
         }
@@ -109,8 +110,13 @@ impl<V: Vendor> MappedSemaphores<V> {
         unsafe { self.gpu.vendor.call_host(run, semaphore.cast(), stream) }
     }
 
-    unsafe fn launch(&self, wait: SemaphoreWait, ticket: *mut u8, stream: RawStream) -> Result<()> {
-        let mut arguments = Arguments::new(self.address_of(wait.index), wait.value, ticket);
+    unsafe fn launch(
+        &self,
+        wait: SemaphoreWait,
+        op_id_word: *mut u8,
+        stream: RawStream,
+    ) -> Result<()> {
+        let mut arguments = WaitArguments::new(self.address_of(wait.index), wait.value, op_id_word);
         arguments.read_time = wait.read_time.map_or(0, |index| self.address_of(index));
         // SAFETY: the caller's promise.
         unsafe { self.gpu.launch(self.kernels.local_kernels()?.wait, (1, 1), arguments, stream) }
@@ -129,23 +135,31 @@ impl<V: Vendor> MappedSemaphores<V> {
 
 /// `Wait` of local.cu.
 #[repr(C)]
-pub(super) struct Arguments {
+pub(super) struct WaitArguments {
     pub semaphore: usize,
     pub value: u64,
     pub released: u64,
     /// The kernel gives up after so many looks.
-    pub looks: u64,
+    pub max_polls: u64,
     /// A word to clear afterwards, or null.
-    pub ticket: *mut u8,
+    pub op_id_word: *mut u8,
     /// Where the read time is, or 0.
     pub read_time: usize,
     pub max_read_age: u64,
 }
 
-impl Arguments {
-    pub fn new(semaphore: usize, value: u64, ticket: *mut u8) -> Self {
+impl WaitArguments {
+    pub fn new(semaphore: usize, value: u64, op_id_word: *mut u8) -> Self {
         let (released, max_read_age) = (SemaphoreWait::RELEASED, SemaphoreWait::MAX_READ_AGE);
-        Self { semaphore, value, released, looks: u64::MAX, ticket, read_time: 0, max_read_age }
+        Self {
+            semaphore,
+            value,
+            released,
+            max_polls: u64::MAX,
+            op_id_word,
+            read_time: 0,
+            max_read_age,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use ccl_core::{Error, Result};
 
 use crate::api::vendor::Vendor;
 use crate::kernels::loaded::GpuKernels;
-use crate::kernels::semaphores::{Arguments, log_slow_waits};
+use crate::kernels::semaphores::{WaitArguments, log_slow_waits};
 use crate::runtime::poll;
 
 /// The ways of waiting that have passed their self-test. A host function is the last resort: it
@@ -29,12 +29,12 @@ impl WaitMethods {
         let start = std::ptr::from_ref(page).cast_mut().cast();
         // SAFETY: the page is never freed.
         let address =
-            kernels.gpu.relaxed(|it| unsafe { it.register_host(start, size_of_val(page)) });
+            kernels.gpu.enter_relaxed(|it| unsafe { it.register_host(start, size_of_val(page)) });
         let Ok(address) = address else { return Self::default() };
         let kernel = test_wait_kernel(kernels, page, address).inspect_err(log_slow_waits);
         // SAFETY: the page stays registered, and the wait is over at once.
         let stream_wait =
-            kernels.gpu.finish(|it, stream| unsafe { it.wait_value(address, 0, stream) });
+            kernels.gpu.run_sync(|it, stream| unsafe { it.wait_value(address, 0, stream) });
         let clock = kernel.is_ok() && test_clock(kernels, page, address) == Ok(true);
         if kernel.is_ok() && !clock {
             tracing::info!("across hosts, host functions check the results of calls");
@@ -44,7 +44,7 @@ impl WaitMethods {
 }
 
 /// How many looks a kernel takes in a self-test before it gives up, which is a few seconds.
-const TEST_LOOKS: u64 = 1 << 22;
+const TEST_POLLS: u64 = 1 << 22;
 
 /// The memory of the self-test: a whole page on any host.
 #[derive(Default)]
@@ -53,7 +53,7 @@ struct TestPage {
     semaphore: AtomicU64,
     read_time: AtomicU64,
     clock_lead: AtomicU64,
-    ticket: AtomicU32,
+    op_id: AtomicU32,
 }
 
 /// Checks that the kernel waits, and sees a write that the host makes while it runs.
@@ -62,22 +62,25 @@ fn test_wait_kernel<V: Vendor>(
     page: &TestPage,
     address: *mut u8,
 ) -> Result<()> {
-    let ticket = address.wrapping_add(std::mem::offset_of!(TestPage, ticket));
-    let arguments = Arguments { looks: TEST_LOOKS, ..Arguments::new(address.addr(), 1, ticket) };
+    let op_id_word = address.wrapping_add(std::mem::offset_of!(TestPage, op_id));
+    let arguments = WaitArguments {
+        max_polls: TEST_POLLS,
+        ..WaitArguments::new(address.addr(), 1, op_id_word)
+    };
     let (kernel, mut has_waited) = (kernels.local_kernels()?.wait, false);
-    kernels.gpu.finish(|_, stream| {
+    kernels.gpu.run_sync(|_, stream| {
         // SAFETY: the page stays registered.
         unsafe {
-            kernels.mark(ticket, 1, stream)?;
+            kernels.write_word(op_id_word, 1, stream)?;
             kernels.gpu.launch(kernel, (1, 1), arguments, stream)?;
         }
-        poll(Duration::from_secs(2), || Ok(page.ticket.load(Relaxed) == 1))?;
+        poll(Duration::from_secs(2), || Ok(page.op_id.load(Relaxed) == 1))?;
         std::thread::sleep(Duration::from_millis(1));
-        has_waited = page.ticket.load(Relaxed) == 1;
+        has_waited = page.op_id.load(Relaxed) == 1;
         page.semaphore.store(1, Relaxed);
         Ok(())
     })?;
-    if has_waited && page.ticket.load(Relaxed) == 0 {
+    if has_waited && page.op_id.load(Relaxed) == 0 {
         return Ok(());
     }
     Err(Error::other("the kernel that waits has failed its self-test"))
@@ -89,27 +92,31 @@ fn test_clock<V: Vendor>(
     page: &TestPage,
     address: *mut u8,
 ) -> Result<bool> {
-    let ticket = address.wrapping_add(std::mem::offset_of!(TestPage, ticket));
+    let op_id_word = address.wrapping_add(std::mem::offset_of!(TestPage, op_id));
     let read_time = address.addr() + std::mem::offset_of!(TestPage, read_time);
     let kernel = kernels.local_kernels()?.wait;
     // Gives whether the wait ends within so many looks, in which the time may go on.
-    let ends = |looks, advances: bool| {
-        let arguments = Arguments { looks, read_time, ..Arguments::new(address.addr(), 1, ticket) };
-        page.ticket.store(1, Relaxed);
+    let ends = |max_polls, advances: bool| {
+        let arguments = WaitArguments {
+            max_polls,
+            read_time,
+            ..WaitArguments::new(address.addr(), 1, op_id_word)
+        };
+        page.op_id.store(1, Relaxed);
         let advance = || {
             page.read_time.fetch_add(1, Relaxed);
-            Ok(page.ticket.load(Relaxed) == 0)
+            Ok(page.op_id.load(Relaxed) == 0)
         };
-        kernels.gpu.finish(|_, stream| {
+        kernels.gpu.run_sync(|_, stream| {
             // SAFETY: the page stays registered.
             unsafe { kernels.gpu.launch(kernel, (1, 1), arguments, stream) }?;
             if advances { poll(Duration::from_secs(2), advance).map(drop) } else { Ok(()) }
         })?;
-        Ok::<_, Error>(page.ticket.load(Relaxed) == 0)
+        Ok::<_, Error>(page.op_id.load(Relaxed) == 0)
     };
     const HOUR: u64 = 3_600_000;
     page.read_time.store(HOUR, Relaxed);
-    let calibrates = !ends(8, false)? && ends(TEST_LOOKS, true)?;
+    let calibrates = !ends(8, false)? && ends(TEST_POLLS, true)?;
     // Without a clock, the lead is just the opposite of a time that the kernel has seen.
     let seen = u64::from((page.clock_lead.load(Relaxed) as u32).wrapping_neg());
     let has_clock = !(HOUR..=page.read_time.fetch_add(HOUR, Relaxed)).contains(&seen);

@@ -18,7 +18,7 @@ use crate::runtime::{exit, log_failure, poll};
 /// Small blocks are a power of two, and larger ones a multiple of this.
 const GRANULE: usize = 2 << 20;
 /// How long an allocation that has run out of memory waits for the idle blocks to be freed.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TRIM_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One GPU's blocks.
 #[derive(Default)]
@@ -48,7 +48,7 @@ pub(super) fn alloc<V: Vendor>(gpu: &'static Gpu<V>, bytes: usize) -> Result<*mu
     drop(cache);
     let block = malloc_or_make_room(gpu, size)?;
     // SAFETY: the block has that size, and nobody else has seen it.
-    gpu.finish(|vendor, stream| unsafe { vendor.zero(block, size, stream) })?;
+    gpu.run_sync(|vendor, stream| unsafe { vendor.zero(block, size, stream) })?;
     lock(&gpu.blocks).used.insert(block.expose_provenance(), size);
     Ok(block)
 }
@@ -61,7 +61,7 @@ pub(super) fn alloc<V: Vendor>(gpu: &'static Gpu<V>, bytes: usize) -> Result<*mu
 pub(super) unsafe fn free<V: Vendor>(gpu: &'static Gpu<V>, memory: *mut u8) -> bool {
     let Some(size) = lock(&gpu.blocks).used.remove(&memory.addr()) else { return false };
     // SAFETY: the caller's promise, and the block has that size.
-    let zeroed = gpu.finish(|vendor, stream| unsafe { vendor.zero(memory, size, stream) });
+    let zeroed = gpu.run_sync(|vendor, stream| unsafe { vendor.zero(memory, size, stream) });
     log_failure(zeroed.map(|()| {
         let cache = &mut *lock(&gpu.blocks);
         cache.idle.push_back((memory.addr(), size));
@@ -71,14 +71,14 @@ pub(super) unsafe fn free<V: Vendor>(gpu: &'static Gpu<V>, memory: *mut u8) -> b
 }
 
 fn malloc_or_make_room<V: Vendor>(gpu: &'static Gpu<V>, size: usize) -> Result<*mut u8> {
-    let malloc = || gpu.relaxed(|vendor| vendor.malloc(size));
+    let malloc = || gpu.enter_relaxed(|vendor| vendor.malloc(size));
     match malloc() {
         // A cache without a limit must never free.
         Err(error)
             if error.kind() == ErrorKind::OutOfMemory && lock(&gpu.blocks).limit < usize::MAX =>
         {
             trim(gpu, &mut lock(&gpu.blocks), 0);
-            poll(PATIENCE, || Ok(lock(&gpu.blocks).target.is_none()))?;
+            poll(TRIM_TIMEOUT, || Ok(lock(&gpu.blocks).target.is_none()))?;
             malloc()
         }
         result => result,

@@ -21,43 +21,43 @@ use crate::runtime::poll;
 
 /// How long the exit waits for our threads. A teardown may be waiting for a graph that is never
 /// destroyed.
-const PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The status in place of 0 after a failure that the program has not seen.
 const UNSEEN_FAILURE: c_int = 70;
 
 /// The exit and a visitor each write their own and then read the other's, in one total order, so at
 /// least one sees the other.
 static BEGUN: AtomicBool = AtomicBool::new(false);
-static VISITS: AtomicUsize = AtomicUsize::new(0);
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
 /// The process that has the visitors, which a forked child is not. It orders nothing.
-static PROCESS: AtomicU32 = AtomicU32::new(0);
+static OWNER_PID: AtomicU32 = AtomicU32::new(0);
 /// How many threads of set-ups that have failed are still running. It orders nothing.
-static ABANDONED: AtomicUsize = AtomicUsize::new(0);
+static ABANDONED_THREADS: AtomicUsize = AtomicUsize::new(0);
 static COMMUNICATORS: Mutex<Vec<Weak<Health>>> = Mutex::new(Vec::new());
 
 /// A stay in the vendor's libraries or memory, which the exit waits for.
-pub(crate) struct Visit(());
+pub(crate) struct ExitGuard(());
 
-impl Visit {
+impl ExitGuard {
     /// Fails once the exit has begun.
     pub fn begin() -> Result<Self> {
-        let visit = Self::nested();
+        let guard = Self::nested();
         if has_begun() {
             return Err(Error::new(ErrorKind::Aborted, "the process is exiting"));
         }
-        Ok(visit)
+        Ok(guard)
     }
 
     /// Begins one even during the exit, for a thread that is in another and keeps the exit waiting.
     pub fn nested() -> Self {
-        VISITS.fetch_add(1, Ordering::SeqCst);
+        GUARDS.fetch_add(1, Ordering::SeqCst);
         Self(())
     }
 }
 
-impl Drop for Visit {
+impl Drop for ExitGuard {
     fn drop(&mut self) {
-        VISITS.fetch_sub(1, Ordering::Release);
+        GUARDS.fetch_sub(1, Ordering::Release);
     }
 }
 
@@ -66,7 +66,7 @@ pub(crate) fn has_begun() -> bool {
 }
 
 /// Has the exit see to the calls of a communicator.
-pub(crate) fn register(health: &Arc<Health>) {
+pub(crate) fn add_communicator(health: &Arc<Health>) {
     let mut all = lock(&COMMUNICATORS);
     all.retain(|other| other.strong_count() > 0);
     all.push(Arc::downgrade(health));
@@ -74,8 +74,8 @@ pub(crate) fn register(health: &Arc<Health>) {
 
 /// Puts our handler ahead of all that the libraries have registered so far. They register more as
 /// they are first used. Each call costs a few bytes for good.
-pub(crate) fn get_ahead() {
-    if PROCESS.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
+pub(crate) fn register_handler() {
+    if OWNER_PID.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
         lock(&COMMUNICATORS).clear();
     }
     sys::on_exit(handle_exit);
@@ -83,52 +83,52 @@ pub(crate) fn get_ahead() {
 
 /// Keeps our handler ahead while a thread that nobody waits for is still loading libraries. `wait`
 /// waits for that thread up to the time given, and returns whether it has ended.
-pub(crate) fn stay_ahead(wait: impl Fn(Duration) -> bool + Send + 'static) {
-    const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-    get_ahead();
-    ABANDONED.fetch_add(1, Ordering::Relaxed);
+pub(crate) fn keep_handler_first(wait: impl Fn(Duration) -> bool + Send + 'static) {
+    const MAX_INTERVAL: Duration = Duration::from_secs(10);
+    register_handler();
+    ABANDONED_THREADS.fetch_add(1, Ordering::Relaxed);
     let _ = std::thread::Builder::new().name("ccl-gpu-exit".into()).spawn(move || {
         // It may never end, so the pauses grow.
-        let mut pause = Duration::from_millis(10);
-        while !wait(pause) {
-            get_ahead();
-            pause = (pause + pause / 64).min(LONGEST_PAUSE);
+        let mut interval = Duration::from_millis(10);
+        while !wait(interval) {
+            register_handler();
+            interval = (interval + interval / 64).min(MAX_INTERVAL);
         }
-        ABANDONED.fetch_sub(1, Ordering::Relaxed);
+        ABANDONED_THREADS.fetch_sub(1, Ordering::Relaxed);
     });
 }
 
-/// Leaves no gap in [`stay_ahead`] if it is this thread that exits: its destructors run first of
+/// Leaves no gap in [`keep_handler_first`] if it is this thread that exits: its destructors run first of
 /// all.
-pub(crate) fn watch_this_thread() {
-    struct GetAhead;
-    impl Drop for GetAhead {
+pub(crate) fn register_handler_at_thread_end() {
+    struct Registrar;
+    impl Drop for Registrar {
         fn drop(&mut self) {
-            if ABANDONED.load(Ordering::Relaxed) > 0 {
-                get_ahead();
+            if ABANDONED_THREADS.load(Ordering::Relaxed) > 0 {
+                register_handler();
             }
         }
     }
-    thread_local!(static AT_ITS_END: GetAhead = const { GetAhead });
-    let _ = AT_ITS_END.try_with(|_| ());
+    thread_local!(static REGISTRAR: Registrar = const { Registrar });
+    let _ = REGISTRAR.try_with(|_| ());
 }
 
 extern "C" fn handle_exit(status: c_int, _: *mut c_void) {
-    if PROCESS.load(Ordering::Relaxed) != std::process::id() || has_begun() {
+    if OWNER_PID.load(Ordering::Relaxed) != std::process::id() || has_begun() {
         return;
     }
     let status = status & 0xff;
     let all = Vec::from_iter(lock(&COMMUNICATORS).iter().filter_map(|it| it.upgrade()?.peers()));
-    let patience = if status == 0 { Duration::MAX } else { PATIENCE };
-    let is_settled = for_each(&all, patience, move |peers| finish_calls(peers, status))
-        && for_each(&all, PATIENCE, |peers| !peers.abandon_held_calls());
+    let timeout = if status == 0 { Duration::MAX } else { EXIT_TIMEOUT };
+    let is_finished = for_each(&all, timeout, move |peers| finish_calls(peers, status))
+        && for_each(&all, EXIT_TIMEOUT, |peers| !peers.abandon_held_calls());
     if let Some(peers) = all.first() {
         peers.close_trace();
     }
-    if is_settled {
+    if is_finished {
         all.iter().for_each(|peers| peers.end_hold());
         BEGUN.store(true, Ordering::SeqCst);
-        if poll(PATIENCE, || Ok(VISITS.load(Ordering::SeqCst) == 0)) == Ok(true) {
+        if poll(EXIT_TIMEOUT, || Ok(GUARDS.load(Ordering::SeqCst) == 0)) == Ok(true) {
             return;
         }
     }
@@ -139,7 +139,7 @@ extern "C" fn handle_exit(status: c_int, _: *mut c_void) {
 /// it, since this one's state in the runtime has been destroyed.
 fn for_each(
     all: &[Arc<dyn Peers>],
-    patience: Duration,
+    timeout: Duration,
     step: impl Fn(&dyn Peers) -> bool + Copy + Send + 'static,
 ) -> bool {
     let start = |peers: &Arc<dyn Peers>| {
@@ -147,7 +147,7 @@ fn for_each(
         std::thread::Builder::new().name("ccl-gpu-exit".into()).spawn(move || step(&*peers)).ok()
     };
     let threads = Vec::from_iter(all.iter().filter_map(start));
-    poll(patience, || Ok(threads.iter().all(JoinHandle::is_finished))) == Ok(true)
+    poll(timeout, || Ok(threads.iter().all(JoinHandle::is_finished))) == Ok(true)
         && threads.into_iter().all(|thread| matches!(thread.join(), Ok(true)))
 }
 

@@ -12,16 +12,16 @@ use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
 
 use crate::api::vendor::{
-    CaptureMode, Context, Kernel, Pool, PoolAccess, PoolProperties, Shape, Vendor,
+    CaptureMode, Context, Kernel, LaunchConfig, Pool, PoolAccess, PoolProperties, Vendor,
 };
 use crate::runtime::block_cache::{self, BlockCache};
-use crate::runtime::exit::{self, Visit};
+use crate::runtime::exit::{self, ExitGuard};
 use crate::runtime::{log_failure, poll};
 
 /// The unused memory that is kept, so that small buffers come and go without the driver.
-const RESERVE: usize = 64 << 20;
+const RESERVE_BYTES: usize = 64 << 20;
 /// NCCL's init searches the topology recursively on the calling thread, and counts on this much.
-const STACK: usize = 8 << 20;
+const STACK_BYTES: usize = 8 << 20;
 
 pub(crate) type HostWork = Box<dyn FnOnce() + Send>;
 
@@ -57,7 +57,7 @@ impl<V: Vendor> Gpu<V> {
             return Ok(gpu);
         }
         let gpu: &'static Self = Box::leak(Box::new(Self::new(vendor, ordinal)?));
-        exit::get_ahead();
+        exit::register_handler();
         for other in others() {
             log_failure(gpu.share_with(other));
             log_failure(other.share_with(gpu));
@@ -96,7 +96,7 @@ impl<V: Vendor> Gpu<V> {
 
     /// As [`enter`](Self::enter), for calls that would otherwise invalidate a graph capture that
     /// is under way on any thread.
-    pub fn relaxed<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
+    pub fn enter_relaxed<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
         self.enter(|vendor| {
             let before = vendor.swap_capture_mode(CaptureMode::RELAXED)?;
             let result = calls(vendor);
@@ -105,35 +105,36 @@ impl<V: Vendor> Gpu<V> {
         })
     }
 
-    /// Starts a thread that nobody joins, for vendor calls that may never return. It is a [`Visit`].
+    /// Starts a thread that nobody joins, for vendor calls that may never return. It is a [`ExitGuard`].
     pub fn spawn(&'static self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.spawn_in(Visit::begin()?, name, work)
+        self.spawn_guarded(ExitGuard::begin()?, name, work)
     }
 
     /// As [`spawn`](Self::spawn), with a visit that has begun.
-    pub fn spawn_in(
+    pub fn spawn_guarded(
         &'static self,
-        visit: Visit,
+        guard: ExitGuard,
         name: &str,
         work: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
-        let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK);
+        let builder = std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES);
         let thread = builder.spawn(move || {
             // SAFETY: a primary context is never released.
             log_failure(unsafe { self.vendor.set_context(self.context) });
             log_failure(self.vendor.swap_capture_mode(CaptureMode::RELAXED));
             work();
-            drop(visit);
+            drop(guard);
         });
         thread.map(drop).map_err(|error| Error::io("cannot start a thread", error))
     }
 
     pub fn alloc(&'static self, bytes: usize) -> Result<*mut u8> {
         // SAFETY: the pool and the stream are never released.
-        let take = |pool| self.relaxed(|it| unsafe { it.alloc_async(pool, bytes, self.stream) });
+        let take =
+            |pool| self.enter_relaxed(|it| unsafe { it.alloc_async(pool, bytes, self.stream) });
         let Some(Ok(memory)) = self.pool.map(take) else { return block_cache::alloc(self, bytes) };
         // SAFETY: the memory has that size, from this point of the stream on.
-        let zeroed = self.finish(|vendor, stream| unsafe { vendor.zero(memory, bytes, stream) });
+        let zeroed = self.run_sync(|vendor, stream| unsafe { vendor.zero(memory, bytes, stream) });
         // SAFETY: nobody else has seen the memory.
         zeroed.map(|()| memory).inspect_err(|_| unsafe { self.free(memory) })
     }
@@ -156,7 +157,7 @@ impl<V: Vendor> Gpu<V> {
         }
         // A pool hands memory back to the driver only when its stream is waited for.
         // SAFETY: as above.
-        log_failure(self.finish(|vendor, stream| unsafe { vendor.free_async(memory, stream) }));
+        log_failure(self.run_sync(|vendor, stream| unsafe { vendor.free_async(memory, stream) }));
     }
 
     /// Copies to or from the host, and waits for that alone.
@@ -164,12 +165,12 @@ impl<V: Vendor> Gpu<V> {
     /// # Safety
     ///
     /// Both regions are live and otherwise unused.
-    pub unsafe fn transfer(&self, from: *const u8, to: *mut u8, bytes: usize) -> Result<()> {
+    pub unsafe fn copy_sync(&self, from: *const u8, to: *mut u8, bytes: usize) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        self.finish(|vendor, stream| unsafe { vendor.copy(from, to, bytes, stream) })
+        self.run_sync(|vendor, stream| unsafe { vendor.copy(from, to, bytes, stream) })
     }
 
     /// Sets `count` words to `value`, and waits for that alone.
@@ -177,9 +178,9 @@ impl<V: Vendor> Gpu<V> {
     /// # Safety
     ///
     /// The words are live, and nothing else writes them.
-    pub unsafe fn fill(&self, memory: *mut u8, value: u32, count: usize) -> Result<()> {
+    pub unsafe fn fill_sync(&self, memory: *mut u8, value: u32, count: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.finish(|vendor, stream| unsafe { vendor.fill(memory, value, count, stream) })
+        self.run_sync(|vendor, stream| unsafe { vendor.fill(memory, value, count, stream) })
     }
 
     /// Queues `kernel`. The thread is in the GPU's context.
@@ -196,7 +197,8 @@ impl<V: Vendor> Gpu<V> {
         mut argument: T,
         stream: RawStream,
     ) -> Result<()> {
-        let shape = Shape { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 };
+        let shape =
+            LaunchConfig { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 };
         // SAFETY: the caller's promise; the runtime copies the argument before it returns.
         unsafe { self.vendor.launch(kernel, shape, &mut [from_mut(&mut argument).cast()], stream) }
     }
@@ -225,7 +227,8 @@ impl<V: Vendor> Gpu<V> {
 
     /// Gives a stream on which one event can be made to stand for another.
     pub fn event_stream(&self) -> Result<RawStream> {
-        let create = || self.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1));
+        let create =
+            || self.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1));
         self.event_stream.get_or_init(create).clone()
     }
 
@@ -234,9 +237,9 @@ impl<V: Vendor> Gpu<V> {
     /// # Safety
     ///
     /// Both streams are live.
-    pub unsafe fn order(&self, first: RawStream, then: RawStream) -> Result<()> {
+    pub unsafe fn order_streams(&self, first: RawStream, then: RawStream) -> Result<()> {
         // SAFETY: the caller's promise, and a wait that is queued outlives its event.
-        self.relaxed(|vendor| unsafe {
+        self.enter_relaxed(|vendor| unsafe {
             let event = vendor.create_event(false)?;
             let queued =
                 vendor.record_event(event, first).and_then(|()| vendor.queue_wait(event, then));
@@ -249,7 +252,7 @@ impl<V: Vendor> Gpu<V> {
     /// `event` is live.
     pub unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool> {
         // SAFETY: the caller's promise.
-        self.relaxed(|vendor| poll(timeout, || unsafe { vendor.is_complete(event) }))
+        self.enter_relaxed(|vendor| poll(timeout, || unsafe { vendor.is_complete(event) }))
     }
 
     /// Releases `stream` once its work is done. HIP's own call would wait for that, and so for peers.
@@ -258,7 +261,7 @@ impl<V: Vendor> Gpu<V> {
     ///
     /// `stream` is live, and is not used again.
     pub unsafe fn destroy_stream(&'static self, stream: RawStream) -> Result<()> {
-        let event = self.relaxed(|vendor| vendor.create_event(false))?;
+        let event = self.enter_relaxed(|vendor| vendor.create_event(false))?;
         // SAFETY: the caller's promise, and the event is ours.
         let destroy = move |vendor: &V| unsafe {
             let idle = poll(Duration::MAX, || vendor.is_complete(event));
@@ -270,7 +273,7 @@ impl<V: Vendor> Gpu<V> {
             self.wait_event(event, Duration::from_micros(100))?
         };
         if idle {
-            return self.relaxed(destroy);
+            return self.enter_relaxed(destroy);
         }
         self.spawn("ccl-gpu-stream", move || log_failure(destroy(self.vendor)))
     }
@@ -299,12 +302,14 @@ impl<V: Vendor> Gpu<V> {
             pool: None,
             scratch: 0,
         };
-        gpu.stream = gpu.relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))?;
-        gpu.pool = gpu.relaxed(|vendor| vendor.create_pool(&PoolProperties::on(ordinal))).ok();
-        gpu.set_reserve(RESERVE)?;
-        let scratch = gpu.relaxed(|vendor| vendor.malloc(2))?;
+        gpu.stream =
+            gpu.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))?;
+        gpu.pool =
+            gpu.enter_relaxed(|vendor| vendor.create_pool(&PoolProperties::on(ordinal))).ok();
+        gpu.set_reserve(RESERVE_BYTES)?;
+        let scratch = gpu.enter_relaxed(|vendor| vendor.malloc(2))?;
         // SAFETY: the memory has that size, and nobody else has seen it.
-        gpu.finish(|vendor, stream| unsafe { vendor.zero(scratch, 2, stream) })?;
+        gpu.run_sync(|vendor, stream| unsafe { vendor.zero(scratch, 2, stream) })?;
         gpu.scratch = scratch.expose_provenance();
         Ok(gpu)
     }
@@ -313,7 +318,7 @@ impl<V: Vendor> Gpu<V> {
         lock(&self.blocks).limit = bytes;
         let Some(pool) = self.pool else { return Ok(()) };
         // SAFETY: the pool is never released.
-        self.relaxed(|vendor| unsafe { vendor.set_pool_reserve(pool, bytes as u64) })
+        self.enter_relaxed(|vendor| unsafe { vendor.set_pool_reserve(pool, bytes as u64) })
     }
 
     /// Lets `peer` address our buffers. Pools ignore the peer access that covers plain memory.
@@ -322,15 +327,17 @@ impl<V: Vendor> Gpu<V> {
             return Ok(());
         }
         let Some(pool) = self.pool else {
-            return peer.relaxed(|it| it.enable_access(self.ordinal));
+            return peer.enter_relaxed(|it| it.enable_access(self.ordinal));
         };
         // SAFETY: the pool is never released.
-        self.relaxed(|vendor| unsafe { vendor.share_pool(pool, &PoolAccess::by(peer.ordinal)) })
+        self.enter_relaxed(|vendor| unsafe {
+            vendor.share_pool(pool, &PoolAccess::by(peer.ordinal))
+        })
     }
 
     /// Queues work on the private stream and waits for it.
-    pub fn finish(&self, queue: impl FnOnce(&V, RawStream) -> Result<()>) -> Result<()> {
-        self.relaxed(|vendor| {
+    pub fn run_sync(&self, queue: impl FnOnce(&V, RawStream) -> Result<()>) -> Result<()> {
+        self.enter_relaxed(|vendor| {
             // SAFETY: the stream is never released.
             queue(vendor, self.stream).and_then(|()| unsafe { vendor.synchronize(self.stream) })
         })

@@ -21,26 +21,26 @@ pub(crate) struct EventNodes<V: Vendor> {
     gpu: &'static Gpu<V>,
     event: RawEvent,
     /// The stream through which the event is copied.
-    copier: RawStream,
+    copy_stream: RawStream,
     /// The most recently used comes first.
-    captures: Mutex<VecDeque<Capture>>,
+    captures: Mutex<VecDeque<CaptureNodes>>,
 }
 
 /// The sequence's part in one graph.
-struct Capture {
+struct CaptureNodes {
     id: u64,
     graph: GraphDefinition,
     /// The nodes that the next call must follow, and the only ones that `record` depends on.
     last: Vec<Node>,
     record: Node,
     /// The streams whose next work is known to follow `last`.
-    followers: Vec<(RawStream, Option<ThreadId>)>,
+    ordered_streams: Vec<(RawStream, Option<ThreadId>)>,
 }
 
 impl<V: Vendor> EventNodes<V> {
     pub fn new(gpu: &'static Gpu<V>) -> Result<Self> {
-        let event = gpu.relaxed(|vendor| vendor.create_event(false))?;
-        Ok(Self { gpu, event, copier: gpu.event_stream()?, captures: Mutex::default() })
+        let event = gpu.enter_relaxed(|vendor| vendor.create_event(false))?;
+        Ok(Self { gpu, event, copy_stream: gpu.event_stream()?, captures: Mutex::default() })
     }
 
     /// Runs `change` on the capture that `stream` is in. A new one also waits for `earlier`.
@@ -48,10 +48,10 @@ impl<V: Vendor> EventNodes<V> {
         &self,
         stream: RawStream,
         earlier: Option<RawEvent>,
-        change: impl FnOnce(&V, &mut Capture) -> Result<()>,
+        change: impl FnOnce(&V, &mut CaptureNodes) -> Result<()>,
     ) -> Result<()> {
         let captures = &mut *lock(&self.captures);
-        self.gpu.relaxed(|vendor| {
+        self.gpu.enter_relaxed(|vendor| {
             // SAFETY: the caller passes a live stream.
             let (id, graph) = unsafe { vendor.capture_info(stream) }?;
             let known =
@@ -72,7 +72,7 @@ impl<V: Vendor> EventNodes<V> {
         id: u64,
         graph: GraphDefinition,
         earlier: Option<RawEvent>,
-    ) -> Result<Capture> {
+    ) -> Result<CaptureNodes> {
         let vendor = self.gpu.vendor;
         // SAFETY: the caller's promise.
         unsafe {
@@ -81,7 +81,7 @@ impl<V: Vendor> EventNodes<V> {
             let last = waits.collect::<Result<Vec<_>>>()?;
             let record = vendor.add_record_node(graph, self.event)?;
             last.iter().try_for_each(|&wait| vendor.add_edge(graph, wait, record))?;
-            Ok(Capture { id, graph, last, record, followers: Vec::new() })
+            Ok(CaptureNodes { id, graph, last, record, ordered_streams: Vec::new() })
         }
     }
 }
@@ -92,11 +92,11 @@ impl<V: Vendor> LaunchOrder for EventNodes<V> {
     }
 
     unsafe fn before_call(&self, stream: RawStream, earlier: Option<RawEvent>) -> Result<()> {
-        let follow = |vendor: &V, capture: &mut Capture| {
-            if capture.followers.contains(&identify(stream)) {
+        let follow = |vendor: &V, capture: &mut CaptureNodes| {
+            if capture.ordered_streams.contains(&stream_key(stream)) {
                 return Ok(());
             }
-            capture.followers.push(identify(stream));
+            capture.ordered_streams.push(stream_key(stream));
             // SAFETY: the nodes are of the stream's graph.
             unsafe { vendor.add_capture_dependencies(stream, &capture.last) }
         };
@@ -105,8 +105,8 @@ impl<V: Vendor> LaunchOrder for EventNodes<V> {
     }
 
     unsafe fn after_call(&self, stream: RawStream) -> Result<()> {
-        let move_record = |vendor: &V, capture: &mut Capture| {
-            let Capture { graph, record, .. } = *capture;
+        let move_record = |vendor: &V, capture: &mut CaptureNodes| {
+            let CaptureNodes { graph, record, .. } = *capture;
             // SAFETY: the nodes are of the stream's graph.
             unsafe {
                 let last = vendor.capture_dependencies(stream)?;
@@ -114,7 +114,7 @@ impl<V: Vendor> LaunchOrder for EventNodes<V> {
                 last.iter().try_for_each(|&new| vendor.add_edge(graph, new, record))?;
                 capture.last = last;
             }
-            capture.followers = vec![identify(stream)];
+            capture.ordered_streams = vec![stream_key(stream)];
             Ok(())
         };
         // SAFETY: the caller's promise.
@@ -123,13 +123,13 @@ impl<V: Vendor> LaunchOrder for EventNodes<V> {
 
     unsafe fn copy_event(&self, copy: RawEvent) -> Result<()> {
         // SAFETY: the caller passes a live event, and ours and the stream are never released.
-        self.gpu.relaxed(|vendor| unsafe {
-            vendor.queue_wait(self.event, self.copier)?;
-            vendor.record_event(copy, self.copier)
+        self.gpu.enter_relaxed(|vendor| unsafe {
+            vendor.queue_wait(self.event, self.copy_stream)?;
+            vendor.record_event(copy, self.copy_stream)
         })
     }
 }
 
-fn identify(stream: RawStream) -> (RawStream, Option<ThreadId>) {
+fn stream_key(stream: RawStream) -> (RawStream, Option<ThreadId>) {
     (stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))
 }

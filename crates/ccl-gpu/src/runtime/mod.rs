@@ -38,7 +38,7 @@ pub(crate) fn log_failure<T>(result: Result<T>) {
 }
 
 /// The variables that hide devices, as they stand. Only the vendor knows how to read them.
-pub(crate) fn visibility<V: Vendor>() -> String {
+pub(crate) fn describe_visibility<V: Vendor>() -> String {
     let describe = |name: &&str| match std::env::var_os(name) {
         Some(value) => format!("{name}={value:?}"),
         None => format!("{name} is not set"),

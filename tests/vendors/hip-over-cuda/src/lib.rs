@@ -117,7 +117,9 @@ unsafe extern "C" fn hipDeviceGetAttribute(
         return hipError_t(NOT_SUPPORTED);
     }
     // SAFETY: the caller gives room for one integer.
-    through(|cuda| cuda.capacity(device).map(|it| unsafe { value.write(it.processors as c_int) }))
+    through(|cuda| {
+        cuda.device_properties(device).map(|it| unsafe { value.write(it.processors as c_int) })
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -27,13 +27,13 @@ use crate::runtime::{exit, poll};
 
 /// How often the watcher asks the library for errors. Teardown's deadlines are counted in these,
 /// since the clock also runs while this process is stopped.
-const TICK: Duration = Duration::from_millis(100);
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long dropping waits for teardown, which then goes on in the background. The library waits
 /// for graphs that captured the communicator and for peers on this host, and either may be waiting
 /// for the thread that drops.
-pub(crate) const GRACE: Duration = Duration::from_secs(5);
+pub(crate) const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// The same after a failure, when there is no work left to finish.
-const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Handle {
     pub library: &'static Library,
@@ -97,7 +97,7 @@ impl Handle {
                 library.check("ncclCommInitRank", status)
             });
             publish();
-            library.after_first_init.call_once(exit::get_ahead);
+            library.after_first_init.call_once(exit::register_handler);
             self.non_blocking.store(in_progress == Ok(true), Ordering::Relaxed);
             in_progress
         })
@@ -108,10 +108,10 @@ impl Handle {
     /// An error fails every communicator.
     #[inline(always)]
     pub fn call(handles: &[&Self], calls: impl FnOnce() -> Result<bool>) -> Result<()> {
-        let (_turn, _turns);
+        let (_guard, _guards);
         match handles {
-            [handle] => _turn = lock(&handle.calls),
-            _ => _turns = Self::take_turns(handles),
+            [handle] => _guard = lock(&handle.calls),
+            _ => _guards = Self::lock_batch(handles),
         }
         let queue = || {
             Self::check_all(handles)?;
@@ -131,7 +131,7 @@ impl Handle {
     pub fn fail_queueing(handles: &[&Self], error: Error) -> Error {
         let cause = Self::fail(handles, error);
         for handle in handles.iter().filter(|handle| handle.is_non_blocking()) {
-            handle.wait_until_freed(GRACE_AFTER_FAILURE);
+            handle.wait_until_freed(ABORT_TIMEOUT);
         }
         cause
     }
@@ -176,7 +176,7 @@ impl Handle {
     /// Keeps calls from starting until the result is dropped, if none is running or can be
     /// replayed.
     pub fn pause_if_idle(&self) -> Option<MutexGuard<'_, ()>> {
-        self.try_turn().filter(|_| !self.is_captured() && !self.health.has_unfinished_calls())
+        self.try_lock_calls().filter(|_| !self.is_captured() && !self.health.has_unfinished_calls())
     }
 
     /// The vendor's handle, which is live within [`call`](Self::call).
@@ -233,16 +233,16 @@ impl Handle {
         })
     }
 
-    fn take_turns<'a>(batch: &[&'a Self]) -> SmallVec<[Turn<'a>; 4]> {
+    fn lock_batch<'a>(batch: &[&'a Self]) -> SmallVec<[BatchGuard<'a>; 4]> {
         let take = |handle: &&'a Self| {
             let guard = lock(&handle.calls);
             lock(&handle.batch).extend(batch.iter().map(|handle| handle.health.clone()));
-            Turn { batch: &handle.batch, _guard: guard }
+            BatchGuard { batch: &handle.batch, _guard: guard }
         };
         batch.iter().map(take).collect()
     }
 
-    fn try_turn(&self) -> Option<MutexGuard<'_, ()>> {
+    fn try_lock_calls(&self) -> Option<MutexGuard<'_, ()>> {
         match self.calls.try_lock() {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -285,13 +285,13 @@ impl Handle {
         }
     }
 
-    fn wait_until_freed(&self, patience: Duration) {
+    fn wait_until_freed(&self, timeout: Duration) {
         let busy = |phase: &mut Phase| *phase != Phase::Freed;
-        let mut left = patience;
+        let mut left = timeout;
         while !left.is_zero() && busy(&mut lock(&self.phase)) {
-            let step = left.min(TICK);
-            drop(self.changed.wait_timeout_while(lock(&self.phase), step, busy));
-            left -= step;
+            let wait = left.min(WATCH_INTERVAL);
+            drop(self.changed.wait_timeout_while(lock(&self.phase), wait, busy));
+            left -= wait;
         }
     }
 
@@ -303,12 +303,12 @@ impl Handle {
 }
 
 /// The hold on a communicator of a call that spans several.
-struct Turn<'a> {
+struct BatchGuard<'a> {
     batch: &'a Mutex<Vec<Arc<Health>>>,
     _guard: MutexGuard<'a, ()>,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for BatchGuard<'_> {
     fn drop(&mut self) {
         lock(self.batch).clear();
     }

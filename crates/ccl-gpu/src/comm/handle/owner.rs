@@ -6,7 +6,7 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Health, Result};
 
-use super::{GRACE, GRACE_AFTER_FAILURE, Handle, Phase};
+use super::{ABORT_TIMEOUT, Handle, Phase, TEARDOWN_TIMEOUT};
 use crate::api::library::Library;
 use crate::api::vendor::Vendor;
 use crate::comm::signals::Signals;
@@ -18,7 +18,7 @@ use crate::runtime::gpu::Gpu;
 pub(crate) struct Owner<V: Vendor> {
     pub gpu: &'static Gpu<V>,
     pub handle: Arc<Handle>,
-    leaving: Once,
+    teardown_once: Once,
 }
 
 impl<V: Vendor> Owner<V> {
@@ -32,16 +32,16 @@ impl<V: Vendor> Owner<V> {
     ) -> Result<Self> {
         let handle = Arc::new(Handle::new(library, health, Signals::new(gpu)?, name, teardown));
         handle.health.subscribe(&handle);
-        exit::register(&handle.health);
+        exit::add_communicator(&handle.health);
         let watched = handle.clone();
         gpu.spawn("ccl-gpu-watch", move || watched.watch(gpu))?;
-        Ok(Self { gpu, handle, leaving: Once::new() })
+        Ok(Self { gpu, handle, teardown_once: Once::new() })
     }
 
     /// Tears the communicator down, or says at the deadline that the library has not.
     pub fn close(&self) -> Result<()> {
         let Handle { health, library, name, teardown, .. } = &*self.handle;
-        self.leave(Duration::MAX);
+        self.tear_down(Duration::MAX);
         // Ranks that share a process put teardown off, and so cannot wait for it.
         if *lock(&self.handle.phase) == Phase::Freed || teardown.is_some() {
             return health.check();
@@ -55,10 +55,10 @@ impl<V: Vendor> Owner<V> {
         Err(health.fail(health.explain(Error::new(ErrorKind::Timeout, message))))
     }
 
-    /// Begins teardown, and waits for it up to `patience` and the timeout. Only the first call does.
-    fn leave(&self, patience: Duration) {
-        let (handle, patience) = (&self.handle, patience.min(self.handle.health.timeout()));
-        self.leaving.call_once(|| {
+    /// Begins teardown, and waits for it up to `timeout` and the timeout. Only the first call does.
+    fn tear_down(&self, timeout: Duration) {
+        let (handle, timeout) = (&self.handle, timeout.min(self.handle.health.timeout()));
+        self.teardown_once.call_once(|| {
             handle.teardown.iter().for_each(TeardownGuard::retire);
             if handle.health.check().is_ok() && !exit::has_begun() {
                 let closing = handle.clone();
@@ -67,9 +67,9 @@ impl<V: Vendor> Owner<V> {
                 }
             }
             if handle.teardown.is_some() {
-                TeardownGuard::wait_for_teardown(patience.min(GRACE));
+                TeardownGuard::wait_for_teardown(timeout.min(TEARDOWN_TIMEOUT));
             } else {
-                handle.wait_until_freed(patience);
+                handle.wait_until_freed(timeout);
             }
         });
     }
@@ -78,6 +78,6 @@ impl<V: Vendor> Owner<V> {
 impl<V: Vendor> Drop for Owner<V> {
     fn drop(&mut self) {
         let healthy = self.handle.health.check().is_ok();
-        self.leave(if healthy { GRACE } else { GRACE_AFTER_FAILURE });
+        self.tear_down(if healthy { TEARDOWN_TIMEOUT } else { ABORT_TIMEOUT });
     }
 }

@@ -15,14 +15,14 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, FailureListener, Result};
 
-use super::{Handle, Phase, TICK};
+use super::{Handle, Phase, WATCH_INTERVAL};
 use crate::api::vendor::Vendor;
 use crate::comm::senders::Senders;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, log_failure, poll};
 
 /// How long the calls that an exit has not waited for may go on.
-const GRACE_AT_EXIT: Duration = Duration::from_millis(500);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Handle {
     /// Runs the watcher, until the communicator has been freed or the process exits.
@@ -30,10 +30,10 @@ impl Handle {
         let mut finalizing = Duration::ZERO;
         loop {
             if self.finalizing.load(Ordering::Relaxed) {
-                finalizing += TICK;
+                finalizing += WATCH_INTERVAL;
             }
             let quiet = |phase: &mut Phase| *phase == Phase::Open && self.health.check().is_ok();
-            drop(self.changed.wait_timeout_while(lock(&self.phase), TICK, quiet));
+            drop(self.changed.wait_timeout_while(lock(&self.phase), WATCH_INTERVAL, quiet));
             if *lock(&self.phase) == Phase::Finalized {
                 // SAFETY: the owner is gone and its last call has returned.
                 let status = unsafe { (self.library.api.ncclCommDestroy)(self.raw()) };
@@ -45,9 +45,9 @@ impl Handle {
                 break;
             }
             let state = self.health.check().and_then(|()| self.inspect(finalizing));
-            let is_left = exit::has_begun() && !self.finalizing.load(Ordering::SeqCst);
-            match state.and_then(|()| if is_left { self.wind_down() } else { Ok(()) }) {
-                Ok(()) if !is_left => continue,
+            let is_exiting = exit::has_begun() && !self.finalizing.load(Ordering::SeqCst);
+            match state.and_then(|()| if is_exiting { self.drain_at_exit() } else { Ok(()) }) {
+                Ok(()) if !is_exiting => continue,
                 // The end of the process frees it.
                 Ok(()) => {}
                 Err(error) => {
@@ -72,7 +72,7 @@ impl Handle {
     /// Looks for an error in a kernel or the library, or whether `finalizing` has taken too long.
     fn inspect(&self, finalizing: Duration) -> Result<()> {
         self.signals.check()?;
-        self.try_turn().map(|_guard| self.in_progress()).transpose()?;
+        self.try_lock_calls().map(|_guard| self.in_progress()).transpose()?;
         let timeout = self.health.timeout();
         if finalizing > timeout {
             let (name, library) = (&self.name, self.library.name);
@@ -83,11 +83,11 @@ impl Handle {
     }
 
     /// Refuses further calls, as the process exits. It fails unless those under way end soon.
-    fn wind_down(&self) -> Result<()> {
+    fn drain_at_exit(&self) -> Result<()> {
         self.closed.store(true, Ordering::Relaxed);
         let is_busy = || self.signals.replay().is_some() || self.health.has_unfinished_calls();
-        let is_idle = || self.try_turn().is_some() && !is_busy();
-        if poll(GRACE_AT_EXIT, || self.health.check().map(|()| is_idle()))? {
+        let is_idle = || self.try_lock_calls().is_some() && !is_busy();
+        if poll(DRAIN_TIMEOUT, || self.health.check().map(|()| is_idle()))? {
             return Ok(());
         }
         let message = format!("the process exited with calls unfinished on {:?}", self.name);
@@ -101,13 +101,13 @@ impl Handle {
         batch.iter().for_each(|health| drop(health.fail(cause.clone())));
 
         // An aborted kernel leaves and sends wrong data, which nobody must take for a result.
-        self.health.release_streams(|| Senders::of(gpu).silence_failed());
+        self.health.release_streams(|| Senders::of(gpu).disable_failed());
         self.signals.abort();
 
         // A call that polls leaves by itself, and must not be polling during the abort.
-        let two_steps = self.library.aborts_in_two_steps();
-        while !poll(TICK, || Ok(self.try_turn().is_some()))? {
-            if two_steps && !self.is_non_blocking() && !self.raw().is_null() {
+        let frees_later = self.library.group_defers_free();
+        while !poll(WATCH_INTERVAL, || Ok(self.try_lock_calls().is_some()))? {
+            if frees_later && !self.is_non_blocking() && !self.raw().is_null() {
                 break;
             }
         }
@@ -118,7 +118,7 @@ impl Handle {
         // SAFETY: only this thread frees the handle, once; and either no call is using it, or the
         // group defers the freeing until none is.
         let abort = || library.check("ncclCommAbort", unsafe { (library.api.ncclCommAbort)(raw) });
-        if !two_steps {
+        if !frees_later {
             return abort().map(drop);
         }
         let stop = || {

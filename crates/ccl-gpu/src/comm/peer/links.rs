@@ -6,7 +6,7 @@ use ccl_core::{Device, DeviceInfo, Error, ErrorKind, LinkKind, Result};
 
 /// Between which GPUs the user lets the library use peer access.
 #[derive(Debug, PartialEq)]
-enum Level {
+enum P2pLevel {
     None,
     /// Those that NVLink or xGMI joins. It stands for the PCIe distances too, which we cannot tell.
     Fabric,
@@ -22,7 +22,7 @@ pub(super) fn check(own: &dyn Device, all: &[DeviceInfo], is_forced: bool) -> Re
     let gpus = HashSet::<_>::from_iter(all.iter().map(|info| (info.uuid, &info.pci_bus_id))).len();
     for (rank, info) in all.iter().enumerate().filter(|(_, info)| *info != own.info()) {
         let is_slow = || !matches!(own.link_to(info).kind, LinkKind::NvLink | LinkKind::Xgmi);
-        let why = if level == Level::None || level == Level::Fabric && is_slow() {
+        let why = if level == P2pLevel::None || level == P2pLevel::Fabric && is_slow() {
             format!("{setting} rules out peer access to the GPU of rank {rank}")
         } else if gpus > 2 && !is_forced && is_slow() {
             format!("no NVLink or xGMI is known to lead to rank {rank}, and there are {gpus} GPUs")
@@ -35,19 +35,19 @@ pub(super) fn check(own: &dyn Device, all: &[DeviceInfo], is_forced: bool) -> Re
 }
 
 /// Reads the variables as the library does. Gives the level, and the setting that decides it.
-fn level(var: impl Fn(&str) -> Option<String>) -> (Level, String) {
+fn level(var: impl Fn(&str) -> Option<String>) -> (P2pLevel, String) {
     let number = |text: &str| text.trim().parse::<u32>().ok();
     if var("NCCL_P2P_DISABLE").is_some_and(|text| number(&text) == Some(1)) {
-        return (Level::None, "NCCL_P2P_DISABLE=1".into());
+        return (P2pLevel::None, "NCCL_P2P_DISABLE=1".into());
     }
     let text = var("NCCL_P2P_LEVEL").unwrap_or_default();
     let level = match (&*text, number(&text)) {
-        ("LOC", _) | (_, Some(0)) => Level::None,
+        ("LOC", _) | (_, Some(0)) => P2pLevel::None,
         ("NVL" | "XGMI" | "NVB" | "C2C" | "PIX" | "PXB" | "P2C" | "PXN" | "PHB", _) => {
-            Level::Fabric
+            P2pLevel::Fabric
         }
-        (_, Some(1..=3)) => Level::Fabric,
-        _ => Level::All,
+        (_, Some(1..=3)) => P2pLevel::Fabric,
+        _ => P2pLevel::All,
     };
     (level, format!("NCCL_P2P_LEVEL={text}"))
 }
@@ -61,8 +61,17 @@ mod tests {
         let read = |disable: &str, text: &str| {
             level(|name| Some(if name == "NCCL_P2P_DISABLE" { disable } else { text }.into())).0
         };
-        assert_eq!([read("1", "SYS"), read("0", "LOC"), read("", "0")], [const { Level::None }; 3]);
-        assert_eq!(["NVL", "PHB", "3"].map(|text| read("0", text)), [const { Level::Fabric }; 3]);
-        assert_eq!(["", "SYS", "4", "nvl"].map(|text| read("2", text)), [const { Level::All }; 4]);
+        assert_eq!(
+            [read("1", "SYS"), read("0", "LOC"), read("", "0")],
+            [const { P2pLevel::None }; 3]
+        );
+        assert_eq!(
+            ["NVL", "PHB", "3"].map(|text| read("0", text)),
+            [const { P2pLevel::Fabric }; 3]
+        );
+        assert_eq!(
+            ["", "SYS", "4", "nvl"].map(|text| read("2", text)),
+            [const { P2pLevel::All }; 4]
+        );
     }
 }

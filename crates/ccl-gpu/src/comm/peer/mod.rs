@@ -6,38 +6,38 @@ mod setup;
 
 use ccl_core::{Op, OpKind, RawStream, ReduceOp, Result, Signature, Span};
 
-pub(crate) use setup::{Proposal, equip};
+pub(crate) use setup::{PeerConfig, set_up};
 
 use crate::api::vendor::Vendor;
-use crate::comm::workspace::Layout;
+use crate::comm::workspace::WorkspaceLayout;
 use crate::kernels::loaded::PeerKernels;
 use crate::kernels::{CLUSTER, NormArguments, PACK, THREADS, TILE_BYTES, float_index};
 use crate::runtime::gpu::Gpu;
 
 /// One rank's kernels and workspaces. Every choice here follows from what all ranks agreed on.
 #[derive(Clone, Copy)]
-pub(crate) struct Peers {
+pub(crate) struct PeerPath {
     kernels: &'static PeerKernels,
-    layout: Layout,
+    layout: WorkspaceLayout,
     /// The blocks that share a row of a fused norm.
     cluster: usize,
     /// The largest message, in bytes.
     limit: usize,
     /// What is the same in every call.
-    arguments: Arguments,
+    arguments: PeerArguments,
 }
 
 /// `Call` of peer.cu.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Arguments {
+struct PeerArguments {
     input: usize,
     output: usize,
     own: usize,
     rank: u32,
     world: u32,
     slots: u32,
-    ticket: u32,
+    op_id: u32,
     tile: u32,
     bytes: usize,
     peers: [usize; 8],
@@ -46,9 +46,9 @@ struct Arguments {
 }
 
 /// Smaller tiles only add barriers.
-const LEAST_TILE: usize = 16 << 10;
+const MIN_TILE_BYTES: usize = 16 << 10;
 
-impl Peers {
+impl PeerPath {
     /// Whether a call goes this way.
     #[inline]
     pub fn takes(&self, Signature { kind, dtype, reduce, count, .. }: &Signature) -> bool {
@@ -75,14 +75,14 @@ impl Peers {
         &self,
         gpu: &Gpu<V>,
         op: &Op<'_>,
-        ticket: u32,
+        op_id: u32,
         stream: RawStream,
     ) -> Result<bool> {
         let Signature { kind, dtype, count, .. } = op.signature;
-        let (kernels, Layout { slots, blocks, .. }) = (self.kernels, self.layout);
+        let (kernels, WorkspaceLayout { slots, blocks, .. }) = (self.kernels, self.layout);
         let (float, bytes) = (float_index(dtype).unwrap_or(0), count * dtype.size());
         let (input, output) = (op.input.ptr.addr(), op.output.ptr.addr());
-        let mut arguments = Arguments { input, output, ticket, bytes, ..self.arguments };
+        let mut arguments = PeerArguments { input, output, op_id, bytes, ..self.arguments };
         // Small blocks spread a small message over more processors.
         let grid = |slots: usize| {
             let threads = if slots > 8192 { 256 } else { 128 };
@@ -98,14 +98,14 @@ impl Peers {
             (OpKind::ReduceScatter, _) => (kernels.reduce_scatter[float], grid(packs)),
             (_, Some(shape)) => {
                 arguments.norm = NormArguments::of(op);
-                (kernels.push_norm[float], shape)
+                (kernels.one_shot_norm[float], shape)
             }
-            _ if packs <= slots => (kernels.push[float], grid(packs)),
-            _ if 2 * share <= slots => (kernels.push_twice[float], grid(share)),
+            _ if packs <= slots => (kernels.one_shot[float], grid(packs)),
+            _ if 2 * share <= slots => (kernels.two_shot_lamport[float], grid(share)),
             _ => {
                 let largest = TILE_BYTES / world.next_power_of_two() * world;
                 let mut tile =
-                    bytes.div_ceil(blocks).next_multiple_of(512).clamp(LEAST_TILE, largest);
+                    bytes.div_ceil(blocks).next_multiple_of(512).clamp(MIN_TILE_BYTES, largest);
                 let row = op.norm.map(|norm| norm.weight.bytes);
                 if let Some(row) = row.filter(|&row| row <= largest && bytes / row <= blocks) {
                     (tile, arguments.norm) = (row, NormArguments::of(op));
@@ -121,20 +121,20 @@ impl Peers {
 
     fn new(
         kernels: &'static PeerKernels,
-        proposal: &Proposal,
+        peer_config: &PeerConfig,
         rank: usize,
         workspaces: &[Span],
         signals: usize,
     ) -> Self {
-        let Proposal { layout, clusters, limit, .. } = *proposal;
-        let arguments = Arguments {
+        let PeerConfig { layout, clusters, limit, .. } = *peer_config;
+        let arguments = PeerArguments {
             own: workspaces[rank].ptr.addr(),
             rank: rank as u32,
             world: workspaces.len() as u32,
             slots: layout.slots as u32,
             peers: std::array::from_fn(|rank| workspaces.get(rank).map_or(0, |at| at.ptr.addr())),
             signals,
-            ..Arguments::default()
+            ..PeerArguments::default()
         };
         Self { kernels, layout, cluster: if clusters { CLUSTER } else { 1 }, limit, arguments }
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use ccl_core::ReduceOp::Sum;
 use ccl_core::{DType, Error, ErrorKind, Norm, Op, OpKind, Result, Signature, Span, scalar};
 
-use super::Peers;
+use super::PeerPath;
 use crate::api::vendor::Vendor;
 use crate::comm::handle::Handle;
-use crate::comm::setup::Rehearsal;
+use crate::comm::setup::SetupStream;
 use crate::runtime::gpu::Gpu;
 
 /// How long the peers' data may take to show. After that the kernels are stopped.
-const PATIENCE: Duration = Duration::from_secs(5);
+const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Several warps, and a last pack that is not whole. It fits the smallest workspace.
 const COUNT: usize = 1021;
 const BYTES: usize = 4 * COUNT;
@@ -26,15 +26,15 @@ const PASSES: usize = 2;
 pub(super) fn prepare<V: Vendor>(gpu: &Gpu<V>, rank: usize, staging: Span) -> Result<()> {
     let memory = bytes_of([rank, SEEDS[0], SEEDS[1]].map(values));
     // SAFETY: staging memory is larger than this, and nothing else uses it yet.
-    unsafe { gpu.transfer(memory.as_ptr(), staging.ptr, memory.len()) }
+    unsafe { gpu.copy_sync(memory.as_ptr(), staging.ptr, memory.len()) }
 }
 
 /// Sums by pushing, in two shots, and with a norm, each time what the sum before it gave. Every
 /// rank runs this at once, on a thread in the GPU's context. Its kernels are over when it returns,
 /// unless the communicator has failed.
 pub(super) fn run<V: Vendor>(
-    peers: &Peers,
-    on: &Rehearsal<V>,
+    peer_path: &PeerPath,
+    on: &SetupStream<V>,
     handle: &Handle,
     staging: Span,
 ) -> Result<()> {
@@ -43,14 +43,14 @@ pub(super) fn run<V: Vendor>(
     (signature.count, signature.reduce) = (COUNT, Some(Sum));
     let [sum, mut fused] = [Op::new(signature, part(0), part(0)); 2];
     fused.norm = Some(Norm::new(part(1), part(2), EPSILON));
-    let mut no_slots = *peers;
+    let mut no_slots = *peer_path;
     no_slots.layout.slots = 0;
     let refuse = |why| Err(Error::new(ErrorKind::Unsupported, why));
     // One at a time, since a kernel that waits for its turn can block a peer's in a shared context.
-    for (peers, op) in [(peers, sum), (&no_slots, sum), (peers, fused)].repeat(PASSES) {
+    for (peer_path, op) in [(peer_path, sum), (&no_slots, sum), (peer_path, fused)].repeat(PASSES) {
         // SAFETY: the workspaces outlive the kernel, and the one before it is over.
-        unsafe { peers.issue(on.gpu, &op, 0, on.stream) }?;
-        if !on.wait(&handle.health, PATIENCE.min(handle.health.timeout() / 2))? {
+        unsafe { peer_path.issue(on.gpu, &op, 0, on.stream) }?;
+        if !on.wait(&handle.health, ARRIVAL_TIMEOUT.min(handle.health.timeout() / 2))? {
             handle.signals.abort();
             on.wait(&handle.health, Duration::MAX)?;
             return refuse("the peers' data did not arrive in the self-test");
@@ -58,8 +58,8 @@ pub(super) fn run<V: Vendor>(
     }
     let mut memory = vec![0; 3 * BYTES];
     // SAFETY: the kernels are over.
-    unsafe { on.gpu.transfer(staging.ptr, memory.as_mut_ptr(), memory.len()) }?;
-    if memory == expected(peers.arguments.world as usize) {
+    unsafe { on.gpu.copy_sync(staging.ptr, memory.as_mut_ptr(), memory.len()) }?;
+    if memory == expected(peer_path.arguments.world as usize) {
         Ok(())
     } else {
         refuse("the self-test's sums were wrong")

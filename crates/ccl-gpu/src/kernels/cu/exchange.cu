@@ -13,16 +13,16 @@ struct SlabHeader {
 // An inbox has two words that count its rounds, so that graphs may replay. Writing kernels read the
 // first and set the second, and reading kernels the reverse, so none reads what it sets.
 template <bool WRITES> struct Slabs {
-    const Step& step;
+    const StepArguments& step;
     u8* all;
     u64 half = 0;
 
-    DEVICE Slabs(const Step& step, u8* all) : step(step), all(all) {
+    DEVICE Slabs(const StepArguments& step, u8* all) : step(step), all(all) {
         if (!step.half) return;
-        u32* turns = (u32*)step.inboxes[step.rank] + 8;
-        const u32 turn = turns[!WRITES];
-        if (blockIdx.x == 0 && threadIdx.x == 0) turns[WRITES] = turn + !WRITES;
-        half = LINE + turn % 2 * step.half;
+        u32* rounds = (u32*)step.inboxes[step.rank] + 8;
+        const u32 round = rounds[!WRITES];
+        if (blockIdx.x == 0 && threadIdx.x == 0) rounds[WRITES] = round + !WRITES;
+        half = LINE + round % 2 * step.half;
     }
 
     DEVICE u8* of(u32 rank) const {
@@ -62,7 +62,7 @@ DEVICE void read_row(const u8* row, int bytes, Prepare prepare, Keep keep) {
 }
 
 // A block packs a token. Its first threads take a slot each, and find the entries.
-template <class T> DEVICE void pack(const Step& step) {
+template <class T> DEVICE void pack(const StepArguments& step) {
     __shared__ u8* entries[MAX_TOP_K];
     const Slabs<true> slabs(step, step.operands[3]);
     Slot slot = {NONE};
@@ -72,13 +72,13 @@ template <class T> DEVICE void pack(const Step& step) {
     if (threadIdx.x < 32) {
         bool is_first = true;
         for (u32 i = 0; i < step.top_k; i++) {
-            is_first &= from_lane(slot.rank, i) != slot.rank || i >= threadIdx.x;
+            is_first &= warp_shuffle(slot.rank, i) != slot.rank || i >= threadIdx.x;
         }
         entries[threadIdx.x] = is_first ? slabs.item(slot.rank, slot.entry) : nullptr;
     }
     __syncthreads();
     for (u32 i = 0; threadIdx.x < 32 && i < step.top_k; i++) {
-        const u32 place = from_lane(slot.rank, i) == slot.rank ? slot.label.place : NONE;
+        const u32 place = warp_shuffle(slot.rank, i) == slot.rank ? slot.label.place : NONE;
         if (!entries[i] || threadIdx.x >= step.top_k) continue;
         Label* labels = (Label*)(entries[i] + step.labels_at);
         labels[threadIdx.x] = {place, slot.label.position, slot.label.back};
@@ -92,7 +92,7 @@ template <class T> DEVICE void pack(const Step& step) {
     const u8* row = step.operands[0] + (u64)blockIdx.x * bytes;
     if (!step.scale_bytes) {
         return read_row(row, bytes, [] {}, [&](int at, Pack x) {
-            ROLLED for (u32 i = 0; i < step.top_k; i++) {
+            NO_UNROLL for (u32 i = 0; i < step.top_k; i++) {
                 if (entries[i]) *(Pack*)(entries[i] + at) = x;
             }
         });
@@ -108,7 +108,7 @@ template <class T> DEVICE void pack(const Step& step) {
 }
 
 // A block takes an entry to each of its rows.
-extern "C" __global__ void __launch_bounds__(BLOCK) unpack(Step step) {
+extern "C" __global__ void __launch_bounds__(BLOCK) unpack(StepArguments step) {
     __shared__ u32 rows[MAX_TOP_K];
     const Slabs<false> slabs(step, step.operands[0]);
     const u32 rank = blockIdx.x % step.world, index = blockIdx.x / step.world;
@@ -129,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) unpack(Step step) {
         __syncthreads();
     };
     read_row(entry, step.row_bytes, find_rows, [&](int at, Pack x) {
-        ROLLED for (u32 i = 0; i < step.top_k; i++) {
+        NO_UNROLL for (u32 i = 0; i < step.top_k; i++) {
             if (rows[i] >= step.rows) continue;
             u8* to = step.operands[3] + (u64)rows[i] * step.row_bytes;
             store<u8>(to + at, step.row_bytes - at, x);
@@ -137,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) unpack(Step step) {
     });
     for (u32 at = threadIdx.x * 4; at < step.scale_bytes; at += blockDim.x * 4) {
         const u32 scale = *(u32*)(entry + step.scales_at + at);
-        ROLLED for (u32 i = 0; i < step.top_k; i++) {
+        NO_UNROLL for (u32 i = 0; i < step.top_k; i++) {
             if (rows[i] >= step.rows) continue;
             *(u32*)(step.operands[4] + (u64)rows[i] * step.scale_bytes + at) = scale;
         }
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) unpack(Step step) {
 }
 
 // A block sends back the rows that came from one entry.
-extern "C" __global__ void __launch_bounds__(BLOCK) send_back(Step step) {
+extern "C" __global__ void __launch_bounds__(BLOCK) send_back(StepArguments step) {
     __shared__ Origin origins[MAX_TOP_K];
     const Slabs<true> slabs(step, step.operands[3]);
     const u32 rank = blockIdx.x % step.world, index = blockIdx.x / step.world;
@@ -158,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) send_back(Step step) {
         *(SlabHeader*)slabs.of(rank) = slabs.header(rank, traffic, traffic.rows);
     }
     __syncthreads();
-    ROLLED for (u32 i = 0; index < traffic.tokens && i < step.top_k; i++) {
+    NO_UNROLL for (u32 i = 0; index < traffic.tokens && i < step.top_k; i++) {
         u8* to = slabs.item(rank, origins[i].back);
         if (origins[i].row >= step.rows || !to) continue;
         const u8* row = step.operands[0] + (u64)origins[i].row * step.row_bytes;
@@ -171,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) send_back(Step step) {
 }
 
 // A thread sums one pack of a token's rows.
-template <class T> DEVICE void sum(const Step& step) {
+template <class T> DEVICE void sum(const StepArguments& step) {
     constexpr u32 DEPTH = 8;
     __shared__ const u8* rows[MAX_TOP_K];
     __shared__ float weights[MAX_TOP_K];
@@ -194,13 +194,13 @@ template <class T> DEVICE void sum(const Step& step) {
     __syncthreads();
     const u32 at = (blockIdx.x % parts * blockDim.x + threadIdx.x) * 16;
     if (at >= step.row_bytes) return;
-    Lanes<T> total = Pack{};
-    auto add_term = [&](u32 slot, Lanes<T> term) {
+    Elements<T> total = Pack{};
+    auto add_term = [&](u32 slot, Elements<T> term) {
         UNROLL for (float& value : term.at) value = multiply(value, weights[slot]);
         total += term;
     };
     const bool is_aligned = ((u64)step.operands[4] | step.row_bytes) % 16 == 0;
-    ROLLED for (u32 first = 0; is_aligned && first < step.top_k; first += DEPTH) {
+    NO_UNROLL for (u32 first = 0; is_aligned && first < step.top_k; first += DEPTH) {
         Pack packs[DEPTH];
         UNROLL for (u32 i = 0; i < DEPTH; i++) {
             if (rows[first + i]) packs[i] = *(const Pack*)(rows[first + i] + at);
@@ -209,7 +209,7 @@ template <class T> DEVICE void sum(const Step& step) {
             if (rows[first + i]) add_term(first + i, packs[i]);
         }
     }
-    ROLLED for (u32 slot = 0; !is_aligned && slot < step.top_k; slot++) {
+    NO_UNROLL for (u32 slot = 0; !is_aligned && slot < step.top_k; slot++) {
         if (rows[slot]) add_term(slot, load<typename T::Unit>(rows[slot] + at, step.row_bytes - at));
     }
     u8* to = step.operands[3] + (u64)token * step.row_bytes + at;

@@ -1,6 +1,6 @@
 // The residual add and RMSNorm of `ccl_core::scalar::rms_norm`. A warp holds one segment.
 
-struct Norm {
+struct NormArguments {
     u8* residual;
     const u8* weight;
     u64 row_bytes;
@@ -8,29 +8,29 @@ struct Norm {
 };
 
 template <class T> DEVICE Pack add_residual(Pack sum, Pack residual) {
-    Lanes<T> lanes = sum;
-    lanes += residual;
-    return lanes.narrow();
+    Elements<T> elements = sum;
+    elements += residual;
+    return elements.narrow();
 }
 
 // The sum of the warp's squares, in every thread. The tree pairs threads first and elements last.
 // While a thread has several sums, it gives half of them to its partner, which saves shuffles.
 template <class T> DEVICE float sum_of_squares(Pack x) {
-    constexpr int COUNT = Lanes<T>::COUNT;
+    constexpr int COUNT = Elements<T>::COUNT;
     const u32 lane = threadIdx.x % 32;
-    Lanes<T> sums = x;
+    Elements<T> sums = x;
     UNROLL for (int i = 0; i < COUNT; i++) sums.at[i] = multiply(sums.at[i], sums.at[i]);
     UNROLL for (int step = 1; step <= 5; step++) {
         const int kept = COUNT >> step, partner = 32 >> step;
         UNROLL for (int i = 0; i < (kept ? kept : 1); i++) {
             float lower = sums.at[i], upper = sums.at[i + kept];
-            float given = from_lane(lane & partner ? lower : upper, lane ^ partner);
+            float given = warp_shuffle(lane & partner ? lower : upper, lane ^ partner);
             sums.at[i] = add(lane & partner ? upper : lower, given);
         }
     }
     float sum = sums.at[0];
     UNROLL for (int step = 1; COUNT >> step; step++) {
-        sum = add(sum, from_lane(sum, lane ^ 32 >> step));
+        sum = add(sum, warp_shuffle(sum, lane ^ 32 >> step));
     }
     return sum;
 }
@@ -40,20 +40,20 @@ DEVICE float add_in_order(float total, const float* segments, u32 count) {
     return total;
 }
 
-DEVICE float inverse_rms(float squares, const Norm& norm) {
-    return 1.0f / root(add(squares / norm.columns, norm.epsilon));
+DEVICE float inverse_rms(float squares, const NormArguments& norm) {
+    return 1.0f / square_root(add(squares / norm.columns, norm.epsilon));
 }
 
 template <class T> DEVICE Pack scaled(Pack x, float scale, Pack weight) {
-    Lanes<T> lanes = x, weights = weight;
-    UNROLL for (int i = 0; i < Lanes<T>::COUNT; i++) {
-        lanes.at[i] = multiply(multiply(lanes.at[i], scale), weights.at[i]);
+    Elements<T> elements = x, weights = weight;
+    UNROLL for (int i = 0; i < Elements<T>::COUNT; i++) {
+        elements.at[i] = multiply(multiply(elements.at[i], scale), weights.at[i]);
     }
-    return lanes.narrow();
+    return elements.narrow();
 }
 
 // The whole block, of at most 32 warps, turns the sums of the row at `start` into its output.
-template <class T> DEVICE void norm_row(u8* output, u64 start, const Norm& norm) {
+template <class T> DEVICE void norm_row(u8* output, u64 start, const NormArguments& norm) {
     typedef typename T::Unit Unit;
     __shared__ __attribute__((aligned(16))) float segments[32];
     u8 *row = output + start, *residual = norm.residual + start;

@@ -4,7 +4,7 @@
 template <class Unit> DEVICE Pack load(const u8* from, int bytes) {
     if (__builtin_expect(bytes >= 16 && (u64)from % 16 == 0, 1)) return *(const Pack*)from;
     u64 low = 0, high = 0;
-    ROLLED for (int at = 0; at < bytes && at < 16; at += sizeof(Unit)) {
+    NO_UNROLL for (int at = 0; at < bytes && at < 16; at += sizeof(Unit)) {
         u64 unit = (u64)(*(const Unit*)(from + at)) << at % 8 * 8;
         low |= at < 8 ? unit : 0;
         high |= at < 8 ? 0 : unit;
@@ -19,7 +19,7 @@ template <class Unit> DEVICE void store(u8* to, int bytes, Pack x) {
         return;
     }
     u64 low = x.word[0] | (u64)x.word[1] << 32, high = x.word[2] | (u64)x.word[3] << 32;
-    ROLLED for (int at = 0; at < bytes && at < 16; at += sizeof(Unit)) {
+    NO_UNROLL for (int at = 0; at < bytes && at < 16; at += sizeof(Unit)) {
         *(Unit*)(to + at) = (Unit)((at < 8 ? low : high) >> at % 8 * 8);
     }
 }
@@ -77,14 +77,14 @@ struct bf16 {
 };
 
 // The elements of a pack, widened.
-template <class T> struct Lanes {
+template <class T> struct Elements {
     static constexpr int COUNT = 16 / sizeof(typename T::Unit);
     typename T::Wide at[COUNT];
 
-    DEVICE Lanes(Pack x) {
+    DEVICE Elements(Pack x) {
         UNROLL for (int i = 0; i < COUNT; i++) at[i] = T::widen(x.word, i);
     }
-    DEVICE void operator+=(Lanes next) {
+    DEVICE void operator+=(Elements next) {
         UNROLL for (int i = 0; i < COUNT; i++) at[i] = add(at[i], next.at[i]);
     }
     DEVICE Pack narrow() const {

@@ -4,7 +4,7 @@
 // not match stay in bounds. A workspace starts with every bit set.
 
 // Whether `rank` is one, in a loop that unrolls.
-#define EACH_RANK(rank) UNROLL for (u32 rank = 0; rank < BOUND; rank++) if (rank < call.world)
+#define EACH_RANK(rank) UNROLL for (u32 rank = 0; rank < MAX_RANKS; rank++) if (rank < call.world)
 #define EACH_PEER(peer) EACH_RANK(peer) if (peer != call.rank)
 
 constexpr u32 EMPTY = ~0u;
@@ -15,55 +15,55 @@ struct Barrier {
 
 struct Workspace {
     // The host's: which ranks have left.
-    u32 left[8];
+    u32 mapped_by[8];
     // Cleared after a failure, by the host or by a kernel that gives up. Later kernels may have wrong
     // inputs, so they send nothing.
     u32 alive, padding[23];
     Barrier barriers[MAX_BLOCKS];
     // For each slot, which of its two inboxes is next.
-    u32 turns[MAX_SLOTS];
+    u32 rounds[MAX_SLOTS];
     // The inboxes, as [2][world][slots], and then a tile for each block of the two-shot kernels.
     Pack packs[1];
 };
 static_assert(sizeof(Workspace) == HEADER_BYTES + sizeof(Pack), "the host sizes the workspace");
 
 // Pinned host memory.
-struct Signals {
-    u32 abort, replay;
+struct SignalWords {
+    u32 abort, op_id;
 };
 
-struct Call {
+struct PeerArguments {
     const u8* input;
     u8* output;
     Workspace* own;
     // `bytes` is what one rank gives to one rank, and `tile` what a two-shot block takes at once.
-    u32 rank, world, slots, ticket, tile;
+    u32 rank, world, slots, op_id, tile;
     u64 bytes;
     Workspace* peers[8];
-    Signals* signals;
-    Norm norm;
+    SignalWords* signals;
+    NormArguments norm;
 };
 
 // Spins until `done`, and returns false if the host aborts first. Only a long wait looks at the
 // host, and shows it the ticket of a captured call. The host marks a ticket in its top bit.
-template <class Done> DEVICE bool wait_until(const Call& call, Done done) {
-    constexpr u32 PATIENCE = 1024;
-    u32* replay = &call.signals->replay;
-    bool alive = true, shown = false;
-    ROLLED for (u32 spins = 1; alive && !done(); spins++) {
-        if (__builtin_expect(spins % PATIENCE != 0, 1)) continue;
-        alive = !peek(&call.signals->abort);
-        if (!alive) poke(&call.own->alive, 0);
-        shown = call.ticket != 0;
-        if (shown && peek(replay) << 1 != call.ticket << 1) poke(replay, call.ticket);
+template <class Done> DEVICE bool wait_until(const PeerArguments& call, Done done) {
+    constexpr u32 SPINS_PER_HOST_CHECK = 1024;
+    u32* op_id_word = &call.signals->op_id;
+    bool alive = true, published = false;
+    NO_UNROLL for (u32 spins = 1; alive && !done(); spins++) {
+        if (__builtin_expect(spins % SPINS_PER_HOST_CHECK != 0, 1)) continue;
+        alive = !load_relaxed(&call.signals->abort);
+        if (!alive) store_relaxed(&call.own->alive, 0);
+        published = call.op_id != 0;
+        if (published && load_relaxed(op_id_word) << 1 != call.op_id << 1) store_relaxed(op_id_word, call.op_id);
     }
-    if (shown) poke(replay, 0);
+    if (published) store_relaxed(op_id_word, 0);
     return alive;
 }
 
 // Holds the stream until the host aborts, since the output is wrong.
-DEVICE bool wait_for_abort(const Call& call) {
-    if (peek(&call.signals->abort)) return false;
+DEVICE bool wait_for_abort(const PeerArguments& call) {
+    if (load_relaxed(&call.signals->abort)) return false;
     return wait_until(call, [] { return false; });
 }
 
@@ -72,33 +72,33 @@ DEVICE bool wait_for_abort(const Call& call) {
 // A word says by itself that it has arrived, by not being EMPTY, so nothing is fenced. The reader
 // empties it again. A peer writes that inbox two uses of the slot later, after it has had a pack
 // from this rank's next kernel, which began after this one ended. A kernel uses a slot only once.
-struct Slot {
-    u32 index, turn;
+struct LamportSlot {
+    u32 index, round;
     bool alive;
 
-    DEVICE Slot(const Call& call, u32 first = 0) {
+    DEVICE LamportSlot(const PeerArguments& call, u32 first = 0) {
         index = first + blockIdx.x * blockDim.x + threadIdx.x;
-        turn = call.own->turns[index];
+        round = call.own->rounds[index];
         alive = call.own->alive;
     }
 
     // Sends `packs[peer]` to each peer, and replaces it with that peer's. False after an abort.
-    DEVICE bool exchange(const Call& call, Pack (&packs)[BOUND]) const {
+    DEVICE bool exchange(const PeerArguments& call, Pack (&packs)[MAX_RANKS]) const {
         if (__builtin_expect(!alive, 0)) return wait_for_abort(call);
-        const u32 first = turn % 2 * call.world * call.slots + index;
+        const u32 first = round % 2 * call.world * call.slots + index;
         const u32 ours = first + call.rank * call.slots;
-        EACH_PEER(peer) poke(call.peers[peer]->packs + ours, packs[peer]);
-        call.own->turns[index] = turn + 1;
+        EACH_PEER(peer) store_relaxed(call.peers[peer]->packs + ours, packs[peer]);
+        call.own->rounds[index] = round + 1;
         Pack* inbox = call.own->packs + first;
         const bool complete = wait_until(call, [&] {
             bool missing = false;
-            EACH_PEER(peer) packs[peer] = peek(inbox + peer * call.slots);
+            EACH_PEER(peer) packs[peer] = load_relaxed(inbox + peer * call.slots);
             EACH_PEER(peer) {
                 UNROLL for (int i = 0; i < 4; i++) missing |= packs[peer].word[i] == EMPTY;
             }
             return !missing;
         });
-        EACH_PEER(peer) poke(inbox + peer * call.slots, Pack{{EMPTY, EMPTY, EMPTY, EMPTY}});
+        EACH_PEER(peer) store_relaxed(inbox + peer * call.slots, Pack{{EMPTY, EMPTY, EMPTY, EMPTY}});
         return complete;
     }
 };
@@ -111,50 +111,50 @@ DEVICE Pack sendable(Pack x) {
     return x;
 }
 
-template <class T> DEVICE Pack sum(const Call& call, const Pack (&packs)[BOUND]) {
-    Lanes<T> total = packs[0];
+template <class T> DEVICE Pack sum(const PeerArguments& call, const Pack (&packs)[MAX_RANKS]) {
+    Elements<T> total = packs[0];
     EACH_RANK(rank) if (rank > 0) total += packs[rank];
     return total.narrow();
 }
 
 // Replaces `x` with its sum over the ranks.
-template <class T> DEVICE bool push_sum(const Call& call, const Slot& slot, Pack& x) {
-    Pack packs[BOUND];
-    UNROLL for (u32 rank = 0; rank < BOUND; rank++) packs[rank] = sendable(x);
+template <class T> DEVICE bool one_shot_sum(const PeerArguments& call, const LamportSlot& slot, Pack& x) {
+    Pack packs[MAX_RANKS];
+    UNROLL for (u32 rank = 0; rank < MAX_RANKS; rank++) packs[rank] = sendable(x);
     const bool complete = slot.exchange(call, packs);
     x = sum<T>(call, packs);
     return complete;
 }
 
-template <class T> DEVICE void push(const Call& call) {
-    const Slot slot(call);
+template <class T> DEVICE void one_shot(const PeerArguments& call) {
+    const LamportSlot slot(call);
     const int at = slot.index * 16, left = (int)call.bytes - at;
     Pack x = load<typename T::Unit>(call.input + at, left);
-    if (push_sum<T>(call, slot, x)) store<typename T::Unit>(call.output + at, left, x);
+    if (one_shot_sum<T>(call, slot, x)) store<typename T::Unit>(call.output + at, left, x);
 }
 
-template <class T> DEVICE void reduce_scatter(const Call& call) {
+template <class T> DEVICE void reduce_scatter(const PeerArguments& call) {
     typedef typename T::Unit Unit;
-    const Slot slot(call);
+    const LamportSlot slot(call);
     const int at = slot.index * 16, left = (int)call.bytes - at;
-    Pack packs[BOUND];
+    Pack packs[MAX_RANKS];
     EACH_RANK(rank) packs[rank] = load<Unit>(call.input + rank * call.bytes + at, left);
     EACH_RANK(rank) packs[rank] = sendable(packs[rank]);
     if (slot.exchange(call, packs)) store<Unit>(call.output + at, left, sum<T>(call, packs));
 }
 
-// A reduce-scatter and an all-gather, for sums too long for `push` that still need no barrier.
-template <class T> DEVICE void push_twice(const Call& call) {
+// A reduce-scatter and an all-gather, for sums too long for `one_shot` that still need no barrier.
+template <class T> DEVICE void two_shot_lamport(const PeerArguments& call) {
     typedef typename T::Unit Unit;
     const int threads = gridDim.x * blockDim.x;
-    const Slot terms(call), totals(call, threads);
+    const LamportSlot terms(call), totals(call, threads);
     auto at = [&](u32 rank) -> int { return (rank * threads + terms.index) * 16; };
-    Pack packs[BOUND];
+    Pack packs[MAX_RANKS];
     EACH_RANK(rank) packs[rank] = load<Unit>(call.input + at(rank), (int)call.bytes - at(rank));
     EACH_RANK(rank) packs[rank] = sendable(packs[rank]);
     if (!terms.exchange(call, packs)) return;
     const Pack total = sendable(sum<T>(call, packs));
-    UNROLL for (u32 rank = 0; rank < BOUND; rank++) packs[rank] = total;
+    UNROLL for (u32 rank = 0; rank < MAX_RANKS; rank++) packs[rank] = total;
     if (!totals.exchange(call, packs)) return;
     EACH_RANK(rank) store<Unit>(call.output + at(rank), (int)call.bytes - at(rank), packs[rank]);
 }
@@ -163,12 +163,12 @@ template <class T> DEVICE void push_twice(const Call& call) {
 //
 // With fences it is a barrier: kernels after it see what the peers' kernels wrote before it. The
 // end of a kernel promises that only within its own GPU.
-template <bool FENCES> DEVICE void gather(const Call& call) {
-    const Slot slot(call);
+template <bool FENCES> DEVICE void gather(const PeerArguments& call) {
+    const LamportSlot slot(call);
     const int at = slot.index * 8, left = min((int)call.bytes - at, 8);
     auto is_whole = [&](const u8* bytes) { return left == 8 && (u64)bytes % 8 == 0; };
     const u8* from = call.input + at;
-    Pack x, packs[BOUND];
+    Pack x, packs[MAX_RANKS];
     if (is_whole(from)) {
         const u64 bits = *(const u64*)from;
         x = {{(u32)bits, (u32)(bits >> 32)}};
@@ -176,7 +176,7 @@ template <bool FENCES> DEVICE void gather(const Call& call) {
         x = load<u8>(from, left);
     }
     x = {{x.word[0] & 0xffff, x.word[0] >> 16, x.word[1] & 0xffff, x.word[1] >> 16}};
-    UNROLL for (u32 rank = 0; rank < BOUND; rank++) packs[rank] = x;
+    UNROLL for (u32 rank = 0; rank < MAX_RANKS; rank++) packs[rank] = x;
     if (FENCES) fence_system();
     if (!slot.exchange(call, packs)) return;
     if (FENCES) fence_system();
@@ -192,20 +192,20 @@ template <bool FENCES> DEVICE void gather(const Call& call) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather(Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather(PeerArguments call) {
     gather<false>(call);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather_fenced(Call call) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather_fenced(PeerArguments call) {
     gather<true>(call);
 }
 
 // A cluster takes a row. After an abort it still finishes, having sent nothing more.
-template <class T> DEVICE void push_norm(const Call& call) {
+template <class T> DEVICE void one_shot_norm(const PeerArguments& call) {
     typedef typename T::Unit Unit;
     __shared__ Segments segments;
-    const Slot slot(call);
-    const Norm& norm = call.norm;
+    const LamportSlot slot(call);
+    const NormArguments& norm = call.norm;
     const int thread = blockIdx.x % CLUSTER * blockDim.x + threadIdx.x, column = thread * 16;
     const int at = blockIdx.x / CLUSTER * (u32)norm.row_bytes + column;
     const int left = (int)norm.row_bytes - column, warps = CLUSTER * blockDim.x / 32;
@@ -213,7 +213,7 @@ template <class T> DEVICE void push_norm(const Call& call) {
     const Pack residual = load<Unit>(norm.residual + at, left);
     const Pack weight = load<Unit>(norm.weight + column, left);
     segments.open(warps);
-    push_sum<T>(call, slot, x);
+    one_shot_sum<T>(call, slot, x);
     x = add_residual<T>(x, residual);
     segments.share(thread / 32, sum_of_squares<T>(x));
     const float scale = inverse_rms(add_in_order(0, segments.sums, warps), norm);
@@ -223,16 +223,16 @@ template <class T> DEVICE void push_norm(const Call& call) {
 
 // Waits until this block of every rank is here, and has shown its stores. False after an abort. A
 // peer is never more than one barrier ahead, so any epoch but the last will do, across a wrap too.
-DEVICE bool barrier(const Call& call, u32& epoch) {
+DEVICE bool barrier(const PeerArguments& call, u32& epoch) {
     const u32 last = epoch++;
     Workspace* theirs = nullptr;
     EACH_PEER(peer) if (peer == threadIdx.x) theirs = call.peers[peer];
     gather_stores();
     bool alive = true;
     if (theirs) {
-        release(&theirs->barriers[blockIdx.x].arrived[call.rank], epoch);
+        store_release(&theirs->barriers[blockIdx.x].arrived[call.rank], epoch);
         const u32* arrived = &call.own->barriers[blockIdx.x].arrived[threadIdx.x];
-        alive = wait_until(call, [&] { return acquire(arrived) != last; });
+        alive = wait_until(call, [&] { return load_acquire(arrived) != last; });
     }
     return __syncthreads_and(alive);
 }
@@ -240,9 +240,9 @@ DEVICE bool barrier(const Call& call, u32& epoch) {
 // Each rank sums one slice of a tile. The others put their terms in its workspace, and after a
 // second barrier fetch the sum from there. Each barrier also frees what the other phase has read.
 // With a norm, a tile is a row.
-template <class T> DEVICE void two_shot(const Call& call) {
+template <class T> DEVICE void two_shot(const PeerArguments& call) {
     typedef typename T::Unit Unit;
-    constexpr u32 DEPTH = TILE_BYTES / 16 / THREADS / BOUND, PITCH = DEPTH * THREADS;
+    constexpr u32 DEPTH = TILE_BYTES / 16 / THREADS / MAX_RANKS, PITCH = DEPTH * THREADS;
     const u32 tile = 2 * call.world * call.slots + blockIdx.x * (TILE_BYTES / 16) + threadIdx.x;
     auto place = [&](Workspace* of, u32 rank, u32 i) {
         return of->packs + tile + (rank * PITCH + i * THREADS);
@@ -269,27 +269,27 @@ template <class T> DEVICE void two_shot(const Call& call) {
             store<Unit>(output + offset(rank, i), bytes - offset(rank, i), x);
         };
         {
-            Pack terms[DEPTH][BOUND] = {};
+            Pack terms[DEPTH][MAX_RANKS] = {};
             EACH_PACK(i) EACH_PEER(peer) terms[i][peer] = read(peer, i);
             EACH_PACK(i) EACH_PEER(peer) {
-                poke(place(call.peers[peer], call.rank, i), terms[i][peer]);
+                store_relaxed(place(call.peers[peer], call.rank, i), terms[i][peer]);
             }
         }
         if (!barrier(call, epoch)) return;
         {
-            Pack terms[DEPTH][BOUND] = {};
+            Pack terms[DEPTH][MAX_RANKS] = {};
             EACH_PACK(i) EACH_RANK(rank) {
-                terms[i][rank] = rank == call.rank ? read(rank, i) : peek(place(call.own, rank, i));
+                terms[i][rank] = rank == call.rank ? read(rank, i) : load_relaxed(place(call.own, rank, i));
             }
             EACH_PACK(i) {
                 const Pack total = sum<T>(call, terms[i]);
-                poke(place(call.own, call.rank, i), total);
+                store_relaxed(place(call.own, call.rank, i), total);
                 write(call.rank, i, total);
             }
         }
         if (!barrier(call, epoch)) return;
-        Pack totals[DEPTH][BOUND] = {};
-        EACH_PACK(i) EACH_PEER(peer) totals[i][peer] = peek(place(call.peers[peer], peer, i));
+        Pack totals[DEPTH][MAX_RANKS] = {};
+        EACH_PACK(i) EACH_PEER(peer) totals[i][peer] = load_relaxed(place(call.peers[peer], peer, i));
         EACH_PACK(i) EACH_PEER(peer) write(peer, i, totals[i][peer]);
         if (call.norm.row_bytes) {
             __syncthreads();
@@ -301,11 +301,11 @@ template <class T> DEVICE void two_shot(const Call& call) {
 
 // The bounds keep a thread within 64 registers, so that the kernels of ranks that share a GPU fit.
 #define KERNEL(name, T, shape) \
-    extern "C" __global__ void shape name##_##T(Call call) { name<T>(call); }
+    extern "C" __global__ void shape name##_##T(PeerArguments call) { name<T>(call); }
 #define KERNELS(T)                                           \
-    KERNEL(push, T, __launch_bounds__(THREADS, 2))           \
-    KERNEL(push_twice, T, __launch_bounds__(THREADS, 2))     \
+    KERNEL(one_shot, T, __launch_bounds__(THREADS, 2))           \
+    KERNEL(two_shot_lamport, T, __launch_bounds__(THREADS, 2))     \
     KERNEL(reduce_scatter, T, __launch_bounds__(THREADS, 2)) \
     KERNEL(two_shot, T, __launch_bounds__(THREADS, 2))       \
-    KERNEL(push_norm, T, CLUSTERED __launch_bounds__(1024, 1))
+    KERNEL(one_shot_norm, T, CLUSTERED __launch_bounds__(1024, 1))
 KERNELS(f32) KERNELS(f16) KERNELS(bf16)

@@ -21,7 +21,7 @@ constexpr u32 WARPS = BLOCK / 32;
 DEVICE u32 scan_warp(u32 x) {
     const u32 lane = threadIdx.x % 32;
     UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
-        const u32 earlier = from_lane(x, (lane - distance) % 32);
+        const u32 earlier = warp_shuffle(x, (lane - distance) % 32);
         if (lane >= distance) x += earlier;
     }
     return x;
@@ -44,7 +44,7 @@ DEVICE u32 scan(u32 x, u32& total) {
 
 // Each block has some experts, one rank in one round, or the check, and fills in its own fields.
 struct Planner {
-    const Step& step;
+    const StepArguments& step;
 
     DEVICE i64 id(u32 token, u32 index) const {
         const u64 at = (u64)token * step.top_k + index;
@@ -58,7 +58,7 @@ struct Planner {
     // The first of the token's slots before `end` that has this id, or `end`.
     DEVICE u32 find(u32 token, i64 wanted, u32 end) const {
         u32 first = end;
-        SEVERAL for (u32 i = end; i-- > 0;) first = id(token, i) == wanted ? i : first;
+        UNROLL_8 for (u32 i = end; i-- > 0;) first = id(token, i) == wanted ? i : first;
         return first;
     }
 
@@ -97,7 +97,7 @@ struct Planner {
             each_hit(false);
             const u32 own = __popc(bits[warp][lane]), so_far = scan_warp(own);
             before[warp][lane] = count + so_far - own;
-            count += from_lane(so_far, 31);
+            count += warp_shuffle(so_far, 31);
             __syncthreads();
             each_hit(true);
         }
@@ -111,7 +111,7 @@ struct Planner {
         for (u32 token = start + threadIdx.x; token - threadIdx.x < end; token += BLOCK) {
             // The slots that go to the rank, and those of them that repeat no earlier one.
             u32 all = 0, fresh = 0;
-            SEVERAL for (u32 i = 0; token < end && i < step.top_k; i++) {
+            UNROLL_8 for (u32 i = 0; token < end && i < step.top_k; i++) {
                 all |= (u32)(home(id(token, i)).rank == rank) << i;
             }
             for (u32 rest = all; rest; rest &= rest - 1) {
@@ -149,7 +149,7 @@ struct Planner {
         if (threadIdx.x == 0) first_bad = NONE;
         __syncthreads();
         u32 own = NONE;
-        SEVERAL for (u32 at = threadIdx.x; at < step.tokens * step.top_k; at += BLOCK) {
+        UNROLL_8 for (u32 at = threadIdx.x; at < step.tokens * step.top_k; at += BLOCK) {
             if ((u64)id(0, at) + 1 > step.experts) own = min(own, at);
         }
         if (own != NONE) atomicMin(&first_bad, own);
@@ -161,15 +161,15 @@ struct Planner {
         UNROLL for (int i = 0; i < SUMMARY_HEAD; i++) summary()[i] = head[i];
         if (!token || !step.alarm) return;
         // The words of signals.rs.
-        poke(step.alarm + 3, step.rank);
-        poke(step.alarm + 5, head[2]);
-        poke(step.alarm + 6, head[3]);
-        release(step.alarm + 4, token);
-        while (!peek(step.alarm)) {}
+        store_relaxed(step.alarm + 3, step.rank);
+        store_relaxed(step.alarm + 5, head[2]);
+        store_relaxed(step.alarm + 6, head[3]);
+        store_release(step.alarm + 4, token);
+        while (!load_relaxed(step.alarm)) {}
     }
 };
 
-extern "C" __global__ void __launch_bounds__(BLOCK) plan(Step step) {
+extern "C" __global__ void __launch_bounds__(BLOCK) plan(StepArguments step) {
     const Planner planner = {step};
     const u32 sets = (step.experts + WARPS - 1) / WARPS, pair = blockIdx.x - 1 - sets;
     if (blockIdx.x == 0) {
@@ -183,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) plan(Step step) {
 }
 
 // The blocks of a local expert each find its rows, and share the padding after them.
-extern "C" __global__ void __launch_bounds__(BLOCK) arrange(Step step) {
+extern "C" __global__ void __launch_bounds__(BLOCK) arrange(StepArguments step) {
     const u32 local = blockIdx.x % (step.locals + 1), part = blockIdx.x / (step.locals + 1);
     u32 *bases = (u32*)step.operands[1], *counts = (u32*)step.operands[2];
     auto count = [&](u32 rank, u32 local) {

@@ -8,7 +8,7 @@ typedef long long i64;
 
 #define DEVICE __device__ inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
+#define NO_UNROLL _Pragma("unroll 1")
 
 // What a thread moves at once.
 struct __attribute__((aligned(16))) Pack {
@@ -16,36 +16,36 @@ struct __attribute__((aligned(16))) Pack {
 };
 
 // Arithmetic rounds to nearest even at every step, and is never fused. A warp is 32 threads, which
-// on AMD is half a wavefront. `peek` and `poke` are relaxed at system scope, and atomic by word.
+// on AMD is half a wavefront. `load_relaxed` and `store_relaxed` are relaxed at system scope, and atomic by word.
 #ifdef __HIP__
 
 #pragma clang fp contract(off)
 template <class F> DEVICE F add(F a, F b) { return a + b; }
 template <class F> DEVICE F multiply(F a, F b) { return a * b; }
-DEVICE float root(float x) { return __builtin_sqrtf(x); }
+DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u16 to_half(float x) {
     // Otherwise a product and its narrowing may become one instruction, which rounds once.
     asm("" : "+v"(x));
     return __builtin_bit_cast(u16, (_Float16)x);
 }
-DEVICE float from_lane(float x, u32 lane) { return __shfl(x, lane, 32); }
+DEVICE float warp_shuffle(float x, u32 lane) { return __shfl(x, lane, 32); }
 
 #define SYSTEM __HIP_MEMORY_SCOPE_SYSTEM
-DEVICE u32 peek(const u32* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, SYSTEM); }
-DEVICE u64 peek(const u64* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, SYSTEM); }
-DEVICE void poke(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELAXED, SYSTEM); }
-DEVICE Pack peek(const Pack* at) {
+DEVICE u32 load_relaxed(const u32* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, SYSTEM); }
+DEVICE u64 load_relaxed(const u64* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, SYSTEM); }
+DEVICE void store_relaxed(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELAXED, SYSTEM); }
+DEVICE Pack load_relaxed(const Pack* at) {
     u64 low = __hip_atomic_load((const u64*)at, __ATOMIC_RELAXED, SYSTEM);
     u64 high = __hip_atomic_load((const u64*)at + 1, __ATOMIC_RELAXED, SYSTEM);
     return {{(u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32)}};
 }
-DEVICE void poke(Pack* at, Pack x) {
+DEVICE void store_relaxed(Pack* at, Pack x) {
     __hip_atomic_store((u64*)at, x.word[0] | (u64)x.word[1] << 32, __ATOMIC_RELAXED, SYSTEM);
     __hip_atomic_store((u64*)at + 1, x.word[2] | (u64)x.word[3] << 32, __ATOMIC_RELAXED, SYSTEM);
 }
-DEVICE u32 acquire(const u32* at) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, SYSTEM); }
-DEVICE void release(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELEASE, SYSTEM); }
+DEVICE u32 load_acquire(const u32* at) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, SYSTEM); }
+DEVICE void store_release(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELEASE, SYSTEM); }
 DEVICE void fence_system() { __threadfence_system(); }
 // The rate of the clock differs between GPUs, so this has none.
 DEVICE u32 milliseconds() { return 0; }
@@ -61,7 +61,7 @@ DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
 DEVICE double add(double a, double b) { return __dadd_rn(a, b); }
 DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
-DEVICE float root(float x) { return __fsqrt_rn(x); }
+DEVICE float square_root(float x) { return __fsqrt_rn(x); }
 DEVICE float from_half(u16 bits) {
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -72,22 +72,22 @@ DEVICE u16 to_half(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
-DEVICE float from_lane(float x, u32 lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE float warp_shuffle(float x, u32 lane) { return __shfl_sync(~0u, x, lane); }
 
-DEVICE u32 peek(const u32* at) {
+DEVICE u32 load_relaxed(const u32* at) {
     u32 x;
     asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(x) : "l"(at) : "memory");
     return x;
 }
-DEVICE u64 peek(const u64* at) {
+DEVICE u64 load_relaxed(const u64* at) {
     u64 x;
     asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(x) : "l"(at) : "memory");
     return x;
 }
-DEVICE void poke(u32* at, u32 x) {
+DEVICE void store_relaxed(u32* at, u32 x) {
     asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(x) : "memory");
 }
-DEVICE Pack peek(const Pack* at) {
+DEVICE Pack load_relaxed(const Pack* at) {
     Pack x;
     asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
@@ -95,17 +95,17 @@ DEVICE Pack peek(const Pack* at) {
                  : "memory");
     return x;
 }
-DEVICE void poke(Pack* at, Pack x) {
+DEVICE void store_relaxed(Pack* at, Pack x) {
     asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(x.word[0]),
                  "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3])
                  : "memory");
 }
-DEVICE u32 acquire(const u32* at) {
+DEVICE u32 load_acquire(const u32* at) {
     u32 x;
     asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(x) : "l"(at) : "memory");
     return x;
 }
-DEVICE void release(u32* at, u32 x) {
+DEVICE void store_release(u32* at, u32 x) {
     asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(at), "r"(x) : "memory");
 }
 DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }

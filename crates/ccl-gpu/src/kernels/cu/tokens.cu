@@ -1,12 +1,12 @@
 // Kernels on one rank's tokens: the FP8 cast of `ccl_core::fp8`, and routing.
 
 // Lets the loads of several turns of a loop overlap.
-#define SEVERAL _Pragma("unroll 8")
+#define UNROLL_8 _Pragma("unroll 8")
 
 // The types of `ccl_core::steps`.
 constexpr u32 NONE = ~0u;
 
-struct Step {
+struct StepArguments {
     u8* operands[OPERANDS];
     u32 tokens, hidden, top_k, experts, id_bytes, groups, kept_groups, group_top, normalize;
     float scale;
@@ -17,9 +17,9 @@ struct Step {
     u64 half;
     u32* alarm;
 };
-static_assert(sizeof(Step) == STEP_BYTES, "the host fills it");
+static_assert(sizeof(StepArguments) == STEP_BYTES, "the host fills it");
 
-DEVICE u32 from_lane(u32 x, u32 lane) { return __float_as_uint(from_lane(__uint_as_float(x), lane)); }
+DEVICE u32 warp_shuffle(u32 x, u32 lane) { return __float_as_uint(warp_shuffle(__uint_as_float(x), lane)); }
 
 DEVICE u32 to_fp8(float x) {
     const u32 bits = __float_as_uint(x), magnitude = min(bits & 0x7fffffff, 0x43e00000u);
@@ -62,7 +62,7 @@ template <class T, class Keep> DEVICE void cast_row(const u8* row, u32 hidden, K
             if (magnitude < __uint_as_float(0x7f800000)) largest = fmaxf(largest, magnitude);
         }
         UNROLL for (u32 partner = 1; partner < 8; partner *= 2) {
-            largest = fmaxf(largest, from_lane(largest, threadIdx.x % 32 ^ partner));
+            largest = fmaxf(largest, warp_shuffle(largest, threadIdx.x % 32 ^ partner));
         }
         const float factor = 448.0f / largest;
         auto pair = [&](int i) {
@@ -74,7 +74,7 @@ template <class T, class Keep> DEVICE void cast_row(const u8* row, u32 hidden, K
     }
 }
 
-template <class T> DEVICE void cast(const Step& step) {
+template <class T> DEVICE void cast(const StepArguments& step) {
     const u64 start = (u64)blockIdx.x * step.hidden;
     float* scales = (float*)step.operands[2] + (u64)blockIdx.x * ((step.hidden + 127) / 128);
     const u8* row = step.operands[0] + start * sizeof(typename T::Unit);
@@ -84,7 +84,7 @@ template <class T> DEVICE void cast(const Step& step) {
     });
 }
 
-template <class T> DEVICE void cast_back(const Step& step) {
+template <class T> DEVICE void cast_back(const StepArguments& step) {
     typedef typename T::Unit Unit;
     constexpr int SIZE = sizeof(Unit), COUNT = 16 / SIZE;
     const u64 start = (u64)blockIdx.x * step.hidden;
@@ -94,7 +94,7 @@ template <class T> DEVICE void cast_back(const Step& step) {
         const Pack codes = load<u8>(step.operands[0] + start + column, left);
         const float scale = scales[column / 128];
         UNROLL for (int pack = 0; pack < SIZE; pack++) {
-            Lanes<T> values = Pack{};
+            Elements<T> values = Pack{};
             UNROLL for (int i = pack * COUNT; i < (pack + 1) * COUNT; i++) {
                 values.at[i % COUNT] = multiply(from_fp8(codes.word[i / 4] >> i % 4 * 8), scale);
             }
@@ -105,7 +105,7 @@ template <class T> DEVICE void cast_back(const Step& step) {
 }
 
 // A number that is greater for a better score, or for the lower index among equals. It is never 0.
-DEVICE u64 merit(float score, u32 index) {
+DEVICE u64 sort_key(float score, u32 index) {
     const u32 bits = __float_as_uint(add(score, 0.0f));
     return (u64)(score != score ? 0 : bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~index;
 }
@@ -113,14 +113,14 @@ DEVICE u64 merit(float score, u32 index) {
 DEVICE u64 best_of_warp(u64 x) {
     UNROLL for (u32 partner = 1; partner < 32; partner *= 2) {
         const u32 lane = threadIdx.x % 32 ^ partner;
-        const u64 other = (u64)from_lane((u32)(x >> 32), lane) << 32 | from_lane((u32)x, lane);
+        const u64 other = (u64)warp_shuffle((u32)(x >> 32), lane) << 32 | warp_shuffle((u32)x, lane);
         x = other > x ? other : x;
     }
     return x;
 }
 
 // A warp routes a token. Each pass finds the best that is worse than the last.
-template <class T> DEVICE void route(const Step& step) {
+template <class T> DEVICE void route(const StepArguments& step) {
     const u64 token = ((u64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
     const u32 lane = threadIdx.x % 32, width = step.experts / step.groups;
     if (token >= step.tokens) return;
@@ -134,30 +134,30 @@ template <class T> DEVICE void route(const Step& step) {
     if (step.kept_groups < step.groups) {
         u64 own = 0, second = 0, last = ~0ull;
         if (lane < step.groups) {
-            SEVERAL for (u32 expert = lane * width; expert < (lane + 1) * width; expert++) {
-                const u64 next = merit(biased(expert), expert);
+            UNROLL_8 for (u32 expert = lane * width; expert < (lane + 1) * width; expert++) {
+                const u64 next = sort_key(biased(expert), expert);
                 second = next > own ? own : next > second ? next : second;
                 own = next > own ? next : own;
             }
             const float runner_up = step.group_top > 1 ? biased(~(u32)second) : 0.0f;
-            own = merit(add(biased(~(u32)own), runner_up), lane);
+            own = sort_key(add(biased(~(u32)own), runner_up), lane);
         }
         kept = 0;
-        ROLLED for (u32 i = 0; i < step.kept_groups; i++) {
+        NO_UNROLL for (u32 i = 0; i < step.kept_groups; i++) {
             last = best_of_warp(own < last ? own : 0);
             kept |= 1u << ~(u32)last % 32;
         }
     }
     auto candidate = [&](u32 expert) {
         const bool is_open = expert < step.experts && kept >> expert / width & 1;
-        return is_open ? merit(biased(expert), expert) : 0;
+        return is_open ? sort_key(biased(expert), expert) : 0;
     };
     // The first experts stay in registers.
     constexpr u32 HELD = 12;
     u64 held[HELD], last = ~0ull;
     UNROLL for (u32 i = 0; i < HELD; i++) held[i] = candidate(lane + 32 * i);
     u32 chosen = 0;
-    ROLLED for (u32 slot = 0; slot < step.top_k; slot++) {
+    NO_UNROLL for (u32 slot = 0; slot < step.top_k; slot++) {
         u64 best = 0;
         auto consider = [&](u64 next) { best = next < last && next > best ? next : best; };
         UNROLL for (u64 next : held) consider(next);
@@ -168,7 +168,7 @@ template <class T> DEVICE void route(const Step& step) {
     }
     const float weight = score(chosen);
     float sum = 0;
-    for (u32 slot = 0; slot < step.top_k; slot++) sum = add(sum, from_lane(weight, slot));
+    for (u32 slot = 0; slot < step.top_k; slot++) sum = add(sum, warp_shuffle(weight, slot));
     if (lane >= step.top_k) return;
     const u64 at = token * step.top_k + lane;
     const float divisor = step.normalize && sum != 0 ? sum : 1.0f;
@@ -181,7 +181,7 @@ template <class T> DEVICE void route(const Step& step) {
 }
 
 #define KERNEL(name, call) \
-    extern "C" __global__ void __launch_bounds__(512, 2) name(Step step) { call(step); }
+    extern "C" __global__ void __launch_bounds__(512, 2) name(StepArguments step) { call(step); }
 #define KERNELS(name) \
     KERNEL(name##_f32, name<f32>) KERNEL(name##_f16, name<f16>) KERNEL(name##_bf16, name<bf16>)
 KERNELS(cast) KERNELS(cast_back) KERNELS(route)

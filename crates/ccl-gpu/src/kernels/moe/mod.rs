@@ -25,10 +25,10 @@ pub(crate) struct TokenKernels {
 
 /// `Step` of tokens.cu. An empty operand is null.
 #[repr(C)]
-pub(crate) struct Arguments([usize; OPERANDS], Shape);
+pub(crate) struct StepArguments([usize; OPERANDS], Shape);
 
 /// The blocks that share the padding of one expert's rows.
-const PADDERS: usize = 8;
+const PADDING_BLOCKS: usize = 8;
 
 // SAFETY: the kernels keep within the operands and inboxes, and are queued on the stream.
 unsafe impl<V: Vendor> Kernels for GpuKernels<V> {
@@ -43,15 +43,15 @@ impl TokenKernels {
     pub fn load<V: Vendor>(gpu: &Gpu<V>) -> Result<Self> {
         let program = LoadedProgram::load(gpu, Program::Tokens)?;
         let kernels = Self {
-            cast: program.family("cast")?,
-            cast_back: program.family("cast_back")?,
-            route: program.family("route")?,
+            cast: program.kernel_per_dtype("cast")?,
+            cast_back: program.kernel_per_dtype("cast_back")?,
+            route: program.kernel_per_dtype("route")?,
             plan: program.kernel("plan")?,
             arrange: program.kernel("arrange")?,
-            pack: program.family("pack")?,
+            pack: program.kernel_per_dtype("pack")?,
             unpack: program.kernel("unpack")?,
             send_back: program.kernel("send_back")?,
-            sum: program.family("sum")?,
+            sum: program.kernel_per_dtype("sum")?,
         };
         self_test::run(gpu, &kernels)?;
         Ok(kernels)
@@ -63,29 +63,31 @@ impl TokenKernels {
         let Shape { tokens, hidden, experts, world, locals, chunk, row_bytes, .. } = step.shape;
         let [tokens, hidden, experts, world, locals, chunk, row_bytes] =
             [tokens, hidden, experts, world, locals, chunk, row_bytes].map(|it| it as usize);
-        let casters = |most| divide(hidden.div_ceil(PACK), most).1;
-        let (parts, summers) = divide(row_bytes.div_ceil(PACK), BLOCK);
+        let cast_threads = |most| divide(hidden.div_ceil(PACK), most).1;
+        let (parts, sum_threads) = divide(row_bytes.div_ceil(PACK), BLOCK);
         let (kernel, grid) = match step.kind {
-            Kind::Cast => (self.cast[float], (tokens, casters(THREADS))),
-            Kind::CastBack => (self.cast_back[float], (tokens, casters(THREADS))),
+            Kind::Cast => (self.cast[float], (tokens, cast_threads(THREADS))),
+            Kind::CastBack => (self.cast_back[float], (tokens, cast_threads(THREADS))),
             Kind::Route => (self.route[float], (tokens.div_ceil(4), 4 * 32)),
             Kind::Plan => (
                 self.plan,
                 (1 + experts.div_ceil(BLOCK / 32) + tokens.div_ceil(chunk) * world, BLOCK),
             ),
             Kind::Arrange => {
-                let parts = if step.shape.alignment > 1 { PADDERS } else { 1 };
+                let parts = if step.shape.alignment > 1 { PADDING_BLOCKS } else { 1 };
                 (self.arrange, ((locals + 1) * parts, BLOCK))
             }
             // Even without tokens, these take their turn in the inboxes.
-            Kind::Pack => (self.pack[float], (tokens.max(1), casters(BLOCK))),
-            Kind::Sum => (self.sum[float], ((tokens * parts).max(1), summers)),
+            Kind::Pack => (self.pack[float], (tokens.max(1), cast_threads(BLOCK))),
+            Kind::Sum => (self.sum[float], ((tokens * parts).max(1), sum_threads)),
             Kind::Unpack => (self.unpack, (world * chunk, BLOCK / 2)),
             Kind::Return => (self.send_back, (world * chunk, BLOCK)),
         };
         let operands = step.operands.map(|span| if span.bytes == 0 { 0 } else { span.ptr.addr() });
         // SAFETY: the caller's promise.
-        gpu.enter(|_| unsafe { gpu.launch(kernel, grid, Arguments(operands, step.shape), stream) })
+        gpu.enter(|_| unsafe {
+            gpu.launch(kernel, grid, StepArguments(operands, step.shape), stream)
+        })
     }
 }
 

@@ -32,13 +32,13 @@ const SUMS: usize = 4;
 /// Fails unless `kernels` give the right bits. Its memory is kept, since freeing waits for the
 /// device.
 pub(super) fn run<V: Vendor>(gpu: &Gpu<V>, kernels: &TokenKernels) -> Result<()> {
-    let (ptr, mut image) = (gpu.relaxed(|vendor| vendor.malloc(BYTES))?, inputs());
+    let (ptr, mut image) = (gpu.enter_relaxed(|vendor| vendor.malloc(BYTES))?, inputs());
     // SAFETY: the memory is ours, the steps' operands lie within it, and each call waits.
     unsafe {
-        gpu.transfer(image.as_ptr(), ptr, BYTES)?;
+        gpu.copy_sync(image.as_ptr(), ptr, BYTES)?;
         let steps = steps(Span { ptr, bytes: BYTES });
-        gpu.finish(|_, on| steps.iter().try_for_each(|step| kernels.launch(gpu, step, on)))?;
-        gpu.transfer(ptr, image.as_mut_ptr(), BYTES)?;
+        gpu.run_sync(|_, on| steps.iter().try_for_each(|step| kernels.launch(gpu, step, on)))?;
+        gpu.copy_sync(ptr, image.as_mut_ptr(), BYTES)?;
     }
     if is_right(&image) {
         return Ok(());

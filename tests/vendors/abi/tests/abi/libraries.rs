@@ -159,13 +159,15 @@ fn compiles<V: Vendor>(part: &Path, target: &str) -> Result<()> {
 }
 
 /// Every kernel compiles for `target`: the local ones, those for tokens, and one variant of the peer kernels.
-fn kernels<V: Vendor>(target: &str, bound: usize, clusters: bool) -> Result<()> {
+fn kernels<V: Vendor>(target: &str, max_ranks: usize, clusters: bool) -> Result<()> {
     let flag = if target.starts_with("sm_") { "--gpu-architecture" } else { "--offload-arch" };
     let (compiler, options) = (Compiler::load(&V::COMPILER)?, [format!("{flag}={target}")]);
-    let peer = Program::Peer { bound, clusters };
-    for (program, kernel) in
-        [(Program::Local, "fold_f64"), (Program::Tokens, "sum_bf16"), (peer, "two_shot_bf16")]
-    {
+    let peer = Program::Peer { max_ranks, clusters };
+    for (program, kernel) in [
+        (Program::Local, "ordered_reduce_f64"),
+        (Program::Tokens, "sum_bf16"),
+        (peer, "two_shot_bf16"),
+    ] {
         let image = compiler.compile(&program.source(), &options)?;
         assert!(image.windows(kernel.len()).any(|name| name == kernel.as_bytes()), "{program:?}");
     }
@@ -178,7 +180,7 @@ fn barriers_fence_in_ptx() -> Result<()> {
     let names = CompilerNames { alias: |symbol| symbol.replace("CUBIN", "PTX"), ..Cuda::COMPILER };
     let (compiler, options) = (Compiler::load(&names)?, ["--gpu-architecture=compute_80".into()]);
     let mut ptx = String::new();
-    for program in [Program::Local, Program::Peer { bound: 2, clusters: false }] {
+    for program in [Program::Local, Program::Peer { max_ranks: 2, clusters: false }] {
         ptx += &ffi::text_in(&compiler.compile(&program.source(), &options)?);
     }
     let kernel = |name: &str| {
@@ -188,7 +190,7 @@ fn barriers_fence_in_ptx() -> Result<()> {
     let exchanges = |part: &&str| part.contains("relaxed.sys.global.v4");
     assert_eq!(Vec::from_iter(parts.iter().map(exchanges)), [false, true, false]);
     assert!(kernel("fence").contains(FENCE));
-    for plain in ["all_gather", "push_bf16", "push_twice_bf16", "reduce_scatter_bf16"] {
+    for plain in ["all_gather", "one_shot_bf16", "two_shot_lamport_bf16", "reduce_scatter_bf16"] {
         assert!(!kernel(plain).contains("fence.") && !kernel(plain).contains("membar"), "{plain}");
     }
     Ok(())

@@ -14,7 +14,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use crate::entry::{self, Failure, Fault, Handle, Out, Result, Status, require};
 use memory::Region;
-use stream::{Mark, Work};
+use stream::{StreamPosition, Work};
 
 pub const INVALID_VALUE: Status = 1;
 pub const OUT_OF_MEMORY: Status = 2;
@@ -43,7 +43,7 @@ pub struct Runtime {
     /// The stream that a handle means on this thread and device, and whether it is capturing.
     pub stream: fn(Handle, i32) -> Result<(Handle, bool)>,
     /// Queues work that holds back all the streams. Gives its end, unless it was captured.
-    pub launch: fn(&[Handle], Work) -> Result<Option<Mark>>,
+    pub launch: fn(&[Handle], Work) -> Result<Option<StreamPosition>>,
     /// Waits for the work that is now on a device's streams.
     pub wait_for_device: fn(i32),
     pub malloc: extern "C" fn(Out<usize>, usize) -> Status,
@@ -96,8 +96,8 @@ fn state() -> MutexGuard<'static, State> {
 }
 
 fn wait_for_device(device: i32) {
-    let marks = state().marks(|stream| stream.device == device);
-    marks.iter().for_each(Mark::wait);
+    let positions = state().positions(|stream| stream.device == device);
+    positions.iter().for_each(StreamPosition::wait);
 }
 
 fn this_thread() -> usize {

@@ -18,12 +18,12 @@ pub type Work = Arc<dyn Fn() + Send + Sync>;
 
 /// A place in a stream's queue.
 #[derive(Clone, Default)]
-pub struct Mark {
+pub struct StreamPosition {
     done: Arc<Watched<u64>>,
     place: u64,
 }
 
-impl Mark {
+impl StreamPosition {
     pub fn wait(&self) {
         self.done.wait(|done| (*done >= self.place).then_some(()));
     }
@@ -43,7 +43,7 @@ pub(super) struct Stream {
     /// Whether it is ordered against the null stream.
     blocking: bool,
     queue: Sender<Work>,
-    end: Mark,
+    end: StreamPosition,
 }
 
 pub(super) struct Event {
@@ -58,7 +58,7 @@ pub(super) struct Event {
 /// What an event stands for.
 #[derive(Clone)]
 enum Point {
-    Queued(Mark),
+    Queued(StreamPosition),
     Captured(Captured),
 }
 
@@ -145,7 +145,7 @@ pub extern "C" fn hipEventRecord(event: Handle, stream: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn hipEventQuery(event: Handle) -> Status {
-    call("hipEventQuery", || mark_of(event)?.query())
+    call("hipEventQuery", || position_of(event)?.query())
 }
 
 #[unsafe(no_mangle)]
@@ -168,20 +168,20 @@ pub extern "C" fn hipEventElapsedTime(ms: Out<f32>, start: Handle, end: Handle) 
 const NO_STREAM: Failure = Failure::Misuse(INVALID_HANDLE, "not a live stream");
 const NO_EVENT: Failure = Failure::Misuse(INVALID_HANDLE, "not a live event");
 
-fn end_of(stream: Handle) -> Result<Mark> {
+fn end_of(stream: Handle) -> Result<StreamPosition> {
     let mut state = state();
     let stream = state.resolve(stream, DEVICE.get())?;
     let point = state.point(stream);
     state.observe(point, CAPTURE_UNSUPPORTED)
 }
 
-fn mark_of(event: Handle) -> Result<Mark> {
+fn position_of(event: Handle) -> Result<StreamPosition> {
     let mut state = state();
     let event = state.events.get(&event).ok_or(NO_EVENT)?;
     // Unlike CUDA, HIP goes by what the event's stream is doing now.
     let capture = event.stream.and_then(|stream| state.streams.get(&stream)?.capture.clone());
     let point = capture.map(Point::Captured).or(event.recorded.clone());
-    state.observe(point.unwrap_or(Point::Queued(Mark::default())), CAPTURED_EVENT)
+    state.observe(point.unwrap_or(Point::Queued(StreamPosition::default())), CAPTURED_EVENT)
 }
 
 impl State {
@@ -223,7 +223,7 @@ impl State {
         }
     }
 
-    pub(super) fn marks(&self, of: impl Fn(&Stream) -> bool) -> Vec<Mark> {
+    pub(super) fn positions(&self, of: impl Fn(&Stream) -> bool) -> Vec<StreamPosition> {
         self.streams.values().filter(|stream| of(stream)).map(|stream| stream.end.clone()).collect()
     }
 
@@ -237,7 +237,11 @@ impl State {
     }
 
     /// Runs `work` on the first stream, once all have got there; the others wait for its end.
-    pub(super) fn launch(&mut self, streams: &[Handle], work: Work) -> Result<Option<Mark>> {
+    pub(super) fn launch(
+        &mut self,
+        streams: &[Handle],
+        work: Work,
+    ) -> Result<Option<StreamPosition>> {
         streams
             .iter()
             .try_for_each(|stream| self.streams.get(stream).map(drop).ok_or(NO_STREAM))?;
@@ -254,12 +258,12 @@ impl State {
         }
         let end = self.point(first);
         others.iter().try_for_each(|&other| self.wait_for(other, end.clone()))?;
-        Ok(if let Point::Queued(mark) = end { Some(mark) } else { None })
+        Ok(if let Point::Queued(position) = end { Some(position) } else { None })
     }
 
     fn new_stream(&mut self, device: i32, blocking: bool) -> Handle {
         let (queue, works) = mpsc::channel::<Work>();
-        let (handle, end) = (new_handle(), Mark::default());
+        let (handle, end) = (new_handle(), StreamPosition::default());
         let done = end.done.clone();
         thread::spawn(move || {
             ON_STREAM.set(true);
@@ -279,21 +283,21 @@ impl State {
         stream.queue.send(work).unwrap();
     }
 
-    fn push_wait(&mut self, stream: Handle, mark: Mark) {
-        if !mark.is_reached() && !Arc::ptr_eq(&mark.done, &self.streams[&stream].end.done) {
-            self.push(stream, Arc::new(move || mark.wait()));
+    fn push_wait(&mut self, stream: Handle, position: StreamPosition) {
+        if !position.is_reached() && !Arc::ptr_eq(&position.done, &self.streams[&stream].end.done) {
+            self.push(stream, Arc::new(move || position.wait()));
         }
     }
 
     /// The null stream and the blocking streams of its device wait for each other.
     fn order_against_null(&mut self, stream: Handle) {
         let Stream { device, blocking, .. } = self.streams[&stream];
-        let marks = match self.default_streams.get(&(device, None)) {
-            Some(&null) if null == stream => self.marks(|s| s.device == device && s.blocking),
+        let positions = match self.default_streams.get(&(device, None)) {
+            Some(&null) if null == stream => self.positions(|s| s.device == device && s.blocking),
             Some(null) if blocking => vec![self.streams[null].end.clone()],
             _ => return,
         };
-        marks.into_iter().for_each(|mark| self.push_wait(stream, mark));
+        positions.into_iter().for_each(|position| self.push_wait(stream, position));
     }
 
     /// The present end of a stream.
@@ -311,17 +315,17 @@ impl State {
             (Point::Queued(_), Some(own)) => {
                 Err(self.invalidate(&own, CAPTURE_ISOLATION, "a capture waits for uncaptured work"))
             }
-            (Point::Queued(mark), None) => {
-                self.push_wait(stream, mark);
+            (Point::Queued(position), None) => {
+                self.push_wait(stream, position);
                 Ok(())
             }
         }
     }
 
     /// Lets the host look at `point`.
-    fn observe(&mut self, point: Point, if_captured: Status) -> Result<Mark> {
+    fn observe(&mut self, point: Point, if_captured: Status) -> Result<StreamPosition> {
         match point {
-            Point::Queued(mark) => self.forbid_during_capture().map(|()| mark),
+            Point::Queued(position) => self.forbid_during_capture().map(|()| position),
             Point::Captured(point) => {
                 Err(self.invalidate(&point, if_captured, "the host looks at captured work"))
             }

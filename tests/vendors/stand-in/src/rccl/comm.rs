@@ -7,11 +7,11 @@ use std::sync::{Arc, Once};
 use std::thread;
 use std::time::Duration;
 
-use super::mail::{Lane, Mailbox};
+use super::mail::{Channel, Mailbox};
 use super::op::Connection;
 use super::*;
 use crate::entry::{Watched, new_handle};
-use crate::hip::stream::Mark;
+use crate::hip::stream::StreamPosition;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -59,7 +59,7 @@ pub(super) struct State {
     /// The thread whose call or open group is using the communicator.
     pub user: Option<Handle>,
     /// The end of the latest launch outside a graph.
-    pub last: Mark,
+    pub last: StreamPosition,
     /// Launches that are queued, running or held by a graph.
     pub launches: usize,
     pub connected: HashSet<Connection>,
@@ -330,11 +330,11 @@ impl Comm {
     /// that arrives is answered.
     fn meet(&self, gpu: &str) -> Result {
         let hello = format!("{} {gpu}", self.size);
-        (0..self.size).for_each(|peer| self.mail.post(peer, Lane::Hello, hello.as_bytes()));
+        (0..self.size).for_each(|peer| self.mail.post(peer, Channel::Hello, hello.as_bytes()));
         let mut greetings = HashSet::new();
         for peer in 0..self.size {
-            greetings.insert(self.mail.take(peer, Lane::Hello).ok_or(ABORTED)?);
-            self.mail.post(peer, Lane::Hello, hello.as_bytes());
+            greetings.insert(self.mail.take(peer, Channel::Hello).ok_or(ABORTED)?);
+            self.mail.post(peer, Channel::Hello, hello.as_bytes());
         }
         let size = format!("{} ", self.size);
         let agreed = greetings.iter().all(|greeting| greeting.starts_with(size.as_bytes()));

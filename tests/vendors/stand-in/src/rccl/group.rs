@@ -141,8 +141,9 @@ impl Launch {
         let comms = self.comms.clone();
         let connect_and_enqueue = move || {
             let all = || new.iter().flat_map(|(comm, new)| new.iter().map(|to| (&comm.mail, *to)));
-            all().for_each(|(mail, (peer, lane, _))| mail.post(peer, lane, &[]));
-            let answered = all().all(|(mail, (peer, _, lane))| mail.take(peer, lane).is_some());
+            all().for_each(|(mail, (peer, channel, _))| mail.post(peer, channel, &[]));
+            let answered =
+                all().all(|(mail, (peer, _, channel))| mail.take(peer, channel).is_some());
             if answered { self.enqueue() } else { Err(ABORTED) }
         };
         if blocking {
@@ -165,7 +166,7 @@ impl Launch {
         let comms = self.comms.clone();
         let earlier: Vec<_> = comms.iter().map(|c| c.state.read(|s| s.last.clone())).collect();
         let work = Arc::new(move || {
-            earlier.iter().for_each(|mark| mark.wait());
+            earlier.iter().for_each(|position| position.wait());
             self.run();
         });
         if let Some(end) = from_hip((HIP.launch)(&streams, work), UNHANDLED_HIP_ERROR)? {

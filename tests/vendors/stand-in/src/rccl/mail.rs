@@ -14,7 +14,7 @@ use crate::entry::Watched;
 
 /// Messages keep their order within a lane.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum Channel {
     Hello,
     Collective,
     Data,
@@ -56,11 +56,11 @@ impl Mailbox {
         Ok(mailbox)
     }
 
-    pub fn post(&self, to: usize, lane: Lane, message: &[u8]) {
+    pub fn post(&self, to: usize, channel: Channel, message: &[u8]) {
         let to = address(&self.job, to);
         for start in (0..=message.len()).step_by(PIECE) {
             let piece = &message[start..message.len().min(start + PIECE)];
-            let datagram = [&header(self.rank, lane), piece].concat();
+            let datagram = [&header(self.rank, channel), piece].concat();
             while let Err(error) = self.socket.send_to_addr(&datagram, &to) {
                 let busy = matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted);
                 if !busy || self.is_closed() {
@@ -71,10 +71,10 @@ impl Mailbox {
     }
 
     /// Waits for the next message, or for the mailbox to close.
-    pub fn take(&self, from: usize, lane: Lane) -> Option<Vec<u8>> {
+    pub fn take(&self, from: usize, channel: Channel) -> Option<Vec<u8>> {
         self.inbox.wait(|inbox| match inbox.closed {
             true => Some(None),
-            false => inbox.messages.get_mut(&header(from as u32, lane))?.pop_front().map(Some),
+            false => inbox.messages.get_mut(&header(from as u32, channel))?.pop_front().map(Some),
         })
     }
 
@@ -113,7 +113,7 @@ fn address(job: &str, rank: usize) -> SocketAddr {
     SocketAddr::from_abstract_name(format!("{job}-{rank}")).unwrap()
 }
 
-fn header(rank: u32, lane: Lane) -> Header {
+fn header(rank: u32, channel: Channel) -> Header {
     let [a, b, c, d] = rank.to_le_bytes();
-    [a, b, c, d, lane as u8]
+    [a, b, c, d, channel as u8]
 }

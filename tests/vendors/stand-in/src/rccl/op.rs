@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::comm::Comm;
-use super::mail::Lane;
+use super::mail::Channel;
 use super::*;
 use crate::hip::memory::Region;
 
@@ -39,7 +39,7 @@ pub struct Args {
 }
 
 /// A peer, the lane on which to greet it, and the lane of its answer.
-pub type Connection = (usize, Lane, Lane);
+pub type Connection = (usize, Channel, Channel);
 
 pub struct Op {
     pub comm: Arc<Comm>,
@@ -128,10 +128,12 @@ impl Op {
     /// The connections that it needs and that no earlier call has asked for.
     pub fn new_connections(&self) -> Vec<Connection> {
         let mut needed = match self.kind {
-            Kind::Send => vec![(self.peer, Lane::Sending, Lane::Receiving)],
-            Kind::Recv => vec![(self.peer, Lane::Receiving, Lane::Sending)],
+            Kind::Send => vec![(self.peer, Channel::Sending, Channel::Receiving)],
+            Kind::Recv => vec![(self.peer, Channel::Receiving, Channel::Sending)],
             _ if self.bytes == 0 || !self.comm.connects_late => Vec::new(),
-            _ => (0..self.comm.size).map(|peer| (peer, Lane::Joining, Lane::Joining)).collect(),
+            _ => {
+                (0..self.comm.size).map(|peer| (peer, Channel::Joining, Channel::Joining)).collect()
+            }
         };
         self.comm.state.update(|state| needed.retain(|new| state.connected.insert(*new)));
         needed
@@ -141,22 +143,22 @@ impl Op {
     pub fn post(&self) {
         let mail = &self.comm.mail;
         match self.kind {
-            Kind::Send => mail.post(self.peer, Lane::Data, &self.message(&self.input)),
-            Kind::Recv => mail.post(self.peer, Lane::Ready, &[]),
+            Kind::Send => mail.post(self.peer, Channel::Data, &self.message(&self.input)),
+            Kind::Recv => mail.post(self.peer, Channel::Ready, &[]),
             _ if self.bytes == 0 => {}
             _ => (0..self.comm.size)
-                .for_each(|to| mail.post(to, Lane::Collective, &self.message(&self.share(to)))),
+                .for_each(|to| mail.post(to, Channel::Collective, &self.message(&self.share(to)))),
         }
     }
 
     /// Waits for the peers and writes the output, unless the communicator is aborted.
     pub fn complete(&self) -> Option<()> {
         match self.kind {
-            Kind::Send => drop(self.comm.mail.take(self.peer, Lane::Ready)?),
-            Kind::Recv => self.output.write(&self.receive(self.peer, Lane::Data)?),
+            Kind::Send => drop(self.comm.mail.take(self.peer, Channel::Ready)?),
+            Kind::Recv => self.output.write(&self.receive(self.peer, Channel::Data)?),
             _ if self.bytes == 0 => {}
             _ => {
-                let parts = (0..self.comm.size).map(|from| self.receive(from, Lane::Collective));
+                let parts = (0..self.comm.size).map(|from| self.receive(from, Channel::Collective));
                 let parts = parts.collect::<Option<Vec<_>>>()?;
                 self.output.write(&match self.kind.reduces() {
                     true => reduce::reduce(self.dtype, self.reduction, &parts),
@@ -200,8 +202,9 @@ impl Op {
     }
 
     /// Calls that do not match hang or give garbage, as they do in the real library.
-    fn receive(&self, from: usize, lane: Lane) -> Option<Vec<u8>> {
-        let (mut message, [shape, meaning]) = (self.comm.mail.take(from, lane)?, self.signature());
+    fn receive(&self, from: usize, channel: Channel) -> Option<Vec<u8>> {
+        let (mut message, [shape, meaning]) =
+            (self.comm.mail.take(from, channel)?, self.signature());
         let is_right = message.split_off(message.len() - meaning.len()) == meaning;
         if message.split_off(message.len() - shape.len()) != shape {
             self.comm.mail.wait_until_closed();

@@ -19,7 +19,7 @@ pub fn check(dtype: i32, reduction: i32) -> Result {
 /// Combines what each rank sent.
 pub fn reduce(dtype: i32, reduction: i32, parts: &[Vec<u8>]) -> Vec<u8> {
     let ranks = parts.len();
-    macro_rules! fold {
+    macro_rules! reduce_as {
         ($type:ty, $add:expr, $multiply:expr, $average:expr) => {{
             let combine: fn($type, $type) -> $type = match reduction {
                 PROD => $multiply,
@@ -28,19 +28,22 @@ pub fn reduce(dtype: i32, reduction: i32, parts: &[Vec<u8>]) -> Vec<u8> {
                 _ => $add,
             };
             let finish = |total: $type| if reduction == AVG { $average(total) } else { total };
-            fold(parts, <$type>::from_ne_bytes, combine, |total| finish(total).to_ne_bytes())
+            reduce_in_reverse(parts, <$type>::from_ne_bytes, combine, |total| {
+                finish(total).to_ne_bytes()
+            })
         }};
     }
     macro_rules! integer {
         ($type:ty) => {
-            fold!($type, <$type>::wrapping_add, <$type>::wrapping_mul, |total| {
+            reduce_as!($type, <$type>::wrapping_add, <$type>::wrapping_mul, |total| {
                 (i128::from(total) / ranks as i128) as $type
             })
         };
     }
     macro_rules! float {
         ($type:ty, $from_f64:expr) => {
-            fold!($type, |a, b| a + b, |a, b| a * b, |total| total * $from_f64(1.0 / ranks as f64))
+            reduce_as!($type, |a, b| a + b, |a, b| a * b, |total| total
+                * $from_f64(1.0 / ranks as f64))
         };
     }
     match dtype {
@@ -63,7 +66,7 @@ const MAX: i32 = 2;
 const MIN: i32 = 3;
 const AVG: i32 = 4;
 
-fn fold<T, const WIDTH: usize>(
+fn reduce_in_reverse<T, const WIDTH: usize>(
     parts: &[Vec<u8>],
     load: impl Fn([u8; WIDTH]) -> T,
     combine: fn(T, T) -> T,
