@@ -65,10 +65,11 @@ impl<V: Vendor> GpuBackend<V> {
         answer().map_err(|cause| {
             let advice = if cause.code().is_some() { "; CCL_BACKEND=cpu needs no GPU" } else { "" };
             let message = format!("the {} backend cannot run here: {cause}{advice}", V::NAME);
-            cause
-                .code()
-                .into_iter()
-                .fold(Error::new(ErrorKind::Unavailable, message), Error::with_code)
+            let error = Error::new(ErrorKind::Unavailable, message);
+            match cause.code() {
+                Some(code) => error.with_code(code),
+                None => error,
+            }
         })
     }
 }

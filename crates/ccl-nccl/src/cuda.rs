@@ -160,6 +160,8 @@ unsafe impl Vendor for Cuda {
         self.object.info("CUDA driver", version, Driver::FUNCTIONS)
     }
 
+    // Devices
+
     fn device_count(&self) -> Result<usize> {
         match call!(self, cuInit(0)) {
             Err(error) if error.code() == Some(CUresult::CUDA_ERROR_NO_DEVICE as c_int) => {
@@ -204,6 +206,8 @@ unsafe impl Vendor for Cuda {
         crate::nvml::link(from.0, to.0).unwrap_or_default()
     }
 
+    // Contexts
+
     fn primary_context(&self, ordinal: c_int) -> Result<Context> {
         let device = self.device(ordinal)?;
         output(null_mut(), |context| call!(self, sys::cuDevicePrimaryCtxRetain(context, device)))
@@ -229,6 +233,8 @@ unsafe impl Vendor for Cuda {
         call!(self, sys::cuCtxSetCurrent(context.0.cast()))
     }
 
+    // Memory
+
     fn malloc(&self, bytes: usize) -> Result<*mut u8> {
         output(0, |memory| call!(self, sys::cuMemAlloc_v2(memory, bytes))).map(pointer)
     }
@@ -252,6 +258,8 @@ unsafe impl Vendor for Cuda {
     unsafe fn free(&self, memory: *mut u8) -> Result<()> {
         call!(self, sys::cuMemFree_v2(address(memory)))
     }
+
+    // Memory pools
 
     fn create_pool(&self, properties: &PoolProperties) -> Result<Pool> {
         let properties = from_ref(properties).cast();
@@ -279,6 +287,8 @@ unsafe impl Vendor for Cuda {
         call!(self, sys::cuMemFreeAsync(address(memory), stream.0.cast()))
     }
 
+    // Fills and copies
+
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
         call!(self, sys::cuMemsetD8Async(address(memory), 0, bytes, stream.0.cast()))
     }
@@ -290,6 +300,8 @@ unsafe impl Vendor for Cuda {
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()> {
         call!(self, sys::cuMemcpyAsync(address(to), address(from), bytes, on.0.cast()))
     }
+
+    // Streams
 
     fn priority_range(&self) -> Result<(c_int, c_int)> {
         output((0, 0), |(least, most)| call!(self, sys::cuCtxGetStreamPriorityRange(least, most)))
@@ -321,6 +333,8 @@ unsafe impl Vendor for Cuda {
         };
         call!(@ self, cuStreamWaitValue64_v2, wait, stream.0.cast(), address(word), value, AT_LEAST)
     }
+
+    // Events
 
     fn create_event(&self, timed: bool) -> Result<RawEvent> {
         use CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
@@ -354,6 +368,8 @@ unsafe impl Vendor for Cuda {
         output(0.0, |ms| call!(self, cuEventElapsedTime(ms, start.0.cast(), end.0.cast())))
     }
 
+    // Capturing and launching graphs
+
     fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode> {
         output(mode, |mode| call!(self, cuThreadExchangeStreamCaptureMode(mode)))
     }
@@ -375,6 +391,16 @@ unsafe impl Vendor for Cuda {
         let made = call!(self, sys::cuGraphInstantiateWithFlags(&mut ready, graph, 0));
         made.and(call!(self, sys::cuGraphDestroy(graph))).map(|()| Graph(ready.cast()))
     }
+
+    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
+        call!(self, sys::cuGraphLaunch(graph.0.cast(), stream.0.cast()))
+    }
+
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        call!(self, sys::cuGraphExecDestroy(graph.0.cast()))
+    }
+
+    // Editing a graph during its capture
 
     unsafe fn capture_info(&self, stream: RawStream) -> Result<(u64, GraphDefinition)> {
         output((0, GraphDefinition(null_mut())), |(id, graph)| {
@@ -426,13 +452,7 @@ unsafe impl Vendor for Cuda {
         call!(self, cuGraphRemoveDependencies(graph, &from, &to, 1))
     }
 
-    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
-        call!(self, sys::cuGraphLaunch(graph.0.cast(), stream.0.cast()))
-    }
-
-    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
-        call!(self, sys::cuGraphExecDestroy(graph.0.cast()))
-    }
+    // Memory between processes
 
     unsafe fn export_memory(&self, memory: *mut u8) -> Result<IpcHandle> {
         output([0; 64], |handle| {
@@ -450,6 +470,8 @@ unsafe impl Vendor for Cuda {
     unsafe fn close_memory(&self, memory: *mut u8) -> Result<()> {
         call!(self, sys::cuIpcCloseMemHandle(address(memory)))
     }
+
+    // Kernels
 
     fn target_option(&self, ordinal: c_int) -> Result<Option<String>> {
         let get = |which| self.attribute(ordinal, which);

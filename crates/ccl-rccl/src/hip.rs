@@ -108,6 +108,8 @@ unsafe impl Vendor for Hip {
         self.object.info("HIP runtime", version, Runtime::FUNCTIONS)
     }
 
+    // Devices
+
     fn device_count(&self) -> Result<usize> {
         match output(0, |count| call!(self.hipGetDeviceCount(count))) {
             Err(error) if error.code() == Some(api::hipErrorNoDevice.0) => Ok(0),
@@ -153,6 +155,8 @@ unsafe impl Vendor for Hip {
         }
     }
 
+    // Contexts
+
     #[inline]
     fn primary_context(&self, ordinal: c_int) -> Result<Context> {
         Ok(Context(without_provenance_mut(ordinal as usize)))
@@ -172,6 +176,8 @@ unsafe impl Vendor for Hip {
     unsafe fn set_context(&self, context: Context) -> Result<()> {
         call!(self.hipSetDevice(context.0.addr() as c_int))
     }
+
+    // Memory
 
     fn malloc(&self, bytes: usize) -> Result<*mut u8> {
         Ok(output(null_mut(), |memory| call!(self.hipMalloc(memory, bytes)))?.cast())
@@ -204,6 +210,8 @@ unsafe impl Vendor for Hip {
         call!(self.hipFree(memory.cast()))
     }
 
+    // Fills and copies
+
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
         call!(self.hipMemsetAsync(memory.cast(), 0, bytes, stream))
     }
@@ -215,6 +223,8 @@ unsafe impl Vendor for Hip {
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()> {
         call!(self.hipMemcpyAsync(to.cast(), from.cast(), bytes, api::hipMemcpyDefault, on))
     }
+
+    // Streams
 
     fn priority_range(&self) -> Result<(c_int, c_int)> {
         output((0, 0), |(least, most)| call!(self.hipDeviceGetStreamPriorityRange(least, most)))
@@ -236,6 +246,8 @@ unsafe impl Vendor for Hip {
     unsafe fn call_host(&self, function: HostFn, data: *mut c_void, on: RawStream) -> Result<()> {
         call!(self.hipLaunchHostFunc(on, function, data))
     }
+
+    // Events
 
     /// Every event is timed, which `is_complete` needs. HIP takes the time for any event.
     fn create_event(&self, _timed: bool) -> Result<RawEvent> {
@@ -276,6 +288,8 @@ unsafe impl Vendor for Hip {
         output(0.0, |ms| call!(self.hipEventElapsedTime(ms, start, end)))
     }
 
+    // Capturing and launching graphs
+
     fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode> {
         output(mode, |mode| call!(self.hipThreadExchangeStreamCaptureMode(mode)))
     }
@@ -296,6 +310,16 @@ unsafe impl Vendor for Hip {
         let made = call!(self.hipGraphInstantiateWithFlags(&mut ready, graph, 0));
         made.and(call!(self.hipGraphDestroy(graph))).map(|()| ready)
     }
+
+    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
+        call!(self.hipGraphLaunch(graph, stream))
+    }
+
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        call!(self.hipGraphExecDestroy(graph))
+    }
+
+    // Editing a graph during its capture
 
     unsafe fn capture_info(&self, stream: RawStream) -> Result<(u64, GraphDefinition)> {
         output((0, GraphDefinition(null_mut())), |(id, graph)| {
@@ -351,13 +375,7 @@ unsafe impl Vendor for Hip {
         call!(self.hipGraphRemoveDependencies(graph, &from, &to, 1))
     }
 
-    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
-        call!(self.hipGraphLaunch(graph, stream))
-    }
-
-    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
-        call!(self.hipGraphExecDestroy(graph))
-    }
+    // Memory between processes
 
     unsafe fn export_memory(&self, memory: *mut u8) -> Result<IpcHandle> {
         let mut handle = hipIpcMemHandle_t { reserved: [0; 64] };
@@ -372,6 +390,8 @@ unsafe impl Vendor for Hip {
     unsafe fn close_memory(&self, memory: *mut u8) -> Result<()> {
         call!(self.hipIpcCloseMemHandle(memory.cast()))
     }
+
+    // Kernels
 
     /// hiprtc targets the current device, whose architecture only a versioned struct would tell us.
     fn target_option(&self, _ordinal: c_int) -> Result<Option<String>> {

@@ -47,7 +47,6 @@ pub fn text_in(buffer: &[u8]) -> String {
 }
 
 /// Declares a table of C functions, which `load` fills through a name-to-pointer resolver.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! functions {
     (
@@ -108,7 +107,6 @@ macro_rules! functions {
 
 /// Declares C enums as integer newtypes, since newer libraries add values, and plain constants.
 /// `CONSTANTS` lists them all.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! constants {
     (
@@ -141,7 +139,6 @@ macro_rules! constants {
 
 /// Declares C structs. `LAYOUTS` lists them all. None may have padding, whose bytes are undefined
 /// and which a later release may turn into a field.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! structs {
     ($($(#[$doc:meta])* struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {

@@ -1,10 +1,11 @@
-//! Setting up a communicator: who is on which GPU, the vendor's id, and the vendor's init.
+//! Bootstraps a communicator. The ranks say which GPU each is on, load the library and the kernels,
+//! share the unique id, run the library's init, and set up the workspace and the peer path.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use ccl_core::{Error, ErrorKind, Health, Path, Rendezvous, Result, Setup, Span};
+use ccl_core::{Error, ErrorKind, Health, Path, Rendezvous, Result, Setup, Span, Tuning};
 
 use crate::api::library::Library;
 use crate::api::nccl::ncclUniqueId;
@@ -13,97 +14,74 @@ use crate::comm::communicator::Communicator;
 use crate::comm::handle::Owner;
 use crate::comm::library_calls::CommInfo;
 use crate::comm::peer::{self, PeerConfig};
-use crate::comm::peer_info::{
-    PeerInfo, has_thread_ranks, refuse_other_tuning, refuse_unwanted_sharing, shares,
-};
+use crate::comm::peer_info::{self, PeerInfo, Placement};
 use crate::comm::setup::{SetupStream, run_on_thread};
 use crate::comm::teardown::TeardownGuard;
 use crate::comm::workspace::WorkspaceLayout;
 use crate::device::GpuDevice;
+use crate::kernels::loaded::GpuKernels;
 use crate::runtime::describe_visibility;
 use crate::runtime::gpu::Gpu;
 use crate::sharing::PrivateCopy;
 
+/// Makes this rank's end of a communicator, as `Backend::connect` does.
 pub(crate) fn connect<V: Vendor>(
     device: &GpuDevice<V>,
     library: &'static Library,
     setup: &Setup,
     rendezvous: &mut Rendezvous,
 ) -> Result<Communicator<V>> {
-    let (gpu, rank, world_size) = (device.gpu, rendezvous.rank(), rendezvous.world_size());
-    let kernels = device.kernels;
+    let (gpu, kernels, tuning) = (device.gpu, device.kernels, setup.tuning);
+    let (rank, world_size) = (rendezvous.rank(), rendezvous.world_size());
     let own = PeerInfo::of(device, setup)?;
     let peers = rendezvous.all_gather(&own)?;
     let visible = || {
         let count = gpu.vendor.device_count().unwrap_or(0);
         format!("visible GPUs: {count}; {}", describe_visibility::<V>())
     };
-    refuse_unwanted_sharing(&peers, visible)?;
-    refuse_other_tuning(&peers)?;
-    let on_same_gpu: Vec<_> = peers.iter().filter(|peer| peer.gpu == own.gpu).collect();
-    let ranks_on_gpu = on_same_gpu.len();
-    let shares_context = device.copy.get().is_some_and(PrivateCopy::shares_context)
-        || on_same_gpu.iter().filter(|peer| peer.process == own.process).count() > 1;
-    // The library's teardown involves all ranks of a host, so they all put it off or none does.
-    let host = Vec::from_iter(peers.iter().filter(|peer| peer.gpu.1 == own.gpu.1));
-    let is_guarded = shares_context || has_thread_ranks(&host);
-    // Ranks that share a context also share its hardware queues with the library's teardown.
-    let is_local = !shares_context && host.iter().all(|peer| peer.process == own.process);
-    let tuning = setup.tuning;
-    let one_host = host.len() == world_size;
-    let peer_config = PeerConfig::new::<V>(&tuning, &shares(&peers), one_host);
-    let without_peers =
-        |_: &Error| WorkspaceLayout::new(world_size, None, tuning.workspace_limit_bytes());
-    let layout = peer_config.as_ref().map_or_else(without_peers, |peer_config| peer_config.layout);
+    peer_info::refuse_unwanted_sharing(&peers, visible)?;
+    peer_info::refuse_other_tuning(&peers)?;
+    let placement = Placement::of(device, &own, &peers);
+    let peer_config = PeerConfig::new::<V>(&tuning, &peer_info::shares(&peers), placement.one_host);
+    let layout = match &peer_config {
+        Ok(config) => config.layout,
+        Err(_) => WorkspaceLayout::new(world_size, None, tuning.workspace_limit_bytes()),
+    };
 
     let (copy, timeout) = (device.copy.clone(), rendezvous.health().timeout());
-    let (library, teardown, id, has_kernels) =
-        run_on_thread(gpu, rendezvous, "loading", move || {
-            let teardown = is_guarded.then(|| TeardownGuard::begin(is_local));
-            if ranks_on_gpu > 1 && copy.get().is_none() {
-                // If another thread of this rank got there first, this copy goes back unused.
-                let _ = copy.set(take_private_copy(gpu, library, timeout)?);
-            }
-            copy.get().inspect(|copy| copy.note_ranks_on_gpu(ranks_on_gpu));
-            if let Some(copy) = copy.get().filter(|_| shares_context) {
+    let load = move || {
+        let teardown = placement.is_guarded.then(|| TeardownGuard::begin(placement.is_local));
+        if placement.ranks_on_gpu > 1 && copy.get().is_none() {
+            // If another thread of this rank got there first, this copy goes back unused.
+            let _ = copy.set(take_private_copy(gpu, library, timeout)?);
+        }
+        if let Some(copy) = copy.get() {
+            copy.note_ranks_on_gpu(placement.ranks_on_gpu);
+            if placement.shares_context {
                 copy.mark_shared_context();
                 gpu.keep_memory()?;
-                kernels.preload(
-                    PeerConfig::is_wanted::<V>(&tuning).then_some(world_size),
-                    own.properties.clusters,
-                );
+                let peer_ranks = PeerConfig::is_wanted::<V>(&tuning).then_some(world_size);
+                kernels.preload(peer_ranks, own.properties.clusters);
             }
-            if tuning.is_reproducible() && world_size > 1 {
-                kernels
-                    .local_kernels()
-                    .map_err(|error| error.context("`reproducible` cannot be had"))?;
-            }
-            // Now, so that no call has to compile them. There are slower ways without them.
-            let is_wanted = V::KERNELS_BY_DEFAULT
-                || tuning.is_reproducible()
-                || PeerConfig::is_wanted::<V>(&tuning);
-            let has_kernels = is_wanted && kernels.local_kernels().is_ok();
-            if world_size > 1 {
-                kernels.wait_methods();
-            }
-            let library = copy.get().map_or(library, PrivateCopy::library);
-            let id = if rank == 0 { library.unique_id()?.internal.to_vec() } else { Vec::new() };
-            Ok((library, teardown, id, has_kernels))
-        })?;
-    let gathered = rendezvous.all_gather(&(
-        id,
-        shares_context,
-        RandomState::new().hash_one(()),
-        has_kernels,
-    ))?;
-    let internal = gathered[0].0.as_slice().try_into();
+        }
+        let has_kernels = load_local_kernels(kernels, &tuning, world_size)?;
+        let library = copy.get().map_or(library, PrivateCopy::library);
+        let id = if rank == 0 { library.unique_id()?.internal.to_vec() } else { Vec::new() };
+        Ok((library, teardown, id, has_kernels))
+    };
+    let (library, teardown, id, has_kernels) = run_on_thread(gpu, rendezvous, "loading", load)?;
+    let comm_id = RandomState::new().hash_one(());
+    let gathered = rendezvous.all_gather(&(id, placement.shares_context, comm_id, has_kernels))?;
+    let (id, _, comm_id, _) = &gathered[0];
+    let internal = id.as_slice().try_into();
     let internal = internal.map_err(|_| Error::new(ErrorKind::Protocol, "rank 0 sent no id"))?;
 
+    let info = CommInfo { rank, world_size, chunk: layout.chunk };
     let mut comm = Communicator {
         owner: Owner::new(gpu, library, rendezvous.health().clone(), &setup.name, teardown)?,
         kernels,
-        info: CommInfo { rank, world_size, chunk: layout.chunk },
-        id: gathered[0].2,
+        info,
+        id: *comm_id,
         reproducible: tuning.is_reproducible(),
         takes_norms: gathered.iter().all(|&(.., has_kernels)| has_kernels),
         has_shared_context: gathered.iter().any(|&(_, shares_context, ..)| shares_context),
@@ -114,34 +92,24 @@ pub(crate) fn connect<V: Vendor>(
         _copy: device.copy.clone(),
     };
     let finish = |rendezvous: &mut Rendezvous| {
-        // A fold's first messages would wait for a peer that the same thread is yet to call for.
-        let (handle, connects) =
-            (comm.owner.handle.clone(), comm.has_shared_context || comm.reproducible);
+        // If an ordered reduction had to connect, it would wait for a peer whose call the same
+        // thread has yet to make.
+        let connects_now = comm.has_shared_context || comm.reproducible;
+        let handle = comm.owner.handle.clone();
         let init = move || {
-            handle
-                .init(ncclUniqueId { internal }, rank, world_size)
-                .and_then(|()| connects.then(|| SetupStream::new(gpu)).transpose())
+            handle.init(ncclUniqueId { internal }, rank, world_size)?;
+            connects_now.then(|| SetupStream::new(gpu)).transpose()
         };
-        let setup_stream = run_on_thread(gpu, rendezvous, "initialising", init)?;
+        let stream = run_on_thread(gpu, rendezvous, "initialising", init)?;
         if world_size == 1 {
             return Ok(());
         }
         let gpus = peers.iter().map(|peer| peer.info.clone()).collect();
-        peer::set_up(
-            &mut comm,
-            layout,
-            peer_config,
-            gpus,
-            tuning.forced_path() == Some(Path::Peer),
-            rendezvous,
-        )?;
-        if let Some(setup_stream) = setup_stream {
-            let (info, handle) = (comm.info, Arc::clone(&comm.owner.handle));
-            run_on_thread(gpu, rendezvous, "connecting", move || {
-                info.connect_all(&setup_stream, &handle)
-            })?;
-        }
-        Ok(())
+        let is_forced = tuning.forced_path() == Some(Path::Peer);
+        peer::set_up(&mut comm, layout, peer_config, gpus, is_forced, rendezvous)?;
+        let Some(stream) = stream else { return Ok(()) };
+        let handle = comm.owner.handle.clone();
+        run_on_thread(gpu, rendezvous, "connecting", move || info.connect_all(&stream, &handle))
     };
     finish(rendezvous).map_err(|error| {
         // The peers get the cause before the abort gives them errors of their own.
@@ -150,6 +118,25 @@ pub(crate) fn connect<V: Vendor>(
     })?;
     comm.owner.handle.open();
     Ok(comm)
+}
+
+/// Loads the local kernels now if they are wanted, so that no call has to compile them. Returns
+/// whether they are loaded. Everything but `reproducible` has a slower way without them.
+fn load_local_kernels<V: Vendor>(
+    kernels: &GpuKernels<V>,
+    tuning: &Tuning,
+    world_size: usize,
+) -> Result<bool> {
+    if tuning.is_reproducible() && world_size > 1 {
+        kernels.local_kernels().map_err(|error| error.context("`reproducible` cannot be had"))?;
+    }
+    let is_wanted =
+        V::KERNELS_BY_DEFAULT || tuning.is_reproducible() || PeerConfig::is_wanted::<V>(tuning);
+    let has_kernels = is_wanted && kernels.local_kernels().is_ok();
+    if world_size > 1 {
+        kernels.wait_methods();
+    }
+    Ok(has_kernels)
 }
 
 /// Gives this rank a copy of the library to itself. The thread is in the GPU's context.

@@ -15,9 +15,9 @@ use crate::sharing::PrivateCopy;
 /// Where a rank runs.
 #[derive(Serialize, Deserialize)]
 pub(super) struct PeerInfo {
-    pub gpu: GpuIdentity,
+    gpu: GpuIdentity,
     pub info: DeviceInfo,
-    pub process: u64,
+    process: u64,
     /// Whether its process has a communicator in use whose teardown is put off.
     is_guarded: bool,
     share_devices: bool,
@@ -50,10 +50,40 @@ impl PeerInfo {
     }
 }
 
-/// Returns whether one of these ranks is known to share its process with another rank.
-pub(super) fn has_thread_ranks(peers: &[&PeerInfo]) -> bool {
-    let mut processes = HashSet::new();
-    peers.iter().any(|peer| peer.is_guarded || !processes.insert(peer.process))
+/// What this rank shares with the others, as worked out from every rank's [`PeerInfo`].
+#[derive(Clone, Copy)]
+pub(super) struct Placement {
+    /// The number of the communicator's ranks on this rank's GPU, this rank included.
+    pub ranks_on_gpu: usize,
+    /// Whether another rank uses this GPU from this process.
+    pub shares_context: bool,
+    /// Whether the communicator needs a [`TeardownGuard`].
+    pub is_guarded: bool,
+    /// Whether its teardown needs nothing of another process, and so can be done early.
+    pub is_local: bool,
+    /// Whether all ranks are on this host.
+    pub one_host: bool,
+}
+
+impl Placement {
+    pub fn of<V: Vendor>(device: &GpuDevice<V>, own: &PeerInfo, peers: &[PeerInfo]) -> Self {
+        let on_gpu = Vec::from_iter(peers.iter().filter(|peer| peer.gpu == own.gpu));
+        let on_host = Vec::from_iter(peers.iter().filter(|peer| peer.gpu.1 == own.gpu.1));
+        let shares_context = device.copy.get().is_some_and(PrivateCopy::shares_context)
+            || on_gpu.iter().filter(|peer| peer.process == own.process).count() > 1;
+        let mut processes = HashSet::new();
+        let has_thread_ranks =
+            on_host.iter().any(|peer| peer.is_guarded || !processes.insert(peer.process));
+        Self {
+            ranks_on_gpu: on_gpu.len(),
+            shares_context,
+            // The library's teardown involves all ranks of a host, so all defer it or none does.
+            is_guarded: shares_context || has_thread_ranks,
+            // Ranks that share a context also share its hardware queues with that teardown.
+            is_local: !shares_context && on_host.iter().all(|peer| peer.process == own.process),
+            one_host: on_host.len() == peers.len(),
+        }
+    }
 }
 
 /// Each rank's part of its GPU.

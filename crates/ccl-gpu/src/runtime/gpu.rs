@@ -216,7 +216,9 @@ impl<V: Vendor> Gpu<V> {
             lock(&PENDING).remove(&key.addr())
         }
         unsafe extern "C" fn run(key: *mut c_void) {
-            take(key).into_iter().for_each(|work| work());
+            if let Some(work) = take(key) {
+                work();
+            }
         }
         let key = std::ptr::without_provenance_mut::<c_void>(KEYS.fetch_add(1, Ordering::Relaxed));
         lock(&PENDING).insert(key.addr(), work);

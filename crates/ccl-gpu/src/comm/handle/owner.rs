@@ -59,7 +59,9 @@ impl<V: Vendor> Owner<V> {
     fn tear_down(&self, timeout: Duration) {
         let (handle, timeout) = (&self.handle, timeout.min(self.handle.health.timeout()));
         self.teardown_once.call_once(|| {
-            handle.teardown.iter().for_each(TeardownGuard::retire);
+            if let Some(teardown) = &handle.teardown {
+                teardown.retire();
+            }
             if handle.health.check().is_ok() && !exit::has_begun() {
                 let closing = handle.clone();
                 if let Err(error) = self.gpu.spawn("ccl-gpu-close", move || closing.finalize()) {
