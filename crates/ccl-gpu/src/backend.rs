@@ -1,4 +1,4 @@
-//! The backend of a vendor, which loads its libraries when they are first needed.
+//! Implements [`Backend`] for a vendor. Its libraries are loaded when they are first needed.
 
 use std::any::Any;
 use std::ffi::c_int;
@@ -24,7 +24,8 @@ use crate::runtime::gpu::Gpu;
 use crate::runtime::{describe_visibility, exit};
 use crate::sharing;
 
-/// The backend of `V`, with the collective library at `path` if one is given.
+/// Returns the backend of the vendor `V`. If `path` is given, it is the file or folder of the
+/// collective library.
 pub fn backend<V: Vendor>(path: Option<PathBuf>) -> Arc<dyn Backend> {
     Arc::new(GpuBackend::<V> { path, library: OnceLock::new(), vendor: PhantomData })
 }
@@ -36,7 +37,8 @@ struct GpuBackend<V> {
 }
 
 impl<V: Vendor> GpuBackend<V> {
-    /// Backends that find the same file share one `Library`, so that a batch may span them.
+    /// Loads the collective library. Backends that find the same file share one `Library`, so that
+    /// a batch may span their communicators.
     fn library(&self) -> Result<&'static Library> {
         static LOADED: Mutex<Vec<&'static Library>> = Mutex::new(Vec::new());
         let load = || {
@@ -55,7 +57,8 @@ impl<V: Vendor> GpuBackend<V> {
         self.library.get_or_init(load).clone()
     }
 
-    /// Gives `ask` the number of visible GPUs, if there are any.
+    /// Calls `ask` with the number of visible GPUs. If there are none, or `ask` fails, the error
+    /// says that the backend is unavailable.
     fn with_gpus(ask: impl FnOnce(usize) -> Result<usize>) -> Result<usize> {
         exit::register_handler_at_thread_end();
         let answer = || match V::get()?.device_count()? {
@@ -89,7 +92,8 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
     }
 
     fn has_broken_driver(&self) -> bool {
-        /// What a toolkit's link-time stub returns, which stands where there is no driver.
+        /// The status from a toolkit's link-time stub, which is what loads where no driver is
+        /// installed.
         const STUB_LIBRARY: i32 = 34;
         match V::get() {
             Ok(vendor) => vendor.device_count().is_err_and(|it| it.code() != Some(STUB_LIBRARY)),

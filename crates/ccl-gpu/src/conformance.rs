@@ -1,4 +1,4 @@
-//! The test program of each vendor crate: every call of [`Vendor`], on a real device.
+//! The test program of each vendor crate, which checks its [`Vendor`] on a real device.
 //!
 //! Without a device the tests are skipped, unless `CCL_TEST_REQUIRE` lists the backend.
 
@@ -20,7 +20,7 @@ use crate::runtime::poll;
 
 const BYTES: usize = 4099;
 const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
-/// Makes the program the child of the IPC test.
+/// The variable that makes the program act as the child process of the IPC test.
 const IMPORTER: &str = "CCL_TEST_IMPORTER";
 
 /// Runs the tests that the command line selects.
@@ -76,7 +76,7 @@ struct Fixture<V: Vendor> {
     b: Span,
 }
 
-/// An `unsafe` call of a [`Fixture`], whose error ends the test.
+/// Makes an `unsafe` call on a [`Fixture`]'s handles, and ends the test if it fails.
 macro_rules! call {
     ($call:expr) => {{
         // SAFETY: see `Fixture`.
@@ -113,7 +113,7 @@ impl<V: Vendor> Fixture<V> {
         let before = vendor.current_context()?;
         let last = backend.open(backend.device_count()? - 1)?;
         let memory = Span { ptr: last.alloc(1)?.as_ptr(), bytes: 1 };
-        // SAFETY: it was just allocated.
+        // SAFETY: the memory was just allocated.
         unsafe { last.free(memory) };
         assert_eq!(vendor.current_context()?, before);
         assert_eq!(vendor.swap_capture_mode(CaptureMode::GLOBAL)?, CaptureMode::GLOBAL);
@@ -154,12 +154,12 @@ impl<V: Vendor> Fixture<V> {
 
         call!(device.upload(&pattern(1), self.a.ptr));
         let extra = Span { ptr: device.alloc(1)?.as_ptr(), bytes: 1 };
-        // SAFETY: it was just allocated.
+        // SAFETY: the memory was just allocated.
         unsafe { device.free(extra) };
         assert!(!call!(device.wait_event(event, Duration::from_millis(20))), "it is held");
         release.send(()).expect("the host function is waiting");
         assert_eq!(self.read(self.b)?, pattern(1));
-        // SAFETY: they are not used again.
+        // SAFETY: the event and the stream are not used again.
         unsafe {
             device.destroy_event(event);
             device.destroy_stream(held);
@@ -276,12 +276,12 @@ impl<V: Vendor> Fixture<V> {
         Ok(Self { device, gpu: Gpu::get(V::get()?, 0)?, stream, a, b })
     }
 
-    /// The contents of `memory` once the work on the stream is done.
+    /// Returns the contents of `memory` once the work on the stream is done.
     fn read(&self, memory: Span) -> Result<Vec<u8>> {
         let (event, mut bytes) = (self.device.create_event()?, vec![0; memory.bytes]);
         call!(self.device.record_event(event, self.stream));
         assert!(call!(self.device.wait_event(event, WAIT_TIMEOUT)), "the stream is stuck");
-        // SAFETY: it is not used again.
+        // SAFETY: the event is not used again.
         unsafe { self.device.destroy_event(event) };
         call!(self.device.download(memory, bytes.as_mut_ptr()));
         Ok(bytes)
@@ -290,7 +290,8 @@ impl<V: Vendor> Fixture<V> {
 
 impl<V: Vendor> Drop for Fixture<V> {
     fn drop(&mut self) {
-        // SAFETY: it is not used again. The buffers stay, as a failed test may have work queued.
+        // SAFETY: the stream is not used again. The buffers are leaked, as a failed test may have
+        // work queued.
         unsafe { self.device.destroy_stream(self.stream) };
     }
 }

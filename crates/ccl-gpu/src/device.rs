@@ -1,4 +1,4 @@
-//! A GPU as one rank sees it.
+//! Implements [`Device`] for a GPU.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -18,10 +18,12 @@ use crate::runtime::launch_order::EventNodes;
 use crate::runtime::log_failure;
 use crate::sharing::PrivateCopy;
 
+/// One rank's handle to a GPU.
 pub(crate) struct GpuDevice<V: Vendor> {
     pub gpu: &'static Gpu<V>,
     pub kernels: &'static GpuKernels<V>,
-    /// Set once the rank has had to share its GPU, and used by all its later communicators.
+    /// The rank's private copy of the library. It is set once the rank has had to share its GPU,
+    /// and all the rank's later communicators use it.
     pub copy: Arc<OnceLock<PrivateCopy>>,
 }
 

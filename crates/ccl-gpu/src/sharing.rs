@@ -1,7 +1,8 @@
-//! Several ranks on one GPU.
+//! Lets several ranks use one GPU.
 //!
-//! The library refuses two ranks on one GPU of one host, and reads its host id once. So each such
-//! rank loads a private copy that believes it is on a host of its own, and they talk over sockets.
+//! The library refuses two ranks on one GPU of one host, and reads its host id only once. So each
+//! such rank loads a private copy of the library with a made-up host id, and the copies talk over
+//! sockets.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
@@ -16,10 +17,11 @@ use crate::api::vendor::Vendor;
 
 const HOST_ID: &str = "NCCL_HOSTID";
 
+/// The environment variables that the private copies need.
 const SETTINGS: &[(&str, &str)] = &[
     // Connect during init, while no kernel spins.
     ("NCCL_RUNTIME_CONNECT", "0"),
-    // The pretended hosts are joined by loopback and nothing else.
+    // The made-up hosts are joined by loopback and nothing else.
     ("NCCL_SOCKET_IFNAME", "lo"),
     ("NCCL_IB_DISABLE", "1"),
     ("NCCL_MNNVL_ENABLE", "0"),
@@ -28,17 +30,17 @@ const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_RAS_ENABLE", "0"),
 ];
 
-/// Held while variables are set, and while the host id is not the real one.
+/// This lock is held while variables are set, and while the host id is not the real one.
 static ENVIRONMENT: Mutex<()> = Mutex::new(());
 
-/// Sets the library's variables that sharing needs, unless the user has.
+/// Sets the library's variables that sharing needs, unless the user has set them.
 pub(crate) fn prepare_library() {
     // This is the id that the library would work out, so ranks with a GPU each see no change.
     let host = sys::host_name() + &ccl_store::link::boot_id().unwrap_or_default();
     set_defaults(SETTINGS.iter().copied().chain([(HOST_ID, &*host)]));
 }
 
-/// Sets those of the variables that are not set.
+/// Sets each of the `wanted` variables that is not set yet.
 pub(crate) fn set_defaults<'a>(wanted: impl IntoIterator<Item = (&'a str, &'a str)>) {
     let _environment = lock(&ENVIRONMENT);
     let unset = wanted.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
@@ -51,16 +53,18 @@ pub(crate) fn set_defaults<'a>(wanted: impl IntoIterator<Item = (&'a str, &'a st
 /// A rank's own copy of the library. Dropping it leaves the copy for a later rank.
 pub(crate) struct PrivateCopy {
     spare: Spare,
-    /// Only ever set, during a set-up that later ones follow; orders nothing.
+    /// Whether another rank uses the GPU from this process. It is only ever set, by a bootstrap
+    /// that later ones follow, and orders nothing.
     shares_context: AtomicBool,
-    /// The most ranks seen on the GPU; as `shares_context`.
+    /// The most ranks that a bootstrap has found on the GPU. It only grows, and orders nothing.
     ranks_on_gpu: AtomicUsize,
 }
 
+/// A loaded copy of the library, which is kept for another rank once its own has gone.
 #[derive(Clone, Copy)]
 struct Spare {
     original: &'static Library,
-    /// The GPU on which its kernels are loaded.
+    /// The GPU on which the copy's kernels are loaded.
     ordinal: i32,
     copy: &'static Library,
 }
@@ -68,7 +72,11 @@ struct Spare {
 static SPARES: Mutex<Vec<Spare>> = Mutex::new(Vec::new());
 
 impl PrivateCopy {
-    /// Takes a spare copy of `original`, or loads one. The thread is in the GPU's context.
+    /// Takes a spare copy of `original` for the GPU `ordinal`, or loads a new one.
+    ///
+    /// A new copy is given to `first_init`, which must initialise a communicator of one rank on
+    /// that GPU. That makes the copy read its host id, and load its kernels, which later could have
+    /// to wait for a peer's kernel.
     pub fn take<V: Vendor>(
         ordinal: i32,
         original: &'static Library,
@@ -94,12 +102,12 @@ impl PrivateCopy {
         self.spare.copy
     }
 
-    /// Whether another rank is known to use this GPU from this process.
+    /// Returns whether another rank is known to use this GPU from this process.
     pub fn shares_context(&self) -> bool {
         self.shares_context.load(Ordering::Relaxed)
     }
 
-    /// How many ranks are known to use this GPU.
+    /// Returns how many ranks are known to use this GPU.
     pub fn ranks_on_gpu(&self) -> usize {
         self.ranks_on_gpu.load(Ordering::Relaxed)
     }
@@ -119,8 +127,7 @@ impl Drop for PrivateCopy {
     }
 }
 
-/// A communicator of one rank makes the copy read its host id, and load its kernels, which could
-/// later wait for a peer's.
+/// Loads a copy of `original`, and runs `first_init` on it under a made-up host id.
 fn load_copy<V: Vendor>(
     original: &Library,
     first_init: impl FnOnce(&'static Library) -> Result<()>,

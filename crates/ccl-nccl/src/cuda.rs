@@ -1,4 +1,5 @@
-//! NVIDIA's library names, and its device calls through cudarc.
+//! Implements [`Vendor`] for NVIDIA: the names of its libraries, and the driver's calls through
+//! cudarc.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{from_mut, from_ref, null, null_mut};
@@ -18,15 +19,17 @@ use cudarc::driver::sys::{
     CUstreamCaptureStatus,
 };
 
-/// The CUDA driver. That one exists proves that cudarc will find every function we call.
+/// The loaded CUDA driver. Having a value of this type proves that cudarc will find every function
+/// that we call.
 pub struct Cuda {
     driver: Driver,
     object: SharedObject,
 }
 
 ccl_gpu::functions! {
-    /// Functions that cudarc declares only for some toolkits, or with enums that cannot hold every
-    /// value. The UUID's is as new as any we call, so with it the driver has all the others.
+    /// The functions that cudarc declares only for some toolkits, or with enums that cannot hold
+    /// every value. `cuDeviceGetUuid_v2` is as new as any function that we require, so a driver
+    /// that has it has all the others.
     pub struct Driver;
     fn cuInit(u32) -> c_int;
     fn cuDriverGetVersion(*mut c_int) -> c_int;
@@ -89,7 +92,7 @@ impl Cuda {
             return Ok(());
         }
         let mut text = null();
-        // SAFETY: it gives a static string, or null for an unknown status.
+        // SAFETY: the function gives a static string, or null for an unknown status.
         let text = unsafe {
             (self.driver.cuGetErrorString)(status, &mut text);
             ffi::string(text)

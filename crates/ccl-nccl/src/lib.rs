@@ -15,9 +15,10 @@ pub mod nvml;
 pub use cuda::{Cuda, Driver};
 pub use cudarc;
 
-/// The backend `nccl`. It loads nothing until it is used.
+/// Returns the backend `nccl`, which loads nothing until it is used.
 ///
-/// NCCL is the file or folder `library`, else `CCL_NCCL_LIBRARY`, else it is searched for.
+/// NCCL is loaded from the file or folder `library`, or else from `CCL_NCCL_LIBRARY`. Without
+/// either, it is searched for.
 pub fn backend(library: Option<PathBuf>) -> Arc<dyn Backend> {
     ccl_gpu::backend::<Cuda>(library)
 }

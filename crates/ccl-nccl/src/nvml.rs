@@ -1,4 +1,4 @@
-//! Which GPUs NVLink joins, from the driver's management library.
+//! Asks NVML, the driver's management library, which GPUs NVLink joins.
 
 #![allow(missing_docs, nonstandard_style, reason = "the names are those of nvml.h")]
 
@@ -40,16 +40,17 @@ static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| {
     let object = SEARCH.load(None).ok()?;
     // SAFETY: the table follows nvml.h, and `object` is never unloaded.
     let nvml = unsafe { Nvml::load(|symbol| object.symbol(symbol)) }.ok()?;
-    // SAFETY: it takes no arguments, and counts its callers.
+    // SAFETY: the function takes no arguments, and may be called more than once.
     (unsafe { (nvml.nvmlInit_v2)() } == NVML_SUCCESS).then_some(nvml)
 });
 
-/// What joins two GPUs, if NVML knows both. It sees those that `CUDA_VISIBLE_DEVICES` hides.
+/// Returns the kind of link between two GPUs, if NVML knows both. NVML also sees the GPUs that
+/// `CUDA_VISIBLE_DEVICES` hides.
 pub(crate) fn link(from: &DeviceInfo, to: &DeviceInfo) -> Option<LinkKind> {
     let nvml = NVML.as_ref()?;
     let find = |info: &DeviceInfo| {
         let (name, mut device) = (CString::new(uuid_text(info.uuid?)).ok()?, null_mut());
-        // SAFETY: it reads a C string and writes a handle.
+        // SAFETY: the function reads a C string and writes a handle.
         let status = unsafe { (nvml.nvmlDeviceGetHandleByUUID)(name.as_ptr(), &mut device) };
         (status == NVML_SUCCESS).then_some(device)
     };

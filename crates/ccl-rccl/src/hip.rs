@@ -1,4 +1,4 @@
-//! AMD's library names, and its device calls.
+//! Implements [`Vendor`] for AMD: the names of its libraries, and HIP's calls.
 //!
 //! HIP's memory pools are not used. In ROCm 6.3 and 7 their allocations can fail, crash, or read as
 //! zeros after they were written, and only at times, so no self-test would tell.
@@ -19,7 +19,7 @@ use ccl_gpu::{SharedObject, Vendor, ffi};
 use crate::api::{self, Runtime, hipError_t, hipIpcMemHandle_t, hipUUID};
 use crate::hive;
 
-/// The HIP runtime.
+/// The loaded HIP runtime.
 pub struct Hip {
     runtime: Runtime,
     object: SharedObject,
@@ -55,7 +55,7 @@ impl Hip {
         if status == api::hipSuccess {
             return Ok(());
         }
-        // SAFETY: it returns a static string for any status.
+        // SAFETY: the function returns a static string for any status.
         let text = unsafe { ffi::string((self.runtime.hipGetErrorString)(status)) };
         Err(device_error(call, "HIP", status.0, &text))
     }
@@ -132,7 +132,7 @@ unsafe impl Vendor for Hip {
 
     fn enable_access(&self, peer: c_int) -> Result<()> {
         let enabled = call!(self.hipDeviceEnablePeerAccess(peer, 0));
-        // The runtime would keep the status for the thread's next look at it.
+        // This clears the status, which the program's next `hipGetLastError` would otherwise get.
         let _ = call!(self.hipGetLastError());
         let already = Some(api::hipErrorPeerAccessAlreadyEnabled.0);
         enabled.or_else(|error| if error.code() == already { Ok(()) } else { Err(error) })
@@ -249,7 +249,8 @@ unsafe impl Vendor for Hip {
 
     // Events
 
-    /// Every event is timed, which `is_complete` needs. HIP takes the time for any event.
+    /// Every event is timed, because `is_complete` needs that. HIP takes the time for any event
+    /// anyway.
     fn create_event(&self, _timed: bool) -> Result<RawEvent> {
         let flags = api::hipEventDefault;
         output(RawEvent(null_mut()), |event| call!(self.hipEventCreateWithFlags(event, flags)))
@@ -274,8 +275,8 @@ unsafe impl Vendor for Hip {
         // SAFETY: the caller passes a live event, and the result goes to a local.
         match unsafe { (self.runtime.hipEventElapsedTime)(&mut 0.0, event, event) } {
             api::hipErrorNotReady => Ok(false),
-            // It has never been recorded. The runtime would keep the status for the program to
-            // find.
+            // The event has never been recorded. The status is cleared, so that the program's next
+            // `hipGetLastError` does not get it.
             api::hipErrorInvalidHandle => {
                 let _ = call!(self.hipGetLastError());
                 Ok(true)

@@ -1,10 +1,12 @@
-//! Which GPUs xGMI joins, from the kernel's driver. It also knows those that HIP is told to hide.
+//! Asks the kernel's driver, through sysfs, which GPUs xGMI joins. The driver also knows the GPUs
+//! that HIP is told to hide.
 
 use std::path::Path;
 
 use ccl_core::{DeviceInfo, LinkKind};
 
-/// Gives xGMI for two GPUs of one hive. `devices` has a folder for each PCI device.
+/// Returns xGMI if the two GPUs are in one hive, which is AMD's word for the GPUs that xGMI joins.
+/// `devices` has a folder for each PCI device.
 pub(crate) fn link(devices: &Path, from: &DeviceInfo, to: &DeviceInfo) -> LinkKind {
     let hive = |info: &DeviceInfo| {
         let file = devices.join(info.pci_bus_id.as_ref()?).join("xgmi_hive_info/xgmi_hive_id");

@@ -1,4 +1,5 @@
-//! The `hip-sys` crate: its streams as ours, and its types for checking our signatures.
+//! Converts the streams of the `hip-sys` crate to ours, and maps our types to its types so that our
+//! declarations can be checked against it.
 
 use std::ffi::c_void;
 
@@ -7,12 +8,12 @@ use hip_sys::hiprt;
 
 use crate::api;
 
-/// A `hip-sys` stream as `ccl` names it. Nothing is owned or checked.
+/// Converts a `hip-sys` stream to `ccl`'s handle type. Nothing is owned or checked.
 pub fn raw_stream(stream: hiprt::hipStream_t) -> RawStream {
     RawStream(stream.cast())
 }
 
-/// What `hip-sys` has where we have `T`.
+/// The type that `hip-sys` uses where we use `T`.
 pub(crate) type Theirs<T> = <T as Declared>::Theirs;
 
 pub(crate) trait Declared {

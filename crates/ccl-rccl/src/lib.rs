@@ -19,10 +19,10 @@ pub use hip::Hip;
 #[cfg(feature = "hip-sys")]
 pub use {hip_sys, interop::raw_stream};
 
-/// The backend `rccl`. It loads nothing until it is used.
+/// Returns the backend `rccl`, which loads nothing until it is used.
 ///
-/// RCCL is the file or folder `library`, else `CCL_RCCL_LIBRARY`, else it is searched for. The HIP
-/// runtime is `CCL_HIP_LIBRARY`, else it is searched for.
+/// RCCL is loaded from the file or folder `library`, or else from `CCL_RCCL_LIBRARY`, and the HIP
+/// runtime from `CCL_HIP_LIBRARY`. A library whose place is not given is searched for.
 pub fn backend(library: Option<PathBuf>) -> Arc<dyn Backend> {
     ccl_gpu::backend::<Hip>(library)
 }

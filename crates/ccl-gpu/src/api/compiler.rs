@@ -11,18 +11,19 @@ use crate::api::discovery::Search;
 use crate::api::ffi;
 use crate::api::shared_object::{self, SharedObject};
 
-/// Where a vendor's compiler is, and what its functions are called.
+/// The location of a vendor's compiler, and the names of its functions.
 #[derive(Clone, Copy, Debug)]
 pub struct CompilerNames {
-    /// The library.
+    /// Where to find the compiler's library.
     pub search: Search,
-    /// The vendor's symbol for each of NVRTC's.
+    /// Turns the name of an NVRTC function into the vendor's name for it.
     pub alias: fn(&str) -> String,
-    /// How the file name begins of a library beside it that it loads by soname.
+    /// The prefix of the file name of a helper library, which lies beside the compiler and which
+    /// the compiler loads by soname.
     pub builtins: &'static str,
 }
 
-/// A loaded compiler.
+/// A vendor's run-time compiler, loaded into the process.
 pub struct Compiler {
     name: &'static str,
     api: Rtc,
@@ -37,7 +38,8 @@ impl Compiler {
         let api = unsafe { Rtc::load(|symbol| object.symbol(&(names.alias)(symbol))) }.map_err(
             |symbol| object.missing_symbol(&(names.alias)(symbol), &format!("a current {name}")),
         )?;
-        // A wheel's folder is not on the loader's path. If this fails, compiling says so.
+        // A wheel's folder is not on the loader's path, so the helper library is loaded first. If
+        // that fails, compiling reports it.
         let beside = object.path().parent().and_then(|folder| folder.read_dir().ok());
         for file in beside.into_iter().flatten().flatten() {
             if file.file_name().to_string_lossy().starts_with(names.builtins) {
@@ -47,10 +49,10 @@ impl Compiler {
         Ok(Self { name, api, object })
     }
 
-    /// Describes the library.
+    /// Describes the compiler's library.
     pub fn info(&self) -> LibraryInfo {
         let (mut major, mut minor) = (0, 0);
-        // SAFETY: it writes two integers.
+        // SAFETY: the function writes two integers.
         unsafe { (self.api.nvrtcVersion)(&mut major, &mut minor) };
         self.object.info(self.name, format!("{major}.{minor}"), Rtc::FUNCTIONS)
     }
@@ -99,7 +101,7 @@ impl Compiler {
         if status == NVRTC_SUCCESS {
             return Ok(());
         }
-        // SAFETY: it returns a static string for any status.
+        // SAFETY: the function returns a static string for any status.
         let text = unsafe { ffi::string((self.api.nvrtcGetErrorString)(status)) };
         let message = format!("compiling failed with {} error {}: {text}", self.name, status.0);
         Err(Error::new(ErrorKind::Vendor, message).with_code(status.0))

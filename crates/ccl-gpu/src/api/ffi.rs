@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, c_char};
 
-/// A declared function. Types are spelled as in Rust, with the header's names for its own types.
+/// A C function that [`functions!`](crate::functions) has declared. Types are spelled as in Rust,
+/// with the header's names for its own types.
 #[derive(Clone, Copy, Debug)]
 pub struct Function {
-    /// The symbol.
+    /// The name of the function.
     pub symbol: &'static str,
-    /// If it is optional, the feature that it serves and the version that brings it.
+    /// For an optional function, the feature that needs it and the version that introduced it.
     pub optional: Option<(&'static str, &'static str)>,
     /// The type of each parameter.
     pub parameters: &'static [&'static str],
@@ -15,7 +16,7 @@ pub struct Function {
     pub returns: &'static str,
 }
 
-/// A declared struct.
+/// The layout of a C struct that [`structs!`](crate::structs) has declared.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     /// The name in the header.
@@ -41,12 +42,13 @@ pub unsafe fn string(text: *const c_char) -> String {
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
-/// The text in `buffer`, up to its first zero byte.
+/// Returns the text in `buffer`, up to its first zero byte.
 pub fn text_in(buffer: &[u8]) -> String {
     String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
-/// Declares a table of C functions, which `load` fills through a name-to-pointer resolver.
+/// Declares a struct of C function pointers. Its `load` fills them from a function that resolves
+/// symbols, and its `FUNCTIONS` lists them.
 #[macro_export]
 macro_rules! functions {
     (
@@ -63,7 +65,7 @@ macro_rules! functions {
         }
 
         impl $table {
-            /// Every function of the table.
+            /// A description of every function in the table.
             pub const FUNCTIONS: &[$crate::ffi::Function] = &[
                 $($crate::functions!(@describe $name, None, $result, $($type),*),)*
                 $($crate::functions!(

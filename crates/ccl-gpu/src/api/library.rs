@@ -11,9 +11,10 @@ use crate::api::nccl::{
 };
 use crate::api::shared_object::SharedObject;
 
-/// The first version with bf16 and avg.
+/// The oldest supported version, which is the first with bf16 and averages.
 const MIN_VERSION: i32 = 21000;
 
+/// A loaded collective library. A process has several if its ranks share a GPU.
 pub(crate) struct Library {
     pub name: &'static str,
     pub api: Nccl,
@@ -24,13 +25,14 @@ pub(crate) struct Library {
 }
 
 impl Library {
+    /// Looks up the functions of `object`, and refuses a version that is too old.
     pub fn new(name: &'static str, object: SharedObject) -> Result<Self> {
         let needed = format!("{name} {}", format_version(MIN_VERSION));
         // SAFETY: the table follows nccl.h, and `object` is never unloaded.
         let api = unsafe { Nccl::load(|symbol| object.symbol(symbol)) }
             .map_err(|symbol| object.missing_symbol(symbol, &needed))?;
         let mut version = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the function writes one integer.
         unsafe { (api.ncclGetVersion)(&mut version) };
         if version < MIN_VERSION {
             return Err(object.missing_symbol("bf16 or avg", &needed));
@@ -42,32 +44,32 @@ impl Library {
         self.object.info(self.name, format_version(self.version), Nccl::FUNCTIONS)
     }
 
-    /// Whether an abort inside a group stops the communicator at once, but frees it only when the
-    /// group ends.
+    /// Returns whether an abort inside a group stops the communicator at once, but frees it only
+    /// when the group ends.
     pub fn group_defers_free(&self) -> bool {
         self.version >= 22200
     }
 
     pub fn unique_id(&self) -> Result<ncclUniqueId> {
         let mut id = ncclUniqueId { internal: [0; NCCL_UNIQUE_ID_BYTES] };
-        // SAFETY: it writes one id.
+        // SAFETY: the function writes one id.
         self.check("ncclGetUniqueId", unsafe { (self.api.ncclGetUniqueId)(&mut id) })?;
         Ok(id)
     }
 
-    /// Runs `calls` as one group, which is closed whatever they return. They return whether they
-    /// are still in progress, and so does the group.
+    /// Runs `calls` between `ncclGroupStart` and `ncclGroupEnd`, and ends the group even if they
+    /// fail. Both `calls` and this function return whether the library is still queueing the work.
     #[inline]
     pub fn group(&self, calls: impl FnOnce() -> Result<bool>) -> Result<bool> {
-        // SAFETY: it only changes this thread's state.
+        // SAFETY: the function only changes this thread's state.
         self.check("ncclGroupStart", unsafe { (self.api.ncclGroupStart)() })?;
         let result = calls();
-        // SAFETY: it runs what `calls` queued, whose own safety covers this.
+        // SAFETY: the function runs what `calls` queued, for which `calls` is responsible.
         let status = unsafe { (self.api.ncclGroupEnd)() };
         Ok(result? | self.check("ncclGroupEnd", status)?)
     }
 
-    /// Turns a status into an error, or into whether the call is still in progress.
+    /// Returns an error for a failed `status`, and otherwise whether the call is still in progress.
     #[inline]
     pub fn check(&self, call: &str, status: ncclResult_t) -> Result<bool> {
         if status == ncclSuccess || status == ncclInProgress {
@@ -78,10 +80,10 @@ impl Library {
 
     #[cold]
     fn error(&self, call: &str, status: ncclResult_t) -> Error {
-        // SAFETY: it returns a static string for any status.
+        // SAFETY: the function returns a static string for any status.
         let text = unsafe { ffi::string((self.api.ncclGetErrorString)(status)) };
         let mut message = format!("{call} failed with {} error {}: {text}", self.name, status.0);
-        // SAFETY: it ignores the communicator, and returns a static buffer.
+        // SAFETY: the function ignores the communicator, and returns a static buffer.
         let last = self.api.ncclGetLastError.map(|get| unsafe { ffi::string(get(null_mut())) });
         if let Some(last) = last.filter(|last| !last.trim().is_empty()) {
             message += &format!("; its last message was: {}", last.trim());

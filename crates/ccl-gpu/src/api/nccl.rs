@@ -23,7 +23,8 @@ crate::constants! {
 
 crate::structs! {
     struct ncclUniqueId { internal: [u8; NCCL_UNIQUE_ID_BYTES] }
-    /// The layout of 2.26, which has the size of that of 2.18. Later ones only add fields.
+    /// This is the layout of 2.26, which has the same size as that of 2.18. Later versions only add
+    /// fields.
     struct ncclConfig_t {
         size: usize,
         magic: c_uint,
@@ -86,7 +87,7 @@ crate::functions! {
 }
 
 impl ncclConfig_t {
-    /// The library's defaults, and calls that block.
+    /// Returns the library's default configuration, with blocking calls.
     pub(crate) fn blocking() -> Self {
         Self {
             size: size_of::<Self>(),
@@ -98,16 +99,17 @@ impl ncclConfig_t {
             maxCTAs: NCCL_CONFIG_UNDEF_INT,
             netName: std::ptr::null(),
             splitShare: NCCL_CONFIG_UNDEF_INT,
-            // 2.26 reads it whatever `version` says.
+            // NCCL 2.26 reads this field whatever `version` says.
             trafficClass: NCCL_CONFIG_UNDEF_INT,
         }
     }
 }
 
-/// The type of whatever is only moved. So FP8 never meets RCCL's two readings of it.
+/// The dtype of all data that is moved and not reduced. So it does not matter that RCCL has two
+/// meanings for FP8.
 pub(crate) const BYTES: ncclDataType_t = ncclUint8;
 
-/// What reduces `dtype` with `op`, if anything does.
+/// Returns the library's dtype and operator for reducing `dtype` with `op`, if it has them.
 #[inline]
 pub(crate) fn reduction(dtype: DType, op: ReduceOp) -> Option<(ncclDataType_t, ncclRedOp_t)> {
     let vendor_dtype = match dtype {

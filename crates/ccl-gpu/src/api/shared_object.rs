@@ -1,4 +1,4 @@
-//! The system calls of this crate: the dynamic loader, anonymous files, the environment and exit.
+//! Loads shared libraries, and private copies of them, through the dynamic loader.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::File;
@@ -14,7 +14,8 @@ use tempfile::TempPath;
 
 use crate::api::ffi::Function;
 
-/// Exported only by `libccl_nccl.so`, which has the vendors' names too and may go by their files'.
+/// A symbol that only our C front end, `libccl_nccl.so`, exports. The front end has the same
+/// functions as a vendor's library, and may be installed under the same file name.
 const FRONT_END: &str = "cclIsNcclFrontEnd";
 
 /// A shared library. It is never unloaded, since vendors' libraries leave threads running.
@@ -25,17 +26,17 @@ pub struct SharedObject {
 }
 
 impl SharedObject {
-    /// The address of `name`.
+    /// Returns the address of the symbol `name`.
     pub fn symbol(&self, name: &str) -> Option<*mut c_void> {
         address(&self.library, name)
     }
 
-    /// The file that has `name`: this one, or one that it depends on.
+    /// Returns the file that defines the symbol `name`: this library, or one that it depends on.
     pub(crate) fn file_with(&self, name: &str) -> Option<PathBuf> {
         self.symbol(name).and_then(file_at)
     }
 
-    /// The file that was loaded.
+    /// Returns the file that was loaded.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -55,7 +56,8 @@ impl SharedObject {
         info
     }
 
-    /// The error for a required function that the library lacks.
+    /// Returns the error for a required function that the library lacks. `needed` names the release
+    /// to install.
     pub fn missing_symbol(&self, symbol: &str, needed: &str) -> Error {
         let message = format!("{} has no {symbol}; install {needed} or newer", self.path.display());
         Error::new(ErrorKind::Unavailable, message)
@@ -80,8 +82,9 @@ impl SharedObject {
         Self::open_with(name, marker, if shadowed { libc::RTLD_DEEPBIND } else { 0 })
     }
 
-    /// That file or soname, if the process has loaded it. Where our front end has captured its
-    /// calls to itself, as under `LD_PRELOAD`, it is a private copy that binds deeply.
+    /// Returns the library with that file name or soname, if the process has already loaded it. If
+    /// our front end intercepts that library's calls to itself, as under `LD_PRELOAD`, the result
+    /// is a private copy with deep binding.
     pub(crate) fn already_loaded(name: &Path, marker: &str) -> Option<Result<Self>> {
         let object = Self::open_with(name, marker, libc::RTLD_NOLOAD).ok()?;
         let front_end = address(&Library::this(), FRONT_END).and_then(file_at);
@@ -102,8 +105,8 @@ impl SharedObject {
         Ok(object)
     }
 
-    /// Copies the library's file. The result may include a link, which must last until it is
-    /// loaded.
+    /// Copies the library's file. If a symbolic link is returned too, it must exist until the copy
+    /// has been loaded.
     fn copy_file(&self) -> std::io::Result<(File, Option<TempPath>)> {
         const NAME: &str = "ccl-private-library";
         let fill =
@@ -119,15 +122,16 @@ impl SharedObject {
         Ok((file, Some(name)))
     }
 
-    /// Whether it uses a HIP before 6.4. While a library is loaded, that opens it again by its name
-    /// in `/proc/self/maps`, and otherwise has none of its kernels.
+    /// Returns whether the library uses a HIP older than 6.4. While a library is being loaded, such
+    /// a HIP opens it again under its name in `/proc/self/maps`, and has none of its kernels if
+    /// that fails.
     fn is_reopened_by_name(&self) -> bool {
         // SAFETY: this is the function's type in every release.
         let get = unsafe {
             self.library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("hipRuntimeGetVersion")
         };
         let mut version = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the function writes one integer.
         get.is_ok_and(|get| unsafe { get(&mut version) } == 0) && version < 60_400_000
     }
 
@@ -142,7 +146,7 @@ impl SharedObject {
     }
 }
 
-/// Loads a library for good, so that others find it by its soname.
+/// Loads a library and never unloads it, so that other libraries find it by its soname.
 pub(crate) fn load(name: &Path, flags: c_int) -> Result<ManuallyDrop<Library>, String> {
     // SAFETY: this runs the initialisers of a vendor's library, or of one the user named as such.
     let library = unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_LOCAL | flags) };
@@ -161,13 +165,15 @@ fn address(library: &Library, name: &str) -> Option<*mut c_void> {
     symbol.ok().map(|symbol| symbol.into_raw()).filter(|address| !address.is_null())
 }
 
-/// Gives the file that replaces the C library's allocator, if one does. It is not `malloc` that is looked
-/// up, since a program that takes a function's address may seem to define it.
+/// Returns the file that replaces the C library's allocator, if there is one. The symbol that is
+/// looked up is not `malloc`, since a program that takes a function's address may seem to define
+/// it.
 fn other_allocator() -> Option<PathBuf> {
     let file_of = |name| address(&Library::this(), name).and_then(file_at);
     file_of("posix_memalign").filter(|file| Some(file) != file_of("gnu_get_libc_version").as_ref())
 }
 
+/// Returns the file from which the code at `address` was loaded.
 pub(super) fn file_at(address: *mut c_void) -> Option<PathBuf> {
     let mut info = MaybeUninit::uninit();
     // SAFETY: on success `dladdr` fills `info`, with a name that lives as long as the library.

@@ -11,11 +11,13 @@ use std::time::Duration;
 
 use crate::api::shared_object::{file_at, load};
 
-/// Names this process, whose id may repeat across containers, and whose random keys do across forks.
+/// Identifies this process among all ranks. It mixes the process id, which may repeat across
+/// containers, with random keys, which repeat across forks.
 pub(crate) static PROCESS_KEY: LazyLock<u64> =
     LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
-/// Sets variables, which is the only way to configure the vendors' libraries. Callers take turns.
+/// Sets environment variables, which are the only way to configure the vendors' libraries. The
+/// caller must keep other threads from calling this at the same time.
 ///
 /// `setenv` may free what another thread's `getenv` is reading. So this makes a new environment,
 /// which is never freed, and leaves the old one as it is.
@@ -39,7 +41,8 @@ pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Has `exit` run `handler` with its status, before those that were registered earlier.
+/// Makes `exit` call `handler` with the exit status, before the handlers that were registered
+/// earlier.
 pub(crate) fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), data: *mut c_void) -> c_int;
@@ -67,7 +70,7 @@ pub(crate) fn exit_now(message: String, status: c_int) -> ! {
         unsafe { libc::fflush(null_mut()) };
     });
     let _ = wait.recv_timeout(Duration::from_secs(1));
-    // SAFETY: it only ends the process.
+    // SAFETY: the function only ends the process.
     unsafe { libc::_exit(status) }
 }
 

@@ -1,9 +1,11 @@
-//! In what order the calls of a batch are queued, and which of them share a group of the library.
+//! Queues a batch as several groups of the library: the native collectives, then one group for each
+//! collective that is built from sends and receives, and then all point-to-point calls.
 //!
-//! Within a group, the library pairs a rank's nth send with its nth receive, and runs one pair after
-//! another. So a later call's receive can hold up an earlier call's send, for ever if the peer has
-//! ended its group between the two. A peer does that around an all-to-all in place, which others may
-//! make out of place. Hence all ranks end a group around every collective that is made of messages.
+//! One group would not do. Within a group, the library pairs a rank's nth send with its nth
+//! receive, and runs one pair after another. So a later call's receive can hold up an earlier
+//! call's send, for ever if the peer has ended its group between the two. A peer does end its group
+//! around an in-place all-to-all, which the other ranks may be making out of place. Hence all ranks
+//! end a group around every collective that is built from sends and receives.
 
 use ccl_core::{Call, OpKind, RawStream, Result, Signature};
 
@@ -12,7 +14,8 @@ use crate::comm::communicator::{Algorithm, Communicator, List};
 use crate::comm::handle::Handle;
 use crate::comm::library_calls::is_native;
 
-/// Queues a batch, as `Collectives::enqueue` does. The thread is in the GPU's context.
+/// Queues a batch, as `Collectives::enqueue` does. `first` is the communicator of the first call,
+/// and the thread is in its GPU's context.
 #[inline(never)]
 pub(crate) unsafe fn enqueue<V: Vendor>(
     first: &Communicator<V>,
@@ -20,13 +23,15 @@ pub(crate) unsafe fn enqueue<V: Vendor>(
     handles: &[&Handle],
 ) -> Result<()> {
     let ordered = sort_calls(first, calls)?;
-    // Apart, so that the collectives' other streams do not wait for a message on their hub.
+    // The collectives and the point-to-point calls are two parts, so that the other streams of the
+    // collectives do not wait for a send or receive on their lane's stream.
     let mut parts = ordered.chunk_by(|a, b| a.group == b.group || b.group < GroupKey::PointToPoint);
     // SAFETY: the caller's promise.
     parts.try_for_each(|part| unsafe { issue_part(first, part, handles) })
 }
 
-/// Queues `part` on its hubs.
+/// Queues each call of `part` on its lane's stream, and joins the call's own stream before and
+/// after.
 unsafe fn issue_part<V: Vendor>(
     first: &Communicator<V>,
     part: &[BatchedCall<'_, V>],
@@ -66,6 +71,7 @@ unsafe fn issue_part<V: Vendor>(
     }
 }
 
+/// Gives each call its group and its lane's stream, and sorts the calls into the order of queueing.
 fn sort_calls<'a, V: Vendor>(
     first: &'a Communicator<V>,
     calls: &'a [Call<'a>],
@@ -89,7 +95,8 @@ fn sort_calls<'a, V: Vendor>(
             }
         }
     }
-    // Ranks may name the communicators in different orders, which only a group forgives.
+    // Ranks may list the communicators in different orders, which is safe only within one group.
+    // Our kernels run outside groups, so with them all ranks sort by communicator.
     let by_communicator = batch.iter().any(BatchedCall::has_kernel);
     batch.sort_unstable_by_key(|it| {
         (it.group, by_communicator.then_some((it.comm.id, it.call.seq)), it.index)
@@ -97,45 +104,48 @@ fn sort_calls<'a, V: Vendor>(
     Ok(batch)
 }
 
-/// When a call is queued. Only calls of one turn share a group.
+/// The group that a call is queued in. Groups are queued in the order of their keys.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum GroupKey {
-    /// The library's own collectives.
+    /// The collectives that the library has itself.
     Native,
-    /// A collective that is made of messages. One thread may have several of its ranks, and then a
-    /// group must hold all their ends.
-    SendRecv {
-        nth: usize,
-        comm_id: u64,
-    },
+    /// The `nth` collective of a communicator that is built from sends and receives. One thread may
+    /// drive several of that communicator's ranks, and then one group must hold the calls of them
+    /// all.
+    SendRecv { nth: usize, comm_id: u64 },
+    /// All sends and receives.
     PointToPoint,
 }
 
-/// A call, and its place in the batch.
+/// A call, with its position in the batch and the way it is queued.
 struct BatchedCall<'a, V: Vendor> {
     comm: &'a Communicator<V>,
     call: &'a Call<'a>,
     index: usize,
     group: GroupKey,
-    /// Where it is queued: on the stream of the first call of its lane. So a communicator's collectives
-    /// take turns with its workspace, and the end of a call, even of an empty one that the library
-    /// never sees, stands for those with lower numbers.
+    /// The stream that the call is queued on, which is that of its lane's first call. So a
+    /// communicator's collectives use its workspace one at a time, and the end of a call implies
+    /// the end of the lane's earlier calls, even if the call is empty and the library never sees
+    /// it.
     lane_stream: RawStream,
 }
 
 impl<'a, V: Vendor> BatchedCall<'a, V> {
-    /// Tells apart each communicator's collectives, its sends to a peer and its receives from one.
+    /// Identifies the call's lane: its communicator's collectives, its sends to one peer, or its
+    /// receives from one peer.
     fn lane(&self) -> (*const Communicator<V>, Option<(bool, usize)>) {
         let Signature { kind, root, .. } = self.call.op.signature;
         (self.comm, kind.is_point_to_point().then_some((kind == OpKind::Send, root)))
     }
 
+    /// Returns whether the call runs one of our kernels.
     fn has_kernel(&self) -> bool {
         matches!(self.comm.algorithm(&self.call.op), Algorithm::Peer(_) | Algorithm::OrderedReduce)
             || self.call.op.norm.is_some()
     }
 
-    /// Whether it takes more than calls of the library, and so waits for its peers by itself.
+    /// Returns whether the call needs more than calls of the library, and so cannot make progress
+    /// together with others in a group.
     fn is_ungroupable(&self) -> bool {
         self.has_kernel()
             || matches!(self.comm.algorithm(&self.call.op), Algorithm::InPlaceAllToAll)

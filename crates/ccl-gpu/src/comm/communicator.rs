@@ -1,4 +1,7 @@
-//! A communicator, and which way each of its calls goes.
+//! Implements [`Collectives`] for a GPU: chooses each call's algorithm, and queues it.
+//!
+//! A call that is captured in a graph has a *captured op id*. While a replay is inside that call,
+//! the GPU publishes the id in pinned memory, so that the watchdog can tell where a graph is stuck.
 
 use std::any::Any;
 use std::ptr::NonNull;
@@ -25,43 +28,52 @@ use crate::kernels::semaphores::MappedSemaphores;
 use crate::runtime::exit::ExitGuard;
 use crate::sharing::PrivateCopy;
 
+/// One rank's end of a GPU communicator.
 pub(crate) struct Communicator<V: Vendor> {
     pub owner: Owner<V>,
     pub kernels: &'static GpuKernels<V>,
     pub info: CommInfo,
-    /// The same on all ranks, and different for every communicator.
+    /// A random number that is the same on all ranks, and different for every communicator.
     pub id: u64,
+    /// Whether floats are reduced deterministically, in rank order.
     pub reproducible: bool,
-    /// Whether every rank has the norm's kernel.
+    /// Whether every rank has loaded the norm's kernel.
     pub takes_norms: bool,
-    /// Whether any rank shares its context with another.
+    /// Whether any rank shares its GPU context with another rank.
     pub has_shared_context: bool,
+    /// The peer path, if it has passed its self-test on every rank.
     pub peer_path: Option<PeerPath>,
-    /// The handle keeps them too.
+    /// The semaphores that a stream waits on after a call. The handle keeps them alive too.
     pub semaphores: OnceLock<Arc<MappedSemaphores<V>>>,
-    /// Part of the workspace, which the handle keeps.
+    /// The part of the workspace that [`Staged`] uses. The handle keeps the workspace alive.
     pub staging: Span,
     pub workspace_bytes: usize,
-    /// No other rank may take the copy while this communicator uses its host id.
+    /// The rank's private copy of the library, which no other rank may take while this communicator
+    /// uses its host id.
     pub _copy: Arc<OnceLock<PrivateCopy>>,
 }
 
-/// The library and the handle behind a communicator of `V`, for measuring what `ccl` adds to a call.
-/// The handle is freed when the communicator fails.
+/// Returns the library and the `ncclComm_t` behind a communicator of `V`, for measuring what `ccl`
+/// adds to a call. The `ncclComm_t` is freed when the communicator fails.
 pub fn bare<V: Vendor>(comm: &dyn Collectives) -> Option<(&'static Nccl, ncclComm_t)> {
     let handle = &(comm as &dyn Any).downcast_ref::<Communicator<V>>()?.owner.handle;
     Some((&handle.library.api, handle.raw()))
 }
 
-/// How a call is done. Only between `InPlaceAllToAll` and `Library` may ranks differ.
+/// The way in which a call is done. All ranks choose the same, except that some may choose
+/// `InPlaceAllToAll` while others choose `Library`.
 pub(crate) enum Algorithm<'a> {
+    /// One of our peer kernels does the call.
     Peer(&'a PeerPath),
+    /// The library moves the shards, and our kernel reduces them in rank order.
     OrderedReduce,
+    /// The library moves the data into the workspace, and copies put it in place.
     InPlaceAllToAll,
+    /// The library does the whole call.
     Library,
 }
 
-/// Something for each call of a batch. Up to 16 need no allocation.
+/// A list with an item for each call of a batch. Up to 16 items need no allocation.
 pub(crate) type List<T> = SmallVec<[T; 16]>;
 
 // SAFETY: the library, our kernels and our copies write only the parts of the output and residual
@@ -119,7 +131,8 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
         self.owner.gpu.enter(|_| unsafe { semaphores.queue(wait, stream) })
     }
 
-    /// The library's kernels for windows take it that a peer's buffer is at their own offset.
+    /// The library's kernels for windows assume that a peer's buffer is at the same offset as their
+    /// own rank's.
     fn window_offsets(&self, op: &Op<'_>) -> Option<[(usize, usize); 2]> {
         if !matches!(self.algorithm(op), Algorithm::Library) || op.output.bytes == 0 {
             return None;
@@ -146,7 +159,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
     }
 
     fn alloc_window(&self, bytes: usize) -> Result<Option<NonNull<u8>>> {
-        // Registering waits for the whole device, and is of no use over sockets.
+        // Registering waits for the whole device, and is of no use to ranks that talk over sockets.
         if self.has_shared_context {
             return Ok(None);
         }
@@ -167,7 +180,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
 }
 
 impl<V: Vendor> Communicator<V> {
-    /// The communicator of `call`, if it can be in a group with this one.
+    /// Returns the communicator of `call`, or fails if it cannot be in a group with this one.
     #[inline]
     pub fn comm_of<'a>(&'a self, call: &Call<'a>) -> Result<&'a Self> {
         if std::ptr::addr_eq(call.comm, self) { Ok(self) } else { self.other_comm_of(call) }
@@ -186,7 +199,8 @@ impl<V: Vendor> Communicator<V> {
         })
     }
 
-    /// The handle that `call` is about to be queued with.
+    /// Returns the handle that `call` is about to be queued with, and tells it if the call is
+    /// captured.
     #[inline]
     fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
         let handle = &self.comm_of(call)?.owner.handle;
@@ -196,7 +210,7 @@ impl<V: Vendor> Communicator<V> {
         Ok(handle)
     }
 
-    /// Refuses what the library cannot do, before anything is queued.
+    /// Refuses a call that the library cannot do, before anything is queued.
     #[inline]
     fn admit_one(&self, call: &Call<'_>) -> Result<()> {
         let (op, handle) = (&call.op, &self.owner.handle);
@@ -214,6 +228,7 @@ impl<V: Vendor> Communicator<V> {
         Ok(())
     }
 
+    /// Chooses the algorithm for `op`.
     #[inline]
     pub fn algorithm(&self, op: &Op<'_>) -> Algorithm<'_> {
         let Signature { kind, dtype, reduce, .. } = op.signature;
@@ -231,7 +246,8 @@ impl<V: Vendor> Communicator<V> {
         }
     }
 
-    /// Whether nothing has to be queued around the library's own call for it.
+    /// Returns whether the call is a single call of the library, with nothing to queue before it.
+    /// This is the fast path.
     #[inline]
     fn is_one_library_call(&self, Call { op, ticket, .. }: &Call<'_>) -> bool {
         is_native(op.signature.kind)
@@ -246,7 +262,7 @@ impl<V: Vendor> Communicator<V> {
         LibraryCalls { gpu: self.owner.gpu, handle: &self.owner.handle, info: self.info, stream }
     }
 
-    /// Queues one call, in as many steps as it takes. The thread is in the GPU's context.
+    /// Queues one call by any algorithm, followed by its norm. The thread is in the GPU's context.
     #[inline(never)]
     pub unsafe fn issue(&self, call: &Call<'_>, handles: &[&Handle]) -> Result<()> {
         let (gpu, op, stream) = (self.owner.gpu, &call.op, call.stream);
@@ -257,7 +273,7 @@ impl<V: Vendor> Communicator<V> {
         unsafe {
             match self.algorithm(op) {
                 Algorithm::Peer(peer_path) => {
-                    // Our kernels show their tickets themselves, and seldom need a wait.
+                    // The peer kernels publish their op ids themselves, and seldom need a wait.
                     let waiting = if call.then_wait.is_some() { calls } else { &[] };
                     let launch = || {
                         is_normed =
@@ -298,12 +314,13 @@ impl<V: Vendor> Communicator<V> {
         unsafe { self.bracket(calls, || Handle::call(handles, queue)) }
     }
 
-    /// Runs `queue`, which queues `calls`, and queues what must come before and after them.
+    /// Runs `queue`, which queues `calls`. Their op ids are published before it, and each call is
+    /// finished after it.
     #[inline]
     unsafe fn bracket(&self, calls: &[Call<'_>], queue: impl FnOnce() -> Result<()>) -> Result<()> {
         // SAFETY: the caller vouches for the streams.
         unsafe {
-            // Of a communicator's tickets, the first is written last.
+            // A communicator's calls share a word, so its first op id is written last.
             calls.iter().rev().try_for_each(|call| self.comm_of(call)?.publish_op_id(call))?;
             queue()?;
             calls.iter().try_for_each(|call| {
@@ -314,11 +331,12 @@ impl<V: Vendor> Communicator<V> {
         }
     }
 
-    /// Makes a graph show the ticket of `call` until it is past [`finish_call`](Self::close_call).
+    /// Makes a graph publish the op id of `call`, until [`finish_call`](Self::finish_call) clears
+    /// it.
     #[inline]
     unsafe fn publish_op_id(&self, call: &Call<'_>) -> Result<()> {
         match (call.ticket, self.op_id_word(call)) {
-            // SAFETY: a captured communicator's word is kept for good, and the stream is live.
+            // SAFETY: the word of a captured communicator is never reused, and the stream is live.
             (Some(op_id), Some(word)) => unsafe {
                 self.kernels.write_word(word, op_id.get(), call.stream)
             },
@@ -326,10 +344,11 @@ impl<V: Vendor> Communicator<V> {
         }
     }
 
-    /// Queues the wait that follows `call`, and clears its ticket. The thread is in the GPU's context.
+    /// Queues the semaphore wait that follows `call`, and the clearing of its op id. The thread is
+    /// in the GPU's context.
     #[inline]
     unsafe fn finish_call(&self, call: &Call<'_>) -> Result<()> {
-        // SAFETY: the stream is live, and a captured communicator's memory is kept for good.
+        // SAFETY: the stream is live, and the memory of a captured communicator is never freed.
         unsafe {
             match (call.then_wait.zip(self.semaphores.get()), self.op_id_word(call)) {
                 (Some((wait, semaphores)), Some(word)) => {
@@ -342,7 +361,8 @@ impl<V: Vendor> Communicator<V> {
         }
     }
 
-    /// Where a graph shows the ticket of `call`, if that is captured and can wait for a peer.
+    /// Returns the word in which a graph publishes the op id of `call`, if the call is captured and
+    /// can wait for a peer.
     #[inline]
     fn op_id_word(&self, call: &Call<'_>) -> Option<*mut u8> {
         let is_point_to_point = call.op.signature.kind.is_point_to_point();

@@ -11,7 +11,8 @@ use crate::comm::communicator::Communicator;
 use crate::comm::setup::{all_gather_results, run_on_thread};
 use crate::comm::workspace::Workspace;
 
-/// `None` on all ranks if there is no peer path, or if one rank cannot have its inbox.
+/// Gives each rank an inbox with two halves of `half` bytes, and maps them all. Returns `None` on
+/// all ranks if there is no peer path, or if one rank cannot have its inbox.
 pub(crate) fn open<V: Vendor>(
     comm: &Communicator<V>,
     half: usize,

@@ -1,4 +1,4 @@
-//! Every operation, as calls of the vendor's library.
+//! Turns each operation into calls of NCCL or RCCL.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use crate::comm::handle::Handle;
 use crate::comm::setup::SetupStream;
 use crate::runtime::gpu::Gpu;
 
-/// A rank's place in a communicator.
+/// A rank's number, and the sizes of its communicator.
 #[derive(Clone, Copy)]
 pub(crate) struct CommInfo {
     pub rank: usize,
@@ -22,12 +22,13 @@ pub(crate) struct CommInfo {
 }
 
 impl CommInfo {
+    /// Lists the other ranks.
     pub fn peers(self) -> impl Iterator<Item = usize> {
         (0..self.world_size).filter(move |&peer| peer != self.rank)
     }
 
-    /// Exchanges a byte with every peer. The library connects a pair on its first message, and
-    /// doing that later could wait for a kernel of a rank in the same context.
+    /// Exchanges a byte with every peer. The library connects a pair of ranks at their first send,
+    /// and doing that later could wait for a kernel of a rank in the same context.
     pub fn connect_all<V: Vendor>(self, on: &SetupStream<V>, handle: &Handle) -> Result<()> {
         let calls = LibraryCalls { gpu: on.gpu, handle, info: self, stream: on.stream };
         let scratch = Span { ptr: on.gpu.scratch(), bytes: 2 };
@@ -39,20 +40,20 @@ impl CommInfo {
     }
 }
 
-/// Whether one call of the library does it, so that it needs no group.
+/// Returns whether the library has one call for this kind of operation, so that it needs no group.
 #[inline]
 pub(crate) fn is_native(kind: OpKind) -> bool {
     use OpKind::*;
     matches!(kind, AllReduce | Reduce | Broadcast | AllGather | ReduceScatter | Barrier)
 }
 
-/// What `whole` has of the `length` bytes that begin `at` bytes into it.
+/// Returns the `length` bytes that begin `at` bytes into `whole`, cut off at the end of `whole`.
 pub(crate) fn piece(whole: Range<usize>, at: usize, length: usize) -> Range<usize> {
     (whole.start + at).min(whole.end)..(whole.start + at + length).min(whole.end)
 }
 
-/// Where an operation goes. Its methods are called within [`Handle::call`], with memory and a
-/// stream that stay alive until the work is done.
+/// Makes calls of the library on one communicator and stream. Its methods must be called within
+/// [`Handle::call`], with memory and a stream that stay alive until the work is done.
 pub(crate) struct LibraryCalls<'a, V: Vendor> {
     pub gpu: &'a Gpu<V>,
     pub handle: &'a Handle,
@@ -60,7 +61,7 @@ pub(crate) struct LibraryCalls<'a, V: Vendor> {
     pub stream: RawStream,
 }
 
-/// Calls the library on a [`LibraryCalls`]'s communicator and stream.
+/// Calls a function of the library with the communicator and the stream of a [`LibraryCalls`].
 macro_rules! library_call {
     ($calls:ident.$function:ident($($argument:expr),*)) => {{
         let LibraryCalls { handle, stream, .. } = *$calls;
@@ -87,7 +88,7 @@ impl<V: Vendor> LibraryCalls<'_, V> {
         let keep_own_part = || unsafe { self.copy(sent_to(rank), received_from(rank)) };
         match kind {
             OpKind::Send | OpKind::Recv => exchange(root).map(|()| false),
-            // One rank's reduction is a copy, and NCCL's own loses the tail of a long average.
+            // With one rank a reduction is a copy, and NCCL's own loses the tail of a long average.
             _ if world_size == 1 => keep_own_part().map(|()| false),
             OpKind::Barrier => {
                 let byte = self.gpu.scratch().cast();
@@ -137,7 +138,7 @@ impl<V: Vendor> LibraryCalls<'_, V> {
                 }
                 Ok(false)
             }
-            // A peer may be working in place, a chunk at a time.
+            // A peer may be working in place, a chunk at a time, so all ranks send in chunks.
             OpKind::AllToAll => {
                 keep_own_part()?;
                 for at in (0..sent_to(rank).bytes).step_by(chunk) {
@@ -176,6 +177,7 @@ impl<V: Vendor> LibraryCalls<'_, V> {
         Ok(())
     }
 
+    /// Queues a local copy, unless it is empty or in place.
     pub unsafe fn copy(&self, from: Span, to: Span) -> Result<()> {
         if to.bytes == 0 || from.ptr == to.ptr {
             return Ok(());

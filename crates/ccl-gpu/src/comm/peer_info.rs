@@ -12,22 +12,23 @@ use crate::device::GpuDevice;
 use crate::runtime::gpu::Gpu;
 use crate::sharing::PrivateCopy;
 
-/// Where a rank runs.
+/// Where a rank runs, and with which settings.
 #[derive(Serialize, Deserialize)]
 pub(super) struct PeerInfo {
     gpu: GpuIdentity,
     pub info: DeviceInfo,
     process: u64,
-    /// Whether its process has a communicator in use whose teardown is put off.
+    /// Whether the rank's process has a communicator in use whose teardown is deferred.
     is_guarded: bool,
     share_devices: bool,
     tuning: Tuning,
     pub properties: DeviceProperties,
-    /// The ranks that its earlier communicators had on the GPU.
+    /// The most ranks that the rank's earlier communicators had on its GPU.
     ranks_on_gpu: usize,
 }
 
-/// The UUID, with the host and the bus id for those AMD cards that all report the same one.
+/// Identifies a GPU by its UUID, its host and its bus id. The last two are for those AMD cards that
+/// all report the same UUID.
 type GpuIdentity = (Option<[u8; 16]>, String, Option<String>);
 
 impl PeerInfo {
@@ -86,7 +87,7 @@ impl Placement {
     }
 }
 
-/// Each rank's part of its GPU.
+/// Returns the properties of each rank's GPU, with only the rank's share of the processors.
 pub(super) fn shares(peers: &[PeerInfo]) -> Vec<DeviceProperties> {
     let mut ranks_per_gpu = HashMap::<_, usize>::new();
     peers.iter().for_each(|peer| *ranks_per_gpu.entry(&peer.gpu).or_default() += 1);
@@ -97,7 +98,8 @@ pub(super) fn shares(peers: &[PeerInfo]) -> Vec<DeviceProperties> {
     peers.iter().map(share).collect()
 }
 
-/// Gives every rank the same error, if they could disagree on which way a call goes.
+/// Fails on every rank alike if the ranks' tunings differ, since they could then choose different
+/// algorithms.
 pub(super) fn refuse_other_tuning(peers: &[PeerInfo]) -> Result<()> {
     let first = peers[0].tuning;
     let Some(other) = peers.iter().map(|peer| peer.tuning).find(|&other| other != first) else {
@@ -112,7 +114,7 @@ pub(super) fn refuse_other_tuning(peers: &[PeerInfo]) -> Result<()> {
     Err(Error::new(ErrorKind::Mismatch, message).with_ranks(ranks))
 }
 
-/// Gives every rank the same error, if any two are on one GPU without both having asked for that.
+/// Fails on every rank alike if two ranks are on one GPU without both having asked for that.
 pub(super) fn refuse_unwanted_sharing(
     peers: &[PeerInfo],
     visible: impl Fn() -> String,

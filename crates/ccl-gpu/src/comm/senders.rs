@@ -1,7 +1,8 @@
-//! Stops the queued kernels of failed communicators from sending.
+//! Stops the queued peer kernels of failed communicators from sending.
 //!
-//! An abort lets a stream go on with wrong data. A kernel behind it would pass that to its peers,
-//! which cannot tell. So before any abort, the host clears `alive` in each failed workspace.
+//! An abort lets a stream go on with wrong data. A peer kernel later on that stream would pass the
+//! data to other ranks, which could not tell. So before any abort, the host clears `alive` in the
+//! workspace of every failed communicator.
 
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
@@ -15,7 +16,8 @@ use crate::runtime::exit::ExitGuard;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::log_failure;
 
-/// How long an abort waits for that. The driver may block until the abort has happened.
+/// How long an abort waits for the words to be cleared. The driver may block until the abort has
+/// happened.
 const DISABLE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The addresses of the workspaces that peer kernels use on a GPU, each with its communicator's health.
@@ -30,18 +32,18 @@ impl<V: Vendor> Senders<V> {
         gpu.state(|| Self { gpu, workspaces: Mutex::default() })
     }
 
-    /// Notes that the kernels of a communicator send through `workspace`.
+    /// Records that the kernels of a communicator send through `workspace`.
     pub fn add(&self, workspace: *mut u8, health: &Arc<Health>) {
         lock(&self.workspaces).push((workspace.expose_provenance(), Arc::downgrade(health)));
     }
 
-    /// Undoes that, before the workspace goes to another communicator.
+    /// Forgets `workspace`, before it goes to another communicator.
     pub fn remove(&self, workspace: *mut u8) {
         lock(&self.workspaces).retain(|(address, _)| *address != workspace.addr());
     }
 
-    /// Keeps the kernels of every failed communicator that have not begun from sending. The calling
-    /// thread is in a [`ExitGuard`].
+    /// Keeps the kernels that have not begun from sending, for every failed communicator. The
+    /// calling thread holds an [`ExitGuard`].
     pub fn disable_failed(&'static self) {
         let (done, wait) = mpsc::channel::<()>();
         log_failure(self.gpu.spawn_guarded(ExitGuard::nested(), "ccl-gpu-disable", move || {

@@ -1,4 +1,5 @@
-//! The stream on which a communicator's set-up runs kernels.
+//! The tools of bootstrap: a thread for steps that may hang, agreement on a step's result, and a
+//! stream for kernels.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -11,10 +12,11 @@ use crate::api::vendor::Vendor;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, log_failure, poll};
 
-/// How long a rank waits for its helper between looks at the peers' failures.
+/// How often a rank checks for its peers' failures while it waits for a step's thread.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Runs `work` on a thread that is abandoned at the deadline, or when any rank fails.
+/// Runs `work` on a thread that is abandoned at the deadline, or when any rank fails. `doing`
+/// describes the work in error messages.
 pub(crate) fn run_on_thread<V: Vendor, T: Send + 'static>(
     gpu: &'static Gpu<V>,
     rendezvous: &Rendezvous,
@@ -26,7 +28,7 @@ pub(crate) fn run_on_thread<V: Vendor, T: Send + 'static>(
     let (name, mut overtime) = (V::COLLECTIVES.name, Overtime::after(rendezvous.deadline()));
     let error = loop {
         match receiver.recv_timeout(CHECK_INTERVAL) {
-            // A peer's failure explains ours.
+            // If a peer has failed too, its failure is the cause.
             Ok(result) => return result.or_else(|error| rendezvous.check().and(Err(error))),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => {
@@ -44,14 +46,16 @@ pub(crate) fn run_on_thread<V: Vendor, T: Send + 'static>(
             break rendezvous.health().explain(Error::new(ErrorKind::Timeout, message));
         }
     };
-    // The helper may be in a library that it has only just loaded, such as the compiler.
+    // The thread may be in a library that it has only just loaded, such as the compiler.
     exit::keep_handler_first(move |time| {
         !matches!(receiver.recv_timeout(time), Err(RecvTimeoutError::Timeout))
     });
     Err(error)
 }
 
-/// Every rank's value, or the reason of the first rank that has none.
+/// Gathers every rank's result. The inner result has all their values, or the error of the first
+/// rank that has none, and is the same on all ranks. The outer error is a failure of bootstrap
+/// itself.
 pub(crate) fn all_gather_results<T: Serialize + DeserializeOwned>(
     rendezvous: &mut Rendezvous,
     own: &Result<T>,
@@ -62,7 +66,8 @@ pub(crate) fn all_gather_results<T: Serialize + DeserializeOwned>(
         .collect())
 }
 
-/// It is made before any rank's kernel spins, since making a stream may wait for the whole device.
+/// The stream on which bootstrap runs kernels. It is made before any rank's kernel spins, since
+/// making a stream may wait for the whole device.
 pub(crate) struct SetupStream<V: Vendor> {
     pub gpu: &'static Gpu<V>,
     pub stream: RawStream,
@@ -88,7 +93,7 @@ impl<V: Vendor> SetupStream<V> {
 
 impl<V: Vendor> Drop for SetupStream<V> {
     fn drop(&mut self) {
-        // SAFETY: they are not used again.
+        // SAFETY: the event and the stream are not used again.
         unsafe {
             log_failure(self.gpu.enter_relaxed(|vendor| vendor.destroy_event(self.event)));
             log_failure(self.gpu.destroy_stream(self.stream));

@@ -1,4 +1,5 @@
-//! The words of pinned host memory through which a communicator and its GPU talk.
+//! The words of pinned host memory through which the host and a communicator's kernels signal each
+//! other.
 
 use std::num::NonZeroU32;
 use std::sync::Mutex;
@@ -12,33 +13,41 @@ use ccl_core::{Replay, Result};
 use crate::api::vendor::Vendor;
 use crate::runtime::gpu::Gpu;
 
-/// It begins with `Signals` of peer.cu. Those words stand alone, and order nothing.
+/// The words of one communicator. `SignalWords` in peer.cu is the start of this struct. `abort` and
+/// `op_ids` order nothing.
 #[derive(Default)]
 #[repr(C)]
 struct SignalWords {
+    /// The flag with which the host ends the kernels' spins.
     abort: AtomicU32,
-    /// The ticket of the captured collective that a graph is in, or 0; and that of the message,
-    /// which may be on another branch.
+    /// The op id of the captured collective that a graph is in, or 0; and the same for a
+    /// point-to-point call, which may be on another branch of the graph.
     op_ids: [AtomicU32; 2],
-    /// The alarm of plan.cu: this rank, and a [`BadId`] whose first word releases the others.
+    /// The alarm that plan.cu raises: this rank's number, and a [`BadId`] whose first word releases
+    /// the other words.
     rank: AtomicU32,
     bad_id: [AtomicU32; 3],
 }
 
-/// A GPU's unused words. Pinned memory is never freed, since that waits for the whole device.
+/// The words that no communicator of a GPU is using. Pinned memory is never freed, since that waits
+/// for the whole device.
 #[derive(Default)]
 struct SpareWords(Mutex<Vec<&'static SignalWords>>);
 
-/// How many communicators one allocation serves.
+/// The number of communicators that one allocation of pinned memory serves.
 const WORDS_PER_ALLOCATION: usize = 8192;
-/// Marks a ticket that the host has seen. The next stay of a graph writes the ticket without it.
+/// The bit that the host sets in an op id once it has seen it. The next replay writes the op id
+/// without this bit.
 const SEEN: u32 = 1 << 31;
 
+/// The host's access to one communicator's [`SignalWords`].
 pub(crate) struct Signals {
     words: &'static SignalWords,
     spares: &'static SpareWords,
-    /// The stays that were seen, and whether the GPU is done with the words. They order nothing.
+    /// How many entries into a captured call the host has seen, for each of `op_ids`. They order
+    /// nothing.
     entry_counts: [AtomicU64; 2],
+    /// Whether the GPU is done with the words. It orders nothing.
     reusable: AtomicBool,
 }
 
@@ -63,12 +72,12 @@ impl Signals {
         Ok(Self { words, spares, entry_counts, reusable })
     }
 
-    /// The address of the words, which is the same on the GPU.
+    /// Returns the address of the words, which is the same on the GPU.
     pub fn address(&self) -> usize {
         std::ptr::from_ref(self.words).addr()
     }
 
-    /// Where the GPU writes a ticket.
+    /// Returns the word in which the GPU publishes the op id of a captured call.
     pub fn op_id_word(&self, is_point_to_point: bool) -> *mut u8 {
         self.words.op_ids[usize::from(is_point_to_point)].as_ptr().cast()
     }
@@ -84,6 +93,8 @@ impl Signals {
         bad_id.check(self.words.rank.load(Relaxed) as usize)
     }
 
+    /// Returns the captured call that a graph is in. Of two, it prefers one that was there the last
+    /// time too.
     pub fn replay(&self) -> Option<Replay> {
         let set_seen = |word| (word != 0).then_some(word | SEEN);
         let sample = |(word, entry_counts): (&AtomicU32, &AtomicU64)| {
@@ -96,7 +107,7 @@ impl Signals {
         running.min_by_key(|&(is_new, _)| is_new).map(|(_, replay)| replay)
     }
 
-    /// Says that no work on the GPU will touch the words again.
+    /// Records that no work on the GPU will touch the words again, so that they can be reused.
     pub fn retire(&self) {
         self.words.abort.store(0, Relaxed);
         self.reusable.store(true, Relaxed);
@@ -126,7 +137,7 @@ mod tests {
         assert_eq!((first.ticket.get(), signals.replay()), (7, Some(first)));
         signals.words.op_ids[0].store(7, Relaxed);
         assert_ne!(signals.replay().unwrap().visit, first.visit);
-        // A message that stays is not hidden by collectives that come and go.
+        // A point-to-point call that is stuck is not hidden by collectives that come and go.
         signals.words.op_ids[1].store(9 | SEEN, Relaxed);
         signals.words.op_ids[0].store(7, Relaxed);
         assert_eq!(signals.replay().unwrap().ticket.get(), 9);

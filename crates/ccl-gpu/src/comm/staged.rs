@@ -1,5 +1,5 @@
-//! Operations that take several steps through the workspace: the library moves a bounded chunk for
-//! each rank, and then a kernel folds the chunks in rank order, or copies put them in place.
+//! Algorithms that pass through the workspace, a chunk at a time. The library moves one chunk from
+//! each rank, and then a kernel reduces the chunks in rank order, or copies put them in place.
 
 use ccl_core::{Op, OpKind, Result, Span};
 
@@ -9,10 +9,11 @@ use crate::comm::library_calls::{CommInfo, LibraryCalls, piece};
 use crate::kernels::loaded::GpuKernels;
 use crate::kernels::{NormArguments, PACK, float_index};
 
-/// Up to here every rank folds a whole all-reduce, which saves a second exchange.
+/// While all ranks' inputs together are within this size, every rank reduces the whole of an
+/// all-reduce, which saves a second exchange.
 const MAX_UNSHARDED_BYTES: usize = 64 << 10;
 
-/// `ReduceArguments` of local.cu.
+/// The host's side of `ReduceArguments` in local.cu.
 #[repr(C)]
 struct ReduceArguments {
     input: *mut u8,
@@ -25,7 +26,7 @@ struct ReduceArguments {
     op: u32,
 }
 
-/// `RowArguments` of local.cu.
+/// The host's side of `RowArguments` in local.cu.
 #[repr(C)]
 struct RowArguments {
     output: *mut u8,
@@ -33,8 +34,8 @@ struct RowArguments {
     norm: NormArguments,
 }
 
-/// An operation on its way. The methods are unsafe as `Collectives::enqueue` is, and are called in
-/// the GPU's context.
+/// An operation that is being queued. The methods have the safety requirements of
+/// `Collectives::enqueue`, and are called in the GPU's context.
 pub(crate) struct Staged<'a, V: Vendor> {
     pub calls: LibraryCalls<'a, V>,
     pub kernels: &'a GpuKernels<V>,
@@ -44,13 +45,13 @@ pub(crate) struct Staged<'a, V: Vendor> {
 }
 
 impl<V: Vendor> Staged<'_, V> {
-    /// Any reduction of floats, with the bits of the ordered reduction.
+    /// Queues any reduction of floats, with the bits of the ordered reduction.
     pub unsafe fn reduce(&self, staging: Span) -> Result<()> {
         let (op, CommInfo { rank, world_size, chunk }) = (self.op, self.calls.info);
         let is_sharded = op.signature.kind == OpKind::AllReduce
             && op.input.bytes * world_size > MAX_UNSHARDED_BYTES;
         let share = op.input.bytes.div_ceil(world_size).next_multiple_of(PACK);
-        // The bytes of every rank's input that `reducer` folds.
+        // The range of every rank's input that the rank `reducer` reduces.
         let shard = |reducer: usize| match is_sharded {
             true => piece(0..op.input.bytes, reducer * share, share),
             false => op.sent_to(rank, reducer),
@@ -90,7 +91,7 @@ impl<V: Vendor> Staged<'_, V> {
         Ok(())
     }
 
-    /// An all-to-all in place. A peer that has two buffers sends the same chunks.
+    /// Queues an all-to-all in place. A peer that works out of place sends the same chunks.
     pub unsafe fn all_to_all_in_place(&self, staging: Span) -> Result<()> {
         let (op, info @ CommInfo { rank, chunk, .. }) = (self.op, self.calls.info);
         for at in (0..op.sent_to(rank, rank).len()).step_by(chunk) {
@@ -120,7 +121,7 @@ impl<V: Vendor> Staged<'_, V> {
         unsafe { gpu.launch(kernel, shape, rows, self.calls.stream) }
     }
 
-    /// One group, in which each peer is sent the first of its `parts` and fills the second.
+    /// Queues one group, which sends each peer the first of its `parts` and receives the second.
     unsafe fn exchange(&self, parts: impl Fn(usize) -> (Span, Span)) -> Result<()> {
         // SAFETY: the caller's promise, and this runs within `Handle::call`.
         let group = || unsafe { self.calls.exchange_with_peers(parts) }.map(|()| false);

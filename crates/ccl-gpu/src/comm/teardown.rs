@@ -1,9 +1,9 @@
-//! When a process that has several ranks may tear a communicator down.
+//! Decides when a process that has several ranks may tear a communicator down.
 //!
 //! The library frees the resources of all the process's ranks when the last of them leaves. Freeing
 //! waits for every kernel on their GPUs and holds up new launches, which is a deadlock if one
-//! rank's kernel is spinning until another's is launched. So teardown is put off until no
-//! communicator is in use, or until a set-up finds them all idle and can keep them so.
+//! rank's kernel is spinning until another's is launched. So teardown is deferred until no
+//! communicator is in use, or until a bootstrap finds them all idle and can pause them.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, Weak};
@@ -14,19 +14,20 @@ use ccl_core::sync::lock;
 use crate::comm::handle::{Handle, TEARDOWN_TIMEOUT};
 use crate::runtime::poll;
 
-/// How long calls wait for an early teardown. The library frees all ranks in the last one's call, so no
-/// progress shows until it is over.
+/// The longest that calls are paused for an early teardown. The library frees all ranks in the last
+/// rank's call, so no progress shows until it is over.
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How long a set-up waits for the other communicators' calls to finish.
+/// How long a bootstrap waits for the other communicators' calls to finish.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// Counts a communicator among those whose teardown must not meet another's calls.
+/// Registers a communicator as one whose teardown must not overlap another's calls.
 pub(crate) struct TeardownGuard(u64);
 
+/// The record of one guarded communicator.
 struct Entry {
     state: State,
-    /// Empty until set-up is over.
+    /// The communicator's handle, which is empty until its bootstrap is over.
     handle: Weak<Handle>,
     /// Whether its teardown needs nothing of another process.
     is_local: bool,
@@ -34,8 +35,11 @@ struct Entry {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
+    /// The communicator may launch kernels.
     Active,
+    /// The communicator launches nothing more, and its teardown is deferred.
     Retired,
+    /// The communicator's teardown may go ahead.
     Freeing,
 }
 
@@ -48,9 +52,10 @@ static TABLE: Mutex<Table> = Mutex::new(Table { next_id: 0, entries: BTreeMap::n
 static CHANGED: Condvar = Condvar::new();
 
 impl TeardownGuard {
-    /// Adds a communicator that is about to be set up, after the teardowns that are safe now.
+    /// Registers a communicator that is about to be set up. First it runs the deferred teardowns
+    /// that are safe now.
     pub fn begin(is_local: bool) -> Self {
-        // No set-up may run kernels while another frees.
+        // No bootstrap may run kernels while another frees.
         static BEGINNING: Mutex<()> = Mutex::new(());
         let _beginning = lock(&BEGINNING);
         Self::wait_for_teardown(TEARDOWN_TIMEOUT);
@@ -67,14 +72,15 @@ impl TeardownGuard {
         lock(&TABLE).count(State::Active) > 0
     }
 
-    /// Says that set-up is over, so that all its kernels now come from calls on `handle`.
+    /// Records that bootstrap is over, so that all the communicator's kernels now come from calls
+    /// on `handle`.
     pub fn open(&self, handle: &Arc<Handle>) {
         if let Some(entry) = lock(&TABLE).entries.get_mut(&self.0) {
             entry.handle = Arc::downgrade(handle);
         }
     }
 
-    /// Says that the communicator will launch nothing more.
+    /// Records that the communicator will launch nothing more.
     pub fn retire(&self) {
         let mut table = lock(&TABLE);
         if let Some(entry) = table.entries.get_mut(&self.0).filter(|it| it.state == State::Active) {
@@ -83,7 +89,8 @@ impl TeardownGuard {
         table.free_if_unused();
     }
 
-    /// Retires, and waits until teardown is safe. Only threads that nobody waits for call this.
+    /// Retires the communicator, and waits until its teardown is safe. That may take for ever, so
+    /// only threads that nobody waits for call this.
     pub fn wait_until_safe(&self) {
         self.retire();
         let is_deferred = |table: &mut Table| {
@@ -92,14 +99,15 @@ impl TeardownGuard {
         drop(CHANGED.wait_while(lock(&TABLE), is_deferred));
     }
 
-    /// Says that the communicator is freed.
+    /// Records that the communicator has been freed.
     pub fn end(&self) {
         let mut table = lock(&TABLE);
         table.entries.remove(&self.0);
         table.free_if_unused();
     }
 
-    /// If no communicator is in use, waits for as long as teardown frees one every `timeout`.
+    /// If no communicator is in use, waits for the teardowns under way, for as long as one ends
+    /// every `timeout`.
     pub fn wait_for_teardown(timeout: Duration) {
         wait_while_freeing(timeout, |table| match table.count(State::Active) {
             0 => table.count(State::Freeing),
@@ -128,15 +136,16 @@ impl Table {
 }
 
 impl Entry {
-    /// Whether it awaits a teardown that waits for neither another process nor a graph.
+    /// Returns whether the communicator awaits a teardown that waits for neither another process
+    /// nor a graph.
     fn can_be_freed_early(&self) -> bool {
         let is_captured = self.handle.upgrade().is_some_and(|handle| handle.is_captured());
         self.state == State::Retired && self.is_local && !is_captured
     }
 }
 
-/// Tears down what can be freed early, and keeps the active communicators from launching meanwhile.
-/// Returns false if that has to wait for one of them.
+/// Tears down the communicators that can be freed early, and pauses the active ones meanwhile.
+/// Returns false if an active one is busy, so that the caller should try again.
 fn free_while_idle() -> bool {
     let table = lock(&TABLE);
     let early = table.entries.iter().filter(|(_, entry)| entry.can_be_freed_early());
@@ -144,7 +153,8 @@ fn free_while_idle() -> bool {
     let active = table.entries.values().filter(|entry| entry.state == State::Active);
     let handles: Option<Vec<_>> = active.map(|entry| entry.handle.upgrade()).collect();
     drop(table);
-    // Another set-up that is under way has had its chance, and a graph may be launched at any time.
+    // Neither a bootstrap under way, which has made its own attempt, nor a captured communicator,
+    // whose graph may be launched at any time, can be paused.
     let Some(handles) = handles.filter(|all| !all.iter().any(|it| it.is_captured())) else {
         return true;
     };

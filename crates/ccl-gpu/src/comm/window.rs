@@ -1,4 +1,5 @@
-//! Memory from the library's allocator, registered so that its own fastest kernels can use it.
+//! Windows: memory from the library's allocator, registered so that the library's fastest kernels
+//! can use it.
 
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
@@ -13,25 +14,25 @@ use crate::comm::handle::Handle;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, log_failure};
 
-/// A window is a whole number of these.
+/// The size of a window is a multiple of this.
 const PAGE: usize = 4096;
 
-/// Freed when both its buffer and its communicator are gone.
+/// A window's memory, which is freed when both its buffer and its communicator are gone.
 struct Memory {
     address: usize,
     free: Box<dyn Fn() + Send + Sync>,
 }
 
-/// A communicator's hold on memory.
+/// The registration of memory with one communicator.
 pub(crate) struct Window {
-    /// The library's handle, which is null where it has no use for the memory.
+    /// The library's `ncclWindow_t`, which is null if the library has no use for the memory.
     raw: usize,
     bytes: usize,
     memory: Arc<Memory>,
 }
 
-/// Allocates zeroed memory, and registers it together with the other ranks. `None` if the library
-/// is too old for that.
+/// Allocates zeroed memory, and registers it together with the other ranks. Returns `None` if the
+/// library is too old for that.
 pub(crate) fn alloc<V: Vendor>(
     gpu: &'static Gpu<V>,
     handle: &Arc<Handle>,
@@ -46,19 +47,19 @@ pub(crate) fn alloc<V: Vendor>(
     let (bytes, theirs) = (bytes.next_multiple_of(PAGE), handle.clone());
     let work = move || {
         let mut start = null_mut();
-        // SAFETY: it writes one pointer.
+        // SAFETY: the function writes one pointer.
         library.check("ncclMemAlloc", unsafe { alloc(&mut start, bytes) })?;
         let address = start.expose_provenance();
         // Freeing may wait for the whole device.
         let release = move || {
-            // SAFETY: the library allocated it, and its last holder is gone.
+            // SAFETY: the library allocated the memory, and its last holder is gone.
             log_failure(library.check("ncclMemFree", unsafe { free(pointer(address)) }));
         };
         let free = Box::new(move || log_failure(gpu.spawn("ccl-gpu-free", release)));
         let memory = Arc::new(Memory { address, free });
         // SAFETY: the memory has that size, and nobody else has seen it.
         unsafe { gpu.fill_sync(start.cast(), 0, bytes / 4) }?;
-        // A library that is not blocking writes the handle later, even after an error.
+        // A non-blocking library writes the handle later, even after an error.
         let raw: *mut ncclWindow_t = Box::into_raw(Box::new(null_mut()));
         let registered = Handle::call(&[&theirs], || {
             // SAFETY: the handle is live within `call`, and the memory until the library's end.
@@ -80,15 +81,15 @@ pub(crate) fn alloc<V: Vendor>(
             format!("registering a window timed out after {timeout:?} inside {}", library.name);
         Err(handle.health.explain(Error::new(ErrorKind::Timeout, message)))
     });
-    // The other ranks would wait for this one.
+    // An error fails the communicator, since the other ranks would wait for this one.
     let memory = memory.map_err(|error| handle.health.fail(error))?;
     let start = pointer(memory.address).cast();
     gpu.adopt(start, memory);
     Ok(NonNull::new(start))
 }
 
-/// Gives the number of the window that `span` starts in, and its offset there, if the library uses
-/// that window.
+/// Returns the number of the window that `span` starts in, and its offset there, if the library
+/// uses that window.
 pub(crate) fn find(windows: &[Window], span: Span) -> Option<(usize, usize)> {
     windows.iter().enumerate().find_map(|(number, window)| {
         let offset = span.ptr.addr().checked_sub(window.memory.address)?;
@@ -97,7 +98,7 @@ pub(crate) fn find(windows: &[Window], span: Span) -> Option<(usize, usize)> {
 }
 
 impl Window {
-    /// Takes the window from the library, within [`Handle::call`].
+    /// Deregisters the window. The caller is within [`Handle::call`].
     pub fn deregister(&self, handle: &Handle) -> Result<()> {
         let function = handle.library.api.ncclCommWindowDeregister;
         let Some(deregister) = function.filter(|_| self.raw != 0) else { return Ok(()) };

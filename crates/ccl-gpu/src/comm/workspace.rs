@@ -1,7 +1,7 @@
 //! A communicator's device memory: how it is divided, how peers map it, and when it is used again.
 //!
-//! It never goes back to the driver, which would wait for the whole device. It waits among the
-//! GPU's spares until every rank that could write to it has marked it as left.
+//! A workspace is never freed, since the driver would wait for the whole device. It becomes a
+//! spare, and is reused once every rank that had mapped it has cleared its own word in `mapped_by`.
 
 use std::ffi::c_int;
 use std::sync::Mutex;
@@ -17,20 +17,23 @@ use crate::kernels::{HEADER_BYTES, MAX_BLOCKS, MAX_SLOTS, PACK, THREADS, TILE_BY
 use crate::runtime::gpu::Gpu;
 use crate::runtime::log_failure;
 
-/// The parts of a workspace, which are the same on all ranks. The peer kernels' come first.
+/// The sizes of a workspace's parts, which are the same on all ranks. The peer kernels' part comes
+/// first, and the staging memory after it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WorkspaceLayout {
     world_size: usize,
-    /// The most threads of a push kernel, and blocks of a two-shot one; 0 without those kernels.
+    /// The most threads of a one-shot kernel, or 0 without the peer path.
     pub slots: usize,
+    /// The most blocks of a two-shot kernel, or 0 without the peer path.
     pub blocks: usize,
     /// The bytes of staging memory for each rank.
     pub chunk: usize,
 }
 
 impl WorkspaceLayout {
-    /// `processors` is how many of its GPU's a rank can count on, if peer kernels may be used. They
-    /// take half of those at most, so that they all fit at once beside the library's.
+    /// Chooses sizes within `limit` bytes. If the peer path may be used, `processors` is the number
+    /// of its GPU's processors that a rank can count on. The peer kernels take at most half of
+    /// those, so that all their blocks fit at once beside the library's.
     pub fn new(world_size: usize, processors: Option<usize>, limit: Option<usize>) -> Self {
         let processors = processors.map_or(0, |count| count.max(1));
         let wanted = Self {
@@ -52,19 +55,20 @@ impl WorkspaceLayout {
         self.peer_bytes() + self.world_size * self.chunk
     }
 
+    /// Returns the size of the peer kernels' part.
     pub fn peer_bytes(self) -> usize {
         let inboxes = 2 * self.world_size * self.slots * PACK;
         if self.slots == 0 { 0 } else { HEADER_BYTES + inboxes + self.blocks * TILE_BYTES }
     }
 }
 
-/// How other ranks of the host find a workspace.
+/// The information with which other ranks of the host map a workspace.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct WorkspaceAddress {
     process: u64,
     ordinal: c_int,
     start: usize,
-    /// For other processes.
+    /// The IPC handle, for ranks in other processes.
     handle: Result<Vec<u8>>,
 }
 
@@ -72,18 +76,21 @@ pub(crate) struct WorkspaceAddress {
 #[derive(Default)]
 struct SpareWorkspaces(Mutex<Vec<(Span, usize)>>);
 
-/// Dropping it says that none of this rank's work will touch it or the peers' again.
+/// One rank's workspace, and its mappings of the peers'. Drop it only when none of this rank's work
+/// will touch any of them again.
 pub(crate) struct Workspace<V: Vendor> {
     gpu: &'static Gpu<V>,
     memory: Span,
-    /// How much of its start peers expect to find with every bit set.
+    /// The size of the part at the start that peers expect to find with every bit set.
     peer_bytes: usize,
-    /// This rank and every rank's workspace, once kernels may write to them.
+    /// This rank's number and every rank's workspace, once kernels may write to them.
     shared: Option<(usize, Vec<Span>)>,
+    /// The workspaces that were mapped from other processes.
     imports: Vec<Span>,
 }
 
 impl<V: Vendor> Workspace<V> {
+    /// Takes a spare workspace of `bytes` bytes, or allocates one.
     pub fn new(gpu: &'static Gpu<V>, bytes: usize, peer_bytes: usize) -> Result<Self> {
         let is_free = |&(memory, ranks): &(Span, usize)| {
             let mut mapped_by = [0_u8; 32];
@@ -107,18 +114,18 @@ impl<V: Vendor> Workspace<V> {
         Ok(Self { gpu, memory, peer_bytes, shared: None, imports: Vec::new() })
     }
 
-    /// The memory through which the library's messages are staged. No peer touches it.
+    /// Returns the staging memory, which the library receives into. No peer touches it.
     pub fn staging(&self) -> Span {
         self.memory.part(self.peer_bytes..self.memory.bytes)
     }
 
-    /// Readies the workspace for peers' kernels. With every bit set, the inboxes are empty, and
-    /// the barriers' epochs wrap around in the self-test.
+    /// Readies the workspace for the peers' kernels, and returns its address for them. With every
+    /// bit set, the inboxes are empty, and the barriers' epochs wrap around during the self-test.
     pub fn export(&self) -> Result<WorkspaceAddress> {
         let (gpu, start) = (self.gpu, self.memory.ptr);
         // SAFETY: that part lies within the memory, which nothing uses yet.
         unsafe { gpu.fill_sync(start, u32::MAX, self.peer_bytes / 4) }?;
-        // SAFETY: it is a whole allocation.
+        // SAFETY: the memory is a whole allocation.
         let handle =
             gpu.enter_relaxed(|vendor| unsafe { vendor.export_memory(start) }).map(Vec::from);
         Ok(WorkspaceAddress {
@@ -141,7 +148,7 @@ impl<V: Vendor> Workspace<V> {
             }
             let handle = peer.handle.clone()?.try_into();
             let handle = handle.map_err(|_| Error::new(ErrorKind::Protocol, "a bad IPC handle"))?;
-            // SAFETY: the peer exported it, and keeps it until we mark it as left.
+            // SAFETY: the peer exported the memory, and keeps it until we clear our word there.
             let ptr = gpu.enter_relaxed(|vendor| unsafe { vendor.import_memory(handle) })?;
             self.imports.push(Span { ptr, bytes });
             Ok(Span { ptr, bytes })
@@ -149,7 +156,7 @@ impl<V: Vendor> Workspace<V> {
         addresses.iter().map(&mut map).collect()
     }
 
-    /// Notes that all ranks will run kernels on `all` the workspaces from now on.
+    /// Records that all ranks will run kernels on `all` the workspaces from now on.
     pub fn share(&mut self, rank: usize, all: Vec<Span>) {
         self.shared = Some((rank, all));
     }
@@ -164,7 +171,7 @@ impl<V: Vendor> Drop for Workspace<V> {
             log_failure(unsafe { gpu.fill_sync(workspace.ptr.wrapping_add(4 * rank), 0, 1) });
         }
         for import in &self.imports {
-            // SAFETY: it was imported, and is not used again.
+            // SAFETY: the memory was imported, and is not used again.
             log_failure(gpu.enter_relaxed(|vendor| unsafe { vendor.close_memory(import.ptr) }));
         }
         lock(&gpu.state(SpareWorkspaces::default).0).push((self.memory, all.len()));

@@ -1,4 +1,4 @@
-//! Compiled kernels on disk. A cache that is missing, damaged or read-only only costs time.
+//! Caches compiled kernels on disk. A cache that is missing, damaged or read-only only costs time.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -6,24 +6,27 @@ use std::{env, fs, io};
 
 use sha2::{Digest, Sha256};
 
-/// The place of one image. The file holds its checksum, and then the image.
+/// The cache file of one compiled image. It holds the image's checksum, and then the image.
 pub(super) struct Entry(Option<PathBuf>);
 
 impl Entry {
-    /// The entry for all that decides what the compiler gives, in the user's cache folder.
+    /// Returns the entry for `key` in the user's cache folder. The key must cover everything that
+    /// affects the compiler's output.
     pub fn new(key: &[&str]) -> Self {
         let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|at| at.is_absolute());
         let folder = chosen.or_else(|| Some(env::home_dir()?.join(".cache")));
         folder.map_or(Self(None), |folder| Self::within(&folder.join("ccl"), key))
     }
 
+    /// Returns the cached image, if it is there and intact.
     pub fn read(&self) -> Option<Vec<u8>> {
         let file = fs::read(self.0.as_ref()?).ok()?;
         let (checksum, image) = file.split_at_checked(Sha256::output_size())?;
         (*Sha256::digest(image) == *checksum).then(|| image.to_vec())
     }
 
-    /// Readers see the whole file or none of it, however many processes write at once.
+    /// Stores `image`. Readers see the whole file or none of it, however many processes write at
+    /// once.
     pub fn write(&self, image: &[u8]) {
         let Some(path) = &self.0 else { return };
         let write = || {

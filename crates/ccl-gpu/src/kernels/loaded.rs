@@ -11,6 +11,7 @@ use crate::kernels::program::{LoadedProgram, Program};
 use crate::kernels::wait_methods::WaitMethods;
 use crate::runtime::gpu::Gpu;
 
+/// The kernels of local.cu. An array has one kernel for each float dtype.
 pub(crate) struct LocalKernels {
     pub ordered_reduce: [Kernel; 4],
     pub norm: [Kernel; 3],
@@ -19,6 +20,7 @@ pub(crate) struct LocalKernels {
     write_word: Kernel,
 }
 
+/// The kernels of peer.cu. An array has one kernel for each float dtype.
 pub(crate) struct PeerKernels {
     pub one_shot: [Kernel; 3],
     pub two_shot_lamport: [Kernel; 3],
@@ -74,7 +76,7 @@ impl<V: Vendor> GpuKernels<V> {
         self.tokens.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
-    /// The kernels for `RANK_BOUNDS[variant]` ranks.
+    /// Returns the peer kernels for up to `RANK_BOUNDS[variant]` ranks.
     pub fn peer_kernels(&self, variant: usize, clusters: bool) -> Result<&PeerKernels> {
         let load = || {
             let program = LoadedProgram::load(
@@ -100,8 +102,9 @@ impl<V: Vendor> GpuKernels<V> {
         *self.wait_methods.get_or_init(|| WaitMethods::probe(self))
     }
 
-    /// Loads all that a communicator and its splits may need, where loading later could wait for a
-    /// rank in the same context. `ranks` is its size, if it may use the peer path.
+    /// Loads every program that a communicator and its splits may need. This is for ranks that
+    /// share a context, where loading later could wait for another rank's kernel. `ranks` is the
+    /// communicator's size, if it may use the peer path.
     pub fn preload(&self, ranks: Option<usize>, clusters: bool) {
         // Whoever needs the kernels gets the error.
         let _ = self.local_kernels().and_then(|_| self.token_kernels());
@@ -117,7 +120,7 @@ impl<V: Vendor> GpuKernels<V> {
     ///
     /// # Safety
     ///
-    /// The word and `stream` stay alive until it is done.
+    /// The word and `stream` stay alive until the write is done.
     pub unsafe fn write_word(&self, word: *mut u8, value: u32, stream: RawStream) -> Result<()> {
         #[repr(C)]
         struct WriteArguments(*mut u8, u32);

@@ -13,36 +13,40 @@ use ccl_core::{DType, Op};
 
 pub use program::Program;
 
-/// Loops over the ranks are unrolled, so few ranks get kernels of their own.
+/// The most ranks that each variant of the peer kernels serves. Loops over the ranks are unrolled,
+/// so small communicators get variants of their own.
 pub const RANK_BOUNDS: [usize; 3] = [2, 4, 8];
 
-/// The most blocks of a two-shot kernel, its threads in each, and the most that one takes at once.
+/// The most blocks of a two-shot kernel.
 pub(crate) const MAX_BLOCKS: usize = 64;
+/// The threads in a block of a two-shot kernel.
 pub(crate) const THREADS: usize = 512;
+/// The most bytes that a block of a two-shot kernel reduces at once.
 pub(crate) const TILE_BYTES: usize = 64 << 10;
-/// The threads of a kernel that plans, or that moves rows of tokens.
+/// The threads in a block of the kernels that plan or move tokens.
 pub(crate) const BLOCK: usize = 256;
-/// The most threads of a push kernel.
+/// The most threads of a one-shot kernel, each of which has a slot in the workspace.
 pub(crate) const MAX_SLOTS: usize = 32 << 10;
-/// What comes before the inboxes in a workspace.
+/// The bytes that come before the inboxes in a workspace; see `Workspace` in peer.cu.
 pub(crate) const HEADER_BYTES: usize = 128 + 128 * MAX_BLOCKS + 4 * MAX_SLOTS;
-/// Where a workspace has the word that lets kernels send.
+/// The offset in a workspace of `alive`, the word that lets kernels send.
 pub(crate) const ALIVE_OFFSET: usize = 32;
 /// The blocks in a cluster.
 pub(crate) const CLUSTER: usize = 8;
 /// The bytes that a thread moves at once.
 pub(crate) const PACK: usize = 16;
 
-/// The dtypes that have kernels, in the order of every list of them. Only the fold has f64.
+/// The dtypes that have kernels, in the order of every array of kernels. Only the ordered reduction
+/// has one for f64.
 const FLOATS: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
 
-/// The place of `dtype` in a list of kernels.
+/// Returns the index of `dtype` in an array of kernels.
 #[inline]
 pub(crate) fn float_index(dtype: DType) -> Option<usize> {
     FLOATS.iter().position(|&float| float == dtype)
 }
 
-/// `Norm` of norm.cu. All zeros is no norm.
+/// The host's side of `NormArguments` in norm.cu. All zeros means that there is no norm.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct NormArguments {

@@ -12,7 +12,7 @@ use crate::kernels::{
 };
 use crate::runtime::gpu::Gpu;
 
-/// What is compiled and loaded as one.
+/// A set of kernels that are compiled and loaded together.
 #[derive(Clone, Copy, Debug)]
 pub enum Program {
     /// The kernels that touch no other rank's memory.
@@ -21,7 +21,7 @@ pub enum Program {
     Tokens,
     /// The collectives among at most `max_ranks` ranks, which is one of [`RANK_BOUNDS`](super::BOUNDS).
     Peer {
-        /// The most ranks.
+        /// The most ranks that the kernels serve.
         max_ranks: usize,
         /// Whether a row of a fused norm is spread over a cluster of blocks.
         clusters: bool,
@@ -29,7 +29,7 @@ pub enum Program {
 }
 
 impl Program {
-    /// The whole text, for either vendor's compiler.
+    /// Returns the whole source, which either vendor's compiler accepts.
     pub fn source(self) -> String {
         let define = |(name, value): &(&str, usize)| format!("#define {name} {value}\n");
         let (constants, files): (&[_], &[_]) = match self {
@@ -107,7 +107,7 @@ impl<'a, V: Vendor> LoadedProgram<'a, V> {
         })
     }
 
-    /// The kernel `name` for each of the first `N` float types.
+    /// Looks up the kernel `name` for each of the first `N` dtypes in [`FLOATS`].
     pub fn kernel_per_dtype<const N: usize>(&self, name: &str) -> Result<[Kernel; N]> {
         let mut kernels = [Kernel(std::ptr::null_mut()); N];
         for (kernel, dtype) in kernels.iter_mut().zip(FLOATS) {
@@ -116,7 +116,8 @@ impl<'a, V: Vendor> LoadedProgram<'a, V> {
         Ok(kernels)
     }
 
-    /// Looking a kernel up also loads it, where the runtime would put that off until its launch.
+    /// Looks up a kernel. That also loads it, where the runtime would otherwise wait until its
+    /// first launch.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let name = CString::new(name).map_err(Error::other)?;
         // SAFETY: a module is never unloaded.

@@ -13,17 +13,19 @@ use crate::kernels::wait_methods::WaitMethods;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::poll;
 
-/// A communicator's semaphores, which must be kept until they are unregistered.
+/// A communicator's semaphores, mapped into the GPU. This value must be kept until they are
+/// unregistered.
 pub(crate) struct MappedSemaphores<V: Vendor> {
     gpu: &'static Gpu<V>,
     kernels: &'static GpuKernels<V>,
     semaphores: Semaphores,
-    /// Where the GPU reaches them, or 0.
+    /// The address at which the GPU reaches the semaphores, or 0 if they could not be mapped.
     address: usize,
     methods: WaitMethods,
 }
 
 impl<V: Vendor> MappedSemaphores<V> {
+    /// Maps `semaphores` into the GPU. If that fails, host functions do the waiting.
     pub fn new(kernels: &'static GpuKernels<V>, semaphores: Semaphores) -> Self {
         let (gpu, words) = (kernels.gpu, (*semaphores).as_ref());
         let (start, bytes) = (words.as_ptr().cast_mut().cast(), size_of_val(words));
@@ -57,7 +59,7 @@ impl<V: Vendor> MappedSemaphores<V> {
         }
     }
 
-    /// Captures `wait`, and then the clearing of `op_id_word`.
+    /// Captures `wait` into a graph, followed by the clearing of `op_id_word`.
     ///
     /// # Safety
     ///
@@ -69,7 +71,7 @@ impl<V: Vendor> MappedSemaphores<V> {
         stream: RawStream,
     ) -> Result<()> {
         unsafe extern "C" fn run(data: *mut c_void) {
-            // SAFETY: it is the pair that is leaked below.
+            // SAFETY: `data` is the pair that is leaked below.
             let (wait, semaphores) = unsafe { &*data.cast::<(SemaphoreWait, Semaphores)>() };
             wait_on_host(*wait, semaphores);
         }
@@ -87,10 +89,10 @@ impl<V: Vendor> MappedSemaphores<V> {
         }
     }
 
-    /// Waits for the whole device, and lets the memory be freed. Nothing is queued afterwards.
+    /// Unmaps the semaphores, which waits for the whole device. No wait may be queued afterwards.
     pub fn unregister(&self) {
         let start = (*self.semaphores).as_ref().as_ptr().cast_mut().cast();
-        // SAFETY: it was registered, and the call waits for the work that reads it.
+        // SAFETY: the memory was registered, and the call waits for the work that reads it.
         let unregister =
             || self.gpu.enter_relaxed(|vendor| unsafe { vendor.unregister_host(start) });
         if self.address == 0 || unregister().is_err() {
@@ -98,7 +100,7 @@ impl<V: Vendor> MappedSemaphores<V> {
         }
     }
 
-    /// Queues the usual wait as a host function that needs no allocation.
+    /// Queues the most common wait, for a value of 1, as a host function that needs no allocation.
     unsafe fn queue_host_wait_for_nonzero(&self, index: usize, stream: RawStream) -> Result<()> {
         unsafe extern "C" fn run(semaphore: *mut c_void) {
             // SAFETY: the semaphores are kept for as long as work may wait on them.
@@ -133,17 +135,17 @@ impl<V: Vendor> MappedSemaphores<V> {
     }
 }
 
-/// `Wait` of local.cu.
+/// The host's side of `WaitArguments` in local.cu.
 #[repr(C)]
 pub(super) struct WaitArguments {
     pub semaphore: usize,
     pub value: u64,
     pub released: u64,
-    /// The kernel gives up after so many looks.
+    /// The number of polls after which the kernel gives up.
     pub max_polls: u64,
-    /// A word to clear afterwards, or null.
+    /// A word to clear after the wait, or null.
     pub op_id_word: *mut u8,
-    /// Where the read time is, or 0.
+    /// The address of the read time, or 0 if the wait does not need one.
     pub read_time: usize,
     pub max_read_age: u64,
 }

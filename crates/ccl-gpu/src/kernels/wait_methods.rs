@@ -15,10 +15,11 @@ use crate::runtime::poll;
 /// delays the stream by tens of microseconds, and the others by two.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct WaitMethods {
-    /// The runtime's own wait, which is slow only in a graph.
+    /// Whether the runtime's own wait works. It is slow only in a graph.
     pub stream_wait: bool,
+    /// Whether our kernel `wait_for_semaphore` works.
     pub kernel: bool,
-    /// Whether that kernel has a clock, and so can judge a read time.
+    /// Whether that kernel has a clock, and so can tell how old a read time is.
     pub clock: bool,
 }
 
@@ -43,10 +44,10 @@ impl WaitMethods {
     }
 }
 
-/// How many looks a kernel takes in a self-test before it gives up, which is a few seconds.
+/// The number of polls after which a self-test's kernel gives up, which takes a few seconds.
 const TEST_POLLS: u64 = 1 << 22;
 
-/// The memory of the self-test: a whole page on any host.
+/// The memory of the self-tests, aligned so that it is whole pages on any host.
 #[derive(Default)]
 #[repr(C, align(65536))]
 struct TestPage {
@@ -86,7 +87,8 @@ fn test_wait_kernel<V: Vendor>(
     Err(Error::other("the kernel that waits has failed its self-test"))
 }
 
-/// Returns whether the kernel waits for a read time that is new or old, and not for a recent one.
+/// Returns whether the kernel has a working clock: it must block on its first read time and on an
+/// old one until that time advances, and must not block on a recent one.
 fn test_clock<V: Vendor>(
     kernels: &GpuKernels<V>,
     page: &TestPage,
@@ -95,7 +97,7 @@ fn test_clock<V: Vendor>(
     let op_id_word = address.wrapping_add(std::mem::offset_of!(TestPage, op_id));
     let read_time = address.addr() + std::mem::offset_of!(TestPage, read_time);
     let kernel = kernels.local_kernels()?.wait;
-    // Gives whether the wait ends within so many looks, in which the time may go on.
+    // Returns whether the wait ends within `max_polls`, while the read time `advances` or not.
     let ends = |max_polls, advances: bool| {
         let arguments = WaitArguments {
             max_polls,
@@ -117,7 +119,7 @@ fn test_clock<V: Vendor>(
     const HOUR: u64 = 3_600_000;
     page.read_time.store(HOUR, Relaxed);
     let calibrates = !ends(8, false)? && ends(TEST_POLLS, true)?;
-    // Without a clock, the lead is just the opposite of a time that the kernel has seen.
+    // Without a clock, the lead is just the negative of a read time that the kernel has seen.
     let seen = u64::from((page.clock_lead.load(Relaxed) as u32).wrapping_neg());
     let has_clock = !(HOUR..=page.read_time.fetch_add(HOUR, Relaxed)).contains(&seen);
     let passes_recent = ends(8, false)?;

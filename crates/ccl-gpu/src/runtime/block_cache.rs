@@ -1,8 +1,8 @@
-//! Plain device memory, for a GPU that has no usable pool.
+//! A caching allocator of plain device memory, for a GPU that has no usable pool.
 //!
 //! The driver's free waits for the whole device, and so possibly for a peer. A freed block is
-//! therefore kept for the next allocation of its size, and a thread gives back what exceeds the
-//! limit.
+//! therefore kept for the next allocation of its size, and a background thread frees the blocks
+//! that exceed the limit.
 
 use std::collections::{HashMap, VecDeque};
 use std::ptr::with_exposed_provenance_mut;
@@ -15,12 +15,12 @@ use crate::api::vendor::Vendor;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, log_failure, poll};
 
-/// Small blocks are a power of two, and larger ones a multiple of this.
+/// The size of a block is a power of two up to this size, and a multiple of this size above it.
 const GRANULE: usize = 2 << 20;
 /// How long an allocation that has run out of memory waits for the idle blocks to be freed.
 const TRIM_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One GPU's blocks.
+/// The blocks of one GPU.
 #[derive(Default)]
 pub(super) struct BlockCache {
     /// The size of each block that is in use, by its address.
@@ -29,11 +29,11 @@ pub(super) struct BlockCache {
     idle: VecDeque<(usize, usize)>,
     /// The most idle bytes that are kept.
     pub limit: usize,
-    /// How many idle bytes the thread that frees is to leave, while it runs.
+    /// While the background thread runs, the number of idle bytes at which it stops.
     target: Option<usize>,
 }
 
-/// Gives a block of zeros with room for `bytes`.
+/// Returns a block of zeros with room for `bytes`.
 pub(super) fn alloc<V: Vendor>(gpu: &'static Gpu<V>, bytes: usize) -> Result<*mut u8> {
     let size = match bytes {
         ..=GRANULE => bytes.next_power_of_two().max(512),
@@ -53,11 +53,11 @@ pub(super) fn alloc<V: Vendor>(gpu: &'static Gpu<V>, bytes: usize) -> Result<*mu
     Ok(block)
 }
 
-/// Takes `memory` back if it is a block, and returns whether it is.
+/// Returns `memory` to the cache if it is one of the cache's blocks, and says whether it is.
 ///
 /// # Safety
 ///
-/// No queued work uses it, and it is not used again.
+/// No queued work uses `memory`, and it is not used again.
 pub(super) unsafe fn free<V: Vendor>(gpu: &'static Gpu<V>, memory: *mut u8) -> bool {
     let Some(size) = lock(&gpu.blocks).used.remove(&memory.addr()) else { return false };
     // SAFETY: the caller's promise, and the block has that size.
@@ -70,6 +70,7 @@ pub(super) unsafe fn free<V: Vendor>(gpu: &'static Gpu<V>, memory: *mut u8) -> b
     true
 }
 
+/// Allocates a new block. If memory has run out, it frees the idle blocks and tries once more.
 fn malloc_or_make_room<V: Vendor>(gpu: &'static Gpu<V>, size: usize) -> Result<*mut u8> {
     let malloc = || gpu.enter_relaxed(|vendor| vendor.malloc(size));
     match malloc() {
@@ -85,7 +86,7 @@ fn malloc_or_make_room<V: Vendor>(gpu: &'static Gpu<V>, size: usize) -> Result<*
     }
 }
 
-/// Has a thread free idle blocks until at most `target` bytes are left.
+/// Makes the background thread free idle blocks until at most `target` bytes are left.
 fn trim<V: Vendor>(gpu: &'static Gpu<V>, cache: &mut BlockCache, target: usize) {
     let free_surplus = move || {
         let next = || lock(&gpu.blocks).next_surplus();
@@ -106,7 +107,8 @@ impl BlockCache {
         self.idle.iter().map(|&(_, size)| size).sum()
     }
 
-    /// Gives the next block to free, or notes that the thread has finished.
+    /// Returns the next block for the background thread to free, or records that the thread has
+    /// finished.
     fn next_surplus(&mut self) -> Option<usize> {
         self.target =
             self.target.filter(|&target| self.idle_bytes() > target && !exit::has_begun());

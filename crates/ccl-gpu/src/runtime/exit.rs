@@ -1,11 +1,14 @@
-//! Finishes the calls that peers need, and ends our threads in the vendor's libraries, before the
-//! process exits.
+//! The exit handler. Before the process exits, it finishes the calls that peers need, and waits for
+//! our threads to leave the vendor's libraries.
 //!
-//! `exit` runs those libraries' destructors with all other threads still running. A thread that is
-//! inside one may then crash the process, and HIP's own waits for every kernel. So a handler of ours
-//! comes first. It lets no such thread start, and waits a while for those that have, among which
-//! each communicator's watcher sees to its kernels. If one is left, no destructor runs at all.
-//! Nor does one if a call is left whose stream is held, since they would need it aborted.
+//! `exit` runs the destructors of those libraries while all other threads are still running. A
+//! thread that is inside a library may then crash the process, and HIP's destructor waits for every
+//! kernel. So our handler runs first. It lets no new thread into the libraries, and waits a while
+//! for the threads that hold an [`ExitGuard`]. Those include each communicator's watcher, which
+//! lets the communicator's kernels finish or aborts them.
+//!
+//! The process ends without running any destructor if such a thread remains, or if an unfinished
+//! call holds its stream, since the destructors would need that call aborted.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
@@ -22,24 +25,25 @@ use crate::runtime::poll;
 /// How long the exit waits for our threads. A teardown may be waiting for a graph that is never
 /// destroyed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The status in place of 0 after a failure that the program has not seen.
+/// The exit status that replaces 0 after a failure that the program has not seen.
 const UNSEEN_FAILURE: c_int = 70;
 
-/// The exit and a visitor each write their own and then read the other's, in one total order, so at
-/// least one sees the other.
+/// Whether the exit has begun, and the number of live guards. The handler and a new guard each
+/// write their own variable and then read the other's, in one total order, so at least one sees the
+/// other.
 static BEGUN: AtomicBool = AtomicBool::new(false);
 static GUARDS: AtomicUsize = AtomicUsize::new(0);
-/// The process that has the visitors, which a forked child is not. It orders nothing.
+/// The process whose threads hold the guards, which a forked child is not. It orders nothing.
 static OWNER_PID: AtomicU32 = AtomicU32::new(0);
-/// How many threads of set-ups that have failed are still running. It orders nothing.
+/// The number of threads of failed bootstraps that are still running. It orders nothing.
 static ABANDONED_THREADS: AtomicUsize = AtomicUsize::new(0);
 static COMMUNICATORS: Mutex<Vec<Weak<Health>>> = Mutex::new(Vec::new());
 
-/// A stay in the vendor's libraries or memory, which the exit waits for.
+/// Makes the exit wait while a thread uses the vendor's libraries or their memory.
 pub(crate) struct ExitGuard(());
 
 impl ExitGuard {
-    /// Fails once the exit has begun.
+    /// Takes a guard, or fails if the exit has begun.
     pub fn begin() -> Result<Self> {
         let guard = Self::nested();
         if has_begun() {
@@ -48,7 +52,8 @@ impl ExitGuard {
         Ok(guard)
     }
 
-    /// Begins one even during the exit, for a thread that is in another and keeps the exit waiting.
+    /// Takes a guard even during the exit. The calling thread must already hold one, which keeps
+    /// the exit waiting.
     pub fn nested() -> Self {
         GUARDS.fetch_add(1, Ordering::SeqCst);
         Self(())
@@ -61,19 +66,20 @@ impl Drop for ExitGuard {
     }
 }
 
+/// Returns whether the exit has begun, so that no new thread may enter the libraries.
 pub(crate) fn has_begun() -> bool {
     BEGUN.load(Ordering::SeqCst)
 }
 
-/// Has the exit see to the calls of a communicator.
+/// Makes the exit handler finish the calls of the communicator that has this `health`.
 pub(crate) fn add_communicator(health: &Arc<Health>) {
     let mut all = lock(&COMMUNICATORS);
     all.retain(|other| other.strong_count() > 0);
     all.push(Arc::downgrade(health));
 }
 
-/// Puts our handler ahead of all that the libraries have registered so far. They register more as
-/// they are first used. Each call costs a few bytes for good.
+/// Registers our handler again, so that it runs before all that the libraries have registered so
+/// far. They register more as they are first used. Each call leaks a few bytes.
 pub(crate) fn register_handler() {
     if OWNER_PID.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
         lock(&COMMUNICATORS).clear();
@@ -81,14 +87,14 @@ pub(crate) fn register_handler() {
     sys::on_exit(handle_exit);
 }
 
-/// Keeps our handler ahead while a thread that nobody waits for is still loading libraries. `wait`
-/// waits for that thread up to the time given, and returns whether it has ended.
+/// Keeps registering our handler while an abandoned thread may still be loading libraries. `wait`
+/// waits for that thread up to the time given, and returns whether the thread has ended.
 pub(crate) fn keep_handler_first(wait: impl Fn(Duration) -> bool + Send + 'static) {
     const MAX_INTERVAL: Duration = Duration::from_secs(10);
     register_handler();
     ABANDONED_THREADS.fetch_add(1, Ordering::Relaxed);
     let _ = std::thread::Builder::new().name("ccl-gpu-exit".into()).spawn(move || {
-        // It may never end, so the pauses grow.
+        // The thread may never end, so the intervals grow.
         let mut interval = Duration::from_millis(10);
         while !wait(interval) {
             register_handler();
@@ -98,8 +104,9 @@ pub(crate) fn keep_handler_first(wait: impl Fn(Duration) -> bool + Send + 'stati
     });
 }
 
-/// Leaves no gap in [`keep_handler_first`] if it is this thread that exits: its destructors run first of
-/// all.
+/// Registers our handler once more when the calling thread ends, if a thread has been abandoned.
+/// `exit` runs its caller's thread-local destructors before any handler, so for this thread
+/// [`keep_handler_first`] has no gap.
 pub(crate) fn register_handler_at_thread_end() {
     struct Registrar;
     impl Drop for Registrar {
@@ -135,8 +142,8 @@ extern "C" fn handle_exit(status: c_int, _: *mut c_void) {
     sys::exit_now(String::new(), status)
 }
 
-/// Runs `step` for each communicator, and returns whether all gave true in time. Other threads do
-/// it, since this one's state in the runtime has been destroyed.
+/// Runs `step` for each communicator, and returns whether every run returned true in time. The runs
+/// are on new threads, since the exiting thread's state in the runtime has been destroyed.
 fn for_each(
     all: &[Arc<dyn Peers>],
     timeout: Duration,
@@ -151,7 +158,8 @@ fn for_each(
         && threads.into_iter().all(|thread| matches!(thread.join(), Ok(true)))
 }
 
-/// Waits for a communicator's calls, and ends the process if they fail unseen.
+/// Waits for a communicator's calls. If they fail and the program has not seen the error, it prints
+/// the diagnosis and ends the process.
 fn finish_calls(peers: &dyn Peers, status: c_int) -> bool {
     let Some(report) = peers.finish_for_exit(status == 0) else { return true };
     peers.close_trace();

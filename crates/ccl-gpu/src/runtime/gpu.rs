@@ -1,4 +1,4 @@
-//! What the process keeps for each GPU, however many ranks use it, and how a thread enters it.
+//! The process's state for each GPU, which all ranks on that GPU share.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -18,37 +18,42 @@ use crate::runtime::block_cache::{self, BlockCache};
 use crate::runtime::exit::{self, ExitGuard};
 use crate::runtime::{log_failure, poll};
 
-/// The unused memory that is kept, so that small buffers come and go without the driver.
+/// The amount of unused memory that is kept, so that small buffers are allocated and freed without
+/// the driver.
 const RESERVE_BYTES: usize = 64 << 20;
-/// NCCL's init searches the topology recursively on the calling thread, and counts on this much.
+/// The stack size of our threads. NCCL's init searches the topology recursively on the calling
+/// thread, and needs this much.
 const STACK_BYTES: usize = 8 << 20;
 
+/// A closure that a stream runs on the host.
 pub(crate) type HostWork = Box<dyn FnOnce() + Send>;
 
+/// One GPU, from its first use until the process ends.
 pub(crate) struct Gpu<V: Vendor> {
     pub vendor: &'static V,
     pub ordinal: c_int,
     pub info: DeviceInfo,
-    /// Serves buffers where there is no pool.
+    /// The cache that buffers come from if there is no pool.
     pub(super) blocks: Mutex<BlockCache>,
     /// The address and the owner of each buffer that another allocator made; see [`Self::adopt`].
     adopted: Mutex<Vec<(usize, Box<dyn Send>)>>,
     /// The values that [`Self::state`] has made, one of each type.
     states: Mutex<Vec<&'static (dyn Any + Send + Sync)>>,
     context: Context,
-    /// Carries allocations and host copies, and so never waits for a peer. It is urgent, because
-    /// HIP lets streams of one priority share a hardware queue.
+    /// The private stream, for allocations and host copies. It never waits for a peer. It has high
+    /// priority, because HIP lets streams of one priority share a hardware queue.
     stream: RawStream,
-    /// Only waits for events and records others. It is made on first use.
+    /// A stream that only waits for events and records others. It is made on first use.
     event_stream: OnceLock<Result<RawStream>>,
-    /// Our own, since in the default pool we could be made to wait for an engine's streams.
+    /// A memory pool of our own. In the default pool, an allocation could be made to wait for an
+    /// engine's streams.
     pool: Option<Pool>,
-    /// The address of two bytes, which calls that carry no data send and overwrite with zeros.
+    /// The address of two zero bytes, for calls that carry no data, such as a barrier.
     scratch: usize,
 }
 
 impl<V: Vendor> Gpu<V> {
-    /// The GPU with this ordinal, which is in range.
+    /// Returns the GPU with this ordinal, which must be in range, and opens it on first use.
     pub fn get(vendor: &'static V, ordinal: c_int) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static (dyn Any + Send + Sync)>> = Mutex::new(Vec::new());
         let mut open = lock(&OPEN);
@@ -88,14 +93,14 @@ impl<V: Vendor> Gpu<V> {
         }
         let result = calls(self.vendor);
         if before != self.context {
-            // SAFETY: it was current a moment ago.
+            // SAFETY: that context was current a moment ago.
             log_failure(unsafe { self.vendor.set_context(before) });
         }
         result
     }
 
-    /// As [`enter`](Self::enter), for calls that would otherwise invalidate a graph capture that
-    /// is under way on any thread.
+    /// Runs `calls` as [`enter`](Self::enter) does, in the relaxed capture mode. This is for calls
+    /// that would otherwise invalidate a graph capture that is under way on any thread.
     pub fn enter_relaxed<T>(&self, calls: impl FnOnce(&V) -> Result<T>) -> Result<T> {
         self.enter(|vendor| {
             let before = vendor.swap_capture_mode(CaptureMode::RELAXED)?;
@@ -105,12 +110,13 @@ impl<V: Vendor> Gpu<V> {
         })
     }
 
-    /// Starts a thread that nobody joins, for vendor calls that may never return. It is a [`ExitGuard`].
+    /// Starts a detached thread in the GPU's context, for vendor calls that may never return. The
+    /// thread holds an [`ExitGuard`].
     pub fn spawn(&'static self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
         self.spawn_guarded(ExitGuard::begin()?, name, work)
     }
 
-    /// As [`spawn`](Self::spawn), with a visit that has begun.
+    /// Starts a thread as [`spawn`](Self::spawn) does, with a guard that the caller already has.
     pub fn spawn_guarded(
         &'static self,
         guard: ExitGuard,
@@ -128,6 +134,7 @@ impl<V: Vendor> Gpu<V> {
         thread.map(drop).map_err(|error| Error::io("cannot start a thread", error))
     }
 
+    /// Allocates a buffer of zeros, from the pool if possible and otherwise from the block cache.
     pub fn alloc(&'static self, bytes: usize) -> Result<*mut u8> {
         // SAFETY: the pool and the stream are never released.
         let take =
@@ -160,7 +167,7 @@ impl<V: Vendor> Gpu<V> {
         log_failure(self.run_sync(|vendor, stream| unsafe { vendor.free_async(memory, stream) }));
     }
 
-    /// Copies to or from the host, and waits for that alone.
+    /// Copies to or from the host, and waits for that copy alone.
     ///
     /// # Safety
     ///
@@ -173,7 +180,7 @@ impl<V: Vendor> Gpu<V> {
         self.run_sync(|vendor, stream| unsafe { vendor.copy(from, to, bytes, stream) })
     }
 
-    /// Sets `count` words to `value`, and waits for that alone.
+    /// Sets `count` 32-bit words to `value`, and waits for that fill alone.
     ///
     /// # Safety
     ///
@@ -209,7 +216,8 @@ impl<V: Vendor> Gpu<V> {
     ///
     /// `stream` is live.
     pub unsafe fn run_on_host(&self, work: HostWork, stream: RawStream) -> Result<()> {
-        // The driver gets only a key: a capture that another library begins meanwhile would repeat it.
+        // The driver gets a key and not the closure: if another library begins a capture meanwhile,
+        // the graph would call the function again.
         static PENDING: Mutex<BTreeMap<usize, HostWork>> = Mutex::new(BTreeMap::new());
         static KEYS: AtomicUsize = AtomicUsize::new(0);
         fn take(key: *mut c_void) -> Option<HostWork> {
@@ -227,7 +235,7 @@ impl<V: Vendor> Gpu<V> {
         queued.inspect_err(|_| drop(take(key)))
     }
 
-    /// Gives a stream on which one event can be made to stand for another.
+    /// Returns the stream for copying events: it waits for one event, and then records another.
     pub fn event_stream(&self) -> Result<RawStream> {
         let create =
             || self.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1));
@@ -249,6 +257,8 @@ impl<V: Vendor> Gpu<V> {
         })
     }
 
+    /// Waits up to `timeout` for `event`, and returns whether it is complete.
+    ///
     /// # Safety
     ///
     /// `event` is live.
@@ -257,7 +267,8 @@ impl<V: Vendor> Gpu<V> {
         self.enter_relaxed(|vendor| poll(timeout, || unsafe { vendor.is_complete(event) }))
     }
 
-    /// Releases `stream` once its work is done. HIP's own call would wait for that, and so for peers.
+    /// Releases `stream` once its work is done, in the background if necessary. HIP's own call
+    /// would block until then, and so would wait for peers.
     ///
     /// # Safety
     ///
@@ -280,11 +291,12 @@ impl<V: Vendor> Gpu<V> {
         self.spawn("ccl-gpu-stream", move || log_failure(destroy(self.vendor)))
     }
 
-    /// Stops handing memory back to the driver, which may wait for a peer's kernel to do so.
+    /// Stops returning freed memory to the driver, whose free may wait for a peer's kernel.
     pub fn keep_memory(&self) -> Result<()> {
         self.set_reserve(usize::MAX)
     }
 
+    /// Returns the address of the two scratch bytes.
     pub fn scratch(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.scratch)
     }
@@ -316,6 +328,7 @@ impl<V: Vendor> Gpu<V> {
         Ok(gpu)
     }
 
+    /// Sets how many unused bytes the pool and the block cache keep.
     fn set_reserve(&self, bytes: usize) -> Result<()> {
         lock(&self.blocks).limit = bytes;
         let Some(pool) = self.pool else { return Ok(()) };
@@ -323,7 +336,8 @@ impl<V: Vendor> Gpu<V> {
         self.enter_relaxed(|vendor| unsafe { vendor.set_pool_reserve(pool, bytes as u64) })
     }
 
-    /// Lets `peer` address our buffers. Pools ignore the peer access that covers plain memory.
+    /// Lets `peer` address this GPU's buffers. A pool ignores the peer access that covers plain
+    /// memory, and has to be shared by itself.
     fn share_with(&self, peer: &Self) -> Result<()> {
         if !self.vendor.can_access(peer.ordinal, self.ordinal)? {
             return Ok(());
@@ -337,7 +351,7 @@ impl<V: Vendor> Gpu<V> {
         })
     }
 
-    /// Queues work on the private stream and waits for it.
+    /// Runs `queue` with the private stream, and waits for the work that it has queued there.
     pub fn run_sync(&self, queue: impl FnOnce(&V, RawStream) -> Result<()>) -> Result<()> {
         self.enter_relaxed(|vendor| {
             // SAFETY: the stream is never released.

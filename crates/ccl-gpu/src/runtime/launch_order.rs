@@ -1,8 +1,8 @@
-//! Orders a sequence of calls across the graphs that a program captures and launches by itself.
+//! Orders the calls of a lane across the graphs that a program captures and launches by itself.
 //!
-//! A graph gets two nodes, however many calls it has: one that waits for the sequence's event, and
-//! one that records it. Nobody tells us when the capture ends, so the second is moved behind each new
-//! call. An edge from every call would make launches far slower.
+//! A graph gets two nodes, however many calls it has: one waits for the lane's event, and one
+//! records that event. Nothing tells us when the capture ends, so the record node is moved behind
+//! each new call. An edge from every call would make launches far slower.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -14,19 +14,20 @@ use ccl_core::{LaunchOrder, RawEvent, RawStream, Result};
 use crate::api::vendor::{GraphDefinition, Node, PER_THREAD_STREAM, Vendor};
 use crate::runtime::gpu::Gpu;
 
-/// How many captures of one sequence may be open at once.
+/// The most captures of one lane that may be open at once.
 const MAX_CAPTURES: usize = 256;
 
+/// A lane's event, and its nodes in each graph that is being captured.
 pub(crate) struct EventNodes<V: Vendor> {
     gpu: &'static Gpu<V>,
     event: RawEvent,
     /// The stream through which the event is copied.
     copy_stream: RawStream,
-    /// The most recently used comes first.
+    /// The recent captures, with the most recently used first.
     captures: Mutex<VecDeque<CaptureNodes>>,
 }
 
-/// The sequence's part in one graph.
+/// The lane's nodes in one graph.
 struct CaptureNodes {
     id: u64,
     graph: GraphDefinition,
@@ -43,7 +44,8 @@ impl<V: Vendor> EventNodes<V> {
         Ok(Self { gpu, event, copy_stream: gpu.event_stream()?, captures: Mutex::default() })
     }
 
-    /// Runs `change` on the capture that `stream` is in. A new one also waits for `earlier`.
+    /// Runs `change` on the nodes of the capture that `stream` is in. If the lane is new to that
+    /// capture, the graph is also made to wait for `earlier`.
     unsafe fn change(
         &self,
         stream: RawStream,
@@ -67,6 +69,7 @@ impl<V: Vendor> EventNodes<V> {
         })
     }
 
+    /// Adds the wait nodes and the record node to `graph`.
     unsafe fn add_nodes(
         &self,
         id: u64,
@@ -122,7 +125,7 @@ impl<V: Vendor> LaunchOrder for EventNodes<V> {
     }
 
     unsafe fn copy_event(&self, copy: RawEvent) -> Result<()> {
-        // SAFETY: the caller passes a live event, and ours and the stream are never released.
+        // SAFETY: the caller passes a live event; our event and the stream are never released.
         self.gpu.enter_relaxed(|vendor| unsafe {
             vendor.queue_wait(self.event, self.copy_stream)?;
             vendor.record_event(copy, self.copy_stream)
@@ -130,6 +133,7 @@ impl<V: Vendor> LaunchOrder for EventNodes<V> {
     }
 }
 
+/// Identifies a stream. The per-thread default stream has one handle for many streams.
 fn stream_key(stream: RawStream) -> (RawStream, Option<ThreadId>) {
     (stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))
 }

@@ -11,8 +11,9 @@ use ccl_core::Result;
 
 use crate::api::vendor::Vendor;
 
-/// Asks until `done` says so or `timeout` passes, and returns the last answer. It spins briefly,
-/// then sleeps for an eighth of the time so far, which bounds what sleeping adds to the wait.
+/// Calls `done` until it returns true or `timeout` passes, and returns its last answer. The thread
+/// spins briefly, and then sleeps for an eighth of the time so far, which bounds what sleeping adds
+/// to the wait.
 pub(crate) fn poll(timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
     const SPIN: Duration = Duration::from_micros(100);
     const LONGEST_SLEEP: Duration = Duration::from_millis(25);
@@ -30,14 +31,14 @@ pub(crate) fn poll(timeout: Duration, mut done: impl FnMut() -> Result<bool>) ->
     Ok(true)
 }
 
-/// For a failure that no caller could act on.
+/// Logs a failure that no caller could act on.
 pub(crate) fn log_failure<T>(result: Result<T>) {
     if let Err(error) = result {
         tracing::warn!("{error}");
     }
 }
 
-/// The variables that hide devices, as they stand. Only the vendor knows how to read them.
+/// Quotes the environment variables that hide devices. Only the vendor knows how to interpret them.
 pub(crate) fn describe_visibility<V: Vendor>() -> String {
     let describe = |name: &&str| match std::env::var_os(name) {
         Some(value) => format!("{name}={value:?}"),

@@ -1,4 +1,5 @@
-//! Finding a vendor's library: where the user says, in the process, by soname, in usual folders.
+//! Finds a vendor's library: at the path that the user gives, among the libraries already loaded,
+//! by soname, or in the usual folders, in that order.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -7,31 +8,32 @@ use ccl_core::{Error, ErrorKind, Result};
 
 use crate::api::shared_object::SharedObject;
 
-/// How to find one library.
+/// The names and places under which one library may be found.
 #[derive(Clone, Copy, Debug)]
 pub struct Search {
-    /// What messages call it.
+    /// The name of the library in error messages.
     pub name: &'static str,
-    /// The variable that gives its file or folder.
+    /// The environment variable that gives the library's file or folder.
     pub variable: Option<&'static str>,
-    /// Its file names, best first.
+    /// The library's file names, in order of preference.
     pub sonames: &'static [&'static str],
-    /// A symbol that every version exports.
+    /// A symbol that every version of the library exports.
     pub marker: &'static str,
-    /// Where it is usually installed; `None` if only the system's loader should look.
+    /// The folders where the library is usually installed, or `None` if only the system's loader
+    /// should look for it.
     pub folders: Option<Folders>,
-    /// What to do if it is missing.
+    /// The advice in the error for a missing library.
     pub advice: &'static str,
 }
 
-/// A vendor's usual folders.
+/// The folders in which a vendor's libraries are usually installed.
 #[derive(Clone, Copy, Debug)]
 pub struct Folders {
-    /// Variables that give the root of the toolkit.
+    /// The environment variables that give the root of the toolkit.
     pub root_variables: &'static [&'static str],
     /// The toolkit's default root.
     pub root: &'static str,
-    /// Folders within Python's `site-packages`.
+    /// The folders of the vendor's wheels, relative to Python's `site-packages`.
     pub wheels: &'static [&'static str],
 }
 
@@ -47,7 +49,7 @@ impl Search {
         chosen.is_some_and(|path| !path.is_empty()) || self.load(None).is_ok()
     }
 
-    /// As [`load`](Self::load), in the given environment.
+    /// Loads the library as [`load`](Self::load) does, but reads variables from `env`.
     pub fn load_in(&self, explicit: Option<&Path>, env: Environment<'_>) -> Result<SharedObject> {
         let env = &|name: &str| env(name).map(trimmed).filter(|value| !value.is_empty());
         if let Some(path) = explicit {
@@ -76,6 +78,7 @@ impl Search {
         })
     }
 
+    /// Loads the file or folder that the user named in `source`.
     fn load_chosen(&self, path: &Path, source: &str) -> Result<SharedObject> {
         let found = if path.is_dir() {
             self.first_of(self.sonames.iter().map(|soname| path.join(soname)))
@@ -92,7 +95,7 @@ impl Search {
         self.sonames.iter().map(|soname| folder.join(soname)).filter(|file| file.exists())
     }
 
-    /// The first that loads, or why each did not.
+    /// Loads the first of `names` that can be loaded, or returns the reason why each cannot.
     fn first_of(&self, names: impl Iterator<Item = PathBuf>) -> Result<SharedObject, String> {
         let mut reasons = Vec::new();
         for name in names {
@@ -110,11 +113,12 @@ impl Search {
     }
 }
 
-/// Gives the value of a variable.
+/// A function that returns the value of an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 impl Folders {
-    /// The toolkit's folders, then conda's, then those of each Python installation in sight.
+    /// Lists the toolkit's folders, then conda's, then the wheels of each Python installation that
+    /// the environment points to.
     fn list(&self, env: Environment<'_>) -> Vec<PathBuf> {
         let path = |name: &str| env(name).map(PathBuf::from);
         let paths =
@@ -142,7 +146,8 @@ impl Folders {
     }
 }
 
-/// Where the loader looks. It stops at the first file with a soname, which may be our front end.
+/// Lists the folders that the system's loader searches. The loader stops at the first file with a
+/// soname, which may be our own `libccl_nccl.so`, so the others have to be tried by hand.
 fn loader_folders(env: Environment<'_>) -> Vec<PathBuf> {
     let multiarch = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
     let system = ["/usr/local/lib", &multiarch, "/usr/lib64", "/usr/lib"].map(PathBuf::from);

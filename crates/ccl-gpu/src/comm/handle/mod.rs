@@ -1,6 +1,9 @@
-//! The life of a vendor's communicator: init, calls under its lock, watching, abort and teardown.
+//! Owns the library's communicator, the `ncclComm_t`: its init, and the lock that every call takes.
 //!
-//! Only the watcher frees the handle, and only once no call holds the lock or can start.
+//! [`owner`] begins teardown, and [`watcher`] polls for errors and then aborts or destroys the
+//! communicator.
+//!
+//! Only the watcher frees the `ncclComm_t`, and only once no call holds the lock or can start.
 
 mod owner;
 mod watcher;
@@ -25,48 +28,56 @@ use crate::comm::teardown::TeardownGuard;
 use crate::comm::window::Window;
 use crate::runtime::{exit, poll};
 
-/// How often the watcher asks the library for errors. Teardown's deadlines are counted in these,
-/// since the clock also runs while this process is stopped.
+/// How often the watcher asks the library for errors. Teardown's deadlines are counted in these
+/// intervals, since the clock also runs while this process is stopped.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long dropping waits for teardown, which then goes on in the background. The library waits
 /// for graphs that captured the communicator and for peers on this host, and either may be waiting
 /// for the thread that drops.
 pub(crate) const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(5);
-/// The same after a failure, when there is no work left to finish.
+/// How long dropping waits for teardown after a failure, when there is no work left to finish.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The library's communicator, and all that must live as long as its kernels may run.
 pub(crate) struct Handle {
     pub library: &'static Library,
     pub health: Arc<Health>,
     pub signals: Signals,
     pub windows: Mutex<Vec<Window>>,
-    /// Dropped after the library's communicator, if it is certain that no kernel is still to come.
+    /// The workspaces. They are dropped after the library's communicator if it is certain that no
+    /// kernel is still to come, and are leaked otherwise.
     workspaces: Mutex<Vec<ManuallyDrop<Box<dyn Send>>>>,
-    /// Frees the semaphores. It owns them, so it is leaked unless it has run.
+    /// The function that frees the semaphores. It owns them, so it is leaked unless it has run.
     free_semaphores: Mutex<Option<ManuallyDrop<Cleanup>>>,
     /// Whether a graph, which may be replayed at any time, has captured a call. It is set by a
     /// call and read once there are no more, which the lock of `calls` orders.
     captured: AtomicBool,
     name: String,
-    /// Release and acquire hand the watcher a handle whose init is still running.
+    /// The `ncclComm_t`. Release and acquire hand it to the watcher while its init is still
+    /// running.
     raw: AtomicPtr<c_void>,
-    /// Set by init, before other threads have the communicator; orders nothing.
+    /// Whether the library's calls return before they are queued. Init sets it before other threads
+    /// have the communicator, so it orders nothing.
     non_blocking: AtomicBool,
+    /// The lock that is held during every call of the library on this communicator.
     calls: Mutex<()>,
-    /// Whether finalising has begun, the one call whose deadline the watcher keeps. It is in one
-    /// total order with the start of the exit, so the watcher never winds down beside that call.
+    /// Whether `ncclCommFinalize` has begun, the one call whose deadline the watcher keeps. The
+    /// flag is in one total order with the start of the exit, so the watcher never drains the
+    /// communicator during that call.
     finalizing: AtomicBool,
     /// Whether the last call has been made. The lock of `calls` orders it.
     closed: AtomicBool,
     /// The health of every communicator in the current call, if there are several.
     batch: Mutex<Vec<Arc<Health>>>,
     phase: Mutex<Phase>,
+    /// Is notified when the phase changes or the health fails.
     changed: Condvar,
     teardown: Option<TeardownGuard>,
 }
 
 type Cleanup = Box<dyn FnOnce() + Send>;
 
+/// How far teardown has come.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
     Open,
@@ -75,7 +86,7 @@ enum Phase {
 }
 
 impl Handle {
-    /// Makes the vendor's communicator on the current device. It waits for the other ranks.
+    /// Makes the library's communicator on the current device, which waits for the other ranks.
     pub fn init(&self, id: ncclUniqueId, rank: usize, world_size: usize) -> Result<()> {
         let (library, rank, size) = (self.library, rank as c_int, world_size as c_int);
         let mut config = ncclConfig_t::blocking();
@@ -125,8 +136,9 @@ impl Handle {
         queue().map_err(|error| Self::fail(handles, error))
     }
 
-    /// As [`fail`](Self::fail), after calls on the user's memory, with no lock held. Until it is
-    /// aborted, a non-blocking library may yet launch them, after the event that guards that memory.
+    /// Fails every communicator as [`fail`](Self::fail) does, after calls on the user's memory, and
+    /// waits for the abort of those that are non-blocking. Until its abort, such a library may
+    /// still launch the calls, after the event that guards that memory. The caller holds no lock.
     #[cold]
     pub fn fail_queueing(handles: &[&Self], error: Error) -> Error {
         let cause = Self::fail(handles, error);
@@ -156,36 +168,36 @@ impl Handle {
         *lock(&self.free_semaphores) = Some(ManuallyDrop::new(Box::new(free)));
     }
 
-    /// Says that a graph has captured one of the communicator's calls.
+    /// Records that a graph has captured one of the communicator's calls.
     pub fn note_capture(&self) {
         self.captured.store(true, Ordering::Relaxed);
     }
 
-    /// Returns whether a graph has captured one of its calls.
+    /// Returns whether a graph has captured one of the communicator's calls.
     pub fn is_captured(&self) -> bool {
         self.captured.load(Ordering::Relaxed)
     }
 
-    /// Says that set-up is over.
+    /// Records that bootstrap is over.
     pub fn open(self: &Arc<Self>) {
         if let Some(teardown) = &self.teardown {
             teardown.open(self);
         }
     }
 
-    /// Keeps calls from starting until the result is dropped, if none is running or can be
-    /// replayed.
+    /// Keeps calls from starting until the result is dropped. Returns `None` if a call is running,
+    /// or a graph could replay one.
     pub fn pause_if_idle(&self) -> Option<MutexGuard<'_, ()>> {
         self.try_lock_calls().filter(|_| !self.is_captured() && !self.health.has_unfinished_calls())
     }
 
-    /// The vendor's handle, which is live within [`call`](Self::call).
+    /// Returns the `ncclComm_t`, which is live within [`call`](Self::call).
     #[inline]
     pub fn raw(&self) -> ncclComm_t {
         self.raw.load(Ordering::Acquire)
     }
 
-    /// Whether the library may launch work from a thread of its own.
+    /// Returns whether the library may launch work from a thread of its own.
     #[inline]
     pub fn is_non_blocking(&self) -> bool {
         self.non_blocking.load(Ordering::Relaxed)
@@ -224,15 +236,17 @@ impl Handle {
         handles.iter().try_for_each(|handle| handle.health.check())
     }
 
+    /// Waits until a non-blocking library has queued the work of every handle.
     #[cold]
     fn wait_until_queued(handles: &[&Self]) -> Result<bool> {
-        // A deadline that passes fails the health.
+        // No timeout is needed, since a deadline that passes fails the health.
         poll(Duration::MAX, || {
             Self::check_all(handles)?;
             handles.iter().try_fold(true, |done, handle| Ok(done & !handle.in_progress()?))
         })
     }
 
+    /// Locks every handle of a batch, and tells each which communicators must fail with it.
     fn lock_batch<'a>(batch: &[&'a Self]) -> SmallVec<[BatchGuard<'a>; 4]> {
         let take = |handle: &&'a Self| {
             let guard = lock(&handle.calls);
@@ -250,7 +264,8 @@ impl Handle {
         }
     }
 
-    /// Asks the library for the state of the communicator. The caller holds the lock.
+    /// Returns whether the library is still queueing work, or the communicator's asynchronous
+    /// error. The caller holds the lock.
     fn in_progress(&self) -> Result<bool> {
         let (library, raw, mut state) = (self.library, self.raw(), ncclSuccess);
         if raw.is_null() {
@@ -264,7 +279,8 @@ impl Handle {
             .map_err(|e| e.context(format_args!("{:?}", self.name)))
     }
 
-    /// Waits for queued work as a call like any other, which the watcher can still abort.
+    /// Waits for the queued work with `ncclCommFinalize`. That is a call like any other, so the
+    /// watcher can still abort it.
     fn finalize(&self) {
         if let Some(teardown) = &self.teardown {
             teardown.wait_until_safe();
@@ -302,7 +318,7 @@ impl Handle {
     }
 }
 
-/// The hold on a communicator of a call that spans several.
+/// The lock of one communicator, held by a call that spans several.
 struct BatchGuard<'a> {
     batch: &'a Mutex<Vec<Arc<Health>>>,
     _guard: MutexGuard<'a, ()>,

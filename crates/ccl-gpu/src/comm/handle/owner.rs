@@ -14,7 +14,7 @@ use crate::comm::teardown::TeardownGuard;
 use crate::runtime::exit;
 use crate::runtime::gpu::Gpu;
 
-/// Keeps a communicator open; dropping it tears the communicator down.
+/// Keeps a communicator open. Dropping the owner tears the communicator down.
 pub(crate) struct Owner<V: Vendor> {
     pub gpu: &'static Gpu<V>,
     pub handle: Arc<Handle>,
@@ -38,11 +38,11 @@ impl<V: Vendor> Owner<V> {
         Ok(Self { gpu, handle, teardown_once: Once::new() })
     }
 
-    /// Tears the communicator down, or says at the deadline that the library has not.
+    /// Tears the communicator down, and fails if the library has not finished by the deadline.
     pub fn close(&self) -> Result<()> {
         let Handle { health, library, name, teardown, .. } = &*self.handle;
         self.tear_down(Duration::MAX);
-        // Ranks that share a process put teardown off, and so cannot wait for it.
+        // Ranks that share a process defer teardown, and so cannot wait for it.
         if *lock(&self.handle.phase) == Phase::Freed || teardown.is_some() {
             return health.check();
         }
@@ -55,7 +55,8 @@ impl<V: Vendor> Owner<V> {
         Err(health.fail(health.explain(Error::new(ErrorKind::Timeout, message))))
     }
 
-    /// Begins teardown, and waits for it up to `timeout` and the timeout. Only the first call does.
+    /// Begins teardown, and waits for it up to the shorter of `timeout` and the communicator's
+    /// timeout. Later calls do nothing.
     fn tear_down(&self, timeout: Duration) {
         let (handle, timeout) = (&self.handle, timeout.min(self.handle.health.timeout()));
         self.teardown_once.call_once(|| {

@@ -1,12 +1,12 @@
 //! The watcher: a thread for each communicator that polls for errors, and then aborts or destroys it.
 //!
-//! Calls block. The library's non-blocking mode starts a thread for each one, and before 2.22 keeps
-//! pointers into the threads that made earlier calls. A call can therefore be stuck inside the
-//! library, connecting to a peer. The watcher gets it out with an abort inside a group, which stops
-//! everything at once and frees the handle only when the group ends: after the call has left. Older
-//! libraries free at once, so there the abort waits for the call.
+//! We use the library's blocking mode. Its non-blocking mode starts a thread for each call, and
+//! before 2.22 keeps pointers into the threads that made earlier calls. A call can therefore be
+//! stuck inside the library, connecting to a peer. The watcher gets it out with an abort inside a
+//! group, which stops everything at once but frees the communicator only when the group ends, after
+//! the call has returned. Older libraries free at once, so there the abort waits for the call.
 //!
-//! `NCCL_COMM_BLOCKING=0` overrides our choice. A call then polls, and leaves by itself.
+//! `NCCL_COMM_BLOCKING=0` overrides our choice. A call then polls, and returns by itself.
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
@@ -21,7 +21,7 @@ use crate::comm::senders::Senders;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, log_failure, poll};
 
-/// How long the calls that an exit has not waited for may go on.
+/// How long the calls that the exit has not waited for may go on before they are aborted.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Handle {
@@ -48,7 +48,7 @@ impl Handle {
             let is_exiting = exit::has_begun() && !self.finalizing.load(Ordering::SeqCst);
             match state.and_then(|()| if is_exiting { self.drain_at_exit() } else { Ok(()) }) {
                 Ok(()) if !is_exiting => continue,
-                // The end of the process frees it.
+                // The end of the process frees the communicator.
                 Ok(()) => {}
                 Err(error) => {
                     log_failure(self.abort(gpu, &self.health.fail(self.health.explain(error))))
@@ -69,7 +69,8 @@ impl Handle {
         self.advance(Phase::Freed);
     }
 
-    /// Looks for an error in a kernel or the library, or whether `finalizing` has taken too long.
+    /// Fails if a kernel or the library has reported an error, or if `finalizing` has taken too
+    /// long.
     fn inspect(&self, finalizing: Duration) -> Result<()> {
         self.signals.check()?;
         self.try_lock_calls().map(|_guard| self.in_progress()).transpose()?;
@@ -82,7 +83,8 @@ impl Handle {
         Ok(())
     }
 
-    /// Refuses further calls, as the process exits. It fails unless those under way end soon.
+    /// Refuses further calls because the process is exiting, and fails unless the calls under way
+    /// end soon.
     fn drain_at_exit(&self) -> Result<()> {
         self.closed.store(true, Ordering::Relaxed);
         let is_busy = || self.signals.replay().is_some() || self.health.has_unfinished_calls();
@@ -100,11 +102,11 @@ impl Handle {
         let batch = lock(&self.batch).clone();
         batch.iter().for_each(|health| drop(health.fail(cause.clone())));
 
-        // An aborted kernel leaves and sends wrong data, which nobody must take for a result.
+        // An aborted kernel writes and sends wrong data, which nobody must take for a result.
         self.health.release_streams(|| Senders::of(gpu).disable_failed());
         self.signals.abort();
 
-        // A call that polls leaves by itself, and must not be polling during the abort.
+        // A call that polls returns by itself, and must not be polling during the abort.
         let frees_later = self.library.group_defers_free();
         while !poll(WATCH_INTERVAL, || Ok(self.try_lock_calls().is_some()))? {
             if frees_later && !self.is_non_blocking() && !self.raw().is_null() {
@@ -135,7 +137,7 @@ impl Handle {
 
 impl FailureListener for Handle {
     fn on_failure(&self, _: &Error) {
-        // Taking the lock keeps the wake-up from falling between the watcher's look and its wait.
+        // Taking the lock keeps the wake-up from falling between the watcher's check and its wait.
         let _phase = lock(&self.phase);
         self.changed.notify_all();
     }

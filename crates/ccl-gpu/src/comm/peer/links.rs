@@ -1,21 +1,23 @@
-//! Whether the links between the GPUs, and the library's settings for them, allow the peer path.
+//! Checks that the links between the GPUs, and the library's settings for them, allow the peer
+//! path.
 
 use std::collections::HashSet;
 
 use ccl_core::{Device, DeviceInfo, Error, ErrorKind, LinkKind, Result};
 
-/// Between which GPUs the user lets the library use peer access.
+/// The GPUs between which the user lets the library use peer access.
 #[derive(Debug, PartialEq)]
 enum P2pLevel {
     None,
-    /// Those that NVLink or xGMI joins. It stands for the PCIe distances too, which we cannot tell.
+    /// Only GPUs that NVLink or xGMI joins. This also stands for the PCIe distances, which we
+    /// cannot tell apart.
     Fabric,
     All,
 }
 
 /// Refuses the peer path if `own` should not write to one of `all`, the GPUs of the ranks.
 ///
-/// It is called after the library's init, which copies its configuration files into the
+/// Call it after the library's init, which copies the library's configuration files into the
 /// environment.
 pub(super) fn check(own: &dyn Device, all: &[DeviceInfo], is_forced: bool) -> Result<()> {
     let (level, setting) = level(|name| std::env::var(name).ok());
@@ -34,7 +36,7 @@ pub(super) fn check(own: &dyn Device, all: &[DeviceInfo], is_forced: bool) -> Re
     Ok(())
 }
 
-/// Reads the variables as the library does. Gives the level, and the setting that decides it.
+/// Reads the variables as the library does. Returns the level, and the setting that decides it.
 fn level(var: impl Fn(&str) -> Option<String>) -> (P2pLevel, String) {
     let number = |text: &str| text.trim().parse::<u32>().ok();
     if var("NCCL_P2P_DISABLE").is_some_and(|text| number(&text) == Some(1)) {

@@ -1,4 +1,5 @@
-//! The peer path: which calls our kernels take, and how each is launched.
+//! The peer path: small collectives by our own kernels, which write straight into the other ranks'
+//! workspaces. This file chooses which calls they take, and launches the right kernel of peer.cu.
 
 mod links;
 mod self_test;
@@ -14,20 +15,21 @@ use crate::kernels::loaded::PeerKernels;
 use crate::kernels::{CLUSTER, NormArguments, PACK, THREADS, TILE_BYTES, float_index};
 use crate::runtime::gpu::Gpu;
 
-/// One rank's kernels and workspaces. Every choice here follows from what all ranks agreed on.
+/// One rank's peer kernels and their arguments. Every choice here follows from values that all
+/// ranks agreed on, so all ranks launch the same kernel.
 #[derive(Clone, Copy)]
 pub(crate) struct PeerPath {
     kernels: &'static PeerKernels,
     layout: WorkspaceLayout,
-    /// The blocks that share a row of a fused norm.
+    /// The number of blocks that share a row of a fused norm.
     cluster: usize,
-    /// The largest message, in bytes.
+    /// The size in bytes of the largest call that the peer path takes.
     limit: usize,
-    /// What is the same in every call.
+    /// The arguments that are the same in every call.
     arguments: PeerArguments,
 }
 
-/// `Call` of peer.cu.
+/// The host's side of `PeerArguments` in peer.cu.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct PeerArguments {
@@ -45,11 +47,11 @@ struct PeerArguments {
     norm: NormArguments,
 }
 
-/// Smaller tiles only add barriers.
+/// The smallest tile of a two-shot kernel. Smaller tiles would only add barriers.
 const MIN_TILE_BYTES: usize = 16 << 10;
 
 impl PeerPath {
-    /// Whether a call goes this way.
+    /// Returns whether the peer path takes a call with this signature.
     #[inline]
     pub fn takes(&self, Signature { kind, dtype, reduce, count, .. }: &Signature) -> bool {
         let (bytes, room) = (count.saturating_mul(dtype.size()), self.layout.slots * PACK);
@@ -64,12 +66,13 @@ impl PeerPath {
         }
     }
 
-    /// Queues `op`, which it [`takes`](Self::takes), and returns whether that included its norm.
+    /// Queues `op`, which the peer path [`takes`](Self::takes), and returns whether the kernel also
+    /// does its norm.
     ///
     /// # Safety
     ///
     /// As for `Collectives::enqueue`. The thread is in the GPU's context, and the communicator's
-    /// kernel before this one is over when it starts.
+    /// previous kernel has ended when this one starts.
     #[inline]
     pub unsafe fn issue<V: Vendor>(
         &self,
@@ -83,7 +86,7 @@ impl PeerPath {
         let (float, bytes) = (float_index(dtype).unwrap_or(0), count * dtype.size());
         let (input, output) = (op.input.ptr.addr(), op.output.ptr.addr());
         let mut arguments = PeerArguments { input, output, op_id, bytes, ..self.arguments };
-        // Small blocks spread a small message over more processors.
+        // Small blocks spread a small call over more processors.
         let grid = |slots: usize| {
             let threads = if slots > 8192 { 256 } else { 128 };
             (slots.div_ceil(threads), threads)
@@ -139,7 +142,8 @@ impl PeerPath {
         Self { kernels, layout, cluster: if clusters { CLUSTER } else { 1 }, limit, arguments }
     }
 
-    /// The shape of a fused push, if `op` has a norm and a slot for each pack of its padded rows.
+    /// Returns the blocks and threads of `one_shot_norm`, if `op` has a norm and there is a slot
+    /// for each pack of its padded rows.
     #[inline]
     fn cluster_for_each_row(&self, op: &Op<'_>) -> Option<(usize, usize)> {
         let row = op.norm?.weight.bytes;

@@ -1,4 +1,5 @@
-//! A few sums through every protocol, checked on the host, before the peer path carries real data.
+//! Runs a few sums through each protocol of the peer path and checks them on the host, before the
+//! path carries real data.
 
 use std::time::Duration;
 
@@ -11,27 +12,29 @@ use crate::comm::handle::Handle;
 use crate::comm::setup::SetupStream;
 use crate::runtime::gpu::Gpu;
 
-/// How long the peers' data may take to show. After that the kernels are stopped.
+/// How long the peers' data may take to arrive. After that the kernels are stopped.
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(5);
-/// Several warps, and a last pack that is not whole. It fits the smallest workspace.
+/// The elements of a sum: enough for several warps, with a partial last pack, and few enough for
+/// the smallest workspace.
 const COUNT: usize = 1021;
 const BYTES: usize = 4 * COUNT;
-/// The seeds of the residual and the weight. Those of the terms are the ranks.
+/// The seeds of the residual and the weight. The seed of a rank's input is its number.
 const SEEDS: [usize; 2] = [8, 9];
 const EPSILON: f32 = 0.5;
-/// A stale copy of a peer's memory shows only when an address is used again.
+/// The test runs twice, since a stale copy of a peer's memory shows only when an address is used
+/// again.
 const PASSES: usize = 2;
 
-/// Puts this rank's terms, the residual and the weight in `staging`.
+/// Puts this rank's input, the residual and the weight in `staging`.
 pub(super) fn prepare<V: Vendor>(gpu: &Gpu<V>, rank: usize, staging: Span) -> Result<()> {
     let memory = bytes_of([rank, SEEDS[0], SEEDS[1]].map(values));
     // SAFETY: staging memory is larger than this, and nothing else uses it yet.
     unsafe { gpu.copy_sync(memory.as_ptr(), staging.ptr, memory.len()) }
 }
 
-/// Sums by pushing, in two shots, and with a norm, each time what the sum before it gave. Every
-/// rank runs this at once, on a thread in the GPU's context. Its kernels are over when it returns,
-/// unless the communicator has failed.
+/// Runs a one-shot sum, a two-shot sum and a sum with a norm, each on the result of the one before.
+/// Every rank calls this at once, on a thread in the GPU's context. The kernels have ended when it
+/// returns, unless the communicator has failed.
 pub(super) fn run<V: Vendor>(
     peer_path: &PeerPath,
     on: &SetupStream<V>,
@@ -46,7 +49,7 @@ pub(super) fn run<V: Vendor>(
     let mut no_slots = *peer_path;
     no_slots.layout.slots = 0;
     let refuse = |why| Err(Error::new(ErrorKind::Unsupported, why));
-    // One at a time, since a kernel that waits for its turn can block a peer's in a shared context.
+    // The kernels run one at a time, since in a shared context a queued kernel can block a peer's.
     for (peer_path, op) in [(peer_path, sum), (&no_slots, sum), (peer_path, fused)].repeat(PASSES) {
         // SAFETY: the workspaces outlive the kernel, and the one before it is over.
         unsafe { peer_path.issue(on.gpu, &op, 0, on.stream) }?;

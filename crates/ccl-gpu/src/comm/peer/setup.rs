@@ -1,4 +1,4 @@
-//! Whether ranks may try the peer path, and the steps by which they all decide alike.
+//! Sets up the workspace and the peer path, in steps by which all ranks reach the same decision.
 
 use std::sync::{Arc, Mutex};
 
@@ -14,28 +14,29 @@ use crate::comm::workspace::{Workspace, WorkspaceAddress, WorkspaceLayout};
 use crate::device::GpuDevice;
 use crate::kernels::RANK_BOUNDS;
 
-/// Up to here the kernels should win on the links that allow them. `ccl bench` finds the size for a
-/// machine.
+/// The size up to which the peer kernels should beat the library, on the links that allow them.
+/// `ccl bench` finds the best size for a machine.
 const DEFAULT_LIMIT: usize = 256 << 10;
 
-/// What every rank works out alike from what the ranks have said about themselves.
+/// The sizes of the peer path, which every rank works out alike from all ranks' `PeerInfo`.
 #[derive(Clone, Copy)]
 pub(crate) struct PeerConfig {
     pub layout: WorkspaceLayout,
     pub clusters: bool,
     pub limit: usize,
-    /// The place in `RANK_BOUNDS` of the kernels to use.
+    /// The index in `RANK_BOUNDS` of the kernels to use.
     variant: usize,
 }
 
 impl PeerConfig {
-    /// Whether the user wants the peer path wherever it works.
+    /// Returns whether the user wants the peer path wherever it works.
     pub fn is_wanted<V: Vendor>(tuning: &Tuning) -> bool {
         let by_default = tuning.peer_limit_bytes().map_or(V::KERNELS_BY_DEFAULT, |limit| limit > 0);
         tuning.forced_path().map_or(by_default, |path| path == Path::Peer)
     }
 
-    /// `shares` is each rank's part of its GPU. An error says why there is no peer path.
+    /// Works out the sizes from each rank's share of its GPU, or returns the reason why there is no
+    /// peer path.
     pub fn new<V: Vendor>(
         tuning: &Tuning,
         shares: &[DeviceProperties],
@@ -59,9 +60,9 @@ impl PeerConfig {
     }
 }
 
-/// Gives the communicator its workspace, and the peer path if that works on every rank's GPU in
-/// `gpus`. If it `is_forced`, it is an error that it does not. All ranks have loaded their
-/// kernels when it returns, and before any of them starts to spin.
+/// Gives the communicator its workspace, and also the peer path if that works on every rank's GPU
+/// in `gpus`. If the path `is_forced` and does not work, that is an error. All ranks have loaded
+/// their kernels before any of them starts to spin, and before this returns.
 pub(crate) fn set_up<V: Vendor>(
     comm: &mut Communicator<V>,
     layout: WorkspaceLayout,
@@ -81,7 +82,7 @@ pub(crate) fn set_up<V: Vendor>(
         Ok((workspace, address))
     })?;
     (comm.staging, comm.workspace_bytes) = (workspace.staging(), layout.bytes());
-    // From here on peers may write to it, whatever happens to this rank.
+    // From here on peers may write to the workspace, whatever happens to this rank.
     let workspace = Arc::new(Mutex::new(workspace));
     comm.owner.handle.keep(workspace.clone());
     let addresses = all_gather_results(rendezvous, &address)?;

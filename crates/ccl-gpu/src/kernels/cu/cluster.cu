@@ -1,12 +1,13 @@
-// How the warps of a row learn each other's sums of squares, once in a kernel. Where blocks can
-// write each other's shared memory, a row is spread over CLUSTER of them; otherwise it has one.
+// Lets the warps of a row learn each other's sums of squares, once in a kernel. Where blocks can
+// write each other's shared memory, a row is spread over CLUSTER blocks; otherwise it has one
+// block.
 
 struct __attribute__((aligned(16))) Segments {
     float sums[CLUSTER > 1 ? 64 : 32];
 
 #if CLUSTER > 1
 #define CLUSTERED __cluster_dims__(CLUSTER, 1, 1)
-    // Counts the bytes that have arrived.
+    // This barrier counts the bytes that have arrived.
     u64 barrier;
 
     static DEVICE u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }

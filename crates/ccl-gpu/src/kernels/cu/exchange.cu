@@ -1,6 +1,6 @@
-// Rows into and out of slabs, which are in this rank's memory or in the receivers' inboxes. None
-// of these kernels waits or fences: a collective stands between those that write and those that
-// read, and for inboxes it releases and acquires at system scope.
+// Moves rows into and out of slabs, which are in this rank's memory or in the receivers' inboxes.
+// None of these kernels waits or fences: a collective runs between the kernels that write and those
+// that read, and for inboxes it releases and acquires at system scope.
 
 struct Origin {
     u32 row, back;
@@ -35,7 +35,7 @@ template <bool WRITES> struct Slabs {
         return {LINE + (rank == step.rank ? 0 : items * step.pitch), traffic};
     }
 
-    // An entry or a returning row, or null if there is no such one.
+    // Returns the address of an entry or a returning row, or null if the index is out of range.
     DEVICE u8* item(u32 rank, u32 index) const {
         if (rank >= step.world || index >= step.room) return nullptr;
         return of(rank) + LINE + index * step.pitch;
@@ -107,7 +107,7 @@ template <class T> DEVICE void pack(const StepArguments& step) {
     });
 }
 
-// A block takes an entry to each of its rows.
+// A block copies an entry to each of its rows.
 extern "C" __global__ void __launch_bounds__(BLOCK) unpack(StepArguments step) {
     __shared__ u32 rows[MAX_TOP_K];
     const Slabs<false> slabs(step, step.operands[0]);

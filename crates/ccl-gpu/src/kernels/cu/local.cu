@@ -1,8 +1,8 @@
-// Kernels that touch no other rank's memory: the ordered fold of shards that have arrived, the
-// norm on its own, the write that shows the host where a graph is, the wait for a semaphore, and a
+// Kernels that touch no other rank's memory: the ordered reduction of shards that have arrived, the
+// norm on its own, the write that tells the host where a graph is, the wait for a semaphore, and a
 // fence.
 
-// The ranks' shards lie `stride` apart in `shards`, but for this rank's, which is `input`.
+// The ranks' shards lie `stride` apart in `shards`, except for this rank's, which is `input`.
 struct ReduceArguments {
     const u8 *input, *shards;
     u8* output;
@@ -10,7 +10,7 @@ struct ReduceArguments {
     u32 rank, world, op;
 };
 
-// A NaN wins, and -0 is below +0.
+// Returns the minimum. A NaN wins, and -0 is below +0.
 template <class F> DEVICE F ieee_min(F a, F b) {
     return a != a || a < b || (a == b && __double_as_longlong(a) < 0) ? a : b;
 }
@@ -61,13 +61,13 @@ struct WriteArguments {
 
 extern "C" __global__ void mark(WriteArguments write) { store_relaxed(write.word, write.value); }
 
-// `Arguments` of semaphores.rs.
+// The GPU's side of `WaitArguments` in semaphores.rs.
 struct WaitArguments {
     const u64* semaphore;
     u64 value, released, max_polls;
     u32* op_id_word;
-    // If not null, the host's read time. The word at [2] is ours: the least by which our clock has
-    // been ahead of that time, or 0 at first.
+    // If not null, the host's read time. The word at [2] is the kernel's own: the least by which
+    // the GPU's clock has been ahead of that time, or 0 at first.
     u32* read_time;
     u64 max_read_age;
 };
@@ -96,7 +96,7 @@ extern "C" __global__ void wait_for_semaphore(WaitArguments wait) {
     if (wait.op_id_word) store_relaxed(wait.op_id_word, 0);
 }
 
-// It stands on both sides of a call of the library that is the barrier of the inboxes.
+// This kernel runs before and after a call of the library that serves as the inboxes' barrier.
 extern "C" __global__ void fence(u32) { fence_system(); }
 
 #define ORDERED_REDUCE(T) \

@@ -13,8 +13,9 @@ template <class T> DEVICE Pack add_residual(Pack sum, Pack residual) {
     return elements.narrow();
 }
 
-// The sum of the warp's squares, in every thread. The tree pairs threads first and elements last.
-// While a thread has several sums, it gives half of them to its partner, which saves shuffles.
+// Returns the sum of the warp's squares, in every thread. The tree pairs threads first and elements
+// last. While a thread has several sums, it gives half of them to its partner, which saves
+// shuffles.
 template <class T> DEVICE float sum_of_squares(Pack x) {
     constexpr int COUNT = Elements<T>::COUNT;
     const u32 lane = threadIdx.x % 32;

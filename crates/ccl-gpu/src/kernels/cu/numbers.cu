@@ -24,11 +24,11 @@ template <class Unit> DEVICE void store(u8* to, int bytes, Pack x) {
     }
 }
 
-// How much of a pack lies within `bytes`, for lengths that an int cannot hold.
+// Returns how much of a pack lies within `bytes`, for lengths that an int cannot hold.
 DEVICE int clamp(i64 bytes) { return bytes < 0 ? 0 : bytes < 16 ? (int)bytes : 16; }
 
-// A dtype: its bits, the type that it is folded in, element `i` of a pack in that type, and
-// word `i` of the pack that such elements round to.
+// Each dtype is a struct. `Unit` holds an element's bits, and `Wide` is the type that elements are
+// reduced in. `widen` returns element `i` of a pack, and `word` rounds elements to word `i` of one.
 struct f32 {
     typedef u32 Unit;
     typedef float Wide;

@@ -3,7 +3,7 @@
 // Where a rank writes in a workspace depends on the thread and never on the call, so calls that do
 // not match stay in bounds. A workspace starts with every bit set.
 
-// Whether `rank` is one, in a loop that unrolls.
+// These macros loop over all ranks, or over the other ranks, in a way that unrolls.
 #define EACH_RANK(rank) UNROLL for (u32 rank = 0; rank < MAX_RANKS; rank++) if (rank < call.world)
 #define EACH_PEER(peer) EACH_RANK(peer) if (peer != call.rank)
 
@@ -14,20 +14,20 @@ struct Barrier {
 };
 
 struct Workspace {
-    // The host's: which ranks have left.
+    // A word for each rank, which its host clears once it will not touch this workspace again.
     u32 mapped_by[8];
-    // Cleared after a failure, by the host or by a kernel that gives up. Later kernels may have wrong
-    // inputs, so they send nothing.
+    // This word is cleared after a failure, by the host or by a kernel that gives up. Later kernels
+    // may have wrong inputs, so they send nothing.
     u32 alive, padding[23];
     Barrier barriers[MAX_BLOCKS];
-    // For each slot, which of its two inboxes is next.
+    // The number of times that each slot has been used, which selects one of its two inboxes.
     u32 rounds[MAX_SLOTS];
     // The inboxes, as [2][world][slots], and then a tile for each block of the two-shot kernels.
     Pack packs[1];
 };
 static_assert(sizeof(Workspace) == HEADER_BYTES + sizeof(Pack), "the host sizes the workspace");
 
-// Pinned host memory.
+// The start of `SignalWords` in signals.rs, which is pinned host memory.
 struct SignalWords {
     u32 abort, op_id;
 };
@@ -44,8 +44,8 @@ struct PeerArguments {
     NormArguments norm;
 };
 
-// Spins until `done`, and returns false if the host aborts first. Only a long wait looks at the
-// host, and shows it the ticket of a captured call. The host marks a ticket in its top bit.
+// Spins until `done`, and returns false if the host aborts first. Only a long wait reads the abort
+// flag, and publishes the op id of a captured call. The host sets the top bit of an id it has seen.
 template <class Done> DEVICE bool wait_until(const PeerArguments& call, Done done) {
     constexpr u32 SPINS_PER_HOST_CHECK = 1024;
     u32* op_id_word = &call.signals->op_id;
@@ -67,10 +67,11 @@ DEVICE bool wait_for_abort(const PeerArguments& call) {
     return wait_until(call, [] { return false; });
 }
 
-// The push protocol. In a slot of its own, a thread gives every peer a pack and takes one.
+// The Lamport protocol. In a slot of its own, a thread writes a pack to every peer and reads one
+// from each.
 //
-// A word says by itself that it has arrived, by not being EMPTY, so nothing is fenced. The reader
-// empties it again. A peer writes that inbox two uses of the slot later, after it has had a pack
+// A word shows that it has arrived by not being EMPTY, so no fence is needed. The reader empties
+// the word again. A peer writes that inbox two uses of the slot later, after it has received a pack
 // from this rank's next kernel, which began after this one ended. A kernel uses a slot only once.
 struct LamportSlot {
     u32 index, round;
@@ -82,7 +83,8 @@ struct LamportSlot {
         alive = call.own->alive;
     }
 
-    // Sends `packs[peer]` to each peer, and replaces it with that peer's. False after an abort.
+    // Sends `packs[peer]` to each peer, and replaces it with that peer's. Returns false after an
+    // abort.
     DEVICE bool exchange(const PeerArguments& call, Pack (&packs)[MAX_RANKS]) const {
         if (__builtin_expect(!alive, 0)) return wait_for_abort(call);
         const u32 first = round % 2 * call.world * call.slots + index;
@@ -103,7 +105,7 @@ struct LamportSlot {
     }
 };
 
-// EMPTY is a NaN, or two, in every float type. So is the word below it, which travels instead.
+// EMPTY is one NaN, or two, in every float type. So is the word below it, which is sent instead.
 DEVICE u32 sendable(u32 word) { return word < EMPTY ? word : EMPTY - 1; }
 
 DEVICE Pack sendable(Pack x) {
@@ -126,6 +128,7 @@ template <class T> DEVICE bool one_shot_sum(const PeerArguments& call, const Lam
     return complete;
 }
 
+// The one-shot all-reduce: every rank sends its whole input to every peer, and sums what it gets.
 template <class T> DEVICE void one_shot(const PeerArguments& call) {
     const LamportSlot slot(call);
     const int at = slot.index * 16, left = (int)call.bytes - at;
@@ -143,7 +146,8 @@ template <class T> DEVICE void reduce_scatter(const PeerArguments& call) {
     if (slot.exchange(call, packs)) store<Unit>(call.output + at, left, sum<T>(call, packs));
 }
 
-// A reduce-scatter and an all-gather, for sums too long for `one_shot` that still need no barrier.
+// A reduce-scatter and then an all-gather, for sums too long for `one_shot` that still fit the
+// slots and so need no barrier.
 template <class T> DEVICE void two_shot_lamport(const PeerArguments& call) {
     typedef typename T::Unit Unit;
     const int threads = gridDim.x * blockDim.x;
@@ -159,10 +163,10 @@ template <class T> DEVICE void two_shot_lamport(const PeerArguments& call) {
     EACH_RANK(rank) store<Unit>(call.output + at(rank), (int)call.bytes - at(rank), packs[rank]);
 }
 
-// Every bit must survive, so a word carries two bytes, and is never EMPTY.
+// The all-gather. Every bit must survive, so a word carries only two bytes, and is never EMPTY.
 //
-// With fences it is a barrier: kernels after it see what the peers' kernels wrote before it. The
-// end of a kernel promises that only within its own GPU.
+// With FENCES it is also a barrier: kernels after it see what the peers' kernels wrote before it.
+// The end of a kernel promises that only within its own GPU.
 template <bool FENCES> DEVICE void gather(const PeerArguments& call) {
     const LamportSlot slot(call);
     const int at = slot.index * 8, left = min((int)call.bytes - at, 8);
@@ -200,7 +204,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) all_gather_fenced(PeerA
     gather<true>(call);
 }
 
-// A cluster takes a row. After an abort it still finishes, having sent nothing more.
+// The one-shot all-reduce, fused with the norm. A cluster of blocks takes a row. After an abort the
+// kernel still finishes, having sent nothing more.
 template <class T> DEVICE void one_shot_norm(const PeerArguments& call) {
     typedef typename T::Unit Unit;
     __shared__ Segments segments;
@@ -221,8 +226,9 @@ template <class T> DEVICE void one_shot_norm(const PeerArguments& call) {
     store<Unit>(call.output + at, left, scaled<T>(x, scale, weight));
 }
 
-// Waits until this block of every rank is here, and has shown its stores. False after an abort. A
-// peer is never more than one barrier ahead, so any epoch but the last will do, across a wrap too.
+// Waits until this block of every rank has arrived and has released its stores. Returns false after
+// an abort. A peer is never more than one barrier ahead, so any epoch but the last will do, even
+// across a wrap.
 DEVICE bool barrier(const PeerArguments& call, u32& epoch) {
     const u32 last = epoch++;
     Workspace* theirs = nullptr;
@@ -237,9 +243,9 @@ DEVICE bool barrier(const PeerArguments& call, u32& epoch) {
     return __syncthreads_and(alive);
 }
 
-// Each rank sums one slice of a tile. The others put their terms in its workspace, and after a
-// second barrier fetch the sum from there. Each barrier also frees what the other phase has read.
-// With a norm, a tile is a row.
+// The two-shot all-reduce. Each rank sums one slice of a tile. The other ranks put their terms in
+// its workspace, and after a second barrier fetch the sum from there. Each barrier also frees the
+// memory that the other phase has read. With a norm, a tile is a row.
 template <class T> DEVICE void two_shot(const PeerArguments& call) {
     typedef typename T::Unit Unit;
     constexpr u32 DEPTH = TILE_BYTES / 16 / THREADS / MAX_RANKS, PITCH = DEPTH * THREADS;

@@ -1,4 +1,5 @@
-// Where tokens go: on the sender from its ids, and on the receiver from all counts.
+// Plans where tokens go: on the sender from its expert ids, and on the receiver from all ranks'
+// counts.
 
 struct Home {
     u32 rank, place;
@@ -17,7 +18,7 @@ struct Traffic {
 
 constexpr u32 WARPS = BLOCK / 32;
 
-// Gives each lane the sum of `x` up to and with its own.
+// Returns the inclusive prefix sum of `x` over the warp.
 DEVICE u32 scan_warp(u32 x) {
     const u32 lane = threadIdx.x % 32;
     UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
@@ -27,7 +28,8 @@ DEVICE u32 scan_warp(u32 x) {
     return x;
 }
 
-// Gives each thread `total` plus the `x` of the threads before it, and adds all to `total`.
+// Returns `total` plus the `x` of the block's earlier threads, and adds every thread's `x` to
+// `total`.
 DEVICE u32 scan(u32 x, u32& total) {
     __shared__ u32 warps[WARPS];
     u32 sum = scan_warp(x);
@@ -42,7 +44,8 @@ DEVICE u32 scan(u32 x, u32& total) {
     return sum;
 }
 
-// Each block has some experts, one rank in one round, or the check, and fills in its own fields.
+// Each block handles some experts, or one rank in one round, or the check of the ids, and fills in
+// the fields that belong to that job.
 struct Planner {
     const StepArguments& step;
 
@@ -55,15 +58,15 @@ struct Planner {
     }
     DEVICE Slot* slots(u32 token) const { return (Slot*)step.operands[3] + (u64)token * step.top_k; }
     DEVICE u32* summary() const { return (u32*)step.operands[5]; }
-    // The first of the token's slots before `end` that has this id, or `end`.
+    // Returns the first of the token's slots before `end` that has the id `wanted`, or else `end`.
     DEVICE u32 find(u32 token, i64 wanted, u32 end) const {
         u32 first = end;
         UNROLL_8 for (u32 i = end; i-- > 0;) first = id(token, i) == wanted ? i : first;
         return first;
     }
 
-    // Takes an expert for each warp. A bitmap has their tokens, 1024 at a time, so a slot's position
-    // is the number of bits before its token's.
+    // Counts the tokens of one expert for each warp. A bitmap holds an expert's tokens, 1024 at a
+    // time, so a slot's position is the number of bits before its token's.
     DEVICE void count_experts(u32 first) const {
         __shared__ u32 bits[WARPS][32], before[WARPS][32];
         const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -134,7 +137,7 @@ struct Planner {
         if (threadIdx.x == 0) ((Traffic*)step.operands[4])[round * step.world + rank] = traffic;
     }
 
-    // The fields that belong to no expert or rank, shared out among `blocks`.
+    // Fills in the fields that belong to no expert or rank. The work is divided among `blocks`.
     DEVICE void fill_in(u32 block, u32 blocks) const {
         const u32 all = step.tokens * step.top_k;
         for (u32 at = block * BLOCK + threadIdx.x; at < all; at += blocks * BLOCK) {
@@ -143,7 +146,8 @@ struct Planner {
         }
     }
 
-    // With an alarm, a bad id holds the stream until the host has failed the communicator.
+    // Looks for an expert id that is out of range. If there is an alarm, the kernel raises it, and
+    // holds the stream until the host has failed the communicator.
     DEVICE void check() const {
         __shared__ u32 first_bad;
         if (threadIdx.x == 0) first_bad = NONE;
@@ -160,7 +164,7 @@ struct Planner {
         const u32 head[SUMMARY_HEAD] = {step.tokens, token, (u32)bad, (u32)(bad >> 32)};
         UNROLL for (int i = 0; i < SUMMARY_HEAD; i++) summary()[i] = head[i];
         if (!token || !step.alarm) return;
-        // The words of signals.rs.
+        // The offsets are those of `SignalWords` in signals.rs.
         store_relaxed(step.alarm + 3, step.rank);
         store_relaxed(step.alarm + 5, head[2]);
         store_relaxed(step.alarm + 6, head[3]);

@@ -10,13 +10,14 @@ typedef long long i64;
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-// What a thread moves at once.
+// The 16 bytes that a thread moves at once.
 struct __attribute__((aligned(16))) Pack {
     u32 word[4];
 };
 
 // Arithmetic rounds to nearest even at every step, and is never fused. A warp is 32 threads, which
-// on AMD is half a wavefront. `load_relaxed` and `store_relaxed` are relaxed at system scope, and atomic by word.
+// on AMD is half a wavefront. The relaxed, acquire and release accesses are at system scope, and
+// are atomic for each word.
 #ifdef __HIP__
 
 #pragma clang fp contract(off)
@@ -47,7 +48,7 @@ DEVICE void store_relaxed(Pack* at, Pack x) {
 DEVICE u32 load_acquire(const u32* at) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, SYSTEM); }
 DEVICE void store_release(u32* at, u32 x) { __hip_atomic_store(at, x, __ATOMIC_RELEASE, SYSTEM); }
 DEVICE void fence_system() { __threadfence_system(); }
-// The rate of the clock differs between GPUs, so this has none.
+// The rate of the clock differs between AMD's GPUs, so there is no clock here.
 DEVICE u32 milliseconds() { return 0; }
 // A release waits only for the stores of its own wavefront.
 DEVICE void gather_stores() {

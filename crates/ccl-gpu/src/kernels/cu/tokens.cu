@@ -1,9 +1,9 @@
 // Kernels on one rank's tokens: the FP8 cast of `ccl_core::fp8`, and routing.
 
-// Lets the loads of several turns of a loop overlap.
+// Lets the loads of several iterations of a loop overlap.
 #define UNROLL_8 _Pragma("unroll 8")
 
-// The types of `ccl_core::steps`.
+// These mirror the types of `ccl_core::steps`.
 constexpr u32 NONE = ~0u;
 
 struct StepArguments {
@@ -39,7 +39,7 @@ DEVICE u32 to_fp8(float low, float high) {
 }
 
 DEVICE float from_fp8(u32 code) {
-    // As an f16 it is 2^8 too small, subnormal or not.
+    // Read as an f16, the code is 2^8 times too small, whether it is subnormal or not.
     const float x = multiply(from_half((code & 0x80) << 8 | (code & 0x7f) << 7), 256.0f);
     return (code & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : x;
 }
@@ -104,7 +104,8 @@ template <class T> DEVICE void cast_back(const StepArguments& step) {
     }
 }
 
-// A number that is greater for a better score, or for the lower index among equals. It is never 0.
+// Returns a key that is greater for a better score, or for the lower index among equal scores. It
+// is never 0.
 DEVICE u64 sort_key(float score, u32 index) {
     const u32 bits = __float_as_uint(add(score, 0.0f));
     return (u64)(score != score ? 0 : bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~index;
@@ -119,7 +120,7 @@ DEVICE u64 best_of_warp(u64 x) {
     return x;
 }
 
-// A warp routes a token. Each pass finds the best that is worse than the last.
+// A warp routes a token. Each pass finds the best expert that is worse than the last one found.
 template <class T> DEVICE void route(const StepArguments& step) {
     const u64 token = ((u64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
     const u32 lane = threadIdx.x % 32, width = step.experts / step.groups;

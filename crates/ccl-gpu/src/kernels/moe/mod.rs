@@ -11,6 +11,7 @@ use crate::kernels::program::{LoadedProgram, Program};
 use crate::kernels::{BLOCK, PACK, THREADS, float_index};
 use crate::runtime::gpu::Gpu;
 
+/// The kernels of tokens.cu, plan.cu and exchange.cu. An array has one kernel for each float dtype.
 pub(crate) struct TokenKernels {
     cast: [Kernel; 3],
     cast_back: [Kernel; 3],
@@ -23,11 +24,11 @@ pub(crate) struct TokenKernels {
     sum: [Kernel; 3],
 }
 
-/// `Step` of tokens.cu. An empty operand is null.
+/// The host's side of `StepArguments` in tokens.cu. An empty operand is null.
 #[repr(C)]
 pub(crate) struct StepArguments([usize; OPERANDS], Shape);
 
-/// The blocks that share the padding of one expert's rows.
+/// The number of blocks that together zero the padding after one expert's rows.
 const PADDING_BLOCKS: usize = 8;
 
 // SAFETY: the kernels keep within the operands and inboxes, and are queued on the stream.
@@ -77,7 +78,7 @@ impl TokenKernels {
                 let parts = if step.shape.alignment > 1 { PADDING_BLOCKS } else { 1 };
                 (self.arrange, ((locals + 1) * parts, BLOCK))
             }
-            // Even without tokens, these take their turn in the inboxes.
+            // These two run even without tokens, because they count the inboxes' rounds.
             Kind::Pack => (self.pack[float], (tokens.max(1), cast_threads(BLOCK))),
             Kind::Sum => (self.sum[float], ((tokens * parts).max(1), sum_threads)),
             Kind::Unpack => (self.unpack, (world * chunk, BLOCK / 2)),
@@ -91,7 +92,8 @@ impl TokenKernels {
     }
 }
 
-/// Cuts `work` into the fewest equal parts of at most `most` threads, in whole warps.
+/// Divides `work` threads into the fewest equal parts of at most `most`. Returns the number of
+/// parts, and their size in whole warps.
 fn divide(work: usize, most: usize) -> (usize, usize) {
     let parts = work.div_ceil(most).max(1);
     (parts, work.div_ceil(parts).next_multiple_of(32))

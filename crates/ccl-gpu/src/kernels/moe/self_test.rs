@@ -1,5 +1,5 @@
-//! A few tokens through every step on one rank, checked on the host, before the kernels get real
-//! ones.
+//! Sends a few tokens through every step on one rank and checks them on the host, before the
+//! kernels get real tokens.
 
 use ccl_core::steps::{
     Home, Kind, LINE, Label, OPERANDS, Origin, SUMMARY_HEAD, Shape, Slot, Step, Traffic,
@@ -11,7 +11,7 @@ use crate::kernels::moe::TokenKernels;
 use crate::runtime::gpu::Gpu;
 
 const TOKENS: usize = 3;
-/// One group of FP8 values, and a part of another.
+/// A row is one group of FP8 values, and a part of another.
 const HIDDEN: usize = 144;
 const EXPERTS: usize = 4;
 const TOP_K: usize = 2;
@@ -29,8 +29,8 @@ const HOMES: usize = 2;
 const DISPATCHED: usize = 3;
 const SUMS: usize = 4;
 
-/// Fails unless `kernels` give the right bits. Its memory is kept, since freeing waits for the
-/// device.
+/// Fails unless `kernels` give the right bits. The test's memory is leaked, since freeing waits for
+/// the whole device.
 pub(super) fn run<V: Vendor>(gpu: &Gpu<V>, kernels: &TokenKernels) -> Result<()> {
     let (ptr, mut image) = (gpu.enter_relaxed(|vendor| vendor.malloc(BYTES))?, inputs());
     // SAFETY: the memory is ours, the steps' operands lie within it, and each call waits.
@@ -46,7 +46,8 @@ pub(super) fn run<V: Vendor>(gpu: &Gpu<V>, kernels: &TokenKernels) -> Result<()>
     Err(Error::new(ErrorKind::Unsupported, "the kernels have failed their self-test"))
 }
 
-/// Casts the tokens and back, routes them, and takes them to experts that return them as they are.
+/// Returns steps that cast the tokens to FP8 and back, route them, and take them to experts that
+/// return them unchanged.
 fn steps(memory: Span) -> [Step; 9] {
     let page = |index: usize, bytes: usize| memory.part(index * PAGE..index * PAGE + bytes);
     let [input, sums] = [INPUT, SUMS].map(|index| page(index, TOKENS * ROW_BYTES));
@@ -118,7 +119,8 @@ fn inputs() -> Vec<u8> {
     image
 }
 
-/// Each token goes to the experts with the scores 3 and 4, which are also its weights.
+/// Checks the results. Each token goes to the experts with the scores 3 and 4, which are also its
+/// weights.
 fn is_right(image: &[u8]) -> bool {
     let tokens_of = |expert| (0..TOKENS).filter(move |&token| score(token, expert) >= 3);
     let rows = bf16_bytes((0..EXPERTS).flat_map(tokens_of).flat_map(values));
@@ -130,7 +132,7 @@ fn score(token: usize, expert: usize) -> usize {
     1 + (token + expert) % EXPERTS
 }
 
-/// Gives a token's values. The largest of each group is FP8's, so no step rounds.
+/// Returns a token's values. The largest of each group is the largest FP8 value, so no step rounds.
 fn values(token: usize) -> impl Iterator<Item = f32> {
     [448.0, 1.0, -2.0, 0.5, 24.0, -96.0, 3.0].into_iter().cycle().skip(token).take(HIDDEN)
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use crate::entry::Watched;
 
-/// Messages keep their order within a lane.
+/// Messages keep their order within a channel.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Channel {
     Hello,
@@ -38,7 +38,7 @@ struct Inbox {
     closed: bool,
 }
 
-/// The sender's rank, then the lane.
+/// The sender's rank, then the channel.
 type Header = [u8; 5];
 
 /// A shorter piece ends its message.

@@ -38,7 +38,7 @@ pub struct Args {
     pub stream: Handle,
 }
 
-/// A peer, the lane on which to greet it, and the lane of its answer.
+/// A peer, the channel on which to greet it, and the channel of its answer.
 pub type Connection = (usize, Channel, Channel);
 
 pub struct Op {

@@ -1,4 +1,4 @@
-//! Data types and reductions. Floats are folded from the last rank to the first and rounded at
+//! Data types and reductions. Floats are reduced from the last rank to the first and rounded at
 //! every step, so a caller that counts on the vendor's order or precision gets other bits.
 
 use half::{bf16, f16};
