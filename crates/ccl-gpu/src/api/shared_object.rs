@@ -69,7 +69,8 @@ impl SharedObject {
             return loaded.map_err(|error| error.to_string());
         }
         // Another library in global scope with the same exports would capture this one's calls to
-        // itself. Deep binding prevents that, but upsets replaced allocators, so it is not the rule.
+        // itself. Deep binding prevents that, but upsets replaced allocators, so it is not the
+        // rule.
         let shadowed = address(&Library::this(), marker).is_some();
         if shadowed && let Some(allocator) = other_allocator() {
             return Err(format!(

@@ -142,7 +142,8 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             (window::find(&windows, op.input)?, window::find(&windows, op.output)?);
         match op.signature.kind {
             OpKind::AllReduce => Some([input, output]),
-            // Peers do not touch the other buffer, which in place is at another offset on each rank.
+            // Peers do not touch the other buffer, which in place is at another offset on each
+            // rank.
             OpKind::AllGather => Some([output; 2]),
             OpKind::ReduceScatter => Some([input; 2]),
             _ => None,

@@ -1,4 +1,5 @@
-//! Sets up the inboxes of expert parallelism: GPU memory of each rank that its peers' kernels write.
+//! Sets up the inboxes of expert parallelism: GPU memory of each rank that its peers' kernels
+//! write.
 
 use std::sync::{Arc, Mutex};
 

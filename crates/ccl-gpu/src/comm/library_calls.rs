@@ -101,7 +101,8 @@ impl<V: Vendor> LibraryCalls<'_, V> {
             }
             OpKind::Reduce => {
                 let (dtype, reduce) = reduction(op)?;
-                // A buffer that this rank does not use must still pass the library's pointer checks.
+                // A buffer that this rank does not use must still pass the library's pointer
+                // checks.
                 let output = if rank == root { output } else { op.input.ptr.cast() };
                 library_call!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))
             }

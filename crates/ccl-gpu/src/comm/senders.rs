@@ -20,7 +20,8 @@ use crate::runtime::log_failure;
 /// happened.
 const DISABLE_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// The addresses of the workspaces that peer kernels use on a GPU, each with its communicator's health.
+/// The addresses of the workspaces that peer kernels use on a GPU, each with its communicator's
+/// health.
 pub(crate) struct Senders<V: Vendor> {
     gpu: &'static Gpu<V>,
     workspaces: Mutex<Vec<(usize, Weak<Health>)>>,

@@ -81,7 +81,8 @@ impl<V: Vendor> SetupStream<V> {
         })
     }
 
-    /// Waits up to `timeout` for the work so far, unless `health` fails. Returns whether it is done.
+    /// Waits up to `timeout` for the work so far, unless `health` fails. Returns whether it is
+    /// done.
     pub fn wait(&self, health: &Health, timeout: Duration) -> Result<bool> {
         // SAFETY: the stream and the event are ours.
         self.gpu.enter_relaxed(|vendor| unsafe {

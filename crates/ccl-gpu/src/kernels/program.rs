@@ -19,7 +19,8 @@ pub enum Program {
     Local,
     /// The steps of expert parallelism.
     Tokens,
-    /// The collectives among at most `max_ranks` ranks, which is one of [`RANK_BOUNDS`](super::BOUNDS).
+    /// The collectives among at most `max_ranks` ranks, which is one of
+    /// [`RANK_BOUNDS`](super::RANK_BOUNDS).
     Peer {
         /// The most ranks that the kernels serve.
         max_ranks: usize,

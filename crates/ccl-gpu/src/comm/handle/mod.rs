@@ -94,7 +94,8 @@ impl Handle {
             // In a group, init yields the handle before it blocks, so the watcher can abort it.
             let mut raw: ncclComm_t = null_mut();
             let raw = &raw mut raw;
-            // SAFETY: `raw` is a live local, which a library writes during init or as its group ends.
+            // SAFETY: `raw` is a live local, which a library writes during init or as its group
+            // ends.
             let publish = || self.raw.store(unsafe { raw.read() }, Ordering::Release);
             let in_progress = library.group(|| {
                 // SAFETY: the arguments outlive the group.
@@ -114,9 +115,9 @@ impl Handle {
         })
     }
 
-    /// Runs `calls` with the locks of `handles`, which are distinct and sorted by address, and waits
-    /// until the library has queued the work. `calls` returns whether that is still in progress.
-    /// An error fails every communicator.
+    /// Runs `calls` with the locks of `handles`, which are distinct and sorted by address, and
+    /// waits until the library has queued the work. `calls` returns whether that is still in
+    /// progress. An error fails every communicator.
     #[inline(always)]
     pub fn call(handles: &[&Self], calls: impl FnOnce() -> Result<bool>) -> Result<()> {
         let (_guard, _guards);

@@ -1,4 +1,5 @@
-//! The watcher: a thread for each communicator that polls for errors, and then aborts or destroys it.
+//! The watcher: a thread for each communicator that polls for errors, and then aborts or destroys
+//! it.
 //!
 //! We use the library's blocking mode. Its non-blocking mode starts a thread for each call, and
 //! before 2.22 keeps pointers into the threads that made earlier calls. A call can therefore be

@@ -210,7 +210,9 @@ template <class T> DEVICE void sum(const StepArguments& step) {
         }
     }
     NO_UNROLL for (u32 slot = 0; !is_aligned && slot < step.top_k; slot++) {
-        if (rows[slot]) add_term(slot, load<typename T::Unit>(rows[slot] + at, step.row_bytes - at));
+        if (rows[slot]) {
+            add_term(slot, load<typename T::Unit>(rows[slot] + at, step.row_bytes - at));
+        }
     }
     u8* to = step.operands[3] + (u64)token * step.row_bytes + at;
     store<typename T::Unit>(to, step.row_bytes - at, total.narrow());

@@ -102,6 +102,8 @@ extern "C" __global__ void fence(u32) { fence_system(); }
 #define ORDERED_REDUCE(T) \
     extern "C" __global__ void ordered_reduce_##T(ReduceArguments f) { ordered_reduce<T>(f); }
 #define NORM(T) \
-    extern "C" __global__ void __launch_bounds__(1024, 1) norm_##T(RowArguments rows) { norm<T>(rows); }
+    extern "C" __global__ void __launch_bounds__(1024, 1) norm_##T(RowArguments rows) { \
+        norm<T>(rows); \
+    }
 ORDERED_REDUCE(f32) ORDERED_REDUCE(f16) ORDERED_REDUCE(bf16) ORDERED_REDUCE(f64)
 NORM(f32) NORM(f16) NORM(bf16)

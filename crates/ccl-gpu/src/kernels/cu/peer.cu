@@ -55,7 +55,9 @@ template <class Done> DEVICE bool wait_until(const PeerArguments& call, Done don
         alive = !load_relaxed(&call.signals->abort);
         if (!alive) store_relaxed(&call.own->alive, 0);
         published = call.op_id != 0;
-        if (published && load_relaxed(op_id_word) << 1 != call.op_id << 1) store_relaxed(op_id_word, call.op_id);
+        if (published && load_relaxed(op_id_word) << 1 != call.op_id << 1) {
+            store_relaxed(op_id_word, call.op_id);
+        }
     }
     if (published) store_relaxed(op_id_word, 0);
     return alive;
@@ -100,7 +102,9 @@ struct LamportSlot {
             }
             return !missing;
         });
-        EACH_PEER(peer) store_relaxed(inbox + peer * call.slots, Pack{{EMPTY, EMPTY, EMPTY, EMPTY}});
+        EACH_PEER(peer) {
+            store_relaxed(inbox + peer * call.slots, Pack{{EMPTY, EMPTY, EMPTY, EMPTY}});
+        }
         return complete;
     }
 };
@@ -120,7 +124,8 @@ template <class T> DEVICE Pack sum(const PeerArguments& call, const Pack (&packs
 }
 
 // Replaces `x` with its sum over the ranks.
-template <class T> DEVICE bool one_shot_sum(const PeerArguments& call, const LamportSlot& slot, Pack& x) {
+template <class T>
+DEVICE bool one_shot_sum(const PeerArguments& call, const LamportSlot& slot, Pack& x) {
     Pack packs[MAX_RANKS];
     UNROLL for (u32 rank = 0; rank < MAX_RANKS; rank++) packs[rank] = sendable(x);
     const bool complete = slot.exchange(call, packs);
@@ -285,7 +290,8 @@ template <class T> DEVICE void two_shot(const PeerArguments& call) {
         {
             Pack terms[DEPTH][MAX_RANKS] = {};
             EACH_PACK(i) EACH_RANK(rank) {
-                terms[i][rank] = rank == call.rank ? read(rank, i) : load_relaxed(place(call.own, rank, i));
+                terms[i][rank] =
+                    rank == call.rank ? read(rank, i) : load_relaxed(place(call.own, rank, i));
             }
             EACH_PACK(i) {
                 const Pack total = sum<T>(call, terms[i]);
@@ -295,7 +301,9 @@ template <class T> DEVICE void two_shot(const PeerArguments& call) {
         }
         if (!barrier(call, epoch)) return;
         Pack totals[DEPTH][MAX_RANKS] = {};
-        EACH_PACK(i) EACH_PEER(peer) totals[i][peer] = load_relaxed(place(call.peers[peer], peer, i));
+        EACH_PACK(i) EACH_PEER(peer) {
+            totals[i][peer] = load_relaxed(place(call.peers[peer], peer, i));
+        }
         EACH_PACK(i) EACH_PEER(peer) write(peer, i, totals[i][peer]);
         if (call.norm.row_bytes) {
             __syncthreads();
@@ -308,10 +316,10 @@ template <class T> DEVICE void two_shot(const PeerArguments& call) {
 // The bounds keep a thread within 64 registers, so that the kernels of ranks that share a GPU fit.
 #define KERNEL(name, T, shape) \
     extern "C" __global__ void shape name##_##T(PeerArguments call) { name<T>(call); }
-#define KERNELS(T)                                           \
-    KERNEL(one_shot, T, __launch_bounds__(THREADS, 2))           \
-    KERNEL(two_shot_lamport, T, __launch_bounds__(THREADS, 2))     \
-    KERNEL(reduce_scatter, T, __launch_bounds__(THREADS, 2)) \
-    KERNEL(two_shot, T, __launch_bounds__(THREADS, 2))       \
+#define KERNELS(T)                                             \
+    KERNEL(one_shot, T, __launch_bounds__(THREADS, 2))         \
+    KERNEL(two_shot_lamport, T, __launch_bounds__(THREADS, 2)) \
+    KERNEL(reduce_scatter, T, __launch_bounds__(THREADS, 2))   \
+    KERNEL(two_shot, T, __launch_bounds__(THREADS, 2))         \
     KERNEL(one_shot_norm, T, CLUSTERED __launch_bounds__(1024, 1))
 KERNELS(f32) KERNELS(f16) KERNELS(bf16)

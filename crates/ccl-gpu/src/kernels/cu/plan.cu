@@ -56,7 +56,9 @@ struct Planner {
     DEVICE Home home(i64 id) const {
         return (u64)id < step.experts ? ((Home*)step.operands[2])[id] : Home{NONE, NONE};
     }
-    DEVICE Slot* slots(u32 token) const { return (Slot*)step.operands[3] + (u64)token * step.top_k; }
+    DEVICE Slot* slots(u32 token) const {
+        return (Slot*)step.operands[3] + (u64)token * step.top_k;
+    }
     DEVICE u32* summary() const { return (u32*)step.operands[5]; }
     // Returns the first of the token's slots before `end` that has the id `wanted`, or else `end`.
     DEVICE u32 find(u32 token, i64 wanted, u32 end) const {

@@ -19,7 +19,9 @@ struct StepArguments {
 };
 static_assert(sizeof(StepArguments) == STEP_BYTES, "the host fills it");
 
-DEVICE u32 warp_shuffle(u32 x, u32 lane) { return __float_as_uint(warp_shuffle(__uint_as_float(x), lane)); }
+DEVICE u32 warp_shuffle(u32 x, u32 lane) {
+    return __float_as_uint(warp_shuffle(__uint_as_float(x), lane));
+}
 
 DEVICE u32 to_fp8(float x) {
     const u32 bits = __float_as_uint(x), magnitude = min(bits & 0x7fffffff, 0x43e00000u);
@@ -114,7 +116,8 @@ DEVICE u64 sort_key(float score, u32 index) {
 DEVICE u64 best_of_warp(u64 x) {
     UNROLL for (u32 partner = 1; partner < 32; partner *= 2) {
         const u32 lane = threadIdx.x % 32 ^ partner;
-        const u64 other = (u64)warp_shuffle((u32)(x >> 32), lane) << 32 | warp_shuffle((u32)x, lane);
+        const u64 other =
+            (u64)warp_shuffle((u32)(x >> 32), lane) << 32 | warp_shuffle((u32)x, lane);
         x = other > x ? other : x;
     }
     return x;
