@@ -70,7 +70,7 @@ pub(crate) struct Handle {
     /// The health of every communicator in the current call, if there are several.
     batch: Mutex<Vec<Arc<Health>>>,
     phase: Mutex<Phase>,
-    /// Is notified when the phase changes or the health fails.
+    /// The condition that is notified when the phase changes or the health fails.
     changed: Condvar,
     teardown: Option<TeardownGuard>,
 }
