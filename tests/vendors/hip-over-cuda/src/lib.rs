@@ -116,8 +116,8 @@ unsafe extern "C" fn hipDeviceGetAttribute(
     if which != hipDeviceAttributeMultiprocessorCount {
         return hipError_t(NOT_SUPPORTED);
     }
-    // SAFETY: the caller gives room for one integer.
     through(|cuda| {
+        // SAFETY: the caller gives room for one integer.
         cuda.device_properties(device).map(|it| unsafe { value.write(it.processors as c_int) })
     })
 }
