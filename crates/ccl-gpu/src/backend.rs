@@ -1,4 +1,4 @@
-//! The backend of a vendor, which loads its libraries when they are first needed.
+//! Implements [`Backend`] for a vendor. Its libraries are loaded when they are first needed.
 
 use std::any::Any;
 use std::ffi::c_int;
@@ -12,14 +12,20 @@ use ccl_core::{
     Rendezvous, Result, Setup,
 };
 
-use crate::compiler::Compiler;
+use crate::api::compiler::Compiler;
+use crate::api::discovery::Search;
+use crate::api::library::Library;
+use crate::api::nccl;
+use crate::api::shared_object::SharedObject;
+use crate::api::vendor::Vendor;
+use crate::comm::connect;
 use crate::device::GpuDevice;
-use crate::discovery::Search;
-use crate::gpu::Gpu;
-use crate::library::Library;
-use crate::{SharedObject, Vendor, connect, exit, nccl, sharing};
+use crate::runtime::gpu::Gpu;
+use crate::runtime::{describe_visibility, exit};
+use crate::sharing;
 
-/// The backend of `V`, with the collective library at `path` if one is given.
+/// Returns the backend of the vendor `V`. If `path` is given, it is the file or folder of the
+/// collective library.
 pub fn backend<V: Vendor>(path: Option<PathBuf>) -> Arc<dyn Backend> {
     Arc::new(GpuBackend::<V> { path, library: OnceLock::new(), vendor: PhantomData })
 }
@@ -31,7 +37,8 @@ struct GpuBackend<V> {
 }
 
 impl<V: Vendor> GpuBackend<V> {
-    /// Backends that find the same file share one `Library`, so that a batch may span them.
+    /// Loads the collective library. Backends that find the same file share one `Library`, so that
+    /// a batch may span their communicators.
     fn library(&self) -> Result<&'static Library> {
         static LOADED: Mutex<Vec<&'static Library>> = Mutex::new(Vec::new());
         let load = || {
@@ -50,20 +57,22 @@ impl<V: Vendor> GpuBackend<V> {
         self.library.get_or_init(load).clone()
     }
 
-    /// Gives `ask` the number of visible GPUs, if there are any.
+    /// Calls `ask` with the number of visible GPUs. If there are none, or `ask` fails, the error
+    /// says that the backend is unavailable.
     fn with_gpus(ask: impl FnOnce(usize) -> Result<usize>) -> Result<usize> {
-        exit::watch_this_thread();
+        exit::register_handler_at_thread_end();
         let answer = || match V::get()?.device_count()? {
-            0 => Err(Error::other(format!("no GPU is visible ({})", visibility::<V>()))),
+            0 => Err(Error::other(format!("no GPU is visible ({})", describe_visibility::<V>()))),
             count => ask(count),
         };
         answer().map_err(|cause| {
             let advice = if cause.code().is_some() { "; CCL_BACKEND=cpu needs no GPU" } else { "" };
             let message = format!("the {} backend cannot run here: {cause}{advice}", V::NAME);
-            cause
-                .code()
-                .into_iter()
-                .fold(Error::new(ErrorKind::Unavailable, message), Error::with_code)
+            let error = Error::new(ErrorKind::Unavailable, message);
+            match cause.code() {
+                Some(code) => error.with_code(code),
+                None => error,
+            }
         })
     }
 }
@@ -83,7 +92,8 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
     }
 
     fn has_broken_driver(&self) -> bool {
-        /// What a toolkit's link-time stub returns, which stands where there is no driver.
+        /// The status from a toolkit's link-time stub, which is what loads where no driver is
+        /// installed.
         const STUB_LIBRARY: i32 = 34;
         match V::get() {
             Ok(vendor) => vendor.device_count().is_err_and(|it| it.code() != Some(STUB_LIBRARY)),
@@ -92,7 +102,7 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
     }
 
     fn prepare_driver_for_sharing(&self) {
-        sharing::set_defaults([V::MOST_QUEUES]);
+        sharing::set_defaults([V::MAX_HW_QUEUES]);
     }
 
     fn prepare_sharing(&self) {
@@ -107,12 +117,12 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
             let message = format!(
                 "there is no GPU {ordinal}: {count} {are} visible ({}); use fewer ranks, or let \
                  them share GPUs with `share_devices`",
-                visibility::<V>()
+                describe_visibility::<V>()
             );
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let gpu = Gpu::get(V::get()?, ordinal as c_int)?;
-        Ok(Arc::new(GpuDevice { gpu, copy: Arc::default() }))
+        Ok(Arc::new(GpuDevice::new(gpu)))
     }
 
     fn connect(
@@ -162,13 +172,4 @@ fn refuse_other_runtime<V: Vendor>(library: &SharedObject) -> Result<()> {
     let (library, theirs, ours) = (library.path().display(), theirs.display(), ours.display());
     let message = format!("{library} uses {theirs}, but {name} in use is {ours}{advice}");
     Err(Error::new(ErrorKind::Unavailable, message))
-}
-
-/// The variables that hide devices, as they stand. Only the vendor knows how to read them.
-pub(crate) fn visibility<V: Vendor>() -> String {
-    let describe = |name: &&str| match std::env::var_os(name) {
-        Some(value) => format!("{name}={value:?}"),
-        None => format!("{name} is not set"),
-    };
-    V::VISIBILITY.iter().map(describe).collect::<Vec<_>>().join(", ")
 }

@@ -1,27 +1,27 @@
-//! Several ranks on one GPU.
+//! Lets several ranks use one GPU.
 //!
-//! The library refuses two ranks on one GPU of one host, and reads its host id once. So each such
-//! rank loads a private copy that believes it is on a host of its own, and they talk over sockets.
+//! The library refuses two ranks on one GPU of one host, and reads its host id only once. So each
+//! such rank loads a private copy of the library with a made-up host id, and the copies talk over
+//! sockets.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Health, Result};
+use ccl_core::{Error, Result};
 
-use crate::gpu::Gpu;
-use crate::handle::Owner;
-use crate::library::Library;
-use crate::{Vendor, sys};
+use crate::api::library::Library;
+use crate::api::sys;
+use crate::api::vendor::Vendor;
 
 const HOST_ID: &str = "NCCL_HOSTID";
 
+/// The environment variables that the private copies need.
 const SETTINGS: &[(&str, &str)] = &[
     // Connect during init, while no kernel spins.
     ("NCCL_RUNTIME_CONNECT", "0"),
-    // The pretended hosts are joined by loopback and nothing else.
+    // The made-up hosts are joined by loopback and nothing else.
     ("NCCL_SOCKET_IFNAME", "lo"),
     ("NCCL_IB_DISABLE", "1"),
     ("NCCL_MNNVL_ENABLE", "0"),
@@ -30,17 +30,17 @@ const SETTINGS: &[(&str, &str)] = &[
     ("NCCL_RAS_ENABLE", "0"),
 ];
 
-/// Held while variables are set, and while the host id is not the real one.
+/// This lock is held while variables are set, and while the host id is not the real one.
 static ENVIRONMENT: Mutex<()> = Mutex::new(());
 
-/// Sets the library's variables that sharing needs, unless the user has.
+/// Sets the library's variables that sharing needs, unless the user has set them.
 pub(crate) fn prepare_library() {
     // This is the id that the library would work out, so ranks with a GPU each see no change.
     let host = sys::host_name() + &ccl_store::link::boot_id().unwrap_or_default();
     set_defaults(SETTINGS.iter().copied().chain([(HOST_ID, &*host)]));
 }
 
-/// Sets those of the variables that are not set.
+/// Sets each of the `wanted` variables that is not set yet.
 pub(crate) fn set_defaults<'a>(wanted: impl IntoIterator<Item = (&'a str, &'a str)>) {
     let _environment = lock(&ENVIRONMENT);
     let unset = wanted.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
@@ -53,16 +53,18 @@ pub(crate) fn set_defaults<'a>(wanted: impl IntoIterator<Item = (&'a str, &'a st
 /// A rank's own copy of the library. Dropping it leaves the copy for a later rank.
 pub(crate) struct PrivateCopy {
     spare: Spare,
-    /// Only ever set, during a set-up that later ones follow; orders nothing.
+    /// Whether another rank uses the GPU from this process. It is only ever set, by a bootstrap
+    /// that later ones follow, and orders nothing.
     shares_context: AtomicBool,
-    /// The most ranks seen on the GPU; as `shares_context`.
-    crowd: AtomicUsize,
+    /// The most ranks that a bootstrap has found on the GPU. It only grows, and orders nothing.
+    ranks_on_gpu: AtomicUsize,
 }
 
+/// A loaded copy of the library, which is kept for another rank once its own has gone.
 #[derive(Clone, Copy)]
 struct Spare {
     original: &'static Library,
-    /// The GPU on which its kernels are loaded.
+    /// The GPU on which the copy's kernels are loaded.
     ordinal: i32,
     copy: &'static Library,
 }
@@ -70,13 +72,16 @@ struct Spare {
 static SPARES: Mutex<Vec<Spare>> = Mutex::new(Vec::new());
 
 impl PrivateCopy {
-    /// Takes a spare copy of `original`, or loads one. The thread is in the GPU's context.
+    /// Takes a spare copy of `original` for the GPU `ordinal`, or loads a new one.
+    ///
+    /// A new copy is given to `first_init`, which must initialise a communicator of one rank on
+    /// that GPU. That makes the copy read its host id, and load its kernels, which later could have
+    /// to wait for a peer's kernel.
     pub fn take<V: Vendor>(
-        gpu: &'static Gpu<V>,
+        ordinal: i32,
         original: &'static Library,
-        timeout: Duration,
+        first_init: impl FnOnce(&'static Library) -> Result<()>,
     ) -> Result<Self> {
-        let ordinal = gpu.ordinal;
         let fits =
             |spare: &Spare| std::ptr::eq(spare.original, original) && spare.ordinal == ordinal;
         let mut spares = lock(&SPARES);
@@ -84,27 +89,31 @@ impl PrivateCopy {
         drop(spares);
         let spare = match spare {
             Some(spare) => spare,
-            None => Spare { original, ordinal, copy: load_copy(gpu, original, timeout)? },
+            None => Spare { original, ordinal, copy: load_copy::<V>(original, first_init)? },
         };
-        Ok(Self { spare, shares_context: AtomicBool::new(false), crowd: AtomicUsize::new(1) })
+        Ok(Self {
+            spare,
+            shares_context: AtomicBool::new(false),
+            ranks_on_gpu: AtomicUsize::new(1),
+        })
     }
 
     pub fn library(&self) -> &'static Library {
         self.spare.copy
     }
 
-    /// Whether another rank is known to use this GPU from this process.
+    /// Returns whether another rank is known to use this GPU from this process.
     pub fn shares_context(&self) -> bool {
         self.shares_context.load(Ordering::Relaxed)
     }
 
-    /// How many ranks are known to use this GPU.
-    pub fn crowd(&self) -> usize {
-        self.crowd.load(Ordering::Relaxed)
+    /// Returns how many ranks are known to use this GPU.
+    pub fn ranks_on_gpu(&self) -> usize {
+        self.ranks_on_gpu.load(Ordering::Relaxed)
     }
 
-    pub fn note_crowd(&self, ranks: usize) {
-        self.crowd.fetch_max(ranks, Ordering::Relaxed);
+    pub fn note_ranks_on_gpu(&self, ranks: usize) {
+        self.ranks_on_gpu.fetch_max(ranks, Ordering::Relaxed);
     }
 
     pub fn mark_shared_context(&self) {
@@ -118,23 +127,19 @@ impl Drop for PrivateCopy {
     }
 }
 
-/// A communicator of one rank makes the copy read its host id, and load its kernels, which could
-/// later wait for a peer's.
+/// Loads a copy of `original`, and runs `first_init` on it under a made-up host id.
 fn load_copy<V: Vendor>(
-    gpu: &'static Gpu<V>,
     original: &Library,
-    timeout: Duration,
+    first_init: impl FnOnce(&'static Library) -> Result<()>,
 ) -> Result<&'static Library> {
-    let environment = lock(&ENVIRONMENT);
+    let _environment = lock(&ENVIRONMENT);
     let host = std::env::var_os(HOST_ID)
         .ok_or_else(|| Error::invalid("sharing a GPU needs `Backend::prepare_sharing` first"))?;
     let object = original.object.duplicate(V::COLLECTIVES.marker)?;
     let copy: &Library = Box::leak(Box::new(Library::new(original.name, object)?));
-    let owner = Owner::new(gpu, copy, Health::new(timeout), "private copy", None)?;
-    let pretended = format!("ccl-{:016x}", RandomState::new().hash_one(std::process::id()));
-    sys::set_variables(&[(HOST_ID, pretended.as_ref())]);
-    let result = copy.unique_id().and_then(|id| owner.handle.init(id, 0, 1));
+    let fake_host = format!("ccl-{:016x}", RandomState::new().hash_one(std::process::id()));
+    sys::set_variables(&[(HOST_ID, fake_host.as_ref())]);
+    let result = first_init(copy);
     sys::set_variables(&[(HOST_ID, &host)]);
-    drop(environment);
     result.map(|()| copy)
 }

@@ -1,4 +1,5 @@
-//! NVIDIA's library names, and its device calls through cudarc.
+//! Implements [`Vendor`] for NVIDIA: the names of its libraries, and the driver's calls through
+//! cudarc.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{from_mut, from_ref, null, null_mut};
@@ -8,8 +9,9 @@ use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
-    Capacity, CaptureMode, Context, Graph, GraphDefinition, HostFn, IpcHandle, Kernel, Module,
-    Node, Pool, PoolAccess, PoolProperties, Shape, copy_nodes, describe_gpu, device_error, output,
+    CaptureMode, Context, DeviceProperties, Graph, GraphDefinition, HostFn, IpcHandle, Kernel,
+    LaunchConfig, Module, Node, Pool, PoolAccess, PoolProperties, copy_nodes, describe_gpu,
+    device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
 use cudarc::driver::sys::{
@@ -17,15 +19,17 @@ use cudarc::driver::sys::{
     CUstreamCaptureStatus,
 };
 
-/// The CUDA driver. That one exists proves that cudarc will find every function we call.
+/// The loaded CUDA driver. Having a value of this type proves that cudarc will find every function
+/// that we call.
 pub struct Cuda {
     driver: Driver,
     object: SharedObject,
 }
 
 ccl_gpu::functions! {
-    /// Functions that cudarc declares only for some toolkits, or with enums that cannot hold every
-    /// value. The UUID's is as new as any we call, so with it the driver has all the others.
+    /// The functions that cudarc declares only for some toolkits, or with enums that cannot hold
+    /// every value. `cuDeviceGetUuid_v2` is as new as any function that we require, so a driver
+    /// that has it has all the others.
     pub struct Driver;
     fn cuInit(u32) -> c_int;
     fn cuDriverGetVersion(*mut c_int) -> c_int;
@@ -88,7 +92,7 @@ impl Cuda {
             return Ok(());
         }
         let mut text = null();
-        // SAFETY: it gives a static string, or null for an unknown status.
+        // SAFETY: the function gives a static string, or null for an unknown status.
         let text = unsafe {
             (self.driver.cuGetErrorString)(status, &mut text);
             ffi::string(text)
@@ -139,7 +143,7 @@ unsafe impl Vendor for Cuda {
         builtins: "libnvrtc-builtins.so.",
     };
     const VISIBILITY: &[&str] = &["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"];
-    const MOST_QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    const MAX_HW_QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
     const KERNELS_BY_DEFAULT: bool = true;
 
     fn get() -> Result<&'static Self> {
@@ -147,7 +151,7 @@ unsafe impl Vendor for Cuda {
             let object = DRIVER.load(None)?;
             // SAFETY: the table follows cuda.h, and `object` is never unloaded.
             let driver = unsafe { Driver::load(|symbol| object.symbol(symbol)) }
-                .map_err(|symbol| object.lacks(symbol, "NVIDIA driver 470"))?;
+                .map_err(|symbol| object.missing_symbol(symbol, "NVIDIA driver 470"))?;
             Ok(Cuda { driver, object })
         });
         CUDA.as_ref().map_err(Clone::clone)
@@ -158,6 +162,8 @@ unsafe impl Vendor for Cuda {
         let version = format!("{}.{}", version / 1000, version % 1000 / 10);
         self.object.info("CUDA driver", version, Driver::FUNCTIONS)
     }
+
+    // Devices
 
     fn device_count(&self) -> Result<usize> {
         match call!(self, cuInit(0)) {
@@ -191,17 +197,19 @@ unsafe impl Vendor for Cuda {
         }
     }
 
-    fn capacity(&self, ordinal: c_int) -> Result<Capacity> {
+    fn device_properties(&self, ordinal: c_int) -> Result<DeviceProperties> {
         let get = |which| self.attribute(ordinal, which);
-        Ok(Capacity {
+        Ok(DeviceProperties {
             processors: get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             clusters: get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 9,
         })
     }
 
-    fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
+    fn link_kind(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
         crate::nvml::link(from.0, to.0).unwrap_or_default()
     }
+
+    // Contexts
 
     fn primary_context(&self, ordinal: c_int) -> Result<Context> {
         let device = self.device(ordinal)?;
@@ -228,6 +236,8 @@ unsafe impl Vendor for Cuda {
         call!(self, sys::cuCtxSetCurrent(context.0.cast()))
     }
 
+    // Memory
+
     fn malloc(&self, bytes: usize) -> Result<*mut u8> {
         output(0, |memory| call!(self, sys::cuMemAlloc_v2(memory, bytes))).map(pointer)
     }
@@ -251,6 +261,8 @@ unsafe impl Vendor for Cuda {
     unsafe fn free(&self, memory: *mut u8) -> Result<()> {
         call!(self, sys::cuMemFree_v2(address(memory)))
     }
+
+    // Memory pools
 
     fn create_pool(&self, properties: &PoolProperties) -> Result<Pool> {
         let properties = from_ref(properties).cast();
@@ -278,6 +290,8 @@ unsafe impl Vendor for Cuda {
         call!(self, sys::cuMemFreeAsync(address(memory), stream.0.cast()))
     }
 
+    // Fills and copies
+
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
         call!(self, sys::cuMemsetD8Async(address(memory), 0, bytes, stream.0.cast()))
     }
@@ -289,6 +303,8 @@ unsafe impl Vendor for Cuda {
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()> {
         call!(self, sys::cuMemcpyAsync(address(to), address(from), bytes, on.0.cast()))
     }
+
+    // Streams
 
     fn priority_range(&self) -> Result<(c_int, c_int)> {
         output((0, 0), |(least, most)| call!(self, sys::cuCtxGetStreamPriorityRange(least, most)))
@@ -316,10 +332,12 @@ unsafe impl Vendor for Cuda {
     unsafe fn wait_value(&self, word: *mut u8, value: u64, stream: RawStream) -> Result<()> {
         const AT_LEAST: c_uint = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as c_uint;
         let Some(wait) = self.driver.cuStreamWaitValue64_v2 else {
-            return Err(self.object.lacks("cuStreamWaitValue64_v2", "NVIDIA driver 515"));
+            return Err(self.object.missing_symbol("cuStreamWaitValue64_v2", "NVIDIA driver 515"));
         };
         call!(@ self, cuStreamWaitValue64_v2, wait, stream.0.cast(), address(word), value, AT_LEAST)
     }
+
+    // Events
 
     fn create_event(&self, timed: bool) -> Result<RawEvent> {
         use CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
@@ -353,6 +371,8 @@ unsafe impl Vendor for Cuda {
         output(0.0, |ms| call!(self, cuEventElapsedTime(ms, start.0.cast(), end.0.cast())))
     }
 
+    // Capturing and launching graphs
+
     fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode> {
         output(mode, |mode| call!(self, cuThreadExchangeStreamCaptureMode(mode)))
     }
@@ -374,6 +394,16 @@ unsafe impl Vendor for Cuda {
         let made = call!(self, sys::cuGraphInstantiateWithFlags(&mut ready, graph, 0));
         made.and(call!(self, sys::cuGraphDestroy(graph))).map(|()| Graph(ready.cast()))
     }
+
+    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
+        call!(self, sys::cuGraphLaunch(graph.0.cast(), stream.0.cast()))
+    }
+
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        call!(self, sys::cuGraphExecDestroy(graph.0.cast()))
+    }
+
+    // Editing a graph during its capture
 
     unsafe fn capture_info(&self, stream: RawStream) -> Result<(u64, GraphDefinition)> {
         output((0, GraphDefinition(null_mut())), |(id, graph)| {
@@ -425,13 +455,7 @@ unsafe impl Vendor for Cuda {
         call!(self, cuGraphRemoveDependencies(graph, &from, &to, 1))
     }
 
-    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
-        call!(self, sys::cuGraphLaunch(graph.0.cast(), stream.0.cast()))
-    }
-
-    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
-        call!(self, sys::cuGraphExecDestroy(graph.0.cast()))
-    }
+    // Memory between processes
 
     unsafe fn export_memory(&self, memory: *mut u8) -> Result<IpcHandle> {
         output([0; 64], |handle| {
@@ -449,6 +473,8 @@ unsafe impl Vendor for Cuda {
     unsafe fn close_memory(&self, memory: *mut u8) -> Result<()> {
         call!(self, sys::cuIpcCloseMemHandle(address(memory)))
     }
+
+    // Kernels
 
     fn target_option(&self, ordinal: c_int) -> Result<Option<String>> {
         let get = |which| self.attribute(ordinal, which);
@@ -475,7 +501,7 @@ unsafe impl Vendor for Cuda {
     unsafe fn launch(
         &self,
         kernel: Kernel,
-        Shape { blocks, threads, shared_bytes: shared }: Shape,
+        LaunchConfig { blocks, threads, shared_bytes: shared }: LaunchConfig,
         arguments: &mut [*mut c_void],
         stream: RawStream,
     ) -> Result<()> {

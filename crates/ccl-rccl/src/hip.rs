@@ -1,4 +1,4 @@
-//! AMD's library names, and its device calls.
+//! Implements [`Vendor`] for AMD: the names of its libraries, and HIP's calls.
 //!
 //! HIP's memory pools are not used. In ROCm 6.3 and 7 their allocations can fail, crash, or read as
 //! zeros after they were written, and only at times, so no self-test would tell.
@@ -11,15 +11,15 @@ use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
 use ccl_gpu::vendor::{
-    Capacity, CaptureMode, Context, Graph, GraphDefinition, HostFn, IpcHandle, Kernel, Module,
-    Node, Shape, copy_nodes, describe_gpu, device_error, output,
+    CaptureMode, Context, DeviceProperties, Graph, GraphDefinition, HostFn, IpcHandle, Kernel,
+    LaunchConfig, Module, Node, copy_nodes, describe_gpu, device_error, output,
 };
 use ccl_gpu::{SharedObject, Vendor, ffi};
 
 use crate::api::{self, Runtime, hipError_t, hipIpcMemHandle_t, hipUUID};
 use crate::hive;
 
-/// The HIP runtime.
+/// The loaded HIP runtime.
 pub struct Hip {
     runtime: Runtime,
     object: SharedObject,
@@ -55,7 +55,7 @@ impl Hip {
         if status == api::hipSuccess {
             return Ok(());
         }
-        // SAFETY: it returns a static string for any status.
+        // SAFETY: the function returns a static string for any status.
         let text = unsafe { ffi::string((self.runtime.hipGetErrorString)(status)) };
         Err(device_error(call, "HIP", status.0, &text))
     }
@@ -86,7 +86,7 @@ unsafe impl Vendor for Hip {
     };
     const VISIBILITY: &[&str] =
         &["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
-    const MOST_QUEUES: (&str, &str) = ("GPU_MAX_HW_QUEUES", "16");
+    const MAX_HW_QUEUES: (&str, &str) = ("GPU_MAX_HW_QUEUES", "16");
     const KERNELS_BY_DEFAULT: bool = false;
 
     fn get() -> Result<&'static Self> {
@@ -94,7 +94,7 @@ unsafe impl Vendor for Hip {
             let object = RUNTIME.load(None)?;
             // SAFETY: the table follows hip_runtime_api.h, and `object` is never unloaded.
             let runtime = unsafe { Runtime::load(|symbol| object.symbol(symbol)) }
-                .map_err(|symbol| object.lacks(symbol, "ROCm 6"))?;
+                .map_err(|symbol| object.missing_symbol(symbol, "ROCm 6"))?;
             Ok(Hip { runtime, object })
         });
         HIP.as_ref().map_err(Clone::clone)
@@ -107,6 +107,8 @@ unsafe impl Vendor for Hip {
         };
         self.object.info("HIP runtime", version, Runtime::FUNCTIONS)
     }
+
+    // Devices
 
     fn device_count(&self) -> Result<usize> {
         match output(0, |count| call!(self.hipGetDeviceCount(count))) {
@@ -130,19 +132,19 @@ unsafe impl Vendor for Hip {
 
     fn enable_access(&self, peer: c_int) -> Result<()> {
         let enabled = call!(self.hipDeviceEnablePeerAccess(peer, 0));
-        // The runtime would keep the status for the thread's next look at it.
+        // This clears the status, which the program's next `hipGetLastError` would otherwise get.
         let _ = call!(self.hipGetLastError());
         let already = Some(api::hipErrorPeerAccessAlreadyEnabled.0);
         enabled.or_else(|error| if error.code() == already { Ok(()) } else { Err(error) })
     }
 
-    fn capacity(&self, ordinal: c_int) -> Result<Capacity> {
+    fn device_properties(&self, ordinal: c_int) -> Result<DeviceProperties> {
         let which = api::hipDeviceAttributeMultiprocessorCount;
         let count = output(0, |count| call!(self.hipDeviceGetAttribute(count, which, ordinal)))?;
-        Ok(Capacity { processors: count as usize, clusters: false })
+        Ok(DeviceProperties { processors: count as usize, clusters: false })
     }
 
-    fn link(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
+    fn link_kind(&self, from: (&DeviceInfo, c_int), to: (&DeviceInfo, Option<c_int>)) -> LinkKind {
         let (from, Some(to)) = (from.1, to.1) else {
             return hive::link("/sys/bus/pci/devices".as_ref(), from.0, to.0);
         };
@@ -152,6 +154,8 @@ unsafe impl Vendor for Hip {
             _ => LinkKind::Unknown,
         }
     }
+
+    // Contexts
 
     #[inline]
     fn primary_context(&self, ordinal: c_int) -> Result<Context> {
@@ -172,6 +176,8 @@ unsafe impl Vendor for Hip {
     unsafe fn set_context(&self, context: Context) -> Result<()> {
         call!(self.hipSetDevice(context.0.addr() as c_int))
     }
+
+    // Memory
 
     fn malloc(&self, bytes: usize) -> Result<*mut u8> {
         Ok(output(null_mut(), |memory| call!(self.hipMalloc(memory, bytes)))?.cast())
@@ -204,6 +210,8 @@ unsafe impl Vendor for Hip {
         call!(self.hipFree(memory.cast()))
     }
 
+    // Fills and copies
+
     unsafe fn zero(&self, memory: *mut u8, bytes: usize, stream: RawStream) -> Result<()> {
         call!(self.hipMemsetAsync(memory.cast(), 0, bytes, stream))
     }
@@ -215,6 +223,8 @@ unsafe impl Vendor for Hip {
     unsafe fn copy(&self, from: *const u8, to: *mut u8, bytes: usize, on: RawStream) -> Result<()> {
         call!(self.hipMemcpyAsync(to.cast(), from.cast(), bytes, api::hipMemcpyDefault, on))
     }
+
+    // Streams
 
     fn priority_range(&self) -> Result<(c_int, c_int)> {
         output((0, 0), |(least, most)| call!(self.hipDeviceGetStreamPriorityRange(least, most)))
@@ -237,7 +247,10 @@ unsafe impl Vendor for Hip {
         call!(self.hipLaunchHostFunc(on, function, data))
     }
 
-    /// Every event is timed, which `is_complete` needs. HIP takes the time for any event.
+    // Events
+
+    /// Every event is timed, because `is_complete` needs that. HIP takes the time for any event
+    /// anyway.
     fn create_event(&self, _timed: bool) -> Result<RawEvent> {
         let flags = api::hipEventDefault;
         output(RawEvent(null_mut()), |event| call!(self.hipEventCreateWithFlags(event, flags)))
@@ -262,8 +275,8 @@ unsafe impl Vendor for Hip {
         // SAFETY: the caller passes a live event, and the result goes to a local.
         match unsafe { (self.runtime.hipEventElapsedTime)(&mut 0.0, event, event) } {
             api::hipErrorNotReady => Ok(false),
-            // It has never been recorded. The runtime would keep the status for the program to
-            // find.
+            // The event has never been recorded. The status is cleared, so that the program's next
+            // `hipGetLastError` does not get it.
             api::hipErrorInvalidHandle => {
                 let _ = call!(self.hipGetLastError());
                 Ok(true)
@@ -275,6 +288,8 @@ unsafe impl Vendor for Hip {
     unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32> {
         output(0.0, |ms| call!(self.hipEventElapsedTime(ms, start, end)))
     }
+
+    // Capturing and launching graphs
 
     fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode> {
         output(mode, |mode| call!(self.hipThreadExchangeStreamCaptureMode(mode)))
@@ -296,6 +311,16 @@ unsafe impl Vendor for Hip {
         let made = call!(self.hipGraphInstantiateWithFlags(&mut ready, graph, 0));
         made.and(call!(self.hipGraphDestroy(graph))).map(|()| ready)
     }
+
+    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
+        call!(self.hipGraphLaunch(graph, stream))
+    }
+
+    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
+        call!(self.hipGraphExecDestroy(graph))
+    }
+
+    // Editing a graph during its capture
 
     unsafe fn capture_info(&self, stream: RawStream) -> Result<(u64, GraphDefinition)> {
         output((0, GraphDefinition(null_mut())), |(id, graph)| {
@@ -351,13 +376,7 @@ unsafe impl Vendor for Hip {
         call!(self.hipGraphRemoveDependencies(graph, &from, &to, 1))
     }
 
-    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
-        call!(self.hipGraphLaunch(graph, stream))
-    }
-
-    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
-        call!(self.hipGraphExecDestroy(graph))
-    }
+    // Memory between processes
 
     unsafe fn export_memory(&self, memory: *mut u8) -> Result<IpcHandle> {
         let mut handle = hipIpcMemHandle_t { reserved: [0; 64] };
@@ -372,6 +391,8 @@ unsafe impl Vendor for Hip {
     unsafe fn close_memory(&self, memory: *mut u8) -> Result<()> {
         call!(self.hipIpcCloseMemHandle(memory.cast()))
     }
+
+    // Kernels
 
     /// hiprtc targets the current device, whose architecture only a versioned struct would tell us.
     fn target_option(&self, _ordinal: c_int) -> Result<Option<String>> {
@@ -395,7 +416,7 @@ unsafe impl Vendor for Hip {
     unsafe fn launch(
         &self,
         f: Kernel,
-        Shape { blocks, threads, shared_bytes: shared }: Shape,
+        LaunchConfig { blocks, threads, shared_bytes: shared }: LaunchConfig,
         arguments: &mut [*mut c_void],
         on: RawStream,
     ) -> Result<()> {

@@ -1,0 +1,159 @@
+//! Queues a batch as several groups of the library: the native collectives, then one group for each
+//! collective that is built from sends and receives, and then all point-to-point calls.
+//!
+//! One group would not do. Within a group, the library pairs a rank's nth send with its nth
+//! receive, and runs one pair after another. So a later call's receive can hold up an earlier
+//! call's send, for ever if the peer has ended its group between the two. A peer does end its group
+//! around an in-place all-to-all, which the other ranks may be making out of place. Hence all ranks
+//! end a group around every collective that is built from sends and receives.
+
+use ccl_core::{Call, OpKind, RawStream, Result, Signature};
+
+use crate::api::vendor::Vendor;
+use crate::comm::communicator::{Algorithm, Communicator, List};
+use crate::comm::handle::Handle;
+use crate::comm::library_calls::is_native;
+
+/// Queues a batch, as `Collectives::enqueue` does. `first` is the communicator of the first call,
+/// and the thread is in its GPU's context.
+#[inline(never)]
+pub(crate) unsafe fn enqueue<V: Vendor>(
+    first: &Communicator<V>,
+    calls: &[Call<'_>],
+    handles: &[&Handle],
+) -> Result<()> {
+    let ordered = sort_calls(first, calls)?;
+    // The collectives and the point-to-point calls are two parts, so that the other streams of the
+    // collectives do not wait for a send or receive on their lane's stream.
+    let mut parts = ordered.chunk_by(|a, b| a.group == b.group || b.group < GroupKey::PointToPoint);
+    // SAFETY: the caller's promise.
+    parts.try_for_each(|part| unsafe { issue_part(first, part, handles) })
+}
+
+/// Queues each call of `part` on its lane's stream, and joins the call's own stream before and
+/// after.
+unsafe fn issue_part<V: Vendor>(
+    first: &Communicator<V>,
+    part: &[BatchedCall<'_, V>],
+    handles: &[&Handle],
+) -> Result<()> {
+    let mut off_lane = List::from_iter(part.iter().filter(|it| it.call.stream != it.lane_stream));
+    let stream_pair =
+        |it: &BatchedCall<V>| (&raw const *it.comm, it.lane_stream.0, it.call.stream.0);
+    off_lane.sort_unstable_by_key(|it| (stream_pair(it), it.index));
+    off_lane.dedup_by_key(|it| stream_pair(it));
+    // Waits add up, so their order must not depend on addresses.
+    off_lane.sort_unstable_by_key(|it| it.index);
+    // SAFETY: the caller vouches for the calls and their streams, and each call runs between
+    // the earlier and the later work of its own stream.
+    unsafe {
+        off_lane
+            .iter()
+            .try_for_each(|it| it.comm.owner.gpu.order_streams(it.call.stream, it.lane_stream))?;
+        let mut groups =
+            part.chunk_by(|a, b| a.group == b.group && !a.is_ungroupable() && !b.is_ungroupable());
+        let queued = groups.try_for_each(|group| match group {
+            // The communicators of a batch may be on different GPUs.
+            [it] if it.is_ungroupable() => {
+                it.comm.owner.gpu.enter(|_| it.comm.issue(&it.on_lane_stream(), handles))
+            }
+            _ => first.issue_together(
+                &List::from_iter(group.iter().map(BatchedCall::on_lane_stream)),
+                handles,
+            ),
+        });
+        let queued = queued.map_err(|error| Handle::fail_queueing(handles, error));
+        // Also after an error, since memory is kept only until its own stream is done.
+        let joined = off_lane
+            .iter()
+            .map(|it| it.comm.owner.gpu.order_streams(it.lane_stream, it.call.stream));
+        joined.fold(queued, Result::and)
+    }
+}
+
+/// Gives each call its group and its lane's stream, and sorts the calls into the order of queueing.
+fn sort_calls<'a, V: Vendor>(
+    first: &'a Communicator<V>,
+    calls: &'a [Call<'a>],
+) -> Result<List<BatchedCall<'a, V>>> {
+    let mut batch = List::new();
+    for (index, call) in calls.iter().enumerate() {
+        let (comm, lane_stream) = (first.comm_of(call)?, call.stream);
+        batch.push(BatchedCall { comm, call, index, group: GroupKey::PointToPoint, lane_stream });
+    }
+    batch.sort_unstable_by_key(|it| (it.lane(), it.index));
+    for lane in batch.chunk_by_mut(|a, b| a.lane() == b.lane()) {
+        let (lane_stream, mut nth) = (lane[0].lane_stream, 0);
+        for it in lane {
+            let kind = it.call.op.signature.kind;
+            it.lane_stream = lane_stream;
+            if is_native(kind) || kind == OpKind::ReduceScatterV {
+                it.group = GroupKey::Native;
+            } else if !kind.is_point_to_point() {
+                it.group = GroupKey::SendRecv { nth, comm_id: it.comm.id };
+                nth += 1;
+            }
+        }
+    }
+    // Ranks may list the communicators in different orders, which is safe only within one group.
+    // Our kernels run outside groups, so with them all ranks sort by communicator.
+    let by_communicator = batch.iter().any(BatchedCall::has_kernel);
+    batch.sort_unstable_by_key(|it| {
+        (it.group, by_communicator.then_some((it.comm.id, it.call.seq)), it.index)
+    });
+    Ok(batch)
+}
+
+/// The group that a call is queued in. Groups are queued in the order of their keys.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum GroupKey {
+    /// The collectives that the library has itself.
+    Native,
+    /// The `nth` collective of a communicator that is built from sends and receives. One thread may
+    /// drive several of that communicator's ranks, and then one group must hold the calls of them
+    /// all.
+    SendRecv { nth: usize, comm_id: u64 },
+    /// All sends and receives.
+    PointToPoint,
+}
+
+/// A call, with its position in the batch and the way it is queued.
+struct BatchedCall<'a, V: Vendor> {
+    comm: &'a Communicator<V>,
+    call: &'a Call<'a>,
+    index: usize,
+    group: GroupKey,
+    /// The stream that the call is queued on, which is that of its lane's first call. So a
+    /// communicator's collectives use its workspace one at a time, and the end of a call implies
+    /// the end of the lane's earlier calls, even if the call is empty and the library never sees
+    /// it.
+    lane_stream: RawStream,
+}
+
+impl<'a, V: Vendor> BatchedCall<'a, V> {
+    /// Identifies the call's lane: its communicator's collectives, its sends to one peer, or its
+    /// receives from one peer.
+    fn lane(&self) -> (*const Communicator<V>, Option<(bool, usize)>) {
+        let Signature { kind, root, .. } = self.call.op.signature;
+        (self.comm, kind.is_point_to_point().then_some((kind == OpKind::Send, root)))
+    }
+
+    /// Returns whether the call runs one of our kernels.
+    fn has_kernel(&self) -> bool {
+        matches!(self.comm.algorithm(&self.call.op), Algorithm::Peer(_) | Algorithm::OrderedReduce)
+            || self.call.op.norm.is_some()
+    }
+
+    /// Returns whether the call needs more than calls of the library, and so cannot make progress
+    /// together with others in a group.
+    fn is_ungroupable(&self) -> bool {
+        self.has_kernel()
+            || matches!(self.comm.algorithm(&self.call.op), Algorithm::InPlaceAllToAll)
+    }
+
+    fn on_lane_stream(&self) -> Call<'a> {
+        let mut call = *self.call;
+        call.stream = self.lane_stream;
+        call
+    }
+}

@@ -1,0 +1,378 @@
+//! Implements [`Collectives`] for a GPU: chooses each call's algorithm, and queues it.
+//!
+//! A call that is captured in a graph has a *captured op id*. While a replay is inside that call,
+//! the GPU publishes the id in pinned memory, so that the watchdog can tell where a graph is stuck.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+
+use ccl_core::steps::Inboxes;
+use ccl_core::sync::lock;
+use ccl_core::{
+    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, Rendezvous, Replay, Result,
+    SemaphoreWait, Semaphores, Signature, Span,
+};
+use smallvec::SmallVec;
+
+use crate::api::nccl::{Nccl, ncclComm_t};
+use crate::api::vendor::{PER_THREAD_STREAM, Vendor};
+use crate::comm::handle::{Handle, Owner};
+use crate::comm::library_calls::{CommInfo, LibraryCalls, is_native};
+use crate::comm::peer::PeerPath;
+use crate::comm::staged::Staged;
+use crate::comm::{batch, inboxes, window};
+use crate::kernels::float_index;
+use crate::kernels::loaded::GpuKernels;
+use crate::kernels::semaphores::MappedSemaphores;
+use crate::runtime::exit::ExitGuard;
+use crate::sharing::PrivateCopy;
+
+/// One rank's end of a GPU communicator.
+pub(crate) struct Communicator<V: Vendor> {
+    pub owner: Owner<V>,
+    pub kernels: &'static GpuKernels<V>,
+    pub info: CommInfo,
+    /// A random number that is the same on all ranks, and different for every communicator.
+    pub id: u64,
+    /// Whether floats are reduced deterministically, in rank order.
+    pub reproducible: bool,
+    /// Whether every rank has loaded the norm's kernel.
+    pub takes_norms: bool,
+    /// Whether any rank shares its GPU context with another rank.
+    pub has_shared_context: bool,
+    /// The peer path, if it has passed its self-test on every rank.
+    pub peer_path: Option<PeerPath>,
+    /// The semaphores that a stream waits on after a call. The handle keeps them alive too.
+    pub semaphores: OnceLock<Arc<MappedSemaphores<V>>>,
+    /// The part of the workspace that [`Staged`] uses. The handle keeps the workspace alive.
+    pub staging: Span,
+    pub workspace_bytes: usize,
+    /// The rank's private copy of the library, which no other rank may take while this communicator
+    /// uses its host id.
+    pub _copy: Arc<OnceLock<PrivateCopy>>,
+}
+
+/// Returns the library and the `ncclComm_t` behind a communicator of `V`, for measuring what `ccl`
+/// adds to a call. The `ncclComm_t` is freed when the communicator fails.
+pub fn bare<V: Vendor>(comm: &dyn Collectives) -> Option<(&'static Nccl, ncclComm_t)> {
+    let handle = &(comm as &dyn Any).downcast_ref::<Communicator<V>>()?.owner.handle;
+    Some((&handle.library.api, handle.raw()))
+}
+
+/// The way in which a call is done. All ranks choose the same, except that some may choose
+/// `InPlaceAllToAll` while others choose `Library`.
+pub(crate) enum Algorithm<'a> {
+    /// One of our peer kernels does the call.
+    Peer(&'a PeerPath),
+    /// The library moves the shards, and our kernel reduces them in rank order.
+    OrderedReduce,
+    /// The library moves the data into the workspace, and copies put it in place.
+    InPlaceAllToAll,
+    /// The library does the whole call.
+    Library,
+}
+
+/// A list with an item for each call of a batch. Up to 16 items need no allocation.
+pub(crate) type List<T> = SmallVec<[T; 16]>;
+
+// SAFETY: the library, our kernels and our copies write only the parts of the output and residual
+// that `Op` names, and do so on the call's stream.
+unsafe impl<V: Vendor> Collectives for Communicator<V> {
+    fn admit(&self, calls: &[Call<'_>]) -> Result<()> {
+        calls.iter().try_for_each(|call| self.comm_of(call)?.admit_one(call))
+    }
+
+    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
+        if let [call] = calls {
+            let handles = [self.handle_for(call)?];
+            // SAFETY: the caller's promise.
+            let queued = self.owner.gpu.enter(|_| unsafe {
+                if self.is_one_library_call(call) {
+                    Handle::call(&handles, || self.library_calls(call.stream).issue(&call.op))?;
+                    self.finish_call(call)
+                } else {
+                    self.issue(call, &handles)
+                }
+            });
+            return queued.map_err(|error| Handle::fail_queueing(&handles, error));
+        }
+        let mut handles =
+            calls.iter().map(|call| self.handle_for(call)).collect::<Result<List<_>>>()?;
+        handles.sort_unstable_by_key(|&handle| &raw const *handle);
+        handles.dedup_by_key(|handle| &raw const **handle);
+        // SAFETY: the caller's promise.
+        let queued = self.owner.gpu.enter(|_| unsafe { batch::enqueue(self, calls, &handles) });
+        queued.map_err(|error| Handle::fail(&handles, error))
+    }
+
+    fn exchanges_in_place(&self) -> bool {
+        true
+    }
+
+    fn takes_norms(&self) -> bool {
+        self.takes_norms
+    }
+
+    fn replay(&self) -> Option<Replay> {
+        let _guard = ExitGuard::begin().ok()?;
+        self.owner.handle.signals.replay()
+    }
+
+    fn map_semaphores(&self, semaphores: Semaphores) {
+        let mapped = Arc::new(MappedSemaphores::new(self.kernels, semaphores));
+        self.semaphores.get_or_init(|| mapped.clone());
+        self.owner.handle.keep_semaphores(move || mapped.unregister());
+    }
+
+    unsafe fn queue_wait(&self, wait: SemaphoreWait, stream: RawStream) -> Result<()> {
+        let Some(semaphores) = self.semaphores.get() else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        self.owner.gpu.enter(|_| unsafe { semaphores.queue(wait, stream) })
+    }
+
+    /// The library's kernels for windows assume that a peer's buffer is at the same offset as their
+    /// own rank's.
+    fn window_offsets(&self, op: &Op<'_>) -> Option<[(usize, usize); 2]> {
+        if !matches!(self.algorithm(op), Algorithm::Library) || op.output.bytes == 0 {
+            return None;
+        }
+        let windows = lock(&self.owner.handle.windows);
+        let (input, output) =
+            (window::find(&windows, op.input)?, window::find(&windows, op.output)?);
+        match op.signature.kind {
+            OpKind::AllReduce => Some([input, output]),
+            // Peers do not touch the other buffer, which in place is at another offset on each
+            // rank.
+            OpKind::AllGather => Some([output; 2]),
+            OpKind::ReduceScatter => Some([input; 2]),
+            _ => None,
+        }
+    }
+
+    fn path(&self, signature: &Signature) -> Option<Path> {
+        let is_ours = self.peer_path.as_ref().is_some_and(|peer_path| peer_path.takes(signature));
+        Some(if is_ours { Path::Peer } else { Path::Vendor })
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    fn alloc_window(&self, bytes: usize) -> Result<Option<NonNull<u8>>> {
+        // Registering waits for the whole device, and is of no use to ranks that talk over sockets.
+        if self.has_shared_context {
+            return Ok(None);
+        }
+        window::alloc(self.owner.gpu, &self.owner.handle, bytes)
+    }
+
+    fn open_inboxes(&self, bytes: usize, rendezvous: &mut Rendezvous) -> Result<Option<Inboxes>> {
+        inboxes::open(self, bytes, rendezvous)
+    }
+
+    fn alarm(&self) -> u64 {
+        self.owner.handle.signals.address() as u64
+    }
+
+    fn close(&self) -> Result<()> {
+        self.owner.close()
+    }
+}
+
+impl<V: Vendor> Communicator<V> {
+    /// Returns the communicator of `call`, or fails if it cannot be in a group with this one.
+    #[inline]
+    pub fn comm_of<'a>(&'a self, call: &Call<'a>) -> Result<&'a Self> {
+        if std::ptr::addr_eq(call.comm, self) { Ok(self) } else { self.other_comm_of(call) }
+    }
+
+    #[inline(never)]
+    fn other_comm_of<'a>(&self, call: &Call<'a>) -> Result<&'a Self> {
+        let library = self.owner.handle.library;
+        let other = (call.comm as &dyn Any).downcast_ref::<Self>();
+        other.filter(|other| std::ptr::eq(other.owner.handle.library, library)).ok_or_else(|| {
+            unsupported(format!(
+                "a batch cannot span communicators that use different copies of {}; where ranks \
+                 share a GPU, split them from one communicator",
+                library.name
+            ))
+        })
+    }
+
+    /// Returns the handle that `call` is about to be queued with, and tells it if the call is
+    /// captured.
+    #[inline]
+    fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
+        let handle = &self.comm_of(call)?.owner.handle;
+        if call.ticket.is_some() {
+            handle.note_capture();
+        }
+        Ok(handle)
+    }
+
+    /// Refuses a call that the library cannot do, before anything is queued.
+    #[inline]
+    fn admit_one(&self, call: &Call<'_>) -> Result<()> {
+        let (op, handle) = (&call.op, &self.owner.handle);
+        if op.tag != 0 && op.signature.kind.is_point_to_point() {
+            let name = handle.library.name;
+            return Err(unsupported(format!("{op}: {name} matches messages by order; use tag 0")));
+        }
+        if call.stream == PER_THREAD_STREAM && handle.is_non_blocking() {
+            return Err(unsupported(format!(
+                "{op}: a non-blocking {} communicator cannot use the per-thread default stream; \
+                 use another stream, or unset NCCL_COMM_BLOCKING",
+                handle.library.name
+            )));
+        }
+        Ok(())
+    }
+
+    /// Chooses the algorithm for `op`.
+    #[inline]
+    pub fn algorithm(&self, op: &Op<'_>) -> Algorithm<'_> {
+        let Signature { kind, dtype, reduce, .. } = op.signature;
+        match &self.peer_path {
+            Some(peer_path) if peer_path.takes(&op.signature) => Algorithm::Peer(peer_path),
+            _ if self.info.world_size == 1 => Algorithm::Library,
+            // The library's reductions of integers are exact already.
+            _ if self.reproducible && reduce.is_some() && float_index(dtype).is_some() => {
+                Algorithm::OrderedReduce
+            }
+            _ if kind == OpKind::AllToAll && op.input.overlaps(op.output) => {
+                Algorithm::InPlaceAllToAll
+            }
+            _ => Algorithm::Library,
+        }
+    }
+
+    /// Returns whether the call is a single call of the library, with nothing to queue before it.
+    /// This is the fast path.
+    #[inline]
+    fn is_one_library_call(&self, Call { op, ticket, .. }: &Call<'_>) -> bool {
+        is_native(op.signature.kind)
+            && ticket.is_none()
+            && op.norm.is_none()
+            && !op.slabs
+            && matches!(self.algorithm(op), Algorithm::Library)
+    }
+
+    #[inline]
+    fn library_calls(&self, stream: RawStream) -> LibraryCalls<'_, V> {
+        LibraryCalls { gpu: self.owner.gpu, handle: &self.owner.handle, info: self.info, stream }
+    }
+
+    /// Queues one call by any algorithm, followed by its norm. The thread is in the GPU's context.
+    #[inline(never)]
+    pub unsafe fn issue(&self, call: &Call<'_>, handles: &[&Handle]) -> Result<()> {
+        let (gpu, op, stream) = (self.owner.gpu, &call.op, call.stream);
+        let staged =
+            Staged { calls: self.library_calls(stream), kernels: self.kernels, handles, op };
+        let (calls, mut is_normed) = (std::slice::from_ref(call), false);
+        // SAFETY: the caller vouches for the call, and orders it after the one before.
+        unsafe {
+            match self.algorithm(op) {
+                Algorithm::Peer(peer_path) => {
+                    // The peer kernels publish their op ids themselves, and seldom need a wait.
+                    let waiting = if call.then_wait.is_some() { calls } else { &[] };
+                    let launch = || {
+                        is_normed =
+                            peer_path.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
+                        Ok(false)
+                    };
+                    self.bracket(waiting, || Handle::call(handles, launch))
+                }
+                Algorithm::OrderedReduce => self.bracket(calls, || staged.reduce(self.staging)),
+                Algorithm::InPlaceAllToAll => {
+                    self.bracket(calls, || staged.all_to_all_in_place(self.staging))
+                }
+                Algorithm::Library if op.slabs && op.signature.kind == OpKind::AllGather => {
+                    self.kernels.fence(stream)?;
+                    self.issue_together(calls, handles)?;
+                    self.kernels.fence(stream)
+                }
+                Algorithm::Library => self.issue_together(calls, handles),
+            }?;
+            if is_normed { Ok(()) } else { staged.norm() }
+        }
+    }
+
+    /// Hands `calls` to the library, so that they make progress together. The thread is in the
+    /// GPU's context.
+    #[inline]
+    pub unsafe fn issue_together(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
+        // SAFETY: the caller vouches for the call, and this runs within `Handle::call`.
+        let issue = |call: &Call<'_>| unsafe {
+            self.comm_of(call)?.library_calls(call.stream).issue(&call.op)
+        };
+        let group = || calls.iter().try_fold(false, |busy, call| Ok(busy | issue(call)?));
+        let queue = || match calls {
+            [call] if is_native(call.op.signature.kind) => issue(call),
+            _ => self.owner.handle.library.group(group),
+        };
+        // SAFETY: as above.
+        unsafe { self.bracket(calls, || Handle::call(handles, queue)) }
+    }
+
+    /// Runs `queue`, which queues `calls`. Their op ids are published before it, and each call is
+    /// finished after it.
+    #[inline]
+    unsafe fn bracket(&self, calls: &[Call<'_>], queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the caller vouches for the streams.
+        unsafe {
+            // A communicator's calls share a word, so its first op id is written last.
+            calls.iter().rev().try_for_each(|call| self.comm_of(call)?.publish_op_id(call))?;
+            queue()?;
+            calls.iter().try_for_each(|call| {
+                // The communicators of a batch may be on different GPUs.
+                let comm = self.comm_of(call)?;
+                comm.owner.gpu.enter(|_| comm.finish_call(call))
+            })
+        }
+    }
+
+    /// Makes a graph publish the op id of `call`, until [`finish_call`](Self::finish_call) clears
+    /// it.
+    #[inline]
+    unsafe fn publish_op_id(&self, call: &Call<'_>) -> Result<()> {
+        match (call.ticket, self.op_id_word(call)) {
+            // SAFETY: the word of a captured communicator is never reused, and the stream is live.
+            (Some(op_id), Some(word)) => unsafe {
+                self.kernels.write_word(word, op_id.get(), call.stream)
+            },
+            _ => Ok(()),
+        }
+    }
+
+    /// Queues the semaphore wait that follows `call`, and the clearing of its op id. The thread is
+    /// in the GPU's context.
+    #[inline]
+    unsafe fn finish_call(&self, call: &Call<'_>) -> Result<()> {
+        // SAFETY: the stream is live, and the memory of a captured communicator is never freed.
+        unsafe {
+            match (call.then_wait.zip(self.semaphores.get()), self.op_id_word(call)) {
+                (Some((wait, semaphores)), Some(word)) => {
+                    semaphores.capture(wait, word, call.stream)
+                }
+                (Some((wait, semaphores)), None) => semaphores.queue(wait, call.stream),
+                (None, Some(word)) => self.kernels.write_word(word, 0, call.stream),
+                (None, None) => Ok(()),
+            }
+        }
+    }
+
+    /// Returns the word in which a graph publishes the op id of `call`, if the call is captured and
+    /// can wait for a peer.
+    #[inline]
+    fn op_id_word(&self, call: &Call<'_>) -> Option<*mut u8> {
+        let is_point_to_point = call.op.signature.kind.is_point_to_point();
+        (call.ticket.is_some() && self.info.world_size > 1)
+            .then(|| self.owner.handle.signals.op_id_word(is_point_to_point))
+    }
+}
+
+#[cold]
+fn unsupported(message: String) -> Error {
+    Error::new(ErrorKind::Unsupported, message)
+}

@@ -1,0 +1,86 @@
+//! Starts a communicator's watcher, and begins its teardown when it is closed or dropped.
+
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Health, Result};
+
+use super::{ABORT_TIMEOUT, Handle, Phase, TEARDOWN_TIMEOUT};
+use crate::api::library::Library;
+use crate::api::vendor::Vendor;
+use crate::comm::signals::Signals;
+use crate::comm::teardown::TeardownGuard;
+use crate::runtime::exit;
+use crate::runtime::gpu::Gpu;
+
+/// Keeps a communicator open. Dropping the owner tears the communicator down.
+pub(crate) struct Owner<V: Vendor> {
+    pub gpu: &'static Gpu<V>,
+    pub handle: Arc<Handle>,
+    teardown_once: Once,
+}
+
+impl<V: Vendor> Owner<V> {
+    /// Starts watching a communicator that [`Handle::init`] is yet to make.
+    pub fn new(
+        gpu: &'static Gpu<V>,
+        library: &'static Library,
+        health: Arc<Health>,
+        name: &str,
+        teardown: Option<TeardownGuard>,
+    ) -> Result<Self> {
+        let handle = Arc::new(Handle::new(library, health, Signals::new(gpu)?, name, teardown));
+        handle.health.subscribe(&handle);
+        exit::add_communicator(&handle.health);
+        let watched = handle.clone();
+        gpu.spawn("ccl-gpu-watch", move || watched.watch(gpu))?;
+        Ok(Self { gpu, handle, teardown_once: Once::new() })
+    }
+
+    /// Tears the communicator down, and fails if the library has not finished by the deadline.
+    pub fn close(&self) -> Result<()> {
+        let Handle { health, library, name, teardown, .. } = &*self.handle;
+        self.tear_down(Duration::MAX);
+        // Ranks that share a process defer teardown, and so cannot wait for it.
+        if *lock(&self.handle.phase) == Phase::Freed || teardown.is_some() {
+            return health.check();
+        }
+        let message = format!(
+            "closing {name:?} timed out after {:?} inside {}, which waits for the graphs that \
+             captured it and for the other ranks of this host",
+            health.timeout(),
+            library.name
+        );
+        Err(health.fail(health.explain(Error::new(ErrorKind::Timeout, message))))
+    }
+
+    /// Begins teardown, and waits for it up to the shorter of `timeout` and the communicator's
+    /// timeout. Later calls do nothing.
+    fn tear_down(&self, timeout: Duration) {
+        let (handle, timeout) = (&self.handle, timeout.min(self.handle.health.timeout()));
+        self.teardown_once.call_once(|| {
+            if let Some(teardown) = &handle.teardown {
+                teardown.retire();
+            }
+            if handle.health.check().is_ok() && !exit::has_begun() {
+                let closing = handle.clone();
+                if let Err(error) = self.gpu.spawn("ccl-gpu-close", move || closing.finalize()) {
+                    handle.health.fail(error);
+                }
+            }
+            if handle.teardown.is_some() {
+                TeardownGuard::wait_for_teardown(timeout.min(TEARDOWN_TIMEOUT));
+            } else {
+                handle.wait_until_freed(timeout);
+            }
+        });
+    }
+}
+
+impl<V: Vendor> Drop for Owner<V> {
+    fn drop(&mut self) {
+        let healthy = self.handle.health.check().is_ok();
+        self.tear_down(if healthy { TEARDOWN_TIMEOUT } else { ABORT_TIMEOUT });
+    }
+}
