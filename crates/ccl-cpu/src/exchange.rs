@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use memmap2::MmapRaw;
 use serde::{Deserialize, Serialize};
 
-use crate::shm::{Bell, Ring};
+use crate::shm::{ByteRing, Notifier};
 use crate::sys::{FileAddress, SharedFile};
 
 /// How long a waiter yields before it sleeps. Waking a sleeper costs tens of microseconds.
@@ -28,7 +28,7 @@ pub struct Exchange {
 pub struct Address(FileAddress);
 
 /// One end of one of a worker's pipes.
-struct Port {
+struct PipeEnd {
     exchange: Arc<Exchange>,
     worker: usize,
     /// The pipe to the worker is 0.
@@ -38,37 +38,37 @@ struct Port {
 #[repr(C, align(128))]
 struct Header {
     /// Rung whenever a worker has read or written.
-    news: Bell,
+    news: Notifier,
     /// Rung when the controller must look even if none of its threads waits for news.
-    alarm: Bell,
+    alarm: Notifier,
     /// The release orders the controller's last bytes.
     closed: AtomicBool,
 }
 
 #[repr(C)]
-struct Desk {
-    bell: Bell,
+struct WorkerPipes {
+    notifier: Notifier,
     pipes: [Pipe; 2],
 }
 
 #[repr(C)]
 struct Pipe {
-    ring: Ring,
+    ring: ByteRing,
     /// Whether the writing end, and the reading end, has been handed out. They order nothing.
     taken: [AtomicBool; 2],
     bytes: UnsafeCell<[u8; PIPE_BYTES]>,
 }
 
 /// The end of a pipe that writes.
-pub struct Sender(Port);
+pub struct Sender(PipeEnd);
 
 /// The end of a pipe that reads.
-pub struct Receiver(Port);
+pub struct Receiver(PipeEnd);
 
 impl Exchange {
     /// Makes the pipes for `workers`.
     pub fn create(workers: usize) -> io::Result<Arc<Self>> {
-        let file = SharedFile::create(size_of::<Header>() + workers * size_of::<Desk>())?;
+        let file = SharedFile::create(size_of::<Header>() + workers * size_of::<WorkerPipes>())?;
         Ok(Arc::new(Self { map: file.map()?, address: Address(file.address), _file: Some(file) }))
     }
 
@@ -84,12 +84,12 @@ impl Exchange {
 
     /// The controller's ends of the pipes of `worker`. They can be had once.
     pub fn controller_ends(self: &Arc<Self>, worker: usize) -> (Sender, Receiver) {
-        (Sender(self.port(worker, 0, 0)), Receiver(self.port(worker, 1, 1)))
+        (Sender(self.take_end(worker, 0, 0)), Receiver(self.take_end(worker, 1, 1)))
     }
 
     /// The worker's own ends, which are also blocking streams. They can be had once.
     pub fn worker_ends(self: &Arc<Self>, worker: usize) -> (Sender, Receiver) {
-        (Sender(self.port(worker, 1, 0)), Receiver(self.port(worker, 0, 1)))
+        (Sender(self.take_end(worker, 1, 0)), Receiver(self.take_end(worker, 0, 1)))
     }
 
     /// Waits until `ready`, which is asked after every worker's read or write, for at most `limit`.
@@ -105,24 +105,24 @@ impl Exchange {
 
     /// Wakes those that wait for news.
     pub fn announce(&self) {
-        Bell::ring_all([&self.header().news]);
+        Notifier::notify_all([&self.header().news]);
     }
 
     /// Wakes those that wait for an alarm.
     pub fn alarm(&self) {
-        Bell::ring_all([&self.header().alarm]);
+        Notifier::notify_all([&self.header().alarm]);
     }
 
     /// Ends the workers' streams, once they have read what is there.
     pub fn close(&self) {
         self.header().closed.store(true, Ordering::Release);
-        Bell::ring_all(self.desks().iter().map(|desk| &desk.bell));
+        Notifier::notify_all(self.workers().iter().map(|worker_pipes| &worker_pipes.notifier));
     }
 
-    fn port(self: &Arc<Self>, worker: usize, pipe: usize, end: usize) -> Port {
-        let taken = self.desks()[worker].pipes[pipe].taken[end].swap(true, Ordering::Relaxed);
+    fn take_end(self: &Arc<Self>, worker: usize, pipe: usize, end: usize) -> PipeEnd {
+        let taken = self.workers()[worker].pipes[pipe].taken[end].swap(true, Ordering::Relaxed);
         assert!(!taken, "a pipe has one writer and one reader");
-        Port { exchange: self.clone(), worker, pipe }
+        PipeEnd { exchange: self.clone(), worker, pipe }
     }
 
     fn header(&self) -> &Header {
@@ -130,8 +130,8 @@ impl Exchange {
         unsafe { &*self.map.as_ptr().cast() }
     }
 
-    fn desks(&self) -> &[Desk] {
-        let count = (self.map.len() - size_of::<Header>()) / size_of::<Desk>();
+    fn workers(&self) -> &[WorkerPipes] {
+        let count = (self.map.len() - size_of::<Header>()) / size_of::<WorkerPipes>();
         let first = self.map.as_ptr().wrapping_add(size_of::<Header>());
         // SAFETY: desks fill the rest. They are atomics and cells, which began as zeros.
         unsafe { std::slice::from_raw_parts(first.cast(), count) }
@@ -147,8 +147,8 @@ impl Sender {
         if count > 0 {
             // SAFETY: the ring lends this stretch to its one writer.
             unsafe { pipe.at(room.start).copy_from_nonoverlapping(bytes.as_ptr(), count) };
-            pipe.ring.wrote(count);
-            self.0.ring(self.0.pipe == 0);
+            pipe.ring.produce(count);
+            self.0.notify(self.0.pipe == 0);
         }
         count
     }
@@ -165,8 +165,8 @@ impl Receiver {
         // SAFETY: the ring lends this stretch to its one reader.
         let bytes = unsafe { std::slice::from_raw_parts(pipe.at(data.start), data.len()) };
         let count = consume(bytes).min(data.len());
-        pipe.ring.took(count);
-        self.0.ring(self.0.pipe == 1);
+        pipe.ring.consume(count);
+        self.0.notify(self.0.pipe == 1);
         count
     }
 }
@@ -196,24 +196,28 @@ impl Read for Receiver {
     }
 }
 
-impl Port {
-    fn desk(&self) -> &Desk {
-        &self.exchange.desks()[self.worker]
+impl PipeEnd {
+    fn worker_pipes(&self) -> &WorkerPipes {
+        &self.exchange.workers()[self.worker]
     }
 
     fn pipe(&self) -> &Pipe {
-        &self.desk().pipes[self.pipe]
+        &self.worker_pipes().pipes[self.pipe]
     }
 
-    fn ring(&self, the_worker: bool) {
-        Bell::ring_all([if the_worker { &self.desk().bell } else { &self.exchange.header().news }]);
+    fn notify(&self, the_worker: bool) {
+        Notifier::notify_all([if the_worker {
+            &self.worker_pipes().notifier
+        } else {
+            &self.exchange.header().news
+        }]);
     }
 
     /// A worker's wait, which also ends when the exchange is closed.
     fn wait(&self, ready: impl Fn(&Pipe) -> bool) {
         let (pipe, closed) = (self.pipe(), &self.exchange.header().closed);
         let ready = || closed.load(Ordering::Acquire) || ready(pipe);
-        wait(&self.desk().bell, true, Duration::MAX, ready);
+        wait(&self.worker_pipes().notifier, true, Duration::MAX, ready);
     }
 }
 
@@ -224,18 +228,23 @@ impl Pipe {
 }
 
 /// It yields rather than spins, since a controller and its workers often outnumber the cores.
-fn wait(bell: &Bell, eager: bool, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
-    let (mut start, mut armed) = (None, None);
+fn wait(
+    notifier: &Notifier,
+    eager: bool,
+    limit: Duration,
+    mut ready: impl FnMut() -> bool,
+) -> bool {
+    let (mut start, mut wait_key) = (None, None);
     while !ready() {
         let waited = start.get_or_insert_with(Instant::now).elapsed();
         if waited >= limit {
             return false;
         } else if eager && waited < YIELD_FOR {
             std::thread::yield_now();
-        } else if let Some(armed) = armed.take() {
-            bell.sleep(armed, limit - waited);
+        } else if let Some(wait_key) = wait_key.take() {
+            notifier.wait(wait_key, limit - waited);
         } else {
-            armed = Some(bell.arm());
+            wait_key = Some(notifier.prepare_wait());
         }
     }
     true

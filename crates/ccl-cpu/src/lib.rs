@@ -1,25 +1,27 @@
 //! The CPU backend of `ccl`: shared memory within a host, and TCP between hosts.
 //!
-//! Programs reach it through the `ccl` crate.
+//! Programs reach it through the `ccl` crate. A call enters at `endpoint`, which hands it to an
+//! algorithm of `collective` or `p2p`. Those move bytes with `transport`, and add them with `reduce`.
+//! `device` has the memory, streams and graphs that the calls use.
+//!
+//! Each module imports only those before it: `sys`, `span`, `reduce`, `shm`, `host_memory`,
+//! `exchange`, `stream`, `moe`, `device`, `transport`, `collective`, `p2p`, `endpoint`.
 
 mod collective;
-mod comm;
-mod connect;
 mod device;
+mod endpoint;
 #[doc(hidden)]
 pub mod exchange;
 #[doc(hidden)]
 pub mod host_memory;
-mod last_words;
-mod message;
 mod moe;
-mod net;
-mod pipe;
+mod p2p;
 mod reduce;
-mod run;
 mod shm;
+mod span;
+mod stream;
 mod sys;
-mod wait;
+mod transport;
 
 use std::sync::Arc;
 
@@ -49,7 +51,7 @@ unsafe impl Backend for Cpu {
         if ordinal != 0 {
             return Err(Error::invalid(format!("there is no cpu:{ordinal}; the CPU is 1 device")));
         }
-        Ok(Arc::new(device::Host::new()))
+        Ok(Arc::new(device::HostDevice::new()))
     }
 
     fn connect(
@@ -58,6 +60,6 @@ unsafe impl Backend for Cpu {
         setup: &Setup,
         rendezvous: &mut Rendezvous,
     ) -> Result<Arc<dyn Collectives>> {
-        Ok(Arc::new(run::Endpoint(connect::connect(setup, rendezvous)?)))
+        Ok(Arc::new(endpoint::Endpoint::connect(setup, rendezvous)?))
     }
 }

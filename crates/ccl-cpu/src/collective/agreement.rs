@@ -4,8 +4,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use ccl_core::{Call, Error, ErrorKind, OpKind, Result, codec};
 
-use crate::comm::Comm;
 use crate::shm::Header;
+use crate::transport::Comm;
 
 /// The most bytes in a [`description`].
 pub(super) const DESCRIPTION_BYTES: usize = 4096;
@@ -65,9 +65,13 @@ pub(super) fn description(call: &Call) -> Vec<u8> {
 }
 
 /// The error for a mismatch, given each peer's [`description`].
-pub(super) fn mismatch<'a>(comm: &Comm, call: &Call, told_by: impl Fn(usize) -> &'a [u8]) -> Error {
+pub(super) fn mismatch<'a>(
+    comm: &Comm,
+    call: &Call,
+    description_of: impl Fn(usize) -> &'a [u8],
+) -> Error {
     let own = description(call);
-    let told = |rank| codec::decode(if rank == comm.rank { &own } else { told_by(rank) });
+    let told = |rank| codec::decode(if rank == comm.rank { &own } else { description_of(rank) });
     let calls: Vec<(String, String, u64)> = match (0..comm.world).map(told).collect() {
         Ok(calls) => calls,
         Err(error) => return error,

@@ -3,7 +3,7 @@
 use ccl_core::{Error, ErrorKind, OpKind, Result, Span};
 
 use super::{Rounds, window};
-use crate::pipe::span_of;
+use crate::span::span_of;
 
 /// What is read under one lease, and for an all-reduce in one round: it stays in the cache.
 const CHUNK: usize = 256 << 10;
@@ -19,7 +19,7 @@ pub(super) async unsafe fn run(rounds: &mut Rounds<'_>) -> Result<()> {
             all_reduce(rounds).await?;
         } else if op.signature.reduce.is_some() {
             for offset in (0..op.output.bytes).step_by(CHUNK) {
-                fold(rounds, offset, op.output.part(window(0..op.output.bytes, offset, CHUNK)))?;
+                reduce(rounds, offset, op.output.part(window(0..op.output.bytes, offset, CHUNK)))?;
             }
         } else {
             for rank in comm.peers().chain([comm.rank]) {
@@ -47,7 +47,7 @@ async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     for start in (0..output.bytes).step_by(share * comm.world) {
         let share_of = |rank| window(0..output.bytes, start + rank * share, share);
         // SAFETY: no peer reads this share of our input, nor of our output until the next round.
-        unsafe { fold(rounds, share_of(comm.rank).start, output.part(share_of(comm.rank)))? };
+        unsafe { reduce(rounds, share_of(comm.rank).start, output.part(share_of(comm.rank)))? };
         rounds.exchange().await?;
         for peer in comm.peers() {
             // SAFETY: the peer has finished this share, and so with this part of our input.
@@ -58,21 +58,21 @@ async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
 }
 
 /// Reduces into `to` what all ranks' inputs hold at `offset`.
-unsafe fn fold(rounds: &mut Rounds, offset: usize, to: Span) -> Result<()> {
+unsafe fn reduce(rounds: &mut Rounds, offset: usize, to: Span) -> Result<()> {
     let comm = rounds.comm;
-    let operand = |rounds: &Rounds, rank: usize| rounds.sources()[rank][0].skip(offset).as_ptr();
+    let operand = |rounds: &Rounds, rank: usize| rounds.buffers()[rank][0].skip(offset).as_ptr();
     // SAFETY: the lease keeps the operands alive, and the caller vouches for the ranges.
-    comm.leased(|| unsafe { rounds.fold(to, operand) })
+    comm.leased(|| unsafe { rounds.reduce(to, operand) })
 }
 
 /// Fills `to` from `offset` in the input (0) or output (1) of `rank`.
 unsafe fn fetch(rounds: &Rounds, rank: usize, side: usize, offset: usize, to: Span) -> Result<()> {
-    let source = rounds.sources()[rank][side].skip(offset);
+    let buffer = rounds.buffers()[rank][side].skip(offset);
     // A reduction has mostly just read the lines that it writes, so they are in the cache.
     let bytes = if side == 0 { rounds.op.output.bytes } else { 0 };
     // SAFETY: the lease keeps the source alive, and the caller vouches for the ranges.
-    rounds.comm.leased(|| unsafe { source.read(to, bytes) })?.map_err(|error| {
+    rounds.comm.leased(|| unsafe { buffer.read(to, bytes) })?.map_err(|error| {
         let message = format!("cannot read the memory of rank {rank}: {error}");
-        rounds.blame(Error::new(ErrorKind::PeerLost, message).with_ranks([rank]))
+        rounds.with_call(Error::new(ErrorKind::PeerLost, message).with_ranks([rank]))
     })
 }

@@ -3,7 +3,7 @@
 //! | Ranks | Message | Algorithm |
 //! |---|---|---|
 //! | one host | small | one round: the data travels in the slots, beside the header |
-//! | one host | a large all-reduce in our own memory | [`joint`]: each rank folds a share into every output |
+//! | one host | a large all-reduce in our own memory | [`zero_copy`]: each rank folds a share into every output |
 //! | one host | large, in peers' reach | [`direct`]: each rank reads what it needs where it lies |
 //! | one host | large otherwise | [`staged`]: chunks travel through the slots |
 //! | several hosts | any | [`pairwise`]: each rank has a pipe to every other |
@@ -12,63 +12,66 @@
 
 mod agreement;
 mod direct;
-mod frames;
-mod joint;
-mod opening;
+mod negotiate;
 mod pairwise;
-mod reach;
+mod pairwise_rounds;
 mod rounds;
 mod staged;
+mod zero_copy;
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
 
-use ccl_core::{Call, Op, OpKind, Result, Span};
+use ccl_core::{Call, Op, OpKind, Result};
 
-use frames::{Frames, Mailboxes};
-use opening::Access;
-pub(crate) use reach::{Beacon, Reach};
-use rounds::{Rounds, Sequence};
+use negotiate::Access;
+use pairwise_rounds::{PairwiseRounds, PairwiseState};
+use rounds::{Rounds, RoundsState};
 use staged::Staging;
 
-use crate::comm::Comm;
-use crate::wait::Waiter;
+use crate::span::copy;
+use crate::transport::{Comm, Waiter};
 
 /// What a rank keeps from one collective to the next.
-pub(crate) struct Engine(UnsafeCell<State>);
+pub(crate) struct CollectiveState(UnsafeCell<Variant>);
 
-enum State {
-    OneHost(Sequence),
-    SeveralHosts(Mailboxes),
+enum Variant {
+    OneHost(RoundsState),
+    SeveralHosts(PairwiseState),
 }
 
 // SAFETY: only `run` looks inside, and its callers order one run after another.
-unsafe impl Sync for Engine {}
+unsafe impl Sync for CollectiveState {}
 
-impl Engine {
-    pub fn new(rank: usize, world: usize, one_host: bool) -> Self {
-        Self(UnsafeCell::new(match one_host {
-            true => State::OneHost(Sequence::new(rank, world)),
-            false => State::SeveralHosts(Mailboxes::new(world)),
+impl CollectiveState {
+    pub fn new(comm: &Comm) -> Self {
+        Self(UnsafeCell::new(match comm.is_on_one_host() {
+            true => Variant::OneHost(RoundsState::new(comm.rank, comm.world)),
+            false => Variant::SeveralHosts(PairwiseState::new(comm.world)),
         }))
     }
 }
 
 /// A reduction takes one round, in which each rank folds everything, until that is this many bytes.
-const FOLD_ALL_UP_TO: usize = 16 << 10;
+const ONE_SHOT_UP_TO: usize = 16 << 10;
 /// The same when a round is a turn of the scheduler.
-const FOLD_ALL_UP_TO_CROWDED: usize = 32 << 10;
+const ONE_SHOT_UP_TO_OVERSUBSCRIBED: usize = 32 << 10;
 
 /// # Safety
 ///
 /// The call is valid, the communicator's last collective has ended, and the call's memory may be
 /// used until this one does. If it ends in an error, or is dropped, the caller fails the
-/// communicator and calls [`take_back`] before that memory is used for anything else.
+/// communicator and calls [`revoke`] before that memory is used for anything else.
 #[inline]
-pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
+pub(crate) async unsafe fn run(
+    comm: &Comm,
+    state: &CollectiveState,
+    waiter: &Waiter,
+    call: &Call<'_>,
+) -> Result<()> {
     // SAFETY: the caller's contract. Once the call has ended, no peer reads its output.
     unsafe {
-        communicate(comm, waiter, call).await?;
+        communicate(comm, state, waiter, call).await?;
         if let Some(norm) = &call.op.norm {
             crate::reduce::normalize(call.op.signature.dtype, call.op.output, norm);
         }
@@ -82,20 +85,20 @@ pub(crate) async unsafe fn run(comm: &Comm, waiter: &Waiter, call: &Call<'_>) ->
 ///
 /// As for [`run`].
 #[inline]
-pub(crate) unsafe fn run_alone(comm: &Comm, call: &Call) -> Result<()> {
+pub(crate) unsafe fn run_blocking(comm: &Comm, state: &CollectiveState, call: &Call) -> Result<()> {
     use OpKind::*;
     // SAFETY: the caller's contract.
     unsafe {
         // Each copy keeps only what its kind needs, which halves the time of a small call.
         match call.op.signature.kind {
-            _ if call.op.norm.is_some() => run_to_end(comm, call),
-            AllReduce => run_as(AllReduce, comm, call),
-            AllGather => run_as(AllGather, comm, call),
-            ReduceScatter => run_as(ReduceScatter, comm, call),
-            Broadcast => run_as(Broadcast, comm, call),
-            AllToAll => run_as(AllToAll, comm, call),
-            Barrier => run_as(Barrier, comm, call),
-            _ => run_to_end(comm, call),
+            _ if call.op.norm.is_some() => run_to_end(comm, state, call),
+            AllReduce => run_as(AllReduce, comm, state, call),
+            AllGather => run_as(AllGather, comm, state, call),
+            ReduceScatter => run_as(ReduceScatter, comm, state, call),
+            Broadcast => run_as(Broadcast, comm, state, call),
+            AllToAll => run_as(AllToAll, comm, state, call),
+            Barrier => run_as(Barrier, comm, state, call),
+            _ => run_to_end(comm, state, call),
         }
     }
 }
@@ -105,21 +108,21 @@ pub(crate) unsafe fn run_alone(comm: &Comm, call: &Call) -> Result<()> {
 /// # Safety
 ///
 /// The call was given to [`run`] or was about to be, and its memory may still be used.
-pub(crate) unsafe fn take_back(comm: &Comm, call: &Call) {
+pub(crate) unsafe fn revoke(comm: &Comm, state: &CollectiveState, call: &Call) {
     // SAFETY: the caller's contract, by which no other collective runs.
     unsafe {
         if call.op.signature.kind == OpKind::AllReduce
-            && let State::OneHost(sequence) = &*comm.engine.0.get()
-            && sequence.lender == Some(call.seq)
+            && let Variant::OneHost(state) = &*state.0.get()
+            && state.exposed_seq == Some(call.seq)
         {
-            joint::take_back(comm, call.op.output);
+            zero_copy::revoke(comm, call.op.output);
         }
     }
 }
 
 /// Runs an even call of this `kind`, without a future if it takes one round.
 #[inline(always)]
-unsafe fn run_as(kind: OpKind, comm: &Comm, call: &Call) -> Result<()> {
+unsafe fn run_as(kind: OpKind, comm: &Comm, state: &CollectiveState, call: &Call) -> Result<()> {
     let mut op = Op::new(call.op.signature, call.op.input, call.op.output);
     op.signature.kind = kind;
     let bytes = op.signature.count * op.signature.dtype.size();
@@ -127,33 +130,38 @@ unsafe fn run_as(kind: OpKind, comm: &Comm, call: &Call) -> Result<()> {
     let is_one_round = comm.world > 1
         && bytes <= staging.piece
         && bytes < direct_from(comm, &op)
-        && !shares_the_fold(comm, &op, bytes);
+        && !needs_two_shots(comm, &op, bytes);
     // SAFETY: the caller's contract, by which the communicator's collectives run one after another.
     unsafe {
-        match &mut *comm.engine.0.get() {
-            State::OneHost(sequence) if is_one_round => {
+        match &mut *state.0.get() {
+            Variant::OneHost(state) if is_one_round => {
                 comm.health.check()?;
                 let waiter = Waiter::default();
-                let mut rounds = Rounds::new(comm, &waiter, call, sequence);
+                let mut rounds = Rounds::new(comm, &waiter, call, state);
                 staging.fill(&rounds, 0);
-                rounds.exchange_alone()?;
+                rounds.exchange_blocking()?;
                 staging.drain(&mut rounds, 0);
                 Ok(())
             }
-            _ => run_to_end(comm, call),
+            _ => run_to_end(comm, state, call),
         }
     }
 }
 
 #[inline(never)]
-unsafe fn run_to_end(comm: &Comm, call: &Call) -> Result<()> {
+unsafe fn run_to_end(comm: &Comm, state: &CollectiveState, call: &Call) -> Result<()> {
     let waiter = Waiter::default();
     // SAFETY: the caller's contract.
-    waiter.block_on(comm, unsafe { run(comm, &waiter, call) })
+    waiter.block_on(comm, unsafe { run(comm, state, &waiter, call) })
 }
 
 #[inline]
-async unsafe fn communicate(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
+async unsafe fn communicate(
+    comm: &Comm,
+    state: &CollectiveState,
+    waiter: &Waiter,
+    call: &Call<'_>,
+) -> Result<()> {
     comm.health.check()?;
     let op = &call.op;
     if comm.world == 1 {
@@ -162,36 +170,38 @@ async unsafe fn communicate(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Re
         return Ok(());
     }
     // SAFETY: a communicator's collectives run one after another.
-    let mut rounds = match unsafe { &mut *comm.engine.0.get() } {
-        State::OneHost(sequence) => Rounds::new(comm, waiter, call, sequence),
-        State::SeveralHosts(mailboxes) => {
+    let mut rounds = match unsafe { &mut *state.0.get() } {
+        Variant::OneHost(state) => Rounds::new(comm, waiter, call, state),
+        Variant::SeveralHosts(state) => {
             // SAFETY: the caller's contract.
-            return unsafe { pairwise::run(&mut Frames::new(comm, waiter, call, mailboxes)).await };
+            return unsafe {
+                pairwise::run(&mut PairwiseRounds::new(comm, waiter, call, state)).await
+            };
         }
     };
     let direct_from = direct_from(comm, op);
     let mut largest = op.signature.count * op.signature.dtype.size();
     let mut access = Access::None;
-    let may_join = op.signature.kind == OpKind::AllReduce && joint::suits(comm, largest);
+    let may_zero_copy = op.signature.kind == OpKind::AllReduce && zero_copy::suits(comm, largest);
     if op.signature.kind.is_uneven() || largest >= direct_from {
-        rounds.set_lending(may_join);
-        (largest, access) = opening::open(&mut rounds).await?;
+        rounds.set_exposed(may_zero_copy);
+        (largest, access) = negotiate::run(&mut rounds).await?;
     }
     // SAFETY: the caller's contract.
     unsafe {
-        if may_join && access == Access::Write {
-            joint::all_reduce(&mut rounds).await?;
-            rounds.set_lending(false);
+        if may_zero_copy && access == Access::Write {
+            zero_copy::all_reduce(&mut rounds).await?;
+            rounds.set_exposed(false);
             return Ok(());
         }
-        rounds.set_lending(false);
+        rounds.set_exposed(false);
         // For a pair, reading the peer's operands and then its sums moves as many lines as swapping slots.
         let reads_pay =
             largest >= direct_from && (comm.world > 2 || op.signature.kind != OpKind::AllReduce);
         if access >= Access::Read && reads_pay {
             direct::run(&mut rounds).await
-        } else if shares_the_fold(comm, op, largest) {
-            staged::reduce_then_share(&mut rounds).await
+        } else if needs_two_shots(comm, op, largest) {
+            staged::two_shot_reduce(&mut rounds).await
         } else {
             if comm.world == 2 && largest >= direct_from {
                 // The opening has swapped the pair's slots. This gives each rank back the one that
@@ -205,8 +215,8 @@ async unsafe fn communicate(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Re
 
 /// Whether a reduction of so many `bytes` is too large for each rank to fold all of it.
 #[inline]
-fn shares_the_fold(comm: &Comm, op: &Op, bytes: usize) -> bool {
-    let most = if comm.crowded { FOLD_ALL_UP_TO_CROWDED } else { FOLD_ALL_UP_TO };
+fn needs_two_shots(comm: &Comm, op: &Op, bytes: usize) -> bool {
+    let most = if comm.oversubscribed { ONE_SHOT_UP_TO_OVERSUBSCRIBED } else { ONE_SHOT_UP_TO };
     matches!(op.signature.kind, OpKind::AllReduce | OpKind::Reduce)
         && comm.world > 2
         && bytes * comm.world > most
@@ -221,14 +231,14 @@ fn direct_from(comm: &Comm, op: &Op) -> usize {
         // the work of a reduction could be shared through.
         OpKind::Broadcast | OpKind::Reduce => usize::MAX,
         OpKind::AllReduce => 64 << 10,
-        _ if comm.crowded => 64 << 10,
+        _ if comm.oversubscribed => 64 << 10,
         _ => 16 << 10,
     }
 }
 
 /// Whether a rank sends each peer a different part of its input.
 #[inline]
-fn is_personal(op: &Op) -> bool {
+fn is_personalized(op: &Op) -> bool {
     use OpKind::*;
     matches!(op.signature.kind, ReduceScatter | ReduceScatterV | Scatter | AllToAll | AllToAllV)
 }
@@ -237,29 +247,4 @@ fn is_personal(op: &Op) -> bool {
 #[inline]
 fn window(part: Range<usize>, offset: usize, bytes: usize) -> Range<usize> {
     (part.start + offset).min(part.end)..(part.start + offset + bytes).min(part.end)
-}
-
-/// Fills `to`.
-///
-/// # Safety
-///
-/// `to` may be written, and as many bytes may be read at `from`: the same bytes, or none of them.
-#[inline(always)]
-pub(crate) unsafe fn copy(from: *const u8, to: Span) {
-    // A call of `memcpy` costs more than two moves that meet or overlap in the middle.
-    let ends = |size: usize| {
-        for at in [0, to.bytes - size] {
-            // SAFETY: the caller's contract, for at least `size` bytes.
-            unsafe { to.ptr.add(at).copy_from_nonoverlapping(from.add(at), size) };
-        }
-    };
-    match to.bytes {
-        _ if from == to.ptr => {}
-        0 => {}
-        4..8 => ends(4),
-        8..16 => ends(8),
-        16..=32 => ends(16),
-        // SAFETY: the caller's contract.
-        _ => unsafe { to.ptr.copy_from_nonoverlapping(from, to.bytes) },
-    }
 }

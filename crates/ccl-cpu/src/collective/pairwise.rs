@@ -3,41 +3,41 @@
 
 use ccl_core::{OpKind, Result, Span};
 
-use super::frames::Frames;
-use super::{agreement, copy, window};
-use crate::pipe::span_of;
+use super::pairwise_rounds::PairwiseRounds;
+use super::{agreement, window};
+use crate::span::{copy, span_of};
 
 /// Up to this many bytes for a peer travel with the header, and are then copied out.
 const WITH_HEADER_UP_TO: usize = 64 << 10;
 /// A rank sends its whole message to every peer, in one round, until that is this many bytes.
-const SEND_ALL_UP_TO: usize = 4 << 10;
+const ONE_SHOT_UP_TO: usize = 4 << 10;
 
 /// # Safety
 ///
 /// The call's memory may be used.
-pub(super) async unsafe fn run(frames: &mut Frames<'_>) -> Result<()> {
-    let (comm, op) = (frames.comm, frames.op);
+pub(super) async unsafe fn run(rounds: &mut PairwiseRounds<'_>) -> Result<()> {
+    let (comm, op) = (rounds.comm, rounds.op);
     let (me, kind) = (comm.rank, op.signature.kind);
     let mut largest = op.signature.count * op.signature.dtype.size();
     if kind.is_uneven() {
-        largest = compare_counts(frames).await?;
+        largest = compare_counts(rounds).await?;
     }
-    let worth_sharing = comm.world > 2 && largest * (comm.world - 1) > SEND_ALL_UP_TO;
-    let through_mailboxes =
-        op.signature.reduce.is_some() || largest <= WITH_HEADER_UP_TO.min(frames.capacity);
+    let is_two_shot = comm.world > 2 && largest * (comm.world - 1) > ONE_SHOT_UP_TO;
+    let through_scratch =
+        op.signature.reduce.is_some() || largest <= WITH_HEADER_UP_TO.min(rounds.capacity);
     let sent = |to| op.input.part(op.sent_to(me, to));
     let received = |from| op.output.part(op.received_from(me, from));
     // SAFETY: the caller's contract. In place, only a rank's own part is both input and output.
     unsafe {
-        if worth_sharing && matches!(kind, OpKind::AllReduce | OpKind::Reduce) {
-            return reduce_then_share(frames).await;
-        } else if through_mailboxes || !kind.is_uneven() && any_overwrites(frames).await? {
-            return in_chunks(frames, largest).await;
+        if is_two_shot && matches!(kind, OpKind::AllReduce | OpKind::Reduce) {
+            return two_shot_reduce(rounds).await;
+        } else if through_scratch || !kind.is_uneven() && any_overwrites(rounds).await? {
+            return in_chunks(rounds, largest).await;
         }
-        if worth_sharing && kind == OpKind::Broadcast {
-            scatter_then_share(frames).await?;
+        if is_two_shot && kind == OpKind::Broadcast {
+            scatter_all_gather(rounds).await?;
         } else {
-            frames.stream(sent, received).await?;
+            rounds.stream(sent, received).await?;
         }
         copy(sent(me).ptr, received(me));
     }
@@ -45,42 +45,42 @@ pub(super) async unsafe fn run(frames: &mut Frames<'_>) -> Result<()> {
 }
 
 /// The first round of a large, even move. Returns whether some rank receives into what it sends.
-async fn any_overwrites(frames: &mut Frames<'_>) -> Result<bool> {
-    let op = frames.op;
+async fn any_overwrites(rounds: &mut PairwiseRounds<'_>) -> Result<bool> {
+    let op = rounds.op;
     let mut own = [u8::from(op.signature.kind == OpKind::AllToAll && op.input.overlaps(op.output))];
     let (overwrites, own) = (own[0] != 0, span_of(&mut own));
     // SAFETY: the byte outlives the round, in which every peer puts one in its mailbox.
     unsafe {
-        frames.exchange(|_| own).await?;
-        Ok(overwrites || frames.comm.peers().any(|peer| frames.mailbox(peer).ptr.read() != 0))
+        rounds.exchange(|_| own).await?;
+        Ok(overwrites || rounds.comm.peers().any(|peer| rounds.scratch(peer).ptr.read() != 0))
     }
 }
 
 /// Returns the most bytes that go from one rank to another.
-async fn compare_counts(frames: &mut Frames<'_>) -> Result<usize> {
-    let (comm, op) = (frames.comm, frames.op);
+async fn compare_counts(rounds: &mut PairwiseRounds<'_>) -> Result<usize> {
+    let (comm, op) = (rounds.comm, rounds.op);
     let (sends, length) = (op.send_counts.len(), op.send_counts.len() + op.recv_counts.len());
     // SAFETY: a mailbox is aligned and has room for both lists. A peer that made the same kind of
     // call has filled ours alike, and they are not written again before the next round.
     let largest = unsafe {
-        let own = std::slice::from_raw_parts_mut(frames.mailbox(comm.rank).ptr.cast(), length);
+        let own = std::slice::from_raw_parts_mut(rounds.scratch(comm.rank).ptr.cast(), length);
         own[..sends].copy_from_slice(op.send_counts);
         own[sends..].copy_from_slice(op.recv_counts);
         let own = span_of(own);
-        frames.exchange(|_| own).await?;
-        agreement::largest_part(comm, frames.call, |rank| {
-            std::slice::from_raw_parts(frames.mailbox(rank).ptr.cast(), length).split_at(sends)
+        rounds.exchange(|_| own).await?;
+        agreement::largest_part(comm, rounds.call, |rank| {
+            std::slice::from_raw_parts(rounds.scratch(rank).ptr.cast(), length).split_at(sends)
         })
     };
     match largest? {
         Some(largest) => Ok(largest),
-        None => Err(Box::pin(frames.mismatch()).await),
+        None => Err(Box::pin(rounds.mismatch()).await),
     }
 }
 
 /// Each rank sends a chunk of what it owes each peer, then copies or folds what it has received.
-async unsafe fn in_chunks(frames: &mut Frames<'_>, largest: usize) -> Result<()> {
-    let (comm, op, piece) = (frames.comm, frames.op, frames.capacity);
+async unsafe fn in_chunks(rounds: &mut PairwiseRounds<'_>, largest: usize) -> Result<()> {
+    let (comm, op, piece) = (rounds.comm, rounds.op, rounds.capacity);
     let me = comm.rank;
     for offset in (0..largest.max(1)).step_by(piece) {
         let sent = |to| op.input.part(window(op.sent_to(me, to), offset, piece));
@@ -88,11 +88,11 @@ async unsafe fn in_chunks(frames: &mut Frames<'_>, largest: usize) -> Result<()>
         // SAFETY: the windows are within the call's buffers, and fit the mailboxes. In place, what
         // is overwritten has been sent, or is this rank's own operand.
         unsafe {
-            frames.exchange(sent).await?;
+            rounds.exchange(sent).await?;
             if op.signature.reduce.is_some() {
-                frames.fold(sent(me), received(me));
+                rounds.reduce(sent(me), received(me));
             } else {
-                comm.peers().for_each(|peer| copy(frames.mailbox(peer).ptr, received(peer)));
+                comm.peers().for_each(|peer| copy(rounds.scratch(peer).ptr, received(peer)));
                 copy(sent(me).ptr, received(me));
             }
         }
@@ -101,26 +101,26 @@ async unsafe fn in_chunks(frames: &mut Frames<'_>, largest: usize) -> Result<()>
 }
 
 /// Each rank folds one share of every chunk, and sends the result to those that want it.
-async unsafe fn reduce_then_share(frames: &mut Frames<'_>) -> Result<()> {
-    let (comm, op) = (frames.comm, frames.op);
+async unsafe fn two_shot_reduce(rounds: &mut PairwiseRounds<'_>) -> Result<()> {
+    let (comm, op) = (rounds.comm, rounds.op);
     let (me, bytes) = (comm.rank, op.input.bytes);
-    let share = bytes.div_ceil(comm.world).next_multiple_of(8).min(frames.capacity);
+    let share = bytes.div_ceil(comm.world).next_multiple_of(8).min(rounds.capacity);
     let wants = |rank| op.signature.kind == OpKind::AllReduce || op.signature.root == rank;
     for start in (0..bytes).step_by(share * comm.world) {
         let share_of = |rank| window(0..bytes, start + rank * share, share);
         let result = match wants(me) {
             true => op.output.part(share_of(me)),
-            false => frames.mailbox(me).part(0..share_of(me).len()),
+            false => rounds.scratch(me).part(0..share_of(me).len()),
         };
         // SAFETY: the shares are within the call's buffers, and fit the mailboxes. In place, a
         // share is overwritten only after it has been sent or folded.
         unsafe {
-            frames.exchange(|peer| op.input.part(share_of(peer))).await?;
-            frames.fold(op.input.part(share_of(me)), result);
+            rounds.exchange(|peer| op.input.part(share_of(peer))).await?;
+            rounds.reduce(op.input.part(share_of(me)), result);
             let sent = |peer| if wants(peer) { result } else { Span::EMPTY };
             let received =
                 |peer| if wants(me) { op.output.part(share_of(peer)) } else { Span::EMPTY };
-            frames.stream(sent, received).await?;
+            rounds.stream(sent, received).await?;
         }
     }
     Ok(())
@@ -128,8 +128,8 @@ async unsafe fn reduce_then_share(frames: &mut Frames<'_>) -> Result<()> {
 
 /// The root sends each peer a share and the peers pass theirs on, so no rank sends more than the
 /// message.
-async unsafe fn scatter_then_share(frames: &mut Frames<'_>) -> Result<()> {
-    let (comm, op) = (frames.comm, frames.op);
+async unsafe fn scatter_all_gather(rounds: &mut PairwiseRounds<'_>) -> Result<()> {
+    let (comm, op) = (rounds.comm, rounds.op);
     let (me, root, bytes) = (comm.rank, op.signature.root, op.output.bytes);
     let share = bytes.div_ceil(comm.world - 1);
     let share_of = |rank| match rank == root {
@@ -140,10 +140,10 @@ async unsafe fn scatter_then_share(frames: &mut Frames<'_>) -> Result<()> {
     // SAFETY: the shares are within the call's buffers, and do not overlap.
     unsafe {
         if me == root {
-            return frames.stream(|peer| op.input.part(share_of(peer)), nothing).await;
+            return rounds.stream(|peer| op.input.part(share_of(peer)), nothing).await;
         }
-        frames.stream(nothing, |peer| if peer == root { own } else { Span::EMPTY }).await?;
+        rounds.stream(nothing, |peer| if peer == root { own } else { Span::EMPTY }).await?;
         let sent = |peer| if peer == root { Span::EMPTY } else { own };
-        frames.stream(sent, |peer| op.output.part(share_of(peer))).await
+        rounds.stream(sent, |peer| op.output.part(share_of(peer))).await
     }
 }

@@ -3,32 +3,29 @@
 use ccl_core::{Call, Error, Op, Result, Span};
 
 use super::agreement::{self, DESCRIPTION_BYTES};
-use super::copy;
-use super::reach::Source;
-use crate::comm::Comm;
-use crate::pipe;
 use crate::reduce::{Operands, Refill};
-use crate::shm::{Bell, Board, Header};
-use crate::wait::Waiter;
+use crate::shm::{Header, Notifier, SlotRing};
+use crate::span::{self, copy};
+use crate::transport::{Comm, PeerBuffer, Waiter};
 
 /// Looks at the posts before the wait proper, which takes longer to notice one: a microsecond or two.
 const EAGER_POLLS: u32 = 50;
 
 /// What a rank keeps from one collective to the next.
-pub(crate) struct Sequence {
-    board: Board,
+pub(crate) struct RoundsState {
+    slot_ring: SlotRing,
     operands: Operands,
     /// Room for where each rank's input and output are.
-    sources: Box<[[Source; 2]]>,
+    buffers: Box<[[PeerBuffer; 2]]>,
     /// The number of the call whose output peers may be writing.
-    pub lender: Option<u64>,
+    pub exposed_seq: Option<u64>,
 }
 
-impl Sequence {
+impl RoundsState {
     pub fn new(rank: usize, world: usize) -> Self {
-        let sources = vec![Default::default(); world].into();
-        let (board, operands) = (Board::new(rank, world, 0), Operands::new(world));
-        Self { board, operands, sources, lender: None }
+        let buffers = vec![Default::default(); world].into();
+        let (slot_ring, operands) = (SlotRing::new(rank, world, 0), Operands::new(world));
+        Self { slot_ring, operands, buffers, exposed_seq: None }
     }
 }
 
@@ -39,7 +36,7 @@ pub(super) struct Rounds<'a> {
     waiter: &'a Waiter,
     pub call: &'a Call<'a>,
     header: Header,
-    sequence: &'a mut Sequence,
+    state: &'a mut RoundsState,
 }
 
 impl<'a> Rounds<'a> {
@@ -48,22 +45,22 @@ impl<'a> Rounds<'a> {
         comm: &'a Comm,
         waiter: &'a Waiter,
         call: &'a Call,
-        sequence: &'a mut Sequence,
+        state: &'a mut RoundsState,
     ) -> Self {
-        Self { comm, op: &call.op, waiter, call, header: agreement::header(call), sequence }
+        Self { comm, op: &call.op, waiter, call, header: agreement::header(call), state }
     }
 
     /// This rank's payload for the next round. It may be what a peer posted in the last, so read
     /// that first.
     #[inline(always)]
     pub fn outgoing(&self, bytes: usize) -> Span {
-        self.comm.segment.payload(self.sequence.board.next_slot(), bytes)
+        self.comm.segment.payload(self.state.slot_ring.next_slot(), bytes)
     }
 
     /// A peer's payload of the last round.
     #[inline(always)]
     pub fn incoming(&self, peer: usize, bytes: usize) -> Span {
-        self.comm.segment.payload(self.sequence.board.slot_of(peer), bytes)
+        self.comm.segment.payload(self.state.slot_ring.slot_of(peer), bytes)
     }
 
     /// Posts the outgoing payload, and waits until every rank has posted the same call.
@@ -71,16 +68,16 @@ impl<'a> Rounds<'a> {
     pub async fn exchange(&mut self) -> Result<()> {
         match self.post() {
             Some(true) => Ok(()),
-            found => self.conclude(found).await,
+            found => self.finish_round(found).await,
         }
     }
 
     /// As [`exchange`](Self::exchange), for a thread that has nothing else to do.
     #[inline(always)]
-    pub fn exchange_alone(&mut self) -> Result<()> {
+    pub fn exchange_blocking(&mut self) -> Result<()> {
         match self.post() {
             Some(true) => Ok(()),
-            found => Self::conclude_alone(self.comm, self.call, self.sequence, found),
+            found => Self::finish_round_blocking(self.comm, self.call, self.state, found),
         }
     }
 
@@ -95,26 +92,26 @@ impl<'a> Rounds<'a> {
             return error;
         }
         // SAFETY: the peer has posted the slot, and nobody writes it before our next post.
-        let told_by = |peer| unsafe { pipe::bytes(self.incoming(peer, DESCRIPTION_BYTES)) };
-        agreement::mismatch(self.comm, self.call, told_by)
+        let description_of = |peer| unsafe { span::bytes(self.incoming(peer, DESCRIPTION_BYTES)) };
+        agreement::mismatch(self.comm, self.call, description_of)
     }
 
     /// Reduces into `to` the bytes that `operand` gives for each rank.
     ///
     /// # Safety
     ///
-    /// As for [`Operands::fold`].
+    /// As for [`Operands::reduce`].
     #[inline(always)]
-    pub unsafe fn fold(&mut self, to: Span, operand: impl Fn(&Self, usize) -> *const u8) {
+    pub unsafe fn reduce(&mut self, to: Span, operand: impl Fn(&Self, usize) -> *const u8) {
         // SAFETY: the caller's contract.
-        unsafe { self.fold_and_refill(to, operand, &Refill::NONE) }
+        unsafe { self.reduce_and_refill(to, operand, &Refill::NONE) }
     }
 
     /// # Safety
     ///
-    /// As for [`Operands::fold`].
+    /// As for [`Operands::reduce`].
     #[inline(always)]
-    pub unsafe fn fold_and_refill(
+    pub unsafe fn reduce_and_refill(
         &mut self,
         to: Span,
         operand: impl Fn(&Self, usize) -> *const u8,
@@ -122,62 +119,62 @@ impl<'a> Rounds<'a> {
     ) {
         for rank in 0..self.comm.world {
             let operand = operand(self, rank);
-            self.sequence.operands.set(rank, operand);
+            self.state.operands.set(rank, operand);
         }
         // SAFETY: the caller's contract.
-        unsafe { self.sequence.operands.fold(&self.op.signature, to, refill) };
+        unsafe { self.state.operands.reduce(&self.op.signature, to, refill) };
     }
 
-    /// As [`fold`](Self::fold), and copies the result to the `place` of each peer that has one.
+    /// As [`reduce`](Self::reduce), and copies the result to the `place` of each peer that has one.
     ///
     /// # Safety
     ///
-    /// As for [`Operands::fold_and_share`].
-    pub unsafe fn fold_and_share(
+    /// As for [`Operands::reduce_and_copy`].
+    pub unsafe fn reduce_and_copy(
         &mut self,
         to: Span,
         operand: impl Fn(&Self, usize) -> *const u8,
         place: impl Fn(&Self, usize) -> Option<*mut u8>,
     ) {
-        self.sequence.operands.places.clear();
+        self.state.operands.destinations.clear();
         for rank in 0..self.comm.world {
             let (operand, place) = (operand(self, rank), place(self, rank));
-            self.sequence.operands.set(rank, operand);
-            self.sequence.operands.places.extend(place.filter(|_| rank != self.comm.rank));
+            self.state.operands.set(rank, operand);
+            self.state.operands.destinations.extend(place.filter(|_| rank != self.comm.rank));
         }
         // SAFETY: the caller's contract.
-        unsafe { self.sequence.operands.fold_and_share(&self.op.signature, to) };
+        unsafe { self.state.operands.reduce_and_copy(&self.op.signature, to) };
     }
 
     /// Where each rank's input and output are, once the opening has found that out.
-    pub fn sources(&self) -> &[[Source; 2]] {
-        &self.sequence.sources
+    pub fn buffers(&self) -> &[[PeerBuffer; 2]] {
+        &self.state.buffers
     }
 
-    pub fn sources_mut(&mut self) -> &mut [[Source; 2]] {
-        &mut self.sequence.sources
+    pub fn buffers_mut(&mut self) -> &mut [[PeerBuffer; 2]] {
+        &mut self.state.buffers
     }
 
     /// Notes whether peers may write this call's output.
-    pub fn set_lending(&mut self, is_lending: bool) {
-        self.sequence.lender = is_lending.then_some(self.call.seq);
+    pub fn set_exposed(&mut self, is_exposed: bool) {
+        self.state.exposed_seq = is_exposed.then_some(self.call.seq);
     }
 
     /// Says which call `error` ended.
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn with_call(&self, error: Error) -> Error {
         error.context(self.comm.describe(self.call))
     }
 
     /// Posts the round, and gives the peers a moment. Returns as [`Self::compare`] does.
     #[inline(always)]
     fn post(&mut self) -> Option<bool> {
-        let board = &mut self.sequence.board;
-        board.post(self.comm.segment.post(board.next_slot()), &self.header);
-        self.compare(if self.comm.crowded { 0 } else { EAGER_POLLS })
+        let slot_ring = &mut self.state.slot_ring;
+        slot_ring.post(self.comm.segment.head(slot_ring.next_slot()), &self.header);
+        self.compare(if self.comm.oversubscribed { 0 } else { EAGER_POLLS })
     }
 
     /// Ends a round that was not `found` complete and alike at once.
-    async fn conclude(&mut self, found: Option<bool>) -> Result<()> {
+    async fn finish_round(&mut self, found: Option<bool>) -> Result<()> {
         let alike = match found {
             Some(alike) => alike,
             None => self.await_posts().await?,
@@ -187,20 +184,21 @@ impl<'a> Rounds<'a> {
 
     /// It takes the parts, so that the caller's `Rounds` can stay in registers.
     #[inline(never)]
-    fn conclude_alone(
+    fn finish_round_blocking(
         comm: &Comm,
         call: &Call,
-        sequence: &mut Sequence,
+        state: &mut RoundsState,
         found: Option<bool>,
     ) -> Result<()> {
         let waiter = Waiter::default();
-        waiter.block_on(comm, Rounds::new(comm, &waiter, call, sequence).conclude(found))
+        waiter.block_on(comm, Rounds::new(comm, &waiter, call, state).finish_round(found))
     }
 
     async fn await_posts(&self) -> Result<bool> {
-        let (board, segment) = (self.sequence.board, &self.comm.segment);
-        let awaited =
-            |rank| rank != self.comm.rank && !board.has(segment.post(board.slot_of(rank)));
+        let (slot_ring, segment) = (self.state.slot_ring, &self.comm.segment);
+        let awaited = |rank| {
+            rank != self.comm.rank && !slot_ring.is_posted(segment.head(slot_ring.slot_of(rank)))
+        };
         self.comm.until(self.waiter, self.call, || self.compare(0), awaited).await
     }
 
@@ -208,16 +206,16 @@ impl<'a> Rounds<'a> {
     /// same, on which all ranks agree.
     #[inline(always)]
     fn compare(&self, mut retries: u32) -> Option<bool> {
-        let (board, segment) = (self.sequence.board, &*self.comm.segment);
-        let post = |peer| segment.post(board.slot_of(peer));
+        let (slot_ring, segment) = (self.state.slot_ring, &*self.comm.segment);
+        let head = |peer| segment.head(slot_ring.slot_of(peer));
         let peers = || (0..self.comm.world).filter(|&rank| rank != self.comm.rank);
         // No look waits for another, so that the lines travel together.
-        while !peers().fold(true, |all, peer| all & board.has(post(peer))) {
+        while !peers().fold(true, |all, peer| all & slot_ring.is_posted(head(peer))) {
             retries = retries.checked_sub(1)?;
             std::hint::spin_loop();
         }
-        let alike = peers().all(|peer| post(peer).says(&self.header));
-        Bell::ring_all(self.comm.segment.bells());
+        let alike = peers().all(|peer| head(peer).matches(&self.header));
+        Notifier::notify_all(self.comm.segment.notifiers());
         self.waiter.progress();
         Some(alike)
     }

@@ -2,10 +2,10 @@
 
 use ccl_core::{Op, OpKind, Result, Span};
 
-use super::{Rounds, is_personal, window};
-use crate::comm::Comm;
-use crate::reduce::{self, Refill, Transfer};
+use super::{Rounds, is_personalized, window};
+use crate::reduce::{self, Refill, StripCopy};
 use crate::shm::{INLINE_BYTES, SLOT_BYTES};
+use crate::transport::Comm;
 
 /// With its part of the input and of the output, a pair's chunk stays in the second-level cache.
 const PAIR_PIECE: usize = SLOT_BYTES / 4;
@@ -25,7 +25,7 @@ impl<'a> Staging<'a> {
     /// `largest` is the most bytes that go from one rank to another in all.
     #[inline(always)]
     pub fn new(comm: &'a Comm, op: &'a Op, largest: usize) -> Self {
-        let pieces = if is_personal(op) { comm.world - 1 } else { 1 };
+        let pieces = if is_personalized(op) { comm.world - 1 } else { 1 };
         let piece = match pieces {
             _ if comm.world == 2 => largest.min(PAIR_PIECE),
             0 | 1 => largest.min(SLOT_BYTES),
@@ -72,7 +72,7 @@ impl<'a> Staging<'a> {
             let sent = self.sent(to, offset);
             // SAFETY: the slot is this rank's until it is posted, and a window fits in a piece.
             unsafe {
-                Transfer::new(sent.ptr, Span { ptr: slot.ptr.add(index * piece), ..sent }).make()
+                StripCopy::new(sent.ptr, Span { ptr: slot.ptr.add(index * piece), ..sent }).run()
             };
         }
     }
@@ -93,25 +93,25 @@ impl<'a> Staging<'a> {
         if refills {
             let (read, next) =
                 (self.received(1 - me, offset).bytes, self.sent(1 - me, offset + piece));
-            refill = Refill { places: &slot, read, next };
+            refill = Refill { destinations: &slot, read, next };
         }
         let delivery =
-            |from, rank| Transfer::new(from, self.received(rank, offset)).within(op.output.bytes);
+            |from, rank| StripCopy::new(from, self.received(rank, offset)).within(op.output.bytes);
         // SAFETY: each rank has posted the bytes expected of it. In place, what is overwritten has
         // been posted or is this rank's own operand, and what is still to be sent lies elsewhere.
         unsafe {
             if reduces {
-                rounds.fold_and_refill(
+                rounds.reduce_and_refill(
                     self.received(me, offset),
                     #[inline(always)]
                     |rounds, rank| self.arrived(rounds, rank, own),
                     &refill,
                 );
             } else if refills {
-                reduce::relay(delivery(slot[0], 1 - me), &refill, delivery(own, me));
+                reduce::copy_and_refill(delivery(slot[0], 1 - me), &refill, delivery(own, me));
             } else {
                 for rank in 0..comm.world {
-                    delivery(self.arrived(rounds, rank, own), rank).make();
+                    delivery(self.arrived(rounds, rank, own), rank).run();
                 }
             }
         }
@@ -146,7 +146,7 @@ impl<'a> Staging<'a> {
 /// # Safety
 ///
 /// The call's memory may be used, and there are more than two ranks.
-pub(super) async unsafe fn reduce_then_share(rounds: &mut Rounds<'_>) -> Result<()> {
+pub(super) async unsafe fn two_shot_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     let (comm, op) = (rounds.comm, rounds.op);
     let (me, bytes) = (comm.rank, op.input.bytes);
     let share = piece_size(bytes.div_ceil(comm.world), comm.world);
@@ -160,15 +160,19 @@ pub(super) async unsafe fn reduce_then_share(rounds: &mut Rounds<'_>) -> Result<
         // written only after that share of the input has been posted or folded.
         unsafe {
             for peer in comm.peers() {
-                let places = [place(rounds.outgoing(chunk), peer)];
+                let destinations = [place(rounds.outgoing(chunk), peer)];
                 let done = nth.checked_sub(2).filter(|_| wants(me));
                 let to = done.map_or(Span::EMPTY, |done| op.output.part(share_of(peer, done)));
                 let refill = Refill {
-                    places: &places,
+                    destinations: &destinations,
                     read: to.bytes,
                     next: op.input.part(share_of(peer, nth)),
                 };
-                reduce::relay(Transfer::new(places[0], to), &refill, Transfer::NONE);
+                reduce::copy_and_refill(
+                    StripCopy::new(destinations[0], to),
+                    &refill,
+                    StripCopy::NONE,
+                );
             }
             if nth > chunks {
                 break;
@@ -180,7 +184,7 @@ pub(super) async unsafe fn reduce_then_share(rounds: &mut Rounds<'_>) -> Result<
                 true => op.output.part(share_of(me, nth)),
                 false => Span { ptr: posted(rounds, me), ..own },
             };
-            rounds.fold_and_share(
+            rounds.reduce_and_copy(
                 to,
                 |rounds, rank| if rank == me { own.ptr } else { posted(rounds, rank) },
                 |rounds, rank| wants(rank).then(|| posted(rounds, rank)),

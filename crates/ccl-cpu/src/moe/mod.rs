@@ -2,29 +2,29 @@
 //!
 //! Every unsafe function here takes a step that is valid, and whose operands are free for use.
 
-mod exchange;
 mod plan;
 mod route;
+mod slabs;
 
 use ccl_core::fp8::GROUP;
 use ccl_core::steps::{Kernels, Kind, Step};
 use ccl_core::{RawStream, Result, Span};
 
-use crate::device::stream;
 use crate::reduce::{RowWork, float_mode, work_on_row};
+use crate::stream;
 
-pub(crate) struct Loops;
+pub(crate) struct HostKernels;
 
 // SAFETY: each step keeps within its operands, and runs when its stream reaches it.
-unsafe impl Kernels for Loops {
+unsafe impl Kernels for HostKernels {
     unsafe fn run(&self, step: &Step, stream: RawStream) -> Result<()> {
         let step = step.clone();
         // SAFETY: the caller's contract.
-        unsafe { stream::run_on(stream, move || take(&step)) }
+        unsafe { stream::run_on(stream, move || run_step(&step)) }
     }
 }
 
-unsafe fn take(step: &Step) {
+unsafe fn run_step(step: &Step) {
     let _mode = float_mode::Standard::enter();
     // SAFETY: the module's contract.
     unsafe {
@@ -33,10 +33,10 @@ unsafe fn take(step: &Step) {
             Kind::Route => route::route(step),
             Kind::Plan => plan::plan(step),
             Kind::Arrange => plan::arrange(step),
-            Kind::Pack => exchange::pack(step),
-            Kind::Unpack => exchange::unpack(step),
-            Kind::Return => exchange::send_back(step),
-            Kind::Sum => exchange::sum(step),
+            Kind::Pack => slabs::pack(step),
+            Kind::Unpack => slabs::unpack(step),
+            Kind::Return => slabs::send_back(step),
+            Kind::Sum => slabs::sum(step),
         }
     }
 }

@@ -7,9 +7,9 @@ pub(crate) mod float_mode;
 mod norm;
 mod rows;
 mod streaming;
+mod strip_copy;
 #[cfg(test)]
 mod tests;
-mod transfer;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -21,14 +21,14 @@ use ccl_core::{DType, Element, Norm, ReduceOp, Signature, Span};
 use half::{bf16, f16};
 
 pub(crate) use rows::{RowWork, Term};
-pub(crate) use transfer::{Refill, Transfer};
-use transfer::{STRIP, ahead, claim};
+pub(crate) use strip_copy::{Refill, StripCopy};
+use strip_copy::{STRIP, prefetch_ahead, prefetch_write};
 
 /// Where each rank's operand of the next fold is. It is kept, so that a fold allocates nothing.
 pub(crate) struct Operands {
     addresses: Box<[*const u8]>,
-    /// Where [`fold_and_share`](Self::fold_and_share) also writes.
-    pub places: Vec<*mut u8>,
+    /// Where [`reduce_and_copy`](Self::reduce_and_copy) also writes.
+    pub destinations: Vec<*mut u8>,
     /// The last fold's, which is mostly the next one's too.
     kernel: Option<(DType, ReduceOp, Kernel)>,
 }
@@ -39,7 +39,7 @@ unsafe impl Send for Operands {}
 impl Operands {
     pub fn new(ranks: usize) -> Self {
         let addresses = vec![std::ptr::null(); ranks].into();
-        Self { addresses, places: Vec::with_capacity(ranks), kernel: None }
+        Self { addresses, destinations: Vec::with_capacity(ranks), kernel: None }
     }
 
     #[inline]
@@ -54,7 +54,7 @@ impl Operands {
     /// `to` holds whole elements and may be written; as many bytes may be read at each operand,
     /// which is `to` itself or does not overlap it. The refill's places may be written.
     #[inline(always)]
-    pub unsafe fn fold(&mut self, signature: &Signature, to: Span, refill: &Refill) {
+    pub unsafe fn reduce(&mut self, signature: &Signature, to: Span, refill: &Refill) {
         let Signature { dtype, reduce: Some(op), .. } = *signature else { return };
         let kernel = match self.kernel {
             Some((last_dtype, last_op, kernel)) if (last_dtype, last_op) == (dtype, op) => kernel,
@@ -65,26 +65,32 @@ impl Operands {
         unsafe { kernel(&self.addresses, to, refill) }
     }
 
-    /// As [`fold`](Self::fold), and copies the result to the [`places`](Self::places).
+    /// As [`reduce`](Self::reduce), and copies the result to the [`destinations`](Self::destinations).
     ///
     /// # Safety
     ///
     /// As for that. Each place may be written, and is an operand or overlaps none, nor `to`.
-    pub unsafe fn fold_and_share(&mut self, signature: &Signature, to: Span) {
-        let places = std::mem::take(&mut self.places);
+    pub unsafe fn reduce_and_copy(&mut self, signature: &Signature, to: Span) {
+        let destinations = std::mem::take(&mut self.destinations);
         // SAFETY: the caller's contract.
-        unsafe { self.fold(signature, to, &Refill { places: &places, read: to.bytes, next: to }) };
-        self.places = places;
+        unsafe {
+            self.reduce(
+                signature,
+                to,
+                &Refill { destinations: &destinations, read: to.bytes, next: to },
+            )
+        };
+        self.destinations = destinations;
     }
 }
 
 /// # Safety
 ///
-/// As for [`transfer::relay`].
+/// As for [`strip_copy::copy_and_refill`].
 #[inline]
-pub(crate) unsafe fn relay(first: Transfer, refill: &Refill, own: Transfer) {
+pub(crate) unsafe fn copy_and_refill(first: StripCopy, refill: &Refill, own: StripCopy) {
     // SAFETY: the processor has the instructions, and the caller vouches for the memory.
-    unsafe { (BEST.relay)(first, refill, own) }
+    unsafe { (BEST.copy_and_refill)(first, refill, own) }
 }
 
 /// Applies `norm` to `sums`.
@@ -119,7 +125,7 @@ type Kernel = unsafe fn(&[*const u8], Span, &Refill);
 #[derive(Clone, Copy)]
 struct Kernels {
     select: fn(DType, ReduceOp) -> Kernel,
-    relay: unsafe fn(Transfer, &Refill, Transfer),
+    copy_and_refill: unsafe fn(StripCopy, &Refill, StripCopy),
     normalize: unsafe fn(DType, Span, &Norm),
     row: unsafe fn(DType, usize, RowWork),
 }
@@ -142,7 +148,7 @@ impl Kernels {
                 _ => I::row::<f32>(hidden, work),
             }
         };
-        Self { select: select::<I>, relay: I::relay, normalize, row }
+        Self { select: select::<I>, copy_and_refill: I::copy_and_refill, normalize, row }
     }
 }
 
@@ -160,21 +166,21 @@ fn instruction_sets() -> Vec<Kernels> {
 
 /// An instruction set. Its functions may be called only where the processor has it.
 trait Isa: Sized {
-    /// [`fold_all`], compiled for it.
-    unsafe fn kernel<T: Lanes, const OP: usize, const N: usize>(
+    /// [`reduce_all`], compiled for it.
+    unsafe fn kernel<T: Vectorized, const OP: usize, const N: usize>(
         operands: &[*const u8],
         to: Span,
         refill: &Refill,
     );
 
-    /// [`transfer::relay`], compiled for it.
-    unsafe fn relay(first: Transfer, refill: &Refill, own: Transfer);
+    /// [`strip_copy::copy_and_refill`], compiled for it.
+    unsafe fn copy_and_refill(first: StripCopy, refill: &Refill, own: StripCopy);
 
     /// [`norm::rows`], compiled for it.
-    unsafe fn normalize<T: Lanes + Reducible<Wide = f32>>(sums: Span, norm: &Norm);
+    unsafe fn normalize<T: Vectorized + Reducible<Wide = f32>>(sums: Span, norm: &Norm);
 
     /// [`rows::work_on`], compiled for it.
-    unsafe fn row<T: Lanes + Reducible<Wide = f32>>(hidden: usize, work: RowWork);
+    unsafe fn row<T: Vectorized + Reducible<Wide = f32>>(hidden: usize, work: RowWork);
 
     #[inline(always)]
     unsafe fn widen_f16<const N: usize>(block: [f16; N]) -> [f32; N] {
@@ -191,33 +197,33 @@ trait Isa: Sized {
 struct Portable;
 
 impl Isa for Portable {
-    unsafe fn kernel<T: Lanes, const OP: usize, const N: usize>(
+    unsafe fn kernel<T: Vectorized, const OP: usize, const N: usize>(
         operands: &[*const u8],
         to: Span,
         refill: &Refill,
     ) {
         // SAFETY: the caller's contract.
-        unsafe { fold_all::<Self, T, OP, N>(operands, to, refill) }
+        unsafe { reduce_all::<Self, T, OP, N>(operands, to, refill) }
     }
 
-    unsafe fn relay(first: Transfer, refill: &Refill, own: Transfer) {
+    unsafe fn copy_and_refill(first: StripCopy, refill: &Refill, own: StripCopy) {
         // SAFETY: the caller's contract.
-        unsafe { transfer::relay(first, *refill, own) }
+        unsafe { strip_copy::copy_and_refill(first, *refill, own) }
     }
 
-    unsafe fn normalize<T: Lanes + Reducible<Wide = f32>>(sums: Span, norm: &Norm) {
+    unsafe fn normalize<T: Vectorized + Reducible<Wide = f32>>(sums: Span, norm: &Norm) {
         // SAFETY: the caller's contract.
         unsafe { norm::rows::<Self, T>(sums, norm) }
     }
 
-    unsafe fn row<T: Lanes + Reducible<Wide = f32>>(hidden: usize, work: RowWork) {
+    unsafe fn row<T: Vectorized + Reducible<Wide = f32>>(hidden: usize, work: RowWork) {
         // SAFETY: the caller's contract.
         unsafe { rows::work_on::<Self, T>(hidden, work) }
     }
 }
 
 /// An element type, converted a block at a time.
-trait Lanes: Reducible<Wide: Default> + Default {
+trait Vectorized: Reducible<Wide: Default> + Default {
     #[inline(always)]
     unsafe fn widen_block<I: Isa, const N: usize>(block: [Self; N]) -> [Self::Wide; N] {
         let mut wide = [Self::Wide::default(); N];
@@ -238,32 +244,32 @@ trait Lanes: Reducible<Wide: Default> + Default {
 
     /// As `widen_block`, in whichever order is fastest.
     #[inline(always)]
-    unsafe fn widen_to_fold<I: Isa, const N: usize>(block: [Self; N]) -> [Self::Wide; N] {
+    unsafe fn widen_unordered<I: Isa, const N: usize>(block: [Self; N]) -> [Self::Wide; N] {
         // SAFETY: the caller has the instruction set.
         unsafe { Self::widen_block::<I, N>(block) }
     }
 
     /// Narrows a fold of such blocks, and puts it back in order.
     #[inline(always)]
-    unsafe fn narrow_folded<I: Isa, const N: usize>(wide: [Self::Wide; N]) -> [Self; N] {
+    unsafe fn narrow_unordered<I: Isa, const N: usize>(wide: [Self::Wide; N]) -> [Self; N] {
         // SAFETY: the caller has the instruction set.
         unsafe { Self::narrow_block::<I, N>(wide) }
     }
 }
 
-impl Lanes for i8 {}
-impl Lanes for u8 {}
-impl Lanes for i32 {}
-impl Lanes for u32 {}
-impl Lanes for i64 {}
-impl Lanes for u64 {}
-impl Lanes for f32 {}
-impl Lanes for f64 {}
+impl Vectorized for i8 {}
+impl Vectorized for u8 {}
+impl Vectorized for i32 {}
+impl Vectorized for u32 {}
+impl Vectorized for i64 {}
+impl Vectorized for u64 {}
+impl Vectorized for f32 {}
+impl Vectorized for f64 {}
 
 /// Two elements make a word, so a shift or a mask widens them with no move between lanes.
-impl Lanes for bf16 {
+impl Vectorized for bf16 {
     #[inline(always)]
-    unsafe fn widen_to_fold<I: Isa, const N: usize>(block: [Self; N]) -> [f32; N] {
+    unsafe fn widen_unordered<I: Isa, const N: usize>(block: [Self; N]) -> [f32; N] {
         let mut wide = [block[N - 1].widen(); N];
         for i in 0..N / 2 {
             // SAFETY: the block has that word. Built from halves, it would be shuffled together.
@@ -275,7 +281,7 @@ impl Lanes for bf16 {
 
     /// A NaN among the results has no low bits, as no operand had, so rounding leaves it a NaN.
     #[inline(always)]
-    unsafe fn narrow_folded<I: Isa, const N: usize>(wide: [f32; N]) -> [Self; N] {
+    unsafe fn narrow_unordered<I: Isa, const N: usize>(wide: [f32; N]) -> [Self; N] {
         let round = |x: f32| x.to_bits().wrapping_add(0x7fff + (x.to_bits() >> 16 & 1));
         let mut block = [Self::narrow(wide[N - 1]); N];
         for i in 0..N / 2 {
@@ -289,7 +295,7 @@ impl Lanes for bf16 {
 
 const HIGH: u32 = 0xffff_0000;
 
-impl Lanes for f16 {
+impl Vectorized for f16 {
     #[inline(always)]
     unsafe fn widen_block<I: Isa, const N: usize>(block: [Self; N]) -> [f32; N] {
         // SAFETY: the caller has the instruction set.
@@ -360,7 +366,7 @@ unsafe fn integer_average<I: Isa, T: Element + Accumulator>(
 
 /// Folds with `ReduceOp::ALL[OP]`, in blocks of `N` and then one by one.
 #[inline(always)]
-unsafe fn fold_all<I: Isa, T: Lanes, const OP: usize, const N: usize>(
+unsafe fn reduce_all<I: Isa, T: Vectorized, const OP: usize, const N: usize>(
     operands: &[*const u8],
     to: Span,
     refill: &Refill,
@@ -375,19 +381,19 @@ unsafe fn fold_all<I: Isa, T: Lanes, const OP: usize, const N: usize>(
     let blocks = len / N * N;
     // SAFETY: every block lies within the `len` elements that the caller vouches for.
     unsafe {
-        refill.begin();
+        refill.prefetch_start();
         for strip in (0..strips).step_by(STRIP) {
-            ahead(Span { bytes: fresh, ..to }, strip, claim);
+            prefetch_ahead(Span { bytes: fresh, ..to }, strip, prefetch_write);
             for block in 0..STRIP / (N * size) {
-                fold_block::<I, T, OP, N>(operands, to.ptr, strip / size + block * N);
+                reduce_block::<I, T, OP, N>(operands, to.ptr, strip / size + block * N);
             }
-            refill.pass(strip);
+            refill.copy_strip(strip);
         }
         for at in (strips / size..blocks).step_by(N) {
-            fold_block::<I, T, OP, N>(operands, to.ptr, at);
+            reduce_block::<I, T, OP, N>(operands, to.ptr, at);
         }
         for at in blocks..len {
-            fold_block::<Portable, T, OP, 1>(operands, to.ptr, at);
+            reduce_block::<Portable, T, OP, 1>(operands, to.ptr, at);
         }
         refill.finish(strips);
     }
@@ -395,7 +401,7 @@ unsafe fn fold_all<I: Isa, T: Lanes, const OP: usize, const N: usize>(
 
 /// Reads `N` elements of every operand before it writes any.
 #[inline(always)]
-unsafe fn fold_block<I: Isa, T: Lanes, const OP: usize, const N: usize>(
+unsafe fn reduce_block<I: Isa, T: Vectorized, const OP: usize, const N: usize>(
     (first, second, others): (*const u8, *const u8, &[*const u8]),
     to: *mut u8,
     at: usize,
@@ -404,7 +410,7 @@ unsafe fn fold_block<I: Isa, T: Lanes, const OP: usize, const N: usize>(
     // SAFETY: the caller vouches for the instruction set and for `N` elements at `at`.
     unsafe {
         let mut total =
-            T::widen_to_fold::<I, N>(first.add(offset).cast::<[T; N]>().read_unaligned());
+            T::widen_unordered::<I, N>(first.add(offset).cast::<[T; N]>().read_unaligned());
         combine::<I, T, OP, N>(&mut total, second.add(offset));
         for operand in others {
             combine::<I, T, OP, N>(&mut total, operand.add(offset));
@@ -414,17 +420,17 @@ unsafe fn fold_block<I: Isa, T: Lanes, const OP: usize, const N: usize>(
                 *value = value.divide(others.len() + 2);
             }
         }
-        to.add(offset).cast::<[T; N]>().write_unaligned(T::narrow_folded::<I, N>(total));
+        to.add(offset).cast::<[T; N]>().write_unaligned(T::narrow_unordered::<I, N>(total));
     }
 }
 
 #[inline(always)]
-unsafe fn combine<I: Isa, T: Lanes, const OP: usize, const N: usize>(
+unsafe fn combine<I: Isa, T: Vectorized, const OP: usize, const N: usize>(
     total: &mut [T::Wide; N],
     operand: *const u8,
 ) {
     // SAFETY: the caller vouches for the instruction set and for `N` elements.
-    let next = unsafe { T::widen_to_fold::<I, N>(operand.cast::<[T; N]>().read_unaligned()) };
+    let next = unsafe { T::widen_unordered::<I, N>(operand.cast::<[T; N]>().read_unaligned()) };
     for i in 0..N {
         total[i] = total[i].combine(const { ReduceOp::ALL[OP] }, next[i]);
     }

@@ -6,7 +6,7 @@ use ccl_core::scalar::{NORM_SEGMENT, Reducible};
 use ccl_core::{Norm, Span};
 
 use super::rows::{load, store};
-use super::{Isa, Lanes};
+use super::{Isa, Vectorized};
 
 /// Elements that are converted at a time.
 const BLOCK: usize = 32;
@@ -17,7 +17,7 @@ const BLOCK: usize = 32;
 ///
 /// The processor has the instruction set, and the spans are as [`Norm`] describes and free for use.
 #[inline(always)]
-pub(super) unsafe fn rows<I: Isa, T: Lanes + Reducible<Wide = f32>>(sums: Span, norm: &Norm) {
+pub(super) unsafe fn rows<I: Isa, T: Vectorized + Reducible<Wide = f32>>(sums: Span, norm: &Norm) {
     let (len, width) = (sums.bytes / size_of::<T>(), norm.weight.bytes / size_of::<T>());
     // SAFETY: the caller's contract.
     unsafe {
@@ -41,7 +41,10 @@ pub(super) unsafe fn rows<I: Isa, T: Lanes + Reducible<Wide = f32>>(sums: Span, 
 
 /// Adds `sums` to `residual`, and gives the sum of the squares of that.
 #[inline(always)]
-unsafe fn add<I: Isa, T: Lanes + Reducible<Wide = f32>>(sums: &[T], residual: &mut [T]) -> f32 {
+unsafe fn add<I: Isa, T: Vectorized + Reducible<Wide = f32>>(
+    sums: &[T],
+    residual: &mut [T],
+) -> f32 {
     let (length, mut total) = (NORM_SEGMENT / size_of::<T>(), 0.0);
     for (sums, residual) in sums.chunks(length).zip(residual.chunks_mut(length)) {
         let mut squares = [[0.0f32; BLOCK]; NORM_SEGMENT / 2 / BLOCK];

@@ -6,7 +6,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use ccl_core::fp8::{self, F8E4M3, GROUP};
 use ccl_core::scalar::Reducible;
 
-use super::{Isa, Lanes};
+use super::{Isa, Vectorized};
 
 /// What to do. Each pointer is to an aligned row, or to its scales, and none overlaps an output.
 #[derive(Clone, Copy)]
@@ -38,7 +38,7 @@ const BLOCK: usize = 64;
 ///
 /// The processor has the instruction set, and the memory is as `work` describes and free for use.
 #[inline(always)]
-pub(super) unsafe fn work_on<I: Isa, T: Lanes + Reducible<Wide = f32>>(
+pub(super) unsafe fn work_on<I: Isa, T: Vectorized + Reducible<Wide = f32>>(
     hidden: usize,
     work: RowWork,
 ) {
@@ -47,8 +47,8 @@ pub(super) unsafe fn work_on<I: Isa, T: Lanes + Reducible<Wide = f32>>(
         match work {
             RowWork::Cast { row, codes, scales } => {
                 let groups = from_raw_parts(row.cast::<T>(), hidden).chunks(GROUP);
-                let places = from_raw_parts_mut(codes.cast(), hidden).chunks_mut(GROUP);
-                for (index, (group, place)) in groups.zip(places).enumerate() {
+                let destinations = from_raw_parts_mut(codes.cast(), hidden).chunks_mut(GROUP);
+                for (index, (group, place)) in groups.zip(destinations).enumerate() {
                     let (codes, scale) = fp8::cast(&load::<I, T, GROUP>(group));
                     store(codes, place);
                     scales.add(index).write(scale);
@@ -56,8 +56,8 @@ pub(super) unsafe fn work_on<I: Isa, T: Lanes + Reducible<Wide = f32>>(
             }
             RowWork::CastBack { codes, scales, row } => {
                 let groups = from_raw_parts(codes.cast::<F8E4M3>(), hidden).chunks(GROUP);
-                let places = from_raw_parts_mut(row.cast(), hidden).chunks_mut(GROUP);
-                for (index, (group, place)) in groups.zip(places).enumerate() {
+                let destinations = from_raw_parts_mut(row.cast(), hidden).chunks_mut(GROUP);
+                for (index, (group, place)) in groups.zip(destinations).enumerate() {
                     let (codes, scale) = (padded::<_, GROUP>(group), scales.add(index).read());
                     let mut values = [0.0; GROUP];
                     for i in 0..GROUP {
@@ -67,8 +67,8 @@ pub(super) unsafe fn work_on<I: Isa, T: Lanes + Reducible<Wide = f32>>(
                 }
             }
             RowWork::Sum { terms, row } => {
-                let places = from_raw_parts_mut(row.cast(), hidden).chunks_mut(BLOCK);
-                for (index, place) in places.enumerate() {
+                let destinations = from_raw_parts_mut(row.cast(), hidden).chunks_mut(BLOCK);
+                for (index, place) in destinations.enumerate() {
                     let mut total = [0.0; BLOCK];
                     for &(row, weight) in terms {
                         let block = from_raw_parts(row.cast::<T>().add(index * BLOCK), place.len());
@@ -86,7 +86,7 @@ pub(super) unsafe fn work_on<I: Isa, T: Lanes + Reducible<Wide = f32>>(
 
 /// Widens up to a block, padded with zeros.
 #[inline(always)]
-pub(super) unsafe fn load<I: Isa, T: Lanes + Reducible<Wide = f32>, const N: usize>(
+pub(super) unsafe fn load<I: Isa, T: Vectorized + Reducible<Wide = f32>, const N: usize>(
     from: &[T],
 ) -> [f32; N] {
     // SAFETY: the caller has the instruction set.

@@ -31,8 +31,11 @@ fn check<T: Reducible + Pod + PartialEq + std::fmt::Debug>(dtype: DType) {
                 let spans: Vec<_> = inputs.iter_mut().map(|input| span(input)).collect();
                 let operands: Vec<_> = spans.iter().map(|span| span.ptr.cast_const()).collect();
                 let mut next: Vec<T> = noise(if ranks == 2 { len * 2 / 3 } else { 0 }, &mut seed);
-                let refill =
-                    Refill { places: &[spans[0].ptr], read: spans[0].bytes, next: span(&mut next) };
+                let refill = Refill {
+                    destinations: &[spans[0].ptr],
+                    read: spans[0].bytes,
+                    next: span(&mut next),
+                };
                 // SAFETY: the operands are as long as the output, which is the last of them.
                 unsafe { select(dtype, op)(&operands, spans[ranks - 1], &refill) };
                 let bytes = bytemuck::cast_slice::<T, u8>;
@@ -64,7 +67,7 @@ fn every_kernel_gives_the_bits_of_the_scalar_definition() {
 }
 
 #[test]
-fn a_result_is_shared_into_operands_and_other_places() {
+fn a_result_is_copied_into_operands_and_other_places() {
     for (set, Kernels { select, .. }) in instruction_sets().into_iter().enumerate() {
         for (op, len) in [(ReduceOp::Sum, 1), (ReduceOp::Sum, 1111), (ReduceOp::Avg, 1111)] {
             let mut seed = 7;
@@ -72,7 +75,8 @@ fn a_result_is_shared_into_operands_and_other_places() {
             let column = |i| scalar::fold(op, all[..3].iter().map(|input: &Vec<i32>| input[i]));
             let expected: Vec<_> = (0..len).filter_map(column).collect();
             let [a, to, c, other] = all.each_mut().map(|values| span(values));
-            let refill = Refill { places: &[a.ptr, c.ptr, other.ptr], read: to.bytes, next: to };
+            let refill =
+                Refill { destinations: &[a.ptr, c.ptr, other.ptr], read: to.bytes, next: to };
             // SAFETY: they are separate vectors of one length.
             unsafe {
                 select(DType::I32, op)(&[a, to, c].map(|it| it.ptr.cast_const()), to, &refill)
@@ -83,7 +87,7 @@ fn a_result_is_shared_into_operands_and_other_places() {
 }
 
 #[test]
-fn a_relay_refills_only_what_it_has_read_and_writes_nothing_else() {
+fn a_copy_refills_only_what_it_has_read_and_writes_nothing_else() {
     const ROOM: usize = 5000;
     let lengths = || [0, 7, STRIP, 3 * STRIP + 5, 16 * STRIP].into_iter();
     let triples =
@@ -97,13 +101,13 @@ fn a_relay_refills_only_what_it_has_read_and_writes_nothing_else() {
                 expected[to][..bytes].copy_from_slice(&all[from][..bytes]);
             }
             let [slot, output, input, from, to] = all.each_mut().map(|bytes| span(bytes));
-            let refill = Refill { places: &[slot.ptr], read, next: input.part(0..next) };
-            let first = Transfer::new(slot.ptr, output.part(0..read)).streaming(streams);
-            let second = Transfer::new(from.ptr, to.part(0..own)).streaming(streams);
+            let refill = Refill { destinations: &[slot.ptr], read, next: input.part(0..next) };
+            let first = StripCopy::new(slot.ptr, output.part(0..read)).streaming(streams);
+            let second = StripCopy::new(from.ptr, to.part(0..own)).streaming(streams);
             // SAFETY: they are separate vectors, each longer than what is used of it.
-            unsafe { (kernels.relay)(first, &refill, second) };
-            let spoilt = next..read.max(next);
-            expected[0][spoilt.clone()].copy_from_slice(&all[0][spoilt]);
+            unsafe { (kernels.copy_and_refill)(first, &refill, second) };
+            let clobbered = next..read.max(next);
+            expected[0][clobbered.clone()].copy_from_slice(&all[0][clobbered]);
             assert!(all == expected, "set {set}: {read} read, {next} next, {own} own, {streams}");
         }
     }
@@ -148,7 +152,7 @@ fn a_thread_that_flushes_to_zero_gets_subnormals_and_keeps_its_mode() {
     float_mode::write(usual | float_mode::UNUSUAL);
     let unusual = float_mode::read();
     // SAFETY: the operands are as long as the output.
-    unsafe { operands.fold(&signature, span(&mut sum), &Refill::NONE) };
+    unsafe { operands.reduce(&signature, span(&mut sum), &Refill::NONE) };
     let after = float_mode::read();
     float_mode::write(usual);
     assert_eq!((sum, after), ([2; 40], unusual));

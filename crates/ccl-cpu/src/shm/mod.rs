@@ -3,17 +3,18 @@
 //! Every structure here is valid when zeroed, and is used in place in a [`Segment`]. The protocols
 //! know nothing of the segment, so that `tests/loom` can check them on loom's atomics.
 
+mod abort;
+pub(crate) mod abort_reason;
 mod arena;
-mod bell;
-mod board;
-mod ring;
+mod byte_ring;
+mod notifier;
 mod segment;
-mod standing;
+mod slot_ring;
 
 use std::sync::atomic;
 
 pub(crate) use arena::{Arena, PeerArena};
-pub(crate) use bell::Bell;
-pub(crate) use board::{Board, Header};
-pub(crate) use ring::Ring;
+pub(crate) use byte_ring::ByteRing;
+pub(crate) use notifier::Notifier;
 pub(crate) use segment::{INLINE_BYTES, SLOT_BYTES, Segment};
+pub(crate) use slot_ring::{Header, SlotRing};

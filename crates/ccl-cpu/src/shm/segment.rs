@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 use ccl_core::Span;
 use memmap2::MmapRaw;
 
-use super::Bell;
-use super::board::Post;
-use super::ring::Ring;
-use super::standing::{Lease, Verdict};
-use crate::last_words;
+use super::Notifier;
+use super::abort::{AbortFlag, Lease};
+use super::abort_reason;
+use super::byte_ring::ByteRing;
+use super::slot_ring::SlotHead;
 
 /// The payload of a slot. A chunk of this size stays in a core's second-level cache.
 pub(crate) const SLOT_BYTES: usize = 256 << 10;
@@ -25,11 +25,11 @@ const CHANNELS: usize = 2;
 
 /// What a rank tells the others outside of calls.
 #[repr(C, align(128))]
-pub(crate) struct Seat {
+pub(crate) struct RankState {
     pub lease: Lease,
     /// Its encoded error, which the verdict orders.
     length: AtomicUsize,
-    last_words: [AtomicU8; last_words::MAX_BYTES],
+    abort_reason: [AtomicU8; abort_reason::MAX_BYTES],
 }
 
 /// The mapping, and where things are in it.
@@ -41,7 +41,7 @@ pub(crate) struct Segment {
 #[derive(Clone, Copy)]
 struct Layout {
     ranks: usize,
-    seats: usize,
+    rank_states: usize,
     slots: usize,
     rings: usize,
     ring_bytes: usize,
@@ -50,13 +50,13 @@ struct Layout {
 
 impl Layout {
     fn new(ranks: usize) -> Self {
-        let seats = (LINE + ranks * size_of::<Bell>()).next_multiple_of(LINE);
-        let slots = seats + ranks * size_of::<Seat>();
+        let rank_states = (LINE + ranks * size_of::<Notifier>()).next_multiple_of(LINE);
+        let slots = rank_states + ranks * size_of::<RankState>();
         let rings = slots + 2 * ranks * (LINE + SLOT_BYTES);
         // A rank's rings on a channel hold 4 MiB at most, unless each is down to a page.
         let ring_bytes = ((2 << 20) / ranks.next_power_of_two()).clamp(4 << 10, 256 << 10);
-        let end = rings + CHANNELS * ranks * ranks * (size_of::<Ring>() + ring_bytes);
-        Self { ranks, seats, slots, rings, ring_bytes, end }
+        let end = rings + CHANNELS * ranks * ranks * (size_of::<ByteRing>() + ring_bytes);
+        Self { ranks, rank_states, slots, rings, ring_bytes, end }
     }
 }
 
@@ -72,25 +72,27 @@ impl Segment {
     }
 
     #[inline]
-    pub fn verdict(&self) -> &Verdict {
+    pub fn abort_flag(&self) -> &AbortFlag {
         // SAFETY: the first line is the verdict's.
         unsafe { &*self.at(0).cast() }
     }
 
     #[inline]
-    pub fn bells(&self) -> &[Bell] {
+    pub fn notifiers(&self) -> &[Notifier] {
         // SAFETY: the layout has a bell for each rank there.
         unsafe { std::slice::from_raw_parts(self.at(LINE).cast(), self.layout.ranks) }
     }
 
     #[inline]
-    pub fn seats(&self) -> &[Seat] {
+    pub fn rank_states(&self) -> &[RankState] {
         // SAFETY: the layout has a seat for each rank there.
-        unsafe { std::slice::from_raw_parts(self.at(self.layout.seats).cast(), self.layout.ranks) }
+        unsafe {
+            std::slice::from_raw_parts(self.at(self.layout.rank_states).cast(), self.layout.ranks)
+        }
     }
 
     #[inline]
-    pub fn post(&self, slot: usize) -> &Post {
+    pub fn head(&self, slot: usize) -> &SlotHead {
         // SAFETY: a slot starts with its post.
         unsafe { &*self.slot(slot).cast() }
     }
@@ -104,12 +106,12 @@ impl Segment {
     }
 
     /// The queue from one seat to another, and its buffer.
-    pub fn ring(&self, from: usize, to: usize, channel: usize) -> (&Ring, Span) {
+    pub fn ring(&self, from: usize, to: usize, channel: usize) -> (&ByteRing, Span) {
         let Layout { ranks, rings, ring_bytes, .. } = self.layout;
         assert!(from < ranks && to < ranks && channel < CHANNELS);
         let start =
-            rings + ((channel * ranks + from) * ranks + to) * (size_of::<Ring>() + ring_bytes);
-        let buffer = Span { ptr: self.at(start + size_of::<Ring>()), bytes: ring_bytes };
+            rings + ((channel * ranks + from) * ranks + to) * (size_of::<ByteRing>() + ring_bytes);
+        let buffer = Span { ptr: self.at(start + size_of::<ByteRing>()), bytes: ring_bytes };
         // SAFETY: the layout has a ring there.
         (unsafe { &*self.at(start).cast() }, buffer)
     }
@@ -126,17 +128,17 @@ impl Segment {
     }
 }
 
-impl Seat {
+impl RankState {
     /// Leaves an encoded error for the peers. Called once, before raising the verdict.
-    pub fn write_last_words(&self, bytes: &[u8]) {
-        for (place, &byte) in self.last_words.iter().zip(bytes) {
-            place.store(byte, Ordering::Relaxed);
+    pub fn set_abort_reason(&self, bytes: &[u8]) {
+        for (cell, &byte) in self.abort_reason.iter().zip(bytes) {
+            cell.store(byte, Ordering::Relaxed);
         }
         self.length.store(bytes.len(), Ordering::Relaxed);
     }
 
-    pub fn last_words(&self) -> Vec<u8> {
-        let words = self.last_words.iter().take(self.length.load(Ordering::Relaxed));
-        words.map(|byte| byte.load(Ordering::Relaxed)).collect()
+    pub fn abort_reason(&self) -> Vec<u8> {
+        let bytes = self.abort_reason.iter().take(self.length.load(Ordering::Relaxed));
+        bytes.map(|byte| byte.load(Ordering::Relaxed)).collect()
     }
 }

@@ -1,14 +1,14 @@
 //! The protocols of `src/shm`, compiled on loom's atomics and on a futex made of them.
 
-#[path = "../../src/shm/bell.rs"]
-mod bell;
-#[path = "../../src/shm/board.rs"]
-mod board;
+#[path = "../../src/shm/abort.rs"]
+mod abort;
+#[path = "../../src/shm/byte_ring.rs"]
+mod byte_ring;
 mod models;
-#[path = "../../src/shm/ring.rs"]
-mod ring;
-#[path = "../../src/shm/standing.rs"]
-mod standing;
+#[path = "../../src/shm/notifier.rs"]
+mod notifier;
+#[path = "../../src/shm/slot_ring.rs"]
+mod slot_ring;
 
 mod atomic {
     pub use loom::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};

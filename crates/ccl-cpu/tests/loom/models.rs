@@ -6,10 +6,10 @@ use std::time::Duration;
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 
-use crate::bell::Bell;
-use crate::board::{Board, Post};
-use crate::ring::Ring;
-use crate::standing::{Lease, Verdict};
+use crate::abort::{AbortFlag, Lease};
+use crate::byte_ring::ByteRing;
+use crate::notifier::Notifier;
+use crate::slot_ring::{SlotHead, SlotRing};
 
 /// The last round before a model begins, so that its second wraps around.
 const START: u32 = u32::MAX - 1;
@@ -31,21 +31,21 @@ fn model<S: 'static>(ranks: usize, preemptions: usize, make: fn() -> S, rank_mai
 }
 
 /// The waiter's loop, without its spinning.
-fn until<T>(bell: &Bell, mut ready: impl FnMut() -> Option<T>) -> T {
-    let mut armed = None;
+fn until<T>(notifier: &Notifier, mut ready: impl FnMut() -> Option<T>) -> T {
+    let mut wait_key = None;
     loop {
-        match (ready(), armed.take()) {
+        match (ready(), wait_key.take()) {
             (Some(value), _) => return value,
-            (None, Some(armed)) => bell.sleep(armed, Duration::MAX),
-            (None, None) => armed = Some(bell.arm()),
+            (None, Some(wait_key)) => notifier.wait(wait_key, Duration::MAX),
+            (None, None) => wait_key = Some(notifier.prepare_wait()),
         }
     }
 }
 
 struct Slots {
-    posts: Vec<Post>,
+    heads: Vec<SlotHead>,
     payloads: Vec<UnsafeCell<[u64; 2]>>,
-    bells: Vec<Bell>,
+    notifiers: Vec<Notifier>,
 }
 
 impl Slots {
@@ -54,45 +54,46 @@ impl Slots {
         fn many<T: Default>(count: usize) -> Vec<T> {
             (0..count).map(|_| T::default()).collect()
         }
-        let posts: Vec<Post> = many(2 * RANKS);
+        let heads: Vec<SlotHead> = many(2 * RANKS);
         for before in [START - 2, START - 1] {
-            for mut board in (0..THREADS).map(|rank| Board::new(rank, RANKS, before)) {
-                board.post(&posts[board.next_slot()], &[0; 3]);
+            for mut slot_ring in (0..THREADS).map(|rank| SlotRing::new(rank, RANKS, before)) {
+                slot_ring.post(&heads[slot_ring.next_slot()], &[0; 3]);
             }
         }
-        Self { posts, payloads: many(2 * RANKS), bells: many(THREADS) }
+        Self { heads, payloads: many(2 * RANKS), notifiers: many(THREADS) }
     }
 
     /// Posts the next slot, and waits for the peers'.
-    fn exchange(&self, board: &mut Board, rank: usize, round: u64) {
-        board.post(&self.posts[board.next_slot()], &[round, rank as u64, 0]);
-        let post = |peer| &self.posts[board.slot_of(peer)];
-        until(&self.bells[rank], || {
-            self.peers(rank).all(|peer| board.has(post(peer))).then_some(())
+    fn exchange(&self, slot_ring: &mut SlotRing, rank: usize, round: u64) {
+        slot_ring.post(&self.heads[slot_ring.next_slot()], &[round, rank as u64, 0]);
+        let head = |peer| &self.heads[slot_ring.slot_of(peer)];
+        until(&self.notifiers[rank], || {
+            self.peers(rank).all(|peer| slot_ring.is_posted(head(peer))).then_some(())
         });
-        assert!(self.peers(rank).all(|peer| post(peer).says(&[round, peer as u64, 0])));
-        Bell::ring_all(&self.bells);
+        assert!(self.peers(rank).all(|peer| head(peer).matches(&[round, peer as u64, 0])));
+        Notifier::notify_all(&self.notifiers);
     }
 
     fn peers(&self, rank: usize) -> impl Iterator<Item = usize> {
-        (0..self.bells.len()).filter(move |&peer| peer != rank)
+        (0..self.notifiers.len()).filter(move |&peer| peer != rank)
     }
 
     /// With `ANSWERS`, a rank overwrites each payload that it has read.
     fn rounds<const ROUNDS: u64, const ANSWERS: bool>(&self, rank: usize) {
-        let mut board = Board::new(rank, self.posts.len() / 2, START);
+        let mut slot_ring = SlotRing::new(rank, self.heads.len() / 2, START);
         // SAFETY: loom checks that the protocol makes this access exclusive.
         let swap =
             |slot: usize, new| self.payloads[slot].with_mut(|old| unsafe { old.replace(new) });
         for round in 0..ROUNDS {
-            let answer = swap(board.next_slot(), [round, rank as u64]);
+            let answer = swap(slot_ring.next_slot(), [round, rank as u64]);
             assert!(!ANSWERS || round < 2 || answer == [round - 2, u64::MAX]);
-            self.exchange(&mut board, rank, round);
+            self.exchange(&mut slot_ring, rank, round);
             for peer in self.peers(rank) {
+                let slot = slot_ring.slot_of(peer);
                 let payload = match ANSWERS {
-                    true => swap(board.slot_of(peer), [round, u64::MAX]),
+                    true => swap(slot, [round, u64::MAX]),
                     // SAFETY: loom checks that the protocol orders this read after the write.
-                    false => self.payloads[board.slot_of(peer)].with(|payload| unsafe { *payload }),
+                    false => self.payloads[slot].with(|payload| unsafe { *payload }),
                 };
                 assert_eq!(payload, [round, peer as u64]);
             }
@@ -122,31 +123,31 @@ fn a_round_of_three_wakes_every_sleeper() {
 
 #[test]
 fn a_ring_delivers_more_than_it_holds_in_order() {
-    type Queue = (Ring, [UnsafeCell<usize>; 2], [Bell; 2]);
-    model(2, 3, Queue::default, |(ring, bytes, bells), rank| {
+    type Queue = (ByteRing, [UnsafeCell<usize>; 2], [Notifier; 2]);
+    model(2, 3, Queue::default, |(ring, bytes, notifiers), rank| {
         for value in 1..=3 {
-            let stretch = if rank == 0 { Ring::writable } else { Ring::readable };
-            let at = until(&bells[rank], || stretch(ring, bytes.len()).next());
+            let contiguous = if rank == 0 { ByteRing::writable } else { ByteRing::readable };
+            let at = until(&notifiers[rank], || contiguous(ring, bytes.len()).next());
             if rank == 0 {
                 // SAFETY: loom checks that the protocol makes this access exclusive.
                 bytes[at].with_mut(|byte| unsafe { *byte = value });
-                ring.wrote(1);
+                ring.produce(1);
             } else {
                 // SAFETY: loom checks that the protocol orders this read after the write.
                 assert_eq!(bytes[at].with(|byte| unsafe { *byte }), value);
-                ring.took(1);
+                ring.consume(1);
             }
-            Bell::ring_all([&bells[1 - rank]]);
+            Notifier::notify_all([&notifiers[1 - rank]]);
         }
     });
 }
 
 #[test]
 fn a_failing_rank_gets_its_buffer_back_only_from_a_finished_reader() {
-    type Shared = (Verdict, Lease, UnsafeCell<u8>);
-    model(2, 4, Shared::default, |(verdict, lease, buffer), rank| {
+    type Shared = (AbortFlag, Lease, UnsafeCell<u8>);
+    model(2, 4, Shared::default, |(abort_flag, lease, buffer), rank| {
         if rank == 0 {
-            verdict.raise(0);
+            abort_flag.raise(0);
             while !lease.is_free() {
                 loom::thread::yield_now();
             }
@@ -155,7 +156,7 @@ fn a_failing_rank_gets_its_buffer_back_only_from_a_finished_reader() {
         } else {
             for _chunk in 0..2 {
                 // SAFETY: loom checks that the lease orders this read before the write.
-                let read = lease.hold(verdict, || buffer.with(|byte| unsafe { *byte }));
+                let read = lease.hold(abort_flag, || buffer.with(|byte| unsafe { *byte }));
                 assert_ne!(read, Some(1));
             }
         }
@@ -165,25 +166,25 @@ fn a_failing_rank_gets_its_buffer_back_only_from_a_finished_reader() {
 #[test]
 fn a_process_never_accepts_what_a_failed_rank_wrote_afterwards() {
     use crate::atomic::{AtomicU8, Ordering::Relaxed};
-    type Shared = (Verdict, Lease, AtomicU8);
-    model(2, 4, Shared::default, |(verdict, lease, buffer), rank| {
+    type Shared = (AbortFlag, Lease, AtomicU8);
+    model(2, 4, Shared::default, |(abort_flag, lease, buffer), rank| {
         if rank == 0 {
-            verdict.raise(0);
+            abort_flag.raise(0);
             buffer.store(1, Relaxed);
         } else {
-            assert_ne!(lease.hold(verdict, || buffer.load(Relaxed)), Some(1));
+            assert_ne!(lease.hold(abort_flag, || buffer.load(Relaxed)), Some(1));
         }
     });
 }
 
 #[test]
-fn a_failure_wakes_every_thread_asleep_on_a_bell() {
-    model(3, 3, <(Verdict, Bell)>::default, |(verdict, bell), thread| {
+fn a_failure_wakes_every_thread_asleep_on_a_notifier() {
+    model(3, 3, <(AbortFlag, Notifier)>::default, |(abort_flag, notifier), thread| {
         if thread == 0 {
-            verdict.raise(4);
-            Bell::ring_all([bell]);
+            abort_flag.raise(4);
+            Notifier::notify_all([notifier]);
         } else {
-            assert_eq!(until(bell, || verdict.failed_rank()), 4);
+            assert_eq!(until(notifier, || abort_flag.failed_rank()), 4);
         }
     });
 }

@@ -1,8 +1,5 @@
 //! The host as a device.
 
-mod graph;
-pub(crate) mod stream;
-
 use std::alloc::Layout;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
@@ -12,21 +9,20 @@ use ccl_core::steps::Kernels;
 use ccl_core::sync::lock;
 use ccl_core::{Device, DeviceInfo, Error, ErrorKind, RawEvent, RawGraph, RawStream, Result, Span};
 
-use crate::collective::copy;
 use crate::shm::Arena;
-use graph::{Branch, Graph};
-use stream::{Point, Worker};
+use crate::span::copy;
+use crate::stream::{self, Branch, Graph, StreamPoint, StreamThread};
 
-pub(crate) struct Host(DeviceInfo);
+pub(crate) struct HostDevice(DeviceInfo);
 
 /// Smaller buffers are never read in place by a peer, so they need not be shared.
 const SHARED_FROM: usize = 16 << 10;
 const ALIGNMENT: usize = 64;
 
 /// What a [`RawEvent`] points to: the point last recorded.
-type Event = Mutex<Option<Point>>;
+type Event = Mutex<Option<StreamPoint>>;
 
-impl Host {
+impl HostDevice {
     pub fn new() -> Self {
         Self(DeviceInfo::host(std::env::consts::ARCH))
     }
@@ -45,12 +41,12 @@ unsafe fn event<'a>(event: RawEvent) -> &'a Event {
 /// `stream` is null or came from `create_stream`, and is alive.
 unsafe fn branch(stream: RawStream) -> Option<Branch> {
     // SAFETY: the caller's contract.
-    unsafe { Worker::of(stream) }?.branch()
+    unsafe { StreamThread::of(stream) }?.branch()
 }
 
 // SAFETY: memory comes zeroed from the arena or the allocator. A stream is one thread, which does
 // its work in order, and an event is a latch that this thread opens in its turn.
-unsafe impl Device for Host {
+unsafe impl Device for HostDevice {
     fn info(&self) -> &DeviceInfo {
         &self.0
     }
@@ -104,16 +100,16 @@ unsafe impl Device for Host {
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {
-        Some(&crate::moe::Loops)
+        Some(&crate::moe::HostKernels)
     }
 
     unsafe fn run_on_host(&self, work: Box<dyn FnOnce() + Send>, stream: RawStream) -> Result<()> {
         // SAFETY: the trait's contract.
-        match unsafe { Worker::of(stream) } {
-            Some(worker) if worker.branch().is_some() => {
+        match unsafe { StreamThread::of(stream) } {
+            Some(thread) if thread.branch().is_some() => {
                 return Err(Error::invalid("a host function cannot be part of a graph"));
             }
-            Some(worker) => worker.queue(work),
+            Some(thread) => thread.queue(work),
             None => work(),
         }
         Ok(())
@@ -129,12 +125,12 @@ unsafe impl Device for Host {
     }
 
     fn create_stream(&self) -> Result<RawStream> {
-        Ok(RawStream(Box::into_raw(Box::new(Worker::start()?)).cast()))
+        Ok(RawStream(Box::into_raw(Box::new(StreamThread::start()?)).cast()))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) {
         // SAFETY: `create_stream` made the box.
-        drop(unsafe { Box::from_raw(stream.0.cast::<Worker>()) });
+        drop(unsafe { Box::from_raw(stream.0.cast::<StreamThread>()) });
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
@@ -144,8 +140,8 @@ unsafe impl Device for Host {
 
     unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the trait's contract.
-        let idle = unsafe { Worker::of(stream) }.filter(|worker| worker.branch().is_none());
-        let begun = idle.map(|worker| worker.enter(Branch::begin()));
+        let idle = unsafe { StreamThread::of(stream) }.filter(|thread| thread.branch().is_none());
+        let begun = idle.map(|thread| thread.enter(Branch::begin()));
         begun.ok_or_else(|| Error::invalid("the stream is inline, or is being captured already"))
     }
 
@@ -195,13 +191,15 @@ unsafe impl Device for Host {
 
     unsafe fn record_event(&self, raw: RawEvent, stream: RawStream) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { *lock(event(raw)) = Some(stream::mark(stream)?) };
+        unsafe { *lock(event(raw)) = Some(stream::record(stream)?) };
         Ok(())
     }
 
     unsafe fn queue_wait(&self, raw: RawEvent, stream: RawStream) -> Result<()> {
         // SAFETY: the trait's contract.
-        unsafe { lock(event(raw)).clone().map_or(Ok(()), |point| stream::hold_back(stream, point)) }
+        unsafe {
+            lock(event(raw)).clone().map_or(Ok(()), |point| stream::stream_wait(stream, point))
+        }
     }
 
     unsafe fn wait_event(&self, raw: RawEvent, timeout: Duration) -> Result<bool> {

@@ -7,7 +7,7 @@ use super::atomic::{AtomicU64, Ordering};
 /// How many bytes have ever been written, and read. Each has one writer, and its own cache lines.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Ring {
+pub(crate) struct ByteRing {
     written: Counter,
     read: Counter,
 }
@@ -16,29 +16,29 @@ pub(crate) struct Ring {
 #[repr(C, align(128))]
 struct Counter(AtomicU64);
 
-impl Ring {
+impl ByteRing {
     /// For the sender: the next stretch, perhaps empty, of a buffer of `capacity` that it may fill.
     pub fn writable(&self, capacity: usize) -> Range<usize> {
         let written = self.written.0.load(Ordering::Relaxed);
         // Acquire: the receiver has finished with what it has counted.
         let unread = written - self.read.0.load(Ordering::Acquire);
-        stretch(written, capacity - unread as usize, capacity)
+        contiguous(written, capacity - unread as usize, capacity)
     }
 
     /// For the receiver: the next stretch, perhaps empty, that holds data.
     pub fn readable(&self, capacity: usize) -> Range<usize> {
         let read = self.read.0.load(Ordering::Relaxed);
         // Acquire: the sender has filled what it has counted.
-        stretch(read, (self.written.0.load(Ordering::Acquire) - read) as usize, capacity)
+        contiguous(read, (self.written.0.load(Ordering::Acquire) - read) as usize, capacity)
     }
 
     /// Hands the first `bytes` of the writable stretch to the receiver.
-    pub fn wrote(&self, bytes: usize) {
+    pub fn produce(&self, bytes: usize) {
         self.written.advance(bytes);
     }
 
     /// Hands the first `bytes` of the readable stretch back to the sender.
-    pub fn took(&self, bytes: usize) {
+    pub fn consume(&self, bytes: usize) {
         self.read.advance(bytes);
     }
 }
@@ -49,7 +49,7 @@ impl Counter {
     }
 }
 
-fn stretch(position: u64, bytes: usize, capacity: usize) -> Range<usize> {
+fn contiguous(position: u64, bytes: usize, capacity: usize) -> Range<usize> {
     let start = (position % capacity as u64) as usize;
     start..capacity.min(start + bytes)
 }

@@ -3,19 +3,18 @@
 #![expect(clippy::await_holding_lock, reason = "`ccl` runs a lane's calls one at a time")]
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Mutex;
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::sync::lock;
 use ccl_core::{Call, DType, Error, ErrorKind, Result, Span};
 
-use crate::collective::copy;
-use crate::comm::Comm;
-use crate::pipe::{Channel, span_of};
-use crate::wait::Waiter;
+use crate::span::{copy, span_of};
+use crate::transport::{Channel, Comm, Waiter};
 
 /// Messages from one peer that came before the one with the wanted tag, by tag.
 #[derive(Default)]
-pub(crate) struct Inbox(HashMap<u32, VecDeque<(Envelope, Vec<u8>)>>);
+pub(crate) struct UnexpectedQueue(HashMap<u32, VecDeque<(Envelope, Vec<u8>)>>);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -37,7 +36,7 @@ pub(crate) async unsafe fn send(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -
     while parts.iter().any(|part| part.bytes > 0) {
         // SAFETY: the parts may be read, and sends to a peer run one at a time.
         let write =
-            || unsafe { comm.write(waiter, peer, Channel::Messages, &mut parts) }.then_some(());
+            || unsafe { comm.write(waiter, peer, Channel::PointToPoint, &mut parts) }.then_some(());
         comm.until(waiter, call, write, |rank| rank == peer).await?;
     }
     Ok(())
@@ -46,10 +45,15 @@ pub(crate) async unsafe fn send(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -
 /// # Safety
 ///
 /// The call's output may be written until this ends.
-pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
+pub(crate) async unsafe fn receive(
+    comm: &Comm,
+    unexpected: &[Mutex<UnexpectedQueue>],
+    waiter: &Waiter,
+    call: &Call<'_>,
+) -> Result<()> {
     comm.health.check()?;
-    let mut inbox = lock(&comm.inboxes[call.op.signature.root]);
-    if let Some((envelope, bytes)) = inbox.take(call.op.tag) {
+    let mut queue = lock(&unexpected[call.op.signature.root]);
+    if let Some((envelope, bytes)) = queue.take(call.op.tag) {
         check(comm, call, envelope)?;
         // SAFETY: the output may be written, and is as long as the message.
         unsafe { copy(bytes.as_ptr(), call.op.output) };
@@ -77,7 +81,7 @@ pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>
             // SAFETY: the vector outlives the read.
             unsafe { read(comm, waiter, call, span_of(&mut bytes[start..])).await? };
         }
-        inbox.0.entry(envelope.tag).or_default().push_back((envelope, bytes));
+        queue.0.entry(envelope.tag).or_default().push_back((envelope, bytes));
     }
 }
 
@@ -86,7 +90,8 @@ async unsafe fn read(comm: &Comm, waiter: &Waiter, call: &Call<'_>, mut to: Span
     let peer = call.op.signature.root;
     while to.bytes > 0 {
         // SAFETY: the caller vouches for `to`, and receives from a peer run one at a time.
-        let read = || unsafe { comm.read(waiter, peer, Channel::Messages, &mut to) }.then_some(());
+        let read =
+            || unsafe { comm.read(waiter, peer, Channel::PointToPoint, &mut to) }.then_some(());
         comm.until(waiter, call, read, |rank| rank == peer).await?;
     }
     Ok(())
@@ -106,7 +111,7 @@ fn check(comm: &Comm, call: &Call, envelope: Envelope) -> Result<()> {
     Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank.min(peer), rank.max(peer)]))
 }
 
-impl Inbox {
+impl UnexpectedQueue {
     fn take(&mut self, tag: u32) -> Option<(Envelope, Vec<u8>)> {
         let queue = self.0.get_mut(&tag)?;
         let message = queue.pop_front();

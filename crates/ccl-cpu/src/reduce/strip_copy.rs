@@ -8,7 +8,7 @@ use std::arch::asm;
 use ccl_core::Span;
 
 use super::streaming;
-use crate::collective::copy;
+use crate::span::copy;
 
 /// Four cache lines.
 pub(super) const STRIP: usize = 256;
@@ -17,7 +17,7 @@ const AHEAD: usize = 1024;
 
 /// A copy that fills `to`.
 #[derive(Clone, Copy)]
-pub(crate) struct Transfer {
+pub(crate) struct StripCopy {
     from: *const u8,
     to: Span,
     /// Whether its stores go past the caches, which saves reading the lines that they replace.
@@ -30,7 +30,7 @@ pub(crate) struct Transfer {
 /// it takes two exchanges. So the algorithms answer in the lines that they have just read.
 #[derive(Clone, Copy)]
 pub(crate) struct Refill<'a> {
-    pub places: &'a [*mut u8],
+    pub destinations: &'a [*mut u8],
     /// How many bytes of each are read. Those that `next` does not replace are spoilt.
     pub read: usize,
     /// It is the output, or overlaps neither that nor the places. Each has room for it.
@@ -44,7 +44,7 @@ pub(crate) struct Refill<'a> {
 /// Each may be made, and the `own` transfer touches nothing that the others write. The refill reads
 /// what the first transfer does, or nothing.
 #[inline(always)]
-pub(super) unsafe fn relay(first: Transfer, refill: Refill, own: Transfer) {
+pub(super) unsafe fn copy_and_refill(first: StripCopy, refill: Refill, own: StripCopy) {
     // Lines that have been claimed need no fetching.
     let fetched = Span { ptr: first.from.cast_mut(), bytes: first.to.bytes - refill.read };
     // SAFETY: the caller's contract.
@@ -55,19 +55,19 @@ pub(super) unsafe fn relay(first: Transfer, refill: Refill, own: Transfer) {
         false => first.to.bytes,
     } / STRIP
         * STRIP;
-    refill.begin();
+    refill.prefetch_start();
     if !first.streams {
-        begin(first.to, claim);
+        prefetch_start(first.to, prefetch_write);
     }
-    begin(fetched, fetch);
+    prefetch_start(fetched, prefetch_read);
     // SAFETY: the caller's contract. A strip is refilled only after the first transfer has read it.
     unsafe {
         for at in (0..end).step_by(STRIP) {
-            ahead(fetched, at, fetch);
-            first.pass(at);
-            refill.pass(at);
-            ahead(Span { ptr: own.from.cast_mut(), ..own.to }, at, fetch);
-            own.pass(at);
+            prefetch_ahead(fetched, at, prefetch_read);
+            first.copy_strip(at);
+            refill.copy_strip(at);
+            prefetch_ahead(Span { ptr: own.from.cast_mut(), ..own.to }, at, prefetch_read);
+            own.copy_strip(at);
         }
         first.finish(end);
         refill.finish(end);
@@ -78,7 +78,7 @@ pub(super) unsafe fn relay(first: Transfer, refill: Refill, own: Transfer) {
     }
 }
 
-impl Transfer {
+impl StripCopy {
     pub const NONE: Self = Self { from: std::ptr::null(), to: Span::EMPTY, streams: false };
 
     /// As many bytes as `to` has are read at `from`: the same bytes, or none of them.
@@ -104,13 +104,13 @@ impl Transfer {
     ///
     /// As for [`copy`].
     #[inline(always)]
-    pub unsafe fn make(self) {
+    pub unsafe fn run(self) {
         // SAFETY: the caller's contract.
         unsafe {
             if self.to.bytes < 4 << 10 {
                 copy(self.from, self.to);
             } else {
-                super::relay(self, &Refill::NONE, Self::NONE);
+                super::copy_and_refill(self, &Refill::NONE, Self::NONE);
             }
         }
     }
@@ -130,7 +130,7 @@ impl Transfer {
 
     /// Copies the strip at `at`, if there is a whole one.
     #[inline(always)]
-    unsafe fn pass(self, at: usize) {
+    unsafe fn copy_strip(self, at: usize) {
         if at + STRIP > self.to.bytes {
             return;
         }
@@ -139,7 +139,7 @@ impl Transfer {
             if self.streams {
                 streaming::copy(self.from.add(at), self.to.ptr.add(at));
             } else {
-                ahead(self.to, at, claim);
+                prefetch_ahead(self.to, at, prefetch_write);
                 self.to.ptr.add(at).copy_from_nonoverlapping(self.from.add(at), STRIP);
             }
         }
@@ -155,12 +155,12 @@ impl Transfer {
 }
 
 impl Refill<'_> {
-    pub const NONE: Self = Self { places: &[], read: 0, next: Span::EMPTY };
+    pub const NONE: Self = Self { destinations: &[], read: 0, next: Span::EMPTY };
 
     #[inline(always)]
-    pub(super) fn begin(self) {
-        for &ptr in self.places {
-            begin(Span { ptr, bytes: self.read.max(self.next.bytes) }, claim);
+    pub(super) fn prefetch_start(self) {
+        for &ptr in self.destinations {
+            prefetch_start(Span { ptr, bytes: self.read.max(self.next.bytes) }, prefetch_write);
         }
     }
 
@@ -170,11 +170,11 @@ impl Refill<'_> {
     ///
     /// The places may be written and that strip of them has been read; `next` may be read.
     #[inline(always)]
-    pub(super) unsafe fn pass(self, at: usize) {
-        let Self { places, read, next } = self;
+    pub(super) unsafe fn copy_strip(self, at: usize) {
+        let Self { destinations, read, next } = self;
         let is_whole = at + STRIP <= next.bytes;
-        for &ptr in places {
-            ahead(Span { ptr, bytes: read.max(next.bytes) }, at, claim);
+        for &ptr in destinations {
+            prefetch_ahead(Span { ptr, bytes: read.max(next.bytes) }, at, prefetch_write);
             if is_whole {
                 // SAFETY: the caller's contract, for a strip within `next`.
                 unsafe { ptr.add(at).copy_from_nonoverlapping(next.ptr.add(at), STRIP) };
@@ -188,7 +188,7 @@ impl Refill<'_> {
         }
         if is_whole {
             // Past its end mostly lies what comes after it.
-            fetch(next.ptr.wrapping_add(at + 2 * AHEAD));
+            prefetch_read(next.ptr.wrapping_add(at + 2 * AHEAD));
         }
     }
 
@@ -196,31 +196,33 @@ impl Refill<'_> {
     ///
     /// # Safety
     ///
-    /// As for [`pass`](Self::pass), with all of the places read.
+    /// As for [`copy_strip`](Self::copy_strip), with all of the places read.
     #[inline(always)]
     pub(super) unsafe fn finish(self, end: usize) {
-        for &ptr in self.places {
+        for &ptr in self.destinations {
             // SAFETY: the caller's contract.
-            unsafe { Transfer::new(self.next.ptr, Span { ptr, ..self.next }).finish(end) };
+            unsafe { StripCopy::new(self.next.ptr, Span { ptr, ..self.next }).finish(end) };
         }
     }
 }
 
 /// Asks for the first strips of `memory`.
 #[inline(always)]
-fn begin(memory: Span, hint: impl Fn(*const u8)) {
-    (0..memory.bytes.min(AHEAD)).step_by(STRIP).for_each(|at| hint(memory.ptr.wrapping_add(at)));
+fn prefetch_start(memory: Span, prefetch: impl Fn(*const u8)) {
+    (0..memory.bytes.min(AHEAD))
+        .step_by(STRIP)
+        .for_each(|at| prefetch(memory.ptr.wrapping_add(at)));
 }
 
 /// Asks for a strip some way after `at`. What lies past the end may be in another core's use.
 #[inline(always)]
-pub(super) fn ahead(memory: Span, at: usize, hint: impl Fn(*const u8)) {
+pub(super) fn prefetch_ahead(memory: Span, at: usize, prefetch: impl Fn(*const u8)) {
     if at + AHEAD + STRIP <= memory.bytes {
-        hint(memory.ptr.wrapping_add(at + AHEAD));
+        prefetch(memory.ptr.wrapping_add(at + AHEAD));
     }
 }
 
-macro_rules! hint {
+macro_rules! prefetch {
     ($(#[$doc:meta])* $name:ident, $x86:literal, $arm:literal) => {
         $(#[$doc])*
         #[inline(always)]
@@ -243,11 +245,11 @@ macro_rules! hint {
         }
     };
 }
-hint!(
+prefetch!(
     /// Asks for a strip that will be written.
-    claim, "prefetchw", "prfm pstl1keep"
+    prefetch_write, "prefetchw", "prfm pstl1keep"
 );
-hint!(
+prefetch!(
     /// Asks for a strip that will be read.
-    fetch, "prefetcht0", "prfm pldl1keep"
+    prefetch_read, "prefetcht0", "prfm pldl1keep"
 );

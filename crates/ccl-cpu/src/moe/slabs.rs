@@ -5,8 +5,8 @@ use ccl_core::steps::{LINE, Label, NONE, Origin, Shape, SlabHeader, Slot, Step, 
 use smallvec::SmallVec;
 
 use super::{nth, table, table_mut};
-use crate::collective::copy;
 use crate::reduce::{RowWork, Term, work_on_row};
+use crate::span::copy;
 
 pub(super) unsafe fn pack(step: &Step) {
     let ([rows, slots, traffic, slabs, ..], shape) = (step.operands, &step.shape);

@@ -9,16 +9,16 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use crate::comm::Comm;
+use super::Comm;
 
 /// Polls before the first yield, when every rank has a core: a few microseconds.
 const SPINS: u32 = 200;
 /// Yields before the clock is read. After a switch of process, each page touched is a TLB miss.
-const BLIND_YIELDS: u32 = 4;
+const UNTIMED_YIELDS: u32 = 4;
 /// How long to yield before sleeping. Waking a sleeper costs tens of microseconds.
 const YIELD_FOR: Duration = Duration::from_micros(500);
 /// The longest sleep of a batch that waits on more than one bell.
-const NAP: Duration = Duration::from_millis(10);
+const MAX_BATCH_SLEEP: Duration = Duration::from_millis(10);
 
 /// What the operations being polled and the loop that polls them know of each other.
 #[derive(Default)]
@@ -53,16 +53,16 @@ impl Waiter {
     /// says that there is no other to wait for.
     #[inline]
     pub fn drive<T>(&self, comm: &Comm, alone: bool, mut poll: impl FnMut() -> Poll<T>) -> T {
-        let spins = if comm.crowded { 0 } else { SPINS };
-        let (mut idle, mut since, mut armed, mut has_stalled) = (0, None, None, None);
+        let spins = if comm.oversubscribed { 0 } else { SPINS };
+        let (mut idle, mut since, mut wait_key, mut has_stalled) = (0, None, None, None);
         loop {
             if let Poll::Ready(result) = poll() {
                 return result;
             }
             if self.progressed.take() {
-                (idle, since, armed) = (0, None, None);
+                (idle, since, wait_key) = (0, None, None);
             }
-            if idle < spins + BLIND_YIELDS {
+            if idle < spins + UNTIMED_YIELDS {
                 if idle < spins {
                     std::hint::spin_loop()
                 } else {
@@ -77,12 +77,15 @@ impl Waiter {
                 std::thread::yield_now();
                 continue;
             }
-            if let Some(armed) = armed.take() {
+            if let Some(wait_key) = wait_key.take() {
                 // A deadline that passes fails the communicator, which rings the bell.
-                comm.bell().sleep(armed, if alone { Duration::MAX } else { NAP.min(stalled / 8) });
+                comm.notifier().wait(
+                    wait_key,
+                    if alone { Duration::MAX } else { MAX_BATCH_SLEEP.min(stalled / 8) },
+                );
             } else {
                 has_stalled.get_or_insert_with(|| Sleeper::on(comm));
-                armed = Some(comm.bell().arm());
+                wait_key = Some(comm.notifier().prepare_wait());
             }
             self.stalled.set(true);
         }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use ccl_core::{Error, Op, OpKind, Result, Span};
 use serde::{Deserialize, Serialize};
 
-use crate::reduce::Transfer;
+use crate::reduce::StripCopy;
 use crate::shm::{Arena, PeerArena};
 use crate::sys::{self, FileAddress};
 
@@ -16,7 +16,7 @@ const KERNEL_COPY_FROM: usize = 32 << 10;
 
 /// What a process tells its peers, so that they can try to read it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Beacon {
+pub(crate) struct ProcessInfo {
     pid: u32,
     /// A random number, and where the process keeps it.
     token: u64,
@@ -24,7 +24,7 @@ pub(crate) struct Beacon {
     arena: Option<FileAddress>,
 }
 
-impl Beacon {
+impl ProcessInfo {
     pub fn here() -> Result<Self> {
         static TOKEN: OnceLock<u64> = OnceLock::new();
         let fresh = getrandom::u64().map_err(Error::other)?;
@@ -36,17 +36,17 @@ impl Beacon {
 
 /// The ways in which a rank can read all its peers; once agreed, in which all ranks can.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Abilities {
+pub(crate) struct AccessMethods {
     threads: bool,
     arenas: bool,
     kernel: bool,
 }
 
 /// This rank's ways into its peers' memory.
-pub(crate) struct Reach {
+pub(crate) struct PeerMemory {
     rank: usize,
     peers: Vec<Peer>,
-    abilities: Abilities,
+    methods: AccessMethods,
 }
 
 struct Peer {
@@ -58,13 +58,13 @@ struct Peer {
 /// How a rank lets its peers read one buffer.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Offer {
-    way: u32,
+pub(crate) struct BufferHandle {
+    method: u32,
     /// 1 if peers may write it too, as it is in the rank's arena. A bool would put padding in
     /// the slot, and Valgrind would take what a peer writes there later for uninitialised.
     writable: u32,
     /// An address in the rank's process, or an offset in its arena.
-    place: usize,
+    location: usize,
     pub bytes: usize,
 }
 
@@ -75,47 +75,51 @@ const BY_KERNEL: u32 = 3;
 
 /// Where this rank reads a buffer of some rank.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Source {
+pub(crate) struct PeerBuffer {
     address: usize,
     /// The process that the address belongs to, if it is not this one.
-    process: Option<u32>,
+    pid: Option<u32>,
 }
 
-impl Reach {
-    /// Tries every way on every peer, if there are any `beacons`.
-    pub fn probe(beacons: &[Beacon], rank: usize) -> Self {
-        let peer = |beacon: &Beacon| {
-            let is_thread = (beacon.pid, beacon.token) == (beacons[rank].pid, beacons[rank].token);
-            let arena = beacon.arena.and_then(|address| PeerArena::open(&address).ok());
-            Peer { pid: beacon.pid, is_thread, arena }
+impl PeerMemory {
+    /// Tries every way on every peer, if there are any `processes`.
+    pub fn probe(processes: &[ProcessInfo], rank: usize) -> Self {
+        let peer = |process: &ProcessInfo| {
+            let is_thread =
+                (process.pid, process.token) == (processes[rank].pid, processes[rank].token);
+            let arena = process.arena.and_then(|address| PeerArena::open(&address).ok());
+            Peer { pid: process.pid, is_thread, arena }
         };
-        let peers: Vec<_> = beacons.iter().map(peer).collect();
-        let kernel_reads = |beacon: &Beacon| {
+        let peers: Vec<_> = processes.iter().map(peer).collect();
+        let kernel_reads = |process: &ProcessInfo| {
             let mut token = 0u64;
             let to = Span { ptr: (&raw mut token).cast(), bytes: size_of::<u64>() };
             // SAFETY: `to` is the local variable.
-            unsafe { sys::read_process(beacon.pid, beacon.address, to) }.is_ok()
-                && token == beacon.token
+            unsafe { sys::read_process(process.pid, process.address, to) }.is_ok()
+                && token == process.token
         };
         let threads = peers.iter().all(|peer| peer.is_thread);
         let arenas = peers.iter().all(|peer| peer.arena.is_some());
-        let abilities =
-            Abilities { threads, arenas, kernel: !threads && beacons.iter().all(kernel_reads) };
-        Self { rank, peers, abilities }
+        let methods = AccessMethods {
+            threads,
+            arenas,
+            kernel: !threads && processes.iter().all(kernel_reads),
+        };
+        Self { rank, peers, methods }
     }
 
-    pub fn abilities(&self) -> Abilities {
-        self.abilities
+    pub fn methods(&self) -> AccessMethods {
+        self.methods
     }
 
     /// Keeps to the ways that work for every rank.
-    pub fn agree(&mut self, all: impl Iterator<Item = Abilities>) {
+    pub fn agree(&mut self, all: impl Iterator<Item = AccessMethods>) {
         for rank in all {
-            self.abilities.threads &= rank.threads;
-            self.abilities.arenas &= rank.arenas;
-            self.abilities.kernel &= rank.kernel;
+            self.methods.threads &= rank.threads;
+            self.methods.arenas &= rank.arenas;
+            self.methods.kernel &= rank.kernel;
         }
-        let Abilities { threads, arenas, kernel } = self.abilities;
+        let AccessMethods { threads, arenas, kernel } = self.methods;
         tracing::debug!(self.rank, threads, arenas, kernel, "direct reads");
     }
 
@@ -125,53 +129,53 @@ impl Reach {
     }
 
     /// How the peers may read this rank's input and output, as far as they need to.
-    pub(super) fn offer(&self, op: &Op) -> [Offer; 2] {
+    pub(crate) fn export(&self, op: &Op) -> [BufferHandle; 2] {
         let (kind, world) = (op.signature.kind, self.peers.len());
         let suits_kernel = matches!(kind, OpKind::AllToAll | OpKind::AllToAllV)
             && world > 2
             && op.input.bytes >= world * KERNEL_COPY_FROM;
-        let offer = |span: Span| {
-            let Abilities { threads, arenas, kernel } = self.abilities;
+        let handle = |span: Span| {
+            let AccessMethods { threads, arenas, kernel } = self.methods;
             let address = span.ptr.expose_provenance();
             let offset = Arena::get().and_then(|arena| arena.offset_of(span));
-            let (way, place) = match offset {
+            let (method, location) = match offset {
                 _ if threads || span.bytes == 0 => (BY_ADDRESS, address),
                 Some(offset) if arenas => (BY_ARENA, offset),
                 _ if kernel && suits_kernel => (BY_KERNEL, address),
                 _ => (REFUSED, 0),
             };
             let writable = u32::from(offset.is_some() && (threads || arenas));
-            Offer { way, writable, place, bytes: span.bytes }
+            BufferHandle { method, writable, location, bytes: span.bytes }
         };
         match kind {
-            OpKind::AllReduce => [offer(op.input), offer(op.output)],
+            OpKind::AllReduce => [handle(op.input), handle(op.output)],
             // Peers would read what this rank is overwriting.
             OpKind::AllToAll if op.input.overlaps(op.output) => {
-                [Offer { way: REFUSED, writable: 0, place: 0, bytes: 0 }; 2]
+                [BufferHandle { method: REFUSED, writable: 0, location: 0, bytes: 0 }; 2]
             }
-            _ => [offer(op.input), offer(Span::EMPTY)],
+            _ => [handle(op.input), handle(Span::EMPTY)],
         }
     }
 
     /// Where to read what `rank` offered; `own` if it is this rank.
-    pub(super) fn source(&self, rank: usize, offer: Offer, own: Span) -> Source {
+    pub(crate) fn locate(&self, rank: usize, handle: BufferHandle, own: Span) -> PeerBuffer {
         let peer = &self.peers[rank];
-        let (address, process) = match (offer.way, &peer.arena) {
+        let (address, pid) = match (handle.method, &peer.arena) {
             _ if rank == self.rank => (own.ptr.expose_provenance(), None),
             (BY_ARENA, Some(arena)) => {
-                let place = arena.locate(offer.place, offer.bytes);
-                (place.expect("a peer offers memory inside its arena").expose_provenance(), None)
+                let location = arena.locate(handle.location, handle.bytes);
+                (location.expect("a peer offers memory inside its arena").expose_provenance(), None)
             }
-            (BY_KERNEL, _) => (offer.place, Some(peer.pid)),
-            _ => (offer.place, None),
+            (BY_KERNEL, _) => (handle.location, Some(peer.pid)),
+            _ => (handle.location, None),
         };
-        Source { address, process }
+        PeerBuffer { address, pid }
     }
 }
 
-impl Offer {
-    pub fn is_made(self) -> bool {
-        self.way != REFUSED
+impl BufferHandle {
+    pub fn is_readable(self) -> bool {
+        self.method != REFUSED
     }
 
     pub fn is_writable(self) -> bool {
@@ -179,7 +183,7 @@ impl Offer {
     }
 }
 
-impl Source {
+impl PeerBuffer {
     pub fn skip(self, bytes: usize) -> Self {
         Self { address: self.address.wrapping_add(bytes), ..self }
     }
@@ -187,7 +191,7 @@ impl Source {
     /// The address here, of a source that was offered for a reduction.
     #[inline]
     pub fn as_ptr(self) -> *const u8 {
-        debug_assert!(self.process.is_none());
+        debug_assert!(self.pid.is_none());
         std::ptr::with_exposed_provenance(self.address)
     }
 
@@ -199,9 +203,9 @@ impl Source {
     pub unsafe fn read(self, to: Span, bytes: usize) -> std::io::Result<()> {
         // SAFETY: the caller's contract.
         unsafe {
-            match self.process {
+            match self.pid {
                 Some(pid) => return sys::read_process(pid, self.address, to),
-                None => Transfer::new(self.as_ptr(), to).within(bytes).make(),
+                None => StripCopy::new(self.as_ptr(), to).within(bytes).run(),
             }
         }
         Ok(())

@@ -3,10 +3,10 @@
 
 use ccl_core::Result;
 
-use super::reach::Offer;
-use super::{Rounds, agreement, is_personal};
+use super::{Rounds, agreement, is_personalized};
+use crate::transport::BufferHandle;
 
-/// What every rank may do with its peers' buffers, at [`Rounds::sources`].
+/// What every rank may do with its peers' buffers, at [`Rounds::buffers`].
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Access {
     None,
@@ -16,27 +16,27 @@ pub(super) enum Access {
 }
 
 /// Returns the most bytes that go from one rank to another. All ranks get the same answer.
-pub(super) async fn open(rounds: &mut Rounds<'_>) -> Result<(usize, Access)> {
+pub(super) async fn run(rounds: &mut Rounds<'_>) -> Result<(usize, Access)> {
     let (comm, op) = (rounds.comm, rounds.op);
     let (kind, size) = (op.signature.kind, op.signature.dtype.size());
     let counts = op.send_counts.iter().chain(op.recv_counts);
-    let bytes = size_of::<[Offer; 2]>() + counts.clone().count() * size_of::<usize>();
-    let offers = comm.reach.offer(op);
+    let bytes = size_of::<[BufferHandle; 2]>() + counts.clone().count() * size_of::<usize>();
+    let handles = comm.peer_memory.export(op);
     // SAFETY: the slot is this rank's until it is posted, is aligned, and has room for these.
     unsafe {
-        let head = rounds.outgoing(bytes).ptr.cast::<[Offer; 2]>();
-        head.write(offers);
+        let head = rounds.outgoing(bytes).ptr.cast::<[BufferHandle; 2]>();
+        head.write(handles);
         counts.enumerate().for_each(|(i, &count)| head.add(1).cast::<usize>().add(i).write(count));
     }
     rounds.exchange().await?;
 
     // A rank's offers, and its counts: those it sends, then those it receives.
     let posted = |rounds: &Rounds, rank| match rank == comm.rank {
-        true => (offers, op.send_counts, op.recv_counts),
+        true => (handles, op.send_counts, op.recv_counts),
         // SAFETY: the peer made the same kind of call, so it wrote the same layout, and nobody
         // writes the slot before our next post, by when the slices are out of use.
         false => unsafe {
-            let head = rounds.incoming(rank, bytes).ptr.cast::<[Offer; 2]>();
+            let head = rounds.incoming(rank, bytes).ptr.cast::<[BufferHandle; 2]>();
             let length = op.send_counts.len() + op.recv_counts.len();
             let counts = std::slice::from_raw_parts(head.add(1).cast::<usize>(), length);
             let (sends, recvs) = counts.split_at(op.send_counts.len());
@@ -54,20 +54,20 @@ pub(super) async fn open(rounds: &mut Rounds<'_>) -> Result<(usize, Access)> {
     for rank in 0..comm.world {
         let ([input, output], sends, _) = posted(rounds, rank);
         // Where our part of its input begins.
-        let skip = match is_personal(op) {
+        let skip = match is_personalized(op) {
             true if op.slabs => input.bytes / comm.world * comm.rank / size,
             true if kind.is_uneven() => sends[..comm.rank].iter().sum(),
             true => op.signature.count * comm.rank,
             false => 0,
         };
-        access = access.min(match input.is_made() && output.is_made() {
+        access = access.min(match input.is_readable() && output.is_readable() {
             true if output.is_writable() => Access::Write,
             true => Access::Read,
             false => Access::None,
         });
         let own = [op.input, op.output];
-        rounds.sources_mut()[rank] = [(input, skip * size, own[0]), (output, 0, own[1])]
-            .map(|(offer, skip, own)| comm.reach.source(rank, offer, own).skip(skip));
+        rounds.buffers_mut()[rank] = [(input, skip * size, own[0]), (output, 0, own[1])]
+            .map(|(handle, skip, own)| comm.peer_memory.locate(rank, handle, own).skip(skip));
     }
     Ok((largest, access))
 }

@@ -10,8 +10,8 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Health};
 use ccl_store::link::{self, Interest, Poller};
 
-use crate::pipe::Channel;
-use crate::shm::{Bell, Segment};
+use super::pipe::Channel;
+use crate::shm::{Notifier, Segment};
 
 /// A rank's wires. Dropping it ends the thread.
 pub(crate) struct Watcher(Arc<Shared>);
@@ -48,12 +48,12 @@ impl Read for Reader {
 }
 
 impl Watcher {
-    /// Rings the bell of `seat` when a wanted socket is ready.
+    /// Rings the bell of `local_rank` when a wanted socket is ready.
     pub fn start(
         streams: Vec<[TcpStream; CHANNELS]>,
         health: Arc<Health>,
         segment: Arc<Segment>,
-        seat: usize,
+        local_rank: usize,
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
         for (token, stream) in streams.iter().flatten().enumerate() {
@@ -64,7 +64,7 @@ impl Watcher {
             Arc::new(Shared { wires: streams.into_iter().map(Wire::new).collect(), poller });
         let watched = shared.clone();
         std::thread::Builder::new().name("ccl sockets".to_owned()).spawn(move || {
-            if let Err(error) = watched.watch(&segment.bells()[seat]) {
+            if let Err(error) = watched.watch(&segment.notifiers()[local_rank]) {
                 health.fail(Error::io("waiting on sockets", error));
             }
         })?;
@@ -96,13 +96,13 @@ impl Drop for Watcher {
 }
 
 impl Shared {
-    fn watch(&self, bell: &Bell) -> io::Result<()> {
+    fn watch(&self, notifier: &Notifier) -> io::Result<()> {
         while let Some(tokens) = self.poller.wait(None)? {
             for token in tokens {
                 let socket = &self.wires[token / CHANNELS].sockets[token % CHANNELS];
                 *lock(&socket.wanted) = Interest::empty();
             }
-            Bell::ring_all([bell]);
+            Notifier::notify_all([notifier]);
         }
         Ok(())
     }

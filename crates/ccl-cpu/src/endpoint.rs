@@ -3,20 +3,53 @@
 use std::any::Any;
 use std::panic::Location;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
-use ccl_core::{Call, Collectives, Error, Op, OpKind, RawStream, Result};
+use ccl_core::{
+    Call, Collectives, Error, FailureListener, Op, OpKind, RawStream, Rendezvous, Result, Setup,
+};
 use smallvec::SmallVec;
 
-use crate::comm::Comm;
-use crate::device::stream;
-use crate::wait::Waiter;
-use crate::{collective, message};
+use crate::collective::{self, CollectiveState};
+use crate::p2p::{self, UnexpectedQueue};
+use crate::stream;
+use crate::transport::{self, Comm, Waiter};
 
-/// The handle that `ccl` holds. Queued calls hold the communicator too.
-pub(crate) struct Endpoint(pub Arc<Comm>);
+/// One rank's end of a communicator, as `ccl` holds it. Each queued call holds a clone.
+#[derive(Clone)]
+pub(crate) struct Endpoint(Arc<Shared>);
+
+/// A rank's connections, and what the algorithms keep from one call to the next.
+struct Shared {
+    comm: Comm,
+    collectives: CollectiveState,
+    /// For each peer, the messages that were set aside for a later receive.
+    unexpected: Box<[Mutex<UnexpectedQueue>]>,
+}
+
+impl Endpoint {
+    /// Connects this rank to its peers. Every rank calls it.
+    pub fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Self> {
+        let comm = transport::connect(setup, rendezvous)?;
+        let collectives = CollectiveState::new(&comm);
+        let unexpected = (0..comm.world).map(|_| Mutex::default()).collect();
+        let shared = Arc::new(Shared { comm, collectives, unexpected });
+        shared.comm.health.subscribe(&shared);
+        Ok(Self(shared))
+    }
+}
+
+impl FailureListener for Shared {
+    fn on_failure(&self, error: &Error) {
+        self.comm.publish_failure(error);
+    }
+
+    fn on_absence(&self) {
+        self.comm.wake();
+    }
+}
 
 // SAFETY: the algorithms write only the outputs of the ranks' matching calls. A call runs when its streams have reached it,
 // and returns only once no peer uses its buffers.
@@ -43,7 +76,7 @@ unsafe impl Collectives for Endpoint {
     }
 
     fn is_waiting(&self) -> Option<bool> {
-        Some(self.0.sleepers.load(Ordering::Relaxed) > 0)
+        Some(self.0.comm.sleepers.load(Ordering::Relaxed) > 0)
     }
 }
 
@@ -57,9 +90,12 @@ impl Endpoint {
         let queued: Vec<_> = calls.iter().map(QueuedCall::new).collect();
         let work = move || {
             // The work that was to give them their input may have failed them since.
-            if let Some(error) = queued.iter().find_map(|call| call.endpoint.0.health.check().err())
+            if let Some(error) =
+                queued.iter().find_map(|call| call.endpoint.0.comm.health.check().err())
             {
-                queued.iter().for_each(|call| drop(call.endpoint.0.fail(error.clone())));
+                for call in &queued {
+                    call.endpoint.0.comm.fail(error.clone());
+                }
                 return Err(error);
             }
             let calls: SmallVec<[_; 16]> = queued.iter().map(QueuedCall::call).collect();
@@ -67,7 +103,7 @@ impl Endpoint {
             unsafe { run(&queued[0].endpoint.0, &calls) }
         };
         // SAFETY: the caller passes live streams. A failure in the background is in `Health`.
-        unsafe { stream::run_on_all(&streams, self.0.health.timeout(), work) }
+        unsafe { stream::run_on_all(&streams, self.0.comm.health.timeout(), work) }
     }
 }
 
@@ -77,14 +113,14 @@ impl Endpoint {
 ///
 /// As for [`Collectives::enqueue`], with the memory free for use now.
 #[inline]
-unsafe fn run(first: &Comm, calls: &[Call]) -> Result<()> {
+unsafe fn run(first: &Shared, calls: &[Call]) -> Result<()> {
     // SAFETY: the caller's contract.
     let result = unsafe {
         match calls {
             [call] if !call.op.signature.kind.is_point_to_point() => {
-                collective::run_alone(first, call)
+                collective::run_blocking(&first.comm, &first.collectives, call)
             }
-            _ => run_lanes(first, &Waiter::default(), calls),
+            _ => run_lanes(&first.comm, &Waiter::default(), calls),
         }
     };
     // SAFETY: the caller's contract.
@@ -94,10 +130,15 @@ unsafe fn run(first: &Comm, calls: &[Call]) -> Result<()> {
 /// Returns the first call's error once no peer uses the memory of any.
 #[cold]
 unsafe fn fail(calls: &[Call], error: Error) -> Error {
-    calls[1..].iter().for_each(|call| drop(comm_of(call).fail(error.clone())));
+    for call in &calls[1..] {
+        comm_of(call).fail(error.clone());
+    }
     let error = comm_of(&calls[0]).fail(error);
-    // SAFETY: the calls' memory is still theirs.
-    calls.iter().for_each(|call| unsafe { collective::take_back(comm_of(call), call) });
+    for call in calls {
+        let Shared { comm, collectives, .. } = &*endpoint_of(call).0;
+        // SAFETY: the caller has not returned, so the call's memory may still be used.
+        unsafe { collective::revoke(comm, collectives, call) };
+    }
     error
 }
 
@@ -106,7 +147,7 @@ unsafe fn fail(calls: &[Call], error: Error) -> Error {
 unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()> {
     let lane = |call: &Call| {
         let (kind, peer) = (call.op.signature.kind, call.op.signature.root);
-        (Arc::as_ptr(comm_of(call)), kind.is_point_to_point().then_some((kind as u8, peer)))
+        (std::ptr::from_ref(comm_of(call)), kind.is_point_to_point().then_some((kind as u8, peer)))
     };
     let mut calls: SmallVec<[&Call; 16]> = calls.iter().collect();
     calls.sort_unstable_by_key(|call| (lane(call), call.seq));
@@ -115,13 +156,13 @@ unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()>
     lanes.extend(calls.chunk_by(|a, b| lane(a) == lane(b)).map(|calls| {
         Some(async move {
             for call in calls {
-                let comm = comm_of(call);
+                let Shared { comm, collectives, unexpected } = &*endpoint_of(call).0;
                 // SAFETY: the caller's contract.
                 let result = unsafe {
                     match call.op.signature.kind {
-                        OpKind::Send => message::send(comm, waiter, call).await,
-                        OpKind::Recv => message::receive(comm, waiter, call).await,
-                        _ => collective::run(comm, waiter, call).await,
+                        OpKind::Send => p2p::send(comm, waiter, call).await,
+                        OpKind::Recv => p2p::receive(comm, unexpected, waiter, call).await,
+                        _ => collective::run(comm, collectives, waiter, call).await,
                     }
                 };
                 // Its own communicator first, since the error has that one's ranks.
@@ -143,9 +184,12 @@ unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()>
     })
 }
 
-fn comm_of<'a>(call: &Call<'a>) -> &'a Arc<Comm> {
-    let endpoint: Option<&Endpoint> = (call.comm as &dyn Any).downcast_ref();
-    &endpoint.expect("a batch is on one backend").0
+fn endpoint_of<'a>(call: &Call<'a>) -> &'a Endpoint {
+    (call.comm as &dyn Any).downcast_ref().expect("a batch is on one backend")
+}
+
+fn comm_of<'a>(call: &Call<'a>) -> &'a Comm {
+    &endpoint_of(call).0.comm
 }
 
 /// A call that owns what it refers to.
@@ -161,15 +205,18 @@ struct QueuedCall {
 impl QueuedCall {
     fn new(call: &Call) -> Self {
         let mut op = Op::new(call.op.signature, call.op.input, call.op.output);
-        (op.tag, op.slabs, op.norm) = (call.op.tag, call.op.slabs, call.op.norm);
+        op.tag = call.op.tag;
+        op.slabs = call.op.slabs;
+        op.norm = call.op.norm;
         let (send_counts, recv_counts) = (call.op.send_counts.into(), call.op.recv_counts.into());
-        let endpoint = Endpoint(comm_of(call).clone());
+        let endpoint = endpoint_of(call).clone();
         Self { endpoint, op, send_counts, recv_counts, seq: call.seq, site: call.site }
     }
 
     fn call(&self) -> Call<'_> {
         let mut op = self.op;
-        (op.send_counts, op.recv_counts) = (&self.send_counts, &self.recv_counts);
+        op.send_counts = &self.send_counts;
+        op.recv_counts = &self.recv_counts;
         Call::new(&self.endpoint, RawStream::NULL, op, self.seq, self.site)
     }
 }

@@ -5,26 +5,26 @@ use std::io::IoSlice;
 use ccl_core::Span;
 use ccl_store::link::Interest;
 
-use crate::collective::copy;
-use crate::comm::Comm;
-use crate::shm::Bell;
-use crate::wait::Waiter;
+use super::Comm;
+use super::wait::Waiter;
+use crate::shm::Notifier;
+use crate::span::{bytes, copy};
 
 /// Each pair of ranks has two streams each way, so that messages and collectives never queue
 /// behind each other.
 #[derive(Clone, Copy)]
 pub(crate) enum Channel {
     Collectives,
-    Messages,
+    PointToPoint,
 }
 
 /// How a rank is reached.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Route {
+pub(crate) enum PeerPath {
     /// It has this seat in our segment.
-    Seat(usize),
+    Shm(usize),
     /// It is at the end of this wire.
-    Wire(usize),
+    Net(usize),
 }
 
 /// The most that goes through a ring before the other end is told, so that both work at once.
@@ -43,9 +43,10 @@ impl Comm {
         channel: Channel,
         parts: &mut [Span; 2],
     ) -> bool {
-        let sent = match self.routes[peer] {
-            Route::Seat(seat) => {
-                let (ring, buffer) = self.segment.ring(self.seat, seat, channel as usize);
+        let sent = match self.paths[peer] {
+            PeerPath::Shm(local_rank) => {
+                let (ring, buffer) =
+                    self.segment.ring(self.local_rank, local_rank, channel as usize);
                 let (room, mut filled) = (buffer.part(ring.writable(buffer.bytes)), 0);
                 for part in *parts {
                     let end = room.bytes.min(PIECE).min(filled + part.bytes);
@@ -54,12 +55,12 @@ impl Comm {
                     filled = end;
                 }
                 if filled > 0 {
-                    ring.wrote(filled);
-                    Bell::ring_all([&self.segment.bells()[seat]]);
+                    ring.produce(filled);
+                    Notifier::notify_all([&self.segment.notifiers()[local_rank]]);
                 }
                 filled
             }
-            Route::Wire(wire) => {
+            PeerPath::Net(wire) => {
                 // SAFETY: the parts may be read.
                 let slices = parts.map(|part| IoSlice::new(unsafe { bytes(part) }));
                 let sent = self.wires()[wire].write(channel, &slices);
@@ -84,20 +85,21 @@ impl Comm {
         channel: Channel,
         to: &mut Span,
     ) -> bool {
-        let received = match self.routes[peer] {
-            Route::Seat(seat) => {
-                let (ring, buffer) = self.segment.ring(seat, self.seat, channel as usize);
+        let received = match self.paths[peer] {
+            PeerPath::Shm(local_rank) => {
+                let (ring, buffer) =
+                    self.segment.ring(local_rank, self.local_rank, channel as usize);
                 let data = buffer.part(ring.readable(buffer.bytes));
                 let bytes = to.bytes.min(data.bytes).min(PIECE);
                 if bytes > 0 {
                     // SAFETY: `to` may be written, and that stretch of the ring is the receiver's.
                     unsafe { copy(data.ptr, to.part(0..bytes)) };
-                    ring.took(bytes);
-                    Bell::ring_all([&self.segment.bells()[seat]]);
+                    ring.consume(bytes);
+                    Notifier::notify_all([&self.segment.notifiers()[local_rank]]);
                 }
                 bytes
             }
-            Route::Wire(wire) => {
+            PeerPath::Net(wire) => {
                 // SAFETY: `to` may be written.
                 let to = unsafe { std::slice::from_raw_parts_mut(to.ptr, to.bytes) };
                 let received = self.wires()[wire].read(channel, to);
@@ -114,19 +116,6 @@ impl Comm {
             watcher.want(wire, channel, interest);
         }
     }
-}
-
-/// The memory of `value`, which stays borrowed for as long as the span is used.
-pub(crate) fn span_of<T: bytemuck::Pod>(value: &mut [T]) -> Span {
-    Span { ptr: value.as_mut_ptr().cast(), bytes: size_of_val(value) }
-}
-
-/// # Safety
-///
-/// `span` may be read, and is not written, for `'a`.
-pub(crate) unsafe fn bytes<'a>(span: Span) -> &'a [u8] {
-    // SAFETY: the caller's contract.
-    if span.bytes == 0 { &[] } else { unsafe { std::slice::from_raw_parts(span.ptr, span.bytes) } }
 }
 
 fn rest(span: Span, done: usize) -> Span {

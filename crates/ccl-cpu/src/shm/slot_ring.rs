@@ -12,7 +12,7 @@ pub(crate) type Header = [u64; 3];
 /// The start of a slot.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Post {
+pub(crate) struct SlotHead {
     /// The round that the slot holds. Its release orders the header and the payload.
     round: AtomicU32,
     header: [AtomicU64; 3],
@@ -20,22 +20,22 @@ pub(crate) struct Post {
 
 /// One rank's place in the sequence of rounds.
 #[derive(Clone, Copy)]
-pub(crate) struct Board {
+pub(crate) struct SlotRing {
     rank: usize,
     ranks: usize,
     /// The round that it last posted. It wraps, and is only compared with its two predecessors.
     round: u32,
 }
 
-impl Post {
-    /// Whether it has this `header`, once a board [has](Board::has) it.
+impl SlotHead {
+    /// Whether it has this `header`, once a board [has](SlotRing::is_posted) it.
     #[inline]
-    pub fn says(&self, header: &Header) -> bool {
+    pub fn matches(&self, header: &Header) -> bool {
         self.header.iter().zip(header).all(|(word, &value)| word.load(Ordering::Relaxed) == value)
     }
 }
 
-impl Board {
+impl SlotRing {
     /// For slots whose last `round` was this one. That of zeroed slots is 0.
     pub fn new(rank: usize, ranks: usize, round: u32) -> Self {
         Self { rank, ranks, round }
@@ -54,23 +54,23 @@ impl Board {
         self.slot(rank, self.round)
     }
 
-    /// Posts the next slot, which starts with `post`.
+    /// Posts the next slot, which starts with `head`.
     #[inline]
-    pub fn post(&mut self, post: &Post, header: &Header) {
+    pub fn post(&mut self, head: &SlotHead, header: &Header) {
         self.round = self.round.wrapping_add(1);
-        for (word, &value) in post.header.iter().zip(header) {
+        for (word, &value) in head.header.iter().zip(header) {
             word.store(value, Ordering::Relaxed);
         }
-        post.round.store(self.round, Ordering::Release);
+        head.round.store(self.round, Ordering::Release);
     }
 
-    /// Whether a peer's `post` is of the round that this rank has posted.
+    /// Whether a peer's `head` is of the round that this rank has posted.
     ///
     /// Posting rings no bell, which would stall on the store. Instead, whoever finds the round
     /// complete rings them all; the last to post always does.
     #[inline]
-    pub fn has(&self, post: &Post) -> bool {
-        post.round.load(Ordering::Acquire) == self.round
+    pub fn is_posted(&self, head: &SlotHead) -> bool {
+        head.round.load(Ordering::Acquire) == self.round
     }
 
     #[inline]

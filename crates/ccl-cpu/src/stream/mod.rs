@@ -1,6 +1,8 @@
 //! CPU streams: a thread that does queued work in order. The null stream is the calling thread.
 //!
-//! Every unsafe function here takes streams that are null or point to a live [`Worker`].
+//! Every unsafe function here takes streams that are null or point to a live [`StreamThread`].
+
+mod graph;
 
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -9,16 +11,16 @@ use std::time::{Duration, Instant};
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, RawStream, Result};
 
-use super::graph::Branch;
+pub(crate) use graph::{Branch, Graph};
 
 /// What a [`RawStream`] points to. Once it is dropped, the thread finishes the queue and ends.
-pub(super) struct Worker {
+pub(crate) struct StreamThread {
     queue: Sender<Box<dyn FnOnce() + Send>>,
     /// Its part in the last capture that it was in.
     branch: Mutex<Option<Branch>>,
 }
 
-impl Worker {
+impl StreamThread {
     pub fn start() -> Result<Self> {
         let (sender, queue) = channel::<Box<dyn FnOnce() + Send>>();
         let thread = std::thread::Builder::new().name("ccl stream".to_owned());
@@ -53,7 +55,7 @@ impl Worker {
 
 /// Opens once, when a stream reaches it.
 #[derive(Default)]
-pub(super) struct Latch {
+pub(crate) struct Latch {
     opened_at: Mutex<Option<Instant>>,
     opened: Condvar,
 }
@@ -65,26 +67,26 @@ impl Latch {
     }
 
     /// Waits until it opens, which it does when the work before it ends.
-    pub fn pass(&self) {
+    pub fn wait_forever(&self) {
         while self.wait(Duration::MAX).is_none() {}
     }
 
     fn wait(&self, timeout: Duration) -> Option<Instant> {
-        let shut = |opened_at: &mut Option<Instant>| opened_at.is_none();
-        let waited = self.opened.wait_timeout_while(lock(&self.opened_at), timeout, shut);
+        let is_closed = |opened_at: &mut Option<Instant>| opened_at.is_none();
+        let waited = self.opened.wait_timeout_while(lock(&self.opened_at), timeout, is_closed);
         *waited.unwrap_or_else(PoisonError::into_inner).0
     }
 }
 
 /// A place in a stream's work.
 #[derive(Clone)]
-pub(super) enum Point {
+pub(crate) enum StreamPoint {
     Reached(Instant),
     Queued(Arc<Latch>),
     Captured(Branch, usize),
 }
 
-impl Point {
+impl StreamPoint {
     /// When it was reached, if that is within `timeout`.
     pub fn wait(&self, timeout: Duration) -> Result<Option<Instant>> {
         match self {
@@ -101,45 +103,47 @@ pub(crate) unsafe fn run_on(
     work: impl Fn() + Send + Sync + 'static,
 ) -> Result<()> {
     // SAFETY: the module's contract.
-    match unsafe { Worker::of(stream) }.map(|worker| (worker, worker.branch())) {
+    match unsafe { StreamThread::of(stream) }.map(|thread| (thread, thread.branch())) {
         Some((_, Some(branch))) => branch.run(work)?,
-        Some((worker, None)) => worker.queue(Box::new(work)),
+        Some((thread, None)) => thread.queue(Box::new(work)),
         None => work(),
     }
     Ok(())
 }
 
 /// The end of the work now on `stream`.
-pub(super) unsafe fn mark(stream: RawStream) -> Result<Point> {
+pub(crate) unsafe fn record(stream: RawStream) -> Result<StreamPoint> {
     // SAFETY: the module's contract.
-    let Some(worker) = (unsafe { Worker::of(stream) }) else {
-        return Ok(Point::Reached(Instant::now()));
+    let Some(thread) = (unsafe { StreamThread::of(stream) }) else {
+        return Ok(StreamPoint::Reached(Instant::now()));
     };
-    if let Some(branch) = worker.branch() {
-        return branch.mark().map(|latch| Point::Captured(branch, latch));
+    if let Some(branch) = thread.branch() {
+        return branch.record().map(|latch| StreamPoint::Captured(branch, latch));
     }
     let latch = Arc::<Latch>::default();
     let shared = latch.clone();
-    worker.queue(Box::new(move || shared.open()));
-    Ok(Point::Queued(latch))
+    thread.queue(Box::new(move || shared.open()));
+    Ok(StreamPoint::Queued(latch))
 }
 
 /// Makes `stream` wait for `point`. A captured point draws the stream into its capture.
-pub(super) unsafe fn hold_back(stream: RawStream, point: Point) -> Result<()> {
+pub(crate) unsafe fn stream_wait(stream: RawStream, point: StreamPoint) -> Result<()> {
     // SAFETY: the module's contract.
-    let Some(worker) = (unsafe { Worker::of(stream) }) else {
+    let Some(thread) = (unsafe { StreamThread::of(stream) }) else {
         return point.wait(Duration::MAX).map(drop);
     };
-    match (point, worker.branch()) {
-        (Point::Reached(_), _) => Ok(()),
-        (Point::Queued(latch), None) => {
-            worker.queue(Box::new(move || latch.pass()));
+    match (point, thread.branch()) {
+        (StreamPoint::Reached(_), _) => Ok(()),
+        (StreamPoint::Queued(latch), None) => {
+            thread.queue(Box::new(move || latch.wait_forever()));
             Ok(())
         }
-        (Point::Queued(_), Some(_)) => Err(Error::invalid("a capture waits for uncaptured work")),
-        (Point::Captured(other, latch), own) => {
+        (StreamPoint::Queued(_), Some(_)) => {
+            Err(Error::invalid("a capture waits for uncaptured work"))
+        }
+        (StreamPoint::Captured(other, latch), own) => {
             let own = own.map_or_else(|| other.fork(), Ok)?;
-            own.hold_back(&other, latch).map(|()| worker.enter(own))
+            own.stream_wait(&other, latch).map(|()| thread.enter(own))
         }
     }
 }
@@ -156,15 +160,15 @@ pub(crate) unsafe fn run_on_all(
     unsafe {
         if first == RawStream::NULL {
             for &other in others {
-                if mark(other)?.wait(timeout)?.is_none() {
+                if record(other)?.wait(timeout)?.is_none() {
                     let message = format!("a stream of the batch was still busy after {timeout:?}");
                     return Err(Error::new(ErrorKind::Timeout, message));
                 }
             }
             return work();
         }
-        others.iter().try_for_each(|&other| hold_back(first, mark(other)?))?;
+        others.iter().try_for_each(|&other| stream_wait(first, record(other)?))?;
         run_on(first, move || drop(work()))?;
-        others.iter().try_for_each(|&other| hold_back(other, mark(first)?))
+        others.iter().try_for_each(|&other| stream_wait(other, record(first)?))
     }
 }

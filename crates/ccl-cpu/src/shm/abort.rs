@@ -10,14 +10,14 @@ use super::atomic::{AtomicU32, Ordering, fence};
 /// Which rank failed first, plus one; or zero.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Verdict(AtomicU32);
+pub(crate) struct AbortFlag(AtomicU32);
 
 /// Whether a rank is using its peers' buffers.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Lease(AtomicU32);
 
-impl Verdict {
+impl AbortFlag {
     /// Records that `rank` has failed, unless another has, after the stores that say why. It may
     /// use its buffers again once it has seen every lease of its process free.
     pub fn raise(&self, rank: usize) {
@@ -36,13 +36,13 @@ impl Verdict {
 impl Lease {
     /// Runs `read` unless a rank has failed, and returns its result if none had when it ended.
     #[inline]
-    pub fn hold<T>(&self, verdict: &Verdict, read: impl FnOnce() -> T) -> Option<T> {
+    pub fn hold<T>(&self, abort_flag: &AbortFlag, read: impl FnOnce() -> T) -> Option<T> {
         self.0.store(1, Ordering::Release);
         fence(Ordering::SeqCst);
-        let result = verdict.failed_rank().is_none().then(read);
+        let result = abort_flag.failed_rank().is_none().then(read);
         self.0.store(0, Ordering::Release);
         fence(Ordering::Acquire);
-        result.filter(|_| verdict.failed_rank().is_none())
+        result.filter(|_| abort_flag.failed_rank().is_none())
     }
 
     pub fn is_free(&self) -> bool {

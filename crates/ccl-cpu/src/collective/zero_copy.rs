@@ -2,16 +2,17 @@
 //! every rank's output, so that a byte passes through one core, once.
 //!
 //! Only whole pages of an arena are written by a peer, since only those can be
-//! [taken back](take_back) from a process that has stopped halfway.
+//! [taken back](revoke) from a process that has stopped halfway.
 
 use std::time::{Duration, Instant};
 
 use ccl_core::{Op, Result, Span};
 
-use super::{Rounds, copy, window};
-use crate::comm::Comm;
+use super::{Rounds, window};
 use crate::shm::Arena;
+use crate::span::copy;
 use crate::sys;
+use crate::transport::Comm;
 
 /// What is written to each peer under one lease.
 const CHUNK: usize = 128 << 10;
@@ -24,11 +25,11 @@ pub(super) fn suits(comm: &Comm, bytes: usize) -> bool {
 /// # Safety
 ///
 /// The call's memory may be used, it [`suits`], and the opening found all outputs writable. If it
-/// does not succeed, the caller fails the communicator and then calls [`take_back`].
+/// does not succeed, the caller fails the communicator and then calls [`revoke`].
 pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     let (comm, Op { input, output, .. }) = (rounds.comm, *rounds.op);
     let (bytes, page) = (output.bytes, sys::page_size());
-    let starts = || rounds.sources().iter().map(|[_, output]| output.as_ptr().addr());
+    let starts = || rounds.buffers().iter().map(|[_, output]| output.as_ptr().addr());
     // Between these ends lie only whole pages, in the output of every rank.
     let head = starts().fold(0, |head, start| head.max(start.wrapping_neg() % page));
     let tail = starts().fold(0, |tail, start| tail.max((start + bytes) % page));
@@ -37,11 +38,11 @@ pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     for offset in (0..own.len()).step_by(CHUNK) {
         let part = window(own.clone(), offset, CHUNK);
         let at = |rounds: &Rounds, rank: usize, side: usize| {
-            rounds.sources()[rank][side].skip(part.start).as_ptr()
+            rounds.buffers()[rank][side].skip(part.start).as_ptr()
         };
         // SAFETY: the lease keeps the ranks' buffers, and no other rank uses this share of them.
         comm.leased(|| unsafe {
-            rounds.fold_and_share(
+            rounds.reduce_and_copy(
                 output.part(part.clone()),
                 |rounds, rank| at(rounds, rank, 0),
                 |rounds, rank| Some(at(rounds, rank, 1).cast_mut()),
@@ -57,7 +58,7 @@ pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
         }
         rounds.exchange().await?;
         for (part, place) in ends {
-            rounds.fold(output.part(part.clone()), |rounds, rank| match rank == comm.rank {
+            rounds.reduce(output.part(part.clone()), |rounds, rank| match rank == comm.rank {
                 true => input.part(part.clone()).ptr,
                 false => rounds.incoming(rank, head + tail).part(place.clone()).ptr,
             });
@@ -72,13 +73,13 @@ pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
 /// # Safety
 ///
 /// The output [`suits`], and may be written.
-pub(super) unsafe fn take_back(comm: &Comm, output: Span) {
-    let Some(arena) = Arena::get().filter(|_| comm.is_lent(false)) else { return };
+pub(super) unsafe fn revoke(comm: &Comm, output: Span) {
+    let Some(arena) = Arena::get().filter(|_| comm.is_leased(false)) else { return };
     // SAFETY: the caller's contract.
     let Err(error) = (unsafe { arena.detach(output) }) else { return };
     // Without memory for new pages, it is waited for after all.
     let deadline = comm.health.deadline();
-    while comm.is_lent(false) {
+    while comm.is_leased(false) {
         if Instant::now() >= deadline {
             return tracing::error!(%error, "a stopped peer may yet write a failed call's output");
         }

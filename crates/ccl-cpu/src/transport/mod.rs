@@ -1,49 +1,59 @@
 //! One rank's end of a communicator: what it shares with its peers, and how its waits end.
 
+mod connect;
+mod net;
+mod peer_memory;
+mod pipe;
+mod wait;
+
 use std::future::poll_fn;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Once};
 use std::task::Poll;
 
-use ccl_core::{Absence, Call, Error, FailureListener, Health, Result};
+use ccl_core::{Absence, Call, Error, Health, Result};
 
-use crate::collective::{Engine, Reach};
-use crate::last_words;
-use crate::message::Inbox;
-use crate::net::{Watcher, Wire};
-use crate::pipe::Route;
-use crate::shm::{Bell, Segment};
-use crate::wait::Waiter;
+pub(crate) use connect::connect;
+use net::{Watcher, Wire};
+pub(crate) use peer_memory::{BufferHandle, PeerBuffer, PeerMemory};
+pub(crate) use pipe::Channel;
+use pipe::PeerPath;
+pub(crate) use wait::Waiter;
+
+use crate::shm::{Notifier, Segment, abort_reason};
 
 pub(crate) struct Comm {
-    pub name: String,
+    name: String,
     pub rank: usize,
     pub world: usize,
     pub health: Arc<Health>,
-    pub routes: Box<[Route]>,
+    paths: Box<[PeerPath]>,
     pub segment: Arc<Segment>,
     /// This rank's place in the segment. If all ranks are there, each one's is its rank.
-    pub seat: usize,
+    local_rank: usize,
     /// The wires to the ranks that are not, if there are any.
-    pub watcher: Option<Watcher>,
+    watcher: Option<Watcher>,
     /// Whether the host's ranks outnumber their cores, so that spinning only delays the others.
-    pub crowded: bool,
-    pub reach: Reach,
-    pub engine: Engine,
-    /// For each peer, the messages set aside for a later receive.
-    pub inboxes: Box<[Mutex<Inbox>]>,
-    pub announced: Once,
+    pub oversubscribed: bool,
+    pub peer_memory: PeerMemory,
+    /// Publishes this rank's failure to the host's other ranks, once.
+    failure_published: Once,
     /// How many threads have stalled in a call. It orders nothing.
     pub sleepers: AtomicUsize,
 }
 
 impl Comm {
-    pub fn bell(&self) -> &Bell {
-        &self.segment.bells()[self.seat]
+    fn notifier(&self) -> &Notifier {
+        &self.segment.notifiers()[self.local_rank]
     }
 
-    pub fn wires(&self) -> &[Wire] {
+    fn wires(&self) -> &[Wire] {
         self.watcher.as_ref().map_or(&[], Watcher::wires)
+    }
+
+    /// Returns whether all ranks share this rank's segment.
+    pub fn is_on_one_host(&self) -> bool {
+        self.watcher.is_none()
     }
 
     /// The other ranks, starting after this one, so that not all begin with the same.
@@ -66,7 +76,7 @@ impl Comm {
             let mut found = ready();
             if found.is_none()
                 && waiter.is_stalled()
-                && let Err(error) = self.look_for_trouble(call, &awaited)
+                && let Err(error) = self.check_peers(call, &awaited)
             {
                 // What a peer did before it failed or left still counts.
                 found = ready();
@@ -84,9 +94,12 @@ impl Comm {
     /// The failure of this rank or of a peer, if there is one.
     pub fn check(&self) -> Result<()> {
         self.health.check()?;
-        let Some(seat) = self.segment.verdict().failed_rank() else { return Ok(()) };
-        let rank = self.routes.iter().position(|&route| route == Route::Seat(seat));
-        Err(last_words::decode(&self.segment.seats()[seat].last_words(), rank.unwrap_or(seat)))
+        let Some(local_rank) = self.segment.abort_flag().failed_rank() else { return Ok(()) };
+        let rank = self.paths.iter().position(|&path| path == PeerPath::Shm(local_rank));
+        Err(abort_reason::decode(
+            &self.segment.rank_states()[local_rank].abort_reason(),
+            rank.unwrap_or(local_rank),
+        ))
     }
 
     /// Fails the communicator, and returns its first error once no thread uses this rank's buffers.
@@ -94,8 +107,8 @@ impl Comm {
     pub fn fail(&self, error: Error) -> Error {
         let error = self.health.fail(error);
         // The listener may be running on another thread, and not have got this far.
-        self.on_failure(&error);
-        while self.is_lent(true) {
+        self.publish_failure(&error);
+        while self.is_leased(true) {
             std::thread::yield_now();
         }
         error
@@ -103,16 +116,18 @@ impl Comm {
 
     /// Runs `work` on the peers' buffers, unless a rank has failed before it ends.
     pub fn leased<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        let done = self.segment.seats()[self.seat].lease.hold(self.segment.verdict(), work);
+        let done =
+            self.segment.rank_states()[self.local_rank].lease.hold(self.segment.abort_flag(), work);
         done.ok_or_else(|| self.check().expect_err("a verdict is never withdrawn"))
     }
 
     /// Whether a peer holds its lease, of those that are `threads` of this process or of the others.
-    pub fn is_lent(&self, threads: bool) -> bool {
+    pub fn is_leased(&self, threads: bool) -> bool {
         let holds = |peer: usize| {
-            self.reach.is_thread(peer) == threads && !self.segment.seats()[peer].lease.is_free()
+            self.peer_memory.is_thread(peer) == threads
+                && !self.segment.rank_states()[peer].lease.is_free()
         };
-        self.watcher.is_none() && self.peers().any(holds)
+        self.is_on_one_host() && self.peers().any(holds)
     }
 
     /// `all_reduce #42 on "tp"`.
@@ -120,7 +135,7 @@ impl Comm {
         format!("{} #{} on {:?}", call.op.signature.kind, call.seq, self.name)
     }
 
-    fn look_for_trouble(&self, call: &Call, awaited: &impl Fn(usize) -> bool) -> Result<()> {
+    fn check_peers(&self, call: &Call, awaited: &impl Fn(usize) -> bool) -> Result<()> {
         let absent = |rank| Some((rank, self.absence(rank)?)).filter(|_| awaited(rank));
         let gone = self.peers().filter_map(absent).min_by_key(|&(_, how)| how == Absence::Left);
         // After the look at who has gone, since a rank that fails says so before it goes.
@@ -133,21 +148,21 @@ impl Comm {
         let drained = |wire: usize| self.wires()[wire].is_drained();
         self.health
             .absence(rank)
-            .filter(|_| !matches!(self.routes[rank], Route::Wire(wire) if !drained(wire)))
+            .filter(|_| !matches!(self.paths[rank], PeerPath::Net(wire) if !drained(wire)))
     }
-}
 
-impl FailureListener for Comm {
-    fn on_failure(&self, error: &Error) {
-        self.announced.call_once(|| {
-            let words = last_words::encode(error, self.rank);
-            self.segment.seats()[self.seat].write_last_words(&words);
-            self.segment.verdict().raise(self.seat);
-            Bell::ring_all(self.segment.bells());
+    /// Tells the host's ranks that this rank has failed with `error`, and wakes them all.
+    pub fn publish_failure(&self, error: &Error) {
+        self.failure_published.call_once(|| {
+            let reason = abort_reason::encode(error, self.rank);
+            self.segment.rank_states()[self.local_rank].set_abort_reason(&reason);
+            self.segment.abort_flag().raise(self.local_rank);
+            Notifier::notify_all(self.segment.notifiers());
         });
     }
 
-    fn on_absence(&self) {
-        Bell::ring_all([self.bell()]);
+    /// Wakes this rank's sleeping threads, so that they check on their peers.
+    pub fn wake(&self) {
+        Notifier::notify_all([self.notifier()]);
     }
 }

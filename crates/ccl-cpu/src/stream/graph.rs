@@ -5,29 +5,29 @@ use std::sync::{Arc, Mutex};
 use ccl_core::sync::lock;
 use ccl_core::{Error, Result};
 
-use super::stream::{Latch, Worker};
+use super::{Latch, StreamThread};
 
 /// One stream's part in a capture.
 #[derive(Clone)]
-pub(super) struct Branch {
+pub(crate) struct Branch {
     /// `None` once the capture has ended.
     plan: Arc<Mutex<Option<Plan>>>,
     index: usize,
 }
 
 /// What a [`RawGraph`](ccl_core::RawGraph) points to.
-pub(super) struct Graph {
+pub(crate) struct Graph {
     plan: Plan,
     /// A thread for each branch but the first, since a call on one may wait for a call on another.
-    helpers: Vec<Worker>,
+    helpers: Vec<StreamThread>,
 }
 
 struct Plan {
-    branches: Vec<Vec<Step>>,
+    branches: Vec<Vec<Node>>,
     latches: usize,
 }
 
-enum Step {
+enum Node {
     Run(Box<dyn Fn() + Send + Sync>),
     Open(usize),
     Await(usize),
@@ -53,29 +53,30 @@ impl Branch {
     }
 
     pub fn run(&self, work: impl Fn() + Send + Sync + 'static) -> Result<()> {
-        self.edit(|plan| plan.branches[self.index].push(Step::Run(Box::new(work))))
+        self.edit(|plan| plan.branches[self.index].push(Node::Run(Box::new(work))))
     }
 
     /// The number of a latch that opens when a launch has got this far.
-    pub fn mark(&self) -> Result<usize> {
+    pub fn record(&self) -> Result<usize> {
         self.edit(|plan| {
-            plan.branches[self.index].push(Step::Open(plan.latches));
+            plan.branches[self.index].push(Node::Open(plan.latches));
             plan.latches += 1;
             plan.latches - 1
         })
     }
 
     /// Makes this branch wait for a latch of `other`.
-    pub fn hold_back(&self, other: &Self, latch: usize) -> Result<()> {
+    pub fn stream_wait(&self, other: &Self, latch: usize) -> Result<()> {
         if !Arc::ptr_eq(&self.plan, &other.plan) {
             return Err(Error::invalid("one capture cannot wait for another"));
         }
-        self.edit(|plan| plan.branches[self.index].push(Step::Await(latch)))
+        self.edit(|plan| plan.branches[self.index].push(Node::Await(latch)))
     }
 
     pub fn end(&self) -> Result<Graph> {
         let plan = lock(&self.plan).take().ok_or_else(ended)?;
-        let helpers = plan.branches[1..].iter().map(|_| Worker::start()).collect::<Result<_>>()?;
+        let helpers =
+            plan.branches[1..].iter().map(|_| StreamThread::start()).collect::<Result<_>>()?;
         Ok(Graph { plan, helpers })
     }
 
@@ -99,11 +100,11 @@ impl Graph {
     }
 
     fn run_branch(&self, index: usize, latches: &[Latch]) {
-        for step in &self.plan.branches[index] {
-            match step {
-                Step::Run(work) => work(),
-                Step::Open(latch) => latches[*latch].open(),
-                Step::Await(latch) => latches[*latch].pass(),
+        for node in &self.plan.branches[index] {
+            match node {
+                Node::Run(work) => work(),
+                Node::Open(latch) => latches[*latch].open(),
+                Node::Await(latch) => latches[*latch].wait_forever(),
             }
         }
     }

@@ -6,41 +6,40 @@ use bytemuck::{Pod, Zeroable};
 use ccl_core::{Call, Error, ErrorKind, Op, Result, Span};
 
 use super::agreement;
-use crate::comm::Comm;
-use crate::pipe::{self, Channel, span_of};
 use crate::reduce::{Operands, Refill};
 use crate::shm::Header;
-use crate::wait::Waiter;
+use crate::span::{self, span_of};
+use crate::transport::{Channel, Comm, Waiter};
 
 /// What a rank keeps from one collective to the next.
-pub(crate) struct Mailboxes {
+pub(crate) struct PairwiseState {
     /// Room for a payload from each rank. Words, since counts are read from it in place.
-    room: Vec<usize>,
+    scratch: Vec<usize>,
     capacity: usize,
-    flights: Box<[Cell<Flight>]>,
-    labels: Box<[[Label; 2]]>,
+    progress: Box<[Cell<PeerProgress>]>,
+    prefixes: Box<[[Prefix; 2]]>,
     operands: Operands,
 }
 
 /// What precedes a payload.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Label {
+struct Prefix {
     header: Header,
     bytes: u64,
 }
 
 /// What is left of one round with one peer.
 #[derive(Clone, Copy)]
-struct Flight {
+struct PeerProgress {
     sending: [Span; 2],
     receiving: Span,
     /// What is being received is a label, and its payload comes next.
-    at_label: bool,
+    at_prefix: bool,
 }
 
-impl Flight {
-    const DONE: Self = Self { sending: [Span::EMPTY; 2], receiving: Span::EMPTY, at_label: false };
+impl PeerProgress {
+    const DONE: Self = Self { sending: [Span::EMPTY; 2], receiving: Span::EMPTY, at_prefix: false };
 
     fn is_sending(&self) -> bool {
         self.sending.iter().any(|part| part.bytes > 0)
@@ -51,61 +50,61 @@ impl Flight {
     }
 }
 
-impl Mailboxes {
+impl PairwiseState {
     pub fn new(world: usize) -> Self {
         // 4 MiB in all, unless the counts of an uneven all-to-all need more.
         let least = (2 * world * size_of::<usize>()).max(agreement::DESCRIPTION_BYTES);
         let capacity = ((4 << 20) / world).clamp(least, 512 << 10).next_multiple_of(64);
         Self {
-            room: vec![0; world * capacity / size_of::<usize>()],
+            scratch: vec![0; world * capacity / size_of::<usize>()],
             capacity,
-            flights: vec![Cell::new(Flight::DONE); world].into(),
-            labels: vec![Zeroable::zeroed(); world].into(),
+            progress: vec![Cell::new(PeerProgress::DONE); world].into(),
+            prefixes: vec![Zeroable::zeroed(); world].into(),
             operands: Operands::new(world),
         }
     }
 }
 
 /// One collective in progress.
-pub(super) struct Frames<'a> {
+pub(super) struct PairwiseRounds<'a> {
     pub comm: &'a Comm,
     pub op: &'a Op<'a>,
     /// The most bytes in a payload.
     pub capacity: usize,
     waiter: &'a Waiter,
     pub call: &'a Call<'a>,
-    room: Span,
-    flights: &'a [Cell<Flight>],
+    scratch: Span,
+    progress: &'a [Cell<PeerProgress>],
     /// For each peer, the label that goes and the one that comes.
-    labels: Span,
+    prefixes: Span,
     operands: &'a mut Operands,
 }
 
-impl<'a> Frames<'a> {
+impl<'a> PairwiseRounds<'a> {
     pub fn new(
         comm: &'a Comm,
         waiter: &'a Waiter,
         call: &'a Call,
-        mailboxes: &'a mut Mailboxes,
+        state: &'a mut PairwiseState,
     ) -> Self {
-        let Mailboxes { room, capacity, flights, labels, operands } = mailboxes;
-        let (room, labels) = (span_of(room), span_of(labels));
+        let PairwiseState { scratch, capacity, progress, prefixes, operands } = state;
+        let (scratch, prefixes) = (span_of(scratch), span_of(prefixes));
         Self {
             comm,
             op: &call.op,
             capacity: *capacity,
             waiter,
             call,
-            room,
-            flights,
-            labels,
+            scratch,
+            progress,
+            prefixes,
             operands,
         }
     }
 
     /// Where the payload from `rank` lands. This rank's own is free for other use.
-    pub fn mailbox(&self, rank: usize) -> Span {
-        self.room.part(rank * self.capacity..(rank + 1) * self.capacity)
+    pub fn scratch(&self, rank: usize) -> Span {
+        self.scratch.part(rank * self.capacity..(rank + 1) * self.capacity)
     }
 
     /// Sends each peer a payload with the call's header, receives theirs into the mailboxes, and
@@ -116,7 +115,7 @@ impl<'a> Frames<'a> {
     /// The payloads may be read.
     pub async unsafe fn exchange(&mut self, payload: impl Fn(usize) -> Span) -> Result<()> {
         // SAFETY: the caller's contract.
-        if unsafe { self.meet(payload).await? } {
+        if unsafe { self.exchange_unchecked(payload).await? } {
             Ok(())
         } else {
             Err(Box::pin(self.mismatch()).await)
@@ -129,9 +128,9 @@ impl<'a> Frames<'a> {
         let own = span_of(&mut own);
         // SAFETY: the description outlives the round, and mailboxes are not written after it.
         unsafe {
-            match self.meet(|_| own).await {
+            match self.exchange_unchecked(|_| own).await {
                 Ok(_) => agreement::mismatch(self.comm, self.call, |rank| {
-                    pipe::bytes(self.mailbox(rank))
+                    span::bytes(self.scratch(rank))
                 }),
                 Err(error) => error,
             }
@@ -150,63 +149,64 @@ impl<'a> Frames<'a> {
     ) -> Result<()> {
         for peer in self.comm.peers() {
             let (sending, receiving) = ([sent(peer), Span::EMPTY], received(peer));
-            self.flights[peer].set(Flight { sending, receiving, at_label: false });
+            self.progress[peer].set(PeerProgress { sending, receiving, at_prefix: false });
         }
         // SAFETY: the caller's contract.
-        unsafe { self.fly().await }
+        unsafe { self.complete_round().await }
     }
 
     /// Reduces into `to` this rank's operand at `own`, and the peers' in the mailboxes.
     ///
     /// # Safety
     ///
-    /// As for [`Operands::fold`].
-    pub unsafe fn fold(&mut self, own: Span, to: Span) {
+    /// As for [`Operands::reduce`].
+    pub unsafe fn reduce(&mut self, own: Span, to: Span) {
         for rank in 0..self.comm.world {
-            let operand = if rank == self.comm.rank { own } else { self.mailbox(rank) };
+            let operand = if rank == self.comm.rank { own } else { self.scratch(rank) };
             self.operands.set(rank, operand.ptr);
         }
         // SAFETY: the caller's contract.
-        unsafe { self.operands.fold(&self.op.signature, to, &Refill::NONE) };
+        unsafe { self.operands.reduce(&self.op.signature, to, &Refill::NONE) };
     }
 
     /// Returns whether all headers were the same, on which all ranks agree.
-    async unsafe fn meet(&mut self, payload: impl Fn(usize) -> Span) -> Result<bool> {
+    async unsafe fn exchange_unchecked(&mut self, payload: impl Fn(usize) -> Span) -> Result<bool> {
         let header = agreement::header(self.call);
         for peer in self.comm.peers() {
-            let (payload, [going, coming]) = (payload(peer), self.labels(peer));
+            let (payload, [outgoing, incoming]) = (payload(peer), self.prefixes(peer));
             assert!(payload.bytes <= self.capacity);
             // SAFETY: the label is this collective's to write.
             unsafe {
-                going.ptr.cast::<Label>().write(Label { header, bytes: payload.bytes as u64 })
+                outgoing.ptr.cast::<Prefix>().write(Prefix { header, bytes: payload.bytes as u64 })
             };
-            self.flights[peer].set(Flight {
-                sending: [going, payload],
-                receiving: coming,
-                at_label: true,
+            self.progress[peer].set(PeerProgress {
+                sending: [outgoing, payload],
+                receiving: incoming,
+                at_prefix: true,
             });
         }
         // SAFETY: the caller vouches for the payloads, and the rest is our own.
-        unsafe { self.fly().await? };
-        Ok(self.comm.peers().all(|peer| self.received_label(peer).header == header))
+        unsafe { self.complete_round().await? };
+        Ok(self.comm.peers().all(|peer| self.received_prefix(peer).header == header))
     }
 
     /// Sends and receives until every flight is done.
-    async unsafe fn fly(&self) -> Result<()> {
+    async unsafe fn complete_round(&self) -> Result<()> {
         let (comm, waiter) = (self.comm, self.waiter);
-        let awaited = |rank: usize| !self.flights[rank].get().is_done();
+        let awaited = |rank: usize| !self.progress[rank].get().is_done();
         while comm.peers().any(awaited) {
             let step = || {
                 let mut moved = false;
                 // All the sending first, so that no peer waits while we read.
-                for (peer, mut flight) in comm.peers().map(|peer| (peer, self.flights[peer].get()))
+                for (peer, mut progress) in
+                    comm.peers().map(|peer| (peer, self.progress[peer].get()))
                 {
                     // SAFETY: the caller vouches for the spans, and collectives run one at a time.
-                    moved |= flight.is_sending()
+                    moved |= progress.is_sending()
                         && unsafe {
-                            comm.write(waiter, peer, Channel::Collectives, &mut flight.sending)
+                            comm.write(waiter, peer, Channel::Collectives, &mut progress.sending)
                         };
-                    self.flights[peer].set(flight);
+                    self.progress[peer].set(progress);
                 }
                 for peer in comm.peers() {
                     // SAFETY: as above.
@@ -223,33 +223,33 @@ impl<'a> Frames<'a> {
     }
 
     unsafe fn receive(&self, peer: usize) -> Result<bool> {
-        let mut flight = self.flights[peer].get();
+        let mut progress = self.progress[peer].get();
         // SAFETY: the caller vouches for the span.
-        let moved = flight.receiving.bytes > 0
+        let moved = progress.receiving.bytes > 0
             && unsafe {
-                self.comm.read(self.waiter, peer, Channel::Collectives, &mut flight.receiving)
+                self.comm.read(self.waiter, peer, Channel::Collectives, &mut progress.receiving)
             };
-        if flight.at_label && flight.receiving.bytes == 0 {
-            let bytes = self.received_label(peer).bytes;
+        if progress.at_prefix && progress.receiving.bytes == 0 {
+            let bytes = self.received_prefix(peer).bytes;
             if bytes > self.capacity as u64 {
                 let message =
                     format!("rank {peer} announced {bytes} bytes, more than a round holds");
                 return Err(Error::new(ErrorKind::Protocol, message).with_ranks([peer]));
             }
-            (flight.receiving, flight.at_label) =
-                (self.mailbox(peer).part(0..bytes as usize), false);
+            (progress.receiving, progress.at_prefix) =
+                (self.scratch(peer).part(0..bytes as usize), false);
         }
-        self.flights[peer].set(flight);
+        self.progress[peer].set(progress);
         Ok(moved)
     }
 
-    fn labels(&self, peer: usize) -> [Span; 2] {
+    fn prefixes(&self, peer: usize) -> [Span; 2] {
         [2 * peer, 2 * peer + 1]
-            .map(|i| self.labels.part(i * size_of::<Label>()..(i + 1) * size_of::<Label>()))
+            .map(|i| self.prefixes.part(i * size_of::<Prefix>()..(i + 1) * size_of::<Prefix>()))
     }
 
-    fn received_label(&self, peer: usize) -> Label {
+    fn received_prefix(&self, peer: usize) -> Prefix {
         // SAFETY: the labels are borrowed for this collective, and any bytes are one.
-        unsafe { self.labels(peer)[1].ptr.cast::<Label>().read() }
+        unsafe { self.prefixes(peer)[1].ptr.cast::<Prefix>().read() }
     }
 }
