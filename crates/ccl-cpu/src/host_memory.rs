@@ -36,7 +36,7 @@ impl HostId {
                 return Err(Error::invalid(format!("CCL_TRANSPORT is {value:?}; use auto or tcp")));
             }
         };
-        Ok(Self { kernel: ccl_store::link::boot_id().ok(), pid_namespace })
+        Ok(Self { kernel: ccl_net::boot_id().ok(), pid_namespace })
     }
 
     /// Gives the ranks that `rank` may be able to share memory with, itself included.

@@ -3,9 +3,10 @@
 //! One end calls [`connect`] and the other owns an [`AuthListener`]; each proves to the other that
 //! it knows the job's [`Secret`]. [`connect_peers`] does so for all the ranks of a communicator.
 //! Control messages then travel as [`frame`]s, and a [`Poller`] waits for many sockets at once.
+//! Data travels through a [`Transport`], such as [`TcpTransport`].
 //!
 //! Each module imports only those before it: `sys`, `fork`, `poller`, `deadline`, `socket`,
-//! `frame`, `secret`, `handshake`, `listener`, `connect`, `mesh`.
+//! `frame`, `secret`, `handshake`, `listener`, `connect`, `mesh`, `transport`, `tcp`.
 
 mod connect;
 pub mod deadline;
@@ -18,6 +19,8 @@ mod poller;
 mod secret;
 mod socket;
 mod sys;
+mod tcp;
+mod transport;
 
 pub use connect::{connect, connect_with_retry, resolve};
 pub use deadline::Backoff;
@@ -28,3 +31,5 @@ pub use poller::{Interest, Poller};
 pub use secret::Secret;
 pub use socket::{connection_error, is_transient, read_array, send, set_heartbeat};
 pub use sys::boot_id;
+pub use tcp::TcpTransport;
+pub use transport::{Ready, Transport};

@@ -21,7 +21,7 @@ pub(crate) const INLINE_BYTES: usize = 32;
 /// Two cache lines, since neighbours are fetched together.
 const LINE: usize = 128;
 /// The rings from one rank to another.
-const CHANNELS: usize = 2;
+pub(crate) const CHANNELS: usize = 2;
 
 /// What a rank tells the others outside of calls.
 #[repr(C, align(128))]

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Once};
 
 use ccl_core::{Rendezvous, Result, Setup};
+use ccl_net::{TcpTransport, Transport};
 use serde::{Deserialize, Serialize};
 
 use super::Comm;
-use super::net::Watcher;
 use super::peer_memory::{PeerMemory, ProcessInfo};
 use super::pipe::PeerPath;
 use crate::host_memory::{HostId, HostMemory};
-use crate::shm::Segment;
+use crate::shm::{CHANNELS, Notifier, Segment};
 use crate::sys;
 
 #[derive(Serialize, Deserialize)]
@@ -36,13 +36,13 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Comm
     let remote: Vec<_> =
         (0..world).filter(|&peer| matches!(paths[peer], PeerPath::Net(_))).collect();
     // If any rank is out of our segment, every rank has some peer that is out of its own.
-    let watcher = match remote.is_empty() {
-        true => None,
-        false => {
-            let wires = ccl_store::link::mesh(setup, rendezvous, "cpu ranks", &remote)?;
-            Some(Watcher::start(wires, health.clone(), segment.clone(), local_rank)?)
-        }
-    };
+    let mut net: Option<Box<dyn Transport>> = None;
+    if !remote.is_empty() {
+        let streams = ccl_net::connect_peers::<CHANNELS>(setup, rendezvous, "cpu ranks", &remote)?;
+        let segment = segment.clone();
+        let wake = move || Notifier::notify_all([&segment.notifiers()[local_rank]]);
+        net = Some(Box::new(TcpTransport::start(streams, health.clone(), wake)?));
+    }
     let neighbours = || ranks.iter().filter(|other| other.host.kernel == ranks[rank].host.kernel);
     let cpus: BTreeSet<_> = neighbours().flat_map(|other| &other.cpus).collect();
     let oversubscribed = neighbours().count() > cpus.len();
@@ -61,7 +61,7 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Comm
         paths,
         segment,
         local_rank,
-        watcher,
+        net,
         oversubscribed,
         peer_memory,
         failure_published: Once::new(),
@@ -82,10 +82,10 @@ fn share_memory(
     let (memory, methods) =
         HostMemory::share(&hosts, Segment::size, peer_memory.methods(), rendezvous)?;
     peer_memory.agree(methods.into_iter());
-    let mut wires = 0..;
+    let mut net_indices = 0..;
     let path = |other| match memory.seat_of(other, rank) {
         Some(local_rank) => PeerPath::Shm(local_rank),
-        None => PeerPath::Net(wires.next().unwrap_or_default()),
+        None => PeerPath::Net(net_indices.next().unwrap_or_default()),
     };
     let paths = (0..ranks.len()).map(path).collect();
     Ok((Segment::new(memory.map, memory.seats.len()), paths, peer_memory))

@@ -1,7 +1,6 @@
 //! One rank's end of a communicator: what it shares with its peers, and how its waits end.
 
 mod connect;
-mod net;
 mod peer_memory;
 mod pipe;
 mod wait;
@@ -12,9 +11,9 @@ use std::sync::{Arc, Once};
 use std::task::Poll;
 
 use ccl_core::{Absence, Call, Error, Health, Result};
+use ccl_net::Transport;
 
 pub(crate) use connect::connect;
-use net::{Watcher, Wire};
 pub(crate) use peer_memory::{BufferHandle, PeerBuffer, PeerMemory};
 pub(crate) use pipe::Channel;
 use pipe::PeerPath;
@@ -32,7 +31,7 @@ pub(crate) struct Comm {
     /// This rank's place in the segment. If all ranks are there, each one's is its rank.
     local_rank: usize,
     /// The wires to the ranks that are not, if there are any.
-    watcher: Option<Watcher>,
+    net: Option<Box<dyn Transport>>,
     /// Whether the host's ranks outnumber their cores, so that spinning only delays the others.
     pub oversubscribed: bool,
     pub peer_memory: PeerMemory,
@@ -47,13 +46,13 @@ impl Comm {
         &self.segment.notifiers()[self.local_rank]
     }
 
-    fn wires(&self) -> &[Wire] {
-        self.watcher.as_ref().map_or(&[], Watcher::wires)
+    fn net(&self) -> &dyn Transport {
+        self.net.as_deref().expect("a peer outside the segment has a transport")
     }
 
     /// Returns whether all ranks share this rank's segment.
     pub fn is_on_one_host(&self) -> bool {
-        self.watcher.is_none()
+        self.net.is_none()
     }
 
     /// The other ranks, starting after this one, so that not all begin with the same.
@@ -145,10 +144,10 @@ impl Comm {
 
     /// How `rank` went, once all that it sent has been read.
     fn absence(&self, rank: usize) -> Option<Absence> {
-        let drained = |wire: usize| self.wires()[wire].is_drained();
-        self.health
-            .absence(rank)
-            .filter(|_| !matches!(self.paths[rank], PeerPath::Net(wire) if !drained(wire)))
+        self.health.absence(rank).filter(|_| match self.paths[rank] {
+            PeerPath::Shm(_) => true,
+            PeerPath::Net(index) => self.net().is_closed(index),
+        })
     }
 
     /// Tells the host's ranks that this rank has failed with `error`, and wakes them all.

@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 
 use ccl_core::Span;
-use ccl_store::link::Interest;
+use ccl_net::Ready;
 
 use super::Comm;
 use super::wait::Waiter;
@@ -60,11 +60,13 @@ impl Comm {
                 }
                 filled
             }
-            PeerPath::Net(wire) => {
+            PeerPath::Net(index) => {
                 // SAFETY: the parts may be read.
                 let slices = parts.map(|part| IoSlice::new(unsafe { bytes(part) }));
-                let sent = self.wires()[wire].write(channel, &slices);
-                self.watch_if(sent == 0 && waiter.is_stalled(), wire, channel, Interest::OUT);
+                let sent = self.net().send(index, channel as usize, &slices);
+                if sent == 0 && waiter.is_stalled() {
+                    self.net().wake_when(index, channel as usize, Ready::ToSend);
+                }
                 sent
             }
         };
@@ -99,22 +101,18 @@ impl Comm {
                 }
                 bytes
             }
-            PeerPath::Net(wire) => {
+            PeerPath::Net(index) => {
                 // SAFETY: `to` may be written.
                 let to = unsafe { std::slice::from_raw_parts_mut(to.ptr, to.bytes) };
-                let received = self.wires()[wire].read(channel, to);
-                self.watch_if(received == 0 && waiter.is_stalled(), wire, channel, Interest::IN);
+                let received = self.net().receive(index, channel as usize, to);
+                if received == 0 && waiter.is_stalled() {
+                    self.net().wake_when(index, channel as usize, Ready::ToReceive);
+                }
                 received
             }
         };
         *to = rest(*to, received);
         received > 0
-    }
-
-    fn watch_if(&self, needed: bool, wire: usize, channel: Channel, interest: Interest) {
-        if let Some(watcher) = self.watcher.as_ref().filter(|_| needed) {
-            watcher.want(wire, channel, interest);
-        }
     }
 }
 
