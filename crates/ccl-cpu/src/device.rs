@@ -13,9 +13,10 @@ use crate::shm::Arena;
 use crate::span::copy;
 use crate::stream::{self, Branch, Graph, StreamPoint, StreamThread};
 
+/// The one device of the CPU backend.
 pub(crate) struct HostDevice(DeviceInfo);
 
-/// Smaller buffers are never read in place by a peer, so they need not be shared.
+/// The smallest buffer that comes from the arena. A peer never reads a smaller one in place.
 const SHARED_FROM: usize = 16 << 10;
 const ALIGNMENT: usize = 64;
 
@@ -28,6 +29,8 @@ impl HostDevice {
     }
 }
 
+/// Returns the event that a handle points to.
+///
 /// # Safety
 ///
 /// `event` came from `create_event`, and is alive.
@@ -36,6 +39,8 @@ unsafe fn event<'a>(event: RawEvent) -> &'a Event {
     unsafe { &*event.0.cast() }
 }
 
+/// Returns the stream's branch of a capture, if the stream is being captured.
+///
 /// # Safety
 ///
 /// `stream` is null or came from `create_stream`, and is alive.

@@ -1,4 +1,4 @@
-//! Takes calls from `ccl`, and runs them on the calling thread or on a stream's.
+//! Takes calls from `ccl`, and runs them on the calling thread or on a stream's thread.
 
 use std::any::Any;
 use std::panic::Location;
@@ -51,8 +51,8 @@ impl FailureListener for Shared {
     }
 }
 
-// SAFETY: the algorithms write only the outputs of the ranks' matching calls. A call runs when its streams have reached it,
-// and returns only once no peer uses its buffers.
+// SAFETY: the algorithms write only the outputs of the ranks' matching calls. A call runs when its
+// streams have reached it, and returns only once no peer uses its buffers.
 unsafe impl Collectives for Endpoint {
     unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()> {
         if calls.iter().all(|call| call.stream == RawStream::NULL) {
@@ -81,7 +81,7 @@ unsafe impl Collectives for Endpoint {
 }
 
 impl Endpoint {
-    /// Has the streams of `calls` run them.
+    /// Queues `calls` as one piece of work on their streams.
     #[inline(never)]
     unsafe fn queue(&self, calls: &[Call]) -> Result<()> {
         let mut streams: Vec<_> = calls.iter().map(|call| call.stream).collect();
@@ -89,7 +89,7 @@ impl Endpoint {
         streams.dedup();
         let queued: Vec<_> = calls.iter().map(QueuedCall::new).collect();
         let work = move || {
-            // The work that was to give them their input may have failed them since.
+            // Earlier work on the stream, which was to produce their input, may have failed.
             if let Some(error) =
                 queued.iter().find_map(|call| call.endpoint.0.comm.health.check().err())
             {
@@ -107,7 +107,8 @@ impl Endpoint {
     }
 }
 
-/// Runs `calls` together; the first is on `first`. An error fails all their communicators.
+/// Runs `calls` together. `first` is the first call's endpoint. An error fails all their
+/// communicators.
 ///
 /// # Safety
 ///
@@ -127,7 +128,8 @@ unsafe fn run(first: &Shared, calls: &[Call]) -> Result<()> {
     result.map_err(|error| unsafe { fail(calls, error) })
 }
 
-/// Returns the first call's error once no peer uses the memory of any.
+/// Fails the communicators of `calls`. Returns the first call's error once no peer uses the memory
+/// of any of them.
 #[cold]
 unsafe fn fail(calls: &[Call], error: Error) -> Error {
     for call in &calls[1..] {
@@ -142,7 +144,7 @@ unsafe fn fail(calls: &[Call], error: Error) -> Error {
     error
 }
 
-/// Runs each sequence of calls that must keep its order as a future of its own.
+/// Runs the calls of each lane in order, as one future, and polls the lanes in turn.
 #[inline(never)]
 unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()> {
     let lane = |call: &Call| {
@@ -165,7 +167,7 @@ unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()>
                         _ => collective::run(comm, collectives, waiter, call).await,
                     }
                 };
-                // Its own communicator first, since the error has that one's ranks.
+                // The call's own communicator fails first, since the error names ranks of that one.
                 result.map_err(|error| comm.fail(error))?;
             }
             Ok::<_, Error>(())
@@ -192,7 +194,7 @@ fn comm_of<'a>(call: &Call<'a>) -> &'a Comm {
     &endpoint_of(call).0.comm
 }
 
-/// A call that owns what it refers to.
+/// A copy of a call that owns what it refers to, and so can wait on a stream.
 struct QueuedCall {
     endpoint: Endpoint,
     op: Op<'static>,

@@ -31,20 +31,21 @@ pub struct Address(FileAddress);
 struct PipeEnd {
     exchange: Arc<Exchange>,
     worker: usize,
-    /// The pipe to the worker is 0.
+    /// Which pipe this is: 0 goes to the worker, and 1 comes from it.
     pipe: usize,
 }
 
 #[repr(C, align(128))]
 struct Header {
-    /// Rung whenever a worker has read or written.
+    /// Notified whenever a worker has read or written.
     news: Notifier,
-    /// Rung when the controller must look even if none of its threads waits for news.
+    /// Notified when the controller must look, even if none of its threads waits for a worker.
     alarm: Notifier,
-    /// The release orders the controller's last bytes.
+    /// Whether the controller has closed the pipes. Its release orders the controller's last bytes.
     closed: AtomicBool,
 }
 
+/// One worker's two pipes, and what that worker sleeps on.
 #[repr(C)]
 struct WorkerPipes {
     notifier: Notifier,
@@ -72,28 +73,28 @@ impl Exchange {
         Ok(Arc::new(Self { map: file.map()?, address: Address(file.address), _file: Some(file) }))
     }
 
-    /// Maps another process's.
+    /// Maps the pipes that another process has made.
     pub fn open(address: Address) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self { map: address.0.map()?, address, _file: None }))
     }
 
-    /// What [`open`](Self::open) takes.
+    /// Returns the address that [`open`](Self::open) takes.
     pub fn address(&self) -> Address {
         self.address
     }
 
-    /// The controller's ends of the pipes of `worker`. They can be had once.
+    /// Takes the controller's ends of the pipes of `worker`. They can be taken once.
     pub fn controller_ends(self: &Arc<Self>, worker: usize) -> (Sender, Receiver) {
         (Sender(self.take_end(worker, 0, 0)), Receiver(self.take_end(worker, 1, 1)))
     }
 
-    /// The worker's own ends, which are also blocking streams. They can be had once.
+    /// Takes the worker's own ends, which are also blocking streams. They can be taken once.
     pub fn worker_ends(self: &Arc<Self>, worker: usize) -> (Sender, Receiver) {
         (Sender(self.take_end(worker, 1, 0)), Receiver(self.take_end(worker, 0, 1)))
     }
 
-    /// Waits until `ready`, which is asked after every worker's read or write, for at most `limit`.
-    /// An `eager` wait yields for a moment before it sleeps.
+    /// Waits at most `limit` for `ready`, which is asked after every read or write of a worker. An
+    /// `eager` wait yields for a moment before it sleeps. Returns whether `ready` came true.
     pub fn wait_for_news(&self, eager: bool, limit: Duration, ready: impl FnMut() -> bool) -> bool {
         wait(&self.header().news, eager, limit, ready)
     }
@@ -103,12 +104,12 @@ impl Exchange {
         wait(&self.header().alarm, false, Duration::MAX, ready);
     }
 
-    /// Wakes those that wait for news.
+    /// Wakes the threads in [`wait_for_news`](Self::wait_for_news).
     pub fn announce(&self) {
         Notifier::notify_all([&self.header().news]);
     }
 
-    /// Wakes those that wait for an alarm.
+    /// Wakes the threads in [`wait_for_alarm`](Self::wait_for_alarm).
     pub fn alarm(&self) {
         Notifier::notify_all([&self.header().alarm]);
     }
@@ -133,19 +134,20 @@ impl Exchange {
     fn workers(&self) -> &[WorkerPipes] {
         let count = (self.map.len() - size_of::<Header>()) / size_of::<WorkerPipes>();
         let first = self.map.as_ptr().wrapping_add(size_of::<Header>());
-        // SAFETY: desks fill the rest. They are atomics and cells, which began as zeros.
+        // SAFETY: the workers' pipes fill the rest. They are atomics and cells, which began as
+        // zeros.
         unsafe { std::slice::from_raw_parts(first.cast(), count) }
     }
 }
 
 impl Sender {
-    /// Writes as much of `bytes` as fits, and says how much that was.
+    /// Writes as much of `bytes` as fits, and returns how many that was.
     pub fn put(&mut self, bytes: &[u8]) -> usize {
         let pipe = self.0.pipe();
         let room = pipe.ring.writable(PIPE_BYTES);
         let count = room.len().min(bytes.len());
         if count > 0 {
-            // SAFETY: the ring lends this stretch to its one writer.
+            // SAFETY: the ring gives this range to its one writer.
             unsafe { pipe.at(room.start).copy_from_nonoverlapping(bytes.as_ptr(), count) };
             pipe.ring.produce(count);
             self.0.notify(self.0.pipe == 0);
@@ -155,14 +157,15 @@ impl Sender {
 }
 
 impl Receiver {
-    /// Shows `consume` some of the bytes that have arrived, if any have. It says how many it took.
+    /// Passes `consume` some of the bytes that have arrived, if any have. `consume` returns how
+    /// many it took, and so does this.
     pub fn take_with(&mut self, consume: impl FnOnce(&[u8]) -> usize) -> usize {
         let pipe = self.0.pipe();
         let data = pipe.ring.readable(PIPE_BYTES);
         if data.is_empty() {
             return 0;
         }
-        // SAFETY: the ring lends this stretch to its one reader.
+        // SAFETY: the ring gives this range to its one reader.
         let bytes = unsafe { std::slice::from_raw_parts(pipe.at(data.start), data.len()) };
         let count = consume(bytes).min(data.len());
         pipe.ring.consume(count);
@@ -205,15 +208,15 @@ impl PipeEnd {
         &self.worker_pipes().pipes[self.pipe]
     }
 
-    fn notify(&self, the_worker: bool) {
-        Notifier::notify_all([if the_worker {
+    fn notify(&self, to_worker: bool) {
+        Notifier::notify_all([if to_worker {
             &self.worker_pipes().notifier
         } else {
             &self.exchange.header().news
         }]);
     }
 
-    /// A worker's wait, which also ends when the exchange is closed.
+    /// Makes a worker wait until its pipe is `ready`, or the exchange is closed.
     fn wait(&self, ready: impl Fn(&Pipe) -> bool) {
         let (pipe, closed) = (self.pipe(), &self.exchange.header().closed);
         let ready = || closed.load(Ordering::Acquire) || ready(pipe);
@@ -227,7 +230,8 @@ impl Pipe {
     }
 }
 
-/// It yields rather than spins, since a controller and its workers often outnumber the cores.
+/// Waits at most `limit` for `ready`. An `eager` wait yields rather than spins, since a controller
+/// and its workers often outnumber the cores.
 fn wait(
     notifier: &Notifier,
     eager: bool,

@@ -11,15 +11,16 @@ use crate::sys::{self, SharedFile};
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostId {
     pub(crate) kernel: Option<String>,
-    /// Ranks of one kernel that have the same may be able to share memory.
+    /// The PID namespace. Ranks that have the same one, under one kernel, may be able to share
+    /// memory.
     pid_namespace: Option<String>,
 }
 
-/// Memory that began as zeros, and who shares it.
+/// A host's shared memory, which began as zeros, and the ranks that share it.
 pub struct HostMemory {
     /// This rank's mapping.
     pub map: MmapRaw,
-    /// The ranks that it was sized for, in order. Some may have failed to map it.
+    /// The ranks that the memory was sized for, in order. Some may have failed to map it.
     pub seats: Vec<usize>,
     /// For every rank, the lowest rank that shares its memory.
     pub leaders: Vec<usize>,
@@ -39,7 +40,7 @@ impl HostId {
         Ok(Self { kernel: ccl_net::boot_id().ok(), pid_namespace })
     }
 
-    /// Gives the ranks that `rank` may be able to share memory with, itself included.
+    /// Returns the ranks that `rank` may be able to share memory with, itself included.
     pub fn neighbours(hosts: &[&Self], rank: usize) -> Vec<usize> {
         let is_known = hosts[rank].kernel.is_some() && hosts[rank].pid_namespace.is_some();
         let together = |&other: &usize| other == rank || is_known && hosts[other] == hosts[rank];
@@ -83,7 +84,7 @@ impl HostMemory {
         Ok((Self { map, seats, leaders }, extras))
     }
 
-    /// Gives the place of `other` among the seats, if it shares the memory of `rank`.
+    /// Returns the local rank of `other`, if it shares the memory of `rank`.
     pub fn seat_of(&self, other: usize, rank: usize) -> Option<usize> {
         let shares = self.leaders[other] == self.leaders[rank];
         self.seats.binary_search(&other).ok().filter(|_| shares)

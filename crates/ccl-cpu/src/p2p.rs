@@ -1,4 +1,5 @@
-//! Send and receive: an envelope and then the bytes, down the pipe between two ranks.
+//! Point-to-point calls. A message is an envelope and then the bytes, on the pipe between two
+//! ranks.
 
 #![expect(clippy::await_holding_lock, reason = "`ccl` runs a lane's calls one at a time")]
 
@@ -10,12 +11,14 @@ use ccl_core::sync::lock;
 use ccl_core::{Call, DType, Error, ErrorKind, Result, Span};
 
 use crate::span::{copy, span_of};
-use crate::transport::{Channel, Comm, Waiter};
+use crate::transport::pipe::{self, Channel};
+use crate::transport::{Comm, Waiter};
 
-/// Messages from one peer that came before the one with the wanted tag, by tag.
+/// The messages from one peer that arrived before the one with the wanted tag, queued by tag.
 #[derive(Default)]
 pub(crate) struct UnexpectedQueue(HashMap<u32, VecDeque<(Envelope, Vec<u8>)>>);
 
+/// What precedes the bytes of a message.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Envelope {
@@ -24,6 +27,8 @@ struct Envelope {
     dtype: u32,
 }
 
+/// Sends the call's input to its peer.
+///
 /// # Safety
 ///
 /// The call's input may be read until this ends.
@@ -34,14 +39,19 @@ pub(crate) async unsafe fn send(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -
         Envelope { bytes: op.input.bytes as u64, tag: op.tag, dtype: op.signature.dtype as u32 };
     let mut parts = [span_of(bytemuck::bytes_of_mut(&mut envelope)), op.input];
     while parts.iter().any(|part| part.bytes > 0) {
-        // SAFETY: the parts may be read, and sends to a peer run one at a time.
-        let write =
-            || unsafe { comm.write(waiter, peer, Channel::PointToPoint, &mut parts) }.then_some(());
+        let write = || {
+            // SAFETY: the parts may be read, and sends to a peer run one at a time.
+            unsafe { pipe::write(comm, waiter, peer, Channel::PointToPoint, &mut parts) }
+                .then_some(())
+        };
         comm.until(waiter, call, write, |rank| rank == peer).await?;
     }
     Ok(())
 }
 
+/// Receives the peer's next message that has the call's tag. Those with other tags are set aside in
+/// the peer's queue of `unexpected`.
+///
 /// # Safety
 ///
 /// The call's output may be written until this ends.
@@ -61,7 +71,7 @@ pub(crate) async unsafe fn receive(
     }
     loop {
         let mut envelope = Envelope::zeroed();
-        // SAFETY: the envelope outlives the read, and any bytes are one.
+        // SAFETY: the envelope outlives the read, and any bytes are a valid envelope.
         unsafe { read(comm, waiter, call, span_of(bytemuck::bytes_of_mut(&mut envelope))).await? };
         if envelope.tag == call.op.tag {
             check(comm, call, envelope)?;
@@ -89,14 +99,16 @@ pub(crate) async unsafe fn receive(
 async unsafe fn read(comm: &Comm, waiter: &Waiter, call: &Call<'_>, mut to: Span) -> Result<()> {
     let peer = call.op.signature.root;
     while to.bytes > 0 {
-        // SAFETY: the caller vouches for `to`, and receives from a peer run one at a time.
-        let read =
-            || unsafe { comm.read(waiter, peer, Channel::PointToPoint, &mut to) }.then_some(());
+        let read = || {
+            // SAFETY: the caller vouches for `to`, and receives from a peer run one at a time.
+            unsafe { pipe::read(comm, waiter, peer, Channel::PointToPoint, &mut to) }.then_some(())
+        };
         comm.until(waiter, call, read, |rank| rank == peer).await?;
     }
     Ok(())
 }
 
+/// Fails unless the message has the dtype and the length that `call` expects.
 fn check(comm: &Comm, call: &Call, envelope: Envelope) -> Result<()> {
     let (op, peer) = (&call.op, call.op.signature.root);
     if (envelope.bytes, envelope.dtype) == (op.output.bytes as u64, op.signature.dtype as u32) {

@@ -2,11 +2,12 @@
 
 use ccl_core::Span;
 
-/// Fills `to`.
+/// Copies `to.bytes` bytes from `from` into `to`.
 ///
 /// # Safety
 ///
-/// `to` may be written, and as many bytes may be read at `from`: the same bytes, or none of them.
+/// `to` may be written, and as many bytes may be read at `from`. The two ranges are the same, or do
+/// not overlap.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: Span) {
     // A call of `memcpy` costs more than two moves that meet or overlap in the middle.
@@ -27,7 +28,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: Span) {
     }
 }
 
-/// The memory of `value`, which stays borrowed for as long as the span is used.
+/// Returns the memory of `value`, which must stay borrowed for as long as the span is used.
 pub(crate) fn span_of<T: bytemuck::Pod>(value: &mut [T]) -> Span {
     Span { ptr: value.as_mut_ptr().cast(), bytes: size_of_val(value) }
 }

@@ -24,7 +24,8 @@ pub(crate) struct SharedFile {
 pub(crate) struct FileAddress {
     pid: u32,
     fd: i32,
-    /// Random, and part of the file's label, so that no other file is mistaken for it.
+    /// A random number that is part of the file's label, so that no other file is mistaken for this
+    /// one.
     pub id: u64,
     pub bytes: usize,
 }
@@ -55,7 +56,7 @@ impl SharedFile {
     ///
     /// # Safety
     ///
-    /// They are whole pages of such a mapping, which no other thread uses.
+    /// `pages` are whole pages of such a mapping, which no other thread uses.
     pub unsafe fn remap_copy_on_write(&self, pages: Span, offset: usize) {
         let (at, access) = (pages.ptr.cast(), libc::PROT_READ | libc::PROT_WRITE);
         let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
@@ -101,13 +102,13 @@ fn map(file: &File, bytes: usize) -> io::Result<MmapRaw> {
     Ok(map)
 }
 
-/// Puts zeros of this process's own in the place of some whole `pages`.
+/// Replaces whole `pages` with zeroed pages that are private to this process.
 ///
 /// # Safety
 ///
-/// They may be written.
+/// `pages` may be written.
 pub(crate) unsafe fn make_private(pages: Span) -> io::Result<()> {
-    // Mapped in place at once, a refusal could leave a hole there.
+    // If the zeros were mapped straight over `pages`, a refusal could leave a hole there.
     let mut zeros = MmapOptions::new().len(pages.bytes).no_reserve_swap().map_anon()?;
     let (from, flags) = (zeros.as_mut_ptr().cast(), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
     // SAFETY: to the program it is as if they had been zeroed.
@@ -128,7 +129,8 @@ pub(crate) fn after_fork(handler: extern "C" fn()) -> io::Result<()> {
     }
 }
 
-/// Under one kernel, the same for all processes that know each other by the same process ids.
+/// Returns the name of the PID namespace. Under one kernel it is the same for all processes that
+/// know each other by the same process ids.
 pub(crate) fn pid_namespace() -> io::Result<String> {
     Ok(std::fs::read_link("/proc/self/ns/pid")?.display().to_string())
 }
@@ -149,13 +151,13 @@ pub(crate) unsafe fn read_process(pid: u32, from: usize, to: Span) -> io::Result
     }
 }
 
-/// Whether the kernel lets this process copy the byte at `address` out of process `pid`.
+/// Returns whether the kernel lets this process copy the byte at `address` out of process `pid`.
 pub fn can_read_process(pid: u32, address: usize) -> bool {
     // SAFETY: the byte is a temporary that outlives the call.
     unsafe { read_process(pid, address, Span { ptr: &mut 0, bytes: 1 }) }.is_ok()
 }
 
-/// The CPUs that the calling thread may run on.
+/// Returns the CPUs that the calling thread may run on.
 pub fn allowed_cpus() -> io::Result<Vec<usize>> {
     let set = rustix::thread::sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())

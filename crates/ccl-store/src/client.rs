@@ -24,9 +24,10 @@ pub struct TcpStore {
     local: SocketAddr,
     secret: Option<Secret>,
     idle: Mutex<Vec<TcpStream>>,
-    /// Final, since whatever listens on that port next belongs to another job.
+    /// The error with which the server was lost. It is final, since whatever listens on that port
+    /// next belongs to another job.
     lost: OnceLock<Error>,
-    /// The rank whose process serves it, if that is known.
+    /// The rank whose process serves the store, if that is known.
     host: OnceLock<usize>,
 }
 
@@ -48,12 +49,13 @@ impl TcpStore {
         })
     }
 
-    /// Our end of the connection: the address at which hosts that reach the store can reach us.
+    /// Returns our end of the connection: the address at which hosts that reach the store can reach
+    /// us.
     pub fn local_addr(&self) -> SocketAddr {
         self.local
     }
 
-    /// The address at which the store was reached.
+    /// Returns the address at which the store was reached.
     pub fn server_addr(&self) -> SocketAddr {
         self.server
     }
@@ -137,7 +139,7 @@ impl fmt::Debug for TcpStore {
 
 impl Store for TcpStore {
     fn set(&self, key: &str, value: &[u8], deadline: Instant) -> Result<()> {
-        // A set has no reply. That of the check shows that other connections now see the value.
+        // A set has no reply. The check's reply shows that other connections now see the value.
         let requests = [request(Op::Set, &[key], &[value]), request(Op::Check, &[key], &[])];
         self.call(&requests, deadline, read_ready).map(drop)
     }
@@ -174,7 +176,7 @@ impl Store for TcpStore {
             }
             *reply = DeadlineStream::new(reply.stream, allow_round_trip(deadline));
             reply.write_all(&[Op::CancelWait as u8])?;
-            // The wait's own reply may still come before that of the cancelling.
+            // The wait's own reply may still come before the reply to the cancellation.
             Ok(read_ready(reply)? && !read_ready(reply)?)
         })?;
         if ready { Ok(()) } else { Err(timed_out(keys)) }

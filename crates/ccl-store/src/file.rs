@@ -19,17 +19,19 @@ use crate::journal::{HEADER, MAGIC, Record};
 use crate::limits::STORED;
 use crate::table::{Table, impl_store};
 
-/// The byte on which every user holds a shared lock. The kernel drops that of one that is killed.
+/// The byte on which every user holds a shared lock. The kernel drops the lock of a user that is
+/// killed.
 const USERS: Range<libc::off_t> = 0..1;
-/// The byte whose exclusive lock is held to read, write, open or close the store. A rank locks as
-/// many more as tell others its [`Seat`]. Locks that touch would be merged.
-const TURN: Range<libc::off_t> = 2..3;
-/// How long a rank must be seen to keep its turn to be named.
-const LINGERING: Duration = Duration::from_millis(100);
+/// The byte whose exclusive lock is held to read, write, open or close the store. A rank extends
+/// the locked range by a length that tells others its [`UserId`]. The byte before it is left free,
+/// since locks that touch would be merged.
+const ACCESS: Range<libc::off_t> = 2..3;
+/// How long a rank must be seen to keep the lock before a timeout names it.
+const HOLDER_CONFIRM_DELAY: Duration = Duration::from_millis(100);
 /// The longest sleep between looks at the file. Other hosts' writes raise no event to wait for.
-const POLL: Duration = Duration::from_millis(10);
-/// How long opening waits for its turn.
-const OPENING: Duration = Duration::from_secs(30);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How long opening waits for the lock.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A store in a file, for processes that share a file system with working locks.
 ///
@@ -38,13 +40,13 @@ const OPENING: Duration = Duration::from_secs(30);
 pub struct FileStore {
     path: PathBuf,
     file: File,
-    seat: Option<Seat>,
+    user: Option<UserId>,
     replica: Mutex<Replica>,
 }
 
 /// A user's rank, and the hash of its communicator's name, since several may share a file.
 #[derive(Clone, Copy, PartialEq)]
-struct Seat {
+struct UserId {
     name: u32,
     rank: u16,
 }
@@ -62,26 +64,27 @@ impl FileStore {
         Self::open_in(path.as_ref(), None)
     }
 
-    /// As [`open`](Self::open), for a `rank` of the communicator `name`. Its peers name it if it
-    /// stops while it has the file locked.
+    /// Opens the store as [`open`](Self::open) does, for a `rank` of the communicator `name`. If
+    /// that rank stops while it has the file locked, its peers' errors name it.
     #[doc(hidden)]
     pub fn open_as(path: &Path, name: &str, rank: usize) -> Result<Self> {
         let name = BuildHasherDefault::<DefaultHasher>::new().hash_one(name) as u32;
-        Self::open_in(path, rank.try_into().ok().map(|rank| Seat { name, rank }))
+        Self::open_in(path, rank.try_into().ok().map(|rank| UserId { name, rank }))
     }
 
-    fn open_in(path: &Path, seat: Option<Seat>) -> Result<Self> {
-        let (deadline, mut backoff) = (Instant::now() + OPENING, Backoff::up_to(POLL));
+    fn open_in(path: &Path, user: Option<UserId>) -> Result<Self> {
+        let (deadline, mut backoff) =
+            (Instant::now() + OPEN_TIMEOUT, Backoff::up_to(MAX_POLL_INTERVAL));
         loop {
-            match Self::try_open(path, seat).map_err(|error| about(path, error))? {
+            match Self::try_open(path, user).map_err(|error| in_file(path, error))? {
                 Some(store) => return Ok(store),
                 None if backoff.sleep(deadline) => {}
-                None => return Err(busy(path, seat)),
+                None => return Err(lock_timeout(path, user)),
             }
         }
     }
 
-    fn try_open(path: &Path, seat: Option<Seat>) -> Result<Option<Self>> {
+    fn try_open(path: &Path, user: Option<UserId>) -> Result<Option<Self>> {
         let file = File::options()
             .read(true)
             .write(true)
@@ -93,7 +96,7 @@ impl FileStore {
             return Err(Error::invalid("it is not a regular file"));
         }
         ccl_net::keep_from_children(&file)?;
-        let Some(turn) = Turn::take(&file, seat)? else { return Ok(None) };
+        let Some(access) = AccessLock::take(&file, user)? else { return Ok(None) };
         // The last user may have removed the file since we opened it.
         if !is_at(&file, path) {
             return Ok(None);
@@ -113,8 +116,8 @@ impl FileStore {
         }
         let joined = try_lock(&file, USERS, Lock::Shared)?;
         let path = fs::canonicalize(path)?;
-        drop(turn);
-        Ok(joined.then(|| Self { path, file, seat, replica: Mutex::default() }))
+        drop(access);
+        Ok(joined.then(|| Self { path, file, user, replica: Mutex::default() }))
     }
 
     /// Runs `f` while no other thread or process uses the file.
@@ -123,15 +126,16 @@ impl FileStore {
         deadline: Instant,
         f: impl FnOnce(&mut Replica) -> Result<T>,
     ) -> Result<T> {
-        let (deadline, mut backoff) = (allow_round_trip(deadline), Backoff::up_to(POLL));
+        let (deadline, mut backoff) =
+            (allow_round_trip(deadline), Backoff::up_to(MAX_POLL_INTERVAL));
         loop {
             let mut replica = lock(&self.replica);
-            if let Some(_turn) = Turn::take(&self.file, self.seat)? {
-                return f(&mut replica).map_err(|error| about(&self.path, error));
+            if let Some(_access) = AccessLock::take(&self.file, self.user)? {
+                return f(&mut replica).map_err(|error| in_file(&self.path, error));
             }
             drop(replica);
             if !backoff.sleep(deadline) {
-                return Err(busy(&self.path, self.seat));
+                return Err(lock_timeout(&self.path, self.user));
             }
         }
     }
@@ -151,7 +155,7 @@ impl FileStore {
         deadline: Instant,
         mut f: impl FnMut(&Table) -> Option<T>,
     ) -> Result<Option<T>> {
-        let mut backoff = Backoff::up_to(POLL);
+        let mut backoff = Backoff::up_to(MAX_POLL_INTERVAL);
         loop {
             let found = self.update(deadline, |table| Ok(f(table)))?;
             if found.is_some() || !backoff.sleep(deadline) {
@@ -176,7 +180,8 @@ impl Drop for FileStore {
             if try_lock(&self.file, USERS, Lock::Exclusive)? && is_at(&self.file, &self.path) {
                 fs::remove_file(&self.path)?;
             }
-            // Within our turn, so that of two who leave together the second knows it is the last.
+            // This happens under the lock, so that of two users who leave together the second knows
+            // that it is the last.
             Ok(try_lock(&self.file, USERS, Lock::Released)?)
         });
     }
@@ -205,7 +210,7 @@ impl Replica {
         }
         self.length += (bytes.len() - rest.len()) as u64;
         if !rest.is_empty() {
-            // It is our turn, so the writer of this part of a record died or failed.
+            // We hold the lock, so the writer of this partial record died or failed.
             file.set_len(self.end())?;
         }
         Ok(())
@@ -224,26 +229,27 @@ impl Replica {
     }
 }
 
-/// The lock on [`TURN`].
-struct Turn<'a>(&'a File, Range<libc::off_t>);
+/// The lock on [`ACCESS`].
+struct AccessLock<'a>(&'a File, Range<libc::off_t>);
 
-impl<'a> Turn<'a> {
-    fn take(file: &'a File, seat: Option<Seat>) -> Result<Option<Self>> {
-        let code = |Seat { name, rank }| (libc::off_t::from(name) << 16) + libc::off_t::from(rank);
-        let bytes = TURN.start..TURN.end + seat.map_or(0, |seat| code(seat) + 1);
+impl<'a> AccessLock<'a> {
+    fn take(file: &'a File, user: Option<UserId>) -> Result<Option<Self>> {
+        let code =
+            |UserId { name, rank }| (libc::off_t::from(name) << 16) + libc::off_t::from(rank);
+        let bytes = ACCESS.start..ACCESS.end + user.map_or(0, |user| code(user) + 1);
         let taken = try_lock(file, bytes.clone(), Lock::Exclusive)
             .map_err(|error| Error::io("cannot lock a file there; use a TCP store", error))?;
         Ok(taken.then(|| Self(file, bytes)))
     }
 
-    /// Whose turn it is.
-    fn holder(path: &Path) -> Option<Seat> {
-        let code = find_lock(&File::open(path).ok()?, TURN)?.end - TURN.end - 1;
-        Some(Seat { name: (code >> 16).try_into().ok()?, rank: code as u16 })
+    /// Returns the user that holds the lock on the file at `path`, if it has an id.
+    fn holder(path: &Path) -> Option<UserId> {
+        let code = find_lock(&File::open(path).ok()?, ACCESS)?.end - ACCESS.end - 1;
+        Some(UserId { name: (code >> 16).try_into().ok()?, rank: code as u16 })
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for AccessLock<'_> {
     fn drop(&mut self) {
         let _ = try_lock(self.0, self.1.clone(), Lock::Released);
     }
@@ -255,20 +261,20 @@ fn is_at(file: &File, path: &Path) -> bool {
     ours.is_some() && ours == theirs
 }
 
-fn about(path: &Path, error: Error) -> Error {
+fn in_file(path: &Path, error: Error) -> Error {
     error.context(format_args!("the store file {}", path.display()))
 }
 
-fn busy(path: &Path, ours: Option<Seat>) -> Error {
-    let peer = Turn::holder(path).filter(|it| ours.is_some_and(|ours| ours.name == it.name));
-    let lingers = |&seat: &Seat| {
-        std::thread::sleep(LINGERING);
-        Turn::holder(path) == Some(seat)
+fn lock_timeout(path: &Path, ours: Option<UserId>) -> Error {
+    let peer = AccessLock::holder(path).filter(|it| ours.is_some_and(|ours| ours.name == it.name));
+    let still_holds = |&user: &UserId| {
+        std::thread::sleep(HOLDER_CONFIRM_DELAY);
+        AccessLock::holder(path) == Some(user)
     };
-    let holder = peer.filter(lingers).map(|seat| usize::from(seat.rank));
+    let holder = peer.filter(still_holds).map(|user| usize::from(user.rank));
     let who = holder.map_or_else(|| "one of its users".to_owned(), |rank| format!("rank {rank}"));
     let error = Error::new(ErrorKind::Timeout, format!("it stays locked; is {who} stopped?"));
-    about(path, error.with_ranks(holder))
+    in_file(path, error.with_ranks(holder))
 }
 
 #[cfg(test)]
@@ -284,12 +290,12 @@ mod tests {
         let holder = FileStore::open_as(&path, "ours", 5)?;
         let peer = FileStore::open_as(&path, "ours", 0)?;
         let stranger = FileStore::open_as(&path, "theirs", 0)?;
-        let turn = Turn::take(&holder.file, holder.seat)?;
+        let access = AccessLock::take(&holder.file, holder.user)?;
         for (store, named) in [(&peer, &[5][..]), (&stranger, &[])] {
             let error = store.set("key", b"", Instant::now()).expect_err("the file is locked");
             assert_eq!((error.kind(), error.ranks()), (ErrorKind::Timeout, named));
         }
-        drop(turn);
+        drop(access);
         peer.set("key", b"", Instant::now())
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
+/// The state that a range of a file is to have.
 #[derive(Clone, Copy)]
 pub(crate) enum Lock {
     Shared,
@@ -30,7 +31,7 @@ impl Lock {
     }
 }
 
-/// The whole extent of another's lock on any of these `bytes` of `file`.
+/// Returns the whole extent of another user's lock on any of these `bytes` of `file`.
 pub(crate) fn find_lock(file: &File, bytes: Range<libc::off_t>) -> Option<Range<libc::off_t>> {
     let mut range = Lock::Exclusive.on(bytes);
     // SAFETY: `file` keeps the descriptor open, and the call writes only `range`, which outlives it.

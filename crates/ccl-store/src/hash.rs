@@ -20,7 +20,7 @@ pub struct HashStore {
 }
 
 impl HashStore {
-    /// An empty store.
+    /// Makes an empty store.
     pub fn new() -> Self {
         Self::default()
     }
@@ -29,7 +29,7 @@ impl HashStore {
         Self { server: Some(server), ..Self::default() }
     }
 
-    /// The table. Whoever changes it calls `wake_waiters` afterwards.
+    /// Locks the table. Whoever changes it calls `wake_waiters` afterwards.
     pub(crate) fn table(&self) -> MutexGuard<'_, Table> {
         lock(&self.table)
     }

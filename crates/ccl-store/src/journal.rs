@@ -10,10 +10,10 @@ use crate::wire::take;
 /// What every store file starts with. The format's version follows.
 pub(crate) const MAGIC: &[u8] = b"ccl-store ";
 pub(crate) const HEADER: &[u8] = b"ccl-store 1\n";
-/// In place of a value's length: the key was deleted.
+/// The length that stands in for a value's, to say that the key was deleted.
 const DELETED: u32 = u32::MAX;
 
-/// One change.
+/// One change of one key.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Record<'a> {
     /// The key that changed.

@@ -12,6 +12,9 @@
 //! assert_eq!(server.store().get("greeting", deadline)?, b"hello");
 //! # Ok::<(), ccl_core::Error>(())
 //! ```
+//!
+//! Each module imports only those before it: `limits`, `table`, `prefix`, `hash`, `wire`, `journal`,
+//! `file_lock`, `file`, `server`, `client`.
 
 mod client;
 mod file;

@@ -6,7 +6,7 @@ use ccl_core::{Error, Result};
 #[derive(Clone, Copy)]
 pub(crate) struct Limit(pub usize, &'static str);
 
-// These three are PyTorch's, so what one server takes, the other does too.
+// These three are PyTorch's limits, so that our server and PyTorch's accept the same requests.
 pub(crate) const KEY: Limit = Limit(8 << 10, "bytes in a key");
 pub(crate) const VALUE: Limit = Limit(8 << 20, "bytes in a value");
 pub(crate) const KEYS: Limit = Limit(128 << 10, "keys in a request");

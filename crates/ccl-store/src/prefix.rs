@@ -13,7 +13,7 @@ pub struct PrefixStore {
 }
 
 impl PrefixStore {
-    /// The keys of `store` under `prefix`.
+    /// Makes a view of the keys of `store` under `prefix`.
     pub fn new(store: Arc<dyn Store>, prefix: impl Into<String>) -> Self {
         Self { store, prefix: prefix.into() }
     }

@@ -26,7 +26,7 @@ use crate::limits::BUFFERED;
 use crate::prefix::PrefixStore;
 use crate::wire::WORKERS_KEY;
 
-/// What the handshake of a store is for.
+/// The purpose that a store's handshake proves the secret for.
 pub(crate) const PURPOSE: &str = "store";
 /// How many connections are served at once.
 const MAX_CLIENTS: usize = 1 << 16;
@@ -42,7 +42,7 @@ struct Shared {
     store: Arc<HashStore>,
     stop: AtomicBool,
     clients: Mutex<usize>,
-    deserted: Condvar,
+    no_clients: Condvar,
 }
 
 impl TcpStoreServer {
@@ -68,7 +68,7 @@ impl TcpStoreServer {
             store: Arc::new(HashStore::served(listener.waker()?)),
             stop: AtomicBool::new(false),
             clients: Mutex::new(0),
-            deserted: Condvar::new(),
+            no_clients: Condvar::new(),
         });
         let thread = thread::Builder::new().name("ccl-store".into()).spawn({
             let shared = shared.clone();
@@ -82,12 +82,13 @@ impl TcpStoreServer {
         Ok(Self { addr, shared, thread: Some(thread) })
     }
 
-    /// The address that it listens on.
+    /// Returns the address that the server listens on.
     pub fn local_addr(&self) -> SocketAddr {
         self.addr
     }
 
-    /// The keys that clients see, without a connection. It does not count as a client or a worker.
+    /// Returns a view of the keys that clients see, which needs no connection. It does not count as
+    /// a client or a worker.
     pub fn store(&self) -> Arc<dyn Store> {
         // Clients put a `/` before each key.
         Arc::new(PrefixStore::new(self.shared.store.clone(), ""))
@@ -111,7 +112,7 @@ impl TcpStoreServer {
     /// that is done calls this before it drops the server, so that slower ranks can finish.
     pub fn linger(&self, deadline: Instant) -> bool {
         let (clients, left) = (lock(&self.shared.clients), time_left(deadline).unwrap_or_default());
-        let waited = self.shared.deserted.wait_timeout_while(clients, left, |count| *count > 0);
+        let waited = self.shared.no_clients.wait_timeout_while(clients, left, |count| *count > 0);
         *waited.unwrap_or_else(PoisonError::into_inner).0 == 0
     }
 }
@@ -135,7 +136,7 @@ impl Drop for TcpStoreServer {
 impl Shared {
     fn count_clients(&self, count: usize) {
         if std::mem::replace(&mut *lock(&self.clients), count) > 0 && count == 0 {
-            self.deserted.notify_all();
+            self.no_clients.notify_all();
         }
     }
 }
@@ -143,7 +144,7 @@ impl Shared {
 fn serve(mut listener: AuthListener, shared: &Shared) -> io::Result<()> {
     let mut clients = HashMap::<Token, Connection>::new();
     let mut service = Service::default();
-    // Those with work to do. Each gets one read a round, so that none can starve the others.
+    // The clients with work to do. Each gets one read a round, so that none can starve the others.
     let mut ready = BTreeSet::new();
     let mut buffered = 0;
     let mut scratch = vec![0; 64 << 10];
@@ -157,7 +158,7 @@ fn serve(mut listener: AuthListener, shared: &Shared) -> io::Result<()> {
         for token in std::mem::take(&mut ready) {
             let Some(client) = clients.get_mut(&token) else { continue };
             buffered -= client.bytes();
-            let progress = client.turn(&mut scratch, &mut service, &shared.store);
+            let progress = client.serve(&mut scratch, &mut service, &shared.store);
             let total = buffered + client.bytes() + service.bytes();
             match progress.and_then(|progress| BUFFERED.check(total).map(|_| progress)) {
                 Ok(Progress::Busy) => ready.extend([token]),

@@ -12,7 +12,7 @@ pub(crate) struct Table {
     /// PyTorch's queues. None is empty.
     queues: HashMap<Vec<u8>, VecDeque<Vec<u8>>>,
     bytes: usize,
-    /// The keys written or deleted since the owner last took this.
+    /// The keys written or deleted since the owner last emptied this list.
     pub(crate) changed: Vec<Vec<u8>>,
 }
 
@@ -29,7 +29,8 @@ impl Table {
         self.values.keys()
     }
 
-    /// The counter at `key`, which is 0 if absent. A long value is not one, and is not scanned.
+    /// Returns the counter at `key`, which is 0 if absent. A long value is no counter, and is not
+    /// scanned.
     pub(crate) fn integer(&self, key: &[u8]) -> Option<i64> {
         let digits = Some(self.get(key).unwrap_or(b"0")).filter(|digits| digits.len() <= 64)?;
         str::from_utf8(digits).ok()?.trim().parse().ok()
@@ -106,7 +107,7 @@ fn cost(key: &[u8], length: usize) -> usize {
     key.len() + length + 2 * OVERHEAD
 }
 
-/// The error of a wait for `keys` that was in vain.
+/// Returns the error of a wait for `keys` that has timed out.
 pub(crate) fn timed_out(keys: &[&str]) -> Error {
     let what = match keys {
         [key] => format!("the key {key:?}"),

@@ -149,7 +149,7 @@ impl Decoder {
         Ok(std::mem::take(self).request)
     }
 
-    /// The memory held for the unfinished request.
+    /// Returns how much memory the unfinished request holds.
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }

@@ -1,4 +1,4 @@
-//! What the ranks of a collective compare, and what they tell each other when it differs.
+//! What the ranks of a collective compare, and what they tell each other when their calls differ.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -10,7 +10,7 @@ use crate::transport::Comm;
 /// The most bytes in a [`description`].
 pub(super) const DESCRIPTION_BYTES: usize = 4096;
 
-/// The sequence number and tag, operation, dtype, operator, root and count.
+/// Packs the call's sequence number, tag, operation, dtype, operator, root and count.
 #[inline]
 pub(super) fn header(call: &Call) -> Header {
     let signature = &call.op.signature;
@@ -20,9 +20,9 @@ pub(super) fn header(call: &Call) -> Header {
     [number, what | (signature.root as u64) << 32, signature.count as u64]
 }
 
-/// Compares the counts of an uneven form, given each rank's send counts and receive counts. Returns
-/// the most bytes that go from one rank to another, or `None` if ranks passed different lists where
-/// they must pass the same.
+/// Compares the counts of a variable-count call, given each rank's send counts and receive counts.
+/// Returns the most bytes that go from one rank to another, or `None` if ranks passed different
+/// lists where they must pass the same.
 pub(super) fn largest_part<'a>(
     comm: &Comm,
     call: &Call,
@@ -50,7 +50,7 @@ pub(super) fn largest_part<'a>(
     Ok(Some(largest * dtype.size()))
 }
 
-/// This rank's call, its place in the source and its number, encoded.
+/// Encodes this rank's call, its call site and its sequence number.
 pub(super) fn description(call: &Call) -> Vec<u8> {
     // Calls are told apart by their text, so what is cut off leaves a digest.
     let clipped = |text: String| match text.char_indices().nth(DESCRIPTION_BYTES / 10) {
@@ -64,7 +64,7 @@ pub(super) fn description(call: &Call) -> Vec<u8> {
     codec::encode(&(clipped(call.op.to_string()), clipped(site), call.seq)).unwrap_or_default()
 }
 
-/// The error for a mismatch, given each peer's [`description`].
+/// Builds the error for a mismatch from each peer's [`description`].
 pub(super) fn mismatch<'a>(
     comm: &Comm,
     call: &Call,

@@ -1,16 +1,19 @@
-//! Large collectives that read the peers' buffers where they lie.
+//! Large collectives that read the peers' buffers in place.
 
 use ccl_core::{Error, ErrorKind, OpKind, Result, Span};
 
 use super::{Rounds, window};
 use crate::span::span_of;
 
-/// What is read under one lease, and for an all-reduce in one round: it stays in the cache.
+/// How many bytes are read under one lease, and for an all-reduce in one round. So many stay in the
+/// cache.
 const CHUNK: usize = 256 << 10;
 
+/// Runs the collective, of any kind but a broadcast or a reduce.
+///
 /// # Safety
 ///
-/// The call's memory may be used, and the opening found all ranks in reach.
+/// The call's memory may be used, and the negotiation found all ranks' buffers readable.
 pub(super) async unsafe fn run(rounds: &mut Rounds<'_>) -> Result<()> {
     let (comm, op) = (rounds.comm, rounds.op);
     // SAFETY: the caller's contract; each range below is what the two ranks agreed to move.
@@ -40,7 +43,7 @@ pub(super) async unsafe fn run(rounds: &mut Rounds<'_>) -> Result<()> {
     rounds.exchange().await
 }
 
-/// Each rank folds its share of a chunk into its own output, then fetches the other shares.
+/// Each rank reduces its share of a chunk into its own output, then fetches the other shares.
 async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     let (comm, output) = (rounds.comm, rounds.op.output);
     let share = output.bytes.min(2 * CHUNK).div_ceil(comm.world).next_multiple_of(64);

@@ -1,14 +1,16 @@
 //! Collectives, and the choice between their algorithms.
 //!
-//! | Ranks | Message | Algorithm |
+//! | Ranks | Data | Algorithm |
 //! |---|---|---|
 //! | one host | small | one round: the data travels in the slots, beside the header |
-//! | one host | a large all-reduce in our own memory | [`zero_copy`]: each rank folds a share into every output |
-//! | one host | large, in peers' reach | [`direct`]: each rank reads what it needs where it lies |
+//! | one host | a large all-reduce in memory that `ccl` allocated | [`zero_copy`]: each rank reduces a share into every output |
+//! | one host | large, and readable by peers | [`direct`]: each rank reads what it needs from its peers' buffers |
 //! | one host | large otherwise | [`staged`]: chunks travel through the slots |
 //! | several hosts | any | [`pairwise`]: each rank has a pipe to every other |
 //!
-//! Each element is folded once, in rank order, so the choice never changes the result.
+//! In a *one-shot* reduction every rank reduces all the data. In a *two-shot* one each rank reduces
+//! a share, and the results are then gathered. Either way each element is reduced in rank order, so
+//! the choice never changes the result.
 
 mod agreement;
 mod direct;
@@ -40,7 +42,8 @@ enum Variant {
     SeveralHosts(PairwiseState),
 }
 
-// SAFETY: only `run` looks inside, and its callers order one run after another.
+// SAFETY: only this module's unsafe functions look inside, and their callers order one collective
+// after another.
 unsafe impl Sync for CollectiveState {}
 
 impl CollectiveState {
@@ -52,15 +55,17 @@ impl CollectiveState {
     }
 }
 
-/// A reduction takes one round, in which each rank folds everything, until that is this many bytes.
+/// A reduction is one-shot while the inputs of all ranks together are at most this many bytes.
 const ONE_SHOT_UP_TO: usize = 16 << 10;
-/// The same when a round is a turn of the scheduler.
+/// The same limit where ranks outnumber cores, so that each round costs a turn of the scheduler.
 const ONE_SHOT_UP_TO_OVERSUBSCRIBED: usize = 32 << 10;
 
+/// Runs the collective `call`.
+///
 /// # Safety
 ///
 /// The call is valid, the communicator's last collective has ended, and the call's memory may be
-/// used until this one does. If it ends in an error, or is dropped, the caller fails the
+/// used until this one ends. If it ends in an error, or is dropped, the caller fails the
 /// communicator and calls [`revoke`] before that memory is used for anything else.
 #[inline]
 pub(crate) async unsafe fn run(
@@ -79,7 +84,7 @@ pub(crate) async unsafe fn run(
     Ok(())
 }
 
-/// As [`run`], for a thread that has nothing else to do.
+/// Does what [`run`] does, on a thread that has no other call to poll.
 ///
 /// # Safety
 ///
@@ -89,7 +94,8 @@ pub(crate) unsafe fn run_blocking(comm: &Comm, state: &CollectiveState, call: &C
     use OpKind::*;
     // SAFETY: the caller's contract.
     unsafe {
-        // Each copy keeps only what its kind needs, which halves the time of a small call.
+        // Each inlined copy of `run_as` keeps only what its kind needs, which halves the time of a
+        // small call.
         match call.op.signature.kind {
             _ if call.op.norm.is_some() => run_to_end(comm, state, call),
             AllReduce => run_as(AllReduce, comm, state, call),
@@ -103,7 +109,7 @@ pub(crate) unsafe fn run_blocking(comm: &Comm, state: &CollectiveState, call: &C
     }
 }
 
-/// Ends the peers' writes to the output of `call`, if it is the one in which `comm` has failed.
+/// Ends the peers' writes to the output of `call`, if that is the call in which `comm` has failed.
 ///
 /// # Safety
 ///
@@ -120,7 +126,7 @@ pub(crate) unsafe fn revoke(comm: &Comm, state: &CollectiveState, call: &Call) {
     }
 }
 
-/// Runs an even call of this `kind`, without a future if it takes one round.
+/// Runs a fixed-count call of this `kind`, without a future if it takes one round.
 #[inline(always)]
 unsafe fn run_as(kind: OpKind, comm: &Comm, state: &CollectiveState, call: &Call) -> Result<()> {
     let mut op = Op::new(call.op.signature, call.op.input, call.op.output);
@@ -155,6 +161,7 @@ unsafe fn run_to_end(comm: &Comm, state: &CollectiveState, call: &Call) -> Resul
     waiter.block_on(comm, unsafe { run(comm, state, &waiter, call) })
 }
 
+/// Chooses the algorithm for `call`, and runs it.
 #[inline]
 async unsafe fn communicate(
     comm: &Comm,
@@ -195,7 +202,8 @@ async unsafe fn communicate(
             return Ok(());
         }
         rounds.set_exposed(false);
-        // For a pair, reading the peer's operands and then its sums moves as many lines as swapping slots.
+        // For a pair, reading the peer's operands and then its sums moves as many cache lines as
+        // swapping slots does.
         let reads_pay =
             largest >= direct_from && (comm.world > 2 || op.signature.kind != OpKind::AllReduce);
         if access >= Access::Read && reads_pay {
@@ -204,8 +212,8 @@ async unsafe fn communicate(
             staged::two_shot_reduce(&mut rounds).await
         } else {
             if comm.world == 2 && largest >= direct_from {
-                // The opening has swapped the pair's slots. This gives each rank back the one that
-                // is in its cache.
+                // The negotiation has swapped the pair's slots. This round gives each rank back the
+                // slot that is in its cache.
                 rounds.exchange().await?;
             }
             Staging::new(comm, op, largest).run(&mut rounds, largest).await
@@ -213,7 +221,7 @@ async unsafe fn communicate(
     }
 }
 
-/// Whether a reduction of so many `bytes` is too large for each rank to fold all of it.
+/// Returns whether a reduction of so many `bytes` is too large for each rank to reduce all of it.
 #[inline]
 fn needs_two_shots(comm: &Comm, op: &Op, bytes: usize) -> bool {
     let most = if comm.oversubscribed { ONE_SHOT_UP_TO_OVERSUBSCRIBED } else { ONE_SHOT_UP_TO };
@@ -222,8 +230,8 @@ fn needs_two_shots(comm: &Comm, op: &Op, bytes: usize) -> bool {
         && bytes * comm.world > most
 }
 
-/// From how many bytes between two ranks a direct read pays for its two extra rounds. Measured with
-/// `ccl bench` at 2 and 8 ranks.
+/// Returns the number of bytes between two ranks from which a direct read pays for its two extra
+/// rounds. The numbers were measured with `ccl bench` at 2 and 8 ranks.
 #[inline]
 fn direct_from(comm: &Comm, op: &Op) -> usize {
     match op.signature.kind {
@@ -236,14 +244,14 @@ fn direct_from(comm: &Comm, op: &Op) -> usize {
     }
 }
 
-/// Whether a rank sends each peer a different part of its input.
+/// Returns whether a rank sends each peer a different part of its input.
 #[inline]
 fn is_personalized(op: &Op) -> bool {
     use OpKind::*;
     matches!(op.signature.kind, ReduceScatter | ReduceScatterV | Scatter | AllToAll | AllToAllV)
 }
 
-/// The `bytes` of `part` that begin `offset` into it, as far as it goes.
+/// Returns the range of `bytes` that begins `offset` into `part`, cut off at the end of `part`.
 #[inline]
 fn window(part: Range<usize>, offset: usize, bytes: usize) -> Range<usize> {
     (part.start + offset).min(part.end)..(part.start + offset + bytes).min(part.end)

@@ -1,5 +1,5 @@
-//! The first round of a large or uneven collective: the ranks compare their counts, and say where
-//! their buffers can be read.
+//! The first round of a large or variable-count collective on one host: the ranks compare their
+//! counts, and say where their buffers can be read.
 
 use ccl_core::Result;
 
@@ -11,11 +11,12 @@ use crate::transport::BufferHandle;
 pub(super) enum Access {
     None,
     Read,
-    /// Also write their outputs.
+    /// Read them, and write their outputs.
     Write,
 }
 
-/// Returns the most bytes that go from one rank to another. All ranks get the same answer.
+/// Runs that round. Returns the most bytes that go from one rank to another, and the access that
+/// all ranks have. Every rank gets the same answer.
 pub(super) async fn run(rounds: &mut Rounds<'_>) -> Result<(usize, Access)> {
     let (comm, op) = (rounds.comm, rounds.op);
     let (kind, size) = (op.signature.kind, op.signature.dtype.size());
@@ -30,7 +31,7 @@ pub(super) async fn run(rounds: &mut Rounds<'_>) -> Result<(usize, Access)> {
     }
     rounds.exchange().await?;
 
-    // A rank's offers, and its counts: those it sends, then those it receives.
+    // Gives a rank's handles, its send counts and its receive counts.
     let posted = |rounds: &Rounds, rank| match rank == comm.rank {
         true => (handles, op.send_counts, op.recv_counts),
         // SAFETY: the peer made the same kind of call, so it wrote the same layout, and nobody
@@ -53,7 +54,7 @@ pub(super) async fn run(rounds: &mut Rounds<'_>) -> Result<(usize, Access)> {
     let mut access = Access::Write;
     for rank in 0..comm.world {
         let ([input, output], sends, _) = posted(rounds, rank);
-        // Where our part of its input begins.
+        // How many elements of that rank's input precede our part.
         let skip = match is_personalized(op) {
             true if op.slabs => input.bytes / comm.world * comm.rank / size,
             true if kind.is_uneven() => sends[..comm.rank].iter().sum(),

@@ -1,5 +1,5 @@
-//! Collectives between hosts. Every rank talks to every other, and shards travel unreduced, so the
-//! bits are those of one host and a large all-reduce sends less than twice the message.
+//! Collectives between hosts. Every rank talks to every other, and shards travel unreduced. So the
+//! bits are those of one host, and in a large all-reduce a rank sends less than twice its input.
 
 use ccl_core::{OpKind, Result, Span};
 
@@ -9,9 +9,12 @@ use crate::span::{copy, span_of};
 
 /// Up to this many bytes for a peer travel with the header, and are then copied out.
 const WITH_HEADER_UP_TO: usize = 64 << 10;
-/// A rank sends its whole message to every peer, in one round, until that is this many bytes.
+/// A rank sends its whole input to every peer, in one round, while that makes at most this many
+/// bytes.
 const ONE_SHOT_UP_TO: usize = 4 << 10;
 
+/// Chooses the algorithm for the collective, and runs it.
+///
 /// # Safety
 ///
 /// The call's memory may be used.
@@ -44,24 +47,27 @@ pub(super) async unsafe fn run(rounds: &mut PairwiseRounds<'_>) -> Result<()> {
     Ok(())
 }
 
-/// The first round of a large, even move. Returns whether some rank receives into what it sends.
+/// Runs the first round of a large, fixed-count call that does not reduce. Returns whether some
+/// rank receives into the memory that it sends from.
 async fn any_overwrites(rounds: &mut PairwiseRounds<'_>) -> Result<bool> {
     let op = rounds.op;
     let mut own = [u8::from(op.signature.kind == OpKind::AllToAll && op.input.overlaps(op.output))];
     let (overwrites, own) = (own[0] != 0, span_of(&mut own));
-    // SAFETY: the byte outlives the round, in which every peer puts one in its mailbox.
+    // SAFETY: the byte outlives the round, in which every peer's byte lands in its scratch buffer.
     unsafe {
         rounds.exchange(|_| own).await?;
         Ok(overwrites || rounds.comm.peers().any(|peer| rounds.scratch(peer).ptr.read() != 0))
     }
 }
 
-/// Returns the most bytes that go from one rank to another.
+/// Exchanges and compares the ranks' counts. Returns the most bytes that go from one rank to
+/// another.
 async fn compare_counts(rounds: &mut PairwiseRounds<'_>) -> Result<usize> {
     let (comm, op) = (rounds.comm, rounds.op);
     let (sends, length) = (op.send_counts.len(), op.send_counts.len() + op.recv_counts.len());
-    // SAFETY: a mailbox is aligned and has room for both lists. A peer that made the same kind of
-    // call has filled ours alike, and they are not written again before the next round.
+    // SAFETY: a scratch buffer is aligned and has room for both lists. A peer that made the same
+    // kind of call has sent the same layout, and the buffers are not written again before the next
+    // round.
     let largest = unsafe {
         let own = std::slice::from_raw_parts_mut(rounds.scratch(comm.rank).ptr.cast(), length);
         own[..sends].copy_from_slice(op.send_counts);
@@ -78,15 +84,16 @@ async fn compare_counts(rounds: &mut PairwiseRounds<'_>) -> Result<usize> {
     }
 }
 
-/// Each rank sends a chunk of what it owes each peer, then copies or folds what it has received.
+/// Each rank sends each peer a chunk of that peer's data, then copies or reduces what it has
+/// received.
 async unsafe fn in_chunks(rounds: &mut PairwiseRounds<'_>, largest: usize) -> Result<()> {
     let (comm, op, piece) = (rounds.comm, rounds.op, rounds.capacity);
     let me = comm.rank;
     for offset in (0..largest.max(1)).step_by(piece) {
         let sent = |to| op.input.part(window(op.sent_to(me, to), offset, piece));
         let received = |from| op.output.part(window(op.received_from(me, from), offset, piece));
-        // SAFETY: the windows are within the call's buffers, and fit the mailboxes. In place, what
-        // is overwritten has been sent, or is this rank's own operand.
+        // SAFETY: the windows are within the call's buffers, and fit the scratch buffers. In place,
+        // what is overwritten has been sent, or is this rank's own operand.
         unsafe {
             rounds.exchange(sent).await?;
             if op.signature.reduce.is_some() {
@@ -100,7 +107,7 @@ async unsafe fn in_chunks(rounds: &mut PairwiseRounds<'_>, largest: usize) -> Re
     Ok(())
 }
 
-/// Each rank folds one share of every chunk, and sends the result to those that want it.
+/// Each rank reduces one share of every chunk, and sends the result to the ranks that want it.
 async unsafe fn two_shot_reduce(rounds: &mut PairwiseRounds<'_>) -> Result<()> {
     let (comm, op) = (rounds.comm, rounds.op);
     let (me, bytes) = (comm.rank, op.input.bytes);
@@ -112,8 +119,8 @@ async unsafe fn two_shot_reduce(rounds: &mut PairwiseRounds<'_>) -> Result<()> {
             true => op.output.part(share_of(me)),
             false => rounds.scratch(me).part(0..share_of(me).len()),
         };
-        // SAFETY: the shares are within the call's buffers, and fit the mailboxes. In place, a
-        // share is overwritten only after it has been sent or folded.
+        // SAFETY: the shares are within the call's buffers, and fit the scratch buffers. In place,
+        // a share is overwritten only after it has been sent or reduced.
         unsafe {
             rounds.exchange(|peer| op.input.part(share_of(peer))).await?;
             rounds.reduce(op.input.part(share_of(me)), result);
@@ -126,8 +133,8 @@ async unsafe fn two_shot_reduce(rounds: &mut PairwiseRounds<'_>) -> Result<()> {
     Ok(())
 }
 
-/// The root sends each peer a share and the peers pass theirs on, so no rank sends more than the
-/// message.
+/// Runs a broadcast. The root sends each peer a share and the peers pass theirs on, so no rank
+/// sends more than the size of the data.
 async unsafe fn scatter_all_gather(rounds: &mut PairwiseRounds<'_>) -> Result<()> {
     let (comm, op) = (rounds.comm, rounds.op);
     let (me, root, bytes) = (comm.rank, op.signature.root, op.output.bytes);

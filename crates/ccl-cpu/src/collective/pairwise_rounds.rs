@@ -9,11 +9,13 @@ use super::agreement;
 use crate::reduce::{Operands, Refill};
 use crate::shm::Header;
 use crate::span::{self, span_of};
-use crate::transport::{Channel, Comm, Waiter};
+use crate::transport::pipe::{self, Channel};
+use crate::transport::{Comm, Waiter};
 
 /// What a rank keeps from one collective to the next.
 pub(crate) struct PairwiseState {
-    /// Room for a payload from each rank. Words, since counts are read from it in place.
+    /// Room for a payload from each rank. It is made of words, since counts are read from it in
+    /// place.
     scratch: Vec<usize>,
     capacity: usize,
     progress: Box<[Cell<PeerProgress>]>,
@@ -34,7 +36,7 @@ struct Prefix {
 struct PeerProgress {
     sending: [Span; 2],
     receiving: Span,
-    /// What is being received is a label, and its payload comes next.
+    /// Whether `receiving` is a prefix, whose payload comes next.
     at_prefix: bool,
 }
 
@@ -52,7 +54,8 @@ impl PeerProgress {
 
 impl PairwiseState {
     pub fn new(world: usize) -> Self {
-        // 4 MiB in all, unless the counts of an uneven all-to-all need more.
+        // The buffers take 4 MiB in all, unless the counts of a variable-count all-to-all need
+        // more.
         let least = (2 * world * size_of::<usize>()).max(agreement::DESCRIPTION_BYTES);
         let capacity = ((4 << 20) / world).clamp(least, 512 << 10).next_multiple_of(64);
         Self {
@@ -75,7 +78,7 @@ pub(super) struct PairwiseRounds<'a> {
     pub call: &'a Call<'a>,
     scratch: Span,
     progress: &'a [Cell<PeerProgress>],
-    /// For each peer, the label that goes and the one that comes.
+    /// The outgoing and the incoming prefix of each peer.
     prefixes: Span,
     operands: &'a mut Operands,
 }
@@ -102,13 +105,14 @@ impl<'a> PairwiseRounds<'a> {
         }
     }
 
-    /// Where the payload from `rank` lands. This rank's own is free for other use.
+    /// Returns the buffer in which the payload from `rank` lands. This rank's own is free for other
+    /// use.
     pub fn scratch(&self, rank: usize) -> Span {
         self.scratch.part(rank * self.capacity..(rank + 1) * self.capacity)
     }
 
-    /// Sends each peer a payload with the call's header, receives theirs into the mailboxes, and
-    /// checks that every rank made the same call.
+    /// Sends each peer a payload with the call's header, receives theirs into the scratch buffers,
+    /// and checks that every rank made the same call.
     ///
     /// # Safety
     ///
@@ -122,11 +126,12 @@ impl<'a> PairwiseRounds<'a> {
         }
     }
 
-    /// Has the ranks, which have all found a mismatch, tell each other what they called and where.
+    /// Runs a round in which the ranks, which have all found a mismatch, tell each other what they
+    /// called and where. Returns the error that says so.
     pub async fn mismatch(&mut self) -> Error {
         let mut own = agreement::description(self.call);
         let own = span_of(&mut own);
-        // SAFETY: the description outlives the round, and mailboxes are not written after it.
+        // SAFETY: the description outlives the round, after which no scratch buffer is written.
         unsafe {
             match self.exchange_unchecked(|_| own).await {
                 Ok(_) => agreement::mismatch(self.comm, self.call, |rank| {
@@ -155,7 +160,8 @@ impl<'a> PairwiseRounds<'a> {
         unsafe { self.complete_round().await }
     }
 
-    /// Reduces into `to` this rank's operand at `own`, and the peers' in the mailboxes.
+    /// Reduces into `to` this rank's operand at `own`, and the peers' operands in the scratch
+    /// buffers.
     ///
     /// # Safety
     ///
@@ -169,13 +175,14 @@ impl<'a> PairwiseRounds<'a> {
         unsafe { self.operands.reduce(&self.op.signature, to, &Refill::NONE) };
     }
 
-    /// Returns whether all headers were the same, on which all ranks agree.
+    /// Exchanges headers and payloads. Returns whether all headers were equal, on which all ranks
+    /// agree.
     async unsafe fn exchange_unchecked(&mut self, payload: impl Fn(usize) -> Span) -> Result<bool> {
         let header = agreement::header(self.call);
         for peer in self.comm.peers() {
             let (payload, [outgoing, incoming]) = (payload(peer), self.prefixes(peer));
             assert!(payload.bytes <= self.capacity);
-            // SAFETY: the label is this collective's to write.
+            // SAFETY: the prefix is this collective's to write.
             unsafe {
                 outgoing.ptr.cast::<Prefix>().write(Prefix { header, bytes: payload.bytes as u64 })
             };
@@ -190,21 +197,27 @@ impl<'a> PairwiseRounds<'a> {
         Ok(self.comm.peers().all(|peer| self.received_prefix(peer).header == header))
     }
 
-    /// Sends and receives until every flight is done.
+    /// Sends and receives until nothing is left for any peer.
     async unsafe fn complete_round(&self) -> Result<()> {
         let (comm, waiter) = (self.comm, self.waiter);
         let awaited = |rank: usize| !self.progress[rank].get().is_done();
         while comm.peers().any(awaited) {
             let step = || {
                 let mut moved = false;
-                // All the sending first, so that no peer waits while we read.
+                // Send to all peers first, so that none waits while this rank reads.
                 for (peer, mut progress) in
                     comm.peers().map(|peer| (peer, self.progress[peer].get()))
                 {
                     // SAFETY: the caller vouches for the spans, and collectives run one at a time.
                     moved |= progress.is_sending()
                         && unsafe {
-                            comm.write(waiter, peer, Channel::Collectives, &mut progress.sending)
+                            pipe::write(
+                                comm,
+                                waiter,
+                                peer,
+                                Channel::Collectives,
+                                &mut progress.sending,
+                            )
                         };
                     self.progress[peer].set(progress);
                 }
@@ -227,7 +240,13 @@ impl<'a> PairwiseRounds<'a> {
         // SAFETY: the caller vouches for the span.
         let moved = progress.receiving.bytes > 0
             && unsafe {
-                self.comm.read(self.waiter, peer, Channel::Collectives, &mut progress.receiving)
+                pipe::read(
+                    self.comm,
+                    self.waiter,
+                    peer,
+                    Channel::Collectives,
+                    &mut progress.receiving,
+                )
             };
         if progress.at_prefix && progress.receiving.bytes == 0 {
             let bytes = self.received_prefix(peer).bytes;
@@ -249,7 +268,7 @@ impl<'a> PairwiseRounds<'a> {
     }
 
     fn received_prefix(&self, peer: usize) -> Prefix {
-        // SAFETY: the labels are borrowed for this collective, and any bytes are one.
+        // SAFETY: the prefixes are borrowed for this collective, and any bytes are a valid prefix.
         unsafe { self.prefixes(peer)[1].ptr.cast::<Prefix>().read() }
     }
 }

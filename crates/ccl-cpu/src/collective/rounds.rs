@@ -1,4 +1,5 @@
-//! The rounds of one collective on one host. Each carries the call's description, and compares everyone's.
+//! The rounds of one collective on one host. In each round every rank posts the header of its call
+//! with a payload, and compares the headers of all ranks.
 
 use ccl_core::{Call, Error, Op, Result, Span};
 
@@ -8,16 +9,17 @@ use crate::shm::{Header, Notifier, SlotRing};
 use crate::span::{self, copy};
 use crate::transport::{Comm, PeerBuffer, Waiter};
 
-/// Looks at the posts before the wait proper, which takes longer to notice one: a microsecond or two.
+/// How often a rank polls the slots before it starts a full wait, which is slower to notice a post.
+/// So many polls take a microsecond or two.
 const EAGER_POLLS: u32 = 50;
 
 /// What a rank keeps from one collective to the next.
 pub(crate) struct RoundsState {
     slot_ring: SlotRing,
     operands: Operands,
-    /// Room for where each rank's input and output are.
+    /// Where each rank's input and output are, in the current call.
     buffers: Box<[[PeerBuffer; 2]]>,
-    /// The number of the call whose output peers may be writing.
+    /// The sequence number of the call whose output peers may be writing.
     pub exposed_seq: Option<u64>,
 }
 
@@ -50,14 +52,14 @@ impl<'a> Rounds<'a> {
         Self { comm, op: &call.op, waiter, call, header: agreement::header(call), state }
     }
 
-    /// This rank's payload for the next round. It may be what a peer posted in the last, so read
-    /// that first.
+    /// Returns this rank's payload for the next round. That memory may hold what a peer posted in
+    /// the last round, so read that first.
     #[inline(always)]
     pub fn outgoing(&self, bytes: usize) -> Span {
         self.comm.segment.payload(self.state.slot_ring.next_slot(), bytes)
     }
 
-    /// A peer's payload of the last round.
+    /// Returns a peer's payload of the last round.
     #[inline(always)]
     pub fn incoming(&self, peer: usize, bytes: usize) -> Span {
         self.comm.segment.payload(self.state.slot_ring.slot_of(peer), bytes)
@@ -72,7 +74,7 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// As [`exchange`](Self::exchange), for a thread that has nothing else to do.
+    /// Does what [`exchange`](Self::exchange) does, on a thread that has no other call to poll.
     #[inline(always)]
     pub fn exchange_blocking(&mut self) -> Result<()> {
         match self.post() {
@@ -81,7 +83,8 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    /// Has the ranks, which have all found a mismatch, tell each other what they called and where.
+    /// Runs a round in which the ranks, which have all found a mismatch, tell each other what they
+    /// called and where. Returns the error that says so.
     pub async fn mismatch(&mut self) -> Error {
         let own = agreement::description(self.call);
         // SAFETY: the slot is this rank's until it is posted.
@@ -107,6 +110,8 @@ impl<'a> Rounds<'a> {
         unsafe { self.reduce_and_refill(to, operand, &Refill::NONE) }
     }
 
+    /// Does what [`reduce`](Self::reduce) does, and the `refill` beside it.
+    ///
     /// # Safety
     ///
     /// As for [`Operands::reduce`].
@@ -125,7 +130,8 @@ impl<'a> Rounds<'a> {
         unsafe { self.state.operands.reduce(&self.op.signature, to, refill) };
     }
 
-    /// As [`reduce`](Self::reduce), and copies the result to the `place` of each peer that has one.
+    /// Does what [`reduce`](Self::reduce) does, and copies the result to the `destination` of each
+    /// peer that has one.
     ///
     /// # Safety
     ///
@@ -134,19 +140,19 @@ impl<'a> Rounds<'a> {
         &mut self,
         to: Span,
         operand: impl Fn(&Self, usize) -> *const u8,
-        place: impl Fn(&Self, usize) -> Option<*mut u8>,
+        destination: impl Fn(&Self, usize) -> Option<*mut u8>,
     ) {
         self.state.operands.destinations.clear();
         for rank in 0..self.comm.world {
-            let (operand, place) = (operand(self, rank), place(self, rank));
+            let (operand, destination) = (operand(self, rank), destination(self, rank));
             self.state.operands.set(rank, operand);
-            self.state.operands.destinations.extend(place.filter(|_| rank != self.comm.rank));
+            self.state.operands.destinations.extend(destination.filter(|_| rank != self.comm.rank));
         }
         // SAFETY: the caller's contract.
         unsafe { self.state.operands.reduce_and_copy(&self.op.signature, to) };
     }
 
-    /// Where each rank's input and output are, once the opening has found that out.
+    /// Returns each rank's input and output, which the negotiation has located.
     pub fn buffers(&self) -> &[[PeerBuffer; 2]] {
         &self.state.buffers
     }
@@ -160,12 +166,13 @@ impl<'a> Rounds<'a> {
         self.state.exposed_seq = is_exposed.then_some(self.call.seq);
     }
 
-    /// Says which call `error` ended.
+    /// Adds the name of this call to `error`.
     pub fn with_call(&self, error: Error) -> Error {
         error.context(self.comm.describe(self.call))
     }
 
-    /// Posts the round, and gives the peers a moment. Returns as [`Self::compare`] does.
+    /// Posts the round, and polls briefly for the peers' posts. Returns what [`Self::compare`]
+    /// does.
     #[inline(always)]
     fn post(&mut self) -> Option<bool> {
         let slot_ring = &mut self.state.slot_ring;
@@ -173,7 +180,7 @@ impl<'a> Rounds<'a> {
         self.compare(if self.comm.oversubscribed { 0 } else { EAGER_POLLS })
     }
 
-    /// Ends a round that was not `found` complete and alike at once.
+    /// Finishes a round that was not at once `found` complete with equal headers.
     async fn finish_round(&mut self, found: Option<bool>) -> Result<()> {
         let alike = match found {
             Some(alike) => alike,
@@ -182,7 +189,7 @@ impl<'a> Rounds<'a> {
         if alike { Ok(()) } else { Err(Box::pin(self.mismatch()).await) }
     }
 
-    /// It takes the parts, so that the caller's `Rounds` can stay in registers.
+    /// This takes the parts of a `Rounds`, so that the caller's own can stay in registers.
     #[inline(never)]
     fn finish_round_blocking(
         comm: &Comm,
@@ -202,14 +209,14 @@ impl<'a> Rounds<'a> {
         self.comm.until(self.waiter, self.call, || self.compare(0), awaited).await
     }
 
-    /// If all peers have posted, after at most `retries` more looks: whether all headers are the
-    /// same, on which all ranks agree.
+    /// Returns whether all headers are equal, on which all ranks agree; or `None` if a peer has
+    /// still not posted after `retries` more polls.
     #[inline(always)]
     fn compare(&self, mut retries: u32) -> Option<bool> {
         let (slot_ring, segment) = (self.state.slot_ring, &*self.comm.segment);
         let head = |peer| segment.head(slot_ring.slot_of(peer));
         let peers = || (0..self.comm.world).filter(|&rank| rank != self.comm.rank);
-        // No look waits for another, so that the lines travel together.
+        // No load depends on another, so that the cache lines travel together.
         while !peers().fold(true, |all, peer| all & slot_ring.is_posted(head(peer))) {
             retries = retries.checked_sub(1)?;
             std::hint::spin_loop();

@@ -7,17 +7,19 @@ use crate::reduce::{self, Refill, StripCopy};
 use crate::shm::{INLINE_BYTES, SLOT_BYTES};
 use crate::transport::Comm;
 
-/// With its part of the input and of the output, a pair's chunk stays in the second-level cache.
+/// The piece size of two ranks. With its part of the input and of the output, such a piece stays in
+/// the second-level cache.
 const PAIR_PIECE: usize = SLOT_BYTES / 4;
 
-/// In each round a rank posts a piece of what it sends, and copies or folds what it receives.
+/// The plan of a staged collective. In each round a rank posts a piece of what it sends, and copies
+/// or reduces what it receives.
 #[derive(Clone, Copy)]
 pub(super) struct Staging<'a> {
     comm: &'a Comm,
     op: &'a Op<'a>,
     /// The most bytes that go from one rank to another in a round.
     pub piece: usize,
-    /// A slot holds one piece for all peers, or one for each.
+    /// How many pieces a slot holds: one that all peers read, or one for each peer.
     pieces: usize,
 }
 
@@ -34,7 +36,7 @@ impl<'a> Staging<'a> {
         Self { comm, op, piece, pieces }
     }
 
-    /// There is always a round, even for nothing.
+    /// Runs all the rounds. There is at least one, even for no data.
     ///
     /// # Safety
     ///
@@ -42,7 +44,8 @@ impl<'a> Staging<'a> {
     pub async unsafe fn run(self, rounds: &mut Rounds<'_>, largest: usize) -> Result<()> {
         let (mut offset, mut is_filled) = (0, false);
         while offset < largest.max(1) {
-            // SAFETY: the caller's contract, and these are in the order that they ask for.
+            // SAFETY: the caller's contract. `fill` follows the last `drain`, and `drain` the
+            // exchange.
             unsafe {
                 if !is_filled {
                     self.fill(rounds, offset);
@@ -64,7 +67,7 @@ impl<'a> Staging<'a> {
     pub unsafe fn fill(self, rounds: &Rounds, offset: usize) {
         let Self { comm, op, piece, pieces } = self;
         let slot = rounds.outgoing(piece * pieces);
-        // Of a piece for all peers only the root's share matters, if they send to the root.
+        // A rank that is not the root of a rooted call posts only what it sends to the root.
         let to_root = op.signature.kind.is_rooted() && op.signature.root != comm.rank;
         for index in 0..pieces {
             let to =
@@ -77,7 +80,8 @@ impl<'a> Staging<'a> {
         }
     }
 
-    /// Copies or folds the pieces at `offset`. Returns whether it has also filled the next round.
+    /// Copies or reduces the pieces at `offset`. Returns whether it has also filled the next
+    /// round's slot.
     ///
     /// # Safety
     ///
@@ -128,7 +132,7 @@ impl<'a> Staging<'a> {
         self.op.output.part(window(self.op.received_from(self.comm.rank, from), offset, self.piece))
     }
 
-    /// Where the last round's piece from `rank` is: at `own`, if that is this rank.
+    /// Returns where the last round's piece from `rank` is. This rank's own piece is at `own`.
     #[inline(always)]
     fn arrived(self, rounds: &Rounds, rank: usize, own: *const u8) -> *const u8 {
         let Self { comm, piece, pieces, .. } = self;
@@ -140,8 +144,8 @@ impl<'a> Staging<'a> {
     }
 }
 
-/// All-reduce and reduce, with each rank folding one share of every chunk. It writes the result over
-/// the operands in its peers' slots, where they find it a round later.
+/// Runs an all-reduce or a reduce in which each rank reduces one share of every chunk. A rank
+/// writes its result over the operands in its peers' slots, where the peers find it a round later.
 ///
 /// # Safety
 ///
@@ -155,9 +159,9 @@ pub(super) async unsafe fn two_shot_reduce(rounds: &mut Rounds<'_>) -> Result<()
     let place = |slot: Span, rank: usize| slot.ptr.wrapping_add(rank * share);
     let wants = |rank| op.signature.kind == OpKind::AllReduce || op.signature.root == rank;
     for nth in 0..chunks + 2 {
-        // SAFETY: the outgoing slot is this rank's, and the peers finished with it before their last
-        // post. Of their slots it uses only its own share. In place, a share of the output is
-        // written only after that share of the input has been posted or folded.
+        // SAFETY: the outgoing slot is this rank's, and the peers finished with it before their
+        // last post. Of their slots this rank uses only its own share. In place, a share of the
+        // output is written only after that share of the input has been posted or reduced.
         unsafe {
             for peer in comm.peers() {
                 let destinations = [place(rounds.outgoing(chunk), peer)];
@@ -194,7 +198,7 @@ pub(super) async unsafe fn two_shot_reduce(rounds: &mut Rounds<'_>) -> Result<()
     Ok(())
 }
 
-/// Whole cache lines for `bytes`, or as many as fit in a slot `pieces` times.
+/// Rounds `bytes` up to whole cache lines, but to no more than fits in a slot `pieces` times.
 fn piece_size(bytes: usize, pieces: usize) -> usize {
     bytes.next_multiple_of(64).min(SLOT_BYTES / pieces / 64 * 64)
 }

@@ -1,8 +1,8 @@
-//! A large all-reduce into memory that `ccl` allocated. Each rank folds one share and writes it into
-//! every rank's output, so that a byte passes through one core, once.
+//! A large all-reduce into memory that `ccl` allocated. Each rank reduces one share and writes it
+//! into every rank's output, so that a byte passes through one core, once.
 //!
-//! Only whole pages of an arena are written by a peer, since only those can be
-//! [taken back](revoke) from a process that has stopped halfway.
+//! A peer writes only whole pages of an arena, since only those can be [revoked](revoke) from a
+//! process that has stopped halfway.
 
 use std::time::{Duration, Instant};
 
@@ -14,18 +14,22 @@ use crate::span::copy;
 use crate::sys;
 use crate::transport::Comm;
 
-/// What is written to each peer under one lease.
+/// How many bytes are written to each peer under one lease.
 const CHUNK: usize = 128 << 10;
 
-/// Whether so many bytes are well more than the ends, which every rank folds for itself.
+/// Returns whether `bytes` is well more than the partial pages at the ends, which every rank
+/// reduces for itself.
 pub(super) fn suits(comm: &Comm, bytes: usize) -> bool {
     bytes >= 4 * sys::page_size() * comm.world
 }
 
+/// Runs the all-reduce.
+///
 /// # Safety
 ///
-/// The call's memory may be used, it [`suits`], and the opening found all outputs writable. If it
-/// does not succeed, the caller fails the communicator and then calls [`revoke`].
+/// The call's memory may be used, its size [`suits`], and the negotiation found all outputs
+/// writable. If the call does not succeed, the caller fails the communicator and then calls
+/// [`revoke`].
 pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     let (comm, Op { input, output, .. }) = (rounds.comm, *rounds.op);
     let (bytes, page) = (output.bytes, sys::page_size());
@@ -67,8 +71,8 @@ pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Keeps other processes from writing `output` any more, now that `comm` has failed. One that is
-/// within a chunk may be stopped or dead, so it is not waited for.
+/// Keeps other processes from writing `output` any more, now that `comm` has failed. A process that
+/// is within a chunk may be stopped or dead, so it is not waited for.
 ///
 /// # Safety
 ///
@@ -77,7 +81,7 @@ pub(super) unsafe fn revoke(comm: &Comm, output: Span) {
     let Some(arena) = Arena::get().filter(|_| comm.is_leased(false)) else { return };
     // SAFETY: the caller's contract.
     let Err(error) = (unsafe { arena.detach(output) }) else { return };
-    // Without memory for new pages, it is waited for after all.
+    // There is no memory for new pages, so the process is waited for after all.
     let deadline = comm.health.deadline();
     while comm.is_leased(false) {
         if Instant::now() >= deadline {

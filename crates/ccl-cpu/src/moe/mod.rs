@@ -13,6 +13,7 @@ use ccl_core::{RawStream, Result, Span};
 use crate::reduce::{RowWork, float_mode, work_on_row};
 use crate::stream;
 
+/// The CPU device's implementation of the steps.
 pub(crate) struct HostKernels;
 
 // SAFETY: each step keeps within its operands, and runs when its stream reaches it.
@@ -57,13 +58,13 @@ unsafe fn convert(step: &Step) {
     }
 }
 
-/// The `index`th part of `whole` that has so many `bytes`.
+/// Returns the `index`th of the parts of `whole`, which have `bytes` each.
 #[inline]
 fn nth(whole: Span, index: usize, bytes: usize) -> Span {
     whole.part(index * bytes..(index + 1) * bytes)
 }
 
-/// An operand that holds `T`s, for which any bits will do.
+/// Views an operand as a slice of `T`, for which any bits must be valid.
 unsafe fn table<'a, T>(operand: Span) -> &'a [T] {
     match operand.bytes / size_of::<T>() {
         0 => &[],
@@ -72,7 +73,7 @@ unsafe fn table<'a, T>(operand: Span) -> &'a [T] {
     }
 }
 
-/// The same, of an output.
+/// Views an output as a mutable slice of `T`, for which any bits must be valid.
 unsafe fn table_mut<'a, T>(operand: Span) -> &'a mut [T] {
     match operand.bytes / size_of::<T>() {
         0 => &mut [],

@@ -4,6 +4,7 @@ use ccl_core::steps::{BadId, Home, Label, NONE, SUMMARY_HEAD, Slot, Step, Traffi
 
 use super::{table, table_mut};
 
+/// Gives each choice of an expert a slot, and counts the traffic to each rank and expert.
 pub(super) unsafe fn plan(step: &Step) {
     let ([ids, weights, homes, slots, traffic, summary, ..], shape) = (step.operands, &step.shape);
     // SAFETY: the module's contract.
@@ -52,6 +53,7 @@ pub(super) unsafe fn plan(step: &Step) {
     }
 }
 
+/// Lays out the rows of this rank's experts from all ranks' counts, and zeroes the padding.
 pub(super) unsafe fn arrange(step: &Step) {
     let ([summaries, bases, counts, offsets, rows, scales, ..], shape) =
         (step.operands, &step.shape);

@@ -82,9 +82,9 @@ impl Best {
     }
 }
 
-/// An integer that sorts as `score` does.
+/// Returns an integer that sorts as `score` does.
 fn ordered(score: f32) -> u32 {
-    // This makes the zeros equal.
+    // Adding zero turns -0 into +0, so that the two sort as equals.
     let score = score + 0.0;
     match score.to_bits() {
         _ if score.is_nan() => 0,

@@ -1,4 +1,4 @@
-//! Rows into and out of slabs.
+//! Copying tokens' rows into and out of slabs. A slab holds all that one rank sends to another.
 
 use ccl_core::Span;
 use ccl_core::steps::{LINE, Label, NONE, Origin, Shape, SlabHeader, Slot, Step, Traffic};
@@ -8,6 +8,7 @@ use super::{nth, table, table_mut};
 use crate::reduce::{RowWork, Term, work_on_row};
 use crate::span::copy;
 
+/// Copies each token into the slab of every rank that has one of its experts.
 pub(super) unsafe fn pack(step: &Step) {
     let ([rows, slots, traffic, slabs, ..], shape) = (step.operands, &step.shape);
     let (slabs, hidden) = (Slabs::outgoing(shape, slabs), shape.hidden as usize);
@@ -42,6 +43,7 @@ pub(super) unsafe fn pack(step: &Step) {
     }
 }
 
+/// Copies the tokens that have arrived into their experts' rows, and notes where each came from.
 pub(super) unsafe fn unpack(step: &Step) {
     let ([slabs, own, bases, rows, all_scales, traffic, origins, ..], shape) =
         (step.operands, &step.shape);
@@ -70,6 +72,7 @@ pub(super) unsafe fn unpack(step: &Step) {
     }
 }
 
+/// Copies the experts' output rows into the slabs of the ranks that their tokens came from.
 pub(super) unsafe fn send_back(step: &Step) {
     let ([rows, traffic, origins, slabs, ..], shape) = (step.operands, &step.shape);
     let (slabs, top_k) = (Slabs::outgoing(shape, slabs), shape.top_k as usize);
@@ -90,6 +93,7 @@ pub(super) unsafe fn send_back(step: &Step) {
     }
 }
 
+/// Adds up each token's returned rows, multiplied by their weights.
 pub(super) unsafe fn sum(step: &Step) {
     let ([slabs, own, slots, rows, outputs, ..], shape) = (step.operands, &step.shape);
     let (slabs, hidden) = (Slabs { shape, all: slabs, own }, shape.hidden as usize);
@@ -131,7 +135,7 @@ impl<'a> Slabs<'a> {
         if rank == own { self.own } else { nth(self.all, rank as usize, stride as usize) }
     }
 
-    /// An entry or a returning row, if there is such a one.
+    /// Returns a dispatched token's entry or a returning row, if `rank` and `index` are in range.
     fn item(&self, rank: u32, index: u32) -> Option<Span> {
         (rank < self.shape.world && index < self.shape.room).then(|| {
             let slab = self.of(rank);
@@ -148,7 +152,7 @@ impl<'a> Slabs<'a> {
     }
 }
 
-/// The values, scales and labels of an entry.
+/// Splits an entry into its values, scales and labels.
 fn parts(shape: &Shape, entry: Span) -> [Span; 3] {
     let labels = shape.top_k * size_of::<Label>() as u32;
     [(0, shape.row_bytes), (shape.scales_at, shape.scale_bytes), (shape.labels_at, labels)]

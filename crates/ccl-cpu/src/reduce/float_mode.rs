@@ -2,7 +2,7 @@
 
 use std::arch::asm;
 
-/// While it lives, the thread rounds to nearest and keeps subnormal numbers.
+/// A guard. While it lives, the thread rounds to nearest and keeps subnormal numbers.
 pub(crate) struct Standard(Option<u64>);
 
 impl Standard {
@@ -25,7 +25,7 @@ impl Drop for Standard {
     }
 }
 
-/// Flush to zero, the rounding direction, and denormals as zero.
+/// The control bits for flush-to-zero, the rounding direction, and denormals-as-zero.
 #[cfg(target_arch = "x86_64")]
 pub(super) const UNUSUAL: u64 = 1 << 15 | 3 << 13 | 1 << 6;
 
@@ -44,7 +44,8 @@ pub(super) fn write(mode: u64) {
     unsafe { asm!("ldmxcsr [{}]", in(reg) &(mode as u32), options(nostack)) };
 }
 
-/// Flush to zero, the rounding direction, and the alternative handling of subnormals.
+/// The control bits for flush-to-zero, the rounding direction, and the alternative handling of
+/// subnormals.
 #[cfg(target_arch = "aarch64")]
 pub(super) const UNUSUAL: u64 = 1 << 24 | 3 << 22 | 3;
 

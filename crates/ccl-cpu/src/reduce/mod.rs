@@ -24,16 +24,17 @@ pub(crate) use rows::{RowWork, Term};
 pub(crate) use strip_copy::{Refill, StripCopy};
 use strip_copy::{STRIP, prefetch_ahead, prefetch_write};
 
-/// Where each rank's operand of the next fold is. It is kept, so that a fold allocates nothing.
+/// The address of each rank's operand of the next reduction. It is reused, so that a reduction
+/// allocates nothing.
 pub(crate) struct Operands {
     addresses: Box<[*const u8]>,
     /// Where [`reduce_and_copy`](Self::reduce_and_copy) also writes.
     pub destinations: Vec<*mut u8>,
-    /// The last fold's, which is mostly the next one's too.
+    /// The kernel of the last reduction, which the next one mostly needs too.
     kernel: Option<(DType, ReduceOp, Kernel)>,
 }
 
-// SAFETY: they are only addresses, set anew for each fold.
+// SAFETY: the pointers are only addresses, set anew for each reduction.
 unsafe impl Send for Operands {}
 
 impl Operands {
@@ -47,12 +48,12 @@ impl Operands {
         self.addresses[rank] = operand;
     }
 
-    /// Fills `to` with the reduction of two or more operands, in rank order, and makes the `refill`.
+    /// Fills `to` with the reduction of two or more operands, in rank order, and does the `refill`.
     ///
     /// # Safety
     ///
     /// `to` holds whole elements and may be written; as many bytes may be read at each operand,
-    /// which is `to` itself or does not overlap it. The refill's places may be written.
+    /// which is `to` itself or does not overlap it. The refill's destinations may be written.
     #[inline(always)]
     pub unsafe fn reduce(&mut self, signature: &Signature, to: Span, refill: &Refill) {
         let Signature { dtype, reduce: Some(op), .. } = *signature else { return };
@@ -65,11 +66,13 @@ impl Operands {
         unsafe { kernel(&self.addresses, to, refill) }
     }
 
-    /// As [`reduce`](Self::reduce), and copies the result to the [`destinations`](Self::destinations).
+    /// Does what [`reduce`](Self::reduce) does, and copies the result to the
+    /// [`destinations`](Self::destinations).
     ///
     /// # Safety
     ///
-    /// As for that. Each place may be written, and is an operand or overlaps none, nor `to`.
+    /// As for [`reduce`](Self::reduce). Each destination may be written, and either is an operand
+    /// or overlaps neither an operand nor `to`.
     pub unsafe fn reduce_and_copy(&mut self, signature: &Signature, to: Span) {
         let destinations = std::mem::take(&mut self.destinations);
         // SAFETY: the caller's contract.
@@ -84,6 +87,8 @@ impl Operands {
     }
 }
 
+/// Runs [`strip_copy::copy_and_refill`] with the best instruction set.
+///
 /// # Safety
 ///
 /// As for [`strip_copy::copy_and_refill`].
@@ -132,7 +137,8 @@ struct Kernels {
 
 impl Kernels {
     fn of<I: Isa>() -> Self {
-        // SAFETY: the contract of the pointer's callers.
+        // SAFETY: the closure is stored as an `unsafe fn`, whose callers vouch for the instruction
+        // set and the memory.
         let normalize = |dtype, sums, norm: &Norm| unsafe {
             match dtype {
                 DType::F16 => I::normalize::<f16>(sums, norm),
@@ -152,7 +158,7 @@ impl Kernels {
     }
 }
 
-/// Those that this processor has, best first.
+/// Returns the kernels of each instruction set that this processor has, best first.
 fn instruction_sets() -> Vec<Kernels> {
     let mut sets = Vec::new();
     #[cfg(target_arch = "x86_64")]
@@ -166,20 +172,20 @@ fn instruction_sets() -> Vec<Kernels> {
 
 /// An instruction set. Its functions may be called only where the processor has it.
 trait Isa: Sized {
-    /// [`reduce_all`], compiled for it.
+    /// Runs [`reduce_all`], compiled for this instruction set.
     unsafe fn kernel<T: Vectorized, const OP: usize, const N: usize>(
         operands: &[*const u8],
         to: Span,
         refill: &Refill,
     );
 
-    /// [`strip_copy::copy_and_refill`], compiled for it.
+    /// Runs [`strip_copy::copy_and_refill`], compiled for this instruction set.
     unsafe fn copy_and_refill(first: StripCopy, refill: &Refill, own: StripCopy);
 
-    /// [`norm::rows`], compiled for it.
+    /// Runs [`norm::rows`], compiled for this instruction set.
     unsafe fn normalize<T: Vectorized + Reducible<Wide = f32>>(sums: Span, norm: &Norm);
 
-    /// [`rows::work_on`], compiled for it.
+    /// Runs [`rows::work_on`], compiled for this instruction set.
     unsafe fn row<T: Vectorized + Reducible<Wide = f32>>(hidden: usize, work: RowWork);
 
     #[inline(always)]
@@ -242,14 +248,14 @@ trait Vectorized: Reducible<Wide: Default> + Default {
         block
     }
 
-    /// As `widen_block`, in whichever order is fastest.
+    /// Widens a block as `widen_block` does, but into whichever order of elements is fastest.
     #[inline(always)]
     unsafe fn widen_unordered<I: Isa, const N: usize>(block: [Self; N]) -> [Self::Wide; N] {
         // SAFETY: the caller has the instruction set.
         unsafe { Self::widen_block::<I, N>(block) }
     }
 
-    /// Narrows a fold of such blocks, and puts it back in order.
+    /// Narrows a reduction of blocks from `widen_unordered`, and puts its elements back in order.
     #[inline(always)]
     unsafe fn narrow_unordered<I: Isa, const N: usize>(wide: [Self::Wide; N]) -> [Self; N] {
         // SAFETY: the caller has the instruction set.
@@ -266,7 +272,7 @@ impl Vectorized for u64 {}
 impl Vectorized for f32 {}
 impl Vectorized for f64 {}
 
-/// Two elements make a word, so a shift or a mask widens them with no move between lanes.
+/// Two elements make a word, so a shift or a mask widens them with no shuffle.
 impl Vectorized for bf16 {
     #[inline(always)]
     unsafe fn widen_unordered<I: Isa, const N: usize>(block: [Self; N]) -> [f32; N] {
@@ -309,7 +315,8 @@ impl Vectorized for f16 {
     }
 }
 
-/// Kernels are shared where the bits allow, since each one costs time to compile.
+/// Returns the kernel for `dtype` and `op`. Types share kernels where the bits allow, since each
+/// kernel costs time to compile.
 fn select<I: Isa>(dtype: DType, op: ReduceOp) -> Kernel {
     use ReduceOp::{Avg, Max, Min, Prod, Sum};
     // The type's kernel for each listed operator, with a block of a few vector registers.
@@ -343,7 +350,7 @@ fn select<I: Isa>(dtype: DType, op: ReduceOp) -> Kernel {
     }
 }
 
-/// Integer division has no vector form, so it is a pass of its own.
+/// Averages integers. Their division has no vector form, so it is a pass of its own.
 unsafe fn integer_average<I: Isa, T: Element + Accumulator>(
     operands: &[*const u8],
     to: Span,
@@ -364,7 +371,7 @@ unsafe fn integer_average<I: Isa, T: Element + Accumulator>(
     }
 }
 
-/// Folds with `ReduceOp::ALL[OP]`, in blocks of `N` and then one by one.
+/// Reduces with `ReduceOp::ALL[OP]`, in blocks of `N` elements and then one by one.
 #[inline(always)]
 unsafe fn reduce_all<I: Isa, T: Vectorized, const OP: usize, const N: usize>(
     operands: &[*const u8],
@@ -375,7 +382,7 @@ unsafe fn reduce_all<I: Isa, T: Vectorized, const OP: usize, const N: usize>(
     let (len, strips) = (to.bytes / size, to.bytes / STRIP * STRIP);
     let (first, second, others) = (operands[0], operands[1], &operands[2..]);
     let operands = (first, second, others);
-    // In place, reading the lines brings them in.
+    // In place, the output needs no prefetch: reading the operand brings its lines in.
     let fresh =
         if to.ptr.cast_const() == first || to.ptr.cast_const() == second { 0 } else { to.bytes };
     let blocks = len / N * N;
@@ -399,7 +406,7 @@ unsafe fn reduce_all<I: Isa, T: Vectorized, const OP: usize, const N: usize>(
     }
 }
 
-/// Reads `N` elements of every operand before it writes any.
+/// Reduces `N` elements at `at`. It reads those of every operand before it writes any.
 #[inline(always)]
 unsafe fn reduce_block<I: Isa, T: Vectorized, const OP: usize, const N: usize>(
     (first, second, others): (*const u8, *const u8, &[*const u8]),

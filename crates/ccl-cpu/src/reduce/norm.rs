@@ -8,7 +8,7 @@ use ccl_core::{Norm, Span};
 use super::rows::{load, store};
 use super::{Isa, Vectorized};
 
-/// Elements that are converted at a time.
+/// How many elements are converted at a time.
 const BLOCK: usize = 32;
 
 /// Normalises every row of `sums`.
@@ -39,7 +39,7 @@ pub(super) unsafe fn rows<I: Isa, T: Vectorized + Reducible<Wide = f32>>(sums: S
     }
 }
 
-/// Adds `sums` to `residual`, and gives the sum of the squares of that.
+/// Adds `sums` to `residual`, and returns the sum of the squares of the result.
 #[inline(always)]
 unsafe fn add<I: Isa, T: Vectorized + Reducible<Wide = f32>>(
     sums: &[T],

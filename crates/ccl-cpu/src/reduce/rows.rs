@@ -1,4 +1,5 @@
-//! One token's row in vectors: the FP8 cast, the cast back, and the weighted sum of experts' rows.
+//! Vectorised work on one token's row: the FP8 cast, the cast back, and the weighted sum of
+//! experts' rows.
 
 use std::array::from_fn;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
@@ -8,7 +9,8 @@ use ccl_core::scalar::Reducible;
 
 use super::{Isa, Vectorized};
 
-/// What to do. Each pointer is to an aligned row, or to its scales, and none overlaps an output.
+/// The work to do on a row. Each pointer is to an aligned row, or to its scales, and none overlaps
+/// an output.
 #[derive(Clone, Copy)]
 pub(crate) enum RowWork<'a> {
     Cast {
@@ -21,7 +23,7 @@ pub(crate) enum RowWork<'a> {
         scales: *const f32,
         row: *mut u8,
     },
-    /// From +0, adds each term in order. Products and sums round to f32.
+    /// Adds each term in order, starting from +0. Products and sums round to f32.
     Sum {
         terms: &'a [Term],
         row: *mut u8,
@@ -31,9 +33,11 @@ pub(crate) enum RowWork<'a> {
 /// A row, and what it is multiplied by.
 pub(crate) type Term = (*const u8, f32);
 
-/// Values that are summed at a time.
+/// How many values are summed at a time.
 const BLOCK: usize = 64;
 
+/// Does `work` on a row of `hidden` values.
+///
 /// # Safety
 ///
 /// The processor has the instruction set, and the memory is as `work` describes and free for use.

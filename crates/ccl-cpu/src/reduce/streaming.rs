@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use super::STRIP;
 
-/// Whether to write an output of so many `bytes` that way. It halves the time of a long copy on an
-/// AMD EPYC, and is not known to help elsewhere.
+/// Returns whether to write an output of so many `bytes` past the caches. That halves the time of a
+/// long copy on an AMD EPYC, and is not known to help elsewhere.
 #[inline]
 pub(super) fn pays(bytes: usize) -> bool {
     static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
@@ -24,7 +24,8 @@ pub(super) fn pays(bytes: usize) -> bool {
 ///
 /// # Safety
 ///
-/// It may be copied, `to` is the start of a cache line, and nothing uses it before a [`fence`].
+/// The strip may be read at `from` and written at `to`, which is the start of a cache line. Nothing
+/// uses the copy before a [`fence`].
 #[inline(always)]
 pub(super) unsafe fn copy(from: *const u8, to: *mut u8) {
     // SAFETY: the caller's contract.
@@ -38,7 +39,7 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8) {
     }
 }
 
-/// Orders those stores before later ones, as a release by itself does not.
+/// Orders streaming stores before later stores, which a release by itself does not.
 #[inline(always)]
 pub(super) fn fence() {
     // SAFETY: every x86-64 processor has the instruction.

@@ -1,7 +1,7 @@
-//! Copies that advance a strip at a time beside other work, and ask for their cache lines ahead.
+//! Copies that advance a strip at a time beside other work, and prefetch their cache lines.
 //!
-//! A core fetches only so many lines at once, and by itself starts late on those that it writes.
-//! Between cores that, and not the copying, is what takes the time.
+//! A core fetches only so many lines at once, and by itself starts late on the lines that it
+//! writes. Between cores it is this fetching, and not the copying, that takes the time.
 
 use std::arch::asm;
 
@@ -10,9 +10,9 @@ use ccl_core::Span;
 use super::streaming;
 use crate::span::copy;
 
-/// Four cache lines.
+/// The bytes in a strip: four cache lines.
 pub(super) const STRIP: usize = 256;
-/// How far ahead lines are asked for: about what a core can have under way.
+/// How many bytes ahead lines are prefetched: about what a core can have under way.
 const AHEAD: usize = 1024;
 
 /// A copy that fills `to`.
@@ -26,26 +26,29 @@ pub(crate) struct StripCopy {
 
 /// Memory that is this rank's to overwrite once it has been read, and what is to replace it.
 ///
-/// Asking for a line as its writer moves it between the cores once, where reading and then writing
-/// it takes two exchanges. So the algorithms answer in the lines that they have just read.
+/// Prefetching a line for ownership moves it between the cores once, where reading and then writing
+/// it takes two exchanges. So the algorithms write their next data into the lines that they have
+/// just read.
 #[derive(Clone, Copy)]
 pub(crate) struct Refill<'a> {
     pub destinations: &'a [*mut u8],
-    /// How many bytes of each are read. Those that `next` does not replace are spoilt.
+    /// How many bytes of each destination are read. Those that `next` does not replace are
+    /// clobbered.
     pub read: usize,
-    /// It is the output, or overlaps neither that nor the places. Each has room for it.
+    /// The new contents, for which each destination has room. This is the output, or overlaps
+    /// neither the output nor the destinations.
     pub next: Span,
 }
 
-/// Makes two transfers side by side, and the `refill` of what the first has read.
+/// Runs two copies side by side, and the `refill` of what the first has read.
 ///
 /// # Safety
 ///
-/// Each may be made, and the `own` transfer touches nothing that the others write. The refill reads
-/// what the first transfer does, or nothing.
+/// Each copy may be run, and the `own` copy touches nothing that the others write. The refill's
+/// destination is what the first copy reads, or the refill reads nothing.
 #[inline(always)]
 pub(super) unsafe fn copy_and_refill(first: StripCopy, refill: Refill, own: StripCopy) {
-    // Lines that have been claimed need no fetching.
+    // Lines that the refill prefetches for writing need no prefetch for reading.
     let fetched = Span { ptr: first.from.cast_mut(), bytes: first.to.bytes - refill.read };
     // SAFETY: the caller's contract.
     let (first, own) = unsafe { (first.aligned(), own.aligned()) };
@@ -60,7 +63,7 @@ pub(super) unsafe fn copy_and_refill(first: StripCopy, refill: Refill, own: Stri
         prefetch_start(first.to, prefetch_write);
     }
     prefetch_start(fetched, prefetch_read);
-    // SAFETY: the caller's contract. A strip is refilled only after the first transfer has read it.
+    // SAFETY: the caller's contract. A strip is refilled only after the first copy has read it.
     unsafe {
         for at in (0..end).step_by(STRIP) {
             prefetch_ahead(fetched, at, prefetch_read);
@@ -81,13 +84,14 @@ pub(super) unsafe fn copy_and_refill(first: StripCopy, refill: Refill, own: Stri
 impl StripCopy {
     pub const NONE: Self = Self { from: std::ptr::null(), to: Span::EMPTY, streams: false };
 
-    /// As many bytes as `to` has are read at `from`: the same bytes, or none of them.
+    /// Describes a copy of `to.bytes` from `from`. The two ranges are the same, or do not overlap.
     #[inline]
     pub fn new(from: *const u8, to: Span) -> Self {
         if from == to.ptr { Self::NONE } else { Self { from, to, streams: false } }
     }
 
-    /// The same, as one part of an output of so many `bytes`.
+    /// Marks the copy as one part of an output of so many `bytes`, which decides whether it
+    /// streams.
     #[inline]
     pub fn within(self, bytes: usize) -> Self {
         self.streaming(streaming::pays(bytes))
@@ -98,7 +102,7 @@ impl StripCopy {
         Self { streams, ..self }
     }
 
-    /// Makes it, where the memory may be in another core's cache or in none.
+    /// Runs the copy, tuned for memory that may be in another core's cache or in none.
     ///
     /// # Safety
     ///
@@ -115,7 +119,8 @@ impl StripCopy {
         }
     }
 
-    /// If it streams, copies its ends now, and gives the whole strips of whole lines between them.
+    /// If the copy streams, copies its ends now, and returns the copy of the aligned strips between
+    /// them.
     #[inline(always)]
     unsafe fn aligned(self) -> Self {
         let Self { from, to, streams: true } = self else { return self };
@@ -145,7 +150,7 @@ impl StripCopy {
         }
     }
 
-    /// Copies what passing over the strips before `end` has not.
+    /// Copies what is left after the whole strips before `end`.
     #[inline(always)]
     unsafe fn finish(self, end: usize) {
         let done = end.min(self.to.bytes / STRIP * STRIP);
@@ -168,7 +173,7 @@ impl Refill<'_> {
     ///
     /// # Safety
     ///
-    /// The places may be written and that strip of them has been read; `next` may be read.
+    /// The destinations may be written and that strip of them has been read; `next` may be read.
     #[inline(always)]
     pub(super) unsafe fn copy_strip(self, at: usize) {
         let Self { destinations, read, next } = self;
@@ -187,16 +192,16 @@ impl Refill<'_> {
             }
         }
         if is_whole {
-            // Past its end mostly lies what comes after it.
+            // This may run past the end of `next`, where the following chunk mostly lies.
             prefetch_read(next.ptr.wrapping_add(at + 2 * AHEAD));
         }
     }
 
-    /// Replaces what passing over the strips before `end` has not.
+    /// Replaces what is left after the whole strips before `end`.
     ///
     /// # Safety
     ///
-    /// As for [`copy_strip`](Self::copy_strip), with all of the places read.
+    /// As for [`copy_strip`](Self::copy_strip), and all of each destination has been read.
     #[inline(always)]
     pub(super) unsafe fn finish(self, end: usize) {
         for &ptr in self.destinations {
@@ -206,7 +211,7 @@ impl Refill<'_> {
     }
 }
 
-/// Asks for the first strips of `memory`.
+/// Prefetches the first strips of `memory`.
 #[inline(always)]
 fn prefetch_start(memory: Span, prefetch: impl Fn(*const u8)) {
     (0..memory.bytes.min(AHEAD))
@@ -214,7 +219,7 @@ fn prefetch_start(memory: Span, prefetch: impl Fn(*const u8)) {
         .for_each(|at| prefetch(memory.ptr.wrapping_add(at)));
 }
 
-/// Asks for a strip some way after `at`. What lies past the end may be in another core's use.
+/// Prefetches a strip some way after `at`, but none past the end, which another core may be using.
 #[inline(always)]
 pub(super) fn prefetch_ahead(memory: Span, at: usize, prefetch: impl Fn(*const u8)) {
     if at + AHEAD + STRIP <= memory.bytes {
@@ -246,10 +251,10 @@ macro_rules! prefetch {
     };
 }
 prefetch!(
-    /// Asks for a strip that will be written.
+    /// Prefetches a strip that will be written, for ownership.
     prefetch_write, "prefetchw", "prfm pstl1keep"
 );
 prefetch!(
-    /// Asks for a strip that will be read.
+    /// Prefetches a strip that will be read.
     prefetch_read, "prefetcht0", "prfm pldl1keep"
 );

@@ -1,32 +1,33 @@
 //! Whether the communicator has failed, and how that makes using a peer's own buffer safe.
 //!
 //! A rank that fails returns from its call without waiting for its peers, and its buffer may then
-//! be changed or freed. So it first raises the verdict. A peer holds a lease for each chunk. The
-//! failing rank waits out those of its own process. Any other peer cannot fault and looks at the
-//! verdict afterwards, and the pages that it may be writing are taken out of its reach.
+//! be changed or freed. So it first raises the abort flag. A peer holds a lease for each chunk that
+//! it uses, and the failing rank waits out the leases of its own process. A peer in another process
+//! cannot fault, and checks the flag after the chunk; the pages that it may be writing are revoked.
 
 use super::atomic::{AtomicU32, Ordering, fence};
 
-/// Which rank failed first, plus one; or zero.
+/// The local rank that failed first, plus one; or zero while none has.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct AbortFlag(AtomicU32);
 
-/// Whether a rank is using its peers' buffers.
+/// A flag that says whether a rank is using its peers' buffers.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Lease(AtomicU32);
 
 impl AbortFlag {
-    /// Records that `rank` has failed, unless another has, after the stores that say why. It may
-    /// use its buffers again once it has seen every lease of its process free.
+    /// Records that `rank` has failed, unless another has. Call it after storing the abort reason.
+    /// The rank may use its buffers again once it has seen every lease of its process free.
     pub fn raise(&self, rank: usize) {
         let _ = self.0.compare_exchange(0, rank as u32 + 1, Ordering::Release, Ordering::Relaxed);
-        // With the fences in `Lease::hold`: a reader sees the verdict, or we see its lease; and
-        // one that sees our later writes sees the verdict too.
+        // This pairs with the fences in `Lease::hold`: a reader sees the flag, or we see its lease;
+        // and a reader that sees our later writes sees the flag too.
         fence(Ordering::SeqCst);
     }
 
+    /// Returns the rank that failed first. The acquire makes its abort reason visible.
     #[inline]
     pub fn failed_rank(&self) -> Option<usize> {
         (self.0.load(Ordering::Acquire) as usize).checked_sub(1)

@@ -1,10 +1,10 @@
-//! A failed rank's error in the few bytes that reach its peers.
+//! A failed rank's error, encoded in the few bytes that it can leave for its peers.
 
 use ccl_core::{Error, ErrorKind, codec};
 
 pub(crate) const MAX_BYTES: usize = 3968;
 
-/// The failure of `rank` as its peers will report it, shortened if need be.
+/// Encodes the failure of `rank` as its peers will report it, shortened if need be.
 pub(crate) fn encode(error: &Error, rank: usize) -> Vec<u8> {
     let error = error.seen_by_peers(rank);
     let shortened =
@@ -13,7 +13,8 @@ pub(crate) fn encode(error: &Error, rank: usize) -> Vec<u8> {
     whole.or_else(shortened).unwrap_or_default()
 }
 
-/// What `rank` said.
+/// Decodes the error that `rank` left. Bytes that do not decode still give an error that names the
+/// rank.
 pub(crate) fn decode(bytes: &[u8], rank: usize) -> Error {
     codec::decode(bytes).unwrap_or_else(|_| {
         Error::new(ErrorKind::PeerFailed, format!("rank {rank} failed")).with_ranks([rank])

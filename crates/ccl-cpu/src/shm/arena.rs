@@ -24,7 +24,8 @@ pub(crate) struct Arena {
     map: MmapRaw,
     /// A forked child must neither hand out nor discard the file's pages.
     owner: u32,
-    /// Whether the mapping is a child's, and so copy-on-write. It is set while there is one thread.
+    /// Whether the mapping is a forked child's, and so copy-on-write. It orders nothing, since it
+    /// is set while there is one thread.
     is_inherited: AtomicBool,
     free: Mutex<FreeList>,
     /// Offsets at which the mapping no longer shows the file. They are never handed out again.
@@ -32,7 +33,8 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
-    /// `None` if the process may not have one; its buffers are then ordinary memory.
+    /// Returns the process's arena, or `None` if it may not have one; its buffers are then ordinary
+    /// memory.
     pub fn get() -> Option<&'static Self> {
         extern "C" fn in_child() {
             if let Some(Some(arena)) = ARENA.get() {
@@ -51,17 +53,17 @@ impl Arena {
         self.file.address
     }
 
-    /// Zeroed pages, if there is room.
+    /// Allocates zeroed pages, if there is room.
     pub fn alloc(&self, bytes: usize) -> Option<NonNull<u8>> {
         let bytes = bytes.checked_next_multiple_of(sys::page_size()).filter(|_| self.is_ours())?;
         NonNull::new(self.map.as_mut_ptr().wrapping_add(lock(&self.free).take(bytes)?))
     }
 
-    /// Takes back `memory`, if it came from here.
+    /// Frees `memory` if it came from the arena, and returns whether it did.
     ///
     /// # Safety
     ///
-    /// It is a whole allocation, which is out of use.
+    /// `memory` is a whole allocation, which is out of use.
     pub unsafe fn free(&self, memory: Span) -> bool {
         let Some(offset) = self.position(memory) else { return false };
         let bytes = memory.bytes.next_multiple_of(sys::page_size());
@@ -75,7 +77,7 @@ impl Arena {
         true
     }
 
-    /// Where `memory` is in the file, if it is.
+    /// Returns the offset of `memory` in the file, if peers can reach it there.
     pub fn offset_of(&self, memory: Span) -> Option<usize> {
         let offset =
             self.position(memory).filter(|_| !self.is_inherited.load(Ordering::Relaxed))?;
@@ -83,11 +85,11 @@ impl Arena {
     }
 
     /// Replaces the whole pages of `memory`, if it is in the file, with zeros that no peer can reach.
-    /// Even if that fails, they are never offered or handed out again.
+    /// Even if that fails, they are never shared or handed out again.
     ///
     /// # Safety
     ///
-    /// It may be written.
+    /// `memory` may be written.
     pub unsafe fn detach(&self, memory: Span) -> io::Result<()> {
         let (Some(offset), page) = (self.position(memory), sys::page_size()) else {
             return Ok(());
@@ -151,7 +153,7 @@ impl Arena {
 pub(crate) struct PeerArena(MmapRaw);
 
 impl PeerArena {
-    /// Maps it, unless another communicator has.
+    /// Maps the arena at `address`, or shares the mapping that another communicator has made.
     pub fn open(address: &FileAddress) -> io::Result<Arc<Self>> {
         static OPEN: Mutex<BTreeMap<u64, Weak<PeerArena>>> = Mutex::new(BTreeMap::new());
         let mut open = lock(&OPEN);
@@ -164,7 +166,7 @@ impl PeerArena {
         Ok(arena)
     }
 
-    /// The address here of that part of it, if it has one.
+    /// Returns this process's address of `bytes` at `offset`, if they lie within the arena.
     pub fn locate(&self, offset: usize, bytes: usize) -> Option<*const u8> {
         (offset.checked_add(bytes)? <= self.0.len()).then(|| self.0.as_ptr().wrapping_add(offset))
     }

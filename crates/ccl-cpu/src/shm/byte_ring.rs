@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::atomic::{AtomicU64, Ordering};
 
-/// How many bytes have ever been written, and read. Each has one writer, and its own cache lines.
+/// The counts of the bytes ever written and read. Each count has one writer, and its own cache
+/// lines.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct ByteRing {
@@ -17,7 +18,7 @@ pub(crate) struct ByteRing {
 struct Counter(AtomicU64);
 
 impl ByteRing {
-    /// For the sender: the next stretch, perhaps empty, of a buffer of `capacity` that it may fill.
+    /// Returns the next range, perhaps empty, that the sender may fill in a buffer of `capacity`.
     pub fn writable(&self, capacity: usize) -> Range<usize> {
         let written = self.written.0.load(Ordering::Relaxed);
         // Acquire: the receiver has finished with what it has counted.
@@ -25,19 +26,19 @@ impl ByteRing {
         contiguous(written, capacity - unread as usize, capacity)
     }
 
-    /// For the receiver: the next stretch, perhaps empty, that holds data.
+    /// Returns the next range, perhaps empty, that holds data for the receiver.
     pub fn readable(&self, capacity: usize) -> Range<usize> {
         let read = self.read.0.load(Ordering::Relaxed);
         // Acquire: the sender has filled what it has counted.
         contiguous(read, (self.written.0.load(Ordering::Acquire) - read) as usize, capacity)
     }
 
-    /// Hands the first `bytes` of the writable stretch to the receiver.
+    /// Hands the first `bytes` of the writable range to the receiver.
     pub fn produce(&self, bytes: usize) {
         self.written.advance(bytes);
     }
 
-    /// Hands the first `bytes` of the readable stretch back to the sender.
+    /// Hands the first `bytes` of the readable range back to the sender.
     pub fn consume(&self, bytes: usize) {
         self.read.advance(bytes);
     }
@@ -45,6 +46,7 @@ impl ByteRing {
 
 impl Counter {
     fn advance(&self, bytes: usize) {
+        // Release: pairs with the acquire in `writable` or `readable`.
         self.0.store(self.0.load(Ordering::Relaxed) + bytes as u64, Ordering::Release);
     }
 }

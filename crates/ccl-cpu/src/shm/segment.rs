@@ -13,21 +13,21 @@ use super::abort_reason;
 use super::byte_ring::ByteRing;
 use super::slot_ring::SlotHead;
 
-/// The payload of a slot. A chunk of this size stays in a core's second-level cache.
+/// The most bytes in a slot's payload. A chunk of this size stays in a core's second-level cache.
 pub(crate) const SLOT_BYTES: usize = 256 << 10;
 
-/// A payload up to this size shares its cache line with the post.
+/// A payload up to this size shares its cache line with the slot's head.
 pub(crate) const INLINE_BYTES: usize = 32;
-/// Two cache lines, since neighbours are fetched together.
+/// The size of two cache lines, since neighbouring lines are fetched together.
 const LINE: usize = 128;
-/// The rings from one rank to another.
+/// How many byte streams go from one rank to another.
 pub(crate) const CHANNELS: usize = 2;
 
 /// What a rank tells the others outside of calls.
 #[repr(C, align(128))]
 pub(crate) struct RankState {
     pub lease: Lease,
-    /// Its encoded error, which the verdict orders.
+    /// The length of the rank's encoded error. The abort flag orders it and the bytes.
     length: AtomicUsize,
     abort_reason: [AtomicU8; abort_reason::MAX_BYTES],
 }
@@ -73,19 +73,19 @@ impl Segment {
 
     #[inline]
     pub fn abort_flag(&self) -> &AbortFlag {
-        // SAFETY: the first line is the verdict's.
+        // SAFETY: the first line is the abort flag's.
         unsafe { &*self.at(0).cast() }
     }
 
     #[inline]
     pub fn notifiers(&self) -> &[Notifier] {
-        // SAFETY: the layout has a bell for each rank there.
+        // SAFETY: the layout has a notifier for each rank there.
         unsafe { std::slice::from_raw_parts(self.at(LINE).cast(), self.layout.ranks) }
     }
 
     #[inline]
     pub fn rank_states(&self) -> &[RankState] {
-        // SAFETY: the layout has a seat for each rank there.
+        // SAFETY: the layout has a `RankState` for each rank there.
         unsafe {
             std::slice::from_raw_parts(self.at(self.layout.rank_states).cast(), self.layout.ranks)
         }
@@ -93,11 +93,11 @@ impl Segment {
 
     #[inline]
     pub fn head(&self, slot: usize) -> &SlotHead {
-        // SAFETY: a slot starts with its post.
+        // SAFETY: a slot starts with its head.
         unsafe { &*self.slot(slot).cast() }
     }
 
-    /// Where `slot` keeps a payload of `bytes`.
+    /// Returns where `slot` keeps a payload of `bytes`.
     #[inline]
     pub fn payload(&self, slot: usize, bytes: usize) -> Span {
         assert!(bytes <= SLOT_BYTES);
@@ -105,7 +105,7 @@ impl Segment {
         Span { ptr: self.slot(slot).wrapping_add(offset), bytes }
     }
 
-    /// The queue from one seat to another, and its buffer.
+    /// Returns the ring from one local rank to another, and its buffer.
     pub fn ring(&self, from: usize, to: usize, channel: usize) -> (&ByteRing, Span) {
         let Layout { ranks, rings, ring_bytes, .. } = self.layout;
         assert!(from < ranks && to < ranks && channel < CHANNELS);
@@ -129,7 +129,7 @@ impl Segment {
 }
 
 impl RankState {
-    /// Leaves an encoded error for the peers. Called once, before raising the verdict.
+    /// Leaves an encoded error for the peers. Call it once, before raising the abort flag.
     pub fn set_abort_reason(&self, bytes: &[u8]) {
         for (cell, &byte) in self.abort_reason.iter().zip(bytes) {
             cell.store(byte, Ordering::Relaxed);

@@ -1,12 +1,13 @@
-//! Rounds, of which every collective is made: each rank fills a slot, posts it, waits until all
-//! have posted, and reads theirs. It may answer in a peer's slot, until it posts again.
+//! The rounds of which every collective on one host is made. Each rank fills a slot, posts it,
+//! waits until all have posted, and reads their slots. Until it posts again, it may write a result
+//! into a peer's slot.
 //!
 //! Nothing is acknowledged. A rank posts a round only after reading the one before, so whoever has
 //! seen all of round `k` posted knows that the slots of round `k - 1` are free.
 
 use super::atomic::{AtomicU32, AtomicU64, Ordering};
 
-/// What a rank says it is doing. All ranks' must be equal, in every round.
+/// The description of a rank's call. The headers of all ranks must be equal, in every round.
 pub(crate) type Header = [u64; 3];
 
 /// The start of a slot.
@@ -18,17 +19,19 @@ pub(crate) struct SlotHead {
     header: [AtomicU64; 3],
 }
 
-/// One rank's place in the sequence of rounds.
+/// One rank's position in the sequence of rounds, which decides the slots that it uses.
 #[derive(Clone, Copy)]
 pub(crate) struct SlotRing {
     rank: usize,
     ranks: usize,
-    /// The round that it last posted. It wraps, and is only compared with its two predecessors.
+    /// The round that the rank last posted. It wraps, and is only compared with its two
+    /// predecessors.
     round: u32,
 }
 
 impl SlotHead {
-    /// Whether it has this `header`, once a board [has](SlotRing::is_posted) it.
+    /// Returns whether the slot has this `header`. Ask only once the slot [is
+    /// posted](SlotRing::is_posted).
     #[inline]
     pub fn matches(&self, header: &Header) -> bool {
         self.header.iter().zip(header).all(|(word, &value)| word.load(Ordering::Relaxed) == value)
@@ -36,19 +39,19 @@ impl SlotHead {
 }
 
 impl SlotRing {
-    /// For slots whose last `round` was this one. That of zeroed slots is 0.
+    /// Starts on slots whose last round was `round`, which is 0 for zeroed slots.
     pub fn new(rank: usize, ranks: usize, round: u32) -> Self {
         Self { rank, ranks, round }
     }
 
-    /// The slot, of `2 × ranks`, that this rank may fill once it has read the last round. With two
-    /// ranks that is the very slot that it read.
+    /// Returns the slot, of `2 × ranks`, that this rank may fill once it has read the last round.
+    /// With two ranks that is the very slot that it read.
     #[inline]
     pub fn next_slot(&self) -> usize {
         self.slot(self.rank, self.round.wrapping_add(1))
     }
 
-    /// The slot that holds `rank`'s part of the round last posted.
+    /// Returns the slot that holds `rank`'s part of the round last posted.
     #[inline]
     pub fn slot_of(&self, rank: usize) -> usize {
         self.slot(rank, self.round)
@@ -64,10 +67,10 @@ impl SlotRing {
         head.round.store(self.round, Ordering::Release);
     }
 
-    /// Whether a peer's `head` is of the round that this rank has posted.
+    /// Returns whether a peer's `head` is of the round that this rank has posted.
     ///
-    /// Posting rings no bell, which would stall on the store. Instead, whoever finds the round
-    /// complete rings them all; the last to post always does.
+    /// Posting notifies nobody, since that would stall on the store. Instead, whoever finds the
+    /// round complete notifies all ranks; the last to post always finds it so.
     #[inline]
     pub fn is_posted(&self, head: &SlotHead) -> bool {
         head.round.load(Ordering::Acquire) == self.round

@@ -10,7 +10,7 @@ use super::{Latch, StreamThread};
 /// One stream's part in a capture.
 #[derive(Clone)]
 pub(crate) struct Branch {
-    /// `None` once the capture has ended.
+    /// The work captured so far, or `None` once the capture has ended.
     plan: Arc<Mutex<Option<Plan>>>,
     index: usize,
 }
@@ -27,6 +27,7 @@ struct Plan {
     latches: usize,
 }
 
+/// One thing that a branch does: run work, open a latch, or wait for a latch.
 enum Node {
     Run(Box<dyn Fn() + Send + Sync>),
     Open(usize),
@@ -34,13 +35,13 @@ enum Node {
 }
 
 impl Branch {
-    /// The first branch of a new capture.
+    /// Begins a capture, and returns its first branch.
     pub fn begin() -> Self {
         let plan = Plan { branches: vec![Vec::new()], latches: 0 };
         Self { plan: Arc::new(Mutex::new(Some(plan))), index: 0 }
     }
 
-    /// Another branch of this capture.
+    /// Adds another branch to this capture.
     pub fn fork(&self) -> Result<Self> {
         self.edit(|plan| {
             plan.branches.push(Vec::new());
@@ -56,7 +57,7 @@ impl Branch {
         self.edit(|plan| plan.branches[self.index].push(Node::Run(Box::new(work))))
     }
 
-    /// The number of a latch that opens when a launch has got this far.
+    /// Adds a latch that opens when a launch has got this far, and returns its number.
     pub fn record(&self) -> Result<usize> {
         self.edit(|plan| {
             plan.branches[self.index].push(Node::Open(plan.latches));

@@ -16,7 +16,7 @@ pub(crate) use graph::{Branch, Graph};
 /// What a [`RawStream`] points to. Once it is dropped, the thread finishes the queue and ends.
 pub(crate) struct StreamThread {
     queue: Sender<Box<dyn FnOnce() + Send>>,
-    /// Its part in the last capture that it was in.
+    /// The stream's branch of the last capture that it was in.
     branch: Mutex<Option<Branch>>,
 }
 
@@ -30,18 +30,18 @@ impl StreamThread {
         Ok(Self { queue: sender, branch: Mutex::default() })
     }
 
-    /// The worker of `stream`, unless that is the null stream.
+    /// Returns the thread of `stream`, unless that is the null stream.
     pub unsafe fn of<'a>(stream: RawStream) -> Option<&'a Self> {
         // SAFETY: the module's contract.
         unsafe { stream.0.cast::<Self>().as_ref() }
     }
 
-    /// Runs `work`, which does not unwind, in its turn.
+    /// Queues `work`, which does not unwind.
     pub fn queue(&self, work: Box<dyn FnOnce() + Send>) {
         self.queue.send(work).expect("the thread outlives its queue");
     }
 
-    /// Its part in the capture that it is in.
+    /// Returns the stream's branch of a capture, if it is being captured.
     pub fn branch(&self) -> Option<Branch> {
         let mut branch = lock(&self.branch);
         branch.take_if(|branch| !branch.is_open());
@@ -53,7 +53,7 @@ impl StreamThread {
     }
 }
 
-/// Opens once, when a stream reaches it.
+/// A flag that opens once, when a stream reaches it, and that threads can wait for.
 #[derive(Default)]
 pub(crate) struct Latch {
     opened_at: Mutex<Option<Instant>>,
@@ -66,7 +66,7 @@ impl Latch {
         self.opened.notify_all();
     }
 
-    /// Waits until it opens, which it does when the work before it ends.
+    /// Waits until the latch opens, which it does when the work before it ends.
     pub fn wait_forever(&self) {
         while self.wait(Duration::MAX).is_none() {}
     }
@@ -87,7 +87,7 @@ pub(crate) enum StreamPoint {
 }
 
 impl StreamPoint {
-    /// When it was reached, if that is within `timeout`.
+    /// Waits at most `timeout` for the point to be reached, and returns when it was.
     pub fn wait(&self, timeout: Duration) -> Result<Option<Instant>> {
         match self {
             Self::Reached(at) => Ok(Some(*at)),
@@ -97,7 +97,7 @@ impl StreamPoint {
     }
 }
 
-/// Runs `work`, which does not unwind, in its turn; in a capture, at every launch.
+/// Runs `work`, which does not unwind, in stream order. In a capture it runs at every launch.
 pub(crate) unsafe fn run_on(
     stream: RawStream,
     work: impl Fn() + Send + Sync + 'static,
@@ -111,7 +111,7 @@ pub(crate) unsafe fn run_on(
     Ok(())
 }
 
-/// The end of the work now on `stream`.
+/// Returns the point at the end of the work that is now on `stream`.
 pub(crate) unsafe fn record(stream: RawStream) -> Result<StreamPoint> {
     // SAFETY: the module's contract.
     let Some(thread) = (unsafe { StreamThread::of(stream) }) else {
@@ -148,8 +148,9 @@ pub(crate) unsafe fn stream_wait(stream: RawStream, point: StreamPoint) -> Resul
     }
 }
 
-/// Runs `work` once, in its turn on all of `streams`, of which only the first may be null. Its
-/// result is returned only then; the calling thread waits up to `timeout` for the other streams.
+/// Runs `work` once, after the earlier work of all `streams` and before their later work. Only the
+/// first may be the null stream. In that case the calling thread waits up to `timeout` for the
+/// others, runs `work`, and returns its result; otherwise the result is dropped.
 pub(crate) unsafe fn run_on_all(
     streams: &[RawStream],
     timeout: Duration,

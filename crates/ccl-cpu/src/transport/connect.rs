@@ -1,4 +1,4 @@
-//! Set-up: finds out by trying which ranks can share memory, and joins the others by TCP.
+//! The bootstrap: it finds out by trying which ranks can share memory, and joins the others by TCP.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Once};
@@ -14,6 +14,7 @@ use crate::host_memory::{HostId, HostMemory};
 use crate::shm::{CHANNELS, Notifier, Segment};
 use crate::sys;
 
+/// What each rank tells the others at the start of the bootstrap.
 #[derive(Serialize, Deserialize)]
 struct PeerInfo {
     host: HostId,
@@ -21,6 +22,7 @@ struct PeerInfo {
     process: ProcessInfo,
 }
 
+/// Connects this rank to its peers. Every rank calls it.
 pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Comm> {
     let (rank, world) = (rendezvous.rank(), rendezvous.world_size());
     let ranks = rendezvous.all_gather(&PeerInfo {
@@ -69,7 +71,7 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Comm
     })
 }
 
-/// Gives the ranks of each host a segment, and finds the route to every rank.
+/// Gives the ranks of each host a segment, and finds the path to every rank.
 fn share_memory(
     ranks: &[PeerInfo],
     rendezvous: &mut Rendezvous,

@@ -1,8 +1,9 @@
-//! One rank's end of a communicator: what it shares with its peers, and how its waits end.
+//! How a rank reaches its peers: through a shared-memory segment on its own host, and otherwise
+//! through a [`Transport`]. Also how its waits end when a rank fails. No algorithm is known here.
 
 mod connect;
 mod peer_memory;
-mod pipe;
+pub(crate) mod pipe;
 mod wait;
 
 use std::future::poll_fn;
@@ -15,22 +16,23 @@ use ccl_net::Transport;
 
 pub(crate) use connect::connect;
 pub(crate) use peer_memory::{BufferHandle, PeerBuffer, PeerMemory};
-pub(crate) use pipe::Channel;
 use pipe::PeerPath;
 pub(crate) use wait::Waiter;
 
 use crate::shm::{Notifier, Segment, abort_reason};
 
+/// One rank's connections to the other ranks of a communicator.
 pub(crate) struct Comm {
     name: String,
     pub rank: usize,
     pub world: usize,
     pub health: Arc<Health>,
+    /// How each rank is reached.
     paths: Box<[PeerPath]>,
     pub segment: Arc<Segment>,
-    /// This rank's place in the segment. If all ranks are there, each one's is its rank.
+    /// This rank's index in the segment. If all ranks are in the segment, it equals `rank`.
     local_rank: usize,
-    /// The wires to the ranks that are not, if there are any.
+    /// The connections to the ranks outside the segment, if there are any.
     net: Option<Box<dyn Transport>>,
     /// Whether the host's ranks outnumber their cores, so that spinning only delays the others.
     pub oversubscribed: bool,
@@ -42,27 +44,20 @@ pub(crate) struct Comm {
 }
 
 impl Comm {
-    fn notifier(&self) -> &Notifier {
-        &self.segment.notifiers()[self.local_rank]
-    }
-
-    fn net(&self) -> &dyn Transport {
-        self.net.as_deref().expect("a peer outside the segment has a transport")
-    }
-
     /// Returns whether all ranks share this rank's segment.
     pub fn is_on_one_host(&self) -> bool {
         self.net.is_none()
     }
 
-    /// The other ranks, starting after this one, so that not all begin with the same.
+    /// Returns the other ranks, starting after this one, so that not all ranks begin with the same
+    /// peer.
     #[inline]
     pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
         (self.rank + 1..self.world).chain(0..self.rank)
     }
 
-    /// Waits until `ready` gives a value, or the communicator fails. `awaited` lists the ranks that
-    /// it is waiting for just now.
+    /// Waits until `ready` returns a value, or the communicator fails. `awaited` says whether the
+    /// wait depends on a given rank just now.
     #[inline]
     pub fn until<T>(
         &self,
@@ -90,64 +85,25 @@ impl Comm {
         })
     }
 
-    /// The failure of this rank or of a peer, if there is one.
+    /// Returns an error if this rank, or a rank of its segment, has failed.
     pub fn check(&self) -> Result<()> {
         self.health.check()?;
         let Some(local_rank) = self.segment.abort_flag().failed_rank() else { return Ok(()) };
         let rank = self.paths.iter().position(|&path| path == PeerPath::Shm(local_rank));
-        Err(abort_reason::decode(
-            &self.segment.rank_states()[local_rank].abort_reason(),
-            rank.unwrap_or(local_rank),
-        ))
+        let reason = self.segment.rank_states()[local_rank].abort_reason();
+        Err(abort_reason::decode(&reason, rank.unwrap_or(local_rank)))
     }
 
     /// Fails the communicator, and returns its first error once no thread uses this rank's buffers.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
         let error = self.health.fail(error);
-        // The listener may be running on another thread, and not have got this far.
+        // The failure listener may be running on another thread, and not have published it yet.
         self.publish_failure(&error);
         while self.is_leased(true) {
             std::thread::yield_now();
         }
         error
-    }
-
-    /// Runs `work` on the peers' buffers, unless a rank has failed before it ends.
-    pub fn leased<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        let done =
-            self.segment.rank_states()[self.local_rank].lease.hold(self.segment.abort_flag(), work);
-        done.ok_or_else(|| self.check().expect_err("a verdict is never withdrawn"))
-    }
-
-    /// Whether a peer holds its lease, of those that are `threads` of this process or of the others.
-    pub fn is_leased(&self, threads: bool) -> bool {
-        let holds = |peer: usize| {
-            self.peer_memory.is_thread(peer) == threads
-                && !self.segment.rank_states()[peer].lease.is_free()
-        };
-        self.is_on_one_host() && self.peers().any(holds)
-    }
-
-    /// `all_reduce #42 on "tp"`.
-    pub fn describe(&self, call: &Call) -> String {
-        format!("{} #{} on {:?}", call.op.signature.kind, call.seq, self.name)
-    }
-
-    fn check_peers(&self, call: &Call, awaited: &impl Fn(usize) -> bool) -> Result<()> {
-        let absent = |rank| Some((rank, self.absence(rank)?)).filter(|_| awaited(rank));
-        let gone = self.peers().filter_map(absent).min_by_key(|&(_, how)| how == Absence::Left);
-        // After the look at who has gone, since a rank that fails says so before it goes.
-        self.check()?;
-        gone.map_or(Ok(()), |(rank, how)| Err(how.error(&self.describe(call), &[rank])))
-    }
-
-    /// How `rank` went, once all that it sent has been read.
-    fn absence(&self, rank: usize) -> Option<Absence> {
-        self.health.absence(rank).filter(|_| match self.paths[rank] {
-            PeerPath::Shm(_) => true,
-            PeerPath::Net(index) => self.net().is_closed(index),
-        })
     }
 
     /// Tells the host's ranks that this rank has failed with `error`, and wakes them all.
@@ -163,5 +119,52 @@ impl Comm {
     /// Wakes this rank's sleeping threads, so that they check on their peers.
     pub fn wake(&self) {
         Notifier::notify_all([self.notifier()]);
+    }
+
+    /// Runs `work` on the peers' buffers, unless a rank has failed before it ends.
+    pub fn leased<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        let lease = &self.segment.rank_states()[self.local_rank].lease;
+        let done = lease.hold(self.segment.abort_flag(), work);
+        done.ok_or_else(|| self.check().expect_err("the abort flag is never cleared"))
+    }
+
+    /// Returns whether a peer holds its lease: one in this process if `threads`, and otherwise one
+    /// in another process.
+    pub fn is_leased(&self, threads: bool) -> bool {
+        let holds = |peer: usize| {
+            self.peer_memory.is_thread(peer) == threads
+                && !self.segment.rank_states()[peer].lease.is_free()
+        };
+        self.is_on_one_host() && self.peers().any(holds)
+    }
+
+    /// Names `call` for an error message: `all_reduce #42 on "tp"`.
+    pub fn describe(&self, call: &Call) -> String {
+        format!("{} #{} on {:?}", call.op.signature.kind, call.seq, self.name)
+    }
+
+    /// Returns an error if a rank has failed, or if an `awaited` rank has gone.
+    fn check_peers(&self, call: &Call, awaited: &impl Fn(usize) -> bool) -> Result<()> {
+        let absent = |rank| Some((rank, self.absence(rank)?)).filter(|_| awaited(rank));
+        let gone = self.peers().filter_map(absent).min_by_key(|&(_, how)| how == Absence::Left);
+        // This comes second, since a rank that fails says so before it goes.
+        self.check()?;
+        gone.map_or(Ok(()), |(rank, how)| Err(how.error(&self.describe(call), &[rank])))
+    }
+
+    /// Returns how `rank` went, if it has gone and all that it sent has been read.
+    fn absence(&self, rank: usize) -> Option<Absence> {
+        self.health.absence(rank).filter(|_| match self.paths[rank] {
+            PeerPath::Shm(_) => true,
+            PeerPath::Net(index) => self.net().is_closed(index),
+        })
+    }
+
+    fn notifier(&self) -> &Notifier {
+        &self.segment.notifiers()[self.local_rank]
+    }
+
+    fn net(&self) -> &dyn Transport {
+        self.net.as_deref().expect("a peer outside the segment has a transport")
     }
 }

@@ -10,15 +10,16 @@ use crate::reduce::StripCopy;
 use crate::shm::{Arena, PeerArena};
 use crate::sys::{self, FileAddress};
 
-/// From this many bytes for each peer, the kernel's one copy beats two of ours in an all-to-all among
-/// more than two ranks. Elsewhere staging is as fast, or a fold would have to copy first.
+/// From this many bytes for each peer, the kernel's one copy beats two of ours in an all-to-all
+/// among more than two ranks. Elsewhere staging is as fast, or a reduction would have to copy
+/// first.
 const KERNEL_COPY_FROM: usize = 32 << 10;
 
-/// What a process tells its peers, so that they can try to read it.
+/// What a process tells its peers, so that they can try to read its memory.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct ProcessInfo {
     pid: u32,
-    /// A random number, and where the process keeps it.
+    /// A random number, which the process keeps at `address`.
     token: u64,
     address: usize,
     arena: Option<FileAddress>,
@@ -34,7 +35,7 @@ impl ProcessInfo {
     }
 }
 
-/// The ways in which a rank can read all its peers; once agreed, in which all ranks can.
+/// The methods by which a rank can read the memory of all its peers.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct AccessMethods {
     threads: bool,
@@ -42,7 +43,7 @@ pub(crate) struct AccessMethods {
     kernel: bool,
 }
 
-/// This rank's ways into its peers' memory.
+/// This rank's access to its peers' memory.
 pub(crate) struct PeerMemory {
     rank: usize,
     peers: Vec<Peer>,
@@ -55,13 +56,14 @@ struct Peer {
     arena: Option<Arc<PeerArena>>,
 }
 
-/// How a rank lets its peers read one buffer.
+/// What a rank posts to let its peers read one of its buffers.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct BufferHandle {
     method: u32,
-    /// 1 if peers may write it too, as it is in the rank's arena. A bool would put padding in
-    /// the slot, and Valgrind would take what a peer writes there later for uninitialised.
+    /// This is 1 if peers may also write the buffer, as it is in the rank's arena. A bool would put
+    /// padding in the slot, and Valgrind would take what a peer writes there later for
+    /// uninitialised.
     writable: u32,
     /// An address in the rank's process, or an offset in its arena.
     location: usize,
@@ -82,7 +84,7 @@ pub(crate) struct PeerBuffer {
 }
 
 impl PeerMemory {
-    /// Tries every way on every peer, if there are any `processes`.
+    /// Tries every method of access on each of `processes`.
     pub fn probe(processes: &[ProcessInfo], rank: usize) -> Self {
         let peer = |process: &ProcessInfo| {
             let is_thread =
@@ -112,7 +114,7 @@ impl PeerMemory {
         self.methods
     }
 
-    /// Keeps to the ways that work for every rank.
+    /// Keeps only the methods that work for every rank.
     pub fn agree(&mut self, all: impl Iterator<Item = AccessMethods>) {
         for rank in all {
             self.methods.threads &= rank.threads;
@@ -123,12 +125,12 @@ impl PeerMemory {
         tracing::debug!(self.rank, threads, arenas, kernel, "direct reads");
     }
 
-    /// Whether `peer`, on this host, is in this process.
+    /// Returns whether `peer`, which is on this host, is a thread of this process.
     pub fn is_thread(&self, peer: usize) -> bool {
         self.peers[peer].is_thread
     }
 
-    /// How the peers may read this rank's input and output, as far as they need to.
+    /// Returns handles to this rank's input and output, as far as the peers need them.
     pub(crate) fn export(&self, op: &Op) -> [BufferHandle; 2] {
         let (kind, world) = (op.signature.kind, self.peers.len());
         let suits_kernel = matches!(kind, OpKind::AllToAll | OpKind::AllToAllV)
@@ -157,14 +159,17 @@ impl PeerMemory {
         }
     }
 
-    /// Where to read what `rank` offered; `own` if it is this rank.
+    /// Finds the buffer of the `handle` that `rank` posted. For this rank itself, that is `own`.
     pub(crate) fn locate(&self, rank: usize, handle: BufferHandle, own: Span) -> PeerBuffer {
         let peer = &self.peers[rank];
         let (address, pid) = match (handle.method, &peer.arena) {
             _ if rank == self.rank => (own.ptr.expose_provenance(), None),
             (BY_ARENA, Some(arena)) => {
                 let location = arena.locate(handle.location, handle.bytes);
-                (location.expect("a peer offers memory inside its arena").expose_provenance(), None)
+                (
+                    location.expect("a peer exports memory inside its arena").expose_provenance(),
+                    None,
+                )
             }
             (BY_KERNEL, _) => (handle.location, Some(peer.pid)),
             _ => (handle.location, None),
@@ -188,7 +193,7 @@ impl PeerBuffer {
         Self { address: self.address.wrapping_add(bytes), ..self }
     }
 
-    /// The address here, of a source that was offered for a reduction.
+    /// Returns the buffer's address in this process. A reduction's buffers always have one.
     #[inline]
     pub fn as_ptr(self) -> *const u8 {
         debug_assert!(self.pid.is_none());
@@ -199,7 +204,7 @@ impl PeerBuffer {
     ///
     /// # Safety
     ///
-    /// `to` may be written, the source is as long, and this rank holds its lease.
+    /// `to` may be written, the buffer is as long, and this rank holds its lease.
     pub unsafe fn read(self, to: Span, bytes: usize) -> std::io::Result<()> {
         // SAFETY: the caller's contract.
         unsafe {

@@ -1,4 +1,4 @@
-//! Byte streams between two ranks, through shared memory or TCP. Nothing here waits.
+//! Byte streams between two ranks, through shared memory or the network. Nothing here waits.
 
 use std::io::IoSlice;
 
@@ -10,8 +10,8 @@ use super::wait::Waiter;
 use crate::shm::Notifier;
 use crate::span::{bytes, copy};
 
-/// Each pair of ranks has two streams each way, so that messages and collectives never queue
-/// behind each other.
+/// One of the two streams each way between a pair of ranks. With two, point-to-point calls and
+/// collectives never queue behind each other.
 #[derive(Clone, Copy)]
 pub(crate) enum Channel {
     Collectives,
@@ -21,99 +21,96 @@ pub(crate) enum Channel {
 /// How a rank is reached.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum PeerPath {
-    /// It has this seat in our segment.
+    /// The rank has this index in our shared-memory segment.
     Shm(usize),
-    /// It is at the end of this wire.
+    /// The rank has this index among the peers of our network transport.
     Net(usize),
 }
 
-/// The most that goes through a ring before the other end is told, so that both work at once.
+/// The most bytes that go into a ring before the other end is told, so that both work at once.
 const PIECE: usize = 32 << 10;
 
-impl Comm {
-    /// Sends as much of `parts` as fits now, and takes it off them. Returns whether any did.
-    ///
-    /// # Safety
-    ///
-    /// `parts` may be read, and no other thread writes to this peer on this channel.
-    pub unsafe fn write(
-        &self,
-        waiter: &Waiter,
-        peer: usize,
-        channel: Channel,
-        parts: &mut [Span; 2],
-    ) -> bool {
-        let sent = match self.paths[peer] {
-            PeerPath::Shm(local_rank) => {
-                let (ring, buffer) =
-                    self.segment.ring(self.local_rank, local_rank, channel as usize);
-                let (room, mut filled) = (buffer.part(ring.writable(buffer.bytes)), 0);
-                for part in *parts {
-                    let end = room.bytes.min(PIECE).min(filled + part.bytes);
-                    // SAFETY: the part may be read, and that stretch of the ring is the sender's.
-                    unsafe { copy(part.ptr, room.part(filled..end)) };
-                    filled = end;
-                }
-                if filled > 0 {
-                    ring.produce(filled);
-                    Notifier::notify_all([&self.segment.notifiers()[local_rank]]);
-                }
-                filled
+/// Sends as much of `parts` as fits now, and advances `parts` past it. Returns whether any byte
+/// went.
+///
+/// # Safety
+///
+/// `parts` may be read, and no other thread writes to this peer on this channel.
+pub(crate) unsafe fn write(
+    comm: &Comm,
+    waiter: &Waiter,
+    peer: usize,
+    channel: Channel,
+    parts: &mut [Span; 2],
+) -> bool {
+    let sent = match comm.paths[peer] {
+        PeerPath::Shm(local_rank) => {
+            let (ring, buffer) = comm.segment.ring(comm.local_rank, local_rank, channel as usize);
+            let (room, mut filled) = (buffer.part(ring.writable(buffer.bytes)), 0);
+            for part in *parts {
+                let end = room.bytes.min(PIECE).min(filled + part.bytes);
+                // SAFETY: the part may be read, and that range of the ring is the sender's.
+                unsafe { copy(part.ptr, room.part(filled..end)) };
+                filled = end;
             }
-            PeerPath::Net(index) => {
-                // SAFETY: the parts may be read.
-                let slices = parts.map(|part| IoSlice::new(unsafe { bytes(part) }));
-                let sent = self.net().send(index, channel as usize, &slices);
-                if sent == 0 && waiter.is_stalled() {
-                    self.net().wake_when(index, channel as usize, Ready::ToSend);
-                }
-                sent
+            if filled > 0 {
+                ring.produce(filled);
+                Notifier::notify_all([&comm.segment.notifiers()[local_rank]]);
             }
-        };
-        let first = sent.min(parts[0].bytes);
-        *parts = [rest(parts[0], first), rest(parts[1], sent - first)];
-        sent > 0
-    }
+            filled
+        }
+        PeerPath::Net(index) => {
+            // SAFETY: the parts may be read.
+            let slices = parts.map(|part| IoSlice::new(unsafe { bytes(part) }));
+            let sent = comm.net().send(index, channel as usize, &slices);
+            if sent == 0 && waiter.is_stalled() {
+                comm.net().wake_when(index, channel as usize, Ready::ToSend);
+            }
+            sent
+        }
+    };
+    let first = sent.min(parts[0].bytes);
+    *parts = [rest(parts[0], first), rest(parts[1], sent - first)];
+    sent > 0
+}
 
-    /// Fills as much of `to` as has arrived, and takes it off `to`. Returns whether any had.
-    ///
-    /// # Safety
-    ///
-    /// `to` is not empty and may be written, and no other thread reads this peer on this channel.
-    pub unsafe fn read(
-        &self,
-        waiter: &Waiter,
-        peer: usize,
-        channel: Channel,
-        to: &mut Span,
-    ) -> bool {
-        let received = match self.paths[peer] {
-            PeerPath::Shm(local_rank) => {
-                let (ring, buffer) =
-                    self.segment.ring(local_rank, self.local_rank, channel as usize);
-                let data = buffer.part(ring.readable(buffer.bytes));
-                let bytes = to.bytes.min(data.bytes).min(PIECE);
-                if bytes > 0 {
-                    // SAFETY: `to` may be written, and that stretch of the ring is the receiver's.
-                    unsafe { copy(data.ptr, to.part(0..bytes)) };
-                    ring.consume(bytes);
-                    Notifier::notify_all([&self.segment.notifiers()[local_rank]]);
-                }
-                bytes
+/// Fills as much of `to` as has arrived, and advances `to` past it. Returns whether any byte came.
+///
+/// # Safety
+///
+/// `to` is not empty and may be written, and no other thread reads this peer on this channel.
+pub(crate) unsafe fn read(
+    comm: &Comm,
+    waiter: &Waiter,
+    peer: usize,
+    channel: Channel,
+    to: &mut Span,
+) -> bool {
+    let received = match comm.paths[peer] {
+        PeerPath::Shm(local_rank) => {
+            let (ring, buffer) = comm.segment.ring(local_rank, comm.local_rank, channel as usize);
+            let data = buffer.part(ring.readable(buffer.bytes));
+            let bytes = to.bytes.min(data.bytes).min(PIECE);
+            if bytes > 0 {
+                // SAFETY: `to` may be written, and that range of the ring is the receiver's.
+                unsafe { copy(data.ptr, to.part(0..bytes)) };
+                ring.consume(bytes);
+                Notifier::notify_all([&comm.segment.notifiers()[local_rank]]);
             }
-            PeerPath::Net(index) => {
-                // SAFETY: `to` may be written.
-                let to = unsafe { std::slice::from_raw_parts_mut(to.ptr, to.bytes) };
-                let received = self.net().receive(index, channel as usize, to);
-                if received == 0 && waiter.is_stalled() {
-                    self.net().wake_when(index, channel as usize, Ready::ToReceive);
-                }
-                received
+            bytes
+        }
+        PeerPath::Net(index) => {
+            // SAFETY: `to` may be written.
+            let to = unsafe { std::slice::from_raw_parts_mut(to.ptr, to.bytes) };
+            let received = comm.net().receive(index, channel as usize, to);
+            if received == 0 && waiter.is_stalled() {
+                comm.net().wake_when(index, channel as usize, Ready::ToReceive);
             }
-        };
-        *to = rest(*to, received);
-        received > 0
-    }
+            received
+        }
+    };
+    *to = rest(*to, received);
+    received > 0
 }
 
 fn rest(span: Span, done: usize) -> Span {

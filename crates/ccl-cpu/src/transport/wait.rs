@@ -1,7 +1,7 @@
 //! Runs operations to their end on the calling thread: spinning, then yielding, then asleep.
 //!
 //! Operations are futures, so that those of a batch can take turns. Nothing wakes them: they are
-//! polled until they finish, and tell the [`Waiter`] when they get anywhere.
+//! polled until they finish, and tell the [`Waiter`] whenever they make progress.
 
 use std::cell::Cell;
 use std::pin::pin;
@@ -11,16 +11,17 @@ use std::time::{Duration, Instant};
 
 use super::Comm;
 
-/// Polls before the first yield, when every rank has a core: a few microseconds.
+/// How many polls precede the first yield, when every rank has a core: a few microseconds' worth.
 const SPINS: u32 = 200;
-/// Yields before the clock is read. After a switch of process, each page touched is a TLB miss.
+/// How many yields precede the first reading of the clock. After a switch of process, each page
+/// touched is a TLB miss.
 const UNTIMED_YIELDS: u32 = 4;
 /// How long to yield before sleeping. Waking a sleeper costs tens of microseconds.
 const YIELD_FOR: Duration = Duration::from_micros(500);
-/// The longest sleep of a batch that waits on more than one bell.
+/// The longest sleep of a batch that waits on more than one communicator.
 const MAX_BATCH_SLEEP: Duration = Duration::from_millis(10);
 
-/// What the operations being polled and the loop that polls them know of each other.
+/// The state that a polling loop shares with the operations that it polls.
 #[derive(Default)]
 pub(crate) struct Waiter {
     progressed: Cell<bool>,
@@ -35,8 +36,8 @@ impl Waiter {
         self.stalled.set(false);
     }
 
-    /// Whether the thread is about to sleep. From then on an operation
-    /// looks for trouble, and whatever it waits for must ring the bell.
+    /// Returns whether the thread is about to sleep. From then on an operation checks for failed
+    /// peers, and must make sure that whatever it waits for will notify the thread.
     #[inline]
     pub fn is_stalled(&self) -> bool {
         self.stalled.get()
@@ -49,8 +50,8 @@ impl Waiter {
         self.drive(comm, true, || work.as_mut().poll(&mut context))
     }
 
-    /// Calls `poll` until it is ready. `comm` is the communicator whose bell to sleep on; `alone`
-    /// says that there is no other to wait for.
+    /// Calls `poll` until it is ready. The thread sleeps on the notifier of `comm`; `alone` says
+    /// that it waits for no other communicator.
     #[inline]
     pub fn drive<T>(&self, comm: &Comm, alone: bool, mut poll: impl FnMut() -> Poll<T>) -> T {
         let spins = if comm.oversubscribed { 0 } else { SPINS };
@@ -78,7 +79,7 @@ impl Waiter {
                 continue;
             }
             if let Some(wait_key) = wait_key.take() {
-                // A deadline that passes fails the communicator, which rings the bell.
+                // A deadline that passes fails the communicator, which notifies this thread.
                 comm.notifier().wait(
                     wait_key,
                     if alone { Duration::MAX } else { MAX_BATCH_SLEEP.min(stalled / 8) },

@@ -30,7 +30,7 @@ fn model<S: 'static>(ranks: usize, preemptions: usize, make: fn() -> S, rank_mai
     });
 }
 
-/// The waiter's loop, without its spinning.
+/// Waits as the real waiter does, but without its spinning.
 fn until<T>(notifier: &Notifier, mut ready: impl FnMut() -> Option<T>) -> T {
     let mut wait_key = None;
     loop {
@@ -49,7 +49,7 @@ struct Slots {
 }
 
 impl Slots {
-    /// For `THREADS` ranks that take part, with the slots laid out as for `RANKS`.
+    /// Makes the slots for `THREADS` ranks that take part, laid out as for `RANKS`.
     fn new<const THREADS: usize, const RANKS: usize>() -> Self {
         fn many<T: Default>(count: usize) -> Vec<T> {
             (0..count).map(|_| T::default()).collect()
@@ -78,7 +78,8 @@ impl Slots {
         (0..self.notifiers.len()).filter(move |&peer| peer != rank)
     }
 
-    /// With `ANSWERS`, a rank overwrites each payload that it has read.
+    /// Runs the rounds of `rank`. With `ANSWERS`, the rank overwrites each payload that it has
+    /// read.
     fn rounds<const ROUNDS: u64, const ANSWERS: bool>(&self, rank: usize) {
         let mut slot_ring = SlotRing::new(rank, self.heads.len() / 2, START);
         // SAFETY: loom checks that the protocol makes this access exclusive.

@@ -36,13 +36,13 @@ impl Connection {
         Self { token, stream, decoder: Decoder::default(), input, output, sent: 0 }
     }
 
-    /// The memory that it holds.
+    /// Returns how much memory the connection holds.
     pub(super) fn bytes(&self) -> usize {
         self.input.capacity() + self.output.capacity() + self.decoder.bytes()
     }
 
     /// Answers the requests that have arrived, and reads at most once.
-    pub(super) fn turn(
+    pub(super) fn serve(
         &mut self,
         scratch: &mut [u8],
         service: &mut Service,

@@ -16,7 +16,7 @@ const ANY: i64 = i64::MIN;
 #[derive(Default)]
 pub(super) struct Service {
     waits: HashMap<Token, Wait>,
-    /// Each wait, under the last of its keys and its level.
+    /// An index of the waits, each under the last of its keys and its level.
     watchers: BTreeSet<(Vec<u8>, i64, Token)>,
     /// Clients whose wait has ended, and who have yet to be told.
     pub(super) woken: BTreeSet<Token>,
@@ -30,7 +30,7 @@ struct Wait {
 }
 
 impl Service {
-    /// The memory that the waits hold.
+    /// Returns how much memory the waits hold.
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
@@ -129,7 +129,7 @@ impl Service {
         self.resume(table, client, Wait { keys, level, bytes });
     }
 
-    /// Strikes off keys until one is missing, so that a wait costs one look at each in all.
+    /// Removes the wait's keys until one is missing, so that a wait looks at each key once in all.
     fn resume(&mut self, table: &Table, client: Token, mut wait: Wait) {
         while wait.keys.pop_if(|key| level(table, key) >= Some(wait.level)).is_some() {}
         let Some(key) = wait.keys.last() else {
@@ -142,7 +142,7 @@ impl Service {
     }
 }
 
-/// The highest level of wait that `key` ends, if it exists.
+/// Returns the highest level of wait that `key` ends, if the key exists.
 fn level(table: &Table, key: &[u8]) -> Option<i64> {
     table.contains(key).then(|| table.integer(key).unwrap_or(ANY))
 }
