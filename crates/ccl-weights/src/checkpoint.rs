@@ -7,17 +7,22 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use ccl::{Error, Result};
 
-use crate::file::{self, File, Stored};
-use crate::shard::packing;
-use crate::{Plan, Selection, Shard, StoredType, index, presharded};
+use crate::file::{self, File, Stored, in_file};
+use crate::plan::Plan;
+use crate::selection::Selection;
+use crate::shard::{Shard, packing};
+use crate::stored_type::StoredType;
+use crate::{index, presharded};
 
-/// Safetensors files. Reading one that has changed since it was opened is an error.
+/// The safetensors files of a model. Reading a file that has changed since it was opened is an
+/// error.
 ///
 /// A file of an index is opened when one of its tensors is first asked for, so a pipeline stage
 /// needs only its own files.
 pub struct Checkpoint {
     path: PathBuf,
-    homes: BTreeMap<String, PathBuf>,
+    /// The file that holds each tensor.
+    tensor_files: BTreeMap<String, PathBuf>,
     files: BTreeMap<PathBuf, OnceLock<Result<File>>>,
     /// The last plan that has passed [`Plan::check`], which is too slow to repeat for each tensor.
     checked: Mutex<Option<Plan>>,
@@ -30,9 +35,9 @@ impl Checkpoint {
         if !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
             return Self::of_file(&path, |_| Ok(()));
         }
-        let homes = index::read(&path).map_err(in_file(&path))?;
-        let files = homes.values().map(|home| (home.clone(), OnceLock::new())).collect();
-        Ok(Self { path, homes, files, checked: Mutex::default() })
+        let tensor_files = index::read(&path).map_err(in_file(&path))?;
+        let files = tensor_files.values().map(|file| (file.clone(), OnceLock::new())).collect();
+        Ok(Self { path, tensor_files, files, checked: Mutex::default() })
     }
 
     /// Opens the file that [`save_presharded`](crate::save_presharded) wrote for `rank`. Read it
@@ -46,22 +51,22 @@ impl Checkpoint {
         Self::of_file(&path, |file| presharded::check(file, rank, world_size))
     }
 
-    /// The names of all tensors, in order.
+    /// Returns the names of all tensors, in order.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.homes.keys().map(String::as_str)
+        self.tensor_files.keys().map(String::as_str)
     }
 
-    /// The files that hold them.
+    /// Returns the files that hold the tensors.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
         self.files.keys().map(PathBuf::as_path)
     }
 
-    /// The type of a tensor's elements. None of them is read.
+    /// Returns the type of a tensor's elements, without reading any of them.
     pub fn dtype(&self, name: &str) -> Result<StoredType> {
         Ok(self.stored(name)?.dtype)
     }
 
-    /// The shape of a whole tensor. None of its elements is read.
+    /// Returns the shape of a whole tensor, without reading any of its elements.
     pub fn shape(&self, name: &str) -> Result<&[usize]> {
         Ok(self.stored(name)?.shape)
     }
@@ -72,7 +77,7 @@ impl Checkpoint {
         stored.read(&Selection::whole(stored.shape)?)
     }
 
-    /// The part of a tensor that `plan` gives `rank`. No other bytes are read.
+    /// Reads the part of a tensor that `plan` gives `rank`, and no other bytes.
     pub fn shard(
         &self,
         name: &str,
@@ -84,8 +89,8 @@ impl Checkpoint {
         stored.read(&selection)
     }
 
-    /// As [`shard`](Self::shard), from a memory mapping of the file. A shard that lies there in one
-    /// piece is not copied.
+    /// Returns what [`shard`](Self::shard) does, from a memory mapping of the file. A shard that
+    /// lies there in one piece is not copied.
     ///
     /// # Safety
     ///
@@ -102,24 +107,30 @@ impl Checkpoint {
         unsafe { stored.map(&selection) }
     }
 
-    /// All that `plan` gives `rank`, in order of name.
+    /// Reads all the shards that `plan` gives `rank`, in order of name.
     pub fn shards(
         &self,
         plan: &Plan,
         rank: usize,
         world_size: usize,
     ) -> Result<Vec<Shard<'static>>> {
-        let names = self.held(plan, rank, world_size)?;
+        let names = self.names_held(plan, rank, world_size)?;
         names.into_iter().map(|name| self.shard(name, plan, rank, world_size)).collect()
     }
 
-    pub(crate) fn held(&self, plan: &Plan, rank: usize, world_size: usize) -> Result<Vec<&str>> {
+    pub(crate) fn names_held(
+        &self,
+        plan: &Plan,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<Vec<&str>> {
         self.check(plan)?;
         let held = |name| plan.holds(name, rank, world_size).map(|yes| yes.then_some(name));
         self.names().filter_map(|name| held(name).transpose()).collect()
     }
 
-    /// A tensor, and a part of it that has been checked to be whole bytes.
+    /// Finds a tensor and the part of it that `plan` gives `rank`, and checks that the part is
+    /// whole bytes.
     pub(crate) fn select(
         &self,
         name: &str,
@@ -128,7 +139,7 @@ impl Checkpoint {
         world_size: usize,
     ) -> Result<(Stored<'_>, Selection)> {
         self.check(plan)?;
-        let (path, file) = self.home(name)?;
+        let (path, file) = self.file_of(name)?;
         let select = || {
             presharded::refuse(file)?;
             let stored = file.tensor(name)?;
@@ -154,20 +165,21 @@ impl Checkpoint {
     }
 
     fn stored(&self, name: &str) -> Result<Stored<'_>> {
-        let (path, file) = self.home(name)?;
+        let (path, file) = self.file_of(name)?;
         file.tensor(name).map_err(in_file(path))
     }
 
     fn of_file(path: &Path, check: impl FnOnce(&File) -> Result<()>) -> Result<Self> {
         let file = File::open(path).map_err(in_file(path))?;
         check(&file).map_err(in_file(path))?;
-        let homes = file.names().map(|name| (name.clone(), path.to_owned())).collect();
+        let tensor_files = file.names().map(|name| (name.clone(), path.to_owned())).collect();
         let files = BTreeMap::from([(path.to_owned(), OnceLock::from(Ok(file)))]);
-        Ok(Self { path: path.to_owned(), homes, files, checked: Mutex::default() })
+        Ok(Self { path: path.to_owned(), tensor_files, files, checked: Mutex::default() })
     }
 
-    fn home(&self, name: &str) -> Result<(&Path, &File)> {
-        let path = self.homes.get(name).ok_or_else(|| in_file(&self.path)(file::missing(name)))?;
+    fn file_of(&self, name: &str) -> Result<(&Path, &File)> {
+        let path =
+            self.tensor_files.get(name).ok_or_else(|| in_file(&self.path)(file::missing(name)))?;
         match self.files[path]
             .get_or_init(|| File::open(path).map(File::closed).map_err(in_file(path)))
         {
@@ -179,10 +191,6 @@ impl Checkpoint {
 
 impl fmt::Debug for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({} tensors)", self.path.display(), self.homes.len())
+        write!(f, "{} ({} tensors)", self.path.display(), self.tensor_files.len())
     }
-}
-
-pub(crate) fn in_file(path: &Path) -> impl Fn(Error) -> Error {
-    move |error| error.context(path.display())
 }

@@ -16,9 +16,10 @@ use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::checkpoint::in_file;
-use crate::shard::{byte_length, check_length, packing, zeroed};
-use crate::{Selection, Shard, StoredType, sys};
+use crate::selection::Selection;
+use crate::shard::{Shard, byte_length, check_length, packing, zeroed};
+use crate::stored_type::StoredType;
+use crate::sys;
 
 /// The format's own limit for a header, which serves for an index too.
 pub const MAX_JSON_BYTES: u64 = 100_000_000;
@@ -30,7 +31,7 @@ const METADATA_KEY: &str = "__metadata__";
 /// safe code has borrowed.
 pub struct File {
     path: PathBuf,
-    /// `None` if each read opens it again.
+    /// The open file, or `None` if each read opens it again.
     handle: Option<fs::File>,
     map: OnceLock<Result<Mmap>>,
     version: sys::Version,
@@ -82,7 +83,8 @@ impl File {
         })
     }
 
-    /// Gives up its descriptor: a model may have hundreds of files, and each thread its own model.
+    /// Closes the file's descriptor: a model may have hundreds of files, and each thread its own
+    /// model.
     pub fn closed(self) -> Self {
         Self { handle: None, ..self }
     }
@@ -113,6 +115,8 @@ impl File {
 }
 
 impl<'a> Stored<'a> {
+    /// Returns `part` from a mapping of the file, without a copy if it lies there in one piece.
+    ///
     /// # Safety
     ///
     /// The file does not change during the call, or while the result lives.
@@ -142,7 +146,7 @@ impl<'a> Stored<'a> {
         Shard::new(self.name, self.dtype, part.shape(), bytes)
     }
 
-    /// A function that fills each buffer that it is given with the next bytes of `part`.
+    /// Returns a function that fills each buffer that it is given with the next bytes of `part`.
     pub fn reader(&self, part: &Selection) -> Result<impl FnMut(&mut [u8]) -> Result<()>> {
         let (elements, bytes) = packing(self.dtype);
         let mut ranges = part.byte_ranges(elements, bytes).map_err(|error| self.name(error))?;
@@ -168,7 +172,7 @@ impl<'a> Stored<'a> {
     }
 }
 
-/// Writes the widest dtypes first, so that every tensor is aligned.
+/// Writes `shards` as one file, the widest dtypes first, so that every tensor is aligned.
 pub fn write(
     to: &mut dyn Write,
     shards: &[Shard],
@@ -196,6 +200,11 @@ pub fn write(
     shards.iter().try_for_each(|shard| Ok(to.write_all(shard.bytes())?))
 }
 
+/// Returns a function that puts `path` before an error's message.
+pub fn in_file(path: &Path) -> impl Fn(Error) -> Error {
+    move |error| error.context(path.display())
+}
+
 pub fn missing(name: &str) -> Error {
     Error::invalid(format!("there is no tensor {name}"))
 }
@@ -215,12 +224,12 @@ pub fn parse_json<'a, T: Deserialize<'a>>(text: &'a [u8]) -> Result<T> {
 fn header(file: &fs::File, file_len: u64) -> Result<Vec<u8>> {
     const LFS: &[u8] = b"version https://git-lfs";
     const START: u64 = size_of::<u64>() as u64;
-    let mut opening = Vec::new();
-    file.take(file_len.min(LFS.len() as u64)).read_to_end(&mut opening)?;
-    if opening == LFS {
+    let mut start = Vec::new();
+    file.take(file_len.min(LFS.len() as u64)).read_to_end(&mut start)?;
+    if start == LFS {
         return Err(Error::invalid("it is a Git LFS pointer; run `git lfs pull`"));
     }
-    let len = opening.first_chunk().map(|len| u64::from_le_bytes(*len));
+    let len = start.first_chunk().map(|len| u64::from_le_bytes(*len));
     let len = len.filter(|&len| len <= file_len - START).ok_or_else(|| {
         Error::invalid(format!(
             "its {file_len} bytes hold no header: it is truncated, or not safetensors"

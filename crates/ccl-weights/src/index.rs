@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::{file, sys};
 
-/// The file or index that `path` stands for.
+/// Returns the file or index that `path` stands for.
 pub fn locate(path: &Path) -> Result<PathBuf> {
     if !path.is_dir() {
         return Ok(path.to_owned());
@@ -39,14 +39,15 @@ pub fn locate(path: &Path) -> Result<PathBuf> {
     Err(Error::invalid("it has no .safetensors file"))
 }
 
-/// The number of files of a checkpoint, if `name` is like `model-00001-of-00002.safetensors`.
+/// Returns the number of files of a checkpoint, if `name` is like
+/// `model-00001-of-00002.safetensors`.
 fn part_count(name: &str) -> Option<usize> {
     let (before, after) = name.rsplit_once("-of-")?;
     let count = after.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
     before.ends_with(|c: char| c.is_ascii_digit()).then_some(count)
 }
 
-/// The names in a folder, in order.
+/// Lists the names in a folder, in order.
 pub fn list(folder: &Path) -> Result<Vec<String>> {
     let names = folder.read_dir()?.map(|entry| Ok(entry?.file_name().to_string_lossy().into()));
     let mut names = names.collect::<Result<Vec<String>>>()?;
@@ -54,7 +55,8 @@ pub fn list(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// The file of each tensor. Links are followed later, since a hub's cache consists of them.
+/// Reads the file of each tensor from `index`. Links are followed later, since a hub's cache
+/// consists of them.
 pub fn read(index: &Path) -> Result<BTreeMap<String, PathBuf>> {
     #[derive(Deserialize)]
     struct Index {

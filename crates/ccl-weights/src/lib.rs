@@ -18,6 +18,9 @@
 //! A [`Plan`] says who holds what, in any file format. A [`Checkpoint`] reads safetensors files by
 //! a plan, [`scatter()`] does that for hosts without the files, and [`save_presharded`] keeps the
 //! result for the next start.
+//!
+//! Each module imports only those before it: `sys`, `stored_type`, `split`, `selection`, `plan`,
+//! `shard`, `file`, `index`, `presharded`, `checkpoint`, `scatter`.
 
 #![warn(missing_debug_implementations)]
 

@@ -3,8 +3,8 @@
 use ccl::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::split::check_rank;
-use crate::{Selection, Split};
+use crate::selection::Selection;
+use crate::split::{Split, check_rank};
 
 /// Rules that say, by a tensor's name, how it is divided and which pipeline stages hold it.
 ///
@@ -17,7 +17,8 @@ use crate::{Selection, Split};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Plan {
-    /// A pattern, and the axis with its split unless the tensor is replicated.
+    /// The rules of division: each is a pattern, and the axis with its split unless the tensor is
+    /// replicated.
     divisions: Vec<(String, Option<(usize, Split)>)>,
     owners: Vec<(String, usize)>,
     stages: usize,
@@ -33,7 +34,7 @@ impl Default for Plan {
 }
 
 impl Plan {
-    /// A plan with one stage and no rules.
+    /// Makes a plan with one stage and no rules.
     pub fn new() -> Self {
         Self::default()
     }
@@ -106,8 +107,8 @@ impl Plan {
         Ok(())
     }
 
-    /// The part of a row-major tensor that `rank` holds, or `None` if its stage does not. The rank
-    /// and the world size count all stages.
+    /// Returns the part of a row-major tensor that `rank` holds, or `None` if its stage does not
+    /// hold the tensor. The rank and the world size count all stages.
     ///
     /// ```
     /// use ccl_weights::{Plan, Split};
@@ -139,7 +140,7 @@ impl Plan {
         selection.map(Some).map_err(|error| error.context(format_args!("tensor {name} {shape:?}")))
     }
 
-    /// Whether the stage of `rank` holds the tensor.
+    /// Returns whether the stage of `rank` holds the tensor.
     pub(crate) fn holds(&self, name: &str, rank: usize, world_size: usize) -> Result<bool> {
         check_rank(rank, world_size)?;
         let stages = self.stages;

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 
 use ccl::{Error, Result};
 
-use crate::checkpoint::in_file;
-use crate::file::{self, File};
+use crate::file::{self, File, in_file};
+use crate::shard::Shard;
 use crate::split::check_rank;
-use crate::{Checkpoint, Shard, index, sys};
+use crate::{index, sys};
 
 const VERSION_KEY: &str = "ccl.version";
 const RANK_KEY: &str = "ccl.rank";
 const WORLD_SIZE_KEY: &str = "ccl.world_size";
-/// It changes when a reader of the previous version would misread a file.
+/// The format's version. It changes when a reader of the previous version would misread a file.
 const VERSION: &str = "1";
 
 /// Writes `shards` as `rank-R-of-N.safetensors` in `folder`, which it makes, and returns the path.
@@ -35,7 +35,7 @@ pub fn save_presharded(
         (WORLD_SIZE_KEY.to_owned(), world_size.to_string()),
     ];
     let path = folder.as_ref().join(file_name(rank, world_size));
-    if Checkpoint::open(&path).is_ok_and(|old| !has_same_shapes(&old, shards)) {
+    if File::open(&path).is_ok_and(|old| !has_same_shapes(&old, shards)) {
         return Err(in_file(&path)(Error::invalid(
             "it holds the shards of another plan or model; empty the folder, or choose another",
         )));
@@ -44,6 +44,7 @@ pub fn save_presharded(
     Ok(path)
 }
 
+/// Returns the path of the file of `rank` in `folder`.
 pub(crate) fn find(folder: &Path, rank: usize, world_size: usize) -> Result<PathBuf> {
     check_rank(rank, world_size)?;
     let (wanted, names) = (file_name(rank, world_size), index::list(folder));
@@ -87,9 +88,9 @@ pub(crate) fn refuse(file: &File) -> Result<()> {
     Ok(())
 }
 
-fn has_same_shapes(old: &Checkpoint, shards: &[Shard]) -> bool {
+fn has_same_shapes(old: &File, shards: &[Shard]) -> bool {
     let new: BTreeMap<_, _> = shards.iter().map(|it| (it.name(), Ok(it.shape()))).collect();
-    old.names().map(|name| (name, old.shape(name))).eq(new)
+    old.names().map(|name| (name.as_str(), old.tensor(name).map(|tensor| tensor.shape))).eq(new)
 }
 
 fn file_name(rank: usize, world_size: usize) -> String {

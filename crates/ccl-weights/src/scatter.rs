@@ -5,10 +5,12 @@ use std::path::Path;
 use ccl::{Communicator, Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::shard::{byte_length, zeroed};
-use crate::{Checkpoint, Plan, Shard, StoredType};
+use crate::checkpoint::Checkpoint;
+use crate::plan::Plan;
+use crate::shard::{Shard, byte_length, zeroed};
+use crate::stored_type::StoredType;
 
-/// The most that one message carries, and so the most that the root holds for another rank.
+/// The most bytes that one send carries, and so the most that the root holds for another rank.
 const CHUNK_BYTES: usize = 4 << 20;
 
 /// Gives each rank what [`Checkpoint::shards`] would, though only `root` has the files.
@@ -25,7 +27,8 @@ pub fn scatter(
     mut receive: impl FnMut(Shard<'static>) -> Result<()>,
 ) -> Result<()> {
     let (rank, world_size) = (comm.rank(), comm.world_size());
-    let opened = (rank == root).then(|| survey(path.as_ref(), plan, world_size)).transpose();
+    let opened =
+        (rank == root).then(|| open_and_check(path.as_ref(), plan, world_size)).transpose();
     let (checkpoint, contents) = agree(comm, opened)?.unzip();
     let Contents { plan, tensors } = comm.broadcast_value(contents.as_ref(), root)?;
     for (name, dtype, shape) in tensors {
@@ -61,10 +64,10 @@ struct Contents {
 }
 
 /// Opens the files and tries every rank's selections, so that none fails once sending has begun.
-fn survey(path: &Path, plan: &Plan, world_size: usize) -> Result<(Checkpoint, Contents)> {
+fn open_and_check(path: &Path, plan: &Plan, world_size: usize) -> Result<(Checkpoint, Contents)> {
     let checkpoint = Checkpoint::open(path)?;
     for rank in 0..world_size {
-        for name in checkpoint.held(plan, rank, world_size)? {
+        for name in checkpoint.names_held(plan, rank, world_size)? {
             checkpoint.select(name, plan, rank, world_size)?;
         }
     }
@@ -75,7 +78,8 @@ fn survey(path: &Path, plan: &Plan, world_size: usize) -> Result<(Checkpoint, Co
     Ok((checkpoint, Contents { plan: plan.clone(), tensors }))
 }
 
-/// This rank's outcome if it is an error or if no rank's is, and otherwise the first rank's error.
+/// Makes all ranks fail if one has. Returns this rank's own error if it has one, and otherwise the
+/// lowest failed rank's.
 fn agree<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
     let failure = outcome.as_ref().err().map(|error| error.seen_by_peers(comm.rank()));
     let failures = comm.all_gather_values(&failure);
@@ -83,7 +87,8 @@ fn agree<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
     failures?.into_iter().flatten().next().map_or(Ok(value), Err)
 }
 
-/// The inner error is the file's. The peer gets all the messages that it waits for even then.
+/// Sends `peer` its shard of a tensor. The inner error is the file's; the peer gets every chunk
+/// that it waits for even then.
 fn send(
     comm: &Communicator,
     checkpoint: &Checkpoint,

@@ -15,13 +15,13 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// The shape of the part.
+    /// Returns the shape of the part.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Where the part lies, counted from the tensor's first byte. End to end, the ranges are the
-    /// part in row-major order.
+    /// Returns where the part lies, counted from the tensor's first byte. End to end, the ranges
+    /// are the part in row-major order.
     ///
     /// The format stores `elements` elements in `bytes` bytes: 1 in 4 for f32, 32 in 18 for GGUF's
     /// Q4_0. A split that cuts through such a block is an error.
@@ -52,7 +52,7 @@ impl Selection {
         Ok(Self { shape: shape.to_vec(), rows: 1, stride: all.end, runs: vec![all] })
     }
 
-    /// The ranges of `axis` that `choose` picks, given its length.
+    /// Selects the ranges of `axis` that `choose` picks, given the axis's length.
     pub(crate) fn part(
         shape: &[usize],
         axis: usize,
@@ -73,7 +73,8 @@ impl Selection {
     }
 }
 
-/// An empty tensor has strides too, so its other lengths must not overflow either.
+/// Counts the elements of `shape`. An empty tensor has strides too, so its other lengths must not
+/// overflow either.
 pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
     let count = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len.max(1)));
     count.map(|count| if shape.contains(&0) { 0 } else { count }).ok_or_else(too_large)

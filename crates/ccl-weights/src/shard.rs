@@ -5,8 +5,8 @@ use std::fmt;
 
 use ccl::{Error, ErrorKind, Result};
 
-use crate::StoredType;
 use crate::selection::{element_count, too_large};
+use crate::stored_type::StoredType;
 
 /// A named, row-major, little-endian tensor. One from a file owns its bytes, unless it is mapped.
 #[derive(Clone, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub struct Shard<'a> {
 }
 
 impl<'a> Shard<'a> {
-    /// A shard of bytes of your own, which must be as many as the dtype and the shape need.
+    /// Makes a shard of your own bytes, which must be as many as the dtype and the shape need.
     pub fn new(
         name: impl Into<String>,
         dtype: StoredType,
@@ -30,27 +30,27 @@ impl<'a> Shard<'a> {
         Ok(Self { name, dtype, shape: shape.to_vec(), bytes })
     }
 
-    /// The tensor's name.
+    /// Returns the tensor's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The type of its elements.
+    /// Returns the type of the elements.
     pub fn dtype(&self) -> StoredType {
         self.dtype
     }
 
-    /// The shape of this part.
+    /// Returns the shape of this part of the tensor.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Its elements, which need not be aligned.
+    /// Returns the elements' bytes, which need not be aligned.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// The same shard, with bytes of its own.
+    /// Returns the same shard with bytes of its own.
     pub fn into_owned(self) -> Shard<'static> {
         let Self { name, dtype, shape, bytes } = self;
         Shard { name, dtype, shape, bytes: bytes.into_owned().into() }
@@ -63,7 +63,7 @@ impl fmt::Debug for Shard<'_> {
     }
 }
 
-/// The fewest elements that fill whole bytes, and those bytes.
+/// Returns the fewest elements that fill whole bytes, and how many bytes they fill.
 pub(crate) fn packing(dtype: StoredType) -> (usize, usize) {
     let elements = 8 >> dtype.bits().trailing_zeros().min(3);
     (elements, elements * dtype.bits() / 8)
@@ -77,7 +77,8 @@ pub(crate) fn byte_length(dtype: StoredType, shape: &[usize]) -> Result<usize> {
     (count / elements).checked_mul(bytes).ok_or_else(too_large)
 }
 
-/// Room for a tensor, whose size a file has chosen.
+/// Allocates room for a tensor. A file has chosen the size, so a failure is an error and not an
+/// abort.
 pub(crate) fn zeroed(len: usize) -> Result<Vec<u8>> {
     bytemuck::try_zeroed_vec(len)
         .map_err(|()| Error::new(ErrorKind::OutOfMemory, format!("no memory for {len} bytes")))

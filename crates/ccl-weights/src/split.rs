@@ -22,40 +22,42 @@ enum Units {
 }
 
 impl Split {
-    /// Single rows or columns.
+    /// Splits into single rows or columns.
     pub fn even() -> Self {
         Self::blocks(1)
     }
 
-    /// Blocks of `size`, of which the last may be short. Scales with one entry for each block
-    /// follow their blocks under [`even`](Self::even).
+    /// Splits into blocks of `size`, of which the last may be short. Scales with one entry for each
+    /// block follow their blocks under [`even`](Self::even).
     pub fn blocks(size: usize) -> Self {
         Self(Units::Blocks(size))
     }
 
-    /// `count` heads, or other units that are all the same size.
+    /// Splits into `count` heads, or other units that are all the same size.
     pub fn heads(count: usize) -> Self {
         Self::query_heads(count, count)
     }
 
-    /// The query heads of grouped-query attention. Each goes to a rank that has its KV head under
-    /// [`kv_heads`](Self::kv_heads), and a rank's KV heads all serve equally many of its own.
+    /// Splits the query heads of grouped-query attention. Each goes to a rank that has its KV head
+    /// under [`kv_heads`](Self::kv_heads), and a rank's KV heads all serve equally many of its
+    /// query heads.
     pub fn query_heads(heads: usize, kv_heads: usize) -> Self {
         Self(Units::QueryHeads { heads, kv_heads })
     }
 
-    /// `count` KV heads. Where ranks outnumber them, each is replicated on a run of ranks.
+    /// Splits into `count` KV heads. Where ranks outnumber them, each is replicated on a run of
+    /// ranks.
     pub fn kv_heads(count: usize) -> Self {
         Self(Units::KvHeads(count))
     }
 
-    /// Segments that lie end to end, such as Q, K and V, each with its length and its own split. A
-    /// rank gets its part of each, in the same order.
+    /// Splits segments that lie end to end, such as Q, K and V, each with its length and its own
+    /// split. A rank gets its part of each, in the same order.
     pub fn fused(segments: impl IntoIterator<Item = (usize, Split)>) -> Self {
         Self(Units::Fused(segments.into_iter().collect()))
     }
 
-    /// What `rank` gets of an axis of `len`: one range, or one for each fused segment.
+    /// Returns what `rank` gets of an axis of `len`: one range, or one for each fused segment.
     ///
     /// ```
     /// use ccl_weights::Split;
@@ -96,7 +98,8 @@ impl Split {
         Ok(vec![range])
     }
 
-    /// How much each rank gets of an axis of `len`, as the uneven collectives take it.
+    /// Returns how much each rank gets of an axis of `len`, as the variable-count collectives take
+    /// it.
     pub fn counts(&self, len: usize, world_size: usize) -> Result<Vec<usize>> {
         let count = |rank| Ok(self.ranges(len, rank, world_size)?.iter().map(Range::len).sum());
         (0..world_size).map(count).collect()
@@ -110,7 +113,7 @@ pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
     Ok(())
 }
 
-/// The `part`th of `parts` runs of `count` things, the longer runs first.
+/// Divides `count` things into `parts` runs, the longer runs first, and returns the `part`th.
 fn share(count: usize, part: usize, parts: usize) -> Range<usize> {
     let start = |part: usize| part * (count / parts) + part.min(count % parts);
     start(part)..start(part + 1)

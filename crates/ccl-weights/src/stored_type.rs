@@ -19,14 +19,14 @@ macro_rules! stored_types {
         }
 
         impl StoredType {
-            /// Bits in one element.
+            /// Returns the number of bits in one element.
             pub const fn bits(self) -> usize {
                 match self {
                     $(Self::$variant => $bits,)*
                 }
             }
 
-            /// The same type in a buffer, if `ccl` has it.
+            /// Returns the same type as a buffer's dtype, if `ccl` has it.
             pub const fn to_dtype(self) -> Option<DType> {
                 match self {
                     $(Self::$variant => $dtype,)*

@@ -10,7 +10,7 @@ use ccl::{Error, Result};
 use memmap2::Mmap;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
-/// What the umask leaves of this is what any new file gets.
+/// The mode of a new file, before the umask is applied.
 const NEW_FILE_MODE: u32 = 0o666;
 
 pub fn open(path: &Path) -> Result<File> {
@@ -21,6 +21,8 @@ pub fn open(path: &Path) -> Result<File> {
     Ok(File::open(path)?)
 }
 
+/// Maps the whole of `file` for reading.
+///
 /// # Safety
 ///
 /// The file does not change while the mapping's bytes are borrowed.
