@@ -12,7 +12,9 @@ use crate::span::{self, span_of};
 use crate::transport::pipe::{self, Channel};
 use crate::transport::{Comm, Waiter};
 
-/// What a rank keeps from one collective to the next.
+const CHANNEL: Channel = Channel::Collectives;
+
+/// What a rank keeps from one collective across hosts to the next.
 pub(crate) struct PairwiseState {
     /// Room for a payload from each rank. It is made of words, since counts are read from it in
     /// place.
@@ -68,7 +70,7 @@ impl PairwiseState {
     }
 }
 
-/// One collective in progress.
+/// One collective in progress across hosts.
 pub(super) struct PairwiseRounds<'a> {
     pub comm: &'a Comm,
     pub op: &'a Op<'a>,
@@ -205,21 +207,9 @@ impl<'a> PairwiseRounds<'a> {
             let step = || {
                 let mut moved = false;
                 // Send to all peers first, so that none waits while this rank reads.
-                for (peer, mut progress) in
-                    comm.peers().map(|peer| (peer, self.progress[peer].get()))
-                {
-                    // SAFETY: the caller vouches for the spans, and collectives run one at a time.
-                    moved |= progress.is_sending()
-                        && unsafe {
-                            pipe::write(
-                                comm,
-                                waiter,
-                                peer,
-                                Channel::Collectives,
-                                &mut progress.sending,
-                            )
-                        };
-                    self.progress[peer].set(progress);
+                for peer in comm.peers() {
+                    // SAFETY: the caller vouches for the spans.
+                    moved |= unsafe { self.send(peer) };
                 }
                 for peer in comm.peers() {
                     // SAFETY: as above.
@@ -235,19 +225,22 @@ impl<'a> PairwiseRounds<'a> {
         Ok(())
     }
 
+    /// Sends what `peer` can take now, and returns whether any byte went.
+    unsafe fn send(&self, peer: usize) -> bool {
+        let (comm, waiter, mut progress) = (self.comm, self.waiter, self.progress[peer].get());
+        // SAFETY: the caller vouches for the spans, and collectives run one at a time.
+        let moved = progress.is_sending()
+            && unsafe { pipe::write(comm, waiter, peer, CHANNEL, &mut progress.sending) };
+        self.progress[peer].set(progress);
+        moved
+    }
+
+    /// Receives what has arrived from `peer`, and returns whether any byte came.
     unsafe fn receive(&self, peer: usize) -> Result<bool> {
-        let mut progress = self.progress[peer].get();
-        // SAFETY: the caller vouches for the span.
+        let (comm, waiter, mut progress) = (self.comm, self.waiter, self.progress[peer].get());
+        // SAFETY: the caller vouches for the span, and collectives run one at a time.
         let moved = progress.receiving.bytes > 0
-            && unsafe {
-                pipe::read(
-                    self.comm,
-                    self.waiter,
-                    peer,
-                    Channel::Collectives,
-                    &mut progress.receiving,
-                )
-            };
+            && unsafe { pipe::read(comm, waiter, peer, CHANNEL, &mut progress.receiving) };
         if progress.at_prefix && progress.receiving.bytes == 0 {
             let bytes = self.received_prefix(peer).bytes;
             if bytes > self.capacity as u64 {
@@ -255,8 +248,8 @@ impl<'a> PairwiseRounds<'a> {
                     format!("rank {peer} announced {bytes} bytes, more than a round holds");
                 return Err(Error::new(ErrorKind::Protocol, message).with_ranks([peer]));
             }
-            (progress.receiving, progress.at_prefix) =
-                (self.scratch(peer).part(0..bytes as usize), false);
+            progress.receiving = self.scratch(peer).part(0..bytes as usize);
+            progress.at_prefix = false;
         }
         self.progress[peer].set(progress);
         Ok(moved)

@@ -13,7 +13,7 @@ use crate::transport::{Comm, PeerBuffer, Waiter};
 /// So many polls take a microsecond or two.
 const EAGER_POLLS: u32 = 50;
 
-/// What a rank keeps from one collective to the next.
+/// What a rank keeps from one collective on one host to the next.
 pub(crate) struct RoundsState {
     slot_ring: SlotRing,
     operands: Operands,
@@ -31,7 +31,7 @@ impl RoundsState {
     }
 }
 
-/// One collective in progress.
+/// One collective in progress on one host.
 pub(super) struct Rounds<'a> {
     pub comm: &'a Comm,
     pub op: &'a Op<'a>,
