@@ -1,6 +1,6 @@
 //! The connections between the processes of a `ccl` job. Programs reach this through the `ccl` crate.
 //!
-//! One end calls [`connect`] and the other owns an [`AuthListener`]; each proves to the other that
+//! One end calls [`connect()`] and the other owns an [`AuthListener`]; each proves to the other that
 //! it knows the job's [`Secret`]. [`connect_peers`] does so for all the ranks of a communicator.
 //! Control messages then travel as [`frame`]s, and a [`Poller`] waits for many sockets at once.
 //! Data travels through a [`Transport`], such as [`TcpTransport`].
