@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use memmap2::MmapRaw;
 use serde::{Deserialize, Serialize};
 
-use crate::shm::{Bell, Ring};
+use crate::shm::{ByteRing, Notifier};
 use crate::sys::{FileAddress, SharedFile};
 
 /// How long a waiter yields before it sleeps. Waking a sleeper costs tens of microseconds.
@@ -28,72 +28,73 @@ pub struct Exchange {
 pub struct Address(FileAddress);
 
 /// One end of one of a worker's pipes.
-struct Port {
+struct PipeEnd {
     exchange: Arc<Exchange>,
     worker: usize,
-    /// The pipe to the worker is 0.
+    /// Which pipe this is: 0 goes to the worker, and 1 comes from it.
     pipe: usize,
 }
 
 #[repr(C, align(128))]
 struct Header {
-    /// Rung whenever a worker has read or written.
-    news: Bell,
-    /// Rung when the controller must look even if none of its threads waits for news.
-    alarm: Bell,
-    /// The release orders the controller's last bytes.
+    /// Notified whenever a worker has read or written.
+    news: Notifier,
+    /// Notified when the controller must look, even if none of its threads waits for a worker.
+    alarm: Notifier,
+    /// Whether the controller has closed the pipes. Its release orders the controller's last bytes.
     closed: AtomicBool,
 }
 
+/// One worker's two pipes, and what that worker sleeps on.
 #[repr(C)]
-struct Desk {
-    bell: Bell,
+struct WorkerPipes {
+    notifier: Notifier,
     pipes: [Pipe; 2],
 }
 
 #[repr(C)]
 struct Pipe {
-    ring: Ring,
+    ring: ByteRing,
     /// Whether the writing end, and the reading end, has been handed out. They order nothing.
     taken: [AtomicBool; 2],
     bytes: UnsafeCell<[u8; PIPE_BYTES]>,
 }
 
 /// The end of a pipe that writes.
-pub struct Sender(Port);
+pub struct Sender(PipeEnd);
 
 /// The end of a pipe that reads.
-pub struct Receiver(Port);
+pub struct Receiver(PipeEnd);
 
 impl Exchange {
     /// Makes the pipes for `workers`.
     pub fn create(workers: usize) -> io::Result<Arc<Self>> {
-        let file = SharedFile::create(size_of::<Header>() + workers * size_of::<Desk>())?;
+        let file = SharedFile::create(size_of::<Header>() + workers * size_of::<WorkerPipes>())?;
         Ok(Arc::new(Self { map: file.map()?, address: Address(file.address), _file: Some(file) }))
     }
 
-    /// Maps another process's.
+    /// Maps the pipes that another process has made.
     pub fn open(address: Address) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self { map: address.0.map()?, address, _file: None }))
     }
 
-    /// What [`open`](Self::open) takes.
+    /// Returns the address that [`open`](Self::open) takes.
     pub fn address(&self) -> Address {
         self.address
     }
 
-    /// The controller's ends of the pipes of `worker`. They can be had once.
+    /// Takes the controller's ends of the pipes of `worker`. They can be taken once.
     pub fn controller_ends(self: &Arc<Self>, worker: usize) -> (Sender, Receiver) {
-        (Sender(self.port(worker, 0, 0)), Receiver(self.port(worker, 1, 1)))
+        (Sender(self.take_end(worker, 0, 0)), Receiver(self.take_end(worker, 1, 1)))
     }
 
-    /// The worker's own ends, which are also blocking streams. They can be had once.
+    /// Takes the worker's own ends, which are also blocking streams. They can be taken once.
     pub fn worker_ends(self: &Arc<Self>, worker: usize) -> (Sender, Receiver) {
-        (Sender(self.port(worker, 1, 0)), Receiver(self.port(worker, 0, 1)))
+        (Sender(self.take_end(worker, 1, 0)), Receiver(self.take_end(worker, 0, 1)))
     }
 
-    /// Waits until `ready`, which is asked after every worker's read or write, for at most `limit`.
-    /// An `eager` wait yields for a moment before it sleeps.
+    /// Waits at most `limit` for `ready`, which is asked after every read or write of a worker. An
+    /// `eager` wait yields for a moment before it sleeps. Returns whether `ready` came true.
     pub fn wait_for_news(&self, eager: bool, limit: Duration, ready: impl FnMut() -> bool) -> bool {
         wait(&self.header().news, eager, limit, ready)
     }
@@ -103,26 +104,26 @@ impl Exchange {
         wait(&self.header().alarm, false, Duration::MAX, ready);
     }
 
-    /// Wakes those that wait for news.
+    /// Wakes the threads in [`wait_for_news`](Self::wait_for_news).
     pub fn announce(&self) {
-        Bell::ring_all([&self.header().news]);
+        Notifier::notify_all([&self.header().news]);
     }
 
-    /// Wakes those that wait for an alarm.
+    /// Wakes the threads in [`wait_for_alarm`](Self::wait_for_alarm).
     pub fn alarm(&self) {
-        Bell::ring_all([&self.header().alarm]);
+        Notifier::notify_all([&self.header().alarm]);
     }
 
     /// Ends the workers' streams, once they have read what is there.
     pub fn close(&self) {
         self.header().closed.store(true, Ordering::Release);
-        Bell::ring_all(self.desks().iter().map(|desk| &desk.bell));
+        Notifier::notify_all(self.workers().iter().map(|worker_pipes| &worker_pipes.notifier));
     }
 
-    fn port(self: &Arc<Self>, worker: usize, pipe: usize, end: usize) -> Port {
-        let taken = self.desks()[worker].pipes[pipe].taken[end].swap(true, Ordering::Relaxed);
+    fn take_end(self: &Arc<Self>, worker: usize, pipe: usize, end: usize) -> PipeEnd {
+        let taken = self.workers()[worker].pipes[pipe].taken[end].swap(true, Ordering::Relaxed);
         assert!(!taken, "a pipe has one writer and one reader");
-        Port { exchange: self.clone(), worker, pipe }
+        PipeEnd { exchange: self.clone(), worker, pipe }
     }
 
     fn header(&self) -> &Header {
@@ -130,43 +131,45 @@ impl Exchange {
         unsafe { &*self.map.as_ptr().cast() }
     }
 
-    fn desks(&self) -> &[Desk] {
-        let count = (self.map.len() - size_of::<Header>()) / size_of::<Desk>();
+    fn workers(&self) -> &[WorkerPipes] {
+        let count = (self.map.len() - size_of::<Header>()) / size_of::<WorkerPipes>();
         let first = self.map.as_ptr().wrapping_add(size_of::<Header>());
-        // SAFETY: desks fill the rest. They are atomics and cells, which began as zeros.
+        // SAFETY: the workers' pipes fill the rest. They are atomics and cells, which began as
+        // zeros.
         unsafe { std::slice::from_raw_parts(first.cast(), count) }
     }
 }
 
 impl Sender {
-    /// Writes as much of `bytes` as fits, and says how much that was.
+    /// Writes as much of `bytes` as fits, and returns how many that was.
     pub fn put(&mut self, bytes: &[u8]) -> usize {
         let pipe = self.0.pipe();
         let room = pipe.ring.writable(PIPE_BYTES);
         let count = room.len().min(bytes.len());
         if count > 0 {
-            // SAFETY: the ring lends this stretch to its one writer.
+            // SAFETY: the ring gives this range to its one writer.
             unsafe { pipe.at(room.start).copy_from_nonoverlapping(bytes.as_ptr(), count) };
-            pipe.ring.wrote(count);
-            self.0.ring(self.0.pipe == 0);
+            pipe.ring.produce(count);
+            self.0.notify(self.0.pipe == 0);
         }
         count
     }
 }
 
 impl Receiver {
-    /// Shows `consume` some of the bytes that have arrived, if any have. It says how many it took.
+    /// Passes `consume` some of the bytes that have arrived, if any have. `consume` returns how
+    /// many it took, and so does this.
     pub fn take_with(&mut self, consume: impl FnOnce(&[u8]) -> usize) -> usize {
         let pipe = self.0.pipe();
         let data = pipe.ring.readable(PIPE_BYTES);
         if data.is_empty() {
             return 0;
         }
-        // SAFETY: the ring lends this stretch to its one reader.
+        // SAFETY: the ring gives this range to its one reader.
         let bytes = unsafe { std::slice::from_raw_parts(pipe.at(data.start), data.len()) };
         let count = consume(bytes).min(data.len());
-        pipe.ring.took(count);
-        self.0.ring(self.0.pipe == 1);
+        pipe.ring.consume(count);
+        self.0.notify(self.0.pipe == 1);
         count
     }
 }
@@ -196,24 +199,28 @@ impl Read for Receiver {
     }
 }
 
-impl Port {
-    fn desk(&self) -> &Desk {
-        &self.exchange.desks()[self.worker]
+impl PipeEnd {
+    fn worker_pipes(&self) -> &WorkerPipes {
+        &self.exchange.workers()[self.worker]
     }
 
     fn pipe(&self) -> &Pipe {
-        &self.desk().pipes[self.pipe]
+        &self.worker_pipes().pipes[self.pipe]
     }
 
-    fn ring(&self, the_worker: bool) {
-        Bell::ring_all([if the_worker { &self.desk().bell } else { &self.exchange.header().news }]);
+    fn notify(&self, to_worker: bool) {
+        Notifier::notify_all([if to_worker {
+            &self.worker_pipes().notifier
+        } else {
+            &self.exchange.header().news
+        }]);
     }
 
-    /// A worker's wait, which also ends when the exchange is closed.
+    /// Makes a worker wait until its pipe is `ready`, or the exchange is closed.
     fn wait(&self, ready: impl Fn(&Pipe) -> bool) {
         let (pipe, closed) = (self.pipe(), &self.exchange.header().closed);
         let ready = || closed.load(Ordering::Acquire) || ready(pipe);
-        wait(&self.desk().bell, true, Duration::MAX, ready);
+        wait(&self.worker_pipes().notifier, true, Duration::MAX, ready);
     }
 }
 
@@ -223,19 +230,25 @@ impl Pipe {
     }
 }
 
-/// It yields rather than spins, since a controller and its workers often outnumber the cores.
-fn wait(bell: &Bell, eager: bool, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
-    let (mut start, mut armed) = (None, None);
+/// Waits at most `limit` for `ready`. An `eager` wait yields rather than spins, since a controller
+/// and its workers often outnumber the cores.
+fn wait(
+    notifier: &Notifier,
+    eager: bool,
+    limit: Duration,
+    mut ready: impl FnMut() -> bool,
+) -> bool {
+    let (mut start, mut wait_key) = (None, None);
     while !ready() {
         let waited = start.get_or_insert_with(Instant::now).elapsed();
         if waited >= limit {
             return false;
         } else if eager && waited < YIELD_FOR {
             std::thread::yield_now();
-        } else if let Some(armed) = armed.take() {
-            bell.sleep(armed, limit - waited);
+        } else if let Some(wait_key) = wait_key.take() {
+            notifier.wait(wait_key, limit - waited);
         } else {
-            armed = Some(bell.arm());
+            wait_key = Some(notifier.prepare_wait());
         }
     }
     true

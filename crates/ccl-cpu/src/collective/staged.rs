@@ -2,22 +2,24 @@
 
 use ccl_core::{Op, OpKind, Result, Span};
 
-use super::{Rounds, is_personal, window};
-use crate::comm::Comm;
-use crate::reduce::{self, Refill, Transfer};
+use super::{Rounds, is_personalized, window};
+use crate::reduce::{self, Refill, StripCopy};
 use crate::shm::{INLINE_BYTES, SLOT_BYTES};
+use crate::transport::Comm;
 
-/// With its part of the input and of the output, a pair's chunk stays in the second-level cache.
+/// The piece size of two ranks. With its part of the input and of the output, such a piece stays in
+/// the second-level cache.
 const PAIR_PIECE: usize = SLOT_BYTES / 4;
 
-/// In each round a rank posts a piece of what it sends, and copies or folds what it receives.
+/// The plan of a staged collective. In each round a rank posts a piece of what it sends, and copies
+/// or reduces what it receives.
 #[derive(Clone, Copy)]
 pub(super) struct Staging<'a> {
     comm: &'a Comm,
     op: &'a Op<'a>,
     /// The most bytes that go from one rank to another in a round.
     pub piece: usize,
-    /// A slot holds one piece for all peers, or one for each.
+    /// How many pieces a slot holds: one that all peers read, or one for each peer.
     pieces: usize,
 }
 
@@ -25,7 +27,7 @@ impl<'a> Staging<'a> {
     /// `largest` is the most bytes that go from one rank to another in all.
     #[inline(always)]
     pub fn new(comm: &'a Comm, op: &'a Op, largest: usize) -> Self {
-        let pieces = if is_personal(op) { comm.world - 1 } else { 1 };
+        let pieces = if is_personalized(op) { comm.world - 1 } else { 1 };
         let piece = match pieces {
             _ if comm.world == 2 => largest.min(PAIR_PIECE),
             0 | 1 => largest.min(SLOT_BYTES),
@@ -34,7 +36,7 @@ impl<'a> Staging<'a> {
         Self { comm, op, piece, pieces }
     }
 
-    /// There is always a round, even for nothing.
+    /// Runs all the rounds. There is at least one, even for no data.
     ///
     /// # Safety
     ///
@@ -42,7 +44,8 @@ impl<'a> Staging<'a> {
     pub async unsafe fn run(self, rounds: &mut Rounds<'_>, largest: usize) -> Result<()> {
         let (mut offset, mut is_filled) = (0, false);
         while offset < largest.max(1) {
-            // SAFETY: the caller's contract, and these are in the order that they ask for.
+            // SAFETY: the caller's contract. `fill` follows the last `drain`, and `drain` the
+            // exchange.
             unsafe {
                 if !is_filled {
                     self.fill(rounds, offset);
@@ -64,7 +67,7 @@ impl<'a> Staging<'a> {
     pub unsafe fn fill(self, rounds: &Rounds, offset: usize) {
         let Self { comm, op, piece, pieces } = self;
         let slot = rounds.outgoing(piece * pieces);
-        // Of a piece for all peers only the root's share matters, if they send to the root.
+        // A rank that is not the root of a rooted call posts only what it sends to the root.
         let to_root = op.signature.kind.is_rooted() && op.signature.root != comm.rank;
         for index in 0..pieces {
             let to =
@@ -72,12 +75,13 @@ impl<'a> Staging<'a> {
             let sent = self.sent(to, offset);
             // SAFETY: the slot is this rank's until it is posted, and a window fits in a piece.
             unsafe {
-                Transfer::new(sent.ptr, Span { ptr: slot.ptr.add(index * piece), ..sent }).make()
+                StripCopy::new(sent.ptr, Span { ptr: slot.ptr.add(index * piece), ..sent }).run()
             };
         }
     }
 
-    /// Copies or folds the pieces at `offset`. Returns whether it has also filled the next round.
+    /// Copies or reduces the pieces at `offset`. Returns whether it has also filled the next
+    /// round's slot.
     ///
     /// # Safety
     ///
@@ -93,25 +97,25 @@ impl<'a> Staging<'a> {
         if refills {
             let (read, next) =
                 (self.received(1 - me, offset).bytes, self.sent(1 - me, offset + piece));
-            refill = Refill { places: &slot, read, next };
+            refill = Refill { destinations: &slot, read, next };
         }
         let delivery =
-            |from, rank| Transfer::new(from, self.received(rank, offset)).within(op.output.bytes);
+            |from, rank| StripCopy::new(from, self.received(rank, offset)).within(op.output.bytes);
         // SAFETY: each rank has posted the bytes expected of it. In place, what is overwritten has
         // been posted or is this rank's own operand, and what is still to be sent lies elsewhere.
         unsafe {
             if reduces {
-                rounds.fold_and_refill(
+                rounds.reduce_and_refill(
                     self.received(me, offset),
                     #[inline(always)]
                     |rounds, rank| self.arrived(rounds, rank, own),
                     &refill,
                 );
             } else if refills {
-                reduce::relay(delivery(slot[0], 1 - me), &refill, delivery(own, me));
+                reduce::copy_and_refill(delivery(slot[0], 1 - me), &refill, delivery(own, me));
             } else {
                 for rank in 0..comm.world {
-                    delivery(self.arrived(rounds, rank, own), rank).make();
+                    delivery(self.arrived(rounds, rank, own), rank).run();
                 }
             }
         }
@@ -128,7 +132,7 @@ impl<'a> Staging<'a> {
         self.op.output.part(window(self.op.received_from(self.comm.rank, from), offset, self.piece))
     }
 
-    /// Where the last round's piece from `rank` is: at `own`, if that is this rank.
+    /// Returns where the last round's piece from `rank` is. This rank's own piece is at `own`.
     #[inline(always)]
     fn arrived(self, rounds: &Rounds, rank: usize, own: *const u8) -> *const u8 {
         let Self { comm, piece, pieces, .. } = self;
@@ -140,13 +144,13 @@ impl<'a> Staging<'a> {
     }
 }
 
-/// All-reduce and reduce, with each rank folding one share of every chunk. It writes the result over
-/// the operands in its peers' slots, where they find it a round later.
+/// Runs an all-reduce or a reduce in which each rank reduces one share of every chunk. A rank
+/// writes its result over the operands in its peers' slots, where the peers find it a round later.
 ///
 /// # Safety
 ///
 /// The call's memory may be used, and there are more than two ranks.
-pub(super) async unsafe fn reduce_then_share(rounds: &mut Rounds<'_>) -> Result<()> {
+pub(super) async unsafe fn two_shot_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     let (comm, op) = (rounds.comm, rounds.op);
     let (me, bytes) = (comm.rank, op.input.bytes);
     let share = piece_size(bytes.div_ceil(comm.world), comm.world);
@@ -155,20 +159,24 @@ pub(super) async unsafe fn reduce_then_share(rounds: &mut Rounds<'_>) -> Result<
     let place = |slot: Span, rank: usize| slot.ptr.wrapping_add(rank * share);
     let wants = |rank| op.signature.kind == OpKind::AllReduce || op.signature.root == rank;
     for nth in 0..chunks + 2 {
-        // SAFETY: the outgoing slot is this rank's, and the peers finished with it before their last
-        // post. Of their slots it uses only its own share. In place, a share of the output is
-        // written only after that share of the input has been posted or folded.
+        // SAFETY: the outgoing slot is this rank's, and the peers finished with it before their
+        // last post. Of their slots this rank uses only its own share. In place, a share of the
+        // output is written only after that share of the input has been posted or reduced.
         unsafe {
             for peer in comm.peers() {
-                let places = [place(rounds.outgoing(chunk), peer)];
+                let destinations = [place(rounds.outgoing(chunk), peer)];
                 let done = nth.checked_sub(2).filter(|_| wants(me));
                 let to = done.map_or(Span::EMPTY, |done| op.output.part(share_of(peer, done)));
                 let refill = Refill {
-                    places: &places,
+                    destinations: &destinations,
                     read: to.bytes,
                     next: op.input.part(share_of(peer, nth)),
                 };
-                reduce::relay(Transfer::new(places[0], to), &refill, Transfer::NONE);
+                reduce::copy_and_refill(
+                    StripCopy::new(destinations[0], to),
+                    &refill,
+                    StripCopy::NONE,
+                );
             }
             if nth > chunks {
                 break;
@@ -180,7 +188,7 @@ pub(super) async unsafe fn reduce_then_share(rounds: &mut Rounds<'_>) -> Result<
                 true => op.output.part(share_of(me, nth)),
                 false => Span { ptr: posted(rounds, me), ..own },
             };
-            rounds.fold_and_share(
+            rounds.reduce_and_copy(
                 to,
                 |rounds, rank| if rank == me { own.ptr } else { posted(rounds, rank) },
                 |rounds, rank| wants(rank).then(|| posted(rounds, rank)),
@@ -190,7 +198,7 @@ pub(super) async unsafe fn reduce_then_share(rounds: &mut Rounds<'_>) -> Result<
     Ok(())
 }
 
-/// Whole cache lines for `bytes`, or as many as fit in a slot `pieces` times.
+/// Rounds `bytes` up to whole cache lines, but to no more than fits in a slot `pieces` times.
 fn piece_size(bytes: usize, pieces: usize) -> usize {
     bytes.next_multiple_of(64).min(SLOT_BYTES / pieces / 64 * 64)
 }

@@ -2,29 +2,30 @@
 //!
 //! Every unsafe function here takes a step that is valid, and whose operands are free for use.
 
-mod exchange;
 mod plan;
 mod route;
+mod slabs;
 
 use ccl_core::fp8::GROUP;
 use ccl_core::steps::{Kernels, Kind, Step};
 use ccl_core::{RawStream, Result, Span};
 
-use crate::device::stream;
 use crate::reduce::{RowWork, float_mode, work_on_row};
+use crate::stream;
 
-pub(crate) struct Loops;
+/// The CPU device's implementation of the steps.
+pub(crate) struct HostKernels;
 
 // SAFETY: each step keeps within its operands, and runs when its stream reaches it.
-unsafe impl Kernels for Loops {
+unsafe impl Kernels for HostKernels {
     unsafe fn run(&self, step: &Step, stream: RawStream) -> Result<()> {
         let step = step.clone();
         // SAFETY: the caller's contract.
-        unsafe { stream::run_on(stream, move || take(&step)) }
+        unsafe { stream::run_on(stream, move || run_step(&step)) }
     }
 }
 
-unsafe fn take(step: &Step) {
+unsafe fn run_step(step: &Step) {
     let _mode = float_mode::Standard::enter();
     // SAFETY: the module's contract.
     unsafe {
@@ -33,10 +34,10 @@ unsafe fn take(step: &Step) {
             Kind::Route => route::route(step),
             Kind::Plan => plan::plan(step),
             Kind::Arrange => plan::arrange(step),
-            Kind::Pack => exchange::pack(step),
-            Kind::Unpack => exchange::unpack(step),
-            Kind::Return => exchange::send_back(step),
-            Kind::Sum => exchange::sum(step),
+            Kind::Pack => slabs::pack(step),
+            Kind::Unpack => slabs::unpack(step),
+            Kind::Return => slabs::send_back(step),
+            Kind::Sum => slabs::sum(step),
         }
     }
 }
@@ -57,13 +58,13 @@ unsafe fn convert(step: &Step) {
     }
 }
 
-/// The `index`th part of `whole` that has so many `bytes`.
+/// Returns the `index`th of the parts of `whole`, which have `bytes` each.
 #[inline]
 fn nth(whole: Span, index: usize, bytes: usize) -> Span {
     whole.part(index * bytes..(index + 1) * bytes)
 }
 
-/// An operand that holds `T`s, for which any bits will do.
+/// Views an operand as a slice of `T`, for which any bits must be valid.
 unsafe fn table<'a, T>(operand: Span) -> &'a [T] {
     match operand.bytes / size_of::<T>() {
         0 => &[],
@@ -72,7 +73,7 @@ unsafe fn table<'a, T>(operand: Span) -> &'a [T] {
     }
 }
 
-/// The same, of an output.
+/// Views an output as a mutable slice of `T`, for which any bits must be valid.
 unsafe fn table_mut<'a, T>(operand: Span) -> &'a mut [T] {
     match operand.bytes / size_of::<T>() {
         0 => &mut [],

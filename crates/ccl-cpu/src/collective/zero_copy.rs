@@ -1,34 +1,39 @@
-//! A large all-reduce into memory that `ccl` allocated. Each rank folds one share and writes it into
-//! every rank's output, so that a byte passes through one core, once.
+//! A large all-reduce into memory that `ccl` allocated. Each rank reduces one share and writes it
+//! into every rank's output, so that a byte passes through one core, once.
 //!
-//! Only whole pages of an arena are written by a peer, since only those can be
-//! [taken back](take_back) from a process that has stopped halfway.
+//! A peer writes only whole pages of an arena, since only those can be [revoked](revoke) from a
+//! process that has stopped halfway.
 
 use std::time::{Duration, Instant};
 
 use ccl_core::{Op, Result, Span};
 
-use super::{Rounds, copy, window};
-use crate::comm::Comm;
+use super::{Rounds, window};
 use crate::shm::Arena;
+use crate::span::copy;
 use crate::sys;
+use crate::transport::Comm;
 
-/// What is written to each peer under one lease.
+/// How many bytes are written to each peer under one lease.
 const CHUNK: usize = 128 << 10;
 
-/// Whether so many bytes are well more than the ends, which every rank folds for itself.
+/// Returns whether `bytes` is well more than the partial pages at the ends, which every rank
+/// reduces for itself.
 pub(super) fn suits(comm: &Comm, bytes: usize) -> bool {
     bytes >= 4 * sys::page_size() * comm.world
 }
 
+/// Runs the all-reduce.
+///
 /// # Safety
 ///
-/// The call's memory may be used, it [`suits`], and the opening found all outputs writable. If it
-/// does not succeed, the caller fails the communicator and then calls [`take_back`].
+/// The call's memory may be used, its size [`suits`], and the negotiation found all outputs
+/// writable. If the call does not succeed, the caller fails the communicator and then calls
+/// [`revoke`].
 pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     let (comm, Op { input, output, .. }) = (rounds.comm, *rounds.op);
     let (bytes, page) = (output.bytes, sys::page_size());
-    let starts = || rounds.sources().iter().map(|[_, output]| output.as_ptr().addr());
+    let starts = || rounds.buffers().iter().map(|[_, output]| output.as_ptr().addr());
     // Between these ends lie only whole pages, in the output of every rank.
     let head = starts().fold(0, |head, start| head.max(start.wrapping_neg() % page));
     let tail = starts().fold(0, |tail, start| tail.max((start + bytes) % page));
@@ -37,11 +42,11 @@ pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     for offset in (0..own.len()).step_by(CHUNK) {
         let part = window(own.clone(), offset, CHUNK);
         let at = |rounds: &Rounds, rank: usize, side: usize| {
-            rounds.sources()[rank][side].skip(part.start).as_ptr()
+            rounds.buffers()[rank][side].skip(part.start).as_ptr()
         };
         // SAFETY: the lease keeps the ranks' buffers, and no other rank uses this share of them.
         comm.leased(|| unsafe {
-            rounds.fold_and_share(
+            rounds.reduce_and_copy(
                 output.part(part.clone()),
                 |rounds, rank| at(rounds, rank, 0),
                 |rounds, rank| Some(at(rounds, rank, 1).cast_mut()),
@@ -57,7 +62,7 @@ pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
         }
         rounds.exchange().await?;
         for (part, place) in ends {
-            rounds.fold(output.part(part.clone()), |rounds, rank| match rank == comm.rank {
+            rounds.reduce(output.part(part.clone()), |rounds, rank| match rank == comm.rank {
                 true => input.part(part.clone()).ptr,
                 false => rounds.incoming(rank, head + tail).part(place.clone()).ptr,
             });
@@ -66,19 +71,19 @@ pub(super) async unsafe fn all_reduce(rounds: &mut Rounds<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Keeps other processes from writing `output` any more, now that `comm` has failed. One that is
-/// within a chunk may be stopped or dead, so it is not waited for.
+/// Keeps other processes from writing `output` any more, now that `comm` has failed. A process that
+/// is within a chunk may be stopped or dead, so it is not waited for.
 ///
 /// # Safety
 ///
 /// The output [`suits`], and may be written.
-pub(super) unsafe fn take_back(comm: &Comm, output: Span) {
-    let Some(arena) = Arena::get().filter(|_| comm.is_lent(false)) else { return };
+pub(super) unsafe fn revoke(comm: &Comm, output: Span) {
+    let Some(arena) = Arena::get().filter(|_| comm.is_leased(false)) else { return };
     // SAFETY: the caller's contract.
     let Err(error) = (unsafe { arena.detach(output) }) else { return };
-    // Without memory for new pages, it is waited for after all.
+    // There is no memory for new pages, so the process is waited for after all.
     let deadline = comm.health.deadline();
-    while comm.is_lent(false) {
+    while comm.is_leased(false) {
         if Instant::now() >= deadline {
             return tracing::error!(%error, "a stopped peer may yet write a failed call's output");
         }

@@ -1,23 +1,23 @@
-//! Copies that advance a strip at a time beside other work, and ask for their cache lines ahead.
+//! Copies that advance a strip at a time beside other work, and prefetch their cache lines.
 //!
-//! A core fetches only so many lines at once, and by itself starts late on those that it writes.
-//! Between cores that, and not the copying, is what takes the time.
+//! A core fetches only so many lines at once, and by itself starts late on the lines that it
+//! writes. Between cores it is this fetching, and not the copying, that takes the time.
 
 use std::arch::asm;
 
 use ccl_core::Span;
 
 use super::streaming;
-use crate::collective::copy;
+use crate::span::copy;
 
-/// Four cache lines.
+/// The bytes in a strip: four cache lines.
 pub(super) const STRIP: usize = 256;
-/// How far ahead lines are asked for: about what a core can have under way.
+/// How many bytes ahead lines are prefetched: about what a core can have under way.
 const AHEAD: usize = 1024;
 
 /// A copy that fills `to`.
 #[derive(Clone, Copy)]
-pub(crate) struct Transfer {
+pub(crate) struct StripCopy {
     from: *const u8,
     to: Span,
     /// Whether its stores go past the caches, which saves reading the lines that they replace.
@@ -26,26 +26,29 @@ pub(crate) struct Transfer {
 
 /// Memory that is this rank's to overwrite once it has been read, and what is to replace it.
 ///
-/// Asking for a line as its writer moves it between the cores once, where reading and then writing
-/// it takes two exchanges. So the algorithms answer in the lines that they have just read.
+/// Prefetching a line for ownership moves it between the cores once, where reading and then writing
+/// it takes two exchanges. So the algorithms write their next data into the lines that they have
+/// just read.
 #[derive(Clone, Copy)]
 pub(crate) struct Refill<'a> {
-    pub places: &'a [*mut u8],
-    /// How many bytes of each are read. Those that `next` does not replace are spoilt.
+    pub destinations: &'a [*mut u8],
+    /// How many bytes of each destination are read. Those that `next` does not replace are
+    /// clobbered.
     pub read: usize,
-    /// It is the output, or overlaps neither that nor the places. Each has room for it.
+    /// The new contents, for which each destination has room. This is the output, or overlaps
+    /// neither the output nor the destinations.
     pub next: Span,
 }
 
-/// Makes two transfers side by side, and the `refill` of what the first has read.
+/// Runs two copies side by side, and the `refill` of what the first has read.
 ///
 /// # Safety
 ///
-/// Each may be made, and the `own` transfer touches nothing that the others write. The refill reads
-/// what the first transfer does, or nothing.
+/// Each copy may be run, and the `own` copy touches nothing that the others write. The refill's
+/// destination is what the first copy reads, or the refill reads nothing.
 #[inline(always)]
-pub(super) unsafe fn relay(first: Transfer, refill: Refill, own: Transfer) {
-    // Lines that have been claimed need no fetching.
+pub(super) unsafe fn copy_and_refill(first: StripCopy, refill: Refill, own: StripCopy) {
+    // Lines that the refill prefetches for writing need no prefetch for reading.
     let fetched = Span { ptr: first.from.cast_mut(), bytes: first.to.bytes - refill.read };
     // SAFETY: the caller's contract.
     let (first, own) = unsafe { (first.aligned(), own.aligned()) };
@@ -55,19 +58,19 @@ pub(super) unsafe fn relay(first: Transfer, refill: Refill, own: Transfer) {
         false => first.to.bytes,
     } / STRIP
         * STRIP;
-    refill.begin();
+    refill.prefetch_start();
     if !first.streams {
-        begin(first.to, claim);
+        prefetch_start(first.to, prefetch_write);
     }
-    begin(fetched, fetch);
-    // SAFETY: the caller's contract. A strip is refilled only after the first transfer has read it.
+    prefetch_start(fetched, prefetch_read);
+    // SAFETY: the caller's contract. A strip is refilled only after the first copy has read it.
     unsafe {
         for at in (0..end).step_by(STRIP) {
-            ahead(fetched, at, fetch);
-            first.pass(at);
-            refill.pass(at);
-            ahead(Span { ptr: own.from.cast_mut(), ..own.to }, at, fetch);
-            own.pass(at);
+            prefetch_ahead(fetched, at, prefetch_read);
+            first.copy_strip(at);
+            refill.copy_strip(at);
+            prefetch_ahead(Span { ptr: own.from.cast_mut(), ..own.to }, at, prefetch_read);
+            own.copy_strip(at);
         }
         first.finish(end);
         refill.finish(end);
@@ -78,16 +81,17 @@ pub(super) unsafe fn relay(first: Transfer, refill: Refill, own: Transfer) {
     }
 }
 
-impl Transfer {
+impl StripCopy {
     pub const NONE: Self = Self { from: std::ptr::null(), to: Span::EMPTY, streams: false };
 
-    /// As many bytes as `to` has are read at `from`: the same bytes, or none of them.
+    /// Describes a copy of `to.bytes` from `from`. The two ranges are the same, or do not overlap.
     #[inline]
     pub fn new(from: *const u8, to: Span) -> Self {
         if from == to.ptr { Self::NONE } else { Self { from, to, streams: false } }
     }
 
-    /// The same, as one part of an output of so many `bytes`.
+    /// Marks the copy as one part of an output of so many `bytes`, which decides whether it
+    /// streams.
     #[inline]
     pub fn within(self, bytes: usize) -> Self {
         self.streaming(streaming::pays(bytes))
@@ -98,24 +102,25 @@ impl Transfer {
         Self { streams, ..self }
     }
 
-    /// Makes it, where the memory may be in another core's cache or in none.
+    /// Runs the copy, tuned for memory that may be in another core's cache or in none.
     ///
     /// # Safety
     ///
     /// As for [`copy`].
     #[inline(always)]
-    pub unsafe fn make(self) {
+    pub unsafe fn run(self) {
         // SAFETY: the caller's contract.
         unsafe {
             if self.to.bytes < 4 << 10 {
                 copy(self.from, self.to);
             } else {
-                super::relay(self, &Refill::NONE, Self::NONE);
+                super::copy_and_refill(self, &Refill::NONE, Self::NONE);
             }
         }
     }
 
-    /// If it streams, copies its ends now, and gives the whole strips of whole lines between them.
+    /// If the copy streams, copies its ends now, and returns the copy of the aligned strips between
+    /// them.
     #[inline(always)]
     unsafe fn aligned(self) -> Self {
         let Self { from, to, streams: true } = self else { return self };
@@ -130,7 +135,7 @@ impl Transfer {
 
     /// Copies the strip at `at`, if there is a whole one.
     #[inline(always)]
-    unsafe fn pass(self, at: usize) {
+    unsafe fn copy_strip(self, at: usize) {
         if at + STRIP > self.to.bytes {
             return;
         }
@@ -139,13 +144,13 @@ impl Transfer {
             if self.streams {
                 streaming::copy(self.from.add(at), self.to.ptr.add(at));
             } else {
-                ahead(self.to, at, claim);
+                prefetch_ahead(self.to, at, prefetch_write);
                 self.to.ptr.add(at).copy_from_nonoverlapping(self.from.add(at), STRIP);
             }
         }
     }
 
-    /// Copies what passing over the strips before `end` has not.
+    /// Copies what is left after the whole strips before `end`.
     #[inline(always)]
     unsafe fn finish(self, end: usize) {
         let done = end.min(self.to.bytes / STRIP * STRIP);
@@ -155,12 +160,12 @@ impl Transfer {
 }
 
 impl Refill<'_> {
-    pub const NONE: Self = Self { places: &[], read: 0, next: Span::EMPTY };
+    pub const NONE: Self = Self { destinations: &[], read: 0, next: Span::EMPTY };
 
     #[inline(always)]
-    pub(super) fn begin(self) {
-        for &ptr in self.places {
-            begin(Span { ptr, bytes: self.read.max(self.next.bytes) }, claim);
+    pub(super) fn prefetch_start(self) {
+        for &ptr in self.destinations {
+            prefetch_start(Span { ptr, bytes: self.read.max(self.next.bytes) }, prefetch_write);
         }
     }
 
@@ -168,13 +173,13 @@ impl Refill<'_> {
     ///
     /// # Safety
     ///
-    /// The places may be written and that strip of them has been read; `next` may be read.
+    /// The destinations may be written and that strip of them has been read; `next` may be read.
     #[inline(always)]
-    pub(super) unsafe fn pass(self, at: usize) {
-        let Self { places, read, next } = self;
+    pub(super) unsafe fn copy_strip(self, at: usize) {
+        let Self { destinations, read, next } = self;
         let is_whole = at + STRIP <= next.bytes;
-        for &ptr in places {
-            ahead(Span { ptr, bytes: read.max(next.bytes) }, at, claim);
+        for &ptr in destinations {
+            prefetch_ahead(Span { ptr, bytes: read.max(next.bytes) }, at, prefetch_write);
             if is_whole {
                 // SAFETY: the caller's contract, for a strip within `next`.
                 unsafe { ptr.add(at).copy_from_nonoverlapping(next.ptr.add(at), STRIP) };
@@ -187,40 +192,42 @@ impl Refill<'_> {
             }
         }
         if is_whole {
-            // Past its end mostly lies what comes after it.
-            fetch(next.ptr.wrapping_add(at + 2 * AHEAD));
+            // This may run past the end of `next`, where the following chunk mostly lies.
+            prefetch_read(next.ptr.wrapping_add(at + 2 * AHEAD));
         }
     }
 
-    /// Replaces what passing over the strips before `end` has not.
+    /// Replaces what is left after the whole strips before `end`.
     ///
     /// # Safety
     ///
-    /// As for [`pass`](Self::pass), with all of the places read.
+    /// As for [`copy_strip`](Self::copy_strip), and all of each destination has been read.
     #[inline(always)]
     pub(super) unsafe fn finish(self, end: usize) {
-        for &ptr in self.places {
+        for &ptr in self.destinations {
             // SAFETY: the caller's contract.
-            unsafe { Transfer::new(self.next.ptr, Span { ptr, ..self.next }).finish(end) };
+            unsafe { StripCopy::new(self.next.ptr, Span { ptr, ..self.next }).finish(end) };
         }
     }
 }
 
-/// Asks for the first strips of `memory`.
+/// Prefetches the first strips of `memory`.
 #[inline(always)]
-fn begin(memory: Span, hint: impl Fn(*const u8)) {
-    (0..memory.bytes.min(AHEAD)).step_by(STRIP).for_each(|at| hint(memory.ptr.wrapping_add(at)));
+fn prefetch_start(memory: Span, prefetch: impl Fn(*const u8)) {
+    (0..memory.bytes.min(AHEAD))
+        .step_by(STRIP)
+        .for_each(|at| prefetch(memory.ptr.wrapping_add(at)));
 }
 
-/// Asks for a strip some way after `at`. What lies past the end may be in another core's use.
+/// Prefetches a strip some way after `at`, but none past the end, which another core may be using.
 #[inline(always)]
-pub(super) fn ahead(memory: Span, at: usize, hint: impl Fn(*const u8)) {
+pub(super) fn prefetch_ahead(memory: Span, at: usize, prefetch: impl Fn(*const u8)) {
     if at + AHEAD + STRIP <= memory.bytes {
-        hint(memory.ptr.wrapping_add(at + AHEAD));
+        prefetch(memory.ptr.wrapping_add(at + AHEAD));
     }
 }
 
-macro_rules! hint {
+macro_rules! prefetch {
     ($(#[$doc:meta])* $name:ident, $x86:literal, $arm:literal) => {
         $(#[$doc])*
         #[inline(always)]
@@ -243,11 +250,11 @@ macro_rules! hint {
         }
     };
 }
-hint!(
-    /// Asks for a strip that will be written.
-    claim, "prefetchw", "prfm pstl1keep"
+prefetch!(
+    /// Prefetches a strip that will be written, for ownership.
+    prefetch_write, "prefetchw", "prfm pstl1keep"
 );
-hint!(
-    /// Asks for a strip that will be read.
-    fetch, "prefetcht0", "prfm pldl1keep"
+prefetch!(
+    /// Prefetches a strip that will be read.
+    prefetch_read, "prefetcht0", "prfm pldl1keep"
 );

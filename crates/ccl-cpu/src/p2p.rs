@@ -1,22 +1,24 @@
-//! Send and receive: an envelope and then the bytes, down the pipe between two ranks.
+//! Point-to-point calls. A message is an envelope and then the bytes, on the pipe between two
+//! ranks.
 
 #![expect(clippy::await_holding_lock, reason = "`ccl` runs a lane's calls one at a time")]
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Mutex;
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::sync::lock;
 use ccl_core::{Call, DType, Error, ErrorKind, Result, Span};
 
-use crate::collective::copy;
-use crate::comm::Comm;
-use crate::pipe::{Channel, span_of};
-use crate::wait::Waiter;
+use crate::span::{copy, span_of};
+use crate::transport::pipe::{self, Channel};
+use crate::transport::{Comm, Waiter};
 
-/// Messages from one peer that came before the one with the wanted tag, by tag.
+/// The messages from one peer that arrived before the one with the wanted tag, queued by tag.
 #[derive(Default)]
-pub(crate) struct Inbox(HashMap<u32, VecDeque<(Envelope, Vec<u8>)>>);
+pub(crate) struct UnexpectedQueue(HashMap<u32, VecDeque<(Envelope, Vec<u8>)>>);
 
+/// What precedes the bytes of a message.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Envelope {
@@ -25,6 +27,8 @@ struct Envelope {
     dtype: u32,
 }
 
+/// Sends the call's input to its peer.
+///
 /// # Safety
 ///
 /// The call's input may be read until this ends.
@@ -35,21 +39,31 @@ pub(crate) async unsafe fn send(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -
         Envelope { bytes: op.input.bytes as u64, tag: op.tag, dtype: op.signature.dtype as u32 };
     let mut parts = [span_of(bytemuck::bytes_of_mut(&mut envelope)), op.input];
     while parts.iter().any(|part| part.bytes > 0) {
-        // SAFETY: the parts may be read, and sends to a peer run one at a time.
-        let write =
-            || unsafe { comm.write(waiter, peer, Channel::Messages, &mut parts) }.then_some(());
+        let write = || {
+            // SAFETY: the parts may be read, and sends to a peer run one at a time.
+            unsafe { pipe::write(comm, waiter, peer, Channel::PointToPoint, &mut parts) }
+                .then_some(())
+        };
         comm.until(waiter, call, write, |rank| rank == peer).await?;
     }
     Ok(())
 }
 
+/// Receives the peer's next message that has the call's tag. Those with other tags are set aside in
+/// the peer's queue of `unexpected`.
+///
 /// # Safety
 ///
 /// The call's output may be written until this ends.
-pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>) -> Result<()> {
+pub(crate) async unsafe fn receive(
+    comm: &Comm,
+    unexpected: &[Mutex<UnexpectedQueue>],
+    waiter: &Waiter,
+    call: &Call<'_>,
+) -> Result<()> {
     comm.health.check()?;
-    let mut inbox = lock(&comm.inboxes[call.op.signature.root]);
-    if let Some((envelope, bytes)) = inbox.take(call.op.tag) {
+    let mut queue = lock(&unexpected[call.op.signature.root]);
+    if let Some((envelope, bytes)) = queue.take(call.op.tag) {
         check(comm, call, envelope)?;
         // SAFETY: the output may be written, and is as long as the message.
         unsafe { copy(bytes.as_ptr(), call.op.output) };
@@ -57,7 +71,7 @@ pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>
     }
     loop {
         let mut envelope = Envelope::zeroed();
-        // SAFETY: the envelope outlives the read, and any bytes are one.
+        // SAFETY: the envelope outlives the read, and any bytes are a valid envelope.
         unsafe { read(comm, waiter, call, span_of(bytemuck::bytes_of_mut(&mut envelope))).await? };
         if envelope.tag == call.op.tag {
             check(comm, call, envelope)?;
@@ -77,7 +91,7 @@ pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>
             // SAFETY: the vector outlives the read.
             unsafe { read(comm, waiter, call, span_of(&mut bytes[start..])).await? };
         }
-        inbox.0.entry(envelope.tag).or_default().push_back((envelope, bytes));
+        queue.0.entry(envelope.tag).or_default().push_back((envelope, bytes));
     }
 }
 
@@ -85,13 +99,16 @@ pub(crate) async unsafe fn receive(comm: &Comm, waiter: &Waiter, call: &Call<'_>
 async unsafe fn read(comm: &Comm, waiter: &Waiter, call: &Call<'_>, mut to: Span) -> Result<()> {
     let peer = call.op.signature.root;
     while to.bytes > 0 {
-        // SAFETY: the caller vouches for `to`, and receives from a peer run one at a time.
-        let read = || unsafe { comm.read(waiter, peer, Channel::Messages, &mut to) }.then_some(());
+        let read = || {
+            // SAFETY: the caller vouches for `to`, and receives from a peer run one at a time.
+            unsafe { pipe::read(comm, waiter, peer, Channel::PointToPoint, &mut to) }.then_some(())
+        };
         comm.until(waiter, call, read, |rank| rank == peer).await?;
     }
     Ok(())
 }
 
+/// Fails unless the message has the dtype and the length that `call` expects.
 fn check(comm: &Comm, call: &Call, envelope: Envelope) -> Result<()> {
     let (op, peer) = (&call.op, call.op.signature.root);
     if (envelope.bytes, envelope.dtype) == (op.output.bytes as u64, op.signature.dtype as u32) {
@@ -106,7 +123,7 @@ fn check(comm: &Comm, call: &Call, envelope: Envelope) -> Result<()> {
     Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank.min(peer), rank.max(peer)]))
 }
 
-impl Inbox {
+impl UnexpectedQueue {
     fn take(&mut self, tag: u32) -> Option<(Envelope, Vec<u8>)> {
         let queue = self.0.get_mut(&tag)?;
         let message = queue.pop_front();

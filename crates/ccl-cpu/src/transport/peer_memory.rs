@@ -1,0 +1,218 @@
+//! How a rank reaches a peer's own buffer: by its address between threads, through a mapping of the
+//! peer's arena, or by asking the kernel to copy.
+
+use std::sync::{Arc, OnceLock};
+
+use ccl_core::{Error, Op, OpKind, Result, Span};
+use serde::{Deserialize, Serialize};
+
+use crate::reduce::StripCopy;
+use crate::shm::{Arena, PeerArena};
+use crate::sys::{self, FileAddress};
+
+/// From this many bytes for each peer, the kernel's one copy beats two of ours in an all-to-all
+/// among more than two ranks. Elsewhere staging is as fast, or a reduction would have to copy
+/// first.
+const KERNEL_COPY_FROM: usize = 32 << 10;
+
+/// What a process tells its peers, so that they can try to read its memory.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct ProcessInfo {
+    pid: u32,
+    /// A random number, which the process keeps at `address`.
+    token: u64,
+    address: usize,
+    arena: Option<FileAddress>,
+}
+
+impl ProcessInfo {
+    pub fn here() -> Result<Self> {
+        static TOKEN: OnceLock<u64> = OnceLock::new();
+        let fresh = getrandom::u64().map_err(Error::other)?;
+        let token = TOKEN.get_or_init(|| fresh);
+        let (pid, address) = (std::process::id(), (&raw const *token).expose_provenance());
+        Ok(Self { pid, token: *token, address, arena: Arena::get().map(Arena::address) })
+    }
+}
+
+/// The methods by which a rank can read the memory of all its peers.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct AccessMethods {
+    threads: bool,
+    arenas: bool,
+    kernel: bool,
+}
+
+/// This rank's access to its peers' memory.
+pub(crate) struct PeerMemory {
+    rank: usize,
+    peers: Vec<Peer>,
+    methods: AccessMethods,
+}
+
+struct Peer {
+    pid: u32,
+    is_thread: bool,
+    arena: Option<Arc<PeerArena>>,
+}
+
+/// What a rank posts to let its peers read one of its buffers.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct BufferHandle {
+    method: u32,
+    /// This is 1 if peers may also write the buffer, as it is in the rank's arena. A bool would put
+    /// padding in the slot, and Valgrind would take what a peer writes there later for
+    /// uninitialised.
+    writable: u32,
+    /// An address in the rank's process, or an offset in its arena.
+    location: usize,
+    pub bytes: usize,
+}
+
+const REFUSED: u32 = 0;
+const BY_ADDRESS: u32 = 1;
+const BY_ARENA: u32 = 2;
+const BY_KERNEL: u32 = 3;
+
+/// Where this rank reads a buffer of some rank.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PeerBuffer {
+    address: usize,
+    /// The process that the address belongs to, if it is not this one.
+    pid: Option<u32>,
+}
+
+impl PeerMemory {
+    /// Tries every method of access on each of `processes`.
+    pub fn probe(processes: &[ProcessInfo], rank: usize) -> Self {
+        let peer = |process: &ProcessInfo| {
+            let is_thread =
+                (process.pid, process.token) == (processes[rank].pid, processes[rank].token);
+            let arena = process.arena.and_then(|address| PeerArena::open(&address).ok());
+            Peer { pid: process.pid, is_thread, arena }
+        };
+        let peers: Vec<_> = processes.iter().map(peer).collect();
+        let kernel_reads = |process: &ProcessInfo| {
+            let mut token = 0u64;
+            let to = Span { ptr: (&raw mut token).cast(), bytes: size_of::<u64>() };
+            // SAFETY: `to` is the local variable.
+            unsafe { sys::read_process(process.pid, process.address, to) }.is_ok()
+                && token == process.token
+        };
+        let threads = peers.iter().all(|peer| peer.is_thread);
+        let arenas = peers.iter().all(|peer| peer.arena.is_some());
+        let methods = AccessMethods {
+            threads,
+            arenas,
+            kernel: !threads && processes.iter().all(kernel_reads),
+        };
+        Self { rank, peers, methods }
+    }
+
+    pub fn methods(&self) -> AccessMethods {
+        self.methods
+    }
+
+    /// Keeps only the methods that work for every rank.
+    pub fn agree(&mut self, all: impl Iterator<Item = AccessMethods>) {
+        for rank in all {
+            self.methods.threads &= rank.threads;
+            self.methods.arenas &= rank.arenas;
+            self.methods.kernel &= rank.kernel;
+        }
+        let AccessMethods { threads, arenas, kernel } = self.methods;
+        tracing::debug!(self.rank, threads, arenas, kernel, "direct reads");
+    }
+
+    /// Returns whether `peer`, which is on this host, is a thread of this process.
+    pub fn is_thread(&self, peer: usize) -> bool {
+        self.peers[peer].is_thread
+    }
+
+    /// Returns handles to this rank's input and output, as far as the peers need them.
+    pub(crate) fn export(&self, op: &Op) -> [BufferHandle; 2] {
+        let (kind, world) = (op.signature.kind, self.peers.len());
+        let suits_kernel = matches!(kind, OpKind::AllToAll | OpKind::AllToAllV)
+            && world > 2
+            && op.input.bytes >= world * KERNEL_COPY_FROM;
+        let handle = |span: Span| {
+            let AccessMethods { threads, arenas, kernel } = self.methods;
+            let address = span.ptr.expose_provenance();
+            let offset = Arena::get().and_then(|arena| arena.offset_of(span));
+            let (method, location) = match offset {
+                _ if threads || span.bytes == 0 => (BY_ADDRESS, address),
+                Some(offset) if arenas => (BY_ARENA, offset),
+                _ if kernel && suits_kernel => (BY_KERNEL, address),
+                _ => (REFUSED, 0),
+            };
+            let writable = u32::from(offset.is_some() && (threads || arenas));
+            BufferHandle { method, writable, location, bytes: span.bytes }
+        };
+        match kind {
+            OpKind::AllReduce => [handle(op.input), handle(op.output)],
+            // Peers would read what this rank is overwriting.
+            OpKind::AllToAll if op.input.overlaps(op.output) => {
+                [BufferHandle { method: REFUSED, writable: 0, location: 0, bytes: 0 }; 2]
+            }
+            _ => [handle(op.input), handle(Span::EMPTY)],
+        }
+    }
+
+    /// Finds the buffer of the `handle` that `rank` posted. For this rank itself, that is `own`.
+    pub(crate) fn locate(&self, rank: usize, handle: BufferHandle, own: Span) -> PeerBuffer {
+        let peer = &self.peers[rank];
+        let (address, pid) = match (handle.method, &peer.arena) {
+            _ if rank == self.rank => (own.ptr.expose_provenance(), None),
+            (BY_ARENA, Some(arena)) => {
+                let location = arena.locate(handle.location, handle.bytes);
+                (
+                    location.expect("a peer exports memory inside its arena").expose_provenance(),
+                    None,
+                )
+            }
+            (BY_KERNEL, _) => (handle.location, Some(peer.pid)),
+            _ => (handle.location, None),
+        };
+        PeerBuffer { address, pid }
+    }
+}
+
+impl BufferHandle {
+    pub fn is_readable(self) -> bool {
+        self.method != REFUSED
+    }
+
+    pub fn is_writable(self) -> bool {
+        self.writable == 1
+    }
+}
+
+impl PeerBuffer {
+    pub fn skip(self, bytes: usize) -> Self {
+        Self { address: self.address.wrapping_add(bytes), ..self }
+    }
+
+    /// Returns the buffer's address in this process. A reduction's buffers always have one.
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        debug_assert!(self.pid.is_none());
+        std::ptr::with_exposed_provenance(self.address)
+    }
+
+    /// Fills `to`, which is part of an output of `bytes`.
+    ///
+    /// # Safety
+    ///
+    /// `to` may be written, the buffer is as long, and this rank holds its lease.
+    pub unsafe fn read(self, to: Span, bytes: usize) -> std::io::Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.pid {
+                Some(pid) => return sys::read_process(pid, self.address, to),
+                None => StripCopy::new(self.as_ptr(), to).within(bytes).run(),
+            }
+        }
+        Ok(())
+    }
+}
