@@ -1,5 +1,5 @@
 //! Measures what watching the ranks gives and costs: how soon a failure is named, what waiting
-//! costs, whether anything grows, and the host time of a call. See docs/performance.md.
+//! costs, whether anything grows, and the host time of a call. See docs/reference/performance.md.
 
 mod growth;
 mod latency;

@@ -1,4 +1,4 @@
-//! Seeded runs in which ranks are killed, stopped and delayed at random moments; see docs/testing.md.
+//! Seeded runs in which ranks are killed, stopped and delayed at random; see docs/dev/testing.md.
 
 #[cfg(feature = "rccl")]
 mod engine;

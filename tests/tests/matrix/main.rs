@@ -1,4 +1,4 @@
-//! The matrix: every case, for each session kind, backend and world size. See docs/testing.md.
+//! The matrix: every case, for each session kind, backend and world size. See docs/dev/testing.md.
 
 mod capture_conflicts;
 mod collectives;

@@ -1,4 +1,4 @@
-//! The trace file: lines of JSON, a [`Header`] and then [`Line`]s. docs/tracing.md describes it.
+//! The trace file: lines of JSON, a [`Header`] and then [`Line`]s. See docs/reference/tracing.md.
 //!
 //! Fields may be added within a version, and readers ignore those that they do not know.
 

@@ -1,6 +1,6 @@
 //! One shared library that stands in for both the HIP runtime and RCCL, on host memory.
 //!
-//! Point `CCL_HIP_LIBRARY` and `CCL_RCCL_LIBRARY` at [`path`]. `docs/vendor-checks.md` lists what
+//! Point `CCL_HIP_LIBRARY` and `CCL_RCCL_LIBRARY` at [`path`]. The crate's README lists what
 //! it imitates and the variables that steer it. The exported functions have the contracts of their
 //! namesakes in `hip_runtime_api.h` and `rccl.h`.
 
