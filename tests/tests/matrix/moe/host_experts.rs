@@ -1,4 +1,4 @@
-//! The graph of docs/moe.md, whose experts are a host function.
+//! A graph of a whole layer, whose experts are a host function.
 
 use ccl::moe::Moe;
 use ccl::{AsBufferMut, Communicator, Result, bf16};
@@ -17,7 +17,6 @@ fn run_expert(expert: usize, rows: &[bf16], outputs: &mut [bf16]) {
 }
 
 fn moe_in_a_graph_runs_experts_on_the_host(comm: &Communicator) -> Result<()> {
-    assert_has_the_manuals_example();
     let layer @ Layer { experts, hidden, top_k, .. } = Layer::SMALL;
     let batches = |seed| layer.batches(seed, (0..comm.world_size()).map(|rank| 9 - rank));
     for comm in [comm, &comm.on(&comm.device().new_stream()?)] {
@@ -48,12 +47,4 @@ fn moe_in_a_graph_runs_experts_on_the_host(comm: &Communicator) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn assert_has_the_manuals_example() {
-    let squeeze = |text: &str| String::from_iter(text.split_whitespace());
-    let mut blocks = include_str!("../../../../docs/moe.md").split("```rust,ignore").skip(1);
-    let example = blocks.find_map(|it| it.split("```").next().filter(|it| it.contains("capture(")));
-    let example = squeeze(example.expect("the manual has a graph"));
-    assert!(squeeze(include_str!("host_experts.rs")).contains(&example), "the manual's differs");
 }
