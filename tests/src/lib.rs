@@ -3,6 +3,8 @@
 
 #[cfg(any(feature = "nccl", feature = "rccl"))]
 pub mod engine;
+#[cfg(doctest)]
+mod manual;
 pub mod model;
 pub mod runner;
 mod support;

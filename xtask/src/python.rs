@@ -40,6 +40,7 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     cmd!(sh, "{python} -m pip --python {bare} install --quiet --no-index {wheel}").run()?;
     let alone = cmd!(sh, "{bare} {TESTS}/package.py").env_remove("PYTHONPATH").run();
     let site = cmd!(sh, "{bare} -c 'import site; print(site.getsitepackages()[0])'").read()?;
+    cmd!(sh, "{python} {TESTS}/manual.py").env("PYTHONPATH", &site).run()?;
     cmd!(sh, "{python} {TESTS}/pytorch.py").env("PYTHONPATH", site).run()?;
     Ok(alone?)
 }
