@@ -12,7 +12,7 @@ use ccl_core::{Error, Result};
 /// One rank's.
 #[derive(Default)]
 pub(super) struct ClosingComms {
-    under_way: Mutex<Vec<JoinHandle<Result<()>>>>,
+    threads: Mutex<Vec<JoinHandle<Result<()>>>>,
     /// The first failure among them that the program was never given.
     unseen: Mutex<Option<Error>>,
 }
@@ -23,20 +23,18 @@ impl ClosingComms {
         if !waits {
             return self.note(leave());
         }
-        let mut under_way = lock(&self.under_way);
-        under_way
-            .extract_if(.., |thread| thread.is_finished())
-            .for_each(|thread| self.join(thread));
+        let mut threads = lock(&self.threads);
+        threads.extract_if(.., |thread| thread.is_finished()).for_each(|thread| self.join(thread));
         match std::thread::Builder::new().name("ccl leaving".to_owned()).spawn(leave) {
-            Ok(thread) => under_way.push(thread),
+            Ok(thread) => threads.push(thread),
             Err(error) => self.note(Err(Error::io("waiting for queued calls", error))),
         }
     }
 
     /// Waits for all of them, and returns a failure that the program has not seen.
     pub fn finish(&self) -> Result<()> {
-        let under_way = std::mem::take(&mut *lock(&self.under_way));
-        under_way.into_iter().for_each(|thread| self.join(thread));
+        let threads = std::mem::take(&mut *lock(&self.threads));
+        threads.into_iter().for_each(|thread| self.join(thread));
         lock(&self.unseen).take().map_or(Ok(()), Err)
     }
 

@@ -78,7 +78,7 @@ impl Communicator {
     }
 
     /// Lets `step` fail the communicator. A collective must follow it.
-    pub(crate) fn arm(&self, step: &mut Step) {
+    pub(crate) fn attach_health(&self, step: &mut Step) {
         step.health = Some(self.shared.health.clone());
         step.shape.alarm = self.shared.backend.alarm();
     }

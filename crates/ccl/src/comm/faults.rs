@@ -12,7 +12,7 @@ use super::{Communicator, MAX_WORLD_SIZE, Member};
 use crate::monitor::derive_id;
 
 /// How often a rank that is held looks whether its communicator has failed.
-const POLL: Duration = Duration::from_millis(5);
+const FAULT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// What happens to a rank as it makes a call, before the other ranks see anything of that call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -169,7 +169,7 @@ impl Communicator {
     pub(super) fn inject_faults(&self, calls: usize) -> Result<()> {
         // The warm-up is not the program's call.
         match self.shared.job.faults.as_ref().filter(|_| self.monitor().is_open()) {
-            Some(schedule) => (0..calls).try_for_each(|_| schedule.strike_next_call(self)),
+            Some(schedule) => (0..calls).try_for_each(|_| schedule.inject_into_next_call(self)),
             None => Ok(()),
         }
     }
@@ -177,14 +177,14 @@ impl Communicator {
 
 impl Schedule {
     #[cold]
-    fn strike_next_call(&self, comm: &Communicator) -> Result<()> {
+    fn inject_into_next_call(&self, comm: &Communicator) -> Result<()> {
         let call = self.calls.fetch_add(1, Ordering::Relaxed);
         self.faults
             .of(self.rank, call)
-            .try_for_each(|(fault, length)| self.strike(comm, fault, call, length))
+            .try_for_each(|(fault, length)| self.inject(comm, fault, call, length))
     }
 
-    fn strike(&self, comm: &Communicator, fault: Fault, call: u64, length: f64) -> Result<()> {
+    fn inject(&self, comm: &Communicator, fault: Fault, call: u64, length: f64) -> Result<()> {
         let Self { faults, rank, .. } = self;
         let what =
             format!("{fault:?} injected at call {call} of rank {rank}, seed {}", faults.seed);
@@ -195,7 +195,7 @@ impl Schedule {
             Fault::Jitter(time) => return sleep(health, time.mul_f64(length)),
             Fault::Error => health.fail(Error::other(what)),
             Fault::Death => {
-                comm.monitor().cut_off();
+                comm.monitor().disconnect();
                 comm.shared.job.health.fail(Absence::Lost.error(&what, &[job_rank]))
             }
             Fault::Hang => {
@@ -212,7 +212,7 @@ fn sleep(health: &Health, time: Duration) -> Result<()> {
     let started = Instant::now();
     while let Some(left) = time.checked_sub(started.elapsed()) {
         health.check()?;
-        std::thread::sleep(left.min(POLL));
+        std::thread::sleep(left.min(FAULT_POLL_INTERVAL));
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use crate::device::{
     is_synchronizing,
 };
 use crate::fork::Creator;
-use crate::lane::{Entry, Lane};
+use crate::lane::{Lane, LogEntry};
 
 /// Work that [`Stream::capture`] recorded, to be run as often as needed.
 ///
@@ -126,12 +126,12 @@ impl Graph {
         let _guard = self.locks.lock();
         let mut calls = List::new();
         for (lane, GraphLane { comm, signature, .. }) in self.lanes.iter().enumerate() {
-            let flags = Entry::LAUNCH | if comm.untimed { Entry::UNTIMED } else { 0 };
-            let entry = Entry::new(&Op::new(*signature, Span::EMPTY, Span::EMPTY), site, flags);
+            let flags = LogEntry::LAUNCH | if comm.untimed { LogEntry::UNTIMED } else { 0 };
+            let entry = LogEntry::new(&Op::new(*signature, Span::EMPTY, Span::EMPTY), site, flags);
             calls.push(LaneCall { comm, lane, stream: 0, entry, seq: 0 });
         }
         let mut streams = [StreamWork::new(mode)];
-        let launch = Launch { graph: self, state, site, host_run: None };
+        let launch = GraphLaunch { graph: self, state, site, host_run: None };
         let result = submit(launch, &mut calls, &mut lanes, &mut streams);
         let [StreamWork { event, .. }] = streams;
         match (event, mode) {
@@ -145,14 +145,14 @@ impl Graph {
 }
 
 /// One launch of a graph, which is one call on each of its lanes.
-struct Launch<'a> {
+struct GraphLaunch<'a> {
     graph: &'a Graph,
     state: &'a State,
     site: CallSite,
     host_run: Option<Arc<HostRun>>,
 }
 
-impl Work for Launch<'_> {
+impl Work for GraphLaunch<'_> {
     fn each_operand(&self, _: &[LaneCall], mut visit: impl FnMut(&RawBuffer, Access, usize)) {
         for (buffer, access) in self.graph.graph_refs.iter().map(GraphRef::operand) {
             visit(&buffer, access, 0);
@@ -279,14 +279,14 @@ impl CheckedOp<'_> {
     #[cold]
     pub(super) fn add_lane_to_graph(&self, seq: u64) {
         let Some(capture) = self.comm.stream.current_capture().filter(|it| it.is_ours()) else {
-            return self.comm.monitor().note_foreign_capture();
+            return self.comm.monitor().note_engine_capture();
         };
         let mut signature = Signature::new(OpKind::Barrier, DType::U8);
         if self.signature.kind.is_point_to_point() {
             (signature.kind, signature.root) = (self.signature.kind, self.signature.root);
         }
         signature.count = seq as usize;
-        capture.hold(|resources| {
+        capture.with_resources(|resources| {
             let new = || GraphLane {
                 comm: self.comm.clone(),
                 signature,

@@ -10,7 +10,7 @@ use super::submit::{LaneCall, List, Work, compare, fail, submit};
 use super::validate::CheckedOp;
 use super::{Communicator, Operation, graph, staging};
 use crate::device::{Access, RangeLocks, RawBuffer, StreamMode, StreamWork};
-use crate::lane::{Entry, Lane};
+use crate::lane::{Lane, LogEntry};
 
 impl Communicator {
     /// Issues `operation` on this handle's stream, as the method of its kind does.
@@ -95,7 +95,7 @@ fn run_inline(op: &CheckedOp) -> Result<()> {
     let (mut call, seq) = (op.lane_call(&backend_calls[0].op, mode), log.issued());
     backend_calls[0].seq = seq;
     monitor.record(log, &mut call.entry, Some(&backend_calls[0].op));
-    if monitor.verifies_calls() {
+    if monitor.needs_verification() {
         compare(&[LaneCall { seq, ..call }], &lanes, |_| Some(&backend_calls[0].op))?;
         backend_calls[0].then_wait =
             monitor.wait_after((log, seq), &backend_calls[0].op, &*shared.backend);
@@ -151,11 +151,11 @@ impl Work for Calls<'_, '_> {
         streams: &mut [StreamWork],
     ) -> Result<()> {
         for (op, call) in self.ops.iter().zip(calls).filter(|(op, _)| op.comm.device().is_host()) {
-            if op.input.is_foreign() {
+            if op.input.is_caller_owned() {
                 streams[call.stream].pending.merge(&op.comm.stream.unseen_on_host());
             }
-            if op.output.is_foreign() {
-                op.comm.stream.note_foreign_output();
+            if op.output.is_caller_owned() {
+                op.comm.stream.note_caller_owned_output();
             }
         }
         if streams.iter().any(|stream| matches!(stream.mode, StreamMode::Captured(_))) {
@@ -245,10 +245,10 @@ impl<'a> CheckedOp<'a> {
     /// Returns what the log gets, for the first lane and the first stream.
     #[inline(always)]
     fn lane_call(&self, op: &Op, mode: StreamMode) -> LaneCall<'a> {
-        let untimed = if self.comm.untimed { Entry::UNTIMED } else { 0 };
-        let captured = if let StreamMode::Captured(_) = mode { Entry::CAPTURED } else { 0 };
+        let untimed = if self.comm.untimed { LogEntry::UNTIMED } else { 0 };
+        let captured = if let StreamMode::Captured(_) = mode { LogEntry::CAPTURED } else { 0 };
         let (shared, mut entry) =
-            (&self.comm.shared, Entry::new(op, self.site, untimed | captured));
+            (&self.comm.shared, LogEntry::new(op, self.site, untimed | captured));
         if shared.has_windows.load(Ordering::Relaxed)
             && let Some(places) = shared.backend.window_offsets(op)
         {

@@ -44,18 +44,20 @@ impl Lanes {
         self.used().try_for_each(|lane| {
             Lane::drain(lane, device)?;
             let log = lock(lane).log.clone();
-            log.replays.get().map_or(Ok(()), |replays| self.drain_replays(replays))
+            log.engine_launches
+                .get()
+                .map_or(Ok(()), |engine_launches| self.drain_engine_launches(engine_launches))
         })
     }
 
     /// Waits for the calls in the graphs that the program has launched by itself. The watchdog keeps
     /// the deadline of one that has begun, and of a call that they may be queued behind.
-    fn drain_replays(&self, replays: &EngineLaunches) -> Result<()> {
+    fn drain_engine_launches(&self, engine_launches: &EngineLaunches) -> Result<()> {
         let (monitor, mut waited) = (&self.monitor, Duration::ZERO);
-        while !replays.wait(FAILURE_POLL_INTERVAL)? {
+        while !engine_launches.wait(FAILURE_POLL_INTERVAL)? {
             if let Err(error) = monitor.health.check() {
                 monitor.note_error_seen();
-                return replays.wait(DRAIN_TIMEOUT).and(Err(error));
+                return engine_launches.wait(DRAIN_TIMEOUT).and(Err(error));
             }
             waited = if monitor.is_device_in_a_call() {
                 Duration::ZERO

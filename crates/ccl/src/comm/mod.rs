@@ -231,7 +231,7 @@ impl Communicator {
     /// aborts, shrinks, synchronises or drops the communicator.
     pub fn check(&self) -> Result<()> {
         self.refuse_inherited()?;
-        self.monitor().await_judgement();
+        self.monitor().wait_for_downstream_checks();
         polling(|| self.require_healthy())
     }
 

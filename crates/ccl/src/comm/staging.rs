@@ -18,7 +18,7 @@ pub(super) fn submit(ops: &[CheckedOp]) -> Result<()> {
             op.comm.admit_host_slice().map_err(|error| op.blame(error))?;
         }
     }
-    let stages = ops.iter().map(Stage::new).collect::<Result<List<_>>>()?;
+    let stages = ops.iter().map(StagedBuffers::new).collect::<Result<List<_>>>()?;
     let staged = ops.iter().zip(&stages).map(|(op, stage)| stage.apply(op));
     let staged = staged.collect::<Result<List<_>>>()?;
     if staged.iter().any(CheckedOp::has_host_slice) {
@@ -68,17 +68,18 @@ impl Communicator {
 }
 
 /// Device buffers that stand in for a call's own. They are separate even if the call is in place.
-struct Stage {
+struct StagedBuffers {
     input: Option<Buffer<u8>>,
     output: Option<Buffer<u8>>,
 }
 
-impl Stage {
+impl StagedBuffers {
     fn new(op: &CheckedOp) -> Result<Self> {
         let device = op.comm.device();
-        let foreign = |buffer: &RawBuffer| buffer.is_host_slice() && !device.info().host_memory;
+        let is_unreachable =
+            |buffer: &RawBuffer| buffer.is_host_slice() && !device.info().host_memory;
         let Span { ptr, bytes } = op.input.span;
-        let input = if op.input.is_host_slice() && (foreign(&op.input) || op.needs_copy()) {
+        let input = if op.input.is_host_slice() && (is_unreachable(&op.input) || op.needs_copy()) {
             // SAFETY: it is a borrowed slice, and elements have no padding.
             Some(device.upload(unsafe { std::slice::from_raw_parts(ptr, bytes) })?)
         } else if op.needs_copy() {
@@ -89,13 +90,13 @@ impl Stage {
         } else {
             None
         };
-        let output = foreign(&op.output).then(|| device.zeros(op.output.span.bytes));
+        let output = is_unreachable(&op.output).then(|| device.zeros(op.output.span.bytes));
         Ok(Self { input, output: output.transpose()? })
     }
 
     fn apply<'a>(&'a self, op: &CheckedOp<'a>) -> Result<CheckedOp<'a>> {
-        let choose = |stand_in: &'a Option<Buffer<u8>>, own: RawBuffer<'a>| {
-            stand_in.as_ref().map_or(Ok(own), |buffer| buffer.as_raw().reinterpret(own.dtype()))
+        let choose = |staged: &'a Option<Buffer<u8>>, own: RawBuffer<'a>| {
+            staged.as_ref().map_or(Ok(own), |buffer| buffer.as_raw().reinterpret(own.dtype()))
         };
         let (input, output) = (choose(&self.input, op.input)?, choose(&self.output, op.output)?);
         Ok(CheckedOp { input, output, ..*op })

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::Communicator;
 use crate::device::{Access, RawBuffer, StreamMode, StreamWork};
-use crate::lane::{Entry, Lane};
+use crate::lane::{Lane, LogEntry};
 use crate::monitor::Backlog;
 
 /// A list with an element for each operation of a batch. Up to 16 need no allocation.
@@ -52,7 +52,7 @@ pub(super) struct LaneCall<'a> {
     pub lane: usize,
     /// The index of its stream. Each has its own event, since one stream may finish before another.
     pub stream: usize,
-    pub entry: Entry,
+    pub entry: LogEntry,
     /// Its number in the lane, which [`submit`] sets.
     pub seq: u64,
 }
@@ -104,7 +104,7 @@ pub(super) fn submit(
     // Even work that has failed may be partly queued, so it is tracked all the same.
     for (index, stream) in streams.iter_mut().enumerate() {
         let first = calls.iter().find(|call| call.stream == index);
-        stream.record(first.and_then(|call| lanes[call.lane].take_spent()), result.is_err());
+        stream.record(first.and_then(|call| lanes[call.lane].take_reusable()), result.is_err());
         if let Err(error) = &stream.event {
             result = result.and(Err(error.clone()));
         }
@@ -116,11 +116,11 @@ pub(super) fn submit(
     );
     for call in &*calls {
         let (lane, stream) = (&mut lanes[call.lane], &streams[call.stream]);
-        result = result.and_then(|()| lane.precede_replays(stream.mode));
+        result = result.and_then(|()| lane.precede_engine_launches(stream.mode));
         lane.mark_enqueued(call.seq, &call.entry, stream, result.is_err());
     }
     // A failure that came while the calls were being issued lets their streams go on, so it must be seen.
-    let mut unverified = calls.iter().filter(|call| call.comm.monitor().verifies_calls());
+    let mut unverified = calls.iter().filter(|call| call.comm.monitor().needs_verification());
     result.and_then(|()| unverified.try_for_each(|call| call.comm.require_healthy()))
 }
 
@@ -139,7 +139,7 @@ pub(super) fn compare<'a>(
     }
     backlog.finish()?;
     let mut strict = calls.iter().filter(|call| call.comm.monitor().is_strict());
-    strict.try_for_each(|call| call.comm.monitor().agree(&lanes[call.lane].log))
+    strict.try_for_each(|call| call.comm.monitor().wait_until_matched(&lanes[call.lane].log))
 }
 
 /// Fails `comms` for any error but a refusal, since they would otherwise be a call behind their peers.

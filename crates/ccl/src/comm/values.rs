@@ -22,10 +22,10 @@ impl Communicator {
             Some(value) => codec::encode(value),
             None => Err(Error::invalid("broadcast_value: the root must pass a value")),
         };
-        let mut length = [announce(&encoded)];
+        let mut length = [length_word(&encoded)];
         self.broadcast(&mut length, root)?;
         let mut bytes = encoded?;
-        bytes.resize(announced(length[0], root)?, 0);
+        bytes.resize(parse_length(length[0], root)?, 0);
         self.broadcast(&mut bytes, root)?;
         codec::decode(&bytes)
     }
@@ -36,9 +36,9 @@ impl Communicator {
     pub fn all_gather_values<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         let encoded = codec::encode(value);
         let mut lengths = vec![0; self.world_size()];
-        self.all_gather(&[announce(&encoded)], &mut lengths)?;
+        self.all_gather(&[length_word(&encoded)], &mut lengths)?;
         let own = encoded?;
-        let counts = lengths.iter().enumerate().map(|(rank, &length)| announced(length, rank));
+        let counts = lengths.iter().enumerate().map(|(rank, &length)| parse_length(length, rank));
         let counts = counts.collect::<Result<Vec<_>>>()?;
         let mut bytes = vec![0; counts.iter().sum()];
         self.all_gather_v(&own, &mut bytes, &counts)?;
@@ -52,11 +52,11 @@ impl Communicator {
     }
 }
 
-fn announce(encoded: &Result<Vec<u8>>) -> u64 {
+fn length_word(encoded: &Result<Vec<u8>>) -> u64 {
     encoded.as_ref().map_or(NO_VALUE, |bytes| bytes.len() as u64)
 }
 
-fn announced(length: u64, rank: usize) -> Result<usize> {
+fn parse_length(length: u64, rank: usize) -> Result<usize> {
     if length == NO_VALUE {
         let message = format!("rank {rank} has no value that can be serialised");
         return Err(Error::invalid(message).with_ranks([rank]));

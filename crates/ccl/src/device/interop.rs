@@ -47,13 +47,13 @@ mod cudarc {
             SyncOnDrop::Record(record) => record.take().map(|(event, _)| event.cu_event().cast()),
             SyncOnDrop::Sync(_) => None,
         };
-        let loan = ForeignBuffer {
+        let foreign = ForeignBuffer {
             backend: backend_of(stream),
             ordinal: stream.context().ordinal() as u32,
             stream: RawStream(stream.cu_stream().cast()),
             event: RawEvent(event.unwrap_or_default()),
         };
-        RawBuffer::of(address as *mut T, len, Owner::Library(loan))
+        RawBuffer::of(address as *mut T, len, Owner::Foreign(foreign))
     }
 
     macro_rules! readable {

@@ -24,7 +24,7 @@ pub use buffer::{
 };
 pub(crate) use stream::{
     Capture, CaptureEpoch, CapturedUses, CurrentRun, EngineLaunches, EventPool, Executable,
-    GraphResources, HostRun, PooledEvent, StreamId, StreamIdentities, StreamMode, Track,
+    GraphResources, HostRun, PooledEvent, StreamId, StreamIdentities, StreamMode, TraceTrack,
     unblock_captures,
 };
 pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};

@@ -12,7 +12,7 @@ pub(super) const DIGEST_WORD: usize = 0;
 
 /// One call of a lane.
 #[derive(Clone, Copy)]
-pub(crate) struct Entry {
+pub(crate) struct LogEntry {
     /// In the uneven forms, the count is the number of elements written.
     pub signature: Signature,
     pub tag: u32,
@@ -27,7 +27,7 @@ pub(crate) struct Entry {
     windows: [u64; 2],
 }
 
-impl Entry {
+impl LogEntry {
     /// It was captured into a graph, not run.
     pub const CAPTURED: u8 = 1;
     /// It is the launch of a graph; the count is the number of that graph's first call.

@@ -14,18 +14,18 @@ use serde::{Deserialize, Serialize};
 use super::entry::{DIGEST_WORD, WORDS};
 use super::ring::Ring;
 use crate::device::{EngineLaunches, PooledEvent, Progress};
-use crate::lane::{Entry, common_counts, mix, pair_counts};
+use crate::lane::{LogEntry, common_counts, mix, pair_counts};
 
 /// How many uneven calls keep their lists of counts.
-const MAX_LISTS: usize = 256;
+const MAX_COUNT_LISTS: usize = 256;
 /// A caller with a multiple of this many open marks asks the device about the oldest of them.
-const TRIM: usize = 64;
+const POLL_EVERY: usize = 64;
 
 pub(crate) struct OpLog {
     pub lane: LaneId,
     pub progress: Arc<Progress>,
     /// Set once the program has captured one of its calls in a graph of its own.
-    pub replays: OnceLock<EngineLaunches>,
+    pub engine_launches: OnceLock<EngineLaunches>,
     entries: Ring<WORDS>,
     /// How many of them the backend has done or queued. Release puts their marks before it.
     enqueued: AtomicU64,
@@ -36,31 +36,31 @@ pub(crate) struct OpLog {
     /// One more than the last call that was queued with nothing to hold its stream. It orders nothing.
     unheld: AtomicU64,
     /// The marks that are not known to be complete, each with its call, which may have lost its slot.
-    events: Mutex<VecDeque<(u64, PooledEvent, Entry)>>,
-    lists: Mutex<Lists>,
+    events: Mutex<VecDeque<(u64, PooledEvent, LogEntry)>>,
+    count_history: Mutex<CountHistory>,
     /// For each rank at the other end, how many calls are known to match its own. It orders nothing.
-    pub agreed: Box<[(usize, AtomicU64)]>,
+    pub matched: Box<[(usize, AtomicU64)]>,
 }
 
 /// A call in words, for a peer that reports a mismatch.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Description {
+pub(crate) struct CallDescription {
     pub call: String,
     pub site: String,
     /// Of an uneven all-to-all: its dtype, and the counts to and from the rank that asked.
-    pub exchange: Option<(DType, [usize; 2])>,
+    pub pair_counts: Option<(DType, [usize; 2])>,
 }
 
 /// The counts of the last uneven calls.
 #[derive(Default)]
-struct Lists {
-    calls: VecDeque<List>,
+struct CountHistory {
+    calls: VecDeque<CountLists>,
     /// How many there have been.
-    entered: usize,
+    recorded: usize,
 }
 
 #[derive(Default)]
-struct List {
+struct CountLists {
     seq: u64,
     sends: Vec<usize>,
     recvs: Vec<usize>,
@@ -84,15 +84,15 @@ impl OpLog {
         Self {
             lane,
             progress,
-            replays: OnceLock::new(),
+            engine_launches: OnceLock::new(),
             entries: Ring::new(length),
             enqueued: AtomicU64::new(0),
             deferred: AtomicU64::new(0),
             finished: AtomicU64::new(0),
             unheld: AtomicU64::new(0),
             events: Mutex::default(),
-            lists: Mutex::default(),
-            agreed: peers.iter().map(|&peer| (peer, AtomicU64::new(0))).collect(),
+            count_history: Mutex::default(),
+            matched: peers.iter().map(|&peer| (peer, AtomicU64::new(0))).collect(),
         }
     }
 
@@ -104,7 +104,7 @@ impl OpLog {
 
     /// Enters the next call. Returns whether it is time to compare, before calls are overwritten.
     #[inline(always)]
-    pub fn record(&self, entry: &Entry) -> bool {
+    pub fn record(&self, entry: &LogEntry) -> bool {
         let seq =
             self.entries.push(entry.to_words(entry.digest(self.entries.last_word(DIGEST_WORD))));
         (seq as usize + 1) & (self.entries.capacity() / 4 - 1) == 0
@@ -112,13 +112,14 @@ impl OpLog {
 
     /// Keeps the lists of the next call, an uneven one of `rank`. Returns as [`record`](Self::record).
     pub fn record_counts(&self, op: &Op, rank: usize, world_size: usize) -> bool {
-        let (seq, lists) = (self.issued(), &mut *lock(&self.lists));
-        let is_full = lists.calls.len() == MAX_LISTS;
-        let mut list = is_full.then(|| lists.calls.pop_front()).flatten().unwrap_or_default();
+        let (seq, count_history) = (self.issued(), &mut *lock(&self.count_history));
+        let is_full = count_history.calls.len() == MAX_COUNT_LISTS;
+        let mut list =
+            is_full.then(|| count_history.calls.pop_front()).flatten().unwrap_or_default();
         let (sends, recvs) = (op.send_counts, op.recv_counts);
         let common = (op.signature.kind != OpKind::AllToAllV).then(|| common_counts(op));
         let digest = |peer: usize| {
-            let before = mix(lists.calls.back().map_or(0, |last| last.digests[peer]), seq);
+            let before = mix(count_history.calls.back().map_or(0, |last| last.digests[peer]), seq);
             mix(before, common.unwrap_or_else(|| pair_counts(op, rank, peer)))
         };
         list.digests.clear();
@@ -126,9 +127,9 @@ impl OpLog {
         list.seq = seq;
         sends.clone_into(&mut list.sends);
         recvs.clone_into(&mut list.recvs);
-        lists.calls.push_back(list);
-        lists.entered += 1;
-        lists.entered.is_multiple_of(MAX_LISTS / 4)
+        count_history.calls.push_back(list);
+        count_history.recorded += 1;
+        count_history.recorded.is_multiple_of(MAX_COUNT_LISTS / 4)
     }
 
     /// Whether a call has been entered and not handed over. It looks for a failure after that.
@@ -148,24 +149,26 @@ impl OpLog {
         self.enqueued.store(seq + 1, Ordering::Release);
     }
 
-    /// The same for a call that is done when `mark` is. In exchange it gives the mark of one that
+    /// The same for a call that is done when `event` is. In exchange it gives the mark of one that
     /// is over, or events would come back only as often as the watchdog looks.
     #[inline(always)]
     pub fn mark_deferred(
         &self,
         seq: u64,
-        mark: &PooledEvent,
-        entry: &Entry,
+        event: &PooledEvent,
+        entry: &LogEntry,
     ) -> Option<PooledEvent> {
         let events = &mut *lock(&self.events);
-        let is_spent = events.front().is_some_and(|head| head.0 < self.known_finished())
-            || events.len().is_multiple_of(TRIM)
-                && events.get(TRIM / 2).is_some_and(|(seq, mark, _)| self.look_at(*seq, mark));
-        let spent = if is_spent { events.pop_front() } else { None };
-        events.push_back((seq, mark.clone(), *entry));
+        let is_reusable = events.front().is_some_and(|head| head.0 < self.known_finished())
+            || events.len().is_multiple_of(POLL_EVERY)
+                && events
+                    .get(POLL_EVERY / 2)
+                    .is_some_and(|(seq, event, _)| self.poll_event(*seq, event));
+        let reusable = if is_reusable { events.pop_front() } else { None };
+        events.push_back((seq, event.clone(), *entry));
         self.deferred.store(seq + 1, Ordering::Relaxed);
         self.mark_enqueued(seq);
-        spent.map(|(_, mark, _)| mark)
+        reusable.map(|(_, event, _)| event)
     }
 
     /// Asks the device how many calls are over, and gives the mark of the next if it was queued.
@@ -175,8 +178,9 @@ impl OpLog {
             // Not under the lock: the driver may block, and callers need the lock.
             let head = lock(&self.events).front().filter(|head| head.0 < enqueued).cloned();
             match head {
-                Some((first, mark, _))
-                    if first < self.known_finished() || mark.wait(std::time::Duration::ZERO)? =>
+                Some((first, event, _))
+                    if first < self.known_finished()
+                        || event.wait(std::time::Duration::ZERO)? =>
                 {
                     let events = &mut *lock(&self.events);
                     if events.front().is_some_and(|head| head.0 == first) {
@@ -184,10 +188,10 @@ impl OpLog {
                     }
                 }
                 _ => {
-                    let (finished, mark) =
+                    let (finished, event) =
                         head.map_or((enqueued, None), |(seq, it, _)| (seq, Some(it)));
                     self.finished.fetch_max(finished, Ordering::Relaxed);
-                    return Ok((finished, mark));
+                    return Ok((finished, event));
                 }
             }
         }
@@ -201,29 +205,30 @@ impl OpLog {
     }
 
     /// Call `seq`, if it is recent or unfinished.
-    pub fn entry(&self, seq: u64) -> Option<Entry> {
+    pub fn entry(&self, seq: u64) -> Option<LogEntry> {
         let queued = || lock(&self.events).iter().find(|it| it.0 == seq).map(|it| it.2);
         // SAFETY: the ring gives only whole entries, as `record` packed them.
-        self.entries.get(seq).map(|words| unsafe { Entry::from_words(words) }).or_else(queued)
+        self.entries.get(seq).map(|words| unsafe { LogEntry::from_words(words) }).or_else(queued)
     }
 
     /// Call `seq` in words, and its counts to and from `peer` if it is an uneven all-to-all.
-    pub fn description(&self, seq: u64, peer: usize) -> Option<Description> {
-        let (entry, lists) = (self.entry(seq)?, lock(&self.lists));
-        let list = lists.calls.iter().find(|list| list.seq == seq);
+    pub fn description(&self, seq: u64, peer: usize) -> Option<CallDescription> {
+        let (entry, count_history) = (self.entry(seq)?, lock(&self.count_history));
+        let list = count_history.calls.iter().find(|list| list.seq == seq);
         let call = entry.describe(list.map(|list| (&list.sends[..], &list.recvs[..])));
         let counts = list.and_then(|list| Some([*list.sends.get(peer)?, *list.recvs.get(peer)?]));
-        let exchange = counts.map(|counts| (entry.signature.dtype, counts));
-        Some(Description { call, site: entry.site.to_string(), exchange })
+        let pair_counts = counts.map(|counts| (entry.signature.dtype, counts));
+        Some(CallDescription { call, site: entry.site.to_string(), pair_counts })
     }
 
     /// A digest of the first `count` calls, which `peer` must have too; unless they are too old.
     pub fn digest(&self, count: u64, peer: usize) -> Option<u64> {
         let Some(last) = count.checked_sub(1) else { return Some(0) };
-        let (digest, lists) = (self.entries.get(last)?[DIGEST_WORD], lock(&self.lists));
-        match lists.calls.iter().rfind(|list| list.seq < count) {
+        let (digest, count_history) =
+            (self.entries.get(last)?[DIGEST_WORD], lock(&self.count_history));
+        match count_history.calls.iter().rfind(|list| list.seq < count) {
             Some(list) => Some(mix(digest, list.digests[peer])),
-            None => (lists.entered <= MAX_LISTS).then_some(digest),
+            None => (count_history.recorded <= MAX_COUNT_LISTS).then_some(digest),
         }
     }
 
@@ -234,8 +239,8 @@ impl OpLog {
 
     /// Asks the device whether call `seq`, and so each before it, is over.
     #[cold]
-    fn look_at(&self, seq: u64, mark: &PooledEvent) -> bool {
-        let is_done = mark.is_done();
+    fn poll_event(&self, seq: u64, event: &PooledEvent) -> bool {
+        let is_done = event.is_done();
         if is_done {
             self.finished.fetch_max(seq + 1, Ordering::Relaxed);
         }

@@ -12,7 +12,7 @@
 //! | `enqueued` | the backend has run, queued or captured | the caller, after that |
 //! | [`deferred`](OpLog::deferred) | come up to the last one that was queued with an event | the caller |
 //! | [`finished`](OpLog::finished) | have left their streams, with a right result or not | whoever polls the events |
-//! | [`agreed`](OpLog::agreed) | match those of one peer; there is one for each peer | whoever compares |
+//! | [`matched`](OpLog::matched) | match those of one peer; there is one for each peer | whoever compares |
 //! | [`verified`](crate::device::Progress::verified) | finished and matched while the communicator was healthy | a reader of a result, or the watchdog |
 //!
 //! Only a verified call has a result that may be read.
@@ -28,8 +28,8 @@ use ccl_core::sync::lock;
 
 use crate::device::{Device, EngineLaunches, PendingOps, PooledEvent, StreamMode, StreamWork};
 
-pub(crate) use entry::{Entry, common_counts, mix, pair_counts};
-pub(crate) use log::{Description, OpLog};
+pub(crate) use entry::{LogEntry, common_counts, mix, pair_counts};
+pub(crate) use log::{CallDescription, OpLog};
 
 /// The issuing side of a lane. Its lock is held while a call is issued, which on the inline stream is until it is done.
 pub(crate) struct Lane {
@@ -37,14 +37,14 @@ pub(crate) struct Lane {
     /// The last call, if it was queued.
     last: Option<PooledEvent>,
     /// The mark of a call that is over. The next call records it again, which spares it the pool.
-    spent: Option<PooledEvent>,
-    /// Whether the ledger has its `replays`.
-    has_replays: bool,
+    reusable: Option<PooledEvent>,
+    /// Whether the ledger has its `engine_launches`.
+    has_engine_launches: bool,
 }
 
 impl Lane {
     pub fn new(log: Arc<OpLog>) -> Self {
-        Self { log, last: None, spent: None, has_replays: false }
+        Self { log, last: None, reusable: None, has_engine_launches: false }
     }
 
     /// Waits for the lane's queued calls, and returns the error of one that failed. Another
@@ -60,39 +60,45 @@ impl Lane {
     /// Orders the coming call on `mode` after the lane's last.
     #[inline(always)]
     pub fn follow(&mut self, mode: StreamMode) -> Result<()> {
-        if self.has_replays || matches!(mode, StreamMode::Captured(_)) {
-            self.follow_replays(mode)?;
+        if self.has_engine_launches || matches!(mode, StreamMode::Captured(_)) {
+            self.follow_engine_launches(mode)?;
         }
-        if self.last.as_ref().is_none_or(|last| mode.carries(last)) {
+        if self.last.as_ref().is_none_or(|last| mode.is_stream_of(last)) {
             return Ok(());
         }
-        self.follow_from_elsewhere(mode)
+        self.follow_other_stream(mode)
     }
 
     /// Orders later launches of the program's own graphs after the call just given to `mode`.
     #[inline(always)]
-    pub fn precede_replays(&self, mode: StreamMode) -> Result<()> {
-        if !self.has_replays {
+    pub fn precede_engine_launches(&self, mode: StreamMode) -> Result<()> {
+        if !self.has_engine_launches {
             return Ok(());
         }
-        self.log.replays.get().map_or(Ok(()), |replays| replays.after_call(mode))
+        self.log
+            .engine_launches
+            .get()
+            .map_or(Ok(()), |engine_launches| engine_launches.after_call(mode))
     }
 
     #[inline(never)]
-    fn follow_replays(&mut self, mode: StreamMode) -> Result<()> {
+    fn follow_engine_launches(&mut self, mode: StreamMode) -> Result<()> {
         if let StreamMode::Captured(stream) = mode
-            && !self.has_replays
-            && mode.is_foreign_capture()
-            && let Some(replays) = EngineLaunches::new(stream.device(), self.last.as_ref())?
+            && !self.has_engine_launches
+            && mode.is_engine_capture()
+            && let Some(engine_launches) = EngineLaunches::new(stream.device(), self.last.as_ref())?
         {
             stream.device().expose();
-            self.log.replays.get_or_init(|| replays);
-            self.has_replays = true;
+            self.log.engine_launches.get_or_init(|| engine_launches);
+            self.has_engine_launches = true;
         }
-        self.log.replays.get().map_or(Ok(()), |replays| replays.before_call(mode))
+        self.log
+            .engine_launches
+            .get()
+            .map_or(Ok(()), |engine_launches| engine_launches.before_call(mode))
     }
 
-    fn follow_from_elsewhere(&mut self, mode: StreamMode) -> Result<()> {
+    fn follow_other_stream(&mut self, mode: StreamMode) -> Result<()> {
         let Some(last) = &self.last else { return Ok(()) };
         if let StreamMode::Inline(_) = mode {
             let pending = self.pending();
@@ -105,17 +111,23 @@ impl Lane {
 
     /// Takes the event of a call that is over, for the coming call to record again.
     #[inline]
-    pub fn take_spent(&mut self) -> Option<PooledEvent> {
-        self.spent.take()
+    pub fn take_reusable(&mut self) -> Option<PooledEvent> {
+        self.reusable.take()
     }
 
     /// Notes that the backend has taken call `seq`, the next in order, as part of `work`. A call that
     /// `has_failed` and has no event never counts as finished.
     #[inline(always)]
-    pub fn mark_enqueued(&mut self, seq: u64, entry: &Entry, work: &StreamWork, has_failed: bool) {
+    pub fn mark_enqueued(
+        &mut self,
+        seq: u64,
+        entry: &LogEntry,
+        work: &StreamWork,
+        has_failed: bool,
+    ) {
         match (&work.event, work.mode) {
             (Ok(Some(event)), StreamMode::Deferred(_)) => {
-                self.spent = self.log.mark_deferred(seq, event, entry);
+                self.reusable = self.log.mark_deferred(seq, event, entry);
                 self.last = Some(event.clone());
             }
             _ if has_failed => {}
@@ -132,7 +144,7 @@ impl Lane {
     ) -> Result<()> {
         self.follow(mode)?;
         self.last = enqueue()?.or(self.last.take());
-        self.precede_replays(mode)
+        self.precede_engine_launches(mode)
     }
 
     /// Adds call `seq` of this lane to `pending`.
@@ -143,12 +155,16 @@ impl Lane {
 
     /// Returns whether a queued call is still running, or is not verified yet.
     pub fn is_busy(&self) -> bool {
-        self.is_running() || self.last.is_some() && !self.pending().confirm()
+        self.is_running() || self.last.is_some() && !self.pending().verify_locally()
     }
 
     pub fn is_running(&self) -> bool {
         self.last.as_ref().is_some_and(|last| !last.is_done())
-            || self.log.replays.get().is_some_and(|replays| !replays.is_idle())
+            || self
+                .log
+                .engine_launches
+                .get()
+                .is_some_and(|engine_launches| !engine_launches.is_idle())
     }
 
     fn pending(&self) -> PendingOps {

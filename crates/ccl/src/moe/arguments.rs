@@ -41,7 +41,7 @@ impl<'a> Argument<'a> {
             return Err(Error::invalid(format!("the {name}, {buffer}, is not rows of {width}")));
         }
         self.require(tokens, width, dtypes)?;
-        within("the number of tokens", tokens, 0..=MAX_TOKENS).map(|_| tokens)
+        check_range("the number of tokens", tokens, 0..=MAX_TOKENS).map(|_| tokens)
     }
 
     /// Fails unless it holds `rows` of `width` values of one of `dtypes`.
@@ -56,12 +56,12 @@ impl<'a> Argument<'a> {
 }
 
 /// Arguments that steps on one stream can take.
-pub(super) struct Admitted<'a, const N: usize> {
+pub(super) struct CheckedArguments<'a, const N: usize> {
     arguments: [Argument<'a>; N],
-    stand_ins: [Option<Buffer<u8>>; N],
+    staged: [Option<Buffer<u8>>; N],
 }
 
-impl<'a, const N: usize> Admitted<'a, N> {
+impl<'a, const N: usize> CheckedArguments<'a, N> {
     pub fn on(comm: &Communicator, arguments: [Argument<'a>; N]) -> Result<Self> {
         if arguments.iter().any(|it| it.buffer.is_host_slice()) {
             comm.admit_host_slice()?;
@@ -70,7 +70,7 @@ impl<'a, const N: usize> Admitted<'a, N> {
     }
 
     pub fn new(stream: &Stream, arguments: [Argument<'a>; N]) -> Result<Self> {
-        let (mode, mut stand_ins) = (stream.mode()?, [const { None }; N]);
+        let (mode, mut staged) = (stream.mode()?, [const { None }; N]);
         if stream.device().raw().kernels().is_none() {
             stream.refuse_capture("work that the host does for a device without kernels")?;
         }
@@ -89,28 +89,28 @@ impl<'a, const N: usize> Admitted<'a, N> {
                 StreamWork::new(mode).acquire(&buffer, Access::Read)?;
             } else if buffer.is_host_slice() && !stream.is_inline() {
                 stream.refuse_capture("a host slice")?;
-                stand_ins[index] = Some(match writes {
+                staged[index] = Some(match writes {
                     true => stream.device().zeros(buffer.span.bytes)?,
                     false => stream.device().upload(&buffer.to_bytes()?)?,
                 });
             }
         }
-        Ok(Self { arguments, stand_ins })
+        Ok(Self { arguments, staged })
     }
 
     /// Their bytes, where the stream can reach them.
     pub fn bytes(&self) -> [RawBuffer<'_>; N] {
-        std::array::from_fn(|index| match &self.stand_ins[index] {
-            Some(stand_in) => stand_in.as_raw(),
+        std::array::from_fn(|index| match &self.staged[index] {
+            Some(copy) => copy.as_raw(),
             None => RawBuffer { dtype: DType::U8, ..self.arguments[index].buffer },
         })
     }
 
     /// Waits for the outputs that are host slices, and fills them.
     pub fn finish(self) -> Result<()> {
-        for (argument, stand_in) in self.arguments.iter().zip(&self.stand_ins) {
-            if let Some(stand_in) = stand_in.as_ref().filter(|_| argument.writes) {
-                stand_in.as_raw().download_into(RawBufferMut(argument.buffer))?;
+        for (argument, copy) in self.arguments.iter().zip(&self.staged) {
+            if let Some(copy) = copy.as_ref().filter(|_| argument.writes) {
+                copy.as_raw().download_into(RawBufferMut(argument.buffer))?;
             }
         }
         Ok(())
@@ -122,20 +122,20 @@ impl<'a, const N: usize> Admitted<'a, N> {
 /// # Safety
 ///
 /// Their lengths and dtypes are as the step describes.
-pub(super) unsafe fn take<const N: usize>(
+pub(super) unsafe fn run_step<const N: usize>(
     stream: &Stream,
     step: Step,
     arguments: [Argument; N],
 ) -> Result<()> {
-    let admitted = Admitted::new(stream, arguments)?;
+    let checked = CheckedArguments::new(stream, arguments)?;
     let access = |index: usize| if arguments[index].writes { Access::Write } else { Access::Read };
-    let bytes = admitted.bytes();
+    let bytes = checked.bytes();
     let operands: [_; N] = std::array::from_fn(|index| (bytes[index], access(index)));
     if step.shape.tokens > 0 {
         // SAFETY: the caller's contract, and they were admitted.
         unsafe { stream.take_step(step, &operands, &[]) }?;
     }
-    admitted.finish()
+    checked.finish()
 }
 
 pub(super) fn step(kind: Kind, dtype: DType, shape: Shape) -> Step {
@@ -143,7 +143,7 @@ pub(super) fn step(kind: Kind, dtype: DType, shape: Shape) -> Step {
 }
 
 /// `value`, if it is in `range`, which a `u32` can hold.
-pub(super) fn within(
+pub(super) fn check_range(
     what: &str,
     value: usize,
     range: std::ops::RangeInclusive<usize>,
@@ -156,9 +156,9 @@ pub(super) fn within(
 }
 
 /// The numbers of experts and of ids, if they are within the limits.
-pub(super) fn choices(experts: usize, top_k: usize) -> Result<Shape> {
-    let experts = within("the number of experts", experts, 1..=MAX_EXPERTS)?;
-    Ok(Shape { experts, top_k: within("top_k", top_k, 1..=MAX_TOP_K)?, ..Shape::default() })
+pub(super) fn routing_shape(experts: usize, top_k: usize) -> Result<Shape> {
+    let experts = check_range("the number of experts", experts, 1..=MAX_EXPERTS)?;
+    Ok(Shape { experts, top_k: check_range("top_k", top_k, 1..=MAX_TOP_K)?, ..Shape::default() })
 }
 
 /// The bytes of `count` records of `size` bytes, from the `first` on, as far as `all` goes.

@@ -6,17 +6,17 @@ use ccl_core::steps::{LINE, Label, SUMMARY_HEAD, Shape};
 use ccl_core::{CallSite, DType, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::arguments::{FLOATS, MAX_EXPERTS, MAX_HIDDEN, MAX_TOKENS, choices, within};
-use super::{Identity, Moe, State, scales_per_token};
+use super::arguments::{FLOATS, MAX_EXPERTS, MAX_HIDDEN, MAX_TOKENS, check_range, routing_shape};
+use super::{Moe, MoeId, State, scales_per_token};
 use crate::comm::Communicator;
 
 /// Sets up a [`Moe`]; see [`Moe::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct MoeBuilder(Terms);
+pub struct MoeBuilder(Settings);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Terms {
+struct Settings {
     experts: usize,
     hidden: usize,
     top_k: usize,
@@ -36,65 +36,66 @@ const MAX_CHUNK: usize = 1 << 16;
 /// wants to stay in its caches for as long as that leaves its messages large.
 const ROUND_ON_GPU: usize = 128 << 20;
 const ROUND_ON_CPU: usize = 4 << 20;
-const LEAST_SLAB: usize = 256 << 10;
+const MIN_SLAB_BYTES: usize = 256 << 10;
 
 impl MoeBuilder {
     pub(super) fn new(experts: usize, hidden: usize, top_k: usize) -> Self {
         let (dtype, (capacity, chunk, placement)) = (DType::BF16, Default::default());
         let (fp8, alignment) = (false, 1);
-        Self(Terms { experts, hidden, top_k, dtype, fp8, alignment, capacity, chunk, placement })
+        Self(Settings { experts, hidden, top_k, dtype, fp8, alignment, capacity, chunk, placement })
     }
 
     /// The dtype of tokens, of the experts' outputs and of their sums: f32, f16 or, by default, bf16.
     pub fn dtype(self, dtype: DType) -> Self {
-        Self(Terms { dtype, ..self.0 })
+        Self(Settings { dtype, ..self.0 })
     }
 
     /// Casts tokens as [`to_fp8`](super::to_fp8) does on their way to the experts.
     pub fn fp8(self, fp8: bool) -> Self {
-        Self(Terms { fp8, ..self.0 })
+        Self(Settings { fp8, ..self.0 })
     }
 
     /// Starts each expert's rows at a multiple of `rows`, with rows of zeros between.
     pub fn alignment(self, rows: usize) -> Self {
-        Self(Terms { alignment: rows, ..self.0 })
+        Self(Settings { alignment: rows, ..self.0 })
     }
 
     /// The rank of each expert. By default ranks hold runs of neighbours, and the first ranks one
     /// more if the experts do not divide evenly.
     pub fn placement(self, ranks: impl IntoIterator<Item = usize>) -> Self {
         let ranks = ranks.into_iter().take(MAX_EXPERTS + 1).collect();
-        Self(Terms { placement: Some(ranks), ..self.0 })
+        Self(Settings { placement: Some(ranks), ..self.0 })
     }
 
     /// Makes room for `tokens` from each rank, wherever they go. The host then waits in neither
     /// [`dispatch_into`](Moe::dispatch_into) nor [`combine`](Moe::combine), so they can be captured.
     /// Without a capacity, a dispatch waits for the counts and has exact sizes.
     pub fn capacity(self, tokens: usize) -> Self {
-        Self(Terms { capacity: Some(tokens), ..self.0 })
+        Self(Settings { capacity: Some(tokens), ..self.0 })
     }
 
     /// Without a capacity, how many of a rank's tokens travel at a time. Fewer need less memory.
     pub fn chunk(self, tokens: usize) -> Self {
-        Self(Terms { chunk: Some(tokens), ..self.0 })
+        Self(Settings { chunk: Some(tokens), ..self.0 })
     }
 
     /// Every rank calls it, with the same terms. It blocks, and on a GPU may take seconds.
     #[track_caller]
     pub fn build(&self, comm: &Communicator) -> Result<Moe> {
-        let (terms, site) = (&self.0, CallSite::caller());
+        let (settings, site) = (&self.0, CallSite::caller());
         let has_kernels = comm.device().raw().kernels().is_some();
-        let all = comm.all_gather_values(&(terms.clone(), has_kernels))?;
+        let all = comm.all_gather_values(&(settings.clone(), has_kernels))?;
         let blame = |error| comm.blame("building a Moe", site, error);
         if let Some(rank) = all.iter().position(|(other, _)| *other != all[0].0) {
-            let (term, [ours, theirs]) = all[0].0.difference(&all[rank].0);
-            let message = format!("rank 0 has {term} {ours}, but rank {rank} has {theirs}");
+            let (setting, [ours, theirs]) = all[0].0.difference(&all[rank].0);
+            let message = format!("rank 0 has {setting} {ours}, but rank {rank} has {theirs}");
             return Err(blame(Error::new(ErrorKind::Mismatch, message).with_ranks([rank])));
         }
-        let placement = terms.placement(comm.world_size()).map_err(blame)?;
-        let sizes = terms.sizes(comm, &placement, all.iter().all(|&(_, has_kernels)| has_kernels));
+        let placement = settings.placement(comm.world_size()).map_err(blame)?;
+        let sizes =
+            settings.sizes(comm, &placement, all.iter().all(|&(_, has_kernels)| has_kernels));
         // From here on only some ranks may fail.
-        terms.build(comm, placement, sizes.map_err(blame)?).map_err(|it| comm.fail(blame(it)))
+        settings.build(comm, placement, sizes.map_err(blame)?).map_err(|it| comm.fail(blame(it)))
     }
 }
 
@@ -104,41 +105,44 @@ struct Sizes {
     fan_out: usize,
 }
 
-impl Terms {
+impl Settings {
     /// The first term that differs, and its two values.
     fn difference(&self, other: &Self) -> (String, [String; 2]) {
-        let [ours, theirs] = [self, other].map(|terms| serde_json::json!(terms));
-        let mut terms = ours.as_object().into_iter().flatten();
-        let Some((name, _)) = terms.find(|&(name, value)| *value != theirs[name]) else {
+        let [ours, theirs] = [self, other].map(|settings| serde_json::json!(settings));
+        let mut settings = ours.as_object().into_iter().flatten();
+        let Some((name, _)) = settings.find(|&(name, value)| *value != theirs[name]) else {
             return Default::default();
         };
-        (name.clone(), [&ours, &theirs].map(|terms| format!("{:.200}", terms[name].to_string())))
+        (
+            name.clone(),
+            [&ours, &theirs].map(|settings| format!("{:.200}", settings[name].to_string())),
+        )
     }
 
     fn placement(&self, world: usize) -> Result<Vec<usize>> {
-        let experts = choices(self.experts, self.top_k)?.experts as usize;
+        let experts = routing_shape(self.experts, self.top_k)?.experts as usize;
         let Some(ranks) = &self.placement else {
             let share = |rank| experts / world + usize::from(rank < experts % world);
             return Ok((0..world)
                 .flat_map(|rank| std::iter::repeat_n(rank, share(rank)))
                 .collect());
         };
-        let fault = if ranks.len() != experts {
+        let problem = if ranks.len() != experts {
             format!("the placement has {} ranks for {experts} experts", ranks.len())
         } else if let Some(expert) = ranks.iter().position(|&rank| rank >= world) {
             format!("expert {expert} is placed on rank {}, of {world} ranks", ranks[expert])
         } else {
             return Ok(ranks.clone());
         };
-        Err(Error::invalid(fault))
+        Err(Error::invalid(problem))
     }
 
     /// An error is the same on all ranks.
     fn sizes(&self, comm: &Communicator, placement: &[usize], has_kernels: bool) -> Result<Sizes> {
         let (&Self { hidden, top_k, dtype, .. }, world) = (self, comm.world_size());
-        let mut shape = choices(self.experts, top_k)?;
-        shape.hidden = within("the hidden size", hidden, 1..=MAX_HIDDEN)?;
-        shape.alignment = within("the alignment", self.alignment, 1..=MAX_ALIGNMENT)?;
+        let mut shape = routing_shape(self.experts, top_k)?;
+        shape.hidden = check_range("the hidden size", hidden, 1..=MAX_HIDDEN)?;
+        shape.alignment = check_range("the alignment", self.alignment, 1..=MAX_ALIGNMENT)?;
         if !FLOATS.contains(&dtype) {
             return Err(Error::invalid(format!("tokens are f32, f16 or bf16, not {dtype}")));
         }
@@ -158,13 +162,14 @@ impl Terms {
         let pitches = [entry, row].map(|bytes| bytes.next_multiple_of(LINE));
 
         let round = if comm.device().info().host_memory { ROUND_ON_CPU } else { ROUND_ON_GPU };
-        let fitting = round.max(world * LEAST_SLAB) / (world * pitches[0]).max(top_k * pitches[1]);
+        let fitting =
+            round.max(world * MIN_SLAB_BYTES) / (world * pitches[0]).max(top_k * pitches[1]);
         shape.chunk = match (self.capacity, self.chunk) {
             (Some(_), Some(_)) => {
                 return Err(Error::invalid("a capacity leaves no room for a chunk"));
             }
-            (Some(tokens), _) => within("the capacity", tokens, 1..=MAX_CHUNK)?,
-            (_, Some(tokens)) => within("the chunk", tokens, 1..=MAX_CHUNK)?,
+            (Some(tokens), _) => check_range("the capacity", tokens, 1..=MAX_CHUNK)?,
+            (_, Some(tokens)) => check_range("the chunk", tokens, 1..=MAX_CHUNK)?,
             // The host would copy all of the rows in each round.
             _ if !has_kernels => MAX_TOKENS as u32,
             _ => 1 << fitting.clamp(1, 4096).ilog2(),
@@ -182,19 +187,22 @@ impl Terms {
 
         let mut by_rank: Vec<_> = (0..self.experts).collect();
         by_rank.sort_by_key(|&expert| placement[expert]);
-        let mut homes = vec![[0; 2]; self.experts];
+        let mut expert_table = vec![[0; 2]; self.experts];
         for (place, &expert) in (0..).zip(&by_rank) {
-            homes[expert] = [placement[expert] as u32, place];
+            expert_table[expert] = [placement[expert] as u32, place];
         }
         let local_experts = by_rank[shape.first as usize..][..shape.locals as usize].to_vec();
         let moe = Moe {
-            identity: Identity(comm.monitor().id, comm.rank(), nth),
+            id: MoeId(comm.monitor().id, comm.rank(), nth),
             dtype: self.dtype,
             capacity: self.capacity,
-            homes: device.upload(homes.as_flattened())?,
+            expert_table: device.upload(expert_table.as_flattened())?,
             summaries: device.zeros(world * (SUMMARY_HEAD + self.experts))?,
             bases: device.zeros(world * local_experts.len())?,
-            state: Mutex::new(State { dispatches: 0, boxes: [device.zeros(0)?, device.zeros(0)?] }),
+            state: Mutex::new(State {
+                dispatches: 0,
+                slab_buffers: [device.zeros(0)?, device.zeros(0)?],
+            }),
             shape,
             pitches,
             fan_out,
@@ -202,7 +210,7 @@ impl Terms {
             local_experts,
             inbox,
         };
-        moe.reserve_boxes()?;
+        moe.reserve_slab_buffers()?;
         Ok(moe)
     }
 }

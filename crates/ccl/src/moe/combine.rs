@@ -4,8 +4,8 @@ use ccl_core::steps::Kind;
 use ccl_core::sync::lock;
 use ccl_core::{CallSite, Error, Result};
 
-use super::arguments::{Admitted, Argument, records};
-use super::slabs::{Slabs, Way};
+use super::arguments::{Argument, CheckedArguments, records};
+use super::slabs::{Direction, Slabs};
 use super::{Handle, Moe};
 use crate::comm::{Communicator, MoeCallId};
 use crate::device::Access::{Read, Write};
@@ -41,39 +41,41 @@ impl Moe {
         site: CallSite,
     ) -> Result<()> {
         comm.require_healthy()?;
-        let admit = || {
+        let check_arguments = || {
             self.require(comm)?;
             self.refuse_captured_workspace(comm)?;
             handle.refuse_stale_tokens()?;
-            let serial = handle.serial.filter(|_| handle.moe == self.identity);
+            let serial = handle.serial.filter(|_| handle.moe == self.id);
             let serial =
                 serial.ok_or_else(|| Error::invalid("the handle is of no dispatch of this Moe"))?;
             outputs.require(handle.rows, self.hidden(), &[self.dtype])?;
             sums.require(handle.tokens, self.hidden(), &[self.dtype])?;
-            Ok((Admitted::on(comm, [outputs, sums])?, self.call_id(serial, true, site)))
+            Ok((CheckedArguments::on(comm, [outputs, sums])?, self.call_id(serial, true, site)))
         };
         let blame = |error| comm.blame("combine", site, error);
-        let (admitted, call_id) = admit().map_err(|error| comm.refuse_or_fail(blame(error)))?;
-        let queued = self.bring_back(comm, call_id, admitted.bytes(), handle);
-        queued.and_then(|()| admitted.finish()).map_err(|error| comm.fail(blame(error)))
+        let (checked, call_id) =
+            check_arguments().map_err(|error| comm.refuse_or_fail(blame(error)))?;
+        let queued = self.queue_combine(comm, call_id, checked.bytes(), handle);
+        queued.and_then(|()| checked.finish()).map_err(|error| comm.fail(blame(error)))
     }
 
-    fn bring_back(
+    fn queue_combine(
         &self,
         comm: &Communicator,
         call_id: MoeCallId,
         [outputs, sums]: [RawBuffer; 2],
         handle: &Handle,
     ) -> Result<()> {
-        let _turn = comm.lock_experts();
-        let boxes = &mut lock(&self.state).boxes;
-        let slabs = Slabs::new(self, comm, (Way::Back, call_id), handle, boxes)?;
+        let _guard = comm.lock_experts();
+        let slab_buffers = &mut lock(&self.state).slab_buffers;
+        let slabs =
+            Slabs::new(self, comm, (Direction::FromExperts, call_id), handle, slab_buffers)?;
         for round in 0..handle.rounds {
-            let [traffic, origins] = handle.arrivals(self, round);
+            let [traffic, origins] = handle.received_traffic(self, round);
             // SAFETY: the outputs were admitted, and the tables have the handle's sizes.
             unsafe { slabs.write(Kind::Return, 0, [outputs, traffic, origins]) }?;
             slabs.deliver(round)?;
-            let (first, count, slots) = handle.own(self, round);
+            let (first, count, slots) = handle.round_tokens(self, round);
             let own = records(sums, first, count, self.hidden() * self.dtype.size());
             // SAFETY: these are the round's parts of the admitted sums and of their plan.
             unsafe {

@@ -6,13 +6,13 @@ use ccl_core::Result;
 use ccl_core::steps::{BadId, SUMMARY_HEAD, Traffic};
 
 use super::arguments::MAX_TOKENS;
-use super::slabs::Known;
+use super::slabs::KnownTraffic;
 use super::{Dispatched, Handle, Moe};
 use crate::comm::{Communicator, MoeCallId};
 use crate::device::Event;
 
 /// How long the host looks for the counts without sleeping. A GPU needs them for its next round.
-const EAGER_WAIT: Duration = Duration::from_millis(3);
+const SPIN_TIMEOUT: Duration = Duration::from_millis(3);
 
 /// All ranks' summaries, on the host.
 pub(super) struct Counts<'a>(&'a Moe, Vec<u32>);
@@ -21,7 +21,7 @@ impl<'a> Counts<'a> {
     /// Waits for the summaries, which are there once `gathered` is complete.
     pub fn fetch(moe: &'a Moe, gathered: &Event) -> Result<Self> {
         if !moe.summaries.device().info().host_memory {
-            gathered.spin(EAGER_WAIT);
+            gathered.spin(SPIN_TIMEOUT);
         }
         moe.summaries.to_vec().map(|words| Self(moe, words))
     }
@@ -50,7 +50,7 @@ impl<'a> Counts<'a> {
         handle.rounds = most.div_ceil(chunk);
         if moe.inbox.is_none() {
             handle.chunk = chunk.min(most);
-            handle.known = Some(Known::new(compare_traffic(moe, comm, call_id, handle)?));
+            handle.known = Some(KnownTraffic::new(exchange_traffic(moe, comm, call_id, handle)?));
         }
         let rows = counts.iter().map(|count| count.next_multiple_of(alignment)).sum();
         output.host_counts = Some(counts);
@@ -63,14 +63,14 @@ impl<'a> Counts<'a> {
 }
 
 /// Tells each rank what it is to get in each round. Gives what goes out, and what comes in.
-fn compare_traffic(
+fn exchange_traffic(
     moe: &Moe,
     comm: &Communicator,
     call_id: MoeCallId,
     handle: &Handle,
 ) -> Result<[Vec<Traffic>; 2]> {
     let (world, rounds) = (comm.world_size(), handle.rounds);
-    let mut sent = handle.closing(moe, 0, rounds).download::<u32>()?;
+    let mut sent = handle.sent_traffic(moe, 0, rounds).download::<u32>()?;
     sent.resize(2 * rounds * world, 0);
     let transposed = |words: &[u32], rows: usize, columns: usize| -> Vec<u32> {
         let pair = |index: usize| words.as_chunks::<2>().0[index % rows * columns + index / rows];

@@ -4,9 +4,9 @@ use ccl_core::steps::{Kind, SUMMARY_HEAD, Shape, Slot};
 use ccl_core::sync::lock;
 use ccl_core::{CallSite, DType, Error, Result};
 
-use super::arguments::{Admitted, Argument, IDS, records, step};
+use super::arguments::{Argument, CheckedArguments, IDS, records, step};
 use super::counts::Counts;
-use super::slabs::{Slabs, Way};
+use super::slabs::{Direction, Slabs};
 use super::{Dispatched, Handle, Moe, State};
 use crate::comm::{Communicator, MoeCallId};
 use crate::device::Access::{Read, Update, Write};
@@ -63,40 +63,41 @@ impl Moe {
         comm.require_healthy()?;
         let blame = |error| comm.blame("dispatch", site, error);
         let fail = |error| comm.fail(blame(error));
-        let (admitted, count) =
-            self.admit(comm, inputs, output).map_err(|error| comm.refuse_or_fail(blame(error)))?;
+        let (checked, count) = self
+            .check_arguments(comm, inputs, output)
+            .map_err(|error| comm.refuse_or_fail(blame(error)))?;
         if let Some(capacity) = self.capacity.filter(|&capacity| count > capacity) {
             let rank = comm.rank();
             let message = format!("rank {rank} has {count} tokens, and the capacity is {capacity}");
             return Err(fail(Error::invalid(message).with_ranks([rank])));
         }
         let is_captured = matches!(comm.stream().mode().map_err(fail)?, StreamMode::Captured(_));
-        let _turn = comm.lock_experts();
-        let State { dispatches, boxes } = &mut *lock(&self.state);
+        let _guard = comm.lock_experts();
+        let State { dispatches, slab_buffers } = &mut *lock(&self.state);
         let serial = std::mem::replace(dispatches, dispatches.wrapping_add(1));
         let (call_id, [tokens, ids, weights]) =
-            (self.call_id(serial, false, site), admitted.bytes());
+            (self.call_id(serial, false, site), checked.bytes());
         (output.handle.serial, output.handle.tokens) = (None, count);
         self.plan(comm, (ids, inputs[1].dtype()), weights, &mut output.handle).map_err(fail)?;
-        let mut sender = Sender { moe: self, comm, call_id, tokens, boxes, output };
+        let mut dispatcher = Dispatcher { moe: self, comm, call_id, tokens, slab_buffers, output };
         match self.capacity {
-            Some(_) => sender.with_capacity().map_err(fail)?,
-            None => sender.exactly().map_err(fail)?.map_err(blame)?,
+            Some(_) => dispatcher.with_capacity().map_err(fail)?,
+            None => dispatcher.with_exact_sizes().map_err(fail)?.map_err(blame)?,
         }
         output.handle.serial = Some(serial);
         output.handle.note_dispatch(is_captured);
         Ok(())
     }
 
-    fn admit<'a>(
+    fn check_arguments<'a>(
         &self,
         comm: &Communicator,
         [tokens, ids, weights]: [RawBuffer<'a>; 3],
         output: &Dispatched,
-    ) -> Result<(Admitted<'a, 3>, usize)> {
+    ) -> Result<(CheckedArguments<'a, 3>, usize)> {
         self.require(comm)?;
         self.refuse_captured_workspace(comm)?;
-        if output.handle.moe != self.identity {
+        if output.handle.moe != self.id {
             return Err(Error::invalid("the buffers are those of another Moe"));
         } else if tokens.span.overlaps(output.tokens.as_raw().span) {
             return Err(Error::invalid("the input overlaps the output"));
@@ -109,7 +110,7 @@ impl Moe {
         let count = tokens.tokens(self.hidden(), &[self.dtype])?;
         ids.require(count, self.top_k(), IDS)?;
         weights.require(count, self.top_k(), &[DType::F32])?;
-        Ok((Admitted::on(comm, [tokens, ids, weights])?, count))
+        Ok((CheckedArguments::on(comm, [tokens, ids, weights])?, count))
     }
 
     fn plan(
@@ -124,31 +125,32 @@ impl Moe {
             Shape { tokens: handle.tokens as u32, id_bytes: dtype.size() as u32, ..self.shape };
         let mut step = step(Kind::Plan, self.dtype, shape);
         if self.capacity.is_some() {
-            comm.arm(&mut step);
+            comm.attach_health(&mut step);
         }
         let slots =
             records(handle.slots.as_raw(), 0, handle.tokens * self.top_k(), size_of::<Slot>());
         let words = SUMMARY_HEAD + self.placement.len();
         let summary = records(self.summaries.as_raw(), comm.rank(), 1, 4 * words);
-        let inputs = [ids, weights, self.homes.as_raw()].map(|input| (input, Read));
-        let outputs = [slots, handle.closing(self, 0, usize::MAX), summary].map(|it| (it, Write));
+        let inputs = [ids, weights, self.expert_table.as_raw()].map(|input| (input, Read));
+        let outputs =
+            [slots, handle.sent_traffic(self, 0, usize::MAX), summary].map(|it| (it, Write));
         // SAFETY: the inputs were admitted, and the tables have just been given their sizes.
         unsafe { comm.take_step(step, [inputs, outputs].as_flattened(), &[]) }
     }
 }
 
 /// The rest of a dispatch, once it is planned.
-struct Sender<'a> {
+struct Dispatcher<'a> {
     moe: &'a Moe,
     comm: &'a Communicator,
     call_id: MoeCallId,
     /// They were admitted.
     tokens: RawBuffer<'a>,
-    boxes: &'a mut [Buffer<u8>; 2],
+    slab_buffers: &'a mut [Buffer<u8>; 2],
     output: &'a mut Dispatched,
 }
 
-impl Sender<'_> {
+impl Dispatcher<'_> {
     /// Gathering the summaries is the one round's barrier too.
     fn with_capacity(&mut self) -> Result<()> {
         self.pack(0)?;
@@ -164,13 +166,13 @@ impl Sender<'_> {
     ///
     /// Inboxes need no counts on the host, so there the first round goes ahead into what room the
     /// output has. If that was too little, the round is still in the inbox to be unpacked again.
-    fn exactly(&mut self) -> Result<Result<()>> {
+    fn with_exact_sizes(&mut self) -> Result<Result<()>> {
         self.gather_summaries()?;
         let (gathered, goes_ahead) = (self.comm.stream().record()?, self.moe.inbox.is_some());
         if goes_ahead {
             (self.output.handle.chunk, self.output.handle.rounds) =
                 (self.moe.shape.chunk as usize, 1);
-            self.output.resize(self.moe, self.output.room())?;
+            self.output.resize(self.moe, self.output.row_capacity())?;
             self.arrange().and_then(|()| self.round(0))?;
         }
         let counts = Counts::fetch(self.moe, &gathered)?;
@@ -214,10 +216,10 @@ impl Sender<'_> {
     fn pack(&mut self, round: usize) -> Result<()> {
         let (moe, tokens) = (self.moe, self.tokens);
         let (slabs, Dispatched { handle, .. }) = self.slabs()?;
-        let (first, count, slots) = handle.own(moe, round);
+        let (first, count, slots) = handle.round_tokens(moe, round);
         let own = records(tokens, first, count, moe.hidden() * moe.dtype.size());
         // SAFETY: these are the round's parts of the admitted tokens and of their plan.
-        unsafe { slabs.write(Kind::Pack, count, [own, slots, handle.closing(moe, round, 1)]) }
+        unsafe { slabs.write(Kind::Pack, count, [own, slots, handle.sent_traffic(moe, round, 1)]) }
     }
 
     fn deliver(&mut self, round: usize) -> Result<()> {
@@ -226,7 +228,8 @@ impl Sender<'_> {
 
     fn unpack(&mut self, round: usize) -> Result<()> {
         let (moe, (slabs, output)) = (self.moe, self.slabs()?);
-        let [traffic, origins] = output.handle.arrivals(moe, round).map(|table| (table, Write));
+        let [traffic, origins] =
+            output.handle.received_traffic(moe, round).map(|table| (table, Write));
         let [rows, scales] = [output.tokens(), output.scales().into_raw()].map(|it| (it, Update));
         let others = [(moe.bases.as_raw(), Read), rows, scales, traffic, origins];
         // SAFETY: as in `arrange`.
@@ -234,7 +237,7 @@ impl Sender<'_> {
     }
 
     fn slabs(&mut self) -> Result<(Slabs<'_>, &Dispatched)> {
-        let (way, output) = ((Way::ToExperts, self.call_id), &*self.output);
-        Ok((Slabs::new(self.moe, self.comm, way, &output.handle, self.boxes)?, output))
+        let (direction, output) = ((Direction::ToExperts, self.call_id), &*self.output);
+        Ok((Slabs::new(self.moe, self.comm, direction, &output.handle, self.slab_buffers)?, output))
     }
 }

@@ -6,8 +6,8 @@ use ccl_core::steps::{Origin, Slot, Traffic};
 use ccl_core::{DType, Element, Error, Result};
 
 use super::arguments::{records, reserve};
-use super::slabs::Known;
-use super::{Identity, Moe};
+use super::slabs::KnownTraffic;
+use super::{Moe, MoeId};
 use crate::device::{Access, AsBuffer, Buffer, CapturedUses, RawBuffer, RawBufferMut, View};
 
 /// The tokens for this rank's experts. Each expert's rows follow each other, by the sender's rank
@@ -29,7 +29,7 @@ pub struct Dispatched {
 
 /// All that [`Moe::combine`] needs to know of a dispatch, the weights included.
 pub struct Handle {
-    pub(super) moe: Identity,
+    pub(super) moe: MoeId,
     /// Which dispatch, once one has been made.
     pub(super) serial: Option<u32>,
     /// This rank's own.
@@ -41,7 +41,7 @@ pub struct Handle {
     /// The most tokens of any rank in a round.
     pub(super) chunk: usize,
     pub(super) rounds: usize,
-    pub(super) known: Option<Known>,
+    pub(super) known: Option<KnownTraffic>,
     pub(super) slots: Buffer<u32>,
     sent: Buffer<u32>,
     received: Buffer<u32>,
@@ -115,7 +115,7 @@ impl Dispatched {
     }
 
     /// The rows that it can have without new memory.
-    pub(super) fn room(&self) -> usize {
+    pub(super) fn row_capacity(&self) -> usize {
         let with_scales = (4 * self.scales.len()).checked_div(self.widths[1]).unwrap_or(usize::MAX);
         (self.tokens.len() / self.widths[0]).min(with_scales).min(i32::MAX as usize)
     }
@@ -166,21 +166,21 @@ impl Handle {
     }
 
     /// The first of this rank's tokens in `round`, how many it has there, and their slots.
-    pub(super) fn own(&self, moe: &Moe, round: usize) -> (usize, usize, RawBuffer<'_>) {
+    pub(super) fn round_tokens(&self, moe: &Moe, round: usize) -> (usize, usize, RawBuffer<'_>) {
         let first = round * self.chunk;
         let count = self.tokens.saturating_sub(first).min(self.chunk);
         (first, count, records(self.slots.as_raw(), first, count, moe.top_k() * size_of::<Slot>()))
     }
 
     /// The traffic that goes out in up to so many `rounds` from the `first`, while there are tokens.
-    pub(super) fn closing(&self, moe: &Moe, first: usize, rounds: usize) -> RawBuffer<'_> {
+    pub(super) fn sent_traffic(&self, moe: &Moe, first: usize, rounds: usize) -> RawBuffer<'_> {
         let left = self.tokens.div_ceil(moe.shape.chunk as usize).saturating_sub(first);
         let size = moe.shape.world as usize * size_of::<Traffic>();
         records(self.sent.as_raw(), first, rounds.min(left), size)
     }
 
     /// The traffic that came in `round`, and its origins.
-    pub(super) fn arrivals(&self, moe: &Moe, round: usize) -> [RawBuffer<'_>; 2] {
+    pub(super) fn received_traffic(&self, moe: &Moe, round: usize) -> [RawBuffer<'_>; 2] {
         let (world, origins) = (moe.shape.world as usize, self.chunk * moe.top_k());
         [(&self.received, size_of::<Traffic>()), (&self.origins, origins * size_of::<Origin>())]
             .map(|(table, size)| records(table.as_raw(), round * world, world, size))
@@ -191,9 +191,9 @@ impl Moe {
     /// Memory for [`dispatch_into`](Self::dispatch_into). With a capacity it is all that any
     /// dispatch needs, and never moves.
     pub fn buffers(&self) -> Result<Dispatched> {
-        let (device, locals) = (self.homes.device(), self.local_experts.len());
+        let (device, locals) = (self.expert_table.device(), self.local_experts.len());
         let handle = Handle {
-            moe: self.identity,
+            moe: self.id,
             serial: None,
             tokens: 0,
             is_captured: false,

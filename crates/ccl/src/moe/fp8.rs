@@ -4,7 +4,7 @@ use ccl_core::fp8::GROUP;
 use ccl_core::steps::{Kind, Shape};
 use ccl_core::{DType, Result};
 
-use super::arguments::{Argument, FLOATS, MAX_HIDDEN, step, take, within};
+use super::arguments::{Argument, FLOATS, MAX_HIDDEN, check_range, run_step, step};
 use crate::device::{AsBuffer, AsBufferMut, Stream};
 
 /// How many scales a token of `hidden` values has: one for each 128, and one for the rest.
@@ -58,13 +58,13 @@ pub fn from_fp8(
 
 fn convert(stream: &Stream, kind: Kind, hidden: usize, arguments: [Argument; 3]) -> Result<()> {
     let ([rows, codes, scales], mut shape) = (arguments, Shape::default());
-    shape.hidden = within("the hidden size", hidden, 1..=MAX_HIDDEN)?;
+    shape.hidden = check_range("the hidden size", hidden, 1..=MAX_HIDDEN)?;
     let tokens = rows.tokens(hidden, FLOATS)?;
     codes.require(tokens, hidden, &[DType::F8E4M3])?;
     scales.require(tokens, scales_per_token(hidden), &[DType::F32])?;
     let step = step(kind, rows.buffer.dtype(), Shape { tokens: tokens as u32, ..shape });
     // SAFETY: they were checked, and are in the step's order.
     unsafe {
-        take(stream, step, if kind == Kind::Cast { arguments } else { [codes, scales, rows] })
+        run_step(stream, step, if kind == Kind::Cast { arguments } else { [codes, scales, rows] })
     }
 }

@@ -50,7 +50,7 @@ pub use router::Router;
 /// Its calls are collectives of the communicator that it was built with, and take any handle of
 /// that, so they can be [overlapped](Communicator::overlap) and [captured](Communicator::capture).
 pub struct Moe {
-    identity: Identity,
+    id: MoeId,
     dtype: DType,
     capacity: Option<usize>,
     /// The numbers that are the same in every step.
@@ -61,7 +61,7 @@ pub struct Moe {
     fan_out: usize,
     placement: Vec<usize>,
     local_experts: Vec<usize>,
-    homes: Buffer<u32>,
+    expert_table: Buffer<u32>,
     summaries: Buffer<u32>,
     bases: Buffer<u32>,
     inbox: Option<Arc<Inbox>>,
@@ -71,12 +71,12 @@ pub struct Moe {
 
 /// The communicator's id, the rank, and the number among the communicator's.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Identity(u64, usize, usize);
+struct MoeId(u64, usize, usize);
 
 struct State {
     dispatches: u32,
     /// The slabs that go out and those that come in, where there is no inbox.
-    boxes: [Buffer<u8>; 2],
+    slab_buffers: [Buffer<u8>; 2],
 }
 
 impl Moe {
@@ -113,12 +113,12 @@ impl Moe {
     /// The device memory through which tokens pass, in bytes. Peer memory is shared by the
     /// communicator's `Moe`s and kept as long as it, so build the one that needs most first.
     pub fn workspace_bytes(&self) -> usize {
-        let boxes: usize = lock(&self.state).boxes.iter().map(Buffer::len).sum();
-        boxes + 2 * self.shape.inboxes.half as usize
+        let slab_buffers: usize = lock(&self.state).slab_buffers.iter().map(Buffer::len).sum();
+        slab_buffers + 2 * self.shape.inboxes.half as usize
     }
 
     fn require(&self, comm: &Communicator) -> Result<()> {
-        let Identity(id, rank, _) = self.identity;
+        let MoeId(id, rank, _) = self.id;
         if (id, rank) != (comm.monitor().id, comm.rank()) {
             return Err(Error::invalid("the Moe was built with another communicator or rank"));
         }
@@ -134,14 +134,18 @@ impl Moe {
         }
         let fence = self.inbox.as_ref().map(|inbox| inbox.fence.as_raw());
         let state = lock(&self.state);
-        let mut all =
-            state.boxes.iter().map(Buffer::as_raw).chain([self.summaries.as_raw()]).chain(fence);
+        let mut all = state
+            .slab_buffers
+            .iter()
+            .map(Buffer::as_raw)
+            .chain([self.summaries.as_raw()])
+            .chain(fence);
         all.try_for_each(|buffer| CapturedUses::refuse_conflict(&buffer, Access::Update))
     }
 
     /// The tag is never 0. It is odd in a dispatch, and one more in its combine.
     fn call_id(&self, serial: u32, is_combine: bool, site: CallSite) -> MoeCallId {
-        let number = (self.identity.2 as u32 % 400) * 5_000_000 + serial % 5_000_000;
+        let number = (self.id.2 as u32 % 400) * 5_000_000 + serial % 5_000_000;
         MoeCallId { tag: 2 * number + 1 + u32::from(is_combine), site }
     }
 }

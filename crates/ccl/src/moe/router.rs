@@ -3,7 +3,7 @@
 use ccl_core::steps::{Kind, MAX_TOP_K, Shape};
 use ccl_core::{DType, Error, Result};
 
-use super::arguments::{Argument, FLOATS, IDS, choices, step, take, within};
+use super::arguments::{Argument, FLOATS, IDS, check_range, routing_shape, run_step, step};
 use crate::device::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut, Stream};
 
 /// Gives each token the ids of its best experts, best first, and their weights.
@@ -115,21 +115,21 @@ impl Router {
         let shape = Shape { tokens: tokens as u32, id_bytes, ..shape };
         let step = step(Kind::Route, scores.buffer.dtype(), shape);
         // SAFETY: they were checked, and are in the step's order.
-        unsafe { take(stream, step, [scores, biases, ids, weights]) }
+        unsafe { run_step(stream, step, [scores, biases, ids, weights]) }
     }
 
     fn shape(&self) -> Result<Shape> {
         let Self { experts, top_k, groups, kept_groups, group_top, normalize, scale } = *self;
-        let mut shape = choices(experts, top_k)?;
-        shape.groups = within("the number of groups", groups, 1..=MAX_TOP_K)?;
-        shape.kept_groups = within("the number of groups to keep", kept_groups, 1..=groups)?;
-        let (width, fault) = (experts / groups, |message| Err(Error::invalid(message)));
+        let mut shape = routing_shape(experts, top_k)?;
+        shape.groups = check_range("the number of groups", groups, 1..=MAX_TOP_K)?;
+        shape.kept_groups = check_range("the number of groups to keep", kept_groups, 1..=groups)?;
+        let (width, refuse) = (experts / groups, |message| Err(Error::invalid(message)));
         if !experts.is_multiple_of(groups) {
-            return fault(format!("{experts} experts do not divide into {groups} groups"));
+            return refuse(format!("{experts} experts do not divide into {groups} groups"));
         } else if top_k > width * kept_groups {
-            return fault(format!("top_k is {top_k}, of {} experts", width * kept_groups));
+            return refuse(format!("top_k is {top_k}, of {} experts", width * kept_groups));
         }
-        shape.group_top = within("group_top", group_top, 1..=2)?.min(width as u32);
+        shape.group_top = check_range("group_top", group_top, 1..=2)?.min(width as u32);
         Ok(Shape { normalize: normalize.into(), scale, ..shape })
     }
 }

@@ -11,9 +11,9 @@ use crate::comm::{Communicator, MoeCallId};
 use crate::device::{Access, AsBuffer, Buffer, Operand, RawBuffer};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum Direction {
     ToExperts,
-    Back,
+    FromExperts,
 }
 
 /// The slabs of all rounds of one dispatch or combine.
@@ -21,22 +21,22 @@ pub(super) struct Slabs<'a> {
     moe: &'a Moe,
     comm: &'a Communicator,
     call_id: MoeCallId,
-    way: Way,
-    known: Option<&'a Known>,
+    direction: Direction,
+    known: Option<&'a KnownTraffic>,
     shape: Shape,
     /// Those that go out and those that come in; empty where there are inboxes.
-    boxes: [RawBuffer<'a>; 2],
+    slab_buffers: [RawBuffer<'a>; 2],
 }
 
 /// The traffic of each round and rank, where the host knows it.
-pub(super) struct Known {
+pub(super) struct KnownTraffic {
     sent: Vec<Traffic>,
     received: Vec<Traffic>,
     /// The most tokens, and the most rows.
     most: Traffic,
 }
 
-impl Known {
+impl KnownTraffic {
     pub fn new([sent, received]: [Vec<Traffic>; 2]) -> Self {
         let most = sent.iter().chain(&received).fold(Traffic::default(), |most, it| Traffic {
             tokens: most.tokens.max(it.tokens),
@@ -46,43 +46,55 @@ impl Known {
     }
 }
 
-impl Way {
+impl Direction {
     fn items(self, traffic: &Traffic) -> usize {
-        (if self == Self::Back { traffic.rows } else { traffic.tokens }) as usize
+        (if self == Self::FromExperts { traffic.rows } else { traffic.tokens }) as usize
     }
 }
 
 impl Moe {
     /// With a capacity, makes sure that no call has to allocate.
-    pub(super) fn reserve_boxes(&self) -> Result<()> {
+    pub(super) fn reserve_slab_buffers(&self) -> Result<()> {
         let Some(capacity) = self.capacity else { return Ok(()) };
-        let strides =
-            [Way::ToExperts, Way::Back].map(|way| self.slab_shape(way, capacity, None).stride);
-        self.fit(&mut lock(&self.state).boxes, strides[0].max(strides[1])).map(drop)
+        let strides = [Direction::ToExperts, Direction::FromExperts]
+            .map(|direction| self.slab_shape(direction, capacity, None).stride);
+        self.fit(&mut lock(&self.state).slab_buffers, strides[0].max(strides[1])).map(drop)
     }
 
-    fn slab_shape(&self, way: Way, chunk: usize, known: Option<&Known>) -> Shape {
-        let (pitch, is_direct) = (self.pitches[way as usize], self.inbox.is_some());
-        let room = match (known, way) {
-            (Some(known), _) => way.items(&known.most),
-            (None, Way::ToExperts) => chunk,
-            (None, Way::Back) => chunk * if is_direct { self.top_k() } else { self.fan_out },
+    fn slab_shape(
+        &self,
+        direction: Direction,
+        chunk: usize,
+        known: Option<&KnownTraffic>,
+    ) -> Shape {
+        let (pitch, is_direct) = (self.pitches[direction as usize], self.inbox.is_some());
+        let room = match (known, direction) {
+            (Some(known), _) => direction.items(&known.most),
+            (None, Direction::ToExperts) => chunk,
+            (None, Direction::FromExperts) => {
+                chunk * if is_direct { self.top_k() } else { self.fan_out }
+            }
         };
-        let stride = if is_direct && way == Way::Back { 0 } else { LINE + room * pitch };
+        let stride =
+            if is_direct && direction == Direction::FromExperts { 0 } else { LINE + room * pitch };
         let (pitch, stride) = (pitch as u64, stride as u64);
         let mut shape =
             Shape { chunk: chunk as u32, room: room as u32, pitch, stride, ..self.shape };
-        if way == Way::Back {
+        if direction == Direction::FromExperts {
             shape.row_bytes = (self.hidden() * self.dtype.size()) as u32;
         }
         shape
     }
 
-    fn fit<'a>(&self, boxes: &'a mut [Buffer<u8>; 2], stride: u64) -> Result<[RawBuffer<'a>; 2]> {
+    fn fit<'a>(
+        &self,
+        slab_buffers: &'a mut [Buffer<u8>; 2],
+        stride: u64,
+    ) -> Result<[RawBuffer<'a>; 2]> {
         let bytes =
             if self.inbox.is_some() { 0 } else { self.shape.world as usize * stride as usize };
-        boxes.iter_mut().try_for_each(|it| reserve(it, bytes).map(drop))?;
-        Ok(boxes.each_ref().map(|it| records(it.as_raw(), 0, bytes, 1)))
+        slab_buffers.iter_mut().try_for_each(|it| reserve(it, bytes).map(drop))?;
+        Ok(slab_buffers.each_ref().map(|it| records(it.as_raw(), 0, bytes, 1)))
     }
 }
 
@@ -90,13 +102,22 @@ impl<'a> Slabs<'a> {
     pub fn new(
         moe: &'a Moe,
         comm: &'a Communicator,
-        (way, call_id): (Way, MoeCallId),
+        (direction, call_id): (Direction, MoeCallId),
         handle: &'a Handle,
-        boxes: &'a mut [Buffer<u8>; 2],
+        slab_buffers: &'a mut [Buffer<u8>; 2],
     ) -> Result<Self> {
         let known = handle.known.as_ref();
-        let shape = Shape { rows: handle.rows as u32, ..moe.slab_shape(way, handle.chunk, known) };
-        Ok(Self { moe, comm, call_id, way, known, shape, boxes: moe.fit(boxes, shape.stride)? })
+        let shape =
+            Shape { rows: handle.rows as u32, ..moe.slab_shape(direction, handle.chunk, known) };
+        Ok(Self {
+            moe,
+            comm,
+            call_id,
+            direction,
+            known,
+            shape,
+            slab_buffers: moe.fit(slab_buffers, shape.stride)?,
+        })
     }
 
     /// Takes the step that fills the slabs, with `inputs` before them.
@@ -107,7 +128,7 @@ impl<'a> Slabs<'a> {
     pub unsafe fn write(&self, kind: Kind, tokens: usize, inputs: [RawBuffer; 3]) -> Result<()> {
         let [a, b, c] = inputs.map(|input| (input, Access::Read));
         // SAFETY: the caller's contract, and `fit` made room.
-        unsafe { self.take(kind, tokens, &[a, b, c, (self.boxes[0], Access::Write)]) }
+        unsafe { self.run_step(kind, tokens, &[a, b, c, (self.slab_buffers[0], Access::Write)]) }
     }
 
     /// Moves the slabs of `round`. Inboxes need only a barrier.
@@ -119,15 +140,15 @@ impl<'a> Slabs<'a> {
             None => {}
         }
         let bytes = |all: &Vec<Traffic>| -> Vec<usize> {
-            let used = |traffic| LINE + self.way.items(traffic) * self.shape.pitch as usize;
+            let used = |traffic| LINE + self.direction.items(traffic) * self.shape.pitch as usize;
             let ranks = all[round * world..][..world].iter().enumerate();
             ranks.map(|(rank, it)| if rank == comm.rank() { 0 } else { used(it) }).collect()
         };
-        let bytes = self.known.map(|Known { sent, received, .. }| match self.way {
-            Way::ToExperts => [sent, received].map(bytes),
-            Way::Back => [received, sent].map(bytes),
+        let bytes = self.known.map(|KnownTraffic { sent, received, .. }| match self.direction {
+            Direction::ToExperts => [sent, received].map(bytes),
+            Direction::FromExperts => [received, sent].map(bytes),
         });
-        comm.exchange_slabs(self.call_id, self.boxes, bytes.as_ref())
+        comm.exchange_slabs(self.call_id, self.slab_buffers, bytes.as_ref())
     }
 
     /// Takes the step that reads the slabs, with the `others` after them.
@@ -136,16 +157,16 @@ impl<'a> Slabs<'a> {
     ///
     /// As for [`write`](Self::write).
     pub unsafe fn read(&self, kind: Kind, tokens: usize, others: &[Operand]) -> Result<()> {
-        let own = records(self.boxes[0], self.comm.rank(), 1, self.shape.stride as usize);
+        let own = records(self.slab_buffers[0], self.comm.rank(), 1, self.shape.stride as usize);
         let mut operands = smallvec::SmallVec::<[_; 8]>::new();
-        operands.extend([self.boxes[1], own].map(|slabs| (slabs, Access::Read)));
+        operands.extend([self.slab_buffers[1], own].map(|slabs| (slabs, Access::Read)));
         operands.extend_from_slice(others);
         // SAFETY: the caller's contract, and `fit` made room.
-        unsafe { self.take(kind, tokens, &operands) }
+        unsafe { self.run_step(kind, tokens, &operands) }
     }
 
     /// Work on the inboxes is ordered against barriers, which with a capacity the summaries are too.
-    unsafe fn take(&self, kind: Kind, tokens: usize, operands: &[Operand]) -> Result<()> {
+    unsafe fn run_step(&self, kind: Kind, tokens: usize, operands: &[Operand]) -> Result<()> {
         let Moe { dtype, inbox, summaries, .. } = self.moe;
         let summaries = self.moe.capacity.map_or(RawBuffer::EMPTY, |_| summaries.as_raw());
         let fences = inbox.as_ref().map(|inbox| [inbox.fence.as_raw(), summaries]);

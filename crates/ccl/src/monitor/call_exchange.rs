@@ -18,10 +18,10 @@ use ccl_cpu::host_memory::{HostId, HostMemory};
 use ccl_store::link::Backoff;
 
 use super::message::Notice;
-use super::shared_words::{Posted, Ring, SharedWords};
+use super::shared_words::{DigestRing, Posted, SharedWords};
 use super::{CommMonitor, RankMonitor};
 use crate::config::Checks;
-use crate::lane::{Entry, OpLog, common_counts, mix, pair_counts};
+use crate::lane::{LogEntry, OpLog, common_counts, mix, pair_counts};
 
 const READ_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -31,14 +31,14 @@ pub(super) struct CallExchange {
     /// False if all ranks began with their checks off.
     is_on: bool,
     /// The seat of each rank of this host.
-    seats: Box<[Option<usize>]>,
+    local_ranks: Box<[Option<usize>]>,
     /// How many ranks this host has.
-    parties: usize,
+    local_size: usize,
     /// The ranks of other hosts whose collectives are compared with ours, and those that get ours.
     sources: Box<[usize]>,
     targets: Box<[usize]>,
     /// How many uneven all-to-alls there have been. The lane's lock orders it.
-    uneven_calls: AtomicU64,
+    all_to_all_v_calls: AtomicU64,
 }
 
 /// The comparisons with other hosts that are under way.
@@ -53,7 +53,7 @@ pub(super) struct RemoteCalls {
 
 /// The posts of some calls that found their ring full.
 #[derive(Default)]
-pub(crate) struct Backlog(Vec<(Arc<CommMonitor>, LaneId, Ring, u64, u64)>);
+pub(crate) struct Backlog(Vec<(Arc<CommMonitor>, LaneId, DigestRing, u64, u64)>);
 
 impl CommMonitor {
     /// Sets the exchange up, for a backend that does not compare calls itself. All ranks call it.
@@ -67,19 +67,20 @@ impl CommMonitor {
             return Ok(());
         }
         let hosts = rendezvous.all_gather(&HostId::here()?)?;
-        let size = |seats| SharedWords::size(seats, world_size);
+        let size = |local_size| SharedWords::size(local_size, world_size);
         let is_on = self.checks.get() != Checks::Off;
         let (memory, are_on) = HostMemory::share(&Vec::from_iter(&hosts), size, is_on, rendezvous)?;
-        let seats: Box<_> = (0..world_size).map(|other| memory.seat_of(other, rank)).collect();
+        let local_ranks: Box<_> =
+            (0..world_size).map(|other| memory.seat_of(other, rank)).collect();
         let (sources, targets) = partners(&memory.leaders, rank);
         let exchange = CallExchange {
             words: Arc::new(SharedWords::new(memory, rank)),
             is_on: are_on.contains(&true),
-            parties: seats.iter().flatten().count(),
-            seats,
+            local_size: local_ranks.iter().flatten().count(),
+            local_ranks,
             sources,
             targets,
-            uneven_calls: AtomicU64::new(0),
+            all_to_all_v_calls: AtomicU64::new(0),
         };
         if exchange.crosses_hosts(LaneId::Collective) {
             self.rank_monitor.keep_read_times()?;
@@ -95,35 +96,40 @@ impl CommMonitor {
     pub fn post_call(
         self: &Arc<Self>,
         (lane, seq): (LaneId, u64),
-        entry: &Entry,
+        entry: &LogEntry,
         op: Option<&Op>,
         backlog: &mut Backlog,
     ) -> Result<()> {
-        self.report.note_caller();
+        self.delivery.note_caller();
         let Some(exchange) = self.exchange.get().filter(|it| it.is_on) else { return Ok(()) };
-        let seat = exchange.seats[self.rank].unwrap_or_default();
+        let local_rank = exchange.local_ranks[self.rank].unwrap_or_default();
         let digest = mix(entry.digest(seq), op.map_or(0, common_counts));
         let pairwise = op.filter(|op| op.signature.kind == OpKind::AllToAllV);
         let digest_for =
             |peer| pairwise.map_or(digest, |op| mix(digest, pair_counts(op, self.rank, peer)));
         let mut post = |ring, seq, digest| self.post_or_defer(lane, ring, seq, digest, backlog);
-        let peer_seat = lane.peer().map(|peer| exchange.seats[peer]);
-        match (lane, peer_seat) {
+        let peer_local_rank = lane.peer().map(|peer| exchange.local_ranks[peer]);
+        match (lane, peer_local_rank) {
             (LaneId::Collective, _) => {
-                post(Ring::Collectives { parties: exchange.parties }, seq, digest)?
+                post(DigestRing::Collectives { participants: exchange.local_size }, seq, digest)?
             }
-            (_, Some(Some(other))) if other == seat => {}
+            (_, Some(Some(other))) if other == local_rank => {}
             (LaneId::Send(_), Some(Some(to))) => {
-                post(Ring::Messages { from: seat, to }, seq, digest)?
+                post(DigestRing::PointToPoint { from: local_rank, to }, seq, digest)?
             }
-            (_, Some(Some(from))) => post(Ring::Messages { from, to: seat }, seq, digest)?,
+            (_, Some(Some(from))) => {
+                post(DigestRing::PointToPoint { from, to: local_rank }, seq, digest)?
+            }
             _ => {}
         }
         if pairwise.is_some() {
-            let nth = exchange.uneven_calls.fetch_add(1, Ordering::Relaxed);
-            for (peer, other) in exchange.seats.iter().enumerate() {
-                if let Some(other) = other.filter(|&other| other != seat) {
-                    let ring = Ring::Counts { low: seat.min(other), high: seat.max(other) };
+            let nth = exchange.all_to_all_v_calls.fetch_add(1, Ordering::Relaxed);
+            for (peer, other) in exchange.local_ranks.iter().enumerate() {
+                if let Some(other) = other.filter(|&other| other != local_rank) {
+                    let ring = DigestRing::Counts {
+                        low: local_rank.min(other),
+                        high: local_rank.max(other),
+                    };
                     post(ring, nth, digest_for(peer))?;
                 }
             }
@@ -181,7 +187,7 @@ impl CommMonitor {
     }
 
     /// Takes the digest that `peer` has for call `seq` of this rank's `lane`.
-    pub(super) fn hear_digest(&self, peer: usize, lane: LaneId, seq: u64, digest: u64) {
+    pub(super) fn handle_digest(&self, peer: usize, lane: LaneId, seq: u64, digest: u64) {
         self.match_digest(&mut lock(&self.remote_calls), (lane, seq, peer), digest);
     }
 
@@ -189,14 +195,14 @@ impl CommMonitor {
     fn post_or_defer(
         self: &Arc<Self>,
         lane: LaneId,
-        ring: Ring,
+        ring: DigestRing,
         seq: u64,
         digest: u64,
         backlog: &mut Backlog,
     ) -> Result<()> {
         match self.exchange.get().map(|it| it.words.post(ring, seq, digest)) {
             Some(Posted::Full) => backlog.0.push((self.clone(), lane, ring, seq, digest)),
-            Some(Posted::Unlike) if self.checks.get() != Checks::Off => {
+            Some(Posted::Different) if self.checks.get() != Checks::Off => {
                 return Err(self.refuse_call(lane));
             }
             _ => {}
@@ -207,7 +213,7 @@ impl CommMonitor {
     /// Fails the communicator for a call of `lane` that differs from another rank's.
     #[cold]
     fn refuse_call(&self, lane: LaneId) -> Error {
-        let found = self.find(lane).and_then(|log| self.agree(&log).err());
+        let found = self.find_log(lane).and_then(|log| self.wait_until_matched(&log).err());
         let unknown = || {
             Error::new(
                 ErrorKind::Mismatch,
@@ -230,8 +236,9 @@ impl CommMonitor {
             LaneId::Send(peer) => (&[], std::slice::from_ref(peer)),
             LaneId::Recv(peer) => (std::slice::from_ref(peer), &[]),
             LaneId::Collective if is_pairwise => {
-                all =
-                    (0..exchange.seats.len()).filter(|&it| exchange.seats[it].is_none()).collect();
+                all = (0..exchange.local_ranks.len())
+                    .filter(|&it| exchange.local_ranks[it].is_none())
+                    .collect();
                 (&all, &all)
             }
             LaneId::Collective => (&exchange.sources, &exchange.targets),
@@ -240,7 +247,7 @@ impl CommMonitor {
             let (lane, digest) = (lane.mirrored(self.rank), digest_for(peer));
             self.rank_monitor
                 .control_plane()
-                .tell([self.members[peer]], &Notice::Digest { comm: self.id, lane, seq, digest });
+                .notify([self.members[peer]], &Notice::Digest { comm: self.id, lane, seq, digest });
         }
         if !sources.is_empty() {
             let calls = &mut *lock(&self.remote_calls);
@@ -302,7 +309,7 @@ impl RankMonitor {
 impl CallExchange {
     #[inline]
     fn crosses_hosts(&self, lane: LaneId) -> bool {
-        lane.peer().map_or(!self.sources.is_empty(), |peer| self.seats[peer].is_none())
+        lane.peer().map_or(!self.sources.is_empty(), |peer| self.local_ranks[peer].is_none())
     }
 }
 

@@ -14,22 +14,22 @@ use ccl_core::{
 
 use super::RankMonitor;
 use super::call_exchange::{CallExchange, RemoteCalls};
-use super::compare::Mode;
+use super::compare::AtomicChecks;
+use super::delivery::Delivery;
 use super::final_log::FinalLog;
-use super::hold::Hold;
+use super::hold::FailureHold;
 use super::message::{Notice, Request, Response};
-use super::report::Report;
 use super::watchdog::Stall;
 use crate::device::{Device, Progress, Verifier};
-use crate::lane::{Entry, OpLog};
+use crate::lane::{LogEntry, OpLog};
 use crate::sys;
 
 /// How many calls a rank's history shows.
-const HISTORY: u64 = 16;
+const HISTORY_LEN: u64 = 16;
 /// How many captured calls can still be named when a graph is stuck in one.
 const MAX_CAPTURED: usize = 1 << 16;
 /// How long a rank that is alive may take to answer.
-pub(super) const PATIENCE: Duration = Duration::from_millis(500);
+pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Ranks are the communicator's own, unless a name says that they are the job's.
 pub(crate) struct CommMonitor {
@@ -39,11 +39,11 @@ pub(crate) struct CommMonitor {
     pub(super) members: Box<[usize]>,
     pub id: u64,
     pub health: Arc<Health>,
-    pub checks: Mode,
+    pub checks: AtomicChecks,
     /// Whether the communicator's error has been returned to the program. It orders nothing.
     pub error_seen: Arc<AtomicBool>,
-    pub hold: Hold,
-    pub(super) report: Report,
+    pub hold: FailureHold,
+    pub(super) delivery: Delivery,
     /// Set with the backend.
     pub(super) device: OnceLock<Device>,
     /// Set during set-up, if there are other ranks and the backend does not compare calls.
@@ -52,14 +52,14 @@ pub(crate) struct CommMonitor {
     /// The backend, from set-up until the rank leaves.
     pub(super) backend: Mutex<Option<Arc<dyn Collectives>>>,
     /// Until there is one, the deadline of set-up.
-    pub(super) set_up_by: Mutex<Option<Instant>>,
+    pub(super) setup_deadline: Mutex<Option<Instant>>,
     /// Whether the backend leaves comparing calls to us.
-    verifies_calls: OnceLock<bool>,
+    needs_verification: OnceLock<bool>,
     pub(super) logs: Mutex<BTreeMap<LaneId, Arc<OpLog>>>,
     /// Threads that call at once may take the same number. It orders nothing.
     order: AtomicU32,
     /// The last ticket, and the calls that have the tickets up to it.
-    captured: Mutex<(u32, VecDeque<(u64, Entry)>)>,
+    captured: Mutex<(u32, VecDeque<(u64, LogEntry)>)>,
     /// For how long the oldest call of each lane, and the call that a graph is in, have been unfinished.
     pub(super) stalls: Mutex<BTreeMap<LaneId, Arc<Mutex<Stall>>>>,
     pub(super) replay: Mutex<Stall>,
@@ -67,7 +67,7 @@ pub(crate) struct CommMonitor {
     pub(super) left: Box<[OnceLock<FinalLog>]>,
     pub(super) history: Arc<History>,
     /// Whether a peer's notice is making it fail. It orders nothing.
-    told: AtomicBool,
+    is_failure_relayed: AtomicBool,
     /// Whether the program was given the communicator. It orders nothing.
     pub(super) opened: AtomicBool,
 }
@@ -82,8 +82,8 @@ impl CommMonitor {
     ) -> Arc<Self> {
         let health = rendezvous.health();
         let rank = members.iter().position(|&member| member == rank_monitor.control_plane().rank());
-        let (checks, error_seen, backend, verifies_calls, logs) = Default::default();
-        let (order, captured, replay, told, opened) = Default::default();
+        let (checks, error_seen, backend, needs_verification, logs) = Default::default();
+        let (order, captured, replay, is_failure_relayed, opened) = Default::default();
         let monitor = Arc::new(Self {
             rank_monitor,
             name: name.to_owned(),
@@ -93,14 +93,14 @@ impl CommMonitor {
             health: health.clone(),
             checks,
             error_seen,
-            hold: Hold::default(),
-            report: Report::default(),
+            hold: FailureHold::default(),
+            delivery: Delivery::default(),
             device: OnceLock::new(),
             exchange: OnceLock::new(),
             remote_calls: Mutex::default(),
             backend,
-            set_up_by: Mutex::new(Some(rendezvous.deadline())),
-            verifies_calls,
+            setup_deadline: Mutex::new(Some(rendezvous.deadline())),
+            needs_verification,
             logs,
             order,
             captured,
@@ -108,7 +108,7 @@ impl CommMonitor {
             replay,
             left: members.iter().map(|_| OnceLock::new()).collect(),
             history: Arc::new(History::new(members.len())),
-            told,
+            is_failure_relayed,
             opened,
         });
         health.attach(Arc::downgrade(&monitor) as Weak<dyn Peers>);
@@ -120,9 +120,9 @@ impl CommMonitor {
     pub fn serve(self: &Arc<Self>, device: &Device, backend: &Arc<dyn Collectives>) {
         self.device.get_or_init(|| device.clone());
         device.add_verifier(Arc::downgrade(self) as Weak<dyn Verifier>);
-        self.verifies_calls.get_or_init(|| !backend.checks_calls());
+        self.needs_verification.get_or_init(|| !backend.checks_calls());
         *lock(&self.backend) = Some(backend.clone());
-        *lock(&self.set_up_by) = None;
+        *lock(&self.setup_deadline) = None;
     }
 
     /// Notes that set-up has succeeded.
@@ -135,7 +135,7 @@ impl CommMonitor {
     }
 
     /// Ends this rank's connections without a word, as its death would.
-    pub fn cut_off(&self) {
+    pub fn disconnect(&self) {
         self.rank_monitor.control_plane().close();
     }
 
@@ -155,7 +155,7 @@ impl CommMonitor {
                 let final_log = FinalLog::of(self, peer);
                 self.rank_monitor
                     .control_plane()
-                    .tell([self.members[peer]], &Notice::Left { comm: self.id, final_log });
+                    .notify([self.members[peer]], &Notice::Left { comm: self.id, final_log });
             }
         }
         drop(lock(&self.backend).take());
@@ -170,7 +170,7 @@ impl CommMonitor {
         let new = || {
             // Calls must stay until the slowest peer has made them too, and has been compared.
             let length = match lane {
-                _ if !self.verifies_calls() => 2 * HISTORY as usize,
+                _ if !self.needs_verification() => 2 * HISTORY_LEN as usize,
                 LaneId::Collective => 4096,
                 _ => 1024,
             };
@@ -184,18 +184,20 @@ impl CommMonitor {
 
     /// Enters the next call of a ledger, whose lane is locked. `op` has its lists of counts.
     #[inline(always)]
-    pub fn record(&self, log: &OpLog, entry: &mut Entry, op: Option<&Op>) {
+    pub fn record(&self, log: &OpLog, entry: &mut LogEntry, op: Option<&Op>) {
         (entry.order, entry.millis) = (self.order.load(Ordering::Relaxed), sys::coarse_clock());
         self.order.store(entry.order.wrapping_add(1), Ordering::Relaxed);
-        let uneven = op.filter(|op| op.signature.kind.is_uneven() && self.verifies_calls());
-        let is_due = uneven.is_some_and(|op| log.record_counts(op, self.rank, self.members.len()));
-        if (log.record(entry) || is_due) && self.verifies_calls() {
+        let with_counts =
+            op.filter(|op| op.signature.kind.is_uneven() && self.needs_verification());
+        let is_due =
+            with_counts.is_some_and(|op| log.record_counts(op, self.rank, self.members.len()));
+        if (log.record(entry) || is_due) && self.needs_verification() {
             self.rank_monitor.wake_watchdog();
         }
     }
 
     /// Remembers call `seq` of its line, which is being captured, and gives its ticket.
-    pub fn ticket(&self, seq: u64, entry: Entry) -> Option<NonZeroU32> {
+    pub fn ticket(&self, seq: u64, entry: LogEntry) -> Option<NonZeroU32> {
         let (last, calls) = &mut *lock(&self.captured);
         *last = *last % (i32::MAX as u32) + 1;
         calls.truncate(MAX_CAPTURED - 1);
@@ -210,30 +212,33 @@ impl CommMonitor {
         }
         let ranks: Vec<_> = (0..self.members.len()).collect();
         let records =
-            |answer| if let Some(Response::History(them)) = answer { them } else { vec![] };
-        self.ask(&ranks, Request::History, PATIENCE).into_iter().flat_map(records).collect()
+            |response| if let Some(Response::History(them)) = response { them } else { vec![] };
+        self.query(&ranks, Request::History, RESPONSE_TIMEOUT)
+            .into_iter()
+            .flat_map(records)
+            .collect()
     }
 
     #[inline]
-    pub fn verifies_calls(&self) -> bool {
-        self.verifies_calls.get() == Some(&true)
+    pub fn needs_verification(&self) -> bool {
+        self.needs_verification.get() == Some(&true)
     }
 
     /// Whether the program has captured one of its calls in a graph of its own.
-    pub(super) fn has_replays(&self) -> bool {
-        self.logs().iter().any(|log| log.replays.get().is_some())
+    pub(super) fn has_engine_launches(&self) -> bool {
+        self.logs().iter().any(|log| log.engine_launches.get().is_some())
     }
 
     pub(super) fn logs(&self) -> Vec<Arc<OpLog>> {
         lock(&self.logs).values().cloned().collect()
     }
 
-    pub(super) fn find(&self, lane: LaneId) -> Option<Arc<OpLog>> {
+    pub(super) fn find_log(&self, lane: LaneId) -> Option<Arc<OpLog>> {
         lock(&self.logs).get(&lane).cloned()
     }
 
     /// The number and entry of the captured call that has `ticket`.
-    pub(super) fn captured(&self, ticket: NonZeroU32) -> Option<(u64, Entry)> {
+    pub(super) fn captured(&self, ticket: NonZeroU32) -> Option<(u64, LogEntry)> {
         let (last, calls) = &*lock(&self.captured);
         calls.get(last.checked_sub(ticket.get())? as usize).copied()
     }
@@ -245,47 +250,50 @@ impl CommMonitor {
     }
 
     /// Puts one question to each of `ranks`. For one that has left, its farewell answers.
-    pub(super) fn ask(
+    pub(super) fn query(
         &self,
         ranks: &[usize],
-        question: Request,
-        patience: Duration,
+        request: Request,
+        timeout: Duration,
     ) -> Vec<Option<Response>> {
         let present: Vec<_> =
             ranks.iter().filter(|&&rank| self.left[rank].get().is_none()).collect();
-        let questions = present.iter().map(|&&rank| (self.members[rank], question));
-        let answers = self.rank_monitor.control_plane().ask(self.id, questions, patience);
-        let mut answers: BTreeMap<_, _> = present.into_iter().zip(answers).collect();
-        let answer = |rank: &usize| match (answers.remove(rank).flatten(), self.left[*rank].get()) {
-            (None | Some(Response::Unknown), Some(final_log)) => Some(final_log.answer(question)),
-            (answer, _) => answer,
-        };
-        ranks.iter().map(answer).collect()
+        let requests = present.iter().map(|&&rank| (self.members[rank], request));
+        let responses = self.rank_monitor.control_plane().query(self.id, requests, timeout);
+        let mut responses: BTreeMap<_, _> = present.into_iter().zip(responses).collect();
+        let response =
+            |rank: &usize| match (responses.remove(rank).flatten(), self.left[*rank].get()) {
+                (None | Some(Response::Unknown), Some(final_log)) => {
+                    Some(final_log.respond(request))
+                }
+                (response, _) => response,
+            };
+        ranks.iter().map(response).collect()
     }
 
     pub fn catch_up(&self) {
         self.rank_monitor.control_plane().catch_up(&self.rank_monitor);
     }
 
-    pub(super) fn answer(&self, job_rank: usize, question: Request) -> Response {
+    pub(super) fn respond(&self, job_rank: usize, request: Request) -> Response {
         let Some(from) = self.rank_of(job_rank) else { return Response::Unknown };
-        match question {
+        match request {
             Request::Digest { lane, count } => {
-                let log = self.find(lane);
+                let log = self.find_log(lane);
                 let count = log.as_ref().map_or(0, |log| count.min(log.issued()));
                 Response::Digest { count, digest: log.map_or(Some(0), |it| it.digest(count, from)) }
             }
             Request::Call { lane, seq } => {
-                let found = self.find(lane).and_then(|log| log.description(seq, from));
+                let found = self.find_log(lane).and_then(|log| log.description(seq, from));
                 found.map_or(Response::Unknown, Response::Call)
             }
-            Request::OpStatus { lane, seq } => Response::OpStatus(self.standing(lane, seq)),
+            Request::Status { lane, seq } => Response::Status(self.op_status(lane, seq)),
             Request::History => Response::History(self.records()),
-            Request::Awaited | Request::Needed => Response::Unknown,
+            Request::WaitingCalls | Request::NeededRanks => Response::Unknown,
         }
     }
 
-    pub(super) fn hear(&self, job_rank: usize, notice: Notice) {
+    pub(super) fn handle_notice(&self, job_rank: usize, notice: Notice) {
         let Some(from) = self.rank_of(job_rank) else { return };
         match notice {
             Notice::Failed { error, relayed, records, .. } => {
@@ -293,7 +301,7 @@ impl CommMonitor {
                 // Within a process a notice is a call, so acting on relays would nest them as
                 // deep as there are ranks. The first to fail reaches every rank by itself.
                 if !(relayed && self.rank_monitor.control_plane().is_local(job_rank)) {
-                    self.told.store(
+                    self.is_failure_relayed.store(
                         self.rank_monitor.control_plane().is_local(job_rank),
                         Ordering::Relaxed,
                     );
@@ -306,7 +314,7 @@ impl CommMonitor {
                 self.health.notify_absence();
                 self.rank_monitor.mailbox.wake();
             }
-            Notice::Digest { lane, seq, digest, .. } => self.hear_digest(from, lane, seq, digest),
+            Notice::Digest { lane, seq, digest, .. } => self.handle_digest(from, lane, seq, digest),
             Notice::Step { .. } => {}
         }
     }
@@ -332,9 +340,9 @@ impl CommMonitor {
         let error = error.numbered_for(Some(&self.members));
         let cause = error.clone().context(format_args!("on {:?}", self.name));
         *lock(&self.rank_monitor.last_failure) = Some(cause);
-        let relayed = self.told.load(Ordering::Relaxed);
+        let relayed = self.is_failure_relayed.load(Ordering::Relaxed);
         let peers = self.peers_on(LaneId::Collective).into_iter().map(|peer| self.members[peer]);
-        self.rank_monitor.control_plane().tell(
+        self.rank_monitor.control_plane().notify(
             peers,
             &Notice::Failed { comm: self.id, error, relayed, records: records.clone() },
         );
@@ -348,7 +356,7 @@ impl CommMonitor {
         for log in self.logs() {
             let (finished, issued) = (log.finished(), log.issued());
             // The call that is holding things up may be far behind the last that was queued.
-            let recent = issued.saturating_sub(HISTORY);
+            let recent = issued.saturating_sub(HISTORY_LEN);
             for seq in (finished < recent).then_some(finished).into_iter().chain(recent..issued) {
                 let (Some(entry), Some(it)) = (log.entry(seq), log.description(seq, self.rank))
                 else {
@@ -362,7 +370,7 @@ impl CommMonitor {
             }
         }
         records.sort_by_key(|(back, _, record)| (std::cmp::Reverse(*back), record.seq));
-        let old = records.len().saturating_sub(HISTORY as usize);
+        let old = records.len().saturating_sub(HISTORY_LEN as usize);
         let kept = records.into_iter().enumerate().filter(|(at, (_, head, _))| *at >= old || *head);
         kept.map(|(_, (.., record))| record).collect()
     }
@@ -370,21 +378,21 @@ impl CommMonitor {
 
 impl Verifier for CommMonitor {
     fn verify(&self, lane: LaneId, seq: u64, waits: bool) -> bool {
-        self.verify_calls(lane, seq, waits)
+        self.verify_results(lane, seq, waits)
     }
 
     fn needs_peers(&self) -> bool {
-        self.verifies_calls()
+        self.needs_verification()
     }
 
     fn compare_ahead(&self, lane: LaneId, seq: u64) {
-        if let Some(log) = self.find(lane).filter(|_| self.compares()) {
+        if let Some(log) = self.find_log(lane).filter(|_| self.compares_calls()) {
             self.compare_briefly(&log, seq + 1);
         }
     }
 
     fn is_unfinished(&self, lane: LaneId, seq: u64) -> bool {
-        self.find(lane).is_some_and(|log| log.finished() <= seq)
+        self.find_log(lane).is_some_and(|log| log.finished() <= seq)
     }
 
     fn is_holding(&self) -> bool {
@@ -454,7 +462,7 @@ impl Peers for CommMonitor {
     fn has_unfinished_calls(&self) -> bool {
         let is_over = |log: &OpLog| {
             log.poll().is_ok_and(|(over, _)| over == log.issued())
-                && log.replays.get().is_none_or(|it| it.is_idle())
+                && log.engine_launches.get().is_none_or(|it| it.is_idle())
         };
         !self.logs().iter().all(|log| is_over(log))
     }

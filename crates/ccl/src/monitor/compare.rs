@@ -10,17 +10,17 @@ use ccl_core::{Error, ErrorKind, LaneId, Peers, Result};
 use ccl_store::link::Backoff;
 
 use super::CommMonitor;
-use super::comm_monitor::PATIENCE;
-use super::diagnose::Stuck;
+use super::comm_monitor::RESPONSE_TIMEOUT;
+use super::diagnose::StuckCall;
 use super::message::{Request, Response};
 use crate::config::Checks;
-use crate::lane::{Description, OpLog};
+use crate::lane::{CallDescription, OpLog};
 
 /// A [`Checks`] that any thread may change. It orders nothing.
 #[derive(Default)]
-pub(crate) struct Mode(AtomicU8);
+pub(crate) struct AtomicChecks(AtomicU8);
 
-impl Mode {
+impl AtomicChecks {
     #[inline]
     pub fn get(&self) -> Checks {
         Checks::ALL[self.0.load(Ordering::Relaxed) as usize].0
@@ -33,7 +33,7 @@ impl Mode {
 
 /// What came of one question to each peer.
 #[derive(Default)]
-pub(super) struct Round {
+pub(super) struct Comparison {
     /// Those who did not answer.
     pub silent: Vec<usize>,
     /// Whether some have made fewer calls than were asked about, or are lost.
@@ -46,19 +46,19 @@ impl CommMonitor {
     pub fn is_strict(&self) -> bool {
         match self.checks.get() {
             Checks::Background => !self.exchanges_calls(),
-            Checks::Strict => self.verifies_calls(),
+            Checks::Strict => self.needs_verification(),
             Checks::Off => false,
         }
     }
 
     /// Waits until every peer has made the calls that `log` has, and made them alike. The
     /// watchdog keeps the deadline.
-    pub fn agree(&self, log: &OpLog) -> Result<()> {
+    pub fn wait_until_matched(&self, log: &OpLog) -> Result<()> {
         let (count, mut backoff) = (log.issued(), Backoff::up_to(Duration::from_millis(20)));
         let spin_until = Instant::now() + Duration::from_micros(200);
         loop {
-            let round = self.compare(log, count, PATIENCE, |_| true)?;
-            if round.silent.is_empty() && !round.behind {
+            let comparison = self.compare(log, count, RESPONSE_TIMEOUT, |_| true)?;
+            if comparison.silent.is_empty() && !comparison.behind {
                 return Ok(());
             } else if Instant::now() < spin_until {
                 std::thread::yield_now();
@@ -73,19 +73,21 @@ impl CommMonitor {
     /// always is if this `waits`.
     ///
     /// A peer that has not made a call yet had no part in its result, and is not waited for.
-    pub(super) fn verify_calls(&self, lane: LaneId, seq: u64, waits: bool) -> bool {
-        let Some(log) = self.find(lane).filter(|_| self.verifies_calls()) else { return true };
+    pub(super) fn verify_results(&self, lane: LaneId, seq: u64, waits: bool) -> bool {
+        let Some(log) = self.find_log(lane).filter(|_| self.needs_verification()) else {
+            return true;
+        };
         // Rounds are counted, since the clock also runs while this process is stopped.
-        let (mut waited, patience) =
-            (Duration::ZERO, if waits { PATIENCE } else { Duration::from_millis(2) });
+        let (mut waited, timeout) =
+            (Duration::ZERO, if waits { RESPONSE_TIMEOUT } else { Duration::from_millis(2) });
         let mut _wait = None;
         while self.checks.get() != Checks::Off {
-            let asks = |peer| {
+            let should_query = |peer| {
                 waits || self.rank_monitor.control_plane().unanswered(self.members[peer]) == 0
             };
             let started = Instant::now();
-            match self.compare(&log, seq + 1, patience, asks) {
-                Ok(Round { silent, .. }) if !silent.is_empty() => {
+            match self.compare(&log, seq + 1, timeout, should_query) {
+                Ok(Comparison { silent, .. }) if !silent.is_empty() => {
                     if !waits {
                         return false;
                     }
@@ -93,10 +95,11 @@ impl CommMonitor {
                         self.rank_monitor.untracked_wait(silent.iter().map(|&it| self.members[it])),
                     );
                     if waited >= self.health.timeout() {
-                        self.health.fail(self.silence(&self.subject(&log, seq), silent));
+                        self.health
+                            .fail(self.silence_error(&self.describe_call(&log, seq), silent));
                     }
                     std::thread::sleep(Duration::from_millis(10));
-                    waited += started.elapsed().min(2 * PATIENCE);
+                    waited += started.elapsed().min(2 * RESPONSE_TIMEOUT);
                 }
                 _ => break,
             }
@@ -104,53 +107,54 @@ impl CommMonitor {
         // A rank that aborts tells us before its kernels send anything wrong.
         self.catch_up();
         // A short send may be over though its peer has left without receiving it.
-        self.needs_absent(&Stuck::at(&log, seq), false)
+        self.absent_peer_error(&StuckCall::at(&log, seq), false)
             .into_iter()
             .for_each(|it| drop(self.health.fail(it)));
         true
     }
 
-    pub(super) fn compares(&self) -> bool {
-        self.verifies_calls() && self.checks.get() != Checks::Off
+    pub(super) fn compares_calls(&self) -> bool {
+        self.needs_verification() && self.checks.get() != Checks::Off
     }
 
     /// As [`compare`](Self::compare), where a peer that is slow to answer can be left for later.
     pub(super) fn compare_briefly(&self, log: &OpLog, count: u64) {
         // A thread that polls leaves one question open at most.
-        let asks = |peer| self.rank_monitor.control_plane().unanswered(self.members[peer]) < 2;
-        let _ = self.compare(log, count, PATIENCE / 4, asks);
+        let should_query =
+            |peer| self.rank_monitor.control_plane().unanswered(self.members[peer]) < 2;
+        let _ = self.compare(log, count, RESPONSE_TIMEOUT / 4, should_query);
     }
 
     /// Compares up to `count` calls with each peer that is not known to agree on them and that
-    /// `asks` allows. A difference fails the communicator.
+    /// `should_query` allows. A difference fails the communicator.
     pub(super) fn compare(
         &self,
         log: &OpLog,
         count: u64,
-        patience: Duration,
-        asks: impl Fn(usize) -> bool,
-    ) -> Result<Round> {
+        timeout: Duration,
+        should_query: impl Fn(usize) -> bool,
+    ) -> Result<Comparison> {
         self.health.check()?;
-        let (mut round, mut too_old) = (Round::default(), false);
+        let (mut comparison, mut too_old) = (Comparison::default(), false);
         let latest = log.issued();
-        let mut open: Vec<_> = log.agreed.iter().collect();
-        open.retain(|(_, agreed)| agreed.load(Ordering::Relaxed) < count);
-        round.silent.extend(
-            open.extract_if(.., |(peer, _)| self.absence(*peer).is_none() && !asks(*peer))
+        let mut open: Vec<_> = log.matched.iter().collect();
+        open.retain(|(_, matched)| matched.load(Ordering::Relaxed) < count);
+        comparison.silent.extend(
+            open.extract_if(.., |(peer, _)| self.absence(*peer).is_none() && !should_query(*peer))
                 .map(|(peer, _)| peer),
         );
         let peers: Vec<_> = open.iter().map(|(peer, _)| *peer).collect();
         let lane = log.lane.mirrored(self.rank);
-        let answers = self.ask(&peers, Request::Digest { lane, count }, patience);
-        for ((peer, agreed), answer) in open.into_iter().zip(answers) {
-            let Some(Response::Digest { count: made, digest }) = answer else {
+        let responses = self.query(&peers, Request::Digest { lane, count }, timeout);
+        for ((peer, matched), response) in open.into_iter().zip(responses) {
+            let Some(Response::Digest { count: made, digest }) = response else {
                 match self.absence(*peer) {
-                    None => round.silent.push(*peer),
-                    Some(_) => round.behind = true,
+                    None => comparison.silent.push(*peer),
+                    Some(_) => comparison.behind = true,
                 }
                 continue;
             };
-            round.behind |= made < count;
+            comparison.behind |= made < count;
             match digest.zip(log.digest(made, *peer)) {
                 Some((theirs, ours)) if theirs != ours => {
                     return Err(self.health.fail(self.mismatch(log, *peer, made)));
@@ -158,35 +162,37 @@ impl CommMonitor {
                 // Calls that are too old for a ledger are covered by the digests of later ones.
                 None if count < latest => too_old = true,
                 _ => {
-                    agreed.fetch_max(made, Ordering::Relaxed);
+                    matched.fetch_max(made, Ordering::Relaxed);
                 }
             }
         }
         if too_old {
-            return self.compare(log, log.issued(), patience, asks);
+            return self.compare(log, log.issued(), timeout, should_query);
         }
-        self.health.check().map(|()| round)
+        self.health.check().map(|()| comparison)
     }
 
     /// The error for `count` calls that differ from those of `peer`.
     fn mismatch(&self, log: &OpLog, peer: usize, count: u64) -> Error {
         let lane = log.lane.mirrored(self.rank);
-        let differ =
-            |count| match self.ask(&[peer], Request::Digest { lane, count }, PATIENCE).pop() {
-                Some(Some(Response::Digest { digest, .. })) => {
-                    Some(digest? != log.digest(count, peer)?)
-                }
-                _ => None,
-            };
-        let (mut alike, mut unlike) = (0, count);
-        while unlike - alike > 1 && self.health.check().is_ok() {
-            let middle = alike.midpoint(unlike);
-            *(if differ(middle) == Some(true) { &mut unlike } else { &mut alike }) = middle;
+        let differ = |count| match self
+            .query(&[peer], Request::Digest { lane, count }, RESPONSE_TIMEOUT)
+            .pop()
+        {
+            Some(Some(Response::Digest { digest, .. })) => {
+                Some(digest? != log.digest(count, peer)?)
+            }
+            _ => None,
+        };
+        let (mut same, mut different) = (0, count);
+        while different - same > 1 && self.health.check().is_ok() {
+            let middle = same.midpoint(different);
+            *(if differ(middle) == Some(true) { &mut different } else { &mut same }) = middle;
         }
-        let (seq, pair) = (alike, [self.rank.min(peer), self.rank.max(peer)]);
+        let (seq, pair) = (same, [self.rank.min(peer), self.rank.max(peer)]);
         let calls = self.calls_at(log, seq, &pair);
         let (Some(entry), Some(ours), Some(theirs), Some(false)) =
-            (log.entry(seq), log.description(seq, peer), &calls[peer], differ(alike))
+            (log.entry(seq), log.description(seq, peer), &calls[peer], differ(same))
         else {
             let (name, [low, high]) = (&self.name, pair);
             let message = format!(
@@ -198,7 +204,7 @@ impl CommMonitor {
         let (what, dtype) =
             (format!("{} #{seq} on {:?}", entry.name(), self.name), entry.signature.dtype);
         if let (Some((_, [to, from])), Some((their_dtype, [to_us, from_us]))) =
-            (ours.exchange, theirs.exchange)
+            (ours.pair_counts, theirs.pair_counts)
             && dtype == their_dtype
             && (to, from) != (from_us, to_us)
         {
@@ -219,15 +225,18 @@ impl CommMonitor {
 
     /// Call `seq` of each rank on the line. Those outside `pair` get a moment to make it, since it
     /// is the larger side that is taken to be right.
-    fn calls_at(&self, log: &OpLog, seq: u64, pair: &[usize]) -> Vec<Option<Description>> {
+    fn calls_at(&self, log: &OpLog, seq: u64, pair: &[usize]) -> Vec<Option<CallDescription>> {
         let mut calls: Vec<_> = self.members.iter().map(|_| None).collect();
         let mut missing = self.peers_on(log.lane);
         calls[self.rank] = log.description(seq, self.rank);
-        let question = Request::Call { lane: log.lane.mirrored(self.rank), seq };
-        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::up_to(PATIENCE / 16));
+        let request = Request::Call { lane: log.lane.mirrored(self.rank), seq };
+        let (deadline, mut backoff) =
+            (Instant::now() + RESPONSE_TIMEOUT, Backoff::up_to(RESPONSE_TIMEOUT / 16));
         loop {
-            for (&rank, answer) in missing.iter().zip(self.ask(&missing, question, PATIENCE)) {
-                if let Some(Response::Call(call)) = answer {
+            for (&rank, response) in
+                missing.iter().zip(self.query(&missing, request, RESPONSE_TIMEOUT))
+            {
+                if let Some(Response::Call(call)) = response {
                     calls[rank] = Some(call);
                 }
             }

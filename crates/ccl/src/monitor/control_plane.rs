@@ -26,29 +26,29 @@ static LOCAL: Mutex<Vec<(u64, Weak<RankMonitor>)>> = Mutex::new(Vec::new());
 
 pub(crate) struct ControlPlane {
     rank: usize,
-    links: Box<[Link]>,
+    links: Box<[PeerLink]>,
     poller: Option<Poller>,
     /// Held from reading a message until it has had its effect.
     reading: Mutex<()>,
-    questions: Mutex<Questions>,
-    answered: Condvar,
+    requests: Mutex<OpenRequests>,
+    responded: Condvar,
 }
 
-struct Link {
-    route: Route,
+struct PeerLink {
+    connection: Connection,
     /// Release and acquire put the rank's last notices before it.
     lost: AtomicBool,
     /// It orders nothing.
     unanswered: AtomicUsize,
 }
 
-enum Route {
+enum Connection {
     Local(Weak<RankMonitor>),
     Remote(Socket),
 }
 
 #[derive(Default)]
-struct Questions {
+struct OpenRequests {
     next_id: u64,
     open: HashMap<u64, Option<Response>>,
 }
@@ -66,36 +66,36 @@ impl ControlPlane {
         lock(&LOCAL).push((token, Arc::downgrade(rank_monitor)));
         let tokens = rendezvous.all_gather(&token)?;
         let mut local: HashMap<_, _> = lock(&LOCAL).iter().cloned().collect();
-        let distant: Vec<_> =
+        let remote: Vec<_> =
             (0..tokens.len()).filter(|&r| !local.contains_key(&tokens[r])).collect();
         // If any rank is in another process, every rank has some peer in another.
-        let (mut streams, poller) = match distant.is_empty() {
+        let (mut streams, poller) = match remote.is_empty() {
             true => (Vec::new().into_iter(), None),
             false => {
-                let streams = link::mesh(setup, rendezvous, "monitors", &distant)?;
+                let streams = link::mesh(setup, rendezvous, "monitors", &remote)?;
                 (streams.into_iter(), Some(Poller::new()?))
             }
         };
         let link = |(rank, token)| {
-            let route = match (local.remove(token), &poller) {
-                (Some(rank_monitor), _) => Route::Local(rank_monitor),
+            let connection = match (local.remove(token), &poller) {
+                (Some(rank_monitor), _) => Connection::Local(rank_monitor),
                 (None, poller) => {
                     let [stream] = streams.next().expect("there is one for each distant rank");
                     poller.iter().try_for_each(|poller| poller.add(&stream, rank, Interest::IN))?;
-                    Route::Remote(Socket::new(stream, silence)?)
+                    Connection::Remote(Socket::new(stream, silence)?)
                 }
             };
-            Ok(Link { route, lost: false.into(), unanswered: 0.into() })
+            Ok(PeerLink { connection, lost: false.into(), unanswered: 0.into() })
         };
         let links = tokens.iter().enumerate().map(link).collect::<Result<_>>()?;
-        let (rank, (reading, questions, answered)) = (rendezvous.rank(), Default::default());
-        rank_monitor.post.get_or_init(|| Self {
+        let (rank, (reading, requests, responded)) = (rendezvous.rank(), Default::default());
+        rank_monitor.control_plane.get_or_init(|| Self {
             rank,
             links,
             poller,
             reading,
-            questions,
-            answered,
+            requests,
+            responded,
         });
         Ok(())
     }
@@ -119,12 +119,12 @@ impl ControlPlane {
     }
 
     pub(super) fn is_local(&self, rank: usize) -> bool {
-        matches!(self.links[rank].route, Route::Local(_))
+        matches!(self.links[rank].connection, Connection::Local(_))
     }
 
     /// Whether `rank_monitor` is that of another rank of the job.
     pub(super) fn links_to(&self, rank_monitor: &Arc<RankMonitor>) -> bool {
-        let is_it = |link: &Link| matches!(&link.route, Route::Local(it) if it.as_ptr() == Arc::as_ptr(rank_monitor));
+        let is_it = |link: &PeerLink| matches!(&link.connection, Connection::Local(it) if it.as_ptr() == Arc::as_ptr(rank_monitor));
         self.links.iter().position(is_it).is_some_and(|rank| rank != self.rank)
     }
 
@@ -134,59 +134,59 @@ impl ControlPlane {
 
     /// Gives `ranks`, which may include this one, this rank's `value` for a step of `topic`.
     pub fn tell_step(&self, ranks: &[usize], topic: u64, step: u64, value: Vec<u8>) {
-        self.tell(ranks.iter().copied(), &Notice::Step { topic, step, value });
+        self.notify(ranks.iter().copied(), &Notice::Step { topic, step, value });
     }
 
     /// Sends `notice`, without waiting.
-    pub(super) fn tell(&self, ranks: impl IntoIterator<Item = usize>, notice: &Notice) {
+    pub(super) fn notify(&self, ranks: impl IntoIterator<Item = usize>, notice: &Notice) {
         for rank in ranks {
-            match &self.links[rank].route {
-                Route::Local(rank_monitor) => rank_monitor
+            match &self.links[rank].connection {
+                Connection::Local(rank_monitor) => rank_monitor
                     .upgrade()
                     .iter()
-                    .for_each(|rank_monitor| rank_monitor.hear(self.rank, notice.clone())),
-                Route::Remote(_) => self.send(rank, Some(&Message::Notice(notice.clone()))),
+                    .for_each(|rank_monitor| rank_monitor.handle_notice(self.rank, notice.clone())),
+                Connection::Remote(_) => self.send(rank, Some(&Message::Notice(notice.clone()))),
             }
         }
     }
 
-    /// Puts each question about `comm` to its rank, and waits up to `patience` for the answers.
+    /// Puts each question about `comm` to its rank, and waits up to `timeout` for the answers.
     /// A rank that is lost or silent gives none. What a rank said before its answer has been heard.
-    pub(super) fn ask(
+    pub(super) fn query(
         &self,
         comm: u64,
-        questions: impl IntoIterator<Item = (usize, Request)>,
-        patience: Duration,
+        requests: impl IntoIterator<Item = (usize, Request)>,
+        timeout: Duration,
     ) -> Vec<Option<Response>> {
-        let (mut answers, mut sent) = (Vec::new(), Vec::new());
-        for (rank, question) in questions {
+        let (mut responses, mut sent) = (Vec::new(), Vec::new());
+        for (rank, request) in requests {
             let link = &self.links[rank];
-            answers.push(match &link.route {
+            responses.push(match &link.connection {
                 _ if self.is_lost(rank) => None,
-                Route::Local(rank_monitor) => rank_monitor
+                Connection::Local(rank_monitor) => rank_monitor
                     .upgrade()
-                    .map(|rank_monitor| rank_monitor.answer(self.rank, comm, question)),
-                Route::Remote(_) if self.unanswered(rank) >= MAX_UNANSWERED => None,
-                Route::Remote(_) => {
-                    let id = lock(&self.questions).open();
+                    .map(|rank_monitor| rank_monitor.respond(self.rank, comm, request)),
+                Connection::Remote(_) if self.unanswered(rank) >= MAX_UNANSWERED => None,
+                Connection::Remote(_) => {
+                    let id = lock(&self.requests).open();
                     link.unanswered.fetch_add(1, Ordering::Relaxed);
-                    self.send(rank, Some(&Message::Request { id, comm, question }));
-                    sent.push((answers.len(), rank, id));
+                    self.send(rank, Some(&Message::Request { id, comm, request }));
+                    sent.push((responses.len(), rank, id));
                     None
                 }
             });
         }
-        let awaited = |questions: &mut Questions| {
-            sent.iter().any(|&(_, rank, id)| questions.open[&id].is_none() && !self.is_lost(rank))
+        let awaited = |requests: &mut OpenRequests| {
+            sent.iter().any(|&(_, rank, id)| requests.open[&id].is_none() && !self.is_lost(rank))
         };
-        let mut questions = lock(&self.questions);
+        let mut requests = lock(&self.requests);
         // If this process is stopped in one half, the other is left for reading the answers.
-        for half in [patience / 2; 2] {
-            let waited = self.answered.wait_timeout_while(questions, half, awaited);
-            questions = waited.unwrap_or_else(PoisonError::into_inner).0;
+        for half in [timeout / 2; 2] {
+            let waited = self.responded.wait_timeout_while(requests, half, awaited);
+            requests = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
-        sent.iter().for_each(|&(at, _, id)| answers[at] = questions.open.remove(&id).flatten());
-        answers
+        sent.iter().for_each(|&(at, _, id)| responses[at] = requests.open.remove(&id).flatten());
+        responses
     }
 
     /// Acts on messages as they come, until the post is closed.
@@ -203,13 +203,13 @@ impl ControlPlane {
         let _reading = lock(&self.reading);
         while let Ok(Some(ready)) = poller.wait(Some(Duration::ZERO)) {
             for &rank in &ready {
-                let Route::Remote(socket) = &self.links[rank].route else { continue };
-                if socket.receive(|message| self.take(rank_monitor, rank, message)) {
+                let Connection::Remote(socket) = &self.links[rank].connection else { continue };
+                if socket.receive(|message| self.handle_message(rank_monitor, rank, message)) {
                     self.send(rank, None);
                 } else {
                     let _ = poller.remove(&socket.stream);
                     let _ = socket.stream.shutdown(Shutdown::Both);
-                    self.lose(rank_monitor, rank);
+                    self.mark_lost(rank_monitor, rank);
                 }
             }
             if ready.len() < Poller::BATCH {
@@ -222,41 +222,46 @@ impl ControlPlane {
     pub(super) fn close(&self) {
         self.poller.iter().for_each(Poller::stop);
         for link in &self.links {
-            match &link.route {
-                Route::Remote(socket) => drop(socket.stream.shutdown(Shutdown::Write)),
-                Route::Local(rank_monitor) => {
+            match &link.connection {
+                Connection::Remote(socket) => drop(socket.stream.shutdown(Shutdown::Write)),
+                Connection::Local(rank_monitor) => {
                     let Some(rank_monitor) = rank_monitor.upgrade() else { continue };
-                    rank_monitor.post.get().inspect(|post| post.lose(&rank_monitor, self.rank));
+                    rank_monitor
+                        .control_plane
+                        .get()
+                        .inspect(|control_plane| control_plane.mark_lost(&rank_monitor, self.rank));
                 }
             }
         }
     }
 
-    fn lose(&self, rank_monitor: &RankMonitor, rank: usize) {
+    fn mark_lost(&self, rank_monitor: &RankMonitor, rank: usize) {
         self.links[rank].lost.store(true, Ordering::Release);
         // The lock keeps this from falling between an asker's look and its wait.
-        drop(lock(&self.questions));
-        self.answered.notify_all();
+        drop(lock(&self.requests));
+        self.responded.notify_all();
         rank_monitor.note_loss();
     }
 
-    fn take(&self, rank_monitor: &RankMonitor, from: usize, message: Message) {
+    fn handle_message(&self, rank_monitor: &RankMonitor, from: usize, message: Message) {
         match message {
-            Message::Notice(notice) => rank_monitor.hear(from, notice),
-            Message::Request { id, comm, question } => {
-                let answer = rank_monitor.answer(from, comm, question);
-                self.send(from, Some(&Message::Response { id, answer }));
+            Message::Notice(notice) => rank_monitor.handle_notice(from, notice),
+            Message::Request { id, comm, request } => {
+                let response = rank_monitor.respond(from, comm, request);
+                self.send(from, Some(&Message::Response { id, response }));
             }
-            Message::Response { id, answer } => {
+            Message::Response { id, response } => {
                 self.links[from].unanswered.fetch_sub(1, Ordering::Relaxed);
-                lock(&self.questions).open.entry(id).and_modify(|place| *place = Some(answer));
-                self.answered.notify_all();
+                lock(&self.requests).open.entry(id).and_modify(|place| *place = Some(response));
+                self.responded.notify_all();
             }
         }
     }
 
     fn send(&self, rank: usize, message: Option<&Message>) {
-        if let (Route::Remote(socket), Some(poller)) = (&self.links[rank].route, &self.poller) {
+        if let (Connection::Remote(socket), Some(poller)) =
+            (&self.links[rank].connection, &self.poller)
+        {
             socket.send(message, |behind| {
                 let room = if behind { Interest::OUT } else { Interest::empty() };
                 // It fails only for a connection that has ended.
@@ -266,7 +271,7 @@ impl ControlPlane {
     }
 }
 
-impl Questions {
+impl OpenRequests {
     fn open(&mut self) -> u64 {
         self.next_id += 1;
         self.open.insert(self.next_id, None);
@@ -284,29 +289,36 @@ mod tests {
 
     /// Holding the lock keeps the asker from running, as a suspension would.
     #[test]
-    fn an_asker_that_wakes_past_its_patience_still_waits_for_the_answer() {
+    fn a_requester_that_wakes_past_its_timeout_still_waits_for_the_response() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let route = Route::Remote(Socket::new(stream, Duration::MAX).unwrap());
-        let links = [Link { route, lost: false.into(), unanswered: 0.into() }].into();
-        let (poller, reading, questions, answered) = Default::default();
-        let post = ControlPlane { rank: 1, links, poller, reading, questions, answered };
-        let (patience, moment) = (Duration::from_secs(2), Duration::from_millis(50));
+        let connection = Connection::Remote(Socket::new(stream, Duration::MAX).unwrap());
+        let links = [PeerLink { connection, lost: false.into(), unanswered: 0.into() }].into();
+        let (poller, reading, requests, responded) = Default::default();
+        let control_plane = ControlPlane { rank: 1, links, poller, reading, requests, responded };
+        let (timeout, moment) = (Duration::from_secs(2), Duration::from_millis(50));
         scope(|scope| {
-            let asker = scope.spawn(|| {
-                post.ask(0, [(0, Request::Call { lane: LaneId::Collective, seq: 0 })], patience)
+            let requester = scope.spawn(|| {
+                control_plane.query(
+                    0,
+                    [(0, Request::Call { lane: LaneId::Collective, seq: 0 })],
+                    timeout,
+                )
             });
-            while post.unanswered(0) == 0 {
+            while control_plane.unanswered(0) == 0 {
                 sleep(moment);
             }
             sleep(moment);
-            let suspension = lock(&post.questions);
-            sleep(patience);
+            let suspension = lock(&control_plane.requests);
+            sleep(timeout);
             drop(suspension);
             sleep(moment);
-            lock(&post.questions).open.values_mut().for_each(|it| *it = Some(Response::Unknown));
-            post.answered.notify_all();
-            assert!(asker.join().unwrap()[0].is_some());
+            lock(&control_plane.requests)
+                .open
+                .values_mut()
+                .for_each(|it| *it = Some(Response::Unknown));
+            control_plane.responded.notify_all();
+            assert!(requester.join().unwrap()[0].is_some());
         });
     }
 }

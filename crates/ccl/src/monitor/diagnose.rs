@@ -7,35 +7,35 @@ use ccl_core::sync::lock;
 use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Ranks, at_site};
 
 use super::CommMonitor;
-use super::comm_monitor::PATIENCE;
-use super::message::{OpId, OpStatus, Request, Response, Wait};
-use crate::lane::{Entry, OpLog};
+use super::comm_monitor::RESPONSE_TIMEOUT;
+use super::message::{OpId, OpStatus, Request, Response, WaitingCall};
+use crate::lane::{LogEntry, OpLog};
 
 const ALL_HAVE_ISSUED: &str =
     "every rank has issued it, so a stream is held up by earlier work or the network has stalled";
 
 /// A call that has not finished.
 #[derive(Clone, Copy)]
-pub(super) struct Stuck {
+pub(super) struct StuckCall {
     pub lane: LaneId,
     pub seq: u64,
     /// `None` if it has been overwritten.
-    pub entry: Option<Entry>,
+    pub entry: Option<LogEntry>,
     /// Whether it was captured, and a graph is in it.
     pub replayed: bool,
 }
 
 /// What keeps a rank, the likeliest causes of a hang first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Reason {
+enum LateReason {
     Silent,
     Missing,
-    Held,
+    Blocked,
     /// It is a victim too, unless all are: then they wait for each other.
     WaitingIn(String),
 }
 
-impl Stuck {
+impl StuckCall {
     pub fn at(log: &OpLog, seq: u64) -> Self {
         Self { lane: log.lane, seq, entry: log.entry(seq), replayed: false }
     }
@@ -43,7 +43,7 @@ impl Stuck {
 
 impl CommMonitor {
     /// `all_reduce #42 on "tp" at model.rs:88`.
-    pub(super) fn describe(&self, stuck: &Stuck) -> String {
+    pub(super) fn describe(&self, stuck: &StuckCall) -> String {
         let (seq, name) = (stuck.seq, &self.name);
         let replay = if stuck.replayed { "a replay of " } else { "" };
         match stuck.entry {
@@ -54,8 +54,8 @@ impl CommMonitor {
         }
     }
 
-    pub(super) fn subject(&self, log: &OpLog, seq: u64) -> String {
-        self.describe(&Stuck::at(log, seq))
+    pub(super) fn describe_call(&self, log: &OpLog, seq: u64) -> String {
+        self.describe(&StuckCall::at(log, seq))
     }
 
     /// The error for `what`, if any of `ranks` has gone. Those that were lost are the cause, since
@@ -74,9 +74,15 @@ impl CommMonitor {
         let cause =
             lock(&self.rank_monitor.last_failure).clone().filter(|_| self.health.check().is_ok());
         let cause = cause.map(|it| it.numbered_for(Some(&self.members)));
-        let needs_us = |wait: Wait| wait.ranks.contains(&self.job_rank());
+        let needs_us = |wait: WaitingCall| wait.ranks.contains(&self.job_rank());
         if let Some(cause) = cause.filter(|it| it.rank().is_some())
-            && self.rank_monitor.awaited_by(ranks).into_iter().flatten().flatten().any(needs_us)
+            && self
+                .rank_monitor
+                .waiting_calls_of(ranks)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(needs_us)
         {
             self.health.fail(cause);
         }
@@ -91,23 +97,23 @@ impl CommMonitor {
             .collect()
     }
 
-    pub(super) fn silence(&self, what: &str, silent: Vec<usize>) -> Error {
-        let (timeout, why) = (self.health.timeout(), Reason::Silent.explain(&silent));
+    pub(super) fn silence_error(&self, what: &str, silent: Vec<usize>) -> Error {
+        let (timeout, why) = (self.health.timeout(), LateReason::Silent.explain(&silent));
         Error::new(ErrorKind::Timeout, format!("{what} timed out after {timeout:?}: {why}"))
             .with_ranks(silent)
     }
 
     /// Finds the ranks that keep `stuck` from finishing. Gives the call to report, which may be
     /// another of the same batch, those at fault, and why in words.
-    pub(super) fn stragglers(
+    pub(super) fn diagnose_hang(
         &self,
-        stuck: Stuck,
-        patience: Duration,
+        stuck: StuckCall,
+        timeout: Duration,
     ) -> (String, Vec<usize>, String) {
         let others = self.stalls().into_iter().filter(|other| other.lane != stuck.lane);
-        let mut best: Option<(Stuck, Vec<(Reason, usize)>)> = None;
+        let mut best: Option<(StuckCall, Vec<(LateReason, usize)>)> = None;
         for stuck in [stuck].into_iter().chain(others) {
-            let late = self.late(&stuck, patience);
+            let late = self.late_ranks(&stuck, timeout);
             let is_cause = late.first().is_some_and(|(reason, _)| !reason.is_victim());
             if is_cause || best.as_ref().is_none_or(|(_, best)| best.is_empty()) {
                 best = Some((stuck, late));
@@ -118,7 +124,7 @@ impl CommMonitor {
         }
         let (stuck, late) = best.unwrap_or((stuck, Vec::new()));
         let ranks =
-            |group: &[(Reason, usize)]| group.iter().map(|&(_, rank)| rank).collect::<Vec<_>>();
+            |group: &[(LateReason, usize)]| group.iter().map(|&(_, rank)| rank).collect::<Vec<_>>();
         let groups = || late.chunk_by(|a, b| a.0 == b.0);
         let mut why: Vec<_> = groups().map(|group| group[0].0.explain(&ranks(group))).collect();
         let mut at_fault = groups().next().map_or_else(Vec::new, ranks);
@@ -127,20 +133,20 @@ impl CommMonitor {
                 why.push(ALL_HAVE_ISSUED.to_owned());
                 // What a rank sent before it left may have been lost with it.
                 let is_gone = |&rank: &usize| {
-                    self.rank_monitor.awaited_by(&[self.members[rank]])[0].is_none()
+                    self.rank_monitor.waiting_calls_of(&[self.members[rank]])[0].is_none()
                 };
                 let peers = self.peers_on(stuck.lane).into_iter();
                 at_fault.extend(peers.filter(|&it| self.is_done(it, &stuck)).find(is_gone));
                 why.extend(at_fault.iter().map(|rank| format!("rank {rank} has gone since")));
             }
-            Some((Reason::Silent | Reason::Held, _)) => {}
-            Some((Reason::Missing, _)) => {
+            Some((LateReason::Silent | LateReason::Blocked, _)) => {}
+            Some((LateReason::Missing, _)) => {
                 let silent = self.silent_behind(&at_fault);
                 at_fault = self.pass_blame(at_fault, silent, &mut why);
             }
-            Some((Reason::WaitingIn(_), _)) => {
+            Some((LateReason::WaitingIn(_), _)) => {
                 let victims = ranks(&late);
-                let roots = self.roots(&victims);
+                let roots = self.root_causes(&victims);
                 why.extend(roots.is_empty().then(|| "the ranks wait for each other".to_owned()));
                 at_fault = self.pass_blame(victims, roots, &mut why);
             }
@@ -149,10 +155,10 @@ impl CommMonitor {
     }
 
     /// This rank's stuck calls.
-    pub(super) fn awaited(&self) -> Vec<Wait> {
-        let wait = |stuck @ Stuck { lane, seq, replayed, .. }| {
+    pub(super) fn waiting_calls(&self) -> Vec<WaitingCall> {
+        let wait = |stuck @ StuckCall { lane, seq, replayed, .. }| {
             let peers = self.peers_on(lane).into_iter().filter(|&it| !self.is_done(it, &stuck));
-            Wait {
+            WaitingCall {
                 call: OpId { comm: self.id, lane: lane.mirrored(self.rank), seq, replayed },
                 ranks: peers.map(|rank| self.members[rank]).collect(),
             }
@@ -161,25 +167,25 @@ impl CommMonitor {
     }
 
     /// Whether `rank` has done its part in `stuck`, and left.
-    fn is_done(&self, rank: usize, stuck: &Stuck) -> bool {
+    fn is_done(&self, rank: usize, stuck: &StuckCall) -> bool {
         let issued = self.left[rank].get().map(|it| it.issued(stuck.lane.mirrored(self.rank)));
         !stuck.replayed && issued.is_some_and(|issued| issued > stuck.seq)
     }
 
     /// The ranks of the job at which the waits of these `victims` end: those that are silent, or
     /// else those that are stuck nowhere and yet missing from a call.
-    fn roots(&self, victims: &[usize]) -> Vec<usize> {
+    fn root_causes(&self, victims: &[usize]) -> Vec<usize> {
         let silent = self.silent_behind(victims);
         if !silent.is_empty() {
             return silent;
         }
         let job: Vec<_> = (0..self.rank_monitor.control_plane().world_size()).collect();
-        let waits = self.rank_monitor.awaited_by(&job);
+        let waits = self.rank_monitor.waiting_calls_of(&job);
         let mut open: Vec<_> = victims.iter().map(|&rank| self.members[rank]).collect();
         let mut reached = BTreeSet::from_iter(open.clone());
         let mut idle = BTreeMap::<_, BTreeSet<_>>::new();
         while let Some(rank) = open.pop() {
-            for Wait { call, ranks } in waits[rank].iter().flatten() {
+            for WaitingCall { call, ranks } in waits[rank].iter().flatten() {
                 open.extend(ranks.iter().filter(|&&next| reached.insert(next)));
                 let is_idle = |&&next: &&usize| waits[next].as_ref().is_some_and(Vec::is_empty);
                 idle.entry(*call).or_default().extend(ranks.iter().filter(is_idle));
@@ -219,35 +225,35 @@ impl CommMonitor {
     }
 
     /// Asks the ranks that `stuck` needs where they are, and sorts those that are not in it.
-    fn late(&self, stuck: &Stuck, patience: Duration) -> Vec<(Reason, usize)> {
+    fn late_ranks(&self, stuck: &StuckCall, timeout: Duration) -> Vec<(LateReason, usize)> {
         let (mut ranks, lane, seq) = (self.peers_on(stuck.lane), stuck.lane, stuck.seq);
-        let mut answers =
-            self.ask(&ranks, Request::OpStatus { lane: lane.mirrored(self.rank), seq }, patience);
+        let mut responses =
+            self.query(&ranks, Request::Status { lane: lane.mirrored(self.rank), seq }, timeout);
         ranks.push(self.rank);
-        answers.push(Some(Response::OpStatus(self.standing(lane, seq))));
-        let reason = |(rank, answer)| {
-            let Some(Response::OpStatus(standing)) = answer else {
-                return Some((answer.map_or(Reason::Silent, |_| Reason::Missing), rank));
+        responses.push(Some(Response::Status(self.op_status(lane, seq))));
+        let reason = |(rank, response)| {
+            let Some(Response::Status(status)) = response else {
+                return Some((response.map_or(LateReason::Silent, |_| LateReason::Missing), rank));
             };
-            let own = match standing {
+            let own = match status {
                 OpStatus { replaying: true, .. } => return None,
-                _ if stuck.replayed || !standing.issued => Some(Reason::Missing),
+                _ if stuck.replayed || !status.issued => Some(LateReason::Missing),
                 OpStatus { begun: Some(true), .. } => return None,
-                OpStatus { begun, .. } => begun.map(|_| Reason::Held),
+                OpStatus { begun, .. } => begun.map(|_| LateReason::Blocked),
             };
-            Some((standing.waiting_in.map(Reason::WaitingIn).or(own)?, rank))
+            Some((status.waiting_in.map(LateReason::WaitingIn).or(own)?, rank))
         };
-        let mut late: Vec<_> = ranks.into_iter().zip(answers).filter_map(reason).collect();
+        let mut late: Vec<_> = ranks.into_iter().zip(responses).filter_map(reason).collect();
         late.retain(|&(_, rank)| !self.is_done(rank, stuck));
         late.sort();
         late
     }
 
     /// Where this rank is, for one that waits in call `seq` of `lane`.
-    pub(super) fn standing(&self, lane: LaneId, seq: u64) -> OpStatus {
-        let log = self.find(lane);
+    pub(super) fn op_status(&self, lane: LaneId, seq: u64) -> OpStatus {
+        let log = self.find_log(lane);
         let (issued, finished) = log.map_or((0, 0), |it| (it.issued(), it.finished()));
-        let is_it = |stuck: &Stuck| (stuck.lane, stuck.seq) == (lane, seq);
+        let is_it = |stuck: &StuckCall| (stuck.lane, stuck.seq) == (lane, seq);
         let begun = lock(&self.backend).as_ref().and_then(|backend| backend.is_waiting());
         let mut elsewhere = Vec::new();
         for monitor in
@@ -261,8 +267,8 @@ impl CommMonitor {
         }
         // A call that was made after this one cannot be what holds it up. A captured one is
         // made anew at each launch.
-        let entry = self.find(lane).and_then(|log| log.entry(seq));
-        let made = entry.filter(|it| !it.has(Entry::CAPTURED)).map(|it| it.millis);
+        let entry = self.find_log(lane).and_then(|log| log.entry(seq));
+        let made = entry.filter(|it| !it.has(LogEntry::CAPTURED)).map(|it| it.millis);
         let first = elsewhere.into_iter().min().filter(|(at, _)| made.is_none() || *at <= made);
         OpStatus {
             issued: seq < issued,
@@ -276,13 +282,15 @@ impl CommMonitor {
     pub(super) fn find_cause(&self, error: Error) -> Error {
         let peers = self.peers_on(LaneId::Collective);
         let silent = self.silent();
-        for log in self.logs().iter().filter(|_| self.verifies_calls()) {
-            let _ = self.compare(log, log.issued(), PATIENCE, |rank| !silent.contains(&rank));
+        for log in self.logs().iter().filter(|_| self.needs_verification()) {
+            let _ =
+                self.compare(log, log.issued(), RESPONSE_TIMEOUT, |rank| !silent.contains(&rank));
         }
         let lost: Vec<_> =
             peers.into_iter().filter(|&r| self.absence(r) == Some(Absence::Lost)).collect();
         let needed = || {
-            let unfinished = |it: &OpLog| self.needs_absent(&Stuck::at(it, it.finished()), true);
+            let unfinished =
+                |it: &OpLog| self.absent_peer_error(&StuckCall::at(it, it.finished()), true);
             self.logs()
                 .iter()
                 .filter(|it| it.finished() < it.issued())
@@ -297,15 +305,17 @@ impl CommMonitor {
         {
             Some(cause) => cause,
             None if error.kind() == ErrorKind::Timeout && !silent.is_empty() => {
-                let message = format!("{error}: {}", Reason::Silent.explain(&silent));
+                let message = format!("{error}: {}", LateReason::Silent.explain(&silent));
                 Error::new(ErrorKind::Timeout, message).with_ranks(silent)
             }
-            None => self.left_behind().unwrap_or_else(|| self.trace_back(error)),
+            None => {
+                self.left_before_last_call().unwrap_or_else(|| self.explain_setup_timeout(error))
+            }
         }
     }
 
     /// Adds to a timeout of set-up who is holding up the ranks that it names.
-    fn trace_back(&self, error: Error) -> Error {
+    fn explain_setup_timeout(&self, error: Error) -> Error {
         let late = if error.kind() == ErrorKind::Timeout { error.ranks() } else { &[] };
         let (silent, mut why) = (self.silent_behind(late), vec![error.to_string()]);
         if silent.is_empty() {
@@ -319,14 +329,14 @@ impl CommMonitor {
 
     /// The error for a last call that a rank has left without making. The vendor may notice that
     /// first, while the calls before it are not yet known to be over.
-    fn left_behind(&self) -> Option<Error> {
-        let last = |it: &OpLog| Some(Stuck::at(it, it.issued().checked_sub(1)?));
-        self.logs().iter().find_map(|it| self.needs_absent(&last(it)?, false))
+    fn left_before_last_call(&self) -> Option<Error> {
+        let last = |it: &OpLog| Some(StuckCall::at(it, it.issued().checked_sub(1)?));
+        self.logs().iter().find_map(|it| self.absent_peer_error(&last(it)?, false))
     }
 
     /// The error for a call that needs a rank which left without making it, or, if `suspect`, one
     /// that has gone and may or may not have done its part.
-    pub(super) fn needs_absent(&self, stuck: &Stuck, suspect: bool) -> Option<Error> {
+    pub(super) fn absent_peer_error(&self, stuck: &StuckCall, suspect: bool) -> Option<Error> {
         let lane = stuck.lane.mirrored(self.rank);
         let mut peers = self.peers_on(stuck.lane);
         peers.retain(|&peer| match self.left[peer].get() {
@@ -343,7 +353,7 @@ impl CommMonitor {
     }
 }
 
-impl Reason {
+impl LateReason {
     fn is_victim(&self) -> bool {
         matches!(self, Self::WaitingIn(_))
     }
@@ -357,7 +367,7 @@ impl Reason {
                 format!("{ranks} {does} not answer (a stopped process, or a host cut off)")
             }
             Self::Missing => format!("{ranks} {has} not arrived"),
-            Self::Held => format!("{ranks} {has} issued it, but {is} held up by earlier work"),
+            Self::Blocked => format!("{ranks} {has} issued it, but {is} held up by earlier work"),
             Self::WaitingIn(call) => format!("{ranks} {is} waiting in {call}"),
         }
     }

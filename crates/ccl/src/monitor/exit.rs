@@ -10,18 +10,18 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, LaneId, Peers};
 
 use super::CommMonitor;
-use super::comm_monitor::PATIENCE;
+use super::comm_monitor::RESPONSE_TIMEOUT;
 use super::message::{Request, Response};
-use crate::lane::{Entry, OpLog};
+use crate::lane::{LogEntry, OpLog};
 
-const TICK: Duration = Duration::from_millis(20);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// The most time that counts for one look, since the clock also runs while the process is stopped.
-const LONGEST_TICK: Duration = Duration::from_secs(3);
+const MAX_COUNTED_INTERVAL: Duration = Duration::from_secs(3);
 /// How long after the timeout the wait gives up. The watchdog goes first, since it names the cause.
-const MARGIN: Duration = Duration::from_secs(3);
+const TIMEOUT_MARGIN: Duration = Duration::from_secs(3);
 
 /// How long calls that no peer needs get to finish.
-const GRACE: Duration = Duration::from_millis(500);
+const UNNEEDED_CALL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Why the exit has to wait for a lane.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,17 +52,17 @@ impl CommMonitor {
     /// See [`Peers::abandon_held_calls`].
     pub(super) fn abandon_at_exit(&self) -> bool {
         let is_held =
-            || self.holds_streams() && !self.report.is_given() && self.has_unfinished_calls();
+            || self.holds_streams() && !self.delivery.is_delivered() && self.has_unfinished_calls();
         let started = Instant::now();
         while is_held() {
-            if self.health.check().is_err() || started.elapsed() >= GRACE {
+            if self.health.check().is_err() || started.elapsed() >= UNNEEDED_CALL_TIMEOUT {
                 let message =
                     format!("the process exited with calls unfinished on {:?}", self.name);
                 self.health.fail(Error::new(ErrorKind::Aborted, message));
                 self.history.collect();
                 return true;
             }
-            std::thread::sleep(TICK);
+            std::thread::sleep(EXIT_POLL_INTERVAL);
         }
         false
     }
@@ -71,7 +71,7 @@ impl CommMonitor {
     fn wait_for_needed_calls(&self) -> bool {
         let lanes = Vec::from_iter(self.logs().into_iter().map(|log| {
             let sends = !matches!(log.lane, LaneId::Recv(_));
-            let launches = log.replays.get().filter(|_| sends).and_then(|it| it.pending());
+            let launches = log.engine_launches.get().filter(|_| sends).and_then(|it| it.pending());
             (log.issued(), launches, log)
         }));
         let (mut progress, mut stalled, mut need) = (0, Duration::ZERO, Need::None);
@@ -88,13 +88,13 @@ impl CommMonitor {
             } else if need == Need::None || self.has_left() {
                 return true;
             }
-            std::thread::sleep(TICK);
+            std::thread::sleep(EXIT_POLL_INTERVAL);
             let finished = lanes.iter().map(|(.., log)| log.finished()).sum();
             let has_moved = std::mem::replace(&mut progress, finished) != finished;
-            let elapsed = started.elapsed().min(LONGEST_TICK);
+            let elapsed = started.elapsed().min(MAX_COUNTED_INTERVAL);
             stalled = if has_moved { Duration::ZERO } else { stalled + elapsed };
             let timeout = self.health.timeout();
-            if stalled >= timeout.saturating_add(MARGIN) {
+            if stalled >= timeout.saturating_add(TIMEOUT_MARGIN) {
                 let message = format!(
                     "the exit timed out after {timeout:?} waiting for all ranks to finish its calls"
                 );
@@ -119,7 +119,7 @@ impl CommMonitor {
         let may_be_unmatched = match log.lane {
             LaneId::Recv(_) if is_over => return Need::None,
             LaneId::Recv(_) => true,
-            LaneId::Collective => log.entry(seq).is_some_and(|it| it.has(Entry::UNTIMED)),
+            LaneId::Collective => log.entry(seq).is_some_and(|it| it.has(LogEntry::UNTIMED)),
             LaneId::Send(_) => false,
         };
         if !is_over && !may_be_unmatched {
@@ -127,16 +127,16 @@ impl CommMonitor {
         }
         let mut peers = self.peers_on(log.lane);
         peers.retain(|&peer| self.absence(peer).is_none());
-        let question = Request::OpStatus { lane: log.lane.mirrored(self.rank), seq };
-        let answers = self.ask(&peers, question, PATIENCE);
-        let has_issued = |answer: &_| matches!(answer, Some(Response::OpStatus(it)) if it.issued);
-        let is_behind = |answer: &_| match answer {
-            Some(Response::OpStatus(it)) => it.begun != Some(true),
+        let request = Request::Status { lane: log.lane.mirrored(self.rank), seq };
+        let responses = self.query(&peers, request, RESPONSE_TIMEOUT);
+        let has_issued = |response: &_| matches!(response, Some(Response::Status(it)) if it.issued);
+        let is_behind = |response: &_| match response {
+            Some(Response::Status(it)) => it.begun != Some(true),
             other => other.is_none(),
         };
-        if is_over && answers.iter().any(is_behind) {
+        if is_over && responses.iter().any(is_behind) {
             Need::Delivery
-        } else if !is_over && !peers.is_empty() && answers.iter().all(has_issued) {
+        } else if !is_over && !peers.is_empty() && responses.iter().all(has_issued) {
             Need::Completion
         } else {
             Need::None

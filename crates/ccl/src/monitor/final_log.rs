@@ -8,40 +8,40 @@ use ccl_core::LaneId;
 
 use super::CommMonitor;
 use super::message::{Request, Response};
-use crate::lane::Description;
+use crate::lane::CallDescription;
 
 /// How many calls that the peer is yet to compare are left with it, on each line.
 const MAX_CALLS: u64 = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct FinalLog(Vec<Account>);
+pub(crate) struct FinalLog(Vec<FinalLane>);
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Account {
+struct FinalLane {
     lane: LaneId,
     issued: u64,
     /// The last calls, latest first, each with the digest up to and including it. A rank may be
     /// done with a call before the peer has made its own, as with a short send.
-    last: Vec<(Option<u64>, Option<Description>)>,
+    last: Vec<(Option<u64>, Option<CallDescription>)>,
 }
 
 impl FinalLog {
     pub(super) fn of(monitor: &CommMonitor, peer: usize) -> Self {
         let logs = monitor.logs().into_iter();
-        let accounts = logs.filter_map(|log| {
-            let (_, agreed) = log.agreed.iter().find(|(other, _)| *other == peer)?;
+        let lanes = logs.filter_map(|log| {
+            let (_, matched) = log.matched.iter().find(|(other, _)| *other == peer)?;
             let issued = log.issued();
             // One that is agreed on comes too, as the lower end of a search for the first difference.
-            let from = agreed
+            let from = matched
                 .load(Ordering::Relaxed)
                 .saturating_sub(1)
                 .max(issued.saturating_sub(MAX_CALLS));
             let call = |seq| (log.digest(seq + 1, peer), log.description(seq, peer));
             let last =
-                (from..issued).rev().filter(|_| monitor.verifies_calls()).map(call).collect();
-            Some(Account { lane: log.lane, issued, last })
+                (from..issued).rev().filter(|_| monitor.needs_verification()).map(call).collect();
+            Some(FinalLane { lane: log.lane, issued, last })
         });
-        Self(accounts.collect())
+        Self(lanes.collect())
     }
 
     /// How many calls the rank had made on its `lane`.
@@ -49,12 +49,12 @@ impl FinalLog {
         self.0.iter().find(|it| it.lane == lane).map_or(0, |it| it.issued)
     }
 
-    pub(super) fn answer(&self, question: Request) -> Response {
+    pub(super) fn respond(&self, request: Request) -> Response {
         let call = |lane, seq: u64| {
-            let account = self.0.iter().find(|it| it.lane == lane)?;
-            account.last.get(account.issued.checked_sub(seq + 1)? as usize)
+            let final_lane = self.0.iter().find(|it| it.lane == lane)?;
+            final_lane.last.get(final_lane.issued.checked_sub(seq + 1)? as usize)
         };
-        match question {
+        match request {
             Request::Digest { lane, count } => {
                 let count = count.min(self.issued(lane));
                 let digest = count.checked_sub(1).map_or(Some(0), |last| call(lane, last)?.0);

@@ -13,31 +13,31 @@ use std::time::Duration;
 use ccl_core::{Error, Peers};
 
 use super::CommMonitor;
-use super::followers::Followers;
-use super::report::Heard;
+use super::delivery::Awareness;
+use super::downstream::DownstreamWork;
 use crate::device::{DRAIN_TIMEOUT, Verifier};
 use crate::sys;
 
 /// How often a hold looks at the program and at the device. Time is counted in these, since the
 /// clock also runs while the process is stopped.
-const TICK: Duration = Duration::from_millis(10);
+const HOLD_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The least that a hold lasts, in which the device has been asked what is left of the calls.
-const FIRST_TICKS: u32 = 10;
+const MIN_HOLD_POLLS: u32 = 10;
 /// How many quarter ticks the device gets for each answer once the program has the error.
-const LAST_TICKS: u32 = 200;
+const MAX_SILENT_POLLS: u32 = 200;
 /// The limit of a communicator whose failed calls drain at once.
 const OFF: u64 = u64::MAX;
 
 /// The atomics here order nothing.
 #[derive(Default)]
-pub(crate) struct Hold {
+pub(crate) struct FailureHold {
     /// In milliseconds.
     limit: AtomicU64,
     /// Whether failed calls were let go because the program had no pointer to any output.
     has_drained: AtomicBool,
 }
 
-impl Hold {
+impl FailureHold {
     pub fn limit(&self) -> Option<Duration> {
         Some(self.limit.load(Relaxed)).filter(|&ms| ms != OFF).map(Duration::from_millis)
     }
@@ -57,7 +57,7 @@ impl CommMonitor {
 
     /// Whether work on its streams waits for the program to be given the error.
     pub fn is_holding(&self) -> bool {
-        self.health.check().is_err() && self.holds_streams() && !self.report.is_given()
+        self.health.check().is_err() && self.holds_streams() && !self.delivery.is_delivered()
     }
 
     /// Ends the process if failed calls have drained unseen. The program is taking a pointer to what
@@ -70,10 +70,10 @@ impl CommMonitor {
 
     /// On the CPU, holds back a thread that is about to run the program behind a failed call.
     pub fn hold_host_reader(&self) {
-        let mut ticks = 0;
-        while self.is_holding() && !self.hand_over_error() {
-            self.sleep_or_end_process(ticks);
-            ticks += 1;
+        let mut polls = 0;
+        while self.is_holding() && !self.try_deliver_error() {
+            self.sleep_or_end_process(polls);
+            polls += 1;
         }
     }
 
@@ -105,13 +105,13 @@ impl CommMonitor {
             }
         }
         // Their calls may be queued behind ours, and would send on what ours leave.
-        for other in self.on_same_device().iter().filter(|it| it.health.check().is_err()) {
+        for other in self.siblings().iter().filter(|it| it.health.check().is_err()) {
             other.warn_peers();
         }
     }
 
     /// Gives the other communicators on its device, but for those of the job's other ranks.
-    pub(super) fn on_same_device(&self) -> Vec<Arc<Self>> {
+    pub(super) fn siblings(&self) -> Vec<Arc<Self>> {
         let verifiers = self.device.get().map_or_else(Vec::new, |device| device.verifiers());
         let as_monitor = |it: Arc<dyn Verifier>| (it as Arc<dyn Any + Send + Sync>).downcast().ok();
         let mut all = Vec::<Arc<Self>>::from_iter(verifiers.into_iter().filter_map(as_monitor));
@@ -132,65 +132,66 @@ impl CommMonitor {
 
     /// Another thread asks the device, whose driver can block for as long as the program's own wait.
     fn wait_for_program(self: &Arc<Self>) {
-        let (held_ticks, silent_ticks) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
-        let (monitor, held, silent) = (self.clone(), held_ticks.clone(), silent_ticks.clone());
+        let (held_polls, silent_polls) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
+        let (monitor, held, silent) = (self.clone(), held_polls.clone(), silent_polls.clone());
         let builder = std::thread::Builder::new().name("ccl hold".to_owned());
         let inspector = builder.spawn(move || monitor.inspect_device(&held, &silent));
-        while silent_ticks.load(Relaxed) < LAST_TICKS
+        while silent_polls.load(Relaxed) < MAX_SILENT_POLLS
             && !inspector.as_ref().is_ok_and(|it| it.is_finished())
         {
             // The inspector knows better whether there is anything to report, so it goes first.
-            let is_handed_over =
-                || held_ticks.load(Relaxed) >= FIRST_TICKS && self.hand_over_error();
-            if self.is_holding() && !is_handed_over() {
-                self.sleep_or_end_process(held_ticks.fetch_add(1, Relaxed));
+            let is_delivered =
+                || held_polls.load(Relaxed) >= MIN_HOLD_POLLS && self.try_deliver_error();
+            if self.is_holding() && !is_delivered() {
+                self.sleep_or_end_process(held_polls.fetch_add(1, Relaxed));
             } else {
-                std::thread::sleep(TICK / 4);
-                silent_ticks.fetch_add(1, Relaxed);
+                std::thread::sleep(HOLD_POLL_INTERVAL / 4);
+                silent_polls.fetch_add(1, Relaxed);
             }
         }
     }
 
     /// Fails the work that waits behind the failed calls, until the program has the error or no
-    /// failed call can run any more. `held_ticks` stays at zero while none is on a stream, and
-    /// `silent_ticks` while the device answers.
-    fn inspect_device(&self, held_ticks: &AtomicU32, silent_ticks: &AtomicU32) {
+    /// failed call can run any more. `held_polls` stays at zero while none is on a stream, and
+    /// `silent_polls` while the device answers.
+    fn inspect_device(&self, held_polls: &AtomicU32, silent_polls: &AtomicU32) {
         while self.is_holding() {
             let is_held = self.has_unfinished_calls();
-            if !is_held && !self.may_be_replayed() {
+            if !is_held && !self.may_be_launched_again() {
                 return;
-            } else if self.hand_over_error() {
+            } else if self.try_deliver_error() {
                 break;
             } else if is_held {
-                Followers::of(self).fail_stalled(self, || !self.is_holding());
+                DownstreamWork::of(self).fail_stalled(self, || !self.is_holding());
             } else {
-                held_ticks.store(0, Relaxed);
+                held_polls.store(0, Relaxed);
             }
-            std::thread::sleep(TICK);
+            std::thread::sleep(HOLD_POLL_INTERVAL);
         }
-        let told = self.report.take_followers();
-        if let Some((thread, followers)) = told.filter(|_| self.has_unfinished_calls()) {
+        let delivered = self.delivery.take_downstream_work();
+        if let Some((thread, downstream)) = delivered.filter(|_| self.has_unfinished_calls()) {
             // A call that reads a failed output may be at the end of a long queue of healthy ones.
-            followers.fail_stalled(self, || {
-                silent_ticks.store(0, Relaxed);
+            downstream.fail_stalled(self, || {
+                silent_polls.store(0, Relaxed);
                 false
             });
-            self.tell_siblings(thread, |_| Followers::default());
+            self.deliver_for_siblings(thread, |_| DownstreamWork::default());
         }
     }
 
-    fn sleep_or_end_process(&self, ticks: u32) {
-        let extended = |limit: Duration| match self.heard() {
-            Heard::Nothing => limit,
+    fn sleep_or_end_process(&self, polls: u32) {
+        let extended = |limit: Duration| match self.awareness() {
+            Awareness::Unaware => limit,
             // The wait that returns the other's error may take this long, if it is behind our calls.
-            Heard::OfSibling => limit.saturating_add(DRAIN_TIMEOUT),
-            Heard::ByPoll => limit.max(self.health.timeout()),
+            Awareness::SiblingError => limit.saturating_add(DRAIN_TIMEOUT),
+            Awareness::Polled => limit.max(self.health.timeout()),
         };
         let limit = self.hold.limit().map(extended);
-        if limit.is_some_and(|limit| ticks > FIRST_TICKS && TICK * ticks >= limit) {
+        if limit.is_some_and(|limit| polls > MIN_HOLD_POLLS && HOLD_POLL_INTERVAL * polls >= limit)
+        {
             self.end_process();
         }
-        std::thread::sleep(TICK);
+        std::thread::sleep(HOLD_POLL_INTERVAL);
     }
 
     fn end_process(&self) -> ! {

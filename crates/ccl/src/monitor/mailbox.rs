@@ -8,7 +8,7 @@ use ccl_core::Result;
 use ccl_core::sync::lock;
 
 /// How long a wait lasts between looks for trouble that nobody announces, such as a deadline.
-const FAILURE_POLL_INTERVAL: Duration = Duration::from_millis(20);
+const COLLECT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// For how many closed topics latecomers are turned away.
 const MAX_CLOSED: usize = 256;
 
@@ -20,12 +20,12 @@ pub(crate) struct Mailbox {
 
 #[derive(Default)]
 struct State {
-    steps: BTreeMap<(u64, u64), Step>,
+    steps: BTreeMap<(u64, u64), StepValues>,
     closed: VecDeque<u64>,
 }
 
 #[derive(Default)]
-struct Step {
+struct StepValues {
     values: BTreeMap<usize, Vec<u8>>,
     /// How many values are worth waking the collector for.
     wanted: usize,
@@ -41,27 +41,27 @@ impl Mailbox {
         ranks: &[usize],
         mut give_up: impl FnMut(&[usize]) -> Result<Vec<usize>>,
     ) -> Result<BTreeMap<usize, Vec<u8>>> {
-        let (mut missing, mut trouble) = (ranks.to_vec(), Ok(Vec::new()));
+        let (mut missing, mut outcome) = (ranks.to_vec(), Ok(Vec::new()));
         loop {
             let mut state = lock(&self.state);
             let entry = state.steps.entry((topic, step)).or_default();
             // What a rank sent before it went still counts.
-            let given_up = |rank: &usize| trouble.as_ref().is_ok_and(|them| them.contains(rank));
+            let given_up = |rank: &usize| outcome.as_ref().is_ok_and(|them| them.contains(rank));
             missing.retain(|rank| !entry.values.contains_key(rank) && !given_up(rank));
             if missing.is_empty() {
                 return Ok(state.steps.remove(&(topic, step)).unwrap_or_default().values);
             }
-            trouble?;
+            outcome?;
             entry.wanted = entry.values.len() + missing.len();
             let state = self
                 .changed
-                .wait_timeout(state, FAILURE_POLL_INTERVAL)
+                .wait_timeout(state, COLLECT_POLL_INTERVAL)
                 .unwrap_or_else(|e| e.into_inner())
                 .0;
             let values = state.steps.get(&(topic, step)).map(|entry| &entry.values);
             missing.retain(|rank| !values.is_some_and(|values| values.contains_key(rank)));
             drop(state);
-            trouble = if missing.is_empty() { Ok(Vec::new()) } else { give_up(&missing) };
+            outcome = if missing.is_empty() { Ok(Vec::new()) } else { give_up(&missing) };
         }
     }
 

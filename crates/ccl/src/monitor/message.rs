@@ -6,13 +6,13 @@ use ccl_core::{Error, LaneId, Record};
 use serde::{Deserialize, Serialize};
 
 use super::final_log::FinalLog;
-use crate::lane::Description;
+use crate::lane::CallDescription;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Message {
     Notice(Notice),
-    Request { id: u64, comm: u64, question: Request },
-    Response { id: u64, answer: Response },
+    Request { id: u64, comm: u64, request: Request },
+    Response { id: u64, response: Response },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,15 +41,15 @@ pub(super) enum Request {
         seq: u64,
     },
     /// Whether the rank has come to call `seq`, or what keeps it.
-    OpStatus {
+    Status {
         lane: LaneId,
         seq: u64,
     },
     History,
     /// Its stuck calls, on any communicator.
-    Awaited,
+    WaitingCalls,
     /// The ranks of the job that it waits for in any way.
-    Needed,
+    NeededRanks,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,16 +61,16 @@ pub(super) enum Response {
         count: u64,
         digest: Option<u64>,
     },
-    Call(Description),
-    OpStatus(OpStatus),
+    Call(CallDescription),
+    Status(OpStatus),
     History(Vec<Record>),
-    Awaited(Vec<Wait>),
-    Needed(BTreeSet<usize>),
+    WaitingCalls(Vec<WaitingCall>),
+    NeededRanks(BTreeSet<usize>),
 }
 
 /// A stuck call, and the ranks of the job that it needs.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Wait {
+pub(super) struct WaitingCall {
     pub call: OpId,
     pub ranks: Vec<usize>,
 }

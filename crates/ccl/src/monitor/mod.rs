@@ -8,15 +8,15 @@ mod call_exchange;
 mod comm_monitor;
 mod compare;
 mod control_plane;
+mod delivery;
 mod diagnose;
+mod downstream;
 mod exit;
 mod final_log;
-mod followers;
 mod hold;
 mod mailbox;
 mod message;
 mod op_counts;
-mod report;
 mod shared_words;
 mod socket;
 mod untracked_wait;
@@ -32,20 +32,20 @@ use ccl_core::{Error, Rendezvous, Result, Setup};
 
 pub(crate) use call_exchange::Backlog;
 pub(crate) use mailbox::Mailbox;
-use message::{Notice, OpId, Request, Response, Wait};
+use message::{Notice, OpId, Request, Response, WaitingCall};
 
 use crate::lane::mix;
 pub(crate) use comm_monitor::CommMonitor;
 pub(crate) use control_plane::ControlPlane;
+pub(crate) use delivery::Scope;
 pub(crate) use op_counts::OpCounts;
-pub(crate) use report::Scope;
 
 /// Keeps a rank's monitor running. Once it is dropped, the other ranks find this one gone.
 pub(crate) struct MonitorHandle(Arc<RankMonitor>);
 
 /// What the monitor's threads and the rank's communicators share. Ranks are the job's.
 pub(crate) struct RankMonitor {
-    post: OnceLock<ControlPlane>,
+    control_plane: OnceLock<ControlPlane>,
     pub mailbox: Mailbox,
     monitors: Mutex<Monitors>,
     /// The ranks that each [detour](Self::untracked_wait) needs.
@@ -53,7 +53,7 @@ pub(crate) struct RankMonitor {
     watchdog: OnceLock<Thread>,
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
-    reporters: Mutex<report::Reporters>,
+    reporters: Mutex<delivery::Reporters>,
     keeps_read_times: Mutex<bool>,
     /// It orders nothing.
     stopped: AtomicBool,
@@ -75,10 +75,10 @@ const MAX_EARLY: usize = 64;
 impl MonitorHandle {
     /// Connects the ranks of a job's first communicator, all of which call it.
     pub fn start(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Self>> {
-        let (post, mailbox, monitors, untracked_waits, watchdog, last_failure, stopped) =
+        let (control_plane, mailbox, monitors, untracked_waits, watchdog, last_failure, stopped) =
             Default::default();
         let monitor = Self(Arc::new(RankMonitor {
-            post,
+            control_plane,
             mailbox,
             monitors,
             untracked_waits,
@@ -118,7 +118,7 @@ impl MonitorHandle {
         (early, monitors.early) =
             monitors.early.drain(..).partition(|(_, notice)| notice.comm() == id);
         drop(monitors);
-        VecDeque::into_iter(early).for_each(|(from, notice)| monitor.hear(from, notice));
+        VecDeque::into_iter(early).for_each(|(from, notice)| monitor.handle_notice(from, notice));
         monitor.note_losses();
         monitor
     }
@@ -132,46 +132,48 @@ impl Drop for MonitorHandle {
     fn drop(&mut self) {
         self.0.stopped.store(true, Ordering::Relaxed);
         self.0.wake_watchdog();
-        self.0.post.get().inspect(|post| post.close());
+        self.0.control_plane.get().inspect(|control_plane| control_plane.close());
     }
 }
 
 impl RankMonitor {
     pub fn control_plane(&self) -> &ControlPlane {
-        self.post.get().expect("the ranks are connected before anything is watched")
+        self.control_plane.get().expect("the ranks are connected before anything is watched")
     }
 
     /// Those of `ranks` that are not lost, and yet do not answer. A connection that is about to end
     /// has done so when this returns.
     pub fn silent(&self, ranks: &[usize]) -> Vec<usize> {
-        let answers = self.awaited_by(ranks).into_iter().zip(ranks.iter().copied());
-        answers
+        let responses = self.waiting_calls_of(ranks).into_iter().zip(ranks.iter().copied());
+        responses
             .filter(|(it, rank)| it.is_none() && !self.control_plane().is_lost(*rank))
             .map(|it| it.1)
             .collect()
     }
 
     /// For each of `ranks` that answers, the calls that it is stuck in.
-    fn awaited_by(&self, ranks: &[usize]) -> Vec<Option<Vec<Wait>>> {
-        let answers = self.control_plane().ask(
+    fn waiting_calls_of(&self, ranks: &[usize]) -> Vec<Option<Vec<WaitingCall>>> {
+        let responses = self.control_plane().query(
             0,
-            ranks.iter().map(|&r| (r, Request::Awaited)),
-            comm_monitor::PATIENCE,
+            ranks.iter().map(|&r| (r, Request::WaitingCalls)),
+            comm_monitor::RESPONSE_TIMEOUT,
         );
-        answers
+        responses
             .into_iter()
-            .map(|it| if let Response::Awaited(them) = it? { Some(them) } else { None })
+            .map(|it| if let Response::WaitingCalls(them) = it? { Some(them) } else { None })
             .collect()
     }
 
     /// Those of `ranks` that have not come to `call`.
     fn missing_from(&self, call: OpId, mut ranks: Vec<usize>) -> Vec<usize> {
-        let question = Request::OpStatus { lane: call.lane, seq: call.seq };
-        let questions = ranks.iter().map(|&rank| (rank, question));
-        let mut answers =
-            self.control_plane().ask(call.comm, questions, comm_monitor::PATIENCE).into_iter();
-        ranks.retain(|_| match answers.next().flatten() {
-            Some(Response::OpStatus(it)) => !if call.replayed { it.replaying } else { it.issued },
+        let request = Request::Status { lane: call.lane, seq: call.seq };
+        let requests = ranks.iter().map(|&rank| (rank, request));
+        let mut responses = self
+            .control_plane()
+            .query(call.comm, requests, comm_monitor::RESPONSE_TIMEOUT)
+            .into_iter();
+        ranks.retain(|_| match responses.next().flatten() {
+            Some(Response::Status(it)) => !if call.replayed { it.replaying } else { it.issued },
             _ => true,
         });
         ranks
@@ -192,28 +194,30 @@ impl RankMonitor {
         lock(&self.monitors).by_id.values().filter_map(Weak::upgrade).collect()
     }
 
-    fn hear(&self, from: usize, notice: Notice) {
+    fn handle_notice(&self, from: usize, notice: Notice) {
         if let Notice::Step { topic, step, value } = notice {
             return self.mailbox.deliver(topic, step, from, value);
         }
         let mut monitors = lock(&self.monitors);
         if let Some(monitor) = monitors.by_id.get(&notice.comm()).and_then(Weak::upgrade) {
             drop(monitors);
-            monitor.hear(from, notice);
+            monitor.handle_notice(from, notice);
         } else if matches!(notice, Notice::Failed { relayed: false, .. }) {
             monitors.early.truncate(MAX_EARLY - 1);
             monitors.early.push_front((from, notice));
         }
     }
 
-    fn answer(&self, from: usize, comm: u64, question: Request) -> Response {
-        if let Request::Awaited = question {
-            return Response::Awaited(self.monitors().iter().flat_map(|it| it.awaited()).collect());
-        } else if let Request::Needed = question {
-            return Response::Needed(self.needed());
+    fn respond(&self, from: usize, comm: u64, request: Request) -> Response {
+        if let Request::WaitingCalls = request {
+            return Response::WaitingCalls(
+                self.monitors().iter().flat_map(|it| it.waiting_calls()).collect(),
+            );
+        } else if let Request::NeededRanks = request {
+            return Response::NeededRanks(self.needed_ranks());
         }
         let monitor = lock(&self.monitors).by_id.get(&comm).and_then(Weak::upgrade);
-        monitor.map_or(Response::Unknown, |monitor| monitor.answer(from, question))
+        monitor.map_or(Response::Unknown, |monitor| monitor.respond(from, request))
     }
 
     /// Acts on the end of a rank's connection.

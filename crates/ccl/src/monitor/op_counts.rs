@@ -13,10 +13,10 @@ use super::{CommMonitor, RankMonitor, derive_id};
 
 /// One rank's counts at some moment.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct OpCounts(Vec<Counts>);
+pub(crate) struct OpCounts(Vec<CommCounts>);
 
 #[derive(Serialize, Deserialize)]
-struct Counts {
+struct CommCounts {
     comm: u64,
     rank: usize,
     issued: Vec<(LaneId, u64)>,
@@ -25,7 +25,7 @@ struct Counts {
 impl OpCounts {
     /// Whether this rank has issued an operation that `other` has yet to match.
     pub fn is_ahead_of(&self, other: &Self) -> bool {
-        let is_ahead = |ours: &Counts, theirs: &Counts| {
+        let is_ahead = |ours: &CommCounts, theirs: &CommCounts| {
             ours.on(LaneId::Collective) > theirs.on(LaneId::Collective)
                 || ours.on(LaneId::Send(theirs.rank)) > theirs.on(LaneId::Recv(ours.rank))
                 || ours.on(LaneId::Recv(theirs.rank)) > theirs.on(LaneId::Send(ours.rank))
@@ -39,7 +39,7 @@ impl OpCounts {
 impl CommMonitor {
     /// The counts of this rank's open communicators, this one among them.
     pub fn op_counts(&self) -> OpCounts {
-        let counts = |monitor: &Self| Counts {
+        let counts = |monitor: &Self| CommCounts {
             comm: monitor.id,
             rank: monitor.rank,
             issued: monitor.issued(),
@@ -68,7 +68,7 @@ impl CommMonitor {
     }
 
     /// Notes that a call has been captured in an engine's own graph, whose replays nobody counts.
-    pub fn note_foreign_capture(&self) {
+    pub fn note_engine_capture(&self) {
         lock(&self.rank_monitor.monitors).has_foreign_graphs = true;
     }
 
@@ -106,7 +106,7 @@ impl RankMonitor {
     }
 }
 
-impl Counts {
+impl CommCounts {
     fn on(&self, lane: LaneId) -> u64 {
         self.issued.iter().find(|it| it.0 == lane).map_or(0, |it| it.1)
     }

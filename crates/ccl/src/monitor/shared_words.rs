@@ -11,8 +11,8 @@ use ccl_cpu::host_memory::HostMemory;
 /// The semaphores take whole pages of this many words, which suits any host.
 const PAGE: usize = (64 << 10) / size_of::<u64>();
 /// How many calls a rank may be ahead of another of its host: collectives, and messages to one peer.
-const COLLECTIVES: usize = 4096;
-const MESSAGES: usize = 1024;
+const COLLECTIVE_SLOTS: usize = 4096;
+const PAIR_SLOTS: usize = 1024;
 
 /// A semaphore is `OPEN` plus the number of its lane's calls that are known to match on other hosts.
 /// After a failure it is `CLOSED`, and then `RELEASED` for good.
@@ -28,24 +28,24 @@ const DIGEST_SHIFT: u32 = LAP_BITS + ARRIVAL_BITS;
 
 pub(super) struct SharedWords {
     memory: HostMemory,
-    layout: Layout,
-    seat: usize,
+    layout: WordLayout,
+    local_rank: usize,
 }
 
 /// The ranks' semaphores come first, then two words each for the read time. Then come the ring of the
 /// collectives, a ring of messages for each pair and direction, and one for each pair's counts in an
 /// uneven all-to-all.
 #[derive(Clone, Copy)]
-struct Layout {
-    seats: usize,
+struct WordLayout {
+    local_size: usize,
     world_size: usize,
 }
 
 /// A sequence of calls that some ranks of the host must make alike. Ranks are given by their seats.
 #[derive(Clone, Copy)]
-pub(super) enum Ring {
-    Collectives { parties: usize },
-    Messages { from: usize, to: usize },
+pub(super) enum DigestRing {
+    Collectives { participants: usize },
+    PointToPoint { from: usize, to: usize },
     Counts { low: usize, high: usize },
 }
 
@@ -53,56 +53,57 @@ pub(super) enum Ring {
 #[derive(Debug, PartialEq)]
 pub(super) enum Posted {
     /// It is the first, or is the same as the first.
-    Alike,
-    Unlike,
+    Same,
+    Different,
     /// Nothing was done, since another rank is a whole ring behind.
     Full,
 }
 
-impl Layout {
+impl WordLayout {
     /// One for calls that no other host has a part in, one for the collectives, and one for the
     /// receives from each rank.
-    fn semaphores_per_seat(self) -> usize {
+    fn semaphores_per_rank(self) -> usize {
         2 + self.world_size
     }
 
     fn semaphores(self) -> usize {
-        self.read_time(self.seats).next_multiple_of(PAGE)
+        self.read_time(self.local_size).next_multiple_of(PAGE)
     }
 
-    fn read_time(self, seat: usize) -> usize {
-        self.seats * self.semaphores_per_seat() + 2 * seat
+    fn read_time(self, local_rank: usize) -> usize {
+        self.local_size * self.semaphores_per_rank() + 2 * local_rank
     }
 
     fn pair_ring(self, index: usize) -> usize {
-        self.semaphores() + COLLECTIVES + index * MESSAGES
+        self.semaphores() + COLLECTIVE_SLOTS + index * PAIR_SLOTS
     }
 
     fn words(self) -> usize {
-        self.pair_ring(2 * self.seats * self.seats)
+        self.pair_ring(2 * self.local_size * self.local_size)
     }
 }
 
 impl SharedWords {
     /// Gives the size in bytes for `seats` of a communicator's ranks.
-    pub fn size(seats: usize, world_size: usize) -> usize {
-        Layout { seats, world_size }.words() * size_of::<u64>()
+    pub fn size(local_size: usize, world_size: usize) -> usize {
+        WordLayout { local_size, world_size }.words() * size_of::<u64>()
     }
 
     /// Takes memory of that size, and opens the semaphores of `rank`.
     pub fn new(memory: HostMemory, rank: usize) -> Self {
-        let layout = Layout { seats: memory.seats.len(), world_size: memory.leaders.len() };
-        assert_eq!(memory.map.len(), Self::size(layout.seats, layout.world_size));
-        let seat = memory.seat_of(rank, rank).expect("a rank shares its own memory");
-        let words = Self { memory, layout, seat };
-        words.semaphores_of(seat).iter().for_each(|word| word.store(OPEN, Relaxed));
+        let layout =
+            WordLayout { local_size: memory.seats.len(), world_size: memory.leaders.len() };
+        assert_eq!(memory.map.len(), Self::size(layout.local_size, layout.world_size));
+        let local_rank = memory.seat_of(rank, rank).expect("a rank shares its own memory");
+        let words = Self { memory, layout, local_rank };
+        words.semaphores_of(local_rank).iter().for_each(|word| word.store(OPEN, Relaxed));
         words
     }
 
     /// Gives a wait that ends unless the communicator has failed.
     #[inline]
     pub fn wait_while_failed(&self) -> SemaphoreWait {
-        let index = self.seat * self.layout.semaphores_per_seat();
+        let index = self.local_rank * self.layout.semaphores_per_rank();
         SemaphoreWait { index, value: OPEN, read_time: None }
     }
 
@@ -114,12 +115,12 @@ impl SharedWords {
 
     /// Makes `wait` also need a recent read time.
     pub fn with_read_time(&self, wait: SemaphoreWait) -> SemaphoreWait {
-        SemaphoreWait { read_time: Some(self.layout.read_time(self.seat)), ..wait }
+        SemaphoreWait { read_time: Some(self.layout.read_time(self.local_rank)), ..wait }
     }
 
     /// Notes that all notices that had arrived by `time` have had their effect.
     pub fn set_read_time(&self, time: u64) {
-        self.words()[self.layout.read_time(self.seat)].store(time, Release);
+        self.words()[self.layout.read_time(self.local_rank)].store(time, Release);
     }
 
     /// Notes that `count` calls of `lane` match those on the other hosts.
@@ -131,44 +132,48 @@ impl SharedWords {
 
     /// Makes this rank's waits last until they are released.
     pub fn close(&self) {
-        self.close_seat(self.seat);
+        self.close_rank(self.local_rank);
     }
 
     /// Does that for all ranks of the host, since a stopped process cannot do it for its GPU.
     pub fn close_all(&self) {
-        (0..self.layout.seats).for_each(|seat| self.close_seat(seat));
+        (0..self.layout.local_size).for_each(|local_rank| self.close_rank(local_rank));
     }
 
     /// Ends this rank's waits, now and later.
     pub fn release(&self) {
-        self.semaphores_of(self.seat).iter().for_each(|word| word.store(RELEASED, Relaxed));
+        self.semaphores_of(self.local_rank).iter().for_each(|word| word.store(RELEASED, Relaxed));
     }
 
     /// Posts call `seq` of `ring`. The first rank to come leaves its digest, the others compare
     /// theirs with that, and the last frees the slot for the next lap.
     #[inline]
-    pub fn post(&self, ring: Ring, seq: u64, digest: u64) -> Posted {
-        let Layout { seats, .. } = self.layout;
-        let (start, length, parties) = match ring {
-            Ring::Collectives { parties } => (self.layout.semaphores(), COLLECTIVES, parties),
-            Ring::Messages { from, to } => (self.layout.pair_ring(from * seats + to), MESSAGES, 2),
-            Ring::Counts { low, high } => {
-                (self.layout.pair_ring((seats + low) * seats + high), MESSAGES, 2)
+    pub fn post(&self, ring: DigestRing, seq: u64, digest: u64) -> Posted {
+        let WordLayout { local_size, .. } = self.layout;
+        let (start, length, participants) = match ring {
+            DigestRing::Collectives { participants } => {
+                (self.layout.semaphores(), COLLECTIVE_SLOTS, participants)
+            }
+            DigestRing::PointToPoint { from, to } => {
+                (self.layout.pair_ring(from * local_size + to), PAIR_SLOTS, 2)
+            }
+            DigestRing::Counts { low, high } => {
+                (self.layout.pair_ring((local_size + low) * local_size + high), PAIR_SLOTS, 2)
             }
         };
         let slot = &self.words()[start + (seq as usize & (length - 1))];
-        post(slot, seq >> length.trailing_zeros(), parties as u64, digest)
+        post(slot, seq >> length.trailing_zeros(), participants as u64, digest)
     }
 
-    fn close_seat(&self, seat: usize) {
-        for word in self.semaphores_of(seat) {
+    fn close_rank(&self, local_rank: usize) {
+        for word in self.semaphores_of(local_rank) {
             let _ = word.fetch_update(Relaxed, Relaxed, |old| (old != RELEASED).then_some(CLOSED));
         }
     }
 
-    fn semaphores_of(&self, seat: usize) -> &[AtomicU64] {
-        let count = self.layout.semaphores_per_seat();
-        &self.words()[seat * count..][..count]
+    fn semaphores_of(&self, local_rank: usize) -> &[AtomicU64] {
+        let count = self.layout.semaphores_per_rank();
+        &self.words()[local_rank * count..][..count]
     }
 
     #[inline]
@@ -187,21 +192,21 @@ impl AsRef<[AtomicU64]> for SharedWords {
 }
 
 #[inline]
-fn post(slot: &AtomicU64, lap: u64, parties: u64, digest: u64) -> Posted {
+fn post(slot: &AtomicU64, lap: u64, participants: u64, digest: u64) -> Posted {
     let (lap, digest) = (lap % ARRIVAL, digest >> DIGEST_SHIFT);
     // The first guess is an unused slot, so that the cache line is fetched only once, for writing.
     let mut old = lap;
     while old % ARRIVAL == lap {
         let arrivals = (old >> LAP_BITS) % (1 << ARRIVAL_BITS);
         let first = if arrivals == 0 { digest } else { old >> DIGEST_SHIFT };
-        let new = if arrivals + 1 == parties {
+        let new = if arrivals + 1 == participants {
             (lap + 1) % ARRIVAL
         } else {
             first << DIGEST_SHIFT | (arrivals + 1) << LAP_BITS | lap
         };
         match slot.compare_exchange(old, new, Relaxed, Relaxed) {
-            Ok(_) if first == digest => return Posted::Alike,
-            Ok(_) => return Posted::Unlike,
+            Ok(_) if first == digest => return Posted::Same,
+            Ok(_) => return Posted::Different,
             Err(now) => old = now,
         }
     }
@@ -221,7 +226,7 @@ mod tests {
         let slot = AtomicU64::new(0);
         assert_eq!(
             [A, B, A, B].map(|digest| post(&slot, 0, 4, digest)),
-            [Alike, Unlike, Alike, Unlike]
+            [Same, Different, Same, Different]
         );
     }
 
@@ -232,7 +237,7 @@ mod tests {
             let digest = if lap % 2 == 0 { A } else { B };
             for _ in 0..crate::MAX_WORLD_SIZE {
                 assert_eq!(post(&slot, lap + 1, 1024, digest), Full);
-                assert_eq!(post(&slot, lap, 1024, digest), Alike);
+                assert_eq!(post(&slot, lap, 1024, digest), Same);
             }
         }
     }

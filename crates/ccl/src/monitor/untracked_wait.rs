@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ccl_core::sync::lock;
 
 use super::RankMonitor;
-use super::comm_monitor::PATIENCE;
+use super::comm_monitor::RESPONSE_TIMEOUT;
 use super::message::{Request, Response};
 
 /// Lasts as long as the wait.
@@ -29,8 +29,8 @@ impl RankMonitor {
     }
 
     /// The ranks that this one waits for, on detours and in stuck calls.
-    pub(super) fn needed(&self) -> BTreeSet<usize> {
-        let calls = self.monitors().into_iter().flat_map(|monitor| monitor.awaited());
+    pub(super) fn needed_ranks(&self) -> BTreeSet<usize> {
+        let calls = self.monitors().into_iter().flat_map(|monitor| monitor.waiting_calls());
         let mut ranks: BTreeSet<_> = calls.flat_map(|wait| wait.ranks).collect();
         lock(&self.untracked_waits)
             .iter()
@@ -43,11 +43,11 @@ impl RankMonitor {
     pub(super) fn silent_behind(&self, mut ranks: Vec<usize>) -> Vec<usize> {
         let (mut reached, mut silent) = (BTreeSet::from_iter(ranks.clone()), Vec::new());
         while silent.is_empty() && !ranks.is_empty() {
-            let questions = ranks.iter().map(|&rank| (rank, Request::Needed));
-            let answers = self.control_plane().ask(0, questions, PATIENCE);
-            for (rank, answer) in std::mem::take(&mut ranks).into_iter().zip(answers) {
-                match answer {
-                    Some(Response::Needed(next)) => {
+            let requests = ranks.iter().map(|&rank| (rank, Request::NeededRanks));
+            let responses = self.control_plane().query(0, requests, RESPONSE_TIMEOUT);
+            for (rank, response) in std::mem::take(&mut ranks).into_iter().zip(responses) {
+                match response {
+                    Some(Response::NeededRanks(next)) => {
                         ranks.extend(next.into_iter().filter(|&it| reached.insert(it)));
                     }
                     _ if self.control_plane().is_lost(rank) => {}

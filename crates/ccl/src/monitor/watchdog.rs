@@ -10,31 +10,31 @@ use std::time::{Duration, Instant};
 use ccl_core::sync::lock;
 use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Result};
 
-use super::comm_monitor::PATIENCE;
-use super::diagnose::Stuck;
+use super::comm_monitor::RESPONSE_TIMEOUT;
+use super::diagnose::StuckCall;
 use super::{CommMonitor, RankMonitor};
 use crate::device::PooledEvent;
-use crate::lane::{Entry, OpLog};
+use crate::lane::{LogEntry, OpLog};
 
-const TICK: Duration = Duration::from_millis(100);
+const WATCHDOG_INTERVAL: Duration = Duration::from_millis(100);
 /// The most time that counts between two looks, so that a job that is suspended as a whole resumes.
-const LONGEST_TICK: Duration = Duration::from_secs(3);
+const MAX_COUNTED_INTERVAL: Duration = Duration::from_secs(3);
 /// The first warning comes after a quarter of the timeout, within these limits.
 const FIRST_WARNING: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(20)];
 /// How long a call may go on once a rank is lost, which may have done its part and exited.
-const GRACE: Duration = Duration::from_millis(150);
+const LOST_PEER_TIMEOUT: Duration = Duration::from_millis(150);
 /// The same for a backend that knows what it waits for, and misses only a silent host.
-const GRACE_IF_CHECKED: Duration = Duration::from_secs(2);
+const LOST_HOST_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How much longer a call gets if the ranks that kept it waiting are not those found at its deadline.
 /// They may have just come, or be passing from one wait to the next.
-const RESPITE: Duration = Duration::from_secs(1);
+const TIMEOUT_EXTENSION: Duration = Duration::from_secs(1);
 
 /// For how long the same call has been found unfinished.
 #[derive(Default)]
 pub(super) struct Stall {
     /// The call, and what tells one stay in it from the next.
-    at: Option<(Stuck, u64)>,
+    at: Option<(StuckCall, u64)>,
     waited: Duration,
     /// The part of that since one of its peers was found gone.
     since_peer_gone: Option<Duration>,
@@ -42,12 +42,12 @@ pub(super) struct Stall {
     /// Whom the last warning named.
     named: Option<Vec<usize>>,
     /// The time that it has been given beyond the timeout.
-    respite: Duration,
+    extension: Duration,
 }
 
 impl Stall {
     /// The call, once it has been seen twice and has a deadline.
-    pub fn stuck(&self) -> Option<Stuck> {
+    pub fn stuck(&self) -> Option<StuckCall> {
         self.at.filter(|_| !self.waited.is_zero()).map(|(stuck, _)| stuck)
     }
 }
@@ -55,25 +55,27 @@ impl Stall {
 pub(super) fn run(rank_monitor: &RankMonitor) {
     let mut last = Instant::now();
     while !rank_monitor.stopped.load(Ordering::Relaxed) {
-        std::thread::park_timeout(TICK);
-        let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_TICK);
+        std::thread::park_timeout(WATCHDOG_INTERVAL);
+        let elapsed =
+            std::mem::replace(&mut last, Instant::now()).elapsed().min(MAX_COUNTED_INTERVAL);
         let (mut heads, mut events) = (Vec::new(), Vec::new());
         for monitor in
             rank_monitor.monitors().into_iter().filter(|monitor| monitor.health.check().is_ok())
         {
             for log in monitor.logs() {
                 match monitor.advance(&log) {
-                    Ok((stuck, mark)) => {
-                        let is_untimed =
-                            stuck.and_then(|it| it.entry).is_some_and(|it| it.has(Entry::UNTIMED));
-                        events.extend(mark.clone().map(|mark| (mark, is_untimed)));
-                        heads.push((monitor.clone(), log, stuck, mark, is_untimed));
+                    Ok((stuck, event)) => {
+                        let is_untimed = stuck
+                            .and_then(|it| it.entry)
+                            .is_some_and(|it| it.has(LogEntry::UNTIMED));
+                        events.extend(event.clone().map(|event| (event, is_untimed)));
+                        heads.push((monitor.clone(), log, stuck, event, is_untimed));
                     }
                     Err(error) => drop(monitor.health.fail(monitor.health.explain(error))),
                 }
             }
-            monitor.follow_replay(elapsed);
-            monitor.time_set_up();
+            monitor.time_replay(elapsed);
+            monitor.time_setup();
         }
         // Each device is asked about once.
         let mut devices = Vec::new();
@@ -83,15 +85,15 @@ pub(super) fn run(rank_monitor: &RankMonitor) {
                 events.extend(monitor.oldest_calls_of_other_jobs());
             }
         }
-        for (monitor, log, stuck, mark, is_untimed) in heads {
+        for (monitor, log, stuck, event, is_untimed) in heads {
             // What is queued behind another call has not begun. In one batch with a call that may
             // wait for ever, it cannot be told from that.
-            let is_behind = |mark: &PooledEvent, (other, is_untimed): &(PooledEvent, bool)| {
-                mark.is_after(other) && (*is_untimed || !other.is_after(mark))
+            let is_behind = |event: &PooledEvent, (other, is_untimed): &(PooledEvent, bool)| {
+                event.is_after(other) && (*is_untimed || !other.is_after(event))
             };
             let behind =
-                mark.is_some_and(|mark| events.iter().any(|other| is_behind(&mark, other)));
-            monitor.time(
+                event.is_some_and(|event| events.iter().any(|other| is_behind(&event, other)));
+            monitor.time_stall(
                 &monitor.stall(log.lane),
                 stuck.map(|it| (it, it.seq)),
                 elapsed,
@@ -103,7 +105,7 @@ pub(super) fn run(rank_monitor: &RankMonitor) {
 
 impl CommMonitor {
     /// The calls that have a deadline, and have not moved between two looks.
-    pub(super) fn stalls(&self) -> Vec<Stuck> {
+    pub(super) fn stalls(&self) -> Vec<StuckCall> {
         let still = |log: &Arc<OpLog>| {
             lock(&self.stall(log.lane)).stuck().filter(|stuck| stuck.seq >= log.finished())
         };
@@ -118,7 +120,7 @@ impl CommMonitor {
             Ok(()) => lock(&monitor.replay).at.is_some() || !monitor.stalls().is_empty(),
             Err(_) => monitor.is_holding() && monitor.has_unfinished_calls(),
         };
-        is_in_a_call(self) || self.on_same_device().iter().any(|other| is_in_a_call(other))
+        is_in_a_call(self) || self.siblings().iter().any(|other| is_in_a_call(other))
     }
 
     fn stall(&self, lane: LaneId) -> Arc<Mutex<Stall>> {
@@ -128,103 +130,106 @@ impl CommMonitor {
     /// Returns the event of the oldest unfinished call of each lane of the other jobs on the device,
     /// with whether that call has no deadline. A C or Python program makes each communicator a job.
     fn oldest_calls_of_other_jobs(&self) -> Vec<(PooledEvent, bool)> {
-        let mut others = self.on_same_device();
+        let mut others = self.siblings();
         others.retain(|it| {
             !Arc::ptr_eq(&it.rank_monitor, &self.rank_monitor) && it.health.check().is_ok()
         });
         let oldest = |log: Arc<OpLog>| {
             let (seq, event) = log.poll().ok()?;
-            Some((event?, log.entry(seq).is_some_and(|it| it.has(Entry::UNTIMED))))
+            Some((event?, log.entry(seq).is_some_and(|it| it.has(LogEntry::UNTIMED))))
         };
         others.iter().flat_map(|other| other.logs()).filter_map(oldest).collect()
     }
 
     /// Compares a ledger's calls, confirms those that have succeeded, and gives the first that is
     /// unfinished.
-    fn advance(&self, log: &OpLog) -> Result<(Option<Stuck>, Option<PooledEvent>)> {
-        let (finished, mark) = log.poll()?;
+    fn advance(&self, log: &OpLog) -> Result<(Option<StuckCall>, Option<PooledEvent>)> {
+        let (finished, event) = log.poll()?;
         let mut verified = finished;
-        if self.compares() {
+        if self.compares_calls() {
             self.compare_briefly(log, log.issued());
             let is_lost = |peer| self.absence(peer) == Some(Absence::Lost);
-            let present = log.agreed.iter().filter(|(peer, _)| !is_lost(*peer));
-            verified =
-                present.map(|(_, agreed)| agreed.load(Ordering::Relaxed)).fold(verified, u64::min);
+            let present = log.matched.iter().filter(|(peer, _)| !is_lost(*peer));
+            verified = present
+                .map(|(_, matched)| matched.load(Ordering::Relaxed))
+                .fold(verified, u64::min);
         }
         if verified > log.progress.verified() {
             self.catch_up();
             self.health.check()?;
-            log.progress.confirm(verified - 1);
+            log.progress.mark_verified(verified - 1);
         }
-        Ok(((finished < log.issued()).then(|| Stuck::at(log, finished)), mark))
+        Ok(((finished < log.issued()).then(|| StuckCall::at(log, finished)), event))
     }
 
-    fn follow_replay(&self, elapsed: Duration) {
+    fn time_replay(&self, elapsed: Duration) {
         let replay = lock(&self.backend).as_ref().and_then(|backend| backend.replay());
         let found = replay.map(|replay| {
             let (seq, entry) = self.captured(replay.ticket).unzip();
             let lane = entry.map_or(LaneId::Collective, |entry| LaneId::of(&entry.signature));
-            (Stuck { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
+            (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
         });
-        let is_untimed = found.and_then(|it| it.0.entry).is_some_and(|it| it.has(Entry::UNTIMED));
-        self.time(&self.replay, found, elapsed, !is_untimed);
+        let is_untimed =
+            found.and_then(|it| it.0.entry).is_some_and(|it| it.has(LogEntry::UNTIMED));
+        self.time_stall(&self.replay, found, elapsed, !is_untimed);
     }
 
     /// Looks for silent ranks as soon as set-up is overdue. Its own waits go on a little longer, and
     /// a rank that came back just before their end would leave the blame with those it held up.
-    fn time_set_up(&self) {
+    fn time_setup(&self) {
         let is_overdue =
-            || lock(&self.set_up_by).is_some_and(|deadline| deadline <= Instant::now());
+            || lock(&self.setup_deadline).is_some_and(|deadline| deadline <= Instant::now());
         let silent = if is_overdue() { self.silent() } else { Vec::new() };
         if !silent.is_empty() && is_overdue() {
-            self.health.fail(self.silence("set-up", silent));
+            self.health.fail(self.silence_error("set-up", silent));
         }
     }
 
     /// Counts the time that `found` has been unfinished, and acts on it.
-    fn time(
+    fn time_stall(
         &self,
         state: &Mutex<Stall>,
-        found: Option<(Stuck, u64)>,
+        found: Option<(StuckCall, u64)>,
         elapsed: Duration,
         is_timed: bool,
     ) {
-        let key = |(stuck, visit): (Stuck, u64)| (stuck.lane, stuck.seq, visit);
+        let key = |(stuck, visit): (StuckCall, u64)| (stuck.lane, stuck.seq, visit);
         let mut stall = lock(state);
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
         } else if is_timed {
             // Nor may one pause of this process use up a short timeout.
-            stall.waited += elapsed.min((self.health.timeout() / 2).max(TICK));
+            stall.waited += elapsed.min((self.health.timeout() / 2).max(WATCHDOG_INTERVAL));
         }
         let Some((stuck, _)) = found else { return };
         if self.peers_on(stuck.lane).into_iter().any(|peer| self.absence(peer).is_some()) {
             stall.since_peer_gone =
                 Some(stall.since_peer_gone.map_or(Duration::ZERO, |before| before + elapsed));
         }
-        let grace = if self.verifies_calls() { GRACE } else { GRACE_IF_CHECKED };
+        let lost_timeout =
+            if self.needs_verification() { LOST_PEER_TIMEOUT } else { LOST_HOST_TIMEOUT };
         let (waited, suspect) =
-            (stall.waited, stall.since_peer_gone.is_some_and(|time| time >= grace));
+            (stall.waited, stall.since_peer_gone.is_some_and(|time| time >= lost_timeout));
         let (timeout, [least, most]) = (self.health.timeout(), FIRST_WARNING);
         let warns = waited >= (timeout / 4).clamp(least, most).max(2 * stall.warned_at);
         if warns {
             stall.warned_at = waited;
         }
-        let is_due = waited >= timeout.saturating_add(stall.respite);
+        let is_due = waited >= timeout.saturating_add(stall.extension);
         drop(stall);
-        if let Some(error) = self.needs_absent(&stuck, suspect || waited >= timeout) {
+        if let Some(error) = self.absent_peer_error(&stuck, suspect || waited >= timeout) {
             self.health.fail(error);
         } else if is_due {
-            let (what, at_fault, why) = self.stragglers(stuck, 2 * PATIENCE);
+            let (what, at_fault, why) = self.diagnose_hang(stuck, 2 * RESPONSE_TIMEOUT);
             if lock(state).named.take().is_some_and(|named| named != at_fault) {
-                lock(state).respite = RESPITE;
+                lock(state).extension = TIMEOUT_EXTENSION;
                 return;
             }
             let message = format!("{what} timed out after {timeout:?}: {why}");
             let late = || Error::new(ErrorKind::Timeout, message).with_ranks(at_fault);
-            self.health.fail(self.needs_absent(&stuck, true).unwrap_or_else(late));
+            self.health.fail(self.absent_peer_error(&stuck, true).unwrap_or_else(late));
         } else if warns && waited < timeout {
-            let (what, at_fault, why) = self.stragglers(stuck, PATIENCE);
+            let (what, at_fault, why) = self.diagnose_hang(stuck, RESPONSE_TIMEOUT);
             lock(state).named = Some(at_fault);
             warn(&format!(
                 "rank {}: {what} has waited {waited:.0?} of {timeout:?}: {why}",

@@ -29,8 +29,8 @@ struct State {
     uses: RegionSet<Use>,
     /// How many uses were left when finished ones were last removed.
     kept: usize,
-    /// How much of the cost of the next removal has been paid since; see [`State::charge`].
-    paid: usize,
+    /// How much of the cost of the next removal has been paid since; see [`State::remove_finished_if_due`].
+    credit: usize,
     /// Whether some work on the memory has no event, so that the memory is never freed.
     is_leaked: bool,
     /// Why work that was queued on the memory can no longer be waited for.
@@ -129,18 +129,18 @@ impl Allocation {
         // These are copied out, because an inline wait must not hold up users of other regions.
         let mut awaited = SmallVec::<[(Use, bool); 2]>::new();
         for (earlier, writes) in state.uses.conflicts(Region::of(span, access)) {
-            if !work.mode.carries(&earlier.event) {
+            if !work.mode.is_stream_of(&earlier.event) {
                 if !awaited.iter_mut().any(|it| it.1 == writes && it.0.absorb(earlier)) {
                     awaited.push((earlier.clone(), writes));
                 }
             } else if writes && reads {
-                earlier.pass_on(work)?;
+                earlier.pass_pending_to(work)?;
             }
         }
         drop(state);
         awaited.iter().try_for_each(|(earlier, writes)| {
             work.mode.follow(&earlier.event, &earlier.pending)?;
-            if *writes && reads { earlier.pass_on(work) } else { Ok(()) }
+            if *writes && reads { earlier.pass_pending_to(work) } else { Ok(()) }
         })
     }
 
@@ -153,13 +153,13 @@ impl Allocation {
                     state.uses.clear(region.start..region.end);
                 }
                 // Inline calls are faster once no use is left, so each pays for several looks.
-                state.charge(MIN_USES);
+                state.remove_finished_if_due(MIN_USES);
             }
             (Ok(None), _) => state.is_leaked = true,
             (Ok(Some(event)), _) => {
                 let new = Use { event: event.clone(), pending: work.pending.clone() };
                 if state.uses.add(region, new, Use::absorb) {
-                    state.charge(1);
+                    state.remove_finished_if_due(1);
                 }
             }
         }
@@ -170,12 +170,13 @@ impl Allocation {
 impl State {
     /// Removes the finished uses, once enough has been paid. A removal asks the device about every
     /// use, so this keeps the cost for each call constant however many are in flight.
-    fn charge(&mut self, amount: usize) {
-        self.paid += amount;
-        if self.paid >= self.kept.max(MIN_USES) {
+    fn remove_finished_if_due(&mut self, amount: usize) {
+        self.credit += amount;
+        if self.credit >= self.kept.max(MIN_USES) {
             // A failed write stays, so that reading those bytes returns its error.
-            self.uses.retain(|it, writes| !it.event.is_done() || !it.pending.confirm() && writes);
-            (self.kept, self.paid) = (self.uses.values().count(), 0);
+            self.uses
+                .retain(|it, writes| !it.event.is_done() || !it.pending.verify_locally() && writes);
+            (self.kept, self.credit) = (self.uses.values().count(), 0);
         }
     }
 }
@@ -183,7 +184,7 @@ impl State {
 impl Use {
     /// Passes the pending operations of this write on to `work`, which follows it and reads the bytes.
     #[inline]
-    fn pass_on(&self, work: &mut StreamWork) -> Result<()> {
+    fn pass_pending_to(&self, work: &mut StreamWork) -> Result<()> {
         match work.mode {
             StreamMode::Inline(_) => self.pending.wait_verified(),
             _ => self.pending.check().map(|()| work.pending.merge(&self.pending)),

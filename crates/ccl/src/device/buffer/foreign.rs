@@ -10,7 +10,7 @@ use ccl_core::{Error, RawEvent, RawStream, Result};
 use crate::device::{Device, PooledEvent, Stream};
 
 /// How often a call that could not give a buffer back tries again.
-const RETRY: Duration = Duration::from_millis(1);
+const RELEASE_RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Another library's buffer, whose use and freeing that library orders on a stream of its own. The
 /// handles live as long as the view.
@@ -47,37 +47,38 @@ impl ForeignBuffer {
         self.refuse_capture(device)?;
         stream.block_captures(self.stream)?;
         // SAFETY: the loan's stream is alive, and on the same device.
-        let mark = unsafe { device.events().record(self.stream)? };
+        let event = unsafe { device.events().record(self.stream)? };
         // Following a captured mark would draw this stream into a graph that keeps nothing alive.
         self.refuse_capture(device)?;
-        stream.follow(&mark)
+        stream.follow(&event)
     }
 
     /// Makes the library wait for the work just given to `stream`. It cannot be made to while it
     /// captures its own stream, so then this waits for the end of that capture or of the work.
-    pub(super) fn give_back(&self, stream: &Stream, mark: &Result<Option<PooledEvent>>) {
-        let give_back = || {
-            let mark = match mark {
-                Ok(Some(mark)) => mark,
+    pub(super) fn release(&self, stream: &Stream, event: &Result<Option<PooledEvent>>) {
+        let try_release = || {
+            let event = match event {
+                Ok(Some(event)) => event,
                 // SAFETY: the stream is alive.
                 _ => &unsafe { stream.device().events().record(RawStream(stream.as_raw())) }?,
             };
-            while self.order_after(stream, mark).is_err() && !mark.wait(RETRY)? {}
+            while self.order_after(stream, event).is_err() && !event.wait(RELEASE_RETRY_INTERVAL)? {
+            }
             Ok::<_, Error>(())
         };
         // Only a broken context refuses, and then no more work runs in it.
-        if let Err(error) = give_back() {
+        if let Err(error) = try_release() {
             tracing::error!(%error, "cannot order another library's stream");
         }
     }
 
-    fn order_after(&self, stream: &Stream, mark: &PooledEvent) -> Result<()> {
+    fn order_after(&self, stream: &Stream, event: &PooledEvent) -> Result<()> {
         let device = stream.device();
         self.refuse_capture(device)?;
         // SAFETY: the loan's handles are alive, and on the device of `stream`.
         unsafe {
             if self.stream.0 != stream.as_raw() {
-                mark.stream_wait(&**device.raw(), self.stream)?;
+                event.stream_wait(&**device.raw(), self.stream)?;
             }
             if !self.event.0.is_null() {
                 device.raw().record_event(self.event, self.stream)?;
@@ -106,14 +107,14 @@ mod tests {
     use crate::device::{Access, Owner, RawBuffer, StreamMode};
 
     /// A library with one buffer, and a stream of ours for calls on it.
-    struct Bench {
+    struct Fixture {
         device: Device,
         library: Stream,
         event: RawEvent,
         calls: Stream,
     }
 
-    impl Bench {
+    impl Fixture {
         fn new() -> Self {
             let device = Device::open("cpu").unwrap();
             let [library, calls] = [(); 2].map(|()| device.new_stream().unwrap());
@@ -127,25 +128,25 @@ mod tests {
             meanwhile: impl FnOnce(),
         ) -> Result<()> {
             let stream = RawStream(self.library.as_raw());
-            let loan = ForeignBuffer { backend: &"cpu", ordinal: 0, stream, event: self.event };
+            let foreign = ForeignBuffer { backend: &"cpu", ordinal: 0, stream, event: self.event };
             let mut memory = [0u8; 4];
-            let buffer = RawBuffer::of(memory.as_mut_ptr(), 4, Owner::Library(loan));
-            let mode = |mode: StreamMode, _: &mut _| {
+            let buffer = RawBuffer::of(memory.as_mut_ptr(), 4, Owner::Foreign(foreign));
+            let enqueue = |mode: StreamMode, _: &mut _| {
                 // SAFETY: the stream is alive, and no `work` here unwinds.
                 unsafe { self.device.raw().run_on_host(Box::new(work), mode.raw()) }
                     .map(|()| meanwhile())
             };
-            self.calls.track([(buffer, Access::Update)].into_iter(), mode).map(drop)
+            self.calls.track([(buffer, Access::Update)].into_iter(), enqueue).map(drop)
         }
 
         /// Gives whether the library's stream, and its other streams, wait for unfinished work.
         fn waits(&self) -> [bool; 2] {
-            let patience = Duration::from_millis(50);
+            let timeout = Duration::from_millis(50);
             let (raw, end) = (self.device.raw(), self.device.raw().create_event().unwrap());
             // SAFETY: the stream is alive, and the events are never destroyed.
             unsafe {
                 raw.record_event(end, RawStream(self.library.as_raw())).unwrap();
-                [end, self.event].map(|event| raw.wait_event(event, patience) == Ok(false))
+                [end, self.event].map(|event| raw.wait_event(event, timeout) == Ok(false))
             }
         }
 
@@ -169,16 +170,16 @@ mod tests {
 
     #[test]
     fn a_capture_of_ours_that_begins_during_a_call_does_not_lose_the_buffer() {
-        let bench = Bench::new();
+        let fixture = Fixture::new();
         let (from, mut to) =
-            (bench.device.upload(&[1]).unwrap(), bench.device.upload(&[2]).unwrap());
-        for stream in [&bench.calls, &bench.library] {
+            (fixture.device.upload(&[1]).unwrap(), fixture.device.upload(&[2]).unwrap());
+        for stream in [&fixture.calls, &fixture.library] {
             let mut capture = || stream.capture(|| stream.copy(&from, &mut to)).map(drop);
             let ((hold, work), mut during) = (held_work(), Ok(()));
             let elsewhere =
                 || during = std::thread::scope(|it| it.spawn(&mut capture).join().unwrap());
-            let called = bench.call(work, elsewhere);
-            assert_eq!(bench.waits(), [true; 2]);
+            let called = fixture.call(work, elsewhere);
+            assert_eq!(fixture.waits(), [true; 2]);
             assert_eq!(called, Ok(()));
             assert!(during.unwrap_err().to_string().contains("another thread is using the stream"));
             drop(hold);
@@ -188,36 +189,36 @@ mod tests {
 
     #[test]
     fn a_call_keeps_the_buffer_until_its_work_is_done_while_the_library_captures() {
-        let (bench, is_done) = (Bench::new(), Arc::new(AtomicBool::new(false)));
+        let (fixture, is_done) = (Fixture::new(), Arc::new(AtomicBool::new(false)));
         let ((hold, returned), flag) = (mpsc::channel::<()>(), is_done.clone());
         // The work outlasts a call that does not wait for it.
         let work = move || {
             let _ = returned.recv_timeout(Duration::from_millis(100));
             flag.store(true, Ordering::Relaxed);
         };
-        bench.call(work, || bench.begin_librarys_capture()).unwrap();
+        fixture.call(work, || fixture.begin_librarys_capture()).unwrap();
         assert!(is_done.load(Ordering::Relaxed));
         drop(hold);
-        bench.end_librarys_capture();
-        assert_eq!(bench.waits(), [false; 2]);
+        fixture.end_librarys_capture();
+        assert_eq!(fixture.waits(), [false; 2]);
     }
 
     #[test]
     fn the_buffer_is_given_back_when_the_librarys_capture_ends() {
-        let (bench, (_hold, work)) = (Bench::new(), held_work());
+        let (fixture, (_hold, work)) = (Fixture::new(), held_work());
         std::thread::scope(|scope| {
-            let (bench, (calling, returned)) = (&bench, mpsc::channel::<()>());
+            let (fixture, (calling, returned)) = (&fixture, mpsc::channel::<()>());
             let capture = || {
-                bench.begin_librarys_capture();
+                fixture.begin_librarys_capture();
                 // The capture outlasts a call that does not wait for it.
                 scope.spawn(move || {
                     let _ = returned.recv_timeout(Duration::from_millis(100));
-                    bench.end_librarys_capture();
+                    fixture.end_librarys_capture();
                 });
             };
-            bench.call(work, capture).unwrap();
+            fixture.call(work, capture).unwrap();
             drop(calling);
         });
-        assert_eq!(bench.waits(), [true; 2]);
+        assert_eq!(fixture.waits(), [true; 2]);
     }
 }

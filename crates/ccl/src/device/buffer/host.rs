@@ -130,7 +130,7 @@ impl RawBuffer<'_> {
             Owner::HostSlice => return work(None),
             Owner::Allocation(allocation) => &allocation.device,
             Owner::Caller(device) => self.check("buffer").map(|()| device)?,
-            Owner::Library(_) => {
+            Owner::Foreign(_) => {
                 return Err(Error::invalid("copy this buffer with the library that owns it"));
             }
         };

@@ -46,7 +46,7 @@ pub(crate) enum Owner<'a> {
     Caller(&'a Device),
     /// Another library, provided that it is told of the work.
     #[allow(dead_code, reason = "only the conversions from a vendor's types make one")]
-    Library(ForeignBuffer),
+    Foreign(ForeignBuffer),
 }
 
 impl<'a> RawBuffer<'a> {
@@ -139,7 +139,7 @@ impl<'a> RawBuffer<'a> {
 
     /// Whether it is memory that the program orders by itself.
     #[inline]
-    pub(crate) fn is_foreign(&self) -> bool {
+    pub(crate) fn is_caller_owned(&self) -> bool {
         matches!(self.owner, Owner::Caller(_)) && !self.is_empty()
     }
 
@@ -155,7 +155,7 @@ impl<'a> RawBuffer<'a> {
     /// for the branches of a graph, and for conflicts with a capture.
     #[inline]
     pub(crate) fn needs_order(&self, mode: StreamMode) -> bool {
-        matches!(self.owner, Owner::Allocation(_) | Owner::Library(_))
+        matches!(self.owner, Owner::Allocation(_) | Owner::Foreign(_))
             || matches!(mode, StreamMode::Captured(_))
             || CapturedUses::exist()
     }
@@ -167,14 +167,16 @@ impl<'a> RawBuffer<'a> {
             Owner::HostSlice => Ok(()),
             Owner::Allocation(allocation) => device.require(&allocation.device, what),
             Owner::Caller(other) => device.require(other, what).and_then(|()| self.check(what)),
-            Owner::Library(loan) => loan.require(device, what).and_then(|()| self.check(what)),
+            Owner::Foreign(foreign) => {
+                foreign.require(device, what).and_then(|()| self.check(what))
+            }
         }
     }
 
     /// Checks what can be checked of a foreign pointer.
     pub(super) fn check(&self, what: &str) -> Result<()> {
         let Span { ptr, bytes } = self.span;
-        let fault = match () {
+        let problem = match () {
             () if bytes == 0 => return Ok(()),
             () if ptr.is_null() => "is null",
             () if !ptr.addr().is_multiple_of(self.dtype.size()) => "is misaligned",
@@ -183,7 +185,7 @@ impl<'a> RawBuffer<'a> {
             }
             () => return Ok(()),
         };
-        Err(Error::invalid(format!("the {what}, {self} at {ptr:p}, {fault}")))
+        Err(Error::invalid(format!("the {what}, {self} at {ptr:p}, {problem}")))
     }
 
     /// Orders the coming work on `mode`, which is on its device, after earlier work on it.
@@ -196,7 +198,9 @@ impl<'a> RawBuffer<'a> {
             _ if self.is_empty() => Ok(()),
             (_, StreamMode::Captured(stream)) => self.acquire_captured(access, stream),
             (Owner::Allocation(allocation), _) => allocation.acquire(self.span, access, work),
-            (Owner::Library(loan), StreamMode::Deferred(live)) => loan.acquire(live.stream),
+            (Owner::Foreign(foreign), StreamMode::Deferred(deferred)) => {
+                foreign.acquire(deferred.stream)
+            }
             _ => Ok(()),
         }
     }
@@ -207,7 +211,7 @@ impl<'a> RawBuffer<'a> {
             CapturedUses::begin(stream)?;
         }
         let Some(capture) = stream.current_capture() else { return Ok(()) };
-        if capture.is_ours() && matches!(self.owner, Owner::Library(_)) {
+        if capture.is_ours() && matches!(self.owner, Owner::Foreign(_)) {
             return Err(Error::invalid(
                 "a graph cannot keep another library's buffer alive; use a Buffer, or RawBuffer::new",
             ));
@@ -215,14 +219,14 @@ impl<'a> RawBuffer<'a> {
         capture.acquire(stream, Region::of(self.span, access))
     }
 
-    /// Orders later use, and freeing, after the work that `mark` stands for.
+    /// Orders later use, and freeing, after the work that `event` stands for.
     pub(crate) fn release(&self, access: Access, work: &StreamWork) {
         match (self.owner, work.mode) {
             _ if self.is_empty() => {}
             (_, StreamMode::Captured(stream)) => self.release_captured(access, stream, work),
             (Owner::Allocation(allocation), _) => allocation.release(self.span, access, work),
-            (Owner::Library(loan), StreamMode::Deferred(live)) => {
-                loan.give_back(live.stream, &work.event)
+            (Owner::Foreign(foreign), StreamMode::Deferred(deferred)) => {
+                foreign.release(deferred.stream, &work.event)
             }
             _ => {}
         }
@@ -235,7 +239,7 @@ impl<'a> RawBuffer<'a> {
         }
         let Owner::Allocation(allocation) = self.owner else { return };
         match stream.current_capture().filter(|capture| capture.is_ours()) {
-            Some(capture) => capture.claim(allocation, self.span, access),
+            Some(capture) => capture.add_graph_ref(allocation, self.span, access),
             None => allocation.release(self.span, access, work),
         }
     }
@@ -244,7 +248,7 @@ impl<'a> RawBuffer<'a> {
     /// for its own memory in its own capture, where its allocator may hand out one address twice.
     fn is_guarded_in(&self, stream: &Stream) -> bool {
         matches!(self.owner, Owner::Allocation(_))
-            || !StreamMode::Captured(stream).is_foreign_capture()
+            || !StreamMode::Captured(stream).is_engine_capture()
     }
 }
 

@@ -13,23 +13,23 @@ use crate::device::{Device, PendingOps, PooledEvent, polling};
 pub struct Event {
     pub(super) device: Device,
     /// `None` on the inline stream, where the work is done already, unless it is timed.
-    pub(super) mark: Option<PooledEvent>,
+    pub(super) pooled: Option<PooledEvent>,
     pub(super) pending: PendingOps,
 }
 
 impl Event {
     /// Whether the work is done, without waiting; or the error of an operation among it.
     pub fn is_complete(&self) -> Result<bool> {
-        let done = self.mark.as_ref().map_or(Ok(true), |mark| mark.wait(Duration::ZERO))?;
+        let done = self.pooled.as_ref().map_or(Ok(true), |pooled| pooled.wait(Duration::ZERO))?;
         polling(|| if done { self.pending.poll() } else { self.pending.check().map(|()| false) })
     }
 
     /// Waits until the work is done, and returns the error of an operation among it.
     pub fn synchronize(&self) -> Result<()> {
-        if let Some(mark) = &self.mark {
+        if let Some(pooled) = &self.pooled {
             let report =
                 || self.device.verifiers().iter().try_for_each(|it| it.report_held_calls());
-            self.pending.drain_or(mark, self.device.timeout(), report)?;
+            self.pending.drain_or(pooled, self.device.timeout(), report)?;
         }
         self.pending.wait_verified()
     }
@@ -47,22 +47,26 @@ impl Event {
     }
 
     pub(crate) fn timed_event(&self) -> Result<&PooledEvent> {
-        let mark = self.mark.as_ref().filter(|mark| mark.is_timed());
-        mark.ok_or_else(|| Error::invalid("only events from record_timed can be measured"))
+        let pooled = self.pooled.as_ref().filter(|pooled| pooled.is_timed());
+        pooled.ok_or_else(|| Error::invalid("only events from record_timed can be measured"))
     }
 
     /// Waits for the work without sleeping, for up to `limit`.
     pub(crate) fn spin(&self, limit: Duration) {
         let start = Instant::now();
         self.pending.compare_ahead();
-        while self.mark.as_ref().is_some_and(|mark| !mark.is_done()) && start.elapsed() < limit {
+        while self.pooled.as_ref().is_some_and(|pooled| !pooled.is_done())
+            && start.elapsed() < limit
+        {
             std::thread::yield_now();
         }
     }
 
     /// Waits until the work is over, whether or not it succeeded.
     pub(crate) fn drain(&self) -> Result<()> {
-        self.mark.as_ref().map_or(Ok(()), |mark| self.pending.drain(mark, self.device.timeout()))
+        self.pooled
+            .as_ref()
+            .map_or(Ok(()), |pooled| self.pending.drain(pooled, self.device.timeout()))
     }
 }
 

@@ -11,20 +11,20 @@ use crate::device::StreamId;
 
 /// A recorded event, which returns to its pool when the last clone is dropped.
 #[derive(Clone)]
-pub(crate) struct PooledEvent(ManuallyDrop<Arc<Slot>>);
+pub(crate) struct PooledEvent(ManuallyDrop<Arc<EventSlot>>);
 
 /// A device's spare events.
 pub(crate) struct EventPool {
     device: Arc<dyn ccl_core::Device>,
     timed: bool,
-    spare: Mutex<Vec<Arc<Slot>>>,
+    spare: Mutex<Vec<Arc<EventSlot>>>,
 }
 
-struct Slot {
+struct EventSlot {
     device: Arc<dyn ccl_core::Device>,
     event: RawEvent,
     /// Its timeline and its index there, if it is on one of our streams.
-    place: Option<(StreamId, u64)>,
+    position: Option<(StreamId, u64)>,
     /// Empty while the slot is spare, or the pool would own itself.
     pool: Option<Arc<EventPool>>,
 }
@@ -44,24 +44,25 @@ impl EventPool {
         unsafe { self.record_at(stream, None, None) }
     }
 
-    /// As [`record`](Self::record), for a mark with a `place`. It takes over the event of `spent`,
+    /// As [`record`](Self::record), for a mark with a `position`. It takes over the event of `reusable`,
     /// if that is of this pool and has no clones.
     #[inline(always)]
     pub(super) unsafe fn record_at(
         self: &Arc<Self>,
         stream: RawStream,
-        place: Option<(StreamId, u64)>,
-        spent: Option<PooledEvent>,
+        position: Option<(StreamId, u64)>,
+        reusable: Option<PooledEvent>,
     ) -> Result<PooledEvent> {
         let is_ours =
-            |mark: &PooledEvent| mark.0.pool.as_ref().is_some_and(|it| Arc::ptr_eq(it, self));
+            |pooled: &PooledEvent| pooled.0.pool.as_ref().is_some_and(|it| Arc::ptr_eq(it, self));
         // With no weak references, nobody can clone the only one.
-        let spent = spent.filter(|mark| Arc::strong_count(&mark.0) == 1 && is_ours(mark));
-        let mut mark = spent.map_or_else(|| self.take(), Ok)?;
-        Arc::get_mut(&mut mark.0).expect("it has no clones").place = place;
+        let reusable =
+            reusable.filter(|pooled| Arc::strong_count(&pooled.0) == 1 && is_ours(pooled));
+        let mut pooled = reusable.map_or_else(|| self.take(), Ok)?;
+        Arc::get_mut(&mut pooled.0).expect("it has no clones").position = position;
         // SAFETY: the slot owns the event, and the caller vouches for the stream.
-        unsafe { self.device.record_event(mark.0.event, stream)? };
-        Ok(mark)
+        unsafe { self.device.record_event(pooled.0.event, stream)? };
+        Ok(pooled)
     }
 
     /// Gives a mark whose event `record` has recorded.
@@ -69,9 +70,9 @@ impl EventPool {
         self: &Arc<Self>,
         record: impl FnOnce(RawEvent) -> Result<()>,
     ) -> Result<PooledEvent> {
-        let mut mark = self.take()?;
-        Arc::get_mut(&mut mark.0).expect("it has no clones").place = None;
-        record(mark.0.event).map(|()| mark)
+        let mut pooled = self.take()?;
+        Arc::get_mut(&mut pooled.0).expect("it has no clones").position = None;
+        record(pooled.0.event).map(|()| pooled)
     }
 
     /// A mark that is yet to be recorded.
@@ -84,7 +85,7 @@ impl EventPool {
                 let device = self.device.clone();
                 let event =
                     if self.timed { device.create_timed_event() } else { device.create_event() }?;
-                Arc::new(Slot { device, event, place: None, pool: None })
+                Arc::new(EventSlot { device, event, position: None, pool: None })
             }
         };
         Arc::get_mut(&mut slot).expect("only unshared slots are pooled").pool = Some(self.clone());
@@ -95,12 +96,12 @@ impl EventPool {
 impl PooledEvent {
     #[inline]
     pub fn stream_id(&self) -> Option<StreamId> {
-        self.0.place.map(|(stream_id, _)| stream_id)
+        self.0.position.map(|(stream_id, _)| stream_id)
     }
 
     /// Whether this mark's completion implies that of `other`.
     pub fn is_after(&self, other: &Self) -> bool {
-        matches!((self.0.place, other.0.place), (Some(a), Some(b)) if a.0 == b.0 && a.1 >= b.1)
+        matches!((self.0.position, other.0.position), (Some(a), Some(b)) if a.0 == b.0 && a.1 >= b.1)
     }
 
     /// Waits up to `timeout`, and returns whether the work is done.
@@ -171,7 +172,7 @@ impl Drop for PooledEvent {
     }
 }
 
-impl Drop for Slot {
+impl Drop for EventSlot {
     fn drop(&mut self) {
         // SAFETY: the slot owns the event.
         unsafe { self.device.destroy_event(self.event) };

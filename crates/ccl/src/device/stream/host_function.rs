@@ -104,7 +104,8 @@ impl Stream {
                 "a host function needs a graph of ccl's; use stream.capture",
             ));
         };
-        let current = capture.hold(|it| it.host_functions.get_or_insert_default().clone());
+        let current =
+            capture.with_resources(|it| it.host_functions.get_or_insert_default().clone());
         let work = Mutex::new(work);
         let each_launch = Box::new(move || {
             let run = lock(&current.0).clone();
@@ -141,7 +142,7 @@ impl HostRun {
     }
 
     fn finish(&self) -> Result<()> {
-        self.health.check().map(|()| self.progress.confirm(0))
+        self.health.check().map(|()| self.progress.mark_verified(0))
     }
 }
 

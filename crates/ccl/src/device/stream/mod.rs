@@ -30,8 +30,8 @@ pub(crate) use event_pool::{EventPool, PooledEvent};
 pub(crate) use host_function::{CurrentRun, HostRun};
 use identity::StreamIdentity;
 pub(crate) use identity::{StreamId, StreamIdentities};
-use mode::Eager;
-pub(crate) use mode::{StreamMode, Track};
+use mode::DeferredStream;
+pub(crate) use mode::{StreamMode, TraceTrack};
 pub use overlap::Overlap;
 pub use span::{OpenSpan, Timing};
 
@@ -59,15 +59,15 @@ struct Shared {
     raw: RawStream,
     /// What keeps a borrowed stream alive, or `()` if the caller does. `None` if the stream is
     /// ours to destroy.
-    lender: Option<Box<dyn Any + Send + Sync>>,
+    external_owner: Option<Box<dyn Any + Send + Sync>>,
     identity: Arc<StreamIdentity>,
     creator: Creator,
     inline: bool,
     /// Whether it is inline, and being captured. It orders nothing: other threads are refused.
-    carried: AtomicBool,
+    has_capture_stream: AtomicBool,
     /// On the CPU, whether a call has written through a pointer since an overlap began on it. It
     /// orders nothing.
-    has_foreign_output: AtomicBool,
+    has_caller_owned_output: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -76,9 +76,9 @@ struct State {
     /// The operations that the next synchronisation answers for.
     pending: PendingOps,
     /// What is known of an engine's capture that it is in.
-    foreign: Weak<Capture>,
+    engine_capture: Weak<Capture>,
     /// The stream that is captured in place of an inline one.
-    carrier: Option<Stream>,
+    capture_stream: Option<Stream>,
 }
 
 impl Stream {
@@ -130,19 +130,19 @@ impl Stream {
     pub fn record_timed(&self) -> Result<Event> {
         let mode = self.refuse_capture("a timed event")?;
         let pending = lock(&self.0.state).pending.clone();
-        Ok(Event { device: self.device().clone(), mark: mode.record_timed()?, pending })
+        Ok(Event { device: self.device().clone(), pooled: mode.record_timed()?, pending })
     }
 
     /// Makes later work wait for `event`. The host waits only if this is the CPU's default stream,
     /// or the event is of another backend.
     pub fn wait(&self, event: &Event) -> Result<()> {
         let mode = self.refuse_capture("a wait for an event")?;
-        match &event.mark {
-            Some(mark)
+        match &event.pooled {
+            Some(pooled)
                 if matches!(mode, StreamMode::Deferred(_))
                     && event.device.backend().name() == self.device().backend().name() =>
             {
-                self.follow(mark)?;
+                self.follow(pooled)?;
                 lock(&self.0.state).pending.merge(&event.pending);
                 Ok(())
             }
@@ -198,7 +198,7 @@ impl Stream {
         let work = Box::new(move || {
             before.hold_host_reader();
             match catch_unwind(AssertUnwindSafe(work)) {
-                Ok(()) => outcome.confirm(0),
+                Ok(()) => outcome.mark_verified(0),
                 Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
             }
         });
@@ -231,40 +231,40 @@ impl Stream {
         device.new_stream()
     }
 
-    /// Wraps `raw`, which `lender` keeps alive.
+    /// Wraps `raw`, which `external_owner` keeps alive.
     pub(crate) fn new(
         device: &Device,
         raw: RawStream,
-        lender: Option<Box<dyn Any + Send + Sync>>,
+        external_owner: Option<Box<dyn Any + Send + Sync>>,
     ) -> Self {
         let inline = device.is_host() && raw == RawStream::NULL;
         // An inline stream has no handle of its own.
         let identity = match inline {
             true => StreamIdentity::new(false),
-            false => device.streams().intern(device, raw, lender.is_none()),
+            false => device.streams().intern(device, raw, external_owner.is_none()),
         };
         Self(Arc::new(Shared {
             device: device.clone(),
             raw,
-            lender,
+            external_owner,
             identity,
             creator: Creator::this_process(),
             inline,
-            carried: AtomicBool::new(false),
-            has_foreign_output: AtomicBool::new(false),
+            has_capture_stream: AtomicBool::new(false),
+            has_caller_owned_output: AtomicBool::new(false),
             state: Mutex::default(),
         }))
     }
 
     /// Whether it is a library's, through which safe code can give it work that we do not see.
-    fn is_lent_by_library(&self) -> bool {
-        self.0.lender.as_ref().is_some_and(|lender| !lender.is::<()>())
+    fn is_owned_by_library(&self) -> bool {
+        self.0.external_owner.as_ref().is_some_and(|external_owner| !external_owner.is::<()>())
     }
 
     /// Whether work given to it now is done on the calling thread.
     #[inline]
     pub(crate) fn is_inline(&self) -> bool {
-        self.0.inline && !self.0.carried.load(Ordering::Relaxed)
+        self.0.inline && !self.0.has_capture_stream.load(Ordering::Relaxed)
     }
 
     #[inline]
@@ -281,7 +281,7 @@ impl Stream {
         if capturing {
             self.captured_mode(epoch)
         } else {
-            Ok(StreamMode::Deferred(Eager { stream: self, epoch }))
+            Ok(StreamMode::Deferred(DeferredStream { stream: self, epoch }))
         }
     }
 
@@ -306,8 +306,8 @@ impl Stream {
         }
     }
 
-    pub(crate) fn note_foreign_output(&self) {
-        self.0.has_foreign_output.store(true, Ordering::Relaxed);
+    pub(crate) fn note_caller_owned_output(&self) {
+        self.0.has_caller_owned_output.store(true, Ordering::Relaxed);
     }
 
     /// Keeps the failure of `health` from the next synchronisation.
@@ -321,7 +321,7 @@ impl Stream {
         let pending = pending(&mut lock(&self.0.state).pending);
         Ok(Event {
             device: self.device().clone(),
-            mark: mode.record(None, &PendingOps::default())?,
+            pooled: mode.record(None, &PendingOps::default())?,
             pending,
         })
     }
@@ -332,36 +332,36 @@ impl Stream {
     }
 
     #[inline]
-    fn carries(&self, mark: &PooledEvent) -> bool {
-        mark.stream_id() == Some(self.id())
+    fn is_stream_of(&self, pooled: &PooledEvent) -> bool {
+        pooled.stream_id() == Some(self.id())
     }
 
-    pub(crate) fn follow(&self, mark: &PooledEvent) -> Result<()> {
-        if self.carries(mark) {
+    pub(crate) fn follow(&self, pooled: &PooledEvent) -> Result<()> {
+        if self.is_stream_of(pooled) {
             return Ok(());
         }
         // SAFETY: the stream is alive and not inline, and callers pass marks of its backend.
-        unsafe { mark.stream_wait(&**self.device().raw(), self.0.raw) }
+        unsafe { pooled.stream_wait(&**self.device().raw(), self.0.raw) }
     }
 
     fn record_from_pool(
         &self,
         epoch: CaptureEpoch,
         pool: &Arc<EventPool>,
-        spent: Option<PooledEvent>,
+        reusable: Option<PooledEvent>,
         pending: &PendingOps,
     ) -> Result<PooledEvent> {
         lock(&self.0.state).pending.merge(pending);
         let mut events = lock(&self.0.identity.events);
         *events += 1;
         // SAFETY: the stream is alive, and callers pass a pool of its device.
-        let mark = unsafe { pool.record_at(self.0.raw, Some((self.id(), *events)), spent) };
+        let pooled = unsafe { pool.record_at(self.0.raw, Some((self.id(), *events)), reusable) };
         drop(events);
         if self.was_captured_since(epoch) {
             // The work may have gone into that graph. This is no refusal: its buffers are lost.
             return Err(Error::other(captured_elsewhere()));
         }
-        mark
+        pooled
     }
 }
 
@@ -385,10 +385,10 @@ impl Drop for Shared {
         if self.creator.is_ancestor() {
             return;
         }
-        if self.lender.is_none() || self.inline {
+        if self.external_owner.is_none() || self.inline {
             self.forget_captures();
         }
-        if self.lender.is_none() {
+        if self.external_owner.is_none() {
             // SAFETY: we made the stream, and this was its last handle.
             unsafe { self.device.raw().destroy_stream(self.raw) };
         }

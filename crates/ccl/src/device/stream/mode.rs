@@ -15,40 +15,41 @@ pub(crate) enum StreamMode<'a> {
     /// On the calling thread, before the call returns.
     Inline(&'a Device),
     /// Later, in the background.
-    Deferred(Eager<'a>),
+    Deferred(DeferredStream<'a>),
     /// Whenever someone launches the graph that is being captured.
     Captured(&'a Stream),
 }
 
 /// A stream that was found not to be capturing.
 #[derive(Clone, Copy)]
-pub(crate) struct Eager<'a> {
+pub(crate) struct DeferredStream<'a> {
     pub stream: &'a Stream,
     pub(super) epoch: CaptureEpoch,
 }
 
 /// A queue as a trace shows it: a backend's stream, or one thread's share of it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Track(RawStream, Option<ThreadId>);
+pub(crate) struct TraceTrack(RawStream, Option<ThreadId>);
 
 impl StreamMode<'_> {
     #[inline]
     pub fn raw(self) -> RawStream {
         match self {
             Self::Inline(_) => RawStream::NULL,
-            Self::Deferred(live) => live.stream.0.raw,
+            Self::Deferred(deferred) => deferred.stream.0.raw,
             Self::Captured(stream) => stream.captured_raw(),
         }
     }
 
-    pub fn track(self) -> Track {
-        let shared = matches!(self, Self::Deferred(live) if !live.stream.0.identity.is_per_thread);
-        Track(self.raw(), (!shared).then(|| std::thread::current().id()))
+    pub fn trace_track(self) -> TraceTrack {
+        let shared =
+            matches!(self, Self::Deferred(deferred) if !deferred.stream.0.identity.is_per_thread);
+        TraceTrack(self.raw(), (!shared).then(|| std::thread::current().id()))
     }
 
     /// Whether it is in a capture that the program has begun by itself.
     #[inline]
-    pub fn is_foreign_capture(self) -> bool {
+    pub fn is_engine_capture(self) -> bool {
         matches!(self, Self::Captured(stream) if stream.our_capture().is_none())
     }
 
@@ -56,40 +57,43 @@ impl StreamMode<'_> {
     pub fn is(self, other: Self) -> bool {
         match (self, other) {
             (Self::Inline(a), Self::Inline(b)) => a == b,
-            (Self::Deferred(Eager { stream: a, .. }), Self::Deferred(Eager { stream: b, .. }))
+            (
+                Self::Deferred(DeferredStream { stream: a, .. }),
+                Self::Deferred(DeferredStream { stream: b, .. }),
+            )
             | (Self::Captured(a), Self::Captured(b)) => Arc::ptr_eq(&a.0, &b.0),
             _ => false,
         }
     }
 
-    /// Whether the coming work is after `mark` as it is, being deferred on the same timeline.
+    /// Whether the coming work is after `event` as it is, being deferred on the same timeline.
     #[inline]
-    pub fn carries(self, mark: &PooledEvent) -> bool {
-        matches!(self, Self::Deferred(live) if live.stream.carries(mark))
+    pub fn is_stream_of(self, event: &PooledEvent) -> bool {
+        matches!(self, Self::Deferred(deferred) if deferred.stream.is_stream_of(event))
     }
 
-    /// Orders the coming work after `mark`, which is of the same backend and follows `pending`.
-    pub fn follow(self, mark: &PooledEvent, pending: &PendingOps) -> Result<()> {
+    /// Orders the coming work after `event`, which is of the same backend and follows `pending`.
+    pub fn follow(self, event: &PooledEvent, pending: &PendingOps) -> Result<()> {
         match self {
-            Self::Inline(device) => pending.drain(mark, device.timeout()),
-            Self::Deferred(live) => live.stream.follow(mark),
+            Self::Inline(device) => pending.drain(event, device.timeout()),
+            Self::Deferred(deferred) => deferred.stream.follow(event),
             Self::Captured(_) => Ok(()),
         }
     }
 
     /// Records an event after the work just queued, whose success depends on `pending`, if that work
-    /// can be waited for. It reuses `spent` if nothing else holds that.
+    /// can be waited for. It reuses `reusable` if nothing else holds that.
     #[inline]
     pub fn record(
         self,
-        spent: Option<PooledEvent>,
+        reusable: Option<PooledEvent>,
         pending: &PendingOps,
     ) -> Result<Option<PooledEvent>> {
         match self {
             Self::Inline(_) => Ok(None),
-            Self::Deferred(Eager { stream, epoch }) => {
-                stream.record_from_pool(epoch, stream.device().events(), spent, pending).map(Some)
-            }
+            Self::Deferred(DeferredStream { stream, epoch }) => stream
+                .record_from_pool(epoch, stream.device().events(), reusable, pending)
+                .map(Some),
             Self::Captured(stream) => {
                 stream.current_capture().map_or(Ok(()), |it| it.release(stream)).map(|()| None)
             }
@@ -103,7 +107,7 @@ impl StreamMode<'_> {
                 // SAFETY: a device with an inline stream takes timed events on it.
                 unsafe { device.timed_events().record(RawStream::NULL) }.map(Some)
             }
-            Self::Deferred(Eager { stream, epoch }) => stream
+            Self::Deferred(DeferredStream { stream, epoch }) => stream
                 .record_from_pool(
                     epoch,
                     stream.device().timed_events(),
@@ -119,11 +123,11 @@ impl StreamMode<'_> {
 impl Stream {
     #[cold]
     fn captured_raw(&self) -> RawStream {
-        lock(&self.0.state).carrier.as_ref().unwrap_or(self).0.raw
+        lock(&self.0.state).capture_stream.as_ref().unwrap_or(self).0.raw
     }
 }
 
-impl fmt::Display for Track {
+impl fmt::Display for TraceTrack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.1 {
             Some(thread) => write!(f, "default stream of {thread:?}"),

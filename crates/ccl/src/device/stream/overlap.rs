@@ -24,7 +24,7 @@ pub struct Overlap {
     end: End,
     joined: bool,
     /// Whether the work writes host memory that the program reads without asking `ccl`.
-    has_foreign_output: bool,
+    has_caller_owned_output: bool,
     /// The lock is never contended; it makes the handle `Sync`.
     extras: Mutex<Vec<KeepAlive>>,
 }
@@ -56,14 +56,14 @@ impl Overlap {
     pub fn join_into(&mut self, stream: &Stream) -> Result<()> {
         match &mut self.end {
             End::Queued(event) => stream.wait(event)?,
-            End::Captured(capture, mark) => {
+            End::Captured(capture, pooled) => {
                 self.origin.device().require(stream.device(), "stream")?;
                 let within = matches!(stream.mode()?, StreamMode::Captured(_))
                     && capture.as_ref().is_none_or(|it| !it.is_ours() || stream.is_in(it));
                 if !within {
                     return Err(Error::invalid("a captured overlap is joined within its capture"));
                 }
-                stream.follow_captured(mark)?;
+                stream.follow_captured(pooled)?;
                 capture.take_if(|capture| !capture.is_ours());
             }
         }
@@ -82,7 +82,7 @@ impl Overlap {
                 std::mem::forget(extra);
             }
             End::Captured(Some(capture), _) if capture.is_ours() => {
-                capture.hold(|resources| resources.extras.push(Box::new(extra)));
+                capture.with_resources(|resources| resources.extras.push(Box::new(extra)));
             }
             _ => lock(&self.extras).push(Box::new(extra)),
         }
@@ -105,8 +105,8 @@ impl Stream {
         let (stale, mut inherited) = (lock(&side.0.state).pending.failed(), PendingOps::default());
         let mut capture = None;
         if let StreamMode::Captured(_) = self.mode()? {
-            let its = self.current_capture().unwrap_or_else(|| Capture::foreign(self));
-            capture.insert(its).fork(self, side)?;
+            let current = self.current_capture().unwrap_or_else(|| Capture::for_engine(self));
+            capture.insert(current).fork(self, side)?;
         } else if let StreamMode::Captured(_) = side.mode()? {
             return Err(Error::invalid("the side stream is in a capture that has not ended"));
         } else {
@@ -114,12 +114,14 @@ impl Stream {
             side.wait(&start)?;
             inherited = start.pending;
         }
-        side.0.has_foreign_output.store(false, Ordering::Relaxed);
+        side.0.has_caller_owned_output.store(false, Ordering::Relaxed);
         let outcome = catch_unwind(AssertUnwindSafe(work));
-        let has_foreign_output = side.0.has_foreign_output.load(Ordering::Relaxed);
+        let has_caller_owned_output = side.0.has_caller_owned_output.load(Ordering::Relaxed);
 
         let end = match capture {
-            Some(capture) => capture.mark(side).map(|mark| End::Captured(Some(capture), mark)),
+            Some(capture) => {
+                capture.record_event(side).map(|pooled| End::Captured(Some(capture), pooled))
+            }
             None => side.record().map(|mut end| {
                 end.pending.remove(&stale);
                 end.pending.merge(&inherited);
@@ -127,9 +129,9 @@ impl Stream {
             }),
         };
         let (origin, extras) = (self.clone(), Mutex::default());
-        let pending =
-            end.map(|end| Overlap { origin, end, joined: false, has_foreign_output, extras });
-        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(pending)
+        let overlap =
+            end.map(|end| Overlap { origin, end, joined: false, has_caller_owned_output, extras });
+        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(overlap)
     }
 }
 
@@ -148,7 +150,7 @@ impl Drop for Overlap {
             // A failure stays with the communicator, as one that the program has yet to see.
             End::Queued(event) if self.origin.is_inline() => {
                 let drained = unreported(|| event.drain());
-                if self.has_foreign_output {
+                if self.has_caller_owned_output {
                     event.pending.hold_host_reader();
                 }
                 drained
@@ -164,7 +166,7 @@ impl Drop for Overlap {
         if let End::Queued(event) = &self.end
             && !extras.is_empty()
         {
-            event.device.deferred_drop().drop_after(event.mark.as_ref(), extras);
+            event.device.deferred_drop().drop_after(event.pooled.as_ref(), extras);
         }
     }
 }

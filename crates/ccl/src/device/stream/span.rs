@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ccl_core::{CallSite, Error, Result};
 
-use crate::device::trace::Entry;
+use crate::device::trace::TraceEntry;
 use crate::device::{Event, Stream, StreamMode, Subject};
 
 /// A span that has begun. It ends at [`end`](Self::end), or when it is dropped.
@@ -54,8 +54,8 @@ impl OpenSpan {
         let Some(start) = self.start.take() else { return Ok(Timing(None)) };
         let end = self.stream.record_timed()?;
         if let Some(tracer) = self.stream.device().tracer() {
-            tracer.add(Entry {
-                track: self.stream.mode()?.track(),
+            tracer.add(TraceEntry {
+                track: self.stream.mode()?.trace_track(),
                 events: [start.timed_event()?.clone(), end.timed_event()?.clone()],
                 subject: Subject::Span(std::mem::take(&mut self.name)),
                 site: self.site,

@@ -17,7 +17,7 @@ pub(super) struct Clock {
 }
 
 /// How long a new anchor may take. Its stream may share a hardware queue with a busy one.
-const PATIENCE: Duration = Duration::from_millis(20);
+const ANCHOR_TIMEOUT: Duration = Duration::from_millis(20);
 
 impl Clock {
     pub fn new(device: &Device) -> Result<Self> {
@@ -37,25 +37,25 @@ impl Clock {
     /// Moves the anchor to now. It keeps to the device's clock for as long as the host's allows.
     pub fn refresh(&mut self) -> Result<()> {
         let before = Instant::now();
-        let mark = self.stream.record_timed()?.timed_event()?.clone();
-        if mark.wait(PATIENCE)? {
+        let event = self.stream.record_timed()?.timed_event()?.clone();
+        if event.wait(ANCHOR_TIMEOUT)? {
             let after = Instant::now();
             // SAFETY: both are timed marks of the stream, and were seen complete.
-            let by_device = self.anchor.1 + unsafe { mark.since(&self.anchor.0) }?;
-            self.anchor = (mark, by_device.clamp(before, after));
+            let by_device = self.anchor.1 + unsafe { event.since(&self.anchor.0) }?;
+            self.anchor = (event, by_device.clamp(before, after));
         }
         Ok(())
     }
 
-    /// When `mark` completed, since the Unix epoch.
+    /// When `event` completed, since the Unix epoch.
     ///
     /// # Safety
     ///
     /// It is timed, complete, and of the clock's device.
-    pub unsafe fn time_of(&self, mark: &PooledEvent) -> Result<Duration> {
+    pub unsafe fn time_of(&self, event: &PooledEvent) -> Result<Duration> {
         let (anchor, at) = &self.anchor;
         // SAFETY: the caller's promise, which holds for the anchor too.
-        let (after, before) = unsafe { (mark.since(anchor)?, anchor.since(mark)?) };
+        let (after, before) = unsafe { (event.since(anchor)?, anchor.since(event)?) };
         Ok((self.origin.1 + at.duration_since(self.origin.0) + after).saturating_sub(before))
     }
 }

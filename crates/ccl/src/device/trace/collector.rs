@@ -12,21 +12,21 @@ use serde::Serialize;
 
 use super::clock::Clock;
 use super::format::{Header, Line, Slice, What};
-use super::{CAPACITY, Entry, Inbox, State};
+use super::{CAPACITY, State, TraceEntry, TraceQueue};
 use crate::device::{Device, PooledEvent, Subject, is_synchronizing};
 
 pub(super) struct Collector {
     file: BufWriter<File>,
     clock: Clock,
-    unfinished: Vec<Entry>,
+    unfinished: Vec<TraceEntry>,
 }
 
 /// How much of a trace a killed rank may lose.
-const TICK: Duration = Duration::from_millis(100);
+const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a rank's end waits for spans that are still on their streams.
-const LINGER: Duration = Duration::from_millis(500);
+const UNFINISHED_SPAN_TIMEOUT: Duration = Duration::from_millis(500);
 /// The most bytes of a name that go into the file.
-const LONGEST_NAME: usize = 1024;
+const MAX_NAME_BYTES: usize = 1024;
 
 impl Collector {
     pub fn new(file: File, device: &Device, header: &Header) -> Result<Self> {
@@ -37,21 +37,22 @@ impl Collector {
         Ok(collector)
     }
 
-    pub fn run(mut self, inbox: &Inbox) {
-        if let Err(error) = self.collect(inbox) {
+    pub fn run(mut self, queue: &TraceQueue) {
+        if let Err(error) = self.collect(queue) {
             tracing::warn!(%error, "CCL_TRACE: the trace ends here");
         }
         drop(self);
-        let mut state = lock(&inbox.state);
+        let mut state = lock(&queue.state);
         (state.entries, state.closed) = (Vec::new(), true);
-        inbox.changed.notify_all();
+        queue.changed.notify_all();
     }
 
-    fn collect(&mut self, inbox: &Inbox) -> Result<()> {
+    fn collect(&mut self, queue: &TraceQueue) -> Result<()> {
         let mut closing_since: Option<Instant> = None;
         loop {
-            let calm = |state: &mut State| !state.closing && state.entries.len() < CAPACITY / 4;
-            let waited = inbox.changed.wait_timeout_while(lock(&inbox.state), TICK, calm);
+            let is_idle = |state: &mut State| !state.closing && state.entries.len() < CAPACITY / 4;
+            let waited =
+                queue.changed.wait_timeout_while(lock(&queue.state), FLUSH_INTERVAL, is_idle);
             let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
             self.unfinished.append(&mut state.entries);
             state.taken = self.unfinished.len();
@@ -59,9 +60,11 @@ impl Collector {
             drop(state);
 
             self.write_finished()?;
-            lock(&inbox.state).taken = self.unfinished.len();
-            let mut lingered = || closing_since.get_or_insert_with(Instant::now).elapsed() > LINGER;
-            let last = closing && (self.unfinished.is_empty() || lingered());
+            lock(&queue.state).taken = self.unfinished.len();
+            let mut is_overdue = || {
+                closing_since.get_or_insert_with(Instant::now).elapsed() > UNFINISHED_SPAN_TIMEOUT
+            };
+            let last = closing && (self.unfinished.is_empty() || is_overdue());
             dropped += if last { self.unfinished.len() as u64 } else { 0 };
             if dropped > 0 {
                 self.write(&Line::Dropped(dropped))?;
@@ -70,7 +73,7 @@ impl Collector {
             if last {
                 return Ok(());
             } else if closing {
-                std::thread::sleep(TICK / 10);
+                std::thread::sleep(FLUSH_INTERVAL / 10);
             }
         }
     }
@@ -81,12 +84,12 @@ impl Collector {
         }
         self.clock.refresh()?;
         // What is behind an unfinished slice need not be asked about.
-        let mut held_up = HashSet::new();
+        let mut blocked = HashSet::new();
         for entry in std::mem::take(&mut self.unfinished) {
             let [start, end] = &entry.events;
-            let done = |mark: &PooledEvent| mark.wait(Duration::ZERO);
-            if held_up.contains(&entry.track) || !(done(end)? && done(start)?) {
-                held_up.insert(entry.track);
+            let done = |event: &PooledEvent| event.wait(Duration::ZERO);
+            if blocked.contains(&entry.track) || !(done(end)? && done(start)?) {
+                blocked.insert(entry.track);
                 self.unfinished.push(entry);
                 continue;
             }
@@ -109,11 +112,11 @@ impl Collector {
 }
 
 pub(super) fn clipped(name: &str) -> &str {
-    let end = (0..=name.len().min(LONGEST_NAME)).rfind(|&end| name.is_char_boundary(end));
+    let end = (0..=name.len().min(MAX_NAME_BYTES)).rfind(|&end| name.is_char_boundary(end));
     &name[..end.unwrap_or(0)]
 }
 
-fn describe(entry: &Entry) -> What {
+fn describe(entry: &TraceEntry) -> What {
     let (name, call, joint) = match &entry.subject {
         Subject::Call(call) => {
             let text = match call.kind.is_uneven() {

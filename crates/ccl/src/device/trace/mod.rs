@@ -18,10 +18,10 @@ use crate::sys;
 use collector::Collector;
 use format::{Group, Header, Preamble};
 
-use crate::device::{Device, PooledEvent, StreamMode, Track};
+use crate::device::{Device, PooledEvent, StreamMode, TraceTrack};
 
 /// One rank's trace. Dropping it completes the file.
-pub(crate) struct Tracer(Arc<Inbox>);
+pub(crate) struct Tracer(Arc<TraceQueue>);
 
 /// One communicator's way into its rank's trace.
 pub(crate) struct CommTracer {
@@ -40,8 +40,8 @@ pub(crate) enum Subject {
 }
 
 /// A slice whose marks may not be complete yet.
-pub(crate) struct Entry {
-    pub track: Track,
+pub(crate) struct TraceEntry {
+    pub track: TraceTrack,
     pub events: [PooledEvent; 2],
     pub subject: Subject,
     pub site: CallSite,
@@ -52,14 +52,14 @@ pub(crate) struct Entry {
 type Place = (Arc<Group>, u64);
 
 #[derive(Default)]
-struct Inbox {
+struct TraceQueue {
     state: Mutex<State>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    entries: Vec<Entry>,
+    entries: Vec<TraceEntry>,
     /// How many more the collector holds.
     taken: usize,
     dropped: u64,
@@ -70,9 +70,9 @@ struct State {
 /// The most entries that may be unwritten. Later ones are counted and dropped.
 const CAPACITY: usize = 1 << 16;
 /// How long a rank's end waits for its file.
-const CLOSING: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-static OPEN: Mutex<Vec<Weak<Inbox>>> = Mutex::new(Vec::new());
+static OPEN: Mutex<Vec<Weak<TraceQueue>>> = Mutex::new(Vec::new());
 /// The process that has their collectors, which a forked child is not. It orders nothing.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
@@ -81,7 +81,7 @@ static PROCESS: AtomicU32 = AtomicU32::new(0);
 pub(crate) extern "C" fn close_all() {
     if PROCESS.load(Ordering::Relaxed) == std::process::id() {
         let open = lock(&OPEN).clone();
-        open.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.close());
+        open.iter().filter_map(Weak::upgrade).for_each(|queue| queue.close());
     }
 }
 
@@ -98,7 +98,13 @@ impl Tracer {
         let result = enqueue();
         match (start, mode.record_timed()) {
             (Ok(Some(start)), Ok(Some(end))) => {
-                self.add(Entry { track: mode.track(), events: [start, end], subject, site, place });
+                self.add(TraceEntry {
+                    track: mode.trace_track(),
+                    events: [start, end],
+                    subject,
+                    site,
+                    place,
+                });
             }
             (Ok(None), _) => {}
             _ => lock(&self.0.state).dropped += 1,
@@ -106,7 +112,7 @@ impl Tracer {
         result
     }
 
-    pub fn add(&self, entry: Entry) {
+    pub fn add(&self, entry: TraceEntry) {
         let mut state = lock(&self.0.state);
         if state.closed || state.entries.len() + state.taken >= CAPACITY {
             state.dropped += 1;
@@ -122,11 +128,12 @@ impl Tracer {
         let name = format!("{}-rank{}.{}", header.job, header.rank, format::EXTENSION);
         let file = fs::create_dir_all(folder).and_then(|()| File::create_new(folder.join(name)));
         let file = file.map_err(|e| Error::io(format_args!("cannot write in {folder:?}"), e))?;
-        let (collector, inbox) = (Collector::new(file, device, header)?, Arc::<Inbox>::default());
-        let (thread, shared) = (std::thread::Builder::new(), inbox.clone());
+        let (collector, queue) =
+            (Collector::new(file, device, header)?, Arc::<TraceQueue>::default());
+        let (thread, shared) = (std::thread::Builder::new(), queue.clone());
         thread.name("ccl trace".to_owned()).spawn(move || collector.run(&shared))?;
-        inbox.close_at_exit();
-        let tracer = Arc::new(Self(inbox));
+        queue.close_at_exit();
+        let tracer = Arc::new(Self(queue));
         device.set_tracer(&tracer);
         Ok(tracer)
     }
@@ -138,13 +145,13 @@ impl Drop for Tracer {
     }
 }
 
-impl Inbox {
+impl TraceQueue {
     /// Has the collector complete the file, and waits for that.
     fn close(&self) {
         let mut state = lock(&self.state);
         state.closing = true;
         self.changed.notify_all();
-        drop(self.changed.wait_timeout_while(state, CLOSING, |state| !state.closed));
+        drop(self.changed.wait_timeout_while(state, CLOSE_TIMEOUT, |state| !state.closed));
     }
 
     /// Completes the file even if the process exits without dropping its communicators.
@@ -154,7 +161,7 @@ impl Inbox {
             open.clear();
             sys::at_exit(close_all);
         }
-        open.retain(|inbox| inbox.strong_count() > 0);
+        open.retain(|queue| queue.strong_count() > 0);
         open.push(Arc::downgrade(self));
     }
 }

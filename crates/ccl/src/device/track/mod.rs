@@ -56,13 +56,13 @@ impl<'a> StreamWork<'a> {
         if buffer.needs_order(self.mode) { buffer.acquire(access, self) } else { Ok(()) }
     }
 
-    /// Records the event after the work, reusing `spent` if nothing else holds that. Inline work gets
+    /// Records the event after the work, reusing `reusable` if nothing else holds that. Inline work gets
     /// an event only if it has failed, since a buffer keeps pending operations only with an event.
     #[inline(always)]
-    pub fn record(&mut self, spent: Option<PooledEvent>, has_failed: bool) {
+    pub fn record(&mut self, reusable: Option<PooledEvent>, has_failed: bool) {
         self.event = match self.mode {
             StreamMode::Inline(_) if has_failed => self.mode.record_timed(),
-            mode => mode.record(spent, &self.pending),
+            mode => mode.record(reusable, &self.pending),
         };
     }
 

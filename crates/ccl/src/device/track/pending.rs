@@ -91,7 +91,7 @@ impl Progress {
     }
 
     /// Notes that operation `seq` succeeded, and so did those before it.
-    pub fn confirm(&self, seq: u64) {
+    pub fn mark_verified(&self, seq: u64) {
         self.verified.fetch_max(seq + 1, Ordering::Relaxed);
     }
 
@@ -104,8 +104,8 @@ impl Progress {
     /// Fails the communicators that would pass on what a failed operation wrote.
     pub fn fail_dependents(&self, error: &Error) {
         let dependents = lock(&self.dependents).clone();
-        let open = dependents.iter().filter(|(_, seq)| !self.is_verified(*seq));
-        let healthy = open.filter_map(|(it, _)| it.upgrade()).filter(|it| it.check().is_ok());
+        let unverified = dependents.iter().filter(|(_, seq)| !self.is_verified(*seq));
+        let healthy = unverified.filter_map(|(it, _)| it.upgrade()).filter(|it| it.check().is_ok());
         healthy.for_each(|health| drop(health.fail(error.clone())));
     }
 
@@ -136,7 +136,7 @@ impl Progress {
 impl Clone for PendingOps {
     fn clone(&self) -> Self {
         let mut copy = Self::default();
-        self.open().for_each(|doubt| copy.0.push(doubt.clone()));
+        self.unverified().for_each(|op| copy.0.push(op.clone()));
         copy
     }
 }
@@ -161,23 +161,23 @@ impl PendingOps {
 
     /// The operations whose communicators have failed already.
     pub fn failed(&self) -> Self {
-        Self(self.open().filter(|(it, _)| it.health.check().is_err()).cloned().collect())
+        Self(self.unverified().filter(|(it, _)| it.health.check().is_err()).cloned().collect())
     }
 
     /// The operations of communicators whose failure, if any, the program has not been given.
     pub fn unseen(&self) -> Self {
         let is_unseen = |it: &Progress| it.lane.is_some() && !it.error_seen.load(Ordering::Relaxed);
-        Self(self.open().filter(|(it, _)| is_unseen(it)).cloned().collect())
+        Self(self.unverified().filter(|(it, _)| is_unseen(it)).cloned().collect())
     }
 
     /// Given that all the operations are complete: if one has failed, waits until the program knows.
     pub fn hold_host_reader(&self) {
-        self.watched().for_each(|(monitor, ..)| monitor.hold_host_reader());
+        self.monitored().for_each(|(monitor, ..)| monitor.hold_host_reader());
     }
 
     /// Ends the process if one of the operations has failed and drained, and the program does not know.
     pub fn forbid_reading_drained(&self) {
-        self.watched().for_each(|(monitor, ..)| monitor.forbid_reading_drained());
+        self.monitored().for_each(|(monitor, ..)| monitor.forbid_reading_drained());
     }
 
     /// Forgets each sequence of which no more is needed than in `other`.
@@ -198,7 +198,8 @@ impl PendingOps {
     }
 
     fn bind_each(&self, health: &Arc<Health>) -> Result<()> {
-        for (progress, seq) in self.open().filter(|(it, _)| !Arc::ptr_eq(&it.health, health)) {
+        for (progress, seq) in self.unverified().filter(|(it, _)| !Arc::ptr_eq(&it.health, health))
+        {
             let mut dependents = lock(&progress.dependents);
             dependents.retain(|(it, seq)| !progress.is_verified(*seq) && it.strong_count() > 0);
             match dependents.iter_mut().find(|(it, _)| it.as_ptr() == Arc::as_ptr(health)) {
@@ -211,7 +212,7 @@ impl PendingOps {
 
     /// The error of the first operation that is known to have failed, or may have.
     pub fn check(&self) -> Result<()> {
-        self.open().try_for_each(|(progress, _)| {
+        self.unverified().try_for_each(|(progress, _)| {
             progress.health.check().inspect_err(|_| progress.note_error_seen())
         })
     }
@@ -219,82 +220,83 @@ impl PendingOps {
     /// Given that all the operations are complete: confirms those that succeeded, and checks. It may
     /// have to wait for a word from the other ranks.
     pub fn wait_verified(&self) -> Result<()> {
-        self.confirm_if(|monitor, lane, seq| monitor.verify(lane, seq, true));
+        self.verify_with(|monitor, lane, seq| monitor.verify(lane, seq, true));
         self.check()
     }
 
     /// As [`wait_verified`](Self::wait_verified), but returns false where that would wait.
     pub fn poll(&self) -> Result<bool> {
-        let all = self.confirm_if(|monitor, lane, seq| monitor.verify(lane, seq, false));
+        let all = self.verify_with(|monitor, lane, seq| monitor.verify(lane, seq, false));
         self.check().map(|()| all)
     }
 
     /// Given that all the operations are complete: returns whether all are known to have succeeded,
     /// without asking another rank.
-    pub fn confirm(&self) -> bool {
-        self.confirm_if(|monitor, _, _| !monitor.needs_peers())
+    pub fn verify_locally(&self) -> bool {
+        self.verify_with(|monitor, _, _| !monitor.needs_peers())
     }
 
-    /// Waits until `mark`, which follows all the operations, is complete, whether or not they
+    /// Waits until `event`, which follows all the operations, is complete, whether or not they
     /// succeeded. The watchdog keeps their deadlines. Work after them gets their timeout, or
     /// `otherwise`; passing that fails their communicators. A failed call that holds its stream lets
     /// go only for a program that gets its error, so that error is returned.
-    pub fn drain(&self, mark: &PooledEvent, otherwise: Duration) -> Result<()> {
-        self.drain_or(mark, otherwise, || Ok(()))
+    pub fn drain(&self, event: &PooledEvent, otherwise: Duration) -> Result<()> {
+        self.drain_or(event, otherwise, || Ok(()))
     }
 
     /// As [`drain`](Self::drain). While none of the operations is unfinished or has failed, an error
     /// from `other_cause` ends the wait.
     pub fn drain_or(
         &self,
-        mark: &PooledEvent,
+        event: &PooledEvent,
         otherwise: Duration,
         other_cause: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        if mark.is_done() {
+        if event.is_done() {
             return Ok(());
         }
-        self.open().try_for_each(|(progress, _)| progress.creator.require("unfinished work"))?;
+        self.unverified()
+            .try_for_each(|(progress, _)| progress.creator.require("unfinished work"))?;
         self.compare_ahead();
-        let timeouts = self.open().map(|(progress, _)| progress.health.timeout());
+        let timeouts = self.unverified().map(|(progress, _)| progress.health.timeout());
         let timeout = timeouts.max().unwrap_or(otherwise);
         let (began, mut is_new) = (Instant::now(), true);
         let (mut started, mut failed_at, mut outcome) = (began, None, Ok(()));
         let error = loop {
-            let is_watched =
-                self.watched().any(|(monitor, lane, seq)| monitor.is_unfinished(lane, seq));
+            let is_monitored =
+                self.monitored().any(|(monitor, lane, seq)| monitor.is_unfinished(lane, seq));
             let so_far = (!std::mem::take(&mut is_new)).then(|| began.elapsed());
             let done = so_far.map_or_else(
-                || mark.wait(FAILURE_POLL_INTERVAL),
-                |it| mark.keep_waiting(it, FAILURE_POLL_INTERVAL),
+                || event.wait(FAILURE_POLL_INTERVAL),
+                |it| event.keep_waiting(it, FAILURE_POLL_INTERVAL),
             );
             match done {
                 Ok(true) => return outcome,
-                Ok(false) if is_watched => started = Instant::now(),
+                Ok(false) if is_monitored => started = Instant::now(),
                 Ok(false) if started.elapsed() < timeout => {}
                 Ok(false) => break unfinished_work(timeout),
                 Err(error) => break error,
             }
             let is_holding = |it: &Progress| it.monitor().is_some_and(|(it, _)| it.is_holding());
-            for (progress, _) in self.open().filter(|(progress, _)| is_holding(progress)) {
+            for (progress, _) in self.unverified().filter(|(progress, _)| is_holding(progress)) {
                 progress.note_error_seen();
                 outcome = outcome.and(progress.health.check());
             }
-            if self.open().any(|(progress, _)| progress.health.check().is_err()) {
+            if self.unverified().any(|(progress, _)| progress.health.check().is_err()) {
                 if failed_at.get_or_insert_with(Instant::now).elapsed() > DRAIN_TIMEOUT {
                     self.check()?;
                 }
-            } else if !is_watched {
+            } else if !is_monitored {
                 other_cause()?;
             }
         };
-        self.open().for_each(|(progress, _)| drop(progress.health.fail(error.clone())));
+        self.unverified().for_each(|(progress, _)| drop(progress.health.fail(error.clone())));
         self.check().and(Err(error))
     }
 
     /// Starts the comparison with the other ranks' calls that settling will wait for.
     pub fn compare_ahead(&self) {
-        self.watched().for_each(|(monitor, lane, seq)| monitor.compare_ahead(lane, seq));
+        self.monitored().for_each(|(monitor, lane, seq)| monitor.compare_ahead(lane, seq));
     }
 
     #[inline(never)]
@@ -302,23 +304,23 @@ impl PendingOps {
         self.0.retain(|(progress, seq)| !progress.is_verified(*seq));
     }
 
-    fn confirm_if(&self, verify: impl Fn(&dyn Verifier, LaneId, u64) -> bool) -> bool {
-        for (progress, seq) in self.open() {
+    fn verify_with(&self, verify: impl Fn(&dyn Verifier, LaneId, u64) -> bool) -> bool {
+        for (progress, seq) in self.unverified() {
             let is_verified =
                 progress.monitor().is_none_or(|(monitor, lane)| verify(&*monitor, lane, *seq));
             if is_verified && progress.health.check().is_ok() {
-                progress.confirm(*seq);
+                progress.mark_verified(*seq);
             }
         }
-        self.open().next().is_none()
+        self.unverified().next().is_none()
     }
 
-    fn watched(&self) -> impl Iterator<Item = (Arc<dyn Verifier>, LaneId, u64)> {
-        self.open()
+    fn monitored(&self) -> impl Iterator<Item = (Arc<dyn Verifier>, LaneId, u64)> {
+        self.unverified()
             .filter_map(|(it, seq)| it.monitor().map(|(monitor, lane)| (monitor, lane, *seq)))
     }
 
-    fn open(&self) -> impl Iterator<Item = &(Arc<Progress>, u64)> {
+    fn unverified(&self) -> impl Iterator<Item = &(Arc<Progress>, u64)> {
         self.0.iter().filter(|(progress, seq)| !progress.is_verified(*seq))
     }
 }

@@ -53,7 +53,7 @@ impl RangeLocks {
             Owner::Allocation(allocation) if allocation.has_graph_refs() => {
                 self.add(allocation, Region::of(buffer.span, access));
             }
-            Owner::Library(_) => self.blocks_captures = true,
+            Owner::Foreign(_) => self.blocks_captures = true,
             _ => {}
         }
     }

@@ -30,7 +30,7 @@ impl EngineLaunches {
                 StreamMode::Deferred(_) => {
                     self.device.raw().queue_wait(self.order.event(), mode.raw())
                 }
-                _ if mode.is_foreign_capture() => self.order.before_call(mode.raw(), self.earlier),
+                _ if mode.is_engine_capture() => self.order.before_call(mode.raw(), self.earlier),
                 _ => Ok(()),
             }
         }
@@ -44,7 +44,7 @@ impl EngineLaunches {
                 StreamMode::Deferred(_) => {
                     self.device.raw().record_event(self.order.event(), mode.raw())
                 }
-                _ if mode.is_foreign_capture() => self.order.after_call(mode.raw()),
+                _ if mode.is_engine_capture() => self.order.after_call(mode.raw()),
                 _ => Ok(()),
             }
         }

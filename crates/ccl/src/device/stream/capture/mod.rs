@@ -34,11 +34,11 @@ pub(crate) struct Capture {
     events: Arc<EventPool>,
     /// Every mark so far. HIP loses track of an event that is recorded twice in a capture.
     used: Mutex<Vec<PooledEvent>>,
-    notes: Mutex<Notes>,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct Notes {
+struct State {
     /// The streams that were drawn in. Until there is one, the order is that of the calls.
     sides: Vec<Stream>,
     /// The stream of each captured use of memory, and the event after it. A call writes its lane.
@@ -49,7 +49,7 @@ struct Notes {
     /// Whether any call or copy was captured.
     has_work: bool,
     /// Whether the capturing thread has given work to a stream outside the capture.
-    has_strayed: bool,
+    has_eager_work: bool,
 }
 
 /// What the launches of a graph need.
@@ -73,9 +73,9 @@ pub(crate) struct Executable {
 
 impl Capture {
     /// One for the part of an engine's capture that begins now on `stream`.
-    pub(crate) fn foreign(stream: &Stream) -> Arc<Self> {
+    pub(crate) fn for_engine(stream: &Stream) -> Arc<Self> {
         let capture = Self::new(stream.device(), None);
-        lock(&stream.0.state).foreign = Arc::downgrade(&capture);
+        lock(&stream.0.state).engine_capture = Arc::downgrade(&capture);
         capture
     }
 
@@ -85,26 +85,26 @@ impl Capture {
 
     /// Orders the coming work of `stream` after captured work that it conflicts with.
     pub fn acquire(&self, stream: &Stream, region: Region) -> Result<()> {
-        let notes = &mut *lock(&self.notes);
-        if notes.sides.is_empty() {
+        let state = &mut *lock(&self.state);
+        if state.sides.is_empty() {
             return Ok(());
         }
-        for ((_, event), _) in notes.uses.conflicts(region).filter(|(it, _)| it.0 != stream.id()) {
+        for ((_, event), _) in state.uses.conflicts(region).filter(|(it, _)| it.0 != stream.id()) {
             stream.follow_captured(event)?;
         }
-        notes.acquired.push((stream.id(), region));
+        state.acquired.push((stream.id(), region));
         Ok(())
     }
 
     /// Completes the uses that `stream` has acquired, now that their work is captured.
     pub fn release(&self, stream: &Stream) -> Result<()> {
-        let (id, notes) = (stream.id(), &mut *lock(&self.notes));
-        notes.has_work = true;
-        let regions = Vec::from_iter(notes.acquired.extract_if(.., |it| it.0 == id));
+        let (id, state) = (stream.id(), &mut *lock(&self.state));
+        state.has_work = true;
+        let regions = Vec::from_iter(state.acquired.extract_if(.., |it| it.0 == id));
         if !regions.is_empty() {
-            let event = self.mark(stream)?;
+            let event = self.record_event(stream)?;
             for (_, region) in regions {
-                notes.uses.add(region, (id, event.clone()), |earlier, later| {
+                state.uses.add(region, (id, event.clone()), |earlier, later| {
                     let is_same_stream = earlier.0 == later.0;
                     if is_same_stream {
                         earlier.1 = later.1.clone();
@@ -119,20 +119,20 @@ impl Capture {
     /// Notes that the calling thread has queued work that is not being captured.
     pub(crate) fn note_eager_work(&self) {
         if self.thread == Some(std::thread::current().id()) {
-            lock(&self.notes).has_strayed = true;
+            lock(&self.state).has_eager_work = true;
         }
     }
 
     /// Makes the graph own `span`, which is part of `allocation`.
-    pub fn claim(&self, allocation: &Arc<Allocation>, span: Span, access: Access) {
-        self.hold(|resources| {
-            let claim = resources.graph_refs.entry((span.ptr.addr(), span.bytes));
-            claim.or_insert_with(|| GraphRef::new(allocation, span, access)).extend(access);
+    pub fn add_graph_ref(&self, allocation: &Arc<Allocation>, span: Span, access: Access) {
+        self.with_resources(|resources| {
+            let entry = resources.graph_refs.entry((span.ptr.addr(), span.bytes));
+            entry.or_insert_with(|| GraphRef::new(allocation, span, access)).extend(access);
         });
     }
 
-    pub fn hold<T>(&self, add: impl FnOnce(&mut GraphResources) -> T) -> T {
-        add(&mut lock(&self.notes).resources)
+    pub fn with_resources<T>(&self, add: impl FnOnce(&mut GraphResources) -> T) -> T {
+        add(&mut lock(&self.state).resources)
     }
 
     /// Draws `side` into the capture, after the work on `origin`.
@@ -144,23 +144,23 @@ impl Capture {
             } else if side.our_capture().is_some() {
                 return Err(captured_elsewhere());
             } else {
-                lock(&side.0.state).foreign = Arc::downgrade(self);
+                lock(&side.0.state).engine_capture = Arc::downgrade(self);
             }
-            lock(&self.notes).sides.push(side.clone());
+            lock(&self.state).sides.push(side.clone());
         }
-        side.follow_captured(&self.mark(origin)?)
+        side.follow_captured(&self.record_event(origin)?)
     }
 
     /// Marks the captured work of `stream`.
-    pub(crate) fn mark(&self, stream: &Stream) -> Result<PooledEvent> {
+    pub(crate) fn record_event(&self, stream: &Stream) -> Result<PooledEvent> {
         // SAFETY: the stream is alive, and of the device that the pool was made for.
-        let mark = unsafe { self.events.record(StreamMode::Captured(stream).raw()) };
-        mark.inspect(|mark| lock(&self.used).push(mark.clone()))
+        let event = unsafe { self.events.record(StreamMode::Captured(stream).raw()) };
+        event.inspect(|event| lock(&self.used).push(event.clone()))
     }
 
     fn new(device: &Device, thread: Option<ThreadId>) -> Arc<Self> {
         let events = EventPool::new(device.raw().clone(), false);
-        Arc::new(Self { thread, events, used: Mutex::default(), notes: Mutex::default() })
+        Arc::new(Self { thread, events, used: Mutex::default(), state: Mutex::default() })
     }
 }
 
@@ -173,11 +173,11 @@ impl Stream {
         self.refuse_capture("another capture")?;
         let (device, thread) = (self.device(), std::thread::current().id());
         let capture = Capture::new(device, Some(thread));
-        let carrier = self.0.inline.then(|| device.new_stream()).transpose()?;
+        let capture_stream = self.0.inline.then(|| device.new_stream()).transpose()?;
         self.enter_capture(&capture)?;
-        self.carry_on(carrier);
+        self.set_capture_stream(capture_stream);
         let leave = || {
-            self.carry_on(None);
+            self.set_capture_stream(None);
             self.leave_capture();
         };
         let raw = StreamMode::Captured(self).raw();
@@ -185,10 +185,11 @@ impl Stream {
         unsafe { device.raw().begin_capture(raw) }.inspect_err(|_| leave())?;
         let outcome = catch_unwind(AssertUnwindSafe(work));
 
-        let Notes { sides, resources, has_work, has_strayed, .. } =
-            std::mem::take(&mut *lock(&capture.notes));
+        let State { sides, resources, has_work, has_eager_work, .. } =
+            std::mem::take(&mut *lock(&capture.state));
         // A side whose handle was leaked, or is still held, has not been joined.
-        let joined = sides.iter().try_for_each(|side| self.follow_captured(&capture.mark(side)?));
+        let joined =
+            sides.iter().try_for_each(|side| self.follow_captured(&capture.record_event(side)?));
         // SAFETY: this thread began the capture on this stream, and has joined the others.
         let graph = unsafe { device.raw().end_capture(raw) };
         let graph = graph.map(|raw| Executable { device: device.clone(), raw });
@@ -198,7 +199,7 @@ impl Stream {
         let made = graph.map(|graph| (graph, resources));
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(joined)?;
         // A GPU's graph may hold nothing but the program's own kernels.
-        if !has_work && (has_strayed || device.info().host_memory) {
+        if !has_work && (has_eager_work || device.info().host_memory) {
             return Err(Error::invalid(
                 "no call went to the stream that was captured; use comm.capture, or comm.on(&stream)",
             ));
@@ -208,17 +209,17 @@ impl Stream {
 
     /// What is known of the capture that it is in.
     pub(crate) fn current_capture(&self) -> Option<Arc<Capture>> {
-        self.our_capture().or_else(|| lock(&self.0.state).foreign.upgrade())
+        self.our_capture().or_else(|| lock(&self.0.state).engine_capture.upgrade())
     }
 
     pub(crate) fn is_in(&self, capture: &Arc<Capture>) -> bool {
         self.current_capture().is_some_and(|its| Arc::ptr_eq(&its, capture))
     }
 
-    /// Makes its captured work wait for `mark`, which is of this device and was captured too.
-    pub(crate) fn follow_captured(&self, mark: &PooledEvent) -> Result<()> {
+    /// Makes its captured work wait for `event`, which is of this device and was captured too.
+    pub(crate) fn follow_captured(&self, event: &PooledEvent) -> Result<()> {
         // SAFETY: the stream is alive and of the mark's device; an inline one has a carrier.
-        unsafe { mark.stream_wait(&**self.device().raw(), StreamMode::Captured(self).raw()) }
+        unsafe { event.stream_wait(&**self.device().raw(), StreamMode::Captured(self).raw()) }
     }
 
     /// The queue of a stream that was found capturing in `epoch`.
@@ -231,9 +232,9 @@ impl Stream {
         if may_add { Ok(StreamMode::Captured(self)) } else { Err(captured_elsewhere()) }
     }
 
-    fn carry_on(&self, carrier: Option<Self>) {
-        self.0.carried.store(carrier.is_some(), Ordering::Relaxed);
-        lock(&self.0.state).carrier = carrier;
+    fn set_capture_stream(&self, capture_stream: Option<Self>) {
+        self.0.has_capture_stream.store(capture_stream.is_some(), Ordering::Relaxed);
+        lock(&self.0.state).capture_stream = capture_stream;
     }
 }
 

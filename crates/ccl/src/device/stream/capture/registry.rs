@@ -51,21 +51,21 @@ impl Stream {
     }
 
     pub(crate) fn enter_capture(&self, capture: &Arc<Capture>) -> Result<()> {
-        if self.is_lent_by_library() {
+        if self.is_owned_by_library() {
             return Err(Error::invalid(
                 "a graph cannot keep alive the memory of the calls that another library makes on \
                  its stream; capture Stream::from_raw of that stream, and keep the memory yourself",
             ));
         }
         let mut streams = lock(&STREAMS);
-        let standing = streams.entry(self.id()).or_default();
-        if standing.is_open() || !standing.blocked_by.is_empty() {
+        let state = streams.entry(self.id()).or_default();
+        if state.is_open() || !state.blocked_by.is_empty() {
             return Err(Error::invalid(
                 "another thread is using the stream that is to be captured",
             ));
         }
-        standing.capture = Arc::downgrade(capture);
-        standing.identity = Some(self.0.identity.clone());
+        state.capture = Arc::downgrade(capture);
+        state.identity = Some(self.0.identity.clone());
         OPEN.fetch_add(1, SeqCst);
         Ok(())
     }
@@ -73,22 +73,21 @@ impl Stream {
     pub(crate) fn leave_capture(&self) {
         CapturedUses::end(self);
         let mut streams = lock(&STREAMS);
-        let standing = streams.entry(self.id()).or_default();
-        (standing.capture, standing.left) =
-            (Weak::new(), CaptureEpoch(EPOCH.fetch_add(1, SeqCst) + 1));
+        let state = streams.entry(self.id()).or_default();
+        (state.capture, state.left) = (Weak::new(), CaptureEpoch(EPOCH.fetch_add(1, SeqCst) + 1));
         OPEN.fetch_sub(1, SeqCst);
     }
 
     /// Whether it has been in a capture of ours since `epoch`, when work was given to it for running.
     #[inline]
     pub(crate) fn was_captured_since(&self, epoch: CaptureEpoch) -> bool {
-        (OPEN.load(SeqCst) > 0 || CaptureEpoch::now() != epoch) && self.look_back(epoch)
+        (OPEN.load(SeqCst) > 0 || CaptureEpoch::now() != epoch) && self.search_registry(epoch)
     }
 
-    /// Calls `mode` while no capture of ours can begin, since a host function must run only once.
-    pub(crate) fn without_capture(&self, mode: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Calls `enqueue` while no capture of ours can begin, since a host function must run only once.
+    pub(crate) fn without_capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
         self.block_captures(self.0.raw)?;
-        let result = mode();
+        let result = enqueue();
         unblock_captures();
         result
     }
@@ -98,17 +97,17 @@ impl Stream {
     pub(crate) fn block_captures(&self, raw: RawStream) -> Result<()> {
         let identity = self.device().streams().intern(self.device(), raw, false);
         let mut streams = lock(&STREAMS);
-        let standing = streams.entry(identity.id()).or_default();
-        if standing.is_open() {
+        let state = streams.entry(identity.id()).or_default();
+        if state.is_open() {
             return Err(captured_elsewhere());
         }
-        standing.blocked_by.push(std::thread::current().id());
-        standing.identity = Some(identity);
+        state.blocked_by.push(std::thread::current().id());
+        state.identity = Some(identity);
         Ok(())
     }
 
     #[cold]
-    fn look_back(&self, epoch: CaptureEpoch) -> bool {
+    fn search_registry(&self, epoch: CaptureEpoch) -> bool {
         let streams = lock(&STREAMS);
         let open = Vec::from_iter(streams.values().filter_map(|it| it.capture.upgrade()));
         let captured = streams.get(&self.id()).is_some_and(|it| it.is_open() || it.left > epoch);
@@ -136,11 +135,9 @@ impl CaptureState {
 /// Lets captures begin on all the streams on which this thread has blocked them.
 pub(crate) fn unblock_captures() {
     let thread = std::thread::current().id();
-    lock(&STREAMS).retain(|_, standing| {
-        standing.blocked_by.retain(|it| *it != thread);
-        standing.is_open()
-            || !standing.blocked_by.is_empty()
-            || standing.left != CaptureEpoch::default()
+    lock(&STREAMS).retain(|_, state| {
+        state.blocked_by.retain(|it| *it != thread);
+        state.is_open() || !state.blocked_by.is_empty() || state.left != CaptureEpoch::default()
     });
 }
 
@@ -154,13 +151,14 @@ mod tests {
     use crate::device::Device;
 
     #[test]
-    fn a_stream_that_a_library_lends_is_captured_only_by_its_handle() {
+    fn a_stream_that_a_library_owns_is_captured_only_by_its_handle() {
         let device = Device::open("cpu").unwrap();
         let (owner, other) = (device.new_stream().unwrap(), device.new_stream().unwrap());
         let (from, mut to) = (device.upload(&[1]).unwrap(), device.upload(&[2]).unwrap());
-        let lent = Stream::new(&device, owner.0.raw, Some(Box::new(owner.clone())));
-        let as_origin = lent.capture(|| lent.copy(&from, &mut to));
-        let as_side = other.capture(|| other.fork(&lent, || lent.copy(&from, &mut to))?.join());
+        let wrapped = Stream::new(&device, owner.0.raw, Some(Box::new(owner.clone())));
+        let as_origin = wrapped.capture(|| wrapped.copy(&from, &mut to));
+        let as_side =
+            other.capture(|| other.fork(&wrapped, || wrapped.copy(&from, &mut to))?.join());
         for result in [as_origin, as_side] {
             assert!(result.unwrap_err().to_string().contains("Stream::from_raw"));
         }

@@ -44,7 +44,7 @@ impl CapturedUses {
             return Ok(());
         }
         let mut probe = None;
-        if StreamMode::Captured(stream).is_foreign_capture() {
+        if StreamMode::Captured(stream).is_engine_capture() {
             let probe = probe.insert(stream.device().new_stream()?);
             stream.fork(probe, || Ok(()))?.join()?;
         }

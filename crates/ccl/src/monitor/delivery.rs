@@ -9,11 +9,11 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Peers, Result};
 
 use super::CommMonitor;
-use super::followers::{Followers, PAUSE};
+use super::downstream::{DOWNSTREAM_POLL_INTERVAL, DownstreamWork};
 use crate::device::{Purpose, polling};
 
 /// How long a poll waits for a judgement. The hold gives up if the device does not answer.
-const MOST_PAUSES: u32 = 400;
+const MAX_CHECK_POLLS: u32 = 400;
 
 thread_local! {
     /// Zero until it is asked for.
@@ -22,31 +22,31 @@ thread_local! {
 
 /// What the program knows, while it has not been given the error in a way that ends the hold.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Heard {
-    Nothing,
+pub(super) enum Awareness {
+    Unaware,
     /// It has the error of another communicator on the device.
-    OfSibling,
+    SiblingError,
     /// A thread that is not known to issue the calls has polled its error, or a sibling's.
-    ByPoll,
+    Polled,
 }
 
 /// The atomics here order nothing.
 #[derive(Default)]
-pub(super) struct Report {
+pub(super) struct Delivery {
     /// The thread that made the last call.
     caller: AtomicU64,
     /// The thread that was given the error, and the work that was queued on the device by then.
-    told: Mutex<Option<(u64, Followers)>>,
-    /// A [`Heard`].
-    heard: AtomicU8,
+    delivered: Mutex<Option<(u64, DownstreamWork)>>,
+    /// A [`Awareness`].
+    awareness: AtomicU8,
     /// Whether the program has aborted the communicator, be it after a failure.
     is_aborted: AtomicBool,
     /// Whether the program has dropped the communicator.
     is_dropped: AtomicBool,
     /// Whether it was failed for a call that stalled on another stream than the cause's.
     is_failed_on_suspicion: AtomicBool,
-    /// How many of its lanes are among [`Followers`] whose judgement the program may be asking for.
-    pub judgements: AtomicU32,
+    /// How many of its lanes are among [`DownstreamWork`] whose judgement the program may be asking for.
+    pub downstream_checks: AtomicU32,
 }
 
 /// Which of a rank's communicators someone will report the failures of.
@@ -66,7 +66,7 @@ pub(super) struct Reporters {
     error: Option<Error>,
 }
 
-impl Report {
+impl Delivery {
     #[inline]
     pub fn note_caller(&self) {
         self.caller.store(this_thread(), Relaxed);
@@ -76,21 +76,22 @@ impl Report {
         self.is_failed_on_suspicion.store(true, Relaxed);
     }
 
-    pub fn is_given(&self) -> bool {
-        lock(&self.told).is_some()
+    pub fn is_delivered(&self) -> bool {
+        lock(&self.delivered).is_some()
     }
 
-    fn heard(&self) -> Heard {
-        [Heard::Nothing, Heard::OfSibling, Heard::ByPoll][self.heard.load(Relaxed) as usize]
+    fn awareness(&self) -> Awareness {
+        [Awareness::Unaware, Awareness::SiblingError, Awareness::Polled]
+            [self.awareness.load(Relaxed) as usize]
     }
 
     /// Gives the thread that has the error, and the work that was queued when it got it.
-    pub fn take_followers(&self) -> Option<(u64, Followers)> {
-        lock(&self.told).as_mut().map(|(thread, it)| (*thread, std::mem::take(it)))
+    pub fn take_downstream_work(&self) -> Option<(u64, DownstreamWork)> {
+        lock(&self.delivered).as_mut().map(|(thread, it)| (*thread, std::mem::take(it)))
     }
 
-    fn hear(&self, heard: Heard) {
-        self.heard.fetch_max(heard as u8, Relaxed);
+    fn raise_awareness(&self, awareness: Awareness) {
+        self.awareness.fetch_max(awareness as u8, Relaxed);
     }
 
     fn is_called_by_this_thread(&self) -> bool {
@@ -107,17 +108,17 @@ impl CommMonitor {
         }
         self.error_seen.store(true, Relaxed);
         // Nothing tells which thread launches the program's own graphs.
-        let is_issuer = self.report.is_called_by_this_thread() && !self.has_replays();
+        let is_issuer = self.delivery.is_called_by_this_thread() && !self.has_engine_launches();
         if Purpose::current() == Purpose::Poll && !is_issuer {
-            self.report.hear(Heard::ByPoll);
+            self.delivery.raise_awareness(Awareness::Polled);
         } else {
-            self.tell_this_thread();
+            self.deliver_to_this_thread();
         }
     }
 
     /// See [`Verifier::report_held_calls`].
     pub(super) fn poll_held_calls(&self) -> Result<()> {
-        let may_be_ours = || self.report.is_called_by_this_thread() || self.has_replays();
+        let may_be_ours = || self.delivery.is_called_by_this_thread() || self.has_engine_launches();
         if self.is_holding() && may_be_ours() && self.has_unfinished_calls() {
             polling(|| self.note_error_seen());
             return self.health.check();
@@ -127,29 +128,30 @@ impl CommMonitor {
 
     /// Notes that the program has dropped the communicator. It knows of a failure that it caused.
     pub fn note_dropped(&self) {
-        self.report.is_dropped.store(true, Relaxed);
+        self.delivery.is_dropped.store(true, Relaxed);
         let is_own = |error: Error| matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Panic);
-        let knows = self.report.is_aborted.load(Relaxed) || self.heard() != Heard::Nothing;
+        let knows =
+            self.delivery.is_aborted.load(Relaxed) || self.awareness() != Awareness::Unaware;
         if self.health.check().is_err_and(|error| knows || is_own(error)) {
-            self.tell(this_thread(), || Followers::of(self));
+            self.mark_delivered(this_thread(), || DownstreamWork::of(self));
         }
     }
 
     /// Ends the hold for a program that aborts the communicator once it has heard of the failure, or
     /// on the thread that made the calls, even if they had failed already.
     pub(super) fn release_for_abort(&self) {
-        if self.heard() != Heard::Nothing {
-            self.tell_this_thread();
-        } else if self.report.is_called_by_this_thread() {
-            self.tell(this_thread(), || Followers::of(self));
+        if self.awareness() != Awareness::Unaware {
+            self.deliver_to_this_thread();
+        } else if self.delivery.is_called_by_this_thread() {
+            self.mark_delivered(this_thread(), || DownstreamWork::of(self));
         }
-        self.report.is_aborted.store(true, Relaxed);
+        self.delivery.is_aborted.store(true, Relaxed);
     }
 
     /// Notes the failure, on the thread that found it. One that aborts its own calls knows of it.
     pub(super) fn note_own_abort(&self, error: &Error) {
-        if error.kind() == ErrorKind::Aborted && self.report.is_called_by_this_thread() {
-            self.tell(this_thread(), || Followers::of(self));
+        if error.kind() == ErrorKind::Aborted && self.delivery.is_called_by_this_thread() {
+            self.mark_delivered(this_thread(), || DownstreamWork::of(self));
         }
     }
 
@@ -169,91 +171,96 @@ impl CommMonitor {
     }
 
     /// Gives what the program knows. A watchdog that has polled one error need not poll the others.
-    pub(super) fn heard(&self) -> Heard {
-        let is_polled =
-            |other: &Arc<Self>| other.report.heard() == Heard::ByPoll && other.is_holding();
-        if self.on_same_device().iter().any(is_polled) {
-            Heard::ByPoll
+    pub(super) fn awareness(&self) -> Awareness {
+        let is_polled = |other: &Arc<Self>| {
+            other.delivery.awareness() == Awareness::Polled && other.is_holding()
+        };
+        if self.siblings().iter().any(is_polled) {
+            Awareness::Polled
         } else {
-            self.report.heard()
+            self.delivery.awareness()
         }
     }
 
     /// Waits while it is being decided whether another communicator's failure takes this one with it.
     #[inline]
-    pub fn await_judgement(&self) {
-        let mut pauses = 0;
-        while self.report.judgements.load(Relaxed) > 0
-            && pauses < MOST_PAUSES
+    pub fn wait_for_downstream_checks(&self) {
+        let mut polls = 0;
+        while self.delivery.downstream_checks.load(Relaxed) > 0
+            && polls < MAX_CHECK_POLLS
             && self.health.check().is_ok()
         {
-            std::thread::sleep(PAUSE);
-            pauses += 1;
+            std::thread::sleep(DOWNSTREAM_POLL_INTERVAL);
+            polls += 1;
         }
     }
 
     /// Whether the program may yet launch a graph of its own that has one of the calls.
-    pub(super) fn may_be_replayed(&self) -> bool {
-        self.has_replays() && !self.report.is_dropped.load(Relaxed)
+    pub(super) fn may_be_launched_again(&self) -> bool {
+        self.has_engine_launches() && !self.delivery.is_dropped.load(Relaxed)
     }
 
     /// Lets the error that `thread` was given stand for the program's other failed communicators on the
     /// device, which it could otherwise not recover from one by one. The exceptions are those that it
     /// might go on using: graphs return no error, and a failure on suspicion has no visible cause.
-    pub(super) fn tell_siblings(&self, thread: u64, followers: impl Fn(&Self) -> Followers) {
-        let threads = [thread, self.report.caller.load(Relaxed)];
-        for other in self.on_same_device().iter().filter(|it| it.health.check().is_err()) {
-            let Report { caller, is_dropped, is_failed_on_suspicion, .. } = &other.report;
+    pub(super) fn deliver_for_siblings(
+        &self,
+        thread: u64,
+        downstream: impl Fn(&Self) -> DownstreamWork,
+    ) {
+        let threads = [thread, self.delivery.caller.load(Relaxed)];
+        for other in self.siblings().iter().filter(|it| it.health.check().is_err()) {
+            let Delivery { caller, is_dropped, is_failed_on_suspicion, .. } = &other.delivery;
             if !Arc::ptr_eq(&self.rank_monitor, &other.rank_monitor)
                 && !threads.contains(&caller.load(Relaxed))
             {
                 continue;
             }
-            other.report.hear(if self.report.heard() == Heard::ByPoll {
-                Heard::ByPoll
+            other.delivery.raise_awareness(if self.delivery.awareness() == Awareness::Polled {
+                Awareness::Polled
             } else {
-                Heard::OfSibling
+                Awareness::SiblingError
             });
-            let may_be_used = other.has_replays() || is_failed_on_suspicion.load(Relaxed);
+            let may_be_used = other.has_engine_launches() || is_failed_on_suspicion.load(Relaxed);
             if !may_be_used || is_dropped.load(Relaxed) {
-                other.tell(thread, || followers(other));
+                other.mark_delivered(thread, || downstream(other));
             }
         }
     }
 
     /// Ends the hold if a thread is in a call or a wait that is going to return the error.
-    pub(super) fn hand_over_error(&self) -> bool {
+    pub(super) fn try_deliver_error(&self) -> bool {
         let is_reported = || {
             let reporters = &mut *lock(&self.rank_monitor.reporters);
             let [for_dropped, for_all] = reporters.counts;
             let is_reported =
-                for_all > 0 || for_dropped > 0 && self.report.is_dropped.load(Relaxed);
+                for_all > 0 || for_dropped > 0 && self.delivery.is_dropped.load(Relaxed);
             if is_reported && reporters.error.is_none() {
                 reporters.error = self.health.check().err();
             }
             is_reported
         };
-        let will_be_told = self.logs().iter().any(|log| log.is_issuing()) || is_reported();
-        if will_be_told {
-            self.tell(self.report.caller.load(Relaxed), || Followers::of(self));
+        let will_be_delivered = self.logs().iter().any(|log| log.is_issuing()) || is_reported();
+        if will_be_delivered {
+            self.mark_delivered(self.delivery.caller.load(Relaxed), || DownstreamWork::of(self));
         }
-        will_be_told
+        will_be_delivered
     }
 
     /// Notes that `thread` knows of the failure, and returns whether it is the first.
-    fn tell(&self, thread: u64, followers: impl FnOnce() -> Followers) -> bool {
-        if self.report.is_given() {
+    fn mark_delivered(&self, thread: u64, downstream: impl FnOnce() -> DownstreamWork) -> bool {
+        if self.delivery.is_delivered() {
             return false;
         }
         // Not under the lock, since it asks the device.
-        let followers = followers().awaited();
-        lock(&self.report.told).get_or_insert((thread, followers));
+        let downstream = downstream().blocking_polls();
+        lock(&self.delivery.delivered).get_or_insert((thread, downstream));
         true
     }
 
-    fn tell_this_thread(&self) {
-        if self.tell(this_thread(), || Followers::of(self)) {
-            self.tell_siblings(this_thread(), Followers::of);
+    fn deliver_to_this_thread(&self) {
+        if self.mark_delivered(this_thread(), || DownstreamWork::of(self)) {
+            self.deliver_for_siblings(this_thread(), DownstreamWork::of);
         }
     }
 }

@@ -12,17 +12,17 @@ use ccl_core::{Error, LaneId, OpKind};
 
 use super::CommMonitor;
 use crate::device::PooledEvent;
-use crate::lane::{Entry, OpLog};
+use crate::lane::{LogEntry, OpLog};
 
 /// A lane may stand still for this many looks.
-const LOOKS: u32 = 60;
-pub(super) const PAUSE: Duration = Duration::from_millis(5);
+const MAX_IDLE_POLLS: u32 = 60;
+pub(super) const DOWNSTREAM_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The work that a device's healthy communicators had queued at some moment.
 #[derive(Default)]
-pub(super) struct Followers(Vec<Follower>);
+pub(super) struct DownstreamWork(Vec<DownstreamLane>);
 
-struct Follower {
+struct DownstreamLane {
     monitor: Weak<CommMonitor>,
     log: Arc<OpLog>,
     /// How many calls the lane had, and how many of them were over at the last look.
@@ -30,27 +30,27 @@ struct Follower {
     finished: u64,
     /// Stands for the launches of the program's own graphs.
     launches: Option<PooledEvent>,
-    idle_looks: u32,
+    idle_polls: u32,
     /// Whether it is known to wait for a failed call, and not just suspected to.
     is_on_a_held_stream: bool,
     /// Whether polls of its communicator wait until it is dropped.
-    is_awaited: bool,
+    blocks_polls: bool,
 }
 
-impl Followers {
+impl DownstreamWork {
     /// Notes the work that is now queued beside that of `failed`.
     pub fn of(failed: &CommMonitor) -> Self {
-        let is_held = failed.holds_streams() && failed.verifies_calls();
-        let mut others = if is_held { failed.on_same_device() } else { Vec::new() };
+        let is_held = failed.holds_streams() && failed.needs_verification();
+        let mut others = if is_held { failed.siblings() } else { Vec::new() };
         others.retain(|other| other.health.check().is_ok());
-        let of_lane = |monitor: &Arc<CommMonitor>, log: Arc<OpLog>| Follower {
+        let of_lane = |monitor: &Arc<CommMonitor>, log: Arc<OpLog>| DownstreamLane {
             monitor: Arc::downgrade(monitor),
             issued: log.issued(),
             finished: 0,
-            launches: log.replays.get().and_then(|it| it.pending()),
-            idle_looks: 0,
+            launches: log.engine_launches.get().and_then(|it| it.pending()),
+            idle_polls: 0,
             is_on_a_held_stream: false,
-            is_awaited: false,
+            blocks_polls: false,
             log,
         };
         let lanes =
@@ -59,11 +59,11 @@ impl Followers {
     }
 
     /// Makes polls of their communicators wait for the outcome of [`fail_stalled`](Self::fail_stalled).
-    pub fn awaited(mut self) -> Self {
-        for follower in &mut self.0 {
-            if let Some(monitor) = follower.monitor.upgrade() {
-                monitor.report.judgements.fetch_add(1, Relaxed);
-                follower.is_awaited = true;
+    pub fn blocking_polls(mut self) -> Self {
+        for lane in &mut self.0 {
+            if let Some(monitor) = lane.monitor.upgrade() {
+                monitor.delivery.downstream_checks.fetch_add(1, Relaxed);
+                lane.blocks_polls = true;
             }
         }
         self
@@ -73,32 +73,32 @@ impl Followers {
     pub fn fail_stalled(mut self, failed: &CommMonitor, stop: impl Fn() -> bool) {
         let Err(cause) = failed.health.check() else { return };
         while !stop() {
-            self.0.retain_mut(|follower| {
-                let monitor = follower.monitor.upgrade().filter(|it| it.health.check().is_ok());
-                let Some(monitor) = monitor.filter(|_| follower.may_follow(failed)) else {
+            self.0.retain_mut(|lane| {
+                let monitor = lane.monitor.upgrade().filter(|it| it.health.check().is_ok());
+                let Some(monitor) = monitor.filter(|_| lane.may_be_blocked_by(failed)) else {
                     return false;
                 };
-                if follower.idle_looks >= LOOKS {
-                    if !follower.is_on_a_held_stream {
-                        monitor.report.note_failure_on_suspicion();
+                if lane.idle_polls >= MAX_IDLE_POLLS {
+                    if !lane.is_on_a_held_stream {
+                        monitor.delivery.note_failure_on_suspicion();
                     }
-                    monitor.health.fail(passed_on(&cause, failed, &monitor));
+                    monitor.health.fail(downstream_error(&cause, failed, &monitor));
                 }
                 true
             });
             if self.0.is_empty() {
                 return;
             }
-            std::thread::sleep(PAUSE);
+            std::thread::sleep(DOWNSTREAM_POLL_INTERVAL);
         }
     }
 }
 
-impl Follower {
+impl DownstreamLane {
     /// Looks at the lane, and returns whether some of its work may be waiting for that of `failed`.
-    fn may_follow(&mut self, failed: &CommMonitor) -> bool {
-        let Ok((finished, mark)) = self.log.poll() else { return false };
-        self.idle_looks = if finished > self.finished { 0 } else { self.idle_looks + 1 };
+    fn may_be_blocked_by(&mut self, failed: &CommMonitor) -> bool {
+        let Ok((finished, event)) = self.log.poll() else { return false };
+        self.idle_polls = if finished > self.finished { 0 } else { self.idle_polls + 1 };
         self.finished = finished;
         let sends = !matches!(self.log.lane, LaneId::Recv(_));
         if sends && self.launches.as_ref().is_some_and(|it| !it.is_done()) {
@@ -110,13 +110,13 @@ impl Follower {
         let follows = |log: &Arc<OpLog>| {
             let Ok((first, held)) = log.poll() else { return true };
             self.is_on_a_held_stream |=
-                mark.as_ref().zip(held).is_some_and(|(it, held)| it.is_after(&held));
+                event.as_ref().zip(held).is_some_and(|(it, held)| it.is_after(&held));
             // A graph's launch may have come at any time.
-            let since = match log.replays.get().filter(|it| !it.is_idle()) {
+            let since = match log.engine_launches.get().filter(|it| !it.is_idle()) {
                 Some(_) => 0,
                 None => log.entry(first).map_or(u64::MAX, |it| it.millis),
             };
-            let may_read = |entry: Option<Entry>| {
+            let may_read = |entry: Option<LogEntry>| {
                 entry.is_none_or(|it| {
                     it.millis >= since && (it.is_launch() || it.signature.kind != OpKind::Barrier)
                 })
@@ -127,18 +127,18 @@ impl Follower {
     }
 }
 
-impl Drop for Follower {
+impl Drop for DownstreamLane {
     fn drop(&mut self) {
-        if let Some(monitor) = self.monitor.upgrade().filter(|_| self.is_awaited) {
-            monitor.report.judgements.fetch_sub(1, Relaxed);
+        if let Some(monitor) = self.monitor.upgrade().filter(|_| self.blocks_polls) {
+            monitor.delivery.downstream_checks.fetch_sub(1, Relaxed);
         }
     }
 }
 
-/// Gives the error for `follower`. Ranks of another job mean nothing to it.
-fn passed_on(cause: &Error, failed: &CommMonitor, follower: &CommMonitor) -> Error {
+/// Gives the error for `lane`. Ranks of another job mean nothing to it.
+fn downstream_error(cause: &Error, failed: &CommMonitor, lane: &CommMonitor) -> Error {
     let context = format!("a call was queued behind one that failed on {:?}", failed.name);
-    if Arc::ptr_eq(&failed.rank_monitor, &follower.rank_monitor) {
+    if Arc::ptr_eq(&failed.rank_monitor, &lane.rank_monitor) {
         return cause.clone().context(context);
     }
     Error::new(cause.kind(), format!("{context}: {cause}"))
