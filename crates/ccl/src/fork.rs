@@ -1,7 +1,7 @@
 //! Keeps a forked child away from what its parent made.
 //!
-//! The child shares the parent's sockets and shared memory, but has none of its threads. Whatever it
-//! did with them, the peers would take for the parent's doing.
+//! The child shares the parent's sockets and shared memory, but has none of its threads. The peers
+//! would take the child's use of them for the parent's.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -13,7 +13,8 @@ use ccl_core::{Error, Result, Store};
 
 use crate::sys;
 
-/// How many forks lie between the first process and this one. It changes while there is one thread.
+/// How many forks lie between the first process and this one. It orders nothing, since it changes
+/// only while the process has one thread.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// The process that made something: this one, or one that it was forked from.
@@ -42,13 +43,13 @@ impl Creator {
         Self(GENERATION.load(Ordering::Relaxed))
     }
 
-    /// Whether this process was forked from it.
+    /// Returns whether the current process was forked from the creator.
     #[inline]
     pub fn is_ancestor(self) -> bool {
         self.0 != GENERATION.load(Ordering::Relaxed)
     }
 
-    /// Fails unless it is this process that made the `what`.
+    /// Fails unless the current process is the creator. `what` names the thing that was made.
     #[inline]
     pub fn require(self, what: &str) -> Result<()> {
         if self.is_ancestor() { Err(inherited(what)) } else { Ok(()) }
@@ -60,7 +61,7 @@ impl<T> ProcessArc<T> {
         Self { value: ManuallyDrop::new(Arc::new(value)), creator: Creator::this_process() }
     }
 
-    /// Gives the value, if this is its last handle and this process made it.
+    /// Returns the value, if this is its last handle and this process made it.
     pub fn into_inner(self) -> Option<T> {
         let value = (!self.creator.is_ancestor()).then(|| Arc::clone(&self.value));
         drop(self);

@@ -21,10 +21,15 @@ pub struct Batch<'list, 'a> {
 const MAX_OPERATIONS: usize = 1 << 16;
 
 impl Communicator {
-    /// Issues the operations that `build` asks for as one, so that they make progress together and
-    /// a ring of sends and receives cannot deadlock. On a GPU its collectives are queued before its
-    /// messages, so all ranks should batch the same ones. None may use what another writes. If
-    /// `build` returns an error, nothing is issued.
+    /// Issues the operations that `build` adds as one group, so that they make progress together
+    /// and a ring of sends and receives cannot deadlock. No operation may use memory that another
+    /// writes. If `build` returns an error, nothing is issued.
+    ///
+    /// On a GPU the batch's collectives are queued before its point-to-point calls, so all ranks
+    /// should batch the same ones. A communicator's collectives all run on the stream of the first,
+    /// which waits for their other streams and is waited for by them. So do its sends to one peer,
+    /// and its receives from one. Waiting for a call's stream or buffer therefore waits for
+    /// everything that the batch has on that stream.
     ///
     /// ```
     /// # ccl::launch().workers(3).threads(|comm| {
@@ -41,12 +46,13 @@ impl Communicator {
         self.issue_batch(build, check_independent)
     }
 
-    /// As [`batch`](Self::batch), where operations may use what others write, as in a group of
-    /// NCCL's. The values there are then unspecified.
+    /// Does a [`batch`](Self::batch) whose operations may use memory that others write, as in a
+    /// group of NCCL's. The values in that memory are then unspecified.
     ///
     /// # Safety
     ///
-    /// Such memory is foreign, and any bits are valid in it.
+    /// The caller owns such memory, as for [`RawBuffer::new`](crate::RawBuffer::new), and any bits
+    /// are valid in it.
     pub unsafe fn batch_with_overlaps<'a>(
         &'a self,
         build: impl FnOnce(&Batch<'_, 'a>) -> Result<()>,
@@ -68,7 +74,8 @@ impl Communicator {
 }
 
 impl<'list, 'a> Batch<'list, 'a> {
-    /// The same batch, for operations on another communicator of this backend, or another stream.
+    /// Returns the same batch, for operations on another communicator of this backend, or another
+    /// stream.
     #[must_use]
     pub fn on(&self, comm: &'a Communicator) -> Self {
         Self { comm, ops: self.ops }
@@ -97,7 +104,7 @@ impl fmt::Debug for Batch<'_, '_> {
     }
 }
 
-/// Refuses operations of which one writes what another uses. Only foreign pointers can do that.
+/// Refuses operations of which one writes what another uses. Only raw pointers can do that.
 fn check_independent(ops: &[CheckedOp]) -> Result<()> {
     let mut regions = smallvec::SmallVec::<[_; 32]>::new();
     for (index, op) in ops.iter().enumerate() {

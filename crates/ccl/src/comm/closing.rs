@@ -1,7 +1,7 @@
 //! Communicators that were dropped with calls still queued.
 //!
-//! Dropping one does not wait, since its calls may depend on a peer that waits for what this rank
-//! does next, such as report its error. The rank's last communicator waits for them all.
+//! Dropping a communicator does not wait, since its calls may depend on a peer that waits for what
+//! this rank does next, such as report its error. The rank's last communicator waits for them all.
 
 use std::sync::Mutex;
 use std::thread::JoinHandle;
@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use ccl_core::sync::lock;
 use ccl_core::{Error, Result};
 
-/// One rank's.
+/// The communicators that this rank is still closing.
 #[derive(Default)]
 pub(super) struct ClosingComms {
     threads: Mutex<Vec<JoinHandle<Result<()>>>>,
@@ -31,7 +31,7 @@ impl ClosingComms {
         }
     }
 
-    /// Waits for all of them, and returns a failure that the program has not seen.
+    /// Waits until all are closed, and returns a failure that the program has not seen.
     pub fn finish(&self) -> Result<()> {
         let threads = std::mem::take(&mut *lock(&self.threads));
         threads.into_iter().for_each(|thread| self.join(thread));

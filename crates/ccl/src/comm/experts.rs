@@ -12,18 +12,20 @@ use super::validate::CheckedOp;
 use super::{Communicator, Operation};
 use crate::device::{AsBuffer, AsBufferMut, Buffer, Operand, RawBuffer, RawBufferMut};
 
-/// What a communicator's [`Moe`](crate::moe::Moe)s share.
+/// The state that a communicator's [`Moe`](crate::moe::Moe)s share.
 #[derive(Default)]
 pub(crate) struct Experts {
+    /// How many `Moe`s have been built.
     built: usize,
-    /// The largest so far.
+    /// The largest inbox so far.
     inbox: Option<Arc<Inbox>>,
 }
 
 /// GPU memory that peers write tokens to.
 pub(crate) struct Inbox {
     pub addresses: Inboxes,
-    /// A word for each rank, which barriers gather. Tracking takes it for the inboxes themselves.
+    /// A word for each rank, which barriers gather. Tracking uses it in place of the inboxes
+    /// themselves.
     pub fence: Buffer<u32>,
 }
 
@@ -36,8 +38,8 @@ pub(crate) struct MoeCallId {
 }
 
 impl Communicator {
-    /// Numbers a new `Moe`, and gives it inboxes with halves of `bytes` if there can be any. All
-    /// ranks call it at once with one size.
+    /// Numbers a new `Moe`, and returns an inbox with halves of `bytes` if the backend has inboxes.
+    /// All ranks call it at once with one size.
     pub(crate) fn add_experts(&self, bytes: usize) -> Result<(usize, Option<Arc<Inbox>>)> {
         let (shared, mut experts) = (&*self.shared, lock(&self.shared.experts));
         let nth = experts.built;
@@ -56,13 +58,14 @@ impl Communicator {
         Ok((nth, Some(experts.inbox.insert(Arc::new(inbox)).clone())))
     }
 
-    /// Keeps the steps of other `Moe`s, which share the inboxes, out from between those of a call.
+    /// Keeps the steps of other `Moe`s, which share the inboxes, from coming between the steps of a
+    /// call.
     pub(crate) fn lock_experts(&self) -> MutexGuard<'_, Experts> {
         lock(&self.shared.experts)
     }
 
-    /// As [`Stream::take_step`](crate::Stream::take_step), in order with the collectives, and so
-    /// that whoever waits for the communicator waits for this too.
+    /// Calls [`Stream::take_step`](crate::Stream::take_step), with the same contract, in order with
+    /// the collectives. Whoever waits for the communicator then waits for the step too.
     pub(crate) unsafe fn take_step(
         &self,
         step: Step,
@@ -83,8 +86,8 @@ impl Communicator {
         step.shape.alarm = self.shared.backend.alarm();
     }
 
-    /// An in-place all-gather of a buffer of ours. If `slabs` have been written to inboxes, it is
-    /// their barrier.
+    /// Issues an in-place all-gather of a [`Buffer`]. If `slabs` have been written to inboxes, the
+    /// call is their barrier.
     pub(crate) fn gather_for(
         &self,
         MoeCallId { tag, site }: MoeCallId,
@@ -95,8 +98,8 @@ impl Communicator {
         issue_all(&[CheckedOp { tag, site, slabs, ..CheckedOp::new(self, gather)? }])
     }
 
-    /// An all-to-all of [slabs](ccl_core::Op::slabs) in buffers of ours. `bytes` is how much of
-    /// each goes out and comes in, if the host knows.
+    /// Issues an all-to-all of [slabs](ccl_core::Op::slabs) in [`Buffer`]s. `bytes` is how much of
+    /// each slab goes out and comes in, if the host knows.
     pub(crate) fn exchange_slabs(
         &self,
         MoeCallId { tag, site }: MoeCallId,
@@ -117,7 +120,7 @@ impl Communicator {
         issue_all(&[op])
     }
 
-    /// An all-to-all of host memory, which blocks even in an overlap.
+    /// Does an all-to-all of host memory, which blocks even in an overlap.
     pub(crate) fn exchange_words(&self, call_id: MoeCallId, words: &[u32]) -> Result<Vec<u32>> {
         let (comm, mut theirs) =
             (Self { overlapping: false, ..self.clone() }, vec![0; words.len()]);
@@ -132,7 +135,7 @@ impl Communicator {
         fail_all([self].into_iter(), error)
     }
 
-    /// The same, unless `error` is a refusal.
+    /// Fails the communicator, unless `error` is a refusal.
     pub(crate) fn refuse_or_fail(&self, error: Error) -> Error {
         fail([self].into_iter(), error)
     }

@@ -11,32 +11,33 @@ use sha2::{Digest, Sha256};
 use super::{Communicator, MAX_WORLD_SIZE, Member};
 use crate::monitor::derive_id;
 
-/// How often a rank that is held looks whether its communicator has failed.
+/// How often a delayed rank checks whether its communicator has failed.
 const FAULT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// What happens to a rank as it makes a call, before the other ranks see anything of that call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Fault {
-    /// It is this late.
+    /// The rank is this late.
     Delay(Duration),
-    /// It is late by up to this, as the seed chooses.
+    /// The rank is late by up to this long, as the seed chooses.
     Jitter(Duration),
     /// The call returns [`ErrorKind::Other`], and the other ranks get [`ErrorKind::PeerFailed`].
     /// The rank can join them in a [`shrink`](Communicator::shrink).
     Error,
-    /// The other ranks get [`ErrorKind::PeerLost`], and shrink without it. Its thread or process
-    /// lives on, and gets that error from all of its communicators.
+    /// The other ranks get [`ErrorKind::PeerLost`], and shrink without this rank. Its thread or
+    /// process lives on, and gets that error from all of its communicators.
     Death,
-    /// It stands still until the other ranks' [`ErrorKind::Timeout`], which it then returns too. If
-    /// none waits for it, it gives up after twice the timeout.
+    /// The rank stands still until the other ranks' [`ErrorKind::Timeout`], which it then returns
+    /// too. If no rank waits for it, it gives up after twice the timeout.
     Hang,
 }
 
-/// Which [`Fault`]s strike which calls; see [`Communicator::with_faults`].
+/// Says which calls get which [`Fault`]s; see [`Communicator::with_faults`].
 ///
-/// Each rank counts its calls from 0, and each operation of a batch is one, as is the launch of a graph. A fault depends only on
-/// the seed, the rank and that number, so a program that makes the same calls gets the same faults.
+/// Each rank counts its calls from 0. Each operation of a batch is one call, and so is the launch
+/// of a graph. A fault depends only on the seed, the rank and that number, so a program that makes
+/// the same calls gets the same faults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[must_use]
 pub struct Faults {
@@ -47,25 +48,25 @@ pub struct Faults {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Rule {
     ranks: Vec<usize>,
-    /// `None` is every call.
+    /// The number of the call, or `None` for every call.
     call: Option<u64>,
     probability: f64,
     fault: Fault,
 }
 
 impl Faults {
-    /// No faults yet.
+    /// Makes an empty set of faults, whose random choices follow from `seed`.
     pub fn seeded(seed: u64) -> Self {
         Self { seed, rules: Vec::new() }
     }
 
-    /// Strikes the call of `rank` that has this number.
+    /// Injects `fault` into the call of `rank` that has this number.
     pub fn at(mut self, rank: usize, call: u64, fault: Fault) -> Self {
         self.rules.push(Rule { ranks: vec![rank], call: Some(call), probability: 1.0, fault });
         self
     }
 
-    /// Strikes each call of each of `ranks` with this probability, from 0 to 1.
+    /// Injects `fault` into each call of each of `ranks` with this probability, from 0 to 1.
     pub fn sometimes(
         mut self,
         ranks: impl IntoIterator<Item = usize>,
@@ -91,7 +92,7 @@ impl Faults {
         Ok(())
     }
 
-    /// The faults of one call, each with a number from 0 to 1 for its length.
+    /// Returns the faults of one call, each with a number from 0 to 1 that scales its duration.
     fn of(&self, rank: usize, call: u64) -> impl Iterator<Item = (Fault, f64)> {
         self.rules.iter().zip(0..).filter_map(move |(rule, index)| {
             let words = [self.seed, rank as u64, call, index].map(u64::to_le_bytes);
@@ -109,9 +110,9 @@ impl Communicator {
     /// Makes a communicator of the same ranks whose calls suffer `faults`, for a program's tests.
     /// Every rank calls it. Only the CPU backend allows it.
     ///
-    /// What is split or shrunk from the new communicator suffers them too, with the same numbering
-    /// of ranks and the same count of calls. This one is spared, except by a death, and so is a batch
-    /// that begins with an operation on it.
+    /// Communicators that are split or shrunk from the new one suffer the faults too, with the same
+    /// numbering of ranks and the same count of calls. The original communicator is spared, except
+    /// by a death, and so is a batch that begins with an operation on it.
     ///
     /// ```
     /// use ccl::{ErrorKind, Fault, Faults, ReduceOp::Sum};
@@ -151,11 +152,11 @@ impl Communicator {
     }
 }
 
-/// One rank's faults, and how far it has come.
+/// One rank's faults, and its count of calls.
 pub(super) struct Schedule {
     faults: Faults,
     rank: usize,
-    /// It orders nothing.
+    /// How many calls the rank has made. It orders nothing.
     calls: AtomicU64,
 }
 

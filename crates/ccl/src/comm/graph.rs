@@ -17,17 +17,17 @@ use crate::device::{
 use crate::fork::Creator;
 use crate::lane::{Lane, LogEntry};
 
-/// Work that [`Stream::capture`] recorded, to be run as often as needed.
+/// Work that [`Stream::capture`] captured, which can be launched any number of times.
 ///
-/// It keeps its buffers and communicators alive, and may be dropped while a launch is queued.
+/// A graph keeps its buffers and communicators alive, and may be dropped while a launch is queued.
 #[must_use = "nothing runs until it is launched"]
 pub struct Graph {
     stream: Stream,
-    /// `None` only while it is dropped. The lock keeps launches in order.
+    /// The lock keeps launches in order. The state is `None` only while the graph is being dropped.
     state: Mutex<Option<State>>,
     graph_refs: Box<[GraphRef]>,
     locks: RangeLocks,
-    /// In the order of the lanes' addresses.
+    /// The lanes are in the order of their addresses.
     lanes: Box<[GraphLane]>,
     host_functions: Option<CurrentRun>,
     creator: Creator,
@@ -36,20 +36,20 @@ pub struct Graph {
 struct State {
     executable: Executable,
     extras: Vec<KeepAlive>,
-    /// The last launch, if it was queued.
+    /// The event of the last launch, if that was queued.
     last: Option<PooledEvent>,
-    /// Whether a launch has no mark, so that nothing says when it ends.
+    /// Whether a launch has no event, so that nothing says when it ends.
     is_lost: bool,
 }
 
 /// A lane that a graph has calls on.
 struct GraphLane {
     comm: Communicator,
-    /// What its ledger shows for a launch. The count is the number of the first captured call.
+    /// What the lane's log shows for a launch. The count is the number of the first captured call.
     signature: Signature,
     /// Whether one of the calls [`is_synchronizing`].
     is_synchronizing: bool,
-    /// Whether one was captured while streams were not held, and so has no wait after it.
+    /// Whether a call was captured while streams were not held, and so has no wait after it.
     has_unheld_calls: bool,
 }
 
@@ -75,12 +75,14 @@ impl Communicator {
 }
 
 impl Stream {
-    /// Records the calls, copies, overlaps and [host functions](Self::run_with) that `work` gives
-    /// this stream, and on a GPU any other work, without running them. All ranks capture the same
-    /// calls, also where `work` then fails. The stream is as before however `work` ends.
+    /// Captures the calls, copies, overlaps and [host functions](Self::run_with) that `work` gives
+    /// this stream, and on a GPU any other work, into a graph. None of that work runs until a
+    /// launch. All ranks must capture the same calls, even where `work` then fails. The capture
+    /// ends however `work` does.
     ///
-    /// It is an error if all the calls went elsewhere. Outside the capture, this thread is refused
-    /// any use of memory that captured work writes, and any writing of memory that it reads.
+    /// It is an error if all the calls went to other streams. While the capture lasts, this
+    /// thread's work outside it may not use memory that captured work writes, nor write memory that
+    /// it reads.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let (executable, GraphResources { graph_refs, lanes, extras, host_functions }) =
             self.record_graph(work)?;
@@ -97,15 +99,17 @@ impl Stream {
 }
 
 impl Graph {
-    /// Queues the work on the stream that it was captured from. As with any call, it is ordered
-    /// against other use of its buffers and communicators, every rank launches its own graph of the
-    /// same capture, and an error fails the communicators.
+    /// Queues the graph's work on the stream that it was captured from.
+    ///
+    /// A launch is like any call: it is ordered against other use of its buffers and communicators,
+    /// every rank must launch its own graph of the same capture, and an error fails the
+    /// communicators.
     #[track_caller]
     pub fn launch(&self) -> Result<()> {
         self.launch_on(&self.stream)
     }
 
-    /// As [`launch`](Self::launch), on another stream of the device.
+    /// Does a [`launch`](Self::launch) on another stream of the device.
     #[track_caller]
     pub fn launch_on(&self, stream: &Stream) -> Result<()> {
         self.creator.require("graph")?;
@@ -174,7 +178,7 @@ impl Work for GraphLaunch<'_> {
                 .inject_faults(1)
                 .map_err(|it| call.comm.blame("graph launch", self.site, it))?;
         }
-        // Each of its communicators and host functions may use what another has written.
+        // Each of the graph's communicators and host functions may use what another has written.
         for lane in lanes {
             lane.add_pending(lane.log.issued(), pending);
         }
@@ -236,7 +240,8 @@ impl fmt::Debug for Graph {
     }
 }
 
-/// The backend's graph goes first, or on another thread: a communicator's teardown waits for it.
+/// Destroys the backend's graph first, or on another thread: a communicator's teardown waits for
+/// it.
 impl Drop for Graph {
     fn drop(&mut self) {
         match lock(&self.state).take() {
@@ -275,7 +280,7 @@ pub(super) fn follow_captured(ops: &[CheckedOp], streams: &[StreamWork]) -> Resu
 }
 
 impl CheckedOp<'_> {
-    /// Makes its lane part of the graph that it is captured in as call `seq`, if that is ours.
+    /// Adds the call's lane to the graph that captures it as call `seq`, if that graph is ours.
     #[cold]
     pub(super) fn add_lane_to_graph(&self, seq: u64) {
         let Some(capture) = self.comm.stream.current_capture().filter(|it| it.is_ours()) else {

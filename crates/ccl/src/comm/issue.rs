@@ -1,4 +1,4 @@
-//! Issues operations: chooses between the inline fast path, [staging](super::staging) and [`submit`].
+//! Issues operations: chooses between the inline fast path, [staging] and [`submit`].
 
 use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard};
@@ -236,13 +236,13 @@ impl<'a> CheckedOp<'a> {
         self.comm.shared.lanes.of(LaneId::of(&self.signature))
     }
 
-    /// Returns what the backend gets, still without its number.
+    /// Returns the call that the backend gets, still without its number.
     #[inline(always)]
     fn backend_call(&self, mode: StreamMode) -> Call<'a> {
         Call::new(&*self.comm.shared.backend, mode.raw(), self.op(), 0, self.site)
     }
 
-    /// Returns what the log gets, for the first lane and the first stream.
+    /// Returns the call that the log gets, for the first lane and the first stream.
     #[inline(always)]
     fn lane_call(&self, op: &Op, mode: StreamMode) -> LaneCall<'a> {
         let untimed = if self.comm.untimed { LogEntry::UNTIMED } else { 0 };

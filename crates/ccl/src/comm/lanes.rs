@@ -50,8 +50,8 @@ impl Lanes {
         })
     }
 
-    /// Waits for the calls in the graphs that the program has launched by itself. The watchdog keeps
-    /// the deadline of one that has begun, and of a call that they may be queued behind.
+    /// Waits for the calls in the graphs that an engine has launched. The watchdog keeps the
+    /// deadline of a call that has begun, and of a call that they may be queued behind.
     fn drain_engine_launches(&self, engine_launches: &EngineLaunches) -> Result<()> {
         let (monitor, mut waited) = (&self.monitor, Duration::ZERO);
         while !engine_launches.wait(FAILURE_POLL_INTERVAL)? {
@@ -71,18 +71,20 @@ impl Lanes {
         Ok(())
     }
 
-    /// As [`drain`](Self::drain), but for an error that the program has already been given.
+    /// Does what [`drain`](Self::drain) does, but ignores an error that the program has already
+    /// been given.
     pub fn finish(&self, device: &Device) -> Result<()> {
         let seen = self.monitor.error_seen.load(Ordering::Relaxed);
         self.drain(device).or_else(|error| if seen { Ok(()) } else { Err(error) })
     }
 
-    /// Whether [`finish`](Self::finish) may wait, for queued calls or for a peer's word on them.
+    /// Returns whether [`finish`](Self::finish) may wait, for queued calls or for their
+    /// verification.
     pub fn is_busy(&self) -> bool {
         self.used().any(|lane| lock(lane).is_busy())
     }
 
-    /// Whether a queued call is still to finish on the device.
+    /// Returns whether a queued call is still to finish on the device.
     pub fn is_running(&self) -> bool {
         self.used().any(|lane| lock(lane).is_running())
     }

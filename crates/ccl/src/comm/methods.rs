@@ -22,7 +22,7 @@ fn two<'a>(
     Operation::new(kind, input.as_raw(), output.as_raw_mut())
 }
 
-/// `$a` is how long the operation stay borrowed.
+/// Defines the methods. `$a` is how long their buffers stay borrowed.
 macro_rules! operations {
     ($a:lifetime) => {
         /// Replaces `buffer` on every rank with the reduction of all ranks' buffers.
@@ -35,7 +35,7 @@ macro_rules! operations {
             self.issue(one(OpKind::AllReduce, buffer).reduce(op))
         }
 
-        /// As [`all_reduce`](Self::all_reduce), into another buffer.
+        /// Writes the reduction of all ranks' inputs to `output` on every rank.
         #[track_caller]
         pub fn all_reduce_into(
             &self,
@@ -57,7 +57,8 @@ macro_rules! operations {
             self.issue(one(OpKind::Reduce, buffer).reduce(op).root(root))
         }
 
-        /// As [`reduce`](Self::reduce), into another buffer, which only `root` looks at.
+        /// Writes the reduction of all ranks' inputs to `output` on `root`. Other ranks' `output`
+        /// is ignored.
         #[track_caller]
         pub fn reduce_into(
             &self,
@@ -79,7 +80,7 @@ macro_rules! operations {
             self.issue(one(OpKind::Broadcast, buffer).root(root))
         }
 
-        /// As [`broadcast`](Self::broadcast), from another buffer, which only `root` looks at.
+        /// Copies the `input` of `root` to `output` on every rank. Other ranks' `input` is ignored.
         #[track_caller]
         pub fn broadcast_into(
             &self,
@@ -100,7 +101,8 @@ macro_rules! operations {
             self.issue(two(OpKind::AllGather, input, output))
         }
 
-        /// As [`all_gather`](Self::all_gather), with each rank's input already in its part.
+        /// Does an [`all_gather`](Self::all_gather) whose input is already in this rank's part of
+        /// `buffer`.
         #[track_caller]
         pub fn all_gather_in_place(
             &self,
@@ -109,7 +111,8 @@ macro_rules! operations {
             self.issue(one(OpKind::AllGather, buffer))
         }
 
-        /// As [`all_gather`](Self::all_gather), with `counts[r]` elements from rank `r`.
+        /// Does a variable-count [`all_gather`](Self::all_gather), with `counts[r]` elements from
+        /// rank `r`.
         #[track_caller]
         pub fn all_gather_v(
             &self,
@@ -120,7 +123,8 @@ macro_rules! operations {
             self.issue(two(OpKind::AllGatherV, input, output).recv_counts(counts))
         }
 
-        /// As [`all_gather_v`](Self::all_gather_v), with each rank's input already in its part.
+        /// Does an [`all_gather_v`](Self::all_gather_v) whose input is already in this rank's part
+        /// of `buffer`.
         #[track_caller]
         pub fn all_gather_v_in_place(
             &self,
@@ -141,7 +145,7 @@ macro_rules! operations {
             self.issue(two(OpKind::ReduceScatter, input, output).reduce(op))
         }
 
-        /// As [`reduce_scatter`](Self::reduce_scatter), into this rank's part of its input.
+        /// Does a [`reduce_scatter`](Self::reduce_scatter) of `buffer` into this rank's part of it.
         #[track_caller]
         pub fn reduce_scatter_in_place(
             &self,
@@ -151,7 +155,8 @@ macro_rules! operations {
             self.issue(one(OpKind::ReduceScatter, buffer).reduce(op))
         }
 
-        /// As [`reduce_scatter`](Self::reduce_scatter), with `counts[r]` elements for rank `r`.
+        /// Does a variable-count [`reduce_scatter`](Self::reduce_scatter), with `counts[r]`
+        /// elements for rank `r`.
         #[track_caller]
         pub fn reduce_scatter_v(
             &self,
@@ -164,7 +169,8 @@ macro_rules! operations {
             self.issue(operation.reduce(op).send_counts(counts))
         }
 
-        /// As [`reduce_scatter_v`](Self::reduce_scatter_v), into this rank's part of its input.
+        /// Does a [`reduce_scatter_v`](Self::reduce_scatter_v) of `buffer` into this rank's part of
+        /// it.
         #[track_caller]
         pub fn reduce_scatter_v_in_place(
             &self,
@@ -176,7 +182,8 @@ macro_rules! operations {
             self.issue(operation.reduce(op).send_counts(counts))
         }
 
-        /// Gives rank `r` the `r`th of equal parts of `input`, which only `root` looks at.
+        /// Gives rank `r` the `r`th of equal parts of the `input` of `root`. Other ranks' `input`
+        /// is ignored.
         #[track_caller]
         pub fn scatter(
             &self,
@@ -187,7 +194,8 @@ macro_rules! operations {
             self.issue(two(OpKind::Scatter, input, output).root(root))
         }
 
-        /// As [`scatter`](Self::scatter), into this rank's part of a buffer as long as the root's.
+        /// Does a [`scatter`](Self::scatter) into this rank's part of `buffer`, which is as long as
+        /// the root's.
         #[track_caller]
         pub fn scatter_in_place(
             &self,
@@ -197,7 +205,8 @@ macro_rules! operations {
             self.issue(one(OpKind::Scatter, buffer).root(root))
         }
 
-        /// Fills `output`, which only `root` looks at, with all ranks' inputs in rank order.
+        /// Fills `output` on `root` with all ranks' inputs, in rank order. Other ranks' `output` is
+        /// ignored.
         #[track_caller]
         pub fn gather(
             &self,
@@ -208,7 +217,8 @@ macro_rules! operations {
             self.issue(two(OpKind::Gather, input, output).root(root))
         }
 
-        /// As [`gather`](Self::gather), from this rank's part of a buffer as long as the root's.
+        /// Does a [`gather`](Self::gather) from this rank's part of `buffer`, which is as long as
+        /// the root's.
         #[track_caller]
         pub fn gather_in_place(
             &self,
@@ -229,7 +239,13 @@ macro_rules! operations {
             self.issue(two(OpKind::AllToAll, input, output))
         }
 
-        /// As [`all_to_all`](Self::all_to_all), in one buffer.
+        /// Does an [`all_to_all`](Self::all_to_all) in one buffer.
+        ///
+        /// On a GPU the data passes through the workspace and the call waits for its peers by
+        /// itself, so one thread that drives several GPUs cannot use it. With three or more GPU
+        /// ranks and tens of MiB for each peer, all ranks should use the same form. NCCL cuts a
+        /// long group into several kernels and may run ahead with some peers, so, judging by its
+        /// source, the call could time out if only some ranks make it in place.
         #[track_caller]
         pub fn all_to_all_in_place(
             &self,
@@ -238,8 +254,8 @@ macro_rules! operations {
             self.issue(one(OpKind::AllToAll, buffer))
         }
 
-        /// As [`all_to_all`](Self::all_to_all), with `send_counts[r]` elements to rank `r` and
-        /// `recv_counts[r]` from it.
+        /// Does a variable-count [`all_to_all`](Self::all_to_all), with `send_counts[r]` elements
+        /// to rank `r` and `recv_counts[r]` from it.
         #[track_caller]
         pub fn all_to_all_v(
             &self,
@@ -260,7 +276,7 @@ macro_rules! operations {
             self.send_tagged(input, peer, 0)
         }
 
-        /// Receives the next message from `peer`.
+        /// Receives the next send from `peer` into `output`.
         #[track_caller]
         pub fn recv(
             &self,
@@ -270,7 +286,7 @@ macro_rules! operations {
             self.recv_tagged(output, peer, 0)
         }
 
-        /// As [`send`](Self::send), with a tag. Only the CPU backend has tags other than 0.
+        /// Does a [`send`](Self::send) with a tag. Only the CPU backend has tags other than 0.
         #[track_caller]
         pub fn send_tagged(
             &self,
@@ -281,7 +297,8 @@ macro_rules! operations {
             self.issue(Operation::send(input.as_raw(), peer).tag(tag))
         }
 
-        /// Receives the next message from `peer` that has this tag. Those before it are set aside.
+        /// Receives the next send from `peer` that has this tag. Earlier sends are kept for later
+        /// receives.
         #[track_caller]
         pub fn recv_tagged(
             &self,

@@ -1,4 +1,7 @@
 //! The communicator: a group of ranks, and this rank's end of it.
+//!
+//! A call goes from its typed method ([`methods`]) through [`validate`] and [`issue`] to
+//! [`submit`], which hands it to the backend.
 
 mod batch;
 mod closing;
@@ -53,12 +56,13 @@ use crate::monitor::{CommMonitor, Scope};
 /// streams carry them; for concurrency, [`split`](Self::split). A call on device buffers is queued
 /// on the handle's [`stream`](Self::stream). A call with a host slice returns when it is done.
 ///
-/// A refused argument leaves the communicator as it was. After any other error it keeps returning
-/// that error, and the outputs of unfinished calls are unspecified. They cannot be read until the
-/// program has been given the error; see [`set_failure_hold`](Self::set_failure_hold).
+/// A refused argument leaves the communicator as it was. After any other error the communicator
+/// keeps returning that error, and the outputs of unfinished calls are unspecified. They cannot be
+/// read until the program has been given the error; see
+/// [`set_failure_hold`](Self::set_failure_hold).
 ///
-/// Clones are the same rank, each with a default stream of its own choosing. After the last is
-/// dropped, the rank leaves the group once its queued calls are done. Dropping a rank's last
+/// Clones are handles on the same rank, and each can have a stream of its own. After the last clone
+/// is dropped, the rank leaves the group once its queued calls are done. Dropping a rank's last
 /// communicator waits for that.
 ///
 /// A forked child gets an error from its parent's communicators, and dropping them does nothing.
@@ -88,7 +92,7 @@ use crate::monitor::{CommMonitor, Scope};
 /// # Ok::<(), ccl::Error>(())
 /// ```
 ///
-/// Each sends one element to rank 0 and two to rank 1:
+/// Each rank sends one element to rank 0 and two to rank 1:
 ///
 /// ```
 /// # ccl::launch().backend(ccl::Backend::cpu()).workers(2).threads(|comm| {
@@ -103,10 +107,11 @@ use crate::monitor::{CommMonitor, Scope};
 pub struct Communicator {
     shared: ProcessArc<Shared>,
     stream: Stream,
+    /// Whether this handle's calls have no deadline.
     untimed: bool,
     /// The side stream that was set for this handle.
     side: Option<Stream>,
-    /// Whether it is the handle of an overlap, whose calls must not block.
+    /// Whether this is the handle of an overlap, whose calls must not block.
     overlapping: bool,
 }
 
@@ -118,7 +123,7 @@ struct Shared {
     health: Arc<Health>,
     backend: Arc<dyn Collectives>,
     lanes: Lanes,
-    /// Whether `window` has given memory of the vendor's. It orders nothing.
+    /// Whether [`Communicator::window`] has returned registered memory. It orders nothing.
     has_windows: AtomicBool,
     splits: AtomicU64,
     shrinks: AtomicU64,
@@ -127,7 +132,7 @@ struct Shared {
     borrowed_streams: Mutex<Vec<Stream>>,
     experts: Mutex<experts::Experts>,
     closing: Arc<ClosingComms>,
-    /// After `closing`, whose calls belong in the trace.
+    /// The tracer is dropped after `closing`, whose calls belong in the trace.
     tracer: Option<CommTracer>,
     job: Job,
 }
@@ -138,31 +143,31 @@ struct Shared {
 pub struct AbortHandle(pub(crate) Arc<Health>, Creator);
 
 impl Communicator {
-    /// This rank, from 0.
+    /// Returns this rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
         self.shared.rank
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks.
     #[inline]
     pub fn world_size(&self) -> usize {
         self.shared.world_size
     }
 
-    /// What messages call it.
+    /// Returns the name by which errors and traces refer to the communicator.
     pub fn name(&self) -> &str {
         &self.shared.setup.name
     }
 
-    /// This rank's device.
+    /// Returns this rank's device.
     #[inline]
     pub fn device(&self) -> &Device {
         &self.shared.device
     }
 
-    /// The stream that this handle's calls go to. At first that is a stream of the communicator's
-    /// own on a GPU, and on the CPU the default stream, which runs calls inline.
+    /// Returns the stream that this handle's calls go to. At first that is a stream of the
+    /// communicator's own on a GPU, and on the CPU the default stream, which runs calls inline.
     #[inline]
     pub fn stream(&self) -> &Stream {
         &self.stream
@@ -175,7 +180,8 @@ impl Communicator {
         Ok(())
     }
 
-    /// A handle whose calls go to `stream`, as in `comm.on(&stream).all_reduce(&mut x, Sum)`.
+    /// Returns a handle whose calls go to `stream`, as in
+    /// `comm.on(&stream).all_reduce(&mut x, Sum)`.
     #[must_use]
     pub fn on(&self, stream: &Stream) -> Self {
         let (shared, stream, side) = (self.shared.clone(), stream.clone(), self.side.clone());
@@ -201,7 +207,7 @@ impl Communicator {
         streams[0].clone()
     }
 
-    /// A handle whose calls may wait for ever, as a worker does for its next job:
+    /// Returns a handle whose calls may wait for ever, as a worker does for its next job:
     /// `comm.without_timeout().recv(&mut job, 0)`. So may the calls queued behind them on their
     /// stream. They still end when the communicator fails, or a rank that they need goes.
     #[must_use]
@@ -210,14 +216,15 @@ impl Communicator {
     }
 
     /// Waits for every call queued so far on this communicator, on any stream, also in graphs that
-    /// the program has launched by itself. Returns its error, if it has failed.
+    /// the program has launched by itself. Returns the communicator's error, if it has failed.
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_inherited()?;
         let drained = self.shared.lanes.drain(self.device());
         self.require_healthy().and(drained)
     }
 
-    /// As [`synchronize`](Self::synchronize), for a thread that keeps the result until the program polls.
+    /// Does what [`synchronize`](Self::synchronize) does, for a thread that keeps the result until
+    /// the program polls.
     #[doc(hidden)]
     pub fn synchronize_in_background(&self) -> Result<()> {
         polling(|| self.synchronize())
@@ -226,9 +233,9 @@ impl Communicator {
     /// Returns the communicator's error, if it has failed. It does not wait, except briefly when
     /// another communicator has just failed and may take this one with it.
     ///
-    /// On the thread that makes the calls, the error lets [held streams](Self::set_failure_hold) go on.
-    /// On another thread, or if the program has captured calls in a graph of its own, they go on when it
-    /// aborts, shrinks, synchronises or drops the communicator.
+    /// On the thread that makes the calls, the error lets [held streams](Self::set_failure_hold)
+    /// resume. On another thread, or if the program has captured calls in a graph of its own, they
+    /// resume when the program aborts, shrinks, synchronises or drops the communicator.
     pub fn check(&self) -> Result<()> {
         self.refuse_inherited()?;
         self.monitor().wait_for_downstream_checks();
@@ -242,55 +249,83 @@ impl Communicator {
         self.shared.health.check().inspect_err(|_| self.monitor().note_error_seen())
     }
 
-    /// How long a call may take, from when those before it are done.
+    /// Returns how long a call may take, counted from when the calls before it are done.
     pub fn timeout(&self) -> Duration {
         self.shared.health.timeout()
     }
 
-    /// Changes the timeout, on this rank.
+    /// Changes the timeout, on this rank only.
+    ///
+    /// Time during which this rank's own process is suspended does not count against its calls or a
+    /// shrink. The watchdog that keeps the deadline never touches the program's streams; it polls
+    /// events, in a mode that a capture allows.
+    ///
+    /// The diagnosis of a timeout follows a chain of waits through all communicators that descend
+    /// from one bootstrap. It cannot see a wait under [`without_timeout`](Self::without_timeout),
+    /// or in a separate bootstrap such as a second `ncclCommInitRank` or another PyTorch process
+    /// group, and reports a rank that waits there as not having arrived.
     pub fn set_timeout(&self, timeout: Duration) {
         self.shared.health.set_timeout(timeout);
     }
 
-    /// When this rank compares its calls with the others'. At first that is `CCL_CHECKS`.
+    /// Returns when this rank compares its calls with the other ranks'. The default is
+    /// `CCL_CHECKS`.
     pub fn checks(&self) -> Checks {
         self.monitor().checks.get()
     }
 
-    /// Changes when calls are compared, on this rank.
+    /// Changes when calls are compared, on this rank only.
     pub fn set_checks(&self, checks: Checks) {
         self.monitor().checks.set(checks);
     }
 
-    /// How long a failed call holds its stream. At first that is `CCL_FAILURE_HOLD`, or 5 seconds.
+    /// Returns how long a failed call holds its stream. The default is `CCL_FAILURE_HOLD`, or 5
+    /// seconds.
     pub fn failure_hold(&self) -> Option<Duration> {
         self.monitor().hold.limit()
     }
 
-    /// Changes how long a failed call holds its stream, on this rank.
+    /// Changes how long a failed call holds its stream, on this rank only.
     ///
     /// A program that uses device memory by its own means could read a failed call's output. So the
     /// stream stays blocked until a call or a wait has returned the error, and after `limit` the
     /// process is ended. With `None` the stream drains at once, and the outputs are unspecified.
+    ///
+    /// When the stream resumes depends on how the program got the error:
+    ///
+    /// - From a call or a wait, it resumes at once. So it does after a poll on the thread that makes
+    ///   the calls, if the engine has captured none of them.
+    /// - After any other poll, it resumes at an abort, [`synchronize`](Self::synchronize), shrink or
+    ///   drop. Without one, the process ends after the communicator's timeout.
+    /// - From another communicator, it resumes at once, unless the engine has captured this
+    ///   communicator, or its stalled call is on another stream than the call that failed first. The
+    ///   process then ends 3 s after `limit`.
     pub fn set_failure_hold(&self, limit: Option<Duration>) {
         self.monitor().hold.set_limit(limit);
     }
 
-    /// The last calls of every rank that answers within half a second, by rank and oldest first. It
-    /// is no collective: any thread may ask at any time. After a failure it is the error's
-    /// [`history`](Error::history).
+    /// Returns the last calls of every rank that responds within half a second, by rank and oldest
+    /// first. This is no collective: any thread may call it at any time. After a failure the result
+    /// is the error's [`history`](Error::history).
     pub fn history(&self) -> Vec<Record> {
         if self.shared.creator.is_ancestor() { Vec::new() } else { self.monitor().gather_history() }
     }
 
-    /// The ranks that are known to have died or to have dropped the communicator. That is no error
-    /// until a call needs one of them. It does not wait.
+    /// Returns the ranks that are known to have died or to have dropped the communicator. Their
+    /// absence is no error until a call needs one of them. It does not wait.
     pub fn absent_ranks(&self) -> Vec<usize> {
         (0..self.world_size()).filter(|&rank| self.shared.health.absence(rank).is_some()).collect()
     }
 
     /// Waits for the queued calls and leaves the group, within the timeout. Unlike dropping, it
     /// returns what went wrong. While a clone or a graph is alive, it only waits for the calls.
+    ///
+    /// Where GPU ranks are threads of one process, closing and dropping defer the vendor's
+    /// teardown, and the communicator keeps its memory and two threads for each rank. Teardown
+    /// happens when the process has no communicator in use. It also happens when the process makes
+    /// another communicator while it has no unfinished call, provided that all of the host's ranks
+    /// are in this process with a GPU each, and that neither the dropped communicator nor one in
+    /// use has a captured call. Other threads' calls wait meanwhile.
     pub fn close(self) -> Result<()> {
         let drained = self.synchronize();
         let Some(shared) = self.shared.into_inner() else { return drained };
@@ -300,17 +335,19 @@ impl Communicator {
         drained.and(shared.backend.close())
     }
 
-    /// A handle with which another thread can end this communicator's waits.
+    /// Returns a handle with which another thread can abort this communicator, and so end its
+    /// waits.
     pub fn abort_handle(&self) -> AbortHandle {
         AbortHandle(self.shared.health.clone(), self.shared.creator)
     }
 
-    /// The store that the ranks met through. Its errors name the job's ranks, also on a split.
+    /// Returns the store that the ranks bootstrapped through. Its errors name the job's ranks, also
+    /// on a split.
     pub fn store(&self) -> &Arc<dyn Store> {
         if self.shared.creator.is_ancestor() { &INHERITED_STORE } else { &self.shared.job.store }
     }
 
-    /// The backend's end of it, for measuring what `ccl` adds to a call.
+    /// Returns the backend's communicator, for measuring what `ccl` adds to a call.
     #[doc(hidden)]
     pub fn collectives(&self) -> &dyn Collectives {
         &*self.shared.backend
@@ -327,7 +364,8 @@ impl Communicator {
         finished.and(released)
     }
 
-    /// Fails in a forked child. It comes before any lock, which a thread of the parent may hold.
+    /// Fails in a forked child. Call it before taking any lock, which a thread of the parent may
+    /// hold.
     #[inline]
     fn refuse_inherited(&self) -> Result<()> {
         self.shared.creator.require("communicator")
@@ -344,13 +382,17 @@ impl Communicator {
 }
 
 impl AbortHandle {
-    /// A handle of no communicator yet, for [`aborted_by`](crate::CommunicatorBuilder::aborted_by).
+    /// Makes a handle that has no communicator yet, for
+    /// [`aborted_by`](crate::CommunicatorBuilder::aborted_by).
     pub fn new() -> Self {
         Self(Health::new(Health::DEFAULT_TIMEOUT), Creator::this_process())
     }
 
     /// Fails the communicator with `reason`, unless it has failed already. It does not wait. The
     /// other ranks get [`ErrorKind::PeerFailed`], with this rank and the reason.
+    ///
+    /// Unfinished calls fail, and their streams are [held](Communicator::set_failure_hold) as after
+    /// any other failure, until the thread that made the calls has the error.
     pub fn abort(&self, reason: impl fmt::Display) {
         if !self.1.is_ancestor() {
             self.0.abort(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")));
@@ -378,7 +420,7 @@ impl Drop for Shared {
         }
         let lanes = self.lanes.take();
         lanes.monitor.note_dropped();
-        // If no thread can be had to wait for the queued calls, it is leaked.
+        // If no thread can be had to wait for the queued calls, the backend is leaked.
         let (device, backend) = (self.device.clone(), ManuallyDrop::new(self.backend.clone()));
         let rank_monitor = self.job.monitor().clone();
         self.closing.add(lanes.is_busy(), move || {

@@ -6,11 +6,14 @@ use super::Communicator;
 use crate::device::{Overlap, Stream};
 
 impl Communicator {
-    /// Gives `work` a handle on the [side stream](Self::side_stream), which first waits for the work
-    /// now on this handle's stream. That stream goes on until the result is joined or dropped.
+    /// Gives `work` a handle on the [side stream](Self::side_stream), which first waits for the
+    /// work now on this handle's stream. This handle's stream runs on, and waits for the side
+    /// stream only when the result is joined or dropped. Overlaps on one side stream run one after
+    /// another.
     ///
-    /// The side's calls return at once: a host slice is refused, and a barrier is only queued. If
-    /// `work` returns an error, what it has queued is joined. In a capture it forks the graph.
+    /// Calls on the side stream return at once: a host slice is refused, and a barrier is only
+    /// queued. If `work` returns an error, what it has queued is joined. In a capture, an overlap
+    /// forks the graph.
     ///
     /// ```
     /// # ccl::launch().workers(2).threads(|comm| {
@@ -29,8 +32,8 @@ impl Communicator {
         self.stream.fork(&side.stream, || work(&side))
     }
 
-    /// The stream of this handle's overlaps. Unless one was set it is the communicator's own, which
-    /// is made on first use.
+    /// Returns the stream of this handle's overlaps. Unless one was set, it is the communicator's
+    /// own, which is made on first use.
     pub fn side_stream(&self) -> Result<Stream> {
         if let Some(stream) = self.side.as_ref().or(self.shared.side.get()) {
             return Ok(stream.clone());
@@ -39,7 +42,7 @@ impl Communicator {
         Ok(self.shared.side.get_or_init(|| new).clone())
     }
 
-    /// Replaces this handle's side stream, say by a
+    /// Replaces this handle's side stream, for example by a
     /// [`new_high_priority_stream`](crate::Device::new_high_priority_stream).
     pub fn set_side_stream(&mut self, stream: &Stream) -> Result<()> {
         self.device().require(stream.device(), "side stream")?;

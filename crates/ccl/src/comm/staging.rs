@@ -1,5 +1,5 @@
-//! Calls that a backend cannot take as they are: those with host slices, which must be done before
-//! the borrow ends, and an in-place all-to-all where the backend has none.
+//! Staging, for calls that a backend cannot take as they are: calls with host slices, which must be
+//! done before the borrow ends, and an in-place all-to-all where the backend has none.
 
 use ccl_core::{Error, OpKind, Result, Span};
 
@@ -9,6 +9,7 @@ use super::submit::List;
 use super::validate::CheckedOp;
 use crate::device::{AsBuffer, AsBufferMut, Buffer, RawBuffer, RawBufferMut, StreamMode};
 
+/// Submits `ops` on copies where they need those, and waits for the ones that have host slices.
 pub(super) fn submit(ops: &[CheckedOp]) -> Result<()> {
     for op in ops {
         op.comm.require_healthy()?;
@@ -46,7 +47,7 @@ impl CheckedOp<'_> {
             || self.norm.is_some_and(|norm| norm.has_host_slice())
     }
 
-    /// Whether it is an in-place all-to-all that the backend cannot do.
+    /// Returns whether this is an in-place all-to-all that the backend cannot do.
     #[inline]
     pub fn needs_copy(&self) -> bool {
         self.signature.kind == OpKind::AllToAll
@@ -56,7 +57,7 @@ impl CheckedOp<'_> {
 }
 
 impl Communicator {
-    /// Fails where a call must not block.
+    /// Refuses a host slice where a call must not block.
     pub(crate) fn admit_host_slice(&self) -> Result<()> {
         self.stream.refuse_capture("a host slice")?;
         if self.overlapping {
@@ -67,7 +68,7 @@ impl Communicator {
     }
 }
 
-/// Device buffers that stand in for a call's own. They are separate even if the call is in place.
+/// Device buffers that replace a call's own. They are separate even if the call is in place.
 struct StagedBuffers {
     input: Option<Buffer<u8>>,
     output: Option<Buffer<u8>>,

@@ -1,7 +1,7 @@
 //! The steps by which work on communicators reaches the backend: calls, batches and graph launches.
 //!
-//! These are the steps of [tracking](crate::device::track), with lanes added. The caller first takes the
-//! locks of the lanes and then the range locks, both in the order of their addresses.
+//! These are the steps of [tracking](crate::device::StreamWork), with lanes added. The caller first
+//! takes the locks of the lanes and then the range locks, both in the order of their addresses.
 
 use std::sync::MutexGuard;
 
@@ -16,7 +16,7 @@ use crate::monitor::Backlog;
 /// A list with an element for each operation of a batch. Up to 16 need no allocation.
 pub(super) type List<T> = SmallVec<[T; 16]>;
 
-/// What differs between a batch of calls and a graph launch.
+/// The steps that differ between a batch of calls and a graph launch.
 pub(super) trait Work {
     /// Calls `visit` with each buffer, how it is used, and the index of its stream.
     fn each_operand(&self, calls: &[LaneCall], visit: impl FnMut(&RawBuffer, Access, usize));
@@ -48,12 +48,13 @@ pub(super) trait Work {
 /// One entry that the work adds to the log of a lane.
 pub(super) struct LaneCall<'a> {
     pub comm: &'a Communicator,
-    /// The index of its lane among those that are locked.
+    /// The index of the call's lane among those that are locked.
     pub lane: usize,
-    /// The index of its stream. Each has its own event, since one stream may finish before another.
+    /// The index of the call's stream. Each stream has its own event, since one may finish before
+    /// another.
     pub stream: usize,
     pub entry: LogEntry,
-    /// Its number in the lane, which [`submit`] sets.
+    /// The call's number in its lane, which [`submit`] sets.
     pub seq: u64,
 }
 
@@ -119,13 +120,14 @@ pub(super) fn submit(
         result = result.and_then(|()| lane.precede_engine_launches(stream.mode));
         lane.mark_enqueued(call.seq, &call.entry, stream, result.is_err());
     }
-    // A failure that came while the calls were being issued lets their streams go on, so it must be seen.
+    // A failure that came while the calls were being issued releases their streams, so it must be
+    // returned.
     let mut unverified = calls.iter().filter(|call| call.comm.monitor().needs_verification());
     result.and_then(|()| unverified.try_for_each(|call| call.comm.require_healthy()))
 }
 
-/// Posts calls that have been recorded for the other ranks to compare. With strict checks it also waits
-/// until those have made the same calls.
+/// Posts the digests of recorded calls, for the other ranks to compare. With strict checks it also
+/// waits until those ranks have made the same calls.
 #[inline(always)]
 pub(super) fn compare<'a>(
     calls: &[LaneCall],

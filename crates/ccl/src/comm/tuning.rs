@@ -8,7 +8,7 @@ use super::Communicator;
 use crate::device::{Allocation, Buffer, byte_length};
 
 impl Communicator {
-    /// Its tuning, with what the environment has added.
+    /// Returns the communicator's tuning, with what environment variables have added.
     pub fn tuning(&self) -> Tuning {
         self.setup().tuning
     }
@@ -26,25 +26,32 @@ impl Communicator {
         self.split_tuned(0, tuning)
     }
 
-    /// The way that a call goes on a GPU; `None` on the CPU. `count` is the elements that one rank
-    /// gives to one rank, and a reduction is taken to be a sum: the others go the vendor's way.
+    /// Returns the path that a call takes on a GPU, or `None` on the CPU. `count` is the number of
+    /// elements that one rank gives to one rank. A reduction is taken to be a sum; the other
+    /// operators always use the vendor's library.
     pub fn path(&self, kind: OpKind, dtype: DType, count: usize) -> Option<Path> {
         let mut signature = Signature::new(kind, dtype);
         (signature.count, signature.reduce) = (count, Some(ReduceOp::Sum));
         self.shared.backend.path(&signature)
     }
 
-    /// The GPU memory that it keeps for its own work, in bytes. That never changes or moves.
+    /// Returns the GPU memory that the communicator keeps for its own work, in bytes. That memory
+    /// never changes size or moves.
+    ///
+    /// The process reuses a workspace once every rank has left its communicator, unless that
+    /// communicator failed or was captured in a graph.
     pub fn workspace_bytes(&self) -> usize {
         self.shared.backend.workspace_bytes()
     }
 
     /// Allocates `len` zeros in memory that is registered with the vendor's library, whose fastest
-    /// kernels need that. Where it has no such memory, and on the CPU, this is an ordinary buffer.
+    /// kernels need that. The result is an ordinary buffer where the library has no such memory: on
+    /// the CPU, before NCCL 2.27, and between threads that share a GPU.
     ///
     /// Every rank calls it, with the same size. It is slow, and the memory is kept for as long as
-    /// the communicator, so allocate once and use views. In an all-reduce, all-gather or reduce-scatter
-    /// all ranks use the same place in it, or none does; anything else is a mismatch.
+    /// the communicator, so allocate once and use views. The library's kernels look for a peer's
+    /// data at their own offset. So in an all-reduce, all-gather or reduce-scatter all ranks must
+    /// use the same place in the window, or none may use it; anything else is a mismatch.
     #[track_caller]
     pub fn window<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         let sizes = self.all_gather_values(&byte_length(len, T::DTYPE)?)?;

@@ -10,13 +10,13 @@ use super::{Communicator, Operation};
 use crate::device::{Access, RawBuffer};
 
 impl Communicator {
-    /// Says which call a refusal is about.
+    /// Adds to `error` the call that it is about, with this communicator's name and the call site.
     pub(crate) fn blame(&self, what: impl Display, site: CallSite, error: Error) -> Error {
         error.context(format_args!("{what} on {:?}{}", self.name(), at_site(site)))
     }
 }
 
-/// A checked call.
+/// An operation whose arguments have been checked.
 #[derive(Clone, Copy)]
 pub(super) struct CheckedOp<'a> {
     pub comm: &'a Communicator,
@@ -26,6 +26,7 @@ pub(super) struct CheckedOp<'a> {
     pub send_counts: &'a [usize],
     pub recv_counts: &'a [usize],
     pub tag: u32,
+    /// Whether the buffers are [slabs](Op::slabs) of expert parallelism.
     pub slabs: bool,
     pub norm: Option<&'a NormOperands<'a>>,
     pub site: CallSite,
@@ -38,7 +39,8 @@ impl<'a> CheckedOp<'a> {
         op.bind(operation.buffers).map(|()| op)
     }
 
-    /// One that is yet to be [bound](Self::bind). Moving it afterwards costs as much as the checks.
+    /// Makes a call that is yet to be [bound](Self::bind). Binding is a separate step, because
+    /// moving the result afterwards costs as much as the checks.
     #[inline(always)]
     pub fn unbound(comm: &'a Communicator, operation: &Operation<'a>) -> Self {
         let Operation { kind, reduce, root, send_counts, recv_counts, tag, site, .. } = *operation;
@@ -49,8 +51,8 @@ impl<'a> CheckedOp<'a> {
         Self { comm, signature, input, output, send_counts, recv_counts, tag, slabs, norm, site }
     }
 
-    /// Works out the count and the buffers that this rank uses, and checks them. Inlined, so that
-    /// each operation keeps only its own checks.
+    /// Works out the count and the buffers that this rank uses, and checks them. It is inlined, so
+    /// that each operation keeps only its own checks.
     #[inline(always)]
     pub fn bind(&mut self, buffers: Buffers<'a>) -> Result<()> {
         self.check(buffers).map_err(|error| self.blame(error))
@@ -67,7 +69,8 @@ impl<'a> CheckedOp<'a> {
         op
     }
 
-    /// Calls `visit` with each buffer that it uses, and how. An iterator costs several times as much.
+    /// Calls `visit` with each buffer that the call uses, and how. An iterator costs several times
+    /// as much.
     #[inline(always)]
     pub fn each_operand(&self, mut visit: impl FnMut(&RawBuffer<'a>, Access)) {
         if self.input.span == self.output.span {
@@ -163,7 +166,7 @@ impl<'a> CheckedOp<'a> {
         }
     }
 
-    /// The input and output that the one buffer of an in-place form stands for.
+    /// Returns the input and output that the one buffer of an in-place form stands for.
     #[inline(always)]
     fn in_place(&self, buffer: RawBuffer<'a>) -> Result<(RawBuffer<'a>, RawBuffer<'a>)> {
         use OpKind::*;
@@ -205,7 +208,7 @@ impl<'a> CheckedOp<'a> {
     #[inline(always)]
     fn check_overlap(&self) -> Result<()> {
         let (input, output, rank) = (self.input.span, self.output.span, self.comm.rank());
-        // Where the two are one, so are a rank's own parts of them.
+        // If input and output are the same memory, so are this rank's parts of them.
         if !input.overlaps(output) || input == output && !self.signature.kind.is_uneven() {
             return Ok(());
         }
@@ -219,14 +222,15 @@ impl<'a> CheckedOp<'a> {
     }
 }
 
-/// Out of line, or what the message shows would be kept in memory on every call.
+/// Builds a refusal out of line, or the values in its message would be kept in memory on every
+/// call.
 #[cold]
 #[inline(never)]
 fn refuse(message: impl FnOnce() -> String) -> Error {
     Error::invalid(message())
 }
 
-/// Saturates, and so never equals the length of a buffer if it overflows.
+/// Adds up counts. The sum saturates, and so never equals the length of a buffer if it overflows.
 fn total(counts: &[usize]) -> usize {
     counts.iter().fold(0, |sum, &count| sum.saturating_add(count))
 }

@@ -6,12 +6,12 @@ use serde::de::DeserializeOwned;
 
 use super::Communicator;
 
-/// Sent in place of a length by a rank that has nothing to send, so that all ranks fail alike.
+/// A rank that has no value sends this in place of a length, so that all ranks fail alike.
 const NO_VALUE: u64 = u64::MAX;
 
 impl Communicator {
-    /// Gives every rank the value of `root`; the others may pass `None`. It blocks until done. A
-    /// value may take 1 GiB when serialised, and nest 256 deep.
+    /// Returns the value of `root` on every rank; the others may pass `None`. It blocks until done.
+    /// A value may take 1 GiB when serialised, and nest 256 deep.
     #[track_caller]
     pub fn broadcast_value<T>(&self, value: Option<&T>, root: usize) -> Result<T>
     where
@@ -30,8 +30,8 @@ impl Communicator {
         codec::decode(&bytes)
     }
 
-    /// Gives every rank all ranks' values, in rank order. It blocks until done, and has the limits
-    /// of [`broadcast_value`](Self::broadcast_value).
+    /// Returns all ranks' values on every rank, in rank order. It blocks until done, and has the
+    /// limits of [`broadcast_value`](Self::broadcast_value).
     #[track_caller]
     pub fn all_gather_values<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         let encoded = codec::encode(value);

@@ -15,12 +15,13 @@ mod cudarc {
     };
 
     impl Stream {
-        /// Uses a stream of cudarc, and keeps it alive. It is in the primary context of `device`.
+        /// Wraps a stream of cudarc, and keeps it alive. The stream must be in the primary context
+        /// of `device`.
         ///
-        /// It cannot be part of a [`capture`](Self::capture), whose graph could not keep alive the
-        /// slices of cudarc's calls; for that, use [`from_raw`](Self::from_raw). A capture that cudarc
-        /// begins on it is yours, as described there: like cudarc's own calls, ours do not keep a
-        /// `CudaSlice` alive for that graph.
+        /// The result cannot be part of a [`capture`](Self::capture), whose graph could not keep
+        /// alive the slices of cudarc's calls; for that, use [`from_raw`](Self::from_raw). A
+        /// capture that cudarc begins on the stream is yours, as described there: like cudarc's own
+        /// calls, ours do not keep a `CudaSlice` alive for that graph.
         pub fn from_cudarc(device: &Device, stream: &Arc<CudaStream>) -> Result<Self> {
             let (backend, ordinal) = (backend_of(stream), stream.context().ordinal());
             if (*backend, ordinal) != (device.backend().name(), device.ordinal()) {
@@ -36,8 +37,9 @@ mod cudarc {
         if stream.context().is_primary() { &"nccl" } else { &"a non-primary context of nccl" }
     }
 
-    /// Asking cudarc for a pointer has made `stream` wait for earlier use, and has given the event
-    /// that cudarc would record after ours. We record it instead, once our work is queued.
+    /// Views a slice of cudarc. Asking cudarc for the pointer has made `stream` wait for earlier
+    /// use, and has given the event that cudarc would record after our work. We record it instead,
+    /// once that work is queued.
     fn view<'a, T: Element>(
         stream: &CudaStream,
         len: usize,

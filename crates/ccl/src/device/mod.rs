@@ -53,14 +53,14 @@ struct Shared {
     events: Arc<EventPool>,
     timed_events: Arc<EventPool>,
     deferred_drop: Arc<DeferredDrop>,
-    /// Where spans go: the trace of the rank that last joined a job on it.
+    /// The trace that spans go to, which is that of the rank that last joined a job on this device.
     tracer: Mutex<Weak<Tracer>>,
 }
 
-/// What all handles to a device share, even those that were opened separately.
+/// The state that all handles to a device share, even those that were opened separately.
 #[derive(Default)]
 struct ProcessWide {
-    /// See [`Device::expose`]. It orders nothing.
+    /// Whether the device has been [exposed](Device::expose). It orders nothing.
     is_exposed: AtomicBool,
     streams: StreamIdentities,
     /// The monitors of the communicators on the device, of every job.
@@ -85,27 +85,36 @@ impl Device {
         Backend::named(kind)?.device(ordinal)
     }
 
-    /// The backend that it was opened on.
+    /// Returns the backend that the device was opened on.
     pub fn backend(&self) -> &Backend {
         &self.0.backend
     }
 
-    /// Its index among the visible devices.
+    /// Returns the device's index among the visible devices.
     pub fn ordinal(&self) -> usize {
         self.0.ordinal
     }
 
-    /// Its model and identity.
+    /// Returns the device's model and identity.
     pub fn info(&self) -> &DeviceInfo {
         self.0.raw.info()
     }
 
-    /// Allocates `len` zeros.
+    /// Allocates a buffer of `len` zeros.
+    ///
+    /// On NVIDIA, buffers come from a stream-ordered pool of `ccl`'s own. If that pool fails they
+    /// are plain allocations, which other GPUs may be unable to address. On AMD they are always
+    /// plain allocations from `hipMalloc`, because memory from the pools of ROCm 6.3 and 7 can fail
+    /// or read as zeros.
+    ///
+    /// A plain allocation is rounded up to a power of two, or above 2 MiB to a multiple of 2 MiB. A
+    /// thread returns freed ones once the device is idle, and an allocation that runs out of memory
+    /// waits up to 5 s for that.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         Allocation::new(self, byte_length(len, T::DTYPE)?).map(Buffer::new)
     }
 
-    /// Allocates a copy of `values`.
+    /// Allocates a buffer that holds a copy of `values`.
     pub fn upload<T: Element>(&self, values: &[T]) -> Result<Buffer<T>> {
         let mut buffer = self.zeros(values.len())?;
         buffer.copy_from_slice(values)?;
@@ -117,8 +126,8 @@ impl Device {
         Ok(Stream::new(self, self.raw().create_stream()?, None))
     }
 
-    /// As [`new_stream`](Self::new_stream), with the device's highest priority: a GPU starts its work
-    /// before that of other streams, without interrupting any. The CPU has no priorities.
+    /// Makes a stream with the device's highest priority. A GPU starts its work before that of
+    /// other streams, without interrupting any. The CPU has no priorities.
     pub fn new_high_priority_stream(&self) -> Result<Stream> {
         Ok(Stream::new(self, self.raw().create_high_priority_stream()?, None))
     }
@@ -148,7 +157,7 @@ impl Device {
         &self.0.raw
     }
 
-    /// Whether its pointers are ordinary host pointers.
+    /// Returns whether the device's pointers are ordinary host pointers.
     #[inline]
     pub(crate) fn is_host(&self) -> bool {
         self.0.is_host
@@ -235,7 +244,7 @@ impl PartialEq for Device {
 
 impl Eq for Device {}
 
-/// `cpu:0` or `nccl:1`, which [`Device::open`] accepts.
+/// Writes a name that [`Device::open`] accepts, such as `cpu:0` or `nccl:1`.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.backend().name(), self.ordinal())

@@ -1,40 +1,41 @@
-//! One call as a ledger keeps it: a few words, which other threads can read while it is written.
+//! One call as a log keeps it, packed into words that other threads can read without a lock.
 
 use std::panic::Location;
 
 use ccl_core::{CallSite, DType, Op, OpKind, ReduceOp, Signature, Span};
 
-/// The bits of an offset in a window.
+/// How many bits of a packed window position hold the offset.
 const OFFSET_BITS: u32 = 48;
-/// How many words a packed entry has, and which of them is the digest.
+/// How many words a packed entry has.
 pub(super) const WORDS: usize = 8;
+/// The index of the word that holds the digest.
 pub(super) const DIGEST_WORD: usize = 0;
 
-/// One call of a lane.
+/// The record of one call of a lane.
 #[derive(Clone, Copy)]
 pub(crate) struct LogEntry {
-    /// In the uneven forms, the count is the number of elements written.
+    /// In a variable-count call, the count is the number of elements written.
     pub signature: Signature,
     pub tag: u32,
     pub site: CallSite,
-    /// Any of the constants below.
+    /// A combination of the constants below.
     pub flags: u8,
-    /// Its place among the calls of all lines, roughly.
+    /// The call's approximate position among the calls of all the communicator's lanes.
     pub order: u32,
-    /// When it was made, by [`sys::coarse_clock`](crate::sys::coarse_clock).
+    /// When the call was made, by [`sys::coarse_clock`](crate::sys::coarse_clock).
     pub millis: u64,
-    /// Where its input and output lie in windows, if ranks must agree on that; otherwise zeros.
+    /// Where the input and output lie in windows, if ranks must agree on that; otherwise zeros.
     windows: [u64; 2],
 }
 
 impl LogEntry {
-    /// It was captured into a graph, not run.
+    /// The call was captured into a graph, not run.
     pub const CAPTURED: u8 = 1;
-    /// It is the launch of a graph; the count is the number of that graph's first call.
+    /// The call is the launch of a graph, and the count is the number of that graph's first call.
     pub const LAUNCH: u8 = 2;
-    /// It is fused with a norm; the tag is the length of a row.
+    /// The call is fused with a norm, and the tag is the length of a row.
     pub const NORM: u8 = 4;
-    /// It has no deadline, which is this rank's own affair.
+    /// The call has no deadline. Ranks may differ in this flag.
     pub const UNTIMED: u8 = 8;
 
     #[inline]
@@ -49,7 +50,7 @@ impl LogEntry {
         Self { signature, tag, site, flags, order: 0, millis: 0, windows: [0; 2] }
     }
 
-    /// Notes the number of a window and the offset in it, for the input and for the output.
+    /// Sets the number of a window and the offset in it, for the input and for the output.
     pub fn set_windows(&mut self, places: [(usize, usize); 2]) {
         self.windows =
             places.map(|(number, offset)| (number as u64 + 1) << OFFSET_BITS | offset as u64);
@@ -63,7 +64,7 @@ impl LogEntry {
         self.flags & flag != 0
     }
 
-    /// Adds to `digest` what the other end of the line must have called alike.
+    /// Adds to `digest` the arguments that must be the same on the lane's other ranks.
     #[inline]
     pub fn digest(&self, digest: u64) -> u64 {
         let Self { mut signature, tag, flags, .. } = *self;
@@ -77,12 +78,13 @@ impl LogEntry {
         if self.windows == [0; 2] { digest } else { self.windows.into_iter().fold(digest, mix) }
     }
 
-    /// `all_reduce`, or `graph launch`.
+    /// Returns the call's name, such as `all_reduce` or `graph launch`.
     pub fn name(&self) -> String {
         if self.has(Self::LAUNCH) { "graph launch".into() } else { self.signature.kind.to_string() }
     }
 
-    /// The call in words, with the lists of an uneven form if they are known.
+    /// Describes the call for an error message. `counts` are those of a variable-count call, if
+    /// they are still known.
     pub fn describe(&self, counts: Option<(&[usize], &[usize])>) -> String {
         let Signature { kind, dtype, count, .. } = self.signature;
         let mut op = Op::new(self.signature, Span::EMPTY, Span::EMPTY);
@@ -151,7 +153,7 @@ fn pack(signature: &Signature, flags: u8) -> u64 {
     u64::from(what) | (signature.root as u64) << 32
 }
 
-/// Gives a digest of the counts that all ranks must have alike in `op`.
+/// Returns a digest of the counts that must be the same on all ranks in `op`.
 #[inline]
 pub(crate) fn common_counts(op: &Op) -> u64 {
     if op.signature.kind == OpKind::AllToAllV {
@@ -160,14 +162,14 @@ pub(crate) fn common_counts(op: &Op) -> u64 {
     op.send_counts.iter().chain(op.recv_counts).fold(0, |digest, &count| mix(digest, count as u64))
 }
 
-/// Gives a digest of the counts between `rank` and `peer` in its uneven all-to-all.
+/// Returns a digest of the counts between `rank` and `peer` in a variable-count all-to-all.
 pub(crate) fn pair_counts(op: &Op, rank: usize, peer: usize) -> u64 {
     let (sent, received) = (op.send_counts[peer] as u64, op.recv_counts[peer] as u64);
     if rank < peer { mix(mix(0, sent), received) } else { mix(mix(0, received), sent) }
 }
 
-/// One step of a digest. For a given word it is a bijection, so a difference never cancels by
-/// itself: once two ranks' digests differ, like calls keep them different.
+/// Adds one word to a digest. For a given word this is a bijection, so once two ranks' digests
+/// differ, equal calls keep them different.
 #[inline]
 pub(crate) fn mix(digest: u64, word: u64) -> u64 {
     let product = (digest ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);

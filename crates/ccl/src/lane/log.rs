@@ -1,7 +1,7 @@
-//! The ledger of one line: its last calls, which are the flight recorder, and how far they have got.
+//! The log of one lane: its last calls, which are the flight recorder, and how far they have got.
 //!
-//! One thread at a time writes it, under its lane's lock. Others read it without that lock, which a
-//! call holds for as long as it blocks.
+//! One thread at a time writes a log, under the lane's lock. Other threads read it without that
+//! lock, which a call holds for as long as it blocks.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,70 +16,76 @@ use super::ring::Ring;
 use crate::device::{EngineLaunches, PooledEvent, Progress};
 use crate::lane::{LogEntry, common_counts, mix, pair_counts};
 
-/// How many uneven calls keep their lists of counts.
+/// How many variable-count calls keep their lists of counts.
 const MAX_COUNT_LISTS: usize = 256;
-/// A caller with a multiple of this many open marks asks the device about the oldest of them.
+/// Whenever a lane has a multiple of this many unfinished events, the caller polls one of them.
 const POLL_EVERY: usize = 64;
 
+/// The log of one lane. The [module](super) explains its counters.
 pub(crate) struct OpLog {
     pub lane: LaneId,
     pub progress: Arc<Progress>,
-    /// Set once the program has captured one of its calls in a graph of its own.
+    /// Set once an engine has captured one of the lane's calls in a graph of its own.
     pub engine_launches: OnceLock<EngineLaunches>,
     entries: Ring<WORDS>,
-    /// How many of them the backend has done or queued. Release puts their marks before it.
+    /// How many calls the backend has run or queued. Release and acquire publish their events.
     enqueued: AtomicU64,
-    /// One more than the last call that was queued. It orders nothing.
+    /// One more than the number of the last call that was queued. It orders nothing.
     deferred: AtomicU64,
-    /// How many calls were over at the last look. It orders nothing.
+    /// How many calls had finished at the last poll. It orders nothing.
     finished: AtomicU64,
-    /// One more than the last call that was queued with nothing to hold its stream. It orders nothing.
+    /// One more than the number of the last call that was queued with no wait after it to hold its
+    /// stream. It orders nothing.
     unheld: AtomicU64,
-    /// The marks that are not known to be complete, each with its call, which may have lost its slot.
+    /// The events that are not known to be complete. Each has its call's number and entry, since
+    /// the ring may have overwritten that.
     events: Mutex<VecDeque<(u64, PooledEvent, LogEntry)>>,
     count_history: Mutex<CountHistory>,
-    /// For each rank at the other end, how many calls are known to match its own. It orders nothing.
+    /// For each peer, how many calls are known to match that peer's. It orders nothing.
     pub matched: Box<[(usize, AtomicU64)]>,
 }
 
-/// A call in words, for a peer that reports a mismatch.
+/// A call as text, for a peer that reports a mismatch.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct CallDescription {
     pub call: String,
     pub site: String,
-    /// Of an uneven all-to-all: its dtype, and the counts to and from the rank that asked.
+    /// In a variable-count all-to-all, the dtype and the counts to and from the rank that asked.
     pub pair_counts: Option<(DType, [usize; 2])>,
 }
 
-/// The counts of the last uneven calls.
+/// The counts of the last variable-count calls.
 #[derive(Default)]
 struct CountHistory {
     calls: VecDeque<CountLists>,
-    /// How many there have been.
+    /// How many such calls there have been.
     recorded: usize,
 }
 
+/// The counts of one variable-count call.
 #[derive(Default)]
 struct CountLists {
     seq: u64,
     sends: Vec<usize>,
     recvs: Vec<usize>,
-    /// For each peer, a digest of what it must agree with, in this call and those before it.
+    /// For each peer, a digest of the counts that must match that peer's, up to this call.
     digests: Vec<u64>,
 }
 
 impl OpLog {
+    /// Notes that call `seq` is queued with no wait after it to hold its stream.
     #[inline]
     pub fn note_unheld_call(&self, seq: u64) {
         self.unheld.store(seq + 1, Ordering::Relaxed);
     }
 
-    /// Whether a call may still finish with a failed peer's data, because it was queued before the
-    /// program took its first pointer.
+    /// Returns whether a call may still finish with a failed peer's data, because it was queued
+    /// before the program took its first pointer.
     pub fn has_unheld_calls(&self) -> bool {
         self.unheld.load(Ordering::Relaxed) > self.finished().max(self.progress.verified())
     }
 
+    /// Makes an empty log of `length` entries, which is a power of two and at least 4.
     pub fn new(lane: LaneId, progress: Arc<Progress>, length: usize, peers: &[usize]) -> Self {
         Self {
             lane,
@@ -96,13 +102,14 @@ impl OpLog {
         }
     }
 
-    /// How many calls there have been, and so the number of the next.
+    /// Returns how many calls there have been, which is the number of the next.
     #[inline]
     pub fn issued(&self) -> u64 {
         self.entries.len()
     }
 
-    /// Enters the next call. Returns whether it is time to compare, before calls are overwritten.
+    /// Records the next call. Returns whether it is time to compare calls, before they are
+    /// overwritten.
     #[inline(always)]
     pub fn record(&self, entry: &LogEntry) -> bool {
         let seq =
@@ -110,7 +117,8 @@ impl OpLog {
         (seq as usize + 1) & (self.entries.capacity() / 4 - 1) == 0
     }
 
-    /// Keeps the lists of the next call, an uneven one of `rank`. Returns as [`record`](Self::record).
+    /// Records the counts of the next call, a variable-count one that `rank` makes. The result is
+    /// as for [`record`](Self::record).
     pub fn record_counts(&self, op: &Op, rank: usize, world_size: usize) -> bool {
         let (seq, count_history) = (self.issued(), &mut *lock(&self.count_history));
         let is_full = count_history.calls.len() == MAX_COUNT_LISTS;
@@ -132,13 +140,14 @@ impl OpLog {
         count_history.recorded.is_multiple_of(MAX_COUNT_LISTS / 4)
     }
 
-    /// Whether a call has been entered and not handed over. It looks for a failure after that.
+    /// Returns whether a call is recorded but not enqueued. Its caller has yet to check for a
+    /// failure.
     pub fn is_issuing(&self) -> bool {
         let issued = self.issued();
         self.enqueued.load(Ordering::Acquire) < issued
     }
 
-    /// One more than the number of the last call that was queued, or 0.
+    /// Returns one more than the number of the last call that was queued, or 0.
     pub fn deferred(&self) -> u64 {
         self.deferred.load(Ordering::Relaxed)
     }
@@ -149,8 +158,9 @@ impl OpLog {
         self.enqueued.store(seq + 1, Ordering::Release);
     }
 
-    /// The same for a call that is done when `event` is. In exchange it gives the mark of one that
-    /// is over, or events would come back only as often as the watchdog looks.
+    /// Notes that the backend has queued call `seq`, the next in order, which is done when `event`
+    /// is. Returns the event of a finished call for reuse; otherwise events would be freed only as
+    /// often as the watchdog polls.
     #[inline(always)]
     pub fn mark_deferred(
         &self,
@@ -171,11 +181,13 @@ impl OpLog {
         reusable.map(|(_, event, _)| event)
     }
 
-    /// Asks the device how many calls are over, and gives the mark of the next if it was queued.
+    /// Asks the device how many calls have finished. Also returns the next call's event, if it has
+    /// one.
     pub fn poll(&self) -> Result<(u64, Option<PooledEvent>)> {
         let enqueued = self.enqueued.load(Ordering::Acquire);
         loop {
-            // Not under the lock: the driver may block, and callers need the lock.
+            // The event is polled outside the lock: the driver may block, and callers need the
+            // lock.
             let head = lock(&self.events).front().filter(|head| head.0 < enqueued).cloned();
             match head {
                 Some((first, event, _))
@@ -197,21 +209,21 @@ impl OpLog {
         }
     }
 
-    /// How many calls are known to be over, without asking the device.
+    /// Returns how many calls are known to have finished, without asking the device.
     pub fn finished(&self) -> u64 {
         let enqueued = self.enqueued.load(Ordering::Acquire);
         let known = self.known_finished();
         if known >= self.deferred() { enqueued.max(known) } else { known }
     }
 
-    /// Call `seq`, if it is recent or unfinished.
+    /// Returns call `seq`, if it is recent or unfinished.
     pub fn entry(&self, seq: u64) -> Option<LogEntry> {
         let queued = || lock(&self.events).iter().find(|it| it.0 == seq).map(|it| it.2);
         // SAFETY: the ring gives only whole entries, as `record` packed them.
         self.entries.get(seq).map(|words| unsafe { LogEntry::from_words(words) }).or_else(queued)
     }
 
-    /// Call `seq` in words, and its counts to and from `peer` if it is an uneven all-to-all.
+    /// Describes call `seq` for `peer`.
     pub fn description(&self, seq: u64, peer: usize) -> Option<CallDescription> {
         let (entry, count_history) = (self.entry(seq)?, lock(&self.count_history));
         let list = count_history.calls.iter().find(|list| list.seq == seq);
@@ -221,7 +233,8 @@ impl OpLog {
         Some(CallDescription { call, site: entry.site.to_string(), pair_counts })
     }
 
-    /// A digest of the first `count` calls, which `peer` must have too; unless they are too old.
+    /// Returns a digest of the first `count` calls, which must equal that of `peer`, unless those
+    /// calls are too old.
     pub fn digest(&self, count: u64, peer: usize) -> Option<u64> {
         let Some(last) = count.checked_sub(1) else { return Some(0) };
         let (digest, count_history) =
@@ -237,7 +250,7 @@ impl OpLog {
         self.finished.load(Ordering::Relaxed).max(self.progress.verified())
     }
 
-    /// Asks the device whether call `seq`, and so each before it, is over.
+    /// Asks the device whether call `seq`, and so each call before it, has finished.
     #[cold]
     fn poll_event(&self, seq: u64, event: &PooledEvent) -> bool {
         let is_done = event.is_done();

@@ -31,14 +31,16 @@ use crate::device::{Device, EngineLaunches, PendingOps, PooledEvent, StreamMode,
 pub(crate) use entry::{LogEntry, common_counts, mix, pair_counts};
 pub(crate) use log::{CallDescription, OpLog};
 
-/// The issuing side of a lane. Its lock is held while a call is issued, which on the inline stream is until it is done.
+/// The issuing side of a lane. Its lock is held while a call is issued, which on the inline stream
+/// is until the call is done.
 pub(crate) struct Lane {
     pub log: Arc<OpLog>,
-    /// The last call, if it was queued.
+    /// The event of the last call, if that was queued.
     last: Option<PooledEvent>,
-    /// The mark of a call that is over. The next call records it again, which spares it the pool.
+    /// The event of a finished call. The next call records it again, which saves taking one from
+    /// the pool.
     reusable: Option<PooledEvent>,
-    /// Whether the ledger has its `engine_launches`.
+    /// Whether the log has its `engine_launches`.
     has_engine_launches: bool,
 }
 
@@ -47,8 +49,8 @@ impl Lane {
         Self { log, last: None, reusable: None, has_engine_launches: false }
     }
 
-    /// Waits for the lane's queued calls, and returns the error of one that failed. Another
-    /// communicator's failure on the same stream is not its concern.
+    /// Waits for the lane's queued calls, and returns the error of one that failed. It ignores the
+    /// failure of another communicator on the same stream.
     pub fn drain(lane: &Mutex<Self>, device: &Device) -> Result<()> {
         let lane = lock(lane);
         let (Some(last), pending) = (lane.last.clone(), lane.pending()) else { return Ok(()) };
@@ -57,7 +59,7 @@ impl Lane {
         pending.wait_verified()
     }
 
-    /// Orders the coming call on `mode` after the lane's last.
+    /// Orders the next call, which goes to `mode`, after the lane's last call.
     #[inline(always)]
     pub fn follow(&mut self, mode: StreamMode) -> Result<()> {
         if self.has_engine_launches || matches!(mode, StreamMode::Captured(_)) {
@@ -69,7 +71,7 @@ impl Lane {
         self.follow_other_stream(mode)
     }
 
-    /// Orders later launches of the program's own graphs after the call just given to `mode`.
+    /// Orders later launches of an engine's graphs after the call that was just given to `mode`.
     #[inline(always)]
     pub fn precede_engine_launches(&self, mode: StreamMode) -> Result<()> {
         if !self.has_engine_launches {
@@ -109,7 +111,7 @@ impl Lane {
         mode.follow(last, &PendingOps::default())
     }
 
-    /// Takes the event of a call that is over, for the coming call to record again.
+    /// Takes the event of a finished call, for the next call to record again.
     #[inline]
     pub fn take_reusable(&mut self) -> Option<PooledEvent> {
         self.reusable.take()
@@ -135,8 +137,8 @@ impl Lane {
         }
     }
 
-    /// Orders the work that `enqueue` gives `mode` as a call of this lane, without entering it in the
-    /// log. That is for work which involves no peer. `enqueue` returns the work's event.
+    /// Orders the work that `enqueue` gives `mode` as a call of this lane, without recording it in
+    /// the log. That is for work which involves no peer. `enqueue` returns the work's event.
     pub fn run_local(
         &mut self,
         mode: StreamMode,
@@ -158,6 +160,7 @@ impl Lane {
         self.is_running() || self.last.is_some() && !self.pending().verify_locally()
     }
 
+    /// Returns whether a queued call, or one in an engine's graph, is still running.
     pub fn is_running(&self) -> bool {
         self.last.as_ref().is_some_and(|last| !last.is_done())
             || self
@@ -167,6 +170,7 @@ impl Lane {
                 .is_some_and(|engine_launches| !engine_launches.is_idle())
     }
 
+    /// Returns the lane's queued calls that are not verified yet.
     fn pending(&self) -> PendingOps {
         let mut pending = PendingOps::default();
         if let Some(seq) = self.log.deferred().checked_sub(1) {

@@ -1,4 +1,4 @@
-//! Checks the caller's buffers, and stands device memory in for host slices.
+//! Checks the caller's buffers, and stages host slices in device memory.
 
 use ccl_core::steps::{Kind, MAX_TOP_K, OPERANDS, Shape, Step};
 use ccl_core::{DType, Element, Error, Result, Span};
@@ -33,7 +33,8 @@ impl<'a> Argument<'a> {
         Self { name, buffer: buffer.0, writes: true }
     }
 
-    /// How many tokens it holds, if each has `width` values of one of `dtypes`.
+    /// Returns how many tokens the buffer holds, and checks that each has `width` values of one of
+    /// `dtypes`.
     pub fn tokens(&self, width: usize, dtypes: &[DType]) -> Result<usize> {
         let Self { name, buffer, .. } = self;
         let tokens = buffer.len() / width;
@@ -44,7 +45,7 @@ impl<'a> Argument<'a> {
         check_range("the number of tokens", tokens, 0..=MAX_TOKENS).map(|_| tokens)
     }
 
-    /// Fails unless it holds `rows` of `width` values of one of `dtypes`.
+    /// Fails unless the buffer holds `rows` of `width` values of one of `dtypes`.
     pub fn require(&self, rows: usize, width: usize, dtypes: &[DType]) -> Result<()> {
         let Self { name, buffer, .. } = self;
         if buffer.len() == rows * width && dtypes.contains(&buffer.dtype()) {
@@ -55,7 +56,7 @@ impl<'a> Argument<'a> {
     }
 }
 
-/// Arguments that steps on one stream can take.
+/// Arguments that have been checked, and staged where needed, for steps on one stream.
 pub(super) struct CheckedArguments<'a, const N: usize> {
     arguments: [Argument<'a>; N],
     staged: [Option<Buffer<u8>>; N],
@@ -98,7 +99,7 @@ impl<'a, const N: usize> CheckedArguments<'a, N> {
         Ok(Self { arguments, staged })
     }
 
-    /// Their bytes, where the stream can reach them.
+    /// Returns the arguments' bytes, in memory that the stream can reach.
     pub fn bytes(&self) -> [RawBuffer<'_>; N] {
         std::array::from_fn(|index| match &self.staged[index] {
             Some(copy) => copy.as_raw(),
@@ -117,11 +118,11 @@ impl<'a, const N: usize> CheckedArguments<'a, N> {
     }
 }
 
-/// Takes one step whose operands are `arguments`, unless it has no tokens.
+/// Runs one step whose operands are `arguments`, unless it has no tokens.
 ///
 /// # Safety
 ///
-/// Their lengths and dtypes are as the step describes.
+/// The arguments' lengths and dtypes are as the step describes.
 pub(super) unsafe fn run_step<const N: usize>(
     stream: &Stream,
     step: Step,
@@ -132,7 +133,7 @@ pub(super) unsafe fn run_step<const N: usize>(
     let bytes = checked.bytes();
     let operands: [_; N] = std::array::from_fn(|index| (bytes[index], access(index)));
     if step.shape.tokens > 0 {
-        // SAFETY: the caller's contract, and they were admitted.
+        // SAFETY: the caller's contract, and the arguments were checked.
         unsafe { stream.take_step(step, &operands, &[]) }?;
     }
     checked.finish()
@@ -142,7 +143,7 @@ pub(super) fn step(kind: Kind, dtype: DType, shape: Shape) -> Step {
     Step { kind, dtype, operands: [Span::EMPTY; OPERANDS], shape, health: None }
 }
 
-/// `value`, if it is in `range`, which a `u32` can hold.
+/// Returns `value` if it is in `range`, which a `u32` can hold.
 pub(super) fn check_range(
     what: &str,
     value: usize,
@@ -155,13 +156,13 @@ pub(super) fn check_range(
     Err(Error::invalid(format!("{what} is {value}; it must be from {least} to {most}")))
 }
 
-/// The numbers of experts and of ids, if they are within the limits.
+/// Returns a shape with these numbers of experts and of ids, if they are within the limits.
 pub(super) fn routing_shape(experts: usize, top_k: usize) -> Result<Shape> {
     let experts = check_range("the number of experts", experts, 1..=MAX_EXPERTS)?;
     Ok(Shape { experts, top_k: check_range("top_k", top_k, 1..=MAX_TOP_K)?, ..Shape::default() })
 }
 
-/// The bytes of `count` records of `size` bytes, from the `first` on, as far as `all` goes.
+/// Returns the bytes of `count` records of `size` bytes, from the `first` on, as far as `all` goes.
 pub(super) fn records(
     all: RawBuffer<'_>,
     first: usize,
@@ -172,14 +173,14 @@ pub(super) fn records(
     RawBuffer { span: all.span.part(start..end), dtype: DType::U8, ..all }
 }
 
-/// Makes `buffer` at least `len` long, and returns whether that took a new one. One that grows again
-/// gets some room to spare.
+/// Makes `buffer` at least `len` long, and returns whether that took a new allocation. A buffer
+/// that grows again gets some room to spare.
 pub(super) fn reserve<T: Element>(buffer: &mut Buffer<T>, len: usize) -> Result<bool> {
     if buffer.len() >= len {
         return Ok(false);
     }
     let (device, spare) = (buffer.device().clone(), if buffer.is_empty() { 0 } else { len / 8 });
-    // The old one goes first.
+    // The old memory is freed first.
     *buffer = device.zeros(0)?;
     *buffer = device.zeros(len + spare)?;
     Ok(true)

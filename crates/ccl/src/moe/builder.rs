@@ -1,4 +1,4 @@
-//! The terms of a [`Moe`], on which all ranks agree, and the sizes that follow from them.
+//! The settings of a [`Moe`], on which all ranks agree, and the sizes that follow from them.
 
 use std::sync::Mutex;
 
@@ -33,7 +33,7 @@ const MAX_ALIGNMENT: usize = 4096;
 const MAX_CHUNK: usize = 1 << 16;
 
 /// The most bytes that reach a rank in a round, by default. A GPU wants few launches, and a CPU
-/// wants to stay in its caches for as long as that leaves its messages large.
+/// wants to stay in its caches for as long as that leaves its slabs large.
 const ROUND_ON_GPU: usize = 128 << 20;
 const ROUND_ON_CPU: usize = 4 << 20;
 const MIN_SLAB_BYTES: usize = 256 << 10;
@@ -45,7 +45,8 @@ impl MoeBuilder {
         Self(Settings { experts, hidden, top_k, dtype, fp8, alignment, capacity, chunk, placement })
     }
 
-    /// The dtype of tokens, of the experts' outputs and of their sums: f32, f16 or, by default, bf16.
+    /// Sets the dtype of tokens, of the experts' outputs and of their sums: f32, f16 or, by
+    /// default, bf16.
     pub fn dtype(self, dtype: DType) -> Self {
         Self(Settings { dtype, ..self.0 })
     }
@@ -60,26 +61,32 @@ impl MoeBuilder {
         Self(Settings { alignment: rows, ..self.0 })
     }
 
-    /// The rank of each expert. By default ranks hold runs of neighbours, and the first ranks one
-    /// more if the experts do not divide evenly.
+    /// Sets the rank of each expert. A rank may hold any number of experts, or none. By default
+    /// each rank holds consecutive experts, and the first ranks hold one more if they do not divide
+    /// evenly.
     pub fn placement(self, ranks: impl IntoIterator<Item = usize>) -> Self {
         let ranks = ranks.into_iter().take(MAX_EXPERTS + 1).collect();
         Self(Settings { placement: Some(ranks), ..self.0 })
     }
 
-    /// Makes room for `tokens` from each rank, wherever they go. The host then waits in neither
-    /// [`dispatch_into`](Moe::dispatch_into) nor [`combine`](Moe::combine), so they can be captured.
-    /// Without a capacity, a dispatch waits for the counts and has exact sizes.
+    /// Reserves room for `tokens` from each rank, wherever they go. The host then waits in neither
+    /// [`dispatch_into`](Moe::dispatch_into) nor [`combine`](Moe::combine), so they can be
+    /// captured. Without a capacity, a dispatch waits for the counts and has exact sizes.
     pub fn capacity(self, tokens: usize) -> Self {
         Self(Settings { capacity: Some(tokens), ..self.0 })
     }
 
-    /// Without a capacity, how many of a rank's tokens travel at a time. Fewer need less memory.
+    /// Sets how many of a rank's tokens travel in one round, where there is no capacity. Fewer need
+    /// less memory.
+    ///
+    /// By default a round brings a GPU up to 128 MiB. It brings a CPU rank up to 4 MiB, or 256 KiB
+    /// for each rank if that is more. With a capacity there is one round.
     pub fn chunk(self, tokens: usize) -> Self {
         Self(Settings { chunk: Some(tokens), ..self.0 })
     }
 
-    /// Every rank calls it, with the same terms. It blocks, and on a GPU may take seconds.
+    /// Builds the [`Moe`]. Every rank calls it, with the same settings. It blocks, and on a GPU may
+    /// take seconds.
     #[track_caller]
     pub fn build(&self, comm: &Communicator) -> Result<Moe> {
         let (settings, site) = (&self.0, CallSite::caller());
@@ -106,7 +113,7 @@ struct Sizes {
 }
 
 impl Settings {
-    /// The first term that differs, and its two values.
+    /// Returns the name of the first setting that differs, and its two values.
     fn difference(&self, other: &Self) -> (String, [String; 2]) {
         let [ours, theirs] = [self, other].map(|settings| serde_json::json!(settings));
         let mut settings = ours.as_object().into_iter().flatten();
@@ -137,7 +144,7 @@ impl Settings {
         Err(Error::invalid(problem))
     }
 
-    /// An error is the same on all ranks.
+    /// Works out the sizes. If it fails, it fails in the same way on all ranks.
     fn sizes(&self, comm: &Communicator, placement: &[usize], has_kernels: bool) -> Result<Sizes> {
         let (&Self { hidden, top_k, dtype, .. }, world) = (self, comm.world_size());
         let mut shape = routing_shape(self.experts, top_k)?;
@@ -187,16 +194,16 @@ impl Settings {
 
         let mut by_rank: Vec<_> = (0..self.experts).collect();
         by_rank.sort_by_key(|&expert| placement[expert]);
-        let mut expert_table = vec![[0; 2]; self.experts];
+        let mut homes = vec![[0; 2]; self.experts];
         for (place, &expert) in (0..).zip(&by_rank) {
-            expert_table[expert] = [placement[expert] as u32, place];
+            homes[expert] = [placement[expert] as u32, place];
         }
         let local_experts = by_rank[shape.first as usize..][..shape.locals as usize].to_vec();
         let moe = Moe {
             id: MoeId(comm.monitor().id, comm.rank(), nth),
             dtype: self.dtype,
             capacity: self.capacity,
-            expert_table: device.upload(expert_table.as_flattened())?,
+            homes: device.upload(homes.as_flattened())?,
             summaries: device.zeros(world * (SUMMARY_HEAD + self.experts))?,
             bases: device.zeros(world * local_experts.len())?,
             state: Mutex::new(State {

@@ -1,4 +1,4 @@
-//! Bringing the experts' outputs back, and summing them.
+//! Combine: brings the experts' outputs back, and sums them.
 
 use ccl_core::steps::Kind;
 use ccl_core::sync::lock;
@@ -12,14 +12,15 @@ use crate::device::Access::{Read, Write};
 use crate::device::{AsBuffer, AsBufferMut, RawBuffer};
 
 impl Moe {
-    /// Takes a row of the experts' `outputs` for each of a dispatch's
-    /// [rows](super::Dispatched::rows), and fills a row of `sums` for each token that this rank
-    /// dispatched.
+    /// Returns the experts' outputs to the tokens' ranks, and sums them by the tokens' weights.
+    /// `outputs` has a row for each of the dispatch's [rows](super::Dispatched::rows), and `sums`
+    /// gets a row for each token that this rank dispatched.
     ///
     /// A sum starts at +0, and adds the weight times the output for each of the token's ids in turn.
     /// Every product and sum is rounded to f32, and the result once more to the dtype.
     ///
-    /// Dispatches may be combined in any order and more than once, but alike on all ranks.
+    /// Dispatches may be combined in any order and more than once, but in the same way on all
+    /// ranks.
     #[track_caller]
     pub fn combine(
         &self,
@@ -72,12 +73,12 @@ impl Moe {
             Slabs::new(self, comm, (Direction::FromExperts, call_id), handle, slab_buffers)?;
         for round in 0..handle.rounds {
             let [traffic, origins] = handle.received_traffic(self, round);
-            // SAFETY: the outputs were admitted, and the tables have the handle's sizes.
+            // SAFETY: the outputs were checked, and the tables have the handle's sizes.
             unsafe { slabs.write(Kind::Return, 0, [outputs, traffic, origins]) }?;
             slabs.deliver(round)?;
             let (first, count, slots) = handle.round_tokens(self, round);
             let own = records(sums, first, count, self.hidden() * self.dtype.size());
-            // SAFETY: these are the round's parts of the admitted sums and of their plan.
+            // SAFETY: these are the round's parts of the checked sums and of their plan.
             unsafe {
                 slabs.read(Kind::Sum, count, &[(slots, Read), (own, Write), (outputs, Read)])
             }?;

@@ -1,4 +1,4 @@
-//! The host's part in an exact dispatch: learning the counts, and making room for them.
+//! The host's part in a dispatch without a capacity: learning the counts, and making room for them.
 
 use std::time::Duration;
 
@@ -11,10 +11,10 @@ use super::{Dispatched, Handle, Moe};
 use crate::comm::{Communicator, MoeCallId};
 use crate::device::Event;
 
-/// How long the host looks for the counts without sleeping. A GPU needs them for its next round.
+/// How long the host polls for the counts without sleeping. A GPU needs them for its next round.
 const SPIN_TIMEOUT: Duration = Duration::from_millis(3);
 
-/// All ranks' summaries, on the host.
+/// All ranks' summaries, on the host. A summary says how many tokens a rank has for each expert.
 pub(super) struct Counts<'a>(&'a Moe, Vec<u32>);
 
 impl<'a> Counts<'a> {
@@ -26,7 +26,7 @@ impl<'a> Counts<'a> {
         moe.summaries.to_vec().map(|words| Self(moe, words))
     }
 
-    /// Gives all ranks the same refusal, if one has a bad id.
+    /// Refuses the dispatch, in the same way on all ranks, if any rank has a bad id.
     pub fn check(&self) -> Result<()> {
         let mut summaries = self.summaries().enumerate();
         summaries.try_for_each(|(rank, it)| BadId([it[1], it[2], it[3]]).check(rank))
@@ -62,7 +62,8 @@ impl<'a> Counts<'a> {
     }
 }
 
-/// Tells each rank what it is to get in each round. Gives what goes out, and what comes in.
+/// Tells each rank what it is to get in each round. Returns the traffic that goes out, and the
+/// traffic that comes in.
 fn exchange_traffic(
     moe: &Moe,
     comm: &Communicator,

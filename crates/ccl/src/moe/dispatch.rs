@@ -1,4 +1,4 @@
-//! Sending tokens to their experts.
+//! Dispatch: sends tokens to their experts.
 
 use ccl_core::steps::{Kind, SUMMARY_HEAD, Shape, Slot};
 use ccl_core::sync::lock;
@@ -13,10 +13,11 @@ use crate::device::Access::{Read, Update, Write};
 use crate::device::{AsBuffer, Buffer, RawBuffer, StreamMode};
 
 impl Moe {
-    /// Sends each of `tokens` to its experts, and gives the tokens for this rank's.
+    /// Sends each of `tokens` to its experts, and returns the tokens for this rank's experts.
     ///
-    /// A token has `top_k` ids, i32 or i64, and as many f32 weights. -1 is no expert, and an expert
-    /// that is named twice gets the token once. Ranks may have different numbers of tokens, or none.
+    /// A token has `top_k` ids, i32 or i64, and as many f32 weights. An id of -1 names no expert,
+    /// and an expert that is named twice gets the token once. Ranks may have different numbers of
+    /// tokens, or none.
     ///
     /// It allocates, which [`dispatch_into`](Self::dispatch_into) avoids.
     ///
@@ -35,8 +36,8 @@ impl Moe {
         self.dispatch_into(comm, tokens, ids, weights, &mut output).map(|()| output)
     }
 
-    /// As [`dispatch`](Self::dispatch), into [`buffers`](Self::buffers) or what an earlier dispatch
-    /// gave. It allocates only where those are too small.
+    /// Does a [`dispatch`](Self::dispatch) into `output`, which is from [`buffers`](Self::buffers)
+    /// or an earlier dispatch. It allocates only where `output` is too small.
     ///
     /// Graphs with different numbers of tokens can share buffers if each has its combine in it too.
     /// A separate combine is refused if it could sum tokens that the last launch did not send.
@@ -131,10 +132,10 @@ impl Moe {
             records(handle.slots.as_raw(), 0, handle.tokens * self.top_k(), size_of::<Slot>());
         let words = SUMMARY_HEAD + self.placement.len();
         let summary = records(self.summaries.as_raw(), comm.rank(), 1, 4 * words);
-        let inputs = [ids, weights, self.expert_table.as_raw()].map(|input| (input, Read));
+        let inputs = [ids, weights, self.homes.as_raw()].map(|input| (input, Read));
         let outputs =
             [slots, handle.sent_traffic(self, 0, usize::MAX), summary].map(|it| (it, Write));
-        // SAFETY: the inputs were admitted, and the tables have just been given their sizes.
+        // SAFETY: the inputs were checked, and the tables have just been given their sizes.
         unsafe { comm.take_step(step, [inputs, outputs].as_flattened(), &[]) }
     }
 }
@@ -144,14 +145,14 @@ struct Dispatcher<'a> {
     moe: &'a Moe,
     comm: &'a Communicator,
     call_id: MoeCallId,
-    /// They were admitted.
+    /// The tokens have been checked.
     tokens: RawBuffer<'a>,
     slab_buffers: &'a mut [Buffer<u8>; 2],
     output: &'a mut Dispatched,
 }
 
 impl Dispatcher<'_> {
-    /// Gathering the summaries is the one round's barrier too.
+    /// Dispatches in one round. Gathering the summaries is that round's barrier too.
     fn with_capacity(&mut self) -> Result<()> {
         self.pack(0)?;
         self.gather_summaries()?;
@@ -162,7 +163,7 @@ impl Dispatcher<'_> {
         self.unpack(0)
     }
 
-    /// The inner error is a refusal, which all ranks have.
+    /// Dispatches without a capacity. The inner error is a refusal, which all ranks get.
     ///
     /// Inboxes need no counts on the host, so there the first round goes ahead into what room the
     /// output has. If that was too little, the round is still in the inbox to be unpacked again.
@@ -209,7 +210,7 @@ impl Dispatcher<'_> {
         let [bases, counts, offsets] = tables.map(|table| (table, Write));
         let [rows, scales] = [output.tokens(), output.scales().into_raw()].map(|it| (it, Update));
         let operands = [(moe.summaries.as_raw(), Read), bases, counts, offsets, rows, scales];
-        // SAFETY: they are all ours, and have the sizes of this Moe and this handle.
+        // SAFETY: the operands are `Buffer`s that have the sizes of this Moe and this handle.
         unsafe { self.comm.take_step(step, &operands, &[]) }
     }
 
@@ -218,7 +219,7 @@ impl Dispatcher<'_> {
         let (slabs, Dispatched { handle, .. }) = self.slabs()?;
         let (first, count, slots) = handle.round_tokens(moe, round);
         let own = records(tokens, first, count, moe.hidden() * moe.dtype.size());
-        // SAFETY: these are the round's parts of the admitted tokens and of their plan.
+        // SAFETY: these are the round's parts of the checked tokens and of their plan.
         unsafe { slabs.write(Kind::Pack, count, [own, slots, handle.sent_traffic(moe, round, 1)]) }
     }
 

@@ -1,4 +1,4 @@
-//! What a dispatch leaves on a rank: its experts' rows, and the way back.
+//! The result of a dispatch: the rows for a rank's experts, and the handle for their combine.
 
 use std::fmt;
 
@@ -10,10 +10,10 @@ use super::slabs::KnownTraffic;
 use super::{Moe, MoeId};
 use crate::device::{Access, AsBuffer, Buffer, CapturedUses, RawBuffer, RawBufferMut, View};
 
-/// The tokens for this rank's experts. Each expert's rows follow each other, by the sender's rank
-/// and then in the sender's order.
+/// The tokens for this rank's experts, one in each row. Each expert's rows follow each other, by
+/// the sender's rank and then in the sender's order.
 ///
-/// [`Moe::dispatch_into`] uses its memory again. Work that you queue through a pointer to it is not
+/// [`Moe::dispatch_into`] reuses this memory. Work that you queue through a pointer to it is not
 /// tracked, so keep it until that work is done or has been followed by a combine.
 pub struct Dispatched {
     dtype: DType,
@@ -27,15 +27,16 @@ pub struct Dispatched {
     pub(super) handle: Handle,
 }
 
-/// All that [`Moe::combine`] needs to know of a dispatch, the weights included.
+/// Everything that [`Moe::combine`] needs to know of a dispatch, the weights included.
 pub struct Handle {
     pub(super) moe: MoeId,
-    /// Which dispatch, once one has been made.
+    /// The number of the dispatch, once one has been made.
     pub(super) serial: Option<u32>,
-    /// This rank's own.
+    /// How many tokens this rank sent.
     pub(super) tokens: usize,
-    /// Whether the last dispatch was captured, and the fewest tokens of any that was.
+    /// Whether the last dispatch was captured.
     is_captured: bool,
+    /// The fewest tokens of any dispatch that was captured.
     fewest_captured: usize,
     pub(super) rows: usize,
     /// The most tokens of any rank in a round.
@@ -49,19 +50,20 @@ pub struct Handle {
 }
 
 impl Dispatched {
-    /// The number of rows, padding included. With a capacity it is the most that there can be, and
-    /// those from the last of the [`offsets`](Self::offsets) on are unspecified.
+    /// Returns the number of rows, padding included. With a capacity this is the most that there
+    /// can be, and the rows from the last of the [`offsets`](Self::offsets) on are unspecified.
     pub fn rows(&self) -> usize {
         self.handle.rows
     }
 
-    /// The rows: [`F8E4M3`](super::F8E4M3) codes with FP8, and otherwise the tokens' dtype.
+    /// Returns the rows. They are [`F8E4M3`](super::F8E4M3) codes with FP8, and otherwise have the
+    /// tokens' dtype.
     pub fn tokens(&self) -> RawBuffer<'_> {
         let bytes = records(self.tokens.as_raw(), 0, self.rows(), self.widths[0]);
         RawBuffer { dtype: self.dtype, ..bytes }
     }
 
-    /// The rows, which must be of `T`.
+    /// Returns the rows, whose dtype must be that of `T`.
     pub fn tokens_as<T: Element>(&self) -> Result<View<'_, T>> {
         match self.tokens() {
             rows if rows.dtype() == T::DTYPE => Ok(View::of(rows)),
@@ -69,7 +71,7 @@ impl Dispatched {
         }
     }
 
-    /// The rows, for experts that work in place.
+    /// Returns the rows for writing, for experts that work in place.
     ///
     /// ```
     /// # ccl::launch().backend(ccl::Backend::cpu()).threads(|comm| {
@@ -84,37 +86,38 @@ impl Dispatched {
         RawBufferMut(self.tokens())
     }
 
-    /// With FP8, each row's [scales](super::scales_per_token); otherwise none.
+    /// Returns each row's [scales](super::scales_per_token). Without FP8 there are none.
     pub fn scales(&self) -> View<'_, f32> {
         View::of(records(self.scales.as_raw(), 0, self.rows(), self.widths[1]))
     }
 
-    /// How many tokens each local expert has.
+    /// Returns how many tokens each local expert has.
     pub fn counts(&self) -> &Buffer<i32> {
         &self.counts
     }
 
-    /// The first row of each local expert, and then the end of the last one's padding.
+    /// Returns the first row of each local expert, and then the end of the last expert's padding.
     pub fn offsets(&self) -> &Buffer<i32> {
         &self.offsets
     }
 
-    /// The [`counts`](Self::counts), which the host knows unless there is a capacity.
+    /// Returns the [`counts`](Self::counts) on the host, which knows them unless there is a
+    /// capacity.
     pub fn host_counts(&self) -> Option<&[usize]> {
         self.host_counts.as_deref()
     }
 
-    /// The way back.
+    /// Returns the handle that [`Moe::combine`] takes.
     pub fn handle(&self) -> &Handle {
         &self.handle
     }
 
-    /// Frees the rows.
+    /// Frees the rows, and returns the handle.
     pub fn into_handle(self) -> Handle {
         self.handle
     }
 
-    /// The rows that it can have without new memory.
+    /// Returns how many rows fit without new memory.
     pub(super) fn row_capacity(&self) -> usize {
         let with_scales = (4 * self.scales.len()).checked_div(self.widths[1]).unwrap_or(usize::MAX);
         (self.tokens.len() / self.widths[0]).min(with_scales).min(i32::MAX as usize)
@@ -126,7 +129,7 @@ impl Dispatched {
             return Err(Error::invalid(format!("{rows} rows for one rank are more than 2³¹")));
         }
         let (slabs, handle) = (self.handle.rounds * moe.shape.world as usize, &mut self.handle);
-        // Without their memory it has no rows to show.
+        // If an allocation fails, there must be no rows to show.
         handle.rows = 0;
         let has_moved = reserve(&mut self.tokens, rows * self.widths[0])?
             | reserve(&mut self.scales, rows * self.widths[1] / 4)?
@@ -165,21 +168,22 @@ impl Handle {
         reserve(&mut self.sent, words::<Traffic>(slabs)).map(drop)
     }
 
-    /// The first of this rank's tokens in `round`, how many it has there, and their slots.
+    /// Returns the first of this rank's tokens in `round`, how many it has there, and their slots.
     pub(super) fn round_tokens(&self, moe: &Moe, round: usize) -> (usize, usize, RawBuffer<'_>) {
         let first = round * self.chunk;
         let count = self.tokens.saturating_sub(first).min(self.chunk);
         (first, count, records(self.slots.as_raw(), first, count, moe.top_k() * size_of::<Slot>()))
     }
 
-    /// The traffic that goes out in up to so many `rounds` from the `first`, while there are tokens.
+    /// Returns the table of what this rank sends in up to `rounds` rounds from the `first`, for as
+    /// long as it has tokens.
     pub(super) fn sent_traffic(&self, moe: &Moe, first: usize, rounds: usize) -> RawBuffer<'_> {
         let left = self.tokens.div_ceil(moe.shape.chunk as usize).saturating_sub(first);
         let size = moe.shape.world as usize * size_of::<Traffic>();
         records(self.sent.as_raw(), first, rounds.min(left), size)
     }
 
-    /// The traffic that came in `round`, and its origins.
+    /// Returns the tables of what this rank received in `round`: the traffic, and its origins.
     pub(super) fn received_traffic(&self, moe: &Moe, round: usize) -> [RawBuffer<'_>; 2] {
         let (world, origins) = (moe.shape.world as usize, self.chunk * moe.top_k());
         [(&self.received, size_of::<Traffic>()), (&self.origins, origins * size_of::<Origin>())]
@@ -188,10 +192,10 @@ impl Handle {
 }
 
 impl Moe {
-    /// Memory for [`dispatch_into`](Self::dispatch_into). With a capacity it is all that any
-    /// dispatch needs, and never moves.
+    /// Allocates an output for [`dispatch_into`](Self::dispatch_into). With a capacity it is large
+    /// enough for any dispatch, and never moves.
     pub fn buffers(&self) -> Result<Dispatched> {
-        let (device, locals) = (self.expert_table.device(), self.local_experts.len());
+        let (device, locals) = (self.homes.device(), self.local_experts.len());
         let handle = Handle {
             moe: self.id,
             serial: None,

@@ -7,7 +7,7 @@ use ccl_core::{DType, Result};
 use super::arguments::{Argument, FLOATS, MAX_HIDDEN, check_range, run_step, step};
 use crate::device::{AsBuffer, AsBufferMut, Stream};
 
-/// How many scales a token of `hidden` values has: one for each 128, and one for the rest.
+/// Returns how many scales a token of `hidden` values has: one for each 128, and one for the rest.
 pub const fn scales_per_token(hidden: usize) -> usize {
     hidden.div_ceil(GROUP)
 }
@@ -15,8 +15,9 @@ pub const fn scales_per_token(hidden: usize) -> usize {
 /// Casts tokens of `hidden` f32, f16 or bf16 values to as many [`F8E4M3`](super::F8E4M3) codes, and
 /// [`scales_per_token`] f32 scales each.
 ///
-/// With `m` for a group's largest finite magnitude, or 2⁻⁶⁴ if that is more, a code is the value
-/// times `448 / m`, rounded to nearest even, and the scale is `m / 448`. An infinity saturates.
+/// Let `m` be a group's largest finite magnitude, or 2⁻⁶⁴ if that is more. A code is the value
+/// times `448 / m`, rounded to nearest even, and the scale is `m / 448`. An infinity saturates, and
+/// any NaN becomes `0x7f`.
 ///
 /// ```
 /// use ccl::moe::{F8E4M3, from_fp8, to_fp8};
@@ -63,7 +64,7 @@ fn convert(stream: &Stream, kind: Kind, hidden: usize, arguments: [Argument; 3])
     codes.require(tokens, hidden, &[DType::F8E4M3])?;
     scales.require(tokens, scales_per_token(hidden), &[DType::F32])?;
     let step = step(kind, rows.buffer.dtype(), Shape { tokens: tokens as u32, ..shape });
-    // SAFETY: they were checked, and are in the step's order.
+    // SAFETY: the arguments were checked, and are in the step's order.
     unsafe {
         run_step(stream, step, if kind == Kind::Cast { arguments } else { [codes, scales, rows] })
     }

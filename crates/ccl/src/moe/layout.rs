@@ -13,30 +13,32 @@ use crate::device::AsBuffer;
 pub struct Layout {
     tokens_per_rank: Vec<usize>,
     tokens_per_expert: Vec<usize>,
-    /// Each token's ranks, and where they end.
+    /// The ranks of all tokens, one token after another.
     ranks: Vec<usize>,
+    /// Where each token's ranks end, after a leading 0.
     ends: Vec<usize>,
 }
 
 impl Layout {
-    /// How many tokens go to each rank. One goes once, however many of its experts live there.
+    /// Returns how many tokens go to each rank. A token goes once, however many of its experts are
+    /// there.
     pub fn tokens_per_rank(&self) -> &[usize] {
         &self.tokens_per_rank
     }
 
-    /// How many tokens go to each expert.
+    /// Returns how many tokens go to each expert.
     pub fn tokens_per_expert(&self) -> &[usize] {
         &self.tokens_per_expert
     }
 
-    /// For each token, the ranks that it goes to, in ascending order.
+    /// Returns, for each token, the ranks that it goes to, in ascending order.
     pub fn ranks_per_token(&self) -> impl ExactSizeIterator<Item = &[usize]> {
         self.ends.windows(2).map(|pair| &self.ranks[pair[0]..pair[1]])
     }
 }
 
 impl Moe {
-    /// Waits for `ids`, and says where their tokens would go. It involves no other rank, and
+    /// Waits for `ids`, and returns where their tokens would go. It involves no other rank, and
     /// [`dispatch`](Self::dispatch) does not need it.
     pub fn layout(&self, comm: &Communicator, ids: &(impl AsBuffer + ?Sized)) -> Result<Layout> {
         let ids = Argument::input("buffer of ids", ids.as_raw());

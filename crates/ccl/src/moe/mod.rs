@@ -47,29 +47,36 @@ pub use router::Router;
 
 /// One rank's part in a set of experts. It serves any number of layers of one shape.
 ///
-/// Its calls are collectives of the communicator that it was built with, and take any handle of
-/// that, so they can be [overlapped](Communicator::overlap) and [captured](Communicator::capture).
+/// Its calls are collectives of the communicator that it was built with. They take any handle on
+/// that communicator, so they can be [overlapped](Communicator::overlap) and
+/// [captured](Communicator::capture).
+///
+/// In errors and traces these collectives carry a tag, which is odd for a dispatch and one more for
+/// its combine. Ranks whose tags differ get a mismatch.
 pub struct Moe {
     id: MoeId,
     dtype: DType,
     capacity: Option<usize>,
     /// The numbers that are the same in every step.
     shape: Shape,
-    /// The distance between entries, and between returning rows.
+    /// The distance in bytes between tokens in a slab, and between returning rows.
     pitches: [usize; 2],
     /// The most rows that one token becomes on any rank.
     fan_out: usize,
     placement: Vec<usize>,
     local_experts: Vec<usize>,
-    expert_table: Buffer<u32>,
+    /// Each expert's [`Home`](ccl_core::steps::Home): its rank, and its position in rank order.
+    homes: Buffer<u32>,
+    /// Each rank's summary of its tokens, which a dispatch gathers.
     summaries: Buffer<u32>,
+    /// The first row for each sender and local expert.
     bases: Buffer<u32>,
     inbox: Option<Arc<Inbox>>,
-    /// It is held while a call is issued.
+    /// The lock is held while a call is issued.
     state: Mutex<State>,
 }
 
-/// The communicator's id, the rank, and the number among the communicator's.
+/// The communicator's id, the rank, and the `Moe`'s number among that communicator's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct MoeId(u64, usize, usize);
 
@@ -80,38 +87,40 @@ struct State {
 }
 
 impl Moe {
-    /// Describes `experts` in all, tokens of `hidden` values, and `top_k` ids for each token.
+    /// Starts the settings for `experts` experts in all, tokens of `hidden` values, and `top_k` ids
+    /// for each token.
     pub fn builder(experts: usize, hidden: usize, top_k: usize) -> MoeBuilder {
         MoeBuilder::new(experts, hidden, top_k)
     }
 
-    /// The values in a token.
+    /// Returns the number of values in a token.
     pub fn hidden(&self) -> usize {
         self.shape.hidden as usize
     }
 
-    /// The ids of a token.
+    /// Returns the number of expert ids that a token has.
     pub fn top_k(&self) -> usize {
         self.shape.top_k as usize
     }
 
-    /// The rank of each expert.
+    /// Returns the rank of each expert.
     pub fn placement(&self) -> &[usize] {
         &self.placement
     }
 
-    /// This rank's experts in ascending order, which is the order of their rows.
+    /// Returns this rank's experts in ascending order, which is the order of their rows.
     pub fn local_experts(&self) -> &[usize] {
         &self.local_experts
     }
 
-    /// Whether tokens go straight into the other GPUs' memory.
+    /// Returns whether tokens go straight into the other GPUs' memory.
     pub fn uses_peer_memory(&self) -> bool {
         self.inbox.is_some()
     }
 
-    /// The device memory through which tokens pass, in bytes. Peer memory is shared by the
-    /// communicator's `Moe`s and kept as long as it, so build the one that needs most first.
+    /// Returns the device memory through which tokens pass, in bytes. It is room for about two
+    /// rounds. Peer memory is shared by the communicator's `Moe`s and kept as long as the
+    /// communicator, so build the `Moe` that needs most first.
     pub fn workspace_bytes(&self) -> usize {
         let slab_buffers: usize = lock(&self.state).slab_buffers.iter().map(Buffer::len).sum();
         slab_buffers + 2 * self.shape.inboxes.half as usize
@@ -126,8 +135,8 @@ impl Moe {
         comm.require_healthy()
     }
 
-    /// Refuses a call outside a capture in which this thread has used the workspace. Found at a
-    /// later step, that would fail the communicator.
+    /// Refuses a call outside a capture in which this thread has used the workspace. If a later
+    /// step found that conflict, it would fail the communicator.
     fn refuse_captured_workspace(&self, comm: &Communicator) -> Result<()> {
         if !CapturedUses::exist() || matches!(comm.stream().mode()?, StreamMode::Captured(_)) {
             return Ok(());
@@ -143,7 +152,8 @@ impl Moe {
         all.try_for_each(|buffer| CapturedUses::refuse_conflict(&buffer, Access::Update))
     }
 
-    /// The tag is never 0. It is odd in a dispatch, and one more in its combine.
+    /// Returns the id of a call. Its tag is odd in a dispatch, and one more in its combine, so
+    /// never 0.
     fn call_id(&self, serial: u32, is_combine: bool, site: CallSite) -> MoeCallId {
         let number = (self.id.2 as u32 % 400) * 5_000_000 + serial % 5_000_000;
         MoeCallId { tag: 2 * number + 1 + u32::from(is_combine), site }

@@ -32,20 +32,20 @@ pub struct Router {
 }
 
 impl Router {
-    /// Takes the best `top_k` of `experts`. Their weights are their scores.
+    /// Makes a router that takes the best `top_k` of `experts`. Their weights are their scores.
     pub fn new(experts: usize, top_k: usize) -> Self {
         let (groups, kept_groups, group_top) = (1, 1, 2);
         Self { experts, top_k, groups, kept_groups, group_top, normalize: false, scale: 1.0 }
     }
 
-    /// Divides the experts into up to 32 equal `groups` of neighbours, and chooses only among the
-    /// best `kept` of them.
+    /// Divides the experts into up to 32 equal `groups` of consecutive experts, and chooses only
+    /// among the best `kept` groups.
     pub fn groups(self, groups: usize, kept: usize) -> Self {
         Self { groups, kept_groups: kept, ..self }
     }
 
-    /// How many of a group's best scores add up to its own: 2 as in DeepSeek-V3, which is the
-    /// default, or 1 as in DeepSeek-V2.
+    /// Sets how many of a group's best scores add up to the group's score: 2 as in DeepSeek-V3,
+    /// which is the default, or 1 as in DeepSeek-V2.
     pub fn group_top(self, group_top: usize) -> Self {
         Self { group_top, ..self }
     }
@@ -73,8 +73,8 @@ impl Router {
             .map_err(|error| error.context("route"))
     }
 
-    /// As [`route`](Self::route), with an f32 `bias` for each expert. It is added to the scores for
-    /// choosing, and is no part of the weights.
+    /// Does a [`route`](Self::route) with an f32 `bias` for each expert. The bias is added to the
+    /// scores for choosing, and is no part of the weights.
     pub fn route_biased(
         &self,
         stream: &Stream,
@@ -114,7 +114,7 @@ impl Router {
         let id_bytes = ids.buffer.dtype().size() as u32;
         let shape = Shape { tokens: tokens as u32, id_bytes, ..shape };
         let step = step(Kind::Route, scores.buffer.dtype(), shape);
-        // SAFETY: they were checked, and are in the step's order.
+        // SAFETY: the arguments were checked, and are in the step's order.
         unsafe { run_step(stream, step, [scores, biases, ids, weights]) }
     }
 

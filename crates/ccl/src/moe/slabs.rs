@@ -1,5 +1,5 @@
-//! How a round's slabs get from rank to rank: by being written to the receivers' inboxes, or in an
-//! all-to-all.
+//! Moves a round's *slabs*, each of which is what one rank sends to one other. They are written to
+//! the receivers' inboxes, or else go in an all-to-all.
 
 use ccl_core::Result;
 use ccl_core::steps::{Kind, LINE, Shape, Traffic};
@@ -24,7 +24,7 @@ pub(super) struct Slabs<'a> {
     direction: Direction,
     known: Option<&'a KnownTraffic>,
     shape: Shape,
-    /// Those that go out and those that come in; empty where there are inboxes.
+    /// The slabs that go out and those that come in. Both are empty where there are inboxes.
     slab_buffers: [RawBuffer<'a>; 2],
 }
 
@@ -120,11 +120,11 @@ impl<'a> Slabs<'a> {
         })
     }
 
-    /// Takes the step that fills the slabs, with `inputs` before them.
+    /// Runs the step that fills the slabs. `inputs` are its operands before the slabs.
     ///
     /// # Safety
     ///
-    /// The inputs are admitted, and are as the step describes for so many `tokens`.
+    /// The inputs have been checked, and are as the step describes for so many `tokens`.
     pub unsafe fn write(&self, kind: Kind, tokens: usize, inputs: [RawBuffer; 3]) -> Result<()> {
         let [a, b, c] = inputs.map(|input| (input, Access::Read));
         // SAFETY: the caller's contract, and `fit` made room.
@@ -151,7 +151,7 @@ impl<'a> Slabs<'a> {
         comm.exchange_slabs(self.call_id, self.slab_buffers, bytes.as_ref())
     }
 
-    /// Takes the step that reads the slabs, with the `others` after them.
+    /// Runs the step that reads the slabs. The `others` are its operands after the slabs.
     ///
     /// # Safety
     ///
@@ -165,7 +165,8 @@ impl<'a> Slabs<'a> {
         unsafe { self.run_step(kind, tokens, &operands) }
     }
 
-    /// Work on the inboxes is ordered against barriers, which with a capacity the summaries are too.
+    /// Runs a step, with the contract of [`write`](Self::write). Work on the inboxes is ordered
+    /// against barriers, and with a capacity the gather of the summaries is such a barrier.
     unsafe fn run_step(&self, kind: Kind, tokens: usize, operands: &[Operand]) -> Result<()> {
         let Moe { dtype, inbox, summaries, .. } = self.moe;
         let summaries = self.moe.capacity.map_or(RawBuffer::EMPTY, |_| summaries.as_raw());

@@ -23,35 +23,38 @@ use super::{CommMonitor, RankMonitor};
 use crate::config::Checks;
 use crate::lane::{LogEntry, OpLog, common_counts, mix, pair_counts};
 
+/// How often a process renews its read time: the time at which it last read its peers' notices.
 const READ_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Whom a rank compares its calls with, and how. Ranks that share no memory count as different hosts.
+/// Whom a rank compares its calls with, and how. Ranks that share no memory count as being on
+/// different hosts.
 pub(super) struct CallExchange {
     pub words: Arc<SharedWords>,
     /// False if all ranks began with their checks off.
     is_on: bool,
-    /// The seat of each rank of this host.
+    /// The local rank of each rank that is on this host.
     local_ranks: Box<[Option<usize>]>,
     /// How many ranks this host has.
     local_size: usize,
-    /// The ranks of other hosts whose collectives are compared with ours, and those that get ours.
+    /// The ranks of other hosts that send this rank the digests of their collectives.
     sources: Box<[usize]>,
+    /// The ranks of other hosts that get this rank's digests.
     targets: Box<[usize]>,
-    /// How many uneven all-to-alls there have been. The lane's lock orders it.
+    /// How many variable-count all-to-alls there have been. The lane's lock orders it.
     all_to_all_v_calls: AtomicU64,
 }
 
 /// The comparisons with other hosts that are under way.
 #[derive(Default)]
 pub(super) struct RemoteCalls {
-    /// Ours or a peer's, whichever came first, by lane, call and peer.
+    /// This rank's digest or the peer's, whichever came first, by lane, call and peer.
     digests: HashMap<(LaneId, u64, usize), u64>,
     /// For each lane, its calls that are not confirmed yet, with the number of digests that they lack.
     /// The last entry is the next call.
     open: HashMap<LaneId, BTreeMap<u64, usize>>,
 }
 
-/// The posts of some calls that found their ring full.
+/// The digests that could not be posted yet, because their rings were full.
 #[derive(Default)]
 pub(crate) struct Backlog(Vec<(Arc<CommMonitor>, LaneId, DigestRing, u64, u64)>);
 
@@ -90,8 +93,8 @@ impl CommMonitor {
         Ok(())
     }
 
-    /// Posts call `seq` of `lane`, which has been entered and is about to be queued. `op` has its
-    /// lists of counts. It is an error if the call differs from another rank's of this host.
+    /// Posts the digest of call `seq` of `lane`, which is recorded and is about to be queued. `op`
+    /// supplies variable counts. Fails if the call differs from that of another rank of this host.
     #[inline]
     pub fn post_call(
         self: &Arc<Self>,
@@ -140,8 +143,8 @@ impl CommMonitor {
         Ok(())
     }
 
-    /// Gives what a stream must wait for after call `seq` of `lane`, if that has to be compared
-    /// with other hosts.
+    /// Returns what a stream must wait for after call `seq` of `lane`, if the call has to be
+    /// compared with other hosts.
     #[inline]
     pub fn wait_for_other_hosts(&self, lane: LaneId, seq: u64) -> Option<SemaphoreWait> {
         let exchange = self.exchange.get().filter(|it| it.is_on && it.crosses_hosts(lane))?;
@@ -150,8 +153,8 @@ impl CommMonitor {
         Some(if self.holds_streams() { exchange.words.with_read_time(wait) } else { wait })
     }
 
-    /// Gives what the stream must wait for after `op`, which is call `seq` of `log`, so that later
-    /// work reads no wrong result. Our own kernels never finish with a failed peer's data.
+    /// Returns what the stream must wait for after `op`, which is call `seq` of `log`, so that
+    /// later work reads no wrong result. Our own kernels never finish with a failed peer's data.
     #[inline]
     pub fn wait_after(
         &self,
@@ -167,7 +170,7 @@ impl CommMonitor {
         })
     }
 
-    /// Gives the wait that holds the stream after call `seq` of `log`, if streams are held.
+    /// Returns the wait that holds the stream after call `seq` of `log`, if streams are held.
     #[inline]
     pub fn wait_while_failed(&self, log: &OpLog, seq: u64) -> Option<SemaphoreWait> {
         let exchange = self.exchange.get()?;
@@ -180,13 +183,14 @@ impl CommMonitor {
         None
     }
 
-    /// Whether calls are compared as they are issued. All ranks may have begun with their checks off.
+    /// Returns whether calls are compared as they are issued. They are not if all ranks began with
+    /// their checks off.
     #[inline]
     pub(super) fn exchanges_calls(&self) -> bool {
         self.exchange.get().is_none_or(|it| it.is_on)
     }
 
-    /// Takes the digest that `peer` has for call `seq` of this rank's `lane`.
+    /// Handles the digest that `peer` has sent for call `seq` of this rank's `lane`.
     pub(super) fn handle_digest(&self, peer: usize, lane: LaneId, seq: u64, digest: u64) {
         self.match_digest(&mut lock(&self.remote_calls), (lane, seq, peer), digest);
     }
@@ -262,7 +266,7 @@ impl CommMonitor {
         }
     }
 
-    /// Keeps `digest` until the other side's comes, or compares it with that.
+    /// Keeps `digest` until the other side's digest comes, or compares the two.
     fn match_digest(&self, calls: &mut RemoteCalls, key: (LaneId, u64, usize), digest: u64) {
         let Some(other) = calls.digests.remove(&key) else {
             calls.digests.insert(key, digest);
@@ -284,8 +288,8 @@ impl CommMonitor {
 }
 
 impl RankMonitor {
-    /// Starts the thread that renews the read time of the rank's semaphores, unless it runs. The
-    /// watchdog cannot do that, since it waits for answers.
+    /// Starts the thread that renews the read time of the rank's semaphores, unless it is running.
+    /// The watchdog cannot do that job, since it waits for responses.
     fn keep_read_times(self: &Arc<Self>) -> Result<()> {
         fn run(rank_monitor: &RankMonitor) {
             while !rank_monitor.stopped.load(Ordering::Relaxed) {
@@ -313,7 +317,7 @@ impl CallExchange {
     }
 }
 
-/// The words may outlive the communicator, in a graph or on a stream that waits on them.
+/// Releases the semaphores, which may outlive the communicator in a graph or on a waiting stream.
 impl Drop for CallExchange {
     fn drop(&mut self) {
         self.words.release();
@@ -321,13 +325,13 @@ impl Drop for CallExchange {
 }
 
 impl Backlog {
-    /// Waits until all have been posted. The watchdog keeps the deadline.
+    /// Waits until all the digests have been posted. The watchdog keeps the deadline.
     #[inline]
     pub fn finish(self) -> Result<()> {
         if self.0.is_empty() { Ok(()) } else { self.retry() }
     }
 
-    /// Each gets its turn in every round, since a peer's batch may wait for any of them.
+    /// Tries every digest in every pass, since a peer's batch may wait for any of them.
     #[cold]
     fn retry(mut self) -> Result<()> {
         let mut backoff = Backoff::up_to(Duration::from_millis(2));
@@ -342,8 +346,9 @@ impl Backlog {
     }
 }
 
-/// Gives the ranks that `rank` hears from, one of each other host, and those that hear from it.
-/// `leaders` names each rank's host. The nth rank of a host hears from the nth of each other.
+/// Returns the ranks that send digests to `rank`, one of each other host, and the ranks that it
+/// sends to. `leaders` names each rank's host. The nth rank of each host sends to the nth of the
+/// others.
 fn partners(leaders: &[usize], rank: usize) -> (Box<[usize]>, Box<[usize]>) {
     let mut hosts = BTreeMap::<_, Vec<_>>::new();
     leaders

@@ -1,4 +1,4 @@
-//! The monitor's side of one communicator: its ledgers, and what its ranks have told each other.
+//! The monitor of one communicator: its logs, and what its ranks have told each other.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU32;
@@ -28,14 +28,16 @@ use crate::sys;
 const HISTORY_LEN: u64 = 16;
 /// How many captured calls can still be named when a graph is stuck in one.
 const MAX_CAPTURED: usize = 1 << 16;
-/// How long a rank that is alive may take to answer.
+/// How long a rank that is alive may take to respond to a request.
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Ranks are the communicator's own, unless a name says that they are the job's.
+/// The monitor of one communicator. Rank numbers are the communicator's, unless a name says that
+/// they are the job's.
 pub(crate) struct CommMonitor {
     pub(super) rank_monitor: Arc<RankMonitor>,
     pub(super) name: String,
     pub(super) rank: usize,
+    /// The job's number for each rank.
     pub(super) members: Box<[usize]>,
     pub id: u64,
     pub health: Arc<Health>,
@@ -44,29 +46,31 @@ pub(crate) struct CommMonitor {
     pub error_seen: Arc<AtomicBool>,
     pub hold: FailureHold,
     pub(super) delivery: Delivery,
-    /// Set with the backend.
+    /// The rank's device, which is set with the backend.
     pub(super) device: OnceLock<Device>,
-    /// Set during set-up, if there are other ranks and the backend does not compare calls.
+    /// Set during setup, if there are other ranks and the backend does not compare calls.
     pub(super) exchange: OnceLock<CallExchange>,
     pub(super) remote_calls: Mutex<RemoteCalls>,
-    /// The backend, from set-up until the rank leaves.
+    /// The backend, from setup until the rank leaves.
     pub(super) backend: Mutex<Option<Arc<dyn Collectives>>>,
-    /// Until there is one, the deadline of set-up.
+    /// The deadline of setup, until there is a backend.
     pub(super) setup_deadline: Mutex<Option<Instant>>,
-    /// Whether the backend leaves comparing calls to us.
+    /// Whether the backend leaves the comparison of calls to the monitor.
     needs_verification: OnceLock<bool>,
     pub(super) logs: Mutex<BTreeMap<LaneId, Arc<OpLog>>>,
-    /// Threads that call at once may take the same number. It orders nothing.
+    /// The next call's position among all lanes. Threads that call at once may take the same
+    /// number. It orders nothing.
     order: AtomicU32,
-    /// The last ticket, and the calls that have the tickets up to it.
+    /// The last ticket, and the captured calls that have the tickets up to it, latest first.
     captured: Mutex<(u32, VecDeque<(u64, LogEntry)>)>,
-    /// For how long the oldest call of each lane, and the call that a graph is in, have been unfinished.
+    /// How long the oldest call of each lane has been unfinished.
     pub(super) stalls: Mutex<BTreeMap<LaneId, Arc<Mutex<Stall>>>>,
+    /// How long the call that a graph is running has been unfinished.
     pub(super) replay: Mutex<Stall>,
-    /// What each rank said on leaving.
+    /// The final log of each rank that has left.
     pub(super) left: Box<[OnceLock<FinalLog>]>,
     pub(super) history: Arc<History>,
-    /// Whether a peer's notice is making it fail. It orders nothing.
+    /// Whether the failure came in the notice of a peer in this process. It orders nothing.
     is_failure_relayed: AtomicBool,
     /// Whether the program was given the communicator. It orders nothing.
     pub(super) opened: AtomicBool,
@@ -116,7 +120,7 @@ impl CommMonitor {
         monitor
     }
 
-    /// Says which backend runs the calls, before the first is made.
+    /// Sets the backend that runs the calls, before the first call is made.
     pub fn serve(self: &Arc<Self>, device: &Device, backend: &Arc<dyn Collectives>) {
         self.device.get_or_init(|| device.clone());
         device.add_verifier(Arc::downgrade(self) as Weak<dyn Verifier>);
@@ -125,7 +129,7 @@ impl CommMonitor {
         *lock(&self.setup_deadline) = None;
     }
 
-    /// Notes that set-up has succeeded.
+    /// Notes that setup has succeeded.
     pub fn open(&self) {
         self.opened.store(true, Ordering::Relaxed);
     }
@@ -134,7 +138,7 @@ impl CommMonitor {
         self.opened.load(Ordering::Relaxed)
     }
 
-    /// Ends this rank's connections without a word, as its death would.
+    /// Closes this rank's connections without a notice, as its death would.
     pub fn disconnect(&self) {
         self.rank_monitor.control_plane().close();
     }
@@ -143,13 +147,13 @@ impl CommMonitor {
         self.members[self.rank]
     }
 
-    /// Tells the other ranks that this one will make no more calls, and lets go of the backend.
+    /// Tells the other ranks that this one will make no more calls, and releases the backend.
     pub fn leave(&self) {
-        // The news of a failure must come first, and the error is to have the peers' last calls.
+        // The notice of a failure must come first, and the error must have the peers' last calls.
         if self.health.check().is_err() {
             self.history.collect();
         }
-        // A rank whose set-up failed in a shrink tries again, and must not be taken for gone.
+        // A rank whose setup failed in a shrink tries again, and must not be taken for gone.
         if self.rank_monitor.close(self) {
             for peer in self.peers_on(LaneId::Collective) {
                 let final_log = FinalLog::of(self, peer);
@@ -165,7 +169,7 @@ impl CommMonitor {
         &self.members
     }
 
-    /// The ledger of `lane`, which is made on first use.
+    /// Returns the log of `lane`, which is made on first use.
     pub fn log(self: &Arc<Self>, lane: LaneId) -> Arc<OpLog> {
         let new = || {
             // Calls must stay until the slowest peer has made them too, and has been compared.
@@ -182,7 +186,7 @@ impl CommMonitor {
         lock(&self.logs).entry(lane).or_insert_with(new).clone()
     }
 
-    /// Enters the next call of a ledger, whose lane is locked. `op` has its lists of counts.
+    /// Records the next call in `log`, whose lane is locked. `op` supplies variable counts.
     #[inline(always)]
     pub fn record(&self, log: &OpLog, entry: &mut LogEntry, op: Option<&Op>) {
         (entry.order, entry.millis) = (self.order.load(Ordering::Relaxed), sys::coarse_clock());
@@ -196,7 +200,8 @@ impl CommMonitor {
         }
     }
 
-    /// Remembers call `seq` of its line, which is being captured, and gives its ticket.
+    /// Remembers call `seq` of its lane, which is being captured, and returns its ticket. The
+    /// backend reports that ticket while a graph is running the call.
     pub fn ticket(&self, seq: u64, entry: LogEntry) -> Option<NonZeroU32> {
         let (last, calls) = &mut *lock(&self.captured);
         *last = *last % (i32::MAX as u32) + 1;
@@ -205,7 +210,7 @@ impl CommMonitor {
         NonZeroU32::new(*last)
     }
 
-    /// The last calls of every rank that answers, by rank and oldest first.
+    /// Returns the last calls of every rank that responds, by rank and oldest first.
     pub fn gather_history(&self) -> Vec<Record> {
         if self.health.check().is_err() {
             return self.history.collect();
@@ -219,12 +224,13 @@ impl CommMonitor {
             .collect()
     }
 
+    /// Returns whether the backend leaves the comparison of calls to the monitor.
     #[inline]
     pub fn needs_verification(&self) -> bool {
         self.needs_verification.get() == Some(&true)
     }
 
-    /// Whether the program has captured one of its calls in a graph of its own.
+    /// Returns whether an engine has captured one of the calls in a graph of its own.
     pub(super) fn has_engine_launches(&self) -> bool {
         self.logs().iter().any(|log| log.engine_launches.get().is_some())
     }
@@ -237,19 +243,20 @@ impl CommMonitor {
         lock(&self.logs).get(&lane).cloned()
     }
 
-    /// The number and entry of the captured call that has `ticket`.
+    /// Returns the number and entry of the captured call that has `ticket`.
     pub(super) fn captured(&self, ticket: NonZeroU32) -> Option<(u64, LogEntry)> {
         let (last, calls) = &*lock(&self.captured);
         calls.get(last.checked_sub(ticket.get())? as usize).copied()
     }
 
-    /// The other ranks that a call on `lane` needs.
+    /// Returns the other ranks that a call on `lane` needs.
     pub(super) fn peers_on(&self, lane: LaneId) -> Vec<usize> {
         let ranks = lane.peer().map_or(0..self.members.len(), |peer| peer..peer + 1);
         ranks.filter(|&rank| rank != self.rank).collect()
     }
 
-    /// Puts one question to each of `ranks`. For one that has left, its farewell answers.
+    /// Sends `request` to each of `ranks`, and returns their responses. For a rank that has left,
+    /// the response comes from its final log.
     pub(super) fn query(
         &self,
         ranks: &[usize],
@@ -271,6 +278,7 @@ impl CommMonitor {
         ranks.iter().map(response).collect()
     }
 
+    /// Handles every message that has reached this host.
     pub fn catch_up(&self) {
         self.rank_monitor.control_plane().catch_up(&self.rank_monitor);
     }
@@ -298,8 +306,9 @@ impl CommMonitor {
         match notice {
             Notice::Failed { error, relayed, records, .. } => {
                 self.history.add(from, records);
-                // Within a process a notice is a call, so acting on relays would nest them as
-                // deep as there are ranks. The first to fail reaches every rank by itself.
+                // Within a process a notice is a function call, so acting on relays would nest
+                // calls as deep as there are ranks. The first rank to fail notifies every other by
+                // itself.
                 if !(relayed && self.rank_monitor.control_plane().is_local(job_rank)) {
                     self.is_failure_relayed.store(
                         self.rank_monitor.control_plane().is_local(job_rank),
@@ -319,7 +328,7 @@ impl CommMonitor {
         }
     }
 
-    /// Acts on the ranks that the post has lost.
+    /// Acts on the ranks that the control plane has lost.
     pub(super) fn note_losses(&self) {
         let lost = |&rank: &usize| self.absence(rank) == Some(Absence::Lost);
         let lost = (0..self.members.len()).filter(lost).map(|rank| self.history.add(rank, vec![]));
@@ -328,12 +337,13 @@ impl CommMonitor {
         }
     }
 
+    /// Converts a rank of the job to a rank of this communicator, if it is a member.
     pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
         let same = (self.members.get(job_rank) == Some(&job_rank)).then_some(job_rank);
         same.or_else(|| self.members.iter().position(|&member| member == job_rank))
     }
 
-    /// Tells the peers of this rank's failure. They heed only the first word of it.
+    /// Notifies the peers of this rank's failure. Each keeps only the first error that it gets.
     fn announce(&self, error: &Error) {
         let (error, records) = (error.seen_by_peers(self.rank).clipped(4096), self.records());
         // In a shrink, peers may differ on the members, and only the job's numbering is shared.
@@ -349,7 +359,8 @@ impl CommMonitor {
         self.history.add(self.rank, records);
     }
 
-    /// This rank's last calls, oldest first. It does not ask the device, whose driver may block.
+    /// Returns this rank's last calls, oldest first. It does not ask the device, whose driver may
+    /// block.
     fn records(&self) -> Vec<Record> {
         let (now, next) = (sys::coarse_clock(), self.order.load(Ordering::Relaxed));
         let mut records = Vec::new();
@@ -426,7 +437,7 @@ impl FailureListener for CommMonitor {
 
 impl Peers for CommMonitor {
     fn absence(&self, rank: usize) -> Option<Absence> {
-        // A rank says that it has left before its connection ends.
+        // A rank sends notice that it has left before its connection ends.
         let lost = self.rank_monitor.control_plane().is_lost(self.members[rank]);
         self.left[rank].get().map(|_| Absence::Left).or(lost.then_some(Absence::Lost))
     }
@@ -503,7 +514,7 @@ impl Peers for CommMonitor {
 
     fn check_setup(&self) -> Result<()> {
         let absent = self.absent(&self.peers_on(LaneId::Collective), "set-up");
-        // After that look, since a rank that fails says so before it goes.
+        // Health is checked second, since a rank that fails sends its notice before it goes.
         self.health.check().and(absent.map_or(Ok(()), Err))
     }
 }

@@ -1,7 +1,7 @@
-//! Comparing a rank's calls with its peers', for backends that do not.
+//! Compares a rank's calls with its peers', for backends that do not do so themselves.
 //!
-//! A ledger has a running digest of its calls, so one question to each peer checks all calls up to
-//! some number. Where digests differ, bisection finds the first call that does.
+//! A log has a running digest of its calls, so one request to each peer checks all calls up to some
+//! number. Where digests differ, bisection finds the first call that differs.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
@@ -31,17 +31,17 @@ impl AtomicChecks {
     }
 }
 
-/// What came of one question to each peer.
+/// The outcome of one request to each peer, where no calls differ.
 #[derive(Default)]
 pub(super) struct Comparison {
-    /// Those who did not answer.
+    /// The peers that did not respond.
     pub silent: Vec<usize>,
-    /// Whether some have made fewer calls than were asked about, or are lost.
+    /// Whether some peer has made fewer calls than were compared, or is lost.
     behind: bool,
 }
 
 impl CommMonitor {
-    /// Whether a call must be compared before it is queued.
+    /// Returns whether a call must be compared before it is queued.
     #[inline]
     pub fn is_strict(&self) -> bool {
         match self.checks.get() {
@@ -51,8 +51,8 @@ impl CommMonitor {
         }
     }
 
-    /// Waits until every peer has made the calls that `log` has, and made them alike. The
-    /// watchdog keeps the deadline.
+    /// Waits until every peer has made the same calls as `log` has. The watchdog keeps the
+    /// deadline.
     pub fn wait_until_matched(&self, log: &OpLog) -> Result<()> {
         let (count, mut backoff) = (log.issued(), Backoff::up_to(Duration::from_millis(20)));
         let spin_until = Instant::now() + Duration::from_micros(200);
@@ -68,8 +68,8 @@ impl CommMonitor {
         }
     }
 
-    /// Given that the calls of `lane` up to `seq` are complete: finds out whether their results can
-    /// be trusted, and otherwise fails the communicator. Returns whether that is settled, which it
+    /// Given that the calls of `lane` up to `seq` are complete, finds out whether their results can
+    /// be trusted, and otherwise fails the communicator. Returns whether that is decided, which it
     /// always is if this `waits`.
     ///
     /// A peer that has not made a call yet had no part in its result, and is not waited for.
@@ -77,7 +77,8 @@ impl CommMonitor {
         let Some(log) = self.find_log(lane).filter(|_| self.needs_verification()) else {
             return true;
         };
-        // Rounds are counted, since the clock also runs while this process is stopped.
+        // Time is added up request by request, since the clock also runs while this process is
+        // stopped.
         let (mut waited, timeout) =
             (Duration::ZERO, if waits { RESPONSE_TIMEOUT } else { Duration::from_millis(2) });
         let mut _wait = None;
@@ -106,7 +107,7 @@ impl CommMonitor {
         }
         // A rank that aborts tells us before its kernels send anything wrong.
         self.catch_up();
-        // A short send may be over though its peer has left without receiving it.
+        // A short send may have finished though its peer has left without receiving it.
         self.absent_peer_error(&StuckCall::at(&log, seq), false)
             .into_iter()
             .for_each(|it| drop(self.health.fail(it)));
@@ -117,15 +118,15 @@ impl CommMonitor {
         self.needs_verification() && self.checks.get() != Checks::Off
     }
 
-    /// As [`compare`](Self::compare), where a peer that is slow to answer can be left for later.
+    /// Calls [`compare`](Self::compare) with a short timeout, and leaves slow peers for later.
     pub(super) fn compare_briefly(&self, log: &OpLog, count: u64) {
-        // A thread that polls leaves one question open at most.
+        // A thread that polls leaves at most one request unanswered.
         let should_query =
             |peer| self.rank_monitor.control_plane().unanswered(self.members[peer]) < 2;
         let _ = self.compare(log, count, RESPONSE_TIMEOUT / 4, should_query);
     }
 
-    /// Compares up to `count` calls with each peer that is not known to agree on them and that
+    /// Compares up to `count` calls with each peer that is not known to match on them and that
     /// `should_query` allows. A difference fails the communicator.
     pub(super) fn compare(
         &self,
@@ -159,7 +160,7 @@ impl CommMonitor {
                 Some((theirs, ours)) if theirs != ours => {
                     return Err(self.health.fail(self.mismatch(log, *peer, made)));
                 }
-                // Calls that are too old for a ledger are covered by the digests of later ones.
+                // Calls that are too old for a log are covered by the digests of later ones.
                 None if count < latest => too_old = true,
                 _ => {
                     matched.fetch_max(made, Ordering::Relaxed);
@@ -172,7 +173,7 @@ impl CommMonitor {
         self.health.check().map(|()| comparison)
     }
 
-    /// The error for `count` calls that differ from those of `peer`.
+    /// Returns the error for the first of `count` calls that differs from the call of `peer`.
     fn mismatch(&self, log: &OpLog, peer: usize, count: u64) -> Error {
         let lane = log.lane.mirrored(self.rank);
         let differ = |count| match self
@@ -223,8 +224,8 @@ impl CommMonitor {
         if log.lane.peer().is_some() { error.with_ranks(pair) } else { error }
     }
 
-    /// Call `seq` of each rank on the line. Those outside `pair` get a moment to make it, since it
-    /// is the larger side that is taken to be right.
+    /// Returns call `seq` of each rank on the lane. Ranks outside `pair` get a moment to make the
+    /// call, since the majority is taken to be right.
     fn calls_at(&self, log: &OpLog, seq: u64, pair: &[usize]) -> Vec<Option<CallDescription>> {
         let mut calls: Vec<_> = self.members.iter().map(|_| None).collect();
         let mut missing = self.peers_on(log.lane);

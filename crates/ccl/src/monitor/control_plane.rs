@@ -1,4 +1,5 @@
-//! The links from one rank's monitor to all others: calls within a process, TCP between processes.
+//! The control plane: the links from one rank's monitor to all others. A link is a function call
+//! within a process, and TCP between processes.
 //!
 //! A process that dies closes its connections. A host that falls silent stops answering the
 //! heartbeats that the kernels exchange on them, which a process that is merely stopped does not.
@@ -18,17 +19,19 @@ use super::message::{Message, Notice, Request, Response};
 use super::socket::Socket;
 use crate::config;
 
-/// The most questions that a rank is left owing, so that a stopped one's buffers do not fill.
+/// The most requests that may be unanswered by one rank, so that a stopped rank's buffers do not
+/// fill.
 const MAX_UNANSWERED: usize = 256;
 
 /// The monitors of this process, each under a random number.
 static LOCAL: Mutex<Vec<(u64, Weak<RankMonitor>)>> = Mutex::new(Vec::new());
 
+/// One rank's links to all ranks of its job, itself included.
 pub(crate) struct ControlPlane {
     rank: usize,
     links: Box<[PeerLink]>,
     poller: Option<Poller>,
-    /// Held from reading a message until it has had its effect.
+    /// This lock is held from reading a message until the message has been handled.
     reading: Mutex<()>,
     requests: Mutex<OpenRequests>,
     responded: Condvar,
@@ -36,9 +39,9 @@ pub(crate) struct ControlPlane {
 
 struct PeerLink {
     connection: Connection,
-    /// Release and acquire put the rank's last notices before it.
+    /// Whether the peer has gone. Release and acquire order its last notices before this flag.
     lost: AtomicBool,
-    /// It orders nothing.
+    /// How many requests the peer has yet to answer. It orders nothing.
     unanswered: AtomicUsize,
 }
 
@@ -47,6 +50,7 @@ enum Connection {
     Remote(Socket),
 }
 
+/// The requests that threads are waiting on, each with its response once that has come.
 #[derive(Default)]
 struct OpenRequests {
     next_id: u64,
@@ -54,7 +58,7 @@ struct OpenRequests {
 }
 
 impl ControlPlane {
-    /// Gives `rank_monitor` its links. Every rank calls it.
+    /// Connects `rank_monitor` to the other ranks. Every rank calls it.
     pub(super) fn connect(
         rank_monitor: &Arc<RankMonitor>,
         setup: &Setup,
@@ -108,12 +112,12 @@ impl ControlPlane {
         self.links.len()
     }
 
-    /// Whether the rank's process or monitor has ended, or its host is silent.
+    /// Returns whether the rank's process or monitor has ended, or its host is silent.
     pub fn is_lost(&self, rank: usize) -> bool {
         self.links[rank].lost.load(Ordering::Acquire)
     }
 
-    /// How many questions the rank is yet to answer.
+    /// Returns how many requests the rank has yet to answer.
     pub(super) fn unanswered(&self, rank: usize) -> usize {
         self.links[rank].unanswered.load(Ordering::Relaxed)
     }
@@ -122,7 +126,7 @@ impl ControlPlane {
         matches!(self.links[rank].connection, Connection::Local(_))
     }
 
-    /// Whether `rank_monitor` is that of another rank of the job.
+    /// Returns whether `rank_monitor` belongs to another rank of this job.
     pub(super) fn links_to(&self, rank_monitor: &Arc<RankMonitor>) -> bool {
         let is_it = |link: &PeerLink| matches!(&link.connection, Connection::Local(it) if it.as_ptr() == Arc::as_ptr(rank_monitor));
         self.links.iter().position(is_it).is_some_and(|rank| rank != self.rank)
@@ -132,7 +136,7 @@ impl ControlPlane {
         self.poller.is_some()
     }
 
-    /// Gives `ranks`, which may include this one, this rank's `value` for a step of `topic`.
+    /// Sends `ranks`, which may include this one, this rank's `value` for a step of `topic`.
     pub fn tell_step(&self, ranks: &[usize], topic: u64, step: u64, value: Vec<u8>) {
         self.notify(ranks.iter().copied(), &Notice::Step { topic, step, value });
     }
@@ -150,8 +154,9 @@ impl ControlPlane {
         }
     }
 
-    /// Puts each question about `comm` to its rank, and waits up to `timeout` for the answers.
-    /// A rank that is lost or silent gives none. What a rank said before its answer has been heard.
+    /// Sends each request about `comm` to its rank, and waits up to `timeout` for the responses. A
+    /// rank that is lost or silent gives none. A rank's earlier notices are handled before its
+    /// response.
     pub(super) fn query(
         &self,
         comm: u64,
@@ -180,7 +185,7 @@ impl ControlPlane {
             sent.iter().any(|&(_, rank, id)| requests.open[&id].is_none() && !self.is_lost(rank))
         };
         let mut requests = lock(&self.requests);
-        // If this process is stopped in one half, the other is left for reading the answers.
+        // If this process is stopped in one half, the other is left for reading the responses.
         for half in [timeout / 2; 2] {
             let waited = self.responded.wait_timeout_while(requests, half, awaited);
             requests = waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -189,15 +194,15 @@ impl ControlPlane {
         responses
     }
 
-    /// Acts on messages as they come, until the post is closed.
+    /// Handles messages as they come, until the control plane is closed.
     pub(super) fn serve(&self, rank_monitor: &RankMonitor) {
         while let Some(Ok(Some(_))) = self.poller.as_ref().map(|poller| poller.wait(None)) {
             self.catch_up(rank_monitor);
         }
     }
 
-    /// Returns once every message that has reached this host has had its effect, also if this
-    /// process has just been resumed and its other threads have not run yet.
+    /// Returns once every message that has reached this host has been handled, even if this process
+    /// has just been resumed and its other threads have not run yet.
     pub(super) fn catch_up(&self, rank_monitor: &RankMonitor) {
         let Some(poller) = &self.poller else { return };
         let _reading = lock(&self.reading);
@@ -237,7 +242,7 @@ impl ControlPlane {
 
     fn mark_lost(&self, rank_monitor: &RankMonitor, rank: usize) {
         self.links[rank].lost.store(true, Ordering::Release);
-        // The lock keeps this from falling between an asker's look and its wait.
+        // The lock keeps this from falling between a requester's check and its wait.
         drop(lock(&self.requests));
         self.responded.notify_all();
         rank_monitor.note_loss();
@@ -287,7 +292,7 @@ mod tests {
     use super::*;
     use ccl_core::LaneId;
 
-    /// Holding the lock keeps the asker from running, as a suspension would.
+    /// Holding the lock keeps the requester from running, as a suspension would.
     #[test]
     fn a_requester_that_wakes_past_its_timeout_still_waits_for_the_response() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -12,57 +12,60 @@ use super::CommMonitor;
 use super::downstream::{DOWNSTREAM_POLL_INTERVAL, DownstreamWork};
 use crate::device::{Purpose, polling};
 
-/// How long a poll waits for a judgement. The hold gives up if the device does not answer.
+/// How many intervals a poll waits for a check of downstream work. The hold gives up if the device
+/// does not reply.
 const MAX_CHECK_POLLS: u32 = 400;
 
 thread_local! {
-    /// Zero until it is asked for.
+    /// The thread's number, or zero until it has one.
     static THREAD: Cell<u64> = const { Cell::new(0) };
 }
 
 /// What the program knows, while it has not been given the error in a way that ends the hold.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Awareness {
+    /// The program knows of no failure.
     Unaware,
-    /// It has the error of another communicator on the device.
+    /// The program has the error of another communicator on the device.
     SiblingError,
-    /// A thread that is not known to issue the calls has polled its error, or a sibling's.
+    /// A thread that is not known to issue the calls has polled this error, or a sibling's.
     Polled,
 }
 
-/// The atomics here order nothing.
+/// How far a communicator's error has got on its way to the program. The atomics order nothing.
 #[derive(Default)]
 pub(super) struct Delivery {
     /// The thread that made the last call.
     caller: AtomicU64,
     /// The thread that was given the error, and the work that was queued on the device by then.
     delivered: Mutex<Option<(u64, DownstreamWork)>>,
-    /// A [`Awareness`].
+    /// What the program knows, as an [`Awareness`].
     awareness: AtomicU8,
-    /// Whether the program has aborted the communicator, be it after a failure.
+    /// Whether the program has aborted the communicator, even after a failure.
     is_aborted: AtomicBool,
     /// Whether the program has dropped the communicator.
     is_dropped: AtomicBool,
-    /// Whether it was failed for a call that stalled on another stream than the cause's.
+    /// Whether the communicator was failed for a call that stalled on another stream than the
+    /// cause's.
     is_failed_on_suspicion: AtomicBool,
-    /// How many of its lanes are among [`DownstreamWork`] whose judgement the program may be asking for.
+    /// How many of the communicator's lanes are in [`DownstreamWork`] that polls must wait for.
     pub downstream_checks: AtomicU32,
 }
 
-/// Which of a rank's communicators someone will report the failures of.
+/// Which of a rank's communicators a reporter returns the failures of.
 #[derive(Clone, Copy)]
 pub(crate) enum Scope {
     Dropped,
     All,
 }
 
-/// Those who stand between a rank's communicators and the program, and will give it their errors
-/// before it can read anything.
+/// The waits of launchers and sessions that will give the program its communicators' errors before
+/// it can read any output.
 #[derive(Default)]
 pub(super) struct Reporters {
-    /// How many there are for each [`Scope`].
+    /// How many reporters there are for each [`Scope`].
     counts: [usize; 2],
-    /// The first failure that was left to them.
+    /// The first failure that was left to the reporters.
     error: Option<Error>,
 }
 
@@ -85,7 +88,8 @@ impl Delivery {
             [self.awareness.load(Relaxed) as usize]
     }
 
-    /// Gives the thread that has the error, and the work that was queued when it got it.
+    /// Returns the thread that has the error, and takes the work that was queued when it got the
+    /// error.
     pub fn take_downstream_work(&self) -> Option<(u64, DownstreamWork)> {
         lock(&self.delivered).as_mut().map(|(thread, it)| (*thread, std::mem::take(it)))
     }
@@ -137,8 +141,8 @@ impl CommMonitor {
         }
     }
 
-    /// Ends the hold for a program that aborts the communicator once it has heard of the failure, or
-    /// on the thread that made the calls, even if they had failed already.
+    /// Ends the hold if the program aborts the communicator once it knows of the failure, or on the
+    /// thread that made the calls, even if those had failed already.
     pub(super) fn release_for_abort(&self) {
         if self.awareness() != Awareness::Unaware {
             self.deliver_to_this_thread();
@@ -148,15 +152,17 @@ impl CommMonitor {
         self.delivery.is_aborted.store(true, Relaxed);
     }
 
-    /// Notes the failure, on the thread that found it. One that aborts its own calls knows of it.
+    /// Ends the hold if the failure is an abort by the thread that made the calls, which knows of
+    /// it.
     pub(super) fn note_own_abort(&self, error: &Error) {
         if error.kind() == ErrorKind::Aborted && self.delivery.is_called_by_this_thread() {
             self.mark_delivered(this_thread(), || DownstreamWork::of(self));
         }
     }
 
-    /// Runs `wait`, during which the program reads no output of the rank's communicators in `scope`.
-    /// One that fails meanwhile lets its streams go on, and the caller must pass on its error.
+    /// Runs `wait`, during which the program reads no output of the rank's communicators in
+    /// `scope`. A communicator that fails meanwhile releases its streams, and the caller must pass
+    /// on its error.
     pub fn reporting<T>(&self, scope: Scope, wait: impl FnOnce() -> T) -> (T, Result<()>) {
         lock(&self.rank_monitor.reporters).counts[scope as usize] += 1;
         let result = wait();
@@ -170,7 +176,8 @@ impl CommMonitor {
         lock(&self.rank_monitor.reporters).counts[Scope::All as usize] += 1;
     }
 
-    /// Gives what the program knows. A watchdog that has polled one error need not poll the others.
+    /// Returns what the program knows. If a thread of the program's has polled one communicator's
+    /// error, it need not poll the siblings'.
     pub(super) fn awareness(&self) -> Awareness {
         let is_polled = |other: &Arc<Self>| {
             other.delivery.awareness() == Awareness::Polled && other.is_holding()
@@ -182,7 +189,7 @@ impl CommMonitor {
         }
     }
 
-    /// Waits while it is being decided whether another communicator's failure takes this one with it.
+    /// Waits while it is being decided whether another communicator's failure also fails this one.
     #[inline]
     pub fn wait_for_downstream_checks(&self) {
         let mut polls = 0;
@@ -195,14 +202,15 @@ impl CommMonitor {
         }
     }
 
-    /// Whether the program may yet launch a graph of its own that has one of the calls.
+    /// Returns whether an engine may yet launch a graph that has one of the calls.
     pub(super) fn may_be_launched_again(&self) -> bool {
         self.has_engine_launches() && !self.delivery.is_dropped.load(Relaxed)
     }
 
-    /// Lets the error that `thread` was given stand for the program's other failed communicators on the
-    /// device, which it could otherwise not recover from one by one. The exceptions are those that it
-    /// might go on using: graphs return no error, and a failure on suspicion has no visible cause.
+    /// Lets the error that `thread` was given stand for the program's other failed communicators on
+    /// the device, which it could otherwise not recover from one by one. The exceptions are
+    /// communicators that it might go on using: graphs return no error, and a failure on suspicion
+    /// has no visible cause.
     pub(super) fn deliver_for_siblings(
         &self,
         thread: u64,
@@ -228,7 +236,8 @@ impl CommMonitor {
         }
     }
 
-    /// Ends the hold if a thread is in a call or a wait that is going to return the error.
+    /// Ends the hold if a thread is in a call or a wait that is going to return the error. Returns
+    /// whether one is.
     pub(super) fn try_deliver_error(&self) -> bool {
         let is_reported = || {
             let reporters = &mut *lock(&self.rank_monitor.reporters);
@@ -247,12 +256,13 @@ impl CommMonitor {
         will_be_delivered
     }
 
-    /// Notes that `thread` knows of the failure, and returns whether it is the first.
+    /// Notes that `thread` knows of the failure, and returns whether it is the first thread that
+    /// does.
     fn mark_delivered(&self, thread: u64, downstream: impl FnOnce() -> DownstreamWork) -> bool {
         if self.delivery.is_delivered() {
             return false;
         }
-        // Not under the lock, since it asks the device.
+        // This asks the device, so it runs outside the lock.
         let downstream = downstream().blocking_polls();
         lock(&self.delivery.delivered).get_or_insert((thread, downstream));
         true
@@ -265,7 +275,7 @@ impl CommMonitor {
     }
 }
 
-/// Gives a number that no other thread has had.
+/// Returns a number for the calling thread that no other thread has had.
 #[inline]
 fn this_thread() -> u64 {
     static LAST: AtomicU64 = AtomicU64::new(0);

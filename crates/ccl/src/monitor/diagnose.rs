@@ -1,4 +1,4 @@
-//! Whose fault it is that a call does not finish.
+//! Finds the ranks that keep a call from finishing, and words the error.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -19,19 +19,23 @@ const ALL_HAVE_ISSUED: &str =
 pub(super) struct StuckCall {
     pub lane: LaneId,
     pub seq: u64,
-    /// `None` if it has been overwritten.
+    /// The call's entry, unless that has been overwritten.
     pub entry: Option<LogEntry>,
-    /// Whether it was captured, and a graph is in it.
+    /// Whether the call was captured, and a graph is running it.
     pub replayed: bool,
 }
 
-/// What keeps a rank, the likeliest causes of a hang first.
+/// Why a rank is late for a call. The likeliest causes of a hang sort first.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum LateReason {
+    /// The rank does not respond.
     Silent,
+    /// The rank has not issued the call.
     Missing,
+    /// The rank has issued the call, but earlier work on its stream has not finished.
     Blocked,
-    /// It is a victim too, unless all are: then they wait for each other.
+    /// The rank is stuck in this other call. It is a victim too, unless all ranks wait for each
+    /// other.
     WaitingIn(String),
 }
 
@@ -42,7 +46,7 @@ impl StuckCall {
 }
 
 impl CommMonitor {
-    /// `all_reduce #42 on "tp" at model.rs:88`.
+    /// Names a call, as in `all_reduce #42 on "tp" at model.rs:88`.
     pub(super) fn describe(&self, stuck: &StuckCall) -> String {
         let (seq, name) = (stuck.seq, &self.name);
         let replay = if stuck.replayed { "a replay of " } else { "" };
@@ -58,8 +62,8 @@ impl CommMonitor {
         self.describe(&StuckCall::at(log, seq))
     }
 
-    /// The error for `what`, if any of `ranks` has gone. Those that were lost are the cause, since
-    /// others may have left because of them.
+    /// Returns the error for `what`, if any of `ranks` has gone. Ranks that were lost are blamed
+    /// first, since others may have left because of them.
     pub fn absent(&self, ranks: &[usize], what: &str) -> Option<Error> {
         [Absence::Lost, Absence::Left].into_iter().find_map(|how| {
             let gone: Vec<_> =
@@ -68,8 +72,9 @@ impl CommMonitor {
         })
     }
 
-    /// For a rank that has come to shrink this communicator because another has failed: passes
-    /// that failure on, if some of these `ranks` of the job are stuck in a call that needs this one.
+    /// Fails this communicator with the rank's last failure, if some of these `ranks` of the job
+    /// are stuck in a call that needs this rank. A rank calls it when it shrinks this communicator
+    /// because another one has failed.
     pub fn call_off(&self, ranks: &[usize]) {
         let cause =
             lock(&self.rank_monitor.last_failure).clone().filter(|_| self.health.check().is_ok());
@@ -88,7 +93,7 @@ impl CommMonitor {
         }
     }
 
-    /// The ranks that are not lost, and yet do not answer.
+    /// Returns the ranks that are not lost, and yet do not respond.
     pub(super) fn silent(&self) -> Vec<usize> {
         self.rank_monitor
             .silent(&self.members)
@@ -103,8 +108,8 @@ impl CommMonitor {
             .with_ranks(silent)
     }
 
-    /// Finds the ranks that keep `stuck` from finishing. Gives the call to report, which may be
-    /// another of the same batch, those at fault, and why in words.
+    /// Finds the ranks that keep `stuck` from finishing. Returns the call to report, which may be
+    /// another of the same batch, the ranks at fault, and an explanation.
     pub(super) fn diagnose_hang(
         &self,
         stuck: StuckCall,
@@ -154,7 +159,7 @@ impl CommMonitor {
         (self.describe(&stuck), at_fault, why.join("; "))
     }
 
-    /// This rank's stuck calls.
+    /// Returns this rank's stuck calls on this communicator.
     pub(super) fn waiting_calls(&self) -> Vec<WaitingCall> {
         let wait = |stuck @ StuckCall { lane, seq, replayed, .. }| {
             let peers = self.peers_on(lane).into_iter().filter(|&it| !self.is_done(it, &stuck));
@@ -166,14 +171,14 @@ impl CommMonitor {
         self.stalls().into_iter().filter(|_| self.health.check().is_ok()).map(wait).collect()
     }
 
-    /// Whether `rank` has done its part in `stuck`, and left.
+    /// Returns whether `rank` has done its part in `stuck`, and left.
     fn is_done(&self, rank: usize, stuck: &StuckCall) -> bool {
         let issued = self.left[rank].get().map(|it| it.issued(stuck.lane.mirrored(self.rank)));
         !stuck.replayed && issued.is_some_and(|issued| issued > stuck.seq)
     }
 
-    /// The ranks of the job at which the waits of these `victims` end: those that are silent, or
-    /// else those that are stuck nowhere and yet missing from a call.
+    /// Returns the ranks of the job at which the waits of `victims` end: the silent ones, or else
+    /// the ones that are stuck nowhere and yet missing from a call.
     fn root_causes(&self, victims: &[usize]) -> Vec<usize> {
         let silent = self.silent_behind(victims);
         if !silent.is_empty() {
@@ -201,14 +206,14 @@ impl CommMonitor {
         Vec::from_iter(reached)
     }
 
-    /// The ranks of the job that do not answer, and that `ranks` wait for.
+    /// Returns the ranks of the job that do not respond, and that `ranks` wait for.
     fn silent_behind(&self, ranks: &[usize]) -> Vec<usize> {
         self.rank_monitor
             .silent_behind(ranks.iter().filter_map(|&it| self.members.get(it).copied()).collect())
     }
 
-    /// Those to blame for `victims`, whose waits end at these `roots` of the job, which it adds to
-    /// `why`. If none of them is in this communicator, the victims are as near as it can point.
+    /// Returns the ranks to blame for `victims`, whose waits end at these `roots` of the job, and
+    /// names the roots in `why`. If no root is in this communicator, the victims are blamed.
     fn pass_blame(
         &self,
         victims: Vec<usize>,
@@ -224,7 +229,8 @@ impl CommMonitor {
         at_fault
     }
 
-    /// Asks the ranks that `stuck` needs where they are, and sorts those that are not in it.
+    /// Asks the ranks that `stuck` needs where they are, and returns the late ones, sorted by
+    /// reason.
     fn late_ranks(&self, stuck: &StuckCall, timeout: Duration) -> Vec<(LateReason, usize)> {
         let (mut ranks, lane, seq) = (self.peers_on(stuck.lane), stuck.lane, stuck.seq);
         let mut responses =
@@ -249,7 +255,7 @@ impl CommMonitor {
         late
     }
 
-    /// Where this rank is, for one that waits in call `seq` of `lane`.
+    /// Returns where this rank is, for a peer that waits in call `seq` of `lane`.
     pub(super) fn op_status(&self, lane: LaneId, seq: u64) -> OpStatus {
         let log = self.find_log(lane);
         let (issued, finished) = log.map_or((0, 0), |it| (it.issued(), it.finished()));
@@ -265,8 +271,8 @@ impl CommMonitor {
                 stalls.map(|stuck| (stuck.entry.map(|it| it.millis), monitor.describe(&stuck))),
             );
         }
-        // A call that was made after this one cannot be what holds it up. A captured one is
-        // made anew at each launch.
+        // A call that was made after this one cannot be what holds it up. A captured call is made
+        // anew at each launch.
         let entry = self.find_log(lane).and_then(|log| log.entry(seq));
         let made = entry.filter(|it| !it.has(LogEntry::CAPTURED)).map(|it| it.millis);
         let first = elsewhere.into_iter().min().filter(|(at, _)| made.is_none() || *at <= made);
@@ -278,7 +284,7 @@ impl CommMonitor {
         }
     }
 
-    /// What lies behind `error`, if it is a peer's death, silence, or a call that does not match.
+    /// Returns the cause of `error`, if that is a peer's death or silence, or a mismatch.
     pub(super) fn find_cause(&self, error: Error) -> Error {
         let peers = self.peers_on(LaneId::Collective);
         let silent = self.silent();
@@ -314,7 +320,7 @@ impl CommMonitor {
         }
     }
 
-    /// Adds to a timeout of set-up who is holding up the ranks that it names.
+    /// Adds to a timeout of setup the ranks that are holding up the ranks which it names.
     fn explain_setup_timeout(&self, error: Error) -> Error {
         let late = if error.kind() == ErrorKind::Timeout { error.ranks() } else { &[] };
         let (silent, mut why) = (self.silent_behind(late), vec![error.to_string()]);
@@ -327,15 +333,15 @@ impl CommMonitor {
         self.health.check().err().unwrap_or_else(traced)
     }
 
-    /// The error for a last call that a rank has left without making. The vendor may notice that
-    /// first, while the calls before it are not yet known to be over.
+    /// Returns the error for a lane's last call, if a rank has left without making it. The vendor
+    /// may notice that while the earlier calls are not yet known to have finished.
     fn left_before_last_call(&self) -> Option<Error> {
         let last = |it: &OpLog| Some(StuckCall::at(it, it.issued().checked_sub(1)?));
         self.logs().iter().find_map(|it| self.absent_peer_error(&last(it)?, false))
     }
 
-    /// The error for a call that needs a rank which left without making it, or, if `suspect`, one
-    /// that has gone and may or may not have done its part.
+    /// Returns the error for a call that needs a rank which left without making it. If `suspect` is
+    /// set, a rank that has gone counts even if it may have done its part.
     pub(super) fn absent_peer_error(&self, stuck: &StuckCall, suspect: bool) -> Option<Error> {
         let lane = stuck.lane.mirrored(self.rank);
         let mut peers = self.peers_on(stuck.lane);
@@ -344,7 +350,7 @@ impl CommMonitor {
             _ => suspect && self.absence(peer).is_some(),
         });
         let what = peers.first().map(|_| self.describe(stuck))?;
-        // Whoever left may have done so because of one who is lost.
+        // A rank may have left because another was lost.
         let lost = |&rank: &usize| self.absence(rank) == Some(Absence::Lost);
         peers.extend(self.peers_on(stuck.lane).into_iter().filter(lost));
         peers.sort_unstable();

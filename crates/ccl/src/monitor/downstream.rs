@@ -1,8 +1,8 @@
 //! Finds the calls of other communicators that are queued behind a failed one, and fails them too.
 //!
-//! They may read its output, through kernels and events that `ccl` does not see, and would send wrong
-//! data to ranks that know of no failure. A call that finishes while the failed one is held does not
-//! depend on it. One that makes no progress is taken to.
+//! Such calls may read the failed output, through kernels and events that `ccl` does not see, and
+//! would send wrong data to ranks that know of no failure. A call that finishes while the failed
+//! one is held does not depend on it. A call that makes no progress is assumed to.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -14,7 +14,7 @@ use super::CommMonitor;
 use crate::device::PooledEvent;
 use crate::lane::{LogEntry, OpLog};
 
-/// A lane may stand still for this many looks.
+/// A lane is failed once it has made no progress for this many polls.
 const MAX_IDLE_POLLS: u32 = 60;
 pub(super) const DOWNSTREAM_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -22,23 +22,25 @@ pub(super) const DOWNSTREAM_POLL_INTERVAL: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub(super) struct DownstreamWork(Vec<DownstreamLane>);
 
+/// The queued work of one lane.
 struct DownstreamLane {
     monitor: Weak<CommMonitor>,
     log: Arc<OpLog>,
-    /// How many calls the lane had, and how many of them were over at the last look.
+    /// How many calls the lane had.
     issued: u64,
+    /// How many of those calls had finished at the last poll.
     finished: u64,
-    /// Stands for the launches of the program's own graphs.
+    /// The event after the launches of an engine's graphs, unless those were done.
     launches: Option<PooledEvent>,
     idle_polls: u32,
-    /// Whether it is known to wait for a failed call, and not just suspected to.
+    /// Whether the lane is known to wait for a failed call, and not just suspected to.
     is_on_a_held_stream: bool,
-    /// Whether polls of its communicator wait until it is dropped.
+    /// Whether polls of the lane's communicator wait until this is dropped.
     blocks_polls: bool,
 }
 
 impl DownstreamWork {
-    /// Notes the work that is now queued beside that of `failed`.
+    /// Collects the work that the siblings of `failed` have queued by now.
     pub fn of(failed: &CommMonitor) -> Self {
         let is_held = failed.holds_streams() && failed.needs_verification();
         let mut others = if is_held { failed.siblings() } else { Vec::new() };
@@ -58,7 +60,8 @@ impl DownstreamWork {
         Self(lanes.collect())
     }
 
-    /// Makes polls of their communicators wait for the outcome of [`fail_stalled`](Self::fail_stalled).
+    /// Makes polls of the lanes' communicators wait for the outcome of
+    /// [`fail_stalled`](Self::fail_stalled).
     pub fn blocking_polls(mut self) -> Self {
         for lane in &mut self.0 {
             if let Some(monitor) = lane.monitor.upgrade() {
@@ -69,7 +72,8 @@ impl DownstreamWork {
         self
     }
 
-    /// Waits until each lane has finished that work, or has stalled and been failed, or until `stop`.
+    /// Waits until each lane has finished its work, or has stalled and been failed, or `stop`
+    /// returns true.
     pub fn fail_stalled(mut self, failed: &CommMonitor, stop: impl Fn() -> bool) {
         let Err(cause) = failed.health.check() else { return };
         while !stop() {
@@ -95,7 +99,8 @@ impl DownstreamWork {
 }
 
 impl DownstreamLane {
-    /// Looks at the lane, and returns whether some of its work may be waiting for that of `failed`.
+    /// Polls the lane, and returns whether some of its work may be waiting for the calls of
+    /// `failed`.
     fn may_be_blocked_by(&mut self, failed: &CommMonitor) -> bool {
         let Ok((finished, event)) = self.log.poll() else { return false };
         self.idle_polls = if finished > self.finished { 0 } else { self.idle_polls + 1 };
@@ -135,7 +140,7 @@ impl Drop for DownstreamLane {
     }
 }
 
-/// Gives the error for `lane`. Ranks of another job mean nothing to it.
+/// Returns the error for `downstream`. It names no ranks if they are those of another job.
 fn downstream_error(cause: &Error, failed: &CommMonitor, lane: &CommMonitor) -> Error {
     let context = format!("a call was queued behind one that failed on {:?}", failed.name);
     if Arc::ptr_eq(&failed.rank_monitor, &lane.rank_monitor) {

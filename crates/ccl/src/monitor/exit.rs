@@ -1,7 +1,8 @@
-//! Which of a communicator's calls a process waits for when it exits.
+//! Decides which of a communicator's calls a process waits for when it exits.
 //!
-//! Peers need its sends and collectives until they have finished their own part, since data that is
-//! on its way is lost with the process. They need a receive only once they have issued the send.
+//! Peers need a rank's sends and collectives until they have finished their own part, since data
+//! that is on its way is lost with the process. They need a receive only once they have issued the
+//! send.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use super::message::{Request, Response};
 use crate::lane::{LogEntry, OpLog};
 
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// The most time that counts for one look, since the clock also runs while the process is stopped.
+/// The most time that counts for one poll, since the clock also runs while the process is stopped.
 const MAX_COUNTED_INTERVAL: Duration = Duration::from_secs(3);
 /// How long after the timeout the wait gives up. The watchdog goes first, since it names the cause.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(3);
@@ -27,8 +28,9 @@ const UNNEEDED_CALL_TIMEOUT: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Need {
     None,
-    /// The calls are over on this rank, but not yet on a peer.
+    /// The calls have finished on this rank, but not yet on a peer.
     Delivery,
+    /// The calls have not finished on this rank.
     Completion,
 }
 
@@ -82,7 +84,7 @@ impl CommMonitor {
             });
             let started = Instant::now();
             let before = std::mem::replace(&mut need, needs.max().unwrap_or(Need::None));
-            // A failed call ends too, so what counts is the look before the failure.
+            // A failed call ends too, so what counts is the poll before the failure.
             if self.health.check().is_err() {
                 return before.max(need) != Need::Completion;
             } else if need == Need::None || self.has_left() {
@@ -104,12 +106,13 @@ impl CommMonitor {
         }
     }
 
-    /// A rank that has left has waited for its calls, and may get no more answers.
+    /// Returns whether this rank has left. It has then waited for its calls, and may get no more
+    /// responses.
     fn has_left(&self) -> bool {
         lock(&self.backend).is_none()
     }
 
-    /// Looks at the first `count` calls of a lane.
+    /// Returns what peers still need of the first `count` calls of a lane.
     fn need_of(&self, log: &OpLog, count: u64) -> Need {
         let (Ok((finished, _)), Some(last)) = (log.poll(), count.checked_sub(1)) else {
             return Need::None;

@@ -1,4 +1,5 @@
-//! What a rank leaves with each peer when it drops a communicator, to answer in its place.
+//! The end of a rank's logs, which it sends to each peer when it drops a communicator. The peer
+//! answers its own later requests from them.
 
 use std::sync::atomic::Ordering;
 
@@ -10,7 +11,7 @@ use super::CommMonitor;
 use super::message::{Request, Response};
 use crate::lane::CallDescription;
 
-/// How many calls that the peer is yet to compare are left with it, on each line.
+/// The most calls of a lane that a peer gets, of those that it has yet to compare.
 const MAX_CALLS: u64 = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,7 +32,7 @@ impl FinalLog {
         let lanes = logs.filter_map(|log| {
             let (_, matched) = log.matched.iter().find(|(other, _)| *other == peer)?;
             let issued = log.issued();
-            // One that is agreed on comes too, as the lower end of a search for the first difference.
+            // One matched call is sent too, as the lower end of a search for the first difference.
             let from = matched
                 .load(Ordering::Relaxed)
                 .saturating_sub(1)
@@ -44,7 +45,7 @@ impl FinalLog {
         Self(lanes.collect())
     }
 
-    /// How many calls the rank had made on its `lane`.
+    /// Returns how many calls the rank had made on its `lane`.
     pub(super) fn issued(&self, lane: LaneId) -> u64 {
         self.0.iter().find(|it| it.lane == lane).map_or(0, |it| it.issued)
     }

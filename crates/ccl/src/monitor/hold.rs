@@ -1,8 +1,8 @@
 //! Holds the streams of a failed communicator until the program has been given the error.
 //!
 //! An engine reads its outputs with its own library, which knows nothing of the failure. So the
-//! failed calls are not aborted at once, and their streams stay blocked. A program that does not come
-//! for the error in time is taken to be waiting for such a stream, and its process is ended.
+//! failed calls are not aborted at once, and their streams stay blocked. A program that does not
+//! ask for the error in time is taken to be waiting for such a stream, and its process is ended.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -18,22 +18,22 @@ use super::downstream::DownstreamWork;
 use crate::device::{DRAIN_TIMEOUT, Verifier};
 use crate::sys;
 
-/// How often a hold looks at the program and at the device. Time is counted in these, since the
-/// clock also runs while the process is stopped.
+/// How often a hold polls the program and the device. Time is counted in polls, since the clock
+/// also runs while the process is stopped.
 const HOLD_POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// The least that a hold lasts, in which the device has been asked what is left of the calls.
+/// A hold lasts at least this many polls, so that the device can say which calls are unfinished.
 const MIN_HOLD_POLLS: u32 = 10;
-/// How many quarter ticks the device gets for each answer once the program has the error.
+/// How many quarter intervals the device gets for each reply, once the program has the error.
 const MAX_SILENT_POLLS: u32 = 200;
 /// The limit of a communicator whose failed calls drain at once.
 const OFF: u64 = u64::MAX;
 
-/// The atomics here order nothing.
+/// The settings and state of a communicator's hold. The atomics order nothing.
 #[derive(Default)]
 pub(crate) struct FailureHold {
-    /// In milliseconds.
+    /// How long a hold may last, in milliseconds.
     limit: AtomicU64,
-    /// Whether failed calls were let go because the program had no pointer to any output.
+    /// Whether failed calls were left to drain, because the program had no pointer to any output.
     has_drained: AtomicBool,
 }
 
@@ -49,13 +49,14 @@ impl FailureHold {
 }
 
 impl CommMonitor {
-    /// Whether the program can read outputs without asking `ccl`, and wants to be kept from that.
+    /// Returns whether a failure would hold the streams: the program can read outputs without
+    /// asking `ccl`, and has not turned holds off.
     #[inline]
     pub fn holds_streams(&self) -> bool {
         self.device.get().is_some_and(|it| it.is_exposed()) && self.hold.limit.load(Relaxed) != OFF
     }
 
-    /// Whether work on its streams waits for the program to be given the error.
+    /// Returns whether work on the streams is waiting for the program to be given the error.
     pub fn is_holding(&self) -> bool {
         self.health.check().is_err() && self.holds_streams() && !self.delivery.is_delivered()
     }
@@ -68,7 +69,7 @@ impl CommMonitor {
         }
     }
 
-    /// On the CPU, holds back a thread that is about to run the program behind a failed call.
+    /// On the CPU, blocks a thread that is about to run the program's code behind a failed call.
     pub fn hold_host_reader(&self) {
         let mut polls = 0;
         while self.is_holding() && !self.try_deliver_error() {
@@ -77,7 +78,7 @@ impl CommMonitor {
         }
     }
 
-    /// Acts on the failure, on the thread that found it, before any peer hears of it from this rank.
+    /// Acts on the failure, on the thread that found it, before this rank notifies any peer.
     pub(super) fn begin_hold(&self, error: &Error) {
         self.close_semaphores();
         self.note_own_abort(error);
@@ -96,7 +97,8 @@ impl CommMonitor {
     pub(super) fn hold_failed_calls(self: &Arc<Self>) {
         self.warn_peers();
         if self.device.get().is_some_and(|it| !it.info().host_memory) {
-            // Set first, so that a pointer that is taken meanwhile is noticed one way or the other.
+            // With the fence in `Device::expose`: if a pointer is taken meanwhile, one of the two
+            // threads sees the other's store.
             self.hold.has_drained.store(true, Relaxed);
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
             if self.holds_streams() {
@@ -104,13 +106,13 @@ impl CommMonitor {
                 self.wait_for_program();
             }
         }
-        // Their calls may be queued behind ours, and would send on what ours leave.
+        // Their calls may be queued behind ours, and would send on our wrong outputs.
         for other in self.siblings().iter().filter(|it| it.health.check().is_err()) {
             other.warn_peers();
         }
     }
 
-    /// Gives the other communicators on its device, but for those of the job's other ranks.
+    /// Returns the other communicators on the device, except those of the job's other ranks.
     pub(super) fn siblings(&self) -> Vec<Arc<Self>> {
         let verifiers = self.device.get().map_or_else(Vec::new, |device| device.verifiers());
         let as_monitor = |it: Arc<dyn Verifier>| (it as Arc<dyn Any + Send + Sync>).downcast().ok();
@@ -130,7 +132,8 @@ impl CommMonitor {
         }
     }
 
-    /// Another thread asks the device, whose driver can block for as long as the program's own wait.
+    /// Waits until the program has the error. Another thread polls the device, whose driver can
+    /// block for as long as the program's own wait.
     fn wait_for_program(self: &Arc<Self>) {
         let (held_polls, silent_polls) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
         let (monitor, held, silent) = (self.clone(), held_polls.clone(), silent_polls.clone());
@@ -152,8 +155,8 @@ impl CommMonitor {
     }
 
     /// Fails the work that waits behind the failed calls, until the program has the error or no
-    /// failed call can run any more. `held_polls` stays at zero while none is on a stream, and
-    /// `silent_polls` while the device answers.
+    /// failed call can run any more. `held_polls` stays at zero while no failed call is on a
+    /// stream, and `silent_polls` while the device replies.
     fn inspect_device(&self, held_polls: &AtomicU32, silent_polls: &AtomicU32) {
         while self.is_holding() {
             let is_held = self.has_unfinished_calls();
@@ -179,10 +182,12 @@ impl CommMonitor {
         }
     }
 
+    /// Sleeps for one interval, or ends the process if the hold has reached its limit.
     fn sleep_or_end_process(&self, polls: u32) {
         let extended = |limit: Duration| match self.awareness() {
             Awareness::Unaware => limit,
-            // The wait that returns the other's error may take this long, if it is behind our calls.
+            // The wait that returns the sibling's error may take this long, if it is behind our
+            // calls.
             Awareness::SiblingError => limit.saturating_add(DRAIN_TIMEOUT),
             Awareness::Polled => limit.max(self.health.timeout()),
         };

@@ -1,4 +1,4 @@
-//! The values that ranks send for the steps of a set-up or a shrink, kept until they are collected.
+//! The values that ranks send for the steps of a setup or a shrink, kept until they are collected.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Condvar, Mutex};
@@ -7,9 +7,9 @@ use std::time::Duration;
 use ccl_core::Result;
 use ccl_core::sync::lock;
 
-/// How long a wait lasts between looks for trouble that nobody announces, such as a deadline.
+/// How often a wait checks for what no notice announces, such as a deadline.
 const COLLECT_POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// For how many closed topics latecomers are turned away.
+/// How many closed topics are remembered, so that late values for them are discarded.
 const MAX_CLOSED: usize = 256;
 
 #[derive(Default)]
@@ -20,6 +20,7 @@ pub(crate) struct Mailbox {
 
 #[derive(Default)]
 struct State {
+    /// The values that have arrived, by topic and step.
     steps: BTreeMap<(u64, u64), StepValues>,
     closed: VecDeque<u64>,
 }
@@ -27,13 +28,14 @@ struct State {
 #[derive(Default)]
 struct StepValues {
     values: BTreeMap<usize, Vec<u8>>,
-    /// How many values are worth waking the collector for.
+    /// How many values the collecting thread needs before it is woken.
     wanted: usize,
 }
 
 impl Mailbox {
-    /// Waits until each of `ranks` has sent its value or is given up, and returns those sent.
-    /// `give_up` says that of a rank that is missing, or ends the wait with an error.
+    /// Waits until each of `ranks` has sent its value or is given up, and returns the values sent.
+    /// `give_up` gets the missing ranks, and returns those to give up, or an error that ends the
+    /// wait.
     pub fn collect(
         &self,
         topic: u64,
@@ -65,7 +67,7 @@ impl Mailbox {
         }
     }
 
-    /// Forgets a topic, and what is still to come for it.
+    /// Discards the values of a topic, and those that are still to come.
     pub fn close(&self, topic: u64) {
         let state = &mut *lock(&self.state);
         state.steps.retain(|key, _| key.0 != topic);
@@ -84,7 +86,7 @@ impl Mailbox {
         }
     }
 
-    /// Makes those who wait look for trouble now.
+    /// Makes waiting threads call their `give_up` now.
     pub(super) fn wake(&self) {
         self.changed.notify_all();
     }

@@ -1,4 +1,4 @@
-//! What monitors say to each other. A line is named as the one who is asked knows it.
+//! The messages between monitors. A request names a lane as the receiving rank knows it.
 
 use std::collections::BTreeSet;
 
@@ -15,11 +15,12 @@ pub(super) enum Message {
     Response { id: u64, response: Response },
 }
 
+/// A message that gets no response.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Notice {
-    /// The sender's value for one step of a set-up or of a shrink.
+    /// The sender's value for one step of a setup or of a shrink.
     Step { topic: u64, step: u64, value: Vec<u8> },
-    /// The communicator has failed on the sender. It is `relayed` if that came of the notice of a
+    /// The communicator has failed on the sender. It is `relayed` if the cause was the notice of a
     /// peer in the same process.
     Failed { comm: u64, error: Error, relayed: bool, records: Vec<Record> },
     /// The sender has issued call `seq` of `lane`.
@@ -30,25 +31,17 @@ pub(crate) enum Notice {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) enum Request {
-    /// The digest of the first `count` calls, or of as many as there are.
-    Digest {
-        lane: LaneId,
-        count: u64,
-    },
-    /// Call `seq`, in words.
-    Call {
-        lane: LaneId,
-        seq: u64,
-    },
-    /// Whether the rank has come to call `seq`, or what keeps it.
-    Status {
-        lane: LaneId,
-        seq: u64,
-    },
+    /// Asks for the digest of the first `count` calls, or of as many as there are.
+    Digest { lane: LaneId, count: u64 },
+    /// Asks for a description of call `seq`.
+    Call { lane: LaneId, seq: u64 },
+    /// Asks whether the rank has reached call `seq`, or what keeps it.
+    Status { lane: LaneId, seq: u64 },
+    /// Asks for the rank's last calls.
     History,
-    /// Its stuck calls, on any communicator.
+    /// Asks for the rank's stuck calls, on any communicator.
     WaitingCalls,
-    /// The ranks of the job that it waits for in any way.
+    /// Asks for the ranks of the job that the rank waits for in any way.
     NeededRanks,
 }
 
@@ -56,7 +49,7 @@ pub(super) enum Request {
 pub(super) enum Response {
     /// The rank has no such communicator, or has not made that call.
     Unknown,
-    /// No digest if those calls are older than the ledger.
+    /// There is no digest if the calls are older than the log.
     Digest {
         count: u64,
         digest: Option<u64>,
@@ -84,20 +77,21 @@ pub(super) struct OpId {
     pub replayed: bool,
 }
 
+/// Where a rank is, relative to one call.
 #[derive(Serialize, Deserialize)]
 pub(super) struct OpStatus {
-    /// Whether it has made the call.
+    /// Whether the rank has made the call.
     pub issued: bool,
-    /// Whether its backend has begun the call or is past it, where that can be told.
+    /// Whether the rank's backend has begun the call or is past it, if the backend can tell.
     pub begun: Option<bool>,
     /// Whether a graph is stuck in the call.
     pub replaying: bool,
-    /// Another call that it is stuck in.
+    /// Another call that the rank is stuck in.
     pub waiting_in: Option<String>,
 }
 
 impl Notice {
-    /// The communicator or topic that it is about.
+    /// Returns the id of the communicator or topic that the notice is about.
     pub(super) fn comm(&self) -> u64 {
         let (Self::Step { topic: id, .. }
         | Self::Failed { comm: id, .. }

@@ -1,8 +1,19 @@
-//! The monitor: one rank's connections to all others, and its watch over its communicators.
+//! The monitor finds out which rank has died, is late, or has made a different call.
 //!
-//! The vendors' libraries do not say who has died, who is late or who called something else, so
-//! that is found out here, for every backend. Each rank enters its calls in [`OpLog`]s. Peers ask
-//! about those through the [`ControlPlane`], and are answered without the rank's own threads or its device.
+//! The vendors' libraries do not say that, so it is found out here, for every backend. A rank has
+//! one [`RankMonitor`] for its job, and a [`CommMonitor`] for each communicator. Peers' requests
+//! are answered from the lanes' [logs](crate::lane::OpLog) alone, so a rank that is stuck in a call
+//! or in its driver still responds.
+//!
+//! | Job | Files | What it does |
+//! |---|---|---|
+//! | Control plane | [`control_plane`], [`socket`], [`message`], [`mailbox`], [`final_log`] | Links each rank to every other, for requests and notices |
+//! | Verification | [`call_exchange`], [`shared_words`], [`compare`] | Checks that all ranks make the same calls, before a result is read |
+//! | Watchdog | [`watchdog`] | Keeps the deadlines, and verifies calls in the background |
+//! | Diagnosis | [`diagnose`], [`untracked_wait`] | Names the ranks that keep a call from finishing |
+//! | Holds | [`hold`], [`delivery`], [`downstream`], [`exit`] | Blocks a failed call's stream until the program has the error |
+//!
+//! [`op_counts`] tells a session whether its workers have issued the same operations.
 
 mod call_exchange;
 mod comm_monitor;
@@ -43,33 +54,36 @@ pub(crate) use op_counts::OpCounts;
 /// Keeps a rank's monitor running. Once it is dropped, the other ranks find this one gone.
 pub(crate) struct MonitorHandle(Arc<RankMonitor>);
 
-/// What the monitor's threads and the rank's communicators share. Ranks are the job's.
+/// The state that the monitor's threads and a rank's communicators share. Its rank numbers are
+/// those of the job.
 pub(crate) struct RankMonitor {
     control_plane: OnceLock<ControlPlane>,
     pub mailbox: Mailbox,
     monitors: Mutex<Monitors>,
-    /// The ranks that each [detour](Self::untracked_wait) needs.
+    /// The ranks that each [untracked wait](Self::untracked_wait) needs.
     untracked_waits: Mutex<Vec<Weak<[usize]>>>,
     watchdog: OnceLock<Thread>,
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
     reporters: Mutex<delivery::Reporters>,
+    /// Whether the thread that renews the read times has been started.
     keeps_read_times: Mutex<bool>,
-    /// It orders nothing.
+    /// Tells the monitor's threads to end. It orders nothing.
     stopped: AtomicBool,
 }
 
+/// The rank's communicators.
 #[derive(Default)]
 struct Monitors {
     by_id: HashMap<u64, Weak<CommMonitor>>,
-    /// Failures of communicators that are not here, perhaps because their set-up is yet to begin.
+    /// Failure notices for unknown communicators, whose setup may be yet to begin on this rank.
     early: VecDeque<(usize, Notice)>,
     /// The [balance](CommMonitor::balance) of the communicators that the rank has left.
     closed_balance: u64,
     has_foreign_graphs: bool,
 }
 
-/// How many of those are kept. Nearly all are about communicators that have been dropped.
+/// How many early notices are kept. Nearly all are about communicators that have been dropped.
 const MAX_EARLY: usize = 64;
 
 impl MonitorHandle {
@@ -103,7 +117,7 @@ impl MonitorHandle {
         Ok(Arc::new(monitor))
     }
 
-    /// Begins to watch the communicator `id`, whose ranks are these `members` of the job.
+    /// Starts monitoring the communicator `id`, whose ranks are these `members` of the job.
     pub fn add_communicator(
         &self,
         id: u64,
@@ -141,8 +155,8 @@ impl RankMonitor {
         self.control_plane.get().expect("the ranks are connected before anything is watched")
     }
 
-    /// Those of `ranks` that are not lost, and yet do not answer. A connection that is about to end
-    /// has done so when this returns.
+    /// Returns those of `ranks` that are not lost, and yet do not respond. A connection that was
+    /// about to end has ended when this returns.
     pub fn silent(&self, ranks: &[usize]) -> Vec<usize> {
         let responses = self.waiting_calls_of(ranks).into_iter().zip(ranks.iter().copied());
         responses
@@ -151,7 +165,7 @@ impl RankMonitor {
             .collect()
     }
 
-    /// For each of `ranks` that answers, the calls that it is stuck in.
+    /// Returns, for each of `ranks` that responds, the calls that it is stuck in.
     fn waiting_calls_of(&self, ranks: &[usize]) -> Vec<Option<Vec<WaitingCall>>> {
         let responses = self.control_plane().query(
             0,
@@ -164,7 +178,7 @@ impl RankMonitor {
             .collect()
     }
 
-    /// Those of `ranks` that have not come to `call`.
+    /// Returns those of `ranks` that have not reached `call`.
     fn missing_from(&self, call: OpId, mut ranks: Vec<usize>) -> Vec<usize> {
         let request = Request::Status { lane: call.lane, seq: call.seq };
         let requests = ranks.iter().map(|&rank| (rank, request));
@@ -228,7 +242,7 @@ impl RankMonitor {
     }
 }
 
-/// An id that follows from `id` alike on all ranks, and differs with each of `parts`.
+/// Derives an id from `id` and `parts`. It is the same on all ranks, and differs with each part.
 pub(crate) fn derive_id(id: u64, parts: [u64; 2]) -> u64 {
     parts.into_iter().fold(id, mix)
 }

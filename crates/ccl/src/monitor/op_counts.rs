@@ -1,5 +1,5 @@
-//! Counts of the collectives and messages that a rank has issued, on all its communicators. They
-//! tell a session whether a failed call has left its workers out of step.
+//! Counts of the collectives and point-to-point calls that a rank has issued, on all its
+//! communicators. They tell a session whether a failed call has left its workers out of step.
 
 use std::sync::Weak;
 use std::sync::atomic::Ordering;
@@ -23,7 +23,7 @@ struct CommCounts {
 }
 
 impl OpCounts {
-    /// Whether this rank has issued an operation that `other` has yet to match.
+    /// Returns whether this rank has issued an operation that `other` has yet to match.
     pub fn is_ahead_of(&self, other: &Self) -> bool {
         let is_ahead = |ours: &CommCounts, theirs: &CommCounts| {
             ours.on(LaneId::Collective) > theirs.on(LaneId::Collective)
@@ -37,7 +37,7 @@ impl OpCounts {
 }
 
 impl CommMonitor {
-    /// The counts of this rank's open communicators, this one among them.
+    /// Returns the counts of this rank's open communicators, this one among them.
     pub fn op_counts(&self) -> OpCounts {
         let counts = |monitor: &Self| CommCounts {
             comm: monitor.id,
@@ -54,25 +54,25 @@ impl CommMonitor {
         )
     }
 
-    /// All that this rank has ever issued in the job, as one number. Those of all ranks add up to
-    /// zero, with wrapping, if every operation has been issued by all who take part in it, and
-    /// otherwise almost surely do not.
+    /// Returns a checksum of all that this rank has ever issued in the job. The balances of all
+    /// ranks add up to zero, with wrapping, if every operation has been issued by all ranks that
+    /// take part in it, and otherwise almost surely do not.
     pub fn balance(&self) -> u64 {
         let monitors = lock(&self.rank_monitor.monitors);
         let all: Vec<_> = monitors.by_id.values().filter_map(Weak::upgrade).collect();
         let open = all.iter().filter(|monitor| monitor.is_open());
         let sum = open.fold(monitors.closed_balance, |sum, it| sum.wrapping_add(it.own_balance()));
-        // Dropping a watch takes the lock.
+        // Dropping a monitor takes the lock, so the lock is released before `all`.
         drop(monitors);
         sum
     }
 
-    /// Notes that a call has been captured in an engine's own graph, whose replays nobody counts.
+    /// Notes that a call has been captured in an engine's graph, whose launches nobody counts.
     pub fn note_engine_capture(&self) {
         lock(&self.rank_monitor.monitors).has_foreign_graphs = true;
     }
 
-    /// Whether that has happened on any of this rank's communicators.
+    /// Returns whether an engine has captured a call of any of this rank's communicators.
     pub fn has_foreign_graphs(&self) -> bool {
         lock(&self.rank_monitor.monitors).has_foreign_graphs
     }
@@ -81,7 +81,8 @@ impl CommMonitor {
         self.logs().iter().map(|log| (log.lane, log.issued())).collect()
     }
 
-    /// A collective counts as a message from each rank to the next, round the ring.
+    /// Returns this communicator's part of the balance. A collective counts as a send from each
+    /// rank to the next, round the ring.
     fn own_balance(&self) -> u64 {
         let (rank, size) = (self.rank, self.members.len());
         let pair = |from: usize, to: usize| derive_id(self.id, [from as u64, to as u64]);
@@ -97,7 +98,7 @@ impl CommMonitor {
 }
 
 impl RankMonitor {
-    /// Notes that the rank has left the communicator of `monitor`. Says whether that was open.
+    /// Notes that the rank has left the communicator of `monitor`. Returns whether that was open.
     pub(super) fn close(&self, monitor: &CommMonitor) -> bool {
         let balance = &mut lock(&self.monitors).closed_balance;
         let was_open = monitor.opened.swap(false, Ordering::Relaxed);

@@ -1,6 +1,7 @@
-//! The memory that a GPU communicator's ranks on one host share: semaphores, and rings of calls.
+//! The memory that a GPU communicator's ranks on one host share: semaphores, and rings of digests.
 //!
-//! No word here orders other memory, so all accesses are relaxed, but for the read time.
+//! No word here orders other memory, so all accesses are relaxed, except the store of the read
+//! time.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -10,12 +11,13 @@ use ccl_cpu::host_memory::HostMemory;
 
 /// The semaphores take whole pages of this many words, which suits any host.
 const PAGE: usize = (64 << 10) / size_of::<u64>();
-/// How many calls a rank may be ahead of another of its host: collectives, and messages to one peer.
+/// How many collectives a rank may be ahead of another rank of its host.
 const COLLECTIVE_SLOTS: usize = 4096;
+/// How many sends or receives a rank may be ahead of their peer.
 const PAIR_SLOTS: usize = 1024;
 
-/// A semaphore is `OPEN` plus the number of its lane's calls that are known to match on other hosts.
-/// After a failure it is `CLOSED`, and then `RELEASED` for good.
+/// A semaphore is `OPEN` plus the number of its lane's calls that are known to match on other
+/// hosts. After a failure it is `CLOSED`, and then `RELEASED` for ever.
 const CLOSED: u64 = 0;
 const OPEN: u64 = 1;
 const RELEASED: u64 = SemaphoreWait::RELEASED;
@@ -32,16 +34,16 @@ pub(super) struct SharedWords {
     local_rank: usize,
 }
 
-/// The ranks' semaphores come first, then two words each for the read time. Then come the ring of the
-/// collectives, a ring of messages for each pair and direction, and one for each pair's counts in an
-/// uneven all-to-all.
+/// Where the words lie. The ranks' semaphores come first, then two words each for the read time.
+/// Then come the ring of the collectives, a point-to-point ring for each pair and direction, and a
+/// ring for each pair's counts in a variable-count all-to-all.
 #[derive(Clone, Copy)]
 struct WordLayout {
     local_size: usize,
     world_size: usize,
 }
 
-/// A sequence of calls that some ranks of the host must make alike. Ranks are given by their seats.
+/// A sequence of calls that must be the same on some ranks of the host. Ranks are local ranks.
 #[derive(Clone, Copy)]
 pub(super) enum DigestRing {
     Collectives { participants: usize },
@@ -49,10 +51,10 @@ pub(super) enum DigestRing {
     Counts { low: usize, high: usize },
 }
 
-/// What came of posting a call.
+/// The outcome of posting a call's digest.
 #[derive(Debug, PartialEq)]
 pub(super) enum Posted {
-    /// It is the first, or is the same as the first.
+    /// The digest is the first, or is the same as the first.
     Same,
     Different,
     /// Nothing was done, since another rank is a whole ring behind.
@@ -60,8 +62,8 @@ pub(super) enum Posted {
 }
 
 impl WordLayout {
-    /// One for calls that no other host has a part in, one for the collectives, and one for the
-    /// receives from each rank.
+    /// A rank has one semaphore for calls that no other host has a part in, one for the
+    /// collectives, and one for the receives from each rank.
     fn semaphores_per_rank(self) -> usize {
         2 + self.world_size
     }
@@ -84,12 +86,12 @@ impl WordLayout {
 }
 
 impl SharedWords {
-    /// Gives the size in bytes for `seats` of a communicator's ranks.
+    /// Returns the size in bytes for a host that has `local_size` of a communicator's ranks.
     pub fn size(local_size: usize, world_size: usize) -> usize {
         WordLayout { local_size, world_size }.words() * size_of::<u64>()
     }
 
-    /// Takes memory of that size, and opens the semaphores of `rank`.
+    /// Takes memory of that [size](Self::size), and opens the semaphores of `rank`.
     pub fn new(memory: HostMemory, rank: usize) -> Self {
         let layout =
             WordLayout { local_size: memory.seats.len(), world_size: memory.leaders.len() };
@@ -100,14 +102,14 @@ impl SharedWords {
         words
     }
 
-    /// Gives a wait that ends unless the communicator has failed.
+    /// Returns a wait that ends unless the communicator has failed.
     #[inline]
     pub fn wait_while_failed(&self) -> SemaphoreWait {
         let index = self.local_rank * self.layout.semaphores_per_rank();
         SemaphoreWait { index, value: OPEN, read_time: None }
     }
 
-    /// Gives a wait that also needs `count` calls of `lane` to be [confirmed](Self::confirm).
+    /// Returns a wait that also needs `count` calls of `lane` to be [confirmed](Self::confirm).
     pub fn wait_until_confirmed(&self, lane: LaneId, count: u64) -> SemaphoreWait {
         let index = self.wait_while_failed().index + lane.peer().map_or(1, |peer| 2 + peer);
         SemaphoreWait { index, value: OPEN + count, read_time: None }
@@ -118,7 +120,7 @@ impl SharedWords {
         SemaphoreWait { read_time: Some(self.layout.read_time(self.local_rank)), ..wait }
     }
 
-    /// Notes that all notices that had arrived by `time` have had their effect.
+    /// Notes that all notices that had arrived by `time` have been handled.
     pub fn set_read_time(&self, time: u64) {
         self.words()[self.layout.read_time(self.local_rank)].store(time, Release);
     }
@@ -135,7 +137,7 @@ impl SharedWords {
         self.close_rank(self.local_rank);
     }
 
-    /// Does that for all ranks of the host, since a stopped process cannot do it for its GPU.
+    /// Closes the semaphores of all the host's ranks, since a stopped process cannot close its own.
     pub fn close_all(&self) {
         (0..self.layout.local_size).for_each(|local_rank| self.close_rank(local_rank));
     }
@@ -145,8 +147,8 @@ impl SharedWords {
         self.semaphores_of(self.local_rank).iter().for_each(|word| word.store(RELEASED, Relaxed));
     }
 
-    /// Posts call `seq` of `ring`. The first rank to come leaves its digest, the others compare
-    /// theirs with that, and the last frees the slot for the next lap.
+    /// Posts the digest of call `seq` of `ring`. The first rank to come stores its digest, the
+    /// others compare theirs with it, and the last frees the slot for the next lap.
     #[inline]
     pub fn post(&self, ring: DigestRing, seq: u64, digest: u64) -> Posted {
         let WordLayout { local_size, .. } = self.layout;

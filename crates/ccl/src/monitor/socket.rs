@@ -1,4 +1,4 @@
-//! Messages on one connection between monitors: a length and a value each. Nothing here waits.
+//! One connection between monitors, with a frame for each message. Nothing here blocks.
 
 use std::io::{IoSlice, Read};
 use std::net::TcpStream;
@@ -22,7 +22,8 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    /// Between hosts, the connection ends after so long a `silence`.
+    /// Wraps `stream`. Between hosts, the connection ends once the peer's kernel has not responded
+    /// for `silence`.
     pub fn new(stream: TcpStream, silence: Duration) -> Result<Self> {
         // A connection that a dying peer has reset still has its own address.
         if !stream.local_addr()?.ip().is_loopback() {
@@ -32,8 +33,9 @@ impl Socket {
         Ok(Self { stream, incoming: Mutex::default(), outgoing: Mutex::default() })
     }
 
-    /// Sends what is left from before, and `message`. Calls `backlog` when there begins or ceases to
-    /// be something left. A connection that has failed shows that to the reader.
+    /// Sends what is left from before, and then `message`. Calls `backlog` with true when unsent
+    /// bytes begin to queue up, and with false when they are gone. The reader reports a failed
+    /// connection.
     pub fn send(&self, message: Option<&Message>, backlog: impl FnOnce(bool)) {
         let outgoing = &mut *lock(&self.outgoing);
         let was_behind = !outgoing.is_empty();
@@ -51,7 +53,7 @@ impl Socket {
         }
     }
 
-    /// Hands over each message that has arrived whole, and returns whether more may come.
+    /// Passes each message that has arrived whole to `deliver`, and returns whether more may come.
     pub fn receive(&self, mut deliver: impl FnMut(Message)) -> bool {
         let incoming = &mut *lock(&self.incoming);
         let open = (&self.stream).read_to_end(incoming).is_err_and(|e| link::is_transient(&e));

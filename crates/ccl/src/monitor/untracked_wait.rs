@@ -1,7 +1,8 @@
-//! Waits that are not calls, and so show in no ledger: a set-up, a shrink, the check of a result.
+//! Waits that are not calls, and so show in no log: a setup, a shrink, or the verification of a
+//! result.
 //!
-//! A rank in one looks idle to the peers that wait for it. It may as well be slow by itself, or have
-//! other threads, so the blame passes through it only to a rank that does not answer.
+//! A rank in such a wait looks idle to the peers that wait for it. It may also be slow by itself,
+//! or have other threads, so the blame passes through it only to a rank that does not respond.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use super::RankMonitor;
 use super::comm_monitor::RESPONSE_TIMEOUT;
 use super::message::{Request, Response};
 
-/// Lasts as long as the wait.
+/// A guard that is held for as long as the wait lasts.
 #[must_use]
 pub(crate) struct UntrackedWait {
     _ranks: Arc<[usize]>,
@@ -28,7 +29,7 @@ impl RankMonitor {
         UntrackedWait { _ranks: ranks }
     }
 
-    /// The ranks that this one waits for, on detours and in stuck calls.
+    /// Returns the ranks that this one waits for, in untracked waits and in stuck calls.
     pub(super) fn needed_ranks(&self) -> BTreeSet<usize> {
         let calls = self.monitors().into_iter().flat_map(|monitor| monitor.waiting_calls());
         let mut ranks: BTreeSet<_> = calls.flat_map(|wait| wait.ranks).collect();
@@ -39,7 +40,7 @@ impl RankMonitor {
         ranks
     }
 
-    /// Follows the waits of `ranks` to the nearest that are not lost, and yet do not answer.
+    /// Follows the waits of `ranks` to the nearest ranks that are not lost, and yet do not respond.
     pub(super) fn silent_behind(&self, mut ranks: Vec<usize>) -> Vec<usize> {
         let (mut reached, mut silent) = (BTreeSet::from_iter(ranks.clone()), Vec::new());
         while silent.is_empty() && !ranks.is_empty() {

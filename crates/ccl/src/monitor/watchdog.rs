@@ -1,6 +1,6 @@
 //! The thread that keeps a rank's deadlines, and compares its calls in the background.
 //!
-//! It looks only at events, never at a stream, which may be the program's and under capture.
+//! The watchdog polls only events, never a stream, which may be the program's and under capture.
 
 use std::io::Write;
 use std::sync::atomic::Ordering;
@@ -17,36 +17,38 @@ use crate::device::PooledEvent;
 use crate::lane::{LogEntry, OpLog};
 
 const WATCHDOG_INTERVAL: Duration = Duration::from_millis(100);
-/// The most time that counts between two looks, so that a job that is suspended as a whole resumes.
+/// The most time that counts between two polls, so that a job that is suspended as a whole can
+/// resume.
 const MAX_COUNTED_INTERVAL: Duration = Duration::from_secs(3);
 /// The first warning comes after a quarter of the timeout, within these limits.
 const FIRST_WARNING: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(20)];
-/// How long a call may go on once a rank is lost, which may have done its part and exited.
+/// How long a call may go on once a rank is lost. That rank may have done its part and exited.
 const LOST_PEER_TIMEOUT: Duration = Duration::from_millis(150);
-/// The same for a backend that knows what it waits for, and misses only a silent host.
+/// The same limit for a backend that compares calls. Such a backend notices a lost rank by itself,
+/// unless the rank's host has fallen silent.
 const LOST_HOST_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How much longer a call gets if the ranks that kept it waiting are not those found at its deadline.
 /// They may have just come, or be passing from one wait to the next.
 const TIMEOUT_EXTENSION: Duration = Duration::from_secs(1);
 
-/// For how long the same call has been found unfinished.
+/// How long the same call has been found unfinished.
 #[derive(Default)]
 pub(super) struct Stall {
-    /// The call, and what tells one stay in it from the next.
+    /// The call, and a number that tells one replay of it from the next.
     at: Option<(StuckCall, u64)>,
     waited: Duration,
-    /// The part of that since one of its peers was found gone.
+    /// How long ago one of the call's peers was found gone.
     since_peer_gone: Option<Duration>,
     warned_at: Duration,
-    /// Whom the last warning named.
+    /// The ranks that the last warning named.
     named: Option<Vec<usize>>,
-    /// The time that it has been given beyond the timeout.
+    /// The time that the call has been given beyond the timeout.
     extension: Duration,
 }
 
 impl Stall {
-    /// The call, once it has been seen twice and has a deadline.
+    /// Returns the call, once it has been seen twice and has a deadline.
     pub fn stuck(&self) -> Option<StuckCall> {
         self.at.filter(|_| !self.waited.is_zero()).map(|(stuck, _)| stuck)
     }
@@ -86,8 +88,8 @@ pub(super) fn run(rank_monitor: &RankMonitor) {
             }
         }
         for (monitor, log, stuck, event, is_untimed) in heads {
-            // What is queued behind another call has not begun. In one batch with a call that may
-            // wait for ever, it cannot be told from that.
+            // A call that is queued behind another has not begun. Nor is a call timed that is in
+            // one batch with an untimed call, since the two share an event.
             let is_behind = |event: &PooledEvent, (other, is_untimed): &(PooledEvent, bool)| {
                 event.is_after(other) && (*is_untimed || !other.is_after(event))
             };
@@ -104,7 +106,7 @@ pub(super) fn run(rank_monitor: &RankMonitor) {
 }
 
 impl CommMonitor {
-    /// The calls that have a deadline, and have not moved between two looks.
+    /// Returns the calls that have a deadline, and have not moved between two polls.
     pub(super) fn stalls(&self) -> Vec<StuckCall> {
         let still = |log: &Arc<OpLog>| {
             lock(&self.stall(log.lane)).stuck().filter(|stuck| stuck.seq >= log.finished())
@@ -113,8 +115,8 @@ impl CommMonitor {
         self.logs().iter().filter_map(still).chain(replay).collect()
     }
 
-    /// Whether the device is waiting in a call, of any communicator, whose own deadline or hold will
-    /// end the wait with a better error than the caller could give.
+    /// Returns whether the device is waiting in a call, of any communicator, whose own deadline or
+    /// hold will end the wait with a better error than the caller could give.
     pub fn is_device_in_a_call(&self) -> bool {
         let is_in_a_call = |monitor: &Self| match monitor.health.check() {
             Ok(()) => lock(&monitor.replay).at.is_some() || !monitor.stalls().is_empty(),
@@ -141,8 +143,8 @@ impl CommMonitor {
         others.iter().flat_map(|other| other.logs()).filter_map(oldest).collect()
     }
 
-    /// Compares a ledger's calls, confirms those that have succeeded, and gives the first that is
-    /// unfinished.
+    /// Compares a log's calls, marks those that have succeeded as verified, and returns the first
+    /// unfinished call with its event.
     fn advance(&self, log: &OpLog) -> Result<(Option<StuckCall>, Option<PooledEvent>)> {
         let (finished, event) = log.poll()?;
         let mut verified = finished;
@@ -162,6 +164,7 @@ impl CommMonitor {
         Ok(((finished < log.issued()).then(|| StuckCall::at(log, finished)), event))
     }
 
+    /// Times the captured call that a graph is running, if there is one.
     fn time_replay(&self, elapsed: Duration) {
         let replay = lock(&self.backend).as_ref().and_then(|backend| backend.replay());
         let found = replay.map(|replay| {
@@ -174,8 +177,9 @@ impl CommMonitor {
         self.time_stall(&self.replay, found, elapsed, !is_untimed);
     }
 
-    /// Looks for silent ranks as soon as set-up is overdue. Its own waits go on a little longer, and
-    /// a rank that came back just before their end would leave the blame with those it held up.
+    /// Looks for silent ranks as soon as setup is overdue. Setup's own waits go on a little longer,
+    /// and a rank that resumed just before their end would leave the blame with the ranks it held
+    /// up.
     fn time_setup(&self) {
         let is_overdue =
             || lock(&self.setup_deadline).is_some_and(|deadline| deadline <= Instant::now());
@@ -185,7 +189,7 @@ impl CommMonitor {
         }
     }
 
-    /// Counts the time that `found` has been unfinished, and acts on it.
+    /// Counts the time that `found` has been unfinished, and then warns or fails the communicator.
     fn time_stall(
         &self,
         state: &Mutex<Stall>,
@@ -198,7 +202,7 @@ impl CommMonitor {
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
         } else if is_timed {
-            // Nor may one pause of this process use up a short timeout.
+            // One pause of this process must not use up a short timeout.
             stall.waited += elapsed.min((self.health.timeout() / 2).max(WATCHDOG_INTERVAL));
         }
         let Some((stuck, _)) = found else { return };
@@ -239,7 +243,7 @@ impl CommMonitor {
     }
 }
 
-/// A program that has no logger is still told why it stands still.
+/// Logs a warning, or writes it to stderr if the program has no logger.
 fn warn(message: &str) {
     if tracing::dispatcher::has_been_set() {
         tracing::warn!("{message}");

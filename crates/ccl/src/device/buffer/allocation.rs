@@ -16,8 +16,8 @@ pub(crate) struct Allocation {
     pub device: Device,
     pub span: Span,
     pub range_lock: RangeLock,
-    /// Whether `state` has work or an error, so that inline calls can skip the lock. It is stored under
-    /// the lock; the borrow of the buffer orders that before any use that conflicts.
+    /// Whether `state` has work or an error, so that inline calls can skip the lock. It is stored
+    /// under the lock; the borrow of the buffer orders that store before any use that conflicts.
     is_busy: AtomicBool,
     /// Whether any graph refers to the memory. It is stored and ordered as `is_busy` is.
     has_graph_refs: AtomicBool,
@@ -29,7 +29,7 @@ struct State {
     uses: RegionSet<Use>,
     /// How many uses were left when finished ones were last removed.
     kept: usize,
-    /// How much of the cost of the next removal has been paid since; see [`State::remove_finished_if_due`].
+    /// The credit that calls have earned since then; see [`State::remove_finished_if_due`].
     credit: usize,
     /// Whether some work on the memory has no event, so that the memory is never freed.
     is_leaked: bool,
@@ -152,7 +152,7 @@ impl Allocation {
                 if region.writes {
                     state.uses.clear(region.start..region.end);
                 }
-                // Inline calls are faster once no use is left, so each pays for several looks.
+                // Inline calls are faster once no use is left, so each earns more credit.
                 state.remove_finished_if_due(MIN_USES);
             }
             (Ok(None), _) => state.is_leaked = true,
@@ -168,8 +168,9 @@ impl Allocation {
 }
 
 impl State {
-    /// Removes the finished uses, once enough has been paid. A removal asks the device about every
-    /// use, so this keeps the cost for each call constant however many are in flight.
+    /// Adds `amount` to the credit, and removes the finished uses once there is enough. A removal
+    /// asks the device about every use, so this keeps the cost for each call constant however many
+    /// are in flight.
     fn remove_finished_if_due(&mut self, amount: usize) {
         self.credit += amount;
         if self.credit >= self.kept.max(MIN_USES) {

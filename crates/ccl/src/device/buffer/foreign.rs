@@ -1,7 +1,7 @@
-//! Another library's buffer in a call: taking it from that library's stream, and giving it back.
+//! Foreign buffers: those of another library, such as cudarc, which orders them on its own stream.
 //!
-//! We cannot keep such a buffer alive. So the call must not get into a graph of ours, and must not
-//! return until the library waits for its work or that work is done.
+//! `ccl` cannot keep such a buffer alive. So a call on it must not get into a graph of ours, and
+//! must not return until the library waits for the call's work or that work is done.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use ccl_core::{Error, RawEvent, RawStream, Result};
 
 use crate::device::{Device, PooledEvent, Stream};
 
-/// How often a call that could not give a buffer back tries again.
+/// How often a call that could not release a buffer tries again.
 const RELEASE_RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Another library's buffer, whose use and freeing that library orders on a stream of its own. The
@@ -18,9 +18,9 @@ const RELEASE_RETRY_INTERVAL: Duration = Duration::from_millis(1);
 pub(crate) struct ForeignBuffer {
     pub backend: &'static &'static str,
     pub ordinal: u32,
-    /// It already waits for the library's own work on the buffer.
+    /// The library's stream, which already waits for the library's own work on the buffer.
     pub stream: RawStream,
-    /// What the library's other streams wait for before they use the buffer; null if nothing.
+    /// The event that the library's other streams wait for before they use the buffer, or null.
     pub event: RawEvent,
 }
 
@@ -36,8 +36,8 @@ impl ForeignBuffer {
         )))
     }
 
-    /// Orders the coming work on `stream` after the library's. No capture of ours can begin on either
-    /// stream until the caller leaves its [`RangeLocks`](crate::device::RangeLocks).
+    /// Orders the coming work on `stream` after the library's. No capture of ours can begin on
+    /// either stream until the caller unlocks its [`RangeLocks`](crate::device::RangeLocks).
     pub(super) fn acquire(&self, stream: &Stream) -> Result<()> {
         let device = stream.device();
         stream.block_captures(RawStream(stream.as_raw()))?;
@@ -46,15 +46,17 @@ impl ForeignBuffer {
         }
         self.refuse_capture(device)?;
         stream.block_captures(self.stream)?;
-        // SAFETY: the loan's stream is alive, and on the same device.
+        // SAFETY: the library's stream is alive, and on the same device.
         let event = unsafe { device.events().record(self.stream)? };
-        // Following a captured mark would draw this stream into a graph that keeps nothing alive.
+        // Waiting for a captured event would draw this stream into a graph that keeps nothing
+        // alive.
         self.refuse_capture(device)?;
         stream.follow(&event)
     }
 
-    /// Makes the library wait for the work just given to `stream`. It cannot be made to while it
-    /// captures its own stream, so then this waits for the end of that capture or of the work.
+    /// Makes the library wait for the work just given to `stream`. That is impossible while the
+    /// library captures its own stream, so then this waits for the end of that capture or of the
+    /// work.
     pub(super) fn release(&self, stream: &Stream, event: &Result<Option<PooledEvent>>) {
         let try_release = || {
             let event = match event {
@@ -75,7 +77,7 @@ impl ForeignBuffer {
     fn order_after(&self, stream: &Stream, event: &PooledEvent) -> Result<()> {
         let device = stream.device();
         self.refuse_capture(device)?;
-        // SAFETY: the loan's handles are alive, and on the device of `stream`.
+        // SAFETY: the library's handles are alive, and on the device of `stream`.
         unsafe {
             if self.stream.0 != stream.as_raw() {
                 event.stream_wait(&**device.raw(), self.stream)?;
@@ -89,7 +91,7 @@ impl ForeignBuffer {
     }
 
     fn refuse_capture(&self, device: &Device) -> Result<()> {
-        // SAFETY: the loan's stream is alive, and on `device`.
+        // SAFETY: the library's stream is alive, and on `device`.
         if unsafe { device.raw().is_capturing(self.stream)? } {
             let message = "the buffer's own stream is being captured, and the call's is not";
             return Err(Error::invalid(message));
@@ -139,7 +141,7 @@ mod tests {
             self.calls.track([(buffer, Access::Update)].into_iter(), enqueue).map(drop)
         }
 
-        /// Gives whether the library's stream, and its other streams, wait for unfinished work.
+        /// Returns whether the library's stream, and its other streams, wait for unfinished work.
         fn waits(&self) -> [bool; 2] {
             let timeout = Duration::from_millis(50);
             let (raw, end) = (self.device.raw(), self.device.raw().create_event().unwrap());
@@ -162,7 +164,7 @@ mod tests {
         }
     }
 
-    /// Gives work that lasts until the sender is dropped.
+    /// Returns work that lasts until the sender is dropped.
     fn held_work() -> (mpsc::Sender<()>, impl FnOnce() + Send + 'static) {
         let (hold, released) = mpsc::channel();
         (hold, move || released.recv().unwrap_or_default())

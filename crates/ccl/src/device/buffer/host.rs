@@ -26,17 +26,17 @@ macro_rules! host_slices {
 }
 host_slices!([] [T], [] Vec<T>, [const N: usize] [T; N]);
 
-/// The bytes of `values`.
+/// Returns the bytes of `values`.
 pub(crate) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
     // SAFETY: an element has no padding.
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
 }
 
-/// Fails unless `span` can be lent as a slice of bools.
+/// Fails unless `span` can be borrowed as a slice of bools.
 ///
 /// # Safety
 ///
-/// It is initialised host memory, which nothing is writing.
+/// `span` is initialised host memory, which nothing is writing.
 pub(crate) unsafe fn check_bools(span: Span) -> Result<()> {
     // SAFETY: the caller's contract.
     if unsafe { std::slice::from_raw_parts(span.ptr, span.bytes) }.iter().any(|&byte| byte > 1) {
@@ -51,7 +51,7 @@ impl RawBuffer<'_> {
     ///
     /// # Safety
     ///
-    /// If it is a host slice, it is borrowed for writing.
+    /// If the buffer is a host slice, it is borrowed for writing.
     #[inline]
     pub(crate) unsafe fn repair_bools(&self) {
         if self.dtype == DType::Bool && self.is_host_slice() {
@@ -61,7 +61,7 @@ impl RawBuffer<'_> {
         }
     }
 
-    /// Copies it into a vector of `T`, whose size divides its length in bytes.
+    /// Copies the buffer into a vector of `T`, whose size divides the buffer's length in bytes.
     pub(crate) fn download<T: Element>(&self) -> Result<Vec<T>> {
         self.check("buffer")?;
         let (mut values, len) = (Vec::<T>::new(), self.span.bytes / size_of::<T>());
@@ -78,7 +78,7 @@ impl RawBuffer<'_> {
         Ok(values)
     }
 
-    /// Copies it into a host slice of as many bytes.
+    /// Copies the buffer into a host slice of as many bytes.
     pub(crate) fn download_into(&self, RawBufferMut(target): RawBufferMut) -> Result<()> {
         assert_eq!(self.span.bytes, target.span.bytes);
         if self.is_empty() {
@@ -95,7 +95,7 @@ impl RawBuffer<'_> {
         })
     }
 
-    /// Waits until the host may use it in place, and checks that it holds valid elements.
+    /// Waits until the host may use the buffer in place, and checks that it holds valid elements.
     pub(crate) fn expose(&self, access: Access) -> Result<Span> {
         if let Owner::Allocation(allocation) = self.owner
             && !allocation.device.info().host_memory

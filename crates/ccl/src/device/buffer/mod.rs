@@ -22,11 +22,14 @@ pub(crate) use raw::Owner;
 pub use raw::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut};
 pub use slices::HostBuffers;
 
-/// Elements in a device's memory, made by [`Device::zeros`] or [`Device::upload`].
+/// An array of elements in a device's memory, made by [`Device::zeros`] or [`Device::upload`].
 ///
 /// A buffer remembers the work queued on it. Use on another stream or on the host waits for that
 /// work, and dropping the buffer frees it only afterwards. If the work failed, reading what it
-/// wrote returns the error, until it is overwritten.
+/// wrote returns the error, until those elements are overwritten.
+///
+/// On the CPU, a forked child's writes to an inherited buffer stay private. In a buffer of 16 KiB
+/// or more, the child sees its parent's later changes in pages that it has not written.
 ///
 /// ```
 /// let mut buffer = ccl::Device::open("cpu")?.zeros::<i32>(4)?;
@@ -39,21 +42,21 @@ pub struct Buffer<T> {
     element: PhantomData<T>,
 }
 
-/// Part of a [`Buffer`].
+/// A read-only part of a [`Buffer`].
 #[derive(Clone, Copy)]
 pub struct View<'a, T>(RawBuffer<'a>, PhantomData<T>);
 
 /// A writable part of a [`Buffer`].
 pub struct ViewMut<'a, T>(RawBuffer<'a>, PhantomData<T>);
 
-/// The bytes in `len` elements, if that many can exist.
+/// Returns the size in bytes of `len` elements, if that many can exist.
 pub(crate) fn byte_length(len: usize, dtype: DType) -> Result<usize> {
     let bytes = len.checked_mul(dtype.size()).filter(|&bytes| bytes <= isize::MAX as usize);
     bytes.ok_or_else(|| Error::invalid(format!("{len} × {dtype} is more than memory can hold")))
 }
 
 impl<T: Element> Buffer<T> {
-    /// The device that it is on.
+    /// Returns the device that the buffer is on.
     pub fn device(&self) -> &Device {
         &self.allocation.device
     }
@@ -70,7 +73,8 @@ impl<T: Element> Buffer<T> {
 }
 
 impl<'a, T: Element> View<'a, T> {
-    /// These bytes of one of our buffers, which are whole and aligned `T`s that any bits suit.
+    /// Views `bytes` as `T`s. They are part of a [`Buffer`], aligned, and valid as `T` whatever
+    /// their bits.
     pub(crate) fn of(bytes: RawBuffer<'a>) -> Self {
         Self(RawBuffer { dtype: T::DTYPE, ..bytes }, PhantomData)
     }
@@ -81,7 +85,7 @@ impl<'a, T: Element> View<'a, T> {
 }
 
 impl<'a, T: Element> ViewMut<'a, T> {
-    /// Turns it into the elements before `mid`, and the rest.
+    /// Splits the view into the elements before `mid`, and the rest.
     pub fn split_at(self, mid: usize) -> Result<(Self, Self)> {
         Ok((Self(self.0.slice(..mid)?, PhantomData), Self(self.0.slice(mid..)?, PhantomData)))
     }
@@ -90,28 +94,29 @@ impl<'a, T: Element> ViewMut<'a, T> {
 macro_rules! readable {
     ($($type:ty: $this:ident => $raw:expr),*) => {$(
         impl<T: Element> $type {
-            /// The number of elements.
+            /// Returns the number of elements.
             pub fn len(&self) -> usize {
                 self.as_raw().len()
             }
 
-            /// Whether there are no elements.
+            /// Returns whether there are no elements.
             pub fn is_empty(&self) -> bool {
                 self.as_raw().is_empty()
             }
 
-            /// The elements in `range`.
+            /// Returns a view of the elements in `range`.
             pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
                 Ok(View(self.as_raw().slice(range)?, PhantomData))
             }
 
-            /// Waits for the work that writes it, and copies it to the host.
+            /// Waits for the work that writes the elements, and copies them to the host. If that
+            /// work failed, the result is its error.
             pub fn to_vec(&self) -> Result<Vec<T>> {
                 self.as_raw().download()
             }
 
-            /// On the CPU, waits for the work that writes it, and gives the elements in place.
-            /// Refused while a [`Graph`](crate::Graph) exists that writes the buffer.
+            /// On the CPU, waits for the work that writes the elements, and borrows them in place.
+            /// This is refused while a [`Graph`](crate::Graph) exists that writes the buffer.
             pub fn as_slice(&self) -> Result<&[T]> {
                 let span = self.as_raw().expose(Access::Read)?;
                 // SAFETY: they are valid elements in host memory, and nothing can write them for
@@ -140,23 +145,23 @@ readable!(Buffer<T>: buffer => buffer.whole(), View<'_, T>: view => view.0, View
 macro_rules! writable {
     ($($type:ty),*) => {$(
         impl<T: Element> $type {
-            /// The elements in `range`, for writing.
+            /// Returns a writable view of the elements in `range`.
             pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
                 Ok(ViewMut(self.as_raw().slice(range)?, PhantomData))
             }
 
-            /// The elements before `mid`, and the rest, both for writing.
+            /// Returns writable views of the elements before `mid`, and of the rest.
             pub fn split_at_mut(&mut self, mid: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
                 self.slice_mut(..)?.split_at(mid)
             }
 
-            /// Waits for the work that uses it, and fills it with as many elements from the host.
+            /// Waits for the work that uses the elements, and replaces them with as many `values`.
             pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
                 self.as_raw_mut().upload(host::bytes_of(values))
             }
 
-            /// On the CPU, waits for the work that uses it, and gives the elements in place.
-            /// Refused while a [`Graph`](crate::Graph) exists that uses the buffer.
+            /// On the CPU, waits for the work that uses the elements, and borrows them in place.
+            /// This is refused while a [`Graph`](crate::Graph) exists that uses the buffer.
             pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
                 let span = self.as_raw().expose(Access::Update)?;
                 // SAFETY: they are valid elements in host memory, and nothing else can use them

@@ -13,13 +13,13 @@ use crate::device::{
 
 /// Memory that a call can read: a [`Buffer`](crate::Buffer), a view, or a host slice.
 pub trait AsBuffer {
-    /// An untyped view of it.
+    /// Returns an untyped view of the memory.
     fn as_raw(&self) -> RawBuffer<'_>;
 }
 
 /// Memory that a call can write.
 pub trait AsBufferMut: AsBuffer {
-    /// An untyped, writable view of it.
+    /// Returns an untyped, writable view of the memory.
     fn as_raw_mut(&mut self) -> RawBufferMut<'_>;
 }
 
@@ -38,19 +38,19 @@ pub struct RawBufferMut<'a>(pub(crate) RawBuffer<'a>);
 /// Who keeps the memory alive while work on it is queued.
 #[derive(Clone, Copy)]
 pub(crate) enum Owner<'a> {
-    /// Nobody: it is borrowed for the call, which must therefore block.
+    /// Nobody does: the memory is borrowed for the call, which must therefore block.
     HostSlice,
-    /// We do.
+    /// `ccl` does, since the memory is a [`Buffer`](crate::Buffer)'s.
     Allocation(&'a Arc<Allocation>),
-    /// The caller, who promised to.
+    /// The caller does, as it promised to [`RawBuffer::new`].
     Caller(&'a Device),
-    /// Another library, provided that it is told of the work.
+    /// Another library does, provided that it is told of the work.
     #[allow(dead_code, reason = "only the conversions from a vendor's types make one")]
     Foreign(ForeignBuffer),
 }
 
 impl<'a> RawBuffer<'a> {
-    /// Views `len` elements of foreign memory.
+    /// Views `len` elements of memory that the caller owns, such as an engine's tensor.
     ///
     /// # Safety
     ///
@@ -63,25 +63,25 @@ impl<'a> RawBuffer<'a> {
         Self { span, dtype, owner: Owner::Caller(device) }
     }
 
-    /// The type of its elements.
+    /// Returns the type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    /// The number of elements.
+    /// Returns the number of elements.
     #[inline]
     pub fn len(&self) -> usize {
         self.span.bytes >> self.dtype.size().trailing_zeros()
     }
 
-    /// Whether there are no elements.
+    /// Returns whether there are no elements.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.span.bytes == 0
     }
 
-    /// The address of the first element. Work that you queue through it is not tracked.
+    /// Returns the address of the first element. Work that you queue through it is not tracked.
     pub fn as_ptr(&self) -> *const c_void {
         if let Owner::Allocation(allocation) = self.owner {
             allocation.expose(self.span);
@@ -89,7 +89,7 @@ impl<'a> RawBuffer<'a> {
         self.span.ptr.cast()
     }
 
-    /// The elements in `range`.
+    /// Returns a view of the elements in `range`.
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
@@ -108,7 +108,7 @@ impl<'a> RawBuffer<'a> {
         Ok(Self { span: self.span.part(start * size..end * size), ..self })
     }
 
-    /// The same bytes as another dtype, whose size must divide their address and length.
+    /// Views the same bytes as another dtype, whose size must divide their address and length.
     pub fn reinterpret(self, dtype: DType) -> Result<Self> {
         if !(self.span.ptr.addr() | self.span.bytes).is_multiple_of(dtype.size()) {
             let at = self.span.ptr;
@@ -117,7 +117,7 @@ impl<'a> RawBuffer<'a> {
         Ok(Self { dtype, ..self })
     }
 
-    /// Waits for the work that writes it, and copies its bytes to the host.
+    /// Waits for the work that writes the elements, and copies their bytes to the host.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         self.download()
     }
@@ -131,28 +131,28 @@ impl<'a> RawBuffer<'a> {
         Self { span: Span { ptr: ptr.cast(), bytes: len * size_of::<T>() }, dtype: T::DTYPE, owner }
     }
 
-    /// Whether it is memory that is borrowed only until the call returns.
+    /// Returns whether the memory is borrowed only until the call returns.
     #[inline]
     pub(crate) fn is_host_slice(&self) -> bool {
         matches!(self.owner, Owner::HostSlice) && !self.is_empty()
     }
 
-    /// Whether it is memory that the program orders by itself.
+    /// Returns whether the program keeps the memory alive and orders its use by itself.
     #[inline]
     pub(crate) fn is_caller_owned(&self) -> bool {
         matches!(self.owner, Owner::Caller(_)) && !self.is_empty()
     }
 
-    /// Whether there may be work on it that a call on the inline stream has to wait for, or
-    /// that is being captured.
+    /// Returns whether a call on the inline stream needs tracking for this buffer, because queued
+    /// work, a graph or a capture may use it.
     #[inline]
     pub(crate) fn is_tracked(&self) -> bool {
         matches!(self.owner, Owner::Allocation(allocation) if allocation.is_busy() || allocation.has_graph_refs())
             || CapturedUses::exist()
     }
 
-    /// Whether work on `mode` has to acquire and release it. A caller orders its own memory, but
-    /// for the branches of a graph, and for conflicts with a capture.
+    /// Returns whether work on `mode` has to acquire and release the buffer. A caller orders its
+    /// own memory, except between the branches of a graph, and for conflicts with a capture.
     #[inline]
     pub(crate) fn needs_order(&self, mode: StreamMode) -> bool {
         matches!(self.owner, Owner::Allocation(_) | Owner::Foreign(_))
@@ -160,7 +160,7 @@ impl<'a> RawBuffer<'a> {
             || CapturedUses::exist()
     }
 
-    /// Fails unless a call on `device` can use it as its `what`.
+    /// Fails unless a call on `device` can use the buffer. `what` names the buffer in the error.
     #[inline(always)]
     pub(crate) fn require_device(&self, device: &Device, what: &str) -> Result<()> {
         match self.owner {
@@ -173,7 +173,7 @@ impl<'a> RawBuffer<'a> {
         }
     }
 
-    /// Checks what can be checked of a foreign pointer.
+    /// Checks what can be checked of a pointer that `ccl` did not allocate.
     pub(super) fn check(&self, what: &str) -> Result<()> {
         let Span { ptr, bytes } = self.span;
         let problem = match () {
@@ -188,7 +188,7 @@ impl<'a> RawBuffer<'a> {
         Err(Error::invalid(format!("the {what}, {self} at {ptr:p}, {problem}")))
     }
 
-    /// Orders the coming work on `mode`, which is on its device, after earlier work on it.
+    /// Orders `work`, which is on the buffer's device, after earlier work on the buffer.
     pub(crate) fn acquire(&self, access: Access, work: &mut StreamWork) -> Result<()> {
         let mode = work.mode;
         if !matches!(mode, StreamMode::Captured(_)) {
@@ -219,7 +219,7 @@ impl<'a> RawBuffer<'a> {
         capture.acquire(stream, Region::of(self.span, access))
     }
 
-    /// Orders later use, and freeing, after the work that `event` stands for.
+    /// Orders later use of the buffer, and its freeing, after `work`.
     pub(crate) fn release(&self, access: Access, work: &StreamWork) {
         match (self.owner, work.mode) {
             _ if self.is_empty() => {}
@@ -244,8 +244,9 @@ impl<'a> RawBuffer<'a> {
         }
     }
 
-    /// Whether the capture of `stream` guards it against conflicting work outside. An engine answers
-    /// for its own memory in its own capture, where its allocator may hand out one address twice.
+    /// Returns whether the capture of `stream` guards the buffer against conflicting work outside.
+    /// An engine answers for its own memory in its own capture, where its allocator may hand out
+    /// one address twice.
     fn is_guarded_in(&self, stream: &Stream) -> bool {
         matches!(self.owner, Owner::Allocation(_))
             || !StreamMode::Captured(stream).is_engine_capture()
@@ -253,7 +254,7 @@ impl<'a> RawBuffer<'a> {
 }
 
 impl<'a> RawBufferMut<'a> {
-    /// Views `len` elements of foreign memory.
+    /// Views `len` elements of memory that the caller owns, for writing.
     ///
     /// # Safety
     ///
@@ -280,38 +281,38 @@ impl<'a> RawBufferMut<'a> {
         Self(unsafe { RawBuffer::new(device, ptr, len, dtype) })
     }
 
-    /// The type of its elements.
+    /// Returns the type of the elements.
     pub fn dtype(&self) -> DType {
         self.0.dtype
     }
 
-    /// The number of elements.
+    /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
-    /// Whether there are no elements.
+    /// Returns whether there are no elements.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// The address of the first element. Work that you queue through it is not tracked.
+    /// Returns the address of the first element. Work that you queue through it is not tracked.
     pub fn as_mut_ptr(&mut self) -> *mut c_void {
         self.0.as_ptr().cast_mut()
     }
 
-    /// The elements in `range`.
+    /// Returns a view of the elements in `range`.
     pub fn slice_mut(self, range: impl RangeBounds<usize>) -> Result<Self> {
         self.0.slice(range).map(Self)
     }
 
-    /// The elements before `mid`, and the rest.
+    /// Splits the view into the elements before `mid`, and the rest.
     pub fn split_at(self, mid: usize) -> Result<(Self, Self)> {
         Ok((Self(self.0.slice(..mid)?), Self(self.0.slice(mid..)?)))
     }
 
-    /// The same bytes as another dtype, whose size must divide their address and length. Bools
-    /// stay bools, since not every byte is one.
+    /// Views the same bytes as another dtype, whose size must divide their address and length.
+    /// Bools cannot be viewed as anything else, since not every byte is a valid bool.
     pub fn reinterpret(self, dtype: DType) -> Result<Self> {
         if self.0.dtype == DType::Bool && dtype != DType::Bool {
             return Err(Error::invalid(format!("bools cannot be written as {dtype}")));
@@ -319,7 +320,7 @@ impl<'a> RawBufferMut<'a> {
         self.0.reinterpret(dtype).map(Self)
     }
 
-    /// Waits for the work that uses it, and fills it with as many bytes from the host.
+    /// Waits for the work that uses the elements, and replaces them with as many `bytes`.
     pub fn copy_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
         self.upload(bytes)
     }
@@ -346,7 +347,7 @@ impl AsBufferMut for RawBufferMut<'_> {
     }
 }
 
-/// `1000 × f32`.
+/// Writes the length and dtype, as in `1000 × f32`.
 impl fmt::Display for RawBuffer<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} × {}", self.len(), self.dtype)

@@ -4,7 +4,7 @@ use ccl_core::{Element, Span};
 
 use crate::device::{AsBuffer, Buffer, RawBuffer, View, ViewMut};
 
-/// The buffers of [`Stream::run_with`](crate::Stream::run_with).
+/// The buffers that can be passed to [`Stream::run_with`](crate::Stream::run_with).
 ///
 /// | Argument | The function gets |
 /// |---|---|
@@ -12,7 +12,7 @@ use crate::device::{AsBuffer, Buffer, RawBuffer, View, ViewMut};
 /// | `&mut Buffer<T>`, `ViewMut<T>`, `&mut ViewMut<T>` | `&mut [T]` |
 /// | a tuple of up to eight of these, or of tuples | a tuple of the same shape |
 pub trait HostBuffers: Sealed {
-    /// What the function gets.
+    /// The slices that the function gets.
     type Slices<'a>;
 
     /// Adds each buffer to `list`, with whether it is written.

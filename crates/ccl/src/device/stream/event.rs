@@ -7,24 +7,27 @@ use ccl_core::{Error, Result};
 
 use crate::device::{Device, PendingOps, PooledEvent, polling};
 
-/// The work that was on a stream when [`Stream::record`](crate::Stream::record) was called.
+/// Stands for the work that was on a stream when [`Stream::record`](crate::Stream::record) was
+/// called.
 #[derive(Clone)]
 #[must_use]
 pub struct Event {
     pub(super) device: Device,
-    /// `None` on the inline stream, where the work is done already, unless it is timed.
+    /// An untimed event of the inline stream has none, since its work is done already.
     pub(super) pooled: Option<PooledEvent>,
     pub(super) pending: PendingOps,
 }
 
 impl Event {
-    /// Whether the work is done, without waiting; or the error of an operation among it.
+    /// Returns whether the work is done, without waiting. If an operation in that work has failed,
+    /// the result is its error.
     pub fn is_complete(&self) -> Result<bool> {
         let done = self.pooled.as_ref().map_or(Ok(true), |pooled| pooled.wait(Duration::ZERO))?;
         polling(|| if done { self.pending.poll() } else { self.pending.check().map(|()| false) })
     }
 
-    /// Waits until the work is done, and returns the error of an operation among it.
+    /// Waits until the work is done. If an operation in that work has failed, the result is its
+    /// error.
     pub fn synchronize(&self) -> Result<()> {
         if let Some(pooled) = &self.pooled {
             let report =
@@ -34,15 +37,15 @@ impl Event {
         self.pending.wait_verified()
     }
 
-    /// Waits for both events, and gives the time on the device from `start` to this one; zero if
-    /// this one came first. Both are from [`record_timed`](crate::Stream::record_timed), on any
-    /// streams of one device.
+    /// Waits for both events, and returns the time on the device from `start` to this event, or
+    /// zero if this event came first. Both must come from
+    /// [`record_timed`](crate::Stream::record_timed), on any streams of one device.
     pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
         self.device.require(&start.device, "start event")?;
         let (from, to) = (start.timed_event()?, self.timed_event()?);
         start.synchronize()?;
         self.synchronize()?;
-        // SAFETY: all was checked above.
+        // SAFETY: both events are timed, complete, and of one device, as was checked above.
         unsafe { to.since(from) }
     }
 
@@ -62,7 +65,7 @@ impl Event {
         }
     }
 
-    /// Waits until the work is over, whether or not it succeeded.
+    /// Waits until the work has finished, whether or not it succeeded.
     pub(crate) fn drain(&self) -> Result<()> {
         self.pooled
             .as_ref()

@@ -1,4 +1,4 @@
-//! Marks: pooled, shared events, each standing for the work on a stream up to some point.
+//! Pooled, shared events, each of which stands for the work on a stream up to some point.
 
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
@@ -23,9 +23,9 @@ pub(crate) struct EventPool {
 struct EventSlot {
     device: Arc<dyn ccl_core::Device>,
     event: RawEvent,
-    /// Its timeline and its index there, if it is on one of our streams.
+    /// The event's stream and its index there, if it was recorded on a [`Stream`](crate::Stream).
     position: Option<(StreamId, u64)>,
-    /// Empty while the slot is spare, or the pool would own itself.
+    /// The pool to return to. A spare slot has none, or the pool would own itself.
     pool: Option<Arc<EventPool>>,
 }
 
@@ -34,7 +34,7 @@ impl EventPool {
         Arc::new(Self { device, timed, spare: Mutex::default() })
     }
 
-    /// Marks the work now on `stream`.
+    /// Records an event after the work now on `stream`.
     ///
     /// # Safety
     ///
@@ -44,8 +44,8 @@ impl EventPool {
         unsafe { self.record_at(stream, None, None) }
     }
 
-    /// As [`record`](Self::record), for a mark with a `position`. It takes over the event of `reusable`,
-    /// if that is of this pool and has no clones.
+    /// Does what [`record`](Self::record) does, with the same contract, for an event with a
+    /// `position`. It records `reusable` again, if that is of this pool and has no clones.
     #[inline(always)]
     pub(super) unsafe fn record_at(
         self: &Arc<Self>,
@@ -60,12 +60,12 @@ impl EventPool {
             reusable.filter(|pooled| Arc::strong_count(&pooled.0) == 1 && is_ours(pooled));
         let mut pooled = reusable.map_or_else(|| self.take(), Ok)?;
         Arc::get_mut(&mut pooled.0).expect("it has no clones").position = position;
-        // SAFETY: the slot owns the event, and the caller vouches for the stream.
+        // SAFETY: the slot owns the event, and the stream is alive by the caller's contract.
         unsafe { self.device.record_event(pooled.0.event, stream)? };
         Ok(pooled)
     }
 
-    /// Gives a mark whose event `record` has recorded.
+    /// Takes an event from the pool, and lets `record` record it.
     pub fn record_with(
         self: &Arc<Self>,
         record: impl FnOnce(RawEvent) -> Result<()>,
@@ -75,7 +75,7 @@ impl EventPool {
         record(pooled.0.event).map(|()| pooled)
     }
 
-    /// A mark that is yet to be recorded.
+    /// Returns an event that is yet to be recorded.
     #[inline(never)]
     fn take(self: &Arc<Self>) -> Result<PooledEvent> {
         let spare = lock(&self.spare).pop();
@@ -99,7 +99,7 @@ impl PooledEvent {
         self.0.position.map(|(stream_id, _)| stream_id)
     }
 
-    /// Whether this mark's completion implies that of `other`.
+    /// Returns whether this event's completion implies that of `other`.
     pub fn is_after(&self, other: &Self) -> bool {
         matches!((self.0.position, other.0.position), (Some(a), Some(b)) if a.0 == b.0 && a.1 >= b.1)
     }
@@ -110,8 +110,9 @@ impl PooledEvent {
         unsafe { self.0.device.wait_event(self.0.event, timeout) }
     }
 
-    /// As [`wait`](Self::wait), for one who has been waiting `so_far`. It may give up early. On a GPU
-    /// each wait begins by polling eagerly, which is of no use by now, so there it looks only once.
+    /// Continues a [`wait`](Self::wait) that has lasted `so_far`. It may give up early. On a GPU
+    /// each wait begins by polling eagerly, which is of no use by now, so there this sleeps and
+    /// polls once.
     pub fn keep_waiting(&self, so_far: Duration, timeout: Duration) -> Result<bool> {
         if self.0.device.info().host_memory {
             return self.wait(timeout);
@@ -120,12 +121,12 @@ impl PooledEvent {
         self.wait(Duration::ZERO)
     }
 
-    /// Whether the work is provably done.
+    /// Returns whether the work is provably done.
     pub fn is_done(&self) -> bool {
         matches!(self.wait(Duration::ZERO), Ok(true))
     }
 
-    /// Gives its event, which is then never recorded again or destroyed.
+    /// Returns the backend's event, which is then never recorded again or destroyed.
     pub fn leak(self) -> RawEvent {
         ManuallyDrop::new(self).0.event
     }
@@ -134,27 +135,27 @@ impl PooledEvent {
         self.0.pool.as_ref().is_some_and(|pool| pool.timed)
     }
 
-    /// The time since `start`, or zero if that came later.
+    /// Returns the time since `start`, or zero if that came later.
     ///
     /// # Safety
     ///
-    /// Both are timed, complete, and of one device.
+    /// Both events are timed, complete, and of one device.
     pub unsafe fn since(&self, start: &Self) -> Result<Duration> {
-        // SAFETY: the slots own the events, and the caller vouches for the rest.
+        // SAFETY: the slots own the events, and the rest is the caller's contract.
         unsafe { self.0.device.elapsed(start.0.event, self.0.event) }
     }
 
-    /// Makes later work on `stream` wait for this mark.
+    /// Makes later work on `stream` wait for this event.
     ///
     /// # Safety
     ///
-    /// `stream` is a live stream of `device`, not the inline one, and the mark is of its backend.
+    /// `stream` is a live stream of `device`, not the inline one, and the event is of its backend.
     pub unsafe fn stream_wait(
         &self,
         device: &dyn ccl_core::Device,
         stream: RawStream,
     ) -> Result<()> {
-        // SAFETY: the slot owns the event, and the caller vouches for the rest.
+        // SAFETY: the slot owns the event, and the rest is the caller's contract.
         unsafe { device.queue_wait(self.0.event, stream) }
     }
 }

@@ -11,7 +11,8 @@ use crate::device::{
 };
 use crate::panic::panic_error;
 
-/// One run of a host function, or of all that are in a launch. Their outputs depend on it.
+/// One run of a host function, or of all the host functions in a launch. Their outputs depend on
+/// it.
 pub(crate) struct HostRun {
     /// The operations that must not have failed.
     inputs: PendingOps,
@@ -24,13 +25,14 @@ pub(crate) struct HostRun {
 pub(crate) struct CurrentRun(Arc<Mutex<Option<Arc<HostRun>>>>);
 
 impl Stream {
-    /// Queues `function`, which the host calls with a slice for each of `buffers`: `&[T]` for one
-    /// that is shared, and `&mut [T]` for one that is borrowed mutably. In a capture it becomes part
-    /// of the graph, and is called at each launch. Only the CPU has it.
+    /// Queues `function`, which the host calls with a slice for each of `buffers`: `&[T]` for a
+    /// shared buffer, and `&mut [T]` for one that is borrowed mutably. In a capture the function
+    /// becomes part of the graph, and is called at each launch. Only the CPU supports this.
     ///
-    /// It is ordered against other work on the buffers as a call is. It is not called if a buffer
-    /// holds the output of queued work that has failed. Reading its outputs then gives that error, or
-    /// [`ErrorKind::Panic`] if it panics, and a communicator that would send them on fails.
+    /// The function is ordered against other work on the buffers as a call is. It is not called if
+    /// a buffer holds the output of queued work that has failed. Reading its outputs then returns
+    /// that error, or [`ErrorKind::Panic`] if it panics, and a communicator that would send them on
+    /// fails.
     ///
     /// ```
     /// # ccl::launch().backend(ccl::Backend::cpu()).workers(2).threads(|comm| {
@@ -64,8 +66,8 @@ impl Stream {
         let spans = Vec::from_iter(list.iter().map(|(buffer, _)| buffer.span));
         let bools = list.iter().filter(|(buffer, _)| buffer.dtype() == DType::Bool);
         let bools = Vec::<Span>::from_iter(bools.map(|(buffer, _)| buffer.span));
-        // SAFETY: it runs only in its turn on the buffers, which tracking or the graph keeps alive.
-        // They were borrowed together, so none that is written overlaps another.
+        // SAFETY: the function is ordered against other work on the buffers, which tracking or the
+        // graph keeps alive. They were borrowed together, so none that is written overlaps another.
         let work = move || unsafe {
             bools.iter().try_for_each(|&span| check_bools(span))?;
             function(B::slices(&mut spans.iter()));
@@ -120,7 +122,7 @@ impl Stream {
 }
 
 impl HostRun {
-    /// Makes one whose inputs depend on `pending`, and adds it to those.
+    /// Makes a run whose inputs depend on `pending`, and adds the run to `pending`.
     pub fn new(device: &Device, pending: &mut PendingOps) -> Arc<Self> {
         let (inputs, health) = (pending.clone(), Health::new(device.timeout()));
         let progress = Progress::new(health.clone(), Arc::default(), None);
@@ -147,7 +149,7 @@ impl HostRun {
 }
 
 impl CurrentRun {
-    /// Makes `run` that of the launch which `launch` gives to `mode`.
+    /// Calls `launch`, which gives `mode` a graph, and makes `run` current while that graph runs.
     ///
     /// # Safety
     ///

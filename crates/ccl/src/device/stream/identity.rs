@@ -18,7 +18,7 @@ use crate::device::Device;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct StreamId(u64, Option<ThreadId>);
 
-/// What all wrappers of one handle share.
+/// The state that all wrappers of one handle share.
 pub(crate) struct StreamIdentity {
     number: u64,
     /// Whether the handle names a different stream on each thread.

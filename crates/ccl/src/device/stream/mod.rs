@@ -41,8 +41,9 @@ use crate::panic::panic_error;
 
 /// A queue of work on one device. Clones are the same stream.
 ///
-/// Work runs in order and in the background, except on the CPU's default stream, where it is done
-/// when the call returns. Buffers order themselves between streams; [`Event`]s order all else.
+/// Work runs in order and in the background. The exception is the CPU's default stream, which runs
+/// work *inline*: it is done when the call returns. Buffers order their own use between streams,
+/// and [`Event`]s order everything else.
 ///
 /// ```
 /// let device = ccl::Device::open("cpu")?;
@@ -57,33 +58,34 @@ pub struct Stream(Arc<Shared>);
 struct Shared {
     device: Device,
     raw: RawStream,
-    /// What keeps a borrowed stream alive, or `()` if the caller does. `None` if the stream is
-    /// ours to destroy.
+    /// What keeps a borrowed stream alive, or `()` if the caller does. It is `None` if `ccl` made
+    /// the stream, and must destroy it.
     external_owner: Option<Box<dyn Any + Send + Sync>>,
     identity: Arc<StreamIdentity>,
     creator: Creator,
     inline: bool,
-    /// Whether it is inline, and being captured. It orders nothing: other threads are refused.
+    /// Whether the stream is inline, and being captured. It orders nothing: other threads are
+    /// refused.
     has_capture_stream: AtomicBool,
-    /// On the CPU, whether a call has written through a pointer since an overlap began on it. It
-    /// orders nothing.
+    /// On the CPU, whether a call has written caller-owned memory since an overlap began on this
+    /// stream. It orders nothing.
     has_caller_owned_output: AtomicBool,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The operations that the next synchronisation answers for.
+    /// The operations whose errors the next synchronisation returns.
     pending: PendingOps,
-    /// What is known of an engine's capture that it is in.
+    /// What is known of the engine's capture that the stream is in.
     engine_capture: Weak<Capture>,
     /// The stream that is captured in place of an inline one.
     capture_stream: Option<Stream>,
 }
 
 impl Stream {
-    /// Borrows a `CUstream` or `hipStream_t`, or what [`as_raw`](Self::as_raw) gave. On the CPU,
-    /// null is the default stream. Dropping the result leaves the stream alone.
+    /// Borrows a `CUstream` or `hipStream_t`, or a handle from [`as_raw`](Self::as_raw). On the
+    /// CPU, null is the default stream. Dropping the result does not destroy the stream.
     ///
     /// The caller may capture the stream and launch that graph by itself. As with NCCL, a
     /// communicator's calls keep their order across streams, such launches and eager calls.
@@ -102,12 +104,12 @@ impl Stream {
         Self::new(device, RawStream(stream), Some(Box::new(())))
     }
 
-    /// The backend's handle, valid while the stream lives.
+    /// Returns the backend's handle, which is valid while the stream lives.
     pub fn as_raw(&self) -> *mut c_void {
         self.0.raw.0
     }
 
-    /// The device that it runs on.
+    /// Returns the device that the stream runs on.
     #[inline]
     pub fn device(&self) -> &Device {
         &self.0.device
@@ -121,12 +123,12 @@ impl Stream {
         result
     }
 
-    /// An event that completes with the work queued so far.
+    /// Records an event that completes with the work queued so far.
     pub fn record(&self) -> Result<Event> {
         self.event(|pending| pending.clone())
     }
 
-    /// As [`record`](Self::record), for an event that [`Event::elapsed_since`] can measure.
+    /// Records an event that [`Event::elapsed_since`] can measure.
     pub fn record_timed(&self) -> Result<Event> {
         let mode = self.refuse_capture("a timed event")?;
         let pending = lock(&self.0.state).pending.clone();
@@ -176,9 +178,9 @@ impl Stream {
     }
 
     /// Queues a function that runs on the host, and holds back later work until it returns. On a
-    /// GPU it must not call the vendor's API, and so not `ccl`'s. If it panics in the background,
-    /// the next synchronisation returns that. For one that uses buffers or is to be part of a graph,
-    /// there is [`run_with`](Self::run_with).
+    /// GPU the function must not call the vendor's API, and so not `ccl`'s. If it panics in the
+    /// background, the next synchronisation returns that error. For a function that uses buffers or
+    /// is to be part of a graph, see [`run_with`](Self::run_with).
     pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
         match self.mode()? {
             StreamMode::Inline(_) => {
@@ -208,9 +210,9 @@ impl Stream {
         Ok(())
     }
 
-    /// Keeps `owner` until the work now on the stream is done, and may then drop it on another thread.
-    /// That suits the owner of memory that calls were given by pointer. In a capture `owner` is
-    /// dropped at once: whoever launches the graph keeps its memory.
+    /// Keeps `owner` alive until the work now on the stream is done, and may then drop it on
+    /// another thread. Use this for the owner of memory that calls were given by pointer. In a
+    /// capture `owner` is dropped at once: whoever launches the graph must keep its memory alive.
     pub fn keep(&self, owner: impl Send + 'static) -> Result<()> {
         let event = self.mode().and_then(|mode| match mode {
             StreamMode::Deferred(_) => mode.record(None, &PendingOps::default()),
@@ -223,7 +225,7 @@ impl Stream {
         event.map(drop)
     }
 
-    /// The stream that a communicator starts with: inline on the CPU, a new one on a GPU.
+    /// Returns the stream that a communicator starts with: inline on the CPU, a new one on a GPU.
     pub(crate) fn default_for(device: &Device) -> Result<Self> {
         if device.info().host_memory {
             return Ok(Self::new(device, RawStream::NULL, Some(Box::new(()))));
@@ -231,7 +233,7 @@ impl Stream {
         device.new_stream()
     }
 
-    /// Wraps `raw`, which `external_owner` keeps alive.
+    /// Wraps `raw`, which `external_owner` keeps alive. Without one, the result owns the stream.
     pub(crate) fn new(
         device: &Device,
         raw: RawStream,
@@ -256,17 +258,19 @@ impl Stream {
         }))
     }
 
-    /// Whether it is a library's, through which safe code can give it work that we do not see.
+    /// Returns whether the stream is another library's, through which safe code can queue work
+    /// unseen.
     fn is_owned_by_library(&self) -> bool {
         self.0.external_owner.as_ref().is_some_and(|external_owner| !external_owner.is::<()>())
     }
 
-    /// Whether work given to it now is done on the calling thread.
+    /// Returns whether work that the stream is given now is done on the calling thread.
     #[inline]
     pub(crate) fn is_inline(&self) -> bool {
         self.0.inline && !self.0.has_capture_stream.load(Ordering::Relaxed)
     }
 
+    /// Returns how work that the stream is given now will run.
     #[inline]
     pub(crate) fn mode(&self) -> Result<StreamMode<'_>> {
         let epoch = CaptureEpoch::now();
@@ -285,7 +289,7 @@ impl Stream {
         }
     }
 
-    /// Its queue, unless it is being captured.
+    /// Returns the stream's mode, or refuses `what` if the stream is being captured.
     pub(crate) fn refuse_capture(&self, what: &str) -> Result<StreamMode<'_>> {
         match self.mode()? {
             StreamMode::Captured(_) => {
@@ -295,8 +299,9 @@ impl Stream {
         }
     }
 
-    /// On the CPU, gives the operations so far whose failure the program has not been given. Later
-    /// work may read their outputs through pointers. On a GPU a failed call holds the stream itself.
+    /// On the CPU, returns the operations so far whose failure the program has not been given.
+    /// Later work may read their outputs through pointers. On a GPU a failed call holds the stream
+    /// itself.
     #[inline]
     pub(crate) fn unseen_on_host(&self) -> PendingOps {
         if self.device().is_host() {
@@ -317,7 +322,8 @@ impl Stream {
 
     fn event(&self, pending: impl FnOnce(&mut PendingOps) -> PendingOps) -> Result<Event> {
         let mode = self.refuse_capture("an event or a synchronisation")?;
-        // First the doubts, then the mark, so that it follows all of them.
+        // The pending operations are taken before the event is recorded, so that it follows them
+        // all.
         let pending = pending(&mut lock(&self.0.state).pending);
         Ok(Event {
             device: self.device().clone(),
@@ -336,11 +342,12 @@ impl Stream {
         pooled.stream_id() == Some(self.id())
     }
 
+    /// Makes later work on this stream wait for `pooled`.
     pub(crate) fn follow(&self, pooled: &PooledEvent) -> Result<()> {
         if self.is_stream_of(pooled) {
             return Ok(());
         }
-        // SAFETY: the stream is alive and not inline, and callers pass marks of its backend.
+        // SAFETY: the stream is alive and not inline, and callers pass events of its backend.
         unsafe { pooled.stream_wait(&**self.device().raw(), self.0.raw) }
     }
 
@@ -389,7 +396,7 @@ impl Drop for Shared {
             self.forget_captures();
         }
         if self.external_owner.is_none() {
-            // SAFETY: we made the stream, and this was its last handle.
+            // SAFETY: `ccl` made the stream, and this was its last handle.
             unsafe { self.device.raw().destroy_stream(self.raw) };
         }
     }

@@ -1,4 +1,4 @@
-//! The three ways in which a stream takes work, and how work is ordered and marked in each.
+//! The three ways in which a stream takes work, and how work is ordered and recorded in each.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,22 +12,22 @@ use crate::device::{CaptureEpoch, Device, PendingOps, PooledEvent, Stream};
 /// How work given to a stream right now will run.
 #[derive(Clone, Copy)]
 pub(crate) enum StreamMode<'a> {
-    /// On the calling thread, before the call returns.
+    /// The work runs on the calling thread, before the call returns.
     Inline(&'a Device),
-    /// Later, in the background.
+    /// The work runs later, in the background.
     Deferred(DeferredStream<'a>),
-    /// Whenever someone launches the graph that is being captured.
+    /// The work runs whenever someone launches the graph that is being captured.
     Captured(&'a Stream),
 }
 
-/// A stream that was found not to be capturing.
+/// A stream that was found not to be capturing, and the epoch in which that was.
 #[derive(Clone, Copy)]
 pub(crate) struct DeferredStream<'a> {
     pub stream: &'a Stream,
     pub(super) epoch: CaptureEpoch,
 }
 
-/// A queue as a trace shows it: a backend's stream, or one thread's share of it.
+/// A row of a trace: a backend's stream, or one thread's share of it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct TraceTrack(RawStream, Option<ThreadId>);
 
@@ -47,7 +47,7 @@ impl StreamMode<'_> {
         TraceTrack(self.raw(), (!shared).then(|| std::thread::current().id()))
     }
 
-    /// Whether it is in a capture that the program has begun by itself.
+    /// Returns whether the stream is in a capture that the program has begun with the vendor's API.
     #[inline]
     pub fn is_engine_capture(self) -> bool {
         matches!(self, Self::Captured(stream) if stream.our_capture().is_none())
@@ -66,7 +66,7 @@ impl StreamMode<'_> {
         }
     }
 
-    /// Whether the coming work is after `event` as it is, being deferred on the same timeline.
+    /// Returns whether work is deferred to the stream of `event`, and so follows it without a wait.
     #[inline]
     pub fn is_stream_of(self, event: &PooledEvent) -> bool {
         matches!(self, Self::Deferred(deferred) if deferred.stream.is_stream_of(event))
@@ -81,8 +81,8 @@ impl StreamMode<'_> {
         }
     }
 
-    /// Records an event after the work just queued, whose success depends on `pending`, if that work
-    /// can be waited for. It reuses `reusable` if nothing else holds that.
+    /// Records an event after the work just queued, whose success depends on `pending`, if that
+    /// work can be waited for. It records `reusable` again if nothing else holds that.
     #[inline]
     pub fn record(
         self,
@@ -100,7 +100,7 @@ impl StreamMode<'_> {
         }
     }
 
-    /// A mark that notes when the work so far is done, unless that is being captured.
+    /// Records a timed event after the work so far, unless that work is being captured.
     pub fn record_timed(self) -> Result<Option<PooledEvent>> {
         match self {
             Self::Inline(device) => {

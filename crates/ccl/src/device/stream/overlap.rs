@@ -12,12 +12,12 @@ use crate::device::{
     Capture, Event, KeepAlive, PendingOps, PooledEvent, Stream, StreamMode, unreported,
 };
 
-/// The work of one [`Communicator::overlap`](crate::Communicator::overlap).
+/// A handle on the work of one [`Communicator::overlap`](crate::Communicator::overlap).
 ///
-/// Dropping it joins the work into the stream that it was forked from, unless it has been joined.
-/// Buffers order themselves against the work whatever becomes of the handle. On the CPU, dropping it
-/// cannot return an error, so it [holds](crate::Communicator::set_failure_hold) the thread if a call that
-/// writes through a pointer has failed.
+/// Dropping the handle joins the work into the stream that it was forked from, unless it has been
+/// joined. Buffers order themselves against the work whatever becomes of the handle. A drop cannot
+/// return an error, so on the CPU it [holds](crate::Communicator::set_failure_hold) the thread if a
+/// call that writes through a pointer has failed.
 #[must_use = "dropping it joins at once, so that nothing overlaps"]
 pub struct Overlap {
     origin: Stream,
@@ -25,34 +25,37 @@ pub struct Overlap {
     joined: bool,
     /// Whether the work writes host memory that the program reads without asking `ccl`.
     has_caller_owned_output: bool,
-    /// The lock is never contended; it makes the handle `Sync`.
+    /// The values of [`keep`](Self::keep). The lock is never contended; it makes the handle `Sync`.
     extras: Mutex<Vec<KeepAlive>>,
 }
 
+/// The event after the work.
 enum End {
     Queued(Event),
-    /// The recording of an engine's capture is let go at the join, or it would outlast the capture.
+    /// An engine's [`Capture`] is released at the join, or it would outlast the engine's capture.
     Captured(Option<Arc<Capture>>, PooledEvent),
 }
 
 impl Overlap {
-    /// Whether the work is done, without waiting; or the error of an operation among it.
+    /// Returns whether the work is done, without waiting. If an operation in that work has failed,
+    /// the result is its error.
     pub fn is_complete(&self) -> Result<bool> {
         self.event()?.is_complete()
     }
 
-    /// Waits on the host until the work is done, and returns the error of an operation among it.
+    /// Waits on the host until the work is done. If an operation in that work has failed, the
+    /// result is its error.
     pub fn synchronize(&self) -> Result<()> {
         self.event()?.synchronize()
     }
 
-    /// Makes later work on the stream that it was forked from wait for it. The host waits only if
-    /// that is the CPU's default stream.
+    /// Makes the stream that the work was forked from wait for it. The host waits only if that is
+    /// the CPU's default stream.
     pub fn join(mut self) -> Result<()> {
         self.join_into(&self.origin.clone())
     }
 
-    /// As [`join`](Self::join), for any stream, and as often as needed.
+    /// Makes `stream` wait for the work, as [`join`](Self::join) does. It may be called many times.
     pub fn join_into(&mut self, stream: &Stream) -> Result<()> {
         match &mut self.end {
             End::Queued(event) => stream.wait(event)?,
@@ -74,8 +77,8 @@ impl Overlap {
     /// Keeps `extra`, such as the owner of memory that the work was given by pointer, until both
     /// the work is done and the handle is gone. It may then be dropped on another thread.
     ///
-    /// Inside [`Stream::capture`] the graph takes it over; once that capture has ended, it is
-    /// leaked. Inside an engine's own capture it goes with the handle.
+    /// Inside [`Stream::capture`] the graph takes `extra` over; once that capture has ended,
+    /// `extra` is leaked. Inside an engine's own capture it is dropped with the handle.
     pub fn keep(&mut self, extra: impl Send + 'static) {
         match &self.end {
             End::Captured(Some(it), _) if it.is_ours() && !self.origin.is_in(it) => {
@@ -101,7 +104,7 @@ impl Overlap {
 impl Stream {
     /// Calls `work`, which queues on `side`, with `side` ordered after this stream.
     pub(crate) fn fork(&self, side: &Self, work: impl FnOnce() -> Result<()>) -> Result<Overlap> {
-        // What failed on the side before is for its own synchronisation to report.
+        // Earlier failures on the side stream are for its own synchronisation to report.
         let (stale, mut inherited) = (lock(&side.0.state).pending.failed(), PendingOps::default());
         let mut capture = None;
         if let StreamMode::Captured(_) = self.mode()? {
@@ -145,7 +148,7 @@ impl Drop for Overlap {
     fn drop(&mut self) {
         let joined = match &self.end {
             _ if self.joined => Ok(()),
-            // Peers may be waiting to hear of the panic.
+            // Peers may be waiting for the notice of the panic.
             End::Queued(_) if self.origin.is_inline() && std::thread::panicking() => Ok(()),
             // A failure stays with the communicator, as one that the program has yet to see.
             End::Queued(event) if self.origin.is_inline() => {
@@ -155,7 +158,7 @@ impl Drop for Overlap {
                 }
                 drained
             }
-            // Our capture has ended, and joined it.
+            // Our capture has ended, and has joined the work.
             End::Captured(Some(capture), _) if !self.origin.is_in(capture) => Ok(()),
             _ => self.join_into(&self.origin.clone()),
         };

@@ -15,11 +15,11 @@ pub struct OpenSpan {
     stream: Stream,
     name: Cow<'static, str>,
     site: CallSite,
-    /// `None` in a capture, and once it has ended.
+    /// There is no start event in a capture, nor once the span has ended.
     start: Option<Event>,
 }
 
-/// The two ends of a span.
+/// The start and end of a span, from which its duration can be read.
 #[derive(Clone, Debug)]
 pub struct Timing(Option<[Event; 2]>);
 
@@ -75,12 +75,13 @@ impl Drop for OpenSpan {
 }
 
 impl Timing {
-    /// Whether the stream has passed the end, so that [`duration`](Self::duration) will not wait.
+    /// Returns whether the stream has passed the end, so that [`duration`](Self::duration) will not
+    /// wait.
     pub fn is_complete(&self) -> Result<bool> {
         self.ends()?[1].is_complete()
     }
 
-    /// Waits for the end, and gives the time that the stream took from the beginning to there.
+    /// Waits for the span's end, and returns the time that the stream took from its start to there.
     pub fn duration(&self) -> Result<Duration> {
         self.ends().and_then(|[start, end]| end.elapsed_since(start))
     }

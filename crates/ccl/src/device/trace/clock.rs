@@ -1,7 +1,7 @@
-//! Tells the time of day at which a timed mark completed.
+//! Tells the time of day at which a timed event completed.
 //!
-//! A device gives only the time between two marks, and a GPU rounds that to 24 bits. So marks are
-//! measured against a recent anchor, a mark on an idle stream whose time the host saw.
+//! A device gives only the time between two events, and a GPU rounds that to 24 bits. So events are
+//! measured against a recent *anchor*: an event on an idle stream, whose time the host saw.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -30,28 +30,28 @@ impl Clock {
         first.synchronize()?;
         let mut clock =
             Self { stream, origin, anchor: (first.timed_event()?.clone(), Instant::now()) };
-        // The first mark is slow, so the host saw it late.
+        // The first event is slow, so the host saw it late.
         clock.refresh().map(|()| clock)
     }
 
-    /// Moves the anchor to now. It keeps to the device's clock for as long as the host's allows.
+    /// Moves the anchor to now. Its time follows the device's clock, within what the host's allows.
     pub fn refresh(&mut self) -> Result<()> {
         let before = Instant::now();
         let event = self.stream.record_timed()?.timed_event()?.clone();
         if event.wait(ANCHOR_TIMEOUT)? {
             let after = Instant::now();
-            // SAFETY: both are timed marks of the stream, and were seen complete.
+            // SAFETY: both are timed events of the stream, and were seen complete.
             let by_device = self.anchor.1 + unsafe { event.since(&self.anchor.0) }?;
             self.anchor = (event, by_device.clamp(before, after));
         }
         Ok(())
     }
 
-    /// When `event` completed, since the Unix epoch.
+    /// Returns when `event` completed, since the Unix epoch.
     ///
     /// # Safety
     ///
-    /// It is timed, complete, and of the clock's device.
+    /// The event is timed, complete, and of the clock's device.
     pub unsafe fn time_of(&self, event: &PooledEvent) -> Result<Duration> {
         let (anchor, at) = &self.anchor;
         // SAFETY: the caller's promise, which holds for the anchor too.

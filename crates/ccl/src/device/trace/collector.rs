@@ -1,4 +1,4 @@
-//! The thread that writes a rank's slices as their marks complete.
+//! The thread that writes a rank's slices as their events complete.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -21,9 +21,9 @@ pub(super) struct Collector {
     unfinished: Vec<TraceEntry>,
 }
 
-/// How much of a trace a killed rank may lose.
+/// How often the file is written, which is how much of a trace a killed rank may lose.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a rank's end waits for spans that are still on their streams.
+/// How long the end of a trace waits for spans that are still on their streams.
 const UNFINISHED_SPAN_TIMEOUT: Duration = Duration::from_millis(500);
 /// The most bytes of a name that go into the file.
 const MAX_NAME_BYTES: usize = 1024;
@@ -83,7 +83,7 @@ impl Collector {
             return Ok(());
         }
         self.clock.refresh()?;
-        // What is behind an unfinished slice need not be asked about.
+        // Slices behind an unfinished one on the same track need not be polled.
         let mut blocked = HashSet::new();
         for entry in std::mem::take(&mut self.unfinished) {
             let [start, end] = &entry.events;
@@ -93,7 +93,7 @@ impl Collector {
                 self.unfinished.push(entry);
                 continue;
             }
-            // SAFETY: the marks of an entry are timed and of the rank's device, and are complete.
+            // SAFETY: the events of an entry are timed and of the rank's device, and are complete.
             let (start, duration) = unsafe { (self.clock.time_of(start)?, end.since(start)?) };
             self.write(&Line::Slice(Slice {
                 start_ns: start.as_nanos() as u64,

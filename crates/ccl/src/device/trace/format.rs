@@ -10,7 +10,7 @@ pub const FORMAT: &str = "ccl-trace";
 pub const VERSION: u32 = 1;
 pub const EXTENSION: &str = "jsonl";
 
-/// What every version's header has.
+/// The fields that the header of every version has.
 #[derive(Serialize, Deserialize)]
 pub struct Preamble {
     pub format: String,
@@ -32,13 +32,13 @@ pub struct Header {
 #[serde(rename_all = "snake_case")]
 pub enum Line {
     Slice(Slice),
-    /// How many slices were left out since the last such line.
+    /// The number of slices that were left out since the last such line.
     Dropped(u64),
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Slice {
-    /// Since the Unix epoch, by the clock of the rank's host.
+    /// The time since the Unix epoch, by the clock of the rank's host.
     pub start_ns: u64,
     pub duration_ns: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -46,7 +46,7 @@ pub struct Slice {
     pub what: What,
 }
 
-/// What slices have in common when a program repeats itself.
+/// The fields that slices have in common when a program repeats itself.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct What {
     pub track: String,
@@ -56,7 +56,7 @@ pub struct What {
     pub call: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub comm: Option<Group>,
-    /// Whether no rank can finish it before every rank has begun.
+    /// Whether no rank can finish the slice before every rank has begun it.
     pub joint: bool,
 }
 

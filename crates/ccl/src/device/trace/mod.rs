@@ -1,4 +1,4 @@
-//! `CCL_TRACE`: calls and spans are bracketed with timed marks, which a thread turns into a file.
+//! `CCL_TRACE`: calls and spans are put between timed events, which a thread turns into a file.
 
 mod clock;
 mod collector;
@@ -23,7 +23,7 @@ use crate::device::{Device, PooledEvent, StreamMode, TraceTrack};
 /// One rank's trace. Dropping it completes the file.
 pub(crate) struct Tracer(Arc<TraceQueue>);
 
-/// One communicator's way into its rank's trace.
+/// Adds one communicator's calls to its rank's trace.
 pub(crate) struct CommTracer {
     pub tracer: Arc<Tracer>,
     group: Arc<Group>,
@@ -32,14 +32,14 @@ pub(crate) struct CommTracer {
 /// What a slice of the trace shows.
 pub(crate) enum Subject {
     Call(Signature),
-    /// With the number of its operations.
+    /// A batch, with the number of its operations.
     Batch(usize),
-    /// With whether it holds a call that [`is_synchronizing`].
+    /// A graph launch, with whether the graph has a call that [`is_synchronizing`].
     Launch(bool),
     Span(Cow<'static, str>),
 }
 
-/// A slice whose marks may not be complete yet.
+/// A slice whose events may not be complete yet.
 pub(crate) struct TraceEntry {
     pub track: TraceTrack,
     pub events: [PooledEvent; 2],
@@ -51,6 +51,7 @@ pub(crate) struct TraceEntry {
 /// A communicator, and a sequence number there.
 type Place = (Arc<Group>, u64);
 
+/// The entries on their way to the collector.
 #[derive(Default)]
 struct TraceQueue {
     state: Mutex<State>,
@@ -60,7 +61,7 @@ struct TraceQueue {
 #[derive(Default)]
 struct State {
     entries: Vec<TraceEntry>,
-    /// How many more the collector holds.
+    /// How many unwritten entries the collector holds.
     taken: usize,
     dropped: u64,
     closing: bool,
@@ -69,11 +70,12 @@ struct State {
 
 /// The most entries that may be unwritten. Later ones are counted and dropped.
 const CAPACITY: usize = 1 << 16;
-/// How long a rank's end waits for its file.
+/// How long the end of a trace waits for its file to be complete.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 static OPEN: Mutex<Vec<Weak<TraceQueue>>> = Mutex::new(Vec::new());
-/// The process that has their collectors, which a forked child is not. It orders nothing.
+/// The process that runs the open traces' collectors, as a forked child does not. It orders
+/// nothing.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 /// Completes every trace, as the process exits. A GPU backend has this done before its driver is
@@ -86,8 +88,8 @@ pub(crate) extern "C" fn close_all() {
 }
 
 impl Tracer {
-    /// Runs `enqueue` between two timed marks, unless `mode` is being captured. A mark that cannot
-    /// be made costs the slice, and never the call.
+    /// Runs `enqueue` between two timed events, unless `mode` is being captured. If an event cannot
+    /// be recorded, the slice is lost, but the call goes on.
     pub fn around(
         &self,
         mode: StreamMode,
@@ -167,7 +169,7 @@ impl TraceQueue {
 }
 
 impl CommTracer {
-    /// That of a job's first communicator, if `CCL_TRACE` is set. It starts the rank's trace.
+    /// Starts the rank's trace with a job's first communicator, if `CCL_TRACE` is set.
     pub fn first(
         device: &Device,
         name: &str,
@@ -187,7 +189,8 @@ impl CommTracer {
         Ok(Some(Self::new(tracer.map_err(|error| error.context("CCL_TRACE"))?, name, id)))
     }
 
-    /// As [`Tracer::around`], for `calls` whose first is on this communicator and on `mode`.
+    /// Calls [`Tracer::around`] for `calls`, the first of which is on this communicator and on
+    /// `mode`.
     #[cold]
     pub fn around(
         &self,
@@ -202,12 +205,12 @@ impl CommTracer {
         self.tracer.around(mode, (subject, calls[0].site, Some(self.place(calls[0].seq))), enqueue)
     }
 
-    /// That of another communicator of this rank.
+    /// Returns the tracer for another communicator of this rank.
     pub fn sibling(&self, name: &str, id: u64) -> Self {
         Self::new(self.tracer.clone(), name, id)
     }
 
-    /// The place of this communicator's call `seq`.
+    /// Returns the place of this communicator's call `seq`.
     pub fn place(&self, seq: u64) -> Place {
         (self.group.clone(), seq)
     }
@@ -218,7 +221,8 @@ impl CommTracer {
     }
 }
 
-/// Whether every rank needs something of every other, so that they all finish at about one time.
+/// Returns whether every rank needs something of every other in `call`, so that they all finish at
+/// about the same time.
 pub(crate) fn is_synchronizing(call: &Signature) -> bool {
     use OpKind::*;
     let exchanges = matches!(call.kind, AllReduce | AllGather | ReduceScatter | AllToAll);

@@ -18,8 +18,8 @@ use crate::fork::Creator;
 /// A value that is only kept alive.
 pub(crate) type KeepAlive = Box<dyn Send>;
 
-/// The queue of one device. It has a thread for as long as it holds anything, and so outlives the
-/// last handle to its device.
+/// The deferred drops of one device. The queue has a thread for as long as it holds anything, and
+/// so outlives the last handle to its device.
 pub(crate) struct DeferredDrop {
     device: Arc<dyn ccl_core::Device>,
     creator: Creator,
@@ -34,7 +34,7 @@ struct State {
 
 type Events = SmallVec<[PooledEvent; 2]>;
 
-/// A resource is leaked unless its work is proved to be done.
+/// What is to be freed or dropped. It is leaked unless its work is proved to be done.
 enum Resource {
     Memory(Span),
     Value(ManuallyDrop<KeepAlive>),
@@ -107,7 +107,8 @@ impl DeferredDrop {
         }
     }
 
-    /// Frees the memory whose work is done, and moves such values to `values`, if there is that list.
+    /// Frees the memory whose work is done. If `values` is given, the values whose work is done
+    /// move there.
     fn collect(&self, state: &mut State, mut values: Option<&mut Vec<KeepAlive>>) {
         state.waiting.retain_mut(|(events, resource)| {
             if matches!(resource, Resource::Value(_)) && values.is_none() {

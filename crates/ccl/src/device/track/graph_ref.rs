@@ -1,4 +1,4 @@
-//! What a graph holds of a buffer.
+//! A graph's reference to a buffer.
 
 use std::sync::Arc;
 
@@ -6,7 +6,8 @@ use ccl_core::Span;
 
 use crate::device::{Access, Allocation, Owner, RawBuffer};
 
-/// Keeps part of an allocation alive, and from being lent as a slice that a launch would disturb.
+/// Keeps part of an allocation alive, and keeps it from being borrowed as a slice that a launch
+/// would disturb.
 pub(crate) struct GraphRef {
     allocation: Arc<Allocation>,
     span: Span,
@@ -26,7 +27,7 @@ impl GraphRef {
         }
     }
 
-    /// The bytes, and how a launch as a whole uses them.
+    /// Returns the bytes, and how a launch as a whole uses them.
     pub fn operand(&self) -> (RawBuffer<'_>, Access) {
         let owner = Owner::Allocation(&self.allocation);
         (RawBuffer::of(self.span.ptr, self.span.bytes, owner), self.access)

@@ -9,7 +9,7 @@
 //! 4. [Record](StreamWork::record) one event after it.
 //! 5. [Release](StreamWork::release) each buffer: remember the event for later work, and for freeing.
 //!
-//! [`track`] does this for work on one stream. `comm::submit` adds the lanes of communicators.
+//! [`track()`] does this for work on one stream. `comm::submit` adds the lanes of communicators.
 
 mod deferred_drop;
 mod delivery;
@@ -56,7 +56,7 @@ impl<'a> StreamWork<'a> {
         if buffer.needs_order(self.mode) { buffer.acquire(access, self) } else { Ok(()) }
     }
 
-    /// Records the event after the work, reusing `reusable` if nothing else holds that. Inline work gets
+    /// Records the event after the work, in `reusable` if nothing else holds that. Inline work gets
     /// an event only if it has failed, since a buffer keeps pending operations only with an event.
     #[inline(always)]
     pub fn record(&mut self, reusable: Option<PooledEvent>, has_failed: bool) {

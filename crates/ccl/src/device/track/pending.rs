@@ -1,8 +1,9 @@
-//! Doubts: queued operations that a result depends on, and that may yet turn out to have failed.
+//! Pending operations: queued operations that a result depends on, and that may yet turn out to
+//! have failed.
 //!
-//! A failed operation drains from its stream in the end, so a completed event alone proves nothing. An
-//! operation is known to be good once it is seen complete, the monitor has vouched for it, and its
-//! communicator is still healthy after that.
+//! A failed operation drains from its stream in the end, so a completed event alone proves nothing.
+//! An operation is *verified* once it is seen complete, the monitor has compared it with the peers'
+//! calls, and its communicator is still healthy after that.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -32,7 +33,8 @@ pub(crate) trait Verifier: Any + Send + Sync {
     /// Returns whether the watchdog still keeps the deadline of call `seq` of `lane`.
     fn is_unfinished(&self, lane: LaneId, seq: u64) -> bool;
 
-    /// Returns whether the communicator has failed, and holds its streams until the program has the error.
+    /// Returns whether the communicator has failed, and holds its streams until the program has the
+    /// error.
     fn is_holding(&self) -> bool;
 
     /// Notes that the calling thread is being given the communicator's error.
@@ -49,28 +51,29 @@ pub(crate) trait Verifier: Any + Send + Sync {
     fn forbid_reading_drained(&self);
 }
 
-/// How far a sequence of operations, which run in order, is known to be good.
+/// How many operations of a sequence, which run in order, are verified.
 pub(crate) struct Progress {
     health: Arc<Health>,
     /// Operations numbered below this succeeded. It orders nothing: events order the data.
     verified: AtomicU64,
     /// Set when the failure is returned to the program. It orders nothing.
     error_seen: Arc<AtomicBool>,
-    /// Whose calls they are, if a communicator's.
+    /// The monitor and the lane, if the operations are a communicator's calls.
     lane: Option<(Weak<dyn Verifier>, LaneId)>,
-    /// Other communicators that will send on what these operations write, each with the last.
+    /// Other communicators that will send on what these operations write, each with the last
+    /// operation that it needs.
     dependents: Mutex<Vec<(Weak<Health>, u64)>>,
     creator: Creator,
 }
 
-/// For each sequence that a result depends on, the last operation that it needs.
+/// The operations that a result depends on: for each sequence, the last one that the result needs.
 #[derive(Default)]
 pub(crate) struct PendingOps(SmallVec<[(Arc<Progress>, u64); 4]>);
 
 /// How long work may take to drain once its communicator has failed. It may be behind other work
 /// that an abort does not end.
 pub(crate) const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
-/// How often a host wait looks for a failure that has not ended the work, at least.
+/// The longest that a host wait goes without checking for a failure which has not ended the work.
 pub(crate) const FAILURE_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Progress {
@@ -95,7 +98,7 @@ impl Progress {
         self.verified.fetch_max(seq + 1, Ordering::Relaxed);
     }
 
-    /// How many operations are known to have succeeded.
+    /// Returns how many operations are known to have succeeded.
     #[inline]
     pub fn verified(&self) -> u64 {
         self.verified.load(Ordering::Relaxed)
@@ -114,7 +117,7 @@ impl Progress {
         seq < self.verified()
     }
 
-    /// Notes that its failure is being returned to the program.
+    /// Notes that the failure is being returned to the program.
     #[cold]
     fn note_error_seen(&self) {
         match self.monitor() {
@@ -123,16 +126,16 @@ impl Progress {
         }
     }
 
-    /// A communicator that is gone has settled all its calls, or has failed. A forked child must not
-    /// use its parent's.
+    /// Returns the monitor and the lane. A communicator that is gone has verified all its calls, or
+    /// has failed. A forked child must not use its parent's monitor.
     fn monitor(&self) -> Option<(Arc<dyn Verifier>, LaneId)> {
         let (monitor, lane) = self.lane.as_ref().filter(|_| !self.creator.is_ancestor())?;
         Some((monitor.upgrade()?, *lane))
     }
 }
 
-/// A copy leaves out what has turned out good, so that a list that was once long does not make every
-/// later copy allocate.
+/// A clone leaves out verified operations, so that a list that was once long does not make every
+/// later clone allocate.
 impl Clone for PendingOps {
     fn clone(&self) -> Self {
         let mut copy = Self::default();
@@ -142,6 +145,7 @@ impl Clone for PendingOps {
 }
 
 impl PendingOps {
+    /// Adds operation `seq` of `progress`, unless it is verified.
     #[inline]
     pub fn add(&mut self, progress: &Arc<Progress>, seq: u64) {
         if let Some((_, last)) = self.0.iter_mut().find(|(p, _)| Arc::ptr_eq(p, progress)) {
@@ -159,18 +163,20 @@ impl PendingOps {
         other.0.iter().for_each(|(progress, seq)| self.add(progress, *seq));
     }
 
-    /// The operations whose communicators have failed already.
+    /// Returns the operations whose communicators have failed already.
     pub fn failed(&self) -> Self {
         Self(self.unverified().filter(|(it, _)| it.health.check().is_err()).cloned().collect())
     }
 
-    /// The operations of communicators whose failure, if any, the program has not been given.
+    /// Returns the operations of communicators whose failure, if any, the program has not been
+    /// given.
     pub fn unseen(&self) -> Self {
         let is_unseen = |it: &Progress| it.lane.is_some() && !it.error_seen.load(Ordering::Relaxed);
         Self(self.unverified().filter(|(it, _)| is_unseen(it)).cloned().collect())
     }
 
-    /// Given that all the operations are complete: if one has failed, waits until the program knows.
+    /// Given that all the operations are complete, waits until the program knows of any that
+    /// failed.
     pub fn hold_host_reader(&self) {
         self.monitored().for_each(|(monitor, ..)| monitor.hold_host_reader());
     }
@@ -180,18 +186,19 @@ impl PendingOps {
         self.monitored().for_each(|(monitor, ..)| monitor.forbid_reading_drained());
     }
 
-    /// Forgets each sequence of which no more is needed than in `other`.
+    /// Removes the operations that `other` covers.
     pub fn remove(&mut self, other: &Self) {
         self.0
             .retain(|(a, seq)| !other.0.iter().any(|(b, last)| Arc::ptr_eq(a, b) && *seq <= *last));
     }
 
-    /// Forgets the operations that fail with `health`.
+    /// Removes the operations that fail with `health`.
     pub fn forget(&mut self, health: &Arc<Health>) {
         self.0.retain(|(progress, _)| !Arc::ptr_eq(&progress.health, health));
     }
 
-    /// Makes `health` fail if one of the operations does, before its own can send what that wrote.
+    /// Makes `health` fail if one of the operations does, before its calls can send what that
+    /// wrote.
     #[inline]
     pub fn bind(&self, health: &Arc<Health>) -> Result<()> {
         if self.0.is_empty() { Ok(()) } else { self.bind_each(health) }
@@ -210,42 +217,45 @@ impl PendingOps {
         self.check()
     }
 
-    /// The error of the first operation that is known to have failed, or may have.
+    /// Returns the error of the first operation that has failed, or may have.
     pub fn check(&self) -> Result<()> {
         self.unverified().try_for_each(|(progress, _)| {
             progress.health.check().inspect_err(|_| progress.note_error_seen())
         })
     }
 
-    /// Given that all the operations are complete: confirms those that succeeded, and checks. It may
-    /// have to wait for a word from the other ranks.
+    /// Given that all the operations are complete, verifies them, and returns the error of one that
+    /// failed. It may have to wait for the other ranks' responses.
     pub fn wait_verified(&self) -> Result<()> {
         self.verify_with(|monitor, lane, seq| monitor.verify(lane, seq, true));
         self.check()
     }
 
-    /// As [`wait_verified`](Self::wait_verified), but returns false where that would wait.
+    /// Does what [`wait_verified`](Self::wait_verified) does, but returns false where that would
+    /// wait.
     pub fn poll(&self) -> Result<bool> {
         let all = self.verify_with(|monitor, lane, seq| monitor.verify(lane, seq, false));
         self.check().map(|()| all)
     }
 
-    /// Given that all the operations are complete: returns whether all are known to have succeeded,
-    /// without asking another rank.
+    /// Given that all the operations are complete, verifies those that need no other rank for it.
+    /// Returns whether all are now verified.
     pub fn verify_locally(&self) -> bool {
         self.verify_with(|monitor, _, _| !monitor.needs_peers())
     }
 
     /// Waits until `event`, which follows all the operations, is complete, whether or not they
-    /// succeeded. The watchdog keeps their deadlines. Work after them gets their timeout, or
-    /// `otherwise`; passing that fails their communicators. A failed call that holds its stream lets
-    /// go only for a program that gets its error, so that error is returned.
+    /// succeeded.
+    ///
+    /// The watchdog keeps the operations' deadlines. Work after them gets their timeout, or
+    /// `otherwise`, and exceeding that fails their communicators. A failed call that holds its
+    /// stream releases it only for a program that gets its error, so that error is returned.
     pub fn drain(&self, event: &PooledEvent, otherwise: Duration) -> Result<()> {
         self.drain_or(event, otherwise, || Ok(()))
     }
 
-    /// As [`drain`](Self::drain). While none of the operations is unfinished or has failed, an error
-    /// from `other_cause` ends the wait.
+    /// Does what [`drain`](Self::drain) does. While none of the operations is unfinished or has
+    /// failed, an error from `other_cause` ends the wait.
     pub fn drain_or(
         &self,
         event: &PooledEvent,
@@ -294,7 +304,7 @@ impl PendingOps {
         self.check().and(Err(error))
     }
 
-    /// Starts the comparison with the other ranks' calls that settling will wait for.
+    /// Starts the comparison with the other ranks' calls that verification will wait for.
     pub fn compare_ahead(&self) {
         self.monitored().for_each(|(monitor, lane, seq)| monitor.compare_ahead(lane, seq));
     }
@@ -325,7 +335,7 @@ impl PendingOps {
     }
 }
 
-/// Gives the error for work that no call's deadline covers.
+/// Returns the error for work that no call's deadline covers.
 pub(crate) fn unfinished_work(timeout: Duration) -> Error {
     Error::new(
         ErrorKind::Timeout,

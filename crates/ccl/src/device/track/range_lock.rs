@@ -1,7 +1,8 @@
 //! Range locks keep a graph launch, which borrows nothing, apart from other use of its buffers.
 //!
-//! Whoever uses memory that a graph refers to holds the lock on those bytes from acquiring the buffer
-//! to releasing it. Range locks are taken after lanes, in the order of the allocations' addresses.
+//! Whoever uses memory that a graph refers to holds the lock on those bytes from acquiring the
+//! buffer to releasing it. Range locks are taken after lanes' locks, in the order of the
+//! allocations' addresses.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
@@ -10,8 +11,8 @@ use smallvec::SmallVec;
 
 use crate::device::{Access, Allocation, Operand, Owner, RawBuffer, Region, unblock_captures};
 
-/// The lock of one allocation. It admits together holders that do not conflict, since ranks that are
-/// threads may share a buffer and wait for each other while they hold it.
+/// The lock of one allocation. Holders that do not conflict get it together, since ranks that are
+/// threads may share a buffer and wait for each other while they hold the lock.
 #[derive(Default)]
 pub(crate) struct RangeLock {
     state: Mutex<State>,
@@ -58,7 +59,7 @@ impl RangeLocks {
         }
     }
 
-    /// Takes the locks, for one thread at a time. The wait ends when the holders' calls do.
+    /// Takes the locks. One thread at a time may call it. The wait ends when the holders' calls do.
     #[inline]
     pub fn lock(&self) -> RangeGuard<'_> {
         for (allocation, regions) in &self.wanted {

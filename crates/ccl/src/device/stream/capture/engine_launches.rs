@@ -1,4 +1,4 @@
-//! Orders a lane against the graphs that the program has captured its calls in, and launches itself.
+//! Orders a lane against the graphs that an engine has captured its calls in, and launches itself.
 
 use std::time::Duration;
 
@@ -6,23 +6,24 @@ use ccl_core::{LaunchOrder, RawEvent, Result};
 
 use crate::device::{Device, PooledEvent, StreamMode};
 
-/// A lane has one from its first call in such a capture on.
+/// The launch order of one lane, which exists from the lane's first call in an engine's capture on.
 pub(crate) struct EngineLaunches {
     device: Device,
     order: Box<dyn LaunchOrder>,
-    /// The end of the calls before that, unless they were over.
+    /// The event after the lane's earlier calls, unless those had finished.
     earlier: Option<RawEvent>,
 }
 
 impl EngineLaunches {
-    /// Makes one for a lane whose last call has this mark, if the device can order launches.
+    /// Makes the order for a lane whose `last` call has this event, if the device can order
+    /// launches.
     pub fn new(device: &Device, last: Option<&PooledEvent>) -> Result<Option<Self>> {
         let Some(order) = device.raw().create_launch_order()? else { return Ok(None) };
         let earlier = last.filter(|last| !last.is_done()).map(|last| last.clone().leak());
         Ok(Some(Self { device: device.clone(), order, earlier }))
     }
 
-    /// Orders the coming call on `mode` after the lane's last, wherever that is.
+    /// Orders the coming call on `mode` after the lane's last call, be that eager or in a graph.
     pub fn before_call(&self, mode: StreamMode) -> Result<()> {
         // SAFETY: the stream is alive and of the device, and the events are never destroyed.
         unsafe {
@@ -60,7 +61,7 @@ impl EngineLaunches {
         matches!(self.wait(Duration::ZERO), Ok(true))
     }
 
-    /// Gives a mark for the calls of all launches so far, unless they are done.
+    /// Returns an event after the calls of all launches so far, unless they are done.
     pub fn pending(&self) -> Option<PooledEvent> {
         // SAFETY: the pool gives a live event of the device.
         let copy = |event| unsafe { self.order.copy_event(event) };

@@ -1,7 +1,10 @@
 //! A capture under way: what its graph must own, and the order of its calls across streams.
 //!
-//! Marks from outside a capture mean nothing inside it, and the reverse. So captured calls leave
-//! the marks of buffers and lanes alone, and are ordered against each other here.
+//! Events from outside a capture mean nothing inside it, and the reverse. So captured calls leave
+//! the events of buffers and lanes alone, and are ordered against each other here.
+//!
+//! A capture is *ours* if [`Stream::capture`] began it, and an *engine's* if the program began it
+//! with the vendor's API.
 
 mod engine_launches;
 mod registry;
@@ -30,16 +33,17 @@ pub(crate) use uses::CapturedUses;
 pub(crate) struct Capture {
     /// The thread that captures, if the capture is ours.
     thread: Option<ThreadId>,
-    /// Of its own, so that nobody who polls marks ever meets a captured event.
+    /// The capture has its own pool, so that no thread that polls events ever meets a captured one.
     events: Arc<EventPool>,
-    /// Every mark so far. HIP loses track of an event that is recorded twice in a capture.
+    /// Every event so far. HIP loses track of an event that is recorded twice in a capture.
     used: Mutex<Vec<PooledEvent>>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The streams that were drawn in. Until there is one, the order is that of the calls.
+    /// The side streams that have joined the capture. Until there is one, the order is that of the
+    /// calls.
     sides: Vec<Stream>,
     /// The stream of each captured use of memory, and the event after it. A call writes its lane.
     uses: RegionSet<(StreamId, PooledEvent)>,
@@ -52,10 +56,10 @@ struct State {
     has_eager_work: bool,
 }
 
-/// What the launches of a graph need.
+/// The resources that the launches of a graph need.
 #[derive(Default)]
 pub(crate) struct GraphResources {
-    /// By their start and length.
+    /// The references to buffers, by their start and length.
     pub graph_refs: BTreeMap<(usize, usize), GraphRef>,
     /// What the communicators need for each of their lanes that has a call in the graph. The key is the
     /// lane's address, which gives the order of locking.
@@ -72,7 +76,7 @@ pub(crate) struct Executable {
 }
 
 impl Capture {
-    /// One for the part of an engine's capture that begins now on `stream`.
+    /// Starts tracking the part of an engine's capture that begins now on `stream`.
     pub(crate) fn for_engine(stream: &Stream) -> Arc<Self> {
         let capture = Self::new(stream.device(), None);
         lock(&stream.0.state).engine_capture = Arc::downgrade(&capture);
@@ -123,7 +127,7 @@ impl Capture {
         }
     }
 
-    /// Makes the graph own `span`, which is part of `allocation`.
+    /// Makes the graph keep `span` alive, which is part of `allocation`.
     pub fn add_graph_ref(&self, allocation: &Arc<Allocation>, span: Span, access: Access) {
         self.with_resources(|resources| {
             let entry = resources.graph_refs.entry((span.ptr.addr(), span.bytes));
@@ -135,7 +139,7 @@ impl Capture {
         add(&mut lock(&self.state).resources)
     }
 
-    /// Draws `side` into the capture, after the work on `origin`.
+    /// Adds `side` to the capture, after the work on `origin`.
     pub(crate) fn fork(self: &Arc<Self>, origin: &Stream, side: &Stream) -> Result<()> {
         if !side.is_in(self) {
             if self.is_ours() {
@@ -151,7 +155,7 @@ impl Capture {
         side.follow_captured(&self.record_event(origin)?)
     }
 
-    /// Marks the captured work of `stream`.
+    /// Records an event after the captured work of `stream`.
     pub(crate) fn record_event(&self, stream: &Stream) -> Result<PooledEvent> {
         // SAFETY: the stream is alive, and of the device that the pool was made for.
         let event = unsafe { self.events.record(StreamMode::Captured(stream).raw()) };
@@ -207,7 +211,7 @@ impl Stream {
         made
     }
 
-    /// What is known of the capture that it is in.
+    /// Returns what is known of the capture that the stream is in.
     pub(crate) fn current_capture(&self) -> Option<Arc<Capture>> {
         self.our_capture().or_else(|| lock(&self.0.state).engine_capture.upgrade())
     }
@@ -216,13 +220,16 @@ impl Stream {
         self.current_capture().is_some_and(|its| Arc::ptr_eq(&its, capture))
     }
 
-    /// Makes its captured work wait for `event`, which is of this device and was captured too.
+    /// Makes the stream's captured work wait for `event`, which is of this device and was captured
+    /// too.
     pub(crate) fn follow_captured(&self, event: &PooledEvent) -> Result<()> {
-        // SAFETY: the stream is alive and of the mark's device; an inline one has a carrier.
+        // SAFETY: the stream is alive and of the event's device; an inline one has a capture
+        // stream.
         unsafe { event.stream_wait(&**self.device().raw(), StreamMode::Captured(self).raw()) }
     }
 
-    /// The queue of a stream that was found capturing in `epoch`.
+    /// Returns the mode of a stream that was found capturing in `epoch`, if this thread may add to
+    /// it.
     #[cold]
     pub(crate) fn captured_mode(&self, epoch: CaptureEpoch) -> Result<StreamMode<'_>> {
         let may_add = match self.our_capture() {
@@ -240,7 +247,8 @@ impl Stream {
 
 impl Drop for Executable {
     fn drop(&mut self) {
-        // SAFETY: it owns the graph, and whoever launches that keeps this until the launch is done.
+        // SAFETY: this owns the graph, and whoever launches that keeps this until the launch is
+        // done.
         unsafe { self.device.raw().destroy_graph(self.raw) };
     }
 }

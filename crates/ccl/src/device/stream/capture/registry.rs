@@ -1,8 +1,8 @@
-//! Which of the backends' streams are in a capture of ours.
+//! The registry of the backends' streams that are in a capture of ours.
 //!
-//! It is kept for the process, since any number of [`Stream`]s may wrap one handle, and work that
-//! got into a graph unnoticed would use memory that the graph does not own. A call looks here only
-//! if its stream is capturing, or some capture is open or has just ended.
+//! There is one for the process, since any number of [`Stream`]s may wrap one handle, and work that
+//! got into a graph unnoticed would use memory that the graph does not own. A call consults the
+//! registry only if its stream is capturing, or some capture is open or has just ended.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -20,21 +20,23 @@ use crate::device::{Capture, CapturedUses, Stream, StreamId};
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub(crate) struct CaptureEpoch(u64);
 
+/// The registry's entry for one stream.
 #[derive(Default)]
 struct CaptureState {
     capture: Weak<Capture>,
-    /// The era that began when it last left a capture.
+    /// The epoch that began when the stream last left a capture.
     left: CaptureEpoch,
-    /// The threads that are giving it work which must not get into a graph.
+    /// The threads that are giving the stream work which must not get into a graph.
     blocked_by: SmallVec<[ThreadId; 2]>,
     /// Keeps the stream's id valid, in case no [`Stream`] wraps its handle.
     identity: Option<Arc<StreamIdentity>>,
 }
 
 static STREAMS: LazyLock<Mutex<HashMap<StreamId, CaptureState>>> = LazyLock::new(Mutex::default);
-/// How many streams are in a capture, and the era. Both change under the lock, the era first, so
-/// that one who reads them the other way round misses no capture.
+/// How many streams are in a capture.
 static OPEN: AtomicU64 = AtomicU64::new(0);
+/// The current epoch. It and [`OPEN`] change under the lock, the epoch first, so that a thread
+/// which reads them in the other order misses no capture.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 
 impl CaptureEpoch {
@@ -45,7 +47,7 @@ impl CaptureEpoch {
 }
 
 impl Stream {
-    /// The capture of ours that it is in.
+    /// Returns the capture of ours that the stream is in.
     pub(crate) fn our_capture(&self) -> Option<Arc<Capture>> {
         lock(&STREAMS).get(&self.id())?.capture.upgrade()
     }
@@ -78,13 +80,15 @@ impl Stream {
         OPEN.fetch_sub(1, SeqCst);
     }
 
-    /// Whether it has been in a capture of ours since `epoch`, when work was given to it for running.
+    /// Returns whether the stream has been in a capture of ours since `epoch`, when it was given
+    /// work to run.
     #[inline]
     pub(crate) fn was_captured_since(&self, epoch: CaptureEpoch) -> bool {
         (OPEN.load(SeqCst) > 0 || CaptureEpoch::now() != epoch) && self.search_registry(epoch)
     }
 
-    /// Calls `enqueue` while no capture of ours can begin, since a host function must run only once.
+    /// Calls `enqueue` while no capture of ours can begin, since a host function must run only
+    /// once.
     pub(crate) fn without_capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
         self.block_captures(self.0.raw)?;
         let result = enqueue();
@@ -118,7 +122,7 @@ impl Stream {
 }
 
 impl Shared {
-    /// Forgets a stream that is going for good.
+    /// Removes the entry of a stream that is being destroyed.
     pub(crate) fn forget_captures(&self) {
         if CaptureEpoch::now() != CaptureEpoch::default() {
             lock(&STREAMS).remove(&self.identity.id());

@@ -11,7 +11,7 @@ use ccl_core::{Error, Result};
 
 use crate::device::{Access, RawBuffer, Region, RegionSet, Stream, StreamId, StreamMode};
 
-/// One stream's part in a capture.
+/// The memory that one stream has used in a capture.
 pub(crate) struct CapturedUses {
     stream: StreamId,
     /// In an engine's capture, an empty stream of ours that has joined it, and so captures until it
@@ -20,23 +20,25 @@ pub(crate) struct CapturedUses {
     regions: RegionSet<()>,
 }
 
-/// How many there are on all threads. It orders nothing: a thread needs to see only its own.
+/// How many [`CapturedUses`] all threads have. It orders nothing: a thread needs to see only its
+/// own.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    /// It has no destructor, since the driver may be gone when a thread ends.
+    /// The thread's uses. They have no destructor, since the driver may be gone when a thread ends.
     static ALL: ManuallyDrop<RefCell<Vec<CapturedUses>>> =
         const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
 impl CapturedUses {
-    /// Whether the calling thread may have any. It is one load while no thread has.
+    /// Returns whether the calling thread may have captured uses. It is one load while no thread
+    /// has.
     #[inline]
     pub fn exist() -> bool {
         COUNT.load(Ordering::Relaxed) > 0 && ALL.with(|all| !all.borrow().is_empty())
     }
 
-    /// Begins to keep those of `stream`, which is being captured, unless that has been done.
+    /// Begins to keep the uses of `stream`, which is being captured, unless that has been done.
     pub fn begin(stream: &Stream) -> Result<()> {
         Self::remove_if(Self::has_ended);
         let key = stream.id();
@@ -65,13 +67,13 @@ impl CapturedUses {
         });
     }
 
-    /// Forgets those of `stream`, which is leaving a capture of ours.
+    /// Forgets the uses of `stream`, which is leaving a capture of ours.
     pub(crate) fn end(stream: &Stream) {
         let key = stream.id();
         Self::remove_if(|uses| uses.stream == key);
     }
 
-    /// Fails if work on `buffer` that is not captured conflicts with any.
+    /// Fails if work on `buffer` outside the capture conflicts with a captured use.
     #[inline]
     pub fn refuse_conflict(buffer: &RawBuffer, access: Access) -> Result<()> {
         if Self::exist() && !buffer.is_empty() { Self::search(buffer, access) } else { Ok(()) }
