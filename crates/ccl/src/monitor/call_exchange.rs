@@ -15,7 +15,7 @@ use ccl_core::{
     Collectives, Error, ErrorKind, LaneId, Op, OpKind, Path, Rendezvous, Result, SemaphoreWait,
 };
 use ccl_cpu::host_memory::{HostId, HostMemory};
-use ccl_store::link::Backoff;
+use ccl_net::Backoff;
 
 use super::message::Notice;
 use super::shared_words::{DigestRing, Posted, SharedWords};

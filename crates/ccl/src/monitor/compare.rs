@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, ErrorKind, LaneId, Peers, Result};
-use ccl_store::link::Backoff;
+use ccl_net::Backoff;
 
 use super::CommMonitor;
 use super::comm_monitor::RESPONSE_TIMEOUT;

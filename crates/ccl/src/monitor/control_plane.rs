@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Rendezvous, Result, Setup};
-use ccl_store::link::{self, Interest, Poller};
+use ccl_net::{Interest, Poller};
 
 use super::RankMonitor;
 use super::message::{Message, Notice, Request, Response};
@@ -76,7 +76,7 @@ impl ControlPlane {
         let (mut streams, poller) = match remote.is_empty() {
             true => (Vec::new().into_iter(), None),
             false => {
-                let streams = link::mesh(setup, rendezvous, "monitors", &remote)?;
+                let streams = ccl_net::connect_peers(setup, rendezvous, "monitors", &remote)?;
                 (streams.into_iter(), Some(Poller::new()?))
             }
         };

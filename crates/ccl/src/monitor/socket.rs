@@ -1,13 +1,12 @@
 //! One connection between monitors, with a frame for each message. Nothing here blocks.
 
-use std::io::{IoSlice, Read};
 use std::net::TcpStream;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{Result, codec};
-use ccl_store::link;
+use ccl_net::frame::{FrameReader, FrameWriter};
 
 use super::message::Message;
 
@@ -16,9 +15,8 @@ const MAX_BYTES: usize = 1 << 24;
 
 pub(super) struct Socket {
     pub stream: TcpStream,
-    incoming: Mutex<Vec<u8>>,
-    /// What the kernel has not taken yet.
-    outgoing: Mutex<Vec<u8>>,
+    incoming: Mutex<FrameReader>,
+    outgoing: Mutex<FrameWriter>,
 }
 
 impl Socket {
@@ -27,10 +25,11 @@ impl Socket {
     pub fn new(stream: TcpStream, silence: Duration) -> Result<Self> {
         // A connection that a dying peer has reset still has its own address.
         if !stream.local_addr()?.ip().is_loopback() {
-            link::heartbeat(&stream, silence)?;
+            ccl_net::set_heartbeat(&stream, silence)?;
         }
         stream.set_nonblocking(true)?;
-        Ok(Self { stream, incoming: Mutex::default(), outgoing: Mutex::default() })
+        let incoming = Mutex::new(FrameReader::new(MAX_BYTES));
+        Ok(Self { stream, incoming, outgoing: Mutex::default() })
     }
 
     /// Sends what is left from before, and then `message`. Calls `backlog` with true when unsent
@@ -40,14 +39,9 @@ impl Socket {
         let outgoing = &mut *lock(&self.outgoing);
         let was_behind = !outgoing.is_empty();
         if let Some(Ok(bytes)) = message.map(codec::encode) {
-            outgoing.extend((bytes.len() as u32).to_le_bytes());
-            outgoing.extend(bytes);
+            outgoing.push(&bytes);
         }
-        match link::send(&self.stream, &[IoSlice::new(outgoing)]) {
-            Ok(sent) => drop(outgoing.drain(..sent)),
-            Err(error) if link::is_transient(&error) => {}
-            Err(_) => outgoing.clear(),
-        }
+        outgoing.flush(&self.stream);
         if was_behind == outgoing.is_empty() {
             backlog(!was_behind);
         }
@@ -55,20 +49,7 @@ impl Socket {
 
     /// Passes each message that has arrived whole to `deliver`, and returns whether more may come.
     pub fn receive(&self, mut deliver: impl FnMut(Message)) -> bool {
-        let incoming = &mut *lock(&self.incoming);
-        let open = (&self.stream).read_to_end(incoming).is_err_and(|e| link::is_transient(&e));
-        let mut rest = &incoming[..];
-        while let Some((length, after)) = rest.split_first_chunk() {
-            let length = u32::from_le_bytes(*length) as usize;
-            match after.get(..length).map(codec::decode) {
-                Some(Ok(message)) => deliver(message),
-                None if length <= MAX_BYTES => break,
-                _ => return false,
-            }
-            rest = &after[length..];
-        }
-        incoming.drain(..incoming.len() - rest.len());
-        open
+        lock(&self.incoming).receive(&self.stream, |frame| codec::decode(frame).map(&mut deliver))
     }
 }
 
