@@ -214,9 +214,11 @@ impl Work for GraphLaunch<'_> {
         let shown = lane_calls().max_by_key(|(it, _)| (it.is_synchronizing, it.comm.monitor().id));
         match shown.and_then(|(it, call)| Some((it.comm.shared.tracer.as_ref()?, it, call.seq))) {
             Some((tracer, lane, seq)) => {
-                let slice =
-                    (Subject::Launch(lane.is_synchronizing), self.site, Some(tracer.place(seq)));
-                tracer.tracer.around(mode, slice, launch)?;
+                tracer.around(
+                    mode,
+                    (Subject::Launch(lane.is_synchronizing), self.site, seq),
+                    launch,
+                )?;
             }
             None => launch()?,
         }

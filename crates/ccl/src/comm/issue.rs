@@ -276,7 +276,7 @@ impl<'a> CheckedOp<'a> {
         let shared = &*self.comm.shared;
         // SAFETY: the caller's contract.
         let enqueue = || unsafe { shared.backend.enqueue(calls) };
-        shared.tracer.as_ref().map_or_else(enqueue, |it| it.around(mode, calls, enqueue))
+        shared.tracer.as_ref().map_or_else(enqueue, |it| it.around_calls(mode, calls, enqueue))
     }
 
     #[inline]

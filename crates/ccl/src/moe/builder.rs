@@ -40,9 +40,17 @@ const MIN_SLAB_BYTES: usize = 256 << 10;
 
 impl MoeBuilder {
     pub(super) fn new(experts: usize, hidden: usize, top_k: usize) -> Self {
-        let (dtype, (capacity, chunk, placement)) = (DType::BF16, Default::default());
-        let (fp8, alignment) = (false, 1);
-        Self(Settings { experts, hidden, top_k, dtype, fp8, alignment, capacity, chunk, placement })
+        Self(Settings {
+            experts,
+            hidden,
+            top_k,
+            dtype: DType::BF16,
+            fp8: false,
+            alignment: 1,
+            capacity: None,
+            chunk: None,
+            placement: None,
+        })
     }
 
     /// Sets the dtype of tokens, of the experts' outputs and of their sums: f32, f16 or, by

@@ -86,34 +86,32 @@ impl CommMonitor {
     ) -> Arc<Self> {
         let health = rendezvous.health();
         let rank = members.iter().position(|&member| member == rank_monitor.control_plane().rank());
-        let (checks, error_seen, backend, needs_verification, logs) = Default::default();
-        let (order, captured, replay, is_failure_relayed, opened) = Default::default();
         let monitor = Arc::new(Self {
             rank_monitor,
             name: name.to_owned(),
-            rank: rank.expect("a rank watches only communicators that it is in"),
+            rank: rank.expect("a rank monitors only communicators that it is in"),
             members: members.into(),
             id,
             health: health.clone(),
-            checks,
-            error_seen,
+            checks: AtomicChecks::default(),
+            error_seen: Arc::default(),
             hold: FailureHold::default(),
             delivery: Delivery::default(),
             device: OnceLock::new(),
             exchange: OnceLock::new(),
             remote_calls: Mutex::default(),
-            backend,
+            backend: Mutex::default(),
             setup_deadline: Mutex::new(Some(rendezvous.deadline())),
-            needs_verification,
-            logs,
-            order,
-            captured,
+            needs_verification: OnceLock::new(),
+            logs: Mutex::default(),
+            order: AtomicU32::new(0),
+            captured: Mutex::default(),
             stalls: Mutex::default(),
-            replay,
+            replay: Mutex::default(),
             left: members.iter().map(|_| OnceLock::new()).collect(),
             history: Arc::new(History::new(members.len())),
-            is_failure_relayed,
-            opened,
+            is_failure_relayed: AtomicBool::new(false),
+            opened: AtomicBool::new(false),
         });
         health.attach(Arc::downgrade(&monitor) as Weak<dyn Peers>);
         health.subscribe(&monitor);
@@ -309,11 +307,9 @@ impl CommMonitor {
                 // Within a process a notice is a function call, so acting on relays would nest
                 // calls as deep as there are ranks. The first rank to fail notifies every other by
                 // itself.
-                if !(relayed && self.rank_monitor.control_plane().is_local(job_rank)) {
-                    self.is_failure_relayed.store(
-                        self.rank_monitor.control_plane().is_local(job_rank),
-                        Ordering::Relaxed,
-                    );
+                let is_local = self.rank_monitor.control_plane().is_local(job_rank);
+                if !(relayed && is_local) {
+                    self.is_failure_relayed.store(is_local, Ordering::Relaxed);
                     self.health.fail(error);
                 }
             }

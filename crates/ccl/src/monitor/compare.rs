@@ -108,9 +108,9 @@ impl CommMonitor {
         // A rank that aborts tells us before its kernels send anything wrong.
         self.catch_up();
         // A short send may have finished though its peer has left without receiving it.
-        self.absent_peer_error(&StuckCall::at(&log, seq), false)
-            .into_iter()
-            .for_each(|it| drop(self.health.fail(it)));
+        if let Some(error) = self.absent_peer_error(&StuckCall::at(&log, seq), false) {
+            self.health.fail(error);
+        }
         true
     }
 

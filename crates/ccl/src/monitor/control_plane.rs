@@ -84,24 +84,27 @@ impl ControlPlane {
             let connection = match (local.remove(token), &poller) {
                 (Some(rank_monitor), _) => Connection::Local(rank_monitor),
                 (None, poller) => {
-                    let [stream] = streams.next().expect("there is one for each distant rank");
+                    let [stream] = streams.next().expect("there is one for each remote rank");
                     poller.iter().try_for_each(|poller| poller.add(&stream, rank, Interest::IN))?;
                     Connection::Remote(Socket::new(stream, silence)?)
                 }
             };
-            Ok(PeerLink { connection, lost: false.into(), unanswered: 0.into() })
+            Ok(PeerLink::new(connection))
         };
         let links = tokens.iter().enumerate().map(link).collect::<Result<_>>()?;
-        let (rank, (reading, requests, responded)) = (rendezvous.rank(), Default::default());
-        rank_monitor.control_plane.get_or_init(|| Self {
+        rank_monitor.control_plane.get_or_init(|| Self::new(rendezvous.rank(), links, poller));
+        Ok(())
+    }
+
+    fn new(rank: usize, links: Box<[PeerLink]>, poller: Option<Poller>) -> Self {
+        Self {
             rank,
             links,
             poller,
-            reading,
-            requests,
-            responded,
-        });
-        Ok(())
+            reading: Mutex::default(),
+            requests: Mutex::default(),
+            responded: Condvar::new(),
+        }
     }
 
     pub fn rank(&self) -> usize {
@@ -128,7 +131,10 @@ impl ControlPlane {
 
     /// Returns whether `rank_monitor` belongs to another rank of this job.
     pub(super) fn links_to(&self, rank_monitor: &Arc<RankMonitor>) -> bool {
-        let is_it = |link: &PeerLink| matches!(&link.connection, Connection::Local(it) if it.as_ptr() == Arc::as_ptr(rank_monitor));
+        let is_it = |link: &PeerLink| match &link.connection {
+            Connection::Local(peer) => peer.as_ptr() == Arc::as_ptr(rank_monitor),
+            Connection::Remote(_) => false,
+        };
         self.links.iter().position(is_it).is_some_and(|rank| rank != self.rank)
     }
 
@@ -145,10 +151,11 @@ impl ControlPlane {
     pub(super) fn notify(&self, ranks: impl IntoIterator<Item = usize>, notice: &Notice) {
         for rank in ranks {
             match &self.links[rank].connection {
-                Connection::Local(rank_monitor) => rank_monitor
-                    .upgrade()
-                    .iter()
-                    .for_each(|rank_monitor| rank_monitor.handle_notice(self.rank, notice.clone())),
+                Connection::Local(peer) => {
+                    if let Some(peer) = peer.upgrade() {
+                        peer.handle_notice(self.rank, notice.clone());
+                    }
+                }
                 Connection::Remote(_) => self.send(rank, Some(&Message::Notice(notice.clone()))),
             }
         }
@@ -276,6 +283,12 @@ impl ControlPlane {
     }
 }
 
+impl PeerLink {
+    fn new(connection: Connection) -> Self {
+        Self { connection, lost: AtomicBool::new(false), unanswered: AtomicUsize::new(0) }
+    }
+}
+
 impl OpenRequests {
     fn open(&mut self) -> u64 {
         self.next_id += 1;
@@ -298,9 +311,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let connection = Connection::Remote(Socket::new(stream, Duration::MAX).unwrap());
-        let links = [PeerLink { connection, lost: false.into(), unanswered: 0.into() }].into();
-        let (poller, reading, requests, responded) = Default::default();
-        let control_plane = ControlPlane { rank: 1, links, poller, reading, requests, responded };
+        let control_plane = ControlPlane::new(1, [PeerLink::new(connection)].into(), None);
         let (timeout, moment) = (Duration::from_secs(2), Duration::from_millis(50));
         scope(|scope| {
             let requester = scope.spawn(|| {

@@ -43,6 +43,10 @@ impl StuckCall {
     pub fn at(log: &OpLog, seq: u64) -> Self {
         Self { lane: log.lane, seq, entry: log.entry(seq), replayed: false }
     }
+
+    pub fn is_untimed(&self) -> bool {
+        self.entry.is_some_and(|entry| entry.has(LogEntry::UNTIMED))
+    }
 }
 
 impl CommMonitor {

@@ -3,9 +3,8 @@
 
 use std::sync::atomic::Ordering;
 
-use serde::{Deserialize, Serialize};
-
 use ccl_core::LaneId;
+use serde::{Deserialize, Serialize};
 
 use super::CommMonitor;
 use super::message::{Request, Response};

@@ -41,14 +41,15 @@ use std::thread::Thread;
 use ccl_core::sync::lock;
 use ccl_core::{Error, Rendezvous, Result, Setup};
 
-pub(crate) use call_exchange::Backlog;
-pub(crate) use mailbox::Mailbox;
+use crate::lane::mix;
+use comm_monitor::RESPONSE_TIMEOUT;
 use message::{Notice, OpId, Request, Response, WaitingCall};
 
-use crate::lane::mix;
+pub(crate) use call_exchange::Backlog;
 pub(crate) use comm_monitor::CommMonitor;
 pub(crate) use control_plane::ControlPlane;
 pub(crate) use delivery::Scope;
+pub(crate) use mailbox::Mailbox;
 pub(crate) use op_counts::OpCounts;
 
 /// Keeps a rank's monitor running. Once it is dropped, the other ranks find this one gone.
@@ -56,6 +57,7 @@ pub(crate) struct MonitorHandle(Arc<RankMonitor>);
 
 /// The state that the monitor's threads and a rank's communicators share. Its rank numbers are
 /// those of the job.
+#[derive(Default)]
 pub(crate) struct RankMonitor {
     control_plane: OnceLock<ControlPlane>,
     pub mailbox: Mailbox,
@@ -89,19 +91,7 @@ const MAX_EARLY: usize = 64;
 impl MonitorHandle {
     /// Connects the ranks of a job's first communicator, all of which call it.
     pub fn start(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Self>> {
-        let (control_plane, mailbox, monitors, untracked_waits, watchdog, last_failure, stopped) =
-            Default::default();
-        let monitor = Self(Arc::new(RankMonitor {
-            control_plane,
-            mailbox,
-            monitors,
-            untracked_waits,
-            watchdog,
-            last_failure,
-            reporters: Mutex::default(),
-            keeps_read_times: Mutex::new(false),
-            stopped,
-        }));
+        let monitor = Self(Arc::default());
         let rank_monitor = &monitor.0;
         ControlPlane::connect(rank_monitor, setup, rendezvous)?;
         if rank_monitor.control_plane().has_sockets() {
@@ -128,11 +118,13 @@ impl MonitorHandle {
         let monitor = CommMonitor::new(self.0.clone(), id, name, members, rendezvous);
         let mut monitors = lock(&self.0.monitors);
         monitors.by_id.insert(id, Arc::downgrade(&monitor));
-        let early;
+        let early: VecDeque<_>;
         (early, monitors.early) =
             monitors.early.drain(..).partition(|(_, notice)| notice.comm() == id);
         drop(monitors);
-        VecDeque::into_iter(early).for_each(|(from, notice)| monitor.handle_notice(from, notice));
+        for (from, notice) in early {
+            monitor.handle_notice(from, notice);
+        }
         monitor.note_losses();
         monitor
     }
@@ -170,7 +162,7 @@ impl RankMonitor {
         let responses = self.control_plane().query(
             0,
             ranks.iter().map(|&r| (r, Request::WaitingCalls)),
-            comm_monitor::RESPONSE_TIMEOUT,
+            RESPONSE_TIMEOUT,
         );
         responses
             .into_iter()
@@ -182,10 +174,8 @@ impl RankMonitor {
     fn missing_from(&self, call: OpId, mut ranks: Vec<usize>) -> Vec<usize> {
         let request = Request::Status { lane: call.lane, seq: call.seq };
         let requests = ranks.iter().map(|&rank| (rank, request));
-        let mut responses = self
-            .control_plane()
-            .query(call.comm, requests, comm_monitor::RESPONSE_TIMEOUT)
-            .into_iter();
+        let mut responses =
+            self.control_plane().query(call.comm, requests, RESPONSE_TIMEOUT).into_iter();
         ranks.retain(|_| match responses.next().flatten() {
             Some(Response::Status(it)) => !if call.replayed { it.replaying } else { it.issued },
             _ => true,

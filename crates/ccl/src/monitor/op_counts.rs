@@ -4,10 +4,9 @@
 use std::sync::Weak;
 use std::sync::atomic::Ordering;
 
+use ccl_core::LaneId;
 use ccl_core::sync::lock;
 use serde::{Deserialize, Serialize};
-
-use ccl_core::LaneId;
 
 use super::{CommMonitor, RankMonitor, derive_id};
 

@@ -237,7 +237,7 @@ mod tests {
         let slot = AtomicU64::new(0);
         for lap in 0..3 * ARRIVAL {
             let digest = if lap % 2 == 0 { A } else { B };
-            for _ in 0..crate::MAX_WORLD_SIZE {
+            for _ in 0..1024 {
                 assert_eq!(post(&slot, lap + 1, 1024, digest), Full);
                 assert_eq!(post(&slot, lap, 1024, digest), Same);
             }

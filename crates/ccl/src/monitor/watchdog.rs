@@ -54,54 +54,60 @@ impl Stall {
     }
 }
 
+/// A lane as one poll found it.
+struct LaneHead {
+    monitor: Arc<CommMonitor>,
+    lane: LaneId,
+    /// The lane's first unfinished call, and its event if it was queued.
+    call: Option<StuckCall>,
+    event: Option<PooledEvent>,
+}
+
 pub(super) fn run(rank_monitor: &RankMonitor) {
     let mut last = Instant::now();
     while !rank_monitor.stopped.load(Ordering::Relaxed) {
         std::thread::park_timeout(WATCHDOG_INTERVAL);
-        let elapsed =
-            std::mem::replace(&mut last, Instant::now()).elapsed().min(MAX_COUNTED_INTERVAL);
-        let (mut heads, mut events) = (Vec::new(), Vec::new());
-        for monitor in
-            rank_monitor.monitors().into_iter().filter(|monitor| monitor.health.check().is_ok())
-        {
-            for log in monitor.logs() {
-                match monitor.advance(&log) {
-                    Ok((stuck, event)) => {
-                        let is_untimed = stuck
-                            .and_then(|it| it.entry)
-                            .is_some_and(|it| it.has(LogEntry::UNTIMED));
-                        events.extend(event.clone().map(|event| (event, is_untimed)));
-                        heads.push((monitor.clone(), log, stuck, event, is_untimed));
-                    }
-                    Err(error) => drop(monitor.health.fail(monitor.health.explain(error))),
+        let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed();
+        poll(rank_monitor, elapsed.min(MAX_COUNTED_INTERVAL));
+    }
+}
+
+/// Polls each lane of the rank once, and adds `elapsed` to the time of the calls that have not moved.
+pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
+    let (mut heads, mut events) = (Vec::new(), Vec::new());
+    for monitor in rank_monitor.monitors().into_iter().filter(|it| it.health.check().is_ok()) {
+        for log in monitor.logs() {
+            match monitor.advance(&log) {
+                Ok((call, event)) => {
+                    let is_untimed = call.is_some_and(|it| it.is_untimed());
+                    events.extend(event.clone().map(|event| (event, is_untimed)));
+                    heads.push(LaneHead { monitor: monitor.clone(), lane: log.lane, call, event });
                 }
-            }
-            monitor.time_replay(elapsed);
-            monitor.time_setup();
-        }
-        // Each device is asked about once.
-        let mut devices = Vec::new();
-        for (monitor, ..) in heads.iter().filter(|head| head.3.is_some()) {
-            if !devices.contains(&monitor.device.get()) {
-                devices.push(monitor.device.get());
-                events.extend(monitor.oldest_calls_of_other_jobs());
+                Err(error) => drop(monitor.health.fail(monitor.health.explain(error))),
             }
         }
-        for (monitor, log, stuck, event, is_untimed) in heads {
-            // A call that is queued behind another has not begun. Nor is a call timed that is in
-            // one batch with an untimed call, since the two share an event.
-            let is_behind = |event: &PooledEvent, (other, is_untimed): &(PooledEvent, bool)| {
-                event.is_after(other) && (*is_untimed || !other.is_after(event))
-            };
-            let behind =
-                event.is_some_and(|event| events.iter().any(|other| is_behind(&event, other)));
-            monitor.time_stall(
-                &monitor.stall(log.lane),
-                stuck.map(|it| (it, it.seq)),
-                elapsed,
-                !is_untimed && !behind,
-            );
+        monitor.time_replay(elapsed);
+        monitor.time_setup();
+    }
+    // Each device is asked about once.
+    let mut devices = Vec::new();
+    for LaneHead { monitor, .. } in heads.iter().filter(|head| head.event.is_some()) {
+        if !devices.contains(&monitor.device.get()) {
+            devices.push(monitor.device.get());
+            events.extend(monitor.oldest_calls_of_other_jobs());
         }
+    }
+    // A call that is queued behind another has not begun. Nor is a call timed that is in one batch
+    // with an untimed call, since the two share an event.
+    let is_behind = |event: &PooledEvent| {
+        events.iter().any(|(other, is_untimed)| {
+            event.is_after(other) && (*is_untimed || !other.is_after(event))
+        })
+    };
+    for LaneHead { monitor, lane, call, event } in heads {
+        let is_timed =
+            !call.is_some_and(|it| it.is_untimed()) && !event.as_ref().is_some_and(is_behind);
+        monitor.time_stall(&monitor.stall(lane), call.map(|it| (it, it.seq)), elapsed, is_timed);
     }
 }
 
@@ -172,8 +178,7 @@ impl CommMonitor {
             let lane = entry.map_or(LaneId::Collective, |entry| LaneId::of(&entry.signature));
             (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
         });
-        let is_untimed =
-            found.and_then(|it| it.0.entry).is_some_and(|it| it.has(LogEntry::UNTIMED));
+        let is_untimed = found.is_some_and(|(call, _)| call.is_untimed());
         self.time_stall(&self.replay, found, elapsed, !is_untimed);
     }
 

@@ -2,9 +2,9 @@
 
 use ccl_core::{DType, Element, Error, ErrorKind, Result, Span};
 
-use crate::device::track;
 use crate::device::{
-    Access, AsBuffer, AsBufferMut, CapturedUses, Device, Owner, RawBuffer, RawBufferMut, StreamMode,
+    Access, AsBuffer, AsBufferMut, CapturedUses, Device, Owner, RawBuffer, RawBufferMut,
+    StreamMode, track,
 };
 
 macro_rules! host_slices {

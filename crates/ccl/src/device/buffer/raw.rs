@@ -147,7 +147,7 @@ impl<'a> RawBuffer<'a> {
     /// work, a graph or a capture may use it.
     #[inline]
     pub(crate) fn is_tracked(&self) -> bool {
-        matches!(self.owner, Owner::Allocation(allocation) if allocation.is_busy() || allocation.has_graph_refs())
+        matches!(self.owner, Owner::Allocation(it) if it.is_busy() || it.has_graph_refs())
             || CapturedUses::exist()
     }
 

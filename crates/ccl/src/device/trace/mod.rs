@@ -25,7 +25,7 @@ pub(crate) struct Tracer(Arc<TraceQueue>);
 
 /// Adds one communicator's calls to its rank's trace.
 pub(crate) struct CommTracer {
-    pub tracer: Arc<Tracer>,
+    tracer: Arc<Tracer>,
     group: Arc<Group>,
 }
 
@@ -45,11 +45,9 @@ pub(crate) struct TraceEntry {
     pub events: [PooledEvent; 2],
     pub subject: Subject,
     pub site: CallSite,
-    pub place: Option<Place>,
+    /// The communicator, and the sequence number there.
+    pub place: Option<(Arc<Group>, u64)>,
 }
-
-/// A communicator, and a sequence number there.
-type Place = (Arc<Group>, u64);
 
 /// The entries on their way to the collector.
 #[derive(Default)]
@@ -88,32 +86,6 @@ pub(crate) extern "C" fn close_all() {
 }
 
 impl Tracer {
-    /// Runs `enqueue` between two timed events, unless `mode` is being captured. If an event cannot
-    /// be recorded, the slice is lost, but the call goes on.
-    pub fn around(
-        &self,
-        mode: StreamMode,
-        (subject, site, place): (Subject, CallSite, Option<Place>),
-        enqueue: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let start = mode.record_timed();
-        let result = enqueue();
-        match (start, mode.record_timed()) {
-            (Ok(Some(start)), Ok(Some(end))) => {
-                self.add(TraceEntry {
-                    track: mode.trace_track(),
-                    events: [start, end],
-                    subject,
-                    site,
-                    place,
-                });
-            }
-            (Ok(None), _) => {}
-            _ => lock(&self.0.state).dropped += 1,
-        }
-        result
-    }
-
     pub fn add(&self, entry: TraceEntry) {
         let mut state = lock(&self.0.state);
         if state.closed || state.entries.len() + state.taken >= CAPACITY {
@@ -189,10 +161,31 @@ impl CommTracer {
         Ok(Some(Self::new(tracer.map_err(|error| error.context("CCL_TRACE"))?, name, id)))
     }
 
-    /// Calls [`Tracer::around`] for `calls`, the first of which is on this communicator and on
+    /// Runs `enqueue` between two timed events, and adds a slice for this communicator's call `seq`.
+    /// There is no slice if `mode` is being captured, or if an event cannot be recorded.
+    pub fn around(
+        &self,
+        mode: StreamMode,
+        (subject, site, seq): (Subject, CallSite, u64),
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let start = mode.record_timed();
+        let result = enqueue();
+        match (start, mode.record_timed()) {
+            (Ok(Some(start)), Ok(Some(end))) => {
+                let (track, place) = (mode.trace_track(), Some((self.group.clone(), seq)));
+                self.tracer.add(TraceEntry { track, events: [start, end], subject, site, place });
+            }
+            (Ok(None), _) => {}
+            _ => lock(&self.tracer.0.state).dropped += 1,
+        }
+        result
+    }
+
+    /// Calls [`around`](Self::around) for `calls`, the first of which is on this communicator and on
     /// `mode`.
     #[cold]
-    pub fn around(
+    pub fn around_calls(
         &self,
         mode: StreamMode,
         calls: &[Call],
@@ -202,17 +195,12 @@ impl CommTracer {
             [call] => Subject::Call(call.op.signature),
             _ => Subject::Batch(calls.len()),
         };
-        self.tracer.around(mode, (subject, calls[0].site, Some(self.place(calls[0].seq))), enqueue)
+        self.around(mode, (subject, calls[0].site, calls[0].seq), enqueue)
     }
 
     /// Returns the tracer for another communicator of this rank.
     pub fn sibling(&self, name: &str, id: u64) -> Self {
         Self::new(self.tracer.clone(), name, id)
-    }
-
-    /// Returns the place of this communicator's call `seq`.
-    pub fn place(&self, seq: u64) -> Place {
-        (self.group.clone(), seq)
     }
 
     fn new(tracer: Arc<Tracer>, name: &str, id: u64) -> Self {

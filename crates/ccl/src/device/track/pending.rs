@@ -82,13 +82,12 @@ impl Progress {
         error_seen: Arc<AtomicBool>,
         lane: Option<(Weak<dyn Verifier>, LaneId)>,
     ) -> Arc<Self> {
-        let (verified, dependents) = Default::default();
         Arc::new(Self {
             health,
-            verified,
+            verified: AtomicU64::new(0),
             error_seen,
             lane,
-            dependents,
+            dependents: Mutex::default(),
             creator: Creator::this_process(),
         })
     }
