@@ -16,17 +16,16 @@ fn a_reader_gets_a_whole_entry_or_none_while_the_writer_laps_it() {
     for seq in 0..2 {
         loom::model(move || {
             let ring = Arc::new(Ring::new(2));
-            let writer = ring.clone();
-            let writer = loom::thread::spawn(move || {
-                for seq in 0..4 {
-                    assert_eq!(writer.last_word(0), seq);
-                    assert_eq!(writer.push(entry(seq)), seq);
-                }
-            });
-            let found = ring.get(seq);
+            // loom would never delay a reader on the main thread until after the writer's stores.
+            let reader = ring.clone();
+            let reader = loom::thread::spawn(move || reader.get(seq));
+            for seq in 0..4 {
+                assert_eq!(ring.last_word(0), seq);
+                assert_eq!(ring.push(entry(seq)), seq);
+            }
+            let found = reader.join().unwrap();
             assert!(found.is_none_or(|words| words == entry(seq)), "{found:?}");
             OUTCOMES.lock().unwrap()[usize::from(found.is_some())] = true;
-            writer.join().unwrap();
             assert_eq!((ring.len(), ring.get(3), ring.get(1)), (4, Some(entry(3)), None));
         });
     }
