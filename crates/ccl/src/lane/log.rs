@@ -260,3 +260,6 @@ impl OpLog {
         is_done
     }
 }
+
+#[cfg(test)]
+mod tests;

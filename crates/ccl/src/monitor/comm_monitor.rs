@@ -56,7 +56,7 @@ pub(crate) struct CommMonitor {
     /// The deadline of setup, until there is a backend.
     pub(super) setup_deadline: Mutex<Option<Instant>>,
     /// Whether the backend leaves the comparison of calls to the monitor.
-    needs_verification: OnceLock<bool>,
+    pub(super) needs_verification: OnceLock<bool>,
     pub(super) logs: Mutex<BTreeMap<LaneId, Arc<OpLog>>>,
     /// The next call's position among all lanes. Threads that call at once may take the same
     /// number. It orders nothing.

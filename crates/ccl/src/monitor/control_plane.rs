@@ -96,6 +96,13 @@ impl ControlPlane {
         Ok(())
     }
 
+    /// Links `rank` to monitors of this process. One that cannot be upgraded is silent.
+    #[cfg(test)]
+    pub(super) fn in_process(rank: usize, monitors: &[Weak<RankMonitor>]) -> Self {
+        let links = monitors.iter().map(|it| PeerLink::new(Connection::Local(it.clone())));
+        Self::new(rank, links.collect(), None)
+    }
+
     fn new(rank: usize, links: Box<[PeerLink]>, poller: Option<Poller>) -> Self {
         Self {
             rank,

@@ -30,6 +30,8 @@ mod message;
 mod op_counts;
 mod shared_words;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod untracked_wait;
 mod watchdog;
 

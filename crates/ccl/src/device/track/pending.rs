@@ -341,3 +341,6 @@ pub(crate) fn unfinished_work(timeout: Duration) -> Error {
         format!("the work on a stream did not finish within {timeout:?}"),
     )
 }
+
+#[cfg(test)]
+mod tests;
