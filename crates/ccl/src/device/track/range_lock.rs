@@ -22,7 +22,7 @@ pub(crate) struct RangeLock {
 /// The range locks that one call, launch or copy needs.
 #[derive(Default)]
 pub(crate) struct RangeLocks {
-    wanted: SmallVec<[(Arc<Allocation>, SmallVec<[Region; 2]>); 2]>,
+    wanted: SmallVec<[(Arc<Allocation>, SmallVec<[Region; 2]>); 4]>,
     /// Whether an operand is a [`ForeignBuffer`](crate::device::ForeignBuffer), which blocks captures
     /// until the guard is dropped.
     blocks_captures: bool,
@@ -120,6 +120,22 @@ impl RangeLock {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::device::{AsBuffer, Device, GraphRef};
+
+    #[test]
+    fn the_locks_of_four_buffers_need_no_allocation() {
+        let device = Device::open("cpu").unwrap();
+        let buffers = [(); 4].map(|()| device.zeros::<u8>(1).unwrap());
+        let graph_refs = buffers.each_ref().map(|buffer| {
+            let RawBuffer { span, owner: Owner::Allocation(allocation), .. } = buffer.as_raw()
+            else {
+                unreachable!()
+            };
+            GraphRef::new(allocation, span, Access::Read)
+        });
+        let locks = RangeLocks::of(graph_refs.iter().map(GraphRef::operand));
+        assert_eq!((locks.wanted.len(), locks.wanted.spilled()), (4, false));
+    }
 
     #[test]
     fn only_a_conflicting_range_waits() {
