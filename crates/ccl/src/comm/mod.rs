@@ -31,8 +31,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use ccl_core::sync::lock;
-use ccl_core::{Collectives, Error, ErrorKind, Health, Record, Result, Setup, Store};
+use ccl_core::{Collectives, Error, ErrorKind, Health, RawStream, Record, Result, Setup, Store};
 
 pub use batch::Batch;
 use closing::ClosingComms;
@@ -46,7 +45,7 @@ pub(crate) use setup::{Job, Member, check_world_size, claim_key, first_prefix};
 pub use status::FailureCallback;
 
 use crate::config::Checks;
-use crate::device::{CommTracer, Device, Stream, polling, unreported};
+use crate::device::{BorrowedStreams, CommTracer, Device, Stream, polling, unreported};
 use crate::fork::{Creator, INHERITED_STORE, ProcessArc};
 use crate::monitor::{CommMonitor, Scope};
 
@@ -128,8 +127,7 @@ struct Shared {
     splits: AtomicU64,
     shrinks: AtomicU64,
     side: OnceLock<Stream>,
-    /// The streams of [`Communicator::borrow_stream`], newest first.
-    borrowed_streams: Mutex<Vec<Stream>>,
+    borrowed_streams: BorrowedStreams,
     experts: Mutex<experts::Experts>,
     closing: Arc<ClosingComms>,
     /// The tracer is dropped after `closing`, whose calls belong in the trace.
@@ -195,16 +193,8 @@ impl Communicator {
     ///
     /// As for [`Stream::from_raw`]. What is remembered is used only when `raw` is passed again.
     pub unsafe fn borrow_stream(&self, raw: *mut c_void) -> Stream {
-        /// This is more than PyTorch's pools hold.
-        const MAX_REMEMBERED: usize = 256;
-        let mut streams = lock(&self.shared.borrowed_streams);
-        if let Some(known) = streams.iter().find(|stream| stream.as_raw() == raw) {
-            return known.clone();
-        }
-        streams.truncate(MAX_REMEMBERED - 1);
         // SAFETY: the caller's contract.
-        streams.insert(0, unsafe { Stream::from_raw(self.device(), raw) });
-        streams[0].clone()
+        unsafe { self.shared.borrowed_streams.get(self.device(), RawStream(raw)) }
     }
 
     /// Returns a handle whose calls may wait for ever, as a worker does for its next job:

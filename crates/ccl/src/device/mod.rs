@@ -23,9 +23,9 @@ pub use buffer::{
     AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
 };
 pub(crate) use stream::{
-    Capture, CaptureEpoch, CapturedUses, CurrentRun, EngineLaunches, EventPool, Executable,
-    GraphResources, HostRun, PooledEvent, StreamId, StreamIdentities, StreamMode, TraceTrack,
-    unblock_captures,
+    BorrowedStreams, Capture, CaptureEpoch, CapturedUses, CurrentRun, EngineLaunches, EventPool,
+    Executable, GraphResources, HostRun, PooledEvent, StreamId, StreamIdentities, StreamMode,
+    TraceTrack, unblock_captures,
 };
 pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub(crate) use trace::{CommTracer, Subject, Tracer, is_synchronizing};

@@ -29,7 +29,7 @@ pub use event::Event;
 pub(crate) use event_pool::{EventPool, PooledEvent};
 pub(crate) use host_function::{CurrentRun, HostRun};
 use identity::StreamIdentity;
-pub(crate) use identity::{StreamId, StreamIdentities};
+pub(crate) use identity::{BorrowedStreams, StreamId, StreamIdentities};
 use mode::DeferredStream;
 pub(crate) use mode::{StreamMode, TraceTrack};
 pub use overlap::Overlap;
@@ -81,6 +81,8 @@ struct State {
     engine_capture: Weak<Capture>,
     /// The stream that is captured in place of an inline one.
     capture_stream: Option<Stream>,
+    /// The stream of the last foreign buffer, kept so that the next call need not allocate its identity.
+    library_stream: Option<Arc<StreamIdentity>>,
 }
 
 impl Stream {
@@ -396,6 +398,7 @@ impl Drop for Shared {
             self.forget_captures();
         }
         if self.external_owner.is_none() {
+            self.identity.mark_destroyed();
             // SAFETY: `ccl` made the stream, and this was its last handle.
             unsafe { self.device.raw().destroy_stream(self.raw) };
         }

@@ -99,7 +99,12 @@ impl Stream {
     /// Keeps captures of ours from beginning on `raw`, which is this stream or another of its device,
     /// until this thread calls [`unblock_captures`]. Fails if one has begun.
     pub(crate) fn block_captures(&self, raw: RawStream) -> Result<()> {
-        let identity = self.device().streams().intern(self.device(), raw, false);
+        let identity = if raw == self.0.raw {
+            self.0.identity.clone()
+        } else {
+            let identity = self.device().streams().intern(self.device(), raw, false);
+            lock(&self.0.state).library_stream.insert(identity).clone()
+        };
         let mut streams = lock(&STREAMS);
         let state = streams.entry(identity.id()).or_default();
         if state.is_open() {
