@@ -1,7 +1,7 @@
 //! Devices, and the buffers and streams that they make.
 //!
-//! This layer knows no communicator. [`track`] orders work on buffers across streams, and remembers
-//! which operations each result depends on.
+//! This layer knows no communicator. [`mod@track`] orders work on buffers across streams, and
+//! remembers which operations each result depends on.
 
 mod buffer;
 mod interop;

@@ -120,7 +120,7 @@ impl CommMonitor {
         }
     }
 
-    /// See [`Verifier::report_held_calls`].
+    /// See [`Verifier::report_held_calls`](crate::device::Verifier::report_held_calls).
     pub(super) fn poll_held_calls(&self) -> Result<()> {
         let may_be_ours = || self.delivery.is_called_by_this_thread() || self.has_engine_launches();
         if self.is_holding() && may_be_ours() && self.has_unfinished_calls() {

@@ -121,8 +121,8 @@ impl DeferredDrop {
             match (resource, &mut values) {
                 // SAFETY: the contract of `free_after`, and the work is done.
                 (Resource::Memory(memory), _) => unsafe { self.device.free(*memory) },
-                // SAFETY: the entry is removed, so the value is taken only once.
                 (Resource::Value(value), Some(values)) => {
+                    // SAFETY: the entry is removed, so the value is taken only once.
                     values.push(unsafe { ManuallyDrop::take(value) })
                 }
                 (Resource::Value(_), None) => {}

@@ -22,11 +22,13 @@ pub(crate) struct RangeLock {
 /// The range locks that one call, launch or copy needs.
 #[derive(Default)]
 pub(crate) struct RangeLocks {
-    wanted: SmallVec<[(Arc<Allocation>, SmallVec<[Region; 2]>); 4]>,
+    wanted: SmallVec<[(Arc<Allocation>, Regions); 4]>,
     /// Whether an operand is a [`ForeignBuffer`](crate::device::ForeignBuffer), which blocks captures
     /// until the guard is dropped.
     blocks_captures: bool,
 }
+
+type Regions = SmallVec<[Region; 2]>;
 
 /// Unlocks the ranges when it is dropped.
 pub(crate) struct RangeGuard<'a>(&'a RangeLocks);
