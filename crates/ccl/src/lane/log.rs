@@ -1,7 +1,7 @@
-//! The ledger of one line: its last calls, which are the flight recorder, and how far they have got.
+//! The log of one lane: its last calls, which are the flight recorder, and how far they have got.
 //!
-//! One thread at a time writes it, under its lane's lock. Others read it without that lock, which a
-//! call holds for as long as it blocks.
+//! One thread at a time writes a log, under the lane's lock. Other threads read it without that
+//! lock, which a call holds for as long as it blocks.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,111 +14,120 @@ use serde::{Deserialize, Serialize};
 use super::entry::{DIGEST_WORD, WORDS};
 use super::ring::Ring;
 use crate::device::{EngineLaunches, PooledEvent, Progress};
-use crate::lane::{Entry, common_counts, mix, pair_counts};
+use crate::lane::{LogEntry, common_counts, mix, pair_counts};
 
-/// How many uneven calls keep their lists of counts.
-const MAX_LISTS: usize = 256;
-/// A caller with a multiple of this many open marks asks the device about the oldest of them.
-const TRIM: usize = 64;
+/// How many variable-count calls keep their lists of counts.
+const MAX_COUNT_LISTS: usize = 256;
+/// Whenever a lane has a multiple of this many unfinished events, the caller polls one of them.
+const POLL_EVERY: usize = 64;
 
+/// The log of one lane. The [module](super) explains its counters.
 pub(crate) struct OpLog {
     pub lane: LaneId,
     pub progress: Arc<Progress>,
-    /// Set once the program has captured one of its calls in a graph of its own.
-    pub replays: OnceLock<EngineLaunches>,
+    /// Set once an engine has captured one of the lane's calls in a graph of its own.
+    pub engine_launches: OnceLock<EngineLaunches>,
     entries: Ring<WORDS>,
-    /// How many of them the backend has done or queued. Release puts their marks before it.
+    /// How many calls the backend has run or queued. Release and acquire publish their events.
     enqueued: AtomicU64,
-    /// One more than the last call that was queued. It orders nothing.
+    /// One more than the number of the last call that was queued. It orders nothing.
     deferred: AtomicU64,
-    /// How many calls were over at the last look. It orders nothing.
+    /// How many calls had finished at the last poll. It orders nothing.
     finished: AtomicU64,
-    /// One more than the last call that was queued with nothing to hold its stream. It orders nothing.
+    /// One more than the number of the last call that was queued with no wait after it to hold its
+    /// stream. It orders nothing.
     unheld: AtomicU64,
-    /// The marks that are not known to be complete, each with its call, which may have lost its slot.
-    events: Mutex<VecDeque<(u64, PooledEvent, Entry)>>,
-    lists: Mutex<Lists>,
-    /// For each rank at the other end, how many calls are known to match its own. It orders nothing.
-    pub agreed: Box<[(usize, AtomicU64)]>,
+    /// The events that are not known to be complete. Each has its call's number and entry, since
+    /// the ring may have overwritten that.
+    events: Mutex<VecDeque<(u64, PooledEvent, LogEntry)>>,
+    count_history: Mutex<CountHistory>,
+    /// For each peer, how many calls are known to match that peer's. It orders nothing.
+    pub matched: Box<[(usize, AtomicU64)]>,
 }
 
-/// A call in words, for a peer that reports a mismatch.
+/// A call as text, for a peer that reports a mismatch.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Description {
+pub(crate) struct CallDescription {
     pub call: String,
     pub site: String,
-    /// Of an uneven all-to-all: its dtype, and the counts to and from the rank that asked.
-    pub exchange: Option<(DType, [usize; 2])>,
+    /// In a variable-count all-to-all, the dtype and the counts to and from the rank that asked.
+    pub pair_counts: Option<(DType, [usize; 2])>,
 }
 
-/// The counts of the last uneven calls.
+/// The counts of the last variable-count calls.
 #[derive(Default)]
-struct Lists {
-    calls: VecDeque<List>,
-    /// How many there have been.
-    entered: usize,
+struct CountHistory {
+    calls: VecDeque<CountLists>,
+    /// How many such calls there have been.
+    recorded: usize,
 }
 
+/// The counts of one variable-count call.
 #[derive(Default)]
-struct List {
+struct CountLists {
     seq: u64,
     sends: Vec<usize>,
     recvs: Vec<usize>,
-    /// For each peer, a digest of what it must agree with, in this call and those before it.
+    /// For each peer, a digest of the counts that must match that peer's, up to this call.
     digests: Vec<u64>,
 }
 
 impl OpLog {
+    /// Notes that call `seq` is queued with no wait after it to hold its stream.
     #[inline]
     pub fn note_unheld_call(&self, seq: u64) {
         self.unheld.store(seq + 1, Ordering::Relaxed);
     }
 
-    /// Whether a call may still finish with a failed peer's data, because it was queued before the
-    /// program took its first pointer.
+    /// Returns whether a call may still finish with a failed peer's data, because it was queued
+    /// before the program took its first pointer.
     pub fn has_unheld_calls(&self) -> bool {
         self.unheld.load(Ordering::Relaxed) > self.finished().max(self.progress.verified())
     }
 
+    /// Makes an empty log of `length` entries, which is a power of two and at least 4.
     pub fn new(lane: LaneId, progress: Arc<Progress>, length: usize, peers: &[usize]) -> Self {
         Self {
             lane,
             progress,
-            replays: OnceLock::new(),
+            engine_launches: OnceLock::new(),
             entries: Ring::new(length),
             enqueued: AtomicU64::new(0),
             deferred: AtomicU64::new(0),
             finished: AtomicU64::new(0),
             unheld: AtomicU64::new(0),
             events: Mutex::default(),
-            lists: Mutex::default(),
-            agreed: peers.iter().map(|&peer| (peer, AtomicU64::new(0))).collect(),
+            count_history: Mutex::default(),
+            matched: peers.iter().map(|&peer| (peer, AtomicU64::new(0))).collect(),
         }
     }
 
-    /// How many calls there have been, and so the number of the next.
+    /// Returns how many calls there have been, which is the number of the next.
     #[inline]
     pub fn issued(&self) -> u64 {
         self.entries.len()
     }
 
-    /// Enters the next call. Returns whether it is time to compare, before calls are overwritten.
+    /// Records the next call. Returns whether it is time to compare calls, before they are
+    /// overwritten.
     #[inline(always)]
-    pub fn record(&self, entry: &Entry) -> bool {
+    pub fn record(&self, entry: &LogEntry) -> bool {
         let seq =
             self.entries.push(entry.to_words(entry.digest(self.entries.last_word(DIGEST_WORD))));
         (seq as usize + 1) & (self.entries.capacity() / 4 - 1) == 0
     }
 
-    /// Keeps the lists of the next call, an uneven one of `rank`. Returns as [`record`](Self::record).
+    /// Records the counts of the next call, a variable-count one that `rank` makes. The result is
+    /// as for [`record`](Self::record).
     pub fn record_counts(&self, op: &Op, rank: usize, world_size: usize) -> bool {
-        let (seq, lists) = (self.issued(), &mut *lock(&self.lists));
-        let is_full = lists.calls.len() == MAX_LISTS;
-        let mut list = is_full.then(|| lists.calls.pop_front()).flatten().unwrap_or_default();
+        let (seq, count_history) = (self.issued(), &mut *lock(&self.count_history));
+        let is_full = count_history.calls.len() == MAX_COUNT_LISTS;
+        let mut list =
+            is_full.then(|| count_history.calls.pop_front()).flatten().unwrap_or_default();
         let (sends, recvs) = (op.send_counts, op.recv_counts);
         let common = (op.signature.kind != OpKind::AllToAllV).then(|| common_counts(op));
         let digest = |peer: usize| {
-            let before = mix(lists.calls.back().map_or(0, |last| last.digests[peer]), seq);
+            let before = mix(count_history.calls.back().map_or(0, |last| last.digests[peer]), seq);
             mix(before, common.unwrap_or_else(|| pair_counts(op, rank, peer)))
         };
         list.digests.clear();
@@ -126,18 +135,19 @@ impl OpLog {
         list.seq = seq;
         sends.clone_into(&mut list.sends);
         recvs.clone_into(&mut list.recvs);
-        lists.calls.push_back(list);
-        lists.entered += 1;
-        lists.entered.is_multiple_of(MAX_LISTS / 4)
+        count_history.calls.push_back(list);
+        count_history.recorded += 1;
+        count_history.recorded.is_multiple_of(MAX_COUNT_LISTS / 4)
     }
 
-    /// Whether a call has been entered and not handed over. It looks for a failure after that.
+    /// Returns whether a call is recorded but not enqueued. Its caller has yet to check for a
+    /// failure.
     pub fn is_issuing(&self) -> bool {
         let issued = self.issued();
         self.enqueued.load(Ordering::Acquire) < issued
     }
 
-    /// One more than the number of the last call that was queued, or 0.
+    /// Returns one more than the number of the last call that was queued, or 0.
     pub fn deferred(&self) -> u64 {
         self.deferred.load(Ordering::Relaxed)
     }
@@ -148,35 +158,41 @@ impl OpLog {
         self.enqueued.store(seq + 1, Ordering::Release);
     }
 
-    /// The same for a call that is done when `mark` is. In exchange it gives the mark of one that
-    /// is over, or events would come back only as often as the watchdog looks.
+    /// Notes that the backend has queued call `seq`, the next in order, which is done when `event`
+    /// is. Returns the event of a finished call for reuse; otherwise events would be freed only as
+    /// often as the watchdog polls.
     #[inline(always)]
     pub fn mark_deferred(
         &self,
         seq: u64,
-        mark: &PooledEvent,
-        entry: &Entry,
+        event: &PooledEvent,
+        entry: &LogEntry,
     ) -> Option<PooledEvent> {
         let events = &mut *lock(&self.events);
-        let is_spent = events.front().is_some_and(|head| head.0 < self.known_finished())
-            || events.len().is_multiple_of(TRIM)
-                && events.get(TRIM / 2).is_some_and(|(seq, mark, _)| self.look_at(*seq, mark));
-        let spent = if is_spent { events.pop_front() } else { None };
-        events.push_back((seq, mark.clone(), *entry));
+        let is_reusable = events.front().is_some_and(|head| head.0 < self.known_finished())
+            || events.len().is_multiple_of(POLL_EVERY)
+                && events
+                    .get(POLL_EVERY / 2)
+                    .is_some_and(|(seq, event, _)| self.poll_event(*seq, event));
+        let reusable = if is_reusable { events.pop_front() } else { None };
+        events.push_back((seq, event.clone(), *entry));
         self.deferred.store(seq + 1, Ordering::Relaxed);
         self.mark_enqueued(seq);
-        spent.map(|(_, mark, _)| mark)
+        reusable.map(|(_, event, _)| event)
     }
 
-    /// Asks the device how many calls are over, and gives the mark of the next if it was queued.
+    /// Asks the device how many calls have finished. Also returns the next call's event, if it has
+    /// one.
     pub fn poll(&self) -> Result<(u64, Option<PooledEvent>)> {
         let enqueued = self.enqueued.load(Ordering::Acquire);
         loop {
-            // Not under the lock: the driver may block, and callers need the lock.
+            // The event is polled outside the lock: the driver may block, and callers need the
+            // lock.
             let head = lock(&self.events).front().filter(|head| head.0 < enqueued).cloned();
             match head {
-                Some((first, mark, _))
-                    if first < self.known_finished() || mark.wait(std::time::Duration::ZERO)? =>
+                Some((first, event, _))
+                    if first < self.known_finished()
+                        || event.wait(std::time::Duration::ZERO)? =>
                 {
                     let events = &mut *lock(&self.events);
                     if events.front().is_some_and(|head| head.0 == first) {
@@ -184,46 +200,48 @@ impl OpLog {
                     }
                 }
                 _ => {
-                    let (finished, mark) =
+                    let (finished, event) =
                         head.map_or((enqueued, None), |(seq, it, _)| (seq, Some(it)));
                     self.finished.fetch_max(finished, Ordering::Relaxed);
-                    return Ok((finished, mark));
+                    return Ok((finished, event));
                 }
             }
         }
     }
 
-    /// How many calls are known to be over, without asking the device.
+    /// Returns how many calls are known to have finished, without asking the device.
     pub fn finished(&self) -> u64 {
         let enqueued = self.enqueued.load(Ordering::Acquire);
         let known = self.known_finished();
         if known >= self.deferred() { enqueued.max(known) } else { known }
     }
 
-    /// Call `seq`, if it is recent or unfinished.
-    pub fn entry(&self, seq: u64) -> Option<Entry> {
+    /// Returns call `seq`, if it is recent or unfinished.
+    pub fn entry(&self, seq: u64) -> Option<LogEntry> {
         let queued = || lock(&self.events).iter().find(|it| it.0 == seq).map(|it| it.2);
         // SAFETY: the ring gives only whole entries, as `record` packed them.
-        self.entries.get(seq).map(|words| unsafe { Entry::from_words(words) }).or_else(queued)
+        self.entries.get(seq).map(|words| unsafe { LogEntry::from_words(words) }).or_else(queued)
     }
 
-    /// Call `seq` in words, and its counts to and from `peer` if it is an uneven all-to-all.
-    pub fn description(&self, seq: u64, peer: usize) -> Option<Description> {
-        let (entry, lists) = (self.entry(seq)?, lock(&self.lists));
-        let list = lists.calls.iter().find(|list| list.seq == seq);
+    /// Describes call `seq` for `peer`.
+    pub fn description(&self, seq: u64, peer: usize) -> Option<CallDescription> {
+        let (entry, count_history) = (self.entry(seq)?, lock(&self.count_history));
+        let list = count_history.calls.iter().find(|list| list.seq == seq);
         let call = entry.describe(list.map(|list| (&list.sends[..], &list.recvs[..])));
         let counts = list.and_then(|list| Some([*list.sends.get(peer)?, *list.recvs.get(peer)?]));
-        let exchange = counts.map(|counts| (entry.signature.dtype, counts));
-        Some(Description { call, site: entry.site.to_string(), exchange })
+        let pair_counts = counts.map(|counts| (entry.signature.dtype, counts));
+        Some(CallDescription { call, site: entry.site.to_string(), pair_counts })
     }
 
-    /// A digest of the first `count` calls, which `peer` must have too; unless they are too old.
+    /// Returns a digest of the first `count` calls, which must equal that of `peer`, unless those
+    /// calls are too old.
     pub fn digest(&self, count: u64, peer: usize) -> Option<u64> {
         let Some(last) = count.checked_sub(1) else { return Some(0) };
-        let (digest, lists) = (self.entries.get(last)?[DIGEST_WORD], lock(&self.lists));
-        match lists.calls.iter().rfind(|list| list.seq < count) {
+        let (digest, count_history) =
+            (self.entries.get(last)?[DIGEST_WORD], lock(&self.count_history));
+        match count_history.calls.iter().rfind(|list| list.seq < count) {
             Some(list) => Some(mix(digest, list.digests[peer])),
-            None => (lists.entered <= MAX_LISTS).then_some(digest),
+            None => (count_history.recorded <= MAX_COUNT_LISTS).then_some(digest),
         }
     }
 
@@ -232,13 +250,16 @@ impl OpLog {
         self.finished.load(Ordering::Relaxed).max(self.progress.verified())
     }
 
-    /// Asks the device whether call `seq`, and so each before it, is over.
+    /// Asks the device whether call `seq`, and so each call before it, has finished.
     #[cold]
-    fn look_at(&self, seq: u64, mark: &PooledEvent) -> bool {
-        let is_done = mark.is_done();
+    fn poll_event(&self, seq: u64, event: &PooledEvent) -> bool {
+        let is_done = event.is_done();
         if is_done {
             self.finished.fetch_max(seq + 1, Ordering::Relaxed);
         }
         is_done
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,4 +1,4 @@
-//! The host's part in an exact dispatch: learning the counts, and making room for them.
+//! The host's part in a dispatch without a capacity: learning the counts, and making room for them.
 
 use std::time::Duration;
 
@@ -6,27 +6,27 @@ use ccl_core::Result;
 use ccl_core::steps::{BadId, SUMMARY_HEAD, Traffic};
 
 use super::arguments::MAX_TOKENS;
-use super::slabs::Known;
+use super::slabs::KnownTraffic;
 use super::{Dispatched, Handle, Moe};
 use crate::comm::{Communicator, MoeCallId};
 use crate::device::Event;
 
-/// How long the host looks for the counts without sleeping. A GPU needs them for its next round.
-const EAGER_WAIT: Duration = Duration::from_millis(3);
+/// How long the host polls for the counts without sleeping. A GPU needs them for its next round.
+const SPIN_TIMEOUT: Duration = Duration::from_millis(3);
 
-/// All ranks' summaries, on the host.
+/// All ranks' summaries, on the host. A summary says how many tokens a rank has for each expert.
 pub(super) struct Counts<'a>(&'a Moe, Vec<u32>);
 
 impl<'a> Counts<'a> {
     /// Waits for the summaries, which are there once `gathered` is complete.
     pub fn fetch(moe: &'a Moe, gathered: &Event) -> Result<Self> {
         if !moe.summaries.device().info().host_memory {
-            gathered.spin(EAGER_WAIT);
+            gathered.spin(SPIN_TIMEOUT);
         }
         moe.summaries.to_vec().map(|words| Self(moe, words))
     }
 
-    /// Gives all ranks the same refusal, if one has a bad id.
+    /// Refuses the dispatch, in the same way on all ranks, if any rank has a bad id.
     pub fn check(&self) -> Result<()> {
         let mut summaries = self.summaries().enumerate();
         summaries.try_for_each(|(rank, it)| BadId([it[1], it[2], it[3]]).check(rank))
@@ -50,7 +50,7 @@ impl<'a> Counts<'a> {
         handle.rounds = most.div_ceil(chunk);
         if moe.inbox.is_none() {
             handle.chunk = chunk.min(most);
-            handle.known = Some(Known::new(compare_traffic(moe, comm, call_id, handle)?));
+            handle.known = Some(KnownTraffic::new(exchange_traffic(moe, comm, call_id, handle)?));
         }
         let rows = counts.iter().map(|count| count.next_multiple_of(alignment)).sum();
         output.host_counts = Some(counts);
@@ -62,15 +62,16 @@ impl<'a> Counts<'a> {
     }
 }
 
-/// Tells each rank what it is to get in each round. Gives what goes out, and what comes in.
-fn compare_traffic(
+/// Tells each rank what it is to get in each round. Returns the traffic that goes out, and the
+/// traffic that comes in.
+fn exchange_traffic(
     moe: &Moe,
     comm: &Communicator,
     call_id: MoeCallId,
     handle: &Handle,
 ) -> Result<[Vec<Traffic>; 2]> {
     let (world, rounds) = (comm.world_size(), handle.rounds);
-    let mut sent = handle.closing(moe, 0, rounds).download::<u32>()?;
+    let mut sent = handle.sent_traffic(moe, 0, rounds).download::<u32>()?;
     sent.resize(2 * rounds * world, 0);
     let transposed = |words: &[u32], rows: usize, columns: usize| -> Vec<u32> {
         let pair = |index: usize| words.as_chunks::<2>().0[index % rows * columns + index / rows];

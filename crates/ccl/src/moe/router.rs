@@ -3,7 +3,7 @@
 use ccl_core::steps::{Kind, MAX_TOP_K, Shape};
 use ccl_core::{DType, Error, Result};
 
-use super::arguments::{Argument, FLOATS, IDS, choices, step, take, within};
+use super::arguments::{Argument, FLOATS, IDS, check_range, routing_shape, run_step, step};
 use crate::device::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut, Stream};
 
 /// Gives each token the ids of its best experts, best first, and their weights.
@@ -32,20 +32,20 @@ pub struct Router {
 }
 
 impl Router {
-    /// Takes the best `top_k` of `experts`. Their weights are their scores.
+    /// Makes a router that takes the best `top_k` of `experts`. Their weights are their scores.
     pub fn new(experts: usize, top_k: usize) -> Self {
         let (groups, kept_groups, group_top) = (1, 1, 2);
         Self { experts, top_k, groups, kept_groups, group_top, normalize: false, scale: 1.0 }
     }
 
-    /// Divides the experts into up to 32 equal `groups` of neighbours, and chooses only among the
-    /// best `kept` of them.
+    /// Divides the experts into up to 32 equal `groups` of consecutive experts, and chooses only
+    /// among the best `kept` groups.
     pub fn groups(self, groups: usize, kept: usize) -> Self {
         Self { groups, kept_groups: kept, ..self }
     }
 
-    /// How many of a group's best scores add up to its own: 2 as in DeepSeek-V3, which is the
-    /// default, or 1 as in DeepSeek-V2.
+    /// Sets how many of a group's best scores add up to the group's score: 2 as in DeepSeek-V3,
+    /// which is the default, or 1 as in DeepSeek-V2.
     pub fn group_top(self, group_top: usize) -> Self {
         Self { group_top, ..self }
     }
@@ -73,8 +73,8 @@ impl Router {
             .map_err(|error| error.context("route"))
     }
 
-    /// As [`route`](Self::route), with an f32 `bias` for each expert. It is added to the scores for
-    /// choosing, and is no part of the weights.
+    /// Does a [`route`](Self::route) with an f32 `bias` for each expert. The bias is added to the
+    /// scores for choosing, and is no part of the weights.
     pub fn route_biased(
         &self,
         stream: &Stream,
@@ -114,22 +114,22 @@ impl Router {
         let id_bytes = ids.buffer.dtype().size() as u32;
         let shape = Shape { tokens: tokens as u32, id_bytes, ..shape };
         let step = step(Kind::Route, scores.buffer.dtype(), shape);
-        // SAFETY: they were checked, and are in the step's order.
-        unsafe { take(stream, step, [scores, biases, ids, weights]) }
+        // SAFETY: the arguments were checked, and are in the step's order.
+        unsafe { run_step(stream, step, [scores, biases, ids, weights]) }
     }
 
     fn shape(&self) -> Result<Shape> {
         let Self { experts, top_k, groups, kept_groups, group_top, normalize, scale } = *self;
-        let mut shape = choices(experts, top_k)?;
-        shape.groups = within("the number of groups", groups, 1..=MAX_TOP_K)?;
-        shape.kept_groups = within("the number of groups to keep", kept_groups, 1..=groups)?;
-        let (width, fault) = (experts / groups, |message| Err(Error::invalid(message)));
+        let mut shape = routing_shape(experts, top_k)?;
+        shape.groups = check_range("the number of groups", groups, 1..=MAX_TOP_K)?;
+        shape.kept_groups = check_range("the number of groups to keep", kept_groups, 1..=groups)?;
+        let (width, refuse) = (experts / groups, |message| Err(Error::invalid(message)));
         if !experts.is_multiple_of(groups) {
-            return fault(format!("{experts} experts do not divide into {groups} groups"));
+            return refuse(format!("{experts} experts do not divide into {groups} groups"));
         } else if top_k > width * kept_groups {
-            return fault(format!("top_k is {top_k}, of {} experts", width * kept_groups));
+            return refuse(format!("top_k is {top_k}, of {} experts", width * kept_groups));
         }
-        shape.group_top = within("group_top", group_top, 1..=2)?.min(width as u32);
+        shape.group_top = check_range("group_top", group_top, 1..=2)?.min(width as u32);
         Ok(Shape { normalize: normalize.into(), scale, ..shape })
     }
 }

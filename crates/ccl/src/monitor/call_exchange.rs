@@ -15,45 +15,48 @@ use ccl_core::{
     Collectives, Error, ErrorKind, LaneId, Op, OpKind, Path, Rendezvous, Result, SemaphoreWait,
 };
 use ccl_cpu::host_memory::{HostId, HostMemory};
-use ccl_store::link::Backoff;
+use ccl_net::Backoff;
 
 use super::message::Notice;
-use super::shared_words::{Posted, Ring, SharedWords};
+use super::shared_words::{DigestRing, Posted, SharedWords};
 use super::{CommMonitor, RankMonitor};
 use crate::config::Checks;
-use crate::lane::{Entry, OpLog, common_counts, mix, pair_counts};
+use crate::lane::{LogEntry, OpLog, common_counts, mix, pair_counts};
 
+/// How often a process renews its read time: the time at which it last read its peers' notices.
 const READ_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Whom a rank compares its calls with, and how. Ranks that share no memory count as different hosts.
+/// Whom a rank compares its calls with, and how. Ranks that share no memory count as being on
+/// different hosts.
 pub(super) struct CallExchange {
     pub words: Arc<SharedWords>,
     /// False if all ranks began with their checks off.
     is_on: bool,
-    /// The seat of each rank of this host.
-    seats: Box<[Option<usize>]>,
+    /// The local rank of each rank that is on this host.
+    local_ranks: Box<[Option<usize>]>,
     /// How many ranks this host has.
-    parties: usize,
-    /// The ranks of other hosts whose collectives are compared with ours, and those that get ours.
+    local_size: usize,
+    /// The ranks of other hosts that send this rank the digests of their collectives.
     sources: Box<[usize]>,
+    /// The ranks of other hosts that get this rank's digests.
     targets: Box<[usize]>,
-    /// How many uneven all-to-alls there have been. The lane's lock orders it.
-    uneven_calls: AtomicU64,
+    /// How many variable-count all-to-alls there have been. The lane's lock orders it.
+    all_to_all_v_calls: AtomicU64,
 }
 
 /// The comparisons with other hosts that are under way.
 #[derive(Default)]
 pub(super) struct RemoteCalls {
-    /// Ours or a peer's, whichever came first, by lane, call and peer.
+    /// This rank's digest or the peer's, whichever came first, by lane, call and peer.
     digests: HashMap<(LaneId, u64, usize), u64>,
     /// For each lane, its calls that are not confirmed yet, with the number of digests that they lack.
     /// The last entry is the next call.
     open: HashMap<LaneId, BTreeMap<u64, usize>>,
 }
 
-/// The posts of some calls that found their ring full.
+/// The digests that could not be posted yet, because their rings were full.
 #[derive(Default)]
-pub(crate) struct Backlog(Vec<(Arc<CommMonitor>, LaneId, Ring, u64, u64)>);
+pub(crate) struct Backlog(Vec<(Arc<CommMonitor>, LaneId, DigestRing, u64, u64)>);
 
 impl CommMonitor {
     /// Sets the exchange up, for a backend that does not compare calls itself. All ranks call it.
@@ -67,19 +70,20 @@ impl CommMonitor {
             return Ok(());
         }
         let hosts = rendezvous.all_gather(&HostId::here()?)?;
-        let size = |seats| SharedWords::size(seats, world_size);
+        let size = |local_size| SharedWords::size(local_size, world_size);
         let is_on = self.checks.get() != Checks::Off;
         let (memory, are_on) = HostMemory::share(&Vec::from_iter(&hosts), size, is_on, rendezvous)?;
-        let seats: Box<_> = (0..world_size).map(|other| memory.seat_of(other, rank)).collect();
+        let local_ranks: Box<_> =
+            (0..world_size).map(|other| memory.seat_of(other, rank)).collect();
         let (sources, targets) = partners(&memory.leaders, rank);
         let exchange = CallExchange {
             words: Arc::new(SharedWords::new(memory, rank)),
             is_on: are_on.contains(&true),
-            parties: seats.iter().flatten().count(),
-            seats,
+            local_size: local_ranks.iter().flatten().count(),
+            local_ranks,
             sources,
             targets,
-            uneven_calls: AtomicU64::new(0),
+            all_to_all_v_calls: AtomicU64::new(0),
         };
         if exchange.crosses_hosts(LaneId::Collective) {
             self.rank_monitor.keep_read_times()?;
@@ -89,41 +93,46 @@ impl CommMonitor {
         Ok(())
     }
 
-    /// Posts call `seq` of `lane`, which has been entered and is about to be queued. `op` has its
-    /// lists of counts. It is an error if the call differs from another rank's of this host.
+    /// Posts the digest of call `seq` of `lane`, which is recorded and is about to be queued. `op`
+    /// supplies variable counts. Fails if the call differs from that of another rank of this host.
     #[inline]
     pub fn post_call(
         self: &Arc<Self>,
         (lane, seq): (LaneId, u64),
-        entry: &Entry,
+        entry: &LogEntry,
         op: Option<&Op>,
         backlog: &mut Backlog,
     ) -> Result<()> {
-        self.report.note_caller();
+        self.delivery.note_caller();
         let Some(exchange) = self.exchange.get().filter(|it| it.is_on) else { return Ok(()) };
-        let seat = exchange.seats[self.rank].unwrap_or_default();
+        let local_rank = exchange.local_ranks[self.rank].unwrap_or_default();
         let digest = mix(entry.digest(seq), op.map_or(0, common_counts));
         let pairwise = op.filter(|op| op.signature.kind == OpKind::AllToAllV);
         let digest_for =
             |peer| pairwise.map_or(digest, |op| mix(digest, pair_counts(op, self.rank, peer)));
         let mut post = |ring, seq, digest| self.post_or_defer(lane, ring, seq, digest, backlog);
-        let peer_seat = lane.peer().map(|peer| exchange.seats[peer]);
-        match (lane, peer_seat) {
+        let peer_local_rank = lane.peer().map(|peer| exchange.local_ranks[peer]);
+        match (lane, peer_local_rank) {
             (LaneId::Collective, _) => {
-                post(Ring::Collectives { parties: exchange.parties }, seq, digest)?
+                post(DigestRing::Collectives { participants: exchange.local_size }, seq, digest)?
             }
-            (_, Some(Some(other))) if other == seat => {}
+            (_, Some(Some(other))) if other == local_rank => {}
             (LaneId::Send(_), Some(Some(to))) => {
-                post(Ring::Messages { from: seat, to }, seq, digest)?
+                post(DigestRing::PointToPoint { from: local_rank, to }, seq, digest)?
             }
-            (_, Some(Some(from))) => post(Ring::Messages { from, to: seat }, seq, digest)?,
+            (_, Some(Some(from))) => {
+                post(DigestRing::PointToPoint { from, to: local_rank }, seq, digest)?
+            }
             _ => {}
         }
         if pairwise.is_some() {
-            let nth = exchange.uneven_calls.fetch_add(1, Ordering::Relaxed);
-            for (peer, other) in exchange.seats.iter().enumerate() {
-                if let Some(other) = other.filter(|&other| other != seat) {
-                    let ring = Ring::Counts { low: seat.min(other), high: seat.max(other) };
+            let nth = exchange.all_to_all_v_calls.fetch_add(1, Ordering::Relaxed);
+            for (peer, other) in exchange.local_ranks.iter().enumerate() {
+                if let Some(other) = other.filter(|&other| other != local_rank) {
+                    let ring = DigestRing::Counts {
+                        low: local_rank.min(other),
+                        high: local_rank.max(other),
+                    };
                     post(ring, nth, digest_for(peer))?;
                 }
             }
@@ -134,8 +143,8 @@ impl CommMonitor {
         Ok(())
     }
 
-    /// Gives what a stream must wait for after call `seq` of `lane`, if that has to be compared
-    /// with other hosts.
+    /// Returns what a stream must wait for after call `seq` of `lane`, if the call has to be
+    /// compared with other hosts.
     #[inline]
     pub fn wait_for_other_hosts(&self, lane: LaneId, seq: u64) -> Option<SemaphoreWait> {
         let exchange = self.exchange.get().filter(|it| it.is_on && it.crosses_hosts(lane))?;
@@ -144,8 +153,8 @@ impl CommMonitor {
         Some(if self.holds_streams() { exchange.words.with_read_time(wait) } else { wait })
     }
 
-    /// Gives what the stream must wait for after `op`, which is call `seq` of `log`, so that later
-    /// work reads no wrong result. Our own kernels never finish with a failed peer's data.
+    /// Returns what the stream must wait for after `op`, which is call `seq` of `log`, so that
+    /// later work reads no wrong result. Our own kernels never finish with a failed peer's data.
     #[inline]
     pub fn wait_after(
         &self,
@@ -161,7 +170,7 @@ impl CommMonitor {
         })
     }
 
-    /// Gives the wait that holds the stream after call `seq` of `log`, if streams are held.
+    /// Returns the wait that holds the stream after call `seq` of `log`, if streams are held.
     #[inline]
     pub fn wait_while_failed(&self, log: &OpLog, seq: u64) -> Option<SemaphoreWait> {
         let exchange = self.exchange.get()?;
@@ -174,14 +183,15 @@ impl CommMonitor {
         None
     }
 
-    /// Whether calls are compared as they are issued. All ranks may have begun with their checks off.
+    /// Returns whether calls are compared as they are issued. They are not if all ranks began with
+    /// their checks off.
     #[inline]
     pub(super) fn exchanges_calls(&self) -> bool {
         self.exchange.get().is_none_or(|it| it.is_on)
     }
 
-    /// Takes the digest that `peer` has for call `seq` of this rank's `lane`.
-    pub(super) fn hear_digest(&self, peer: usize, lane: LaneId, seq: u64, digest: u64) {
+    /// Handles the digest that `peer` has sent for call `seq` of this rank's `lane`.
+    pub(super) fn handle_digest(&self, peer: usize, lane: LaneId, seq: u64, digest: u64) {
         self.match_digest(&mut lock(&self.remote_calls), (lane, seq, peer), digest);
     }
 
@@ -189,14 +199,14 @@ impl CommMonitor {
     fn post_or_defer(
         self: &Arc<Self>,
         lane: LaneId,
-        ring: Ring,
+        ring: DigestRing,
         seq: u64,
         digest: u64,
         backlog: &mut Backlog,
     ) -> Result<()> {
         match self.exchange.get().map(|it| it.words.post(ring, seq, digest)) {
             Some(Posted::Full) => backlog.0.push((self.clone(), lane, ring, seq, digest)),
-            Some(Posted::Unlike) if self.checks.get() != Checks::Off => {
+            Some(Posted::Different) if self.checks.get() != Checks::Off => {
                 return Err(self.refuse_call(lane));
             }
             _ => {}
@@ -207,7 +217,7 @@ impl CommMonitor {
     /// Fails the communicator for a call of `lane` that differs from another rank's.
     #[cold]
     fn refuse_call(&self, lane: LaneId) -> Error {
-        let found = self.find(lane).and_then(|log| self.agree(&log).err());
+        let found = self.find_log(lane).and_then(|log| self.wait_until_matched(&log).err());
         let unknown = || {
             Error::new(
                 ErrorKind::Mismatch,
@@ -230,8 +240,9 @@ impl CommMonitor {
             LaneId::Send(peer) => (&[], std::slice::from_ref(peer)),
             LaneId::Recv(peer) => (std::slice::from_ref(peer), &[]),
             LaneId::Collective if is_pairwise => {
-                all =
-                    (0..exchange.seats.len()).filter(|&it| exchange.seats[it].is_none()).collect();
+                all = (0..exchange.local_ranks.len())
+                    .filter(|&it| exchange.local_ranks[it].is_none())
+                    .collect();
                 (&all, &all)
             }
             LaneId::Collective => (&exchange.sources, &exchange.targets),
@@ -240,7 +251,7 @@ impl CommMonitor {
             let (lane, digest) = (lane.mirrored(self.rank), digest_for(peer));
             self.rank_monitor
                 .control_plane()
-                .tell([self.members[peer]], &Notice::Digest { comm: self.id, lane, seq, digest });
+                .notify([self.members[peer]], &Notice::Digest { comm: self.id, lane, seq, digest });
         }
         if !sources.is_empty() {
             let calls = &mut *lock(&self.remote_calls);
@@ -255,7 +266,7 @@ impl CommMonitor {
         }
     }
 
-    /// Keeps `digest` until the other side's comes, or compares it with that.
+    /// Keeps `digest` until the other side's digest comes, or compares the two.
     fn match_digest(&self, calls: &mut RemoteCalls, key: (LaneId, u64, usize), digest: u64) {
         let Some(other) = calls.digests.remove(&key) else {
             calls.digests.insert(key, digest);
@@ -277,8 +288,8 @@ impl CommMonitor {
 }
 
 impl RankMonitor {
-    /// Starts the thread that renews the read time of the rank's semaphores, unless it runs. The
-    /// watchdog cannot do that, since it waits for answers.
+    /// Starts the thread that renews the read time of the rank's semaphores, unless it is running.
+    /// The watchdog cannot do that job, since it waits for responses.
     fn keep_read_times(self: &Arc<Self>) -> Result<()> {
         fn run(rank_monitor: &RankMonitor) {
             while !rank_monitor.stopped.load(Ordering::Relaxed) {
@@ -302,11 +313,11 @@ impl RankMonitor {
 impl CallExchange {
     #[inline]
     fn crosses_hosts(&self, lane: LaneId) -> bool {
-        lane.peer().map_or(!self.sources.is_empty(), |peer| self.seats[peer].is_none())
+        lane.peer().map_or(!self.sources.is_empty(), |peer| self.local_ranks[peer].is_none())
     }
 }
 
-/// The words may outlive the communicator, in a graph or on a stream that waits on them.
+/// Releases the semaphores, which may outlive the communicator in a graph or on a waiting stream.
 impl Drop for CallExchange {
     fn drop(&mut self) {
         self.words.release();
@@ -314,13 +325,13 @@ impl Drop for CallExchange {
 }
 
 impl Backlog {
-    /// Waits until all have been posted. The watchdog keeps the deadline.
+    /// Waits until all the digests have been posted. The watchdog keeps the deadline.
     #[inline]
     pub fn finish(self) -> Result<()> {
         if self.0.is_empty() { Ok(()) } else { self.retry() }
     }
 
-    /// Each gets its turn in every round, since a peer's batch may wait for any of them.
+    /// Tries every digest in every pass, since a peer's batch may wait for any of them.
     #[cold]
     fn retry(mut self) -> Result<()> {
         let mut backoff = Backoff::up_to(Duration::from_millis(2));
@@ -335,8 +346,9 @@ impl Backlog {
     }
 }
 
-/// Gives the ranks that `rank` hears from, one of each other host, and those that hear from it.
-/// `leaders` names each rank's host. The nth rank of a host hears from the nth of each other.
+/// Returns the ranks that send digests to `rank`, one of each other host, and the ranks that it
+/// sends to. `leaders` names each rank's host. The nth rank of each host sends to the nth of the
+/// others.
 fn partners(leaders: &[usize], rank: usize) -> (Box<[usize]>, Box<[usize]>) {
     let mut hosts = BTreeMap::<_, Vec<_>>::new();
     leaders

@@ -1,4 +1,4 @@
-//! The monitor's side of one communicator: its ledgers, and what its ranks have told each other.
+//! The monitor of one communicator: its logs, and what its ranks have told each other.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU32;
@@ -14,60 +14,64 @@ use ccl_core::{
 
 use super::RankMonitor;
 use super::call_exchange::{CallExchange, RemoteCalls};
-use super::compare::Mode;
+use super::compare::AtomicChecks;
+use super::delivery::Delivery;
 use super::final_log::FinalLog;
-use super::hold::Hold;
+use super::hold::FailureHold;
 use super::message::{Notice, Request, Response};
-use super::report::Report;
 use super::watchdog::Stall;
 use crate::device::{Device, Progress, Verifier};
-use crate::lane::{Entry, OpLog};
+use crate::lane::{LogEntry, OpLog};
 use crate::sys;
 
 /// How many calls a rank's history shows.
-const HISTORY: u64 = 16;
+const HISTORY_LEN: u64 = 16;
 /// How many captured calls can still be named when a graph is stuck in one.
 const MAX_CAPTURED: usize = 1 << 16;
-/// How long a rank that is alive may take to answer.
-pub(super) const PATIENCE: Duration = Duration::from_millis(500);
+/// How long a rank that is alive may take to respond to a request.
+pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// Ranks are the communicator's own, unless a name says that they are the job's.
+/// The monitor of one communicator. Rank numbers are the communicator's, unless a name says that
+/// they are the job's.
 pub(crate) struct CommMonitor {
     pub(super) rank_monitor: Arc<RankMonitor>,
     pub(super) name: String,
     pub(super) rank: usize,
+    /// The job's number for each rank.
     pub(super) members: Box<[usize]>,
     pub id: u64,
     pub health: Arc<Health>,
-    pub checks: Mode,
+    pub checks: AtomicChecks,
     /// Whether the communicator's error has been returned to the program. It orders nothing.
     pub error_seen: Arc<AtomicBool>,
-    pub hold: Hold,
-    pub(super) report: Report,
-    /// Set with the backend.
+    pub hold: FailureHold,
+    pub(super) delivery: Delivery,
+    /// The rank's device, which is set with the backend.
     pub(super) device: OnceLock<Device>,
-    /// Set during set-up, if there are other ranks and the backend does not compare calls.
+    /// Set during setup, if there are other ranks and the backend does not compare calls.
     pub(super) exchange: OnceLock<CallExchange>,
     pub(super) remote_calls: Mutex<RemoteCalls>,
-    /// The backend, from set-up until the rank leaves.
+    /// The backend, from setup until the rank leaves.
     pub(super) backend: Mutex<Option<Arc<dyn Collectives>>>,
-    /// Until there is one, the deadline of set-up.
-    pub(super) set_up_by: Mutex<Option<Instant>>,
-    /// Whether the backend leaves comparing calls to us.
-    verifies_calls: OnceLock<bool>,
+    /// The deadline of setup, until there is a backend.
+    pub(super) setup_deadline: Mutex<Option<Instant>>,
+    /// Whether the backend leaves the comparison of calls to the monitor.
+    pub(super) needs_verification: OnceLock<bool>,
     pub(super) logs: Mutex<BTreeMap<LaneId, Arc<OpLog>>>,
-    /// Threads that call at once may take the same number. It orders nothing.
+    /// The next call's position among all lanes. Threads that call at once may take the same
+    /// number. It orders nothing.
     order: AtomicU32,
-    /// The last ticket, and the calls that have the tickets up to it.
-    captured: Mutex<(u32, VecDeque<(u64, Entry)>)>,
-    /// For how long the oldest call of each lane, and the call that a graph is in, have been unfinished.
+    /// The last ticket, and the captured calls that have the tickets up to it, latest first.
+    captured: Mutex<(u32, VecDeque<(u64, LogEntry)>)>,
+    /// How long the oldest call of each lane has been unfinished.
     pub(super) stalls: Mutex<BTreeMap<LaneId, Arc<Mutex<Stall>>>>,
+    /// How long the call that a graph is running has been unfinished.
     pub(super) replay: Mutex<Stall>,
-    /// What each rank said on leaving.
+    /// The final log of each rank that has left.
     pub(super) left: Box<[OnceLock<FinalLog>]>,
     pub(super) history: Arc<History>,
-    /// Whether a peer's notice is making it fail. It orders nothing.
-    told: AtomicBool,
+    /// Whether the failure came in the notice of a peer in this process. It orders nothing.
+    is_failure_relayed: AtomicBool,
     /// Whether the program was given the communicator. It orders nothing.
     pub(super) opened: AtomicBool,
 }
@@ -82,50 +86,48 @@ impl CommMonitor {
     ) -> Arc<Self> {
         let health = rendezvous.health();
         let rank = members.iter().position(|&member| member == rank_monitor.control_plane().rank());
-        let (checks, error_seen, backend, verifies_calls, logs) = Default::default();
-        let (order, captured, replay, told, opened) = Default::default();
         let monitor = Arc::new(Self {
             rank_monitor,
             name: name.to_owned(),
-            rank: rank.expect("a rank watches only communicators that it is in"),
+            rank: rank.expect("a rank monitors only communicators that it is in"),
             members: members.into(),
             id,
             health: health.clone(),
-            checks,
-            error_seen,
-            hold: Hold::default(),
-            report: Report::default(),
+            checks: AtomicChecks::default(),
+            error_seen: Arc::default(),
+            hold: FailureHold::default(),
+            delivery: Delivery::default(),
             device: OnceLock::new(),
             exchange: OnceLock::new(),
             remote_calls: Mutex::default(),
-            backend,
-            set_up_by: Mutex::new(Some(rendezvous.deadline())),
-            verifies_calls,
-            logs,
-            order,
-            captured,
+            backend: Mutex::default(),
+            setup_deadline: Mutex::new(Some(rendezvous.deadline())),
+            needs_verification: OnceLock::new(),
+            logs: Mutex::default(),
+            order: AtomicU32::new(0),
+            captured: Mutex::default(),
             stalls: Mutex::default(),
-            replay,
+            replay: Mutex::default(),
             left: members.iter().map(|_| OnceLock::new()).collect(),
             history: Arc::new(History::new(members.len())),
-            told,
-            opened,
+            is_failure_relayed: AtomicBool::new(false),
+            opened: AtomicBool::new(false),
         });
         health.attach(Arc::downgrade(&monitor) as Weak<dyn Peers>);
         health.subscribe(&monitor);
         monitor
     }
 
-    /// Says which backend runs the calls, before the first is made.
+    /// Sets the backend that runs the calls, before the first call is made.
     pub fn serve(self: &Arc<Self>, device: &Device, backend: &Arc<dyn Collectives>) {
         self.device.get_or_init(|| device.clone());
         device.add_verifier(Arc::downgrade(self) as Weak<dyn Verifier>);
-        self.verifies_calls.get_or_init(|| !backend.checks_calls());
+        self.needs_verification.get_or_init(|| !backend.checks_calls());
         *lock(&self.backend) = Some(backend.clone());
-        *lock(&self.set_up_by) = None;
+        *lock(&self.setup_deadline) = None;
     }
 
-    /// Notes that set-up has succeeded.
+    /// Notes that setup has succeeded.
     pub fn open(&self) {
         self.opened.store(true, Ordering::Relaxed);
     }
@@ -134,8 +136,8 @@ impl CommMonitor {
         self.opened.load(Ordering::Relaxed)
     }
 
-    /// Ends this rank's connections without a word, as its death would.
-    pub fn cut_off(&self) {
+    /// Closes this rank's connections without a notice, as its death would.
+    pub fn disconnect(&self) {
         self.rank_monitor.control_plane().close();
     }
 
@@ -143,19 +145,19 @@ impl CommMonitor {
         self.members[self.rank]
     }
 
-    /// Tells the other ranks that this one will make no more calls, and lets go of the backend.
+    /// Tells the other ranks that this one will make no more calls, and releases the backend.
     pub fn leave(&self) {
-        // The news of a failure must come first, and the error is to have the peers' last calls.
+        // The notice of a failure must come first, and the error must have the peers' last calls.
         if self.health.check().is_err() {
             self.history.collect();
         }
-        // A rank whose set-up failed in a shrink tries again, and must not be taken for gone.
+        // A rank whose setup failed in a shrink tries again, and must not be taken for gone.
         if self.rank_monitor.close(self) {
             for peer in self.peers_on(LaneId::Collective) {
                 let final_log = FinalLog::of(self, peer);
                 self.rank_monitor
                     .control_plane()
-                    .tell([self.members[peer]], &Notice::Left { comm: self.id, final_log });
+                    .notify([self.members[peer]], &Notice::Left { comm: self.id, final_log });
             }
         }
         drop(lock(&self.backend).take());
@@ -165,12 +167,12 @@ impl CommMonitor {
         &self.members
     }
 
-    /// The ledger of `lane`, which is made on first use.
+    /// Returns the log of `lane`, which is made on first use.
     pub fn log(self: &Arc<Self>, lane: LaneId) -> Arc<OpLog> {
         let new = || {
             // Calls must stay until the slowest peer has made them too, and has been compared.
             let length = match lane {
-                _ if !self.verifies_calls() => 2 * HISTORY as usize,
+                _ if !self.needs_verification() => 2 * HISTORY_LEN as usize,
                 LaneId::Collective => 4096,
                 _ => 1024,
             };
@@ -182,20 +184,23 @@ impl CommMonitor {
         lock(&self.logs).entry(lane).or_insert_with(new).clone()
     }
 
-    /// Enters the next call of a ledger, whose lane is locked. `op` has its lists of counts.
+    /// Records the next call in `log`, whose lane is locked. `op` supplies variable counts.
     #[inline(always)]
-    pub fn record(&self, log: &OpLog, entry: &mut Entry, op: Option<&Op>) {
+    pub fn record(&self, log: &OpLog, entry: &mut LogEntry, op: Option<&Op>) {
         (entry.order, entry.millis) = (self.order.load(Ordering::Relaxed), sys::coarse_clock());
         self.order.store(entry.order.wrapping_add(1), Ordering::Relaxed);
-        let uneven = op.filter(|op| op.signature.kind.is_uneven() && self.verifies_calls());
-        let is_due = uneven.is_some_and(|op| log.record_counts(op, self.rank, self.members.len()));
-        if (log.record(entry) || is_due) && self.verifies_calls() {
+        let with_counts =
+            op.filter(|op| op.signature.kind.is_uneven() && self.needs_verification());
+        let is_due =
+            with_counts.is_some_and(|op| log.record_counts(op, self.rank, self.members.len()));
+        if (log.record(entry) || is_due) && self.needs_verification() {
             self.rank_monitor.wake_watchdog();
         }
     }
 
-    /// Remembers call `seq` of its line, which is being captured, and gives its ticket.
-    pub fn ticket(&self, seq: u64, entry: Entry) -> Option<NonZeroU32> {
+    /// Remembers call `seq` of its lane, which is being captured, and returns its ticket. The
+    /// backend reports that ticket while a graph is running the call.
+    pub fn ticket(&self, seq: u64, entry: LogEntry) -> Option<NonZeroU32> {
         let (last, calls) = &mut *lock(&self.captured);
         *last = *last % (i32::MAX as u32) + 1;
         calls.truncate(MAX_CAPTURED - 1);
@@ -203,100 +208,108 @@ impl CommMonitor {
         NonZeroU32::new(*last)
     }
 
-    /// The last calls of every rank that answers, by rank and oldest first.
+    /// Returns the last calls of every rank that responds, by rank and oldest first.
     pub fn gather_history(&self) -> Vec<Record> {
         if self.health.check().is_err() {
             return self.history.collect();
         }
         let ranks: Vec<_> = (0..self.members.len()).collect();
         let records =
-            |answer| if let Some(Response::History(them)) = answer { them } else { vec![] };
-        self.ask(&ranks, Request::History, PATIENCE).into_iter().flat_map(records).collect()
+            |response| if let Some(Response::History(them)) = response { them } else { vec![] };
+        self.query(&ranks, Request::History, RESPONSE_TIMEOUT)
+            .into_iter()
+            .flat_map(records)
+            .collect()
     }
 
+    /// Returns whether the backend leaves the comparison of calls to the monitor.
     #[inline]
-    pub fn verifies_calls(&self) -> bool {
-        self.verifies_calls.get() == Some(&true)
+    pub fn needs_verification(&self) -> bool {
+        self.needs_verification.get() == Some(&true)
     }
 
-    /// Whether the program has captured one of its calls in a graph of its own.
-    pub(super) fn has_replays(&self) -> bool {
-        self.logs().iter().any(|log| log.replays.get().is_some())
+    /// Returns whether an engine has captured one of the calls in a graph of its own.
+    pub(super) fn has_engine_launches(&self) -> bool {
+        self.logs().iter().any(|log| log.engine_launches.get().is_some())
     }
 
     pub(super) fn logs(&self) -> Vec<Arc<OpLog>> {
         lock(&self.logs).values().cloned().collect()
     }
 
-    pub(super) fn find(&self, lane: LaneId) -> Option<Arc<OpLog>> {
+    pub(super) fn find_log(&self, lane: LaneId) -> Option<Arc<OpLog>> {
         lock(&self.logs).get(&lane).cloned()
     }
 
-    /// The number and entry of the captured call that has `ticket`.
-    pub(super) fn captured(&self, ticket: NonZeroU32) -> Option<(u64, Entry)> {
+    /// Returns the number and entry of the captured call that has `ticket`.
+    pub(super) fn captured(&self, ticket: NonZeroU32) -> Option<(u64, LogEntry)> {
         let (last, calls) = &*lock(&self.captured);
         calls.get(last.checked_sub(ticket.get())? as usize).copied()
     }
 
-    /// The other ranks that a call on `lane` needs.
+    /// Returns the other ranks that a call on `lane` needs.
     pub(super) fn peers_on(&self, lane: LaneId) -> Vec<usize> {
         let ranks = lane.peer().map_or(0..self.members.len(), |peer| peer..peer + 1);
         ranks.filter(|&rank| rank != self.rank).collect()
     }
 
-    /// Puts one question to each of `ranks`. For one that has left, its farewell answers.
-    pub(super) fn ask(
+    /// Sends `request` to each of `ranks`, and returns their responses. For a rank that has left,
+    /// the response comes from its final log.
+    pub(super) fn query(
         &self,
         ranks: &[usize],
-        question: Request,
-        patience: Duration,
+        request: Request,
+        timeout: Duration,
     ) -> Vec<Option<Response>> {
         let present: Vec<_> =
             ranks.iter().filter(|&&rank| self.left[rank].get().is_none()).collect();
-        let questions = present.iter().map(|&&rank| (self.members[rank], question));
-        let answers = self.rank_monitor.control_plane().ask(self.id, questions, patience);
-        let mut answers: BTreeMap<_, _> = present.into_iter().zip(answers).collect();
-        let answer = |rank: &usize| match (answers.remove(rank).flatten(), self.left[*rank].get()) {
-            (None | Some(Response::Unknown), Some(final_log)) => Some(final_log.answer(question)),
-            (answer, _) => answer,
-        };
-        ranks.iter().map(answer).collect()
+        let requests = present.iter().map(|&&rank| (self.members[rank], request));
+        let responses = self.rank_monitor.control_plane().query(self.id, requests, timeout);
+        let mut responses: BTreeMap<_, _> = present.into_iter().zip(responses).collect();
+        let response =
+            |rank: &usize| match (responses.remove(rank).flatten(), self.left[*rank].get()) {
+                (None | Some(Response::Unknown), Some(final_log)) => {
+                    Some(final_log.respond(request))
+                }
+                (response, _) => response,
+            };
+        ranks.iter().map(response).collect()
     }
 
+    /// Handles every message that has reached this host.
     pub fn catch_up(&self) {
         self.rank_monitor.control_plane().catch_up(&self.rank_monitor);
     }
 
-    pub(super) fn answer(&self, job_rank: usize, question: Request) -> Response {
+    pub(super) fn respond(&self, job_rank: usize, request: Request) -> Response {
         let Some(from) = self.rank_of(job_rank) else { return Response::Unknown };
-        match question {
+        match request {
             Request::Digest { lane, count } => {
-                let log = self.find(lane);
+                let log = self.find_log(lane);
                 let count = log.as_ref().map_or(0, |log| count.min(log.issued()));
                 Response::Digest { count, digest: log.map_or(Some(0), |it| it.digest(count, from)) }
             }
             Request::Call { lane, seq } => {
-                let found = self.find(lane).and_then(|log| log.description(seq, from));
+                let found = self.find_log(lane).and_then(|log| log.description(seq, from));
                 found.map_or(Response::Unknown, Response::Call)
             }
-            Request::OpStatus { lane, seq } => Response::OpStatus(self.standing(lane, seq)),
+            Request::Status { lane, seq } => Response::Status(self.op_status(lane, seq)),
             Request::History => Response::History(self.records()),
-            Request::Awaited | Request::Needed => Response::Unknown,
+            Request::WaitingCalls | Request::NeededRanks => Response::Unknown,
         }
     }
 
-    pub(super) fn hear(&self, job_rank: usize, notice: Notice) {
+    pub(super) fn handle_notice(&self, job_rank: usize, notice: Notice) {
         let Some(from) = self.rank_of(job_rank) else { return };
         match notice {
             Notice::Failed { error, relayed, records, .. } => {
                 self.history.add(from, records);
-                // Within a process a notice is a call, so acting on relays would nest them as
-                // deep as there are ranks. The first to fail reaches every rank by itself.
-                if !(relayed && self.rank_monitor.control_plane().is_local(job_rank)) {
-                    self.told.store(
-                        self.rank_monitor.control_plane().is_local(job_rank),
-                        Ordering::Relaxed,
-                    );
+                // Within a process a notice is a function call, so acting on relays would nest
+                // calls as deep as there are ranks. The first rank to fail notifies every other by
+                // itself.
+                let is_local = self.rank_monitor.control_plane().is_local(job_rank);
+                if !(relayed && is_local) {
+                    self.is_failure_relayed.store(is_local, Ordering::Relaxed);
                     self.health.fail(error);
                 }
             }
@@ -306,12 +319,12 @@ impl CommMonitor {
                 self.health.notify_absence();
                 self.rank_monitor.mailbox.wake();
             }
-            Notice::Digest { lane, seq, digest, .. } => self.hear_digest(from, lane, seq, digest),
+            Notice::Digest { lane, seq, digest, .. } => self.handle_digest(from, lane, seq, digest),
             Notice::Step { .. } => {}
         }
     }
 
-    /// Acts on the ranks that the post has lost.
+    /// Acts on the ranks that the control plane has lost.
     pub(super) fn note_losses(&self) {
         let lost = |&rank: &usize| self.absence(rank) == Some(Absence::Lost);
         let lost = (0..self.members.len()).filter(lost).map(|rank| self.history.add(rank, vec![]));
@@ -320,35 +333,37 @@ impl CommMonitor {
         }
     }
 
+    /// Converts a rank of the job to a rank of this communicator, if it is a member.
     pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
         let same = (self.members.get(job_rank) == Some(&job_rank)).then_some(job_rank);
         same.or_else(|| self.members.iter().position(|&member| member == job_rank))
     }
 
-    /// Tells the peers of this rank's failure. They heed only the first word of it.
+    /// Notifies the peers of this rank's failure. Each keeps only the first error that it gets.
     fn announce(&self, error: &Error) {
         let (error, records) = (error.seen_by_peers(self.rank).clipped(4096), self.records());
         // In a shrink, peers may differ on the members, and only the job's numbering is shared.
         let error = error.numbered_for(Some(&self.members));
         let cause = error.clone().context(format_args!("on {:?}", self.name));
         *lock(&self.rank_monitor.last_failure) = Some(cause);
-        let relayed = self.told.load(Ordering::Relaxed);
+        let relayed = self.is_failure_relayed.load(Ordering::Relaxed);
         let peers = self.peers_on(LaneId::Collective).into_iter().map(|peer| self.members[peer]);
-        self.rank_monitor.control_plane().tell(
+        self.rank_monitor.control_plane().notify(
             peers,
             &Notice::Failed { comm: self.id, error, relayed, records: records.clone() },
         );
         self.history.add(self.rank, records);
     }
 
-    /// This rank's last calls, oldest first. It does not ask the device, whose driver may block.
+    /// Returns this rank's last calls, oldest first. It does not ask the device, whose driver may
+    /// block.
     fn records(&self) -> Vec<Record> {
         let (now, next) = (sys::coarse_clock(), self.order.load(Ordering::Relaxed));
         let mut records = Vec::new();
         for log in self.logs() {
             let (finished, issued) = (log.finished(), log.issued());
             // The call that is holding things up may be far behind the last that was queued.
-            let recent = issued.saturating_sub(HISTORY);
+            let recent = issued.saturating_sub(HISTORY_LEN);
             for seq in (finished < recent).then_some(finished).into_iter().chain(recent..issued) {
                 let (Some(entry), Some(it)) = (log.entry(seq), log.description(seq, self.rank))
                 else {
@@ -362,7 +377,7 @@ impl CommMonitor {
             }
         }
         records.sort_by_key(|(back, _, record)| (std::cmp::Reverse(*back), record.seq));
-        let old = records.len().saturating_sub(HISTORY as usize);
+        let old = records.len().saturating_sub(HISTORY_LEN as usize);
         let kept = records.into_iter().enumerate().filter(|(at, (_, head, _))| *at >= old || *head);
         kept.map(|(_, (.., record))| record).collect()
     }
@@ -370,21 +385,21 @@ impl CommMonitor {
 
 impl Verifier for CommMonitor {
     fn verify(&self, lane: LaneId, seq: u64, waits: bool) -> bool {
-        self.verify_calls(lane, seq, waits)
+        self.verify_results(lane, seq, waits)
     }
 
     fn needs_peers(&self) -> bool {
-        self.verifies_calls()
+        self.needs_verification()
     }
 
     fn compare_ahead(&self, lane: LaneId, seq: u64) {
-        if let Some(log) = self.find(lane).filter(|_| self.compares()) {
+        if let Some(log) = self.find_log(lane).filter(|_| self.compares_calls()) {
             self.compare_briefly(&log, seq + 1);
         }
     }
 
     fn is_unfinished(&self, lane: LaneId, seq: u64) -> bool {
-        self.find(lane).is_some_and(|log| log.finished() <= seq)
+        self.find_log(lane).is_some_and(|log| log.finished() <= seq)
     }
 
     fn is_holding(&self) -> bool {
@@ -418,7 +433,7 @@ impl FailureListener for CommMonitor {
 
 impl Peers for CommMonitor {
     fn absence(&self, rank: usize) -> Option<Absence> {
-        // A rank says that it has left before its connection ends.
+        // A rank sends notice that it has left before its connection ends.
         let lost = self.rank_monitor.control_plane().is_lost(self.members[rank]);
         self.left[rank].get().map(|_| Absence::Left).or(lost.then_some(Absence::Lost))
     }
@@ -454,7 +469,7 @@ impl Peers for CommMonitor {
     fn has_unfinished_calls(&self) -> bool {
         let is_over = |log: &OpLog| {
             log.poll().is_ok_and(|(over, _)| over == log.issued())
-                && log.replays.get().is_none_or(|it| it.is_idle())
+                && log.engine_launches.get().is_none_or(|it| it.is_idle())
         };
         !self.logs().iter().all(|log| is_over(log))
     }
@@ -495,7 +510,7 @@ impl Peers for CommMonitor {
 
     fn check_setup(&self) -> Result<()> {
         let absent = self.absent(&self.peers_on(LaneId::Collective), "set-up");
-        // After that look, since a rank that fails says so before it goes.
+        // Health is checked second, since a rank that fails sends its notice before it goes.
         self.health.check().and(absent.map_or(Ok(()), Err))
     }
 }

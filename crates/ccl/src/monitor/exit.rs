@@ -1,7 +1,8 @@
-//! Which of a communicator's calls a process waits for when it exits.
+//! Decides which of a communicator's calls a process waits for when it exits.
 //!
-//! Peers need its sends and collectives until they have finished their own part, since data that is
-//! on its way is lost with the process. They need a receive only once they have issued the send.
+//! Peers need a rank's sends and collectives until they have finished their own part, since data
+//! that is on its way is lost with the process. They need a receive only once they have issued the
+//! send.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -10,25 +11,26 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, LaneId, Peers};
 
 use super::CommMonitor;
-use super::comm_monitor::PATIENCE;
+use super::comm_monitor::RESPONSE_TIMEOUT;
 use super::message::{Request, Response};
-use crate::lane::{Entry, OpLog};
+use crate::lane::{LogEntry, OpLog};
 
-const TICK: Duration = Duration::from_millis(20);
-/// The most time that counts for one look, since the clock also runs while the process is stopped.
-const LONGEST_TICK: Duration = Duration::from_secs(3);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// The most time that counts for one poll, since the clock also runs while the process is stopped.
+const MAX_COUNTED_INTERVAL: Duration = Duration::from_secs(3);
 /// How long after the timeout the wait gives up. The watchdog goes first, since it names the cause.
-const MARGIN: Duration = Duration::from_secs(3);
+const TIMEOUT_MARGIN: Duration = Duration::from_secs(3);
 
 /// How long calls that no peer needs get to finish.
-const GRACE: Duration = Duration::from_millis(500);
+const UNNEEDED_CALL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Why the exit has to wait for a lane.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Need {
     None,
-    /// The calls are over on this rank, but not yet on a peer.
+    /// The calls have finished on this rank, but not yet on a peer.
     Delivery,
+    /// The calls have not finished on this rank.
     Completion,
 }
 
@@ -52,17 +54,17 @@ impl CommMonitor {
     /// See [`Peers::abandon_held_calls`].
     pub(super) fn abandon_at_exit(&self) -> bool {
         let is_held =
-            || self.holds_streams() && !self.report.is_given() && self.has_unfinished_calls();
+            || self.holds_streams() && !self.delivery.is_delivered() && self.has_unfinished_calls();
         let started = Instant::now();
         while is_held() {
-            if self.health.check().is_err() || started.elapsed() >= GRACE {
+            if self.health.check().is_err() || started.elapsed() >= UNNEEDED_CALL_TIMEOUT {
                 let message =
                     format!("the process exited with calls unfinished on {:?}", self.name);
                 self.health.fail(Error::new(ErrorKind::Aborted, message));
                 self.history.collect();
                 return true;
             }
-            std::thread::sleep(TICK);
+            std::thread::sleep(EXIT_POLL_INTERVAL);
         }
         false
     }
@@ -71,7 +73,7 @@ impl CommMonitor {
     fn wait_for_needed_calls(&self) -> bool {
         let lanes = Vec::from_iter(self.logs().into_iter().map(|log| {
             let sends = !matches!(log.lane, LaneId::Recv(_));
-            let launches = log.replays.get().filter(|_| sends).and_then(|it| it.pending());
+            let launches = log.engine_launches.get().filter(|_| sends).and_then(|it| it.pending());
             (log.issued(), launches, log)
         }));
         let (mut progress, mut stalled, mut need) = (0, Duration::ZERO, Need::None);
@@ -82,19 +84,19 @@ impl CommMonitor {
             });
             let started = Instant::now();
             let before = std::mem::replace(&mut need, needs.max().unwrap_or(Need::None));
-            // A failed call ends too, so what counts is the look before the failure.
+            // A failed call ends too, so what counts is the poll before the failure.
             if self.health.check().is_err() {
                 return before.max(need) != Need::Completion;
             } else if need == Need::None || self.has_left() {
                 return true;
             }
-            std::thread::sleep(TICK);
+            std::thread::sleep(EXIT_POLL_INTERVAL);
             let finished = lanes.iter().map(|(.., log)| log.finished()).sum();
             let has_moved = std::mem::replace(&mut progress, finished) != finished;
-            let elapsed = started.elapsed().min(LONGEST_TICK);
+            let elapsed = started.elapsed().min(MAX_COUNTED_INTERVAL);
             stalled = if has_moved { Duration::ZERO } else { stalled + elapsed };
             let timeout = self.health.timeout();
-            if stalled >= timeout.saturating_add(MARGIN) {
+            if stalled >= timeout.saturating_add(TIMEOUT_MARGIN) {
                 let message = format!(
                     "the exit timed out after {timeout:?} waiting for all ranks to finish its calls"
                 );
@@ -104,12 +106,13 @@ impl CommMonitor {
         }
     }
 
-    /// A rank that has left has waited for its calls, and may get no more answers.
+    /// Returns whether this rank has left. It has then waited for its calls, and may get no more
+    /// responses.
     fn has_left(&self) -> bool {
         lock(&self.backend).is_none()
     }
 
-    /// Looks at the first `count` calls of a lane.
+    /// Returns what peers still need of the first `count` calls of a lane.
     fn need_of(&self, log: &OpLog, count: u64) -> Need {
         let (Ok((finished, _)), Some(last)) = (log.poll(), count.checked_sub(1)) else {
             return Need::None;
@@ -119,7 +122,7 @@ impl CommMonitor {
         let may_be_unmatched = match log.lane {
             LaneId::Recv(_) if is_over => return Need::None,
             LaneId::Recv(_) => true,
-            LaneId::Collective => log.entry(seq).is_some_and(|it| it.has(Entry::UNTIMED)),
+            LaneId::Collective => log.entry(seq).is_some_and(|it| it.has(LogEntry::UNTIMED)),
             LaneId::Send(_) => false,
         };
         if !is_over && !may_be_unmatched {
@@ -127,16 +130,16 @@ impl CommMonitor {
         }
         let mut peers = self.peers_on(log.lane);
         peers.retain(|&peer| self.absence(peer).is_none());
-        let question = Request::OpStatus { lane: log.lane.mirrored(self.rank), seq };
-        let answers = self.ask(&peers, question, PATIENCE);
-        let has_issued = |answer: &_| matches!(answer, Some(Response::OpStatus(it)) if it.issued);
-        let is_behind = |answer: &_| match answer {
-            Some(Response::OpStatus(it)) => it.begun != Some(true),
+        let request = Request::Status { lane: log.lane.mirrored(self.rank), seq };
+        let responses = self.query(&peers, request, RESPONSE_TIMEOUT);
+        let has_issued = |response: &_| matches!(response, Some(Response::Status(it)) if it.issued);
+        let is_behind = |response: &_| match response {
+            Some(Response::Status(it)) => it.begun != Some(true),
             other => other.is_none(),
         };
-        if is_over && answers.iter().any(is_behind) {
+        if is_over && responses.iter().any(is_behind) {
             Need::Delivery
-        } else if !is_over && !peers.is_empty() && answers.iter().all(has_issued) {
+        } else if !is_over && !peers.is_empty() && responses.iter().all(has_issued) {
             Need::Completion
         } else {
             Need::None

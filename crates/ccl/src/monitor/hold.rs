@@ -1,8 +1,8 @@
 //! Holds the streams of a failed communicator until the program has been given the error.
 //!
 //! An engine reads its outputs with its own library, which knows nothing of the failure. So the
-//! failed calls are not aborted at once, and their streams stay blocked. A program that does not come
-//! for the error in time is taken to be waiting for such a stream, and its process is ended.
+//! failed calls are not aborted at once, and their streams stay blocked. A program that does not
+//! ask for the error in time is taken to be waiting for such a stream, and its process is ended.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -13,31 +13,31 @@ use std::time::Duration;
 use ccl_core::{Error, Peers};
 
 use super::CommMonitor;
-use super::followers::Followers;
-use super::report::Heard;
+use super::delivery::Awareness;
+use super::downstream::DownstreamWork;
 use crate::device::{DRAIN_TIMEOUT, Verifier};
 use crate::sys;
 
-/// How often a hold looks at the program and at the device. Time is counted in these, since the
-/// clock also runs while the process is stopped.
-const TICK: Duration = Duration::from_millis(10);
-/// The least that a hold lasts, in which the device has been asked what is left of the calls.
-const FIRST_TICKS: u32 = 10;
-/// How many quarter ticks the device gets for each answer once the program has the error.
-const LAST_TICKS: u32 = 200;
+/// How often a hold polls the program and the device. Time is counted in polls, since the clock
+/// also runs while the process is stopped.
+const HOLD_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A hold lasts at least this many polls, so that the device can say which calls are unfinished.
+const MIN_HOLD_POLLS: u32 = 10;
+/// How many quarter intervals the device gets for each reply, once the program has the error.
+const MAX_SILENT_POLLS: u32 = 200;
 /// The limit of a communicator whose failed calls drain at once.
 const OFF: u64 = u64::MAX;
 
-/// The atomics here order nothing.
+/// The settings and state of a communicator's hold. The atomics order nothing.
 #[derive(Default)]
-pub(crate) struct Hold {
-    /// In milliseconds.
+pub(crate) struct FailureHold {
+    /// How long a hold may last, in milliseconds.
     limit: AtomicU64,
-    /// Whether failed calls were let go because the program had no pointer to any output.
+    /// Whether failed calls were left to drain, because the program had no pointer to any output.
     has_drained: AtomicBool,
 }
 
-impl Hold {
+impl FailureHold {
     pub fn limit(&self) -> Option<Duration> {
         Some(self.limit.load(Relaxed)).filter(|&ms| ms != OFF).map(Duration::from_millis)
     }
@@ -49,15 +49,16 @@ impl Hold {
 }
 
 impl CommMonitor {
-    /// Whether the program can read outputs without asking `ccl`, and wants to be kept from that.
+    /// Returns whether a failure would hold the streams: the program can read outputs without
+    /// asking `ccl`, and has not turned holds off.
     #[inline]
     pub fn holds_streams(&self) -> bool {
         self.device.get().is_some_and(|it| it.is_exposed()) && self.hold.limit.load(Relaxed) != OFF
     }
 
-    /// Whether work on its streams waits for the program to be given the error.
+    /// Returns whether work on the streams is waiting for the program to be given the error.
     pub fn is_holding(&self) -> bool {
-        self.health.check().is_err() && self.holds_streams() && !self.report.is_given()
+        self.health.check().is_err() && self.holds_streams() && !self.delivery.is_delivered()
     }
 
     /// Ends the process if failed calls have drained unseen. The program is taking a pointer to what
@@ -68,16 +69,16 @@ impl CommMonitor {
         }
     }
 
-    /// On the CPU, holds back a thread that is about to run the program behind a failed call.
+    /// On the CPU, blocks a thread that is about to run the program's code behind a failed call.
     pub fn hold_host_reader(&self) {
-        let mut ticks = 0;
-        while self.is_holding() && !self.hand_over_error() {
-            self.sleep_or_end_process(ticks);
-            ticks += 1;
+        let mut polls = 0;
+        while self.is_holding() && !self.try_deliver_error() {
+            self.sleep_or_end_process(polls);
+            polls += 1;
         }
     }
 
-    /// Acts on the failure, on the thread that found it, before any peer hears of it from this rank.
+    /// Acts on the failure, on the thread that found it, before this rank notifies any peer.
     pub(super) fn begin_hold(&self, error: &Error) {
         self.close_semaphores();
         self.note_own_abort(error);
@@ -96,7 +97,8 @@ impl CommMonitor {
     pub(super) fn hold_failed_calls(self: &Arc<Self>) {
         self.warn_peers();
         if self.device.get().is_some_and(|it| !it.info().host_memory) {
-            // Set first, so that a pointer that is taken meanwhile is noticed one way or the other.
+            // With the fence in `Device::expose`: if a pointer is taken meanwhile, one of the two
+            // threads sees the other's store.
             self.hold.has_drained.store(true, Relaxed);
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
             if self.holds_streams() {
@@ -104,14 +106,14 @@ impl CommMonitor {
                 self.wait_for_program();
             }
         }
-        // Their calls may be queued behind ours, and would send on what ours leave.
-        for other in self.on_same_device().iter().filter(|it| it.health.check().is_err()) {
+        // Their calls may be queued behind ours, and would send on our wrong outputs.
+        for other in self.siblings().iter().filter(|it| it.health.check().is_err()) {
             other.warn_peers();
         }
     }
 
-    /// Gives the other communicators on its device, but for those of the job's other ranks.
-    pub(super) fn on_same_device(&self) -> Vec<Arc<Self>> {
+    /// Returns the other communicators on the device, except those of the job's other ranks.
+    pub(super) fn siblings(&self) -> Vec<Arc<Self>> {
         let verifiers = self.device.get().map_or_else(Vec::new, |device| device.verifiers());
         let as_monitor = |it: Arc<dyn Verifier>| (it as Arc<dyn Any + Send + Sync>).downcast().ok();
         let mut all = Vec::<Arc<Self>>::from_iter(verifiers.into_iter().filter_map(as_monitor));
@@ -130,67 +132,71 @@ impl CommMonitor {
         }
     }
 
-    /// Another thread asks the device, whose driver can block for as long as the program's own wait.
+    /// Waits until the program has the error. Another thread polls the device, whose driver can
+    /// block for as long as the program's own wait.
     fn wait_for_program(self: &Arc<Self>) {
-        let (held_ticks, silent_ticks) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
-        let (monitor, held, silent) = (self.clone(), held_ticks.clone(), silent_ticks.clone());
+        let (held_polls, silent_polls) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
+        let (monitor, held, silent) = (self.clone(), held_polls.clone(), silent_polls.clone());
         let builder = std::thread::Builder::new().name("ccl hold".to_owned());
         let inspector = builder.spawn(move || monitor.inspect_device(&held, &silent));
-        while silent_ticks.load(Relaxed) < LAST_TICKS
+        while silent_polls.load(Relaxed) < MAX_SILENT_POLLS
             && !inspector.as_ref().is_ok_and(|it| it.is_finished())
         {
             // The inspector knows better whether there is anything to report, so it goes first.
-            let is_handed_over =
-                || held_ticks.load(Relaxed) >= FIRST_TICKS && self.hand_over_error();
-            if self.is_holding() && !is_handed_over() {
-                self.sleep_or_end_process(held_ticks.fetch_add(1, Relaxed));
+            let is_delivered =
+                || held_polls.load(Relaxed) >= MIN_HOLD_POLLS && self.try_deliver_error();
+            if self.is_holding() && !is_delivered() {
+                self.sleep_or_end_process(held_polls.fetch_add(1, Relaxed));
             } else {
-                std::thread::sleep(TICK / 4);
-                silent_ticks.fetch_add(1, Relaxed);
+                std::thread::sleep(HOLD_POLL_INTERVAL / 4);
+                silent_polls.fetch_add(1, Relaxed);
             }
         }
     }
 
     /// Fails the work that waits behind the failed calls, until the program has the error or no
-    /// failed call can run any more. `held_ticks` stays at zero while none is on a stream, and
-    /// `silent_ticks` while the device answers.
-    fn inspect_device(&self, held_ticks: &AtomicU32, silent_ticks: &AtomicU32) {
+    /// failed call can run any more. `held_polls` stays at zero while no failed call is on a
+    /// stream, and `silent_polls` while the device replies.
+    fn inspect_device(&self, held_polls: &AtomicU32, silent_polls: &AtomicU32) {
         while self.is_holding() {
             let is_held = self.has_unfinished_calls();
-            if !is_held && !self.may_be_replayed() {
+            if !is_held && !self.may_be_launched_again() {
                 return;
-            } else if self.hand_over_error() {
+            } else if self.try_deliver_error() {
                 break;
             } else if is_held {
-                Followers::of(self).fail_stalled(self, || !self.is_holding());
+                DownstreamWork::of(self).fail_stalled(self, || !self.is_holding());
             } else {
-                held_ticks.store(0, Relaxed);
+                held_polls.store(0, Relaxed);
             }
-            std::thread::sleep(TICK);
+            std::thread::sleep(HOLD_POLL_INTERVAL);
         }
-        let told = self.report.take_followers();
-        if let Some((thread, followers)) = told.filter(|_| self.has_unfinished_calls()) {
+        let delivered = self.delivery.take_downstream_work();
+        if let Some((thread, downstream)) = delivered.filter(|_| self.has_unfinished_calls()) {
             // A call that reads a failed output may be at the end of a long queue of healthy ones.
-            followers.fail_stalled(self, || {
-                silent_ticks.store(0, Relaxed);
+            downstream.fail_stalled(self, || {
+                silent_polls.store(0, Relaxed);
                 false
             });
-            self.tell_siblings(thread, |_| Followers::default());
+            self.deliver_for_siblings(thread, |_| DownstreamWork::default());
         }
     }
 
-    fn sleep_or_end_process(&self, ticks: u32) {
-        let extended = |limit: Duration| match self.heard() {
-            Heard::Nothing => limit,
-            // The wait that returns the other's error may take this long, if it is behind our calls.
-            Heard::OfSibling => limit.saturating_add(DRAIN_TIMEOUT),
-            Heard::ByPoll => limit.max(self.health.timeout()),
+    /// Sleeps for one interval, or ends the process if the hold has reached its limit.
+    fn sleep_or_end_process(&self, polls: u32) {
+        let extended = |limit: Duration| match self.awareness() {
+            Awareness::Unaware => limit,
+            // The wait that returns the sibling's error may take this long, if it is behind our
+            // calls.
+            Awareness::SiblingError => limit.saturating_add(DRAIN_TIMEOUT),
+            Awareness::Polled => limit.max(self.health.timeout()),
         };
         let limit = self.hold.limit().map(extended);
-        if limit.is_some_and(|limit| ticks > FIRST_TICKS && TICK * ticks >= limit) {
+        if limit.is_some_and(|limit| polls > MIN_HOLD_POLLS && HOLD_POLL_INTERVAL * polls >= limit)
+        {
             self.end_process();
         }
-        std::thread::sleep(TICK);
+        std::thread::sleep(HOLD_POLL_INTERVAL);
     }
 
     fn end_process(&self) -> ! {

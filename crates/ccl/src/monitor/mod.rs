@@ -1,24 +1,37 @@
-//! The monitor: one rank's connections to all others, and its watch over its communicators.
+//! The monitor finds out which rank has died, is late, or has made a different call.
 //!
-//! The vendors' libraries do not say who has died, who is late or who called something else, so
-//! that is found out here, for every backend. Each rank enters its calls in [`OpLog`]s. Peers ask
-//! about those through the [`ControlPlane`], and are answered without the rank's own threads or its device.
+//! The vendors' libraries do not say that, so it is found out here, for every backend. A rank has
+//! one [`RankMonitor`] for its job, and a [`CommMonitor`] for each communicator. Peers' requests
+//! are answered from the lanes' [logs](crate::lane::OpLog) alone, so a rank that is stuck in a call
+//! or in its driver still responds.
+//!
+//! | Job | Files | What it does |
+//! |---|---|---|
+//! | Control plane | [`control_plane`], [`socket`], [`message`], [`mailbox`], [`final_log`] | Links each rank to every other, for requests and notices |
+//! | Verification | [`call_exchange`], [`shared_words`], [`compare`] | Checks that all ranks make the same calls, before a result is read |
+//! | Watchdog | [`watchdog`] | Keeps the deadlines, and verifies calls in the background |
+//! | Diagnosis | [`diagnose`], [`untracked_wait`] | Names the ranks that keep a call from finishing |
+//! | Holds | [`hold`], [`delivery`], [`downstream`], [`exit`] | Blocks a failed call's stream until the program has the error |
+//!
+//! [`op_counts`] tells a session whether its workers have issued the same operations.
 
 mod call_exchange;
 mod comm_monitor;
 mod compare;
 mod control_plane;
+mod delivery;
 mod diagnose;
+mod downstream;
 mod exit;
 mod final_log;
-mod followers;
 mod hold;
 mod mailbox;
 mod message;
 mod op_counts;
-mod report;
 mod shared_words;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod untracked_wait;
 mod watchdog;
 
@@ -30,64 +43,57 @@ use std::thread::Thread;
 use ccl_core::sync::lock;
 use ccl_core::{Error, Rendezvous, Result, Setup};
 
-pub(crate) use call_exchange::Backlog;
-pub(crate) use mailbox::Mailbox;
-use message::{Notice, OpId, Request, Response, Wait};
-
 use crate::lane::mix;
+use comm_monitor::RESPONSE_TIMEOUT;
+use message::{Notice, OpId, Request, Response, WaitingCall};
+
+pub(crate) use call_exchange::Backlog;
 pub(crate) use comm_monitor::CommMonitor;
 pub(crate) use control_plane::ControlPlane;
+pub(crate) use delivery::Scope;
+pub(crate) use mailbox::Mailbox;
 pub(crate) use op_counts::OpCounts;
-pub(crate) use report::Scope;
 
 /// Keeps a rank's monitor running. Once it is dropped, the other ranks find this one gone.
 pub(crate) struct MonitorHandle(Arc<RankMonitor>);
 
-/// What the monitor's threads and the rank's communicators share. Ranks are the job's.
+/// The state that the monitor's threads and a rank's communicators share. Its rank numbers are
+/// those of the job.
+#[derive(Default)]
 pub(crate) struct RankMonitor {
-    post: OnceLock<ControlPlane>,
+    control_plane: OnceLock<ControlPlane>,
     pub mailbox: Mailbox,
     monitors: Mutex<Monitors>,
-    /// The ranks that each [detour](Self::untracked_wait) needs.
+    /// The ranks that each [untracked wait](Self::untracked_wait) needs.
     untracked_waits: Mutex<Vec<Weak<[usize]>>>,
     watchdog: OnceLock<Thread>,
     /// The latest failure of any of the rank's communicators, as its peers would report it.
     last_failure: Mutex<Option<Error>>,
-    reporters: Mutex<report::Reporters>,
+    reporters: Mutex<delivery::Reporters>,
+    /// Whether the thread that renews the read times has been started.
     keeps_read_times: Mutex<bool>,
-    /// It orders nothing.
+    /// Tells the monitor's threads to end. It orders nothing.
     stopped: AtomicBool,
 }
 
+/// The rank's communicators.
 #[derive(Default)]
 struct Monitors {
     by_id: HashMap<u64, Weak<CommMonitor>>,
-    /// Failures of communicators that are not here, perhaps because their set-up is yet to begin.
+    /// Failure notices for unknown communicators, whose setup may be yet to begin on this rank.
     early: VecDeque<(usize, Notice)>,
     /// The [balance](CommMonitor::balance) of the communicators that the rank has left.
     closed_balance: u64,
     has_foreign_graphs: bool,
 }
 
-/// How many of those are kept. Nearly all are about communicators that have been dropped.
+/// How many early notices are kept. Nearly all are about communicators that have been dropped.
 const MAX_EARLY: usize = 64;
 
 impl MonitorHandle {
     /// Connects the ranks of a job's first communicator, all of which call it.
     pub fn start(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Arc<Self>> {
-        let (post, mailbox, monitors, untracked_waits, watchdog, last_failure, stopped) =
-            Default::default();
-        let monitor = Self(Arc::new(RankMonitor {
-            post,
-            mailbox,
-            monitors,
-            untracked_waits,
-            watchdog,
-            last_failure,
-            reporters: Mutex::default(),
-            keeps_read_times: Mutex::new(false),
-            stopped,
-        }));
+        let monitor = Self(Arc::default());
         let rank_monitor = &monitor.0;
         ControlPlane::connect(rank_monitor, setup, rendezvous)?;
         if rank_monitor.control_plane().has_sockets() {
@@ -103,7 +109,7 @@ impl MonitorHandle {
         Ok(Arc::new(monitor))
     }
 
-    /// Begins to watch the communicator `id`, whose ranks are these `members` of the job.
+    /// Starts monitoring the communicator `id`, whose ranks are these `members` of the job.
     pub fn add_communicator(
         &self,
         id: u64,
@@ -114,11 +120,13 @@ impl MonitorHandle {
         let monitor = CommMonitor::new(self.0.clone(), id, name, members, rendezvous);
         let mut monitors = lock(&self.0.monitors);
         monitors.by_id.insert(id, Arc::downgrade(&monitor));
-        let early;
+        let early: VecDeque<_>;
         (early, monitors.early) =
             monitors.early.drain(..).partition(|(_, notice)| notice.comm() == id);
         drop(monitors);
-        VecDeque::into_iter(early).for_each(|(from, notice)| monitor.hear(from, notice));
+        for (from, notice) in early {
+            monitor.handle_notice(from, notice);
+        }
         monitor.note_losses();
         monitor
     }
@@ -132,46 +140,46 @@ impl Drop for MonitorHandle {
     fn drop(&mut self) {
         self.0.stopped.store(true, Ordering::Relaxed);
         self.0.wake_watchdog();
-        self.0.post.get().inspect(|post| post.close());
+        self.0.control_plane.get().inspect(|control_plane| control_plane.close());
     }
 }
 
 impl RankMonitor {
     pub fn control_plane(&self) -> &ControlPlane {
-        self.post.get().expect("the ranks are connected before anything is watched")
+        self.control_plane.get().expect("the ranks are connected before anything is watched")
     }
 
-    /// Those of `ranks` that are not lost, and yet do not answer. A connection that is about to end
-    /// has done so when this returns.
+    /// Returns those of `ranks` that are not lost, and yet do not respond. A connection that was
+    /// about to end has ended when this returns.
     pub fn silent(&self, ranks: &[usize]) -> Vec<usize> {
-        let answers = self.awaited_by(ranks).into_iter().zip(ranks.iter().copied());
-        answers
+        let responses = self.waiting_calls_of(ranks).into_iter().zip(ranks.iter().copied());
+        responses
             .filter(|(it, rank)| it.is_none() && !self.control_plane().is_lost(*rank))
             .map(|it| it.1)
             .collect()
     }
 
-    /// For each of `ranks` that answers, the calls that it is stuck in.
-    fn awaited_by(&self, ranks: &[usize]) -> Vec<Option<Vec<Wait>>> {
-        let answers = self.control_plane().ask(
+    /// Returns, for each of `ranks` that responds, the calls that it is stuck in.
+    fn waiting_calls_of(&self, ranks: &[usize]) -> Vec<Option<Vec<WaitingCall>>> {
+        let responses = self.control_plane().query(
             0,
-            ranks.iter().map(|&r| (r, Request::Awaited)),
-            comm_monitor::PATIENCE,
+            ranks.iter().map(|&r| (r, Request::WaitingCalls)),
+            RESPONSE_TIMEOUT,
         );
-        answers
+        responses
             .into_iter()
-            .map(|it| if let Response::Awaited(them) = it? { Some(them) } else { None })
+            .map(|it| if let Response::WaitingCalls(them) = it? { Some(them) } else { None })
             .collect()
     }
 
-    /// Those of `ranks` that have not come to `call`.
+    /// Returns those of `ranks` that have not reached `call`.
     fn missing_from(&self, call: OpId, mut ranks: Vec<usize>) -> Vec<usize> {
-        let question = Request::OpStatus { lane: call.lane, seq: call.seq };
-        let questions = ranks.iter().map(|&rank| (rank, question));
-        let mut answers =
-            self.control_plane().ask(call.comm, questions, comm_monitor::PATIENCE).into_iter();
-        ranks.retain(|_| match answers.next().flatten() {
-            Some(Response::OpStatus(it)) => !if call.replayed { it.replaying } else { it.issued },
+        let request = Request::Status { lane: call.lane, seq: call.seq };
+        let requests = ranks.iter().map(|&rank| (rank, request));
+        let mut responses =
+            self.control_plane().query(call.comm, requests, RESPONSE_TIMEOUT).into_iter();
+        ranks.retain(|_| match responses.next().flatten() {
+            Some(Response::Status(it)) => !if call.replayed { it.replaying } else { it.issued },
             _ => true,
         });
         ranks
@@ -192,28 +200,30 @@ impl RankMonitor {
         lock(&self.monitors).by_id.values().filter_map(Weak::upgrade).collect()
     }
 
-    fn hear(&self, from: usize, notice: Notice) {
+    fn handle_notice(&self, from: usize, notice: Notice) {
         if let Notice::Step { topic, step, value } = notice {
             return self.mailbox.deliver(topic, step, from, value);
         }
         let mut monitors = lock(&self.monitors);
         if let Some(monitor) = monitors.by_id.get(&notice.comm()).and_then(Weak::upgrade) {
             drop(monitors);
-            monitor.hear(from, notice);
+            monitor.handle_notice(from, notice);
         } else if matches!(notice, Notice::Failed { relayed: false, .. }) {
             monitors.early.truncate(MAX_EARLY - 1);
             monitors.early.push_front((from, notice));
         }
     }
 
-    fn answer(&self, from: usize, comm: u64, question: Request) -> Response {
-        if let Request::Awaited = question {
-            return Response::Awaited(self.monitors().iter().flat_map(|it| it.awaited()).collect());
-        } else if let Request::Needed = question {
-            return Response::Needed(self.needed());
+    fn respond(&self, from: usize, comm: u64, request: Request) -> Response {
+        if let Request::WaitingCalls = request {
+            return Response::WaitingCalls(
+                self.monitors().iter().flat_map(|it| it.waiting_calls()).collect(),
+            );
+        } else if let Request::NeededRanks = request {
+            return Response::NeededRanks(self.needed_ranks());
         }
         let monitor = lock(&self.monitors).by_id.get(&comm).and_then(Weak::upgrade);
-        monitor.map_or(Response::Unknown, |monitor| monitor.answer(from, question))
+        monitor.map_or(Response::Unknown, |monitor| monitor.respond(from, request))
     }
 
     /// Acts on the end of a rank's connection.
@@ -224,7 +234,7 @@ impl RankMonitor {
     }
 }
 
-/// An id that follows from `id` alike on all ranks, and differs with each of `parts`.
+/// Derives an id from `id` and `parts`. It is the same on all ranks, and differs with each part.
 pub(crate) fn derive_id(id: u64, parts: [u64; 2]) -> u64 {
     parts.into_iter().fold(id, mix)
 }

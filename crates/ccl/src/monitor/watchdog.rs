@@ -1,6 +1,6 @@
 //! The thread that keeps a rank's deadlines, and compares its calls in the background.
 //!
-//! It looks only at events, never at a stream, which may be the program's and under capture.
+//! The watchdog polls only events, never a stream, which may be the program's and under capture.
 
 use std::io::Write;
 use std::sync::atomic::Ordering;
@@ -10,100 +10,110 @@ use std::time::{Duration, Instant};
 use ccl_core::sync::lock;
 use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Result};
 
-use super::comm_monitor::PATIENCE;
-use super::diagnose::Stuck;
+use super::comm_monitor::RESPONSE_TIMEOUT;
+use super::diagnose::StuckCall;
 use super::{CommMonitor, RankMonitor};
 use crate::device::PooledEvent;
-use crate::lane::{Entry, OpLog};
+use crate::lane::{LogEntry, OpLog};
 
-const TICK: Duration = Duration::from_millis(100);
-/// The most time that counts between two looks, so that a job that is suspended as a whole resumes.
-const LONGEST_TICK: Duration = Duration::from_secs(3);
+const WATCHDOG_INTERVAL: Duration = Duration::from_millis(100);
+/// The most time that counts between two polls, so that a job that is suspended as a whole can
+/// resume.
+const MAX_COUNTED_INTERVAL: Duration = Duration::from_secs(3);
 /// The first warning comes after a quarter of the timeout, within these limits.
 const FIRST_WARNING: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(20)];
-/// How long a call may go on once a rank is lost, which may have done its part and exited.
-const GRACE: Duration = Duration::from_millis(150);
-/// The same for a backend that knows what it waits for, and misses only a silent host.
-const GRACE_IF_CHECKED: Duration = Duration::from_secs(2);
+/// How long a call may go on once a rank is lost. That rank may have done its part and exited.
+const LOST_PEER_TIMEOUT: Duration = Duration::from_millis(150);
+/// The same limit for a backend that compares calls. Such a backend notices a lost rank by itself,
+/// unless the rank's host has fallen silent.
+const LOST_HOST_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How much longer a call gets if the ranks that kept it waiting are not those found at its deadline.
 /// They may have just come, or be passing from one wait to the next.
-const RESPITE: Duration = Duration::from_secs(1);
+const TIMEOUT_EXTENSION: Duration = Duration::from_secs(1);
 
-/// For how long the same call has been found unfinished.
+/// How long the same call has been found unfinished.
 #[derive(Default)]
 pub(super) struct Stall {
-    /// The call, and what tells one stay in it from the next.
-    at: Option<(Stuck, u64)>,
+    /// The call, and a number that tells one replay of it from the next.
+    at: Option<(StuckCall, u64)>,
     waited: Duration,
-    /// The part of that since one of its peers was found gone.
+    /// How long ago one of the call's peers was found gone.
     since_peer_gone: Option<Duration>,
     warned_at: Duration,
-    /// Whom the last warning named.
+    /// The ranks that the last warning named.
     named: Option<Vec<usize>>,
-    /// The time that it has been given beyond the timeout.
-    respite: Duration,
+    /// The time that the call has been given beyond the timeout.
+    extension: Duration,
 }
 
 impl Stall {
-    /// The call, once it has been seen twice and has a deadline.
-    pub fn stuck(&self) -> Option<Stuck> {
+    /// Returns the call, once it has been seen twice and has a deadline.
+    pub fn stuck(&self) -> Option<StuckCall> {
         self.at.filter(|_| !self.waited.is_zero()).map(|(stuck, _)| stuck)
     }
+}
+
+/// A lane as one poll found it.
+struct LaneHead {
+    monitor: Arc<CommMonitor>,
+    lane: LaneId,
+    /// The lane's first unfinished call, and its event if it was queued.
+    call: Option<StuckCall>,
+    event: Option<PooledEvent>,
 }
 
 pub(super) fn run(rank_monitor: &RankMonitor) {
     let mut last = Instant::now();
     while !rank_monitor.stopped.load(Ordering::Relaxed) {
-        std::thread::park_timeout(TICK);
-        let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed().min(LONGEST_TICK);
-        let (mut heads, mut events) = (Vec::new(), Vec::new());
-        for monitor in
-            rank_monitor.monitors().into_iter().filter(|monitor| monitor.health.check().is_ok())
-        {
-            for log in monitor.logs() {
-                match monitor.advance(&log) {
-                    Ok((stuck, mark)) => {
-                        let is_untimed =
-                            stuck.and_then(|it| it.entry).is_some_and(|it| it.has(Entry::UNTIMED));
-                        events.extend(mark.clone().map(|mark| (mark, is_untimed)));
-                        heads.push((monitor.clone(), log, stuck, mark, is_untimed));
-                    }
-                    Err(error) => drop(monitor.health.fail(monitor.health.explain(error))),
+        std::thread::park_timeout(WATCHDOG_INTERVAL);
+        let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed();
+        poll(rank_monitor, elapsed.min(MAX_COUNTED_INTERVAL));
+    }
+}
+
+/// Polls each lane of the rank once, and adds `elapsed` to the time of the calls that have not moved.
+pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
+    let (mut heads, mut events) = (Vec::new(), Vec::new());
+    for monitor in rank_monitor.monitors().into_iter().filter(|it| it.health.check().is_ok()) {
+        for log in monitor.logs() {
+            match monitor.advance(&log) {
+                Ok((call, event)) => {
+                    let is_untimed = call.is_some_and(|it| it.is_untimed());
+                    events.extend(event.clone().map(|event| (event, is_untimed)));
+                    heads.push(LaneHead { monitor: monitor.clone(), lane: log.lane, call, event });
                 }
-            }
-            monitor.follow_replay(elapsed);
-            monitor.time_set_up();
-        }
-        // Each device is asked about once.
-        let mut devices = Vec::new();
-        for (monitor, ..) in heads.iter().filter(|head| head.3.is_some()) {
-            if !devices.contains(&monitor.device.get()) {
-                devices.push(monitor.device.get());
-                events.extend(monitor.oldest_calls_of_other_jobs());
+                Err(error) => drop(monitor.health.fail(monitor.health.explain(error))),
             }
         }
-        for (monitor, log, stuck, mark, is_untimed) in heads {
-            // What is queued behind another call has not begun. In one batch with a call that may
-            // wait for ever, it cannot be told from that.
-            let is_behind = |mark: &PooledEvent, (other, is_untimed): &(PooledEvent, bool)| {
-                mark.is_after(other) && (*is_untimed || !other.is_after(mark))
-            };
-            let behind =
-                mark.is_some_and(|mark| events.iter().any(|other| is_behind(&mark, other)));
-            monitor.time(
-                &monitor.stall(log.lane),
-                stuck.map(|it| (it, it.seq)),
-                elapsed,
-                !is_untimed && !behind,
-            );
+        monitor.time_replay(elapsed);
+        monitor.time_setup();
+    }
+    // Each device is asked about once.
+    let mut devices = Vec::new();
+    for LaneHead { monitor, .. } in heads.iter().filter(|head| head.event.is_some()) {
+        if !devices.contains(&monitor.device.get()) {
+            devices.push(monitor.device.get());
+            events.extend(monitor.oldest_calls_of_other_jobs());
         }
+    }
+    // A call that is queued behind another has not begun. Nor is a call timed that is in one batch
+    // with an untimed call, since the two share an event.
+    let is_behind = |event: &PooledEvent| {
+        events.iter().any(|(other, is_untimed)| {
+            event.is_after(other) && (*is_untimed || !other.is_after(event))
+        })
+    };
+    for LaneHead { monitor, lane, call, event } in heads {
+        let is_timed =
+            !call.is_some_and(|it| it.is_untimed()) && !event.as_ref().is_some_and(is_behind);
+        monitor.time_stall(&monitor.stall(lane), call.map(|it| (it, it.seq)), elapsed, is_timed);
     }
 }
 
 impl CommMonitor {
-    /// The calls that have a deadline, and have not moved between two looks.
-    pub(super) fn stalls(&self) -> Vec<Stuck> {
+    /// Returns the calls that have a deadline, and have not moved between two polls.
+    pub(super) fn stalls(&self) -> Vec<StuckCall> {
         let still = |log: &Arc<OpLog>| {
             lock(&self.stall(log.lane)).stuck().filter(|stuck| stuck.seq >= log.finished())
         };
@@ -111,14 +121,14 @@ impl CommMonitor {
         self.logs().iter().filter_map(still).chain(replay).collect()
     }
 
-    /// Whether the device is waiting in a call, of any communicator, whose own deadline or hold will
-    /// end the wait with a better error than the caller could give.
+    /// Returns whether the device is waiting in a call, of any communicator, whose own deadline or
+    /// hold will end the wait with a better error than the caller could give.
     pub fn is_device_in_a_call(&self) -> bool {
         let is_in_a_call = |monitor: &Self| match monitor.health.check() {
             Ok(()) => lock(&monitor.replay).at.is_some() || !monitor.stalls().is_empty(),
             Err(_) => monitor.is_holding() && monitor.has_unfinished_calls(),
         };
-        is_in_a_call(self) || self.on_same_device().iter().any(|other| is_in_a_call(other))
+        is_in_a_call(self) || self.siblings().iter().any(|other| is_in_a_call(other))
     }
 
     fn stall(&self, lane: LaneId) -> Arc<Mutex<Stall>> {
@@ -128,103 +138,107 @@ impl CommMonitor {
     /// Returns the event of the oldest unfinished call of each lane of the other jobs on the device,
     /// with whether that call has no deadline. A C or Python program makes each communicator a job.
     fn oldest_calls_of_other_jobs(&self) -> Vec<(PooledEvent, bool)> {
-        let mut others = self.on_same_device();
+        let mut others = self.siblings();
         others.retain(|it| {
             !Arc::ptr_eq(&it.rank_monitor, &self.rank_monitor) && it.health.check().is_ok()
         });
         let oldest = |log: Arc<OpLog>| {
             let (seq, event) = log.poll().ok()?;
-            Some((event?, log.entry(seq).is_some_and(|it| it.has(Entry::UNTIMED))))
+            Some((event?, log.entry(seq).is_some_and(|it| it.has(LogEntry::UNTIMED))))
         };
         others.iter().flat_map(|other| other.logs()).filter_map(oldest).collect()
     }
 
-    /// Compares a ledger's calls, confirms those that have succeeded, and gives the first that is
-    /// unfinished.
-    fn advance(&self, log: &OpLog) -> Result<(Option<Stuck>, Option<PooledEvent>)> {
-        let (finished, mark) = log.poll()?;
+    /// Compares a log's calls, marks those that have succeeded as verified, and returns the first
+    /// unfinished call with its event.
+    fn advance(&self, log: &OpLog) -> Result<(Option<StuckCall>, Option<PooledEvent>)> {
+        let (finished, event) = log.poll()?;
         let mut verified = finished;
-        if self.compares() {
+        if self.compares_calls() {
             self.compare_briefly(log, log.issued());
             let is_lost = |peer| self.absence(peer) == Some(Absence::Lost);
-            let present = log.agreed.iter().filter(|(peer, _)| !is_lost(*peer));
-            verified =
-                present.map(|(_, agreed)| agreed.load(Ordering::Relaxed)).fold(verified, u64::min);
+            let present = log.matched.iter().filter(|(peer, _)| !is_lost(*peer));
+            verified = present
+                .map(|(_, matched)| matched.load(Ordering::Relaxed))
+                .fold(verified, u64::min);
         }
         if verified > log.progress.verified() {
             self.catch_up();
             self.health.check()?;
-            log.progress.confirm(verified - 1);
+            log.progress.mark_verified(verified - 1);
         }
-        Ok(((finished < log.issued()).then(|| Stuck::at(log, finished)), mark))
+        Ok(((finished < log.issued()).then(|| StuckCall::at(log, finished)), event))
     }
 
-    fn follow_replay(&self, elapsed: Duration) {
+    /// Times the captured call that a graph is running, if there is one.
+    fn time_replay(&self, elapsed: Duration) {
         let replay = lock(&self.backend).as_ref().and_then(|backend| backend.replay());
         let found = replay.map(|replay| {
             let (seq, entry) = self.captured(replay.ticket).unzip();
             let lane = entry.map_or(LaneId::Collective, |entry| LaneId::of(&entry.signature));
-            (Stuck { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
+            (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
         });
-        let is_untimed = found.and_then(|it| it.0.entry).is_some_and(|it| it.has(Entry::UNTIMED));
-        self.time(&self.replay, found, elapsed, !is_untimed);
+        let is_untimed = found.is_some_and(|(call, _)| call.is_untimed());
+        self.time_stall(&self.replay, found, elapsed, !is_untimed);
     }
 
-    /// Looks for silent ranks as soon as set-up is overdue. Its own waits go on a little longer, and
-    /// a rank that came back just before their end would leave the blame with those it held up.
-    fn time_set_up(&self) {
+    /// Looks for silent ranks as soon as setup is overdue. Setup's own waits go on a little longer,
+    /// and a rank that resumed just before their end would leave the blame with the ranks it held
+    /// up.
+    fn time_setup(&self) {
         let is_overdue =
-            || lock(&self.set_up_by).is_some_and(|deadline| deadline <= Instant::now());
+            || lock(&self.setup_deadline).is_some_and(|deadline| deadline <= Instant::now());
         let silent = if is_overdue() { self.silent() } else { Vec::new() };
         if !silent.is_empty() && is_overdue() {
-            self.health.fail(self.silence("set-up", silent));
+            self.health.fail(self.silence_error("set-up", silent));
         }
     }
 
-    /// Counts the time that `found` has been unfinished, and acts on it.
-    fn time(
+    /// Counts the time that `found` has been unfinished, and then warns or fails the communicator.
+    fn time_stall(
         &self,
         state: &Mutex<Stall>,
-        found: Option<(Stuck, u64)>,
+        found: Option<(StuckCall, u64)>,
         elapsed: Duration,
         is_timed: bool,
     ) {
-        let key = |(stuck, visit): (Stuck, u64)| (stuck.lane, stuck.seq, visit);
+        let key = |(stuck, visit): (StuckCall, u64)| (stuck.lane, stuck.seq, visit);
         let mut stall = lock(state);
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
         } else if is_timed {
-            // Nor may one pause of this process use up a short timeout.
-            stall.waited += elapsed.min((self.health.timeout() / 2).max(TICK));
+            // One pause of this process must not use up a short timeout.
+            stall.waited += elapsed.min((self.health.timeout() / 2).max(WATCHDOG_INTERVAL));
         }
         let Some((stuck, _)) = found else { return };
         if self.peers_on(stuck.lane).into_iter().any(|peer| self.absence(peer).is_some()) {
             stall.since_peer_gone =
                 Some(stall.since_peer_gone.map_or(Duration::ZERO, |before| before + elapsed));
         }
-        let grace = if self.verifies_calls() { GRACE } else { GRACE_IF_CHECKED };
+        let lost_timeout =
+            if self.needs_verification() { LOST_PEER_TIMEOUT } else { LOST_HOST_TIMEOUT };
         let (waited, suspect) =
-            (stall.waited, stall.since_peer_gone.is_some_and(|time| time >= grace));
+            (stall.waited, stall.since_peer_gone.is_some_and(|time| time >= lost_timeout));
         let (timeout, [least, most]) = (self.health.timeout(), FIRST_WARNING);
         let warns = waited >= (timeout / 4).clamp(least, most).max(2 * stall.warned_at);
         if warns {
             stall.warned_at = waited;
         }
-        let is_due = waited >= timeout.saturating_add(stall.respite);
+        let is_due = waited >= timeout.saturating_add(stall.extension);
         drop(stall);
-        if let Some(error) = self.needs_absent(&stuck, suspect || waited >= timeout) {
+        if let Some(error) = self.absent_peer_error(&stuck, suspect || waited >= timeout) {
             self.health.fail(error);
         } else if is_due {
-            let (what, at_fault, why) = self.stragglers(stuck, 2 * PATIENCE);
+            let (what, at_fault, why) = self.diagnose_hang(stuck, 2 * RESPONSE_TIMEOUT);
             if lock(state).named.take().is_some_and(|named| named != at_fault) {
-                lock(state).respite = RESPITE;
+                lock(state).extension = TIMEOUT_EXTENSION;
                 return;
             }
             let message = format!("{what} timed out after {timeout:?}: {why}");
             let late = || Error::new(ErrorKind::Timeout, message).with_ranks(at_fault);
-            self.health.fail(self.needs_absent(&stuck, true).unwrap_or_else(late));
+            self.health.fail(self.absent_peer_error(&stuck, true).unwrap_or_else(late));
         } else if warns && waited < timeout {
-            let (what, at_fault, why) = self.stragglers(stuck, PATIENCE);
+            let (what, at_fault, why) = self.diagnose_hang(stuck, RESPONSE_TIMEOUT);
             lock(state).named = Some(at_fault);
             warn(&format!(
                 "rank {}: {what} has waited {waited:.0?} of {timeout:?}: {why}",
@@ -234,7 +248,7 @@ impl CommMonitor {
     }
 }
 
-/// A program that has no logger is still told why it stands still.
+/// Logs a warning, or writes it to stderr if the program has no logger.
 fn warn(message: &str) {
     if tracing::dispatcher::has_been_set() {
         tracing::warn!("{message}");

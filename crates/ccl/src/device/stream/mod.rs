@@ -29,9 +29,9 @@ pub use event::Event;
 pub(crate) use event_pool::{EventPool, PooledEvent};
 pub(crate) use host_function::{CurrentRun, HostRun};
 use identity::StreamIdentity;
-pub(crate) use identity::{StreamId, StreamIdentities};
-use mode::Eager;
-pub(crate) use mode::{StreamMode, Track};
+pub(crate) use identity::{BorrowedStreams, StreamId, StreamIdentities};
+use mode::DeferredStream;
+pub(crate) use mode::{StreamMode, TraceTrack};
 pub use overlap::Overlap;
 pub use span::{OpenSpan, Timing};
 
@@ -41,8 +41,9 @@ use crate::panic::panic_error;
 
 /// A queue of work on one device. Clones are the same stream.
 ///
-/// Work runs in order and in the background, except on the CPU's default stream, where it is done
-/// when the call returns. Buffers order themselves between streams; [`Event`]s order all else.
+/// Work runs in order and in the background. The exception is the CPU's default stream, which runs
+/// work *inline*: it is done when the call returns. Buffers order their own use between streams,
+/// and [`Event`]s order everything else.
 ///
 /// ```
 /// let device = ccl::Device::open("cpu")?;
@@ -57,33 +58,36 @@ pub struct Stream(Arc<Shared>);
 struct Shared {
     device: Device,
     raw: RawStream,
-    /// What keeps a borrowed stream alive, or `()` if the caller does. `None` if the stream is
-    /// ours to destroy.
-    lender: Option<Box<dyn Any + Send + Sync>>,
+    /// What keeps a borrowed stream alive, or `()` if the caller does. It is `None` if `ccl` made
+    /// the stream, and must destroy it.
+    external_owner: Option<Box<dyn Any + Send + Sync>>,
     identity: Arc<StreamIdentity>,
     creator: Creator,
     inline: bool,
-    /// Whether it is inline, and being captured. It orders nothing: other threads are refused.
-    carried: AtomicBool,
-    /// On the CPU, whether a call has written through a pointer since an overlap began on it. It
-    /// orders nothing.
-    has_foreign_output: AtomicBool,
+    /// Whether the stream is inline, and being captured. It orders nothing: other threads are
+    /// refused.
+    has_capture_stream: AtomicBool,
+    /// On the CPU, whether a call has written caller-owned memory since an overlap began on this
+    /// stream. It orders nothing.
+    has_caller_owned_output: AtomicBool,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The operations that the next synchronisation answers for.
+    /// The operations whose errors the next synchronisation returns.
     pending: PendingOps,
-    /// What is known of an engine's capture that it is in.
-    foreign: Weak<Capture>,
+    /// What is known of the engine's capture that the stream is in.
+    engine_capture: Weak<Capture>,
     /// The stream that is captured in place of an inline one.
-    carrier: Option<Stream>,
+    capture_stream: Option<Stream>,
+    /// The stream of the last foreign buffer, kept so that the next call need not allocate its identity.
+    library_stream: Option<Arc<StreamIdentity>>,
 }
 
 impl Stream {
-    /// Borrows a `CUstream` or `hipStream_t`, or what [`as_raw`](Self::as_raw) gave. On the CPU,
-    /// null is the default stream. Dropping the result leaves the stream alone.
+    /// Borrows a `CUstream` or `hipStream_t`, or a handle from [`as_raw`](Self::as_raw). On the
+    /// CPU, null is the default stream. Dropping the result does not destroy the stream.
     ///
     /// The caller may capture the stream and launch that graph by itself. As with NCCL, a
     /// communicator's calls keep their order across streams, such launches and eager calls.
@@ -102,12 +106,12 @@ impl Stream {
         Self::new(device, RawStream(stream), Some(Box::new(())))
     }
 
-    /// The backend's handle, valid while the stream lives.
+    /// Returns the backend's handle, which is valid while the stream lives.
     pub fn as_raw(&self) -> *mut c_void {
         self.0.raw.0
     }
 
-    /// The device that it runs on.
+    /// Returns the device that the stream runs on.
     #[inline]
     pub fn device(&self) -> &Device {
         &self.0.device
@@ -121,28 +125,28 @@ impl Stream {
         result
     }
 
-    /// An event that completes with the work queued so far.
+    /// Records an event that completes with the work queued so far.
     pub fn record(&self) -> Result<Event> {
         self.event(|pending| pending.clone())
     }
 
-    /// As [`record`](Self::record), for an event that [`Event::elapsed_since`] can measure.
+    /// Records an event that [`Event::elapsed_since`] can measure.
     pub fn record_timed(&self) -> Result<Event> {
         let mode = self.refuse_capture("a timed event")?;
         let pending = lock(&self.0.state).pending.clone();
-        Ok(Event { device: self.device().clone(), mark: mode.record_timed()?, pending })
+        Ok(Event { device: self.device().clone(), pooled: mode.record_timed()?, pending })
     }
 
     /// Makes later work wait for `event`. The host waits only if this is the CPU's default stream,
     /// or the event is of another backend.
     pub fn wait(&self, event: &Event) -> Result<()> {
         let mode = self.refuse_capture("a wait for an event")?;
-        match &event.mark {
-            Some(mark)
+        match &event.pooled {
+            Some(pooled)
                 if matches!(mode, StreamMode::Deferred(_))
                     && event.device.backend().name() == self.device().backend().name() =>
             {
-                self.follow(mark)?;
+                self.follow(pooled)?;
                 lock(&self.0.state).pending.merge(&event.pending);
                 Ok(())
             }
@@ -176,9 +180,9 @@ impl Stream {
     }
 
     /// Queues a function that runs on the host, and holds back later work until it returns. On a
-    /// GPU it must not call the vendor's API, and so not `ccl`'s. If it panics in the background,
-    /// the next synchronisation returns that. For one that uses buffers or is to be part of a graph,
-    /// there is [`run_with`](Self::run_with).
+    /// GPU the function must not call the vendor's API, and so not `ccl`'s. If it panics in the
+    /// background, the next synchronisation returns that error. For a function that uses buffers or
+    /// is to be part of a graph, see [`run_with`](Self::run_with).
     pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
         match self.mode()? {
             StreamMode::Inline(_) => {
@@ -198,7 +202,7 @@ impl Stream {
         let work = Box::new(move || {
             before.hold_host_reader();
             match catch_unwind(AssertUnwindSafe(work)) {
-                Ok(()) => outcome.confirm(0),
+                Ok(()) => outcome.mark_verified(0),
                 Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
             }
         });
@@ -208,9 +212,9 @@ impl Stream {
         Ok(())
     }
 
-    /// Keeps `owner` until the work now on the stream is done, and may then drop it on another thread.
-    /// That suits the owner of memory that calls were given by pointer. In a capture `owner` is
-    /// dropped at once: whoever launches the graph keeps its memory.
+    /// Keeps `owner` alive until the work now on the stream is done, and may then drop it on
+    /// another thread. Use this for the owner of memory that calls were given by pointer. In a
+    /// capture `owner` is dropped at once: whoever launches the graph must keep its memory alive.
     pub fn keep(&self, owner: impl Send + 'static) -> Result<()> {
         let event = self.mode().and_then(|mode| match mode {
             StreamMode::Deferred(_) => mode.record(None, &PendingOps::default()),
@@ -223,7 +227,7 @@ impl Stream {
         event.map(drop)
     }
 
-    /// The stream that a communicator starts with: inline on the CPU, a new one on a GPU.
+    /// Returns the stream that a communicator starts with: inline on the CPU, a new one on a GPU.
     pub(crate) fn default_for(device: &Device) -> Result<Self> {
         if device.info().host_memory {
             return Ok(Self::new(device, RawStream::NULL, Some(Box::new(()))));
@@ -231,42 +235,44 @@ impl Stream {
         device.new_stream()
     }
 
-    /// Wraps `raw`, which `lender` keeps alive.
+    /// Wraps `raw`, which `external_owner` keeps alive. Without one, the result owns the stream.
     pub(crate) fn new(
         device: &Device,
         raw: RawStream,
-        lender: Option<Box<dyn Any + Send + Sync>>,
+        external_owner: Option<Box<dyn Any + Send + Sync>>,
     ) -> Self {
         let inline = device.is_host() && raw == RawStream::NULL;
         // An inline stream has no handle of its own.
         let identity = match inline {
             true => StreamIdentity::new(false),
-            false => device.streams().intern(device, raw, lender.is_none()),
+            false => device.streams().intern(device, raw, external_owner.is_none()),
         };
         Self(Arc::new(Shared {
             device: device.clone(),
             raw,
-            lender,
+            external_owner,
             identity,
             creator: Creator::this_process(),
             inline,
-            carried: AtomicBool::new(false),
-            has_foreign_output: AtomicBool::new(false),
+            has_capture_stream: AtomicBool::new(false),
+            has_caller_owned_output: AtomicBool::new(false),
             state: Mutex::default(),
         }))
     }
 
-    /// Whether it is a library's, through which safe code can give it work that we do not see.
-    fn is_lent_by_library(&self) -> bool {
-        self.0.lender.as_ref().is_some_and(|lender| !lender.is::<()>())
+    /// Returns whether the stream is another library's, through which safe code can queue work
+    /// unseen.
+    fn is_owned_by_library(&self) -> bool {
+        self.0.external_owner.as_ref().is_some_and(|external_owner| !external_owner.is::<()>())
     }
 
-    /// Whether work given to it now is done on the calling thread.
+    /// Returns whether work that the stream is given now is done on the calling thread.
     #[inline]
     pub(crate) fn is_inline(&self) -> bool {
-        self.0.inline && !self.0.carried.load(Ordering::Relaxed)
+        self.0.inline && !self.0.has_capture_stream.load(Ordering::Relaxed)
     }
 
+    /// Returns how work that the stream is given now will run.
     #[inline]
     pub(crate) fn mode(&self) -> Result<StreamMode<'_>> {
         let epoch = CaptureEpoch::now();
@@ -281,11 +287,11 @@ impl Stream {
         if capturing {
             self.captured_mode(epoch)
         } else {
-            Ok(StreamMode::Deferred(Eager { stream: self, epoch }))
+            Ok(StreamMode::Deferred(DeferredStream { stream: self, epoch }))
         }
     }
 
-    /// Its queue, unless it is being captured.
+    /// Returns the stream's mode, or refuses `what` if the stream is being captured.
     pub(crate) fn refuse_capture(&self, what: &str) -> Result<StreamMode<'_>> {
         match self.mode()? {
             StreamMode::Captured(_) => {
@@ -295,8 +301,9 @@ impl Stream {
         }
     }
 
-    /// On the CPU, gives the operations so far whose failure the program has not been given. Later
-    /// work may read their outputs through pointers. On a GPU a failed call holds the stream itself.
+    /// On the CPU, returns the operations so far whose failure the program has not been given.
+    /// Later work may read their outputs through pointers. On a GPU a failed call holds the stream
+    /// itself.
     #[inline]
     pub(crate) fn unseen_on_host(&self) -> PendingOps {
         if self.device().is_host() {
@@ -306,8 +313,8 @@ impl Stream {
         }
     }
 
-    pub(crate) fn note_foreign_output(&self) {
-        self.0.has_foreign_output.store(true, Ordering::Relaxed);
+    pub(crate) fn note_caller_owned_output(&self) {
+        self.0.has_caller_owned_output.store(true, Ordering::Relaxed);
     }
 
     /// Keeps the failure of `health` from the next synchronisation.
@@ -317,11 +324,12 @@ impl Stream {
 
     fn event(&self, pending: impl FnOnce(&mut PendingOps) -> PendingOps) -> Result<Event> {
         let mode = self.refuse_capture("an event or a synchronisation")?;
-        // First the doubts, then the mark, so that it follows all of them.
+        // The pending operations are taken before the event is recorded, so that it follows them
+        // all.
         let pending = pending(&mut lock(&self.0.state).pending);
         Ok(Event {
             device: self.device().clone(),
-            mark: mode.record(None, &PendingOps::default())?,
+            pooled: mode.record(None, &PendingOps::default())?,
             pending,
         })
     }
@@ -332,36 +340,37 @@ impl Stream {
     }
 
     #[inline]
-    fn carries(&self, mark: &PooledEvent) -> bool {
-        mark.stream_id() == Some(self.id())
+    fn is_stream_of(&self, pooled: &PooledEvent) -> bool {
+        pooled.stream_id() == Some(self.id())
     }
 
-    pub(crate) fn follow(&self, mark: &PooledEvent) -> Result<()> {
-        if self.carries(mark) {
+    /// Makes later work on this stream wait for `pooled`.
+    pub(crate) fn follow(&self, pooled: &PooledEvent) -> Result<()> {
+        if self.is_stream_of(pooled) {
             return Ok(());
         }
-        // SAFETY: the stream is alive and not inline, and callers pass marks of its backend.
-        unsafe { mark.stream_wait(&**self.device().raw(), self.0.raw) }
+        // SAFETY: the stream is alive and not inline, and callers pass events of its backend.
+        unsafe { pooled.stream_wait(&**self.device().raw(), self.0.raw) }
     }
 
     fn record_from_pool(
         &self,
         epoch: CaptureEpoch,
         pool: &Arc<EventPool>,
-        spent: Option<PooledEvent>,
+        reusable: Option<PooledEvent>,
         pending: &PendingOps,
     ) -> Result<PooledEvent> {
         lock(&self.0.state).pending.merge(pending);
         let mut events = lock(&self.0.identity.events);
         *events += 1;
         // SAFETY: the stream is alive, and callers pass a pool of its device.
-        let mark = unsafe { pool.record_at(self.0.raw, Some((self.id(), *events)), spent) };
+        let pooled = unsafe { pool.record_at(self.0.raw, Some((self.id(), *events)), reusable) };
         drop(events);
         if self.was_captured_since(epoch) {
             // The work may have gone into that graph. This is no refusal: its buffers are lost.
             return Err(Error::other(captured_elsewhere()));
         }
-        mark
+        pooled
     }
 }
 
@@ -385,11 +394,12 @@ impl Drop for Shared {
         if self.creator.is_ancestor() {
             return;
         }
-        if self.lender.is_none() || self.inline {
+        if self.external_owner.is_none() || self.inline {
             self.forget_captures();
         }
-        if self.lender.is_none() {
-            // SAFETY: we made the stream, and this was its last handle.
+        if self.external_owner.is_none() {
+            self.identity.mark_destroyed();
+            // SAFETY: `ccl` made the stream, and this was its last handle.
             unsafe { self.device.raw().destroy_stream(self.raw) };
         }
     }

@@ -1,4 +1,4 @@
-//! `CCL_TRACE`: calls and spans are bracketed with timed marks, which a thread turns into a file.
+//! `CCL_TRACE`: calls and spans are put between timed events, which a thread turns into a file.
 
 mod clock;
 mod collector;
@@ -18,49 +18,48 @@ use crate::sys;
 use collector::Collector;
 use format::{Group, Header, Preamble};
 
-use crate::device::{Device, PooledEvent, StreamMode, Track};
+use crate::device::{Device, PooledEvent, StreamMode, TraceTrack};
 
 /// One rank's trace. Dropping it completes the file.
-pub(crate) struct Tracer(Arc<Inbox>);
+pub(crate) struct Tracer(Arc<TraceQueue>);
 
-/// One communicator's way into its rank's trace.
+/// Adds one communicator's calls to its rank's trace.
 pub(crate) struct CommTracer {
-    pub tracer: Arc<Tracer>,
+    tracer: Arc<Tracer>,
     group: Arc<Group>,
 }
 
 /// What a slice of the trace shows.
 pub(crate) enum Subject {
     Call(Signature),
-    /// With the number of its operations.
+    /// A batch, with the number of its operations.
     Batch(usize),
-    /// With whether it holds a call that [`is_synchronizing`].
+    /// A graph launch, with whether the graph has a call that [`is_synchronizing`].
     Launch(bool),
     Span(Cow<'static, str>),
 }
 
-/// A slice whose marks may not be complete yet.
-pub(crate) struct Entry {
-    pub track: Track,
+/// A slice whose events may not be complete yet.
+pub(crate) struct TraceEntry {
+    pub track: TraceTrack,
     pub events: [PooledEvent; 2],
     pub subject: Subject,
     pub site: CallSite,
-    pub place: Option<Place>,
+    /// The communicator, and the sequence number there.
+    pub place: Option<(Arc<Group>, u64)>,
 }
 
-/// A communicator, and a sequence number there.
-type Place = (Arc<Group>, u64);
-
+/// The entries on their way to the collector.
 #[derive(Default)]
-struct Inbox {
+struct TraceQueue {
     state: Mutex<State>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    entries: Vec<Entry>,
-    /// How many more the collector holds.
+    entries: Vec<TraceEntry>,
+    /// How many unwritten entries the collector holds.
     taken: usize,
     dropped: u64,
     closing: bool,
@@ -69,11 +68,12 @@ struct State {
 
 /// The most entries that may be unwritten. Later ones are counted and dropped.
 const CAPACITY: usize = 1 << 16;
-/// How long a rank's end waits for its file.
-const CLOSING: Duration = Duration::from_secs(5);
+/// How long the end of a trace waits for its file to be complete.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-static OPEN: Mutex<Vec<Weak<Inbox>>> = Mutex::new(Vec::new());
-/// The process that has their collectors, which a forked child is not. It orders nothing.
+static OPEN: Mutex<Vec<Weak<TraceQueue>>> = Mutex::new(Vec::new());
+/// The process that runs the open traces' collectors, as a forked child does not. It orders
+/// nothing.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 /// Completes every trace, as the process exits. A GPU backend has this done before its driver is
@@ -81,32 +81,12 @@ static PROCESS: AtomicU32 = AtomicU32::new(0);
 pub(crate) extern "C" fn close_all() {
     if PROCESS.load(Ordering::Relaxed) == std::process::id() {
         let open = lock(&OPEN).clone();
-        open.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.close());
+        open.iter().filter_map(Weak::upgrade).for_each(|queue| queue.close());
     }
 }
 
 impl Tracer {
-    /// Runs `enqueue` between two timed marks, unless `mode` is being captured. A mark that cannot
-    /// be made costs the slice, and never the call.
-    pub fn around(
-        &self,
-        mode: StreamMode,
-        (subject, site, place): (Subject, CallSite, Option<Place>),
-        enqueue: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let start = mode.record_timed();
-        let result = enqueue();
-        match (start, mode.record_timed()) {
-            (Ok(Some(start)), Ok(Some(end))) => {
-                self.add(Entry { track: mode.track(), events: [start, end], subject, site, place });
-            }
-            (Ok(None), _) => {}
-            _ => lock(&self.0.state).dropped += 1,
-        }
-        result
-    }
-
-    pub fn add(&self, entry: Entry) {
+    pub fn add(&self, entry: TraceEntry) {
         let mut state = lock(&self.0.state);
         if state.closed || state.entries.len() + state.taken >= CAPACITY {
             state.dropped += 1;
@@ -122,11 +102,12 @@ impl Tracer {
         let name = format!("{}-rank{}.{}", header.job, header.rank, format::EXTENSION);
         let file = fs::create_dir_all(folder).and_then(|()| File::create_new(folder.join(name)));
         let file = file.map_err(|e| Error::io(format_args!("cannot write in {folder:?}"), e))?;
-        let (collector, inbox) = (Collector::new(file, device, header)?, Arc::<Inbox>::default());
-        let (thread, shared) = (std::thread::Builder::new(), inbox.clone());
+        let (collector, queue) =
+            (Collector::new(file, device, header)?, Arc::<TraceQueue>::default());
+        let (thread, shared) = (std::thread::Builder::new(), queue.clone());
         thread.name("ccl trace".to_owned()).spawn(move || collector.run(&shared))?;
-        inbox.close_at_exit();
-        let tracer = Arc::new(Self(inbox));
+        queue.close_at_exit();
+        let tracer = Arc::new(Self(queue));
         device.set_tracer(&tracer);
         Ok(tracer)
     }
@@ -138,13 +119,13 @@ impl Drop for Tracer {
     }
 }
 
-impl Inbox {
+impl TraceQueue {
     /// Has the collector complete the file, and waits for that.
     fn close(&self) {
         let mut state = lock(&self.state);
         state.closing = true;
         self.changed.notify_all();
-        drop(self.changed.wait_timeout_while(state, CLOSING, |state| !state.closed));
+        drop(self.changed.wait_timeout_while(state, CLOSE_TIMEOUT, |state| !state.closed));
     }
 
     /// Completes the file even if the process exits without dropping its communicators.
@@ -154,13 +135,13 @@ impl Inbox {
             open.clear();
             sys::at_exit(close_all);
         }
-        open.retain(|inbox| inbox.strong_count() > 0);
+        open.retain(|queue| queue.strong_count() > 0);
         open.push(Arc::downgrade(self));
     }
 }
 
 impl CommTracer {
-    /// That of a job's first communicator, if `CCL_TRACE` is set. It starts the rank's trace.
+    /// Starts the rank's trace with a job's first communicator, if `CCL_TRACE` is set.
     pub fn first(
         device: &Device,
         name: &str,
@@ -180,9 +161,31 @@ impl CommTracer {
         Ok(Some(Self::new(tracer.map_err(|error| error.context("CCL_TRACE"))?, name, id)))
     }
 
-    /// As [`Tracer::around`], for `calls` whose first is on this communicator and on `mode`.
-    #[cold]
+    /// Runs `enqueue` between two timed events, and adds a slice for this communicator's call `seq`.
+    /// There is no slice if `mode` is being captured, or if an event cannot be recorded.
     pub fn around(
+        &self,
+        mode: StreamMode,
+        (subject, site, seq): (Subject, CallSite, u64),
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let start = mode.record_timed();
+        let result = enqueue();
+        match (start, mode.record_timed()) {
+            (Ok(Some(start)), Ok(Some(end))) => {
+                let (track, place) = (mode.trace_track(), Some((self.group.clone(), seq)));
+                self.tracer.add(TraceEntry { track, events: [start, end], subject, site, place });
+            }
+            (Ok(None), _) => {}
+            _ => lock(&self.tracer.0.state).dropped += 1,
+        }
+        result
+    }
+
+    /// Calls [`around`](Self::around) for `calls`, the first of which is on this communicator and on
+    /// `mode`.
+    #[cold]
+    pub fn around_calls(
         &self,
         mode: StreamMode,
         calls: &[Call],
@@ -192,17 +195,12 @@ impl CommTracer {
             [call] => Subject::Call(call.op.signature),
             _ => Subject::Batch(calls.len()),
         };
-        self.tracer.around(mode, (subject, calls[0].site, Some(self.place(calls[0].seq))), enqueue)
+        self.around(mode, (subject, calls[0].site, calls[0].seq), enqueue)
     }
 
-    /// That of another communicator of this rank.
+    /// Returns the tracer for another communicator of this rank.
     pub fn sibling(&self, name: &str, id: u64) -> Self {
         Self::new(self.tracer.clone(), name, id)
-    }
-
-    /// The place of this communicator's call `seq`.
-    pub fn place(&self, seq: u64) -> Place {
-        (self.group.clone(), seq)
     }
 
     fn new(tracer: Arc<Tracer>, name: &str, id: u64) -> Self {
@@ -211,7 +209,8 @@ impl CommTracer {
     }
 }
 
-/// Whether every rank needs something of every other, so that they all finish at about one time.
+/// Returns whether every rank needs something of every other in `call`, so that they all finish at
+/// about the same time.
 pub(crate) fn is_synchronizing(call: &Signature) -> bool {
     use OpKind::*;
     let exchanges = matches!(call.kind, AllReduce | AllGather | ReduceScatter | AllToAll);

@@ -1,7 +1,8 @@
 //! Range locks keep a graph launch, which borrows nothing, apart from other use of its buffers.
 //!
-//! Whoever uses memory that a graph refers to holds the lock on those bytes from acquiring the buffer
-//! to releasing it. Range locks are taken after lanes, in the order of the allocations' addresses.
+//! Whoever uses memory that a graph refers to holds the lock on those bytes from acquiring the
+//! buffer to releasing it. Range locks are taken after lanes' locks, in the order of the
+//! allocations' addresses.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
@@ -10,8 +11,8 @@ use smallvec::SmallVec;
 
 use crate::device::{Access, Allocation, Operand, Owner, RawBuffer, Region, unblock_captures};
 
-/// The lock of one allocation. It admits together holders that do not conflict, since ranks that are
-/// threads may share a buffer and wait for each other while they hold it.
+/// The lock of one allocation. Holders that do not conflict get it together, since ranks that are
+/// threads may share a buffer and wait for each other while they hold the lock.
 #[derive(Default)]
 pub(crate) struct RangeLock {
     state: Mutex<State>,
@@ -21,11 +22,13 @@ pub(crate) struct RangeLock {
 /// The range locks that one call, launch or copy needs.
 #[derive(Default)]
 pub(crate) struct RangeLocks {
-    wanted: SmallVec<[(Arc<Allocation>, SmallVec<[Region; 2]>); 2]>,
+    wanted: SmallVec<[(Arc<Allocation>, Regions); 4]>,
     /// Whether an operand is a [`ForeignBuffer`](crate::device::ForeignBuffer), which blocks captures
     /// until the guard is dropped.
     blocks_captures: bool,
 }
+
+type Regions = SmallVec<[Region; 2]>;
 
 /// Unlocks the ranges when it is dropped.
 pub(crate) struct RangeGuard<'a>(&'a RangeLocks);
@@ -53,12 +56,12 @@ impl RangeLocks {
             Owner::Allocation(allocation) if allocation.has_graph_refs() => {
                 self.add(allocation, Region::of(buffer.span, access));
             }
-            Owner::Library(_) => self.blocks_captures = true,
+            Owner::Foreign(_) => self.blocks_captures = true,
             _ => {}
         }
     }
 
-    /// Takes the locks, for one thread at a time. The wait ends when the holders' calls do.
+    /// Takes the locks. One thread at a time may call it. The wait ends when the holders' calls do.
     #[inline]
     pub fn lock(&self) -> RangeGuard<'_> {
         for (allocation, regions) in &self.wanted {
@@ -119,6 +122,22 @@ impl RangeLock {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::device::{AsBuffer, Device, GraphRef};
+
+    #[test]
+    fn the_locks_of_four_buffers_need_no_allocation() {
+        let device = Device::open("cpu").unwrap();
+        let buffers = [(); 4].map(|()| device.zeros::<u8>(1).unwrap());
+        let graph_refs = buffers.each_ref().map(|buffer| {
+            let RawBuffer { span, owner: Owner::Allocation(allocation), .. } = buffer.as_raw()
+            else {
+                unreachable!()
+            };
+            GraphRef::new(allocation, span, Access::Read)
+        });
+        let locks = RangeLocks::of(graph_refs.iter().map(GraphRef::operand));
+        assert_eq!((locks.wanted.len(), locks.wanted.spilled()), (4, false));
+    }
 
     #[test]
     fn only_a_conflicting_range_waits() {
