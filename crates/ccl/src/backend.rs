@@ -132,6 +132,12 @@ impl Backend {
         self.raw.mapping(dtype, op)
     }
 
+    /// Returns the default device of the rank that is `local_rank`th on its host.
+    pub(crate) fn default_ordinal(&self, local_rank: usize, share_devices: bool) -> Result<usize> {
+        let count = self.device_count()?;
+        Ok(if share_devices || count == 1 { local_rank % count } else { local_rank })
+    }
+
     /// Readies every driver for sharing, since even choosing a backend may start them.
     pub(crate) fn prepare_drivers_for_sharing() {
         Self::compiled().for_each(|backend| backend.raw.prepare_driver_for_sharing());
@@ -139,7 +145,7 @@ impl Backend {
 
     /// Readies its driver if `CCL_SHARE_DEVICES` is set, before any use can start that.
     fn for_environment(self) -> Self {
-        if config::share_devices(None) == Ok(true) {
+        if config::share_devices() == Ok(true) {
             self.raw.prepare_driver_for_sharing();
         }
         self

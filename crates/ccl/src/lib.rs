@@ -71,14 +71,15 @@ pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 #[doc(hidden)]
 pub use {
-    ccl_store::link::release_inherited, comm::Alarm, config::log_filter,
-    device::stream::KnownStreams, trace::format as trace_format,
+    ccl_net::release_inherited, comm::Alarm, config::log_filter, device::stream::KnownStreams,
+    trace::format as trace_format,
 };
 
 /// What `ccl run` shares with the ranks that it starts.
 #[doc(hidden)]
 pub mod run {
-    pub use crate::bootstrap::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
+    pub use crate::bootstrap::{RUN_STORE_VARIABLE, listen_address, secondary_key};
+    pub use crate::config::network::authority;
     pub use crate::config::{parse_duration, timeout};
 }
 

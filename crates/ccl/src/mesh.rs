@@ -2,7 +2,7 @@
 
 use ccl_core::{Error, ErrorKind, Result};
 
-use crate::Communicator;
+use crate::comm::Communicator;
 
 /// The communicators of one rank in a grid such as dp × pp × tp.
 ///
@@ -23,8 +23,8 @@ pub struct Mesh {
 }
 
 impl Mesh {
-    /// Splits `comm` along `axes`, each a name and a size. Every rank calls it with the same axes,
-    /// whose sizes multiply to the world size.
+    /// Splits `comm` along `axes`, each a name and a size. Every rank calls this with the same
+    /// axes, whose sizes multiply to the world size.
     #[track_caller]
     pub fn new(comm: &Communicator, axes: &[(&str, usize)]) -> Result<Self> {
         // Comparing comes first, so that all ranks refuse a shape or none does.
@@ -51,7 +51,7 @@ impl Mesh {
         Ok(mesh)
     }
 
-    /// The communicator of the ranks that differ from this one only on the axis `name`.
+    /// Returns the communicator of the ranks that differ from this rank only on the axis `name`.
     pub fn axis(&self, name: &str) -> Result<&Communicator> {
         self.axes.iter().find(|axis| axis.name() == name).ok_or_else(|| {
             let axes: Vec<_> =
@@ -60,7 +60,7 @@ impl Mesh {
         })
     }
 
-    /// The communicators of all axes, in order. Each has its axis's name.
+    /// Returns the communicators of all axes, in order. Each communicator has the name of its axis.
     pub fn axes(&self) -> &[Communicator] {
         &self.axes
     }

@@ -14,7 +14,7 @@ pub(crate) fn pin_to(cpu: usize) -> io::Result<()> {
     Ok(sched_setaffinity(None, &set)?)
 }
 
-/// What tells one open socket or file from all others.
+/// Returns a text that distinguishes one open socket or file from all others.
 pub(crate) fn identity(file: impl AsFd) -> io::Result<String> {
     let stat = rustix::fs::fstat(file)?;
     Ok(format!("{}:{}", stat.st_dev, stat.st_ino))
@@ -49,7 +49,8 @@ pub(crate) fn exit_with(message: String) -> ! {
     unsafe { libc::_exit(70) }
 }
 
-/// Milliseconds since some time, to within a few. It costs a fraction of the precise clock.
+/// Returns the milliseconds since some fixed time, to within a few. This clock costs a fraction of
+/// the precise one.
 #[inline]
 pub(crate) fn coarse_clock() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
@@ -64,54 +65,60 @@ pub(crate) fn wait_for_exit(pid: u32) {
     let _ = Pid::from_raw(pid as i32).map(wait);
 }
 
-/// The file that this process runs, even if it has been replaced since.
+/// Opens the file that this process runs, even if it has been replaced since.
 pub(crate) fn own_program() -> io::Result<File> {
     File::open("/proc/self/exe")
 }
 
-/// The effective user id.
+/// Returns this host's name, or an empty text if it cannot be read.
+pub(crate) fn host_name() -> String {
+    fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned()
+}
+
+/// Returns the effective user id.
 pub(crate) fn user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-/// Whether the other end of `socket` belongs to this user.
+/// Returns whether the other end of `socket` belongs to this user.
 pub(crate) fn is_same_user(socket: &UnixStream) -> bool {
     rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid.as_raw() == user())
 }
 
-/// Makes `accept` fail from now on, also where it is waiting.
+/// Makes `accept` fail from now on, including a call that is already waiting.
 pub(crate) fn stop_accepting(listener: &UnixListener) -> io::Result<()> {
     Ok(rustix::net::shutdown(listener, rustix::net::Shutdown::Both)?)
 }
 
-/// What processes have in common exactly if they share a loopback interface.
+/// Returns a text that two processes have in common exactly if they share a loopback interface.
 pub(crate) fn network_identity() -> io::Result<String> {
-    let boot = ccl_store::link::boot_id()?;
+    let boot = ccl_net::boot_id()?;
     Ok(format!("{boot} {}", fs::read_link("/proc/thread-self/ns/net")?.display()))
 }
 
 /// A process from which this one descends.
 pub(crate) struct Ancestor {
-    /// What tells it from all other processes.
+    /// A text that distinguishes the process from all others.
     pub identity: String,
     environment: Vec<u8>,
 }
 
 impl Ancestor {
-    /// Whether it was started with all of `variables`, each `NAME=value`.
+    /// Returns whether the process was started with all of `variables`, each `NAME=value`.
     pub fn has(&self, variables: &[String]) -> bool {
         let pairs = || self.environment.split(|&byte| byte == 0);
         variables.iter().all(|variable| pairs().any(|pair| pair == variable.as_bytes()))
     }
 }
 
-/// The nearest ancestor that was not started with all of `variables`, each `NAME=value`.
+/// Finds the nearest ancestor that was not started with all of `variables`, each `NAME=value`.
 pub(crate) fn nearest_ancestor_without(variables: &[String]) -> io::Result<Ancestor> {
     let mut pid = std::os::unix::process::parent_id().to_string();
     loop {
         let stat = fs::read(format!("/proc/{pid}/stat"))?;
         let stat = String::from_utf8_lossy(&stat);
-        // After the name, which may hold anything, come the state, the parent and 20th the start.
+        // The name may hold anything. After it come the state, the parent and, as the 20th field,
+        // the start time.
         let fields: Vec<_> = stat.rsplit(')').next().unwrap_or("").split_whitespace().collect();
         let (Some(&parent), Some(start)) = (fields.get(1), fields.get(19)) else {
             return Err(io::ErrorKind::InvalidData.into());
@@ -133,7 +140,7 @@ pub(crate) fn at_exit(handler: extern "C" fn()) {
     unsafe { libc::atexit(handler) };
 }
 
-/// Has `handler` run in the child of every later fork. It must be async-signal-safe.
+/// Has `handler`, which must be async-signal-safe, run in the child of every later fork.
 pub(crate) fn after_fork(handler: extern "C" fn()) {
     // SAFETY: the handler is a function, which glibc forgets if its library is unloaded.
     let status = unsafe { libc::pthread_atfork(None, None, Some(handler)) };

@@ -1,4 +1,4 @@
-//! The id that one process makes and the caller carries to all ranks.
+//! The id that one process makes and the program carries to all ranks, as with `ncclUniqueId`.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -9,15 +9,16 @@ use ccl_core::{Error, Health, Result};
 use ccl_store::{Secret, TcpStore, TcpStoreServer};
 use sha2::{Digest, Sha256};
 
-use super::Wishes;
-use super::host::Host;
+use super::hosted_store::HostedStore;
+use crate::config::network::NetConfig;
 use crate::{config, sys};
 
-/// Set by rank 0 once set-up has succeeded.
+/// Rank 0 sets this key once set-up has succeeded.
 pub(super) const USED_KEY: &str = "ccl/used";
 const MAGIC: &[u8; 4] = b"ccl1";
 
-/// Where the ranks of one communicator meet, and their secret, in 128 bytes.
+/// The address of the store through which the ranks of one communicator meet, and their secret, in
+/// 128 bytes.
 ///
 /// ```
 /// use ccl::{Communicator, UniqueId};
@@ -29,12 +30,13 @@ const MAGIC: &[u8; 4] = b"ccl1";
 /// # Ok::<(), ccl::Error>(())
 /// ```
 ///
-/// The process that makes it hosts the store, whether or not it is a rank, and must live until
-/// set-up has ended. The store closes when the ranks are done with it, or after `CCL_TIMEOUT` unused.
+/// The process that makes the id hosts the store, whether or not it is a rank, and must live until
+/// set-up has ended. The store closes when the ranks are done with it, or after `CCL_TIMEOUT`
+/// unused.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UniqueId {
     addr: SocketAddr,
-    /// A digest of the maker's network identity.
+    /// A digest that identifies the network namespace in which the id was made.
     network: [u8; 16],
     secret: [u8; 32],
 }
@@ -43,39 +45,28 @@ impl UniqueId {
     /// The length of [`to_bytes`](Self::to_bytes), which is that of NCCL's id.
     pub const BYTES: usize = 128;
 
-    /// An id for ranks on this host, or on any host if `CCL_SOCKET_IFNAME` or `CCL_ADVERTISE_ADDR`
-    /// says how they reach this one.
+    /// Makes an id for ranks on this host, or on any host if `CCL_SOCKET_IFNAME` or
+    /// `CCL_ADVERTISE_ADDR` says how they reach this one.
     pub fn new() -> Result<Self> {
-        let Wishes { listen, advertise } = Wishes::from_env()?;
-        if let (None, Some(ip)) = (listen, advertise) {
-            return Err(Error::invalid(format!(
-                "CCL_ADVERTISE_ADDR, {ip}, is not an address of this host; set CCL_SOCKET_IFNAME too"
-            )));
-        }
-        Self::keep(listen.unwrap_or(Ipv4Addr::LOCALHOST.into()), advertise)
+        Self::for_config(NetConfig::from_env()?)
     }
 
-    /// As [`new`](Self::new), where `NCCL_SOCKET_IFNAME` counts if our own variables are unset.
+    /// Makes an id as [`new`](Self::new) does, and follows `NCCL_SOCKET_IFNAME` if our own
+    /// variables are unset.
     #[doc(hidden)]
     pub fn for_nccl() -> Result<Self> {
-        const VARIABLE: &str = "NCCL_SOCKET_IFNAME";
-        match (Wishes::from_env()?, config::var(VARIABLE)) {
-            (Wishes { listen: None, advertise: None }, Some(names)) => {
-                Self::on(super::network::named_interface(VARIABLE, &names)?)
-            }
-            _ => Self::new(),
-        }
+        Self::for_config(NetConfig::from_nccl_env()?)
     }
 
-    /// An id for ranks that can reach `ip`, an address of this host.
+    /// Makes an id for ranks that can reach `ip`, an address of this host.
     pub fn on(ip: IpAddr) -> Result<Self> {
         if ip.is_unspecified() {
             return Err(Error::invalid(format!("ranks cannot connect to {ip}; name one address")));
         }
-        Self::keep(ip, None)
+        Self::start(ip, None)
     }
 
-    /// The form in which it travels. Whoever has these bytes can join.
+    /// Returns the id as bytes, to be sent to the ranks. Whoever has these bytes can join.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
         let ip = match self.addr.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
@@ -89,7 +80,7 @@ impl UniqueId {
         bytes
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    /// Reads the bytes that [`to_bytes`](Self::to_bytes) returned.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let read = || {
             let (ip, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk::<16>()?;
@@ -116,7 +107,7 @@ impl UniqueId {
         Ok((id, server))
     }
 
-    pub(super) fn dial(&self, deadline: Instant) -> Result<TcpStore> {
+    pub(super) fn connect(&self, deadline: Instant) -> Result<TcpStore> {
         if self.addr.ip().is_loopback() && self.network != digest(sys::network_identity()?) {
             return Err(Error::invalid(
                 "the id was made on another host, for that host alone; set CCL_SOCKET_IFNAME there",
@@ -129,22 +120,33 @@ impl UniqueId {
         Secret::new(&self.secret.map(|byte| format!("{byte:02x}")).concat())
     }
 
-    /// What its [`Host`] is known by.
+    /// Returns the name of the id's [`HostedStore`].
     pub(super) fn name(&self) -> String {
         format!("{:x}", Sha256::digest(self.to_bytes()))
     }
 
-    /// Makes an id whose store a thread keeps, since the id itself may be only bytes by then.
-    fn keep(listen: IpAddr, advertise: Option<IpAddr>) -> Result<Self> {
+    fn for_config(NetConfig { listen, advertise }: NetConfig) -> Result<Self> {
+        if let (None, Some(ip)) = (listen, advertise) {
+            return Err(Error::invalid(format!(
+                "CCL_ADVERTISE_ADDR, {ip}, is not an address of this host; set CCL_SOCKET_IFNAME too"
+            )));
+        }
+        Self::start(listen.unwrap_or(Ipv4Addr::LOCALHOST.into()), advertise)
+    }
+
+    /// Makes an id, and a thread that keeps its store alive, since the program may keep only the
+    /// id's bytes.
+    fn start(listen: IpAddr, advertise: Option<IpAddr>) -> Result<Self> {
         let deadline = Health::new(config::timeout()?).deadline();
         let (mut id, server) = Self::serve(listen)?;
         id.addr.set_ip(advertise.unwrap_or(listen).to_canonical());
-        let host = Host::find_or_start(&id.name(), || Ok(Host::new(server, None)))?;
+        let host = HostedStore::find_or_start(&id.name(), || Ok(HostedStore::new(server, None)))?;
         std::thread::Builder::new().name("ccl id".to_owned()).spawn(move || {
             let store = host.server.store();
             let _ =
                 store.wait(&[USED_KEY], deadline).and_then(|()| store.delete(USED_KEY, deadline));
-            // A rank in this process takes the store over. Otherwise it stays for later splits.
+            // A rank in this process takes the store over. Otherwise the store stays for later
+            // splits.
             if let Some(host) = Arc::into_inner(host) {
                 while !host.server.linger(Instant::now() + Duration::from_secs(3600)) {}
             }
@@ -153,7 +155,7 @@ impl UniqueId {
     }
 }
 
-/// Leaves the secret out.
+/// The secret is left out.
 impl fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "UniqueId({})", self.addr)

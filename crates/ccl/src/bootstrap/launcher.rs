@@ -1,41 +1,41 @@
-//! What the launchers' environment variables say. All fields come from one launcher's family.
+//! Reads the environment variables of torchrun, Open MPI, MPICH and Slurm.
+//!
+//! Each launcher sets a family of variables, and all of a rank's placement comes from one family.
 
 use ccl_core::{Error, Result};
 
-use super::network::{authority, parse_ip};
-use super::{Venue, number, port};
+use super::init_method::InitMethod;
+use super::{number, port};
 use crate::comm::check_world_size;
+use crate::config::network::{authority, parse_ip};
 use crate::sys;
 
-/// Holds `RUN_ID@HOST:PORT`: the store that `ccl run` keeps for `ccl`, behind the job's secret.
+/// This variable holds `RUN_ID@HOST:PORT`: the store that `ccl run` hosts for `ccl`, behind the
+/// job's secret.
 pub const RUN_STORE_VARIABLE: &str = "CCL_RUN_STORE";
 
-/// torchrun and `ccl run` set it, which tells their `RANK` from one that was set by hand.
+/// torchrun and `ccl run` set this variable, which distinguishes their `RANK` from one set by hand.
 const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
 
-/// The key by which `rank` tells `ccl run` that it fails only because another rank has.
-pub fn echo_key(rank: usize) -> String {
-    format!("run/echo/{rank}")
-}
-
-/// Looks a variable up.
+/// The environment, as a function from a variable's name to its value, which tests can replace.
 #[derive(Clone, Copy)]
 pub(super) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<String>);
 
-/// Where this process is in its job.
+/// The position of this process in its job.
 #[derive(Debug)]
-pub(super) struct Place {
+pub(super) struct Placement {
     pub rank: usize,
     pub world_size: usize,
     pub local_rank: Option<usize>,
     /// Whether all ranks are on this host, if the launcher says.
     one_host: Option<bool>,
     family: Option<&'static Family>,
-    /// The launcher's id for the job, if it has one and alone says who is in the job.
+    /// The launcher's id for the job. It is empty if there is none, or if the program chose the
+    /// rank or the world size.
     job_id: String,
 }
 
-/// One launcher's variables. Of a list, the first that is set counts.
+/// The names of one launcher's variables. In a list of alternatives, the first that is set counts.
 #[derive(Debug, PartialEq)]
 struct Family {
     rank: &'static str,
@@ -43,9 +43,9 @@ struct Family {
     local_rank: &'static str,
     local_size: &'static [&'static str],
     hosts: &'static [&'static str],
-    /// The job's id, which is the same on all hosts.
+    /// These variables make up the job's id, which is the same on all hosts.
     id: &'static [&'static str],
-    /// With the id, these tell the job from all others on its host.
+    /// Together with the id, these variables distinguish the job from all others on its host.
     job: &'static [&'static str],
 }
 
@@ -89,67 +89,73 @@ const SLURM: Family = Family {
 const FAMILIES: [&Family; 4] = [&TORCHRUN, &OPEN_MPI, &MPICH, &SLURM];
 
 impl Variables<'_> {
-    /// This process's place, with the given rank and world size in place of the launcher's.
-    pub fn place(self, rank: Option<usize>, world_size: Option<usize>) -> Result<Place> {
+    /// Returns this process's placement, with the given rank and world size in place of the
+    /// launcher's.
+    pub fn placement(self, rank: Option<usize>, world_size: Option<usize>) -> Result<Placement> {
         let family = self.families().next();
         let (Some(rank), Some(world_size)) = (rank, world_size) else {
             let family = family.ok_or_else(no_launcher)?;
-            let place = self.read(family, rank, world_size)?;
-            self.check_nesting(family, &place)?;
-            return Ok(place);
+            let placement = self.read(family, rank, world_size)?;
+            self.check_nesting(family, &placement)?;
+            return Ok(placement);
         };
-        check_place(("rank", rank), ("the world size", world_size))?;
-        // What a launcher says of the host holds only if it speaks of this same place.
-        let told = family.and_then(|family| self.read(family, None, None).ok());
-        let told = told.filter(|told| (told.rank, told.world_size) == (rank, world_size));
-        let (local_rank, one_host, family) =
-            told.map_or((None, None, None), |told| (told.local_rank, told.one_host, told.family));
-        Ok(Place { rank, world_size, local_rank, one_host, family, job_id: String::new() })
+        check_rank(("rank", rank), ("the world size", world_size))?;
+        // What a launcher says of the host holds only if it gives the same rank and world size.
+        let launcher = family.and_then(|family| self.read(family, None, None).ok());
+        let launcher =
+            launcher.filter(|launcher| (launcher.rank, launcher.world_size) == (rank, world_size));
+        let (local_rank, one_host, family) = launcher.map_or((None, None, None), |launcher| {
+            (launcher.local_rank, launcher.one_host, launcher.family)
+        });
+        Ok(Placement { rank, world_size, local_rank, one_host, family, job_id: String::new() })
     }
 
-    /// Where the ranks meet, if no address was given.
-    pub fn venue(self, place: &Place) -> Result<Venue> {
+    /// Returns how the ranks reach their store, if the program gave no address.
+    pub fn init_method(self, placement: &Placement) -> Result<InitMethod> {
         let host = self.get("MASTER_ADDR");
         let port = self.get("MASTER_PORT").map(|text| port("MASTER_PORT", &text)).transpose()?;
         // Variables of torchrun's family may be set by hand, for any number of jobs in one shell.
-        let launcher = place.family.filter(|&family| *family != TORCHRUN);
-        match (&host, port, launcher, place.one_host) {
-            (Some(host), Some(port), ..) => Ok(self.venue_at(host, port, place)),
-            _ if place.world_size == 1 => Ok(Venue::alone()),
-            (None, Some(port), _, None | Some(true)) => Ok(self.venue_at("127.0.0.1", port, place)),
+        let launcher = placement.family.filter(|&family| *family != TORCHRUN);
+        match (&host, port, launcher, placement.one_host) {
+            (Some(host), Some(port), ..) => Ok(self.init_method_at(host, port, placement)),
+            _ if placement.world_size == 1 => Ok(InitMethod::single_rank()),
+            (None, Some(port), _, None | Some(true)) => {
+                Ok(self.init_method_at("127.0.0.1", port, placement))
+            }
             (_, None, Some(family), Some(true)) | (None, None, Some(family), None) => {
-                Ok(Venue::Local { job: self.job(family)? })
+                Ok(InitMethod::Local { job: self.job(family)? })
             }
             _ => Err(Error::invalid(format!(
                 "{} is not set, so {} ranks cannot find each other; give them all MASTER_ADDR, \
                  the host of rank 0, and MASTER_PORT, a free port there",
                 if host.is_none() { "MASTER_ADDR" } else { "MASTER_PORT" },
-                place.world_size
+                placement.world_size
             ))),
         }
     }
 
-    /// The store at `host` and `port`, which is the launcher's own or else rank 0's.
-    pub fn venue_at(self, host: &str, port: u16, place: &Place) -> Venue {
+    /// Returns how the ranks reach the store at `host` and `port`, which is the launcher's own or
+    /// else rank 0's.
+    pub fn init_method_at(self, host: &str, port: u16, placement: &Placement) -> InitMethod {
         let is_agent = self.get("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|value| {
             value.eq_ignore_ascii_case("true") && self.get("MASTER_PORT") == Some(port.to_string())
         });
         if !is_agent {
             let is_loopback = parse_ip(host).is_some_and(|ip| ip.is_loopback());
             let host =
-                if place.one_host == Some(true) && !is_loopback { "127.0.0.1" } else { host };
-            return Venue::Tcp { host: host.to_owned(), port, job: place.job_id.clone() };
+                if placement.one_host == Some(true) && !is_loopback { "127.0.0.1" } else { host };
+            return InitMethod::Tcp { host: host.to_owned(), port, job: placement.job_id.clone() };
         }
         let run = self.get(RUN_ID).unwrap_or_default();
         let own = self.get(RUN_STORE_VARIABLE).unwrap_or_default();
         // A launcher that `ccl run` started passes the variable on, but has another run id.
         if let Some((_, addr)) = own.split_once('@').filter(|&(id, _)| id == run) {
-            return Venue::Run { addr: addr.to_owned() };
+            return InitMethod::Run { addr: addr.to_owned() };
         }
-        Venue::Agent { addr: authority(host, port), run }
+        InitMethod::Agent { addr: authority(host, port), run }
     }
 
-    /// The families whose rank is set, in the order of [`FAMILIES`].
+    /// Returns the families whose rank is set, in the order of [`FAMILIES`].
     fn families(self) -> impl Iterator<Item = &'static Family> {
         // `srun --mpi=pmi2` sets MPICH's rank and size, but not its other variables.
         let is_srun = self.get(MPICH.local_rank).is_none() && self.get(SLURM.rank).is_some();
@@ -157,23 +163,26 @@ impl Variables<'_> {
         families.filter(move |family| self.get(family.rank).is_some())
     }
 
-    /// Fails if the next family gives this process another `place` among several, and the variables
-    /// of `first` were not set within that place. All of its processes would then claim one rank.
-    fn check_nesting(self, first: &Family, place: &Place) -> Result<()> {
+    /// Fails if the next family gives this process another rank among several, and the variables of
+    /// `first` were not set within that rank. All of the outer launcher's processes would then
+    /// claim one rank.
+    fn check_nesting(self, first: &Family, placement: &Placement) -> Result<()> {
         let Some(next) = self.families().nth(1) else { return Ok(()) };
-        // Of Slurm's sizes only the first counts running tasks. The other is the allocation's.
-        let told = |name| self.number(&[name]).ok().flatten().map(|(_, number)| number);
-        let (Some(rank), Some(size @ 2..)) = (told(next.rank), told(next.world_size[0])) else {
+        // Of Slurm's two sizes only the first counts running tasks. The other is the allocation's.
+        let launcher = |name| self.number(&[name]).ok().flatten().map(|(_, number)| number);
+        let (Some(rank), Some(size @ 2..)) = (launcher(next.rank), launcher(next.world_size[0]))
+        else {
             return Ok(());
         };
-        if (rank, size) == (place.rank, place.world_size) {
+        if (rank, size) == (placement.rank, placement.world_size) {
             return Ok(());
         }
         let own = self.pairs(&[first.rank, first.world_size[0], first.local_rank, RUN_ID]);
         let is_inherited = self.launcher_of(next).is_ok_and(|launcher| launcher.has(&own));
         // What a launcher on another host has passed on cannot be seen. Set-up then finds a rank
         // claimed twice, except in a world of one.
-        let is_alone = *first == TORCHRUN && self.get(RUN_ID).is_none() && place.world_size == 1;
+        let is_alone =
+            *first == TORCHRUN && self.get(RUN_ID).is_none() && placement.world_size == 1;
         if !is_inherited && !is_alone {
             return Ok(());
         }
@@ -191,7 +200,7 @@ impl Variables<'_> {
         family: &'static Family,
         rank: Option<usize>,
         world_size: Option<usize>,
-    ) -> Result<Place> {
+    ) -> Result<Placement> {
         let id = family.id.iter().filter(|_| rank.is_none() && world_size.is_none());
         let job_id = id.filter_map(|name| self.get(name)).collect::<Vec<_>>().join(".");
         let require = |given: Option<usize>, what, names: &[&'static str]| match given {
@@ -202,7 +211,7 @@ impl Variables<'_> {
         };
         let rank = require(rank, "rank", &[family.rank])?;
         let size = require(world_size, "the world size", family.world_size)?;
-        check_place(rank, size)?;
+        check_rank(rank, size)?;
         let is_batch = self.get("ENVIRONMENT").is_some_and(|value| value == "BATCH");
         if *family == SLURM && size.1 > 1 && is_batch && self.get("SLURM_STEP_ID").is_none() {
             return Err(Error::invalid(format!(
@@ -212,7 +221,7 @@ impl Variables<'_> {
         }
         let by_size = self.number(family.local_size)?.map(|(_, local)| local >= size.1);
         let by_hosts = self.number(family.hosts)?.map(|(_, hosts)| hosts == 1);
-        Ok(Place {
+        Ok(Placement {
             rank: rank.1,
             world_size: size.1,
             local_rank: self.number(&[family.local_rank])?.map(|(_, local)| local),
@@ -222,7 +231,7 @@ impl Variables<'_> {
         })
     }
 
-    /// Text that all ranks of this job have, and no other job on this host.
+    /// Returns a text that all ranks of this job have, and no other job on this host.
     fn job(self, family: &Family) -> Result<String> {
         let ids: Vec<_> =
             family.id.iter().chain(family.job).filter_map(|name| self.get(name)).collect();
@@ -234,13 +243,14 @@ impl Variables<'_> {
         })
     }
 
-    /// The launcher is the nearest ancestor that is not, like a wrapper script, part of this rank.
+    /// Finds the launcher's process: the nearest ancestor that is not, like a wrapper script, part
+    /// of this rank.
     fn launcher_of(self, family: &Family) -> std::io::Result<sys::Ancestor> {
         let names = [family.rank, family.world_size[0], family.local_rank];
         sys::nearest_ancestor_without(&self.pairs(&names))
     }
 
-    /// Those of `names` that are set, each as `NAME=value`.
+    /// Returns each variable of `names` that is set, as `NAME=value`.
     fn pairs(self, names: &[&str]) -> Vec<String> {
         names.iter().filter_map(|name| Some(format!("{name}={}", self.get(name)?))).collect()
     }
@@ -249,15 +259,15 @@ impl Variables<'_> {
         (self.0)(name)
     }
 
-    /// The first of `names` that is set, and its value.
+    /// Returns the first variable of `names` that is set, and its value.
     fn number(self, names: &[&'static str]) -> Result<Option<(&'static str, usize)>> {
         let first = names.iter().find_map(|&name| Some((name, self.get(name)?)));
         first.map(|(name, text)| Ok((name, number(name, &text)?))).transpose()
     }
 }
 
-/// Each number comes with what messages call it.
-fn check_place((rank_name, rank): (&str, usize), (size_name, size): (&str, usize)) -> Result<()> {
+/// Checks a rank and a world size, each of which comes with its name in error messages.
+fn check_rank((rank_name, rank): (&str, usize), (size_name, size): (&str, usize)) -> Result<()> {
     check_world_size(size).map_err(|error| error.context(size_name))?;
     if rank >= size {
         let message = format!("{rank_name} {rank} is not one of {size} ranks");

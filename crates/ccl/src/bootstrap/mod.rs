@@ -1,31 +1,37 @@
-//! Joining a job that something else started: finding this rank's place, and the job's store.
+//! Bootstrap: how a rank that something else started finds its rank, its job's store and its peers.
+//!
+//! `launcher` and `url` work out the rank and the init method. `init_method` reaches the store,
+//! which `hosted_store` may have to start, and `builder` then sets up the communicator through it.
 
+mod addresses;
 mod attempt;
-mod beacon;
 mod builder;
-mod host;
+mod hosted_store;
 mod id;
+mod init_method;
 mod launcher;
-mod network;
+mod local_id;
+mod store_session;
 mod url;
-mod venue;
 
 use std::sync::Arc;
 
 use ccl_core::{Error, Result, Store};
 use ccl_store::FileStore;
 
+pub(crate) use addresses::choose_addresses;
 pub use builder::CommunicatorBuilder;
-pub use host::listen_address;
+pub use hosted_store::listen_address;
 pub use id::UniqueId;
-pub use launcher::{RUN_STORE_VARIABLE, echo_key};
-pub(crate) use network::Wishes;
-pub use network::authority;
-pub(crate) use venue::{BAD_NEWS, Stay, Venue};
+pub use launcher::RUN_STORE_VARIABLE;
+pub(crate) use store_session::is_secondary;
+pub use store_session::secondary_key;
 
-use self::launcher::{Place, Variables};
+use self::init_method::InitMethod;
+use self::launcher::Variables;
 use self::url::{Scheme, Url};
-use crate::{Communicator, config};
+use crate::comm::Communicator;
+use crate::config;
 
 impl Communicator {
     /// Joins the job that torchrun, `ccl run`, Open MPI, MPICH or Slurm started this process in.
@@ -36,15 +42,15 @@ impl Communicator {
     /// # Ok::<(), ccl::Error>(())
     /// ```
     ///
-    /// Over several hosts, the last three need `MASTER_ADDR` and `MASTER_PORT`. It may be called
-    /// again, by all ranks, for another communicator.
+    /// Over several hosts, the last three launchers need `MASTER_ADDR` and `MASTER_PORT`. All ranks
+    /// may call this again for another communicator.
     pub fn from_env() -> Result<Self> {
         Self::builder().connect_env()
     }
 }
 
 impl CommunicatorBuilder {
-    /// As [`Communicator::from_env`]. What was chosen here wins over a variable.
+    /// Joins as [`Communicator::from_env`] does. An option of this builder wins over a variable.
     pub fn connect_env(self) -> Result<Communicator> {
         self.connect_url("env://")
     }
@@ -56,21 +62,22 @@ impl CommunicatorBuilder {
     pub fn connect_url(self, url: &str) -> Result<Communicator> {
         let url: Url = url.parse()?;
         let variables = Variables(&config::var);
-        let place = variables.place(self.rank.or(url.rank), self.world_size.or(url.world_size))?;
-        let venue = match url.scheme {
-            Scheme::Env => variables.venue(&place)?,
-            Scheme::Tcp(host, port) => variables.venue_at(&host, port, &place),
+        let placement =
+            variables.placement(self.rank.or(url.rank), self.world_size.or(url.world_size))?;
+        let init_method = match url.scheme {
+            Scheme::Env => variables.init_method(&placement)?,
+            Scheme::Tcp(host, port) => variables.init_method_at(&host, port, &placement),
             Scheme::File(path) => {
-                let store = FileStore::open_as(path.as_ref(), self.chosen_name(), place.rank)?;
-                Venue::Store(Arc::new(store))
+                let store = FileStore::open_as(path.as_ref(), self.chosen_name(), placement.rank)?;
+                InitMethod::Store(Arc::new(store))
             }
         };
-        self.join_as(venue, &place)
+        self.join(init_method, &placement)
     }
 
     /// Joins the other ranks, which pass the same id and world size.
     pub fn connect_id(self, id: &UniqueId, rank: usize, world_size: usize) -> Result<Communicator> {
-        self.join_at(Venue::Id(*id), rank, world_size)
+        self.join_at(InitMethod::Id(*id), rank, world_size)
     }
 
     /// Joins the other ranks, which pass the same store and world size.
@@ -80,10 +87,15 @@ impl CommunicatorBuilder {
         rank: usize,
         world_size: usize,
     ) -> Result<Communicator> {
-        self.join_at(Venue::Store(store), rank, world_size)
+        self.join_at(InitMethod::Store(store), rank, world_size)
     }
 
-    fn join_at(self, venue: Venue, rank: usize, world_size: usize) -> Result<Communicator> {
+    fn join_at(
+        self,
+        init_method: InitMethod,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<Communicator> {
         for (what, chosen, given) in
             [("rank", self.rank, rank), ("world size", self.world_size, world_size)]
         {
@@ -92,15 +104,11 @@ impl CommunicatorBuilder {
                 return Err(Error::invalid(message));
             }
         }
-        self.join_as(venue, &Variables(&config::var).place(Some(rank), Some(world_size))?)
-    }
-
-    fn join_as(self, venue: Venue, place: &Place) -> Result<Communicator> {
-        self.join(venue, place.rank, place.world_size, place.local_rank.unwrap_or(place.rank))
+        self.join(init_method, &Variables(&config::var).placement(Some(rank), Some(world_size))?)
     }
 }
 
-/// Reads a count or an index, which messages call `name`.
+/// Parses a count or an index, which error messages call `name`.
 fn number(name: &str, text: &str) -> Result<usize> {
     let refuse = |_| Error::invalid(format!("{name} is {text:?}, which is not a whole number"));
     text.trim().parse().map_err(refuse)

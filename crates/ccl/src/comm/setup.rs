@@ -1,7 +1,6 @@
 //! Setting up a communicator: the checks across ranks, the monitor, the backend and the warm-up.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ccl_core::{
     Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, Tuning, codec,
@@ -11,12 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::faults::{self, Schedule};
 use super::{Communicator, Departures, Lanes, Shared};
-use crate::bootstrap::Stay;
+use crate::config::Options;
+use crate::device::Device;
+use crate::device::stream::Stream;
 use crate::monitor::Monitor;
 use crate::trace::Probe;
-use crate::{Checks, Device, Stream, config};
 
-/// The most ranks in one communicator. Each keeps a connection to every other process.
+/// The most ranks in one communicator. Each rank keeps a connection to every other process.
 pub const MAX_WORLD_SIZE: usize = 1024;
 
 pub(crate) fn check_world_size(world_size: usize) -> Result<()> {
@@ -27,27 +27,37 @@ pub(crate) fn check_world_size(world_size: usize) -> Result<()> {
     Ok(())
 }
 
-/// What a first communicator and all that are split from it have in common.
+/// What a job's first communicator and all communicators that derive from it have in common.
 #[derive(Clone)]
 pub(crate) struct Job {
     pub store: Arc<dyn Store>,
-    /// Failing it fails them all.
+    /// Failing this health fails all of the job's communicators.
     pub health: Arc<Health>,
     secret: Option<Secret>,
-    /// Keeps a store that this process hosts, and hears of every failure.
-    pub stay: Option<Arc<Stay>>,
-    /// Set while the first communicator is made.
+    /// The options of the first communicator.
+    options: Options,
+    /// Bootstrap's hook, which is called with the health of each new communicator. It owns the
+    /// session with the store, and so keeps alive a store that this process hosts.
+    pub on_communicator: Option<HealthHook>,
+    /// The rank's monitor, which is started while the first communicator is set up.
     monitor: Option<Arc<Monitor>>,
     pub(super) faults: Option<Arc<Schedule>>,
 }
 
+type HealthHook = Arc<dyn Fn(&Health) + Send + Sync>;
+
 impl Job {
-    pub fn new(store: Arc<dyn Store>, health: Arc<Health>, secret: Option<Secret>) -> Self {
-        Self { store, health, secret, stay: None, monitor: None, faults: None }
+    pub fn new(
+        store: Arc<dyn Store>,
+        health: Arc<Health>,
+        secret: Option<Secret>,
+        options: Options,
+    ) -> Self {
+        Self { store, health, secret, options, on_communicator: None, monitor: None, faults: None }
     }
 
-    /// The same job, for communicators that fail with `health`.
-    pub fn under(self, health: Arc<Health>) -> Self {
+    /// Returns the same job, for communicators that fail when `health` does.
+    pub fn with_health(self, health: Arc<Health>) -> Self {
         Self { health, ..self }
     }
 
@@ -56,25 +66,24 @@ impl Job {
     }
 }
 
-/// A rank's place in a communicator that is about to be made.
+/// A rank of a communicator that is about to be set up.
 pub(crate) struct Member {
     pub(super) job: Job,
     rank: usize,
-    /// The job's rank for each of its own.
+    /// The job's rank for each rank of the communicator.
     members: Vec<usize>,
-    /// The same on all ranks, and different for every communicator.
+    /// The communicator's id, which is the same on all its ranks and differs between communicators.
     id: u64,
-    timeout: Duration,
-    checks: Checks,
-    hold: Option<Duration>,
+    options: Options,
     setup: Setup,
     departures: Arc<Departures>,
     probe: Option<Probe>,
 }
 
-/// What the first rank to arrive leaves for the others to compare with their own.
+/// What the first rank to arrive leaves in the store, for the other ranks to compare with their
+/// own.
 #[derive(Serialize, Deserialize)]
-struct Terms {
+struct JobInfo {
     rank: usize,
     id: u64,
     version: String,
@@ -82,34 +91,31 @@ struct Terms {
     world_size: usize,
 }
 
-const TERMS_KEY: &str = "terms";
+const JOB_INFO_KEY: &str = "terms";
 
+/// Returns the key by which a process claims `rank`.
 pub(crate) fn claim_key(rank: usize) -> String {
     format!("rank/{rank}")
 }
 
+/// Returns the prefix of the keys that set up a job's first communicator, called `name`.
 pub(crate) fn first_prefix(name: &str) -> String {
     format!("ccl/{name}")
 }
 
 impl Member {
-    /// A place in a job's first communicator.
-    pub fn first(
-        job: Job,
-        name: &str,
-        rank: usize,
-        world_size: usize,
-        share_devices: bool,
-    ) -> Self {
-        let mut setup = Setup::default();
-        (setup.name, setup.share_devices) = (name.to_owned(), share_devices);
+    /// Returns a member of a job's first communicator.
+    pub fn first(job: Job, name: &str, rank: usize, world_size: usize) -> Self {
+        let (options, mut setup) = (job.options, Setup::default());
+        setup.name = name.to_owned();
+        setup.share_devices = options.shares_devices();
         setup.secret = job.secret.as_ref().map(|secret| secret.expose().to_owned());
-        let (members, timeout) = ((0..world_size).collect(), job.health.timeout());
-        let (id, checks, hold, departures, probe) = Default::default();
-        Self { job, rank, members, id, timeout, checks, hold, setup, departures, probe }
+        let members = (0..world_size).collect();
+        Self { job, rank, members, id: 0, options, setup, departures: Arc::default(), probe: None }
     }
 
-    /// A place in a communicator of these `members` of the job, which takes after `parent`.
+    /// Returns a member of a communicator of these `members` of the job, with the settings of
+    /// `parent`.
     pub(super) fn of(parent: &Communicator, id: u64, name: String, members: Vec<usize>) -> Self {
         let Shared { job, departures, .. } = &*parent.shared;
         let (job, departures, mut setup) =
@@ -117,78 +123,90 @@ impl Member {
         setup.name = name;
         let rank =
             members.iter().take_while(|&&it| it != parent.job_ranks()[parent.rank()]).count();
-        let (timeout, checks, hold) = (parent.timeout(), parent.checks(), parent.failure_hold());
+        let options = Options {
+            timeout: Some(parent.timeout()),
+            tuning: setup.tuning,
+            reproducible: None,
+            checks: parent.checks(),
+            failure_hold: parent.failure_hold(),
+            ..job.options
+        };
         let probe = parent.shared.probe.as_ref().map(|probe| probe.sibling(&setup.name, id));
-        Self { job, rank, members, id, timeout, checks, hold, setup, departures, probe }
+        Self { job, rank, members, id, options, setup, departures, probe }
     }
 
     pub(super) fn members(&self) -> &[usize] {
         &self.members
     }
 
-    pub fn tuned(mut self, tuning: Tuning) -> Self {
-        self.setup.tuning = tuning;
+    pub(super) fn tuned(mut self, tuning: Tuning) -> Self {
+        self.options.tuning = tuning;
         self
     }
 
-    /// Joins a job's first communicator, on the device of the stream that `open` gives. Any failure,
-    /// that of `open` too, reaches the other ranks.
-    /// `locate` completes the set-up once all ranks agree.
+    /// Joins a job's first communicator, on the device of the stream that `open` returns.
+    /// `choose_addresses` completes the [`Setup`] once all ranks agree on the job.
+    ///
+    /// Any failure reaches the other ranks, including that of `open` and a bad variable.
     pub fn connect(
         mut self,
         open: impl FnOnce() -> Result<Stream>,
-        locate: impl FnOnce(&mut Setup, &mut Rendezvous) -> Result<()>,
+        choose_addresses: impl FnOnce(&mut Setup, &mut Rendezvous) -> Result<()>,
     ) -> Result<Communicator> {
         let store =
             Arc::new(PrefixStore::new(self.job.store.clone(), first_prefix(&self.setup.name)));
         let (mut rendezvous, claim) = (self.rendezvous(store.clone()), claim_key(self.rank));
-        let meet = || {
+        let bootstrap = || {
             let stream = open()?;
-            self.checks = config::checks()?;
-            self.hold = config::failure_hold()?;
+            self.options = self.options.resolve_rank()?;
+            self.job.options = self.options;
             self.id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
-            let seat = (self.rank, self.members.len());
-            self.probe = Probe::first(stream.device(), &self.setup.name, self.id, seat)?;
-            locate(&mut self.setup, &mut rendezvous)?;
+            let position = (self.rank, self.members.len());
+            self.probe = Probe::first(stream.device(), &self.setup.name, self.id, position)?;
+            choose_addresses(&mut self.setup, &mut rendezvous)?;
             self.job.monitor = Some(Monitor::start(&self.setup, &mut rendezvous)?);
             Ok(stream)
         };
-        let stream = meet().map_err(|error| rendezvous.health().fail(error));
+        let stream = bootstrap().map_err(|error| rendezvous.health().fail(error));
         let stream = stream.inspect_err(|error| rendezvous.report(error))?;
         let comm = self.build(&mut rendezvous, || Ok(stream))?;
         // The warm-up needed every rank, so none needs the keys any more. If the store has died
         // with a rank, the barrier names that rank.
-        for key in [claim.as_str()].into_iter().chain((comm.rank() == 0).then_some(TERMS_KEY)) {
+        for key in [claim.as_str()].into_iter().chain((comm.rank() == 0).then_some(JOB_INFO_KEY)) {
             let _ = store.delete(key, std::time::Instant::now());
         }
         rendezvous.finish();
-        // After this no rank has keys left, so the name can be used again.
+        // After this barrier no rank has keys left, so the name can be used again.
         comm.barrier()?;
         Ok(comm)
     }
 
     /// Joins a later communicator, over the monitor's connections. A failure of `parent` ends the
-    /// set-up, but not the communicator that has been made.
+    /// set-up, but does not fail the communicator once that is made.
     pub(super) fn connect_among_peers(
         self,
         parent: Option<&Health>,
         open: impl FnOnce() -> Result<Stream>,
     ) -> Result<Communicator> {
         let mut rendezvous = self.rendezvous(self.job.store.clone());
-        let until_made = Health::new(self.timeout);
+        let until_made = Health::new(self.options.timeout());
         until_made.subscribe(rendezvous.health());
-        parent.iter().for_each(|parent| parent.subscribe(&until_made));
+        if let Some(parent) = parent {
+            parent.subscribe(&until_made);
+        }
         self.build(&mut rendezvous, open)
     }
 
     fn rendezvous(&self, store: Arc<dyn Store>) -> Rendezvous {
         let health = self.job.health.child(Some(self.members.clone().into()));
-        health.set_timeout(self.timeout);
-        self.job.stay.iter().for_each(|stay| health.subscribe(stay));
+        health.set_timeout(self.options.timeout());
+        if let Some(on_communicator) = &self.job.on_communicator {
+            on_communicator(&health);
+        }
         Rendezvous::new(store, health, self.rank, self.members.len())
     }
 
-    /// Claims the rank, checks that all ranks mean the same job, and gives the communicator's id.
+    /// Claims the rank, checks that all ranks mean the same job, and returns the communicator's id.
     fn agree(
         &self,
         store: &dyn Store,
@@ -197,7 +215,7 @@ impl Member {
         rendezvous: &Rendezvous,
     ) -> Result<u64> {
         let (rank, deadline) = (self.rank, rendezvous.deadline());
-        let mine = Terms {
+        let mine = JobInfo {
             rank,
             id: getrandom::u64().map_err(Error::other)?,
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -209,8 +227,12 @@ impl Member {
             let message = format!("two processes claim rank {rank} of {:?}", self.setup.name);
             return Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank]));
         }
-        let first: Terms =
-            codec::decode(&store.compare_set(TERMS_KEY, b"", &codec::encode(&mine)?, deadline)?)?;
+        let first: JobInfo = codec::decode(&store.compare_set(
+            JOB_INFO_KEY,
+            b"",
+            &codec::encode(&mine)?,
+            deadline,
+        )?)?;
         let sizes = [mine.world_size, first.world_size].map(|size| size.to_string());
         let pairs = [
             ("ccl version", &mine.version, &first.version),
@@ -233,14 +255,14 @@ impl Member {
         rendezvous: &mut Rendezvous,
         open: impl FnOnce() -> Result<Stream>,
     ) -> Result<Communicator> {
-        let Self { job, rank, members, id, checks, hold, mut setup, departures, probe, .. } = self;
+        let Self { job, rank, members, id, options, mut setup, departures, probe } = self;
         let (health, world_size) = (rendezvous.health().clone(), members.len());
         let watch = job.monitor().watch(id, &setup.name, &members, rendezvous);
-        watch.checks.set(checks);
-        watch.hold.set_limit(hold);
+        watch.checks.set(options.checks);
+        watch.hold.set_limit(options.failure_hold);
         let connect = || {
             let _detour = job.monitor().hub().detour(members);
-            setup.tuning = config::tuning(setup.tuning)?;
+            setup.tuning = options.tuning()?;
             let stream = health.check().and_then(|()| open())?;
             let device = stream.device().clone();
             let backend = device.backend().raw.connect(device.raw(), &setup, rendezvous)?;

@@ -1,9 +1,11 @@
-//! Going on without the ranks that are gone.
+//! Shrinking a communicator to the ranks that are left.
 //!
-//! Each attempt has three steps, over the monitor's connections: the ranks say that they have come,
-//! they tell each other whom they heard from, and if all heard from the same ranks they set those
-//! up as a communicator. If anything goes wrong on the way, the next attempt is a shrink of that
-//! new communicator. So a rank that did get it, and finds it failed, meets the others there.
+//! Each attempt has three steps, over the monitor's connections. The ranks announce their arrival.
+//! Each then votes with the list of ranks that it saw arrive. If all votes agree, the ranks set up
+//! a communicator.
+//!
+//! If anything goes wrong on the way, the next attempt is a shrink of that new communicator. So a
+//! rank that did get the communicator, and finds it failed, meets the other ranks there.
 
 use std::collections::BTreeSet;
 use std::mem::replace;
@@ -16,31 +18,35 @@ use super::setup::Member;
 use super::{AbortHandle, Communicator};
 use crate::monitor::{derive_id, unreported};
 
-/// How long a rank that a timeout has already blamed gets to come after all.
-const LAST_CHANCE: Duration = Duration::from_secs(1);
-/// How many timeouts a rank gets whose process answers. It may be waiting one out for another.
+/// A rank that a timeout has already blamed has this long to arrive after all.
+const SUSPECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A rank whose process answers is given this many timeouts, since it may be waiting one out for
+/// another rank.
 const TIMEOUTS_IF_ALIVE: u32 = 3;
-/// The most that counts of a look at the ranks, and of the pause before the next. If either took
-/// longer, this rank was suspended.
-const LONGEST_LOOK: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// A check of the missing ranks, and the pause before the next check, count for at most this long.
+/// If either took longer, this rank was suspended.
+const MAX_CHECK_TIME: Duration = Duration::from_secs(1);
+const MAX_PAUSE_TIME: Duration = Duration::from_millis(100);
 
-const COME: u64 = 0;
-const HEARD: u64 = 1;
-/// Sets the ids of shrinks apart from those of splits.
+/// The numbers of an attempt's first two steps.
+const ARRIVAL: u64 = 0;
+const VOTE: u64 = 1;
+/// This salt sets the ids of shrinks apart from the ids of splits.
 const SHRINK: u64 = u64::MAX;
 
 impl Communicator {
     /// Makes a communicator of the ranks that are left, in their present order. Every rank that is
-    /// to go on calls it, usually after an error; that includes one that aborted.
+    /// to go on calls this, usually after an error; that includes a rank that aborted.
     ///
-    /// Ranks that have died or have dropped this communicator are left out at once, and one that a
-    /// timeout blamed after a second. Others are waited for up to the timeout, or three times that
-    /// if their process answers. A rank that was left out gets [`ErrorKind::Aborted`] if it calls
-    /// this later. If the network has come apart, each side goes on by itself.
+    /// Ranks that have died or have dropped this communicator are left out at once, and a rank that
+    /// a timeout blamed is left out after a second. Other ranks are waited for up to the timeout,
+    /// or three times that if their process answers. A rank that was left out gets
+    /// [`ErrorKind::Aborted`] if it calls this later. If the network is partitioned, each side goes
+    /// on by itself.
     ///
-    /// It needs no store. [`job_ranks`](Self::job_ranks) tells who is left. Drop the communicators
-    /// that were split from this one first, so that no rank waits for this one in them.
+    /// Shrinking needs no store. [`job_ranks`](Self::job_ranks) tells which ranks are left. First
+    /// drop the communicators that were split from this one, so that no peer waits for this rank in
+    /// them.
     ///
     /// ```
     /// let sums = ccl::launch().workers(3).keep_going().threads(|comm| {
@@ -59,8 +65,9 @@ impl Communicator {
         self.shrink_without(&[], &AbortHandle::default())
     }
 
-    /// As [`shrink`](Self::shrink), and leaves out `excluded` too, even if they are alive. They do
-    /// not call it, and all others pass the same ranks. Another thread may end it with `stop`.
+    /// Shrinks as [`shrink`](Self::shrink) does, and leaves out the `excluded` ranks too, even if
+    /// they are alive. They do not call this, and all other ranks pass the same list. Another
+    /// thread may end the call with `stop`.
     pub fn shrink_without(&self, excluded: &[usize], stop: &AbortHandle) -> Result<Self> {
         self.refuse_inherited()?;
         let (shared, watch) = (&*self.shared, self.watch());
@@ -74,9 +81,11 @@ impl Communicator {
         let numbered = |error: Error| error.numbered_for(Some(self.job_ranks()));
         shared.job.health.check().map_err(numbered)?;
         let everyone: Vec<_> = (0..self.world_size()).collect();
-        // Ranks that are stuck in a call must find out, and come too.
+        // Ranks that are stuck in a call must learn of the loss, and shrink too.
         let lost = watch.absent(&everyone, "shrink").filter(|it| it.kind() == ErrorKind::PeerLost);
-        lost.into_iter().for_each(|error| drop(shared.health.fail(error)));
+        if let Some(error) = lost {
+            shared.health.fail(error);
+        }
         let failure = self.synchronize().err();
         if failure.is_some() {
             // The stream goes to the new communicator, and must not report the old one's failure.
@@ -90,17 +99,22 @@ impl Communicator {
         let staying = everyone.iter().filter(|rank| !excluded.contains(rank));
         let mut members: Vec<_> = staying.map(|&rank| watch.members()[rank]).collect();
         let (mut id, mut nth) = (watch.id, shared.shrinks.fetch_add(1, Ordering::Relaxed));
-        // Nearly every attempt that fails takes a rank with it.
+        // Nearly every attempt that fails removes a rank.
         let mut attempts = self.world_size() + 1;
         loop {
             let topic = derive_id(id, [SHRINK, nth]);
             (id, nth) = (derive_id(topic, [SHRINK, SHRINK]), 0);
-            let poll =
-                self.poll_survivors(topic, &members, &suspects, attempts > self.world_size(), stop);
+            let vote = self.vote_on_survivors(
+                topic,
+                &members,
+                &suspects,
+                attempts > self.world_size(),
+                stop,
+            );
             shared.job.monitor().hub().mailbox.close(topic);
-            let (survivors, disputed) = poll
+            let (survivors, disputed) = vote
                 .map_err(|it| numbered(it).context(format_args!("shrinking {:?}", self.name())))?;
-            // Without agreement this only fails the set-up, for any rank that believes in it.
+            // Without agreement the set-up only serves to fail any rank that saw an agreement.
             let asked = replace(&mut members, survivors);
             let ranks = if disputed.is_empty() { members.clone() } else { asked };
             let member = Member::of(self, id, self.name().to_owned(), ranks);
@@ -111,19 +125,20 @@ impl Communicator {
             attempts -= 1;
             match outcome {
                 Err(error) if attempts > 0 && is_about_members(&error) => suspects = blamed(&error),
-                outcome => return outcome.map_err(|error| self.adopt(error, &members)),
+                outcome => return outcome.map_err(|error| self.renumber_error(error, &members)),
             }
         }
     }
 
-    /// For each rank, its rank in the job: in the communicator that this one was split or shrunk
-    /// from in the end.
+    /// Returns, for each rank, its rank in the job: in the first communicator, from which this one
+    /// was split or shrunk.
     pub fn job_ranks(&self) -> &[usize] {
         self.watch().members()
     }
 
-    /// The `members` that have voted and that every vote names, and the other ranks that any names.
-    fn poll_survivors(
+    /// Runs an attempt's first two steps. Returns the `members` that have voted and that every vote
+    /// names, and the disputed ranks, which only some votes name.
+    fn vote_on_survivors(
         &self,
         topic: u64,
         members: &[usize],
@@ -134,26 +149,28 @@ impl Communicator {
         let (job, watch) = (&self.shared.job, self.watch());
         let (hub, me) = (job.monitor().hub(), watch.members()[self.rank()]);
         let step = |step, from: &[usize], value| {
-            // Those that an earlier attempt left out are told too, or they might go on by themselves.
+            // Ranks that an earlier attempt left out are told too, or they might go on by
+            // themselves.
             hub.post().tell_step(watch.members(), topic, step, value);
             let _detour = hub.detour(from.iter().copied());
-            let (mut waited, mut looked) = (Duration::ZERO, Instant::now());
+            let (mut waited, mut checked_at) = (Duration::ZERO, Instant::now());
             hub.mailbox.collect(topic, step, from, |missing| {
                 let mut lap = || {
-                    let before = replace(&mut looked, Instant::now());
-                    looked - before
+                    let before = replace(&mut checked_at, Instant::now());
+                    checked_at - before
                 };
-                waited += lap().min(LONGEST_PAUSE);
+                waited += lap().min(MAX_PAUSE_TIME);
                 job.health.check().and(stop.0.check())?;
                 watch.call_off(missing);
                 let timeout = self.timeout();
-                // One that was given an attempt's communicator may have dropped this one since.
+                // A rank that got an earlier attempt's communicator may have dropped this one
+                // since.
                 let left = |rank| match watch.rank_of(rank).filter(|_| is_first) {
                     Some(rank) => watch.absence(rank).is_some(),
                     None => hub.post().is_lost(rank),
                 };
                 let is_out = |&rank: &usize| {
-                    step == COME && suspects.contains(&rank) && waited >= LAST_CHANCE
+                    step == ARRIVAL && suspects.contains(&rank) && waited >= SUSPECT_TIMEOUT
                 };
                 let (mut gone, late): (Vec<_>, Vec<_>) =
                     missing.iter().partition(|it| left(**it) || is_out(it));
@@ -162,18 +179,20 @@ impl Communicator {
                 } else if waited >= timeout {
                     gone.extend(hub.silent(&late));
                 }
-                // If this process was stopped meanwhile, what they sent in time is still unread.
+                // If this process was stopped meanwhile, what the peers sent in time is still
+                // unread.
                 watch.catch_up();
-                waited += lap().min(LONGEST_LOOK);
+                waited += lap().min(MAX_CHECK_TIME);
                 Ok(gone)
             })
         };
-        let came: Vec<_> = step(COME, members, Vec::new())?.into_keys().collect();
-        let came: Vec<_> = members.iter().copied().filter(|rank| came.contains(rank)).collect();
-        let mut heard = step(HEARD, &came, codec::encode(&came)?)?;
-        heard.retain(|rank, _| came.contains(rank));
-        let (mut survivors, mut named) = (came.clone(), BTreeSet::new());
-        for (&from, theirs) in &heard {
+        let arrived: Vec<_> = step(ARRIVAL, members, Vec::new())?.into_keys().collect();
+        let arrived: Vec<_> =
+            members.iter().copied().filter(|rank| arrived.contains(rank)).collect();
+        let mut votes = step(VOTE, &arrived, codec::encode(&arrived)?)?;
+        votes.retain(|rank, _| arrived.contains(rank));
+        let (mut survivors, mut named) = (arrived.clone(), BTreeSet::new());
+        for (&from, theirs) in &votes {
             let theirs: BTreeSet<usize> = codec::decode(theirs)?;
             if !theirs.contains(&me) {
                 let from: Vec<_> = watch.rank_of(from).into_iter().collect();
@@ -184,7 +203,7 @@ impl Communicator {
                 );
                 return Err(Error::new(ErrorKind::Aborted, message).with_ranks([self.rank()]));
             }
-            survivors.retain(|rank| theirs.contains(rank) && heard.contains_key(rank));
+            survivors.retain(|rank| theirs.contains(rank) && votes.contains_key(rank));
             named.extend(theirs);
         }
         let disputed = &named - &survivors.iter().copied().collect();
@@ -192,14 +211,16 @@ impl Communicator {
     }
 }
 
-/// Fails an attempt for the `disputed` ranks of the job, so that another follows.
+/// Returns the error that fails an attempt over the `disputed` ranks of the job, so that another
+/// attempt follows.
 fn disagreement(disputed: BTreeSet<usize>) -> Error {
     let error = Error::new(ErrorKind::PeerLeft, "the ranks differ on who is left");
     error.with_ranks(disputed).numbered_for(None)
 }
 
-/// Whether set-up failed for want of a rank, so that it may work with fewer. A peer may blame one
-/// that this rank has left out already, and which has no number in the communicator that failed.
+/// Returns whether set-up failed for want of a rank, so that it may work with fewer. A peer may
+/// blame a rank that this rank has left out already, and which has no number in the failed
+/// communicator.
 fn is_about_members(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::PeerLeft | ErrorKind::Timeout)
         && !error.job_ranks().is_empty()
@@ -209,15 +230,16 @@ fn is_about_members(error: &Error) -> bool {
 mod tests {
     use super::*;
 
-    /// What `work` gives on the last two of four ranks, of which the first leaves at once.
+    /// Returns the results of `work` on the last two of four ranks, of which the first leaves at
+    /// once.
     fn last_two<T: Send>(work: impl Fn(&Communicator) -> Result<T> + Send + Sync) -> Vec<T> {
-        let launch = crate::launch().backend(crate::Backend::cpu()).workers(4);
+        let launch = crate::launch().backend(crate::backend::Backend::cpu()).workers(4);
         let outcomes = launch.threads(|comm| (comm.rank() > 0).then(|| work(comm)).transpose());
         outcomes.unwrap().into_iter().skip(2).flatten().collect()
     }
 
     /// Plays an attempt to shrink the communicator `id` in which ranks 2 and 3 vote for each other,
-    /// and this one then sets up `ranks`. It gives the next attempt's `id` too.
+    /// and this rank then sets up `ranks`. Also returns the `id` for the next attempt.
     fn attempt(
         comm: &Communicator,
         id: u64,
@@ -226,23 +248,23 @@ mod tests {
     ) -> (u64, Result<Communicator>) {
         let topic = derive_id(id, [SHRINK, 0]);
         let id = derive_id(topic, [SHRINK, SHRINK]);
-        comm.poll_survivors(topic, &[2, 3], &[], false, &AbortHandle::default()).unwrap();
+        comm.vote_on_survivors(topic, &[2, 3], &[], false, &AbortHandle::default()).unwrap();
         let member = Member::of(comm, id, comm.name().to_owned(), ranks.to_vec());
         (id, member.connect_among_peers(None, || failure.map_or(Ok(comm.stream.clone()), Err)))
     }
 
     #[test]
     fn a_rank_whose_vote_reaches_only_some_is_disputed_by_the_others() {
-        let polls = last_two(|comm| {
+        let votes = last_two(|comm| {
             if comm.rank() > 1 {
-                return comm.poll_survivors(1, &[1, 2, 3], &[], true, &AbortHandle::default());
+                return comm.vote_on_survivors(1, &[1, 2, 3], &[], true, &AbortHandle::default());
             }
             let post = comm.shared.job.monitor().hub().post();
-            post.tell_step(&[2, 3], 1, COME, Vec::new());
-            post.tell_step(&[3], 1, HEARD, codec::encode(&vec![1usize, 2, 3])?);
+            post.tell_step(&[2, 3], 1, ARRIVAL, Vec::new());
+            post.tell_step(&[3], 1, VOTE, codec::encode(&vec![1usize, 2, 3])?);
             Ok(Default::default())
         });
-        assert_eq!(polls, [(vec![2, 3], [1].into()), (vec![1, 2, 3], [].into())]);
+        assert_eq!(votes, [(vec![2, 3], [1].into()), (vec![1, 2, 3], [].into())]);
     }
 
     #[test]

@@ -10,9 +10,9 @@ use crate::monitor::derive_id;
 impl Communicator {
     /// Makes a communicator of the ranks that pass the same `color`, in their present order.
     ///
-    /// Every rank calls it. The new communicator starts with this handle's stream, timeout, tuning
-    /// and checks, and from then on is independent: it works concurrently with this one, and may
-    /// outlive it.
+    /// Every rank calls this. The new communicator starts with this handle's stream, timeout,
+    /// tuning and checks, and from then on is independent: it works concurrently with this one, and
+    /// may outlive it.
     ///
     /// ```
     /// let pairs = ccl::launch().backend(ccl::Backend::cpu()).workers(4).threads(|world| {
@@ -26,14 +26,15 @@ impl Communicator {
         self.split_tuned(color, self.tuning())
     }
 
-    /// As [`split`](Self::split), with the new ranks ordered by `key` and then by their present
-    /// order. A rank without a colour joins none.
+    /// Splits as [`split`](Self::split) does, with the new ranks ordered by `key` and then by their
+    /// present order. A rank without a colour joins no communicator.
     #[track_caller]
     pub fn split_by_key(&self, color: Option<usize>, key: i64) -> Result<Option<Self>> {
         self.split_as(None, color, key)
     }
 
-    /// As [`split_by_key`](Self::split_by_key), under `name` if there is one.
+    /// Splits as [`split_by_key`](Self::split_by_key) does, and calls the result `name` if there is
+    /// one.
     #[track_caller]
     pub(crate) fn split_as(
         &self,
@@ -42,18 +43,20 @@ impl Communicator {
         key: i64,
     ) -> Result<Option<Self>> {
         let connect = |member| self.connect_child(member);
-        self.member_of_part(name, color, key)?.map(connect).transpose()
+        self.member_of_color(name, color, key)?.map(connect).transpose()
     }
 
     #[track_caller]
     pub(super) fn split_tuned(&self, color: usize, tuning: Tuning) -> Result<Self> {
-        let member = self.member_of_part(None, Some(color), 0)?;
+        let member = self.member_of_color(None, Some(color), 0)?;
         let member = member.ok_or_else(|| Error::other("a rank with a colour got no communicator"));
         self.connect_child(member?.tuned(tuning))
     }
 
+    /// Exchanges colours and keys, and returns this rank's member of the communicator of its
+    /// colour.
     #[track_caller]
-    fn member_of_part(
+    fn member_of_color(
         &self,
         name: Option<&str>,
         color: Option<usize>,
@@ -77,12 +80,12 @@ impl Communicator {
         let members = member.members().to_vec();
         let child =
             member.connect_among_peers(Some(&self.shared.health), || Ok(self.stream.clone()));
-        child.or_else(|error| self.require_healthy().and(Err(self.adopt(error, &members))))
+        child.or_else(|error| self.require_healthy().and(Err(self.renumber_error(error, &members))))
     }
 
-    /// The `error` of a set-up among these `members` of the job, for a caller who knows only this
-    /// communicator's ranks.
-    pub(super) fn adopt(&self, error: Error, members: &[usize]) -> Error {
+    /// Renumbers the `error` of a set-up among these `members` of the job, for a caller who knows
+    /// only this communicator's ranks.
+    pub(super) fn renumber_error(&self, error: Error, members: &[usize]) -> Error {
         let error = error.numbered_for(Some(self.job_ranks()));
         if members == self.job_ranks() {
             return error;

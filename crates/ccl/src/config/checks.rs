@@ -10,14 +10,15 @@ use ccl_core::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Checks {
-    /// As each is queued, without waiting for the other ranks. Calls that do not match may write their
-    /// outputs, but the program gets the error, or ends, before it can read them.
+    /// Calls are compared as each is queued, without waiting for the other ranks. Calls that do not
+    /// match may write their outputs, but the program gets the error, or ends, before it can read
+    /// them.
     #[default]
     Background,
-    /// Before each is queued, which waits until the other ranks have made it. If all ranks choose
-    /// this, calls that do not match write nothing.
+    /// Each call is compared before it is queued, which waits until the other ranks have made it.
+    /// If all ranks choose this, calls that do not match write nothing.
     Strict,
-    /// Never. Calls that do not match give wrong values or time out.
+    /// Calls are never compared. Calls that do not match give wrong values or time out.
     Off,
 }
 

@@ -1,4 +1,4 @@
-//! Starting workers, as threads or as processes, and collecting what they return.
+//! Launches: starting workers, as threads or as processes, and collecting what they return.
 
 pub(crate) mod channel;
 pub(crate) mod outcome;
@@ -18,33 +18,31 @@ use ccl_core::{Error, Result, Tuning};
 use ccl_store::{Secret, TcpStore};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use outcome::is_echo;
 pub use survive::KeepGoing;
 pub use task::{AnyTask, Task};
 pub use worker::worker_main;
 
 use self::process::Program;
-use crate::bootstrap::Wishes;
+use crate::bootstrap::choose_addresses;
 use crate::comm::{Job, Member, check_world_size};
-use crate::{Backend, Communicator, Kind, Stream, config, sys};
+use crate::config::Options;
+use crate::config::network::NetConfig;
+use crate::{Backend, Communicator, Kind, Stream, sys};
 
 /// Begins a launch of workers, each of which gets a [`Communicator`] over them all.
 pub fn launch() -> Launch {
     Launch::default()
 }
 
-/// The choices for a launch. End with [`threads`](Self::threads), [`processes`](Self::processes)
-/// or [`session`](Self::session), each of which refuses a choice that it cannot follow.
+/// The options of a launch. End with [`threads`](Self::threads), [`processes`](Self::processes) or
+/// [`session`](Self::session), each of which refuses an option that it cannot follow.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Launch {
     workers: Option<usize>,
     backend: Option<Backend>,
     devices: Option<Vec<usize>>,
-    timeout: Option<Duration>,
-    share_devices: Option<bool>,
-    tuning: Tuning,
-    reproducible: Option<bool>,
+    options: Options,
     pin_cores: bool,
     keep_going: bool,
     pub(crate) program: Program,
@@ -58,44 +56,52 @@ pub struct Launch {
 const MAX_WORKERS: usize = 1024;
 
 impl Launch {
-    /// How many workers in all. The default is one for each device, which on the CPU is one.
+    /// Sets the number of workers in all. The default is one for each device, which on the CPU is
+    /// one.
     pub fn workers(self, workers: usize) -> Self {
         Self { workers: Some(workers), ..self }
     }
 
-    /// The backend. The default is [`Backend::from_env`].
+    /// Sets the backend. The default is [`Backend::from_env`].
     pub fn backend(self, backend: Backend) -> Self {
         Self { backend: Some(backend), ..self }
     }
 
-    /// The device ordinal of each rank. The default is the rank, or the only one visible.
+    /// Sets the device ordinal of each rank. The default is the rank, or the only device visible.
     pub fn devices(self, ordinals: impl IntoIterator<Item = usize>) -> Self {
         Self { devices: Some(ordinals.into_iter().take(MAX_WORKERS + 1).collect()), ..self }
     }
 
-    /// How long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10 minutes.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+    /// Sets how long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10
+    /// minutes.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.options.timeout = Some(timeout);
+        self
     }
 
-    /// Lets several workers use one GPU: right but slow, for development. It sets environment
-    /// variables for the driver at once, so call it before [`Backend::auto`] or anything else
-    /// starts that. The default is `CCL_SHARE_DEVICES`.
-    pub fn share_devices(self, share_devices: bool) -> Self {
+    /// Lets several workers use one GPU, which is correct but slow, and meant for development. The
+    /// default is `CCL_SHARE_DEVICES`.
+    ///
+    /// This sets environment variables for the driver at once, so call it before [`Backend::auto`]
+    /// or anything else starts the driver.
+    pub fn share_devices(mut self, share_devices: bool) -> Self {
         if share_devices {
             Backend::prepare_drivers_for_sharing();
         }
-        Self { share_devices: Some(share_devices), ..self }
+        self.options.share_devices = Some(share_devices);
+        self
     }
 
-    /// How GPUs do the calls.
-    pub fn tuning(self, tuning: Tuning) -> Self {
-        Self { tuning, ..self }
+    /// Sets how GPUs carry out the calls.
+    pub fn tuning(mut self, tuning: Tuning) -> Self {
+        self.options.tuning = tuning;
+        self
     }
 
     /// Sets [`Tuning::reproducible`], whatever [`tuning`](Self::tuning) is given before or after.
-    pub fn reproducible(self, reproducible: bool) -> Self {
-        Self { reproducible: Some(reproducible), ..self }
+    pub fn reproducible(mut self, reproducible: bool) -> Self {
+        self.options.reproducible = Some(reproducible);
+        self
     }
 
     /// Keeps each worker, and the threads that it starts, on one of the CPUs allowed to the caller.
@@ -103,8 +109,8 @@ impl Launch {
         Self { pin_cores, ..self }
     }
 
-    /// The arguments with which the program is run again for a process worker; by default none.
-    /// See [`worker_main`] for their use under `cargo test`.
+    /// Sets the arguments with which the program is run again for a process worker; by default
+    /// there are none. See [`worker_main`](crate::worker_main) for their use under `cargo test`.
     pub fn worker_args(mut self, args: impl IntoIterator<Item: Into<OsString>>) -> Self {
         self.program.args = Some(args.into_iter().map(Into::into).collect());
         self
@@ -116,8 +122,8 @@ impl Launch {
         self
     }
 
-    /// What a session's workers are; by default threads. [`threads`](Self::threads) and
-    /// [`processes`](Self::processes) refuse any kind but their own.
+    /// Sets what a session's workers are; by default they are threads. [`threads`](Self::threads)
+    /// and [`processes`](Self::processes) refuse any kind but their own.
     pub fn kind(self, kind: Kind) -> Self {
         Self { kind: Some(kind), ..self }
     }
@@ -128,21 +134,23 @@ impl Launch {
         Self { groups: Some(groups), ..self }
     }
 
-    /// Spreads a session's workers evenly over this host and `nodes - 1` others, which dial
-    /// `listener`. It implies [`Kind::Socket`].
+    /// Spreads a session's workers evenly over this host and `nodes - 1` others, which connect to
+    /// `listener`. This implies [`Kind::Socket`].
     ///
-    /// The others run this very program with `CCL_CONTROLLER=host:port`, which makes
-    /// [`worker_main`] serve. Unless `listener` is on loopback, all need the same secret.
+    /// The other nodes run this very program with `CCL_CONTROLLER=host:port`, which makes
+    /// [`worker_main`](crate::worker_main) serve. Unless `listener` is on loopback, all nodes need
+    /// the same secret.
     pub fn nodes(self, nodes: usize, listener: TcpListener) -> Self {
         Self { nodes: Some((nodes, Arc::new(listener))), kind: Some(Kind::Socket), ..self }
     }
 
-    /// What other [`nodes`](Self::nodes) must have in `CCL_SECRET`. The default is this host's.
+    /// Sets the secret that the other [`nodes`](Self::nodes) must have in `CCL_SECRET`. The default
+    /// is this host's `CCL_SECRET`.
     pub fn secret(self, secret: Secret) -> Self {
         Self { secret: Some(secret), ..self }
     }
 
-    /// As [`plan`](Self::plan), for workers that run one function and end.
+    /// Does what [`plan`](Self::plan) does, for workers that run one function and end.
     fn plan_once(&self, kind: Kind) -> Result<(Backend, Vec<Seat>)> {
         if self.groups.is_some() || self.nodes.is_some() {
             return Err(Error::invalid("only a session has groups or nodes"));
@@ -156,7 +164,7 @@ impl Launch {
         self.plan(kind)
     }
 
-    /// Refuses the choices that would have no effect on workers of this `kind`.
+    /// Refuses the options that would have no effect on workers of this `kind`.
     fn check_choices(&self, kind: Kind) -> Result<()> {
         let for_processes = |setting| {
             Error::invalid(format!(
@@ -176,12 +184,13 @@ impl Launch {
         Ok(())
     }
 
-    /// Settles the defaults, and refuses what cannot work before any worker starts.
+    /// Returns the backend and each rank's spec, or refuses what cannot work before any worker
+    /// starts.
     pub(crate) fn plan(&self, kind: Kind) -> Result<(Backend, Vec<Seat>)> {
         self.check_choices(kind)?;
-        let share_devices = config::share_devices(self.share_devices)?;
+        let options = self.options.resolve_job()?;
         let backend = self.backend.clone().map_or_else(Backend::from_env, Ok)?;
-        if share_devices {
+        if options.shares_devices() {
             backend.raw.prepare_sharing();
         }
         let (device_count, listed) = (backend.device_count()?, self.devices.as_ref());
@@ -199,14 +208,12 @@ impl Launch {
             return Err(Error::invalid(message));
         }
         check_world_size(world_size)?;
-        let timeout = self.timeout.map_or_else(config::timeout, Ok)?;
-        let tuning = self.reproducible.map_or(self.tuning, |yes| self.tuning.reproducible(yes));
         let seat = |rank| {
             let local_rank = rank % (world_size / nodes);
-            let default = backend.default_ordinal(local_rank, share_devices)?;
+            let default = backend.default_ordinal(local_rank, options.shares_devices())?;
             let ordinal = listed.map_or(default, |listed| listed[rank]);
             let cpu = self.pin_cores.then_some(local_rank);
-            Ok(Seat { rank, world_size, ordinal, cpu, timeout, share_devices, tuning })
+            Ok(Seat { rank, world_size, ordinal, cpu, options })
         };
         let seats = (0..world_size).map(seat).collect::<Result<_>>()?;
         Ok((backend, seats))
@@ -221,9 +228,7 @@ pub(crate) struct Seat {
     ordinal: usize,
     /// Which of its allowed CPUs it keeps to, counted round.
     cpu: Option<usize>,
-    pub timeout: Duration,
-    share_devices: bool,
-    tuning: Tuning,
+    pub options: Options,
 }
 
 impl Seat {
@@ -240,19 +245,17 @@ impl Seat {
     ) {
         // A thread's failure is its own, until the launch passes it on.
         let health = job.health.child(None);
-        let job = job.under(health.clone());
+        let job = job.with_health(health.clone());
         let mut comm = None;
         let result = outcome::contain(|| {
             if let Some(nth) = self.cpu {
                 let cpus = ccl_cpu::allowed_cpus()?;
                 sys::pin_to(cpus[nth % cpus.len()])?;
             }
-            let member =
-                Member::first(job, "world", self.rank, self.world_size, self.share_devices)
-                    .tuned(self.tuning);
+            let member = Member::first(job, "world", self.rank, self.world_size);
             let open = || Stream::default_for(&backend.device(self.ordinal)?);
             let comm = comm.insert(member.connect(open, |setup, rendezvous| match connection {
-                Some(_) => Wishes::from_env()?.settle(connection, setup, rendezvous),
+                Some(_) => choose_addresses(NetConfig::from_env()?, connection, setup, rendezvous),
                 None => Ok(()),
             })?);
             let value = work(comm)?;

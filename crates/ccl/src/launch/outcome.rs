@@ -1,9 +1,11 @@
-//! Turns what happened to the workers into one result, with the cause rather than its echoes.
+//! Combines what happened to the workers into one result, which reports the cause rather than a
+//! secondary failure.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ccl_core::{Error, ErrorKind, Health, Result};
 
+use crate::bootstrap::is_secondary;
 use crate::panic::panic_error;
 
 /// The results of a launch's workers, as they come in.
@@ -30,17 +32,17 @@ impl<T> Outcomes<T> {
         self.failure.as_ref()
     }
 
-    /// Whether the failure so far may only echo one that is still to be reported.
+    /// Returns whether the failure so far may be secondary to one that is still to be reported.
     pub fn awaits_cause(&self) -> bool {
         self.failure.as_ref().is_some_and(may_be_echo)
     }
 
-    /// Every worker's value, once all have reported.
+    /// Returns every worker's value, or the failure, once all workers have reported.
     pub fn finish(self) -> Result<Vec<T>> {
         self.failure.clone().map_or_else(|| self.each().into_iter().collect(), Err)
     }
 
-    /// Every worker's own result, once all have reported.
+    /// Returns every worker's own result, once all workers have reported.
     pub fn each(self) -> Vec<Result<T>> {
         self.results.into_iter().flatten().collect()
     }
@@ -62,15 +64,16 @@ pub(crate) fn blame(rank: usize, error: Error) -> Error {
     if error.rank().is_some() { error } else { error.with_ranks([rank]).numbered_for(None) }
 }
 
-/// As [`blame`], for the program's work on a worker of `job`. That work may have joined another
-/// job, whose ranks are not the workers'.
+/// Does what [`blame`] does, for the program's work on a worker of `job`. That work may have joined
+/// another job, whose ranks are not the workers'.
 pub(crate) fn blame_in(job: &Health, rank: usize, error: Error) -> Error {
     let is_known = job.knows_ranks_of(&error);
     let error = blame(rank, error);
     if is_known { error } else { error.with_ranks([]) }
 }
 
-/// What the other workers' calls return once a worker has failed with `error`.
+/// Returns the secondary error that the other workers' calls get once a worker has failed with
+/// `error`.
 pub(crate) fn echo(error: &Error) -> Error {
     let text = error.to_string();
     let blamed = text.split_once(": ").filter(|(who, _)| {
@@ -80,20 +83,16 @@ pub(crate) fn echo(error: &Error) -> Error {
     Error::new(ErrorKind::PeerFailed, message).with_ranks(error.ranks().iter().copied())
 }
 
-/// Whether `error` only reports that another rank has failed or gone.
-pub(crate) fn is_echo(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::PeerLeft | ErrorKind::PeerLost)
-}
-
-/// Whether the cause of `error` may be another rank's to report.
+/// Returns whether the cause of `error` may be another rank's to report.
 pub(crate) fn may_be_echo(error: &Error) -> bool {
-    is_echo(error) || error.kind() == ErrorKind::Vendor
+    is_secondary(error) || error.kind() == ErrorKind::Vendor
 }
 
-/// Whether `later` is the cause of `first`. A vendor's library may notice a dying peer before we do.
+/// Returns whether `later` is the cause of `first`. A vendor's library may notice a dying peer
+/// before we do.
 pub(crate) fn explains(later: &Error, first: &Error) -> bool {
     match first.kind() {
         ErrorKind::Vendor => later.kind() == ErrorKind::Exit,
-        _ => is_echo(first) && !is_echo(later),
+        _ => is_secondary(first) && !is_secondary(later),
     }
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::{self, Order, Report, WORKER_VARIABLE};
 use super::{outcome, worker};
-use crate::session::CONTROLLER_VARIABLE;
+use crate::config::CONTROLLER_VARIABLE;
 use crate::{Backend, sys};
 
 /// How long workers get to stop by themselves after a failure, before they are killed.
@@ -86,7 +86,8 @@ impl Order {
     /// Waits until the worker on `lifeline` has reached `worker_main`, and sends it this. `process`
     /// is the worker's, if that is a child of this one.
     pub fn deliver(&self, lifeline: &UnixStream, process: Option<&Process>) -> Result<()> {
-        let (rank, timeout, started) = (self.seat.rank, self.seat.timeout, Instant::now());
+        let (rank, timeout, started) =
+            (self.seat.rank, self.seat.options.timeout(), Instant::now());
         lifeline.set_read_timeout(Some(timeout))?;
         match channel::receive(lifeline) {
             Ok(Report::Failed(error)) => return Err(error),

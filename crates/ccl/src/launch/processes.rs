@@ -59,7 +59,7 @@ impl Launch {
                     events.send((seat.rank, link.attend(&order, argument)))
                 })?;
             }
-            Ok(supervise(&workers, &inbox, seats[0].timeout, self.keep_going))
+            Ok(supervise(&workers, &inbox, seats[0].options.timeout(), self.keep_going))
         })
     }
 }

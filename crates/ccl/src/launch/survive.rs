@@ -7,22 +7,22 @@ use serde::de::DeserializeOwned;
 use super::{Launch, Task};
 use crate::Communicator;
 
-/// A launch that gives each worker's own result; see [`Launch::keep_going`].
+/// A launch that returns each worker's own result; see [`Launch::keep_going`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct KeepGoing(Launch);
 
 impl Launch {
     /// Lets the other workers go on when one fails or dies, so that they can
-    /// [`shrink`](Communicator::shrink). Their calls that need it return an error that names it.
-    /// The launch ends when every worker has.
+    /// [`shrink`](Communicator::shrink). Their calls that need the failed worker return an error
+    /// that names it. The launch ends when every worker has ended.
     pub fn keep_going(self) -> KeepGoing {
         KeepGoing(Self { keep_going: true, ..self })
     }
 }
 
 impl KeepGoing {
-    /// As [`Launch::threads`], with a result for each rank.
+    /// Runs as [`Launch::threads`] does, and returns a result for each rank.
     pub fn threads<T: Send>(
         self,
         work: impl Fn(&Communicator) -> Result<T> + Sync,
@@ -30,7 +30,7 @@ impl KeepGoing {
         Ok(self.0.run_threads(work)?.each())
     }
 
-    /// As [`Launch::processes`], with a result for each rank.
+    /// Runs as [`Launch::processes`] does, and returns a result for each rank.
     pub fn processes<A, R>(self, task: &Task<A, R>, argument: A) -> Result<Vec<Result<R>>>
     where
         A: Serialize,

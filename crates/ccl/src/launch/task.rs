@@ -13,17 +13,18 @@ use serde::de::DeserializeOwned;
 use crate::session::{Encoder, Loans, Value, encoder};
 use crate::{Communicator, Remotes, Worker};
 
-/// A function from a serde argument `A` to a result `R` that workers find by its name. Keep it in
-/// a `static`, and for process workers list it in [`worker_main`](crate::worker_main). They refuse
-/// a call if the listed task of that name has other types, or was made elsewhere in the source.
+/// A function from a serde argument `A` to a result `R` that workers find by its name. Keep a task
+/// in a `static`, and for process workers list it in [`worker_main`](crate::worker_main). Those
+/// workers refuse a call if the listed task of that name has other types, or was made elsewhere in
+/// the source.
 ///
-/// In a [`Session`](crate::Session) it may also borrow the results of earlier calls. `S` lists
+/// In a [`Session`](crate::Session) a task may also borrow the results of earlier calls. `S` lists
 /// them, as in `&Model` or `(&Model, &mut Cache)`; see [`Remotes`].
 ///
-/// `F` follows from the others, and is never written.
+/// `F` follows from the other parameters, and is never written.
 pub struct Task<A, R, S: Remotes = (), F = <S as Remotes>::Function<A, R>> {
     name: &'static str,
-    /// Where the program has made it.
+    /// Where in the source the task was made.
     site: &'static Location<'static>,
     function: Function<A, R, F>,
     encoder: Option<Encoder>,
@@ -39,8 +40,8 @@ enum Function<A, R, F> {
 pub trait AnyTask: Sync + private::Erased {}
 
 impl<A, R: Serialize + 'static> Task<A, R> {
-    /// A task that gets the communicator of all workers, or its group's if it is called on one
-    /// group or on each. No other task of the program has its name.
+    /// Makes a task that gets the communicator of all workers, or its group's if it is called on
+    /// one group or on each. No other task of the program may have its name.
     #[track_caller]
     pub const fn new(name: &'static str, function: fn(&Communicator, A) -> Result<R>) -> Self {
         Self::of(name, Function::OfCommunicator(function), Some(encoder::<R>()))
@@ -48,9 +49,9 @@ impl<A, R: Serialize + 'static> Task<A, R> {
 }
 
 // With `F` a parameter, the type of a `static` tells the compiler what a closure takes, and which
-// pointer a function coerces to. It does not work that out from an associated type.
+// pointer a function coerces to. The compiler does not work that out from an associated type.
 impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
-    /// A task whose function gets the [`Worker`], and the remotes `S` before its argument.
+    /// Makes a task whose function gets the [`Worker`], and the remotes `S` before its argument.
     #[track_caller]
     pub const fn with_worker(name: &'static str, function: F) -> Self
     where
@@ -59,14 +60,14 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
         Self::of(name, Function::OfWorker(function), Some(encoder::<R>()))
     }
 
-    /// As [`with_worker`](Self::with_worker), for a result that never leaves its worker, such as a
-    /// model. It need not be serialisable, `Send` or `Sync`.
+    /// Makes a task as [`with_worker`](Self::with_worker) does, for a result that never leaves its
+    /// worker, such as a model. The result need not be serialisable, `Send` or `Sync`.
     #[track_caller]
     pub const fn keeping(name: &'static str, function: F) -> Self {
         Self::of(name, Function::OfWorker(function), None)
     }
 
-    /// Its name.
+    /// Returns the task's name.
     pub fn name(&self) -> &'static str {
         self.name
     }
@@ -76,7 +77,8 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
         Self { name, site: Location::caller(), function, encoder, remotes: PhantomData }
     }
 
-    /// What tells it from another task of the same name, in every process of this program.
+    /// Returns a hash that distinguishes this task from another of the same name, and is the same
+    /// in every process of this program.
     pub(crate) fn fingerprint(&self) -> u64 {
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
         hasher.hash_one((self.site, type_name::<(A, R, S)>()))

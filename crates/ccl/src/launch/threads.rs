@@ -14,9 +14,9 @@ use crate::{Communicator, Kind};
 impl Launch {
     /// Runs `work` on a thread for each worker, and returns their values in rank order.
     ///
-    /// The first error or panic is returned with its rank, and fails the others' communicators, so
-    /// that their calls return. A thread cannot be killed: one that waits for something else is
-    /// waited for.
+    /// The first error or panic is returned with its rank, and fails the other workers'
+    /// communicators, so that their calls return. A thread cannot be killed, so the launch waits
+    /// for a worker that is blocked in something else.
     pub fn threads<T: Send>(
         self,
         work: impl Fn(&Communicator) -> Result<T> + Sync,
@@ -29,8 +29,13 @@ impl Launch {
         work: impl Fn(&Communicator) -> Result<T> + Sync,
     ) -> Result<Outcomes<T>> {
         let (backend, seats) = self.plan_once(Kind::Thread)?;
-        let health = Health::new(seats[0].timeout);
-        let job = Job::new(Arc::new(HashStore::new()), health, Some(Secret::generate()?));
+        let health = Health::new(seats[0].options.timeout());
+        let job = Job::new(
+            Arc::new(HashStore::new()),
+            health,
+            Some(Secret::generate()?),
+            seats[0].options,
+        );
         let outcomes = Mutex::new(Outcomes::new(seats.len()));
         let report = |rank, result: Result<T>| {
             let failure = result.as_ref().err().filter(|_| !self.keep_going).map(outcome::echo);

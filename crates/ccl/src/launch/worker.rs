@@ -12,7 +12,8 @@ use ccl_store::{Secret, TcpStore};
 use super::channel::{self, Duty, Order, Report, WORKER_VARIABLE};
 use super::{AnyTask, outcome};
 use crate::comm::Job;
-use crate::session::{CONTROLLER_VARIABLE, Lifeline, Loans, Role, Route, dial, node_main};
+use crate::config::CONTROLLER_VARIABLE;
+use crate::session::{Lifeline, Loans, Role, Route, dial, node_main};
 use crate::{Backend, Communicator, Worker, config, sys};
 
 /// Whether this program has called [`worker_main`], and so will serve when it is run again.
@@ -68,7 +69,8 @@ fn serve(socket: UnixStream, tasks: &[&dyn AnyTask]) -> Result<()> {
     let is_task = matches!(order.duty, Duty::Task(..));
     let argument = is_task.then(|| channel::receive_bytes(&socket)).transpose()?;
     // The socket closes with the launcher's process, not with the thread that started us.
-    let lifeline = Lifeline::start(socket, Health::new(order.seat.timeout), || sys::die())?;
+    let lifeline =
+        Lifeline::start(socket, Health::new(order.seat.options.timeout()), || sys::die())?;
     let mut sent = Ok(());
     let report = |result| sent = lifeline.report(result);
     let prepared = outcome::catch(order.seat.rank, || {
@@ -82,7 +84,7 @@ fn serve(socket: UnixStream, tasks: &[&dyn AnyTask]) -> Result<()> {
     });
     match prepared {
         Ok((work, backend, store, secret)) => {
-            let job = Job::new(store.clone(), lifeline.health.clone(), secret);
+            let job = Job::new(store.clone(), lifeline.health.clone(), secret, order.seat.options);
             let across_hosts = matches!(order.duty, Duty::Session(_, Route::Tcp(_)));
             order.seat.run(&backend, job, across_hosts.then_some(&store), work, report);
         }
@@ -141,7 +143,7 @@ fn backend(order: &Order) -> Result<Backend> {
         Some(path) => Backend::with_library(&order.backend, path)?,
         None => Backend::named(&order.backend)?,
     };
-    if order.seat.share_devices {
+    if order.seat.options.shares_devices() {
         backend.raw.prepare_sharing();
     }
     Ok(backend)

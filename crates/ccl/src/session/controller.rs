@@ -1,7 +1,8 @@
-//! What all handles of a session share: the schedule, and the ways to wait for it.
+//! What all handles of a session share: the schedule, and the ways to wait for the schedule.
 //!
-//! A thread that waits reads the replies itself, so no other stands between a call and its result.
-//! The session's own thread takes over only when there is work that nobody waits for.
+//! A thread that waits reads the replies itself, so no other thread stands between a call and its
+//! result. The session's *progress thread* takes over only for futures, and for work that nobody
+//! waits for.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -23,20 +24,20 @@ use super::values::Borrow;
 use super::wire::{self, Command, Work};
 use crate::AnyTask;
 
-/// How late a future may be woken for its deadline.
+/// A future may be woken this much later than its deadline.
 const SLACK: Duration = Duration::from_millis(1);
 
 pub(super) struct Controller {
     pub world_size: usize,
     pub group_size: usize,
     pub exchange: Arc<Exchange>,
-    /// For thread workers: the tasks that have been called, by address.
+    /// The tasks that have been called, by address, which is how thread workers find them.
     pub tasks: Mutex<BTreeMap<usize, &'static dyn AnyTask>>,
     schedule: Mutex<Schedule>,
-    /// The futures that are waiting, by the address of their needs. A waker may own a remote, so
-    /// none is woken or dropped under a lock.
+    /// The futures that are waiting, by the address of their dependencies. A waker may own a
+    /// remote, so no waker is woken or dropped under a lock.
     futures: Mutex<BTreeMap<usize, (Wait, Waker)>>,
-    /// Whether the session's thread should end. The bells order it.
+    /// Whether the progress thread should end. The exchange's wake-ups order this flag.
     ended: AtomicBool,
 }
 
@@ -50,7 +51,8 @@ impl Controller {
         Ok(Arc::new(Self { world_size, group_size, exchange, tasks, schedule, futures, ended }))
     }
 
-    /// Queues a call on `ranks`. Each remote that it borrows must be on the ranks given with it.
+    /// Queues a call on `ranks`. Each remote that the call borrows must be on the ranks given with
+    /// that remote.
     pub fn call(
         self: &Arc<Self>,
         work: Work,
@@ -79,8 +81,9 @@ impl Controller {
         })
     }
 
-    /// Queues a fetch from `ranks`. Gives what it depends on, and last the fetch itself. It is
-    /// small, and futures must not block, so it does not wait for room.
+    /// Queues a fetch from `ranks`. Returns the fetch's dependencies, and last the fetch itself.
+    ///
+    /// A fetch is small, and futures must not block, so this does not wait for room in the queues.
     pub fn read(&self, slot: &Slot, command: Command, ranks: Range<usize>) -> Result<Vec<Need>> {
         let frame = wire::frame(&command, &[])?;
         self.with(|schedule| {
@@ -91,12 +94,13 @@ impl Controller {
         })
     }
 
-    /// Looks at the schedule or changes it, and then lets it advance.
+    /// Reads or changes the schedule, and then advances it.
     pub fn with<T>(&self, change: impl FnOnce(&mut Schedule) -> T) -> T {
         self.step(change, true).0
     }
 
-    /// Waits until `verdict` gives a result rather than the time for which it may be left alone.
+    /// Waits until `poll` returns a result. Until then, `poll` returns how long it may be left
+    /// alone.
     pub fn block<T>(&self, mut verdict: impl FnMut(&mut Schedule) -> Result<T, Duration>) -> T {
         let mut last = self.with(&mut verdict);
         loop {
@@ -112,7 +116,7 @@ impl Controller {
         }
     }
 
-    /// Waits until no job is left, the session cannot go on, or no worker has finished anything for
+    /// Waits until no RPC is left, the session cannot go on, or no worker has finished anything for
     /// the session's timeout.
     pub fn drain(&self) {
         let since = Instant::now();
@@ -123,6 +127,7 @@ impl Controller {
         });
     }
 
+    /// Has the progress thread wake `waker` when `wait` is over.
     pub fn wake_when_over(&self, wait: Wait, waker: &Waker) {
         let entry = (wait, waker.clone());
         let replaced = lock(&self.futures).insert(key(&entry.0), entry);
@@ -130,12 +135,13 @@ impl Controller {
         self.rouse();
     }
 
+    /// Undoes [`wake_when_over`](Self::wake_when_over).
     pub fn forget(&self, wait: &Wait) {
         let removed = lock(&self.futures).remove(&key(wait));
         drop(removed);
     }
 
-    /// The session's own thread, until [`end`](Self::end).
+    /// Runs the progress thread, until [`end_progress_thread`](Self::end_progress_thread).
     pub fn attend(&self) {
         let mut eager = false;
         loop {
@@ -154,7 +160,7 @@ impl Controller {
         }
     }
 
-    /// Lets the session's thread end, once no job is left.
+    /// Lets the progress thread end, once no RPC is left.
     pub fn end(&self) {
         self.ended.store(true, Ordering::Relaxed);
         self.rouse();
@@ -165,8 +171,8 @@ impl Controller {
         self.exchange.announce();
     }
 
-    /// Wakes the futures that are ready. Gives the time until it must look again, if it must, and
-    /// whether anything has happened.
+    /// Wakes the futures that are ready. Returns the time until the progress thread must look
+    /// again, if it must, and whether anything has happened.
     fn tend(&self) -> (Option<Duration>, bool) {
         let mut ready = Vec::new();
         let look = |schedule: &mut Schedule| {
@@ -187,8 +193,8 @@ impl Controller {
         state
     }
 
-    /// Says too whether anything has happened. With `delegate`, what is left to do is passed on to
-    /// the session's thread.
+    /// Runs `change` between two advances of the schedule, and also returns whether anything has
+    /// happened. With `delegate`, what is left to do is passed on to the progress thread.
     fn step<T>(&self, change: impl FnOnce(&mut Schedule) -> T, delegate: bool) -> (T, bool) {
         let mut schedule = lock(&self.schedule);
         let before = schedule.advance();

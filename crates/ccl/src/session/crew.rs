@@ -69,7 +69,8 @@ impl Crew {
         } else if kind != Kind::Thread {
             backend.require_built_in()?;
         }
-        let controller = Controller::new(world_size, world_size / groups, seats[0].timeout)?;
+        let controller =
+            Controller::new(world_size, world_size / groups, seats[0].options.timeout())?;
         let (store, nodes, sockets, processes, helpers, thread_workers, watched) =
             Default::default();
         let (sender, receiver) = mpsc::channel();
@@ -174,8 +175,13 @@ impl Crew {
         for &seat in seats {
             let (ours, theirs) = UnixStream::pair()?;
             self.watch(seat.rank, ours, None, None)?;
-            let lifeline = Lifeline::start(theirs, Health::new(seat.timeout), || ())?;
-            let job = Job::new(store.clone(), lifeline.health.clone(), Some(secret.clone()));
+            let lifeline = Lifeline::start(theirs, Health::new(seat.options.timeout()), || ())?;
+            let job = Job::new(
+                store.clone(),
+                lifeline.health.clone(),
+                Some(secret.clone()),
+                seat.options,
+            );
             let (backend, controller) = (backend.clone(), self.controller.clone());
             self.thread_workers.push(spawn(&format!("ccl rank {}", seat.rank), move || {
                 let find = |_: &str, address| {

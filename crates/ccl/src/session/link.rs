@@ -1,4 +1,5 @@
-//! The controller's side of one worker: the jobs on their way to it, and the replies coming back.
+//! The controller's side of one worker: the RPCs on their way to the worker, and the replies coming
+//! back.
 
 use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
@@ -11,45 +12,46 @@ use ccl_cpu::exchange::{Receiver, Sender};
 use super::wire::{self, Reply};
 use crate::launch::channel::{self, Notice};
 
-/// A worker's unfinished jobs, and the bytes that wait for it, past which calls on it block.
+/// Calls on a worker block once it has this many unfinished RPCs, or this many bytes waiting.
 pub(super) const MAX_JOBS: usize = 1024;
 const MAX_BYTES: usize = 64 << 20;
 
 pub(super) struct Link {
-    /// What it has not been sent yet.
+    /// The entries that the worker has not been sent yet.
     queue: VecDeque<Entry>,
-    /// How many jobs are in the queue, and how many bytes.
+    /// The number of RPCs in the queue, and the number of bytes.
     queued: (usize, usize),
-    /// The jobs that it has been sent, and has not answered.
+    /// The RPCs that the worker has been sent, and has not answered.
     pub running: VecDeque<u64>,
-    /// When it last finished a job.
+    /// When the worker last finished an RPC.
     pub progress: Instant,
     pub hold: Option<Hold>,
-    /// Why it will answer no more.
+    /// Why the worker will answer no more.
     pub gone: Option<Error>,
     pub lifeline: Option<Arc<UnixStream>>,
     sender: Sender,
-    /// A frame that did not fit the pipe, and how much of it did.
+    /// A frame that did not fit the pipe, and how many of its bytes did.
     sending: Option<(Arc<Vec<u8>>, usize)>,
     receiver: Receiver,
     inbox: Vec<u8>,
-    /// How much of the inbox has been read.
+    /// How many bytes of the inbox have been read.
     consumed: usize,
 }
 
-/// A frame, and its job unless it frees a remote.
+/// A frame, and the id of its RPC. A frame that frees a remote has no RPC.
 pub(super) struct Entry {
     pub job: Option<u64>,
     pub frame: Arc<Vec<u8>>,
 }
 
 /// A worker has missed some of a call's work, and must do no more until it is known that no peer
-/// counted on that.
+/// counted on that work.
 pub(super) struct Hold {
-    /// The call, and why.
+    /// The call whose work the worker has missed.
     pub job: u64,
     pub cause: Error,
-    /// Whether it failed in the call, and waits for [`Notice::Resume`]. Otherwise it was not sent it.
+    /// Whether the worker failed in the call, and waits for [`ControlMessage::Resume`]. Otherwise
+    /// it was not sent the call.
     pub paused: bool,
 }
 
@@ -95,23 +97,24 @@ impl Link {
         Some(entry)
     }
 
-    /// Whether it has yet to finish a job up to `id`.
+    /// Returns whether the worker has yet to finish an RPC up to `id`.
     pub fn owes(&self, id: u64) -> bool {
         self.next_job().is_some_and(|next| next <= id)
     }
 
-    /// The first job that it has not finished.
+    /// Returns the first RPC that the worker has not finished.
     pub fn next_job(&self) -> Option<u64> {
         self.running.front().copied().or_else(|| self.queue.iter().find_map(|entry| entry.job))
     }
 
-    /// Whether it is waiting for the controller to write or to read.
+    /// Returns whether the worker is waiting for the controller to write or to read.
     pub fn needs_attention(&self) -> bool {
         let has_work = self.hold.is_none() && !self.queue.is_empty();
         self.gone.is_none() && (has_work || self.sending.is_some() || !self.inbox.is_empty())
     }
 
-    /// Starts on the first entry of the queue. The frame before it has been [flushed](Self::flush).
+    /// Starts to send the first entry of the queue. The previous frame must have been
+    /// [flushed](Self::flush).
     pub fn send_next(&mut self) {
         if let Some(Entry { job, frame }) = self.pop() {
             self.running.extend(job);
@@ -119,8 +122,8 @@ impl Link {
         }
     }
 
-    /// Writes what fits of the frame under way, and says whether that was all. `moved` is set if
-    /// anything did fit.
+    /// Writes what fits of the frame under way, and returns whether that was all. Sets `moved` if
+    /// any bytes did fit.
     pub fn flush(&mut self, moved: &mut bool) -> bool {
         while let Some((frame, sent)) = &mut self.sending {
             match self.sender.put(&frame[*sent..]) {
@@ -132,7 +135,7 @@ impl Link {
         true
     }
 
-    /// The next reply, if it has arrived whole. `moved` is set if any bytes have.
+    /// Returns the next reply, if it has arrived whole. Sets `moved` if any bytes have arrived.
     pub fn receive(&mut self, moved: &mut bool) -> Result<Option<(Reply, Vec<u8>)>> {
         loop {
             let mut unread = &self.inbox[self.consumed..];
@@ -158,7 +161,8 @@ impl Link {
         }
     }
 
-    /// Tells it something, even while it is busy. That it cannot be told shows on its lifeline.
+    /// Sends the worker a message that reaches it even while it is busy. A failure to send shows as
+    /// a closed lifeline.
     pub fn notify(&self, notice: &Notice) {
         let _ = self.lifeline.as_ref().map(|lifeline| channel::send(lifeline, notice));
     }

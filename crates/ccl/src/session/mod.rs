@@ -1,4 +1,8 @@
 //! Sessions: a controller that drives long-lived workers by calling tasks on them.
+//!
+//! A call or a fetch is an *RPC*. The `controller` adds each RPC to the `schedule`, which sends it
+//! down a `queue` to each of its workers in the format of `wire`. A worker runs RPCs in `serve`.
+//! `lifecycle` starts and stops the workers, with the help of `nodes` if they are reached over TCP.
 
 mod buffers;
 mod controller;
@@ -27,7 +31,7 @@ use serde::de::DeserializeOwned;
 use self::controller::Controller;
 use self::crew::Crew;
 pub(crate) use self::crew::Route;
-pub(crate) use self::nodes::{CONTROLLER_VARIABLE, Role, dial, node_main};
+pub(crate) use self::nodes::{Role, dial, node_main};
 use self::outcome::Need;
 pub use self::pending::Pending;
 pub use self::remote::Remote;
@@ -39,7 +43,8 @@ use self::wire::Work;
 pub use self::worker::Worker;
 use crate::{Launch, Task};
 
-/// How long the workers of a dropped session get to end, once it has waited for their calls.
+/// The workers of a dropped session have this long to exit, once the session has waited for their
+/// calls.
 const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a session's workers are.
@@ -56,8 +61,8 @@ pub enum Kind {
     Socket,
 }
 
-/// Workers that run tasks for this controller, and keep the results. It dereferences to all of
-/// its [`Workers`].
+/// Workers that run tasks for this controller, and keep the results. A session dereferences to all
+/// of its [`Workers`].
 ///
 /// ```
 /// use ccl::{ReduceOp, Task};
@@ -77,12 +82,16 @@ pub enum Kind {
 /// # Ok::<(), ccl::Error>(())
 /// ```
 ///
-/// A task's error or panic fails its call and the calls that depend on it. If it leaves other
-/// workers waiting in a collective, or a worker dies, the session cannot go on: every call then
-/// returns the cause, though values can still be fetched from the workers that live.
+/// A task's error or panic fails its call and the calls that depend on that call. If the failure
+/// leaves other workers waiting in a collective, or a worker dies, the session cannot go on: every
+/// call then returns the cause, though values can still be fetched from the workers that live.
 ///
-/// Dropping it waits for the queued calls as a fetch would, unless the thread is panicking. Then it
-/// is a [`shutdown`](Self::shutdown) within 5 seconds.
+/// Dropping a session waits for the queued calls as a fetch would, unless the thread is panicking.
+/// It then does a [`shutdown`](Self::shutdown) within 5 seconds.
+///
+/// A signal to the controller's process group, such as Ctrl-C, does not reach process workers. A
+/// controller that handles the signal can finish its calls; if the controller ends, so do the
+/// workers.
 pub struct Session {
     all: Workers,
     crew: Crew,
@@ -112,29 +121,29 @@ impl Launch {
 }
 
 impl Session {
-    /// The number of groups.
+    /// Returns the number of groups.
     pub fn group_count(&self) -> usize {
         self.controller.world_size / self.controller.group_size
     }
 
-    /// The workers of one group.
+    /// Returns the workers of one group.
     pub fn group(&self, index: usize) -> Result<Workers> {
         self.part("group", index, self.controller.group_size)
     }
 
-    /// One worker.
+    /// Returns one worker.
     pub fn worker(&self, rank: usize) -> Result<Workers> {
         Ok(Workers { in_groups: false, ..self.part("worker", rank, 1)? })
     }
 
-    /// All workers, with collectives that stay within each group: those on remote buffers, and
-    /// those of a [`Task::new`].
+    /// Returns all workers, with collectives that stay within each group: the collectives on remote
+    /// buffers, and those of a [`Task::new`].
     pub fn each_group(&self) -> Workers {
         Workers { in_groups: true, ..self.all.clone() }
     }
 
     /// Waits for all calls so far, and for the collectives that they have queued on the devices.
-    /// Returns the oldest error among them that the program has not been given.
+    /// Returns the oldest of their errors that the program has not been given.
     pub fn synchronize(&self) -> Result<()> {
         let done = self.controller.call(Work::Sync, self.ranks(), &[], &[]);
         Pending::new(&self.controller, done.map(|done| vec![Need::Result(done)]), |_| Ok(()))
@@ -142,7 +151,7 @@ impl Session {
         self.controller.with(|schedule| schedule.take_untold())
     }
 
-    /// Returns the reason why the session cannot go on, such as a dead worker. It does not wait.
+    /// Returns the reason why the session cannot go on, such as a dead worker, without waiting.
     pub fn check(&self) -> Result<()> {
         self.controller.with(|schedule| schedule.check())
     }
@@ -151,7 +160,7 @@ impl Session {
     /// not been given, as [`synchronize`](Self::synchronize) does.
     ///
     /// After `timeout` the workers' communicators are aborted, and half a second later processes
-    /// are killed. A thread cannot be, and is left to finish its task.
+    /// are killed. A thread cannot be killed, and is left to finish its task.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
         self.crew.dismiss(timeout)
     }
@@ -168,7 +177,7 @@ impl Session {
 }
 
 impl Workers {
-    /// Their ranks.
+    /// Returns the ranks of these workers.
     pub fn ranks(&self) -> Range<usize> {
         self.ranks.clone()
     }
@@ -195,6 +204,7 @@ impl Workers {
         self.make(work, borrows, &codec::encode(&argument)?)
     }
 
+    /// Queues `work` on each of these workers, and returns the handle on its results.
     fn make<T>(&self, work: Work, borrows: Vec<Borrow<'_>>, payload: &[u8]) -> Result<Remote<T>> {
         let borrows: Vec<_> = borrows.into_iter().map(|borrow| (borrow, self.ranks())).collect();
         let made = self.controller.call(work, self.ranks(), &borrows, payload)?;

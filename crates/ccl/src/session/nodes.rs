@@ -1,7 +1,7 @@
 //! Sessions over TCP: the controller's listener, and the other nodes that dial it.
 //!
-//! A node makes one connection for itself and one as each worker's lifeline, and starts the
-//! workers on those. Each worker then makes another for its commands.
+//! A node makes one connection for itself and one as each worker's lifeline, and starts the workers
+//! on those lifelines. Each worker then makes another connection for its commands.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -13,23 +13,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, ErrorKind, Health, Ranks, Result};
-use ccl_store::link::{Acceptor, connect_patiently, heartbeat};
+use ccl_net::{AuthListener, connect_with_retry, set_heartbeat};
 use ccl_store::{Secret, TcpStoreServer};
 
 use super::crew::{Crew, Route, spawn};
+use crate::config::CONTROLLER_VARIABLE;
 use crate::launch::Seat;
 use crate::launch::channel::{self, Duty, Order, Report};
 use crate::launch::process::{GRACE, Program, vanished};
 use crate::{Backend, Launch, config, sys};
 
-/// Holds the controller's `host:port` on the other nodes.
-pub(crate) const CONTROLLER_VARIABLE: &str = "CCL_CONTROLLER";
-const NODE_RANK_VARIABLE: &str = "CCL_NODE_RANK";
 const PURPOSE: &str = "session";
-/// How often the controller looks for failed workers while it waits for connections.
+/// While it waits for connections, the controller looks for failed workers this often.
 const LOOK: Duration = Duration::from_millis(20);
 
-/// What a connection is for. Its greeting is this, and the rank of the node or the worker.
+/// What a connection is for. A connection's greeting is its role, and the rank of the node or the
+/// worker.
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
     Node,
@@ -39,7 +38,8 @@ pub(crate) enum Role {
 
 const GREETING_BYTES: usize = 5;
 
-/// What the controller answers to a node's [`fingerprint`]: its workers, and how to start them.
+/// The controller's answer to a node's [`fingerprint`]: the ranks of the node's workers, and how to
+/// start them.
 type Brief = Result<(Range<usize>, Program)>;
 
 /// Makes a connection to the controller at `address`.
@@ -50,23 +50,17 @@ pub(crate) fn dial(
     rank: u32,
     deadline: Instant,
 ) -> Result<UnixStream> {
-    let (mut stream, _) = connect_patiently(address, secret, PURPOSE, deadline)
+    let (mut stream, _) = connect_with_retry(address, secret, PURPOSE, deadline)
         .map_err(|error| error.context(format_args!("cannot reach the controller at {address}")))?;
     role.watch(&stream)?;
     stream.write_all(&[&[role as u8], &rank.to_le_bytes()[..]].concat())?;
     Ok(plain(stream))
 }
 
-/// A node's life: it starts its workers, and ends when the session has.
+/// Runs a node, which starts its workers and ends when the session has ended.
 pub(crate) fn node_main(address: &str) -> Result<()> {
     let (secret, deadline) = (Secret::from_env()?, Health::new(config::timeout()?).deadline());
-    let parse = |text: String| {
-        text.parse().map_err(|_| {
-            Error::invalid(format!("{NODE_RANK_VARIABLE} is {text:?}, which is not a whole number"))
-        })
-    };
-    let (place, code) =
-        (config::var(NODE_RANK_VARIABLE).map_or(Ok(u32::MAX), parse)?, fingerprint()?);
+    let (place, code) = (config::node_rank()?.unwrap_or(u32::MAX), fingerprint()?);
     let controller = dial(address, secret.as_ref(), Role::Node, place, deadline)?;
     let lost = |_| Error::new(ErrorKind::PeerLost, format!("the controller at {address} is gone"));
     channel::send(&controller, &code).map_err(lost)?;
@@ -111,21 +105,21 @@ impl Crew {
             .insert(TcpStoreServer::bind((here.ip(), 0), secret.as_ref())?)
             .local_addr()
             .port();
-        let mut acceptor = Acceptor::new(listener, secret.clone(), PURPOSE, GREETING_BYTES)?;
-        let deadline = Health::new(seats[0].timeout).deadline();
+        let mut listener = AuthListener::new(listener, secret.clone(), PURPOSE, GREETING_BYTES)?;
+        let deadline = Health::new(seats[0].options.timeout()).deadline();
         let order = |rank: usize, ip: IpAddr, secret| {
             let duty =
                 Duty::Session(groups, Route::Tcp(SocketAddr::new(ip, here.port()).to_string()));
             Order::new(seats[rank], duty, backend, SocketAddr::new(ip, store), secret)
         };
-        self.gather_nodes(&mut acceptor, nodes, deadline)?;
+        self.gather_nodes(&mut listener, nodes, deadline)?;
         for (node, first) in self.nodes.iter().zip((per_node..).step_by(per_node)) {
             channel::send(node, &Brief::Ok((first..first + per_node, launch.program.clone())))?;
         }
         (0..per_node).try_for_each(|rank| {
             self.start_process(launch, order(rank, own_address(here.ip()), secret.as_ref()))
         })?;
-        // For each rank, whether its lifeline and its commands have a connection.
+        // For each rank, this says whether its lifeline and its commands have a connection.
         let mut connected: Vec<_> = (0..seats.len()).map(|rank| [rank < per_node, false]).collect();
         while connected.as_flattened().contains(&false) {
             self.controller.with(|schedule| schedule.check())?;
@@ -134,7 +128,7 @@ impl Crew {
                 let message = format!("timed out waiting for {} to connect", Ranks(&late));
                 return Err(Error::new(ErrorKind::Timeout, message).with_ranks(late));
             }
-            let Some((stream, role, rank)) = accept(&mut acceptor, Instant::now() + LOOK)? else {
+            let Some((stream, role, rank)) = accept(&mut listener, Instant::now() + LOOK)? else {
                 continue;
             };
             match (role, connected.get_mut(rank)) {
@@ -154,17 +148,17 @@ impl Crew {
         Ok(())
     }
 
-    /// Waits for the other nodes, and puts them in order.
+    /// Waits for the other nodes to connect, and sorts them by node rank.
     fn gather_nodes(
         &mut self,
-        acceptor: &mut Acceptor,
+        listener: &mut AuthListener,
         nodes: usize,
         deadline: Instant,
     ) -> Result<()> {
         let code = (nodes > 1).then(fingerprint).transpose()?;
         let mut places = Vec::new();
         while self.nodes.len() + 1 < nodes {
-            let Some((stream, role, place)) = accept(acceptor, deadline)? else {
+            let Some((stream, role, place)) = accept(listener, deadline)? else {
                 let present = self.nodes.len() + 1;
                 let message = format!(
                     "timed out with {present} of {nodes} nodes; on the others, run this program with \
@@ -190,12 +184,13 @@ impl Crew {
         Ok(())
     }
 
-    /// Stands in for the worker `rank` at its pipes, and copies between them and its connection.
+    /// Takes the place of the worker `rank` at its pipes, and copies between the pipes and the
+    /// worker's connection.
     fn relay(&mut self, rank: usize, socket: Arc<UnixStream>) -> Result<()> {
         let (replies, commands) = self.controller.exchange.worker_ends(rank);
         let upstream = socket.clone();
         self.sockets.push(socket.clone());
-        // A connection that fails ends its worker, whose lifeline says so.
+        // A connection that fails ends its worker, and the worker's lifeline reports that.
         self.spawn("ccl replies", move || drop(copy(&*upstream, replies)))?;
         self.spawn("ccl commands", move || {
             let _ = copy(commands, &*socket);
@@ -204,7 +199,7 @@ impl Crew {
     }
 }
 
-/// The number of nodes, the listener, and its secret.
+/// Returns the number of nodes, the listener, and the listener's secret.
 fn listen(launch: &Launch) -> Result<(usize, TcpListener, Option<Secret>)> {
     let Some((nodes, listener)) = &launch.nodes else {
         return Ok((1, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, Some(Secret::generate()?)));
@@ -221,18 +216,21 @@ fn listen(launch: &Launch) -> Result<(usize, TcpListener, Option<Secret>)> {
 }
 
 impl Role {
-    /// Makes `stream` end if the other host falls silent. Commands may lie unread for any time, which
-    /// would look the same.
+    /// Makes `stream` close if the other host falls silent. The connection for commands is exempt:
+    /// commands may lie unread for any time, which would look the same.
     fn watch(self, stream: &TcpStream) -> Result<()> {
         match self {
             Self::Commands => Ok(()),
-            _ => Ok(heartbeat(stream, config::heartbeat_timeout()?)?),
+            _ => Ok(set_heartbeat(stream, config::heartbeat_timeout()?)?),
         }
     }
 }
 
-fn accept(acceptor: &mut Acceptor, deadline: Instant) -> Result<Option<(TcpStream, Role, usize)>> {
-    while let Some((stream, greeting)) = acceptor.accept(deadline)? {
+fn accept(
+    listener: &mut AuthListener,
+    deadline: Instant,
+) -> Result<Option<(TcpStream, Role, usize)>> {
+    while let Some((stream, greeting)) = listener.accept(deadline)? {
         let roles = [Role::Node, Role::Lifeline, Role::Commands];
         if let (Some(&role), Some(&rank)) =
             (roles.get(usize::from(greeting[0])), greeting.last_chunk())
@@ -244,7 +242,7 @@ fn accept(acceptor: &mut Acceptor, deadline: Instant) -> Result<Option<(TcpStrea
     Ok(None)
 }
 
-/// Where this host reaches its own listener on `ip`.
+/// Returns the address at which this host reaches its own listener on `ip`.
 fn own_address(ip: IpAddr) -> IpAddr {
     match ip {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
@@ -253,8 +251,8 @@ fn own_address(ip: IpAddr) -> IpAddr {
     }
 }
 
-/// Reading, writing, timeouts and shutting down are the same calls on any stream socket, so one
-/// type serves for both kinds.
+/// Converts the stream, so that one type serves for local and remote workers. Reading, writing,
+/// timeouts and shutting down are the same calls on any stream socket.
 fn plain(stream: TcpStream) -> UnixStream {
     OwnedFd::from(stream).into()
 }
@@ -273,7 +271,7 @@ fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
     }
 }
 
-/// A hash of the length and the start of this program's file, which has the sizes of its segments
+/// Hashes the length and the start of this program's file, which holds the sizes of its segments
 /// and the linker's build id. Hashing all of a debug build would take seconds.
 fn fingerprint() -> Result<u64> {
     let hash = || {

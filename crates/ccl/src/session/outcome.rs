@@ -1,4 +1,4 @@
-//! How a job of a session has ended, and what that means for those that depend on it.
+//! The state of an RPC, and what its failure means for the RPCs that depend on it.
 
 use std::fmt;
 use std::ops::Range;
@@ -9,16 +9,16 @@ use ccl_core::{Error, Ranks};
 
 use super::wire::Work;
 
-/// A job is a call or a fetch. Ids count them, in the order in which all workers get them.
+/// A call or a fetch. Ids count the RPCs, in the order in which all workers get them.
 pub(super) struct Outcome {
     pub id: u64,
     pub what: What,
     pub ranks: Range<usize>,
-    /// For a fetch, it has each rank's payload.
+    /// The result, once all workers have answered. That of a fetch holds each rank's payload.
     pub result: OnceLock<Result<Vec<Vec<u8>>, Failure>>,
 }
 
-/// What messages call a job.
+/// The name of an RPC in error messages.
 #[derive(Clone)]
 pub(super) enum What {
     Task(std::borrow::Cow<'static, str>),
@@ -28,26 +28,29 @@ pub(super) enum What {
 #[derive(Clone)]
 pub(super) struct Failure {
     pub cause: Arc<Cause>,
-    /// The workers that were not sent the job, because one that it needs had failed.
+    /// The workers that were not sent the RPC, because one of its dependencies had failed.
     pub skipped: Vec<usize>,
 }
 
-/// An error, which the job that had it shares with its dependants. The marks are ids of the first
-/// job that was issued after some moment, and are used under the schedule's lock.
+/// An error, which the RPC that failed shares with the RPCs that depend on it.
+///
+/// Each time is the id of the first RPC that was issued after that moment. The schedule's lock
+/// orders the atomics.
 pub(super) struct Cause {
     pub error: Error,
     /// When the program was given the error in any way.
     told_at: AtomicU64,
-    /// When it was given it through a remote that it concerns. A `synchronize` may be another thread's.
+    /// When the program was given the error through a remote that the error concerns. A
+    /// `synchronize` does not count, since it may be another thread's.
     forgiven_at: AtomicU64,
 }
 
-/// An earlier job that one depends on.
+/// An earlier RPC on which a later one depends.
 #[derive(Clone)]
 pub(super) enum Need {
-    /// It uses that job's result, which does not exist if the job failed.
+    /// The later RPC uses this RPC's result, which does not exist if this RPC failed.
     Result(Arc<Outcome>),
-    /// It uses a value that that job borrowed mutably.
+    /// The later RPC uses a value that this RPC borrowed mutably.
     Change(Arc<Outcome>),
 }
 
@@ -56,8 +59,8 @@ impl Outcome {
         self.result.get()?.as_ref().err()
     }
 
-    /// Whether its changes are no concern of the job `user`: it has succeeded, or the program knew
-    /// of its failure and has chosen to go on.
+    /// Returns whether the RPC `user` may use what this RPC changed: this RPC has succeeded, or the
+    /// program knew of its failure and has chosen to go on.
     pub fn is_behind(&self, user: u64) -> bool {
         self.result.get().is_some_and(|result| match result {
             Ok(_) => true,
@@ -72,7 +75,8 @@ impl Need {
         outcome
     }
 
-    /// The failure that the job `user` inherits from it, if that is known by now.
+    /// Returns the failure that the RPC `user` inherits from this dependency, if one is known by
+    /// now.
     pub fn failure_for(&self, user: u64) -> Option<&Failure> {
         let forgiven = matches!(self, Self::Change(outcome) if outcome.is_behind(user));
         self.outcome().failure().filter(|_| !forgiven)
@@ -85,7 +89,8 @@ impl Failure {
         Self { cause: Arc::new(Cause { error, told_at, forgiven_at }), skipped: Vec::new() }
     }
 
-    /// The error of `job`, for a program that has asked for it, and whose next job will be `now`.
+    /// Returns the error of `rpc` to a program that has asked for it, and whose next RPC will be
+    /// `now`.
     pub fn tell(&self, job: &Outcome, now: u64) -> Error {
         let (error, what) = (self.cause.forgive(now), &job.what);
         match self.skipped.len() {
@@ -97,18 +102,21 @@ impl Failure {
 }
 
 impl Cause {
+    /// Returns the error, and notes that the program has it from the RPC `now` on.
     pub fn tell(&self, now: u64) -> Error {
         self.told_at.fetch_min(now, Ordering::Relaxed);
         self.error.clone()
     }
 
-    /// As [`tell`](Self::tell), and lets later jobs use what the failed ones borrowed mutably.
+    /// Does what [`report`](Self::report) does, and lets later RPCs use what the failed RPCs
+    /// borrowed mutably.
     pub fn forgive(&self, now: u64) -> Error {
         self.forgiven_at.fetch_min(now, Ordering::Relaxed);
         self.tell(now)
     }
 
-    /// Whether the program had the error when it issued the job `id`, or would issue it now.
+    /// Returns whether the program had the error when it issued the RPC `id`, or would issue it
+    /// now.
     pub fn was_told_by(&self, id: u64) -> bool {
         self.told_at.load(Ordering::Relaxed) <= id
     }

@@ -16,15 +16,15 @@ use super::schedule::Schedule;
 pub(super) type Decoder<T> = fn(&[Vec<u8>]) -> Result<T>;
 
 /// A result that has been asked for: [`wait`](Self::wait) for it, or await it on any executor.
-/// Dropping it discards the result, and does not cancel the calls.
+/// Dropping this discards the result, and does not cancel the calls.
 #[must_use = "it holds the result, and any error"]
 pub struct Pending<T> {
     controller: Arc<Controller>,
-    /// The last is the job whose payloads are the result.
+    /// The RPCs to wait for. The payloads of the last are the result.
     needs: Result<Arc<[Need]>>,
     decode: Decoder<T>,
     timeout: Option<Duration>,
-    /// Set when it is first polled.
+    /// The wait, which begins when the future is first polled.
     wait: Option<Wait>,
 }
 
@@ -37,8 +37,9 @@ pub(super) struct Wait {
 }
 
 impl<T> Pending<T> {
-    /// Limits the wait to `timeout` in all. By default it lasts until no awaited worker has
-    /// finished anything for the session's timeout. Either way the calls go on, and can be waited for again.
+    /// Limits the wait to `timeout` in all. By default the wait lasts until no awaited worker has
+    /// finished anything for the session's timeout. Either way the calls go on, and can be waited
+    /// for again.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -101,7 +102,7 @@ impl<T> fmt::Debug for Pending<T> {
 }
 
 impl Wait {
-    /// How much longer it may last, unless it is over.
+    /// Returns how much longer the wait may last, unless it is over.
     pub fn time_left(&self, schedule: &Schedule) -> Option<Duration> {
         let awaited = self.deciding()?.outcome();
         let left = || match self.timeout {
@@ -111,7 +112,7 @@ impl Wait {
         awaited.result.get().is_none().then(left).filter(|left| !left.is_zero())
     }
 
-    /// How it has ended, or else how much longer it may last.
+    /// Returns how the wait has ended, or else how much longer it may last.
     fn verdict(&self, schedule: &Schedule) -> Result<Result<(), Error>, Duration> {
         if let Some(left) = self.time_left(schedule) {
             return Err(left);
@@ -123,7 +124,7 @@ impl Wait {
         }))
     }
 
-    /// The first need that has not succeeded.
+    /// Returns the first dependency that has not succeeded.
     fn deciding(&self) -> Option<&Need> {
         self.needs.iter().find(|need| !matches!(need.outcome().result.get(), Some(Ok(_))))
     }

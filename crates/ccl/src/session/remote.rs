@@ -15,36 +15,38 @@ use super::outcome::{Need, Outcome, overlap};
 use super::pending::Decoder;
 use super::wire::Command;
 
-/// The results of a call, one on each worker that ran it. They stay there until this is dropped.
+/// The results of a call, one on each worker that ran the call. They stay on the workers until this
+/// handle is dropped.
 ///
-/// It exists as soon as the call is queued. Pass it to later calls, or fetch it, which waits for
-/// the call and for those that have borrowed it mutably since, and returns their error.
+/// A remote exists as soon as its call is queued. Pass it to later calls, or fetch it. A fetch
+/// waits for the call and for the calls that have since borrowed the remote mutably, and returns
+/// their error.
 pub struct Remote<T> {
     pub(super) slot: Slot,
     value: PhantomData<fn() -> T>,
 }
 
-/// A remote of any type.
+/// The part of a [`Remote`] that does not depend on its type.
 pub(super) struct Slot {
     pub controller: Arc<Controller>,
-    /// The call that made it, whose id it has.
+    /// The call that made the remote. Workers know the value by this call's id.
     pub made: Arc<Outcome>,
-    /// The calls that change it, unless they are known to have succeeded.
+    /// The calls that change the value, unless they are known to have succeeded.
     writers: Mutex<Vec<Arc<Outcome>>>,
 }
 
 impl<T> Remote<T> {
-    /// The workers that hold it.
+    /// Returns the ranks of the workers that hold the results.
     pub fn ranks(&self) -> Range<usize> {
         self.slot.made.ranks.clone()
     }
 
-    /// Waits until it is ready on all its workers.
+    /// Waits until the results are ready on all their workers.
     pub fn wait(&self) -> Result<()> {
         self.wait_async().wait()
     }
 
-    /// As [`wait`](Self::wait), without waiting.
+    /// Returns what [`wait`](Self::wait) does, as a [`Pending`].
     pub fn wait_async(&self) -> Pending<()> {
         let Slot { controller, made, .. } = &self.slot;
         let mut needs = Vec::new();
@@ -60,22 +62,23 @@ impl<T> Remote<T> {
 }
 
 impl<T: DeserializeOwned> Remote<T> {
-    /// A copy of the value on the worker `rank`. An error of any worker in the call is returned.
+    /// Returns a copy of the value on the worker `rank`, or the error of any worker in the call.
     pub fn fetch(&self, rank: usize) -> Result<T> {
         self.fetch_async(rank).wait()
     }
 
-    /// A copy of every worker's value, in rank order.
+    /// Returns a copy of every worker's value, in rank order.
     pub fn fetch_all(&self) -> Result<Vec<T>> {
         self.fetch_all_async().wait()
     }
 
-    /// As [`fetch`](Self::fetch), without waiting. Later calls do not change what it gives.
+    /// Starts a [`fetch`](Self::fetch) without waiting for it. Later calls do not change its
+    /// result.
     pub fn fetch_async(&self, rank: usize) -> Pending<T> {
         self.slot.ask(Command::Fetch, rank..rank.saturating_add(1), |all| codec::decode(&all[0]))
     }
 
-    /// As [`fetch_all`](Self::fetch_all), without waiting.
+    /// Starts a [`fetch_all`](Self::fetch_all) without waiting for it.
     pub fn fetch_all_async(&self) -> Pending<Vec<T>> {
         let decode = |all: &[Vec<u8>]| all.iter().map(|bytes| codec::decode(bytes)).collect();
         self.slot.ask(Command::Fetch, self.ranks(), decode)
@@ -101,7 +104,7 @@ impl Slot {
         Pending::new(&self.controller, self.require(&ranks).and_then(|()| ask()), decode)
     }
 
-    /// Fails unless all of `ranks` hold it.
+    /// Fails unless all of `ranks` hold the value.
     pub fn require(&self, ranks: &Range<usize>) -> Result<()> {
         let Outcome { what, ranks: holders, .. } = &*self.made;
         let Some(rank) = [ranks.start, ranks.end.saturating_sub(1)]
@@ -114,7 +117,7 @@ impl Slot {
         Err(Error::invalid(format!("the remote from {what} is on {holders}, not on rank {rank}")))
     }
 
-    /// Adds what its use on `ranks` by the job with the id `user` depends on.
+    /// Adds the dependencies of the RPC with the id `user`, which uses the value on `ranks`.
     pub fn needs(&self, ranks: &Range<usize>, user: u64, needs: &mut Vec<Need>) {
         let mut writers = lock(&self.writers);
         writers.retain(|writer| !writer.is_behind(user));
@@ -123,7 +126,8 @@ impl Slot {
         needs.extend(relevant.cloned().map(Need::Change));
     }
 
-    /// Notes a call that changes it. That call fails if an earlier one on its workers does.
+    /// Notes a call that changes the value. That call fails if an earlier change on its workers
+    /// does, so it stands for those changes.
     pub fn changed_by(&self, call: &Arc<Outcome>, ranks: &Range<usize>) {
         let mut writers = lock(&self.writers);
         writers.retain(|old| old.ranks.start < ranks.start || ranks.end < old.ranks.end);

@@ -1,5 +1,5 @@
-//! The queue of a session's jobs: it gives them to all workers in one order, keeps back those whose
-//! needs may yet fail, and collects the replies. Nothing here waits.
+//! The state machine of a session's RPCs. It gives them to all workers in one order, keeps back an
+//! RPC whose dependencies may yet fail, and collects the replies. Nothing here waits.
 
 mod audit;
 
@@ -18,7 +18,7 @@ use super::wire::{self, Aftermath, Command, Reply};
 use crate::launch::channel::Notice;
 use crate::launch::outcome::{echo, explains, may_be_echo};
 
-/// How much longer the controller waits than its workers do, whose timeouts say more.
+/// The controller waits this much longer than its workers do, because their timeouts say more.
 const GRACE: Duration = Duration::from_millis(500);
 const ENDED: &str = "the session cannot go on";
 
@@ -27,41 +27,42 @@ pub(super) struct Schedule {
     group_size: usize,
     timeout: Duration,
     next_id: u64,
-    /// The unfinished ones, in order.
+    /// The unfinished RPCs, in order.
     jobs: VecDeque<Job>,
     /// Whether anything has happened since [`advance`](Self::advance) last said so.
     moved: bool,
-    /// The failed calls that the program has not heard of, or had not when it issued a job that
-    /// is still unfinished.
+    /// The failed calls that have not been reported to the program, or had not been when it issued
+    /// an RPC that is still unfinished.
     failures: Vec<(u64, Arc<Cause>)>,
     /// Why the session cannot go on.
     broken: Option<Error>,
     audit: Audit,
 }
 
+/// An RPC that not all of its workers have answered.
 struct Job {
     outcome: Arc<Outcome>,
-    /// What a call waits for. A fetch is sent at once, since it changes nothing.
+    /// What a call waits for. A fetch has `None` and is sent at once, since it changes nothing.
     needs: Option<Vec<Need>>,
     answers: Answers,
-    /// The balance of the finished jobs that directly follow it.
+    /// The balance of the finished RPCs that directly follow this one.
     later_balance: u64,
 }
 
-/// What a job's workers have said so far.
+/// What an RPC's workers have answered so far.
 #[derive(Default)]
 struct Answers {
     count: usize,
     payloads: Vec<Vec<u8>>,
     failure: Option<Failure>,
-    /// How many failed or were skipped, and which were skipped.
+    /// The number of workers that failed or were skipped.
     failed: usize,
     skipped: Vec<usize>,
     fatal: bool,
     balance: u64,
 }
 
-/// What becomes of the job that is next for a worker.
+/// What to do with the RPC that is next for a worker.
 enum Turn {
     Send,
     Wait,
@@ -86,7 +87,7 @@ impl Schedule {
         self.jobs.is_empty()
     }
 
-    /// Queues a job, whose id is [`next_id`](Self::next_id). A call has `needs`.
+    /// Queues an RPC, whose id is [`next_id`](Self::next_id). Only a call has `dependencies`.
     pub fn add(
         &mut self,
         what: What,
@@ -106,7 +107,7 @@ impl Schedule {
         outcome
     }
 
-    /// Has the workers drop a call's results, after the jobs so far.
+    /// Has the workers drop a call's results, after the RPCs so far.
     pub fn free(&mut self, made: &Outcome) {
         let Ok(frame) = wire::frame(&Command::Free(made.id), &[]).map(Arc::new) else { return };
         for link in &mut self.links[made.ranks.clone()] {
@@ -114,7 +115,8 @@ impl Schedule {
         }
     }
 
-    /// Takes the replies that have come, and sends what can be sent. Says whether anything happened.
+    /// Takes the replies that have come, and sends what can be sent. Returns whether anything
+    /// happened.
     pub fn advance(&mut self) -> bool {
         (0..self.links.len()).for_each(|rank| self.collect(rank));
         let mut moved = false;
@@ -130,7 +132,8 @@ impl Schedule {
         }
     }
 
-    /// Whether some thread must go on advancing it, even if the program waits for nothing.
+    /// Returns whether some thread must go on advancing the schedule, even if the program waits for
+    /// nothing.
     pub fn needs_attention(&self) -> bool {
         self.links.iter().any(Link::needs_attention) || self.is_auditing()
     }
@@ -139,19 +142,19 @@ impl Schedule {
         self.broken.clone().map_or(Ok(()), Err)
     }
 
-    /// The oldest error of a call that the program has not been given.
+    /// Returns the oldest error of a call that the program has not been given.
     pub fn take_untold(&self) -> Result<()> {
         self.untold().map_or(Ok(()), |cause| Err(cause.tell(self.next_id)))
     }
 
-    /// How much longer a wait for the jobs up to `id`, which began at `since`, may last.
+    /// Returns how much longer a wait for the RPCs up to `id`, which began at `since`, may last.
     pub fn patience(&self, since: Instant, id: u64) -> Duration {
         let awaited = self.links.iter().filter(|link| link.owes(id));
         let last = awaited.map(|link| link.progress).fold(since, Instant::max);
         self.timeout.saturating_add(GRACE).saturating_sub(last.elapsed())
     }
 
-    /// The error of a wait for the jobs up to `id` that has lasted too long.
+    /// Returns the error of a wait for the RPCs up to `id` that has lasted too long.
     pub fn overdue(&self, id: u64) -> Error {
         let awaited = self.index(id).map(|index| &self.jobs[index].outcome.ranks);
         let awaited = &self.links[awaited.map_or(0..self.links.len(), Range::clone)];
@@ -168,7 +171,7 @@ impl Schedule {
         Error::new(ErrorKind::Timeout, message).with_ranks(late)
     }
 
-    /// Takes the lifeline of `rank`, once the worker has had its order.
+    /// Takes the lifeline of `rank`, once the worker has been sent its spec.
     pub fn attach(&mut self, rank: usize, lifeline: Arc<UnixStream>) {
         self.links[rank].lifeline = Some(lifeline);
         self.broken.iter().for_each(|error| self.links[rank].notify(&Notice::Stop(echo(error))));
@@ -242,7 +245,8 @@ impl Schedule {
                     answers.balance = answers.balance.wrapping_add(balance);
                     answers.fatal |= aftermath == Aftermath::Fatal;
                     self.audit.has_graphs |= aftermath == Aftermath::Uncounted;
-                    // After an echo, the call's other workers or a death may yet give the cause.
+                    // After a secondary failure, the call's other workers or a death may yet give
+                    // the cause.
                     if aftermath == Aftermath::Fatal && !may_be_echo(&error) {
                         self.give_up(error.clone());
                     }
@@ -262,9 +266,11 @@ impl Schedule {
             let turn = self.turn(rank, job);
             let link = &mut self.links[rank];
             match turn {
-                // A notice before the lifeline is lost, and the session's first call rules that out.
+                // A control message that precedes the lifeline would be lost. Holding back the
+                // session's first call rules that out.
                 Turn::Send if link.hold.is_none() && link.lifeline.is_some() => link.send_next(),
-                // A hold starts where the worker stands, so it must have come this far.
+                // A suspension starts where the worker stands, so the worker must have come this
+                // far.
                 Turn::Fail(failure) if link.running.is_empty() => {
                     link.pop();
                     let Some(id) = job else { continue };
@@ -277,9 +283,11 @@ impl Schedule {
         }
     }
 
-    /// A call is sent once its needs cannot fail it, so that all of a group run it or none does.
-    /// For a change to a value, a task waits only for the worker's own group, or else the stages of
-    /// a pipeline could not overlap.
+    /// Decides what to do with the RPC `id`, which is next for `rank`.
+    ///
+    /// A call is sent once its dependencies cannot fail it, so that all of a group run it or none
+    /// does. For a change to a value, a task waits only for the worker's own group, or else the
+    /// stages of a pipeline could not overlap.
     fn turn(&self, rank: usize, job: Option<u64>) -> Turn {
         if let Some(error) = &self.links[rank].gone {
             return Turn::Fail(Failure::new(error.clone()));
@@ -309,7 +317,7 @@ impl Schedule {
         Turn::Send
     }
 
-    /// Takes the word of `rank` on a job, and finishes the job if that was the last.
+    /// Takes the answer of `rank` to an RPC, and finishes the RPC if that answer was the last.
     fn answer(&mut self, rank: usize, id: u64, result: Result<Vec<u8>, Failure>) {
         (self.moved, self.links[rank].progress) = (true, Instant::now());
         let Some(index) = self.index(id) else { return };

@@ -1,6 +1,6 @@
 //! What travels down a worker's pipes: commands one way, and a reply to each the other way.
 //!
-//! A frame is the lengths of its two parts, a serde head, and a payload of plain bytes.
+//! A frame is the lengths of its two parts, then a serde head, then a payload of plain bytes.
 
 use std::borrow::Cow;
 use std::io::{self, BufRead, Read};
@@ -15,26 +15,27 @@ const LENGTHS: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Command {
-    /// The call's id, and the remotes that it borrows, each mutably or not.
+    /// Runs a call. The fields are the call's id, its work, and the id of each remote that it
+    /// borrows, mutably or not.
     Call(u64, Work, Vec<(u64, bool)>),
-    /// Asks for the result of that call, serialised.
+    /// Asks for the serialised result of the call with this id.
     Fetch(u64),
-    /// Asks for the elements of the buffer that that call made.
+    /// Asks for the elements of the buffer that the call with this id made.
     Download(u64),
-    /// It has no reply.
+    /// Drops the result of the call with this id. This command has no reply.
     Free(u64),
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Work {
-    /// The payload is its argument.
+    /// Runs a task. The payload is the task's argument.
     Task {
         name: Cow<'static, str>,
-        /// It tells the task from another of that name.
+        /// The fingerprint distinguishes the task from another of the same name.
         fingerprint: u64,
-        /// In the controller, which is how thread workers find it.
+        /// The task's address in the controller, by which thread workers find it.
         address: usize,
-        /// Whether a task of one communicator gets its group's.
+        /// Whether a task that takes one communicator gets its group's, rather than the world's.
         in_groups: bool,
     },
     Buffers(Operation),
@@ -44,29 +45,31 @@ pub(super) enum Work {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
-    /// What the call added to the worker's [balance](crate::monitor::Watch::balance), or 0 before a payload.
+    /// The RPC succeeded. The number is what a call added to the worker's
+    /// [balance](crate::monitor::Watch::balance), and 0 for a fetch.
     Done(u64),
-    /// The call failed, and the worker waits for word.
+    /// The call failed, and the worker waits to be resumed. The number is as in `Done`.
     Failed(Error, u64, Aftermath),
-    /// A value cannot be sent.
+    /// A fetched value cannot be sent.
     Refused(Error),
 }
 
-/// What a failed call has left of its worker's communicators.
+/// The state in which a failed call has left its worker's communicators.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) enum Aftermath {
-    /// They work, and their counts show all that was issued.
+    /// The communicators work, and their counts show all that was issued.
     Counted,
-    /// They work, but some of their calls are in an engine's graphs, whose replays nobody counts.
+    /// The communicators work, but some of their calls are in an engine's graphs, whose replays
+    /// nobody counts.
     Uncounted,
-    /// The world's or the group's has failed.
+    /// The world's or the group's communicator has failed.
     Fatal,
 }
 
-/// A frame's head. The frequent ones are a small tag and a number, and skip CBOR, which would be
+/// A frame's head. The frequent heads are sent as a small tag and a number, since CBOR would be
 /// much of their cost. No CBOR of an enum starts with such a byte.
 pub(super) trait Head: Serialize + DeserializeOwned + 'static {
-    /// By tag.
+    /// The constructors of the short heads, indexed by tag.
     const SHORT: &[fn(u64) -> Self];
 
     fn short(&self) -> Option<(u8, u64)>;
@@ -103,7 +106,7 @@ pub(super) fn frame(head: &impl Head, payload: &[u8]) -> Result<Vec<u8>> {
     Ok(join(&short))
 }
 
-/// The length of the frame that `bytes` start with, once that is known.
+/// Returns the length of the frame that `bytes` start with, once that is known.
 pub(super) fn frame_length(bytes: &[u8]) -> Option<u64> {
     let [head, payload] = lengths(bytes.first_chunk()?);
     Some(head.saturating_add(payload).saturating_add(LENGTHS as u64))

@@ -6,8 +6,8 @@ use crate::{AsBuffer, AsBufferMut, Communicator, Device};
 
 /// A worker's communicators, and its place in the pipeline.
 ///
-/// Groups are runs of consecutive ranks, and the stages of a pipeline. A worker's neighbours have
-/// the same rank within the groups before and after its own.
+/// Groups are runs of consecutive ranks, and serve as the stages of a pipeline. A worker's
+/// neighbours have the same rank within the groups before and after its own.
 #[derive(Debug)]
 pub struct Worker {
     world: Communicator,
@@ -15,42 +15,44 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// The communicator of all workers.
+    /// Returns the communicator of all workers.
     pub fn world(&self) -> &Communicator {
         &self.world
     }
 
-    /// The communicator of this worker's group.
+    /// Returns the communicator of this worker's group.
     pub fn group(&self) -> &Communicator {
         &self.group
     }
 
-    /// This worker's rank among all.
+    /// Returns this worker's rank among all workers.
     pub fn rank(&self) -> usize {
         self.world.rank()
     }
 
-    /// This worker's device.
+    /// Returns this worker's device.
     pub fn device(&self) -> &Device {
         self.world.device()
     }
 
-    /// The index of its group, from 0.
+    /// Returns the index of this worker's group, from 0.
     pub fn group_index(&self) -> usize {
         self.rank() / self.group.world_size()
     }
 
-    /// The number of groups.
+    /// Returns the number of groups.
     pub fn group_count(&self) -> usize {
         self.world.world_size() / self.group.world_size()
     }
 
-    /// The rank of its neighbour in the next group, unless its own is the last.
+    /// Returns the rank of this worker's neighbour in the next group, unless its own group is the
+    /// last.
     pub fn next(&self) -> Option<usize> {
         Some(self.rank() + self.group.world_size()).filter(|&rank| rank < self.world.world_size())
     }
 
-    /// The rank of its neighbour in the previous group, unless its own is the first.
+    /// Returns the rank of this worker's neighbour in the previous group, unless its own group is
+    /// the first.
     pub fn previous(&self) -> Option<usize> {
         self.rank().checked_sub(self.group.world_size())
     }
@@ -79,7 +81,7 @@ impl Worker {
         self.world.recv(output, self.neighbour(self.next(), "next")?)
     }
 
-    /// Every rank of `world` calls it, with a number of groups that divides their own.
+    /// Splits `world` into `groups`, a number that divides the world size. Every rank calls this.
     pub(crate) fn new(world: &Communicator, groups: usize) -> Result<Self> {
         let index = world.rank() / (world.world_size() / groups);
         let split = || world.split_as(Some(&format!("group {index}")), Some(index), 0);

@@ -4,36 +4,36 @@ mod rdma;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::Path;
 
 use ccl_core::{DeviceInfo, Link, LinkKind, Result};
 use serde::{Deserialize, Serialize};
 
 pub use rdma::{PortState, RdmaAdapter, RdmaPort};
 
-use crate::Communicator;
+use crate::comm::Communicator;
+use crate::sys;
 
 /// The hosts, devices and links of a communicator, from [`Communicator::topology`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Topology {
-    /// Where each rank is.
+    /// The location of each rank, in rank order.
     pub ranks: Vec<RankInfo>,
     /// The hosts, in the order of their first ranks.
     pub hosts: Vec<HostInfo>,
 }
 
-/// Where one rank is.
+/// The location of one rank.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RankInfo {
-    /// Its host, as an index into [`Topology::hosts`].
+    /// The rank's host, as an index into [`Topology::hosts`].
     pub host: usize,
-    /// Its device, as an index into that host's [`devices`](HostInfo::devices).
+    /// The rank's device, as an index into its host's [`devices`](HostInfo::devices).
     pub device: usize,
-    /// The ordinal by which its own process knows the device.
+    /// The ordinal by which the rank's own process knows the device.
     pub ordinal: usize,
-    /// The address that it gives its peers: loopback, in a job that was started on one host.
+    /// The address that the rank gives its peers, which is loopback in a job on one host.
     pub address: IpAddr,
 }
 
@@ -41,25 +41,25 @@ pub struct RankInfo {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct HostInfo {
-    /// Its host name.
+    /// The host name.
     pub name: String,
-    /// The devices that its ranks use, each once, in the order of their first ranks.
+    /// The devices that the host's ranks use, each once, in the order of their first ranks.
     pub devices: Vec<DeviceInfo>,
     /// `links[a][b]` is how device `a` reaches device `b`.
     pub links: Vec<Vec<Link>>,
-    /// Its RDMA adapters.
+    /// The host's RDMA adapters.
     pub rdma: Vec<RdmaAdapter>,
 }
 
 impl Topology {
-    /// The device of `rank`, if there is such a rank.
+    /// Returns the device of `rank`, if there is such a rank.
     pub fn device(&self, rank: usize) -> Option<&DeviceInfo> {
         let rank = self.ranks.get(rank)?;
         self.hosts.get(rank.host)?.devices.get(rank.device)
     }
 
-    /// How the device of rank `from` reaches that of rank `to`, if there are such ranks. Between
-    /// hosts, both the kind and the peer access are unknown.
+    /// Returns how the device of rank `from` reaches that of rank `to`, if there are such ranks.
+    /// Between hosts, both the kind and the peer access are unknown.
     pub fn link(&self, from: usize, to: usize) -> Option<Link> {
         let (from, to) = (self.ranks.get(from)?, self.ranks.get(to)?);
         if from.host != to.host {
@@ -70,8 +70,8 @@ impl Topology {
 }
 
 impl Communicator {
-    /// Gathers where every rank is. Every rank calls it and gets the same answer. It blocks until
-    /// done.
+    /// Gathers where every rank is. Every rank calls this, blocks until it is done, and gets the
+    /// same answer.
     ///
     /// ```
     /// let seen = ccl::launch().workers(2).backend(ccl::Backend::cpu()).threads(|c| c.topology())?;
@@ -80,35 +80,35 @@ impl Communicator {
     /// ```
     #[track_caller]
     pub fn topology(&self) -> Result<Topology> {
-        let mut topology = arrange(self.all_gather_values(&Introduction::of(self))?);
-        let survey = Survey::by(self, &topology);
-        for (rank, survey) in topology.ranks.iter().zip(self.all_gather_values(&survey)?) {
+        let mut topology = arrange(self.all_gather_values(&PeerInfo::of(self))?);
+        let hardware = HardwareInfo::collect(self, &topology);
+        for (rank, hardware) in topology.ranks.iter().zip(self.all_gather_values(&hardware)?) {
             let host = &mut topology.hosts[rank.host];
             // Devices are numbered by their first ranks, so the rows arrive in order.
-            host.links.extend(survey.links);
-            host.rdma.extend(survey.rdma);
+            host.links.extend(hardware.links);
+            host.rdma.extend(hardware.rdma);
         }
         Ok(topology)
     }
 }
 
-/// What a rank knows of itself.
+/// What a rank knows of its own host and device.
 #[derive(Serialize, Deserialize)]
-struct Introduction {
+struct PeerInfo {
     host: String,
-    /// It tells apart machines that have the same name.
+    /// The kernel's boot id, which distinguishes machines that have the same name.
     boot_id: String,
     address: IpAddr,
     ordinal: usize,
     device: DeviceInfo,
 }
 
-impl Introduction {
+impl PeerInfo {
     fn of(comm: &Communicator) -> Self {
         let (setup, device) = (comm.setup(), comm.device());
         Self {
-            host: host_name(),
-            boot_id: ccl_store::link::boot_id().unwrap_or_default(),
+            host: sys::host_name(),
+            boot_id: ccl_net::boot_id().unwrap_or_default(),
             address: setup.advertise.or(setup.listen).unwrap_or(Ipv4Addr::LOCALHOST.into()),
             ordinal: device.ordinal(),
             device: device.info().clone(),
@@ -116,16 +116,16 @@ impl Introduction {
     }
 }
 
-/// What a rank finds out for others: the first on a device its links, the first on a host its
-/// adapters.
+/// What a rank finds out for its peers. The first rank on a device lists the device's links, and
+/// the first rank on a host lists the host's adapters.
 #[derive(Serialize, Deserialize)]
-struct Survey {
+struct HardwareInfo {
     links: Option<Vec<Link>>,
     rdma: Vec<RdmaAdapter>,
 }
 
-impl Survey {
-    fn by(comm: &Communicator, topology: &Topology) -> Self {
+impl HardwareInfo {
+    fn collect(comm: &Communicator, topology: &Topology) -> Self {
         let own = &topology.ranks[comm.rank()];
         let earlier = || topology.ranks[..comm.rank()].iter().filter(|rank| rank.host == own.host);
         let link = |(index, other)| {
@@ -144,11 +144,11 @@ impl Survey {
     }
 }
 
-/// Numbers the hosts, and the devices of each.
-fn arrange(introductions: Vec<Introduction>) -> Topology {
+/// Numbers the hosts, and the devices of each host.
+fn arrange(peers: Vec<PeerInfo>) -> Topology {
     let mut topology = Topology::default();
     let (mut hosts, mut devices) = (HashMap::new(), HashMap::new());
-    for Introduction { host: name, boot_id, address, ordinal, device: info } in introductions {
+    for PeerInfo { host: name, boot_id, address, ordinal, device: info } in peers {
         let host = *hosts.entry((boot_id, name.clone())).or_insert_with(|| {
             topology.hosts.push(HostInfo { name, ..HostInfo::default() });
             topology.hosts.len() - 1
@@ -166,28 +166,18 @@ fn arrange(introductions: Vec<Introduction>) -> Topology {
     topology
 }
 
-pub(crate) fn host_name() -> String {
-    attribute(Path::new("/proc/sys/kernel"), "hostname").unwrap_or_default()
-}
-
-/// The one line in a file of procfs or sysfs.
-fn attribute(folder: &Path, name: &str) -> Option<String> {
-    let text = std::fs::read_to_string(folder.join(name)).ok()?;
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn rank(host: &str, boot_id: &str, uuid: u8, bus: &str, ordinal: usize) -> Introduction {
+    fn rank(host: &str, boot_id: &str, uuid: u8, bus: &str, ordinal: usize) -> PeerInfo {
         let mut device = DeviceInfo::gpu("GPU", [uuid; 16]);
         device.pci_bus_id = Some(bus.into());
         let address = Ipv4Addr::LOCALHOST.into();
-        Introduction { host: host.into(), boot_id: boot_id.into(), address, ordinal, device }
+        PeerInfo { host: host.into(), boot_id: boot_id.into(), address, ordinal, device }
     }
 
-    fn places(topology: &Topology) -> Vec<(usize, usize)> {
+    fn locations(topology: &Topology) -> Vec<(usize, usize)> {
         topology.ranks.iter().map(|rank| (rank.host, rank.device)).collect()
     }
 
@@ -195,14 +185,14 @@ mod tests {
     fn a_gpu_is_known_by_its_identity_and_not_by_its_ordinal() {
         let ranks = [(1, "3b", 0), (2, "5e", 0), (1, "3b", 1), (1, "86", 0)];
         let ranks = ranks.map(|(uuid, bus, ordinal)| rank("a", "1", uuid, bus, ordinal));
-        assert_eq!(places(&arrange(ranks.into())), [(0, 0), (0, 1), (0, 0), (0, 2)]);
+        assert_eq!(locations(&arrange(ranks.into())), [(0, 0), (0, 1), (0, 0), (0, 2)]);
     }
 
     #[test]
     fn hosts_differ_by_name_or_by_kernel_and_have_no_known_link() {
         let ranks = [("a", "1"), ("a", "2"), ("b", "1"), ("a", "2")];
         let topology = arrange(ranks.map(|(host, boot)| rank(host, boot, 1, "3b", 0)).into());
-        assert_eq!(places(&topology), [(0, 0), (1, 0), (2, 0), (1, 0)]);
+        assert_eq!(locations(&topology), [(0, 0), (1, 0), (2, 0), (1, 0)]);
         assert_eq!(topology.link(0, 1), Some(Link::default()));
     }
 }

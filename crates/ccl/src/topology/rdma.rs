@@ -5,19 +5,17 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::attribute;
-
 /// An InfiniBand, RoCE or similar adapter. What the kernel does not tell is `None`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RdmaAdapter {
-    /// The name that `NCCL_IB_HCA` knows it by, such as `mlx5_0`.
+    /// The name that `NCCL_IB_HCA` knows the adapter by, such as `mlx5_0`.
     pub name: String,
-    /// Its place on its host, such as `0000:3b:00.0`. An adapter made in software has none.
+    /// The adapter's PCI address, such as `0000:3b:00.0`. An adapter made in software has none.
     pub pci_bus_id: Option<String>,
-    /// The version of its firmware.
+    /// The version of the adapter's firmware.
     pub firmware: Option<String>,
-    /// Its ports, in order.
+    /// The adapter's ports, in order.
     pub ports: Vec<RdmaPort>,
 }
 
@@ -25,15 +23,15 @@ pub struct RdmaAdapter {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RdmaPort {
-    /// Its number, usually from 1.
+    /// The port's number, usually from 1.
     pub number: u32,
-    /// Whether it can carry data.
+    /// Whether the port can carry data.
     pub state: PortState,
     /// The state of the cable, in the kernel's words: `LinkUp`, `Polling`, `Disabled` and so on.
     pub physical_state: Option<String>,
-    /// Its speed in 10⁹ bits a second, which means little unless it is active.
+    /// The port's speed in 10⁹ bits a second, which means little unless the port is active.
     pub gigabits_per_second: Option<f64>,
-    /// `InfiniBand`, or `Ethernet` for RoCE and iWARP.
+    /// The link layer: `InfiniBand`, or `Ethernet` for RoCE and iWARP.
     pub link_layer: Option<String>,
 }
 
@@ -48,23 +46,23 @@ pub enum PortState {
     Down,
     /// There is a link, but no subnet manager has configured it.
     Init,
-    /// It is configured, and about to become active.
+    /// The port is configured, and about to become active.
     Armed,
-    /// It carries data.
+    /// The port carries data.
     Active,
-    /// It was active, and is recovering from an error of the link.
+    /// The port was active, and is recovering from an error of the link.
     ActiveDefer,
 }
 
 impl RdmaAdapter {
-    /// This host's adapters, by name. It needs no library and no communicator.
+    /// Lists this host's adapters by name. This needs no library and no communicator.
     pub fn list() -> Vec<Self> {
         Self::list_in(Path::new("/sys/class/infiniband"))
     }
 
     fn list_in(class: &Path) -> Vec<Self> {
         let mut adapters: Vec<_> = folders(class).map(Self::read).collect();
-        // Shorter names first, so that `mlx5_10` follows `mlx5_9`.
+        // Shorter names come first, so that `mlx5_10` follows `mlx5_9`.
         adapters.sort_by_key(|adapter| (adapter.name.len(), adapter.name.clone()));
         adapters
     }
@@ -114,12 +112,18 @@ impl fmt::Display for PortState {
     }
 }
 
-/// The name and path of each folder, or link to one, in `parent`.
+/// Lists the name and path of each folder, or link to a folder, in `parent`.
 fn folders(parent: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
     let entries = parent.read_dir().into_iter().flatten().flatten();
     entries
         .map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
         .filter(|(_, path)| path.is_dir())
+}
+
+/// Reads the one line in a file of sysfs.
+fn attribute(folder: &Path, name: &str) -> Option<String> {
+    let text = std::fs::read_to_string(folder.join(name)).ok()?;
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 #[cfg(test)]

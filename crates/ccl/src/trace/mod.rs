@@ -173,7 +173,7 @@ impl Probe {
             job: format!("{id:016x}"),
             rank,
             world_size,
-            host: crate::topology::host_name(),
+            host: sys::host_name(),
             device: format!("{device:?}"),
         };
         let tracer = Tracer::start(folder.as_ref(), device, &header);

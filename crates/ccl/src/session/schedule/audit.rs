@@ -1,12 +1,14 @@
-//! After a failed call: finds out whether the workers are still in step.
+//! Finds out, after a failed call, whether the workers are still in step.
 //!
-//! A worker that failed in a call, or was not sent one, is held before its next job: the *cut*.
-//! If all jobs before the cut finish and the workers' balances add up to zero, nobody counted on
-//! what it missed, and it goes on. Until they finish the workers are asked for their tallies, and
-//! one that has issued, before the cut, what a held worker has not matched is stranded.
+//! A worker that failed in a call, or was not sent one, is suspended before its next RPC: the
+//! *cut*. If all RPCs before the cut finish and the workers' balances add up to zero, nobody
+//! counted on what the worker missed, and it resumes. Until those RPCs finish, the workers are
+//! asked for their operation counts. A worker is *stranded* if it has issued, before the cut, an
+//! operation that a suspended worker has not matched.
 //!
-//! Two things escape that, and end the session on suspicion: a message between separate calls that
-//! were issued in ignorance of a failure, and the uncounted replays of an engine's own graphs.
+//! Two things escape that check, and end the session on suspicion: a send and a receive in separate
+//! calls that were issued in ignorance of a failure, and the uncounted replays of an engine's own
+//! graphs.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +19,8 @@ use crate::launch::channel::Notice;
 use crate::monitor::Tally;
 use crate::session::link::Hold;
 
-/// Where there are such graphs: how long the others get to fail a call as its first worker did.
+/// If an engine's graphs hide operations, the other workers have this long to fail a call as its
+/// first worker did.
 const GRAPH_GRACE: Duration = Duration::from_secs(2);
 
 const MAY_BE_UNMATCHED: &str =
@@ -25,27 +28,27 @@ const MAY_BE_UNMATCHED: &str =
 
 #[derive(Default)]
 pub(super) struct Audit {
-    /// Of the jobs before the first that is unfinished.
+    /// The balance of the RPCs before the first unfinished one.
     pub balance: u64,
-    /// Whether a worker that failed had calls in such graphs.
+    /// Whether a worker that failed had calls in an engine's graphs.
     pub has_graphs: bool,
     round: Option<Round>,
 }
 
-/// One request for all workers' tallies.
+/// One request for all workers' operation counts.
 struct Round {
     asked: Instant,
-    /// Each with the last call that its worker had begun.
+    /// Each worker's counts, with the last call that the worker had begun.
     tallies: Vec<Option<(Tally, u64)>>,
-    /// Whether the same workers have been held throughout.
+    /// Whether the same workers have been suspended throughout.
     valid: bool,
 }
 
 impl Schedule {
-    /// How often an audit asks for tallies.
+    /// An audit asks for counts this often.
     pub const TICK: Duration = Duration::from_millis(20);
 
-    /// Takes the tally of `rank`.
+    /// Takes the counts of `rank`.
     pub fn count(&mut self, rank: usize, tally: Tally, call: u64) {
         if let Some(round) = &mut self.audit.round {
             round.tallies[rank] = Some((tally, call));
@@ -63,7 +66,7 @@ impl Schedule {
         }
     }
 
-    /// Why the session cannot go on after `job`, which all its workers have answered.
+    /// Returns why the session cannot go on after an RPC that all its workers have answered.
     pub(super) fn harm_of(&self, Job { outcome, needs, answers, .. }: &Job) -> Option<Error> {
         let failure = answers.failure.as_ref().filter(|_| needs.is_some());
         match failure.map(|failure| failure.cause.error.clone()) {
@@ -74,8 +77,8 @@ impl Schedule {
             _ if answers.balance == 0 => return None,
             _ => {}
         }
-        // It has one end of a message, which may pair with the wrong end if an earlier call has
-        // failed to send or to receive.
+        // The call has one end of a point-to-point operation, which may pair with the wrong end if
+        // an earlier call has failed to send or to receive.
         let mut earlier = self.failures.iter().rev().filter(|(id, _)| *id < outcome.id);
         let (_, cause) = earlier.find(|(_, cause)| !cause.was_told_by(outcome.id))?;
         let what = &outcome.what;
@@ -98,7 +101,8 @@ impl Schedule {
             let state = "a failed call has left the workers' collectives or messages unmatched";
             self.give_up(latest.cause.clone().context(state));
         } else if cut != u64::MAX || self.untold().is_none() {
-            // Until the program knows, it may yet call for the other end of a missed message.
+            // Until the program knows of the failure, it may yet call for the other end of a missed
+            // send or receive.
             self.release(cut);
         }
     }
@@ -125,7 +129,8 @@ impl Schedule {
         self.holds().find_map(|(held, hold)| {
             let is_stranded = |&rank: &usize| {
                 let (tally, call) = tallies[rank];
-                // A tally can overtake the replies to earlier calls, which the end would then fail.
+                // Counts can overtake the replies to earlier calls, which ending the session would
+                // then fail.
                 let is_heard = self.links[rank].next_job().is_none_or(|next| next >= *call);
                 is_heard && *call < cut && tally.is_ahead_of(&tallies[held].0)
             };
@@ -140,7 +145,8 @@ impl Schedule {
         })
     }
 
-    /// A worker that waits for a graph's collective shows in no tally.
+    /// Finds a call that has failed on only some workers for too long. A worker that waits for a
+    /// graph's collective shows in no counts.
     fn find_overdue(&self) -> Option<Error> {
         let is_overdue = |&(rank, hold): &(usize, &Hold)| {
             self.index(hold.job).is_some() && self.links[rank].progress.elapsed() >= GRAPH_GRACE

@@ -1,5 +1,7 @@
-//! How the ranks of a job on one host find their store with no address: rank 0 hands its id to
-//! processes of the same user, at an abstract Unix socket. Such a name ends with its process.
+//! Lets the ranks of a job on one host find their store without an address.
+//!
+//! Rank 0 gives its [`UniqueId`] to processes of the same user, at an abstract Unix socket. The
+//! name of such a socket disappears with its process.
 
 use std::io::{self, Read, Write};
 use std::os::linux::net::SocketAddrExt;
@@ -14,50 +16,51 @@ use sha2::{Digest, Sha256};
 use super::UniqueId;
 use crate::sys;
 
-/// How long rank 0 gets to answer, before it is asked again.
-const ANSWER: Duration = Duration::from_secs(2);
+/// Rank 0 has this long to answer before it is asked again.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Hands out an id until it is dropped.
-pub(super) struct Beacon {
+/// A server that gives out a job's id until it is dropped.
+pub(super) struct LocalIdServer {
     listener: Arc<UnixListener>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Beacon {
+impl LocalIdServer {
     pub fn start(job: &str, id: UniqueId) -> Result<Self> {
         let listener = UnixListener::bind_addr(&address(job)?);
         let listener = Arc::new(listener.map_err(|e| Error::io("opening the job's socket", e))?);
-        ccl_store::link::keep_from_children(&listener)?;
+        ccl_net::keep_from_children(&listener)?;
         let serve = {
             let listener = listener.clone();
             move || {
                 for mut peer in listener.incoming().map_while(io::Result::ok) {
                     if sys::is_same_user(&peer) {
-                        // It fits the socket's buffer, so a peer that never reads delays nobody.
+                        // The id fits the socket's buffer, so a peer that never reads delays
+                        // nobody.
                         let _ = peer.write_all(&id.to_bytes());
                     }
                 }
             }
         };
-        let thread = std::thread::Builder::new().name("ccl beacon".to_owned()).spawn(serve)?;
+        let thread = std::thread::Builder::new().name("ccl local id".to_owned()).spawn(serve)?;
         Ok(Self { listener, thread: Some(thread) })
     }
 
-    /// The id that the beacon of `job` hands out. `PeerLost` means that there is none just now.
-    pub fn ask(job: &str) -> Result<UniqueId> {
+    /// Fetches the id from the server of `job`. `PeerLost` means that there is no server just now.
+    pub fn fetch(job: &str) -> Result<UniqueId> {
         let absent = |error| Error::new(ErrorKind::PeerLost, format!("not on this host: {error}"));
         let mut socket = UnixStream::connect_addr(&address(job)?).map_err(absent)?;
         if !sys::is_same_user(&socket) {
             return Err(Error::invalid("another user holds the job's socket; set MASTER_PORT"));
         }
         let mut bytes = [0; UniqueId::BYTES];
-        socket.set_read_timeout(Some(ANSWER))?;
+        socket.set_read_timeout(Some(RESPONSE_TIMEOUT))?;
         socket.read_exact(&mut bytes).map_err(absent)?;
         UniqueId::from_bytes(&bytes)
     }
 }
 
-impl Drop for Beacon {
+impl Drop for LocalIdServer {
     fn drop(&mut self) {
         if let (Ok(()), Some(thread)) = (sys::stop_accepting(&self.listener), self.thread.take()) {
             let _ = thread.join();
