@@ -138,6 +138,17 @@ impl Backend {
         Ok(if share_devices || count == 1 { local_rank % count } else { local_rank })
     }
 
+    /// Fails unless another process can load it.
+    pub(crate) fn require_built_in(&self) -> Result<()> {
+        if self.is_built_in {
+            return Ok(());
+        }
+        let name = self.name();
+        let message =
+            format!("process workers cannot load the custom backend {name:?}; use threads");
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
     /// Readies every driver for sharing, since even choosing a backend may start them.
     pub(crate) fn prepare_drivers_for_sharing() {
         Self::compiled().for_each(|backend| backend.raw.prepare_driver_for_sharing());

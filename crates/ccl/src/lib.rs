@@ -40,6 +40,7 @@ mod session;
 mod sys;
 mod topology;
 mod trace;
+mod worker;
 
 pub mod moe;
 
@@ -65,10 +66,11 @@ pub use device::buffer::{
 };
 pub use device::stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub use half::{bf16, f16};
-pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
+pub use launch::{KeepGoing, Kind, Launch, launch};
 pub use mesh::Mesh;
-pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
+pub use session::{Pending, Remote, Session, Workers, worker_main};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
+pub use worker::{AnyTask, Remotes, Task, Worker};
 #[doc(hidden)]
 pub use {
     ccl_net::release_inherited, comm::Alarm, config::log_filter, device::stream::KnownStreams,

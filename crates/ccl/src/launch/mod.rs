@@ -1,13 +1,8 @@
 //! Launches: starting workers, as threads or as processes, and collecting what they return.
 
-pub(crate) mod channel;
-pub(crate) mod outcome;
-pub(crate) mod process;
+mod keep_going;
 mod processes;
-mod survive;
-mod task;
 mod threads;
-mod worker;
 
 use std::ffi::OsString;
 use std::net::TcpListener;
@@ -15,21 +10,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ccl_core::{Error, Result, Tuning};
-use ccl_store::{Secret, TcpStore};
-use serde::{Deserialize, Serialize};
+use ccl_store::Secret;
 
-pub use survive::KeepGoing;
-pub use task::{AnyTask, Task};
-pub use worker::worker_main;
+pub use keep_going::KeepGoing;
 
-use self::process::Program;
-use crate::bootstrap::choose_addresses;
-use crate::comm::{Job, Member, check_world_size};
+use crate::backend::Backend;
+use crate::comm::check_world_size;
 use crate::config::Options;
-use crate::config::network::NetConfig;
-use crate::{Backend, Communicator, Kind, Stream, sys};
+use crate::worker::{Program, RankSpec};
 
-/// Begins a launch of workers, each of which gets a [`Communicator`] over them all.
+/// Begins a launch of workers, each of which gets a [`Communicator`](crate::Communicator) over them
+/// all.
 pub fn launch() -> Launch {
     Launch::default()
 }
@@ -50,6 +41,20 @@ pub struct Launch {
     pub(crate) groups: Option<usize>,
     pub(crate) nodes: Option<(usize, Arc<TcpListener>)>,
     pub(crate) secret: Option<Secret>,
+}
+
+/// What a session's workers are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Threads of this process.
+    #[default]
+    Thread,
+    /// Processes on this host. The program must call [`worker_main`](crate::worker_main).
+    Process,
+    /// Processes that the controller reaches over TCP: on this host, and on the other
+    /// [`nodes`](Launch::nodes) if there are any.
+    Socket,
 }
 
 /// The most workers in one launch.
@@ -151,7 +156,7 @@ impl Launch {
     }
 
     /// Does what [`plan`](Self::plan) does, for workers that run one function and end.
-    fn plan_once(&self, kind: Kind) -> Result<(Backend, Vec<Seat>)> {
+    fn plan_once(&self, kind: Kind) -> Result<(Backend, Vec<RankSpec>)> {
         if self.groups.is_some() || self.nodes.is_some() {
             return Err(Error::invalid("only a session has groups or nodes"));
         } else if let Some(chosen) = self.kind.filter(|&chosen| chosen != kind) {
@@ -165,7 +170,7 @@ impl Launch {
     }
 
     /// Refuses the options that would have no effect on workers of this `kind`.
-    fn check_choices(&self, kind: Kind) -> Result<()> {
+    fn check_options(&self, kind: Kind) -> Result<()> {
         let for_processes = |setting| {
             Error::invalid(format!(
                 "`{setting}` is for process workers, but these are threads; remove it, or use \
@@ -186,8 +191,8 @@ impl Launch {
 
     /// Returns the backend and each rank's spec, or refuses what cannot work before any worker
     /// starts.
-    pub(crate) fn plan(&self, kind: Kind) -> Result<(Backend, Vec<Seat>)> {
-        self.check_choices(kind)?;
+    pub(crate) fn plan(&self, kind: Kind) -> Result<(Backend, Vec<RankSpec>)> {
+        self.check_options(kind)?;
         let options = self.options.resolve_job()?;
         let backend = self.backend.clone().map_or_else(Backend::from_env, Ok)?;
         if options.shares_devices() {
@@ -208,65 +213,14 @@ impl Launch {
             return Err(Error::invalid(message));
         }
         check_world_size(world_size)?;
-        let seat = |rank| {
+        let spec = |rank| {
             let local_rank = rank % (world_size / nodes);
             let default = backend.default_ordinal(local_rank, options.shares_devices())?;
             let ordinal = listed.map_or(default, |listed| listed[rank]);
             let cpu = self.pin_cores.then_some(local_rank);
-            Ok(Seat { rank, world_size, ordinal, cpu, options })
+            Ok(RankSpec { rank, world_size, ordinal, cpu, options })
         };
-        let seats = (0..world_size).map(seat).collect::<Result<_>>()?;
-        Ok((backend, seats))
-    }
-}
-
-/// One worker's place in a launch.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Seat {
-    pub rank: usize,
-    world_size: usize,
-    ordinal: usize,
-    /// Which of its allowed CPUs it keeps to, counted round.
-    cpu: Option<usize>,
-    pub options: Options,
-}
-
-impl Seat {
-    /// A worker's life: joins the others, runs `work`, and waits for what that left queued.
-    /// `report` gets the outcome before the communicator goes, so that it precedes any echo.
-    /// With a `connection` to the store, the ranks may be on several hosts.
-    pub fn run<T>(
-        &self,
-        backend: &Backend,
-        job: Job,
-        connection: Option<&TcpStore>,
-        work: impl FnOnce(&Communicator) -> Result<T>,
-        report: impl FnOnce(Result<T>),
-    ) {
-        // A thread's failure is its own, until the launch passes it on.
-        let health = job.health.child(None);
-        let job = job.with_health(health.clone());
-        let mut comm = None;
-        let result = outcome::contain(|| {
-            if let Some(nth) = self.cpu {
-                let cpus = ccl_cpu::allowed_cpus()?;
-                sys::pin_to(cpus[nth % cpus.len()])?;
-            }
-            let member = Member::first(job, "world", self.rank, self.world_size);
-            let open = || Stream::default_for(&backend.device(self.ordinal)?);
-            let comm = comm.insert(member.connect(open, |setup, rendezvous| match connection {
-                Some(_) => choose_addresses(NetConfig::from_env()?, connection, setup, rendezvous),
-                None => Ok(()),
-            })?);
-            let value = work(comm)?;
-            comm.finish().map(|()| value)
-        });
-        if let (Err(_), Some(comm)) = (&result, &comm) {
-            comm.watch().release_all();
-        }
-        let result = result.map_err(|error| outcome::blame_in(&health, self.rank, error));
-        let failure = result.as_ref().err().map(outcome::echo);
-        report(result);
-        failure.into_iter().for_each(|failure| drop(health.fail(failure)));
+        let specs = (0..world_size).map(spec).collect::<Result<_>>()?;
+        Ok((backend, specs))
     }
 }

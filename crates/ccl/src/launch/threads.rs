@@ -6,10 +6,9 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Health, Result};
 use ccl_store::{HashStore, Secret};
 
-use super::Launch;
-use super::outcome::{self, Outcomes};
-use crate::comm::Job;
-use crate::{Communicator, Kind};
+use super::{Kind, Launch};
+use crate::comm::{Communicator, Job};
+use crate::worker::failure::{RankResults, blame, secondary};
 
 impl Launch {
     /// Runs `work` on a thread for each worker, and returns their values in rank order.
@@ -21,40 +20,42 @@ impl Launch {
         self,
         work: impl Fn(&Communicator) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        self.run_threads(work)?.finish()
+        self.run_threads(work)?.into_values()
     }
 
     pub(super) fn run_threads<T: Send>(
         self,
         work: impl Fn(&Communicator) -> Result<T> + Sync,
-    ) -> Result<Outcomes<T>> {
-        let (backend, seats) = self.plan_once(Kind::Thread)?;
-        let health = Health::new(seats[0].options.timeout());
+    ) -> Result<RankResults<T>> {
+        let (backend, specs) = self.plan_once(Kind::Thread)?;
+        let health = Health::new(specs[0].options.timeout());
         let job = Job::new(
             Arc::new(HashStore::new()),
             health,
             Some(Secret::generate()?),
-            seats[0].options,
+            specs[0].options,
         );
-        let outcomes = Mutex::new(Outcomes::new(seats.len()));
+        let results = Mutex::new(RankResults::new(specs.len()));
         let report = |rank, result: Result<T>| {
-            let failure = result.as_ref().err().filter(|_| !self.keep_going).map(outcome::echo);
-            lock(&outcomes).add(rank, result);
-            failure.into_iter().for_each(|failure| drop(job.health.fail(failure)));
+            let failure = result.as_ref().err().filter(|_| !self.keep_going).map(secondary);
+            lock(&results).add(rank, result);
+            if let Some(failure) = failure {
+                job.health.fail(failure);
+            }
         };
         std::thread::scope(|scope| {
-            for seat in &seats {
+            for spec in &specs {
                 let worker =
-                    || seat.run(&backend, job.clone(), None, &work, |r| report(seat.rank, r));
-                let thread = std::thread::Builder::new().name(format!("ccl rank {}", seat.rank));
+                    || spec.run(&backend, job.clone(), None, &work, |r| report(spec.rank, r));
+                let thread = std::thread::Builder::new().name(format!("ccl rank {}", spec.rank));
                 if let Err(error) = thread.spawn_scoped(scope, worker) {
-                    let error = outcome::blame(seat.rank, Error::io("starting a thread", error));
-                    job.health.fail(outcome::echo(&error));
+                    let error = blame(spec.rank, Error::io("starting a thread", error));
+                    job.health.fail(secondary(&error));
                     return Err(error);
                 }
             }
             Ok(())
         })?;
-        Ok(std::mem::replace(&mut *lock(&outcomes), Outcomes::new(0)))
+        Ok(std::mem::replace(&mut *lock(&results), RankResults::new(0)))
     }
 }

@@ -15,17 +15,17 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Result};
 use ccl_cpu::exchange::Exchange;
 
-use super::link::Link;
-use super::outcome::{Need, Outcome, What, overlap};
 use super::pending::Wait;
+use super::queue::WorkerQueue;
 use super::remote::Slot;
+use super::rpc::{Dependency, Rpc, RpcName, overlap};
 use super::schedule::Schedule;
 use super::values::Borrow;
 use super::wire::{self, Command, Work};
-use crate::AnyTask;
+use crate::worker::AnyTask;
 
 /// A future may be woken this much later than its deadline.
-const SLACK: Duration = Duration::from_millis(1);
+const WAKE_TOLERANCE: Duration = Duration::from_millis(1);
 
 pub(super) struct Controller {
     pub world_size: usize,
@@ -45,8 +45,9 @@ impl Controller {
     pub fn new(world_size: usize, group_size: usize, timeout: Duration) -> Result<Arc<Self>> {
         let exchange =
             Exchange::create(world_size).map_err(|e| Error::io("making shared memory", e))?;
-        let links = (0..world_size).map(|rank| Link::new(exchange.controller_ends(rank))).collect();
-        let schedule = Mutex::new(Schedule::new(links, group_size, timeout));
+        let workers =
+            (0..world_size).map(|rank| WorkerQueue::new(exchange.controller_ends(rank))).collect();
+        let schedule = Mutex::new(Schedule::new(workers, group_size, timeout));
         let (tasks, futures, ended) = Default::default();
         Ok(Arc::new(Self { world_size, group_size, exchange, tasks, schedule, futures, ended }))
     }
@@ -59,38 +60,54 @@ impl Controller {
         ranks: Range<usize>,
         borrows: &[(Borrow<'_>, Range<usize>)],
         payload: &[u8],
-    ) -> Result<Arc<Outcome>> {
-        let what = work.what();
-        self.check_borrows(borrows).map_err(|error| error.context(&what))?;
+    ) -> Result<Arc<Rpc>> {
+        let name = work.name();
+        self.check_borrows(borrows).map_err(|error| error.context(&name))?;
         let ids = borrows.iter().map(|(borrow, _)| (borrow.slot.made.id, borrow.mutably)).collect();
         self.with_room(ranks.clone(), |schedule| {
             schedule.check()?;
-            let (id, mut needs) = (schedule.next_id(), Vec::new());
-            borrows.iter().for_each(|(borrow, ranks)| borrow.slot.needs(ranks, id, &mut needs));
+            let (id, mut dependencies) = (schedule.next_id(), Vec::new());
+            borrows
+                .iter()
+                .for_each(|(borrow, ranks)| borrow.slot.dependencies(ranks, id, &mut dependencies));
             // The program has had this error, so nothing later would bring it up again.
-            let mut failures = needs.iter().filter_map(|need| need.failure_for(id));
-            if let Some(failure) = failures.find(|failure| failure.cause.was_told_by(id)) {
-                return Err(failure.cause.forgive(id).context(format_args!("{what} was not run")));
+            let mut failures =
+                dependencies.iter().filter_map(|dependency| dependency.failure_for(id));
+            if let Some(failure) = failures.find(|failure| failure.cause.was_reported_by(id)) {
+                return Err(failure
+                    .cause
+                    .acknowledge(id)
+                    .context(format_args!("{name} was not run")));
             }
             let frame = wire::frame(&Command::Call(id, work, ids), payload)?;
-            let outcome = schedule.add(what, ranks, frame, Some(needs));
+            let rpc = schedule.add(name, ranks, frame, Some(dependencies));
             for (borrow, ranks) in borrows.iter().filter(|(borrow, _)| borrow.mutably) {
-                borrow.slot.changed_by(&outcome, ranks);
+                borrow.slot.changed_by(&rpc, ranks);
             }
-            Ok(outcome)
+            Ok(rpc)
         })
     }
 
     /// Queues a fetch from `ranks`. Returns the fetch's dependencies, and last the fetch itself.
     ///
     /// A fetch is small, and futures must not block, so this does not wait for room in the queues.
-    pub fn read(&self, slot: &Slot, command: Command, ranks: Range<usize>) -> Result<Vec<Need>> {
+    pub fn read(
+        &self,
+        slot: &Slot,
+        command: Command,
+        ranks: Range<usize>,
+    ) -> Result<Vec<Dependency>> {
         let frame = wire::frame(&command, &[])?;
         self.with(|schedule| {
-            let mut needs = Vec::with_capacity(2);
-            slot.needs(&ranks, schedule.next_id(), &mut needs);
-            needs.push(Need::Result(schedule.add(What::Other("a fetch"), ranks, frame, None)));
-            Ok(needs)
+            let mut dependencies = Vec::with_capacity(2);
+            slot.dependencies(&ranks, schedule.next_id(), &mut dependencies);
+            dependencies.push(Dependency::Result(schedule.add(
+                RpcName::Other("a fetch"),
+                ranks,
+                frame,
+                None,
+            )));
+            Ok(dependencies)
         })
     }
 
@@ -101,8 +118,8 @@ impl Controller {
 
     /// Waits until `poll` returns a result. Until then, `poll` returns how long it may be left
     /// alone.
-    pub fn block<T>(&self, mut verdict: impl FnMut(&mut Schedule) -> Result<T, Duration>) -> T {
-        let mut last = self.with(&mut verdict);
+    pub fn block<T>(&self, mut poll_result: impl FnMut(&mut Schedule) -> Result<T, Duration>) -> T {
+        let mut last = self.with(&mut poll_result);
         loop {
             let limit = match last {
                 Ok(result) => return result,
@@ -110,7 +127,7 @@ impl Controller {
             };
             self.exchange.wait_for_news(true, limit, || {
                 let moved;
-                (last, moved) = self.step(&mut verdict, true);
+                (last, moved) = self.step(&mut poll_result, true);
                 moved || last.is_ok()
             });
         }
@@ -121,7 +138,7 @@ impl Controller {
     pub fn drain(&self) {
         let since = Instant::now();
         self.block(|schedule| {
-            let left = schedule.patience(since, u64::MAX);
+            let left = schedule.time_left(since, u64::MAX);
             let is_over = schedule.is_empty() || schedule.check().is_err() || left.is_zero();
             if is_over { Ok(()) } else { Err(left) }
         });
@@ -132,7 +149,7 @@ impl Controller {
         let entry = (wait, waker.clone());
         let replaced = lock(&self.futures).insert(key(&entry.0), entry);
         drop(replaced);
-        self.rouse();
+        self.wake_progress_thread();
     }
 
     /// Undoes [`wake_when_over`](Self::wake_when_over).
@@ -142,41 +159,42 @@ impl Controller {
     }
 
     /// Runs the progress thread, until [`end_progress_thread`](Self::end_progress_thread).
-    pub fn attend(&self) {
+    pub fn run_progress_thread(&self) {
         let mut eager = false;
         loop {
             let mut limit = None;
             self.exchange.wait_for_alarm(|| {
-                limit = self.tend().0;
+                limit = self.wake_ready_futures().0;
                 limit.is_some() || self.ended.load(Ordering::Relaxed)
             });
             let Some(limit) = limit else { return };
             let started = Instant::now();
-            let is_sooner = |left: Duration| left.saturating_add(started.elapsed() + SLACK) < limit;
+            let is_sooner =
+                |left: Duration| left.saturating_add(started.elapsed() + WAKE_TOLERANCE) < limit;
             eager = self.exchange.wait_for_news(eager, limit, || {
-                let (left, moved) = self.tend();
+                let (left, moved) = self.wake_ready_futures();
                 moved || left.is_none_or(is_sooner)
             });
         }
     }
 
     /// Lets the progress thread end, once no RPC is left.
-    pub fn end(&self) {
+    pub fn end_progress_thread(&self) {
         self.ended.store(true, Ordering::Relaxed);
-        self.rouse();
+        self.wake_progress_thread();
     }
 
-    fn rouse(&self) {
+    fn wake_progress_thread(&self) {
         self.exchange.alarm();
         self.exchange.announce();
     }
 
     /// Wakes the futures that are ready. Returns the time until the progress thread must look
     /// again, if it must, and whether anything has happened.
-    fn tend(&self) -> (Option<Duration>, bool) {
+    fn wake_ready_futures(&self) -> (Option<Duration>, bool) {
         let mut ready = Vec::new();
         let look = |schedule: &mut Schedule| {
-            let mut limit = schedule.needs_attention().then_some(Schedule::TICK);
+            let mut limit = schedule.needs_attention().then_some(Schedule::AUDIT_INTERVAL);
             let futures = &mut *lock(&self.futures);
             let mut over = Vec::new();
             for (&key, (wait, _)) in &*futures {
@@ -224,8 +242,10 @@ impl Controller {
             {
                 return Ok(add(schedule));
             }
-            match schedule.patience(*since.get_or_insert_with(Instant::now), u64::MAX) {
-                Duration::ZERO => Ok(Err(schedule.overdue(u64::MAX).context("the queue is full"))),
+            match schedule.time_left(*since.get_or_insert_with(Instant::now), u64::MAX) {
+                Duration::ZERO => {
+                    Ok(Err(schedule.timeout_error(u64::MAX).context("the queue is full")))
+                }
                 left => Err(left),
             }
         })
@@ -233,9 +253,9 @@ impl Controller {
 
     fn check_borrows(self: &Arc<Self>, borrows: &[(Borrow<'_>, Range<usize>)]) -> Result<()> {
         for (index, (borrow, ranks)) in borrows.iter().enumerate() {
-            let what = &borrow.slot.made.what;
+            let name = &borrow.slot.made.name;
             if !Arc::ptr_eq(self, &borrow.slot.controller) {
-                return Err(Error::invalid(format!("the remote from {what} is another session's")));
+                return Err(Error::invalid(format!("the remote from {name} is another session's")));
             }
             borrow.slot.require(ranks)?;
             if borrows[..index].iter().any(|(other, theirs)| {
@@ -244,7 +264,7 @@ impl Controller {
                     && overlap(ranks, theirs)
             }) {
                 return Err(Error::invalid(format!(
-                    "the remote from {what} is passed twice, and is written to"
+                    "the remote from {name} is passed twice, and is written to"
                 )));
             }
         }
@@ -253,5 +273,5 @@ impl Controller {
 }
 
 fn key(wait: &Wait) -> usize {
-    Arc::as_ptr(&wait.needs).addr()
+    Arc::as_ptr(&wait.dependencies).addr()
 }

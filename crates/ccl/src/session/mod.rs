@@ -6,60 +6,41 @@
 
 mod buffers;
 mod controller;
-mod crew;
-mod link;
+mod lifecycle;
 mod nodes;
-mod outcome;
 mod pending;
+mod queue;
 mod remote;
+mod rpc;
 mod schedule;
 mod serve;
 mod values;
 mod wire;
-mod worker;
+mod worker_main;
 
 use std::fmt;
 use std::ops::{Deref, Range};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Result, codec};
+use ccl_core::{Error, Result, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::controller::Controller;
-use self::crew::Crew;
-pub(crate) use self::crew::Route;
-pub(crate) use self::nodes::{Role, dial, node_main};
-use self::outcome::Need;
 pub use self::pending::Pending;
 pub use self::remote::Remote;
-pub(crate) use self::serve::Lifeline;
+use self::rpc::Dependency;
 use self::values::Borrow;
-pub use self::values::Remotes;
-pub(crate) use self::values::{Encoder, Loans, Value, encoder};
 use self::wire::Work;
-pub use self::worker::Worker;
-use crate::{Launch, Task};
+pub use self::worker_main::worker_main;
+use crate::worker::{Remotes, Task, Worker, WorkerGroup};
 
 /// The workers of a dropped session have this long to exit, once the session has waited for their
 /// calls.
 const DROP_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// What a session's workers are.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kind {
-    /// Threads of this process.
-    #[default]
-    Thread,
-    /// Processes on this host. The program must call [`worker_main`](crate::worker_main).
-    Process,
-    /// Processes that the controller reaches over TCP: on this host, and on the other
-    /// [`nodes`](Launch::nodes) if there are any.
-    Socket,
-}
 
 /// Workers that run tasks for this controller, and keep the results. A session dereferences to all
 /// of its [`Workers`].
@@ -94,7 +75,10 @@ pub enum Kind {
 /// workers.
 pub struct Session {
     all: Workers,
-    crew: Crew,
+    /// The workers' threads or processes, until the session is shut down.
+    workers: Option<WorkerGroup>,
+    /// The connections of the other nodes, which are told how the session has ended.
+    nodes: Vec<UnixStream>,
 }
 
 /// Some of a session's workers: all of them, one group, or one worker.
@@ -104,20 +88,6 @@ pub struct Workers {
     ranks: Range<usize>,
     /// Whether collectives stay within each group.
     in_groups: bool,
-}
-
-impl Launch {
-    /// Starts workers of the chosen [`kind`](Self::kind), and returns once they have all joined.
-    pub fn session(self) -> Result<Session> {
-        let crew = Crew::start(&self)?;
-        let controller = crew.controller.clone();
-        let all = Workers { ranks: 0..controller.world_size, controller, in_groups: false };
-        let mut session = Session { all, crew };
-        match session.synchronize() {
-            Ok(()) => Ok(session),
-            Err(error) => Err(session.crew.abandon(error)),
-        }
-    }
 }
 
 impl Session {
@@ -146,9 +116,9 @@ impl Session {
     /// Returns the oldest of their errors that the program has not been given.
     pub fn synchronize(&self) -> Result<()> {
         let done = self.controller.call(Work::Sync, self.ranks(), &[], &[]);
-        Pending::new(&self.controller, done.map(|done| vec![Need::Result(done)]), |_| Ok(()))
+        Pending::new(&self.controller, done.map(|done| vec![Dependency::Result(done)]), |_| Ok(()))
             .wait()?;
-        self.controller.with(|schedule| schedule.take_untold())
+        self.controller.with(|schedule| schedule.take_unreported())
     }
 
     /// Returns the reason why the session cannot go on, such as a dead worker, without waiting.
@@ -162,7 +132,7 @@ impl Session {
     /// After `timeout` the workers' communicators are aborted, and half a second later processes
     /// are killed. A thread cannot be killed, and is left to finish its task.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
-        self.crew.dismiss(timeout)
+        self.stop(timeout)
     }
 
     fn part(&self, noun: &str, index: usize, size: usize) -> Result<Workers> {
@@ -196,7 +166,7 @@ impl Workers {
         A: Serialize + DeserializeOwned,
         S: Remotes,
     {
-        let (borrows, argument) = S::split::<A>(arguments);
+        let (borrows, argument) = values::split::<S, A>(arguments);
         let address = std::ptr::from_ref(task).addr();
         lock(&self.controller.tasks).entry(address).or_insert(task);
         let (name, fingerprint) = (task.name().into(), task.fingerprint());
@@ -225,7 +195,7 @@ impl Drop for Session {
         if !std::thread::panicking() {
             self.controller.drain();
         }
-        if let Err(error) = self.crew.dismiss(DROP_TIMEOUT) {
+        if let Err(error) = self.stop(DROP_TIMEOUT) {
             tracing::warn!(%error, "a dropped session did not end well");
         }
     }
@@ -241,8 +211,4 @@ impl fmt::Debug for Workers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Workers({:?})", self.ranks)
     }
-}
-
-fn shut_down() -> Error {
-    Error::new(ErrorKind::Aborted, "it has been shut down")
 }

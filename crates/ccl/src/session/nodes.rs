@@ -1,4 +1,4 @@
-//! Sessions over TCP: the controller's listener, and the other nodes that dial it.
+//! Sessions over TCP: the controller's listener, and the other nodes that connect to it.
 //!
 //! A node makes one connection for itself and one as each worker's lifeline, and starts the workers
 //! on those lifelines. Each worker then makes another connection for its commands.
@@ -9,28 +9,30 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, Tc
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, ErrorKind, Health, Ranks, Result};
-use ccl_net::{AuthListener, connect_with_retry, set_heartbeat};
-use ccl_store::{Secret, TcpStoreServer};
+use ccl_net::{AuthListener, connect_with_retry, frame, set_heartbeat};
+use ccl_store::Secret;
 
-use super::crew::{Crew, Route, spawn};
-use crate::config::CONTROLLER_VARIABLE;
-use crate::launch::Seat;
-use crate::launch::channel::{self, Duty, Order, Report};
-use crate::launch::process::{GRACE, Program, vanished};
-use crate::{Backend, Launch, config, sys};
+use super::lifecycle::Plan;
+use crate::config::{self, CONTROLLER_VARIABLE};
+use crate::launch::Launch;
+use crate::sys;
+use crate::worker::protocol::{CommandChannel, WorkerMode, WorkerSpec};
+use crate::worker::{EXIT_TIMEOUT, Program, WorkerGroup};
 
+/// A node has this long to send its [`fingerprint`] once it has connected.
+const FINGERPRINT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The name under which a session's connections authenticate.
 const PURPOSE: &str = "session";
 /// While it waits for connections, the controller looks for failed workers this often.
-const LOOK: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What a connection is for. A connection's greeting is its role, and the rank of the node or the
 /// worker.
 #[derive(Clone, Copy)]
-pub(crate) enum Role {
+pub(super) enum Role {
     Node,
     Lifeline,
     Commands,
@@ -40,10 +42,10 @@ const GREETING_BYTES: usize = 5;
 
 /// The controller's answer to a node's [`fingerprint`]: the ranks of the node's workers, and how to
 /// start them.
-type Brief = Result<(Range<usize>, Program)>;
+type NodeSpec = Result<(Range<usize>, Program)>;
 
 /// Makes a connection to the controller at `address`.
-pub(crate) fn dial(
+pub(super) fn connect(
     address: &str,
     secret: Option<&Secret>,
     role: Role,
@@ -52,151 +54,136 @@ pub(crate) fn dial(
 ) -> Result<UnixStream> {
     let (mut stream, _) = connect_with_retry(address, secret, PURPOSE, deadline)
         .map_err(|error| error.context(format_args!("cannot reach the controller at {address}")))?;
-    role.watch(&stream)?;
+    role.set_heartbeat(&stream)?;
     stream.write_all(&[&[role as u8], &rank.to_le_bytes()[..]].concat())?;
-    Ok(plain(stream))
+    Ok(as_unix_stream(stream))
 }
 
 /// Runs a node, which starts its workers and ends when the session has ended.
-pub(crate) fn node_main(address: &str) -> Result<()> {
-    let (secret, deadline) = (Secret::from_env()?, Health::new(config::timeout()?).deadline());
-    let (place, code) = (config::node_rank()?.unwrap_or(u32::MAX), fingerprint()?);
-    let controller = dial(address, secret.as_ref(), Role::Node, place, deadline)?;
+pub(super) fn node_main(address: &str) -> Result<()> {
+    let (secret, health) = (Secret::from_env()?, Health::new(config::timeout()?));
+    let (node_rank, build) = (config::node_rank()?.unwrap_or(u32::MAX), fingerprint()?);
+    let controller = connect(address, secret.as_ref(), Role::Node, node_rank, health.deadline())?;
     let lost = |_| Error::new(ErrorKind::PeerLost, format!("the controller at {address} is gone"));
-    channel::send(&controller, &code).map_err(lost)?;
-    let (ranks, program) = channel::receive::<Brief>(&controller).map_err(lost)??;
-    let (mut processes, deadline) = (Vec::new(), Health::new(config::timeout()?).deadline());
-    let served = ranks.into_iter().try_for_each(|rank| {
-        let lifeline = dial(address, secret.as_ref(), Role::Lifeline, rank as u32, deadline)?;
-        let report =
-            |lifeline: &UnixStream, error| drop(channel::send(lifeline, &Report::Failed(error)));
-        let process = program.start_on(rank, lifeline.try_clone()?);
-        let process = Arc::new(process.inspect_err(|error| report(&lifeline, error.clone()))?);
-        processes.push(process.clone());
-        // The controller heeds this only if the worker has not said how it ended.
-        let mourn = move || {
-            sys::wait_for_exit(process.id());
-            report(&lifeline, vanished(rank, Some(&process), true));
-        };
-        spawn("ccl watcher", mourn).map(drop)
+    frame::write_value(&controller, &build).map_err(lost)?;
+    let (ranks, program) = frame::read_value::<NodeSpec>(&controller).map_err(lost)??;
+    let (mut workers, deadline) = (WorkerGroup::new(ranks.end, None), health.deadline());
+    let started = ranks.into_iter().try_for_each(|rank| {
+        let lifeline = connect(address, secret.as_ref(), Role::Lifeline, rank as u32, deadline)?;
+        workers.start_for_controller(&program, rank, lifeline)
     });
-    let ended = served.and_then(|()| channel::receive::<Result<()>>(&controller).map_err(lost)?);
-    let deadline = Instant::now() + GRACE;
-    for process in processes {
-        process.wait(deadline);
-        process.kill();
-    }
+    let ended =
+        started.and_then(|()| frame::read_value::<Result<()>>(&controller).map_err(lost)?);
+    workers.wait_for_processes(Instant::now() + EXIT_TIMEOUT);
     ended
 }
 
-impl Crew {
-    /// Starts this node's workers, and waits until those of all nodes have connected.
-    pub(super) fn start_nodes(
-        &mut self,
-        launch: &Launch,
-        backend: &Backend,
-        seats: &[Seat],
-        groups: usize,
-    ) -> Result<()> {
-        let (nodes, listener, secret) = listen(launch)?;
-        let (here, per_node) = (listener.local_addr()?, seats.len() / nodes);
-        let store = self
-            .store
-            .insert(TcpStoreServer::bind((here.ip(), 0), secret.as_ref())?)
-            .local_addr()
-            .port();
-        let mut listener = AuthListener::new(listener, secret.clone(), PURPOSE, GREETING_BYTES)?;
-        let deadline = Health::new(seats[0].options.timeout()).deadline();
-        let order = |rank: usize, ip: IpAddr, secret| {
-            let duty =
-                Duty::Session(groups, Route::Tcp(SocketAddr::new(ip, here.port()).to_string()));
-            Order::new(seats[rank], duty, backend, SocketAddr::new(ip, store), secret)
+/// Starts the controller's own workers, and waits until the workers of all nodes have connected.
+/// `nodes` gets the connections of the other nodes, even if this fails.
+pub(super) fn start(
+    plan: &Plan<'_>,
+    workers: &mut WorkerGroup,
+    nodes: &mut Vec<UnixStream>,
+) -> Result<()> {
+    let Plan { launch, backend, ranks, groups, controller } = plan;
+    let (node_count, listener, secret) = listen(launch)?;
+    let (here, per_node) = (listener.local_addr()?, ranks.len() / node_count);
+    let store_port = workers.start_store(here.ip(), secret.as_ref())?.port();
+    let mut listener = AuthListener::new(listener, secret.clone(), PURPOSE, GREETING_BYTES)?;
+    let deadline = Health::new(ranks[0].options.timeout()).deadline();
+    let spec = |rank: usize, ip: IpAddr, secret| {
+        let channel = CommandChannel::Tcp(SocketAddr::new(ip, here.port()).to_string());
+        let mode = WorkerMode::Session { groups: *groups, channel };
+        WorkerSpec::new(ranks[rank], mode, backend, SocketAddr::new(ip, store_port), secret)
+    };
+    accept_nodes(&mut listener, nodes, node_count, deadline)?;
+    for (node, first) in nodes.iter().zip((per_node..).step_by(per_node)) {
+        frame::write_value(node, &NodeSpec::Ok((first..first + per_node, launch.program.clone())))?;
+    }
+    for rank in 0..per_node {
+        workers
+            .start_process(&launch.program, spec(rank, own_address(here.ip()), secret.as_ref()))?;
+    }
+    // For each rank, this says whether its lifeline and its commands have a connection.
+    let mut connected: Vec<_> = (0..ranks.len()).map(|rank| [rank < per_node, false]).collect();
+    while connected.as_flattened().contains(&false) {
+        controller.with(|schedule| schedule.check())?;
+        if Instant::now() >= deadline {
+            let late: Vec<_> = (0..ranks.len()).filter(|&rank| !connected[rank][1]).collect();
+            let message = format!("timed out waiting for {} to connect", Ranks(&late));
+            return Err(Error::new(ErrorKind::Timeout, message).with_ranks(late));
+        }
+        let Some((stream, role, rank)) = accept(&mut listener, Instant::now() + POLL_INTERVAL)?
+        else {
+            continue;
         };
-        self.gather_nodes(&mut listener, nodes, deadline)?;
-        for (node, first) in self.nodes.iter().zip((per_node..).step_by(per_node)) {
-            channel::send(node, &Brief::Ok((first..first + per_node, launch.program.clone())))?;
-        }
-        (0..per_node).try_for_each(|rank| {
-            self.start_process(launch, order(rank, own_address(here.ip()), secret.as_ref()))
-        })?;
-        // For each rank, this says whether its lifeline and its commands have a connection.
-        let mut connected: Vec<_> = (0..seats.len()).map(|rank| [rank < per_node, false]).collect();
-        while connected.as_flattened().contains(&false) {
-            self.controller.with(|schedule| schedule.check())?;
-            if Instant::now() >= deadline {
-                let late: Vec<_> = (0..seats.len()).filter(|&rank| !connected[rank][1]).collect();
-                let message = format!("timed out waiting for {} to connect", Ranks(&late));
-                return Err(Error::new(ErrorKind::Timeout, message).with_ranks(late));
+        match (role, connected.get_mut(rank)) {
+            (Role::Lifeline, Some([lifeline @ false, _])) => {
+                *lifeline = true;
+                // The secret never travels: a node's workers have it in their environment.
+                let spec = spec(rank, stream.local_addr()?.ip().to_canonical(), None);
+                workers.add_remote(as_unix_stream(stream), spec)?;
             }
-            let Some((stream, role, rank)) = accept(&mut listener, Instant::now() + LOOK)? else {
-                continue;
-            };
-            match (role, connected.get_mut(rank)) {
-                (Role::Lifeline, Some([lifeline @ false, _])) => {
-                    *lifeline = true;
-                    // The secret never travels: a node's workers have it in their environment.
-                    let order = order(rank, stream.local_addr()?.ip().to_canonical(), None);
-                    self.watch(rank, plain(stream), Some(order), None)?;
-                }
-                (Role::Commands, Some([_, commands @ false])) => {
-                    *commands = true;
-                    self.relay(rank, Arc::new(plain(stream)))?;
-                }
-                _ => tracing::warn!("the session has all its nodes; another was turned away"),
+            (Role::Commands, Some([_, commands @ false])) => {
+                *commands = true;
+                relay(workers, as_unix_stream(stream), controller.exchange.worker_ends(rank))?;
             }
+            _ => tracing::warn!("the session has all its nodes; another was turned away"),
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    /// Waits for the other nodes to connect, and sorts them by node rank.
-    fn gather_nodes(
-        &mut self,
-        listener: &mut AuthListener,
-        nodes: usize,
-        deadline: Instant,
-    ) -> Result<()> {
-        let code = (nodes > 1).then(fingerprint).transpose()?;
-        let mut places = Vec::new();
-        while self.nodes.len() + 1 < nodes {
-            let Some((stream, role, place)) = accept(listener, deadline)? else {
-                let present = self.nodes.len() + 1;
-                let message = format!(
-                    "timed out with {present} of {nodes} nodes; on the others, run this program with \
-                     {CONTROLLER_VARIABLE}=host:port and the same CCL_SECRET"
-                );
-                return Err(Error::new(ErrorKind::Timeout, message));
-            };
-            let (Role::Node, Ok(peer)) = (role, stream.peer_addr()) else { continue };
-            let node = plain(stream);
-            node.set_read_timeout(Some(Duration::from_secs(10)))?;
-            let Ok(theirs) = channel::receive::<u64>(&node) else { continue };
-            let index = places.partition_point(|&other| other <= place);
-            places.insert(index, place);
-            self.nodes.insert(index, node);
-            if Some(theirs) != code {
-                let message = format!(
-                    "the node at {} runs another build; copy the controller's program to it",
-                    peer.ip()
-                );
-                return Err(Error::new(ErrorKind::Mismatch, message));
-            }
+/// Waits for the other nodes to connect, and sorts them by node rank.
+fn accept_nodes(
+    listener: &mut AuthListener,
+    nodes: &mut Vec<UnixStream>,
+    node_count: usize,
+    deadline: Instant,
+) -> Result<()> {
+    let build = (node_count > 1).then(fingerprint).transpose()?;
+    let mut node_ranks = Vec::new();
+    while nodes.len() + 1 < node_count {
+        let Some((stream, role, node_rank)) = accept(listener, deadline)? else {
+            let present = nodes.len() + 1;
+            let message = format!(
+                "timed out with {present} of {node_count} nodes; on the others, run this program \
+                 with {CONTROLLER_VARIABLE}=host:port and the same CCL_SECRET"
+            );
+            return Err(Error::new(ErrorKind::Timeout, message));
+        };
+        let (Role::Node, Ok(peer)) = (role, stream.peer_addr()) else { continue };
+        let node = as_unix_stream(stream);
+        node.set_read_timeout(Some(FINGERPRINT_TIMEOUT))?;
+        let Ok(theirs) = frame::read_value::<u64>(&node) else { continue };
+        let index = node_ranks.partition_point(|&other| other <= node_rank);
+        node_ranks.insert(index, node_rank);
+        nodes.insert(index, node);
+        if Some(theirs) != build {
+            let message = format!(
+                "the node at {} runs another build; copy the controller's program to it",
+                peer.ip()
+            );
+            return Err(Error::new(ErrorKind::Mismatch, message));
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    /// Takes the place of the worker `rank` at its pipes, and copies between the pipes and the
-    /// worker's connection.
-    fn relay(&mut self, rank: usize, socket: Arc<UnixStream>) -> Result<()> {
-        let (replies, commands) = self.controller.exchange.worker_ends(rank);
-        let upstream = socket.clone();
-        self.sockets.push(socket.clone());
-        // A connection that fails ends its worker, and the worker's lifeline reports that.
-        self.spawn("ccl replies", move || drop(copy(&*upstream, replies)))?;
-        self.spawn("ccl commands", move || {
-            let _ = copy(commands, &*socket);
-            let _ = socket.shutdown(Shutdown::Write);
-        })
-    }
+/// Takes a worker's place at its pipes, and copies between the pipes and the worker's `socket`.
+fn relay(
+    workers: &mut WorkerGroup,
+    socket: UnixStream,
+    (replies, commands): (impl Write + Send + 'static, impl Read + Send + 'static),
+) -> Result<()> {
+    let socket = workers.add_socket(socket);
+    let upstream = socket.clone();
+    // A connection that fails ends its worker, and the worker's lifeline reports that.
+    workers.spawn_helper("ccl replies", move || drop(copy(&*upstream, replies)))?;
+    workers.spawn_helper("ccl commands", move || {
+        let _ = copy(commands, &*socket);
+        let _ = socket.shutdown(Shutdown::Write);
+    })
 }
 
 /// Returns the number of nodes, the listener, and the listener's secret.
@@ -218,7 +205,7 @@ fn listen(launch: &Launch) -> Result<(usize, TcpListener, Option<Secret>)> {
 impl Role {
     /// Makes `stream` close if the other host falls silent. The connection for commands is exempt:
     /// commands may lie unread for any time, which would look the same.
-    fn watch(self, stream: &TcpStream) -> Result<()> {
+    fn set_heartbeat(self, stream: &TcpStream) -> Result<()> {
         match self {
             Self::Commands => Ok(()),
             _ => Ok(set_heartbeat(stream, config::heartbeat_timeout()?)?),
@@ -235,7 +222,7 @@ fn accept(
         if let (Some(&role), Some(&rank)) =
             (roles.get(usize::from(greeting[0])), greeting.last_chunk())
         {
-            role.watch(&stream)?;
+            role.set_heartbeat(&stream)?;
             return Ok(Some((stream, role, u32::from_le_bytes(rank) as usize)));
         }
     }
@@ -253,7 +240,7 @@ fn own_address(ip: IpAddr) -> IpAddr {
 
 /// Converts the stream, so that one type serves for local and remote workers. Reading, writing,
 /// timeouts and shutting down are the same calls on any stream socket.
-fn plain(stream: TcpStream) -> UnixStream {
+fn as_unix_stream(stream: TcpStream) -> UnixStream {
     OwnedFd::from(stream).into()
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ccl_core::{Error, Result};
 
 use super::controller::Controller;
-use super::outcome::Need;
+use super::rpc::Dependency;
 use super::schedule::Schedule;
 
 /// Turns each rank's payload into the result.
@@ -21,7 +21,7 @@ pub(super) type Decoder<T> = fn(&[Vec<u8>]) -> Result<T>;
 pub struct Pending<T> {
     controller: Arc<Controller>,
     /// The RPCs to wait for. The payloads of the last are the result.
-    needs: Result<Arc<[Need]>>,
+    dependencies: Result<Arc<[Dependency]>>,
     decode: Decoder<T>,
     timeout: Option<Duration>,
     /// The wait, which begins when the future is first polled.
@@ -31,7 +31,7 @@ pub struct Pending<T> {
 /// What a waiter waits for, and for how long.
 #[derive(Clone)]
 pub(super) struct Wait {
-    pub needs: Arc<[Need]>,
+    pub dependencies: Arc<[Dependency]>,
     since: Instant,
     timeout: Option<Duration>,
 }
@@ -48,27 +48,30 @@ impl<T> Pending<T> {
     /// Blocks until the result is here.
     pub fn wait(mut self) -> Result<T> {
         let wait = self.begin()?;
-        self.controller.block(|schedule| wait.verdict(schedule))?;
+        self.controller.block(|schedule| wait.poll_result(schedule))?;
         self.finish(&wait)
     }
 
     pub(super) fn new(
         controller: &Arc<Controller>,
-        needs: Result<Vec<Need>>,
+        dependencies: Result<Vec<Dependency>>,
         decode: Decoder<T>,
     ) -> Self {
-        let (controller, needs) = (controller.clone(), needs.map(Arc::from));
-        Self { controller, needs, decode, timeout: None, wait: None }
+        let (controller, dependencies) = (controller.clone(), dependencies.map(Arc::from));
+        Self { controller, dependencies, decode, timeout: None, wait: None }
     }
 
     fn begin(&mut self) -> Result<Wait> {
-        let (needs, timeout) = (self.needs.clone()?, self.timeout);
+        let (dependencies, timeout) = (self.dependencies.clone()?, self.timeout);
         let since = self.wait.as_ref().map_or_else(Instant::now, |wait| wait.since);
-        Ok(Wait { needs, since, timeout })
+        Ok(Wait { dependencies, since, timeout })
     }
 
     fn finish(&self, wait: &Wait) -> Result<T> {
-        let last = wait.needs.last().and_then(|need| need.outcome().result.get()?.as_ref().ok());
+        let last = wait
+            .dependencies
+            .last()
+            .and_then(|dependency| dependency.rpc().result.get()?.as_ref().ok());
         (self.decode)(last.map_or(&[], Vec::as_slice))
     }
 }
@@ -79,8 +82,8 @@ impl<T> Future for Pending<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let wait = self.begin()?;
         self.wait = Some(wait.clone());
-        match self.controller.with(|schedule| wait.verdict(schedule)) {
-            Ok(verdict) => Poll::Ready(verdict.and_then(|()| self.finish(&wait))),
+        match self.controller.with(|schedule| wait.poll_result(schedule)) {
+            Ok(poll_result) => Poll::Ready(poll_result.and_then(|()| self.finish(&wait))),
             Err(_) => {
                 self.controller.wake_when_over(wait, context.waker());
                 Poll::Pending
@@ -104,28 +107,30 @@ impl<T> fmt::Debug for Pending<T> {
 impl Wait {
     /// Returns how much longer the wait may last, unless it is over.
     pub fn time_left(&self, schedule: &Schedule) -> Option<Duration> {
-        let awaited = self.deciding()?.outcome();
+        let awaited = self.first_unmet()?.rpc();
         let left = || match self.timeout {
             Some(timeout) => timeout.saturating_sub(self.since.elapsed()),
-            None => schedule.patience(self.since, awaited.id),
+            None => schedule.time_left(self.since, awaited.id),
         };
         awaited.result.get().is_none().then(left).filter(|left| !left.is_zero())
     }
 
     /// Returns how the wait has ended, or else how much longer it may last.
-    fn verdict(&self, schedule: &Schedule) -> Result<Result<(), Error>, Duration> {
+    fn poll_result(&self, schedule: &Schedule) -> Result<Result<(), Error>, Duration> {
         if let Some(left) = self.time_left(schedule) {
             return Err(left);
         }
-        let Some(outcome) = self.deciding().map(Need::outcome) else { return Ok(Ok(())) };
-        Ok(Err(match outcome.failure() {
-            Some(failure) => failure.tell(outcome, schedule.next_id()),
-            None => schedule.overdue(outcome.id),
+        let Some(rpc) = self.first_unmet().map(Dependency::rpc) else { return Ok(Ok(())) };
+        Ok(Err(match rpc.failure() {
+            Some(failure) => failure.report(rpc, schedule.next_id()),
+            None => schedule.timeout_error(rpc.id),
         }))
     }
 
     /// Returns the first dependency that has not succeeded.
-    fn deciding(&self) -> Option<&Need> {
-        self.needs.iter().find(|need| !matches!(need.outcome().result.get(), Some(Ok(_))))
+    fn first_unmet(&self) -> Option<&Dependency> {
+        self.dependencies
+            .iter()
+            .find(|dependency| !matches!(dependency.rpc().result.get(), Some(Ok(_))))
     }
 }

@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 
 use super::Pending;
 use super::controller::Controller;
-use super::outcome::{Need, Outcome, overlap};
 use super::pending::Decoder;
+use super::rpc::{Dependency, Rpc, overlap};
 use super::wire::Command;
 
 /// The results of a call, one on each worker that ran the call. They stay on the workers until this
@@ -30,9 +30,9 @@ pub struct Remote<T> {
 pub(super) struct Slot {
     pub controller: Arc<Controller>,
     /// The call that made the remote. Workers know the value by this call's id.
-    pub made: Arc<Outcome>,
+    pub made: Arc<Rpc>,
     /// The calls that change the value, unless they are known to have succeeded.
-    writers: Mutex<Vec<Arc<Outcome>>>,
+    writers: Mutex<Vec<Arc<Rpc>>>,
 }
 
 impl<T> Remote<T> {
@@ -49,13 +49,13 @@ impl<T> Remote<T> {
     /// Returns what [`wait`](Self::wait) does, as a [`Pending`].
     pub fn wait_async(&self) -> Pending<()> {
         let Slot { controller, made, .. } = &self.slot;
-        let mut needs = Vec::new();
+        let mut dependencies = Vec::new();
         let now = controller.with(|schedule| schedule.next_id());
-        self.slot.needs(&made.ranks, now, &mut needs);
-        Pending::new(controller, Ok(needs), |_| Ok(()))
+        self.slot.dependencies(&made.ranks, now, &mut dependencies);
+        Pending::new(controller, Ok(dependencies), |_| Ok(()))
     }
 
-    pub(super) fn new(controller: &Arc<Controller>, made: Arc<Outcome>) -> Self {
+    pub(super) fn new(controller: &Arc<Controller>, made: Arc<Rpc>) -> Self {
         let slot = Slot { controller: controller.clone(), made, writers: Mutex::default() };
         Self { slot, value: PhantomData }
     }
@@ -87,8 +87,8 @@ impl<T: DeserializeOwned> Remote<T> {
 
 impl<T> fmt::Debug for Remote<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Outcome { what, ranks, .. } = &*self.slot.made;
-        write!(f, "Remote(from {what}, on ranks {ranks:?})")
+        let Rpc { name, ranks, .. } = &*self.slot.made;
+        write!(f, "Remote(from {name}, on ranks {ranks:?})")
     }
 }
 
@@ -106,7 +106,7 @@ impl Slot {
 
     /// Fails unless all of `ranks` hold the value.
     pub fn require(&self, ranks: &Range<usize>) -> Result<()> {
-        let Outcome { what, ranks: holders, .. } = &*self.made;
+        let Rpc { name, ranks: holders, .. } = &*self.made;
         let Some(rank) = [ranks.start, ranks.end.saturating_sub(1)]
             .into_iter()
             .find(|rank| !holders.contains(rank))
@@ -114,21 +114,26 @@ impl Slot {
             return Ok(());
         };
         let holders = Ranks(&holders.clone().collect::<Vec<_>>()).to_string();
-        Err(Error::invalid(format!("the remote from {what} is on {holders}, not on rank {rank}")))
+        Err(Error::invalid(format!("the remote from {name} is on {holders}, not on rank {rank}")))
     }
 
     /// Adds the dependencies of the RPC with the id `user`, which uses the value on `ranks`.
-    pub fn needs(&self, ranks: &Range<usize>, user: u64, needs: &mut Vec<Need>) {
+    pub fn dependencies(
+        &self,
+        ranks: &Range<usize>,
+        user: u64,
+        dependencies: &mut Vec<Dependency>,
+    ) {
         let mut writers = lock(&self.writers);
-        writers.retain(|writer| !writer.is_behind(user));
-        needs.push(Need::Result(self.made.clone()));
+        writers.retain(|writer| !writer.is_settled_for(user));
+        dependencies.push(Dependency::Result(self.made.clone()));
         let relevant = writers.iter().filter(|writer| overlap(&writer.ranks, ranks));
-        needs.extend(relevant.cloned().map(Need::Change));
+        dependencies.extend(relevant.cloned().map(Dependency::Change));
     }
 
     /// Notes a call that changes the value. That call fails if an earlier change on its workers
     /// does, so it stands for those changes.
-    pub fn changed_by(&self, call: &Arc<Outcome>, ranks: &Range<usize>) {
+    pub fn changed_by(&self, call: &Arc<Rpc>, ranks: &Range<usize>) {
         let mut writers = lock(&self.writers);
         writers.retain(|old| old.ranks.start < ranks.start || ranks.end < old.ranks.end);
         writers.push(call.clone());

@@ -49,21 +49,21 @@ pub(super) enum Reply {
     /// [balance](crate::monitor::Watch::balance), and 0 for a fetch.
     Done(u64),
     /// The call failed, and the worker waits to be resumed. The number is as in `Done`.
-    Failed(Error, u64, Aftermath),
+    Failed(Error, u64, CommState),
     /// A fetched value cannot be sent.
     Refused(Error),
 }
 
 /// The state in which a failed call has left its worker's communicators.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) enum Aftermath {
+pub(super) enum CommState {
     /// The communicators work, and their counts show all that was issued.
     Counted,
     /// The communicators work, but some of their calls are in an engine's graphs, whose replays
     /// nobody counts.
     Uncounted,
     /// The world's or the group's communicator has failed.
-    Fatal,
+    Failed,
 }
 
 /// A frame's head. The frequent heads are sent as a small tag and a number, since CBOR would be

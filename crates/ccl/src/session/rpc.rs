@@ -10,9 +10,9 @@ use ccl_core::{Error, Ranks};
 use super::wire::Work;
 
 /// A call or a fetch. Ids count the RPCs, in the order in which all workers get them.
-pub(super) struct Outcome {
+pub(super) struct Rpc {
     pub id: u64,
-    pub what: What,
+    pub name: RpcName,
     pub ranks: Range<usize>,
     /// The result, once all workers have answered. That of a fetch holds each rank's payload.
     pub result: OnceLock<Result<Vec<Vec<u8>>, Failure>>,
@@ -20,7 +20,7 @@ pub(super) struct Outcome {
 
 /// The name of an RPC in error messages.
 #[derive(Clone)]
-pub(super) enum What {
+pub(super) enum RpcName {
     Task(std::borrow::Cow<'static, str>),
     Other(&'static str),
 }
@@ -39,104 +39,104 @@ pub(super) struct Failure {
 pub(super) struct Cause {
     pub error: Error,
     /// When the program was given the error in any way.
-    told_at: AtomicU64,
+    reported_at: AtomicU64,
     /// When the program was given the error through a remote that the error concerns. A
     /// `synchronize` does not count, since it may be another thread's.
-    forgiven_at: AtomicU64,
+    acknowledged_at: AtomicU64,
 }
 
 /// An earlier RPC on which a later one depends.
 #[derive(Clone)]
-pub(super) enum Need {
+pub(super) enum Dependency {
     /// The later RPC uses this RPC's result, which does not exist if this RPC failed.
-    Result(Arc<Outcome>),
+    Result(Arc<Rpc>),
     /// The later RPC uses a value that this RPC borrowed mutably.
-    Change(Arc<Outcome>),
+    Change(Arc<Rpc>),
 }
 
-impl Outcome {
+impl Rpc {
     pub fn failure(&self) -> Option<&Failure> {
         self.result.get()?.as_ref().err()
     }
 
     /// Returns whether the RPC `user` may use what this RPC changed: this RPC has succeeded, or the
     /// program knew of its failure and has chosen to go on.
-    pub fn is_behind(&self, user: u64) -> bool {
+    pub fn is_settled_for(&self, user: u64) -> bool {
         self.result.get().is_some_and(|result| match result {
             Ok(_) => true,
-            Err(failure) => failure.cause.forgiven_at.load(Ordering::Relaxed) <= user,
+            Err(failure) => failure.cause.acknowledged_at.load(Ordering::Relaxed) <= user,
         })
     }
 }
 
-impl Need {
-    pub fn outcome(&self) -> &Outcome {
-        let (Self::Result(outcome) | Self::Change(outcome)) = self;
-        outcome
+impl Dependency {
+    pub fn rpc(&self) -> &Rpc {
+        let (Self::Result(rpc) | Self::Change(rpc)) = self;
+        rpc
     }
 
     /// Returns the failure that the RPC `user` inherits from this dependency, if one is known by
     /// now.
     pub fn failure_for(&self, user: u64) -> Option<&Failure> {
-        let forgiven = matches!(self, Self::Change(outcome) if outcome.is_behind(user));
-        self.outcome().failure().filter(|_| !forgiven)
+        let acknowledged = matches!(self, Self::Change(rpc) if rpc.is_settled_for(user));
+        self.rpc().failure().filter(|_| !acknowledged)
     }
 }
 
 impl Failure {
     pub fn new(error: Error) -> Self {
-        let [told_at, forgiven_at] = [u64::MAX; 2].map(AtomicU64::new);
-        Self { cause: Arc::new(Cause { error, told_at, forgiven_at }), skipped: Vec::new() }
+        let [reported_at, acknowledged_at] = [u64::MAX; 2].map(AtomicU64::new);
+        Self { cause: Arc::new(Cause { error, reported_at, acknowledged_at }), skipped: Vec::new() }
     }
 
     /// Returns the error of `rpc` to a program that has asked for it, and whose next RPC will be
     /// `now`.
-    pub fn tell(&self, job: &Outcome, now: u64) -> Error {
-        let (error, what) = (self.cause.forgive(now), &job.what);
+    pub fn report(&self, rpc: &Rpc, now: u64) -> Error {
+        let (error, name) = (self.cause.acknowledge(now), &rpc.name);
         match self.skipped.len() {
             0 => error,
-            all if all == job.ranks.len() => error.context(format_args!("{what} was not run")),
-            _ => error.context(format_args!("{what} ran, but not on {}", Ranks(&self.skipped))),
+            all if all == rpc.ranks.len() => error.context(format_args!("{name} was not run")),
+            _ => error.context(format_args!("{name} ran, but not on {}", Ranks(&self.skipped))),
         }
     }
 }
 
 impl Cause {
     /// Returns the error, and notes that the program has it from the RPC `now` on.
-    pub fn tell(&self, now: u64) -> Error {
-        self.told_at.fetch_min(now, Ordering::Relaxed);
+    pub fn report(&self, now: u64) -> Error {
+        self.reported_at.fetch_min(now, Ordering::Relaxed);
         self.error.clone()
     }
 
     /// Does what [`report`](Self::report) does, and lets later RPCs use what the failed RPCs
     /// borrowed mutably.
-    pub fn forgive(&self, now: u64) -> Error {
-        self.forgiven_at.fetch_min(now, Ordering::Relaxed);
-        self.tell(now)
+    pub fn acknowledge(&self, now: u64) -> Error {
+        self.acknowledged_at.fetch_min(now, Ordering::Relaxed);
+        self.report(now)
     }
 
     /// Returns whether the program had the error when it issued the RPC `id`, or would issue it
     /// now.
-    pub fn was_told_by(&self, id: u64) -> bool {
-        self.told_at.load(Ordering::Relaxed) <= id
+    pub fn was_reported_by(&self, id: u64) -> bool {
+        self.reported_at.load(Ordering::Relaxed) <= id
     }
 }
 
 impl Work {
-    pub fn what(&self) -> What {
+    pub fn name(&self) -> RpcName {
         match self {
-            Self::Task { name, .. } => What::Task(name.clone()),
-            Self::Buffers(operation) => What::Other(operation.name()),
-            Self::Sync => What::Other("sync"),
+            Self::Task { name, .. } => RpcName::Task(name.clone()),
+            Self::Buffers(operation) => RpcName::Other(operation.name()),
+            Self::Sync => RpcName::Other("sync"),
         }
     }
 }
 
-impl fmt::Display for What {
+impl fmt::Display for RpcName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Task(name) => write!(f, "task {name:?}"),
-            Self::Other(what) => f.write_str(what),
+            Self::Other(name) => f.write_str(name),
         }
     }
 }

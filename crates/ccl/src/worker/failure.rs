@@ -9,19 +9,19 @@ use crate::bootstrap::is_secondary;
 use crate::panic::panic_error;
 
 /// The results of a launch's workers, as they come in.
-pub(crate) struct Outcomes<T> {
+pub(crate) struct RankResults<T> {
     results: Vec<Option<Result<T>>>,
     failure: Option<Error>,
 }
 
-impl<T> Outcomes<T> {
+impl<T> RankResults<T> {
     pub fn new(workers: usize) -> Self {
         Self { results: (0..workers).map(|_| None).collect(), failure: None }
     }
 
     pub fn add(&mut self, rank: usize, result: Result<T>) {
         if let Err(error) = &result
-            && self.failure.as_ref().is_none_or(|first| explains(error, first))
+            && self.failure.as_ref().is_none_or(|first| is_cause_of(error, first))
         {
             self.failure = Some(error.clone());
         }
@@ -34,27 +34,27 @@ impl<T> Outcomes<T> {
 
     /// Returns whether the failure so far may be secondary to one that is still to be reported.
     pub fn awaits_cause(&self) -> bool {
-        self.failure.as_ref().is_some_and(may_be_echo)
+        self.failure.as_ref().is_some_and(may_be_secondary)
     }
 
     /// Returns every worker's value, or the failure, once all workers have reported.
-    pub fn finish(self) -> Result<Vec<T>> {
-        self.failure.clone().map_or_else(|| self.each().into_iter().collect(), Err)
+    pub fn into_values(self) -> Result<Vec<T>> {
+        self.failure.clone().map_or_else(|| self.into_each().into_iter().collect(), Err)
     }
 
     /// Returns every worker's own result, once all workers have reported.
-    pub fn each(self) -> Vec<Result<T>> {
+    pub fn into_each(self) -> Vec<Result<T>> {
         self.results.into_iter().flatten().collect()
     }
 }
 
 /// Runs `work`, and puts the name of `rank` on its error or panic.
-pub(crate) fn catch<T>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    contain(work).map_err(|error| blame(rank, error))
+pub(crate) fn run_as_rank<T>(rank: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_panic(work).map_err(|error| blame(rank, error))
 }
 
 /// Runs `work`, and turns its panic into an error.
-pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(panic_error(&*panic)))
 }
 
@@ -74,7 +74,7 @@ pub(crate) fn blame_in(job: &Health, rank: usize, error: Error) -> Error {
 
 /// Returns the secondary error that the other workers' calls get once a worker has failed with
 /// `error`.
-pub(crate) fn echo(error: &Error) -> Error {
+pub(crate) fn secondary(error: &Error) -> Error {
     let text = error.to_string();
     let blamed = text.split_once(": ").filter(|(who, _)| {
         who.strip_prefix("rank ").is_some_and(|rank| rank.parse::<usize>().is_ok())
@@ -84,15 +84,20 @@ pub(crate) fn echo(error: &Error) -> Error {
 }
 
 /// Returns whether the cause of `error` may be another rank's to report.
-pub(crate) fn may_be_echo(error: &Error) -> bool {
+pub(crate) fn may_be_secondary(error: &Error) -> bool {
     is_secondary(error) || error.kind() == ErrorKind::Vendor
 }
 
 /// Returns whether `later` is the cause of `first`. A vendor's library may notice a dying peer
 /// before we do.
-pub(crate) fn explains(later: &Error, first: &Error) -> bool {
+pub(crate) fn is_cause_of(later: &Error, first: &Error) -> bool {
     match first.kind() {
         ErrorKind::Vendor => later.kind() == ErrorKind::Exit,
         _ => is_secondary(first) && !is_secondary(later),
     }
+}
+
+/// Returns the error of a session or a worker that has been shut down.
+pub(crate) fn shut_down() -> Error {
+    Error::new(ErrorKind::Aborted, "it has been shut down")
 }

@@ -1,8 +1,30 @@
-//! What a task knows of the worker that runs it.
+//! Workers: the threads and processes that a launch or a session starts, and the tasks that they run.
+//!
+//! The *launcher*, which for a session is its controller, supervises workers with a [`WorkerGroup`].
+//! It speaks the `protocol` to each worker over the worker's [`Lifeline`], a socket whose closing
+//! tells either side that the other is gone. A worker joins its peers as its [`RankSpec`] says.
+
+pub(crate) mod failure;
+mod group;
+mod lifeline;
+mod process;
+pub(crate) mod protocol;
+mod rank;
+mod task;
+pub(crate) mod values;
 
 use ccl_core::{Error, Result};
 
-use crate::{AsBuffer, AsBufferMut, Communicator, Device};
+pub(crate) use group::{Observer, WorkerGroup};
+pub(crate) use lifeline::Lifeline;
+pub(crate) use process::{CAUSE_TIMEOUT, EXIT_TIMEOUT, Program, take_lifeline};
+pub(crate) use rank::RankSpec;
+pub use task::{AnyTask, Task};
+pub use values::Remotes;
+
+use crate::comm::Communicator;
+use crate::device::Device;
+use crate::device::buffer::{AsBuffer, AsBufferMut};
 
 /// A worker's communicators, and its place in the pipeline.
 ///

@@ -4,8 +4,9 @@ use ccl_core::{Result, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Launch, Task};
-use crate::Communicator;
+use super::Launch;
+use crate::comm::Communicator;
+use crate::worker::Task;
 
 /// A launch that returns each worker's own result; see [`Launch::keep_going`].
 #[derive(Clone, Debug)]
@@ -27,7 +28,7 @@ impl KeepGoing {
         self,
         work: impl Fn(&Communicator) -> Result<T> + Sync,
     ) -> Result<Vec<Result<T>>> {
-        Ok(self.0.run_threads(work)?.each())
+        Ok(self.0.run_threads(work)?.into_each())
     }
 
     /// Runs as [`Launch::processes`] does, and returns a result for each rank.
@@ -36,7 +37,7 @@ impl KeepGoing {
         A: Serialize,
         R: DeserializeOwned,
     {
-        let results = self.0.run_processes(task, &codec::encode(&argument)?)?.each();
+        let results = self.0.run_processes(task, codec::encode(&argument)?)?.into_each();
         Ok(results.into_iter().map(|bytes| codec::decode(&bytes?)).collect())
     }
 }

@@ -8,15 +8,16 @@ use std::time::Instant;
 
 use ccl_core::{Error, Result};
 use ccl_cpu::exchange::{Receiver, Sender};
+use ccl_net::frame;
 
 use super::wire::{self, Reply};
-use crate::launch::channel::{self, Notice};
+use crate::worker::protocol::ControlMessage;
 
 /// Calls on a worker block once it has this many unfinished RPCs, or this many bytes waiting.
-pub(super) const MAX_JOBS: usize = 1024;
+pub(super) const MAX_RPCS: usize = 1024;
 const MAX_BYTES: usize = 64 << 20;
 
-pub(super) struct Link {
+pub(super) struct WorkerQueue {
     /// The entries that the worker has not been sent yet.
     queue: VecDeque<Entry>,
     /// The number of RPCs in the queue, and the number of bytes.
@@ -25,7 +26,7 @@ pub(super) struct Link {
     pub running: VecDeque<u64>,
     /// When the worker last finished an RPC.
     pub progress: Instant,
-    pub hold: Option<Hold>,
+    pub suspension: Option<Suspension>,
     /// Why the worker will answer no more.
     pub gone: Option<Error>,
     pub lifeline: Option<Arc<UnixStream>>,
@@ -40,24 +41,24 @@ pub(super) struct Link {
 
 /// A frame, and the id of its RPC. A frame that frees a remote has no RPC.
 pub(super) struct Entry {
-    pub job: Option<u64>,
+    pub rpc: Option<u64>,
     pub frame: Arc<Vec<u8>>,
 }
 
 /// A worker has missed some of a call's work, and must do no more until it is known that no peer
 /// counted on that work.
-pub(super) struct Hold {
+pub(super) struct Suspension {
     /// The call whose work the worker has missed.
-    pub job: u64,
+    pub rpc: u64,
     pub cause: Error,
     /// Whether the worker failed in the call, and waits for [`ControlMessage::Resume`]. Otherwise
     /// it was not sent the call.
     pub paused: bool,
 }
 
-impl Link {
+impl WorkerQueue {
     pub fn new((sender, receiver): (Sender, Receiver)) -> Self {
-        let (queue, queued, running, hold, gone, lifeline, sending, inbox, consumed) =
+        let (queue, queued, running, suspension, gone, lifeline, sending, inbox, consumed) =
             Default::default();
         let progress = Instant::now();
         Self {
@@ -65,7 +66,7 @@ impl Link {
             queued,
             running,
             progress,
-            hold,
+            suspension,
             gone,
             lifeline,
             sender,
@@ -77,11 +78,11 @@ impl Link {
     }
 
     pub fn is_full(&self) -> bool {
-        self.queued.0 + self.running.len() >= MAX_JOBS || self.queued.1 >= MAX_BYTES
+        self.queued.0 + self.running.len() >= MAX_RPCS || self.queued.1 >= MAX_BYTES
     }
 
     pub fn push(&mut self, entry: Entry) {
-        self.queued.0 += usize::from(entry.job.is_some());
+        self.queued.0 += usize::from(entry.rpc.is_some());
         self.queued.1 += entry.frame.len();
         self.queue.push_back(entry);
     }
@@ -92,32 +93,32 @@ impl Link {
 
     pub fn pop(&mut self) -> Option<Entry> {
         let entry = self.queue.pop_front()?;
-        self.queued.0 -= usize::from(entry.job.is_some());
+        self.queued.0 -= usize::from(entry.rpc.is_some());
         self.queued.1 -= entry.frame.len();
         Some(entry)
     }
 
     /// Returns whether the worker has yet to finish an RPC up to `id`.
     pub fn owes(&self, id: u64) -> bool {
-        self.next_job().is_some_and(|next| next <= id)
+        self.next_rpc().is_some_and(|next| next <= id)
     }
 
     /// Returns the first RPC that the worker has not finished.
-    pub fn next_job(&self) -> Option<u64> {
-        self.running.front().copied().or_else(|| self.queue.iter().find_map(|entry| entry.job))
+    pub fn next_rpc(&self) -> Option<u64> {
+        self.running.front().copied().or_else(|| self.queue.iter().find_map(|entry| entry.rpc))
     }
 
     /// Returns whether the worker is waiting for the controller to write or to read.
     pub fn needs_attention(&self) -> bool {
-        let has_work = self.hold.is_none() && !self.queue.is_empty();
+        let has_work = self.suspension.is_none() && !self.queue.is_empty();
         self.gone.is_none() && (has_work || self.sending.is_some() || !self.inbox.is_empty())
     }
 
     /// Starts to send the first entry of the queue. The previous frame must have been
     /// [flushed](Self::flush).
     pub fn send_next(&mut self) {
-        if let Some(Entry { job, frame }) = self.pop() {
-            self.running.extend(job);
+        if let Some(Entry { rpc, frame }) = self.pop() {
+            self.running.extend(rpc);
             self.sending = Some((frame, 0));
         }
     }
@@ -163,7 +164,7 @@ impl Link {
 
     /// Sends the worker a message that reaches it even while it is busy. A failure to send shows as
     /// a closed lifeline.
-    pub fn notify(&self, notice: &Notice) {
-        let _ = self.lifeline.as_ref().map(|lifeline| channel::send(lifeline, notice));
+    pub fn notify(&self, message: &ControlMessage) {
+        let _ = self.lifeline.as_ref().map(|lifeline| frame::write_value(&**lifeline, message));
     }
 }

@@ -10,8 +10,9 @@ use ccl_core::{Error, Result, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::session::{Encoder, Loans, Value, encoder};
-use crate::{Communicator, Remotes, Worker};
+use super::Worker;
+use super::values::{BorrowedValues, Encoder, Remotes, Value, encoder};
+use crate::comm::Communicator;
 
 /// A function from a serde argument `A` to a result `R` that workers find by its name. Keep a task
 /// in a `static`, and for process workers list it in [`worker_main`](crate::worker_main). Those
@@ -88,12 +89,12 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
         &self,
         worker: &Worker,
         comm: &Communicator,
-        loans: Loans<'_>,
+        borrowed: BorrowedValues<'_>,
         argument: A,
     ) -> Result<R> {
         match &self.function {
             Function::OfCommunicator(function) => function(comm, argument),
-            Function::OfWorker(function) => S::run::<A, R>(function, worker, loans, argument),
+            Function::OfWorker(function) => S::run::<A, R>(function, worker, borrowed, argument),
         }
     }
 }
@@ -101,7 +102,7 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
 impl<A, R> Task<A, R> {
     /// Calls the function here, as thread workers would. The ranks of `comm` are one group.
     pub fn run(&self, comm: &Communicator, argument: A) -> Result<R> {
-        self.run_on(&Worker::new(comm, 1)?, comm, Loans::default(), argument)
+        self.run_on(&Worker::new(comm, 1)?, comm, BorrowedValues::default(), argument)
     }
 }
 
@@ -133,16 +134,16 @@ impl<A: DeserializeOwned, R: 'static, S: Remotes> private::Erased for Task<A, R,
         &self,
         worker: &Worker,
         comm: &Communicator,
-        loans: Loans<'_>,
+        borrowed: BorrowedValues<'_>,
         argument: &[u8],
     ) -> Result<Value> {
-        let result = self.run_on(worker, comm, loans, codec::decode(argument)?)?;
+        let result = self.run_on(worker, comm, borrowed, codec::decode(argument)?)?;
         Ok(Value::new(Box::new(result), self.encoder))
     }
 }
 
 mod private {
-    use super::{Communicator, Loans, Result, Value, Worker};
+    use super::{BorrowedValues, Communicator, Result, Value, Worker};
 
     pub trait Erased {
         fn task_name(&self) -> &'static str;
@@ -152,7 +153,7 @@ mod private {
             &self,
             worker: &Worker,
             comm: &Communicator,
-            loans: Loans<'_>,
+            borrowed: BorrowedValues<'_>,
             argument: &[u8],
         ) -> Result<Value>;
     }

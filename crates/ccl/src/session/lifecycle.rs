@@ -1,0 +1,176 @@
+//! Starting a session's workers, and shutting them down.
+
+use std::net::Ipv4Addr;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, Health, Result};
+use ccl_net::frame;
+use ccl_store::{HashStore, Secret};
+
+use super::controller::Controller;
+use super::serve::serve;
+use super::{Session, Workers, nodes};
+use crate::backend::Backend;
+use crate::comm::Job;
+use crate::launch::{Kind, Launch};
+use crate::monitor::Tally;
+use crate::worker::failure::{blame, is_cause_of, shut_down};
+use crate::worker::protocol::{CommandChannel, WorkerMode, WorkerSpec};
+use crate::worker::{CAUSE_TIMEOUT, Observer, RankSpec, WorkerGroup};
+
+/// A worker that does not read its lifeline may hold up the controller for this long.
+const CONTROL_WRITE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the workers of a session are started from.
+pub(super) struct Plan<'a> {
+    pub launch: &'a Launch,
+    pub backend: Backend,
+    pub ranks: Vec<RankSpec>,
+    pub groups: usize,
+    pub controller: Arc<Controller>,
+}
+
+impl Launch {
+    /// Starts workers of the chosen [`kind`](Self::kind), and returns once they have all joined.
+    pub fn session(self) -> Result<Session> {
+        let kind = self.kind.unwrap_or_default();
+        let plan = Plan::new(&self, kind)?;
+        let (controller, mut nodes) = (plan.controller.clone(), Vec::new());
+        let mut workers = WorkerGroup::new(controller.world_size, Some(controller.clone()));
+        let progress = controller.clone();
+        workers.spawn_helper("ccl session", move || progress.run_progress_thread())?;
+        let started = match kind {
+            Kind::Thread => plan.start_threads(&mut workers),
+            Kind::Process => plan.start_processes(&mut workers),
+            Kind::Socket => nodes::start(&plan, &mut workers, &mut nodes),
+        };
+        let all = Workers { ranks: 0..controller.world_size, controller, in_groups: false };
+        let mut session = Session { all, workers: Some(workers), nodes };
+        match started.and_then(|()| session.synchronize()) {
+            Ok(()) => Ok(session),
+            Err(error) => Err(session.abort_start(error)),
+        }
+    }
+}
+
+impl Session {
+    /// Carries out [`shutdown`](Self::shutdown). A second call does nothing.
+    pub(super) fn stop(&mut self, timeout: Duration) -> Result<()> {
+        let Some(workers) = &self.workers else { return Ok(()) };
+        let deadline = Health::new(timeout).deadline();
+        let drained = self.controller.block(|schedule| {
+            let left = deadline.saturating_duration_since(Instant::now());
+            if schedule.check().is_ok() && !schedule.is_empty() {
+                if !left.is_zero() {
+                    return Err(left);
+                }
+                schedule.fail(schedule.timeout_error(u64::MAX).context("shutting down"));
+            }
+            Ok(schedule.close())
+        });
+        let unreported = self.controller.with(|schedule| schedule.take_unreported());
+        // A thread cannot be killed, and the program may crash if it exits while a thread is still
+        // tearing down a vendor's communicator.
+        let teardown = if workers.has_thread_workers() { CAUSE_TIMEOUT } else { Duration::ZERO };
+        let deadline =
+            if drained.is_ok() { deadline } else { deadline.min(Instant::now() + teardown) };
+        let ended = self.end_workers(&drained, deadline);
+        drained.and(unreported).and(ended)
+    }
+
+    /// Ends a session that could not start, and returns the cause of `error`.
+    fn abort_start(&mut self, error: Error) -> Error {
+        self.controller.with(|schedule| schedule.fail(error.clone()));
+        let failure = self.end_workers(&Err(error.clone()), Instant::now()).err();
+        failure.filter(|cause| is_cause_of(cause, &error)).unwrap_or(error)
+    }
+
+    /// Waits for the workers to exit, until a little after `deadline`, and then ends everything.
+    /// The other nodes are sent the session's `outcome`. Returns the workers' failure.
+    fn end_workers(&mut self, outcome: &Result<()>, deadline: Instant) -> Result<()> {
+        let Some(mut workers) = self.workers.take() else { return Ok(()) };
+        self.controller.exchange.close();
+        let results = workers.wait_for_exits(deadline);
+        for node in self.nodes.drain(..) {
+            let _ = frame::write_value(&node, outcome);
+        }
+        workers.kill();
+        self.controller.end_progress_thread();
+        results.into_values().map(drop)
+    }
+}
+
+impl<'a> Plan<'a> {
+    /// Refuses what cannot work before any worker starts.
+    fn new(launch: &'a Launch, kind: Kind) -> Result<Self> {
+        if kind != Kind::Thread {
+            launch.program.check()?;
+        }
+        let (backend, ranks) = launch.plan(kind)?;
+        let (world_size, groups) = (ranks.len(), launch.groups.unwrap_or(1));
+        if groups == 0 || !world_size.is_multiple_of(groups) {
+            return Err(Error::invalid(format!(
+                "{world_size} workers do not make {groups} equal groups"
+            )));
+        } else if launch.nodes.is_some() && kind != Kind::Socket {
+            return Err(Error::invalid("a session on several nodes must be of Kind::Socket"));
+        } else if kind != Kind::Thread {
+            backend.require_built_in()?;
+        }
+        let controller =
+            Controller::new(world_size, world_size / groups, ranks[0].options.timeout())?;
+        Ok(Self { launch, backend, ranks, groups, controller })
+    }
+
+    fn start_threads(&self, workers: &mut WorkerGroup) -> Result<()> {
+        let (store, secret, groups) =
+            (Arc::new(HashStore::new()), Secret::generate()?, self.groups);
+        for &spec in &self.ranks {
+            let (store, secret) = (store.clone(), secret.clone());
+            let (backend, controller) = (self.backend.clone(), self.controller.clone());
+            workers.start_thread(&spec, move |lifeline| {
+                let find = |_: &str, address| {
+                    let task = lock(&controller.tasks).get(&address).copied();
+                    task.ok_or_else(|| Error::invalid("the task is unknown"))
+                };
+                let job = Job::new(store, lifeline.health.clone(), Some(secret), spec.options);
+                let pipes = controller.exchange.worker_ends(spec.rank);
+                let work = |world: &_| serve(lifeline, world, groups, pipes, find);
+                spec.run(&backend, job, None, work, |result| drop(lifeline.report(result)));
+            })?;
+        }
+        Ok(())
+    }
+
+    fn start_processes(&self, workers: &mut WorkerGroup) -> Result<()> {
+        let secret = Secret::generate()?;
+        let store = workers.start_store(Ipv4Addr::LOCALHOST.into(), Some(&secret))?;
+        let channel = CommandChannel::SharedMemory(self.controller.exchange.address());
+        let mode = WorkerMode::Session { groups: self.groups, channel };
+        for &rank in &self.ranks {
+            let spec = WorkerSpec::new(rank, mode.clone(), &self.backend, store, Some(&secret));
+            workers.start_process(&self.launch.program, spec)?;
+        }
+        Ok(())
+    }
+}
+
+impl Observer for Controller {
+    fn on_ready(&self, rank: usize, lifeline: &Arc<UnixStream>) -> Result<()> {
+        lifeline.set_write_timeout(Some(CONTROL_WRITE_TIMEOUT))?;
+        self.with(|schedule| schedule.attach(rank, lifeline.clone()));
+        Ok(())
+    }
+
+    fn on_counts(&self, rank: usize, counts: Tally, call: u64) {
+        self.with(|schedule| schedule.count(rank, counts, call));
+    }
+
+    fn on_finished(&self, rank: usize, failure: Option<&Error>) {
+        let error = failure.cloned().unwrap_or_else(|| blame(rank, shut_down()));
+        self.with(|schedule| schedule.mark_gone(rank, error));
+    }
+}

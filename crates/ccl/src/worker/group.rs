@@ -1,0 +1,333 @@
+//! The launcher's side of its workers: starting them, watching them, and ending them.
+
+use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use ccl_core::sync::lock;
+use ccl_core::{Error, ErrorKind, Health, Result, codec};
+use ccl_net::frame;
+use ccl_store::{Secret, TcpStoreServer};
+
+use super::failure::{RankResults, blame, secondary};
+use super::lifeline::Lifeline;
+use super::process::{CAUSE_TIMEOUT, EXIT_TIMEOUT, Process, Program, WORKER_MAIN_HINT, exit_error};
+use super::protocol::{ControlMessage, Report, WorkerSpec};
+use super::rank::RankSpec;
+use crate::monitor::Tally;
+use crate::sys;
+
+/// A launch waits this long to write an abort to a worker, which is soon killed in any case.
+const ABORT_WRITE_TIMEOUT: Duration = Duration::from_millis(10);
+
+/// The workers of one launch, session or node, and all that was started for their sake.
+///
+/// A *watcher* thread reads each worker's lifeline. Dropping the group kills the processes, and
+/// joins the threads.
+pub(crate) struct WorkerGroup {
+    observer: Option<Arc<dyn Observer>>,
+    events: Sender<WorkerEvent>,
+    /// The lock only makes the group `Sync`.
+    inbox: Mutex<Receiver<WorkerEvent>>,
+    results: RankResults<Vec<u8>>,
+    /// The number of watched workers that have no result yet.
+    unfinished: usize,
+    /// The number of watched workers whose lifelines are still open.
+    alive: usize,
+    /// The lifelines of the ready workers that have not been sent an abort.
+    ready: Vec<Arc<UnixStream>>,
+    processes: Vec<Arc<Process>>,
+    /// Shutting these sockets down ends the threads and processes that read them.
+    sockets: Vec<Arc<UnixStream>>,
+    /// The threads that end once the sockets are shut down.
+    helpers: Vec<JoinHandle<()>>,
+    thread_workers: Vec<JoinHandle<()>>,
+    store: Option<TcpStoreServer>,
+}
+
+/// Learns what each worker does as it happens, on the worker's watcher thread.
+pub(crate) trait Observer: Send + Sync {
+    /// From now on the worker can be sent control messages over `lifeline`.
+    fn on_ready(&self, rank: usize, lifeline: &Arc<UnixStream>) -> Result<()>;
+    /// The worker has answered [`ControlMessage::GetCounts`].
+    fn on_counts(&self, rank: usize, counts: Tally, call: u64);
+    /// The worker has reported its end, or has died.
+    fn on_finished(&self, rank: usize, failure: Option<&Error>);
+}
+
+/// What a watcher tells its group.
+enum WorkerEvent {
+    Ready(Arc<UnixStream>),
+    Finished(usize, Result<Vec<u8>>),
+    /// The worker's lifeline has closed, so the worker has let go of its device.
+    Exited,
+}
+
+/// The thread that reads one worker's lifeline.
+struct Watcher {
+    rank: usize,
+    lifeline: Arc<UnixStream>,
+    /// The worker's process, if that is a child of this process.
+    process: Option<Arc<Process>>,
+    observer: Option<Arc<dyn Observer>>,
+    events: Sender<WorkerEvent>,
+}
+
+impl WorkerGroup {
+    /// Makes an empty group, for workers whose ranks are below `world_size`.
+    pub fn new(world_size: usize, observer: Option<Arc<dyn Observer>>) -> Self {
+        let (events, inbox) = mpsc::channel();
+        Self {
+            observer,
+            events,
+            inbox: Mutex::new(inbox),
+            results: RankResults::new(world_size),
+            unfinished: 0,
+            alive: 0,
+            ready: Vec::new(),
+            processes: Vec::new(),
+            sockets: Vec::new(),
+            helpers: Vec::new(),
+            thread_workers: Vec::new(),
+            store: None,
+        }
+    }
+
+    /// Starts the store through which the workers meet, on a free port of `ip`.
+    pub fn start_store(&mut self, ip: IpAddr, secret: Option<&Secret>) -> Result<SocketAddr> {
+        Ok(self.store.insert(TcpStoreServer::bind((ip, 0), secret)?).local_addr())
+    }
+
+    /// Starts a worker as a thread, which runs `work`.
+    pub fn start_thread(
+        &mut self,
+        spec: &RankSpec,
+        work: impl FnOnce(&Lifeline) + Send + 'static,
+    ) -> Result<()> {
+        let (ours, theirs) = UnixStream::pair()?;
+        self.watch(spec.rank, ours, None, None)?;
+        let lifeline = Lifeline::start(theirs, Health::new(spec.options.timeout()), || ())?;
+        self.thread_workers.push(spawn(&format!("ccl rank {}", spec.rank), move || {
+            work(&lifeline);
+            lifeline.close();
+        })?);
+        Ok(())
+    }
+
+    /// Starts a worker as a process on this host.
+    pub fn start_process(&mut self, program: &Program, spec: WorkerSpec) -> Result<()> {
+        let rank = spec.rank.rank;
+        let (ours, theirs) = UnixStream::pair().map_err(|error| blame(rank, error.into()))?;
+        let process = Arc::new(program.start(rank, theirs)?);
+        self.processes.push(process.clone());
+        self.watch(rank, ours, Some(spec), Some(process))
+    }
+
+    /// Adds a worker that another node has started on the other end of `lifeline`.
+    pub fn add_remote(&mut self, lifeline: UnixStream, spec: WorkerSpec) -> Result<()> {
+        self.watch(spec.rank.rank, lifeline, Some(spec), None)
+    }
+
+    /// Starts a worker for a controller on another node, which is at the other end of `lifeline`.
+    /// The controller cannot see how the process exits, so this node reports that.
+    pub fn start_for_controller(
+        &mut self,
+        program: &Program,
+        rank: usize,
+        lifeline: UnixStream,
+    ) -> Result<()> {
+        let process = program.start(rank, lifeline.try_clone()?);
+        let lifeline = self.add_socket(lifeline);
+        let report = move |error| drop(frame::write_value(&*lifeline, &Report::Failed(error)));
+        let process = Arc::new(process.inspect_err(|error| report(error.clone()))?);
+        self.processes.push(process.clone());
+        self.spawn_helper("ccl watcher", move || {
+            sys::wait_for_exit(process.id());
+            // The controller reads this only if the worker has not reported its own end.
+            report(exit_error(rank, Some(&process), true));
+        })
+    }
+
+    /// Has [`kill`](Self::kill) shut `socket` down.
+    pub fn add_socket(&mut self, socket: UnixStream) -> Arc<UnixStream> {
+        let socket = Arc::new(socket);
+        self.sockets.push(socket.clone());
+        socket
+    }
+
+    /// Starts a thread that the group's `drop` joins.
+    pub fn spawn_helper(&mut self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.helpers.push(spawn(name, work)?);
+        Ok(())
+    }
+
+    pub fn has_thread_workers(&self) -> bool {
+        !self.thread_workers.is_empty()
+    }
+
+    /// Waits for the result of every worker, and then up to `timeout` for the processes to exit.
+    /// Unless `keep_going`, a failure aborts the other workers, and both waits end soon after it.
+    pub fn wait_for_results(
+        &mut self,
+        timeout: Duration,
+        keep_going: bool,
+    ) -> RankResults<Vec<u8>> {
+        let mut failed_at = None;
+        while self.unfinished > 0 && self.receive_event(failed_at) {
+            let Some(failure) = self.results.failure().filter(|_| !keep_going) else { continue };
+            failed_at.get_or_insert_with(Instant::now);
+            let abort = ControlMessage::Abort(secondary(failure));
+            for lifeline in self.ready.drain(..) {
+                let _ = lifeline.set_write_timeout(Some(ABORT_WRITE_TIMEOUT));
+                let _ = frame::write_value(&*lifeline, &abort);
+            }
+        }
+        self.wait_for_processes(match failed_at {
+            Some(failed_at) => failed_at + EXIT_TIMEOUT,
+            None => Health::new(timeout).deadline(),
+        });
+        self.take_results()
+    }
+
+    /// Waits until every worker has exited, or until a little after `deadline`.
+    pub fn wait_for_exits(&mut self, deadline: Instant) -> RankResults<Vec<u8>> {
+        while self.alive > 0 && self.receive_event(Some(deadline)) {}
+        if self.alive > 0 && self.results.failure().is_none() {
+            let message = format!("{} of the workers did not end in time", self.alive);
+            self.results.add(0, Err(Error::new(ErrorKind::Timeout, message)));
+        }
+        self.take_results()
+    }
+
+    /// Waits until the processes on this host have exited, or until `deadline`.
+    pub fn wait_for_processes(&self, deadline: Instant) {
+        for process in &self.processes {
+            process.wait(deadline);
+        }
+    }
+
+    /// Kills the processes, and shuts down the lifelines and the other sockets.
+    pub fn kill(&mut self) {
+        for process in self.processes.drain(..) {
+            process.kill();
+        }
+        for socket in self.sockets.drain(..) {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Starts the watcher of a worker. A process worker needs a `spec`.
+    fn watch(
+        &mut self,
+        rank: usize,
+        lifeline: UnixStream,
+        spec: Option<WorkerSpec>,
+        process: Option<Arc<Process>>,
+    ) -> Result<()> {
+        let (observer, events) = (self.observer.clone(), self.events.clone());
+        let watcher =
+            Watcher { rank, lifeline: self.add_socket(lifeline), process, observer, events };
+        self.spawn_helper("ccl watcher", move || watcher.run(spec))?;
+        self.unfinished += 1;
+        self.alive += 1;
+        Ok(())
+    }
+
+    /// Takes the next event, and returns whether one came. The wait ends a little after `deadline`,
+    /// and later while the cause of a secondary failure may still be reported.
+    fn receive_event(&mut self, deadline: Option<Instant>) -> bool {
+        let extra = if self.results.awaits_cause() { CAUSE_TIMEOUT } else { EXIT_TIMEOUT };
+        let left = deadline.map(|at| (at + extra).saturating_duration_since(Instant::now()));
+        match lock(&self.inbox).recv_timeout(left.unwrap_or(Duration::MAX)) {
+            Ok(WorkerEvent::Ready(lifeline)) => self.ready.push(lifeline),
+            Ok(WorkerEvent::Finished(rank, result)) => {
+                self.results.add(rank, result);
+                self.unfinished -= 1;
+            }
+            Ok(WorkerEvent::Exited) => self.alive -= 1,
+            Err(_) => return false,
+        }
+        true
+    }
+
+    fn take_results(&mut self) -> RankResults<Vec<u8>> {
+        std::mem::replace(&mut self.results, RankResults::new(0))
+    }
+}
+
+impl Drop for WorkerGroup {
+    fn drop(&mut self) {
+        self.kill();
+        // A thread worker that has not exited may be stuck in its task, and is left to finish.
+        let workers = self.thread_workers.drain(..).filter(|_| self.alive == 0);
+        for thread in self.helpers.drain(..).chain(workers) {
+            // A waker that owns a session may drop it on the session's progress thread.
+            if thread.thread().id() != std::thread::current().id() {
+                let _ = thread.join();
+            }
+        }
+    }
+}
+
+impl Watcher {
+    fn run(self, spec: Option<WorkerSpec>) {
+        let sent = spec.map_or(Ok(()), |spec| self.send_spec(&spec));
+        let result = sent.and_then(|()| self.read_reports());
+        if let Some(observer) = &self.observer {
+            observer.on_finished(self.rank, result.as_ref().err());
+        }
+        let _ = self.events.send(WorkerEvent::Finished(self.rank, result));
+        let _ = std::io::copy(&mut &*self.lifeline, &mut std::io::sink());
+        let _ = self.events.send(WorkerEvent::Exited);
+    }
+
+    /// Waits until the worker has reached `worker_main`, and sends it `spec`.
+    fn send_spec(&self, spec: &WorkerSpec) -> Result<()> {
+        let (timeout, started) = (spec.rank.options.timeout(), Instant::now());
+        self.lifeline.set_read_timeout(Some(timeout))?;
+        match frame::read_value(&*self.lifeline) {
+            Ok(Report::Failed(error)) => return Err(error),
+            Ok(_) => self.lifeline.set_read_timeout(None)?,
+            Err(_) if started.elapsed() < timeout => return Err(self.exit_error(false)),
+            Err(_) => {
+                let message =
+                    format!("the worker was not ready after {timeout:?}; {WORKER_MAIN_HINT}");
+                return Err(blame(self.rank, Error::new(ErrorKind::Timeout, message)));
+            }
+        }
+        spec.send(&self.lifeline).map_err(|_| self.exit_error(true))
+    }
+
+    /// Passes on the reports of a ready worker, and returns its result.
+    fn read_reports(&self) -> Result<Vec<u8>> {
+        if let Some(observer) = &self.observer {
+            observer.on_ready(self.rank, &self.lifeline)?;
+        }
+        let _ = self.events.send(WorkerEvent::Ready(self.lifeline.clone()));
+        let died = |_| self.exit_error(true);
+        loop {
+            match (frame::read_value(&*self.lifeline).map_err(died)?, &self.observer) {
+                (Report::Done, _) => {
+                    return frame::read(&*self.lifeline, codec::MAX_BYTES).map_err(died);
+                }
+                (Report::Failed(error), _) => return Err(error),
+                (Report::Counts(counts, call), Some(observer)) => {
+                    observer.on_counts(self.rank, counts, call)
+                }
+                (Report::Counts(..) | Report::Ready, _) => {}
+            }
+        }
+    }
+
+    fn exit_error(&self, ready: bool) -> Error {
+        exit_error(self.rank, self.process.as_deref(), ready)
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+    thread.map_err(|error| Error::io("starting a thread", error))
+}
