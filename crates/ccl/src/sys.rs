@@ -4,8 +4,12 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
+
+/// The file that this process runs, even if it has been replaced or deleted since.
+pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
 
 /// Keeps the calling thread, and the threads that it starts, on one CPU.
 pub(crate) fn pin_to(cpu: usize) -> io::Result<()> {
@@ -27,9 +31,21 @@ pub(crate) fn take_stdin() -> io::Result<UnixStream> {
     Ok(socket.into())
 }
 
-/// Ends this process now. Exit handlers are skipped, since a vendor's may wait for the device.
+/// Makes this process lead a new process group, which signals to its old group do not reach.
+pub(crate) fn lead_process_group() {
+    // The new group is in the background, where `stty tostop` would stop a process that prints.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+    // This fails only for a process that leads a session, and so a group, already.
+    let _ = rustix::process::setpgid(None, None);
+}
+
+/// Kills this process, and its process group if it leads that. Exit handlers are skipped, since a
+/// vendor's may wait for the device.
 pub(crate) fn die() -> ! {
-    let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    use rustix::process::{Signal, getpid, kill_process, kill_process_group};
+    let _ = kill_process_group(getpid(), Signal::KILL);
+    let _ = kill_process(getpid(), Signal::KILL);
     std::process::abort()
 }
 
@@ -65,9 +81,12 @@ pub(crate) fn wait_for_exit(pid: u32) {
     let _ = Pid::from_raw(pid as i32).map(wait);
 }
 
-/// Opens the file that this process runs, even if it has been replaced since.
-pub(crate) fn own_program() -> io::Result<File> {
-    File::open("/proc/self/exe")
+/// Takes the name that `ps` shows from the first argument. Running [`OWN_PROGRAM`] leaves it `exe`.
+pub(crate) fn restore_process_name() {
+    let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    if let Some(name) = path.file_name() {
+        let _ = fs::write("/proc/self/comm", name.as_encoded_bytes());
+    }
 }
 
 /// Returns this host's name, or an empty text if it cannot be read.

@@ -3,6 +3,7 @@
 //! A node makes one connection for itself and one as each worker's lifeline, and starts the workers
 //! on those lifelines. Each worker then makes another connection for its commands.
 
+use std::fs::File;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -262,7 +263,8 @@ fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
 /// and the linker's build id. Hashing all of a debug build would take seconds.
 fn fingerprint() -> Result<u64> {
     let hash = || {
-        let (file, mut start, mut hasher) = (sys::own_program()?, Vec::new(), DefaultHasher::new());
+        let (file, mut start, mut hasher) =
+            (File::open(sys::OWN_PROGRAM)?, Vec::new(), DefaultHasher::new());
         hasher.write_u64(file.metadata()?.len());
         file.take(64 << 10).read_to_end(&mut start)?;
         hasher.write(&start);

@@ -12,6 +12,7 @@ use super::nodes::{Role, connect, node_main};
 use super::serve::serve;
 use crate::comm::{Communicator, Job};
 use crate::config::{self, CONTROLLER_VARIABLE};
+use crate::sys;
 use crate::worker::failure::run_as_rank;
 use crate::worker::protocol::{CommandChannel, WorkerMode, WorkerSpec};
 use crate::worker::values::BorrowedValues;
@@ -20,9 +21,13 @@ use crate::worker::{AnyTask, Lifeline, Worker, take_lifeline};
 /// Serves as a process worker, if this process is one. Call this first in `main` if the program
 /// starts process workers.
 ///
-/// A process worker is this program, run again. There this function runs the tasks that the
-/// launcher names, and never returns. Nor does it where `CCL_CONTROLLER` is set: there it serves as
-/// one of a session's [nodes](crate::Launch::nodes). Anywhere else it returns at once.
+/// A process worker is this program, run again: the same build, even if the program's file has been
+/// replaced since. In a worker this function runs the tasks that the launcher names, and never
+/// returns. Nor does it return where `CCL_CONTROLLER` is set: there it serves as one of a session's
+/// [nodes](crate::Launch::nodes). Anywhere else it returns at once.
+///
+/// A worker leads a process group of its own, so Ctrl-C and Ctrl-Z reach only the launcher. If the
+/// launcher dies, the worker and its group are killed.
 ///
 /// ```standalone_crate
 /// use ccl::{ReduceOp, Task};
@@ -45,9 +50,11 @@ use crate::worker::{AnyTask, Lifeline, Worker, take_lifeline};
 /// [`.worker_args(["--exact", "worker", "--nocapture"])`](crate::Launch::worker_args).
 pub fn worker_main(tasks: &[&dyn AnyTask]) {
     if let Some(socket) = take_lifeline() {
-        // An error here means that the launcher is gone, so there is nobody to tell.
-        let served = socket.and_then(|socket| run_worker(socket, tasks));
-        std::process::exit(i32::from(served.is_err()));
+        match socket.and_then(|socket| run_worker(socket, tasks)) {
+            Ok(()) => std::process::exit(0),
+            // The launcher is gone, so there is nobody to tell.
+            Err(_) => sys::die(),
+        }
     } else if let Some(address) = config::var(CONTROLLER_VARIABLE) {
         let served =
             node_main(&address).inspect_err(|error| drop(writeln!(stderr(), "error: {error}")));

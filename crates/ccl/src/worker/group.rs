@@ -118,7 +118,8 @@ impl WorkerGroup {
     }
 
     /// Starts a worker as a process on this host.
-    pub fn start_process(&mut self, program: &Program, spec: WorkerSpec) -> Result<()> {
+    pub fn start_process(&mut self, program: &Program, mut spec: WorkerSpec) -> Result<()> {
+        spec.leaves_process_group = true;
         let rank = spec.rank.rank;
         let (ours, theirs) = UnixStream::pair().map_err(|error| blame(rank, error.into()))?;
         let process = Arc::new(program.start(rank, theirs)?);

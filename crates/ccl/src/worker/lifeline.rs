@@ -50,6 +50,10 @@ impl Lifeline {
     pub fn start_in_process(socket: UnixStream) -> Result<(Arc<Self>, WorkerSpec)> {
         frame::write_value(&socket, &Report::Ready)?;
         let spec = WorkerSpec::receive(&socket)?;
+        // Leaving the group any sooner could let this process outlive a launcher that Ctrl-C ends.
+        if spec.leaves_process_group {
+            sys::lead_process_group();
+        }
         // The socket closes with the launcher's process, not with the thread that started this one.
         let lifeline =
             Self::start(socket, Health::new(spec.rank.options.timeout()), || sys::die())?;

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -48,7 +48,10 @@ pub(super) struct Process(Mutex<Child>);
 /// Notes that this program calls `worker_main`, and returns the lifeline if this process is a worker.
 pub(crate) fn take_lifeline() -> Option<Result<UnixStream>> {
     HAS_WORKER_MAIN.store(true, Ordering::Relaxed);
-    is_worker().then(|| Ok(sys::take_stdin()?))
+    is_worker().then(|| {
+        sys::restore_process_name();
+        Ok(sys::take_stdin()?)
+    })
 }
 
 /// Returns whether this process was started as a worker, and has not yet taken its lifeline.
@@ -72,8 +75,9 @@ impl Program {
     /// Starts the worker `rank`, which reads its spec from `lifeline`, and ends when that closes.
     pub(super) fn start(&self, rank: usize, lifeline: UnixStream) -> Result<Process> {
         run_as_rank(rank, || {
-            let program = std::env::current_exe()?;
-            let child = Command::new(&program)
+            let program = std::env::args_os().next().unwrap_or_default();
+            let child = Command::new(sys::OWN_PROGRAM)
+                .arg0(&program)
                 .args(self.args.iter().flatten())
                 .envs(self.env.iter().map(|(name, value)| (name, value)))
                 .env_remove(CONTROLLER_VARIABLE)

@@ -25,6 +25,9 @@ pub(crate) struct WorkerSpec {
     pub mode: WorkerMode,
     /// The address of the job's store.
     pub store: String,
+    /// Whether the worker leaves its launcher's process group, so that the launcher alone decides
+    /// what Ctrl-C means. A node's workers stay in the node's group, since a node decides nothing.
+    pub(super) leaves_process_group: bool,
     backend: String,
     library: Option<PathBuf>,
     /// The job's secret. Without one, the worker uses its own `CCL_SECRET` if that is set.
@@ -89,7 +92,15 @@ impl WorkerSpec {
     ) -> Self {
         let (library, backend) = (backend.library.clone(), backend.name().to_owned());
         let secret = secret.map(|secret| secret.expose().to_owned());
-        Self { rank, mode, store: store.to_string(), backend, library, secret }
+        Self {
+            rank,
+            mode,
+            store: store.to_string(),
+            leaves_process_group: false,
+            backend,
+            library,
+            secret,
+        }
     }
 
     /// Returns the job's secret, in the worker.
