@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use ccl_core::sync::lock;
 use ccl_core::{DType, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result};
 use cfg_if::cfg_if;
 
@@ -15,25 +16,29 @@ pub struct Backend {
     pub(crate) raw: Arc<dyn ccl_core::Backend>,
     /// The library that was asked for by path, which process workers must load too.
     pub(crate) library: Option<PathBuf>,
-    /// Whether another process can find it by its name.
-    pub(crate) is_built_in: bool,
+    /// Whether the backend is built in or registered, so that another process can find it by name.
+    pub(crate) is_registered: bool,
 }
 
 type Constructor = fn(Option<PathBuf>) -> Arc<dyn ccl_core::Backend>;
 
-struct Entry {
+/// A backend of this crate, which may not be compiled in.
+struct BuiltIn {
     name: &'static str,
-    /// The devices that it serves, and what other libraries call it.
+    /// The devices that the backend serves, and what other libraries call it.
     aliases: &'static [&'static str],
     constructor: Option<Constructor>,
     instance: OnceLock<Backend>,
 }
 
-/// In the order in which `auto` tries them.
-static REGISTRY: [Entry; 3] = [
-    Entry::new("nccl", &["cuda"], NCCL),
-    Entry::new("rccl", &["rocm", "hip"], RCCL),
-    Entry::new("cpu", &["gloo", "mps"], Some(|_| ccl_cpu::backend())),
+/// The backends from other crates, in the order in which they were registered.
+static REGISTERED: Mutex<Vec<Backend>> = Mutex::new(Vec::new());
+
+/// The built-in backends, in the order in which `auto` tries them.
+static BUILT_IN: [BuiltIn; 3] = [
+    BuiltIn::new("nccl", &["cuda"], NCCL),
+    BuiltIn::new("rccl", &["rocm", "hip"], RCCL),
+    BuiltIn::new("cpu", &["gloo", "mps"], Some(|_| ccl_cpu::backend())),
 ];
 cfg_if! {
     if #[cfg(feature = "nccl")] {
@@ -51,14 +56,14 @@ cfg_if! {
 }
 
 impl Backend {
-    /// The CPU backend, which is always there.
+    /// Returns the CPU backend, which is always there.
     pub fn cpu() -> Self {
         Self::built_in(|_| ccl_cpu::backend(), None)
     }
 
-    /// The first of NCCL and RCCL that is built in and has a visible GPU, or else one whose driver
-    /// is installed but does not start, or else the CPU. If that backend cannot work, using it
-    /// gives an error that says why.
+    /// Returns the first of NCCL and RCCL that is built in and has a visible GPU, or else one whose
+    /// driver is installed but does not start, or else the CPU. If that backend cannot work, using
+    /// it gives an error that says why. A [registered](Self::register) backend is never chosen.
     pub fn auto() -> Self {
         let gpus = || Self::compiled().filter(|backend| backend.name() != "cpu");
         let working = gpus().find(|backend| backend.current_ordinal().is_ok());
@@ -66,68 +71,117 @@ impl Backend {
         working.or_else(broken).unwrap_or_else(Self::cpu)
     }
 
-    /// The backend of that name, in any letter case: `auto`, `cpu`, `nccl` or `rccl`, or a kind of
-    /// device, as in [`Device::open`](crate::Device::open). Whether it works here shows when it is first used.
+    /// Returns the backend of that name, in any letter case: `auto`, `cpu`, `nccl`, `rccl`, a kind
+    /// of device as in [`Device::open`](crate::Device::open), or a [registered](Self::register)
+    /// backend. Whether the backend works here shows when it is first used.
     pub fn named(name: &str) -> Result<Self> {
-        if name.trim().eq_ignore_ascii_case("auto") {
+        let wanted = name.trim().to_lowercase();
+        if wanted == "auto" {
             return Ok(Self::auto());
         }
-        Entry::find(name)?.instance()
+        match BuiltIn::find(&wanted) {
+            Some(built_in) => built_in.instance(),
+            None => Self::registered().find(|it| it.name() == wanted).ok_or_else(|| unknown(name)),
+        }
     }
 
-    /// The backend that `CCL_BACKEND` names, or else [`auto`](Self::auto).
+    /// Returns the backend that `CCL_BACKEND` names, or else [`auto`](Self::auto).
     pub fn from_env() -> Result<Self> {
         let named = |name: String| Self::named(&name).map_err(|e| e.context("CCL_BACKEND"));
         config::var("CCL_BACKEND").map_or_else(|| Ok(Self::auto()), named)
     }
 
-    /// `nccl` or `rccl` on the library at `path`, and no other.
+    /// Returns `nccl` or `rccl` on the library at `path`, and no other.
     pub fn with_library(name: &str, path: impl AsRef<Path>) -> Result<Self> {
-        let entry = Entry::find(name)?;
-        if entry.name == "cpu" {
-            return Err(Error::invalid("the cpu backend loads no library"));
+        let wanted = name.trim().to_lowercase();
+        if let Some(built_in) = BuiltIn::find(&wanted).filter(|it| it.name != "cpu") {
+            let backend = Self::built_in(built_in.constructor()?, Some(path.as_ref().to_owned()));
+            return Ok(backend.prepared_for_environment());
+        } else if wanted == "auto" {
+            return Err(unknown(name));
         }
-        Ok(Self::built_in(entry.constructor()?, Some(path.as_ref().to_owned())).for_environment())
+        Err(Error::invalid(format!("the {} backend loads no library", Self::named(name)?.name())))
     }
 
-    /// A backend written against `ccl-core`. A launch can use it for threads, not processes.
+    /// Wraps a backend that is written against `ccl-core`, without registering it. A launch can use
+    /// it for threads, but not for processes.
     pub fn custom(backend: Arc<dyn ccl_core::Backend>) -> Self {
-        Self { raw: backend, library: None, is_built_in: false }
+        Self { raw: backend, library: None, is_registered: false }
     }
 
-    /// The backends that were built in, whether or not they work here.
+    /// Registers a backend that is written against `ccl-core`, for the life of this process, and
+    /// returns it. `CCL_BACKEND`, [`named`](Self::named) and [`Device::open`](crate::Device::open)
+    /// then find it by its name.
+    ///
+    /// Process workers find it too, if the program registers it before it calls
+    /// [`worker_main`](crate::worker_main). The name must be of lower-case ASCII letters, digits,
+    /// `-` and `_`, and no other backend may have it. Registering the same `Arc` again does nothing.
+    ///
+    /// ```no_run
+    /// # fn my_backend() -> std::sync::Arc<dyn ccl_core::Backend> { unimplemented!() }
+    /// let backend = ccl::Backend::register(my_backend())?;
+    /// ccl::worker_main(&[]);
+    /// let session = ccl::launch().backend(backend).kind(ccl::Kind::Process).session()?;
+    /// # Ok::<(), ccl::Error>(())
+    /// ```
+    pub fn register(backend: Arc<dyn ccl_core::Backend>) -> Result<Self> {
+        let backend = Self { raw: backend, library: None, is_registered: true };
+        let name = backend.name();
+        let refuse =
+            |why| Err(Error::invalid(format!("cannot register the backend {name:?}: {why}")));
+        if name.is_empty()
+            || !name.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
+        {
+            return refuse("a name has only lower-case letters, digits, - and _");
+        } else if name == "auto" || BuiltIn::find(name).is_some() {
+            return refuse("that name is built in");
+        }
+        let mut registered = lock(&REGISTERED);
+        match registered.iter().find(|other| other.name() == name) {
+            Some(other) if Arc::ptr_eq(&other.raw, &backend.raw) => {}
+            Some(_) => return refuse("another backend has that name"),
+            None => registered.push(backend.clone()),
+        }
+        drop(registered);
+        Ok(backend.prepared_for_environment())
+    }
+
+    /// Lists the backends that were built in, whether or not they work here.
     pub fn compiled() -> impl Iterator<Item = Self> {
-        REGISTRY.iter().filter_map(|entry| entry.instance().ok())
+        BUILT_IN.iter().filter_map(|entry| entry.instance().ok())
     }
 
-    /// The backends that work here, best first.
+    /// Lists the backends that work here: the built-in ones, best first, and then the registered.
     pub fn available() -> impl Iterator<Item = Self> {
-        Self::compiled().filter(|backend| backend.device_count().is_ok())
+        Self::all().filter(|backend| backend.device_count().is_ok())
     }
 
-    /// Its name, in lower case.
+    /// Returns the backend's name, in lower case.
     pub fn name(&self) -> &str {
         self.raw.name()
     }
 
-    /// How many devices are visible, or why the backend does not work here. The CPU is one device.
+    /// Returns how many devices are visible, or why the backend does not work here. The CPU is one
+    /// device.
     pub fn device_count(&self) -> Result<usize> {
         self.raw.device_count()
     }
 
-    /// The ordinal that `cudaGetDevice` or `hipGetDevice` would give this thread; 0 on the CPU. It
-    /// fails if no GPU is visible, but not for lack of NCCL or RCCL.
+    /// Returns the ordinal that `cudaGetDevice` or `hipGetDevice` would give this thread, and 0 on
+    /// the CPU. This fails if no GPU is visible, but not for lack of NCCL or RCCL.
     pub fn current_ordinal(&self) -> Result<usize> {
         self.raw.current_ordinal()
     }
 
-    /// Each vendor library that it uses, with its path and version, or why it cannot be loaded.
+    /// Lists each vendor library that the backend uses, with its path and version, or why the
+    /// library cannot be loaded.
     pub fn libraries(&self) -> Vec<Result<LibraryInfo>> {
         self.raw.libraries()
     }
 
-    /// What the vendor's library is told in order to reduce `dtype` with `op`, or with no `op` to
-    /// move it. `None` if there is no such library, or the dtype does not support `op`.
+    /// Returns what the vendor's library is told in order to reduce `dtype` with `op`, or with no
+    /// `op` to move it. The result is `None` if there is no such library, or if the dtype does not
+    /// support `op`.
     pub fn mapping(&self, dtype: DType, op: Option<ReduceOp>) -> Option<Mapping> {
         self.raw.mapping(dtype, op)
     }
@@ -138,32 +192,45 @@ impl Backend {
         Ok(if share_devices || count == 1 { local_rank % count } else { local_rank })
     }
 
-    /// Fails unless another process can load it.
-    pub(crate) fn require_built_in(&self) -> Result<()> {
-        if self.is_built_in {
+    /// Fails unless a process worker can find this backend by its name.
+    pub(crate) fn require_registered(&self) -> Result<()> {
+        if self.is_registered {
             return Ok(());
         }
         let name = self.name();
-        let message =
-            format!("process workers cannot load the custom backend {name:?}; use threads");
+        let message = format!(
+            "process workers cannot load the custom backend {name:?}; use threads, or \
+             Backend::register before worker_main"
+        );
         Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     /// Readies every driver for sharing, since even choosing a backend may start them.
     pub(crate) fn prepare_drivers_for_sharing() {
-        Self::compiled().for_each(|backend| backend.raw.prepare_driver_for_sharing());
+        for backend in Self::all() {
+            backend.raw.prepare_driver_for_sharing();
+        }
     }
 
-    /// Readies its driver if `CCL_SHARE_DEVICES` is set, before any use can start that.
-    fn for_environment(self) -> Self {
+    /// Readies the driver if `CCL_SHARE_DEVICES` is set, before any use can start the driver.
+    fn prepared_for_environment(self) -> Self {
         if config::share_devices() == Ok(true) {
             self.raw.prepare_driver_for_sharing();
         }
         self
     }
 
+    fn registered() -> impl Iterator<Item = Self> {
+        let registered = lock(&REGISTERED).clone();
+        registered.into_iter().map(Self::prepared_for_environment)
+    }
+
+    fn all() -> impl Iterator<Item = Self> {
+        Self::compiled().chain(Self::registered())
+    }
+
     fn built_in(constructor: Constructor, library: Option<PathBuf>) -> Self {
-        Self { raw: constructor(library.clone()), library, is_built_in: true }
+        Self { raw: constructor(library.clone()), library, is_registered: true }
     }
 }
 
@@ -173,7 +240,7 @@ impl fmt::Debug for Backend {
     }
 }
 
-impl Entry {
+impl BuiltIn {
     const fn new(
         name: &'static str,
         aliases: &'static [&'static str],
@@ -182,14 +249,9 @@ impl Entry {
         Self { name, aliases, constructor, instance: OnceLock::new() }
     }
 
-    fn find(name: &str) -> Result<&'static Self> {
-        let wanted = name.trim().to_ascii_lowercase();
-        let matches = |entry: &&Self| entry.name == wanted || entry.aliases.contains(&&*wanted);
-        REGISTRY.iter().find(matches).ok_or_else(|| {
-            let describe = |entry: &Self| format!("{} ({})", entry.name, entry.aliases.join(", "));
-            let known = REGISTRY.each_ref().map(describe).join(", ");
-            Error::invalid(format!("there is no backend for {name:?}; there are {known}"))
-        })
+    /// Finds a backend by its name or alias, in lower case.
+    fn find(name: &str) -> Option<&'static Self> {
+        BUILT_IN.iter().find(|it| it.name == name || it.aliases.contains(&name))
     }
 
     fn constructor(&self) -> Result<Constructor> {
@@ -204,6 +266,12 @@ impl Entry {
     fn instance(&self) -> Result<Backend> {
         let constructor = self.constructor()?;
         let backend = self.instance.get_or_init(|| Backend::built_in(constructor, None));
-        Ok(backend.clone().for_environment())
+        Ok(backend.clone().prepared_for_environment())
     }
+}
+
+fn unknown(name: &str) -> Error {
+    let built_in = BUILT_IN.iter().map(|it| format!("{} ({})", it.name, it.aliases.join(", ")));
+    let known: Vec<_> = built_in.chain(Backend::registered().map(|it| it.name().into())).collect();
+    Error::invalid(format!("there is no backend for {name:?}; there are {}", known.join(", ")))
 }

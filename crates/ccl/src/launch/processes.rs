@@ -36,7 +36,7 @@ impl Launch {
     ) -> Result<RankResults<Vec<u8>>> {
         self.program.check()?;
         let (backend, ranks) = self.plan_once(Kind::Process)?;
-        backend.require_built_in()?;
+        backend.require_registered()?;
         let (mut workers, secret) = (WorkerGroup::new(ranks.len(), None), Secret::generate()?);
         let store = workers.start_store(Ipv4Addr::LOCALHOST.into(), Some(&secret))?;
         let mode = WorkerMode::Task {

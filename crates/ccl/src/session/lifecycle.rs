@@ -118,7 +118,7 @@ impl<'a> Plan<'a> {
         } else if launch.nodes.is_some() && kind != Kind::Socket {
             return Err(Error::invalid("a session on several nodes must be of Kind::Socket"));
         } else if kind != Kind::Thread {
-            backend.require_built_in()?;
+            backend.require_registered()?;
         }
         let controller =
             Controller::new(world_size, world_size / groups, ranks[0].options.timeout())?;

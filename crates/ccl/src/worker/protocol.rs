@@ -112,7 +112,8 @@ impl WorkerSpec {
     pub fn backend(&self) -> Result<Backend> {
         let backend = match &self.library {
             Some(path) => Backend::with_library(&self.backend, path)?,
-            None => Backend::named(&self.backend)?,
+            None => Backend::named(&self.backend)
+                .map_err(|error| error.context("call Backend::register before worker_main"))?,
         };
         if self.rank.options.shares_devices() {
             backend.raw.prepare_sharing();

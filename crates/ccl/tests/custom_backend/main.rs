@@ -1,6 +1,7 @@
-//! A backend from outside the workspace, plugged in with `Backend::custom`.
+//! A backend from outside the workspace, plugged in with `Backend::custom` or `Backend::register`.
 
 mod post;
+mod registry;
 
 use std::sync::Arc;
 use std::time::Duration;
