@@ -66,21 +66,18 @@ impl Controller {
         let ids = borrows.iter().map(|(borrow, _)| (borrow.slot.made.id, borrow.mutably)).collect();
         self.with_room(ranks.clone(), |schedule| {
             schedule.check()?;
-            let (id, mut dependencies) = (schedule.next_id(), Vec::new());
-            borrows
-                .iter()
-                .for_each(|(borrow, ranks)| borrow.slot.dependencies(ranks, id, &mut dependencies));
+            let (id, mut deps) = (schedule.next_id(), Vec::new());
+            for (borrow, ranks) in borrows {
+                borrow.slot.add_deps(ranks, id, &mut deps);
+            }
             // The program has had this error, so nothing later would bring it up again.
-            let mut failures =
-                dependencies.iter().filter_map(|dependency| dependency.failure_for(id));
+            let mut failures = deps.iter().filter_map(|dep| dep.failure_for(id));
             if let Some(failure) = failures.find(|failure| failure.cause.was_reported_by(id)) {
-                return Err(failure
-                    .cause
-                    .acknowledge(id)
-                    .context(format_args!("{name} was not run")));
+                let error = failure.cause.acknowledge(id);
+                return Err(error.context(format_args!("{name} was not run")));
             }
             let frame = wire::frame(&Command::Call(id, work, ids), payload)?;
-            let rpc = schedule.add(name, ranks, frame, Some(dependencies));
+            let rpc = schedule.add(name, ranks, frame, Some(deps));
             for (borrow, ranks) in borrows.iter().filter(|(borrow, _)| borrow.mutably) {
                 borrow.slot.changed_by(&rpc, ranks);
             }
@@ -99,15 +96,11 @@ impl Controller {
     ) -> Result<Vec<Dependency>> {
         let frame = wire::frame(&command, &[])?;
         self.with(|schedule| {
-            let mut dependencies = Vec::with_capacity(2);
-            slot.dependencies(&ranks, schedule.next_id(), &mut dependencies);
-            dependencies.push(Dependency::Result(schedule.add(
-                RpcName::Other("a fetch"),
-                ranks,
-                frame,
-                None,
-            )));
-            Ok(dependencies)
+            let mut deps = Vec::with_capacity(2);
+            slot.add_deps(&ranks, schedule.next_id(), &mut deps);
+            let fetch = schedule.add(RpcName::Other("a fetch"), ranks, frame, None);
+            deps.push(Dependency::Result(fetch));
+            Ok(deps)
         })
     }
 
@@ -118,8 +111,8 @@ impl Controller {
 
     /// Waits until `poll` returns a result. Until then, `poll` returns how long it may be left
     /// alone.
-    pub fn block<T>(&self, mut poll_result: impl FnMut(&mut Schedule) -> Result<T, Duration>) -> T {
-        let mut last = self.with(&mut poll_result);
+    pub fn block<T>(&self, mut poll: impl FnMut(&mut Schedule) -> Result<T, Duration>) -> T {
+        let mut last = self.with(&mut poll);
         loop {
             let limit = match last {
                 Ok(result) => return result,
@@ -127,7 +120,7 @@ impl Controller {
             };
             self.exchange.wait_for_news(true, limit, || {
                 let moved;
-                (last, moved) = self.step(&mut poll_result, true);
+                (last, moved) = self.step(&mut poll, true);
                 moved || last.is_ok()
             });
         }
@@ -273,5 +266,5 @@ impl Controller {
 }
 
 fn key(wait: &Wait) -> usize {
-    Arc::as_ptr(&wait.dependencies).addr()
+    Arc::as_ptr(&wait.deps).addr()
 }

@@ -21,7 +21,7 @@ pub(super) type Decoder<T> = fn(&[Vec<u8>]) -> Result<T>;
 pub struct Pending<T> {
     controller: Arc<Controller>,
     /// The RPCs to wait for. The payloads of the last are the result.
-    dependencies: Result<Arc<[Dependency]>>,
+    deps: Result<Arc<[Dependency]>>,
     decode: Decoder<T>,
     timeout: Option<Duration>,
     /// The wait, which begins when the future is first polled.
@@ -31,7 +31,7 @@ pub struct Pending<T> {
 /// What a waiter waits for, and for how long.
 #[derive(Clone)]
 pub(super) struct Wait {
-    pub dependencies: Arc<[Dependency]>,
+    pub deps: Arc<[Dependency]>,
     since: Instant,
     timeout: Option<Duration>,
 }
@@ -54,24 +54,21 @@ impl<T> Pending<T> {
 
     pub(super) fn new(
         controller: &Arc<Controller>,
-        dependencies: Result<Vec<Dependency>>,
+        deps: Result<Vec<Dependency>>,
         decode: Decoder<T>,
     ) -> Self {
-        let (controller, dependencies) = (controller.clone(), dependencies.map(Arc::from));
-        Self { controller, dependencies, decode, timeout: None, wait: None }
+        let (controller, deps) = (controller.clone(), deps.map(Arc::from));
+        Self { controller, deps, decode, timeout: None, wait: None }
     }
 
     fn begin(&mut self) -> Result<Wait> {
-        let (dependencies, timeout) = (self.dependencies.clone()?, self.timeout);
+        let (deps, timeout) = (self.deps.clone()?, self.timeout);
         let since = self.wait.as_ref().map_or_else(Instant::now, |wait| wait.since);
-        Ok(Wait { dependencies, since, timeout })
+        Ok(Wait { deps, since, timeout })
     }
 
     fn finish(&self, wait: &Wait) -> Result<T> {
-        let last = wait
-            .dependencies
-            .last()
-            .and_then(|dependency| dependency.rpc().result.get()?.as_ref().ok());
+        let last = wait.deps.last().and_then(|dep| dep.rpc().result.get()?.as_ref().ok());
         (self.decode)(last.map_or(&[], Vec::as_slice))
     }
 }
@@ -83,7 +80,7 @@ impl<T> Future for Pending<T> {
         let wait = self.begin()?;
         self.wait = Some(wait.clone());
         match self.controller.with(|schedule| wait.poll_result(schedule)) {
-            Ok(poll_result) => Poll::Ready(poll_result.and_then(|()| self.finish(&wait))),
+            Ok(result) => Poll::Ready(result.and_then(|()| self.finish(&wait))),
             Err(_) => {
                 self.controller.wake_when_over(wait, context.waker());
                 Poll::Pending
@@ -94,7 +91,9 @@ impl<T> Future for Pending<T> {
 
 impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
-        self.wait.iter().for_each(|wait| self.controller.forget(wait));
+        if let Some(wait) = &self.wait {
+            self.controller.forget(wait);
+        }
     }
 }
 
@@ -129,8 +128,6 @@ impl Wait {
 
     /// Returns the first dependency that has not succeeded.
     fn first_unmet(&self) -> Option<&Dependency> {
-        self.dependencies
-            .iter()
-            .find(|dependency| !matches!(dependency.rpc().result.get(), Some(Ok(_))))
+        self.deps.iter().find(|dep| !matches!(dep.rpc().result.get(), Some(Ok(_))))
     }
 }

@@ -165,6 +165,8 @@ impl WorkerQueue {
     /// Sends the worker a message that reaches it even while it is busy. A failure to send shows as
     /// a closed lifeline.
     pub fn notify(&self, message: &ControlMessage) {
-        let _ = self.lifeline.as_ref().map(|lifeline| frame::write_value(&**lifeline, message));
+        if let Some(lifeline) = &self.lifeline {
+            let _ = frame::write_value(&**lifeline, message);
+        }
     }
 }

@@ -49,10 +49,10 @@ impl<T> Remote<T> {
     /// Returns what [`wait`](Self::wait) does, as a [`Pending`].
     pub fn wait_async(&self) -> Pending<()> {
         let Slot { controller, made, .. } = &self.slot;
-        let mut dependencies = Vec::new();
+        let mut deps = Vec::new();
         let now = controller.with(|schedule| schedule.next_id());
-        self.slot.dependencies(&made.ranks, now, &mut dependencies);
-        Pending::new(controller, Ok(dependencies), |_| Ok(()))
+        self.slot.add_deps(&made.ranks, now, &mut deps);
+        Pending::new(controller, Ok(deps), |_| Ok(()))
     }
 
     pub(super) fn new(controller: &Arc<Controller>, made: Arc<Rpc>) -> Self {
@@ -118,17 +118,12 @@ impl Slot {
     }
 
     /// Adds the dependencies of the RPC with the id `user`, which uses the value on `ranks`.
-    pub fn dependencies(
-        &self,
-        ranks: &Range<usize>,
-        user: u64,
-        dependencies: &mut Vec<Dependency>,
-    ) {
+    pub fn add_deps(&self, ranks: &Range<usize>, user: u64, deps: &mut Vec<Dependency>) {
         let mut writers = lock(&self.writers);
         writers.retain(|writer| !writer.is_settled_for(user));
-        dependencies.push(Dependency::Result(self.made.clone()));
+        deps.push(Dependency::Result(self.made.clone()));
         let relevant = writers.iter().filter(|writer| overlap(&writer.ranks, ranks));
-        dependencies.extend(relevant.cloned().map(Dependency::Change));
+        deps.extend(relevant.cloned().map(Dependency::Change));
     }
 
     /// Notes a call that changes the value. That call fails if an earlier change on its workers

@@ -7,8 +7,6 @@ use std::sync::{Arc, OnceLock};
 
 use ccl_core::{Error, Ranks};
 
-use super::wire::Work;
-
 /// A call or a fetch. Ids count the RPCs, in the order in which all workers get them.
 pub(super) struct Rpc {
     pub id: u64,
@@ -119,16 +117,6 @@ impl Cause {
     /// now.
     pub fn was_reported_by(&self, id: u64) -> bool {
         self.reported_at.load(Ordering::Relaxed) <= id
-    }
-}
-
-impl Work {
-    pub fn name(&self) -> RpcName {
-        match self {
-            Self::Task { name, .. } => RpcName::Task(name.clone()),
-            Self::Buffers(operation) => RpcName::Other(operation.name()),
-            Self::Sync => RpcName::Other("sync"),
-        }
     }
 }
 

@@ -41,9 +41,10 @@ pub(super) struct Schedule {
 
 /// An RPC that not all of its workers have answered.
 struct OpenRpc {
+    /// The part that the RPC's remote, waiters and dependants share.
     shared: Arc<Rpc>,
     /// What a call waits for. A fetch has `None` and is sent at once, since it changes nothing.
-    dependencies: Option<Vec<Dependency>>,
+    deps: Option<Vec<Dependency>>,
     answers: Answers,
     /// The balance of the finished RPCs that directly follow this one.
     later_balance: u64,
@@ -87,27 +88,22 @@ impl Schedule {
         self.rpcs.is_empty()
     }
 
-    /// Queues an RPC, whose id is [`next_id`](Self::next_id). Only a call has `dependencies`.
+    /// Queues an RPC, whose id is [`next_id`](Self::next_id). Only a call has `deps`.
     pub fn add(
         &mut self,
         name: RpcName,
         ranks: Range<usize>,
         frame: Vec<u8>,
-        dependencies: Option<Vec<Dependency>>,
+        deps: Option<Vec<Dependency>>,
     ) -> Arc<Rpc> {
         let (id, frame) = (self.next_id, Arc::new(frame));
         for worker in &mut self.workers[ranks.clone()] {
             worker.push(Entry { rpc: Some(id), frame: frame.clone() });
         }
-        let payloads = vec![Vec::new(); if dependencies.is_some() { 0 } else { ranks.len() }];
+        let payloads = vec![Vec::new(); if deps.is_some() { 0 } else { ranks.len() }];
         let answers = Answers { payloads, ..Answers::default() };
         let shared = Arc::new(Rpc { id, name, ranks, result: OnceLock::new() });
-        self.rpcs.push_back(OpenRpc {
-            shared: shared.clone(),
-            dependencies,
-            answers,
-            later_balance: 0,
-        });
+        self.rpcs.push_back(OpenRpc { shared: shared.clone(), deps, answers, later_balance: 0 });
         self.next_id += 1;
         shared
     }
@@ -179,9 +175,9 @@ impl Schedule {
     /// Takes the lifeline of `rank`, once the worker has been sent its spec.
     pub fn attach(&mut self, rank: usize, lifeline: Arc<UnixStream>) {
         self.workers[rank].lifeline = Some(lifeline);
-        self.broken
-            .iter()
-            .for_each(|error| self.workers[rank].notify(&ControlMessage::Abort(secondary(error))));
+        if let Some(error) = &self.broken {
+            self.workers[rank].notify(&ControlMessage::Abort(secondary(error)));
+        }
     }
 
     /// Refuses all later calls, and returns why the session could not go on, if it could not.
@@ -212,13 +208,13 @@ impl Schedule {
             }
             return;
         }
-        let stop = ControlMessage::Abort(secondary(&cause));
+        let abort = ControlMessage::Abort(secondary(&cause));
         for worker in &mut self.workers {
             worker.suspension = None;
-            worker.notify(&stop);
+            worker.notify(&abort);
         }
         let failure = Failure::new(error.clone());
-        for rpc in self.rpcs.iter().filter(|rpc| rpc.dependencies.is_some()) {
+        for rpc in self.rpcs.iter().filter(|rpc| rpc.deps.is_some()) {
             let _ = rpc.shared.result.set(Err(failure.clone()));
         }
         self.broken = Some(error);
@@ -235,6 +231,7 @@ impl Schedule {
         self.rpcs.binary_search_by_key(&id, |rpc| rpc.shared.id).ok()
     }
 
+    /// Takes the replies that have come from `rank`.
     fn collect(&mut self, rank: usize) {
         while let Some(&id) = self.workers[rank].running.front() {
             let (reply, payload) = match self.workers[rank].receive(&mut self.moved) {
@@ -268,14 +265,15 @@ impl Schedule {
         }
     }
 
+    /// Sends `rank` as much of its queue as may go now.
     fn dispatch(&mut self, rank: usize) {
         loop {
             let worker = &mut self.workers[rank];
             let flushed = worker.gone.is_some() || worker.flush(&mut self.moved);
             let (true, Some(&Entry { rpc, .. })) = (flushed, worker.peek()) else { return };
-            let decide = self.decide(rank, rpc);
+            let dispatch = self.decide(rank, rpc);
             let worker = &mut self.workers[rank];
-            match decide {
+            match dispatch {
                 // A control message that precedes the lifeline would be lost. Holding back the
                 // session's first call rules that out.
                 Dispatch::Send if worker.suspension.is_none() && worker.lifeline.is_some() => {
@@ -295,7 +293,7 @@ impl Schedule {
         }
     }
 
-    /// Decides what to do with the RPC `id`, which is next for `rank`.
+    /// Decides what to do with the `rpc` that is next for `rank`.
     ///
     /// A call is sent once its dependencies cannot fail it, so that all of a group run it or none
     /// does. For a change to a value, a task waits only for the worker's own group, or else the
@@ -305,7 +303,7 @@ impl Schedule {
             return Dispatch::Fail(Failure::new(error.clone()));
         }
         let rpc = rpc.and_then(|id| self.index(id)).map(|index| &self.rpcs[index]);
-        let Some(OpenRpc { shared, dependencies: Some(dependencies), .. }) = rpc else {
+        let Some(OpenRpc { shared, deps: Some(deps), .. }) = rpc else {
             return Dispatch::Send;
         };
         if let Some(failure) = shared.failure() {
@@ -317,15 +315,15 @@ impl Schedule {
                 && !group.iter().any(|worker| worker.owes(id))
         };
         let is_task = matches!(shared.name, RpcName::Task(_));
-        for dependency in dependencies {
-            if let Some(failure) = dependency.failure_for(shared.id) {
+        for dep in deps {
+            if let Some(failure) = dep.failure_for(shared.id) {
                 return Dispatch::Fail(Failure {
                     cause: failure.cause.clone(),
                     skipped: vec![rank],
                 });
             }
-            match dependency {
-                _ if dependency.rpc().result.get().is_some() => {}
+            match dep {
+                _ if dep.rpc().result.get().is_some() => {}
                 Dependency::Change(change)
                     if is_task && change.ranks.contains(&rank) && is_past(change.id) => {}
                 _ => return Dispatch::Wait,
@@ -336,13 +334,12 @@ impl Schedule {
 
     /// Takes the answer of `rank` to an RPC, and finishes the RPC if that answer was the last.
     fn answer(&mut self, rank: usize, id: u64, result: Result<Vec<u8>, Failure>) {
-        (self.moved, self.workers[rank].progress) = (true, Instant::now());
+        self.moved = true;
+        self.workers[rank].progress = Instant::now();
         let Some(index) = self.index(id) else { return };
-        let OpenRpc { shared, dependencies, answers, .. } = &mut self.rpcs[index];
+        let OpenRpc { shared, deps, answers, .. } = &mut self.rpcs[index];
         match result {
-            Ok(payload) if dependencies.is_none() => {
-                answers.payloads[rank - shared.ranks.start] = payload
-            }
+            Ok(payload) if deps.is_none() => answers.payloads[rank - shared.ranks.start] = payload,
             Ok(_) => {}
             Err(failure) => {
                 answers.failed += 1;
@@ -360,20 +357,19 @@ impl Schedule {
         }
     }
 
+    /// Removes an RPC that all its workers have answered, and sets its result.
     fn finish(&mut self, index: usize) {
         if let Some(cause) = self.fatal_cause(&self.rpcs[index]) {
             self.fail(cause);
         }
-        let Some(OpenRpc { shared, dependencies, answers, later_balance }) =
-            self.rpcs.remove(index)
-        else {
+        let Some(OpenRpc { shared, deps, answers, later_balance }) = self.rpcs.remove(index) else {
             return;
         };
         let before = index.checked_sub(1).map(|before| &mut self.rpcs[before].later_balance);
         let balance = before.unwrap_or(&mut self.audit.balance);
         *balance = balance.wrapping_add(answers.balance).wrapping_add(later_balance);
         let Answers { payloads, mut failure, mut skipped, .. } = answers;
-        if let (Some(failure), Some(_)) = (&mut failure, dependencies) {
+        if let (Some(failure), Some(_)) = (&mut failure, deps) {
             self.remember(shared.id, &failure.cause);
             if !failure.skipped.is_empty() {
                 skipped.sort_unstable();
@@ -383,6 +379,7 @@ impl Schedule {
         let _ = shared.result.set(failure.map_or(Ok(payloads), Err));
     }
 
+    /// Adds the failure of the call `id` to `failures`, and drops those that no longer matter.
     fn remember(&mut self, id: u64, cause: &Arc<Cause>) {
         let first = self.rpcs.front().map_or(self.next_id, |rpc| rpc.shared.id);
         self.failures.retain(|(_, cause)| !cause.was_reported_by(first));
@@ -400,7 +397,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_worker_gets_no_job_before_it_can_get_notices() -> Result<()> {
+    fn a_worker_gets_no_rpc_before_it_can_get_control_messages() -> Result<()> {
         let workers = vec![WorkerQueue::new(Exchange::create(1)?.controller_ends(0))];
         let mut schedule = Schedule::new(workers, 1, Duration::MAX);
         schedule.add(RpcName::Other("a call"), 0..1, vec![0], Some(Vec::new()));

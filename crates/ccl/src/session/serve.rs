@@ -73,8 +73,7 @@ fn run_commands<'a>(
                         Reply::Done(balance)
                     }
                     Err(error) => {
-                        // The next call's collectives must not pair with those that peers made
-                        // in this call.
+                        // The next call's collectives must not pair with the peers' in this call.
                         lifeline.pause();
                         Reply::Failed(error, balance, comm_state(worker))
                     }

@@ -10,7 +10,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::buffers::Operation;
+use super::rpc::RpcName;
 
+/// The bytes of the two lengths that begin a frame.
 const LENGTHS: usize = 16;
 
 #[derive(Serialize, Deserialize)]
@@ -73,6 +75,16 @@ pub(super) trait Head: Serialize + DeserializeOwned + 'static {
     const SHORT: &[fn(u64) -> Self];
 
     fn short(&self) -> Option<(u8, u64)>;
+}
+
+impl Work {
+    pub fn name(&self) -> RpcName {
+        match self {
+            Self::Task { name, .. } => RpcName::Task(name.clone()),
+            Self::Buffers(operation) => RpcName::Other(operation.name()),
+            Self::Sync => RpcName::Other("sync"),
+        }
+    }
 }
 
 impl Head for Command {

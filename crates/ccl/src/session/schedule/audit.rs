@@ -44,14 +44,22 @@ struct Round {
     valid: bool,
 }
 
+impl Audit {
+    fn invalidate_round(&mut self) {
+        if let Some(round) = &mut self.round {
+            round.valid = false;
+        }
+    }
+}
+
 impl Schedule {
     /// An audit asks for counts this often.
     pub const AUDIT_INTERVAL: Duration = Duration::from_millis(20);
 
     /// Takes the counts of `rank`.
-    pub fn count(&mut self, rank: usize, tally: Tally, call: u64) {
+    pub fn count(&mut self, rank: usize, counts: Tally, call: u64) {
         if let Some(round) = &mut self.audit.round {
-            round.counts[rank] = Some((tally, call));
+            round.counts[rank] = Some((counts, call));
         }
     }
 
@@ -62,16 +70,16 @@ impl Schedule {
     pub(super) fn suspend(&mut self, rank: usize, suspension: Suspension) {
         if self.broken.is_none() && self.workers[rank].suspension.is_none() {
             self.workers[rank].suspension = Some(suspension);
-            self.audit.round.iter_mut().for_each(|round| round.valid = false);
+            self.audit.invalidate_round();
         }
     }
 
     /// Returns why the session cannot go on after an RPC that all its workers have answered.
     pub(super) fn fatal_cause(
         &self,
-        OpenRpc { shared, dependencies, answers, .. }: &OpenRpc,
+        OpenRpc { shared, deps, answers, .. }: &OpenRpc,
     ) -> Option<Error> {
-        let failure = answers.failure.as_ref().filter(|_| dependencies.is_some());
+        let failure = answers.failure.as_ref().filter(|_| deps.is_some());
         match failure.map(|failure| failure.cause.error.clone()) {
             Some(error) if answers.fatal => return Some(error),
             Some(error) if self.audit.has_graphs && answers.failed < answers.count => {
@@ -92,8 +100,7 @@ impl Schedule {
 
     /// Takes the audit a step further, once nothing else can be done.
     pub(super) fn advance_audit(&mut self) {
-        let Some((_, latest)) = self.suspensions().max_by_key(|(_, suspension)| suspension.rpc)
-        else {
+        let Some((_, latest)) = self.suspensions().max_by_key(|(_, it)| it.rpc) else {
             return;
         };
         let cut = self.suspensions().filter_map(|(rank, _)| self.workers[rank].next_rpc()).min();
@@ -123,25 +130,25 @@ impl Schedule {
     fn resume(&mut self, cut: u64) {
         for worker in &mut self.workers {
             if worker.next_rpc().unwrap_or(u64::MAX) == cut
-                && worker.suspension.take().is_some_and(|suspension| suspension.paused)
+                && worker.suspension.take().is_some_and(|it| it.paused)
             {
                 worker.notify(&ControlMessage::Resume);
             }
         }
-        self.audit.round.iter_mut().for_each(|round| round.valid = false);
+        self.audit.invalidate_round();
         self.moved = true;
     }
 
     fn find_stranded(&self, cut: u64) -> Option<Error> {
         let round = self.audit.round.as_ref().filter(|round| round.valid)?;
         let counts: Vec<_> = round.counts.iter().map(Option::as_ref).collect::<Option<_>>()?;
-        self.suspensions().find_map(|(suspended, suspension)| {
+        self.suspensions().find_map(|(suspended, it)| {
             let is_stranded = |&rank: &usize| {
-                let (tally, call) = counts[rank];
+                let (own, call) = counts[rank];
                 // Counts can overtake the replies to earlier calls, which ending the session would
                 // then fail.
                 let has_replied = self.workers[rank].next_rpc().is_none_or(|next| next >= *call);
-                has_replied && *call < cut && tally.is_ahead_of(&counts[suspended].0)
+                has_replied && *call < cut && own.is_ahead_of(&counts[suspended].0)
             };
             let stranded: Vec<_> = (0..counts.len()).filter(is_stranded).collect();
             let state = || {
@@ -150,20 +157,19 @@ impl Schedule {
                     Ranks(&stranded)
                 )
             };
-            (!stranded.is_empty()).then(|| suspension.cause.clone().context(state()))
+            (!stranded.is_empty()).then(|| it.cause.clone().context(state()))
         })
     }
 
     /// Finds a call that has failed on only some workers for too long. A worker that waits for a
     /// graph's collective shows in no counts.
     fn find_overdue(&self) -> Option<Error> {
-        let is_overdue = |&(rank, suspension): &(usize, &Suspension)| {
-            self.index(suspension.rpc).is_some()
+        let is_overdue = |&(rank, it): &(usize, &Suspension)| {
+            self.index(it.rpc).is_some()
                 && self.workers[rank].progress.elapsed() >= GRAPH_FAILURE_TIMEOUT
         };
-        let (_, suspension) =
-            self.suspensions().filter(|_| self.audit.has_graphs).find(is_overdue)?;
-        Some(suspension.cause.clone().context(MAY_BE_UNMATCHED))
+        let (_, it) = self.suspensions().filter(|_| self.audit.has_graphs).find(is_overdue)?;
+        Some(it.cause.clone().context(MAY_BE_UNMATCHED))
     }
 
     fn ask_for_counts(&mut self) {
