@@ -21,7 +21,7 @@ pub fn run(args: Args) -> Result<()> {
     let port = port.parse().ok().filter(|_| !host.is_empty()).ok_or_else(|| {
         Error::invalid(format!("--listen is {text:?}; write HOST:PORT, such as 127.0.0.1:29500"))
     })?;
-    // As the first process of a container it would otherwise be deaf to both.
+    // As the first process of a container, this would otherwise ignore both signals.
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     crate::sys::raise_descriptor_limit();
     let server =

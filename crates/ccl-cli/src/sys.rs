@@ -12,7 +12,8 @@ pub use rustix::process::Resource;
 use rustix::process::{self, Pid, Rlimit, Signal, WaitId, WaitIdOptions};
 use serde::{Deserialize, Serialize};
 
-/// What was this program's stdout. It stays open, here and in the processes started from here.
+/// The descriptor that was this program's stdout. It stays open, here and in the processes started
+/// from here.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Stdout(RawFd);
 
@@ -30,13 +31,21 @@ impl Stdout {
     }
 }
 
-/// The bytes of memory that the host has.
+/// Returns a command that runs this very build again, even if its file has been replaced or
+/// deleted.
+pub fn own_program() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(std::env::args_os().next().unwrap_or_default());
+    command
+}
+
+/// Returns the bytes of memory that the host has.
 pub fn total_memory() -> u64 {
     let info = rustix::system::sysinfo();
     info.totalram * u64::from(info.mem_unit)
 }
 
-/// This process's limit on `resource`, if it has one.
+/// Returns this process's limit on `resource`, if it has one.
 pub fn limit(resource: Resource) -> Option<u64> {
     process::getrlimit(resource).current
 }
@@ -55,7 +64,7 @@ pub fn limit_descriptors(command: &mut Command, limit: Rlimit) {
     unsafe { command.pre_exec(move || Ok(process::setrlimit(Resource::Nofile, limit)?)) };
 }
 
-/// The bytes that this process may still put in `folder`.
+/// Returns the bytes that this process may still put in `folder`.
 pub fn room_in(folder: &str) -> io::Result<u64> {
     rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)?;
     let stat = rustix::fs::statvfs(folder)?;
@@ -89,7 +98,8 @@ pub fn wait_without_reaping(pid: u32) -> io::Result<ExitStatus> {
     Ok(ExitStatus::from_raw(raw.ok_or(io::ErrorKind::InvalidData)?))
 }
 
-/// Signals each process group of `sessions` that has a live process, and says whether any has.
+/// Signals each process group of `sessions` that has a live process, and returns whether any group
+/// has one.
 pub fn signal_sessions(sessions: &[u32], signal: Option<Signal>) -> bool {
     let group = |entry: io::Result<fs::DirEntry>| {
         let stat = fs::read(entry.ok()?.path().join("stat")).ok()?;
@@ -104,13 +114,13 @@ pub fn signal_sessions(sessions: &[u32], signal: Option<Signal>) -> bool {
     let groups: BTreeSet<i32> =
         fs::read_dir("/proc").into_iter().flatten().filter_map(group).collect();
     for (group, signal) in groups.iter().filter_map(|&group| Pid::from_raw(group).zip(signal)) {
-        // It may have ended since.
+        // The group may have ended since.
         let _ = process::kill_process_group(group, signal);
     }
     !groups.is_empty()
 }
 
-/// Whether this process ignores `signal`.
+/// Returns whether this process ignores `signal`.
 pub fn ignores(signal: i32) -> bool {
     // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it in.
     unsafe {
@@ -120,14 +130,15 @@ pub fn ignores(signal: i32) -> bool {
     }
 }
 
-/// Waits until one of two pipes can be read or has closed, and says whether that holds of the second.
+/// Waits until one of two pipes can be read or has closed, and returns whether that holds of the
+/// second.
 pub fn wait_for_either(first: &PipeReader, second: &PipeReader) -> io::Result<bool> {
     let mut both = [first, second].map(|pipe| PollFd::new(pipe, PollFlags::IN));
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut both, None))?;
     Ok(!both[1].revents().is_empty())
 }
 
-/// How many bytes wait in `pipe`.
+/// Returns how many bytes wait in `pipe`.
 pub fn unread_bytes(pipe: &PipeReader) -> io::Result<usize> {
     Ok(rustix::io::ioctl_fionread(pipe)? as usize)
 }

@@ -1,10 +1,10 @@
 //! `ccl run`: starts any program once for each rank, with torchrun's variables.
 
+mod failures;
 mod node;
 mod output;
 mod ranks;
 mod supervise;
-mod toll;
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -21,16 +21,16 @@ use crate::{sys, tell};
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
 pub struct Args {
-    /// How many ranks on this node
+    /// The number of ranks on this node
     #[arg(short = 'n', long, aliases = ["nproc-per-node", "nproc_per_node"])]
     #[arg(value_parser = |text: &str| number(text, 1, MAX_WORLD_SIZE))]
     ranks: usize,
 
-    /// How many nodes, each with a `ccl run` of its own
+    /// The number of nodes, each with a `ccl run` of its own
     #[arg(long, default_value = "1", value_parser = |text: &str| number(text, 1, MAX_WORLD_SIZE))]
     nnodes: usize,
 
-    /// Which of them this is, from 0; node 0 hosts the stores
+    /// The index of this node, from 0; node 0 hosts the stores
     #[arg(long, alias = "node_rank")]
     #[arg(value_parser = |text: &str| number(text, 0, MAX_WORLD_SIZE - 1))]
     node_rank: Option<usize>,

@@ -1,52 +1,54 @@
 //! This node's part in a job: the stores, and what the nodes tell each other through them.
 //!
-//! Node 0 hosts two. The one at `MASTER_PORT` has no secret, since PyTorch could not prove one.
-//! The other has the job's, and serves `ccl`'s ranks and the nodes themselves.
+//! Node 0 hosts two stores. The open store at `MASTER_PORT` has no secret, since PyTorch could not
+//! prove one. The other store has the job's secret, and serves `ccl`'s ranks and the nodes
+//! themselves.
 
 use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl::run::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
+use ccl::run::{RUN_STORE_VARIABLE, authority, listen_address, secondary_key};
 use ccl::store::{PrefixStore, Secret, Store, TcpStore, TcpStoreServer};
 use ccl::{Error, ErrorKind, MAX_WORLD_SIZE, Result};
 use ccl_core::{Health, Ranks, Rendezvous, codec};
 
 use super::Args;
-use super::toll::{self, Casualty};
+use super::failures::{self, RankFailure};
 
-/// In the open store: the port of the other.
+/// This key of the open store holds the port of the other store.
 const PORT_KEY: &str = "ccl/run/port";
 const FAILURE_KEY: &str = "run/failure";
-/// How many failures the job has outlived.
-const TOLL_KEY: &str = "run/toll";
+/// This key counts the failures that the job has outlived.
+const FAILURE_COUNT_KEY: &str = "run/toll";
 const NODES_KEY: &str = "run/nnodes";
-/// How long node 0 stays after a failure, so that the others can read its cause.
-const FAREWELL: Duration = Duration::from_secs(1);
-/// How long one request waits for something that may take as long as the job.
-const LONG: Duration = Duration::from_secs(3600);
-/// How often a node shows that it is alive, and the bounds on how many beats it may miss.
-const BEAT: Duration = Duration::from_secs(1);
-const MISSED_BEATS: (u64, u64) = (5, 30);
-/// How soon a node comes back to a store that is still that of an earlier job.
-const RETRY: Duration = Duration::from_millis(100);
+/// Node 0 stays for this long after a failure, so that the other nodes can read its cause.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(1);
+/// One request waits this long for something that may take as long as the job.
+const IDLE_REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
+/// A node sends a heartbeat this often.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+/// The least and the most heartbeats that a node may miss, whatever the timeout is.
+const MISSED_HEARTBEATS: (u64, u64) = (5, 30);
+/// A node retries this soon when the store is still that of an earlier job.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Node {
     pub index: usize,
     pub first_rank: usize,
     pub world_size: usize,
-    /// Those that are the same for all ranks.
+    /// The environment variables that are the same for all ranks.
     pub variables: Vec<(&'static str, String)>,
     /// Whether the job outlives its ranks and nodes.
     pub keeps_going: bool,
     nodes: usize,
     /// The ranks of each node.
     layout: Vec<Range<usize>>,
-    /// How many beats a node may miss before it counts as lost.
-    patience: u64,
+    /// How many heartbeats a node may miss before it counts as lost.
+    max_missed: u64,
     store: Arc<dyn Store>,
-    /// On node 0: the open store, and the one with the secret.
+    /// The servers of the open store and of the store with the secret, which only node 0 has.
     servers: Option<(TcpStoreServer, Arc<TcpStoreServer>)>,
 }
 
@@ -57,7 +59,8 @@ impl Node {
         let mut host = host.to_owned();
         let health = Health::new(ccl::run::timeout()?);
         let deadline = health.deadline();
-        // Nodes have no private way to share a new secret, so over several it is the user's or none.
+        // Nodes have no private way to share a new secret, so several nodes use the user's secret
+        // or none.
         let secret = match Secret::from_env()? {
             None if args.nnodes == 1 => Some(Secret::generate()?),
             secret => secret,
@@ -75,11 +78,11 @@ impl Node {
             open.store().set(PORT_KEY, &codec::encode(&own_port)?, deadline)?;
             (own.store(), own_port, Some((open, Arc::new(own))))
         } else {
-            let (own, own_port) = reach(index, &host, port, secret.as_ref(), deadline)?;
+            let (own, own_port) = connect_store(index, &host, port, secret.as_ref(), deadline)?;
             (Arc::new(own), own_port, None)
         };
         let (nodes, variables) = (args.nnodes, Vec::new());
-        let patience = health.timeout().as_secs().clamp(MISSED_BEATS.0, MISSED_BEATS.1);
+        let max_missed = health.timeout().as_secs().clamp(MISSED_HEARTBEATS.0, MISSED_HEARTBEATS.1);
         let mut node = Self {
             index,
             first_rank: 0,
@@ -88,7 +91,7 @@ impl Node {
             keeps_going: args.keep_going,
             nodes,
             layout: Vec::new(),
-            patience,
+            max_missed,
             store,
             servers,
         };
@@ -106,26 +109,27 @@ impl Node {
         Ok(node)
     }
 
-    /// Whether the job has no other node.
-    pub fn is_only(&self) -> bool {
+    /// Returns whether the job has no other node.
+    pub fn is_only_node(&self) -> bool {
         self.nodes == 1
     }
 
-    /// Whether `rank` has said that it fails only because another has.
-    pub fn is_echo(&self, rank: usize) -> bool {
-        self.store.check(&[&echo_key(rank)], Instant::now()) == Ok(true)
+    /// Returns whether `rank` has said that it fails only because another rank has.
+    pub fn is_secondary(&self, rank: usize) -> bool {
+        self.store.check(&[&secondary_key(rank)], Instant::now()) == Ok(true)
     }
 
-    /// Tells the other nodes of `failure`, and returns the job's first.
+    /// Tells the other nodes of `failure`, and returns the job's first failure.
     pub fn publish(&self, failure: Error) -> Error {
-        if self.is_only() || failure.kind() == ErrorKind::PeerLost {
+        if self.is_only_node() || failure.kind() == ErrorKind::PeerLost {
             return failure;
         }
         let named = failure.context(format_args!("node {}", self.index));
         if self.keeps_going && named.kind() == ErrorKind::Aborted {
             let error = named.clone().with_ranks(self.layout[self.index].clone());
             // If node 0 is gone, nobody keeps the count.
-            let _ = sign_off(&*self.store, self.index, &[casualty(&*self.store, error, false)]);
+            let _ =
+                mark_done(&*self.store, self.index, &[rank_failure(&*self.store, error, false)]);
             return named;
         }
         let first = codec::encode(&named)
@@ -133,52 +137,54 @@ impl Node {
         first.and_then(|bytes| codec::decode(&bytes)).unwrap_or(named)
     }
 
-    /// Counts the failure of `rank`, which the job outlives.
-    pub fn outlive(&self, rank: usize, error: Error) -> Casualty {
-        casualty(&*self.store, error.with_ranks([rank]), self.is_echo(rank))
+    /// Records the failure of `rank`, which the job outlives.
+    pub fn record_failure(&self, rank: usize, error: Error) -> RankFailure {
+        rank_failure(&*self.store, error.with_ranks([rank]), self.is_secondary(rank))
     }
 
-    /// Concludes this node's part, once its ranks have ended with these `casualties`. Node 0, which
-    /// comes last, fails unless the ranks of all nodes have succeeded.
-    pub fn conclude(&self, mut casualties: Vec<Casualty>) -> Result<()> {
+    /// Ends this node's part, once its ranks have ended with these `failures`. Node 0, which comes
+    /// last, fails unless the ranks of all nodes have succeeded.
+    pub fn finish(&self, mut failures: Vec<RankFailure>) -> Result<()> {
         let (store, now) = (&*self.store, Instant::now());
         if store.check(&[FAILURE_KEY], now)? {
             return Err(codec::decode(&store.get(FAILURE_KEY, now)?)?);
         } else if self.index != 0 {
-            sign_off(store, self.index, &casualties)?;
+            mark_done(store, self.index, &failures)?;
             let whole = format!("this node's {} ranks", self.layout[self.index].len());
-            return toll::sum_up(&casualties, &whole);
+            return failures::summarize(&failures, &whole);
         }
         for (index, ranks) in self.layout.iter().enumerate().skip(1) {
             match store.get(&done_key(index), now) {
-                Ok(theirs) => casualties.extend(codec::decode::<Vec<_>>(&theirs)?),
+                Ok(theirs) => failures.extend(codec::decode::<Vec<_>>(&theirs)?),
                 Err(_) if !self.keeps_going => return Err(lost(index, ranks)),
-                Err(_) => casualties.push(casualty(store, lost(index, ranks), false)),
+                Err(_) => failures.push(rank_failure(store, lost(index, ranks), false)),
             }
         }
-        toll::sum_up(&casualties, &format!("{} ranks", self.world_size))
+        failures::summarize(&failures, &format!("{} ranks", self.world_size))
     }
 
-    /// A wait for another node's failure or loss, during which this node shows that it is alive.
+    /// Returns a function that waits for another node's failure or loss, and meanwhile sends this
+    /// node's heartbeats.
     pub fn until_failure(&self) -> impl FnOnce() -> Error + use<> {
-        let (store, index, patience) = (self.store.clone(), self.index, self.patience);
-        let (mut missed, slice) = (vec![0; self.nodes], if self.is_only() { LONG } else { BEAT });
+        let (store, index, max_missed) = (self.store.clone(), self.index, self.max_missed);
+        let mut missed = vec![0; self.nodes];
+        let interval = if self.is_only_node() { IDLE_REQUEST_TIMEOUT } else { HEARTBEAT_INTERVAL };
         let (layout, keeps_going) = (self.layout.clone(), self.keeps_going);
         move || loop {
             let lose = |index| {
                 let error = lost(index, &layout[index]);
                 if keeps_going {
-                    return sign_off(&*store, index, &[casualty(&*store, error, false)]);
+                    return mark_done(&*store, index, &[rank_failure(&*store, error, false)]);
                 }
                 let bytes = codec::encode(&error)?;
                 store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now()).map(drop)
             };
             // If the store is lost, the wait below says so.
             let _ = match index {
-                0 => count_beats(&*store, &mut missed, patience, lose),
-                _ => store.set(&beat_key(index), b"", Instant::now()),
+                0 => count_heartbeats(&*store, &mut missed, max_missed, lose),
+                _ => store.set(&heartbeat_key(index), b"", Instant::now()),
             };
-            match store.get(FAILURE_KEY, Instant::now() + slice) {
+            match store.get(FAILURE_KEY, Instant::now() + interval) {
                 Ok(bytes) => return codec::decode(&bytes).unwrap_or_else(|error| error),
                 Err(error) if error.kind() == ErrorKind::Timeout => {}
                 Err(error) => return error,
@@ -186,19 +192,19 @@ impl Node {
         }
     }
 
-    /// A wait until no other node needs this one.
+    /// Returns a function that waits until no other node needs this one.
     pub fn until_unneeded(&self) -> impl FnOnce() + use<> {
         let server = self.servers.as_ref().filter(|_| self.nodes > 1).map(|(_, own)| own.clone());
         let (store, nodes) = (self.store.clone(), self.nodes);
-        // A node that fell silent, and was signed off, may never close its connections.
+        // A node that fell silent, and was marked as done, may never close its connections.
         let is_done = move |index| store.check(&[&done_key(index)], Instant::now()) == Ok(true);
         let is_needed = move |own: &Arc<TcpStoreServer>| {
-            !own.linger(Instant::now() + BEAT) && !(1..nodes).all(&is_done)
+            !own.linger(Instant::now() + HEARTBEAT_INTERVAL) && !(1..nodes).all(&is_done)
         };
         move || while server.as_ref().is_some_and(&is_needed) {}
     }
 
-    /// Counts the ranks of all nodes, and gives the job's id.
+    /// Counts the ranks of all nodes, and returns the job's id.
     fn agree(&mut self, ranks: usize, rendezvous: &mut Rendezvous) -> Result<String> {
         let (index, ours, deadline) = (self.index, self.nodes, rendezvous.deadline());
         let refuse = |message| Err(Error::new(ErrorKind::Mismatch, message).with_ranks([index]));
@@ -235,52 +241,57 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         if let Some((_, own)) = self.servers.as_ref().filter(|_| self.nodes > 1) {
-            own.linger(Instant::now() + FAREWELL);
+            own.linger(Instant::now() + LINGER_TIMEOUT);
         }
     }
 }
 
-/// Connects node `index` to the store with the secret, and gives its port. The store of an earlier
-/// job closes only once it has no clients, so this does not wait in it.
-fn reach(
+/// Connects node `index` to the store with the secret, and also returns that store's port. The
+/// store of an earlier job closes only once it has no clients, so this does not stay connected to
+/// wait.
+fn connect_store(
     index: usize,
     host: &str,
     port: u16,
     secret: Option<&Secret>,
-    by: Instant,
+    deadline: Instant,
 ) -> Result<(TcpStore, u16)> {
-    let visit = || {
-        let open = TcpStore::connect(&authority(host, port), None, by)?;
-        let own_port = codec::decode(&open.get(PORT_KEY, by)?)?;
+    let connect = || {
+        let open = TcpStore::connect(&authority(host, port), None, deadline)?;
+        let own_port = codec::decode(&open.get(PORT_KEY, deadline)?)?;
         let own = TcpStore::connect(&authority(host, own_port), secret, Instant::now())?;
-        if own.check(&[&done_key(index)], by)? || own.check(&[FAILURE_KEY], by)? {
+        if own.check(&[&done_key(index)], deadline)? || own.check(&[FAILURE_KEY], deadline)? {
             let message = format!("timed out: an earlier job still has {}", authority(host, port));
             return Err(Error::new(ErrorKind::Timeout, message));
         }
         Ok((own, own_port))
     };
-    let may_pass = |error: &Error| matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
+    let is_transient =
+        |error: &Error| matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost);
     loop {
-        match visit() {
-            Err(error) if may_pass(&error) && Instant::now() < by => std::thread::sleep(RETRY),
-            settled => return settled,
+        match connect() {
+            Err(error) if is_transient(&error) && Instant::now() < deadline => {
+                std::thread::sleep(RETRY_INTERVAL)
+            }
+            result => return result,
         }
     }
 }
 
-/// Takes each other node's beat, and calls `lose` for one that has `missed` more than `patience`.
-fn count_beats(
+/// Takes each other node's heartbeat, and calls `lose` for a node that has `missed` more than
+/// `max_missed`.
+fn count_heartbeats(
     store: &dyn Store,
     missed: &mut [u64],
-    patience: u64,
+    max_missed: u64,
     lose: impl Fn(usize) -> Result<()>,
 ) -> Result<()> {
     let now = Instant::now();
     for (index, missed) in missed.iter_mut().enumerate().skip(1) {
-        let is_well =
-            store.delete(&beat_key(index), now)? || store.check(&[&done_key(index)], now)?;
-        *missed = if is_well { 0 } else { *missed + 1 };
-        if *missed > patience {
+        let is_alive =
+            store.delete(&heartbeat_key(index), now)? || store.check(&[&done_key(index)], now)?;
+        *missed = if is_alive { 0 } else { *missed + 1 };
+        if *missed > max_missed {
             lose(index)?;
         }
     }
@@ -292,16 +303,17 @@ fn lost(index: usize, ranks: &Range<usize>) -> Error {
     Error::new(ErrorKind::PeerLost, message).with_ranks(ranks.clone())
 }
 
-fn casualty(store: &dyn Store, error: Error, is_echo: bool) -> Casualty {
-    Casualty { error, is_echo, order: store.add(TOLL_KEY, 1, Instant::now()).unwrap_or(i64::MAX) }
+fn rank_failure(store: &dyn Store, error: Error, is_secondary: bool) -> RankFailure {
+    let order = store.add(FAILURE_COUNT_KEY, 1, Instant::now()).unwrap_or(i64::MAX);
+    RankFailure { error, is_secondary, order }
 }
 
-/// Says that node `index` has ended, and how.
-fn sign_off(store: &dyn Store, index: usize, casualties: &[Casualty]) -> Result<()> {
-    store.set(&done_key(index), &codec::encode(&casualties)?, Instant::now())
+/// Records that node `index` has ended, and with which failures.
+fn mark_done(store: &dyn Store, index: usize, failures: &[RankFailure]) -> Result<()> {
+    store.set(&done_key(index), &codec::encode(&failures)?, Instant::now())
 }
 
-fn beat_key(index: usize) -> String {
+fn heartbeat_key(index: usize) -> String {
     format!("run/beat/{index}")
 }
 
@@ -309,7 +321,7 @@ fn done_key(index: usize) -> String {
     format!("run/done/{index}")
 }
 
-/// This node's index, and the host and port of node 0.
+/// Returns this node's index, and the host and port of node 0.
 fn address(args: &Args) -> Result<(usize, &str, u16)> {
     let host = args.master_addr.as_deref().map(|host| host.trim().trim_matches(['[', ']']));
     let nodes = args.nnodes;

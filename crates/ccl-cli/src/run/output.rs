@@ -1,4 +1,4 @@
-//! Passes a rank's output on in whole lines, each after the rank.
+//! Passes a rank's output on in whole lines, each prefixed with the rank.
 
 use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use crate::sys;
 
-/// A longer line is cut, and its rest begins a new one.
+/// A line longer than this is cut, and its rest begins a new line.
 const MAX_LINE: u64 = 1 << 20;
 
-/// Copies `pipe` to `out`, whose `write_all` must keep other threads out. It ends when the pipe
-/// does, or once `end` is closed and what was in the pipe by then is out.
+/// Copies `pipe` to `out`, whose `write_all` must keep other threads out. The copy ends when the
+/// pipe does, or once `end` is closed and what was in the pipe by then has been written.
 ///
-/// If nobody reads `out`, the pipe is closed, so that the rank finds that out as it would alone.
+/// If nobody reads `out`, the pipe is closed, so that the rank finds that out as it would without a
+/// launcher.
 pub fn relay(rank: usize, pipe: OwnedFd, end: Arc<PipeReader>, mut out: impl Write) {
     let mut input = BufReader::new(UntilEnd { pipe: pipe.into(), end, left: None });
     let mut line = format!("[{rank}] ").into_bytes();

@@ -1,4 +1,5 @@
-//! The ranks' processes. Each leads a session, so that all that it starts can be found and ended.
+//! The ranks' processes. Each rank leads a Unix session, so that all that it starts can be found
+//! and ended.
 
 use std::io::{self, PipeWriter, Read};
 use std::os::unix::process::CommandExt;
@@ -10,14 +11,15 @@ use rustix::process::Signal;
 
 use crate::sys;
 
-/// How often to look whether processes that are not our children have ended.
-pub const POLL: Duration = Duration::from_millis(10);
-/// How long killed processes get to disappear. One that is stuck in a driver may never do so.
-const BURIAL: Duration = Duration::from_secs(10);
+/// Processes that are not our children are checked this often for having ended.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// Killed processes have this long to disappear. A process that is stuck in a driver may never do
+/// so.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The ranks of this node. Dropping it kills all that is left of them.
+/// The ranks of this node. Dropping this kills all that is left of them.
 pub struct Ranks {
-    /// They are reaped only at the end, so that no other process can get one of their ids.
+    /// The ranks are reaped only at the end, so that no other process can get one of their ids.
     children: Vec<Child>,
     guard: Child,
     to_guard: PipeWriter,
@@ -26,7 +28,7 @@ pub struct Ranks {
 impl Ranks {
     pub fn new() -> Result<Self> {
         let (from_launcher, to_guard) = io::pipe()?;
-        let mut guard = Command::new(std::env::current_exe()?);
+        let mut guard = sys::own_program();
         guard.arg("run-guard").stdin(from_launcher).stdout(Stdio::null()).stderr(Stdio::null());
         let guard =
             guard.process_group(0).spawn().map_err(|e| Error::io("starting the guard", e))?;
@@ -63,7 +65,8 @@ impl Drop for Ranks {
     }
 }
 
-/// The guard's life. It hears each rank's id, and if the launcher dies, kills what they started.
+/// Runs the guard process, which reads each rank's id and, if the launcher dies, kills all that the
+/// ranks started.
 pub fn guard() -> Result<()> {
     let mut bytes = Vec::new();
     io::stdin().read_to_end(&mut bytes)?;
@@ -72,8 +75,8 @@ pub fn guard() -> Result<()> {
 }
 
 fn kill(sessions: &[u32]) {
-    let deadline = Instant::now() + BURIAL;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     while sys::signal_sessions(sessions, Some(Signal::KILL)) && Instant::now() < deadline {
-        std::thread::sleep(POLL);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }

@@ -15,22 +15,22 @@ use signal_hook::consts::{SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
+use super::failures::RankFailure;
 use super::node::Node;
 use super::output::relay;
-use super::ranks::{POLL, Ranks};
-use super::toll::Casualty;
+use super::ranks::{POLL_INTERVAL, Ranks};
 use crate::{sys, tell};
 
 /// The signals that end the job.
 const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
-/// How long a failure that only echoes another waits for its cause, whose rank may be slow to exit.
-const ECHO: Duration = Duration::from_secs(2);
+/// A secondary failure waits this long for its cause, whose rank may be slow to exit.
+const CAUSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Supervisor {
     events: Sender<Event>,
     inbox: Receiver<Event>,
-    /// While set, an ending signal simply ends this process.
-    is_alone: Arc<AtomicBool>,
+    /// While this is set, no rank runs, and an ending signal simply ends this process.
+    has_no_ranks: Arc<AtomicBool>,
     grace: Duration,
     relays: usize,
     /// The last ending signal.
@@ -55,12 +55,12 @@ impl Supervisor {
     pub fn new(grace: Duration) -> Result<Self> {
         // Under nohup a hang-up stays ignored, here and in the ranks.
         let ending = ENDING.into_iter().filter(|&signal| signal != SIGHUP || !sys::ignores(signal));
-        let is_alone = Arc::new(AtomicBool::new(true));
+        let has_no_ranks = Arc::new(AtomicBool::new(true));
         for signal in ending.clone() {
             signal_hook::flag::register_conditional_shutdown(
                 signal,
                 128 + signal,
-                is_alone.clone(),
+                has_no_ranks.clone(),
             )?;
         }
         // Catching SIGCHLD keeps exit codes from being discarded, if our parent ignored it.
@@ -72,7 +72,7 @@ impl Supervisor {
             let mut signals = signals.forever().filter(|&signal| signal != SIGCHLD);
             signals.try_for_each(|signal| sender.send(Event::Signal(signal)))
         })?;
-        Ok(Self { events, inbox, is_alone, grace, relays: 0, interrupt: None })
+        Ok(Self { events, inbox, has_no_ranks, grace, relays: 0, interrupt: None })
     }
 
     /// Runs the job to its end, after which nothing of it remains. An error may have an exit code.
@@ -82,7 +82,7 @@ impl Supervisor {
         commands: impl ExactSizeIterator<Item = Command>,
         prefix: bool,
     ) -> Result<()> {
-        self.is_alone.store(false, Ordering::SeqCst);
+        self.has_no_ranks.store(false, Ordering::SeqCst);
         let (count, mut ranks, (end, job_is_running)) =
             (commands.len(), Ranks::new()?, io::pipe()?);
         let end = prefix.then(|| Arc::new(end));
@@ -91,12 +91,12 @@ impl Supervisor {
             .try_for_each(|(rank, command)| self.start(&mut ranks, rank, command, end.clone()))
             .and_then(|()| self.watch(&ranks, node, count))
             .map_err(|error| node.publish(error))
-            .and_then(|casualties| node.conclude(casualties));
+            .and_then(|failures| node.finish(failures));
         self.stop(&ranks);
         drop(job_is_running);
         self.drain(&ranks);
         drop(ranks);
-        self.is_alone.store(true, Ordering::SeqCst);
+        self.has_no_ranks.store(true, Ordering::SeqCst);
         outcome
     }
 
@@ -116,13 +116,13 @@ impl Supervisor {
         }
         let child = ranks.start(command)?;
         let pid = child.id();
-        self.expect(move || Event::Exit { rank, status: sys::wait_without_reaping(pid) })?;
+        self.spawn_waiter(move || Event::Exit { rank, status: sys::wait_without_reaping(pid) })?;
         if let (Some(end), Some(out), Some(err)) = (end, child.stdout.take(), child.stderr.take()) {
             let outputs: [Box<dyn io::Write + Send>; 2] =
                 [Box::new(io::stdout()), Box::new(io::stderr())];
             for (pipe, output) in [out.into(), err.into()].into_iter().zip(outputs) {
                 let end = end.clone();
-                self.expect(move || {
+                self.spawn_waiter(move || {
                     relay(rank, pipe, end, output);
                     Event::Relayed
                 })?;
@@ -132,29 +132,36 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Waits until the job has failed, or is over as far as this node is needed. Gives the failures
-    /// that it has outlived.
-    fn watch(&mut self, ranks: &Ranks, node: &Node, mut running: usize) -> Result<Vec<Casualty>> {
+    /// Waits until the job has failed, or is over as far as this node is needed. Returns the
+    /// failures that the job has outlived.
+    fn watch(
+        &mut self,
+        ranks: &Ranks,
+        node: &Node,
+        mut running: usize,
+    ) -> Result<Vec<RankFailure>> {
         let until_failure = node.until_failure();
-        self.expect(|| Event::Failure(until_failure()))?;
-        let mut echo: Option<(Error, Instant)> = None;
-        let mut casualties = Vec::new();
+        self.spawn_waiter(|| Event::Failure(until_failure()))?;
+        let mut secondary: Option<(Error, Instant)> = None;
+        let mut failures = Vec::new();
         loop {
-            match self.next(ranks, echo.as_ref().map(|echo| echo.1)) {
+            match self.next(ranks, secondary.as_ref().map(|secondary| secondary.1)) {
                 Some(Event::Exit { rank, status }) => {
                     running -= 1;
                     match failure(rank, status?) {
                         Some(error) if node.keeps_going => {
                             tell(format_args!("warning: {error}"));
-                            casualties.push(node.outlive(rank, error));
+                            failures.push(node.record_failure(rank, error));
                         }
-                        Some(error) if !node.is_echo(rank) => return Err(error),
-                        Some(error) => drop(echo.get_or_insert((error, Instant::now() + ECHO))),
+                        Some(error) if !node.is_secondary(rank) => return Err(error),
+                        Some(error) => {
+                            drop(secondary.get_or_insert((error, Instant::now() + CAUSE_TIMEOUT)))
+                        }
                         None => {}
                     }
-                    if running == 0 && (echo.is_none() || node.is_only()) {
+                    if running == 0 && (secondary.is_none() || node.is_only_node()) {
                         let until_unneeded = node.until_unneeded();
-                        self.expect(|| {
+                        self.spawn_waiter(|| {
                             until_unneeded();
                             Event::Unneeded
                         })?;
@@ -173,20 +180,20 @@ impl Supervisor {
                 Some(Event::Failure(error)) => return Err(error),
                 Some(Event::Relayed) => {}
                 Some(Event::Unneeded) | None => {
-                    return echo.map_or(Ok(casualties), |echo| Err(echo.0));
+                    return secondary.map_or(Ok(failures), |secondary| Err(secondary.0));
                 }
             }
         }
     }
 
-    /// Asks whatever still runs to end, and kills it after the grace or at another signal.
+    /// Asks whatever still runs to end, and kills it after the grace period or at another signal.
     fn stop(&mut self, ranks: &Ranks) {
         let deadline = Instant::now() + self.grace;
         // A stopped process acts on a signal only once it is continued.
         let mut runs = ranks.signal(Some(self.interrupt.unwrap_or(Signal::TERM)))
             && ranks.signal(Some(Signal::CONT));
         while runs && Instant::now() < deadline {
-            if let Some(Event::Signal(_)) = self.next(ranks, Some(Instant::now() + POLL)) {
+            if let Some(Event::Signal(_)) = self.next(ranks, Some(Instant::now() + POLL_INTERVAL)) {
                 break;
             }
             runs = ranks.signal(None);
@@ -206,7 +213,8 @@ impl Supervisor {
         }
     }
 
-    /// The next event, or `None` at the deadline. Signals that do not end the job are dealt with.
+    /// Returns the next event, or `None` at the deadline. Signals that do not end the job are
+    /// handled here.
     fn next(&mut self, ranks: &Ranks, deadline: Option<Instant>) -> Option<Event> {
         loop {
             let left = deadline.map_or(Duration::MAX, |at| at.duration_since(Instant::now()));
@@ -231,7 +239,7 @@ impl Supervisor {
     }
 
     /// Waits for an event on a thread of its own, which ends with the process at the latest.
-    fn expect(&self, wait: impl FnOnce() -> Event + Send + 'static) -> Result<()> {
+    fn spawn_waiter(&self, wait: impl FnOnce() -> Event + Send + 'static) -> Result<()> {
         let events = self.events.clone();
         std::thread::Builder::new().spawn(move || events.send(wait()))?;
         Ok(())

@@ -1,8 +1,8 @@
 //! `ccl trace`: merges the files of `CCL_TRACE` for Perfetto, and says where the time went.
 
-mod meetings;
 mod perfetto;
 mod read;
+mod skew;
 mod summary;
 
 use std::fs::File;
@@ -29,7 +29,7 @@ pub fn run(Args { inputs, output }: Args) -> Result<()> {
         return Err(Error::invalid(message));
     }
     let mut jobs = read::jobs(&inputs)?;
-    jobs.iter_mut().for_each(meetings::align_clocks);
+    jobs.iter_mut().for_each(skew::align_clocks);
     File::create(&output)
         .and_then(|file| perfetto::write(&jobs, BufWriter::new(file)))
         .map_err(|error| Error::io(format_args!("cannot write {output:?}"), error))?;

@@ -25,7 +25,8 @@ pub fn write(jobs: &[Job], mut out: impl Write) -> io::Result<()> {
     out.flush()
 }
 
-/// One of the rows that a stream is shown in. Slices in a row must nest, and spans need not.
+/// One of the rows in which a stream is shown. The slices of a row must nest, and a stream's spans
+/// need not.
 struct Row {
     tid: usize,
     /// The ends of the slices that are open, outermost first.

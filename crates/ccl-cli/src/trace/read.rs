@@ -12,12 +12,12 @@ use ccl::{Error, Result};
 
 use crate::tell;
 
-/// The ranks of one job that have a file, in order. There is at least one.
+/// The ranks of one job that have a file, in order. There is at least one rank.
 pub type Job = Vec<Rank>;
 
 pub struct Rank {
     pub header: Header,
-    /// By their start, and the longer first.
+    /// The slices, ordered by their start, with the longer first.
     pub slices: Vec<Slice>,
     pub dropped: u64,
 }
@@ -29,13 +29,13 @@ pub struct Slice {
     pub what: Rc<What>,
 }
 
-/// Far above what a rank writes.
+/// This limit is far above the longest line that a rank writes.
 const LONGEST_LINE: u64 = 64 << 10;
 const MOST_SLICES: usize = 50_000_000;
-/// The year 2116. Sums and differences of two such times fit in an `i64`.
+/// This time is in the year 2116. Sums and differences of two such times fit in an `i64`.
 const LATEST_NS: u64 = 1 << 62;
 
-/// The jobs in these folders and files, oldest first.
+/// Reads the jobs in these folders and files, oldest first.
 pub fn jobs(inputs: &[PathBuf]) -> Result<Vec<Job>> {
     let (mut jobs, mut room) = (BTreeMap::<String, BTreeMap<usize, Rank>>::new(), MOST_SLICES);
     for input in inputs {
@@ -67,12 +67,12 @@ pub fn jobs(inputs: &[PathBuf]) -> Result<Vec<Job>> {
     Ok(jobs)
 }
 
-/// When the job's first slice begins.
+/// Returns when the job's first slice begins.
 pub fn start_of(job: &Job) -> Option<i64> {
     job.iter().filter_map(|rank| Some(rank.slices.first()?.start_ns)).min()
 }
 
-/// Whether `path` is a rank's file, of any version.
+/// Returns whether `path` is a rank's trace file, of any version.
 pub fn is_trace(path: &Path) -> bool {
     let first_line = || next_line(&mut BufReader::new(File::open(path)?));
     path.is_file() && first_line().is_ok_and(|line| version_of(&line).is_some())
@@ -91,7 +91,7 @@ fn version_of(first_line: &[u8]) -> Option<u32> {
     (preamble.format == FORMAT).then_some(preamble.version)
 }
 
-/// The header and the rest, if it is a trace.
+/// Returns the file's header and the rest of the file, if it is a trace.
 fn open(path: &Path) -> Result<Option<(Header, impl BufRead + use<>)>> {
     let mut lines = BufReader::new(File::open(path).map_err(|error| unreadable(path, error))?);
     let first = next_line(&mut lines).map_err(|error| unreadable(path, error))?;
@@ -140,7 +140,8 @@ fn read(path: &Path, header: Header, mut lines: impl BufRead, room: &mut usize) 
     Ok(rank)
 }
 
-/// A line with its end, or a piece of one that is too long. Empty at the end of the file.
+/// Reads a line with its end, or a piece of a line that is too long. The result is empty at the end
+/// of the file.
 fn next_line(lines: &mut impl BufRead) -> io::Result<Vec<u8>> {
     let mut line = Vec::new();
     lines.take(LONGEST_LINE).read_until(b'\n', &mut line).map(|_| line)

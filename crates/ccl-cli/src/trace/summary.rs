@@ -7,15 +7,15 @@ use std::time::Duration;
 use ccl::MAX_WORLD_SIZE;
 use ccl_core::Ranks;
 
-use super::meetings;
 use super::read::Job;
+use super::skew;
 
-/// A table ends after this many rows, which are those with the most time.
+/// A table ends after this many rows, which are the rows with the most time.
 const ROWS: usize = 30;
 
 pub fn of(job: &Job) -> String {
     let header = &job[0].header;
-    let (name, world_size) = (plain(&header.job), header.world_size);
+    let (name, world_size) = (escape(&header.job), header.world_size);
     let mut lines = vec![format!("job {name}, {} of {world_size} ranks", job.len())];
     let has_file = |rank: &usize| job.binary_search_by_key(rank, |it| it.header.rank).is_ok();
     let missing: Vec<_> = (0..world_size.min(MAX_WORLD_SIZE)).filter(|r| !has_file(r)).collect();
@@ -25,12 +25,12 @@ pub fn of(job: &Job) -> String {
     for rank in job.iter().filter(|rank| rank.dropped > 0) {
         lines.push(format!("rank {} dropped {} slices", rank.header.rank, rank.dropped));
     }
-    lines.extend(times(job));
-    lines.extend(latecomers(job));
+    lines.extend(times_table(job));
+    lines.extend(lateness_table(job));
     lines.join("\n") + "\n"
 }
 
-fn times(job: &Job) -> Vec<String> {
+fn times_table(job: &Job) -> Vec<String> {
     let mut operations = BTreeMap::<_, Vec<i64>>::new();
     for slice in job.iter().flat_map(|rank| &rank.slices) {
         let operation = (&slice.what.name, slice.what.comm.as_ref().map(|comm| &comm.name));
@@ -43,7 +43,7 @@ fn times(job: &Job) -> Vec<String> {
         let [sum, mean, median, longest] =
             [total, total / count as i64, durations[count / 2], durations[count - 1]].map(time);
         let what = match comm {
-            Some(comm) => format!("{} on {comm:?}", plain(name)),
+            Some(comm) => format!("{} on {comm:?}", escape(name)),
             None => format!("span {name:?}"),
         };
         (total, format!("{count:>9} {sum:>10} {mean:>10} {median:>10} {longest:>10}  {what}"))
@@ -51,8 +51,8 @@ fn times(job: &Job) -> Vec<String> {
     table("    count      total       mean     median    longest  operation, over all ranks", rows)
 }
 
-fn latecomers(job: &Job) -> Vec<String> {
-    let (lateness, calls) = meetings::lateness(job);
+fn lateness_table(job: &Job) -> Vec<String> {
+    let (lateness, calls) = skew::lateness(job);
     if calls == 0 {
         return vec![String::new(), "no call shows who was late".to_owned()];
     }
@@ -60,7 +60,7 @@ fn latecomers(job: &Job) -> Vec<String> {
         let worst = late.worst.map_or_else(String::new, |(by, slice)| {
             let (what, seq) = (&slice.what, slice.seq.unwrap_or(0));
             let comm = what.comm.as_ref().map_or("", |comm| &comm.name);
-            let (name, site) = (plain(&what.name), plain(&what.site));
+            let (name, site) = (escape(&what.name), escape(&what.site));
             format!(" {:>10}  {name} #{seq} on {comm:?} at {site}", time(by))
         });
         let (rank, last) = (rank.header.rank, format!("{} of {calls}", late.last));
@@ -81,7 +81,7 @@ fn time(ns: i64) -> String {
     format!("{:.1?}", Duration::from_nanos(ns.unsigned_abs()))
 }
 
-/// Text from a file, with what a terminal would act on spelt out.
-fn plain(text: &str) -> impl std::fmt::Display {
+/// Escapes the characters that a terminal would act on, in text from a file.
+fn escape(text: &str) -> impl std::fmt::Display {
     text.escape_debug()
 }

@@ -86,7 +86,16 @@ fn ranks_that_disagree_are_told_so() {
 }
 
 fn a_bad_setting_of_one_rank_reaches_the_others() {
-    for name in ["CCL_BACKEND", "CCL_SOCKET_IFNAME", "CCL_ADVERTISE_ADDR"] {
+    for name in [
+        "CCL_BACKEND",
+        "CCL_SOCKET_IFNAME",
+        "CCL_ADVERTISE_ADDR",
+        "CCL_CHECKS",
+        "CCL_FAILURE_HOLD",
+        "CCL_GPU_PATH",
+        "CCL_PEER_LIMIT",
+        "CCL_WORKSPACE_LIMIT",
+    ] {
         let address = free_address();
         let mut ranks = [0, 1].map(|index| rank("job", &address, index, 2));
         ranks[1].env(name, "nonsense");
@@ -219,7 +228,7 @@ fn unshare(script: &str) -> Command {
     command
 }
 
-/// Two ranks on the host `head` and one on another, with no DNS.
+/// Two ranks run on the host `head` and one on another, with no DNS.
 fn a_name_that_maps_to_127_0_1_1_works_across_hosts() {
     let folder = tempfile::tempdir().unwrap();
     let script = include_str!("two_hosts.sh");

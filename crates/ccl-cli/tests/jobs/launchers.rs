@@ -7,7 +7,7 @@ use libtest_mimic::Trial;
 use crate::roles;
 use crate::support::*;
 
-/// A Python with torch, and the `mpiexec` of each MPI.
+/// These variables name a Python with torch, and the `mpiexec` of each MPI.
 const PYTHON: &str = "CCL_TEST_PYTHON";
 const OPEN_MPI: &str = "CCL_TEST_OPENMPI";
 const MPICH: &str = "CCL_TEST_MPICH";
@@ -66,7 +66,7 @@ fn jobs_run_under_mpich() {
     jobs_run_under(MPICH, MPICH_OPTIONS);
 }
 
-/// Several jobs at once with no address, whose ranks are behind wrappers.
+/// Several jobs run at once with no address, and their ranks are behind wrappers.
 fn jobs_run_under(variable: &str, options: &str) {
     let wrapped = || {
         let mut mpiexec = tool(variable, options);

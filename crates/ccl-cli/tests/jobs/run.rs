@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use crate::roles;
 use crate::support::*;
 
-/// A wrapper that is deaf to signals, with one child in its process group and one, below
+/// A wrapper that ignores signals, with one child in its process group and one, below
 /// `timeout`, in another. All three print their ids.
 const STUBBORN: &str = r#"trap '' INT TERM; echo $$; sleep 300 & echo $!
     timeout 300 sh -c 'trap "" INT TERM; echo $$; exec sleep 300'; wait"#;
@@ -23,7 +23,8 @@ pub fn trials() -> Vec<Trial> {
         ranks_get_torchruns_variables_and_a_fresh_secret,
         arguments_pass_unchanged_and_only_rank_0_has_input,
         the_first_failure_ends_the_others_and_gives_the_code,
-        the_cause_is_reported_even_if_its_echoes_exit_first,
+        the_cause_is_reported_even_if_secondary_failures_exit_first,
+        a_launcher_whose_file_is_deleted_starts_its_job,
         nothing_remains_after_ctrl_c,
         nothing_remains_after_the_launcher_is_killed,
         other_signals_are_passed_on,
@@ -47,7 +48,7 @@ fn shell(options: &str, script: &str) -> Running {
     start(ccl_run(options).args(["sh", "-c", script]))
 }
 
-/// A `ccl run` for each node, with its options.
+/// Returns a `ccl run` for each node, with its options.
 fn nodes<const N: usize>(options: [&str; N]) -> [Command; N] {
     let (host, port) = free_address();
     options.map(|options| ccl_run(&format!("--master-addr {host} --master-port {port} {options}")))
@@ -94,7 +95,7 @@ fn the_first_failure_ends_the_others_and_gives_the_code() {
     start(ccl_run("-n 2").arg("/no/such")).end().assert_failure(127, "cannot start /no/such");
 }
 
-fn the_cause_is_reported_even_if_its_echoes_exit_first() {
+fn the_cause_is_reported_even_if_secondary_failures_exit_first() {
     let play =
         |mut run: Command| start(run.arg(roles::program()).env(roles::VARIABLE, "slow failure"));
     play(ccl_run("-n 3")).end().assert_failure(7, "rank 2 exited with code 7");
@@ -108,6 +109,14 @@ fn stubborn_job() -> (Running, [String; 6]) {
     let pids = [(); 6].map(|()| job.line());
     assert!(pids.iter().all(|pid| state(pid).is_some()));
     (job, pids)
+}
+
+fn a_launcher_whose_file_is_deleted_starts_its_job() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let program = folder.path().join("ccl");
+    std::fs::hard_link(CCL, &program).unwrap();
+    let script = r#"exec 3< "$0"; rm "$0"; exec /proc/self/fd/3 run -n 1 -- echo ran"#;
+    assert_eq!(start(command("sh").args(["-c", script]).arg(program)).end().lines(), ["ran"]);
 }
 
 fn nothing_remains_after_ctrl_c() {

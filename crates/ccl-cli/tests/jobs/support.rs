@@ -14,7 +14,7 @@ pub const CCL: &str = env!("CARGO_BIN_EXE_ccl");
 pub const BENCH: [&str; 9] =
     [CCL, "bench", "--session", "env", "--sizes", "4K", "--seconds", "0", "--json"];
 
-/// A trial for each function, under its name.
+/// Makes a trial for each function, under its name.
 macro_rules! trials {
     ($($test:ident),* $(,)?) => {
         vec![$(libtest_mimic::Trial::test(stringify!($test), || { $test(); Ok(()) })),*]
@@ -28,7 +28,7 @@ pub fn needing(what: &str, there: bool, trials: Vec<Trial>) -> Vec<Trial> {
     if there { trials } else { trials.into_iter().map(skip).collect() }
 }
 
-/// A command that sees no launcher's variables, and whose output is kept.
+/// Returns a command that sees no launcher's variables, and whose output is kept.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     let kept = ["PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH"];
@@ -38,14 +38,14 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// `ccl run` with `options`, ready for the program.
+/// Returns `ccl run` with `options`, ready for the program.
 pub fn ccl_run(options: &str) -> Command {
     let mut command = command(CCL);
     command.arg("run").args(options.split_whitespace()).arg("--");
     command
 }
 
-/// A loopback address that no other test uses, and a port that is free there.
+/// Returns a loopback address that no other test uses, and a port that is free there.
 pub fn free_address() -> (String, u16) {
     static NEXT: AtomicU32 = AtomicU32::new(2);
     let ([.., high, low], nth) =
@@ -74,7 +74,7 @@ impl Running {
         self.0.as_mut().unwrap()
     }
 
-    /// The next line of stdout, and no byte more.
+    /// Reads the next line of stdout, and no byte more.
     pub fn line(&mut self) -> String {
         let stdout = BufReader::with_capacity(1, self.child().stdout.as_mut().unwrap());
         stdout.lines().next().expect("no more output").unwrap()
@@ -100,7 +100,7 @@ impl Drop for Running {
 }
 
 impl Ended {
-    /// The sorted lines of a success.
+    /// Returns the sorted lines of a success.
     #[track_caller]
     pub fn lines(&self) -> Vec<&str> {
         assert_eq!(self.code, Some(0), "{}", self.stderr);
@@ -131,7 +131,7 @@ impl Ended {
     }
 }
 
-/// The letter for the state of a process, unless it has ended.
+/// Returns the letter for the state of a process, unless it has ended.
 pub fn state(pid: &str) -> Option<char> {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     stat.rsplit(") ").next()?.chars().next().filter(|&state| state != 'Z')
