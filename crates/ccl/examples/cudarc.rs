@@ -1,4 +1,5 @@
-//! Embedding in an engine that uses cudarc: its buffers and its stream, with no copy and no `unsafe`.
+//! Embedding in an engine that uses cudarc: its buffers and its stream, with no copy and no
+//! `unsafe`.
 //!
 //! `cargo run -p ccl-runtime --features nccl --example cudarc`
 

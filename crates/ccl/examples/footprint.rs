@@ -1,4 +1,5 @@
-//! Weighs what each of 8 process workers holds on the CPU beyond its buffers, as messages grow.
+//! Measures the memory that each of 8 process workers holds on the CPU beyond its buffers, as calls
+//! grow.
 //!
 //! `cargo run --release -p ccl-runtime --example footprint` fails if that reaches 16 MiB.
 
@@ -7,11 +8,12 @@ use ccl::{AsBufferMut, Backend, Communicator, Error, ReduceOp::Sum, Result, Task
 const RANKS: usize = 8;
 const TARGET_MIB: f64 = 16.0;
 
-/// Both take the bytes of each of two buffers, and give the MiB beyond them.
+/// Both tasks take the size of each of two buffers, and return the MiB that a worker holds beyond
+/// them.
 static ORDINARY: Task<usize, f64> =
     Task::new("ordinary", |comm, bytes| weigh(comm, [vec![1u8; bytes], vec![1u8; bytes]], "Rss:"));
 /// The resident size would count the peers' buffers, which are mapped here too. The proportional
-/// size divides each page among those that map it.
+/// size divides each page among the processes that map it.
 static OURS: Task<usize, f64> = Task::new("ours", |comm, bytes| {
     let mut buffers = [comm.device().zeros::<u8>(bytes)?, comm.device().zeros(bytes)?];
     buffers.iter_mut().try_for_each(|buffer| buffer.as_mut_slice().map(|all| all.fill(1)))?;

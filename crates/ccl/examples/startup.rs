@@ -1,4 +1,4 @@
-//! Times the start of process workers on the CPU, and weighs them.
+//! Times the start of process workers on the CPU, and measures their memory.
 //!
 //! `cargo run --release -p ccl-runtime --example startup` fails if 2 processes need over 50 ms.
 
@@ -38,7 +38,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Prints the figures for `ranks`, and gives the time to the first result.
+/// Prints the figures for `ranks`, and returns the time to the first result.
 fn row(ranks: usize) -> Result<Duration> {
     let launch = ccl::launch().backend(Backend::cpu()).workers(ranks);
     let run = |_| launch.clone().processes(&MEASURE, SystemTime::now());
@@ -56,7 +56,7 @@ fn median<T: Ord>(runs: &[Vec<Figures>], figure: impl Fn(&Vec<Figures>) -> T) ->
     figures.swap_remove(figures.len() / 2)
 }
 
-/// This process's memory, with each shared page divided among those that map it.
+/// Returns this process's memory, with each shared page divided among the processes that map it.
 fn proportional_kib() -> Result<u64> {
     let text = std::fs::read_to_string("/proc/self/smaps_rollup")?;
     let kib = text.split_whitespace().skip_while(|&word| word != "Pss:").nth(1);

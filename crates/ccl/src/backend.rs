@@ -115,7 +115,8 @@ impl Backend {
     ///
     /// Process workers find it too, if the program registers it before it calls
     /// [`worker_main`](crate::worker_main). The name must be of lower-case ASCII letters, digits,
-    /// `-` and `_`, and no other backend may have it. Registering the same `Arc` again does nothing.
+    /// `-` and `_`, and no other backend may have it. Registering the same `Arc` again does
+    /// nothing.
     ///
     /// ```no_run
     /// # fn my_backend() -> std::sync::Arc<dyn ccl_core::Backend> { unimplemented!() }

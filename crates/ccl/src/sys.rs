@@ -49,8 +49,8 @@ pub(crate) fn die() -> ! {
     std::process::abort()
 }
 
-/// Writes `message` to stderr, flushes the C library's files, and exits with status 70. Exit handlers
-/// are skipped, since they would let failed work drain.
+/// Writes `message` to stderr, flushes the C library's files, and exits with status 70. Exit
+/// handlers are skipped, since they would let failed work drain.
 pub(crate) fn exit_with(message: String) -> ! {
     let (done, wait) = std::sync::mpsc::channel::<()>();
     // Another thread writes, since a full pipe or a locked file would block it.

@@ -5,10 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use ccl::ReduceOp::Sum;
 use ccl::{Backend, Buffer, Communicator, UniqueId};
 
-/// Large enough for shared memory, and for peers to use a buffer where it lies.
+/// This length is large enough for shared memory, and for peers to use a buffer where it lies.
 const LEN: usize = 1 << 20;
 
-/// Runs `work` in a child, and gives a function that waits for it and checks that it has passed.
+/// Runs `work` in a child, and returns a function that waits for the child and checks that it has
+/// passed.
 fn fork(work: impl FnOnce()) -> Box<dyn FnOnce()> {
     // SAFETY: no other thread of this program is in `ccl`, and the child never returns.
     let child = unsafe { libc::fork() };
@@ -33,7 +34,7 @@ fn assert_filled(buffer: &Buffer<u32>, value: u32) {
     assert_eq!(buffer.as_slice().unwrap().iter().find(|&&it| it != value), None);
 }
 
-/// It is the only test here, since a child would inherit the locks that another holds.
+/// This is the only test here, since a child would inherit the locks that another test holds.
 #[test]
 fn a_child_changes_none_of_its_parents_buffers() {
     let (mut written, mut dropped) = (filled(1), Some(filled(2)));

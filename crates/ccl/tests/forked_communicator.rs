@@ -56,7 +56,7 @@ fn expect_refusal<T: Debug>(result: Result<T>) {
     assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains("forked"));
 }
 
-/// Runs `child` in a forked process, and gives `parent` back with whether the child passed.
+/// Runs `child` in a forked process, and returns `parent` with whether the child passed.
 fn fork(parent: Parent, child: Child) -> (Parent, bool) {
     // SAFETY: the child never returns, and its alarm ends it if it meets a lock that is taken.
     unsafe {
@@ -69,7 +69,7 @@ fn fork(parent: Parent, child: Child) -> (Parent, bool) {
     }
 }
 
-/// Rank 0 forks. Gives what went wrong.
+/// Has rank 0 fork, and returns what went wrong.
 fn survive_children(world: &Communicator) -> Result<Vec<String>> {
     let mut faults = Vec::new();
     for &(name, child) in CHILDREN {
@@ -100,7 +100,8 @@ fn survive(world: &Communicator, child: Child) -> Result<()> {
     }
     parent.graph.launch()?;
     assert_eq!((sum.to_vec()?, parent.pending.to_vec()?), (vec![2], vec![1]));
-    // The peer's history comes over the monitor's connection, after any word that the rank has left.
+    // The peer's history comes over the monitor's connection, after any word that the rank has
+    // left.
     let is_linked = parent.comm.history().iter().any(|record| record.rank != world.rank());
     let is_whole = is_linked && parent.comm.absent_ranks().is_empty();
     parent.comm.barrier()?;

@@ -139,7 +139,8 @@ fn only_the_whole_and_unchanged_bytes_are_an_id() {
 struct Watched {
     store: Arc<HashStore>,
     keys: Mutex<BTreeSet<String>>,
-    /// Whether its rank, one of three, writes no more once the others wait in the last step.
+    /// Whether the store's rank, one of three, writes no more once the other ranks wait in the last
+    /// step.
     dies: bool,
     is_dead: OnceLock<()>,
 }

@@ -44,8 +44,9 @@ pub enum Body {
 }
 
 impl Case {
-    /// A case for every session kind and backend, with 1 to 4 ranks, and 8 on the CPU. Rank cases
-    /// also run on the CPU with 4 ranks on two hosts, in 3 containers, and on 2 socket workers.
+    /// Makes a case for every session kind and backend, with 1 to 4 ranks, and 8 on the CPU. Rank
+    /// cases also run on the CPU with 4 ranks on two hosts, in 3 containers, and on 2 socket
+    /// workers.
     pub fn new(name: &'static str, body: Body) -> Self {
         let (losses, worlds, sessions, targets, cpu_only) = (None, None, None, None, None);
         Self {
@@ -63,38 +64,39 @@ impl Case {
         }
     }
 
-    /// Lists it for exactly these world sizes.
+    /// Lists the case for exactly these world sizes.
     pub fn worlds(self, worlds: &'static [usize]) -> Self {
         Self { worlds: Some(worlds), ..self }
     }
 
-    /// Lists it only where a rank has a peer.
+    /// Lists the case only where a rank has a peer.
     pub fn with_peers(self) -> Self {
         Self { least_world: 2, ..self }
     }
 
-    /// Lists it only for the session kinds that it is about.
+    /// Lists the case only for the session kinds that it is about.
     pub fn sessions(self, sessions: &'static [Session]) -> Self {
         Self { sessions: Some(sessions), ..self }
     }
 
-    /// Lists it only for the backends that it is about.
+    /// Lists the case only for the backends that it is about.
     pub fn targets(self, targets: &'static [Target]) -> Self {
         Self { targets: Some(targets), ..self }
     }
 
-    /// Makes it a visible skip on the other backends, for this reason.
+    /// Makes the case a visible skip on the other backends, for this reason.
     pub fn cpu_only(self, reason: &'static str) -> Self {
         Self { cpu_only: Some(reason), ..self }
     }
 
-    /// Makes it a visible skip on the stand-in.
+    /// Makes the case a visible skip on the stand-in.
     pub fn needs_kernels(self) -> Self {
         Self { needs_kernels: true, ..self }
     }
 
-    /// Makes it a visible skip where more than two thread ranks share a GPU. Their streams and graphs
-    /// then share its hardware queues, and one rank's work can be stuck behind another's.
+    /// Makes the case a visible skip where more than two thread ranks share a GPU. Their streams
+    /// and graphs then share its hardware queues, and one rank's work can be stuck behind
+    /// another's.
     pub fn needs_queues(self) -> Self {
         Self { needs_queues: true, ..self }
     }
@@ -104,7 +106,7 @@ impl Case {
         Self { losses: Some(ranks), ..self }
     }
 
-    /// Sets variables for it, which gives it a launch of its own.
+    /// Sets variables for the case, which gives it a launch of its own.
     pub fn env(self, env: &'static [(&'static str, &'static str)]) -> Self {
         Self { env, ..self }
     }

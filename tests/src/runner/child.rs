@@ -14,49 +14,54 @@ use ccl::{Error, Result};
 use tempfile::NamedTempFile;
 
 use super::member::Reply;
-use super::setting::Orders;
+use super::setting::ChildSpec;
 use super::{Body, Case, Network, Setting};
 
-/// How long a launch, a cell or a shutdown may take. It exceeds the communicators' timeout, whose
-/// error says more.
-const TIMEOUT: Duration = Duration::from_secs(150);
-/// How long the other ranks get to report after one has failed.
-const GRACE: Duration = Duration::from_secs(1);
-const POLL: Duration = Duration::from_millis(2);
+/// A launch, a cell or a shutdown may take this long. That exceeds the communicators' timeout,
+/// whose error says more.
+const STEP_TIMEOUT: Duration = Duration::from_secs(150);
+/// The other ranks have this long to report after one rank has failed.
+const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-pub(super) struct Crew {
+/// The child process of a launch, and the connections of its members.
+pub(super) struct TestProcess {
     pub setting: Setting,
     child: Child,
     members: Vec<UnixStream>,
-    /// `None` from a member that is gone.
+    /// The members' replies. A member that is gone sends `None`.
     replies: Receiver<Option<Reply>>,
     /// What the child and its workers print.
     log: NamedTempFile,
 }
 
-impl Crew {
+impl TestProcess {
     /// Starts the members that `case` needs, and waits until they are ready.
     pub fn start(setting: &Setting, case: &Case, nocapture: bool) -> Result<Self> {
         let (folder, log) = (tempfile::tempdir()?, NamedTempFile::new()?);
-        let alone = matches!(case.body, Body::Launcher(_));
-        let orders = Orders { setting: setting.clone(), alone, socket: folder.path().join("crew") };
-        let listener = UnixListener::bind(&orders.socket)?;
+        let is_launcher = matches!(case.body, Body::Launcher(_));
+        let spec = ChildSpec {
+            setting: setting.clone(),
+            is_launcher,
+            socket: folder.path().join("runner"),
+        };
+        let listener = UnixListener::bind(&spec.socket)?;
         listener.set_nonblocking(true)?;
         let program = std::env::current_exe()?;
         let mut command = match Network::of(setting.session, setting.world) {
             Some(network) => network.command(&program),
             None => Command::new(program),
         };
-        command.env(Orders::VARIABLE, serde_json::to_string(&orders).map_err(Error::other)?);
+        command.env(ChildSpec::VARIABLE, serde_json::to_string(&spec).map_err(Error::other)?);
         command.envs(setting.target.env()?).envs(case.env.iter().copied()).stdin(Stdio::null());
         if !nocapture {
             command.stdout(log.as_file().try_clone()?).stderr(log.as_file().try_clone()?);
         }
         let (sender, replies) = mpsc::channel();
-        let (setting, child) = (orders.setting, command.spawn()?);
-        let mut crew = Self { setting, child, members: Vec::new(), replies, log };
-        let deadline = Instant::now() + TIMEOUT;
-        while crew.members.len() < if alone { 1 } else { crew.setting.world } {
+        let (setting, child) = (spec.setting, command.spawn()?);
+        let mut this = Self { setting, child, members: Vec::new(), replies, log };
+        let deadline = Instant::now() + STEP_TIMEOUT;
+        while this.members.len() < if is_launcher { 1 } else { this.setting.world } {
             match listener.accept() {
                 Ok((member, _)) => {
                     let (lines, sender) =
@@ -64,54 +69,54 @@ impl Crew {
                     let replies = lines.map_while(|line| serde_json::from_str(&line.ok()?).ok());
                     let mut replies = replies.map(Some).chain([None]);
                     std::thread::spawn(move || replies.try_for_each(|reply| sender.send(reply)));
-                    crew.members.push(member);
+                    this.members.push(member);
                 }
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
-                Err(_) if crew.child.try_wait()?.is_some() || Instant::now() > deadline => {
-                    return Err(crew.failure("the workers did not start"));
+                Err(_) if this.child.try_wait()?.is_some() || Instant::now() > deadline => {
+                    return Err(this.failure("the workers did not start"));
                 }
-                Err(_) => std::thread::sleep(POLL),
+                Err(_) => std::thread::sleep(POLL_INTERVAL),
             }
         }
-        Ok(crew)
+        Ok(this)
     }
 
-    /// Has every member run `case`. After a failure the crew is of no more use.
+    /// Has every member run `case`. After a failure the process is of no more use.
     pub fn run(&mut self, case: &Case) -> Result<()> {
         for mut member in &self.members {
             // A member that is gone shows among the replies.
             let _ = writeln!(member, "{}", case.name);
         }
-        let (mut deadline, mut faults) = (Instant::now() + TIMEOUT, Vec::new());
+        let (mut deadline, mut failures) = (Instant::now() + STEP_TIMEOUT, Vec::new());
         let mut losses = case.losses.unwrap_or(0);
         for missing in (1..=self.members.len()).rev() {
             match self.replies.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(Some(Ok(()))) => continue,
-                Ok(Some(Err(fault))) => faults.push(fault),
+                Ok(Some(Err(failure))) => failures.push(failure),
                 Ok(None) if losses > 0 => {
                     losses -= 1;
                     continue;
                 }
-                Ok(None) => faults.push("a worker ended".to_owned()),
+                Ok(None) => failures.push("a worker ended".to_owned()),
                 Err(_) => {
-                    faults.push(format!("{missing} of {} did not finish", self.members.len()));
+                    failures.push(format!("{missing} of {} did not finish", self.members.len()));
                     break;
                 }
             }
-            deadline = deadline.min(Instant::now() + GRACE);
+            deadline = deadline.min(Instant::now() + FAILURE_REPORT_TIMEOUT);
         }
-        faults.extend((losses > 0).then(|| format!("{losses} too few workers ended")));
-        if faults.is_empty() { Ok(()) } else { Err(self.failure(&faults.join("\n"))) }
+        failures.extend((losses > 0).then(|| format!("{losses} too few workers ended")));
+        if failures.is_empty() { Ok(()) } else { Err(self.failure(&failures.join("\n"))) }
     }
 
-    /// Lets the members go, and checks that the launch ends well.
-    pub fn dismiss(mut self) -> Result<()> {
+    /// Tells the members to end, and checks that the launch ends well.
+    pub fn shutdown(mut self) -> Result<()> {
         self.members.iter().try_for_each(|member| member.shutdown(std::net::Shutdown::Write))?;
-        let deadline = Instant::now() + TIMEOUT;
+        let deadline = Instant::now() + STEP_TIMEOUT;
         loop {
             match self.child.try_wait()? {
                 Some(status) if status.success() => return Ok(()),
-                None if Instant::now() < deadline => std::thread::sleep(POLL),
+                None if Instant::now() < deadline => std::thread::sleep(POLL_INTERVAL),
                 _ => return Err(self.failure("the launch did not end cleanly")),
             }
         }
@@ -127,7 +132,7 @@ impl Crew {
 }
 
 /// Process workers end with their launcher.
-impl Drop for Crew {
+impl Drop for TestProcess {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

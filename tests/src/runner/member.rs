@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use ccl::{Communicator, Error, Result, Task};
 
-use super::setting::Orders;
+use super::setting::ChildSpec;
 use super::{Body, Case, Session};
 
 /// How a case went on one member.
@@ -16,8 +16,8 @@ pub(super) type Reply = Result<(), String>;
 pub(super) static CASES: OnceLock<Vec<Case>> = OnceLock::new();
 pub(super) static SERVE: Task<(), ()> = Task::new("serve", |comm, ()| serve(Some(comm)));
 
-pub(super) fn main(Orders { setting, alone, .. }: &Orders) -> Result<()> {
-    if *alone {
+pub(super) fn main(ChildSpec { setting, is_launcher, .. }: &ChildSpec) -> Result<()> {
+    if *is_launcher {
         serve(None)
     } else if Session::NETWORKED.contains(&setting.session) {
         serve(Some(&Communicator::from_env()?))
@@ -27,15 +27,15 @@ pub(super) fn main(Orders { setting, alone, .. }: &Orders) -> Result<()> {
 }
 
 fn serve(comm: Option<&Communicator>) -> Result<()> {
-    let orders = Orders::get().expect("members have orders");
-    let mut socket = &UnixStream::connect(&orders.socket)?;
+    let spec = ChildSpec::get().expect("members have a spec");
+    let mut socket = &UnixStream::connect(&spec.socket)?;
     let who = comm.map_or("the launcher".to_owned(), |comm| format!("rank {}", comm.rank()));
     for name in BufReader::new(socket).lines() {
         let name = name?;
         let case = CASES.get().into_iter().flatten().find(|case| case.name == name);
         let run = || match (case.map(|case| case.body), comm) {
             (Some(Body::Ranks(body)), Some(comm)) => body(comm).and_then(|()| comm.synchronize()),
-            (Some(Body::Launcher(body)), None) => body(&orders.setting),
+            (Some(Body::Launcher(body)), None) => body(&spec.setting),
             _ => Err(Error::other(format!("this member cannot run {name}"))),
         };
         let reply: Reply = match catch_unwind(AssertUnwindSafe(run)) {

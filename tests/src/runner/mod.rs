@@ -2,7 +2,7 @@
 //! `process::cpu::w4::case`, and counts the outcomes.
 
 mod case;
-mod crew;
+mod child;
 mod member;
 mod network;
 mod setting;
@@ -15,9 +15,9 @@ use ccl::{AnyTask, Error, Result};
 use libtest_mimic::{Arguments, Completion, Trial};
 
 pub use case::{Body, Case};
-use crew::Crew;
+use child::TestProcess;
 pub use network::Network;
-use setting::Orders;
+use setting::ChildSpec;
 pub use setting::{Session, Setting, Target};
 
 /// The most ranks that a case can ask for.
@@ -26,13 +26,13 @@ const MAX_WORLD: usize = 16;
 /// A case by its name, with a session kind and a world size.
 pub type Cell = (Session, usize, &'static str);
 
-/// The `main` of a matrix. `quick` is what `CCL_TEST_QUICK=1` keeps of it, and `tasks` are those that
-/// its launcher cases start.
+/// The `main` of a matrix. `quick` is what `CCL_TEST_QUICK=1` keeps of it, and `tasks` are those
+/// that its launcher cases start.
 pub fn main(cases: Vec<Case>, quick: &[Cell], tasks: &[&dyn AnyTask]) -> ExitCode {
     let cases = member::CASES.get_or_init(|| cases);
     ccl::worker_main(&[tasks, &[&member::SERVE]].concat());
-    let passed = match Orders::get() {
-        Some(orders) => member::main(orders).map(|()| true),
+    let passed = match ChildSpec::get() {
+        Some(spec) => member::main(spec).map(|()| true),
         None => run_matrix(cases, quick),
     };
     let passed = passed.inspect_err(|error| eprintln!("error: {error}"));
@@ -49,7 +49,7 @@ struct Runner {
     probes: BTreeMap<Session, Result<()>>,
     nocapture: bool,
     /// The workers of the last cell, if it passed.
-    crew: Option<Crew>,
+    child: Option<TestProcess>,
     /// Launches that passed their cells but then did not end well.
     bad_endings: Vec<Error>,
     /// Passed, failed and skipped cells, by session and backend.
@@ -99,7 +99,7 @@ fn run_matrix(cases: &'static [Case], quick: &[Cell]) -> Result<bool> {
     }
     let conclusion = libtest_mimic::run(&arguments, trials);
     let mut runner = runner.lock().map_err(Error::other)?;
-    runner.dismiss_crew();
+    runner.shut_down_child();
     runner.print_summary();
     Ok(!conclusion.has_failed() && runner.bad_endings.is_empty())
 }
@@ -134,26 +134,26 @@ impl Runner {
             return Ok(Completion::ignored_with("the ranks would share the GPU's hardware queues"));
         }
         let reusable = matches!(case.body, Body::Ranks(_)) && case.env.is_empty();
-        let mut crew = match self.crew.take_if(|crew| reusable && crew.setting == setting) {
-            Some(crew) => crew,
+        let mut child = match self.child.take_if(|child| reusable && child.setting == setting) {
+            Some(child) => child,
             None => {
-                self.dismiss_crew();
-                Crew::start(&setting, case, self.nocapture)?
+                self.shut_down_child();
+                TestProcess::start(&setting, case, self.nocapture)?
             }
         };
-        crew.run(case)?;
+        child.run(case)?;
         match case.losses {
-            Some(_) => drop(crew),
-            None if reusable => self.crew = Some(crew),
-            None => crew.dismiss()?,
+            Some(_) => drop(child),
+            None if reusable => self.child = Some(child),
+            None => child.shutdown()?,
         }
         Ok(Completion::Completed)
     }
 
-    fn dismiss_crew(&mut self) {
-        if let Some(crew) = self.crew.take() {
-            let setting = format!("{:?}", crew.setting);
-            self.bad_endings.extend(crew.dismiss().err().map(|error| error.context(setting)));
+    fn shut_down_child(&mut self) {
+        if let Some(child) = self.child.take() {
+            let setting = format!("{:?}", child.setting);
+            self.bad_endings.extend(child.shutdown().err().map(|error| error.context(setting)));
         }
     }
 

@@ -19,23 +19,23 @@ pub struct Network {
 }
 
 impl Network {
-    /// That of this process's cell.
+    /// Returns the network of this process's cell.
     pub fn current() -> Self {
         let setting = Setting::current();
         Self::of(setting.session, setting.world).expect("the case is listed only across hosts")
     }
 
-    /// The host of `rank`. A host's ranks are consecutive.
+    /// Returns the host of `rank`. A host's ranks are consecutive.
     pub fn host_of(self, rank: usize) -> usize {
         rank * self.hosts / self.world
     }
 
-    /// The ranks on `host`.
+    /// Returns the ranks on `host`.
     pub fn ranks_on(self, host: usize) -> Vec<usize> {
         (0..self.world).filter(|&rank| self.host_of(rank) == host).collect()
     }
 
-    /// The address of `host`.
+    /// Returns the address of `host`.
     pub fn address(self, host: usize) -> IpAddr {
         let number = host as u8 + 1;
         match self.ipv6 {
@@ -44,7 +44,7 @@ impl Network {
         }
     }
 
-    /// Takes this host's link down. Its peers get no word of it.
+    /// Takes this host's link down. The other hosts are not told.
     pub fn unplug(self) -> Result<()> {
         succeed(Command::new("ip").args(["link", "set", "dev", "eth0", "down"]))
     }
@@ -87,9 +87,9 @@ impl Network {
 
 fn succeed(command: &mut Command) -> Result<()> {
     let output = command.output().map_err(|e| Error::io(command.get_program().display(), e))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     match output.status.success() {
         true => Ok(()),
-        false => Err(Error::other(complaint.lines().next().unwrap_or("it failed in silence"))),
+        false => Err(Error::other(stderr.lines().next().unwrap_or("it failed in silence"))),
     }
 }

@@ -51,20 +51,20 @@ pub struct Setting {
     pub seed: u64,
 }
 
-/// What the runner tells the processes that it starts, as JSON in [`Orders::VARIABLE`].
+/// What the runner tells the processes that it starts, as JSON in [`ChildSpec::VARIABLE`].
 #[derive(Serialize, Deserialize)]
-pub(super) struct Orders {
+pub(super) struct ChildSpec {
     pub setting: Setting,
     /// Whether the process serves a launcher case itself, instead of starting ranks.
-    pub alone: bool,
+    pub is_launcher: bool,
     pub socket: PathBuf,
 }
 
 impl Session {
-    /// Those whose ranks are on a [`Network`](super::Network), and join by its variables.
+    /// The kinds whose ranks are on a [`Network`](super::Network), and join by its variables.
     pub const NETWORKED: &[Self] = &[Self::Hosts, Self::Containers];
 
-    /// Those that a [`ccl::Session`] can be.
+    /// The kinds that a [`ccl::Session`] can be.
     pub const CONTROLLED: &[Self] = &[Self::Thread, Self::Process, Self::Socket];
 
     pub(super) const ALL: &[(Self, &str)] = &[
@@ -77,7 +77,7 @@ impl Session {
 }
 
 impl Target {
-    /// Those whose devices have memory of their own.
+    /// The targets whose devices have memory of their own.
     pub const GPUS: &[Self] = &[Self::Nccl, Self::Rccl, Self::RcclStandIn];
 
     pub(super) const COMPILED: &[(Self, &str)] = &[
@@ -90,7 +90,7 @@ impl Target {
         (Self::RcclStandIn, "rccl-stand-in"),
     ];
 
-    /// Whether `ranks` must share devices, or why the backend cannot run here.
+    /// Returns whether `ranks` must share devices, or why the backend cannot run here.
     pub(super) fn must_share(self, ranks: usize) -> Result<bool> {
         match self {
             Self::Cpu => Ok(false),
@@ -99,7 +99,7 @@ impl Target {
         }
     }
 
-    /// The variables that select its library.
+    /// Returns the variables that select the target's library.
     pub fn env(self) -> Result<Vec<(&'static str, PathBuf)>> {
         if self == Self::RcclStandIn {
             let path = std::env::current_exe()?.with_file_name("libccl_stand_in.so").canonicalize();
@@ -119,12 +119,12 @@ impl Target {
 }
 
 impl Setting {
-    /// The setting of the cell that this process works for.
+    /// Returns the setting of the cell that this process works for.
     pub fn current() -> &'static Self {
-        &Orders::get().expect("only cases have a setting").setting
+        &ChildSpec::get().expect("only cases have a setting").setting
     }
 
-    /// A launch with this setting's choices.
+    /// Returns a launch with this setting's options.
     pub fn launch(&self) -> Result<Launch> {
         let launch = ccl::launch().backend(self.target.backend()?).workers(self.world);
         let launch = launch.kind(match self.session {
@@ -159,8 +159,8 @@ impl Setting {
         }
     }
 
-    /// How many of `wanted` calls a case should make. Processes that share a GPU take turns on it,
-    /// which makes a call last milliseconds.
+    /// Returns how many of `wanted` calls a case should make. Processes that share a GPU take turns
+    /// on it, which makes a call last milliseconds.
     pub fn calls(&self, wanted: usize) -> usize {
         match (self.target, self.session) {
             (Target::Cpu, _) => wanted,
@@ -172,14 +172,14 @@ impl Setting {
     }
 }
 
-impl Orders {
-    pub const VARIABLE: &str = "CCL_TEST_ORDERS";
+impl ChildSpec {
+    pub const VARIABLE: &str = "CCL_TEST_CHILD";
 
     pub fn get() -> Option<&'static Self> {
-        static ORDERS: LazyLock<Option<Orders>> = LazyLock::new(|| {
-            let text = std::env::var(Orders::VARIABLE).ok()?;
-            Some(serde_json::from_str(&text).expect(Orders::VARIABLE))
+        static SPEC: LazyLock<Option<ChildSpec>> = LazyLock::new(|| {
+            let text = std::env::var(ChildSpec::VARIABLE).ok()?;
+            Some(serde_json::from_str(&text).expect(ChildSpec::VARIABLE))
         });
-        ORDERS.as_ref()
+        SPEC.as_ref()
     }
 }

@@ -49,7 +49,7 @@ pub static TASKS: &[&dyn AnyTask] = &[
     &crate::tuning::TUNING,
 ];
 
-/// Makes a few calls, and gives the last result.
+/// Makes a few calls, and returns the last result.
 pub static REDUCE: Task<(), i32> = Task::new("reduce", |comm, ()| {
     let mut x = [1];
     (0..4).try_for_each(|_| comm.all_reduce(&mut x, Sum)).map(|()| x[0])
@@ -58,14 +58,14 @@ static ECHO: Task<Value, Value> = Task::new("echo", |comm, value| Ok(json!([comm
 static END: Task<Ending, ()> = Task::new("end", end);
 static LAUNCH_AND_DIE: Task<PathBuf, ()> = Task::new("launch and die", launch_and_die);
 static LINGER: Task<PathBuf, ()> = Task::new("linger", linger);
-static SPLIT: Task<Trouble, ()> = Task::new("split", trouble_in_a_split);
+static SPLIT: Task<SplitFault, ()> = Task::new("split", fail_in_a_split);
 static TIED: Task<(), bool> = Task::new("tied", |_, ()| Ok(sys::dies_with_parent_thread()));
 
 /// How the last rank ends while the others wait for it.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Ending {
     Error,
-    /// An error, while the others sleep outside any call.
+    /// The rank returns an error while the other ranks sleep outside any call.
     UnheardError,
     Panic,
     Exit(i32),
@@ -91,7 +91,8 @@ fn end(comm: &Communicator, ending: Ending) -> Result<()> {
     }
 }
 
-/// Checks that the launch reports the cause, without waiting for a timeout. Gives the error's code.
+/// Checks that the launch reports the cause, without waiting for a timeout. Returns the error's
+/// code.
 #[track_caller]
 fn fails(setting: &Setting, ending: Ending, kind: ErrorKind, words: &str) -> Result<Option<i32>> {
     let (last, timeout, started) = (setting.world - 1, Duration::from_secs(60), Instant::now());
@@ -132,28 +133,28 @@ fn a_worker_that_returns_early_is_named(setting: &Setting) -> Result<()> {
 
 /// What goes wrong in a split of three workers that has them in reverse order.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-enum Trouble {
+enum SplitFault {
     ErrorWithReceiveQueued,
     UnseenMismatch,
     LastWorkerAbsent,
 }
 
-fn trouble_in_a_split(comm: &Communicator, trouble: Trouble) -> Result<()> {
+fn fail_in_a_split(comm: &Communicator, fault: SplitFault) -> Result<()> {
     let reversed = comm.split_by_key(Some(0), -(comm.rank() as i64))?.expect("it has a colour");
     let mut buffer = comm.device().zeros::<f32>(comm.rank() + 1)?;
     let queued = reversed.on(&comm.device().new_stream()?);
     comm.barrier()?;
-    match (trouble, comm.rank()) {
-        (Trouble::ErrorWithReceiveQueued, 2) => {
+    match (fault, comm.rank()) {
+        (SplitFault::ErrorWithReceiveQueued, 2) => {
             queued.recv(&mut buffer, 1)?;
             Err(Error::other("the disk is full"))
         }
-        (Trouble::UnseenMismatch, _) => queued.all_reduce(&mut buffer, Sum),
-        (Trouble::LastWorkerAbsent, 0) => {
+        (SplitFault::UnseenMismatch, _) => queued.all_reduce(&mut buffer, Sum),
+        (SplitFault::LastWorkerAbsent, 0) => {
             reversed.set_timeout(Duration::from_millis(100));
             reversed.recv(&mut buffer, 0)
         }
-        (Trouble::LastWorkerAbsent, _) => {
+        (SplitFault::LastWorkerAbsent, _) => {
             eventually("worker 0 gives up", || reversed.check().is_err());
             Ok(())
         }
@@ -162,19 +163,19 @@ fn trouble_in_a_split(comm: &Communicator, trouble: Trouble) -> Result<()> {
 }
 
 fn an_error_does_not_wait_for_a_dropped_split(setting: &Setting) -> Result<()> {
-    let outcome = setting.run(setting.launch()?, &SPLIT, Trouble::ErrorWithReceiveQueued);
+    let outcome = setting.run(setting.launch()?, &SPLIT, SplitFault::ErrorWithReceiveQueued);
     assert_eq!(expect_error(outcome, ErrorKind::Other, &["the disk is full"]).ranks(), [2]);
     Ok(())
 }
 
 fn a_queued_failure_that_nobody_saw_fails_the_launch(setting: &Setting) -> Result<()> {
-    let outcome = setting.run(setting.launch()?, &SPLIT, Trouble::UnseenMismatch);
+    let outcome = setting.run(setting.launch()?, &SPLIT, SplitFault::UnseenMismatch);
     expect_error(outcome, ErrorKind::Mismatch, &["all_reduce"]);
     Ok(())
 }
 
 fn a_rank_missing_from_a_split_is_named_as_the_launch_numbers_it(setting: &Setting) -> Result<()> {
-    let outcome = setting.run(setting.launch()?, &SPLIT, Trouble::LastWorkerAbsent);
+    let outcome = setting.run(setting.launch()?, &SPLIT, SplitFault::LastWorkerAbsent);
     assert_eq!(expect_error(outcome, ErrorKind::Timeout, &[]).ranks(), [2]);
     Ok(())
 }
@@ -248,7 +249,8 @@ fn linger(comm: &Communicator, list: PathBuf) -> Result<()> {
     comm.barrier()
 }
 
-/// A launch blocks the thread that starts it, so this asks the kernel what that thread's end would do.
+/// A launch blocks the thread that starts it, so this asks the kernel what that thread's end would
+/// do.
 fn workers_are_not_tied_to_the_thread_that_started_them(setting: &Setting) -> Result<()> {
     assert_eq!(setting.run(setting.launch()?, &TIED, ())?, vec![false; setting.world]);
     Ok(())

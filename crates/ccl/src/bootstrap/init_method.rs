@@ -89,10 +89,10 @@ impl InitMethod {
         };
         match self {
             Self::Store(store) => new_attempt(StoreSession::new(store.clone(), secret)),
-            Self::Agent { addr, run } => new_attempt(
-                StoreSession::connected(TcpStore::connect(addr, None, deadline)?, secret)
-                    .with_prefix(run),
-            ),
+            Self::Agent { addr, run } => {
+                let store = TcpStore::connect(addr, None, deadline)?;
+                new_attempt(StoreSession::connected(store, secret).with_prefix(run))
+            }
             Self::Run { addr } => {
                 let store = TcpStore::connect(addr, Secret::from_env()?.as_ref(), deadline)?;
                 let mut session = StoreSession::connected(store, secret);
@@ -108,8 +108,8 @@ impl InitMethod {
                 if session.host.is_some() { Ok(session) } else { new_attempt(session) }
             }
             Self::Tcp { host, port, job } => {
-                let (key, addr) =
-                    (authority(host, *port), connect_address(host, *port, net, deadline));
+                let key = authority(host, *port);
+                let addr = connect_address(host, *port, net, deadline);
                 wait_for_rank_zero(deadline, || {
                     let store = TcpStore::connect(&addr, secret.as_ref(), deadline)?;
                     if !store.check(&[OWNER_KEY], deadline)? {
@@ -132,11 +132,8 @@ impl InitMethod {
                 let connect = || {
                     // There is one try, since the next store of this job will have another port.
                     let id = LocalIdServer::fetch(job)?;
-                    Ok(StoreSession::hosted_or_connected(
-                        job,
-                        id.connect(Instant::now())?,
-                        Some(id.secret()?),
-                    ))
+                    let store = id.connect(Instant::now())?;
+                    Ok(StoreSession::hosted_or_connected(job, store, Some(id.secret()?)))
                 };
                 match rank {
                     // If the socket is taken, this job has a second rank 0, and set-up will say so.

@@ -101,12 +101,10 @@ impl Variables<'_> {
         };
         check_rank(("rank", rank), ("the world size", world_size))?;
         // What a launcher says of the host holds only if it gives the same rank and world size.
-        let launcher = family.and_then(|family| self.read(family, None, None).ok());
-        let launcher =
-            launcher.filter(|launcher| (launcher.rank, launcher.world_size) == (rank, world_size));
-        let (local_rank, one_host, family) = launcher.map_or((None, None, None), |launcher| {
-            (launcher.local_rank, launcher.one_host, launcher.family)
-        });
+        let theirs = family.and_then(|family| self.read(family, None, None).ok());
+        let theirs = theirs.filter(|it| (it.rank, it.world_size) == (rank, world_size));
+        let (local_rank, one_host, family) =
+            theirs.map_or((None, None, None), |it| (it.local_rank, it.one_host, it.family));
         Ok(Placement { rank, world_size, local_rank, one_host, family, job_id: String::new() })
     }
 
@@ -169,9 +167,8 @@ impl Variables<'_> {
     fn check_nesting(self, first: &Family, placement: &Placement) -> Result<()> {
         let Some(next) = self.families().nth(1) else { return Ok(()) };
         // Of Slurm's two sizes only the first counts running tasks. The other is the allocation's.
-        let launcher = |name| self.number(&[name]).ok().flatten().map(|(_, number)| number);
-        let (Some(rank), Some(size @ 2..)) = (launcher(next.rank), launcher(next.world_size[0]))
-        else {
+        let read = |name| self.number(&[name]).ok().flatten().map(|(_, number)| number);
+        let (Some(rank), Some(size @ 2..)) = (read(next.rank), read(next.world_size[0])) else {
             return Ok(());
         };
         if (rank, size) == (placement.rank, placement.world_size) {

@@ -33,6 +33,7 @@ pub(super) struct StoreSession {
     pub connection: Option<Arc<TcpStore>>,
     /// The secret of the connections between ranks.
     pub secret: Option<Secret>,
+    /// The store's server, if this process hosts it.
     pub host: Option<Arc<HostedStore>>,
     /// The keys through which the attempt was agreed, and its number, in a store that outlives
     /// set-ups.
@@ -40,6 +41,7 @@ pub(super) struct StoreSession {
     /// The store of `ccl run` and this rank. On leaving, the rank says there if its failure was
     /// secondary.
     pub launcher: Option<(Arc<dyn Store>, usize)>,
+    /// The first failure of any of the rank's communicators.
     failure: OnceLock<Error>,
 }
 
@@ -66,9 +68,9 @@ impl StoreSession {
     /// being agreed.
     pub fn explain_timeout(&self, error: Error, world_size: usize) -> Error {
         let attempt = self.attempt.as_ref().filter(|_| error.kind() == ErrorKind::Timeout);
-        let late_ranks_error =
+        let cause =
             attempt.and_then(|(keys, it)| attempt::late_ranks_error(keys, *it, world_size).ok()?);
-        late_ranks_error.unwrap_or(error)
+        cause.unwrap_or(error)
     }
 
     /// Keeps this session's keys apart from the keys under any other `prefix`.

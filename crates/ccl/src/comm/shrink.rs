@@ -104,13 +104,8 @@ impl Communicator {
         loop {
             let topic = derive_id(id, [SHRINK, nth]);
             (id, nth) = (derive_id(topic, [SHRINK, SHRINK]), 0);
-            let vote = self.vote_on_survivors(
-                topic,
-                &members,
-                &suspects,
-                attempts > self.world_size(),
-                stop,
-            );
+            let is_first = attempts > self.world_size();
+            let vote = self.vote_on_survivors(topic, &members, &suspects, is_first, stop);
             shared.job.monitor().hub().mailbox.close(topic);
             let (survivors, disputed) = vote
                 .map_err(|it| numbered(it).context(format_args!("shrinking {:?}", self.name())))?;

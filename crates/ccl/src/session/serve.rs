@@ -90,8 +90,8 @@ fn run_commands<'a>(
     Ok(())
 }
 
-/// Runs `wait`, between tasks. If queued calls fail meanwhile, a later task could read their outputs
-/// by its own means, so the worker fails as a whole and `unseen` gets the error.
+/// Runs `wait`, between tasks. If queued calls fail meanwhile, a later task could read their
+/// outputs by its own means, so the worker fails as a whole and `unseen` gets the error.
 fn idle<T>(
     lifeline: &Lifeline,
     worker: &Worker,

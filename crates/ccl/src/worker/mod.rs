@@ -1,8 +1,10 @@
-//! Workers: the threads and processes that a launch or a session starts, and the tasks that they run.
+//! Workers: the threads and processes that a launch or a session starts, and the tasks that they
+//! run.
 //!
-//! The *launcher*, which for a session is its controller, supervises workers with a [`WorkerGroup`].
-//! It speaks the `protocol` to each worker over the worker's [`Lifeline`], a socket whose closing
-//! tells either side that the other is gone. A worker joins its peers as its [`RankSpec`] says.
+//! The *launcher*, which for a session is its controller, supervises workers with a
+//! [`WorkerGroup`]. It speaks the `protocol` to each worker over the worker's [`Lifeline`], a
+//! socket whose closing tells either side that the other is gone. A worker joins its peers as its
+//! [`RankSpec`] says.
 
 pub(crate) mod failure;
 mod group;

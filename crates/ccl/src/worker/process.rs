@@ -45,7 +45,8 @@ pub(crate) struct Program {
 /// A running worker, which is killed and reaped when dropped.
 pub(super) struct Process(Mutex<Child>);
 
-/// Notes that this program calls `worker_main`, and returns the lifeline if this process is a worker.
+/// Notes that this program calls `worker_main`, and returns the lifeline if this process is a
+/// worker.
 pub(crate) fn take_lifeline() -> Option<Result<UnixStream>> {
     HAS_WORKER_MAIN.store(true, Ordering::Relaxed);
     is_worker().then(|| {

@@ -7,7 +7,7 @@ use ccl::ReduceOp::Sum;
 use ccl::{Backend, Device, ErrorKind, Kind, Launch, Result, Task};
 use ccl_core::{Collectives, Rendezvous, Setup};
 
-/// The CPU backend under another name. Unlike `Post`, it works between processes.
+/// The CPU backend under another name. Unlike `Toy`, it works between processes.
 struct Renamed(&'static str);
 
 // SAFETY: its devices and communicators are all the CPU backend's, whatever its name is.

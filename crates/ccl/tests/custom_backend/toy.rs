@@ -1,4 +1,5 @@
-//! A backend written against `ccl-core` alone: threads that leave each other letters under a mutex.
+//! A backend written against `ccl-core` alone: threads that leave each other payloads under a
+//! mutex.
 
 use std::collections::{HashMap, VecDeque};
 use std::ptr::NonNull;
@@ -12,42 +13,42 @@ use ccl_core::{
     Health, Link, LinkKind, Op, RawEvent, RawStream, Rendezvous, Result, Setup, Span, scalar,
 };
 
-pub const CARDS: usize = 3;
+pub const DEVICES: usize = 3;
 
-/// The backend. Its devices are numbered cards, of which neighbours are joined by NVLink.
+/// The backend. Devices with neighbouring ordinals are joined by NVLink.
 #[derive(Default)]
-pub struct Post {
-    office: Arc<Office>,
+pub struct Toy {
+    mailboxes: Arc<Mailboxes>,
     communicators: AtomicU64,
-    /// Each pair of cards whose link was asked for.
-    pub questions: Arc<Mutex<Vec<(u8, u8)>>>,
+    /// Each pair of devices whose link was asked for.
+    pub link_queries: Arc<Mutex<Vec<(u8, u8)>>>,
 }
 
 #[derive(Default)]
-struct Office {
-    letters: Mutex<HashMap<Route, VecDeque<Vec<u8>>>>,
+struct Mailboxes {
+    payloads: Mutex<HashMap<MailboxKey, VecDeque<Vec<u8>>>>,
     delivered: Condvar,
 }
 
 /// The communicator, the sender, the receiver, and the tag unless it is a collective.
-type Route = (u64, usize, usize, Option<u32>);
+type MailboxKey = (u64, usize, usize, Option<u32>);
 
 // SAFETY: its communicators work on the devices that it opens, and no other backend has its name.
-unsafe impl Backend for Post {
+unsafe impl Backend for Toy {
     fn name(&self) -> &str {
-        "post"
+        "toy"
     }
 
     fn device_count(&self) -> Result<usize> {
-        Ok(CARDS)
+        Ok(DEVICES)
     }
 
     fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>> {
-        if ordinal >= CARDS {
-            return Err(Error::invalid(format!("there are {CARDS} cards")));
+        if ordinal >= DEVICES {
+            return Err(Error::invalid(format!("there are {DEVICES} devices")));
         }
-        let info = DeviceInfo::gpu(format!("card {ordinal}"), [ordinal as u8; 16]);
-        Ok(Arc::new(Card { info, questions: self.questions.clone() }))
+        let info = DeviceInfo::gpu(format!("toy device {ordinal}"), [ordinal as u8; 16]);
+        Ok(Arc::new(ToyDevice { info, link_queries: self.link_queries.clone() }))
     }
 
     fn connect(
@@ -58,22 +59,22 @@ unsafe impl Backend for Post {
     ) -> Result<Arc<dyn Collectives>> {
         // The counter orders nothing.
         let id = rendezvous.all_gather(&self.communicators.fetch_add(1, Ordering::Relaxed))?[0];
-        let (office, health) = (self.office.clone(), rendezvous.health().clone());
-        health.subscribe(&office);
+        let (mailboxes, health) = (self.mailboxes.clone(), rendezvous.health().clone());
+        health.subscribe(&mailboxes);
         let (rank, world_size) = (rendezvous.rank(), rendezvous.world_size());
-        Ok(Arc::new(Endpoint { office, health, id, rank, world_size }))
+        Ok(Arc::new(Endpoint { mailboxes, health, id, rank, world_size }))
     }
 }
 
-impl FailureListener for Office {
+impl FailureListener for Mailboxes {
     fn on_failure(&self, _: &Error) {
-        let _letters = self.letters.lock();
+        let _letters = self.payloads.lock();
         self.delivered.notify_all();
     }
 }
 
 struct Endpoint {
-    office: Arc<Office>,
+    mailboxes: Arc<Mailboxes>,
     health: Arc<Health>,
     id: u64,
     rank: usize,
@@ -89,7 +90,7 @@ unsafe impl Collectives for Endpoint {
                 && (signature.reduce.is_none() || signature.dtype == DType::F32)
         };
         if !calls.iter().all(supported) {
-            let message = "post reduces only f32, and batches only on one communicator";
+            let message = "toy reduces only f32, and batches only on one communicator";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         Ok(())
@@ -104,8 +105,8 @@ unsafe impl Collectives for Endpoint {
 }
 
 impl Endpoint {
-    /// The ranks that `op` exchanges letters with, and their tag. Even an empty letter is sent, so
-    /// that a barrier waits.
+    /// Returns the ranks that `op` exchanges payloads with, and their tag. Even an empty payload is
+    /// sent, so that a barrier waits.
     fn peers(&self, op: &Op<'_>, buffer: Span) -> (Vec<usize>, Option<u32>) {
         match op.signature.kind.is_point_to_point() {
             true => (Vec::from_iter((buffer.bytes > 0).then_some(op.signature.root)), Some(op.tag)),
@@ -115,56 +116,56 @@ impl Endpoint {
 
     unsafe fn send(&self, op: &Op<'_>) {
         let (peers, tag) = self.peers(op, op.input);
-        let mut letters = self.office.letters.lock().unwrap();
+        let mut payloads = self.mailboxes.payloads.lock().unwrap();
         for peer in peers {
             let part = op.input.part(op.sent_to(self.rank, peer));
-            let mut letter = vec![0; part.bytes];
+            let mut payload = vec![0; part.bytes];
             // SAFETY: it lies within the input.
-            unsafe { part.ptr.copy_to(letter.as_mut_ptr(), part.bytes) };
-            letters.entry((self.id, self.rank, peer, tag)).or_default().push_back(letter);
+            unsafe { part.ptr.copy_to(payload.as_mut_ptr(), part.bytes) };
+            payloads.entry((self.id, self.rank, peer, tag)).or_default().push_back(payload);
         }
-        self.office.delivered.notify_all();
+        self.mailboxes.delivered.notify_all();
     }
 
     unsafe fn receive(&self, op: &Op<'_>) -> Result<()> {
         let (peers, tag) = self.peers(op, op.output);
-        let letters = peers.iter().map(|&peer| self.collect(peer, tag));
-        let mut letters = letters.collect::<Result<Vec<_>>>()?;
+        let payloads = peers.iter().map(|&peer| self.collect(peer, tag));
+        let mut payloads = payloads.collect::<Result<Vec<_>>>()?;
         if let Some(reduce) = op.signature.reduce {
             let element = |index: usize| {
-                let values = letters.iter().map(|l| f32::from_ne_bytes(l.as_chunks().0[index]));
+                let values = payloads.iter().map(|l| f32::from_ne_bytes(l.as_chunks().0[index]));
                 scalar::fold(reduce, values).unwrap().to_ne_bytes()
             };
-            letters = vec![(0..op.output.bytes / 4).flat_map(element).collect()];
+            payloads = vec![(0..op.output.bytes / 4).flat_map(element).collect()];
         }
-        for (peer, letter) in peers.into_iter().zip(letters) {
+        for (peer, payload) in peers.into_iter().zip(payloads) {
             let part = op.output.part(op.received_from(self.rank, peer));
-            if letter.len() != part.bytes {
+            if payload.len() != part.bytes {
                 return Err(Error::new(ErrorKind::Mismatch, "sizes differ").with_ranks([peer]));
             }
             // SAFETY: it lies within the output.
-            unsafe { part.ptr.copy_from(letter.as_ptr(), part.bytes) };
+            unsafe { part.ptr.copy_from(payload.as_ptr(), part.bytes) };
         }
         Ok(())
     }
 
     fn collect(&self, peer: usize, tag: Option<u32>) -> Result<Vec<u8>> {
-        let (route, Office { letters, delivered }) =
-            ((self.id, peer, self.rank, tag), &*self.office);
-        let waiting = |letters: &mut HashMap<Route, VecDeque<_>>| {
-            letters.entry(route).or_default().is_empty() && self.health.check().is_ok()
+        let (key, Mailboxes { payloads, delivered }) =
+            ((self.id, peer, self.rank, tag), &*self.mailboxes);
+        let waiting = |payloads: &mut HashMap<MailboxKey, VecDeque<_>>| {
+            payloads.entry(key).or_default().is_empty() && self.health.check().is_ok()
         };
         let wait =
-            delivered.wait_timeout_while(letters.lock().unwrap(), self.health.timeout(), waiting);
-        let letter = wait.unwrap().0.entry(route).or_default().pop_front();
+            delivered.wait_timeout_while(payloads.lock().unwrap(), self.health.timeout(), waiting);
+        let payload = wait.unwrap().0.entry(key).or_default().pop_front();
         self.health.check()?;
-        letter.ok_or_else(|| Error::new(ErrorKind::Timeout, "no letter came").with_ranks([peer]))
+        payload.ok_or_else(|| Error::new(ErrorKind::Timeout, "no payload came").with_ranks([peer]))
     }
 }
 
-struct Card {
+struct ToyDevice {
     info: DeviceInfo,
-    questions: Arc<Mutex<Vec<(u8, u8)>>>,
+    link_queries: Arc<Mutex<Vec<(u8, u8)>>>,
 }
 
 fn layout(bytes: usize) -> alloc::Layout {
@@ -173,14 +174,14 @@ fn layout(bytes: usize) -> alloc::Layout {
 
 // SAFETY: memory comes zeroed and aligned from the allocator. All work is done at once, so streams
 // are in order and events are always complete.
-unsafe impl Device for Card {
+unsafe impl Device for ToyDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
 
     fn link_to(&self, other: &DeviceInfo) -> Link {
         let [from, to] = [&self.info, other].map(|info| info.uuid.unwrap()[0]);
-        self.questions.lock().unwrap().push((from, to));
+        self.link_queries.lock().unwrap().push((from, to));
         let mut link = Link::default();
         link.kind = if from.abs_diff(to) == 1 { LinkKind::NvLink } else { LinkKind::Pcie };
         link.peer_access = Some(from < to);
@@ -190,7 +191,7 @@ unsafe impl Device for Card {
     fn alloc(&self, bytes: usize) -> Result<NonNull<u8>> {
         // SAFETY: `bytes` is not zero.
         let memory = unsafe { alloc::alloc_zeroed(layout(bytes)) };
-        NonNull::new(memory).ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "the card is full"))
+        NonNull::new(memory).ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "the device is full"))
     }
 
     unsafe fn free(&self, memory: Span) {

@@ -25,7 +25,7 @@ static DOUBLE: Task<(), (), &mut Buffer<u32>> = Task::with_worker("double", |_, 
     buffer.as_mut_slice().map(|values| values.iter_mut().for_each(|value| *value *= 2))
 });
 
-/// A multiple of every number of ranks here.
+/// This length is a multiple of every number of ranks here.
 const LEN: usize = 12;
 
 /// Each stage reduces what it has, and passes it on; the last passes its result back.
@@ -45,7 +45,7 @@ fn there_and_back(worker: &Worker, (): ()) -> Result<Vec<i32>> {
     x.to_vec()
 }
 
-/// A buffer that has each rank's ramp.
+/// Returns a buffer that has each rank's ramp.
 fn ramps(session: &Session) -> Result<Remote<Buffer<i32>>> {
     let buffer = session.zeros(LEN)?;
     for rank in session.ranks() {
@@ -75,7 +75,7 @@ fn two_by_two_groups_run_each_collective_and_both_directions(setting: &Setting) 
     let twice: Vec<_> = ramp_sum(0..2, LEN).iter().map(|sum| 2 * sum).collect();
     assert_eq!(session.call(&THERE_AND_BACK, ())?.fetch_all()?, vec![twice; 4]);
     drop((input, forward, back));
-    session.shutdown(super::AMPLE)
+    session.shutdown(super::LONG_TIMEOUT)
 }
 
 /// Runs each collective on `workers`, among `size` ranks at a time, and checks every rank.

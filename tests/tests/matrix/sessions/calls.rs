@@ -14,7 +14,7 @@ use ccl_tests::runner::{self, Case, Setting};
 use ccl_tests::{case, eventually, expect_error, sys};
 use serde_json::{Value, json};
 
-use super::{AMPLE, GATE, Gate, SUM, plain};
+use super::{LONG_TIMEOUT, SUM, SignalFile, WAIT_FOR_FILE, plain};
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -37,7 +37,7 @@ pub fn cases() -> Vec<Case> {
 pub static TASKS: &[&dyn AnyTask] =
     &[&APPEND, &COPY, &CORES, &ECHO, &HASTE, &OPEN, &READ, &SIZE, &STAGE];
 
-/// Neither `Send` nor serialisable. Its end shows in a file.
+/// A value that is neither `Send` nor serialisable. Its drop shows in a file.
 struct Log(Rc<RefCell<Vec<u32>>>, Option<PathBuf>);
 
 impl Drop for Log {
@@ -70,14 +70,14 @@ static CORES: Task<(), usize> =
     Task::new("cores", |_, ()| Ok(std::thread::available_parallelism()?.get()));
 /// The last stage waits for a file, which the first makes if it is told to.
 static STAGE: Task<(PathBuf, bool), (), &mut Log> =
-    Task::with_worker("stage", |worker, (_, (gate, open))| match worker.next() {
-        Some(_) if open => Ok(std::fs::write(gate, "")?),
+    Task::with_worker("stage", |worker, (_, (file, open))| match worker.next() {
+        Some(_) if open => Ok(std::fs::write(file, "")?),
         Some(_) => Ok(()),
-        None => GATE.run(worker.world(), gate),
+        None => WAIT_FOR_FILE.run(worker.world(), file),
     });
 
 fn results_stay_on_their_workers_until_dropped(setting: &Setting) -> Result<()> {
-    let (session, mark) = (setting.launch()?.groups(2).session()?, Gate::new()?);
+    let (session, mark) = (setting.launch()?.groups(2).session()?, SignalFile::new()?);
     let (log, other) = (session.call(&OPEN, Some(mark.path()))?, session.call(&OPEN, None)?);
     session.call(&APPEND, (&log, 7))?;
     session.group(1)?.call(&APPEND, (&log, 8))?;
@@ -118,10 +118,11 @@ fn concurrent_calls_reach_all_workers_in_one_order(setting: &Setting) -> Result<
 }
 
 fn calls_are_pipelined_through_a_bounded_queue(setting: &Setting) -> Result<()> {
-    let (session, gate, queued) = (setting.launch()?.session()?, Gate::new()?, AtomicUsize::new(0));
+    let (session, file, queued) =
+        (setting.launch()?.session()?, SignalFile::new()?, AtomicUsize::new(0));
     let log = session.call(&OPEN, None)?;
     log.wait()?;
-    session.call(&GATE, gate.path())?;
+    session.call(&WAIT_FOR_FILE, file.path())?;
     std::thread::scope(|scope| {
         let client = scope.spawn(|| {
             (1..1100).try_for_each(|entry| {
@@ -133,7 +134,7 @@ fn calls_are_pipelined_through_a_bounded_queue(setting: &Setting) -> Result<()> 
         eventually("the queue is full", || queued.load(Ordering::Relaxed) >= 1023);
         std::thread::sleep(Duration::from_millis(20));
         let most = queued.load(Ordering::Relaxed);
-        gate.open()?;
+        file.create()?;
         assert_eq!(most, 1023);
         client.join().expect("the client")
     })?;
@@ -141,11 +142,11 @@ fn calls_are_pipelined_through_a_bounded_queue(setting: &Setting) -> Result<()> 
     Ok(())
 }
 
-/// Counts its wakes.
+/// A waker that counts how often it is woken.
 #[derive(Default)]
-struct Alarm(AtomicUsize);
+struct WakeCounter(AtomicUsize);
 
-impl Wake for Alarm {
+impl Wake for WakeCounter {
     fn wake(self: Arc<Self>) {
         self.0.fetch_add(1, Ordering::Relaxed);
     }
@@ -156,7 +157,7 @@ fn await_after<T>(
     future: impl Future<Output = Result<T>> + Send,
     release: impl FnOnce() -> Result<()>,
 ) -> Result<T> {
-    let (alarm, mut future) = (Arc::new(Alarm::default()), pin!(future));
+    let (alarm, mut future) = (Arc::new(WakeCounter::default()), pin!(future));
     let waker = Waker::from(alarm.clone());
     let mut poll = || future.as_mut().poll(&mut Context::from_waker(&waker));
     assert!(poll().is_pending());
@@ -167,23 +168,23 @@ fn await_after<T>(
 }
 
 fn pending_results_can_be_awaited_or_dropped(setting: &Setting) -> Result<()> {
-    let (session, gate) = (setting.launch()?.session()?, Gate::new()?);
-    let gated = session.worker(1)?.call(&GATE, gate.path())?;
-    let brief = gated.wait_async().timeout(Duration::from_millis(200));
+    let (session, file) = (setting.launch()?.session()?, SignalFile::new()?);
+    let blocked = session.worker(1)?.call(&WAIT_FOR_FILE, file.path())?;
+    let brief = blocked.wait_async().timeout(Duration::from_millis(200));
     let error = expect_error(await_after(brief, || Ok(())), ErrorKind::Timeout, &["task \"gate\""]);
     assert_eq!(error.ranks(), [1]);
 
     // A reply that nobody reads, and that no pipe can hold, must not keep a worker from going on.
-    let mark = Gate::new()?;
+    let mark = SignalFile::new()?;
     drop(session.call(&ECHO, json!("x".repeat(1 << 20)))?.fetch_all_async());
     drop(session.worker(1)?.call(&OPEN, Some(mark.path()))?);
-    gate.open()?;
+    file.create()?;
     eventually("the worker has gone on", || mark.path().exists());
 
-    let gate = Gate::new()?;
-    session.call(&GATE, gate.path())?;
-    assert_eq!(await_after(session.call(&SUM, 5)?.fetch_async(0), || gate.open())?, 11);
-    gated.wait()
+    let file = SignalFile::new()?;
+    session.call(&WAIT_FOR_FILE, file.path())?;
+    assert_eq!(await_after(session.call(&SUM, 5)?.fetch_async(0), || file.create())?, 11);
+    blocked.wait()
 }
 
 fn a_misused_remote_or_task_is_refused(setting: &Setting) -> Result<()> {
@@ -214,7 +215,7 @@ fn an_idle_session_neither_times_out_nor_spins(setting: &Setting) -> Result<()> 
     std::thread::sleep(idle);
     let used = sys::cpu_time() - before;
     assert!(used < idle / 20, "an idle session used {used:?}");
-    set_timeout(AMPLE)?;
+    set_timeout(LONG_TIMEOUT)?;
     assert_eq!(session.call(&SUM, 1)?.fetch_all()?, [3, 3]);
     session.check()
 }
@@ -229,13 +230,13 @@ fn a_task_of_one_communicator_gets_that_of_its_callees(setting: &Setting) -> Res
 }
 
 fn a_stuck_worker_times_out_and_holds_up_no_other(setting: &Setting) -> Result<()> {
-    let (session, gate) =
-        (setting.launch()?.timeout(Duration::from_secs(2)).session()?, Gate::new()?);
+    let (session, file) =
+        (setting.launch()?.timeout(Duration::from_secs(2)).session()?, SignalFile::new()?);
     let (stuck, busy) = (session.worker(0)?, session.worker(1)?);
-    let gated = stuck.call(&GATE, gate.path())?;
+    let blocked = stuck.call(&WAIT_FOR_FILE, file.path())?;
     (1..1024).try_for_each(|_| stuck.call(&SIZE, ()).map(drop))?;
     // The queue of the one is full, which neither a fetch nor the other waits for.
-    let pending = gated.fetch_async(0);
+    let pending = blocked.fetch_async(0);
     std::thread::scope(|scope| {
         let waiter = scope.spawn(|| pending.wait());
         eventually("the wait has ended", || {
@@ -243,14 +244,14 @@ fn a_stuck_worker_times_out_and_holds_up_no_other(setting: &Setting) -> Result<(
         });
         expect_error(waiter.join().expect("waiting"), ErrorKind::Timeout, &["rank 0", "gate"]);
     });
-    gate.open().and_then(|()| gated.wait())
+    file.create().and_then(|()| blocked.wait())
 }
 
 fn a_stage_need_not_wait_for_the_next(setting: &Setting) -> Result<()> {
-    let (session, gate) = (setting.launch()?.groups(2).session()?, Gate::new()?);
+    let (session, file) = (setting.launch()?.groups(2).session()?, SignalFile::new()?);
     let state = session.call(&OPEN, None)?;
-    session.call(&STAGE, (&state, (gate.path(), false)))?;
-    session.call(&STAGE, (&state, (gate.path(), true)))?.wait_async().timeout(AMPLE).wait()
+    session.call(&STAGE, (&state, (file.path(), false)))?;
+    session.call(&STAGE, (&state, (file.path(), true)))?.wait_async().timeout(LONG_TIMEOUT).wait()
 }
 
 fn pinned_workers_keep_to_one_core_each(setting: &Setting) -> Result<()> {

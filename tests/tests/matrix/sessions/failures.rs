@@ -9,7 +9,7 @@ use ccl_tests::runner::{self, Case, Setting, Target};
 use ccl_tests::{case, eventually, expect_error, sys};
 use serde::{Deserialize, Serialize};
 
-use super::{AMPLE, GATE, Gate, PID, SUM, every_kind, plain, sum};
+use super::{LONG_TIMEOUT, PID, SUM, SignalFile, WAIT_FOR_FILE, every_kind, plain, sum};
 
 pub fn cases() -> Vec<Case> {
     let processes = &[runner::Session::Process, runner::Session::Socket];
@@ -53,13 +53,13 @@ static ADD: Task<usize, (), &mut usize> = Task::with_worker("add", |worker, (tot
     *total += sum(worker, x)?;
     if (x, worker.rank()) == (0, 1) { Err(Error::other(CAUSE)) } else { Ok(()) }
 });
-/// Fails on that rank, once the gate is open.
+/// Fails on that rank, once the file exists.
 static CHANGE: Task<(usize, PathBuf), (), &mut usize> =
-    Task::with_worker("change", |worker, (_, (rank, gate))| {
+    Task::with_worker("change", |worker, (_, (rank, file))| {
         if worker.rank() != rank {
             return Ok(());
         }
-        GATE.run(worker.world(), gate).and(Err(Error::other(CAUSE)))
+        WAIT_FOR_FILE.run(worker.world(), file).and(Err(Error::other(CAUSE)))
     });
 static SPLIT: Task<(), Communicator> =
     Task::keeping("own split", |worker, ()| worker.world().split(0));
@@ -87,10 +87,10 @@ pub static DIE: Task<Duration, usize> =
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 enum Stranding {
     Collective,
-    /// They finish the task, and leave the collective queued.
+    /// The other ranks finish the task, and leave the collective queued.
     QueuedOnOwnSplit,
     Receive,
-    /// The message is small, so they finish the task.
+    /// The send is small, so the other ranks finish the task.
     Send,
 }
 
@@ -123,7 +123,7 @@ fn a_failure_costs_only_its_call_and_its_dependants(setting: &Setting) -> Result
     expect_error(session.synchronize(), ErrorKind::Other, &[CAUSE]);
     session.synchronize()?;
     session.call(&FAIL, false)?;
-    expect_error(session.shutdown(AMPLE), ErrorKind::Other, &[CAUSE]);
+    expect_error(session.shutdown(LONG_TIMEOUT), ErrorKind::Other, &[CAUSE]);
     Ok(())
 }
 
@@ -149,7 +149,7 @@ fn assert_ended<T: std::fmt::Debug>(
 ) {
     let error = expect_error(result, ErrorKind::Other, &["cannot go on", CAUSE]);
     assert_eq!(error.ranks(), [rank]);
-    assert!(since.elapsed() < AMPLE);
+    assert!(since.elapsed() < LONG_TIMEOUT);
     assert_eq!(session.check(), Err(error.clone()));
     assert_eq!(session.call(&SUM, 0).err(), Some(error));
 }
@@ -201,13 +201,13 @@ fn with_an_engines_graphs_a_failure_of_some_ends_the_session(setting: &Setting) 
 }
 
 fn a_message_after_a_missed_one_goes_to_no_receiver(setting: &Setting) -> Result<()> {
-    let (session, gate, started) =
-        (setting.launch()?.groups(2).session()?, Gate::new()?, Instant::now());
-    session.call(&GATE, gate.path())?;
+    let (session, file, started) =
+        (setting.launch()?.groups(2).session()?, SignalFile::new()?, Instant::now());
+    session.call(&WAIT_FOR_FILE, file.path())?;
     session.group(0)?.call(&SEND, None)?;
     session.group(0)?.call(&SEND, Some(3))?;
     let first = session.group(1)?.call(&RECEIVE, ())?;
-    gate.open()?;
+    file.create()?;
     assert_ended(&session, first.fetch(1), 0, started);
     Ok(())
 }
@@ -226,12 +226,12 @@ fn sync_returns_each_error_and_forgives_none(setting: &Setting) -> Result<()> {
 }
 
 fn a_call_that_only_some_groups_ran_says_so(setting: &Setting) -> Result<()> {
-    let (session, gate) = (setting.launch()?.groups(2).session()?, Gate::new()?);
+    let (session, file) = (setting.launch()?.groups(2).session()?, SignalFile::new()?);
     let state = session.call(&SUM, 0)?;
-    session.call(&CHANGE, (&state, (1, gate.path())))?;
-    let second = session.call(&CHANGE, (&state, (2, gate.path())))?;
+    session.call(&CHANGE, (&state, (1, file.path())))?;
+    let second = session.call(&CHANGE, (&state, (2, file.path())))?;
     session.worker(0)?.call(&PID, ())?.wait()?;
-    gate.open()?;
+    file.create()?;
     expect_error(second.wait(), ErrorKind::Other, &["ran, but not on rank 1", CAUSE]);
     session.synchronize()
 }
@@ -255,7 +255,7 @@ fn a_worker_that_dies_in_a_call_is_named(setting: &Setting) -> Result<()> {
     assert_eq!((error.ranks(), error.code()), (&[1][..], Some(137)));
     assert_eq!(earlier.fetch(2)?, 3);
     expect_error(earlier.fetch(1), ErrorKind::Exit, &["rank 1"]);
-    assert_eq!(session.shutdown(AMPLE), Err(error));
+    assert_eq!(session.shutdown(LONG_TIMEOUT), Err(error));
     assert!(!sys::has_children());
     Ok(())
 }

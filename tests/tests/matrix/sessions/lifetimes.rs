@@ -9,7 +9,7 @@ use ccl_tests::{case, eventually, expect_error, sys};
 use serde::{Deserialize, Serialize};
 
 use super::nodes::Node;
-use super::{AMPLE, Gate, PID, SUM, plain};
+use super::{LONG_TIMEOUT, PID, SUM, SignalFile, plain};
 
 pub fn cases() -> Vec<Case> {
     let processes = &[Session::Process, Session::Socket];
@@ -33,11 +33,11 @@ static CONTROL_AND_DIE: Task<(Activity, PathBuf), ()> =
 static OCCUPY: Task<PathBuf, ()> = Task::new("occupy", |comm, mark| {
     if comm.rank() + 1 == comm.world_size() {
         std::fs::write(mark, "")?;
-        std::thread::sleep(10 * AMPLE);
+        std::thread::sleep(10 * LONG_TIMEOUT);
     }
     comm.barrier()
 });
-/// It takes longer than the 5 s that workers get to end.
+/// This task takes longer than the 5 s that workers get to end.
 static SAVE: Task<PathBuf, ()> = Task::new("save", |_, path| {
     std::thread::sleep(Duration::from_secs(7));
     Ok(std::fs::write(path, "")?)
@@ -58,7 +58,7 @@ fn a_session_outlives_its_thread_and_leaves_nothing(setting: &Setting) -> Result
     let session = std::thread::spawn(|| launch.session()).join().expect("starting")?;
     let sum = session.call(&SUM, 1)?;
     let pending = sum.fetch_all_async();
-    session.shutdown(AMPLE)?;
+    session.shutdown(LONG_TIMEOUT)?;
     assert!(!sys::has_children());
     assert_eq!(pending.wait()?, [3, 3]);
     expect_error(sum.fetch(0), ErrorKind::Aborted, &["shut down"]);
@@ -68,18 +68,19 @@ fn a_session_outlives_its_thread_and_leaves_nothing(setting: &Setting) -> Result
 }
 
 fn a_shutdown_keeps_its_deadline(setting: &Setting) -> Result<()> {
-    let (session, mark, started) = (setting.launch()?.session()?, Gate::new()?, Instant::now());
+    let (session, mark, started) =
+        (setting.launch()?.session()?, SignalFile::new()?, Instant::now());
     let stuck = session.call(&OCCUPY, mark.path())?;
     eventually("the workers are busy", || mark.path().exists());
     let words = ["shutting down", "ranks 0, 1", "task \"occupy\""];
     expect_error(session.shutdown(Duration::from_millis(10)), ErrorKind::Timeout, &words);
     expect_error(stuck.wait(), ErrorKind::Timeout, &words);
-    assert!(started.elapsed() < AMPLE && !sys::has_children());
+    assert!(started.elapsed() < LONG_TIMEOUT && !sys::has_children());
     Ok(())
 }
 
 fn dropping_a_session_lets_a_slow_call_finish(setting: &Setting) -> Result<()> {
-    let (session, file) = (setting.launch()?.session()?, Gate::new()?);
+    let (session, file) = (setting.launch()?.session()?, SignalFile::new()?);
     session.call(&SAVE, file.path())?;
     drop(session);
     assert!(file.path().exists() && !sys::has_children());
@@ -88,8 +89,8 @@ fn dropping_a_session_lets_a_slow_call_finish(setting: &Setting) -> Result<()> {
 
 fn dropping_a_session_gives_up_on_a_stuck_call(setting: &Setting) -> Result<()> {
     for panics in [false, true] {
-        let timeout = if panics { 10 * AMPLE } else { Duration::from_secs(3) };
-        let (session, mark) = (setting.launch()?.timeout(timeout).session()?, Gate::new()?);
+        let timeout = if panics { 10 * LONG_TIMEOUT } else { Duration::from_secs(3) };
+        let (session, mark) = (setting.launch()?.timeout(timeout).session()?, SignalFile::new()?);
         let (stuck, started) = (session.worker(1)?.call(&OCCUPY, mark.path())?, Instant::now());
         let owner = std::thread::spawn(move || {
             let _session = session;
@@ -99,7 +100,7 @@ fn dropping_a_session_gives_up_on_a_stuck_call(setting: &Setting) -> Result<()> 
         });
         assert_eq!(owner.join().is_err(), panics);
         expect_error(stuck.wait(), ErrorKind::Timeout, &["shutting down", "task \"occupy\""]);
-        assert!(started.elapsed() < AMPLE && !sys::has_children());
+        assert!(started.elapsed() < LONG_TIMEOUT && !sys::has_children());
     }
     Ok(())
 }
@@ -116,7 +117,7 @@ fn a_worker_that_cannot_start_is_named(setting: &Setting) -> Result<()> {
 
 fn workers_end_with_a_killed_controller(setting: &Setting) -> Result<()> {
     for activity in [Activity::Idle, Activity::Busy] {
-        let list = Gate::new()?;
+        let list = SignalFile::new()?;
         let launch = setting.launch()?.kind(Kind::Process).workers(1);
         let outcome = launch.processes(&CONTROL_AND_DIE, (activity, list.path()));
         assert_eq!(expect_error(outcome, ErrorKind::Exit, &[]).code(), Some(137));

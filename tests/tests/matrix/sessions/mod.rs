@@ -29,7 +29,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 pub fn tasks() -> Vec<&'static dyn AnyTask> {
-    let shared: &[&dyn AnyTask] = &[&GATE, &PID, &SUM];
+    let shared: &[&dyn AnyTask] = &[&WAIT_FOR_FILE, &PID, &SUM];
     [
         shared,
         buffers::TASKS,
@@ -42,13 +42,13 @@ pub fn tasks() -> Vec<&'static dyn AnyTask> {
     .concat()
 }
 
-/// Longer than any wait that should end by itself.
-const AMPLE: Duration = Duration::from_secs(30);
+/// This timeout is longer than any wait that should end by itself.
+const LONG_TIMEOUT: Duration = Duration::from_secs(30);
 
 static PID: Task<(), u32> = Task::new("pid", |_, ()| Ok(std::process::id()));
 static SUM: Task<usize, usize> = Task::with_worker("sum", sum);
 /// Keeps the workers busy until that file exists.
-static GATE: Task<PathBuf, ()> = Task::new("gate", |comm, path| {
+static WAIT_FOR_FILE: Task<PathBuf, ()> = Task::new("gate", |comm, path| {
     while !path.exists() {
         comm.check()?;
         std::thread::sleep(Duration::from_millis(1));
@@ -56,7 +56,7 @@ static GATE: Task<PathBuf, ()> = Task::new("gate", |comm, path| {
     Ok(())
 });
 
-/// The sum over all workers of `base` and the rank.
+/// Returns the sum over all workers of `base` and the rank.
 fn sum(worker: &Worker, base: usize) -> Result<usize> {
     let mut x = [(base + worker.rank()) as u64];
     worker.world().all_reduce(&mut x, Sum)?;
@@ -68,15 +68,15 @@ fn every_kind(case: Case, world: &'static [usize]) -> Case {
     case.sessions(Session::CONTROLLED).worlds(world)
 }
 
-/// As [`every_kind`], for a case that the backend has no part in.
+/// Lists a case as [`every_kind`] does, but only on the CPU, since the backend has no part in it.
 fn plain(case: Case, world: &'static [usize]) -> Case {
     every_kind(case, world).targets(&[Target::Cpu])
 }
 
-/// A file for [`GATE`].
-struct Gate(tempfile::TempDir);
+/// A file whose creation ends [`WAIT_FOR_FILE`].
+struct SignalFile(tempfile::TempDir);
 
-impl Gate {
+impl SignalFile {
     fn new() -> Result<Self> {
         Ok(Self(tempfile::tempdir()?))
     }
@@ -85,7 +85,7 @@ impl Gate {
         self.0.path().join("open")
     }
 
-    fn open(&self) -> Result<()> {
+    fn create(&self) -> Result<()> {
         Ok(std::fs::write(self.path(), "")?)
     }
 }

@@ -13,7 +13,7 @@ use ccl_tests::runner::{Case, Network, Session, Setting};
 use ccl_tests::{case, eventually, expect_error, sys};
 
 use super::failures::DIE;
-use super::{AMPLE, PID, SUM, plain};
+use super::{LONG_TIMEOUT, PID, SUM, plain};
 
 pub fn cases() -> Vec<Case> {
     let cases = [
@@ -52,12 +52,12 @@ impl Node {
         Ok(Self(command.stderr(Stdio::piped()).spawn()?))
     }
 
-    /// Waits for its end, and gives its complaint if it has failed.
+    /// Waits for the node's end, and returns its stderr if it has failed.
     fn end(mut self) -> Result<Option<String>> {
         eventually("the node has ended", || !sys::is_running(self.id()));
-        let mut complaint = String::new();
-        self.0.stderr.take().expect("a pipe").read_to_string(&mut complaint)?;
-        Ok((!self.0.wait()?.success()).then_some(complaint))
+        let mut stderr = String::new();
+        self.0.stderr.take().expect("a pipe").read_to_string(&mut stderr)?;
+        Ok((!self.0.wait()?.success()).then_some(stderr))
     }
 }
 
@@ -85,15 +85,15 @@ fn nodes_join_in_order_whatever_else_connects(setting: &Setting) -> Result<()> {
     }
     let launch = setting.launch()?.nodes(3, listener).secret(Secret::new("ours")?);
     let controller = std::thread::spawn(|| launch.session());
-    let complaint = Node::start(address, &[("CCL_SECRET", "theirs")])?.end()?;
-    assert!(complaint.is_some_and(|it| it.contains("refused the secret")));
+    let stderr = Node::start(address, &[("CCL_SECRET", "theirs")])?.end()?;
+    assert!(stderr.is_some_and(|it| it.contains("refused the secret")));
     let start = |rank| Node::start(address, &[("CCL_SECRET", "ours"), ("CCL_NODE_RANK", rank)]);
     let (third, second) = (start("2")?, start("1")?);
     let session = controller.join().expect("the controller")?;
     let parents = session.call(&PID, ())?.fetch_all()?.into_iter().map(parent_of);
     assert_eq!(parents.collect::<Result<Vec<_>>>()?, [std::process::id(), second.id(), third.id()]);
     assert_eq!(session.call(&SUM, 1)?.fetch_all()?, [6; 3]);
-    session.shutdown(AMPLE)?;
+    session.shutdown(LONG_TIMEOUT)?;
     assert_eq!([second.end()?, third.end()?], [None, None]);
     Ok(())
 }
@@ -105,7 +105,7 @@ fn a_death_on_another_node_is_named(setting: &Setting) -> Result<()> {
     let died = session.call(&DIE, Duration::ZERO)?.wait();
     assert_eq!(expect_error(died, ErrorKind::Exit, &["rank 1", "SIGKILL"]).ranks(), [1]);
     drop(session);
-    assert!(node.end()?.is_some_and(|complaint| complaint.contains("SIGKILL")));
+    assert!(node.end()?.is_some_and(|stderr| stderr.contains("SIGKILL")));
     Ok(())
 }
 
@@ -118,7 +118,7 @@ fn a_node_of_another_build_is_refused(setting: &Setting) -> Result<()> {
     let node = Node::run(&other, address, &[])?;
     let started = setting.launch()?.workers(2).nodes(2, listener).session();
     expect_error(started, ErrorKind::Mismatch, &["127.0.0.1", "another build"]);
-    assert!(node.end()?.is_some_and(|complaint| complaint.contains("another build")));
+    assert!(node.end()?.is_some_and(|stderr| stderr.contains("another build")));
     Ok(())
 }
 
@@ -130,7 +130,7 @@ fn a_missing_node_is_reported(setting: &Setting) -> Result<()> {
     Ok(())
 }
 
-/// It is refused before anything is accepted.
+/// The listener is refused before anything is accepted.
 fn a_listener_off_loopback_needs_a_secret(setting: &Setting) -> Result<()> {
     let started = setting.launch()?.nodes(3, TcpListener::bind("0.0.0.0:0")?).session();
     expect_error(started, ErrorKind::InvalidArgument, &["0.0.0.0", "CCL_SECRET"]);
@@ -151,10 +151,10 @@ fn a_session_spans_hosts(comm: &Communicator) -> Result<()> {
         let y = session.group(1)?.zeros(3)?;
         session.send_to_next(&x, &y)?;
         assert_eq!(y.to_vec(3)?, [1, 2, 3]);
-        session.shutdown(AMPLE)?;
+        session.shutdown(LONG_TIMEOUT)?;
     } else if comm.rank() + 1 == comm.world_size() {
-        let complaint = Node::start(address, &[("CCL_SECRET", "another")])?.end()?;
-        assert!(complaint.is_some_and(|it| it.contains("refused the secret")));
+        let stderr = Node::start(address, &[("CCL_SECRET", "another")])?.end()?;
+        assert!(stderr.is_some_and(|it| it.contains("refused the secret")));
         assert_eq!(Node::start(address, &[])?.end()?, None);
     }
     comm.barrier()

@@ -1,4 +1,4 @@
-//! The ranks of a communicator that a task has joined by itself are not those of workers.
+//! The ranks of a communicator that a task has joined by itself are not the ranks of workers.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use ccl_tests::runner::{Case, Setting};
 use ccl_tests::{case, expect_error};
 use serde::{Deserialize, Serialize};
 
-use super::{AMPLE, plain};
+use super::{LONG_TIMEOUT, plain};
 
 pub fn cases() -> Vec<Case> {
     vec![
@@ -41,13 +41,13 @@ fn meet(outsider: Outsider) -> Result<()> {
     };
     let error = std::thread::scope(|scope| match outsider {
         Outsider::Leaves => {
-            scope.spawn(|| join(1, AMPLE));
-            join(0, AMPLE)?.barrier()
+            scope.spawn(|| join(1, LONG_TIMEOUT));
+            join(0, LONG_TIMEOUT)?.barrier()
         }
-        Outsider::NeverComes => join(0, AMPLE / 1000).map(drop),
+        Outsider::NeverComes => join(0, LONG_TIMEOUT / 1000).map(drop),
         Outsider::HasNoValue => {
-            scope.spawn(|| join(1, AMPLE)?.broadcast_value::<()>(None, 1));
-            join(0, AMPLE)?.broadcast_value(None, 1)
+            scope.spawn(|| join(1, LONG_TIMEOUT)?.broadcast_value::<()>(None, 1));
+            join(0, LONG_TIMEOUT)?.broadcast_value(None, 1)
         }
         Outsider::FailsItsLaunch => {
             let fail = |comm: &Communicator| match comm.rank() {
