@@ -141,8 +141,8 @@ impl WorkerGroup {
         lifeline: UnixStream,
     ) -> Result<()> {
         let process = program.start(rank, lifeline.try_clone()?);
-        let lifeline = self.add_socket(lifeline);
-        let report = move |error| drop(frame::write_value(&*lifeline, &Report::Failed(error)));
+        // The watcher alone keeps this copy of the lifeline, which must close with the worker.
+        let report = move |error| drop(frame::write_value(&lifeline, &Report::Failed(error)));
         let process = Arc::new(process.inspect_err(|error| report(error.clone()))?);
         self.processes.push(process.clone());
         self.spawn_helper("ccl watcher", move || {
