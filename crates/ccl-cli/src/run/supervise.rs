@@ -155,7 +155,7 @@ impl Supervisor {
                         }
                         Some(error) if !node.is_secondary(rank) => return Err(error),
                         Some(error) => {
-                            drop(secondary.get_or_insert((error, Instant::now() + CAUSE_TIMEOUT)))
+                            secondary.get_or_insert((error, Instant::now() + CAUSE_TIMEOUT));
                         }
                         None => {}
                     }
