@@ -37,6 +37,7 @@ mod panic;
 mod session;
 mod sys;
 mod topology;
+mod worker;
 
 pub mod moe;
 
@@ -61,10 +62,11 @@ pub use device::{
     RawBufferMut, Stream, Timing, View, ViewMut,
 };
 pub use half::{bf16, f16};
-pub use launch::{AnyTask, KeepGoing, Launch, Task, launch, worker_main};
+pub use launch::{KeepGoing, Kind, Launch, launch};
 pub use mesh::Mesh;
-pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
+pub use session::{Pending, Remote, Session, Workers, worker_main};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
+pub use worker::{AnyTask, Remotes, Task, Worker};
 #[doc(hidden)]
 pub use {
     ccl_store::link::release_inherited, comm::FailureCallback, config::log_filter,
@@ -74,7 +76,8 @@ pub use {
 /// What `ccl run` shares with the ranks that it starts.
 #[doc(hidden)]
 pub mod run {
-    pub use crate::bootstrap::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
+    pub use crate::bootstrap::{RUN_STORE_VARIABLE, listen_address, secondary_key};
+    pub use crate::config::network::authority;
     pub use crate::config::{parse_duration, timeout};
 }
 

@@ -119,7 +119,7 @@ impl CommMonitor {
     }
 
     /// Sets the backend that runs the calls, before the first call is made.
-    pub fn serve(self: &Arc<Self>, device: &Device, backend: &Arc<dyn Collectives>) {
+    pub fn set_backend(self: &Arc<Self>, device: &Device, backend: &Arc<dyn Collectives>) {
         self.device.get_or_init(|| device.clone());
         device.add_verifier(Arc::downgrade(self) as Weak<dyn Verifier>);
         self.needs_verification.get_or_init(|| !backend.checks_calls());

@@ -1,7 +1,8 @@
-//! What all handles of a session share: the schedule, and the ways to wait for it.
+//! What all handles of a session share: the schedule, and the ways to wait for the schedule.
 //!
-//! A thread that waits reads the replies itself, so no other stands between a call and its result.
-//! The session's own thread takes over only when there is work that nobody waits for.
+//! A thread that waits reads the replies itself, so no other thread stands between a call and its
+//! result. The session's *progress thread* takes over only for futures, and for work that nobody
+//! waits for.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,29 +15,29 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Result};
 use ccl_cpu::exchange::Exchange;
 
-use super::link::Link;
-use super::outcome::{Need, Outcome, What, overlap};
 use super::pending::Wait;
+use super::queue::WorkerQueue;
 use super::remote::Slot;
+use super::rpc::{Dependency, Rpc, RpcName, overlap};
 use super::schedule::Schedule;
 use super::values::Borrow;
 use super::wire::{self, Command, Work};
-use crate::AnyTask;
+use crate::worker::AnyTask;
 
-/// How late a future may be woken for its deadline.
-const SLACK: Duration = Duration::from_millis(1);
+/// A future may be woken this much later than its deadline.
+const WAKE_TOLERANCE: Duration = Duration::from_millis(1);
 
 pub(super) struct Controller {
     pub world_size: usize,
     pub group_size: usize,
     pub exchange: Arc<Exchange>,
-    /// For thread workers: the tasks that have been called, by address.
+    /// The tasks that have been called, by address, which is how thread workers find them.
     pub tasks: Mutex<BTreeMap<usize, &'static dyn AnyTask>>,
     schedule: Mutex<Schedule>,
-    /// The futures that are waiting, by the address of their needs. A waker may own a remote, so
-    /// none is woken or dropped under a lock.
+    /// The futures that are waiting, by the address of their dependencies. A waker may own a
+    /// remote, so no waker is woken or dropped under a lock.
     futures: Mutex<BTreeMap<usize, (Wait, Waker)>>,
-    /// Whether the session's thread should end. The bells order it.
+    /// Whether the progress thread should end. The exchange's wake-ups order this flag.
     ended: AtomicBool,
 }
 
@@ -44,61 +45,74 @@ impl Controller {
     pub fn new(world_size: usize, group_size: usize, timeout: Duration) -> Result<Arc<Self>> {
         let exchange =
             Exchange::create(world_size).map_err(|e| Error::io("making shared memory", e))?;
-        let links = (0..world_size).map(|rank| Link::new(exchange.controller_ends(rank))).collect();
-        let schedule = Mutex::new(Schedule::new(links, group_size, timeout));
+        let workers =
+            (0..world_size).map(|rank| WorkerQueue::new(exchange.controller_ends(rank))).collect();
+        let schedule = Mutex::new(Schedule::new(workers, group_size, timeout));
         let (tasks, futures, ended) = Default::default();
         Ok(Arc::new(Self { world_size, group_size, exchange, tasks, schedule, futures, ended }))
     }
 
-    /// Queues a call on `ranks`. Each remote that it borrows must be on the ranks given with it.
+    /// Queues a call on `ranks`. Each remote that the call borrows must be on the ranks given with
+    /// that remote.
     pub fn call(
         self: &Arc<Self>,
         work: Work,
         ranks: Range<usize>,
         borrows: &[(Borrow<'_>, Range<usize>)],
         payload: &[u8],
-    ) -> Result<Arc<Outcome>> {
-        let what = work.what();
-        self.check_borrows(borrows).map_err(|error| error.context(&what))?;
+    ) -> Result<Arc<Rpc>> {
+        let name = work.name();
+        self.check_borrows(borrows).map_err(|error| error.context(&name))?;
         let ids = borrows.iter().map(|(borrow, _)| (borrow.slot.made.id, borrow.mutably)).collect();
         self.with_room(ranks.clone(), |schedule| {
             schedule.check()?;
-            let (id, mut needs) = (schedule.next_id(), Vec::new());
-            borrows.iter().for_each(|(borrow, ranks)| borrow.slot.needs(ranks, id, &mut needs));
+            let (id, mut deps) = (schedule.next_id(), Vec::new());
+            for (borrow, ranks) in borrows {
+                borrow.slot.add_deps(ranks, id, &mut deps);
+            }
             // The program has had this error, so nothing later would bring it up again.
-            let mut failures = needs.iter().filter_map(|need| need.failure_for(id));
-            if let Some(failure) = failures.find(|failure| failure.cause.was_told_by(id)) {
-                return Err(failure.cause.forgive(id).context(format_args!("{what} was not run")));
+            let mut failures = deps.iter().filter_map(|dep| dep.failure_for(id));
+            if let Some(failure) = failures.find(|failure| failure.cause.was_reported_by(id)) {
+                let error = failure.cause.acknowledge(id);
+                return Err(error.context(format_args!("{name} was not run")));
             }
             let frame = wire::frame(&Command::Call(id, work, ids), payload)?;
-            let outcome = schedule.add(what, ranks, frame, Some(needs));
+            let rpc = schedule.add(name, ranks, frame, Some(deps));
             for (borrow, ranks) in borrows.iter().filter(|(borrow, _)| borrow.mutably) {
-                borrow.slot.changed_by(&outcome, ranks);
+                borrow.slot.changed_by(&rpc, ranks);
             }
-            Ok(outcome)
+            Ok(rpc)
         })
     }
 
-    /// Queues a fetch from `ranks`. Gives what it depends on, and last the fetch itself. It is
-    /// small, and futures must not block, so it does not wait for room.
-    pub fn read(&self, slot: &Slot, command: Command, ranks: Range<usize>) -> Result<Vec<Need>> {
+    /// Queues a fetch from `ranks`. Returns the fetch's dependencies, and last the fetch itself.
+    ///
+    /// A fetch is small, and futures must not block, so this does not wait for room in the queues.
+    pub fn read(
+        &self,
+        slot: &Slot,
+        command: Command,
+        ranks: Range<usize>,
+    ) -> Result<Vec<Dependency>> {
         let frame = wire::frame(&command, &[])?;
         self.with(|schedule| {
-            let mut needs = Vec::with_capacity(2);
-            slot.needs(&ranks, schedule.next_id(), &mut needs);
-            needs.push(Need::Result(schedule.add(What::Other("a fetch"), ranks, frame, None)));
-            Ok(needs)
+            let mut deps = Vec::with_capacity(2);
+            slot.add_deps(&ranks, schedule.next_id(), &mut deps);
+            let fetch = schedule.add(RpcName::Other("a fetch"), ranks, frame, None);
+            deps.push(Dependency::Result(fetch));
+            Ok(deps)
         })
     }
 
-    /// Looks at the schedule or changes it, and then lets it advance.
+    /// Reads or changes the schedule, and then advances it.
     pub fn with<T>(&self, change: impl FnOnce(&mut Schedule) -> T) -> T {
         self.step(change, true).0
     }
 
-    /// Waits until `verdict` gives a result rather than the time for which it may be left alone.
-    pub fn block<T>(&self, mut verdict: impl FnMut(&mut Schedule) -> Result<T, Duration>) -> T {
-        let mut last = self.with(&mut verdict);
+    /// Waits until `poll` returns a result. Until then, `poll` returns how long it may be left
+    /// alone.
+    pub fn block<T>(&self, mut poll: impl FnMut(&mut Schedule) -> Result<T, Duration>) -> T {
+        let mut last = self.with(&mut poll);
         loop {
             let limit = match last {
                 Ok(result) => return result,
@@ -106,71 +120,74 @@ impl Controller {
             };
             self.exchange.wait_for_news(true, limit, || {
                 let moved;
-                (last, moved) = self.step(&mut verdict, true);
+                (last, moved) = self.step(&mut poll, true);
                 moved || last.is_ok()
             });
         }
     }
 
-    /// Waits until no job is left, the session cannot go on, or no worker has finished anything for
+    /// Waits until no RPC is left, the session cannot go on, or no worker has finished anything for
     /// the session's timeout.
     pub fn drain(&self) {
         let since = Instant::now();
         self.block(|schedule| {
-            let left = schedule.patience(since, u64::MAX);
+            let left = schedule.time_left(since, u64::MAX);
             let is_over = schedule.is_empty() || schedule.check().is_err() || left.is_zero();
             if is_over { Ok(()) } else { Err(left) }
         });
     }
 
+    /// Has the progress thread wake `waker` when `wait` is over.
     pub fn wake_when_over(&self, wait: Wait, waker: &Waker) {
         let entry = (wait, waker.clone());
         let replaced = lock(&self.futures).insert(key(&entry.0), entry);
         drop(replaced);
-        self.rouse();
+        self.wake_progress_thread();
     }
 
+    /// Undoes [`wake_when_over`](Self::wake_when_over).
     pub fn forget(&self, wait: &Wait) {
         let removed = lock(&self.futures).remove(&key(wait));
         drop(removed);
     }
 
-    /// The session's own thread, until [`end`](Self::end).
-    pub fn attend(&self) {
+    /// Runs the progress thread, until [`end_progress_thread`](Self::end_progress_thread).
+    pub fn run_progress_thread(&self) {
         let mut eager = false;
         loop {
             let mut limit = None;
             self.exchange.wait_for_alarm(|| {
-                limit = self.tend().0;
+                limit = self.wake_ready_futures().0;
                 limit.is_some() || self.ended.load(Ordering::Relaxed)
             });
             let Some(limit) = limit else { return };
             let started = Instant::now();
-            let is_sooner = |left: Duration| left.saturating_add(started.elapsed() + SLACK) < limit;
+            let is_sooner =
+                |left: Duration| left.saturating_add(started.elapsed() + WAKE_TOLERANCE) < limit;
             eager = self.exchange.wait_for_news(eager, limit, || {
-                let (left, moved) = self.tend();
+                let (left, moved) = self.wake_ready_futures();
                 moved || left.is_none_or(is_sooner)
             });
         }
     }
 
-    /// Lets the session's thread end, once no job is left.
-    pub fn end(&self) {
+    /// Lets the progress thread end, once no RPC is left.
+    pub fn end_progress_thread(&self) {
         self.ended.store(true, Ordering::Relaxed);
-        self.rouse();
+        self.wake_progress_thread();
     }
 
-    fn rouse(&self) {
+    fn wake_progress_thread(&self) {
         self.exchange.alarm();
         self.exchange.announce();
     }
 
-    /// Wakes the futures that are ready. Gives the time until it must look again, if it must, and
-    /// whether anything has happened.
-    fn tend(&self) -> (Option<Duration>, bool) {
+    /// Wakes the futures that are ready. Returns the time until the progress thread must look
+    /// again, if it must, and whether anything has happened.
+    fn wake_ready_futures(&self) -> (Option<Duration>, bool) {
         let mut ready = Vec::new();
         let look = |schedule: &mut Schedule| {
-            let mut limit = schedule.needs_attention().then_some(Schedule::TICK);
+            let mut limit = schedule.needs_attention().then_some(Schedule::AUDIT_INTERVAL);
             let futures = &mut *lock(&self.futures);
             let mut over = Vec::new();
             for (&key, (wait, _)) in &*futures {
@@ -187,8 +204,8 @@ impl Controller {
         state
     }
 
-    /// Says too whether anything has happened. With `delegate`, what is left to do is passed on to
-    /// the session's thread.
+    /// Runs `change` between two advances of the schedule, and also returns whether anything has
+    /// happened. With `delegate`, what is left to do is passed on to the progress thread.
     fn step<T>(&self, change: impl FnOnce(&mut Schedule) -> T, delegate: bool) -> (T, bool) {
         let mut schedule = lock(&self.schedule);
         let before = schedule.advance();
@@ -218,8 +235,10 @@ impl Controller {
             {
                 return Ok(add(schedule));
             }
-            match schedule.patience(*since.get_or_insert_with(Instant::now), u64::MAX) {
-                Duration::ZERO => Ok(Err(schedule.overdue(u64::MAX).context("the queue is full"))),
+            match schedule.time_left(*since.get_or_insert_with(Instant::now), u64::MAX) {
+                Duration::ZERO => {
+                    Ok(Err(schedule.timeout_error(u64::MAX).context("the queue is full")))
+                }
                 left => Err(left),
             }
         })
@@ -227,9 +246,9 @@ impl Controller {
 
     fn check_borrows(self: &Arc<Self>, borrows: &[(Borrow<'_>, Range<usize>)]) -> Result<()> {
         for (index, (borrow, ranks)) in borrows.iter().enumerate() {
-            let what = &borrow.slot.made.what;
+            let name = &borrow.slot.made.name;
             if !Arc::ptr_eq(self, &borrow.slot.controller) {
-                return Err(Error::invalid(format!("the remote from {what} is another session's")));
+                return Err(Error::invalid(format!("the remote from {name} is another session's")));
             }
             borrow.slot.require(ranks)?;
             if borrows[..index].iter().any(|(other, theirs)| {
@@ -238,7 +257,7 @@ impl Controller {
                     && overlap(ranks, theirs)
             }) {
                 return Err(Error::invalid(format!(
-                    "the remote from {what} is passed twice, and is written to"
+                    "the remote from {name} is passed twice, and is written to"
                 )));
             }
         }
@@ -247,5 +266,5 @@ impl Controller {
 }
 
 fn key(wait: &Wait) -> usize {
-    Arc::as_ptr(&wait.needs).addr()
+    Arc::as_ptr(&wait.deps).addr()
 }

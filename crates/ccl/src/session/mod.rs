@@ -1,63 +1,49 @@
 //! Sessions: a controller that drives long-lived workers by calling tasks on them.
+//!
+//! A call or a fetch is an *RPC*. The `controller` adds each RPC to the `schedule`, which sends it
+//! down a `queue` to each of its workers in the format of `wire`. A worker runs RPCs in `serve`.
+//! `lifecycle` starts and stops the workers, with the help of `nodes` if they are reached over TCP.
 
 mod buffers;
 mod controller;
-mod crew;
-mod link;
+mod lifecycle;
 mod nodes;
-mod outcome;
 mod pending;
+mod queue;
 mod remote;
+mod rpc;
 mod schedule;
 mod serve;
 mod values;
 mod wire;
-mod worker;
+mod worker_main;
 
 use std::fmt;
 use std::ops::{Deref, Range};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Result, codec};
+use ccl_core::{Error, Result, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::controller::Controller;
-use self::crew::Crew;
-pub(crate) use self::crew::Route;
-pub(crate) use self::nodes::{CONTROLLER_VARIABLE, Role, dial, node_main};
-use self::outcome::Need;
 pub use self::pending::Pending;
 pub use self::remote::Remote;
-pub(crate) use self::serve::Lifeline;
+use self::rpc::Dependency;
 use self::values::Borrow;
-pub use self::values::Remotes;
-pub(crate) use self::values::{Encoder, Loans, Value, encoder};
 use self::wire::Work;
-pub use self::worker::Worker;
-use crate::{Launch, Task};
+pub use self::worker_main::worker_main;
+use crate::worker::{Remotes, Task, Worker, WorkerGroup};
 
-/// How long the workers of a dropped session get to end, once it has waited for their calls.
+/// The workers of a dropped session have this long to exit, once the session has waited for their
+/// calls.
 const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What a session's workers are.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kind {
-    /// Threads of this process.
-    #[default]
-    Thread,
-    /// Processes on this host. The program must call [`worker_main`](crate::worker_main).
-    Process,
-    /// Processes that the controller reaches over TCP: on this host, and on the other
-    /// [`nodes`](Launch::nodes) if there are any.
-    Socket,
-}
-
-/// Workers that run tasks for this controller, and keep the results. It dereferences to all of
-/// its [`Workers`].
+/// Workers that run tasks for this controller, and keep the results. A session dereferences to all
+/// of its [`Workers`].
 ///
 /// ```
 /// use ccl::{ReduceOp, Task};
@@ -77,15 +63,22 @@ pub enum Kind {
 /// # Ok::<(), ccl::Error>(())
 /// ```
 ///
-/// A task's error or panic fails its call and the calls that depend on it. If it leaves other
-/// workers waiting in a collective, or a worker dies, the session cannot go on: every call then
-/// returns the cause, though values can still be fetched from the workers that live.
+/// A task's error or panic fails its call and the calls that depend on that call. If the failure
+/// leaves other workers waiting in a collective, or a worker dies, the session cannot go on: every
+/// call then returns the cause, though values can still be fetched from the workers that live.
 ///
-/// Dropping it waits for the queued calls as a fetch would, unless the thread is panicking. Then it
-/// is a [`shutdown`](Self::shutdown) within 5 seconds.
+/// Dropping a session waits for the queued calls as a fetch would, unless the thread is panicking.
+/// It then does a [`shutdown`](Self::shutdown) within 5 seconds.
+///
+/// A signal to the controller's process group, such as Ctrl-C, does not reach process workers. A
+/// controller that handles the signal can finish its calls; if the controller ends, so do the
+/// workers.
 pub struct Session {
     all: Workers,
-    crew: Crew,
+    /// The workers' threads or processes, until the session is shut down.
+    workers: Option<WorkerGroup>,
+    /// The connections of the other nodes, which are told how the session has ended.
+    nodes: Vec<UnixStream>,
 }
 
 /// Some of a session's workers: all of them, one group, or one worker.
@@ -97,52 +90,38 @@ pub struct Workers {
     in_groups: bool,
 }
 
-impl Launch {
-    /// Starts workers of the chosen [`kind`](Self::kind), and returns once they have all joined.
-    pub fn session(self) -> Result<Session> {
-        let crew = Crew::start(&self)?;
-        let controller = crew.controller.clone();
-        let all = Workers { ranks: 0..controller.world_size, controller, in_groups: false };
-        let mut session = Session { all, crew };
-        match session.synchronize() {
-            Ok(()) => Ok(session),
-            Err(error) => Err(session.crew.abandon(error)),
-        }
-    }
-}
-
 impl Session {
-    /// The number of groups.
+    /// Returns the number of groups.
     pub fn group_count(&self) -> usize {
         self.controller.world_size / self.controller.group_size
     }
 
-    /// The workers of one group.
+    /// Returns the workers of one group.
     pub fn group(&self, index: usize) -> Result<Workers> {
         self.part("group", index, self.controller.group_size)
     }
 
-    /// One worker.
+    /// Returns one worker.
     pub fn worker(&self, rank: usize) -> Result<Workers> {
         Ok(Workers { in_groups: false, ..self.part("worker", rank, 1)? })
     }
 
-    /// All workers, with collectives that stay within each group: those on remote buffers, and
-    /// those of a [`Task::new`].
+    /// Returns all workers, with collectives that stay within each group: the collectives on remote
+    /// buffers, and those of a [`Task::new`].
     pub fn each_group(&self) -> Workers {
         Workers { in_groups: true, ..self.all.clone() }
     }
 
     /// Waits for all calls so far, and for the collectives that they have queued on the devices.
-    /// Returns the oldest error among them that the program has not been given.
+    /// Returns the oldest of their errors that the program has not been given.
     pub fn synchronize(&self) -> Result<()> {
         let done = self.controller.call(Work::Sync, self.ranks(), &[], &[]);
-        Pending::new(&self.controller, done.map(|done| vec![Need::Result(done)]), |_| Ok(()))
+        Pending::new(&self.controller, done.map(|done| vec![Dependency::Result(done)]), |_| Ok(()))
             .wait()?;
-        self.controller.with(|schedule| schedule.take_untold())
+        self.controller.with(|schedule| schedule.take_unreported())
     }
 
-    /// Returns the reason why the session cannot go on, such as a dead worker. It does not wait.
+    /// Returns the reason why the session cannot go on, such as a dead worker, without waiting.
     pub fn check(&self) -> Result<()> {
         self.controller.with(|schedule| schedule.check())
     }
@@ -151,9 +130,9 @@ impl Session {
     /// not been given, as [`synchronize`](Self::synchronize) does.
     ///
     /// After `timeout` the workers' communicators are aborted, and half a second later processes
-    /// are killed. A thread cannot be, and is left to finish its task.
+    /// are killed. A thread cannot be killed, and is left to finish its task.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
-        self.crew.dismiss(timeout)
+        self.stop(timeout)
     }
 
     fn part(&self, noun: &str, index: usize, size: usize) -> Result<Workers> {
@@ -168,7 +147,7 @@ impl Session {
 }
 
 impl Workers {
-    /// Their ranks.
+    /// Returns the ranks of these workers.
     pub fn ranks(&self) -> Range<usize> {
         self.ranks.clone()
     }
@@ -187,7 +166,7 @@ impl Workers {
         A: Serialize + DeserializeOwned,
         S: Remotes,
     {
-        let (borrows, argument) = S::split::<A>(arguments);
+        let (borrows, argument) = values::split::<S, A>(arguments);
         let address = std::ptr::from_ref(task).addr();
         lock(&self.controller.tasks).entry(address).or_insert(task);
         let (name, fingerprint) = (task.name().into(), task.fingerprint());
@@ -195,6 +174,7 @@ impl Workers {
         self.make(work, borrows, &codec::encode(&argument)?)
     }
 
+    /// Queues `work` on each of these workers, and returns the handle on its results.
     fn make<T>(&self, work: Work, borrows: Vec<Borrow<'_>>, payload: &[u8]) -> Result<Remote<T>> {
         let borrows: Vec<_> = borrows.into_iter().map(|borrow| (borrow, self.ranks())).collect();
         let made = self.controller.call(work, self.ranks(), &borrows, payload)?;
@@ -215,7 +195,7 @@ impl Drop for Session {
         if !std::thread::panicking() {
             self.controller.drain();
         }
-        if let Err(error) = self.crew.dismiss(DROP_TIMEOUT) {
+        if let Err(error) = self.stop(DROP_TIMEOUT) {
             tracing::warn!(%error, "a dropped session did not end well");
         }
     }
@@ -231,8 +211,4 @@ impl fmt::Debug for Workers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Workers({:?})", self.ranks)
     }
-}
-
-fn shut_down() -> Error {
-    Error::new(ErrorKind::Aborted, "it has been shut down")
 }

@@ -11,7 +11,7 @@ use crate::device::{
 use crate::device::{AsBuffer, track};
 
 impl Stream {
-    /// [Tracks](track) the work that `enqueue` gives this stream. The operands are on its device.
+    /// [Tracks](track()) the work that `enqueue` gives this stream. The operands are on its device.
     pub(crate) fn track<'a>(
         &self,
         operands: impl Iterator<Item = Operand<'a>> + Clone,
