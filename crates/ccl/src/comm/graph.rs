@@ -111,7 +111,8 @@ impl Graph {
         self.creator.require("graph")?;
         self.stream.device().require(stream.device(), "stream")?;
         let mode = stream.refuse_capture("a launch")?;
-        self.issue(mode, CallSite::caller()).map_err(|error| fail(self.comms(), error))
+        let site = self.comms().fold(CallSite::caller(), |site, comm| comm.recorded_site(site));
+        self.issue(mode, site).map_err(|error| fail(self.comms(), error))
     }
 
     fn comms(&self) -> impl Iterator<Item = &Communicator> + Clone {

@@ -29,7 +29,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Collectives, Error, ErrorKind, Health, Record, Result, Setup, Store};
+use ccl_core::{CallSite, Collectives, Error, ErrorKind, Health, Record, Result, Setup, Store};
 
 pub use batch::Batch;
 use closing::ClosingComms;
@@ -104,6 +104,8 @@ pub struct Communicator {
     shared: ProcessArc<Shared>,
     stream: Stream,
     untimed: bool,
+    /// Whether calls record their line of source; see [`Communicator::without_call_sites`].
+    has_call_sites: bool,
     /// The side stream that was set for this handle.
     side: Option<Stream>,
     /// Whether it is the handle of an overlap, whose calls must not block.
@@ -207,6 +209,30 @@ impl Communicator {
     #[must_use]
     pub fn without_timeout(&self) -> Self {
         Self { untimed: true, ..self.clone() }
+    }
+
+    /// Returns a handle whose calls show no line of Rust in errors, histories and traces. It is for a
+    /// binding, whose own lines mean nothing to its users.
+    ///
+    /// The setting passes to clones, to communicators that are split or shrunk from the handle, and to
+    /// the launches of a graph that has captured its calls.
+    ///
+    /// ```
+    /// # ccl::launch().workers(1).threads(|comm| {
+    /// let refusal = |comm: &ccl::Communicator| comm.send(&[1], 7).unwrap_err().to_string();
+    /// assert!(refusal(comm).contains(".rs:"));
+    /// assert!(!refusal(&comm.without_call_sites().split(0)?).contains(".rs:"));
+    /// # Ok(()) })?; Ok::<(), ccl::Error>(())
+    /// ```
+    #[must_use]
+    pub fn without_call_sites(&self) -> Self {
+        Self { has_call_sites: false, ..self.clone() }
+    }
+
+    /// Returns `site`, or no site if this handle records none.
+    #[inline]
+    pub(crate) fn recorded_site(&self, site: CallSite) -> CallSite {
+        if self.has_call_sites { site } else { CallSite(None) }
     }
 
     /// Waits for every call queued so far on this communicator, on any stream, also in graphs that

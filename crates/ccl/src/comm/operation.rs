@@ -114,7 +114,7 @@ impl<'a> Operation<'a> {
     }
 
     /// Sets the line of source that errors and traces show. The default is the line that made the
-    /// operation. That means nothing to the users of a binding, which should pass `CallSite(None)`.
+    /// operation. A handle [`without_call_sites`](crate::Communicator::without_call_sites) shows none.
     #[inline]
     pub fn site(self, site: CallSite) -> Self {
         Self { site, ..self }

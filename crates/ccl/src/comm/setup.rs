@@ -164,7 +164,8 @@ impl Member {
         rendezvous.finish();
         // After this no rank has keys left, so the name can be used again.
         comm.barrier()?;
-        Ok(comm)
+        // The calls so far were not the program's, and so had no call sites.
+        Ok(Communicator { has_call_sites: true, ..comm })
     }
 
     /// Joins a later communicator, over the monitor's connections. A failure of `parent` ends the
@@ -270,7 +271,14 @@ impl Member {
             job,
         };
         let shared = crate::fork::ProcessArc::new(shared);
-        let comm = Communicator { shared, stream, untimed: false, side: None, overlapping: false };
+        let comm = Communicator {
+            shared,
+            stream,
+            untimed: false,
+            has_call_sites: false,
+            side: None,
+            overlapping: false,
+        };
         // The first call pays for connections and page faults, so that the user's does not. It is
         // no sum, which on a GPU would go through our own kernels and leave the vendor's cold.
         if let Err(error) = comm.all_reduce(&mut [0.0f32; 256], ReduceOp::Max) {

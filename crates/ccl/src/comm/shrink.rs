@@ -112,7 +112,8 @@ impl Communicator {
             attempts -= 1;
             match outcome {
                 Err(error) if attempts > 0 && is_about_members(&error) => suspects = blamed(&error),
-                outcome => return outcome.map_err(|error| self.adopt(error, &members)),
+                Err(error) => return Err(self.adopt(error, &members)),
+                Ok(child) => return Ok(Self { has_call_sites: self.has_call_sites, ..child }),
             }
         }
     }

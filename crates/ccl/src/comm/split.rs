@@ -77,6 +77,7 @@ impl Communicator {
         let members = member.members().to_vec();
         let child =
             member.connect_among_peers(Some(&self.shared.health), || Ok(self.stream.clone()));
+        let child = child.map(|child| Self { has_call_sites: self.has_call_sites, ..child });
         child.or_else(|error| self.require_healthy().and(Err(self.adopt(error, &members))))
     }
 

@@ -42,6 +42,7 @@ impl<'a> CheckedOp<'a> {
     #[inline(always)]
     pub fn unbound(comm: &'a Communicator, operation: &Operation<'a>) -> Self {
         let Operation { kind, reduce, root, send_counts, recv_counts, tag, site, .. } = *operation;
+        let site = comm.recorded_site(site);
         let mut signature = Signature::new(kind, RawBuffer::EMPTY.dtype());
         (signature.reduce, signature.root) = (reduce, root);
         let (input, output) = (RawBuffer::EMPTY, RawBuffer::EMPTY);

@@ -82,7 +82,7 @@ impl MoeBuilder {
     /// Every rank calls it, with the same terms. It blocks, and on a GPU may take seconds.
     #[track_caller]
     pub fn build(&self, comm: &Communicator) -> Result<Moe> {
-        let (terms, site) = (&self.0, CallSite::caller());
+        let (terms, site) = (&self.0, comm.recorded_site(CallSite::caller()));
         let has_kernels = comm.device().raw().kernels().is_some();
         let all = comm.all_gather_values(&(terms.clone(), has_kernels))?;
         let blame = |error| comm.blame("building a Moe", site, error);

@@ -30,7 +30,7 @@ impl Moe {
     ) -> Result<()> {
         let outputs = Argument::input("experts' output", outputs.as_raw());
         let sums = Argument::output("buffer of sums", sums.as_raw_mut());
-        self.combine_raw(comm, [outputs, sums], handle, CallSite::caller())
+        self.combine_raw(comm, [outputs, sums], handle, comm.recorded_site(CallSite::caller()))
     }
 
     fn combine_raw(

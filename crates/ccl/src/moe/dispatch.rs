@@ -50,7 +50,7 @@ impl Moe {
         output: &mut Dispatched,
     ) -> Result<()> {
         let inputs = [tokens.as_raw(), ids.as_raw(), weights.as_raw()];
-        self.dispatch_raw(comm, inputs, output, CallSite::caller())
+        self.dispatch_raw(comm, inputs, output, comm.recorded_site(CallSite::caller()))
     }
 
     fn dispatch_raw(
