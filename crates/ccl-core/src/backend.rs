@@ -1,20 +1,18 @@
 //! A backend, and the communicators that it makes.
 
-use std::any::Any;
 use std::fmt;
 use std::net::IpAddr;
-use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::steps::Inboxes;
-use crate::{
-    Call, DType, Device, Op, Path, RawStream, ReduceOp, Rendezvous, Result, SemaphoreWait,
-    Semaphores, Signature, Tuning,
-};
+use crate::collectives::Collectives;
+use crate::device::Device;
+use crate::dtype::{DType, ReduceOp};
+use crate::error::Result;
+use crate::rendezvous::Rendezvous;
+use crate::tuning::Tuning;
 
 /// A way to run collectives: the CPU, NCCL, RCCL, or one written elsewhere.
 ///
@@ -140,127 +138,4 @@ impl fmt::Debug for Setup {
             .field("advertise", &self.advertise)
             .finish_non_exhaustive()
     }
-}
-
-/// One rank's end of a communicator.
-///
-/// It watches the [`Health`](crate::Health) it was built with: once that fails, every wait ends
-/// and all queued work drains, on a GPU after [`wait_until_told`](crate::Health::wait_until_told). A failure of queued work is recorded there before later work on the
-/// stream begins. `ccl` keeps the deadlines, watches the other ranks and compares their calls, and
-/// fails that `Health` when something is wrong. Dropping it leaves the communicator.
-///
-/// # Safety
-///
-/// An implementation writes only a call's output and residual, and touches its memory only in stream order.
-pub unsafe trait Collectives: Any + Send + Sync {
-    /// Refuses `calls` if it cannot do them, with `InvalidArgument` or `Unsupported`. That leaves
-    /// the communicators as they were.
-    fn admit(&self, _calls: &[Call<'_>]) -> Result<()> {
-        Ok(())
-    }
-
-    /// Queues `calls`, which were admitted, each on its stream. The messages among them must make
-    /// progress together. The first is on `self`; the others are on communicators of the same
-    /// backend. On its stream a call ends after the earlier calls of its sequence (see below), even if
-    /// it is empty. An error fails every communicator in `calls`.
-    ///
-    /// # Safety
-    ///
-    /// Each call is valid as [`Op`](crate::Op) describes, and its memory and stream stay alive
-    /// until it is done. The caller orders a communicator's collectives, its sends to each peer
-    /// and its receives from each peer: each is issued after the one before it, and runs after it
-    /// too unless they are in one slice. Different such sequences may be issued concurrently.
-    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()>;
-
-    /// Whether an even all-to-all may have the same memory as input and output.
-    fn exchanges_in_place(&self) -> bool {
-        false
-    }
-
-    /// Whether an all-reduce may have a [`norm`](crate::Op::norm). Otherwise the host does that part.
-    fn takes_norms(&self) -> bool {
-        false
-    }
-
-    /// Whether it compares every call with the peers' before it writes, and returns no data from a
-    /// rank that has failed. `ccl` then need not.
-    fn checks_calls(&self) -> bool {
-        false
-    }
-
-    /// Whether a call has begun and is waiting for other ranks, if that can be told. It tells a rank
-    /// whose stream has not come to a call from those that wait for it.
-    fn is_waiting(&self) -> Option<bool> {
-        None
-    }
-
-    /// The captured call that a graph is in just now, if any. It does not wait for the device.
-    #[doc(hidden)]
-    fn replay(&self) -> Option<Replay> {
-        None
-    }
-
-    /// Takes the semaphores that [`Call::then_wait`] refers to, before the first call.
-    #[doc(hidden)]
-    fn map_semaphores(&self, _semaphores: Semaphores) {}
-
-    /// Queues `wait` by itself.
-    ///
-    /// # Safety
-    ///
-    /// `stream` is a live stream of the device, and is not being captured.
-    #[doc(hidden)]
-    unsafe fn queue_wait(&self, _wait: SemaphoreWait, _stream: RawStream) -> Result<()> {
-        Ok(())
-    }
-
-    /// Says where the memory of `op` lies in the windows, if that must be the same on all ranks: the
-    /// number of a window and an offset in bytes, for the input and for the output.
-    #[doc(hidden)]
-    fn window_offsets(&self, _op: &Op<'_>) -> Option<[(usize, usize); 2]> {
-        None
-    }
-
-    /// Which way such a call goes, if there are several.
-    fn path(&self, _signature: &Signature) -> Option<Path> {
-        None
-    }
-
-    /// The device memory that it keeps for its own work, in bytes.
-    fn workspace_bytes(&self) -> usize {
-        0
-    }
-
-    /// Allocates as [`Device::alloc`] does, for [`Device::free`], memory on which its calls can be
-    /// faster. All ranks call it at once with one size. `None` on all if there is no such memory.
-    fn alloc_window(&self, _bytes: usize) -> Result<Option<NonNull<u8>>> {
-        Ok(None)
-    }
-
-    /// Gives each rank an inbox with halves of `bytes`, for as long as the communicator lives, if its device's
-    /// kernels can write to the others'. All ranks call it at once, and get the same answer.
-    #[doc(hidden)]
-    fn open_inboxes(&self, _bytes: usize, _rendezvous: &mut Rendezvous) -> Result<Option<Inboxes>> {
-        Ok(None)
-    }
-
-    /// The address at which its device's kernels can fail it, and then wait for the abort.
-    #[doc(hidden)]
-    fn alarm(&self) -> u64 {
-        0
-    }
-
-    /// Tears the communicator down, with no call queued or to come. It returns within the timeout.
-    fn close(&self) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// One stay of a graph in a captured call. Two looks that find equal values found it stuck there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Replay {
-    /// The call's [`ticket`](Call::ticket).
-    pub ticket: NonZeroU32,
-    /// Differs from stay to stay.
-    pub visit: u64,
 }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use self::decoder::Decoder;
 use self::encoder::Encoder;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The largest encoded value.
 pub const MAX_BYTES: usize = 1 << 30;

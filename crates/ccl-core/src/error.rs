@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::history::Attached;
-use crate::{History, Record};
+use crate::call_site::at_site;
+use crate::history::{Attached, History, Record};
 
 /// The result of anything in `ccl` that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -170,7 +170,7 @@ impl Error {
         }
         groups.sort_by_key(|(_, group)| (group.len(), std::cmp::Reverse(group[0])));
         let sides = groups.iter().map(|((call, site), group)| {
-            format!("{} called {call}{}", Ranks(group), crate::at_site(site))
+            format!("{} called {call}{}", Ranks(group), at_site(site))
         });
         let sides = sides.collect::<Vec<_>>().join("; ");
         groups.pop();

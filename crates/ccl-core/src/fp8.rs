@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use crate::{DType, Element};
+use crate::dtype::{DType, Element};
 
 /// How many neighbouring values of a token share a scale.
 pub const GROUP: usize = 128;

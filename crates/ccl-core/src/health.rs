@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use crate::error::{Error, ErrorKind, Ranks, Result};
+use crate::history::History;
 use crate::sync::lock;
-use crate::{Error, ErrorKind, History, Ranks, Result};
 
 /// Whether a communicator has failed. The first error stays for good.
 #[derive(Debug)]

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::call_site::at_site;
 use crate::sync::lock;
 
 /// One call that a rank made.
@@ -32,7 +33,7 @@ impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, seq, call, site, age, finished } = self;
         let state = if *finished { "" } else { ", unfinished" };
-        write!(f, "rank {rank}: #{seq} {call}{}, {age:.1?} ago{state}", crate::at_site(site))
+        write!(f, "rank {rank}: #{seq} {call}{}, {age:.1?} ago{state}", at_site(site))
     }
 }
 

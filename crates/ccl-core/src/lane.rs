@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{OpKind, Signature};
+use crate::op::{OpKind, Signature};
 
 /// One lane of a communicator. The calls of a lane run in order, and are numbered from 0. Calls of
 /// different lanes may be issued and may run concurrently.

@@ -1,17 +1,26 @@
 //! The vocabulary of `ccl` and the traits that a backend implements.
 //!
 //! Programs use the `ccl` crate. This one is for those who write a backend or a store: it does no
-//! I/O and knows no vendor.
+//! I/O and knows no vendor. A backend implements [`Backend`], [`Device`] and [`Collectives`].
+//!
+//! Each module imports only those before it:
+//!
+//! 1. Errors: `sync`, `call_site`, `history`, `error`.
+//! 2. Values: `codec`, `dtype`, `fp8`, `scalar`, `tuning`, `handle`, `semaphore`, `op`, `lane`.
+//! 3. Bootstrap and failure: `store`, `health`, `rendezvous`.
+//! 4. A backend's traits: `steps`, `device`, `collectives`, `backend`.
 
 mod backend;
-mod call;
 mod call_site;
+mod collectives;
 mod device;
 mod dtype;
 mod error;
+mod handle;
 mod health;
 mod history;
 mod lane;
+mod op;
 mod rendezvous;
 mod semaphore;
 mod store;
@@ -27,22 +36,24 @@ pub mod steps;
 #[doc(hidden)]
 pub mod sync;
 
-pub use backend::{Backend, Collectives, LibraryInfo, Mapping, MissingFeature, Setup};
-pub use call::{Call, Norm, Op, OpKind, Signature, Span};
+pub use backend::{Backend, LibraryInfo, Mapping, MissingFeature, Setup};
 pub use call_site::CallSite;
-pub use device::{Device, DeviceInfo, Link, LinkKind, RawEvent, RawGraph, RawStream};
+pub use collectives::{Call, Collectives};
+pub use device::{Device, DeviceInfo, Link, LinkKind};
 pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, ErrorKind, Result};
+pub use handle::{RawEvent, RawGraph, RawStream};
 pub use health::{Absence, FailureListener, Health};
 pub use history::Record;
 pub use lane::LaneId;
+pub use op::{Norm, Op, OpKind, Signature, Span};
 pub use rendezvous::Rendezvous;
 pub use store::Store;
 pub use tuning::{Path, Tuning};
 #[doc(hidden)]
 pub use {
-    backend::Replay,
     call_site::at_site,
+    collectives::Replay,
     device::LaunchOrder,
     error::Ranks,
     health::Peers,

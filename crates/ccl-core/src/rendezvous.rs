@@ -9,7 +9,10 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Absence, Error, ErrorKind, Health, Ranks, Result, Store, codec};
+use crate::codec;
+use crate::error::{Error, ErrorKind, Ranks, Result};
+use crate::health::{Absence, Health};
+use crate::store::Store;
 
 /// How long a rank waits on the store between looks at its health and at the peers' failures.
 const SLICE: Duration = Duration::from_millis(50);

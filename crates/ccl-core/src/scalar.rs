@@ -5,7 +5,7 @@
 use half::{bf16, f16};
 
 use self::sealed::Sealed;
-use crate::ReduceOp;
+use crate::dtype::ReduceOp;
 
 /// A number that can be reduced. Bool reduces as `u8`, with [`bool_op`].
 pub trait Reducible: Copy + Sealed {

@@ -15,7 +15,11 @@
 
 use std::sync::Arc;
 
-use crate::{DType, Error, Health, RawStream, Result, Span};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::handle::RawStream;
+use crate::health::Health;
+use crate::op::Span;
 
 /// A device's own way to take [`Step`]s.
 ///

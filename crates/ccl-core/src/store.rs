@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Instant;
 
-use crate::Result;
+use crate::error::Result;
 
 /// A key-value store that all ranks of a job can reach, with the semantics of PyTorch's.
 ///

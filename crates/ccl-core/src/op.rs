@@ -1,56 +1,11 @@
 //! One checked operation as a backend receives it, and which bytes it moves between which ranks.
 
 use std::fmt;
-use std::num::NonZeroU32;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CallSite, Collectives, DType, RawStream, ReduceOp, SemaphoreWait};
-
-/// An operation, with where it runs and where it came from.
-#[derive(Clone, Copy)]
-#[non_exhaustive]
-pub struct Call<'a> {
-    /// The communicator.
-    pub comm: &'a dyn Collectives,
-    /// The stream, of the communicator's device.
-    pub stream: RawStream,
-    /// What to do.
-    pub op: Op<'a>,
-    /// Its place, from 0, among the communicator's collectives, or its messages to or from a peer.
-    pub seq: u64,
-    /// The user's line of source.
-    pub site: CallSite,
-    /// Set if the stream is being captured into a graph: a number below 2³¹ that no other call of
-    /// the communicator has, for [`Collectives::replay`] to give back.
-    #[doc(hidden)]
-    pub ticket: Option<NonZeroU32>,
-    /// What the stream must wait for after the call, if that can finish with wrong data.
-    #[doc(hidden)]
-    pub then_wait: Option<SemaphoreWait>,
-}
-
-impl<'a> Call<'a> {
-    /// A call with these fields.
-    #[inline]
-    pub fn new(
-        comm: &'a dyn Collectives,
-        stream: RawStream,
-        op: Op<'a>,
-        seq: u64,
-        site: impl Into<CallSite>,
-    ) -> Self {
-        Self { comm, stream, op, seq, site: site.into(), ticket: None, then_wait: None }
-    }
-}
-
-impl fmt::Debug for Call<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { stream, op, seq, site, .. } = self;
-        write!(f, "#{seq}{} on {stream:?}: {op:?}", crate::at_site(site))
-    }
-}
+use crate::dtype::{DType, ReduceOp};
 
 /// Which operation. With `n` for the count and `W` for the world size, each variant gives the
 /// lengths of its input and output; a buffer that a rank does not use is empty.
