@@ -21,9 +21,20 @@ use crate::tuning::Tuning;
 /// What [`connect`](Self::connect) gives works on the memory and the streams of the devices that
 /// [`open`](Self::open) gives. `ccl` tells backends apart by [`name`](Self::name) alone, so those
 /// of one name, the built-in ones included, must accept each other's memory, streams and events.
+/// A backend that declares a vendor's [`device_kind`](Self::device_kind) must accept that vendor's.
 pub unsafe trait Backend: Send + Sync {
     /// The name that users select it by, in lower case.
     fn name(&self) -> &str;
+
+    /// Returns the kind of its devices, which tells a binding whose arrays and streams it can take.
+    fn device_kind(&self) -> DeviceKind {
+        DeviceKind::Other
+    }
+
+    /// Returns whether it has an optional ability. It loads no library.
+    fn supports(&self, _capability: Capability) -> bool {
+        false
+    }
 
     /// How many devices are visible, at least one; otherwise why the backend cannot work here and
     /// what to do about it. It loads libraries as needed, and never panics.
@@ -73,6 +84,39 @@ pub unsafe trait Backend: Send + Sync {
     fn mapping(&self, _dtype: DType, _op: Option<ReduceOp>) -> Option<Mapping> {
         None
     }
+}
+
+/// The kind of device that a backend works on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The host's processors, with ordinary host pointers.
+    Cpu,
+    /// NVIDIA's GPUs, with the memory, streams and events of CUDA's primary context, and its ordinals.
+    Cuda,
+    /// AMD's GPUs, with the memory, streams, events and ordinals of HIP.
+    Rocm,
+    /// Any other device. No other library's handles are taken to be its own.
+    Other,
+}
+
+/// An ability that only some backends have.
+///
+/// The in-place all-to-all, the fused norm and expert parallelism are not listed, because `ccl`
+/// provides them on a backend that has no faster form of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Capability {
+    /// Sends and receives may have tags other than 0.
+    Tags,
+    /// A stream's work can be captured in a graph.
+    Graphs,
+    /// Every reduction is deterministic and gives the bits of the ordered reduction, even without
+    /// [`Tuning::reproducible`].
+    DeterministicReductions,
+    /// A program's tests may inject faults, with `Communicator::with_faults`. A rank is then delayed
+    /// or failed just before its call reaches the backend.
+    FaultInjection,
 }
 
 /// A shared library in use.

@@ -36,12 +36,12 @@ pub mod steps;
 #[doc(hidden)]
 pub mod sync;
 
-pub use backend::{Backend, LibraryInfo, Mapping, MissingFeature, Setup};
+pub use backend::{Backend, Capability, DeviceKind, LibraryInfo, Mapping, MissingFeature, Setup};
 pub use call_site::CallSite;
 pub use collectives::{Call, Collectives};
 pub use device::{Device, DeviceInfo, Link, LinkKind};
 pub use dtype::{DType, Element, ReduceOp};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Ranks, Result};
 pub use handle::{RawEvent, RawGraph, RawStream};
 pub use health::{Absence, FailureListener, Health};
 pub use history::Record;
@@ -55,7 +55,6 @@ pub use {
     call_site::at_site,
     collectives::Replay,
     device::LaunchOrder,
-    error::Ranks,
     health::Peers,
     history::History,
     rendezvous::Overtime,

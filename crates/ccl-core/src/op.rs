@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, ReduceOp};
+use crate::error::{Error, Result};
 
 /// Which operation. With `n` for the count and `W` for the world size, each variant gives the
 /// lengths of its input and output; a buffer that a rank does not use is empty.
@@ -87,12 +89,32 @@ impl OpKind {
     pub const fn is_uneven(self) -> bool {
         matches!(self, Self::AllGatherV | Self::ReduceScatterV | Self::AllToAllV)
     }
-}
 
-/// The name of the method that issues it.
-impl fmt::Display for OpKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+    /// Returns the lengths of a rank's input and output, given the `n` of the variant's description.
+    /// That is the `count` of NCCL's functions. A variable-count operation has no such `n`, and so
+    /// gives `None`.
+    #[inline]
+    pub fn buffer_lens(self, n: usize, world_size: usize, is_root: bool) -> Option<[usize; 2]> {
+        let all = n.saturating_mul(world_size);
+        let at_root = |len| if is_root { len } else { 0 };
+        Some(match self {
+            Self::AllReduce => [n, n],
+            Self::Reduce => [n, at_root(n)],
+            Self::Broadcast => [at_root(n), n],
+            Self::AllGather => [n, all],
+            Self::ReduceScatter => [all, n],
+            Self::Scatter => [at_root(all), n],
+            Self::Gather => [n, at_root(all)],
+            Self::AllToAll => [all, all],
+            Self::Barrier => [0, 0],
+            Self::Send => [n, 0],
+            Self::Recv => [0, n],
+            Self::AllGatherV | Self::ReduceScatterV | Self::AllToAllV => return None,
+        })
+    }
+
+    const fn name(self) -> &'static str {
+        match self {
             Self::AllReduce => "all_reduce",
             Self::Reduce => "reduce",
             Self::Broadcast => "broadcast",
@@ -107,7 +129,24 @@ impl fmt::Display for OpKind {
             Self::Barrier => "barrier",
             Self::Send => "send",
             Self::Recv => "recv",
-        })
+        }
+    }
+}
+
+/// Writes the name of the method that issues the operation, such as `all_reduce`.
+impl fmt::Display for OpKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Reads exactly the name that `Display` writes.
+impl FromStr for OpKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = Self::ALL.iter().copied().find(|kind| kind.name() == name);
+        found.ok_or_else(|| Error::invalid(format!("there is no operation {name:?}")))
     }
 }
 
@@ -326,5 +365,11 @@ mod tests {
     #[test]
     fn the_list_of_kinds_is_indexed_by_discriminant() {
         assert!(OpKind::ALL.iter().enumerate().all(|(i, &kind)| kind as usize == i));
+    }
+
+    #[test]
+    fn a_kind_is_read_from_its_name() {
+        assert!(OpKind::ALL.iter().all(|&kind| kind.to_string().parse() == Ok(kind)));
+        assert!("all_reduce_into".parse::<OpKind>().is_err());
     }
 }
