@@ -41,6 +41,15 @@ unsafe impl Backend for Cpu {
         "cpu"
     }
 
+    fn device_kind(&self) -> ccl_core::DeviceKind {
+        ccl_core::DeviceKind::Cpu
+    }
+
+    fn supports(&self, capability: ccl_core::Capability) -> bool {
+        use ccl_core::Capability::*;
+        matches!(capability, Tags | Graphs | DeterministicReductions | FaultInjection)
+    }
+
     fn device_count(&self) -> Result<usize> {
         Ok(1)
     }

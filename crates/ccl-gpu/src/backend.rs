@@ -74,6 +74,14 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
         V::NAME
     }
 
+    fn device_kind(&self) -> ccl_core::DeviceKind {
+        V::DEVICE_KIND
+    }
+
+    fn supports(&self, capability: ccl_core::Capability) -> bool {
+        capability == ccl_core::Capability::Graphs
+    }
+
     fn device_count(&self) -> Result<usize> {
         Self::with_gpus(|count| self.library().map(|_| count))
     }

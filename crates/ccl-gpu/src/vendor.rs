@@ -20,6 +20,8 @@ use crate::discovery::Search;
 pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     /// The name of the backend.
     const NAME: &str;
+    /// Whose memory and streams the backend works on.
+    const DEVICE_KIND: ccl_core::DeviceKind = ccl_core::DeviceKind::Other;
     /// The device runtime's library.
     const RUNTIME: Search;
     /// The collective library.

@@ -117,6 +117,7 @@ fn pointer(address: CUdeviceptr) -> *mut u8 {
 // SAFETY: each method is the driver's own function.
 unsafe impl Vendor for Cuda {
     const NAME: &str = "nccl";
+    const DEVICE_KIND: ccl_core::DeviceKind = ccl_core::DeviceKind::Cuda;
     const RUNTIME: Search = DRIVER;
     const COLLECTIVES: Search = Search {
         name: "NCCL",

@@ -64,6 +64,7 @@ impl Hip {
 // SAFETY: each method is HIP's counterpart of the CUDA driver's function.
 unsafe impl Vendor for Hip {
     const NAME: &str = "rccl";
+    const DEVICE_KIND: ccl_core::DeviceKind = ccl_core::DeviceKind::Rocm;
     const RUNTIME: Search = RUNTIME;
     const COLLECTIVES: Search = Search {
         name: "RCCL",

@@ -110,6 +110,21 @@ impl Backend {
         self.raw.name()
     }
 
+    /// Returns the kind of its devices. Ask this, or [`supports`](Self::supports), rather than compare
+    /// names, so that a backend from another crate works too.
+    pub fn device_kind(&self) -> ccl_core::DeviceKind {
+        self.raw.device_kind()
+    }
+
+    /// Returns whether the backend has an optional ability.
+    ///
+    /// ```
+    /// assert!(ccl::Backend::cpu().supports(ccl::Capability::Tags));
+    /// ```
+    pub fn supports(&self, capability: ccl_core::Capability) -> bool {
+        self.raw.supports(capability)
+    }
+
     /// How many devices are visible, or why the backend does not work here. The CPU is one device.
     pub fn device_count(&self) -> Result<usize> {
         self.raw.device_count()
@@ -149,6 +164,15 @@ impl Backend {
         Self { raw: constructor(library.clone()), library, is_built_in: true }
     }
 }
+
+/// Two backends are equal if they have one name, and so accept each other's handles.
+impl PartialEq for Backend {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for Backend {}
 
 impl fmt::Debug for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

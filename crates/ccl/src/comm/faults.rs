@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Absence, Error, ErrorKind, Health, Result};
+use ccl_core::{Absence, Capability, Error, ErrorKind, Health, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -135,9 +135,9 @@ impl Communicator {
     /// # Ok::<(), ccl::Error>(())
     /// ```
     pub fn with_faults(&self, faults: &Faults) -> Result<Self> {
-        let backend = self.device().backend().name();
-        if backend != "cpu" {
-            let message = format!("faults are injected on the cpu backend, not on {backend}");
+        let backend = self.device().backend();
+        if !backend.supports(Capability::FaultInjection) {
+            let message = format!("faults are injected on the cpu backend, not on {backend:?}");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         self.refuse_inherited()?;

@@ -4,7 +4,7 @@
 mod cudarc {
     use std::sync::Arc;
 
-    use ccl_core::{DType, Element, Error, RawEvent, RawStream, Result};
+    use ccl_core::{DType, DeviceKind, Element, Error, RawEvent, RawStream, Result};
     use ccl_nccl::cudarc::driver::{
         CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
         SyncOnDrop,
@@ -23,13 +23,19 @@ mod cudarc {
         /// `CudaSlice` alive for that graph.
         pub fn from_cudarc(device: &Device, stream: &Arc<CudaStream>) -> Result<Self> {
             let (backend, ordinal) = (backend_of(stream), stream.context().ordinal());
-            if (*backend, ordinal) != (device.backend().name(), device.ordinal()) {
+            if (kind_of(stream), ordinal)
+                != (Some(device.backend().device_kind()), device.ordinal())
+            {
                 let message = format!("the stream is on {backend}:{ordinal}, not on {device}");
                 return Err(Error::invalid(message));
             }
             let raw = RawStream(stream.cu_stream().cast());
             Ok(Self::new(device, raw, Some(Box::new(stream.clone()))))
         }
+    }
+
+    fn kind_of(stream: &CudaStream) -> Option<DeviceKind> {
+        stream.context().is_primary().then_some(DeviceKind::Cuda)
     }
 
     fn backend_of(stream: &CudaStream) -> &'static &'static str {
@@ -48,6 +54,7 @@ mod cudarc {
             SyncOnDrop::Sync(_) => None,
         };
         let loan = ForeignBuffer {
+            kind: kind_of(stream),
             backend: backend_of(stream),
             ordinal: stream.context().ordinal() as u32,
             stream: RawStream(stream.cu_stream().cast()),

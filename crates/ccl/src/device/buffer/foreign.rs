@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use ccl_core::{Error, RawEvent, RawStream, Result};
+use ccl_core::{DeviceKind, Error, RawEvent, RawStream, Result};
 
 use crate::device::{Device, PooledEvent, Stream};
 
@@ -16,6 +16,9 @@ const RETRY: Duration = Duration::from_millis(1);
 /// handles live as long as the view.
 #[derive(Clone, Copy)]
 pub(crate) struct ForeignBuffer {
+    /// The kind of device whose backends can use the buffer, if any can.
+    pub kind: Option<DeviceKind>,
+    /// What an error calls the buffer's backend.
     pub backend: &'static &'static str,
     pub ordinal: u32,
     /// It already waits for the library's own work on the buffer.
@@ -26,8 +29,8 @@ pub(crate) struct ForeignBuffer {
 
 impl ForeignBuffer {
     pub(super) fn require(&self, device: &Device, what: &str) -> Result<()> {
-        let Self { backend, ordinal, .. } = *self;
-        if (*backend, ordinal as usize) == (device.backend().name(), device.ordinal()) {
+        let Self { kind, backend, ordinal, .. } = *self;
+        if (kind, ordinal as usize) == (Some(device.backend().device_kind()), device.ordinal()) {
             device.expose();
             return Ok(());
         }
@@ -127,7 +130,13 @@ mod tests {
             meanwhile: impl FnOnce(),
         ) -> Result<()> {
             let stream = RawStream(self.library.as_raw());
-            let loan = ForeignBuffer { backend: &"cpu", ordinal: 0, stream, event: self.event };
+            let loan = ForeignBuffer {
+                kind: Some(DeviceKind::Cpu),
+                backend: &"cpu",
+                ordinal: 0,
+                stream,
+                event: self.event,
+            };
             let mut memory = [0u8; 4];
             let buffer = RawBuffer::of(memory.as_mut_ptr(), 4, Owner::Library(loan));
             let mode = |mode: StreamMode, _: &mut _| {
