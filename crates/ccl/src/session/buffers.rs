@@ -3,21 +3,23 @@
 use std::any::Any;
 use std::ops::Range;
 
-use ccl_core::{DType, Element, Error, ErrorKind, ReduceOp, Result};
+use ccl_core::{DType, Element, Error, ErrorKind, OpKind, ReduceOp, Result};
+use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use super::values::{Borrow, Loan, Loans, Value};
 use super::wire::{Command, Work};
 use super::{Pending, Remote, Worker, Workers};
-use crate::{AsBuffer, AsBufferMut, Buffer, Communicator, Device, bf16, f16};
+use crate::comm::{self, Communicator};
+use crate::device::{AsBuffer, AsBufferMut, Buffer, Device};
 
-/// Buffers on the workers' devices.
+/// These methods work on buffers on the workers' devices.
 ///
-/// These calls are pipelined as tasks are. An error comes back with the next use of the output, or
-/// from [`synchronize`](super::Session::synchronize). A `root` counts from the first rank of the collective, and
-/// a buffer that only the root uses need only be there.
+/// The calls are pipelined as tasks are. An error comes back with the next use of the output, or
+/// from [`synchronize`](super::Session::synchronize). A `root` counts from the first rank of the
+/// collective, and a buffer that only the root uses need exist only there.
 impl Workers {
-    /// Allocates `len` zeros on each worker.
+    /// Allocates `len` zeros on each worker. For FP8, use `u8`.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Remote<Buffer<T>>> {
         self.make(Work::Buffers(Operation::Allocate(T::DTYPE, len)), Vec::new(), &[])
     }
@@ -28,77 +30,78 @@ impl Workers {
         self.make(work, Vec::new(), &values.as_raw().to_bytes()?)
     }
 
-    /// Fills `buffer` on each worker with as many `values`.
+    /// Fills `buffer` on each worker with `values`, which must be as long.
     pub fn copy_from_slice<T: Element>(&self, buffer: &Shards<T>, values: &[T]) -> Result<()> {
         let (work, bytes) = (Work::Buffers(Operation::Fill), values.as_raw().to_bytes()?);
         let borrows = [(written(buffer), self.ranks())];
         self.controller.call(work, self.ranks(), &borrows, &bytes).map(drop)
     }
 
-    /// As [`Communicator::all_reduce`].
+    /// Has the workers run [`Communicator::all_reduce`].
     pub fn all_reduce<T: Element>(&self, buffer: &Shards<T>, op: ReduceOp) -> Result<()> {
-        self.collective(Collective::AllReduce(op), None, buffer)
+        self.collective(OpKind::AllReduce, Some(op), 0, None, buffer)
     }
 
-    /// As [`Communicator::reduce`].
+    /// Has the workers run [`Communicator::reduce`].
     pub fn reduce<T: Element>(&self, buffer: &Shards<T>, op: ReduceOp, root: usize) -> Result<()> {
-        self.collective(Collective::Reduce(op, root), None, buffer)
+        self.collective(OpKind::Reduce, Some(op), root, None, buffer)
     }
 
-    /// As [`Communicator::broadcast`].
+    /// Has the workers run [`Communicator::broadcast`].
     pub fn broadcast<T: Element>(&self, buffer: &Shards<T>, root: usize) -> Result<()> {
-        self.collective(Collective::Broadcast(root), None, buffer)
+        self.collective(OpKind::Broadcast, None, root, None, buffer)
     }
 
-    /// As [`Communicator::all_gather`].
+    /// Has the workers run [`Communicator::all_gather`].
     pub fn all_gather<T: Element>(&self, input: &Shards<T>, output: &Shards<T>) -> Result<()> {
-        self.collective(Collective::AllGather, Some(input), output)
+        self.collective(OpKind::AllGather, None, 0, Some(input), output)
     }
 
-    /// As [`Communicator::reduce_scatter`].
+    /// Has the workers run [`Communicator::reduce_scatter`].
     pub fn reduce_scatter<T: Element>(
         &self,
         input: &Shards<T>,
         output: &Shards<T>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.collective(Collective::ReduceScatter(op), Some(input), output)
+        self.collective(OpKind::ReduceScatter, Some(op), 0, Some(input), output)
     }
 
-    /// As [`Communicator::scatter`].
+    /// Has the workers run [`Communicator::scatter`].
     pub fn scatter<T: Element>(
         &self,
         input: &Shards<T>,
         output: &Shards<T>,
         root: usize,
     ) -> Result<()> {
-        self.collective(Collective::Scatter(root), Some(input), output)
+        self.collective(OpKind::Scatter, None, root, Some(input), output)
     }
 
-    /// As [`Communicator::gather`].
+    /// Has the workers run [`Communicator::gather`].
     pub fn gather<T: Element>(
         &self,
         input: &Shards<T>,
         output: &Shards<T>,
         root: usize,
     ) -> Result<()> {
-        self.collective(Collective::Gather(root), Some(input), output)
+        self.collective(OpKind::Gather, None, root, Some(input), output)
     }
 
-    /// As [`Communicator::all_to_all`].
+    /// Has the workers run [`Communicator::all_to_all`].
     pub fn all_to_all<T: Element>(&self, input: &Shards<T>, output: &Shards<T>) -> Result<()> {
-        self.collective(Collective::AllToAll, Some(input), output)
+        self.collective(OpKind::AllToAll, None, 0, Some(input), output)
     }
 
-    /// Has each of these workers that has a [next](Worker::next) one send it `input`, which that
-    /// worker receives into `output`.
+    /// Sends `input` from each of these workers to its [next](Worker::next) worker, if it has one,
+    /// which receives it into `output`.
     pub fn send_to_next<T: Element>(&self, input: &Shards<T>, output: &Shards<T>) -> Result<()> {
         let (step, last) = (self.controller.group_size, self.controller.world_size);
         let from = self.ranks.start..self.ranks.end.min(last - step);
-        self.pass(from.clone(), from.start + step, input, output)
+        self.send_between_groups(from.clone(), from.start + step, input, output)
     }
 
-    /// As [`send_to_next`](Self::send_to_next), to the [previous](Worker::previous) worker.
+    /// Does what [`send_to_next`](Self::send_to_next) does, towards the
+    /// [previous](Worker::previous) worker.
     pub fn send_to_previous<T: Element>(
         &self,
         input: &Shards<T>,
@@ -106,12 +109,14 @@ impl Workers {
     ) -> Result<()> {
         let step = self.controller.group_size;
         let from = self.ranks.start.max(step)..self.ranks.end;
-        self.pass(from.clone(), from.start - step, input, output)
+        self.send_between_groups(from.clone(), from.start - step, input, output)
     }
 
     fn collective<T>(
         &self,
-        collective: Collective,
+        kind: OpKind,
+        op: Option<ReduceOp>,
+        root: usize,
         input: Option<&Shards<T>>,
         output: &Shards<T>,
     ) -> Result<()> {
@@ -126,19 +131,22 @@ impl Workers {
             true => Ok(self.ranks.start + root..self.ranks.end - size + root + 1),
             false => Err(Error::invalid(format!("there is no root {root} among {size} workers"))),
         };
-        let (readers, writers) = match collective {
-            Collective::Scatter(root) => (roots(root)?, self.ranks()),
-            Collective::Gather(root) => (self.ranks(), roots(root)?),
+        let (readers, writers) = match kind {
+            OpKind::Scatter => (roots(root)?, self.ranks()),
+            OpKind::Gather => (self.ranks(), roots(root)?),
             _ => (self.ranks(), self.ranks()),
         };
         let mut borrows = vec![(written(output), writers)];
         borrows.extend(input.map(|input| (read(input), readers)));
-        let work = Work::Buffers(Operation::Collective(collective, self.in_groups));
+        let (in_place, in_groups) = (input.is_none(), self.in_groups);
+        let collective = Collective { kind, op, root, in_place, in_groups };
+        let work = Work::Buffers(Operation::Collective(collective));
         self.controller.call(work, self.ranks(), &borrows, &[]).map(drop)
     }
 
-    /// Both ends are one call, so that neither can be left waiting for the other.
-    fn pass<T>(
+    /// Sends from the ranks in `from` to as many ranks from `first` on. Both ends are one call, so
+    /// that neither can be left waiting for the other.
+    fn send_between_groups<T>(
         &self,
         from: Range<usize>,
         first: usize,
@@ -150,7 +158,7 @@ impl Workers {
         }
         let to = first..first + from.len();
         let ranks = from.start.min(to.start)..from.end.max(to.end);
-        let work = Work::Buffers(Operation::Pass { from: from.clone(), to: to.clone() });
+        let work = Work::Buffers(Operation::SendRecv { from: from.clone(), to: to.clone() });
         self.controller
             .call(work, ranks, &[(written(output), to), (read(input), from)], &[])
             .map(drop)
@@ -163,7 +171,7 @@ impl<T: Element> Remote<Buffer<T>> {
         self.to_vec_async(rank).wait()
     }
 
-    /// As [`to_vec`](Self::to_vec), without waiting.
+    /// Starts what [`to_vec`](Self::to_vec) does, and returns without waiting.
     pub fn to_vec_async(&self, rank: usize) -> Pending<Vec<T>> {
         let ranks = rank..rank.saturating_add(1);
         self.slot.ask(Command::Download, ranks, |all| all[0].as_raw().download())
@@ -180,31 +188,29 @@ fn written<T>(buffer: &Shards<T>) -> Borrow<'_> {
     Borrow { slot: &buffer.slot, mutably: true }
 }
 
-/// What a worker does. It borrows the output, if there is one, and then the input.
+/// A command on remote buffers. It borrows the output, if there is one, and then the input.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Operation {
-    /// A payload fills it.
+    /// Allocates a buffer, and fills it from the payload if there is one.
     Allocate(DType, usize),
     Fill,
-    /// Within each group, or not.
-    Collective(Collective, bool),
-    /// Each rank of `from` sends to the rank at its place in `to`.
-    Pass {
+    Collective(Collective),
+    /// Each rank of `from` sends to the rank at the same position in `to`.
+    SendRecv {
         from: Range<usize>,
         to: Range<usize>,
     },
 }
 
+/// A [`comm::Operation`] without its buffers, in a form that can be sent to a worker.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Collective {
-    AllReduce(ReduceOp),
-    Reduce(ReduceOp, usize),
-    Broadcast(usize),
-    AllGather,
-    ReduceScatter(ReduceOp),
-    Scatter(usize),
-    Gather(usize),
-    AllToAll,
+pub(super) struct Collective {
+    kind: OpKind,
+    op: Option<ReduceOp>,
+    root: usize,
+    in_place: bool,
+    /// Whether each group runs it by itself, rather than all workers together.
+    in_groups: bool,
 }
 
 impl Operation {
@@ -213,7 +219,7 @@ impl Operation {
             Self::Allocate(..) => "allocating a buffer",
             Self::Fill => "copy_from_slice",
             Self::Collective(..) => "a collective on remote buffers",
-            Self::Pass { .. } => "a send between groups",
+            Self::SendRecv { .. } => "a send between groups",
         }
     }
 
@@ -241,8 +247,8 @@ impl Operation {
                 return Ok(Some(Value::new(buffer, None)));
             }
             Self::Fill => output.ok_or_else(missing)?.as_raw_mut().copy_from_bytes(payload)?,
-            Self::Collective(collective, in_groups) => {
-                let comm = if in_groups { worker.group() } else { worker.world() };
+            Self::Collective(collective) => {
+                let comm = if collective.in_groups { worker.group() } else { worker.world() };
                 // An empty buffer stands in for one that is not needed here.
                 let dtype = input
                     .or(output.as_deref().map(|it| it as _))
@@ -261,9 +267,10 @@ impl Operation {
                     )?,
                 }
             }
-            Self::Pass { ref from, ref to } => worker.world().batch(|batch| {
+            Self::SendRecv { ref from, ref to } => worker.world().batch(|batch| {
                 let (sends, receives) = (from.contains(&rank), to.contains(&rank));
-                // A buffer that is both is lent once, as the output, to ranks that play one part.
+                // A buffer that is both input and output is borrowed once, as the output, on a rank
+                // that only sends or only receives.
                 let (input, output) = match (input, output) {
                     (None, Some(both)) if sends => (Some(&*both as &dyn AsBuffer), None),
                     apart => apart,
@@ -288,28 +295,23 @@ impl Collective {
         input: &dyn AsBuffer,
         output: &mut dyn AsBufferMut,
     ) -> Result<()> {
-        let lens = [input.as_raw().len(), output.as_raw().len()];
-        match self {
-            Self::AllReduce(op) => comm.all_reduce(output, op),
-            Self::Reduce(op, root) => comm.reduce(output, op, root),
-            Self::Broadcast(root) => comm.broadcast(output, root),
-            Self::AllGather => comm.all_gather(input, output),
-            Self::ReduceScatter(op) => comm.reduce_scatter(input, output, op),
-            Self::Scatter(root) => {
-                check_root(comm, root, lens[0], lens[1])?;
-                comm.scatter(input, output, root)
-            }
-            Self::Gather(root) => {
-                check_root(comm, root, lens[1], lens[0])?;
-                comm.gather(input, output, root)
-            }
-            Self::AllToAll => comm.all_to_all(input, output),
+        let Self { kind, op, root, in_place, .. } = self;
+        let (input, output) = (input.as_raw(), output.as_raw_mut());
+        match kind {
+            OpKind::Scatter => check_root(comm, root, input.len(), output.len())?,
+            OpKind::Gather => check_root(comm, root, output.len(), input.len())?,
+            _ => {}
         }
+        let operation = match in_place {
+            true => comm::Operation::in_place(kind, output),
+            false => comm::Operation::new(kind, input, output),
+        };
+        comm.issue(operation.reduce(op.unwrap_or(ReduceOp::Sum)).root(root))
     }
 }
 
-/// Has all ranks refuse a root's buffer of the wrong length. If only the root did, it would strand
-/// the others.
+/// Makes all ranks refuse a root's buffer of the wrong length. If only the root refused, the others
+/// would wait for it until the timeout.
 fn check_root(comm: &Communicator, root: usize, whole: usize, part: usize) -> Result<()> {
     let mut whole = [whole as u64];
     comm.broadcast(&mut whole, root)?;
@@ -326,7 +328,7 @@ pub(super) fn download(value: &Value) -> Result<Vec<u8>> {
     as_buffer(&*value.any)?.as_raw().to_bytes()
 }
 
-fn foreign_element() -> Error {
+fn unsupported_element() -> Error {
     let message = "remote buffers hold Rust's own numbers, f16, bf16 or bool; move others as u8";
     Error::new(ErrorKind::Unsupported, message)
 }
@@ -337,21 +339,21 @@ macro_rules! elements {
             $(if dtype == <$type>::DTYPE {
                 return Ok(Box::new(device.zeros::<$type>(len)?));
             })*
-            Err(foreign_element())
+            Err(unsupported_element())
         }
 
         fn as_buffer(any: &dyn Any) -> Result<&dyn AsBuffer> {
             $(if let Some(buffer) = any.downcast_ref::<Buffer<$type>>() {
                 return Ok(buffer);
             })*
-            Err(foreign_element())
+            Err(unsupported_element())
         }
 
         fn as_buffer_mut(any: &mut dyn Any) -> Result<&mut dyn AsBufferMut> {
             $(if any.is::<Buffer<$type>>() {
-                return Ok(any.downcast_mut::<Buffer<$type>>().ok_or_else(foreign_element)?);
+                return Ok(any.downcast_mut::<Buffer<$type>>().ok_or_else(unsupported_element)?);
             })*
-            Err(foreign_element())
+            Err(unsupported_element())
         }
     };
 }
