@@ -16,6 +16,15 @@
 //! host slice or foreign memory, in the order of a [`Stream`]. The Cargo features `nccl` and
 //! `rccl` add the GPU [`Backend`]s, whose libraries are loaded at run time.
 //!
+//! # Writing a binding
+//!
+//! The C library and the Python package use only what is documented here. A binding takes its callers'
+//! memory as [`RawBuffer`]s and their streams through [`Communicator::borrow_stream`], and issues
+//! [`Operation`]s on a handle [`without_call_sites`](Communicator::without_call_sites). It asks for a
+//! backend's [`DeviceKind`] and [`Capability`] rather than for its name. `ccl` installs no subscriber
+//! for `tracing`; [`log_filter`] gives the filter that the user has asked for. If the language forks,
+//! the child calls [`release_inherited`].
+//!
 //! # Stability
 //!
 //! Semantic versioning covers what is documented. Hidden items, the texts of messages and the serde
@@ -38,6 +47,8 @@ mod session;
 mod sys;
 mod topology;
 
+#[doc(hidden)]
+pub mod hidden;
 pub mod moe;
 
 #[cfg(doctest)]
@@ -47,15 +58,19 @@ struct Readme;
 pub use backend::Backend;
 pub use bootstrap::{CommunicatorBuilder, UniqueId};
 pub use ccl_core::{
-    CallSite, DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping,
-    MissingFeature, OpKind, Path, Record, ReduceOp, Result, Tuning,
+    CallSite, Capability, DType, DeviceInfo, DeviceKind, Element, Error, ErrorKind, LibraryInfo,
+    Link, LinkKind, Mapping, MissingFeature, OpKind, Path, Ranks, Record, ReduceOp, Result, Tuning,
 };
 #[cfg(feature = "nccl")]
 pub use ccl_nccl::cudarc;
 #[cfg(feature = "hip-sys")]
 pub use ccl_rccl::hip_sys;
-pub use comm::{AbortHandle, Batch, Communicator, Fault, Faults, Graph, MAX_WORLD_SIZE, Operation};
-pub use config::Checks;
+pub use ccl_store::link::release_inherited;
+pub use comm::{
+    AbortHandle, Batch, Communicator, FailureCallback, Fault, Faults, Graph, MAX_WORLD_SIZE,
+    Operation,
+};
+pub use config::{Checks, log_filter, timeout as default_timeout};
 pub use device::{
     AsBuffer, AsBufferMut, Buffer, Device, Event, HostBuffers, OpenSpan, Overlap, RawBuffer,
     RawBufferMut, Stream, Timing, View, ViewMut,
@@ -66,17 +81,7 @@ pub use mesh::Mesh;
 pub use session::{Kind, Pending, Remote, Remotes, Session, Worker, Workers};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 #[doc(hidden)]
-pub use {
-    ccl_store::link::release_inherited, comm::FailureCallback, config::log_filter,
-    device::trace::format as trace_format,
-};
-
-/// What `ccl run` shares with the ranks that it starts.
-#[doc(hidden)]
-pub mod run {
-    pub use crate::bootstrap::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
-    pub use crate::config::{parse_duration, timeout};
-}
+pub use {hidden as run, hidden::trace_format};
 
 /// Key-value stores, through which ranks find each other.
 pub mod store {

@@ -60,7 +60,8 @@ fn time<V: Vendor>(comm: &Communicator, rounds: usize, turns: &Barrier) -> Resul
     let (device, stream, vendor) = (comm.device(), RawStream(comm.stream().as_raw()), V::get()?);
     let (foreign, mut buffer) = (device.zeros::<i32>(LEN)?, device.zeros::<i32>(LEN)?);
     let memory = foreign.as_raw().as_ptr().cast_mut();
-    let (library, handle) = ccl_gpu::bare::<V>(comm.collectives()).expect("it is of this vendor");
+    let (library, handle) =
+        ccl_gpu::bare::<V>(ccl::hidden::collectives(comm)).expect("it is of this vendor");
     // SAFETY: a primary context is never released. An engine's thread has it current too.
     unsafe { vendor.set_context(vendor.primary_context(device.ordinal() as _)?) }?;
     let events = (0..BURST).map(|_| vendor.create_event(false)).collect::<Result<Vec<_>>>()?;

@@ -243,12 +243,6 @@ impl Communicator {
         self.require_healthy().and(drained)
     }
 
-    /// As [`synchronize`](Self::synchronize), for a thread that keeps the result until the program polls.
-    #[doc(hidden)]
-    pub fn synchronize_in_background(&self) -> Result<()> {
-        polling(|| self.synchronize())
-    }
-
     /// Returns the communicator's error, if it has failed. It does not wait, except briefly when
     /// another communicator has just failed and may take this one with it.
     ///
@@ -337,8 +331,7 @@ impl Communicator {
     }
 
     /// The backend's end of it, for measuring what `ccl` adds to a call.
-    #[doc(hidden)]
-    pub fn collectives(&self) -> &dyn Collectives {
+    pub(crate) fn collectives(&self) -> &dyn Collectives {
         &*self.shared.backend
     }
 

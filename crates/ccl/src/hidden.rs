@@ -1,0 +1,15 @@
+//! What the `ccl` command and the project's benchmarks need beyond the public API.
+//!
+//! Semantic versioning does not cover this module, and a binding needs none of it.
+
+use ccl_core::Collectives;
+
+pub use crate::bootstrap::{RUN_STORE_VARIABLE, authority, echo_key, listen_address};
+use crate::comm::Communicator;
+pub use crate::config::{parse_duration, timeout};
+pub use crate::device::trace::format as trace_format;
+
+/// Returns the backend's side of `comm`, for measuring what `ccl` adds to a call.
+pub fn collectives(comm: &Communicator) -> &dyn Collectives {
+    comm.collectives()
+}
