@@ -45,6 +45,8 @@ pub struct In<T>(*const T);
 pub struct Out<T>(*mut T);
 
 impl DataType {
+    pub const INT8: Self = Self(0);
+
     #[inline]
     pub fn get(self) -> Result<DType> {
         use DType::*;
@@ -54,6 +56,8 @@ impl DataType {
 }
 
 impl RedOp {
+    pub const SUM: Self = Self(0);
+
     #[inline]
     pub fn get(self) -> Result<ReduceOp> {
         use ReduceOp::*;
@@ -115,7 +119,7 @@ impl<T> Out<T> {
 
 /// A count or an index, which messages call `name`.
 #[inline]
-pub fn natural(value: c_int, name: &str) -> Result<usize> {
+pub fn non_negative(value: c_int, name: &str) -> Result<usize> {
     value.try_into().map_err(|_| Error::invalid(format!("{name} is {value}, which is negative")))
 }
 

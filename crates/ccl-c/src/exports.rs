@@ -3,15 +3,14 @@
 //! None calls another, since the loader could send such a call to the vendor's library.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr::{null, null_mut};
 
-use ccl::Result;
+use ccl::{OpKind, Result};
 
-use crate::abi::{Config, DataType, Id, In, Out, RedOp, VERSION, natural};
-use crate::call::{Call, Kind::*};
+use crate::abi::{Config, DataType, Id, In, Out, RedOp, VERSION, non_negative};
+use crate::call::{Arguments, Call};
 use crate::handle::Handle;
 use crate::status::{self, Status, misuse};
-use crate::{group, life, memory};
+use crate::{group, lifecycle, memory};
 
 type Source = *const c_void;
 type Memory = *mut c_void;
@@ -28,7 +27,7 @@ macro_rules! export {
             #[unsafe(export_name = stringify!($name))]
             unsafe extern "C" fn plain($($arg: $type),*) -> $result { $body }
             #[unsafe(export_name = concat!("p", stringify!($name)))]
-            unsafe extern "C" fn twin($($arg: $type),*) -> $result { $body }
+            unsafe extern "C" fn profiling($($arg: $type),*) -> $result { $body }
         };
     )*};
 }
@@ -42,13 +41,17 @@ macro_rules! fallible {
     };
 }
 
-/// Exports operations, whose parameters all end with the communicator and the stream.
+/// Exports operations. Their parameters are named as the fields of [`Arguments`], and are followed by
+/// the communicator and the stream.
 macro_rules! operations {
-    ($(fn $name:ident($($arg:ident: $type:ty),*) = $kind:expr, $buffers:expr, $size:expr;)*) => {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) = $kind:ident;)*) => {
         fallible! {$(
-            fn $name($($arg: $type,)* comm: Handle, stream: Stream) =
+            fn $name($($arg: $type,)* comm: Handle, stream: Stream) = {
+                #[allow(clippy::needless_update, reason = "ncclReduce has every argument")]
+                let arguments = Arguments { $($arg,)* ..Arguments::UNUSED };
                 // SAFETY: this function's caller keeps the contract of `nccl.h`.
-                group::add_call(unsafe { Call::new($kind, $buffers, $size, (comm, stream)) });
+                group::add_call(unsafe { Call::new(OpKind::$kind, arguments, comm, stream) })
+            };
         )*}
     };
 }
@@ -61,33 +64,33 @@ export! {
 
 fallible! {
     fn ncclGetVersion(out: Out<c_int>) = out.set(VERSION, "version");
-    fn ncclGetUniqueId(out: Out<Id>) = life::unique_id(out);
+    fn ncclGetUniqueId(out: Out<Id>) = lifecycle::unique_id(out);
 
     fn ncclCommInitRank(out: Out<Handle>, ranks: c_int, id: Id, rank: c_int) =
-        life::init_rank(out, (rank, ranks), Ok(&[id]), In::NULL);
+        lifecycle::init_rank(out, (rank, ranks), Ok(&[id]), In::NULL);
     fn ncclCommInitRankConfig(
         out: Out<Handle>, ranks: c_int, id: Id, rank: c_int, config: In<Config>
-    ) = life::init_rank(out, (rank, ranks), Ok(&[id]), config);
+    ) = lifecycle::init_rank(out, (rank, ranks), Ok(&[id]), config);
     fn ncclCommInitRankScalable(
         out: Out<Handle>, ranks: c_int, rank: c_int, count: c_int, ids: In<Id>, config: In<Config>
     ) = {
-        let ids = natural(count, "nId").and_then(|count| ids.slice(count, "commIds"));
-        life::init_rank(out, (rank, ranks), ids, config)
+        let ids = non_negative(count, "nId").and_then(|count| ids.slice(count, "commIds"));
+        lifecycle::init_rank(out, (rank, ranks), ids, config)
     };
     fn ncclCommInitAll(out: Out<Handle>, count: c_int, devices: In<c_int>) =
-        life::init_all(out, count, devices);
+        lifecycle::init_all(out, count, devices);
     fn ncclCommSplit(comm: Handle, color: c_int, key: c_int, out: Out<Handle>, config: In<Config>) =
-        life::split(comm, (color, key), out, config);
+        lifecycle::split(comm, (color, key), out, config);
     fn ncclCommShrink(
         comm: Handle, excluded: In<c_int>, count: c_int, out: Out<Handle>, config: In<Config>,
         flags: c_int
-    ) = life::shrink(comm, (excluded, count), out, config, flags);
-    fn ncclCommFinalize(comm: Handle) = life::finalize(comm);
-    fn ncclCommDestroy(comm: Handle) = life::destroy(comm);
-    fn ncclCommAbort(comm: Handle) = life::abort(comm);
+    ) = lifecycle::shrink(comm, (excluded, count), out, config, flags);
+    fn ncclCommFinalize(comm: Handle) = lifecycle::finalize(comm);
+    fn ncclCommDestroy(comm: Handle) = lifecycle::destroy(comm);
+    fn ncclCommAbort(comm: Handle) = lifecycle::abort(comm);
 
     fn ncclCommGetAsyncError(comm: Handle, out: Out<Status>) =
-        out.set(comm.get()?.progress().unwrap_or_else(|it| status::note(&it)), "asyncError");
+        out.set(comm.get()?.progress().unwrap_or_else(|it| status::record(&it)), "asyncError");
     fn ncclCommCount(comm: Handle, out: Out<c_int>) =
         out.set(comm.get()?.open()?.comm.world_size() as c_int, "count");
     fn ncclCommUserRank(comm: Handle, out: Out<c_int>) =
@@ -110,40 +113,42 @@ fallible! {
 
 operations! {
     fn ncclAllReduce(send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp) =
-        AllReduce(op), (send, recv), (count, dtype);
+        AllReduce;
     fn ncclReduce(
         send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp, root: c_int
-    ) = Reduce(op, root), (send, recv), (count, dtype);
+    ) = Reduce;
     fn ncclReduceScatter(send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp) =
-        ReduceScatter(op), (send, recv), (count, dtype);
+        ReduceScatter;
     fn ncclBroadcast(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) =
-        Broadcast(root), (send, recv), (count, dtype);
-    fn ncclBcast(buffer: Memory, count: usize, dtype: DataType, root: c_int) =
-        Broadcast(root), (buffer, buffer), (count, dtype);
-    fn ncclAllGather(send: Source, recv: Memory, count: usize, dtype: DataType) =
-        AllGather, (send, recv), (count, dtype);
-    fn ncclAlltoAll(send: Source, recv: Memory, count: usize, dtype: DataType) =
-        AllToAll, (send, recv), (count, dtype);
-    // RCCL's spelling.
-    fn ncclAllToAll(send: Source, recv: Memory, count: usize, dtype: DataType) =
-        AllToAll, (send, recv), (count, dtype);
-    fn ncclGather(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) =
-        Gather(root), (send, recv), (count, dtype);
+        Broadcast;
+    fn ncclAllGather(send: Source, recv: Memory, count: usize, dtype: DataType) = AllGather;
+    fn ncclAlltoAll(send: Source, recv: Memory, count: usize, dtype: DataType) = AllToAll;
+    // This is RCCL's spelling.
+    fn ncclAllToAll(send: Source, recv: Memory, count: usize, dtype: DataType) = AllToAll;
+    fn ncclGather(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) = Gather;
     fn ncclScatter(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) =
-        Scatter(root), (send, recv), (count, dtype);
-    fn ncclSend(send: Source, count: usize, dtype: DataType, peer: c_int) =
-        Send(peer), (send, null_mut()), (count, dtype);
-    fn ncclRecv(recv: Memory, count: usize, dtype: DataType, peer: c_int) =
-        Recv(peer), (null(), recv), (count, dtype);
+        Scatter;
+    fn ncclSend(send: Source, count: usize, dtype: DataType, root: c_int) = Send;
+    fn ncclRecv(recv: Memory, count: usize, dtype: DataType, root: c_int) = Recv;
+}
+
+fallible! {
+    fn ncclBcast(
+        recv: Memory, count: usize, dtype: DataType, root: c_int, comm: Handle, stream: Stream
+    ) = {
+        let arguments = Arguments { send: recv, recv, count, dtype, root, ..Arguments::UNUSED };
+        // SAFETY: this function's caller keeps the contract of `nccl.h`.
+        group::add_call(unsafe { Call::new(OpKind::Broadcast, arguments, comm, stream) })
+    };
 }
 
 // These ignore their arguments, as the C calling convention allows.
 fallible! {
-    fn ncclCommRevoke() = lacking("use ncclCommAbort, or ncclCommShrink with NCCL_SHRINK_ABORT");
-    fn ncclRedOpCreatePreMulSum() = lacking("scale the input yourself, or use ncclAvg");
-    fn ncclRedOpDestroy() = lacking("only the built-in operators exist");
+    fn ncclCommRevoke() = unsupported("use ncclCommAbort, or ncclCommShrink with NCCL_SHRINK_ABORT");
+    fn ncclRedOpCreatePreMulSum() = unsupported("scale the input yourself, or use ncclAvg");
+    fn ncclRedOpDestroy() = unsupported("only the built-in operators exist");
     fn ncclGroupSimulateEnd() = {
-        let refused = lacking("the group is dropped").or_else(group::refuse);
+        let refused = unsupported("the group is dropped").or_else(group::refuse);
         refused.inspect_err(|_| drop(group::end()))
     };
 }
@@ -151,7 +156,7 @@ fallible! {
 /// Exports functions of other headers. Under `LD_PRELOAD`, the vendor's would be given our handles.
 macro_rules! foreign {
     ($($name:ident)*) => {
-        fallible! { $(fn $name() = lacking("it has the functions of NCCL 2.28's nccl.h");)* }
+        fallible! { $(fn $name() = unsupported("it has the functions of NCCL 2.28's nccl.h");)* }
     };
 }
 
@@ -163,6 +168,6 @@ foreign! {
     ncclReduceConfig ncclReduceScatterConfig ncclScatterConfig
 }
 
-fn lacking(advice: &str) -> Result<Status> {
+fn unsupported(advice: &str) -> Result<Status> {
     Err(misuse(format!("libccl_nccl.so does not implement this; {advice}")))
 }

@@ -15,10 +15,10 @@ use crate::status::{self, Status, misuse};
 /// each communicator's tasks get a thread.
 pub struct Task {
     /// Tasks on one subject keep their order.
-    subject: Arc<Comm>,
+    comm: Arc<Comm>,
     blocking: bool,
     /// The communicator that `work` sets up.
-    made: Option<Arc<Comm>>,
+    new_comm: Option<Arc<Comm>>,
     work: Box<dyn FnOnce() -> Result<Option<Communicator>> + Send>,
 }
 
@@ -49,9 +49,11 @@ pub fn end() -> Result<Status> {
     let issued = refusal.map_or_else(|| Call::issue_together(&calls), Err);
     drop(calls);
     match issued {
-        Ok(()) => run_side_by_side(tasks),
+        Ok(()) => run_concurrently(tasks),
         Err(error) => {
-            tasks.into_iter().filter_map(|it| it.made).for_each(|it| it.settle(Err(error.clone())));
+            for comm in tasks.into_iter().filter_map(|task| task.new_comm) {
+                comm.finish_init(Err(error.clone()));
+            }
             Err(error)
         }
     }
@@ -83,7 +85,7 @@ pub fn add_task(task: Result<Task>) -> Result<Status> {
     } else if task.blocking {
         task.run().map(Status::from)
     } else {
-        run_side_by_side(vec![task])
+        run_concurrently(vec![task])
     }
 }
 
@@ -94,16 +96,16 @@ fn is_open() -> bool {
 
 impl Task {
     /// One that may set up `made`. It blocks if `subject` does.
-    pub fn making(
-        subject: Arc<Comm>,
-        made: Option<Arc<Comm>>,
+    pub fn creating(
+        comm: Arc<Comm>,
+        new_comm: Option<Arc<Comm>>,
         work: impl FnOnce() -> Result<Option<Communicator>> + Send + 'static,
     ) -> Self {
-        Self { blocking: subject.blocking, subject, made, work: Box::new(work) }
+        Self { blocking: comm.blocking, comm, new_comm, work: Box::new(work) }
     }
 
-    pub fn on(subject: Arc<Comm>, work: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
-        Self::making(subject, None, || work().map(|()| None))
+    pub fn on(comm: Arc<Comm>, work: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
+        Self::creating(comm, None, || work().map(|()| None))
     }
 
     pub fn blocking(self) -> Self {
@@ -113,25 +115,24 @@ impl Task {
     fn run(self) -> Result<()> {
         let result = status::catch(self.work);
         let outcome = result.as_ref().map(drop).map_err(Error::clone);
-        if let (Some(made), Some(result)) = (self.made, result.transpose()) {
-            made.settle(result);
+        if let (Some(new_comm), Some(result)) = (self.new_comm, result.transpose()) {
+            new_comm.finish_init(result);
         }
         if !self.blocking {
-            self.subject
-                .end_background_task(outcome.clone().inspect_err(|it| status::log(None, it)));
+            self.comm.end_background_task(outcome.clone().inspect_err(|it| status::log(None, it)));
         }
         outcome
     }
 }
 
 /// Starts `tasks`, and waits for the subjects that have a blocking one.
-fn run_side_by_side(tasks: Vec<Task>) -> Result<Status> {
+fn run_concurrently(tasks: Vec<Task>) -> Result<Status> {
     let mut queues = BTreeMap::<_, Vec<_>>::new();
     for task in tasks {
         if !task.blocking {
-            task.subject.begin_background_task();
+            task.comm.begin_background_task();
         }
-        queues.entry(task.subject.handle).or_default().push(task);
+        queues.entry(task.comm.handle).or_default().push(task);
     }
     let (mut threads, mut outcome) = (Vec::new(), Ok(Status::Success));
     for queue in queues.into_values() {

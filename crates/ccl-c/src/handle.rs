@@ -8,12 +8,11 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
 
-use ccl::{AbortHandle, Alarm, Communicator, Error, KnownStreams, Result};
-use ccl_core::sync::lock;
+use ccl::{AbortHandle, Communicator, Error, FailureCallback, Result};
 
 use crate::abi::null;
 use crate::status::{self, Status, misuse};
-use crate::sys;
+use crate::sys::{self, lock};
 
 /// `ncclComm_t`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,14 +41,13 @@ struct State {
 enum Phase {
     Starting,
     Failed(Error),
-    Open { open: Arc<Open>, finalized: bool, _alarm: Alarm },
+    Open { open: Arc<Open>, finalized: bool, _callback: FailureCallback },
     Gone,
 }
 
 /// A communicator whose set-up has succeeded. Each call holds it while it runs.
 pub struct Open {
     pub comm: Communicator,
-    streams: KnownStreams,
     /// The handles of registered buffers and windows.
     pub registered: Mutex<Vec<usize>>,
 }
@@ -85,10 +83,11 @@ impl Handle {
 impl Comm {
     /// One that is yet to be set up.
     pub fn new(blocking: bool, ordinal: usize) -> Result<Arc<Self>> {
-        extern "C" fn disown() {
+        extern "C" fn forget_inherited() {
             FIRST_OWN.store(NEXT.load(Ordering::Relaxed), Ordering::Relaxed);
         }
-        static WATCHES_FORKS: LazyLock<Result<()>> = LazyLock::new(|| sys::after_fork(disown));
+        static WATCHES_FORKS: LazyLock<Result<()>> =
+            LazyLock::new(|| sys::after_fork(forget_inherited));
         WATCHES_FORKS.clone()?;
         let handle = Handle(NEXT.fetch_add(16, Ordering::Relaxed));
         let state = Mutex::new(State {
@@ -103,7 +102,7 @@ impl Comm {
     }
 
     /// Ends its set-up. If it was aborted meanwhile, so is what has been made.
-    pub fn settle(&self, made: Result<Communicator>) {
+    pub fn finish_init(&self, made: Result<Communicator>) {
         let mut state = lock(&self.state);
         state.dependents.clear();
         match made {
@@ -114,10 +113,9 @@ impl Comm {
             Err(_) if matches!(state.phase, Phase::Gone) => {}
             Ok(comm) => {
                 // A program that only launches graphs makes no call that could report a failure.
-                let _alarm = comm.on_failure(|error| status::log(None, error));
-                let (streams, registered) = (KnownStreams::new(comm.device()), Mutex::default());
-                let open = Arc::new(Open { comm, streams, registered });
-                state.phase = Phase::Open { open, finalized: false, _alarm };
+                let _callback = comm.on_failure(|error| status::log(None, error));
+                let open = Arc::new(Open { comm, registered: Mutex::default() });
+                state.phase = Phase::Open { open, finalized: false, _callback };
             }
             Err(error) => state.phase = Phase::Failed(error),
         }
@@ -228,7 +226,7 @@ impl Open {
             return Ok(self.comm.clone());
         }
         // SAFETY: the caller's promise.
-        Ok(self.comm.on(&unsafe { self.streams.get(raw) }))
+        Ok(self.comm.on(&unsafe { self.comm.borrow_stream(raw) }))
     }
 }
 

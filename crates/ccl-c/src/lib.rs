@@ -2,13 +2,16 @@
 //!
 //! [`exports`] mirrors the header. Each function has the contract of its namesake there, and
 //! `docs/c.md` lists the differences.
+//!
+//! The library uses only the public API of `ccl`. Each module imports only those before it: `sys`,
+//! `abi`, `status`, `handle`, `call`, `group`, `lifecycle`, `memory`, `exports`.
 
 mod abi;
 mod call;
 mod exports;
 mod group;
 mod handle;
-mod life;
+mod lifecycle;
 mod memory;
 mod status;
 mod sys;

@@ -5,11 +5,11 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 
 use ccl::{AsBuffer, Buffer, Error, Result};
-use ccl_core::sync::lock;
 
 use crate::abi::{Out, null};
 use crate::handle::Handle;
-use crate::life;
+use crate::lifecycle;
+use crate::sys::lock;
 
 /// `NCCL_WIN_REQUIRED_ALIGNMENT`.
 const ALIGNMENT: usize = 4096;
@@ -23,7 +23,7 @@ pub fn alloc(out: Out<*mut c_void>, size: usize) -> Result<()> {
     if size == 0 {
         return Ok(());
     }
-    let backend = life::backend()?;
+    let backend = lifecycle::backend()?;
     let device = backend.device(backend.current_ordinal()?)?;
     let buffer = device.zeros::<u8>(size.saturating_add(ALIGNMENT - 1))?;
     let start = buffer.as_raw().as_ptr().map_addr(|it| it.next_multiple_of(ALIGNMENT));

@@ -7,9 +7,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, OnceLock};
 
 use ccl::{Error, ErrorKind, Result};
-use ccl_core::sync::lock;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
+
+use crate::sys::lock;
 
 /// `ncclResult_t`, as a function returns it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,14 +27,14 @@ pub enum Status {
 }
 
 /// The room for a last error, with its terminator.
-const ROOM: usize = 2048;
+const LAST_ERROR_BYTES: usize = 2048;
 
 thread_local! {
     /// It has no destructor, and so still serves a program's exit handlers.
-    static OWN_LAST: Cell<[u8; ROOM]> = const { Cell::new([0; ROOM]) };
+    static THREAD_LAST_ERROR: Cell<[u8; LAST_ERROR_BYTES]> = const { Cell::new([0; LAST_ERROR_BYTES]) };
 }
 /// The last error that was logged, on any thread.
-static LAST: Mutex<String> = Mutex::new(String::new());
+static LAST_LOGGED: Mutex<String> = Mutex::new(String::new());
 
 /// Runs the body of the exported `function`.
 #[inline]
@@ -42,7 +43,7 @@ pub fn guard<T: Into<Status>>(function: &str, body: impl FnOnce() -> Result<T>) 
         Ok(status) => status.into(),
         Err(error) => {
             let _ = catch_unwind(AssertUnwindSafe(|| log(Some(function), &error)));
-            note(&error.context(function))
+            record(&error.context(function))
         }
     }
 }
@@ -61,9 +62,9 @@ pub fn misuse(message: impl Into<String>) -> Error {
 
 /// Makes `error` this thread's last, and gives its status.
 #[cold]
-pub fn note(error: &Error) -> Status {
+pub fn record(error: &Error) -> Status {
     use ErrorKind::*;
-    remember(&without_sites(&error.to_string()));
+    set_last_error(&error.to_string());
     match error.kind() {
         InvalidArgument => Status::InvalidArgument,
         Unsupported | Mismatch | Aborted => Status::InvalidUsage,
@@ -77,8 +78,8 @@ pub fn note(error: &Error) -> Status {
 /// Logs `error` unless it was the last. Most programs show only the text of a status.
 #[cold]
 pub fn log(function: Option<&str>, error: &Error) {
-    let message = without_sites(&error.to_string());
-    if std::mem::replace(&mut *lock(&LAST), message.clone()) != message && start_logging() {
+    let message = error.to_string();
+    if std::mem::replace(&mut *lock(&LAST_LOGGED), message.clone()) != message && start_logging() {
         // Not through `tracing`, whose thread-local buffer is gone in a program's exit handlers.
         let function = function.map(|name| format!("{name}: ")).unwrap_or_default();
         let _ = std::io::stderr().write_all(format!("ccl: {function}{message}\n").as_bytes());
@@ -94,7 +95,7 @@ pub fn start_logging() -> bool {
             Err(error) => (Targets::new().with_default(LevelFilter::WARN), Some(error)),
         };
         let shows_errors = filter.would_enable("ccl", &tracing::Level::ERROR);
-        let layer = tracing_subscriber::fmt::layer().with_writer(|| Log).with_ansi(false);
+        let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_ansi(false);
         let layer = layer.log_internal_errors(false);
         // The library has its own copy of `tracing`, so there is no other subscriber.
         let _ = tracing_subscriber::registry().with(layer).with(filter).try_init();
@@ -105,10 +106,10 @@ pub fn start_logging() -> bool {
 
 /// This thread's last error, or else the process's. It stays until the thread's next.
 pub fn last_error() -> *const c_char {
-    if OWN_LAST.get()[0] == 0 {
-        remember(&lock(&LAST));
+    if THREAD_LAST_ERROR.get()[0] == 0 {
+        set_last_error(&lock(&LAST_LOGGED));
     }
-    OWN_LAST.with(Cell::as_ptr).cast()
+    THREAD_LAST_ERROR.with(Cell::as_ptr).cast()
 }
 
 /// What any `ncclResult_t` means.
@@ -133,27 +134,9 @@ impl From<()> for Status {
     }
 }
 
-/// Takes each line of the log to stderr.
-struct Log;
-
-impl Write for Log {
-    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
-        let text = without_sites(&String::from_utf8_lossy(line));
-        std::io::stderr().write_all(text.as_bytes()).map(|()| line.len())
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
-fn without_sites(message: &str) -> String {
-    ccl::call_sites::without(file!(), message)
-}
-
-fn remember(message: &str) {
+fn set_last_error(message: &str) {
     let fits = |&end: &usize| message.is_char_boundary(end);
-    let (end, mut text) = ((0..ROOM).rfind(fits).unwrap_or(0), [0; ROOM]);
+    let (end, mut text) = ((0..LAST_ERROR_BYTES).rfind(fits).unwrap_or(0), [0; LAST_ERROR_BYTES]);
     text[..end].copy_from_slice(&message.as_bytes()[..end]);
-    OWN_LAST.set(text);
+    THREAD_LAST_ERROR.set(text);
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use ccl::{AsBuffer, AsBufferMut, DType, Device, RawBuffer, RawBufferMut};
+use ccl::{AsBuffer, AsBufferMut, DType, Device, DeviceKind, RawBuffer, RawBufferMut};
 use pyo3::buffer::ElementType;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::dlpack::{self, Exchange, Tensor};
 use crate::error::{Result, invalid};
-use crate::torch::{Storage, Torch, imported};
+use crate::torch::{NO_MEMORY, Storage, Torch, imported};
 
 /// Finds the memory of one call's arrays, and collects what keeps it alive.
 pub struct Arrays<'a> {
@@ -27,7 +27,7 @@ pub struct Arrays<'a> {
     pub current: Option<usize>,
     pub owners: Owners,
     /// Whether an array may be freed in the order of another stream than the call's.
-    pub is_astray: bool,
+    pub uses_other_stream: bool,
     /// The addresses of the arrays that are staged.
     staged: Vec<Range<usize>>,
 }
@@ -61,7 +61,7 @@ impl<'a> Arrays<'a> {
             chosen,
             current: None,
             owners: Owners::default(),
-            is_astray: false,
+            uses_other_stream: false,
             staged: Vec::new(),
         }
     }
@@ -83,7 +83,7 @@ impl<'a> Arrays<'a> {
             return Ok(Array::empty(self.device));
         }
         if let Some(torch) = self.torch
-            && torch.admit(object)?
+            && torch.check_tensor(object)?
         {
             let (storage, array) = (Storage::of(object)?, self.memory(object)?);
             storage.require(py, array.address..array.address + array.bytes)?;
@@ -118,8 +118,8 @@ impl<'a> Arrays<'a> {
         if let Some(exchange) = Exchange::of(&object.get_type()) {
             let (array, place) =
                 exchange.view(object, |it| Ok((self.tensor(it, true)?, it.device)))?;
-            if place.backend() != Some("cpu") {
-                self.meet(Some(exchange.current_stream(py, place)?));
+            if place.device_kind() != Some(DeviceKind::Cpu) {
+                self.note_stream(Some(exchange.current_stream(py, place)?));
             }
             self.owners.add(object);
             return Ok(array);
@@ -143,18 +143,22 @@ impl<'a> Arrays<'a> {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, options) = (object.py(), PyDict::new(object.py()));
         let (kind, ordinal) = object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
-        if let Some(backend @ ("nccl" | "rccl")) = (dlpack::Device { kind, ordinal }).backend() {
+        let kind = dlpack::Device { kind, ordinal }.device_kind();
+        if matches!(kind, Some(DeviceKind::Cuda | DeviceKind::Rocm)) {
             let interface = object.getattr_opt(intern!(py, "__cuda_array_interface__"))?;
-            let told = interface.and_then(|it| it.get_item("stream").ok()?.extract().ok());
-            if told.is_some() && object.get_type().module()? == "cupy" {
+            let reported = interface.and_then(|it| it.get_item("stream").ok()?.extract().ok());
+            if reported.is_some() && object.get_type().module()? == "cupy" {
                 // Its streams end with their objects, which may be before an overlap's join.
                 self.owners.add(&py.import("cupy.cuda")?.call_method0("get_current_stream")?);
             }
-            match self.meet(told) {
-                stream if told.is_some() && (self.chosen.is_some() || told == Some(stream)) => {
+            match self.note_stream(reported) {
+                stream
+                    if reported.is_some()
+                        && (self.chosen.is_some() || reported == Some(stream)) =>
+                {
                     options.set_item("stream", -1)?
                 }
-                0 if backend == "nccl" => options.set_item("stream", 1)?,
+                0 if kind == Some(DeviceKind::Cuda) => options.set_item("stream", 1)?,
                 stream => options.set_item("stream", stream)?,
             }
         }
@@ -169,19 +173,19 @@ impl<'a> Arrays<'a> {
     }
 
     /// Notes the current stream of an array on a GPU, if it is known, and gives that of the call.
-    fn meet(&mut self, stream: Option<usize>) -> usize {
+    fn note_stream(&mut self, stream: Option<usize>) -> usize {
         let current = *self.current.get_or_insert(stream.unwrap_or(0));
         let call = self.chosen.unwrap_or(current);
-        self.is_astray |= stream != Some(call);
+        self.uses_other_stream |= stream != Some(call);
         call
     }
 
     fn tensor(&mut self, tensor: &Tensor, is_writable: bool) -> Result<Array<'a>> {
         let (device, item_bytes, dtype) = (self.device, tensor.item_bytes()?, tensor.dtype());
-        let Some(len) = tensor.contiguous_len() else { return invalid(SCATTERED) };
+        let Some(len) = tensor.contiguous_len() else { return invalid(NOT_CONTIGUOUS) };
         let (address, bytes) = (tensor.address(), len.saturating_mul(item_bytes));
         if address == 0 && bytes > 0 {
-            return invalid(HOLLOW);
+            return invalid(NO_MEMORY);
         }
         let is_staged = false;
         let array = Array { device, is_staged, address, bytes, item_bytes, dtype, is_writable };
@@ -210,14 +214,18 @@ impl<'a> Arrays<'a> {
             (array, is_contiguous)
         };
         self.owners.add(&view);
-        if is_contiguous { self.locate(array?, dlpack::Device::HOST) } else { invalid(SCATTERED) }
+        if is_contiguous {
+            self.locate(array?, dlpack::Device::HOST)
+        } else {
+            invalid(NOT_CONTIGUOUS)
+        }
     }
 
     fn locate(&mut self, array: Array<'a>, place: dlpack::Device) -> Result<Array<'a>> {
         let (device, ordinal) = (self.device, place.ordinal as usize);
-        match place.backend() {
-            Some("cpu") if device.info().host_memory || array.bytes == 0 => Ok(array),
-            Some("cpu") => {
+        match place.device_kind() {
+            Some(DeviceKind::Cpu) if device.info().host_memory || array.bytes == 0 => Ok(array),
+            Some(DeviceKind::Cpu) => {
                 let own = array.address..array.address + array.bytes;
                 if self.staged.iter().any(|other| other.start < own.end && own.start < other.end) {
                     return invalid("host arrays of one call on a GPU must not overlap");
@@ -225,12 +233,15 @@ impl<'a> Arrays<'a> {
                 self.staged.push(own);
                 Ok(Array { is_staged: true, ..array })
             }
-            Some(name) if (name, ordinal) == (device.backend().name(), device.ordinal()) => {
+            Some(kind) if (kind, ordinal) == (device.backend().device_kind(), device.ordinal()) => {
                 Ok(array)
             }
-            Some(name) => invalid(format!(
-                "the array is on {name}:{ordinal}, but the communicator is on {device}"
-            )),
+            Some(kind) => {
+                let name = if kind == DeviceKind::Cuda { "nccl" } else { "rccl" };
+                invalid(format!(
+                    "the array is on {name}:{ordinal}, but the communicator is on {device}"
+                ))
+            }
             None => invalid(format!("no backend works on DLPack's device type {}", place.kind)),
         }
     }
@@ -308,9 +319,9 @@ impl<'a> Array<'a> {
     }
 }
 
-pub const HOLLOW: &str = "the array has no memory of its own; pass the local, plain tensor";
 const READ_ONLY: &str = "the output array is read-only";
-const SCATTERED: &str = "the array is not contiguous in row-major order; pass a contiguous copy";
+const NOT_CONTIGUOUS: &str =
+    "the array is not contiguous in row-major order; pass a contiguous copy";
 
 /// Whether `object` is of a class of a library, which the program may not have imported.
 fn is_instance(

@@ -7,21 +7,21 @@ use ccl::{AbortHandle, Communicator};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::argument::{Seconds, non_negative};
 use crate::array::Arrays;
-use crate::call::{Call, whole};
-use crate::connect::Seconds;
+use crate::call::Call;
 use crate::error::{Result, invalid};
-use crate::fork::Owned;
-use crate::pending::{Forked, Pending};
-use crate::stream::{Stream, Streams};
+use crate::fork::ProcessOwned;
+use crate::pending::{AsyncCall, Pending};
+use crate::stream::{self, Stream};
 use crate::torch::Torch;
 use crate::wait;
 
 #[pyclass(frozen, weakref)]
 pub struct Comm {
-    pub core: Owned<Core>,
-    /// It outlasts `core`, so that it can end `close`.
-    abort: Owned<AbortHandle>,
+    pub inner: ProcessOwned<Communicator>,
+    /// It outlasts `inner`, so that it can end `close`.
+    abort: ProcessOwned<AbortHandle>,
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
@@ -32,24 +32,18 @@ pub struct Comm {
     device: String,
 }
 
-pub struct Core {
-    pub comm: Communicator,
-    pub streams: Arc<Streams>,
-}
-
 /// An argument that names a stream, or leaves the choice to us.
-pub type Choice<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+pub type StreamArgument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 impl From<Communicator> for Comm {
     fn from(comm: Communicator) -> Self {
-        let streams = Arc::new(Streams::new(comm.device()));
         Self {
-            abort: Owned::new("communicator", Arc::new(comm.abort_handle())),
+            abort: ProcessOwned::new("communicator", Arc::new(comm.abort_handle())),
             rank: comm.rank(),
             world_size: comm.world_size(),
             name: comm.name().to_owned(),
             device: comm.device().to_string(),
-            core: Owned::new("communicator", Arc::new(Core { comm, streams })),
+            inner: ProcessOwned::new("communicator", Arc::new(comm)),
         }
     }
 }
@@ -59,23 +53,23 @@ impl Comm {
     fn issue(
         &self,
         call: &Bound<PyTuple>,
-        stream: Choice,
-        side: Choice,
+        stream: StreamArgument,
+        side: StreamArgument,
     ) -> Result<Option<Pending>> {
         let read = |arrays: &mut _| Call::new(call, arrays);
-        self.core.get()?.run(call.py(), (stream, side), read, |comm, call| call.issue(comm))
+        run(&self.inner.get()?, call.py(), (stream, side), read, |comm, call| call.issue(comm))
     }
 
     fn batch(
         &self,
         py: Python,
         calls: Vec<Bound<PyTuple>>,
-        stream: Choice,
-        side: Choice,
+        stream: StreamArgument,
+        side: StreamArgument,
     ) -> Result<Option<Pending>> {
         let read = |arrays: &mut _| calls.iter().map(|call| Call::new(call, arrays)).collect();
         let issue = |comm: &_, calls: &Vec<_>| Call::issue_together(calls, comm);
-        self.core.get()?.run(py, (stream, side), read, issue)
+        run(&self.inner.get()?, py, (stream, side), read, issue)
     }
 
     fn all_reduce_rms_norm(
@@ -84,10 +78,11 @@ impl Comm {
         residual: &Bound<PyAny>,
         weight: &Bound<PyAny>,
         epsilon: f32,
-        stream: Choice,
+        stream: StreamArgument,
     ) -> Result<()> {
-        let core = self.core.get()?;
-        let done = core.run(
+        let comm = self.inner.get()?;
+        let done = run(
+            &comm,
             x.py(),
             (stream, None),
             |arrays| Ok((arrays.output(x)?, arrays.output(residual)?, arrays.input(weight)?)),
@@ -100,8 +95,8 @@ impl Comm {
     }
 
     fn new_stream(&self, high_priority: bool) -> Result<Stream> {
-        let core = self.core.get()?;
-        let device = core.comm.device();
+        let comm = self.inner.get()?;
+        let device = comm.device();
         Ok(Stream::new(if high_priority {
             device.new_high_priority_stream()
         } else {
@@ -110,17 +105,17 @@ impl Comm {
     }
 
     fn side_stream(&self) -> Result<Stream> {
-        Ok(Stream::new(self.core.get()?.comm.side_stream()?))
+        Ok(Stream::new(self.inner.get()?.side_stream()?))
     }
 
     fn split(&self, py: Python, color: Option<&Bound<PyAny>>, key: i64) -> Result<Option<Self>> {
-        let color = color.map(|color| whole("a colour", color)).transpose()?;
+        let color = color.map(|color| non_negative("a colour", color)).transpose()?;
         Ok(self.wait(py, |comm| comm.split_by_key(color, key))?.map(Self::from))
     }
 
     fn shrink(&self, py: Python) -> Result<Self> {
-        let core = self.core.get()?;
-        wait::abandonable(py, move || core.comm.shrink()).map(Self::from)
+        let comm = self.inner.get()?;
+        wait::abandonable(py, move || comm.shrink()).map(Self::from)
     }
 
     fn synchronize(&self, py: Python) -> Result<()> {
@@ -128,24 +123,24 @@ impl Comm {
     }
 
     fn check(&self) -> Result<()> {
-        Ok(self.core.get()?.comm.check()?)
+        Ok(self.inner.get()?.check()?)
     }
 
     fn is_holding(&self) -> bool {
-        self.core.get().is_ok_and(|core| core.comm.is_holding_streams())
+        self.inner.get().is_ok_and(|comm| comm.is_holding_streams())
     }
 
     fn timeout(&self) -> Result<f64> {
-        Ok(self.core.get()?.comm.timeout().as_secs_f64())
+        Ok(self.inner.get()?.timeout().as_secs_f64())
     }
 
     fn set_timeout(&self, timeout: Seconds) -> Result<()> {
-        self.core.get()?.comm.set_timeout(Duration::from(timeout));
+        self.inner.get()?.set_timeout(Duration::from(timeout));
         Ok(())
     }
 
     fn job_ranks(&self) -> Result<Vec<usize>> {
-        Ok(self.core.get()?.comm.job_ranks().to_vec())
+        Ok(self.inner.get()?.job_ranks().to_vec())
     }
 
     fn history(&self, py: Python) -> Result<Vec<String>> {
@@ -162,9 +157,9 @@ impl Comm {
     /// A call that another thread is making goes on, and the rank leaves when that returns. Unlike
     /// `Communicator::close`, this does not wait long for graphs that Python has yet to collect.
     fn close(&self, py: Python) -> Result<()> {
-        let Some(core) = self.core.take() else { return Ok(()) };
-        let abort = core.comm.abort_handle();
-        let leave = || Arc::into_inner(core).map_or(Ok(()), |core| core.comm.finish());
+        let Some(comm) = self.inner.take() else { return Ok(()) };
+        let abort = comm.abort_handle();
+        let leave = || Arc::into_inner(comm).map_or(Ok(()), |comm| comm.finish());
         wait::abortable(py, abort, leave)
     }
 }
@@ -175,79 +170,77 @@ impl Comm {
         py: Python,
         work: impl FnOnce(&Communicator) -> ccl::Result<T> + Send,
     ) -> Result<T> {
-        let core = self.core.get()?;
-        wait::abortable(py, core.comm.abort_handle(), move || work(&core.comm))
+        let comm = self.inner.get()?;
+        wait::abortable(py, comm.abort_handle(), move || work(&comm))
     }
 }
 
-impl Core {
-    /// Does `work` on the arrays that `read` finds: on `stream`, or else on the arrays' current
-    /// stream. With a `side`, the work is forked from there onto that.
-    pub fn run<'a, A: Sync>(
-        self: &'a Arc<Self>,
-        py: Python,
-        (stream, side): (Choice, Choice),
-        read: impl FnOnce(&mut Arrays<'a>) -> Result<A>,
-        work: impl FnOnce(&Communicator, &A) -> ccl::Result<()> + Send,
-    ) -> Result<Option<Pending>> {
-        let torch = Torch::get(py)?;
-        if let Some(torch) = torch {
-            torch.refuse_tracers(py)?;
-        }
-        let (device, abort) = (self.comm.device(), self.comm.abort_handle());
-        let chosen = stream.map(|stream| self.streams.named_by(stream)).transpose()?;
-        let handle = chosen.as_ref().map(|stream| stream.as_raw().addr());
-        if device.info().host_memory && handle.is_some_and(|handle| handle != 0) {
-            return invalid("on the CPU, calls go to a background stream only through overlap()");
-        }
-        let mut arrays = Arrays::new(device, torch, handle);
-        let operands = &read(&mut arrays)?;
-        let Arrays { current, mut owners, is_astray, .. } = arrays;
-        let current = current.map(|handle| self.streams.with_handle(handle)).transpose()?;
-        let origin = chosen.as_ref().or(current.as_ref());
-        let Some(side) = side else {
-            let Some(origin) = origin else {
-                return wait::abortable(py, abort, || work(&self.comm, operands)).map(|()| None);
-            };
-            let done = wait::abortable(py, abort, || work(&self.comm.on(origin), operands));
-            if is_astray {
-                origin.keep(owners)?;
-            }
-            return done.map(|()| None);
-        };
-        [side].into_iter().chain(stream).for_each(|stream| owners.add(stream));
-        let origin = origin.unwrap_or(self.comm.stream()).clone();
-        let (mut comm, side) = (self.comm.on(&origin), self.streams.named_by(side)?);
-        comm.set_side_stream(&side)?;
-        let fork = || comm.overlap(|side| work(side, operands));
-        let overlap = match wait::abortable(py, abort.clone(), fork) {
-            Ok(overlap) => overlap.into(),
-            // Some of the work may have been queued. If the stream refuses, the arrays are leaked.
-            Err(error) => {
-                let _ = side.keep(owners);
-                return Err(error);
-            }
-        };
-        let forked = Forked {
-            overlap,
-            owners: Some(owners).into(),
-            is_astray,
-            is_joined: false.into(),
-            is_seen_complete: false.into(),
-            origin,
-            side,
-            core: Arc::downgrade(self),
-            abort,
-        };
-        Ok(Some(forked.into()))
+/// Does `work` on the arrays that `read` finds: on `stream`, or else on the arrays' current
+/// stream. With a `side`, the work is forked from there onto that.
+pub fn run<'a, A: Sync>(
+    comm: &'a Arc<Communicator>,
+    py: Python,
+    (stream, side): (StreamArgument, StreamArgument),
+    read: impl FnOnce(&mut Arrays<'a>) -> Result<A>,
+    work: impl FnOnce(&Communicator, &A) -> ccl::Result<()> + Send,
+) -> Result<Option<Pending>> {
+    let torch = Torch::get(py)?;
+    if let Some(torch) = torch {
+        torch.refuse_tracers(py)?;
     }
+    let (device, abort) = (comm.device(), comm.abort_handle());
+    let chosen = stream.map(|stream| stream::from_object(comm, stream)).transpose()?;
+    let handle = chosen.as_ref().map(|stream| stream.as_raw().addr());
+    if device.info().host_memory && handle.is_some_and(|handle| handle != 0) {
+        return invalid("on the CPU, calls go to a background stream only through overlap()");
+    }
+    let mut arrays = Arrays::new(device, torch, handle);
+    let operands = &read(&mut arrays)?;
+    let Arrays { current, mut owners, uses_other_stream, .. } = arrays;
+    let current = current.map(|handle| stream::from_handle(comm, handle)).transpose()?;
+    let origin = chosen.as_ref().or(current.as_ref());
+    let Some(side) = side else {
+        let Some(origin) = origin else {
+            return wait::abortable(py, abort, || work(comm, operands)).map(|()| None);
+        };
+        let done = wait::abortable(py, abort, || work(&comm.on(origin), operands));
+        if uses_other_stream {
+            origin.keep(owners)?;
+        }
+        return done.map(|()| None);
+    };
+    [side].into_iter().chain(stream).for_each(|stream| owners.add(stream));
+    let origin = origin.unwrap_or(comm.stream()).clone();
+    let (mut on_origin, side) = (comm.on(&origin), stream::from_object(comm, side)?);
+    on_origin.set_side_stream(&side)?;
+    let fork = || on_origin.overlap(|side| work(side, operands));
+    let overlap = match wait::abortable(py, abort.clone(), fork) {
+        Ok(overlap) => overlap.into(),
+        // Some of the work may have been queued. If the stream refuses, the arrays are leaked.
+        Err(error) => {
+            let _ = side.keep(owners);
+            return Err(error);
+        }
+    };
+    let call = AsyncCall {
+        overlap,
+        owners: Some(owners).into(),
+        uses_other_stream,
+        is_joined: false.into(),
+        is_seen_complete: false.into(),
+        origin,
+        side,
+        comm: Arc::downgrade(comm),
+        abort,
+    };
+    Ok(Some(call.into()))
 }
 
 /// The last communicator of a rank waits for its queued calls.
 impl Drop for Comm {
     fn drop(&mut self) {
-        if let Some(core) = self.core.take() {
-            wait::drop_abortably(core.comm.abort_handle(), core);
+        if let Some(comm) = self.inner.take() {
+            wait::drop_abortably(comm.abort_handle(), comm);
         }
     }
 }

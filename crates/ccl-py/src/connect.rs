@@ -1,20 +1,15 @@
 //! Setting up a communicator.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ccl::store::Secret;
 use ccl::{AbortHandle, Backend, Communicator, CommunicatorBuilder, Device, UniqueId};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::call::whole;
+use crate::argument::{Seconds, non_negative, secret};
 use crate::comm::Comm;
 use crate::error::{Raised, Result, invalid};
 use crate::{fork, store, wait};
-
-/// A timeout, from a number of seconds or a `timedelta`.
-#[derive(Clone, Copy)]
-pub struct Seconds(Duration);
 
 /// The keywords of `ccl.connect`.
 #[derive(FromPyObject)]
@@ -33,8 +28,8 @@ pub struct Options<'py> {
 
 #[pyfunction]
 pub fn connect(at: &Bound<PyAny>, options: Options) -> Result<Comm> {
-    ccl::call_sites::hide(file!());
-    let count = |what, it: &Option<_>| it.as_ref().map(|it| whole::<usize>(what, it)).transpose();
+    let count =
+        |what, it: &Option<_>| it.as_ref().map(|it| non_negative::<usize>(what, it)).transpose();
     let rank = count("a rank", &options.rank)?;
     let world_size = count("a world size", &options.world_size)?;
     let abort = AbortHandle::default();
@@ -50,7 +45,7 @@ pub fn connect(at: &Bound<PyAny>, options: Options) -> Result<Comm> {
     let backend = options.backend.as_deref().map(Backend::named).transpose()?;
     let device = options.device.as_deref().map(Device::open).transpose()?;
     if let (Some(backend), Some(device)) = (&backend, &device)
-        && backend.name() != device.backend().name()
+        && backend != device.backend()
     {
         return invalid(format!("{device} is no device of the {backend:?} backend"));
     }
@@ -64,15 +59,15 @@ pub fn connect(at: &Bound<PyAny>, options: Options) -> Result<Comm> {
             let id = UniqueId::from_bytes(id.as_bytes())?;
             Box::new(move || builder.connect_id(&id, rank, world_size))
         } else {
-            let store = store::named_by(at)?;
+            let store = store::from_object(at)?;
             Box::new(move || builder.connect_store(store, rank, world_size))
         }
     } else {
         return invalid("with a store or an id, pass rank and world_size");
     };
-    fork::admit_communicator()?;
+    fork::require_unforked()?;
     let comm = wait::abandonable(at.py(), join);
-    comm.map(Comm::from).inspect_err(|error| {
+    comm.map(|comm| Comm::from(comm.without_call_sites())).inspect_err(|error| {
         if let Raised::Python(_) = error {
             abort.abort("interrupted by a signal");
         }
@@ -87,41 +82,6 @@ pub fn unique_id() -> Result<Vec<u8>> {
 #[pyfunction]
 pub fn backends(py: Python) -> Vec<String> {
     py.detach(|| Backend::available().map(|backend| backend.name().to_owned()).collect())
-}
-
-pub fn secret(text: Option<String>) -> Result<Option<Secret>> {
-    Ok(text.as_deref().map(Secret::new).transpose()?)
-}
-
-impl Seconds {
-    /// Longer timeouts mean this one, which every clock can add.
-    const LONGEST: f64 = 1e9;
-
-    /// When a wait ends that begins now, and has `timeout` or else `CCL_TIMEOUT`.
-    pub fn deadline(timeout: Option<Self>) -> Result<Instant> {
-        Ok(Instant::now() + timeout.map_or_else(ccl::run::timeout, |it| Ok(it.0))?)
-    }
-}
-
-impl From<Seconds> for Duration {
-    fn from(seconds: Seconds) -> Self {
-        seconds.0
-    }
-}
-
-impl FromPyObject<'_, '_> for Seconds {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<PyAny>) -> PyResult<Self> {
-        let seconds: f64 = match object.getattr_opt("total_seconds")? {
-            Some(total) => total.call0()?.extract()?,
-            None => object.extract()?,
-        };
-        if seconds > 0.0 {
-            return Ok(Self(Duration::from_secs_f64(seconds.min(Self::LONGEST))));
-        }
-        Ok(invalid(format!("a timeout is a positive number of seconds, not {seconds}"))?)
-    }
 }
 
 fn with<T>(

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
-use ccl::DType;
+use ccl::{DType, DeviceKind};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 use pyo3::{ffi, intern};
@@ -51,12 +51,12 @@ pub struct Exchange {
     current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
-/// What `lend` allocates. A pointer to it is one to its first field.
+/// What `export` allocates. A pointer to it is one to its first field.
 #[repr(C)]
-struct Lent {
+struct Exported {
     managed: Versioned,
     _shape_and_strides: Vec<i64>,
-    _keeper: Box<dyn Send>,
+    _keep_alive: Box<dyn Send>,
 }
 
 /// Each dtype's `DLDataTypeCode`.
@@ -102,17 +102,17 @@ pub fn open<T>(capsule: &Bound<PyAny>, read: impl FnOnce(&Tensor, bool) -> Resul
     read(tensor, flags & UNWRITABLE == 0)
 }
 
-/// A capsule for `__dlpack__` to return, of row-major memory that `keeper` keeps alive.
-pub fn lend<'py>(
+/// A capsule for `__dlpack__` to return, of row-major memory that `keep_alive` keeps alive.
+pub fn export<'py>(
     py: Python<'py>,
     (address, device): (usize, Device),
     dtype: DType,
     shape: &[usize],
-    keeper: Box<dyn Send>,
+    keep_alive: Box<dyn Send>,
 ) -> Result<Bound<'py, PyAny>> {
     unsafe extern "C" fn delete(managed: *mut Versioned) {
         // SAFETY: it is the box made below, which DLPack has deleted once.
-        drop(unsafe { Box::from_raw(managed.cast::<Lent>()) });
+        drop(unsafe { Box::from_raw(managed.cast::<Exported>()) });
     }
     unsafe extern "C" fn delete_unless_taken(capsule: *mut ffi::PyObject) {
         // SAFETY: Python passes the live capsule. A consumer that takes the tensor renames it.
@@ -140,12 +140,15 @@ pub fn lend<'py>(
     };
     let (manager, deleter) = (ptr::null_mut(), Some(delete as _));
     let managed = Versioned { version: [1, 1], manager, deleter, flags: 0, tensor };
-    let lent =
-        Box::into_raw(Box::new(Lent { managed, _shape_and_strides: numbers, _keeper: keeper }));
+    let exported = Box::into_raw(Box::new(Exported {
+        managed,
+        _shape_and_strides: numbers,
+        _keep_alive: keep_alive,
+    }));
     // SAFETY: the GIL is held, the name is static, and the result is a new reference or null.
     unsafe {
         let capsule =
-            ffi::PyCapsule_New(lent.cast(), VERSIONED.as_ptr(), Some(delete_unless_taken));
+            ffi::PyCapsule_New(exported.cast(), VERSIONED.as_ptr(), Some(delete_unless_taken));
         Ok(Bound::from_owned_ptr_or_err(py, capsule)?)
     }
 }
@@ -223,20 +226,20 @@ impl Device {
     pub const HOST: Self = Self { kind: 1, ordinal: 0 };
 
     pub fn of(device: &ccl::Device) -> Self {
-        let kind = match device.backend().name() {
-            "nccl" => 2,
-            "rccl" => 10,
+        let kind = match device.backend().device_kind() {
+            DeviceKind::Cuda => 2,
+            DeviceKind::Rocm => 10,
             _ => return Self::HOST,
         };
         Self { kind, ordinal: device.ordinal() as i32 }
     }
 
     /// The backend that works on its memory. Pinned memory is the host's, and managed the GPU's.
-    pub fn backend(self) -> Option<&'static str> {
+    pub fn device_kind(self) -> Option<DeviceKind> {
         match self.kind {
-            1 | 3 | 11 => Some("cpu"),
-            2 | 13 => Some("nccl"),
-            10 => Some("rccl"),
+            1 | 3 | 11 => Some(DeviceKind::Cpu),
+            2 | 13 => Some(DeviceKind::Cuda),
+            10 => Some(DeviceKind::Rocm),
             _ => None,
         }
     }

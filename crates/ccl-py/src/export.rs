@@ -8,12 +8,12 @@ use pyo3::prelude::*;
 
 use crate::dlpack::{self, Device};
 use crate::error::Result;
-use crate::fork::Owned;
+use crate::fork::ProcessOwned;
 
 /// Memory of `ccl`, for `from_dlpack`. Whatever is made of it keeps it alive.
 #[pyclass(frozen, module = "ccl.moe")]
 pub struct View {
-    loan: Owned<Loan>,
+    owner: ProcessOwned<ViewOwner>,
     address: usize,
     dtype: DType,
     #[pyo3(get)]
@@ -21,29 +21,29 @@ pub struct View {
 }
 
 /// What a view is part of.
-pub struct Loan {
-    pub lender: Arc<dyn Lender>,
+pub struct ViewOwner {
+    pub exporter: Arc<dyn Exporter>,
     pub device: ccl::Device,
 }
 
 /// The owner of memory on a device.
-pub trait Lender: Send + Sync {
+pub trait Exporter: Send + Sync {
     /// Orders the stream with this handle after the latest writing. It may wait, so not with the GIL.
-    fn hand_to(&self, consumer: usize) -> Result<()>;
+    fn order_before(&self, consumer: usize) -> Result<()>;
 }
 
 impl View {
     /// `memory` has that shape, and stays where it is for as long as the lender lives.
-    pub fn new(loan: Loan, memory: RawBuffer, shape: Vec<usize>) -> Self {
+    pub fn new(owner: ViewOwner, memory: RawBuffer, shape: Vec<usize>) -> Self {
         let (address, dtype) = (memory.as_ptr().expose_provenance(), memory.dtype());
-        Self { loan: Owned::new("array", Arc::new(loan)), address, dtype, shape }
+        Self { owner: ProcessOwned::new("array", Arc::new(owner)), address, dtype, shape }
     }
 }
 
 #[pymethods]
 impl View {
     fn __dlpack_device__(&self) -> Result<(i32, i32)> {
-        let Device { kind, ordinal } = Device::of(&self.loan.get()?.device);
+        let Device { kind, ordinal } = Device::of(&self.owner.get()?.device);
         Ok((kind, ordinal))
     }
 
@@ -56,19 +56,19 @@ impl View {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> Result<Bound<'py, PyAny>> {
-        let (loan, own) = (self.loan.get()?, self.__dlpack_device__()?);
+        let (owner, own) = (self.owner.get()?, self.__dlpack_device__()?);
         if max_version < Some((1, 0)) || copy == Some(true) || dl_device.unwrap_or(own) != own {
             let message = "ccl lends its memory only where it is, and through DLPack 1.0 or later";
             return Err(PyBufferError::new_err(message).into());
         }
-        let device = &loan.device;
+        let device = &owner.device;
         // DLPack's -1 asks for no ordering.
         if let Ok(consumer) = usize::try_from(stream.unwrap_or(0))
             && !device.info().host_memory
         {
-            py.detach(|| loan.lender.hand_to(consumer))?;
+            py.detach(|| owner.exporter.order_before(consumer))?;
         }
-        let keeper = Box::new(Owned::new("array", loan.clone()));
-        dlpack::lend(py, (self.address, Device::of(device)), self.dtype, &self.shape, keeper)
+        let keep_alive = Box::new(ProcessOwned::new("array", owner.clone()));
+        dlpack::export(py, (self.address, Device::of(device)), self.dtype, &self.shape, keep_alive)
     }
 }

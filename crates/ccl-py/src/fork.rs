@@ -3,16 +3,16 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use ccl_core::sync::lock;
 use pyo3::prelude::*;
 
 use crate::error::{Result, invalid};
+use crate::sys::lock;
 
 /// How many forks lie between the first process and this one. It changes while there is one thread.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// A value that can be closed, and that a forked child can neither use nor drop.
-pub struct Owned<T: ?Sized> {
+pub struct ProcessOwned<T: ?Sized> {
     value: Mutex<Option<Arc<T>>>,
     generation: u64,
     what: &'static str,
@@ -22,13 +22,13 @@ pub struct Owned<T: ?Sized> {
 #[pyfunction]
 pub fn after_fork() -> PyResult<()> {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    // SAFETY: whatever holds such a descriptor is in an `Owned`, which is now out of reach.
+    // SAFETY: whatever holds such a descriptor is in an `ProcessOwned`, which is now out of reach.
     Ok(unsafe { ccl::release_inherited() }?)
 }
 
 /// Fails in the child of a process that has set up a communicator, since it may have inherited
 /// process-wide state in the middle of a change.
-pub fn admit_communicator() -> Result<()> {
+pub fn require_unforked() -> Result<()> {
     static FIRST: OnceLock<u64> = OnceLock::new();
     if *FIRST.get_or_init(generation) == generation() {
         return Ok(());
@@ -39,7 +39,7 @@ pub fn admit_communicator() -> Result<()> {
     )
 }
 
-impl<T: ?Sized> Owned<T> {
+impl<T: ?Sized> ProcessOwned<T> {
     pub fn new(what: &'static str, value: Arc<T>) -> Self {
         Self { value: Mutex::new(Some(value)), generation: generation(), what }
     }
@@ -62,7 +62,7 @@ impl<T: ?Sized> Owned<T> {
     }
 }
 
-impl<T: ?Sized> Drop for Owned<T> {
+impl<T: ?Sized> Drop for ProcessOwned<T> {
     fn drop(&mut self) {
         if self.is_inherited() {
             std::mem::forget(std::mem::take(&mut self.value));

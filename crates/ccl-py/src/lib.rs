@@ -1,6 +1,14 @@
 //! `ccl._native`, the extension module under the Python package in `python/ccl`, which has the
 //! documented interface. `python/ccl/_native.pyi` gives its types.
+//!
+//! The module uses only the public API of `ccl`. Each file imports only those before it:
+//!
+//! 1. Support: `sys`, `error`, `fork`, `wait`, `argument`.
+//! 2. Other libraries' arrays and streams: `dlpack`, `torch`, `array`, `export`, `stream`.
+//! 3. Calls: `call`, `pending`, `comm`, `moe`.
+//! 4. Bootstrap: `store`, `connect`.
 
+mod argument;
 mod array;
 mod call;
 mod comm;

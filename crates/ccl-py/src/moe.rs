@@ -3,23 +3,22 @@
 use std::sync::{Arc, Mutex};
 
 use ccl::{AsBuffer, Stream, moe};
-use ccl_core::sync::lock;
 use pyo3::prelude::*;
 
-use crate::comm::{Choice, Comm};
+use crate::comm::{Comm, StreamArgument, run};
 use crate::error::Result;
-use crate::export::{Lender, Loan, View};
-use crate::fork::Owned;
+use crate::export::{Exporter, View, ViewOwner};
+use crate::fork::ProcessOwned;
 use crate::pending::Pending;
-use crate::stream::Streams;
+use crate::sys::lock;
 
-const LENT: &str = "without a capacity, buffers that have been lent cannot be used again";
+const EXPORTED: &str = "without a capacity, buffers that have been lent cannot be used again";
 
 type Object<'py> = Bound<'py, PyAny>;
 
 #[pyclass(frozen)]
 pub struct Moe {
-    moe: Owned<moe::Moe>,
+    moe: ProcessOwned<moe::Moe>,
     comm: Py<Comm>,
     is_fp8: bool,
     #[pyo3(get)]
@@ -31,7 +30,7 @@ pub struct Moe {
 /// The keywords of `ccl.moe.Moe`.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct Terms {
+pub struct Settings {
     experts: usize,
     hidden: usize,
     top_k: usize,
@@ -57,12 +56,11 @@ pub struct Router {
 
 /// What a dispatch leaves on a rank: its experts' rows, and the way back.
 #[pyclass(frozen, module = "ccl.moe")]
-pub struct Dispatched(Owned<Rows>);
+pub struct Dispatched(ProcessOwned<Rows>);
 
 struct Rows {
     /// `None` only while it is dropped.
     state: Mutex<Option<State>>,
-    streams: Arc<Streams>,
     /// Without a capacity, a second dispatch might move memory that has been lent.
     is_fixed: bool,
     hidden: usize,
@@ -74,48 +72,49 @@ struct State {
     /// That of the last dispatch, on which the program's experts read the rows.
     stream: Stream,
     /// What keeps that stream alive.
-    lender: Option<Py<PyAny>>,
+    stream_owner: Option<Py<PyAny>>,
 }
 
 #[pymethods]
 impl Moe {
     #[new]
-    fn new(comm: Bound<Comm>, terms: Terms) -> Result<Self> {
-        let builder = moe::Moe::builder(terms.experts, terms.hidden, terms.top_k);
-        let builder = builder.dtype(terms.dtype.parse()?).fp8(terms.fp8).alignment(terms.alignment);
-        let builder = terms.placement.into_iter().fold(builder, moe::MoeBuilder::placement);
-        let builder = terms.capacity.into_iter().fold(builder, moe::MoeBuilder::capacity);
-        let builder = terms.chunk.into_iter().fold(builder, moe::MoeBuilder::chunk);
+    fn new(comm: Bound<Comm>, settings: Settings) -> Result<Self> {
+        let builder = moe::Moe::builder(settings.experts, settings.hidden, settings.top_k);
+        let builder =
+            builder.dtype(settings.dtype.parse()?).fp8(settings.fp8).alignment(settings.alignment);
+        let builder = settings.placement.into_iter().fold(builder, moe::MoeBuilder::placement);
+        let builder = settings.capacity.into_iter().fold(builder, moe::MoeBuilder::capacity);
+        let builder = settings.chunk.into_iter().fold(builder, moe::MoeBuilder::chunk);
         let moe = comm.get().wait(comm.py(), |comm| builder.build(comm))?;
         Ok(Self {
             placement: moe.placement().to_vec(),
             local_experts: moe.local_experts().to_vec(),
-            moe: Owned::new("Moe", Arc::new(moe)),
+            moe: ProcessOwned::new("Moe", Arc::new(moe)),
             comm: comm.unbind(),
-            is_fp8: terms.fp8,
+            is_fp8: settings.fp8,
         })
     }
 
     fn buffers(&self, py: Python, is_fixed: bool) -> Result<Dispatched> {
-        let (moe, core) = (self.moe.get()?, self.comm.get().core.get()?);
-        let (dispatched, stream) = (py.detach(|| moe.buffers())?, core.comm.stream().clone());
-        let state = Some(State { dispatched, stream, lender: None }).into();
-        let (streams, hidden, is_fp8) = (core.streams.clone(), moe.hidden(), self.is_fp8);
-        let rows = Rows { state, streams, is_fixed, hidden, is_fp8 };
-        Ok(Dispatched(Owned::new("dispatch", Arc::new(rows))))
+        let (moe, comm) = (self.moe.get()?, self.comm.get().inner.get()?);
+        let (dispatched, stream) = (py.detach(|| moe.buffers())?, comm.stream().clone());
+        let state = Some(State { dispatched, stream, stream_owner: None }).into();
+        let rows = Rows { state, is_fixed, hidden: moe.hidden(), is_fp8: self.is_fp8 };
+        Ok(Dispatched(ProcessOwned::new("dispatch", Arc::new(rows))))
     }
 
     fn dispatch(
         &self,
         inputs: [Object; 3],
         out: &Dispatched,
-        stream: Choice,
-        side: Choice,
+        stream: StreamArgument,
+        side: StreamArgument,
     ) -> Result<Option<Pending>> {
-        let (moe, core, rows) = (self.moe.get()?, self.comm.get().core.get()?, out.0.get()?);
+        let (moe, comm, rows) = (self.moe.get()?, self.comm.get().inner.get()?, out.0.get()?);
         let ([tokens, ids, weights], py) = (&inputs, inputs[0].py());
         let mut used = None;
-        let pending = core.run(
+        let pending = run(
+            &comm,
             py,
             (stream, side),
             |arrays| Ok([arrays.input(tokens)?, arrays.input(ids)?, arrays.input(weights)?]),
@@ -125,16 +124,17 @@ impl Moe {
                 rows.with(|it| {
                     // Loans are made under this lock.
                     if !rows.is_fixed && Arc::strong_count(&rows) > 2 {
-                        return Err(ccl::Error::invalid(LENT));
+                        return Err(ccl::Error::invalid(EXPORTED));
                     }
                     moe.dispatch_into(comm, &inputs.0, &inputs.1, &inputs.2, &mut it.dispatched)
                 })
             },
         )?;
         if let Some(origin) = pending.as_ref().map(Pending::origin).transpose()?.or(used) {
-            let lender = stream.map(|stream| stream.clone().unbind());
-            let swap =
-                |it: &mut State| (it.stream = origin, std::mem::replace(&mut it.lender, lender));
+            let stream_owner = stream.map(|stream| stream.clone().unbind());
+            let swap = |it: &mut State| {
+                (it.stream = origin, std::mem::replace(&mut it.stream_owner, stream_owner))
+            };
             py.detach(|| rows.with(swap));
         }
         Ok(pending)
@@ -145,11 +145,13 @@ impl Moe {
         outputs: &Object,
         dispatched: &Dispatched,
         out: &Object,
-        stream: Choice,
-        side: Choice,
+        stream: StreamArgument,
+        side: StreamArgument,
     ) -> Result<Option<Pending>> {
-        let (moe, core, rows) = (self.moe.get()?, self.comm.get().core.get()?, dispatched.0.get()?);
-        core.run(
+        let (moe, comm, rows) =
+            (self.moe.get()?, self.comm.get().inner.get()?, dispatched.0.get()?);
+        run(
+            &comm,
             out.py(),
             (stream, side),
             // `outputs` may be a view of ours, which has no current stream to tell.
@@ -161,9 +163,10 @@ impl Moe {
         )
     }
 
-    fn layout(&self, ids: &Object, stream: Choice) -> Result<(Vec<usize>, Vec<usize>)> {
-        let (moe, core, mut counts) = (self.moe.get()?, self.comm.get().core.get()?, None);
-        core.run(
+    fn layout(&self, ids: &Object, stream: StreamArgument) -> Result<(Vec<usize>, Vec<usize>)> {
+        let (moe, comm, mut counts) = (self.moe.get()?, self.comm.get().inner.get()?, None);
+        run(
+            &comm,
             ids.py(),
             (stream, None),
             |arrays| arrays.input(ids),
@@ -191,26 +194,28 @@ impl Dispatched {
 
     #[getter]
     fn tokens(&self, py: Python) -> Result<View> {
-        self.view(py, |it, rows, loan| View::new(loan, it.tokens(), vec![it.rows(), rows.hidden]))
+        self.view(py, |it, rows, owner| View::new(owner, it.tokens(), vec![it.rows(), rows.hidden]))
     }
 
     #[getter]
     fn scales(&self, py: Python) -> Result<Option<View>> {
-        self.view(py, |it, rows, loan| {
+        self.view(py, |it, rows, owner| {
             let shape = vec![it.rows(), moe::scales_per_token(rows.hidden)];
-            rows.is_fp8.then(|| View::new(loan, it.scales().as_raw(), shape))
+            rows.is_fp8.then(|| View::new(owner, it.scales().as_raw(), shape))
         })
     }
 
     #[getter]
     fn counts(&self, py: Python) -> Result<View> {
-        self.view(py, |it, _, loan| View::new(loan, it.counts().as_raw(), vec![it.counts().len()]))
+        self.view(py, |it, _, owner| {
+            View::new(owner, it.counts().as_raw(), vec![it.counts().len()])
+        })
     }
 
     #[getter]
     fn offsets(&self, py: Python) -> Result<View> {
-        self.view(py, |it, _, loan| {
-            View::new(loan, it.offsets().as_raw(), vec![it.offsets().len()])
+        self.view(py, |it, _, owner| {
+            View::new(owner, it.offsets().as_raw(), vec![it.offsets().len()])
         })
     }
 }
@@ -224,12 +229,12 @@ impl Dispatched {
     fn view<T: Send>(
         &self,
         py: Python,
-        make: impl FnOnce(&moe::Dispatched, &Rows, Loan) -> T + Send,
+        make: impl FnOnce(&moe::Dispatched, &Rows, ViewOwner) -> T + Send,
     ) -> Result<T> {
         let rows = self.0.get()?;
         self.ask(py, |state| {
             let device = state.stream.device().clone();
-            make(&state.dispatched, &rows, Loan { lender: rows.clone(), device })
+            make(&state.dispatched, &rows, ViewOwner { exporter: rows.clone(), device })
         })
     }
 }
@@ -241,13 +246,15 @@ impl Rows {
     }
 }
 
-impl Lender for Rows {
-    fn hand_to(&self, consumer: usize) -> Result<()> {
+impl Exporter for Rows {
+    fn order_before(&self, consumer: usize) -> Result<()> {
         // DLPack's 1 is the stream that CUDA also calls 0.
         let plain = |handle| if handle == 1 { 0 } else { handle };
         self.with(|State { stream, .. }| {
             if plain(consumer) != plain(stream.as_raw().addr()) {
-                self.streams.with_handle(plain(consumer))?.wait(&stream.record()?)?;
+                let handle = std::ptr::with_exposed_provenance_mut(plain(consumer));
+                // SAFETY: the consumer has named it to `__dlpack__` as a live stream of this device.
+                unsafe { Stream::from_raw(stream.device(), handle) }.wait(&stream.record()?)?;
             }
             Ok(())
         })
@@ -257,7 +264,9 @@ impl Lender for Rows {
 /// `ccl` does not know of the program's kernels that still read the rows.
 impl Drop for Rows {
     fn drop(&mut self) {
-        if let Some(State { dispatched, stream, lender: _lender }) = lock(&self.state).take() {
+        if let Some(State { dispatched, stream, stream_owner: _stream_owner }) =
+            lock(&self.state).take()
+        {
             // If the stream refuses, the memory is leaked.
             let _ = stream.keep(dispatched);
         }
@@ -265,15 +274,21 @@ impl Drop for Rows {
 }
 
 #[pyfunction]
-pub fn route(comm: &Comm, router: Router, arrays: [Object; 4], stream: Choice) -> Result<()> {
+pub fn route(
+    comm: &Comm,
+    router: Router,
+    arrays: [Object; 4],
+    stream: StreamArgument,
+) -> Result<()> {
     let router = moe::Router::new(router.experts, router.top_k)
         .groups(router.groups, router.kept_groups)
         .group_top(router.group_top)
         .normalize(router.normalize)
         .scale(router.scale);
-    let ([scores, bias, ids, weights], core) = (&arrays, comm.core.get()?);
+    let [scores, bias, ids, weights] = &arrays;
     let is_biased = !bias.is_none();
-    let done = core.run(
+    let done = run(
+        &comm.inner.get()?,
         scores.py(),
         (stream, None),
         |it| Ok([it.input(scores)?, it.input(bias)?, it.output(ids)?, it.output(weights)?]),
@@ -290,9 +305,15 @@ pub fn route(comm: &Comm, router: Router, arrays: [Object; 4], stream: Choice) -
 }
 
 #[pyfunction]
-pub fn to_fp8(comm: &Comm, arrays: [Object; 3], hidden: usize, stream: Choice) -> Result<()> {
-    let ([tokens, codes, scales], core) = (&arrays, comm.core.get()?);
-    let done = core.run(
+pub fn to_fp8(
+    comm: &Comm,
+    arrays: [Object; 3],
+    hidden: usize,
+    stream: StreamArgument,
+) -> Result<()> {
+    let [tokens, codes, scales] = &arrays;
+    let done = run(
+        &comm.inner.get()?,
         tokens.py(),
         (stream, None),
         |it| Ok([it.output(codes)?, it.output(scales)?, it.input(tokens)?]),
@@ -305,9 +326,15 @@ pub fn to_fp8(comm: &Comm, arrays: [Object; 3], hidden: usize, stream: Choice) -
 }
 
 #[pyfunction]
-pub fn from_fp8(comm: &Comm, arrays: [Object; 3], hidden: usize, stream: Choice) -> Result<()> {
-    let ([codes, scales, out], core) = (&arrays, comm.core.get()?);
-    let done = core.run(
+pub fn from_fp8(
+    comm: &Comm,
+    arrays: [Object; 3],
+    hidden: usize,
+    stream: StreamArgument,
+) -> Result<()> {
+    let [codes, scales, out] = &arrays;
+    let done = run(
+        &comm.inner.get()?,
         out.py(),
         (stream, None),
         |it| Ok([it.output(out)?, it.input(codes)?, it.input(scales)?]),

@@ -3,42 +3,41 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
-use ccl::{AbortHandle, Overlap, Stream};
-use ccl_core::sync::lock;
+use ccl::{AbortHandle, Communicator, Overlap, Stream};
 use pyo3::prelude::*;
 
 use crate::array::Owners;
-use crate::comm::Core;
 use crate::error::{Result, invalid};
-use crate::fork::Owned;
-use crate::wait;
+use crate::fork::ProcessOwned;
+use crate::sys::lock;
+use crate::{stream, wait};
 
 const RESIZED: &str =
     "a tensor was resized, which freed the memory of a queued call; wait for the call first";
 
 /// Dropping it joins nothing, and keeps the arrays until the work is done.
 #[pyclass(frozen)]
-pub struct Pending(Owned<Forked>);
+pub struct Pending(ProcessOwned<AsyncCall>);
 
-pub struct Forked {
+pub struct AsyncCall {
     pub overlap: RwLock<Overlap>,
     /// Of the arrays and the streams; `None` once the work no longer needs us to keep them.
     pub owners: Mutex<Option<Owners>>,
-    /// See [`Arrays::is_astray`](crate::array::Arrays::is_astray).
-    pub is_astray: bool,
+    /// See [`Arrays::uses_other_stream`](crate::array::Arrays::uses_other_stream).
+    pub uses_other_stream: bool,
     /// Whether a stream has been made to wait for it. It orders nothing.
     pub is_joined: AtomicBool,
     /// Whether the program has been told that it is done. It orders nothing.
     pub is_seen_complete: AtomicBool,
     pub origin: Stream,
     pub side: Stream,
-    pub core: Weak<Core>,
+    pub comm: Weak<Communicator>,
     pub abort: AbortHandle,
 }
 
-impl From<Forked> for Pending {
-    fn from(forked: Forked) -> Self {
-        Self(Owned::new("call", Arc::new(forked)))
+impl From<AsyncCall> for Pending {
+    fn from(call: AsyncCall) -> Self {
+        Self(ProcessOwned::new("call", Arc::new(call)))
     }
 }
 
@@ -53,25 +52,25 @@ impl Pending {
     /// Makes `stream`, or the one that it was forked from, wait for it. On the CPU the caller waits.
     #[pyo3(signature = (stream = None))]
     fn join(&self, py: Python, stream: Option<&Bound<PyAny>>) -> Result<()> {
-        let forked = &*self.0.get()?;
-        forked.check_storages(py)?;
-        if forked.origin.device().info().host_memory {
-            wait::abortable(py, forked.abort.clone(), || forked.ask(Overlap::synchronize))?;
-            forked.check_storages(py)?;
-            forked.release();
+        let call = &*self.0.get()?;
+        call.check_storages(py)?;
+        if call.origin.device().info().host_memory {
+            wait::abortable(py, call.abort.clone(), || call.ask(Overlap::synchronize))?;
+            call.check_storages(py)?;
+            call.release();
             return Ok(());
         }
         // A communicator that is gone has finished its calls.
-        let Some(core) = forked.core.upgrade() else { return Ok(()) };
+        let Some(comm) = call.comm.upgrade() else { return Ok(()) };
         // This is a wait, though another thread may have made the call.
-        core.comm.check().or_else(|_| py.detach(|| core.comm.synchronize()))?;
-        let stream = stream.map_or(Ok(forked.origin.clone()), |it| core.streams.named_by(it))?;
-        let overlap = || forked.overlap.write().unwrap_or_else(PoisonError::into_inner);
+        comm.check().or_else(|_| py.detach(|| comm.synchronize()))?;
+        let stream = stream.map_or(Ok(call.origin.clone()), |it| stream::from_object(&comm, it))?;
+        let overlap = || call.overlap.write().unwrap_or_else(PoisonError::into_inner);
         py.detach(|| overlap().join_into(&stream))?;
-        forked.is_joined.store(true, Ordering::Relaxed);
+        call.is_joined.store(true, Ordering::Relaxed);
         // An allocator reuses memory in the order of the stream that the arrays were used on.
-        if stream == forked.origin && !forked.is_astray {
-            forked.release();
+        if stream == call.origin && !call.uses_other_stream {
+            call.release();
         }
         Ok(())
     }
@@ -82,15 +81,15 @@ impl Pending {
     }
 
     fn is_complete(&self, py: Python) -> Result<bool> {
-        let forked = &*self.0.get()?;
-        forked.check_storages(py)?;
-        let is_complete = py.detach(|| forked.ask(Overlap::is_complete))?;
-        forked.is_seen_complete.fetch_or(is_complete, Ordering::Relaxed);
+        let call = &*self.0.get()?;
+        call.check_storages(py)?;
+        let is_complete = py.detach(|| call.ask(Overlap::is_complete))?;
+        call.is_seen_complete.fetch_or(is_complete, Ordering::Relaxed);
         Ok(is_complete)
     }
 }
 
-impl Forked {
+impl AsyncCall {
     fn ask<T>(&self, question: impl FnOnce(&Overlap) -> T) -> T {
         question(&self.overlap.read().unwrap_or_else(PoisonError::into_inner))
     }
@@ -108,8 +107,8 @@ impl Forked {
             return Ok(());
         }
         self.abort.abort(RESIZED);
-        if let Some(core) = self.core.upgrade() {
-            core.comm.check()?;
+        if let Some(comm) = self.comm.upgrade() {
+            comm.check()?;
         }
         invalid(RESIZED)
     }
@@ -121,7 +120,7 @@ impl Forked {
     }
 }
 
-impl Drop for Forked {
+impl Drop for AsyncCall {
     fn drop(&mut self) {
         let overlap = self.overlap.get_mut().unwrap_or_else(PoisonError::into_inner);
         if !*self.is_joined.get_mut() {

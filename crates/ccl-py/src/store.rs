@@ -11,21 +11,21 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 
-use crate::connect::{self, Seconds};
+use crate::argument::{self, Seconds};
 use crate::error::Result;
-use crate::fork::Owned;
+use crate::fork::ProcessOwned;
 use crate::wait;
 
 /// A key-value store through which ranks find each other, with the semantics of PyTorch's.
 #[pyclass(frozen, module = "ccl")]
-pub struct Store(Owned<dyn store::Store>);
+pub struct Store(ProcessOwned<dyn store::Store>);
 
 /// Serves a store over TCP until it is closed.
 #[pyclass(frozen, module = "ccl")]
-pub struct StoreServer(Owned<TcpStoreServer>);
+pub struct StoreServer(ProcessOwned<TcpStoreServer>);
 
 /// The store that an argument stands for.
-pub fn named_by(object: &Bound<PyAny>) -> Result<Arc<dyn store::Store>> {
+pub fn from_object(object: &Bound<PyAny>) -> Result<Arc<dyn store::Store>> {
     if let Ok(own) = object.cast::<Store>() {
         return own.get().0.get();
     } else if object.hasattr("compare_set")? {
@@ -114,7 +114,7 @@ impl Store {
 
 impl Store {
     fn new(store: Arc<dyn store::Store>) -> Self {
-        Self(Owned::new("store", store))
+        Self(ProcessOwned::new("store", store))
     }
 
     fn ask<T: Send + 'static>(
@@ -135,7 +135,7 @@ impl StoreServer {
     fn new(py: Python, address: &str, secret: Option<String>) -> Result<Self> {
         let (address, secret) = (address.to_owned(), secret_or_variable(secret)?);
         let server = wait::abandonable(py, move || TcpStoreServer::bind(address, secret.as_ref()))?;
-        Ok(Self(Owned::new("server", Arc::new(server))))
+        Ok(Self(ProcessOwned::new("server", Arc::new(server))))
     }
 
     #[getter]
@@ -167,7 +167,7 @@ fn borrowed(keys: &[String]) -> Vec<&str> {
 }
 
 fn secret_or_variable(text: Option<String>) -> Result<Option<store::Secret>> {
-    Ok(connect::secret(text)?.map_or_else(store::Secret::from_env, |secret| Ok(Some(secret)))?)
+    Ok(argument::secret(text)?.map_or_else(store::Secret::from_env, |secret| Ok(Some(secret)))?)
 }
 
 /// A `torch.distributed.Store`. Its own waits hold up other threads and log their timeouts, so

@@ -2,26 +2,23 @@
 
 use std::sync::Arc;
 
-use ccl::{Device, KnownStreams};
+use ccl::Communicator;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
-use crate::call::whole;
+use crate::argument::non_negative;
 use crate::error::{Result, invalid};
-use crate::fork::Owned;
+use crate::fork::ProcessOwned;
 
 /// A stream from `Communicator.new_stream`.
 #[pyclass(frozen, module = "ccl")]
-pub struct Stream(Owned<ccl::Stream>);
-
-/// The other libraries' streams that a communicator has met.
-pub struct Streams(KnownStreams);
+pub struct Stream(ProcessOwned<ccl::Stream>);
 
 impl Stream {
     pub fn new(stream: ccl::Stream) -> Self {
-        Self(Owned::new("stream", Arc::new(stream)))
+        Self(ProcessOwned::new("stream", Arc::new(stream)))
     }
 }
 
@@ -36,34 +33,29 @@ impl Stream {
     }
 }
 
-impl Streams {
-    pub fn new(device: &Device) -> Self {
-        Self(KnownStreams::new(device))
+/// Returns the stream that a Python argument names, for calls on `comm`.
+pub fn from_object(comm: &Communicator, object: &Bound<PyAny>) -> Result<ccl::Stream> {
+    if let Ok(own) = object.cast::<Stream>() {
+        return Ok((*own.get().0.get()?).clone());
     }
+    let (handle, ordinal) = foreign_stream(object)?;
+    let device = comm.device();
+    match ordinal {
+        Some(ordinal) if ordinal != device.ordinal() => invalid(format!(
+            "the stream is on device {ordinal}, but the communicator is on {device}"
+        )),
+        _ => from_handle(comm, handle),
+    }
+}
 
-    /// The stream that an argument stands for.
-    pub fn named_by(&self, object: &Bound<PyAny>) -> Result<ccl::Stream> {
-        if let Ok(own) = object.cast::<Stream>() {
-            return Ok((*own.get().0.get()?).clone());
-        }
-        let (handle, ordinal) = foreign_stream(object)?;
-        let device = self.0.device();
-        match ordinal {
-            Some(ordinal) if ordinal != device.ordinal() => invalid(format!(
-                "the stream is on device {ordinal}, but the communicator is on {device}"
-            )),
-            _ => self.with_handle(handle),
-        }
+/// Returns the stream with a vendor's `handle`, for calls on `comm`.
+pub fn from_handle(comm: &Communicator, handle: usize) -> Result<ccl::Stream> {
+    if comm.device().info().host_memory && handle != 0 {
+        return invalid("the communicator is on the CPU, and takes no stream of a GPU");
     }
-
-    pub fn with_handle(&self, handle: usize) -> Result<ccl::Stream> {
-        if self.0.device().info().host_memory && handle != 0 {
-            return invalid("the communicator is on the CPU, and takes no stream of a GPU");
-        }
-        // SAFETY: the program, or an array's library, has named it as a live stream of this device
-        // for this call.
-        Ok(unsafe { self.0.get(std::ptr::with_exposed_provenance_mut(handle)) })
-    }
+    // SAFETY: the program, or an array's library, has named it as a live stream of this device for
+    // this call.
+    Ok(unsafe { comm.borrow_stream(std::ptr::with_exposed_provenance_mut(handle)) })
 }
 
 /// The handle of another library's stream, and its device if it tells that.
@@ -87,5 +79,5 @@ pub fn foreign_stream(stream: &Bound<PyAny>) -> Result<(usize, Option<usize>)> {
         return Err(PyTypeError::new_err(format!("{class} is no stream; pass {forms}")).into());
     };
     // CuPy's default streams are on device -1.
-    Ok((whole("a stream", &handle)?, ordinal.and_then(|it| it.extract().ok())))
+    Ok((non_negative("a stream", &handle)?, ordinal.and_then(|it| it.extract().ok())))
 }

@@ -1,13 +1,20 @@
-//! This crate's system calls: noticing SIGINT without taking it from Python.
+//! What this crate needs of the system: locks, and noticing SIGINT without taking it from Python.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{mem, ptr};
 
 /// The handler that ours stands in front of. `sigaction` orders its store before a delivery.
 static NEXT: AtomicUsize = AtomicUsize::new(0);
 /// It orders nothing.
 static INTERRUPTS: AtomicUsize = AtomicUsize::new(0);
+
+/// Locks `mutex` even if it is poisoned, so that one panic does not make every later call panic.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// How often SIGINT has come since [`forget_interrupts`].
 pub fn interrupts() -> usize {

@@ -9,8 +9,9 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyType};
 
-use crate::array::HOLLOW;
 use crate::error::{Result, invalid};
+
+pub const NO_MEMORY: &str = "the array has no memory of its own; pass the local, plain tensor";
 
 /// The parts of PyTorch that every call asks.
 pub struct Torch {
@@ -65,7 +66,7 @@ impl Torch {
     }
 
     /// Whether `object` is a tensor. One whose values are not those in its memory is refused.
-    pub fn admit(&self, object: &Bound<PyAny>) -> Result<bool> {
+    pub fn check_tensor(&self, object: &Bound<PyAny>) -> Result<bool> {
         let (py, class) = (object.py(), object.get_type());
         let tensor = self.tensor.bind(py);
         if !class.is(tensor) {
@@ -113,7 +114,7 @@ impl Storage {
             Ok(Self { address: address_of(&object)?, object: object.unbind() })
         };
         match find() {
-            Err(error) if error.is_instance_of::<PyRuntimeError>(py) => invalid(HOLLOW),
+            Err(error) if error.is_instance_of::<PyRuntimeError>(py) => invalid(NO_MEMORY),
             found => Ok(found?),
         }
     }
@@ -124,7 +125,7 @@ impl Storage {
         if memory.is_empty() {
             Ok(())
         } else if self.address == 0 {
-            invalid(HOLLOW)
+            invalid(NO_MEMORY)
         } else if memory.end > self.address + bytes {
             invalid("the tensor's storage is smaller than the tensor; resize it first")
         } else {

@@ -9,22 +9,22 @@ use std::sync::{Condvar, Mutex, Once, PoisonError};
 use std::time::Duration;
 
 use ccl::{AbortHandle, Error};
-use ccl_core::sync::lock;
 use pyo3::prelude::*;
 
 use crate::error::Result;
-use crate::sys;
+use crate::sys::{self, lock};
 
-const TICK: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What the main thread is doing.
-struct Main {
+struct MainThread {
     waits_on: Option<AbortHandle>,
     calls: u64,
-    is_sentry_asleep: bool,
+    is_watcher_asleep: bool,
 }
 
-static MAIN: Mutex<Main> = Mutex::new(Main { waits_on: None, calls: 0, is_sentry_asleep: true });
+static MAIN: Mutex<MainThread> =
+    Mutex::new(MainThread { waits_on: None, calls: 0, is_watcher_asleep: true });
 static CALLED: Condvar = Condvar::new();
 thread_local!(static IS_MAIN: Cell<bool> = sys::is_main_thread().into());
 
@@ -61,7 +61,7 @@ pub fn abandonable<T: Send + 'static>(
     thread.spawn(move || drop(sender.send(work()))).map_err(Error::from)?;
     loop {
         let receiver = &mut receiver;
-        match py.detach(move || receiver.recv_timeout(TICK)) {
+        match py.detach(move || receiver.recv_timeout(POLL_INTERVAL)) {
             Ok(result) => return Ok(result?),
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(RecvTimeoutError::Disconnected) => return Err(Error::other("ccl panicked").into()),
@@ -86,14 +86,14 @@ struct Waiting;
 
 impl Waiting {
     fn on(abort: AbortHandle) -> Self {
-        static SENTRY: Once = Once::new();
+        static WATCHER: Once = Once::new();
         let mut main = lock(&MAIN);
         (main.waits_on, main.calls) = (Some(abort), main.calls + 1);
-        if std::mem::take(&mut main.is_sentry_asleep) {
+        if std::mem::take(&mut main.is_watcher_asleep) {
             sys::count_interrupts();
             // Without the thread, a wait still ends at its deadline.
-            let thread = || std::thread::Builder::new().name("ccl sentry".to_owned());
-            SENTRY.call_once(|| drop(thread().spawn(keep_watch)));
+            let thread = || std::thread::Builder::new().name("ccl interrupts".to_owned());
+            WATCHER.call_once(|| drop(thread().spawn(watch_interrupts)));
             CALLED.notify_one();
         }
         Self
@@ -107,10 +107,10 @@ impl Drop for Waiting {
 }
 
 /// A call that ends by itself within a tick is left alone, so that the communicator survives.
-fn keep_watch() {
+fn watch_interrupts() {
     let (mut calls, mut interrupts) = (0, 0);
     loop {
-        std::thread::sleep(TICK);
+        std::thread::sleep(POLL_INTERVAL);
         let mut main = lock(&MAIN);
         let is_same_call = std::mem::replace(&mut calls, main.calls) == main.calls;
         // The main thread takes the lock only without the GIL, and cannot leave its call meanwhile.
@@ -121,8 +121,8 @@ fn keep_watch() {
             }
             interrupts = sys::interrupts();
         } else if is_same_call {
-            main.is_sentry_asleep = true;
-            let woken = CALLED.wait_while(main, |main| main.is_sentry_asleep);
+            main.is_watcher_asleep = true;
+            let woken = CALLED.wait_while(main, |main| main.is_watcher_asleep);
             drop(woken.unwrap_or_else(PoisonError::into_inner));
         }
     }

@@ -16,7 +16,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Self, TypeVar, final, overload
 
 from . import _native
-from ._errors import Error, without_sites
+from ._errors import Error
 from ._operations import AnyStream, Array, Operations, Side
 
 if TYPE_CHECKING:
@@ -181,7 +181,7 @@ class Communicator(Operations):
 
     def history(self) -> list[str]:
         """The last calls of every rank that answers. Any thread may ask at any time."""
-        return [without_sites(record) for record in self._native.history()]
+        return self._native.history()
 
     def abort(self, reason: str = "by the program") -> None:
         """Fails the communicator, from any thread. The other ranks get `PeerFailed`."""
@@ -234,7 +234,7 @@ def leave_all(error: BaseException | None = None) -> None:
             each.callback(_leave, comm, error)
 
 
-def _tell_peers_of_a_crash() -> None:
+def _abort_on_crash() -> None:
     if error := getattr(sys, "last_value", None):
         leave_all(error)
 
@@ -252,4 +252,4 @@ def _leave_at_exit() -> None:
 
 
 # This runs before Python waits for threads, which may be in calls. `atexit` runs after that.
-threading._register_atexit(_tell_peers_of_a_crash)  # type: ignore[attr-defined]
+threading._register_atexit(_abort_on_crash)  # type: ignore[attr-defined]

@@ -1,6 +1,5 @@
 """The exceptions: one class for each kind of error that a program may want to handle."""
 
-import re
 from collections.abc import Sequence
 
 
@@ -74,11 +73,6 @@ _KINDS = {kind.__name__: kind for kind in Error.__subclasses__()} | {"Vendor": V
 
 def from_native(kind: str, message: str, ranks: Sequence[int], code: int | None) -> Error:
     """The exception for an `ErrorKind` of the Rust library."""
-    error = _KINDS.get(kind, Error)(without_sites(message))
+    error = _KINDS.get(kind, Error)(message)
     error.ranks, error.code = tuple(ranks), code
     return error
-
-
-def without_sites(message: str) -> str:
-    """The library knows a call by its line of Rust, which for every Python call is one of ours."""
-    return re.sub(r" at \S*ccl-py/src/\S+\.rs:\d+", "", message)

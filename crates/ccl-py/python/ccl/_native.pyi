@@ -9,8 +9,9 @@ VERSION: str
 MAX_WORLD_SIZE: int
 
 Counts: TypeAlias = Iterable[int] | None
-# The name of the Rust method, its input and its output (the only array of an in-place form), the
-# reduction, the root or peer, the counts sent and received, and the tag.
+# A call holds the name of the operation, its input and its output, the reduction, the root or peer,
+# the counts sent and received, and the tag. If the name ends in `_in_place`, the output is the only
+# array.
 Call: TypeAlias = tuple[str, object, object, str | None, int, Counts, Counts, int]
 
 def after_fork() -> None: ...
@@ -107,7 +108,7 @@ def from_fp8(comm: Comm, arrays: Sequence[object], hidden: int, stream: object) 
 
 @final
 class Moe:
-    def __new__(cls, comm: Comm, terms: Mapping[str, object]) -> Self: ...
+    def __new__(cls, comm: Comm, settings: Mapping[str, object]) -> Self: ...
     @property
     def placement(self) -> list[int]: ...
     @property

@@ -34,27 +34,27 @@ class Operations(ABC):
     ) -> None:
         """Puts the reduction of all ranks' `x` in `out`, by default in `x`."""
         if out is None:
-            self._issue(("all_reduce", None, x, op, 0, None, None, 0), stream)
+            self._issue(("all_reduce_in_place", None, x, op, 0, None, None, 0), stream)
         else:
-            self._issue(("all_reduce_into", x, out, op, 0, None, None, 0), stream)
+            self._issue(("all_reduce", x, out, op, 0, None, None, 0), stream)
 
     def reduce(
         self, x: Array, root: int, op: Op = "sum", *, out: Array = None, stream: AnyStream = None
     ) -> None:
         """As `all_reduce`, with the result only on `root`."""
         if out is None:
-            self._issue(("reduce", None, x, op, root, None, None, 0), stream)
+            self._issue(("reduce_in_place", None, x, op, root, None, None, 0), stream)
         else:
-            self._issue(("reduce_into", x, out, op, root, None, None, 0), stream)
+            self._issue(("reduce", x, out, op, root, None, None, 0), stream)
 
     def broadcast(
         self, x: Array, root: int, *, out: Array = None, stream: AnyStream = None
     ) -> None:
         """Puts the `x` of `root` in every rank's `out`, by default in its `x`."""
         if out is None:
-            self._issue(("broadcast", None, x, None, root, None, None, 0), stream)
+            self._issue(("broadcast_in_place", None, x, None, root, None, None, 0), stream)
         else:
-            self._issue(("broadcast_into", x, out, None, root, None, None, 0), stream)
+            self._issue(("broadcast", x, out, None, root, None, None, 0), stream)
 
     def all_gather(
         self, x: Array, out: Array, *, counts: Sequence[int] | None = None, stream: AnyStream = None

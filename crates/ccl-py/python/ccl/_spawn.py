@@ -22,9 +22,9 @@ from ._native import MAX_WORLD_SIZE, Store, StoreServer
 
 T = TypeVar("T")
 
-_GRACE = 0.5
+_FAILURE_TIMEOUT = 0.5
 """The seconds that workers get to end by themselves once one has failed."""
-_EXIT = 10.0
+_EXIT_TIMEOUT = 10.0
 """The seconds that a worker gets to exit once all have returned."""
 
 
@@ -65,20 +65,20 @@ def spawn(
     }
     context, server = multiprocessing.get_context("spawn"), StoreServer(secret=secret)
     workers: list[tuple[BaseProcess, Connection]] = []
-    patience = 0.0
+    exit_timeout = 0.0
     try:
         for rank in range(world_size):
             ours, theirs = context.Pipe(duplex=False)
-            seat = (theirs, server.address, task, options | {"rank": rank})
-            process = context.Process(target=_work, args=seat, name=f"ccl rank {rank}")
+            spec = (theirs, server.address, task, options | {"rank": rank})
+            process = context.Process(target=_work, args=spec, name=f"ccl rank {rank}")
             with theirs:
                 process.start()
             workers.append((process, ours))
         results = _collect(workers)
-        patience = _EXIT
+        exit_timeout = _EXIT_TIMEOUT
         return results
     finally:
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + exit_timeout
         for worker, reports in workers:
             worker.join(max(deadline - time.monotonic(), 0))
             worker.kill()
@@ -90,7 +90,7 @@ def spawn(
 @dataclass
 class _Failure:
     text: str
-    is_echo: bool = False
+    is_secondary: bool = False
     """Whether it only follows from another rank's failure."""
     exception: bytes | None = None
     code: int | None = None
@@ -147,11 +147,11 @@ def _collect(workers: list[tuple[BaseProcess, Connection]]) -> list[Any]:
             report = _receive(process, reports)
             if isinstance(report, _Failure):
                 failures[rank] = report
-                deadline = min(deadline, time.monotonic() + _GRACE)
+                deadline = min(deadline, time.monotonic() + _FAILURE_TIMEOUT)
             else:
                 results[rank] = report
     if failures:
-        rank = min(failures, key=lambda rank: failures[rank].is_echo)
+        rank = min(failures, key=lambda rank: failures[rank].is_secondary)
         raise failures[rank].error(rank)
     return [pickle.loads(results[rank]) for rank in range(len(workers))]
 
@@ -161,7 +161,7 @@ def _receive(process: BaseProcess, reports: Connection) -> bytes | _Failure:
         if reports.poll():
             report: bytes | _Failure = reports.recv()
             return report
-    process.join(_EXIT)
+    process.join(_EXIT_TIMEOUT)
     code = process.exitcode
     if code is not None and code < 0:
         return _Failure(f"was ended by signal {-code} ({signal.strsignal(-code)})", code=128 - code)

@@ -21,7 +21,7 @@ __all__ = ["Dispatched", "Moe", "Router", "View", "from_fp8", "to_fp8"]
 class Moe:
     """One rank's part in `experts` in all, for tokens of `hidden` values with `top_k` ids each.
 
-    Every rank makes it, with the same terms, and it serves any number of layers.
+    Every rank makes it, with the same settings, and it serves any number of layers.
 
     - `dtype` is that of tokens and sums: f32, f16 or bf16, by name or as a library's dtype.
     - `fp8` casts tokens as `to_fp8` does on their way to the experts.
@@ -46,7 +46,7 @@ class Moe:
         capacity: int | None = None,
         chunk: int | None = None,
     ) -> None:
-        terms = {
+        settings = {
             "experts": experts,
             "hidden": hidden,
             "top_k": top_k,
@@ -57,7 +57,7 @@ class Moe:
             "capacity": capacity,
             "chunk": chunk,
         }
-        self._native, self._comm = _native.Moe(comm._native, terms), comm._native
+        self._native, self._comm = _native.Moe(comm._native, settings), comm._native
         self._is_fixed = capacity is not None
 
     @property

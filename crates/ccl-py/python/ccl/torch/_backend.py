@@ -59,13 +59,13 @@ class Backend:
         self._store, self._timeout = store, timeout
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._chosen: set[torch.device] = set()
-        self._lenders: list[object] = []
+        self._stream_owners: list[object] = []
         """The owners of the streams that were set. Old works may name those for long."""
         self._copying: deque[Work] = deque()
         """Collectives on the CPU whose outputs may have yet to be copied."""
         self._receiving: list[Work] = []
         """Likewise the receives, which end in no order."""
-        self._lanes: dict[tuple[str, int], Stream] = {}
+        self._cpu_streams: dict[tuple[str, int], Stream] = {}
         self._cpu = connect(
             store, rank=rank, world_size=world_size, device=CPU, name=name, timeout=timeout
         )
@@ -91,7 +91,7 @@ class Backend:
             own = (
                 torch.cuda.ExternalStream(handle, gpu) if handle else torch.cuda.default_stream(gpu)
             )
-            self._lenders.append(stream)
+            self._stream_owners.append(stream)
         self._streams[own.device] = own
         self._chosen.add(own.device)
 
@@ -168,20 +168,20 @@ class Backend:
     def _run(self, plan: Plan, in_background: bool) -> Work:
         device, calls = plan.device or CPU, plan.calls
         comm = (self._communicators.get(device) or self._connect_for(device, plan))._native
-        is_message = bool(calls) and calls[0][0] in ("send", "recv")
+        is_p2p = bool(calls) and calls[0][0] in ("send", "recv")
         stream = side = None
         if device.type == "cpu":
-            if self._copying and not is_message:
+            if self._copying and not is_p2p:
                 self._finish_copies(wait=not in_background or self._needs_copies(plan))
             if in_background:
-                side = self._lane(calls[0][0], calls[0][4]) if is_message else self._lane()
+                side = self._cpu_stream(calls[0][0], calls[0][4]) if is_p2p else self._cpu_stream()
         elif in_background or device in self._chosen or self.options.is_high_priority_stream:
             stream = side = self._streams[device]
         if plan.copies_in:
             # What they read may be the output of a call that is still under way.
             if stream is not None:
                 stream.wait_stream(torch.cuda.current_stream(device))
-            elif side is not None and not is_message and (earlier := comm.batch([], None, side)):
+            elif side is not None and not is_p2p and (earlier := comm.batch([], None, side)):
                 earlier.join()
             copy(plan.copies_in, stream)
         single = len(calls) == 1
@@ -198,9 +198,9 @@ class Backend:
         if _allow_inflight_collective_as_graph_input():
             work.register()
         if stream is None and plan.copies_out:
-            if is_message:
+            if is_p2p:
                 self._finish_receives()
-            (self._receiving if is_message else self._copying).append(work)
+            (self._receiving if is_p2p else self._copying).append(work)
         return work
 
     def _connect_for(self, device: torch.device, plan: Plan) -> Communicator:
@@ -234,14 +234,14 @@ class Backend:
             while wait or self._copying[0].is_completed():
                 self._copying.popleft().wait()
 
-    def _lane(self, operation: str = "collectives", peer: int = 0) -> Stream:
+    def _cpu_stream(self, operation: str = "collectives", peer: int = 0) -> Stream:
         """On the CPU, the messages to a peer, and those from it, make progress beside all else."""
         key = (operation, peer)
-        if key not in self._lanes:
+        if key not in self._cpu_streams:
             if not 0 <= peer < self._cpu.world_size:
                 raise InvalidArgument(f"peer {peer} is not one of {self._cpu.world_size} ranks")
-            self._lanes[key] = self._cpu.new_stream()
-        return self._lanes[key]
+            self._cpu_streams[key] = self._cpu.new_stream()
+        return self._cpu_streams[key]
 
 
 def _indexed(name: AnyDevice) -> torch.device:

@@ -65,7 +65,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         x = _only(tensors)
         is_plain = type(x) is Tensor and x.is_cpu and x.is_contiguous() and not x.is_neg()
         if is_plain and self._coalesced is None and not (opts.asyncOp or self._backend._copying):
-            self._issue_on_cpu(("all_reduce", None, x, _op(opts), 0, None, None, 0), None, None)
+            call = ("all_reduce_in_place", None, x, _op(opts), 0, None, None, 0)
+            self._issue_on_cpu(call, None, None)
             return DONE
         return self.allreduce_coalesced(tensors, opts)
 
@@ -73,19 +74,19 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         plan, op = self._plan(), _op(opts)
         for tensor in tensors:
             out = _real(plan.write(tensor), op)
-            plan.calls.append(("all_reduce", None, out, op, 0, None, None, 0))
+            plan.calls.append(("all_reduce_in_place", None, out, op, 0, None, None, 0))
         return self._run(plan, opts.asyncOp)
 
     def reduce(self, tensors: list[Tensor], opts: Any = _Defaults) -> Work:
         plan, op = self._plan(), _op(opts)
         out = _real(plan.write(_only(tensors)), op)
-        plan.calls.append(("reduce", None, out, op, opts.rootRank, None, None, 0))
+        plan.calls.append(("reduce_in_place", None, out, op, opts.rootRank, None, None, 0))
         return self._run(plan, opts.asyncOp)
 
     def broadcast(self, tensors: list[Tensor], opts: Any = _Defaults) -> Work:
         plan = self._plan()
         out = plan.write(_only(tensors))
-        plan.calls.append(("broadcast", None, out, None, opts.rootRank, None, None, 0))
+        plan.calls.append(("broadcast_in_place", None, out, None, opts.rootRank, None, None, 0))
         return self._run(plan, opts.asyncOp)
 
     def allgather(
@@ -186,10 +187,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(plan, opts.asyncOp)
 
     def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        return self._message("send", _only(tensors), peer, tag)
+        return self._send_or_recv("send", _only(tensors), peer, tag)
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
-        return self._message("recv", _only(tensors), peer, tag)
+        return self._send_or_recv("recv", _only(tensors), peer, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> NoReturn:
         raise Unsupported("ccl cannot receive from any source; pass src")
@@ -250,7 +251,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return plan.handle() if in_background else DONE
         return self._backend._run(plan, in_background)
 
-    def _message(self, name: str, tensor: Tensor, peer: int, tag: int) -> Work:
+    def _send_or_recv(self, name: str, tensor: Tensor, peer: int, tag: int) -> Work:
         """`batch_isend_irecv` tells a group that is written in Python neither where a batch begins
         nor where it ends, and on a GPU a ring whose calls are issued singly deadlocks. So this
         looks for it among the callers, and issues its calls together when the last has come."""

@@ -42,28 +42,28 @@ class Plan:
 
     def read(self, tensor: Tensor) -> Tensor:
         """The tensor, or a stand-in that gets its values before the calls."""
-        tensor = self._admit(tensor)
+        tensor = self._check(tensor)
         return tensor if _is_dense(tensor) else self.read_all([tensor])
 
     def write(self, tensor: Tensor) -> Tensor:
         """As `read`, with a stand-in that is also copied back."""
-        tensor = self._admit(tensor)
+        tensor = self._check(tensor)
         self.results.append(tensor)
         if _is_dense(tensor):
             return tensor
-        stand_in = self.read_all([tensor])
-        self.copies_out.append((tensor.detach(), stand_in.view(tensor.shape)))
-        return stand_in
+        staging = self.read_all([tensor])
+        self.copies_out.append((tensor.detach(), staging.view(tensor.shape)))
+        return staging
 
     def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
         """A stand-in that gets the tensors' elements, end to end."""
-        whole, parts = self._stand_in(tensors)
+        whole, parts = self._staging(tensors)
         self.copies_in += [(part, tensor) for tensor, part in parts]
         return whole
 
     def write_all(self, tensors: Sequence[Tensor]) -> Tensor:
         """A stand-in whose elements go to the tensors."""
-        whole, parts = self._stand_in(tensors)
+        whole, parts = self._staging(tensors)
         self.results += tensors
         self.copies_out += [(tensor.detach(), part) for tensor, part in parts]
         return whole
@@ -73,7 +73,7 @@ class Plan:
         self.work = self.work or Work(self.results)
         return self.work
 
-    def _admit(self, tensor: Tensor) -> Tensor:
+    def _check(self, tensor: Tensor) -> Tensor:
         if self.device is None:
             self.device = tensor.device
         elif tensor.device != self.device:
@@ -84,8 +84,8 @@ class Plan:
         is_wrapped = type(tensor) is not Tensor and hasattr(tensor, "trigger_wait")
         return tensor.trigger_wait() if is_wrapped else tensor
 
-    def _stand_in(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Copies]:
-        tensors = [self._admit(tensor) for tensor in tensors]
+    def _staging(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Copies]:
+        tensors = [self._check(tensor) for tensor in tensors]
         if len(dtypes := {tensor.dtype for tensor in tensors}) != 1:
             raise InvalidArgument(f"a list's tensors must have one dtype, not {dtypes}")
         counts = [tensor.numel() for tensor in tensors]

@@ -5,10 +5,12 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use ccl::{AbortHandle, Backend, Communicator, Error, ErrorKind, MAX_WORLD_SIZE, Result, UniqueId};
-use ccl_core::Ranks;
+use ccl::{
+    AbortHandle, Backend, Communicator, DeviceKind, Error, ErrorKind, MAX_WORLD_SIZE, Ranks,
+    Result, UniqueId,
+};
 
-use crate::abi::{Config, Id, In, Out, natural};
+use crate::abi::{Config, Id, In, Out, non_negative};
 use crate::group::{self, Task};
 use crate::handle::{Comm, Handle};
 use crate::status::{self, Status};
@@ -19,7 +21,7 @@ const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 /// How long an abort waits for teardown. That may be queued behind the work of a communicator that
 /// the same thread aborts next.
-const ABORT_PATIENCE: Duration = Duration::from_secs(2);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The backend that `CCL_BACKEND` names.
 pub fn backend() -> Result<Backend> {
@@ -39,8 +41,8 @@ pub fn init_rank(
     ids: Result<&[Id]>,
     config: In<Config>,
 ) -> Result<Status> {
-    make(out, || {
-        let (rank, ranks) = (natural(rank, "rank")?, world_size(ranks, "nranks")?);
+    create(out, || {
+        let (rank, ranks) = (non_negative(rank, "rank")?, world_size(ranks, "nranks")?);
         if rank >= ranks {
             return Err(Error::invalid(format!("rank {rank} is not one of {ranks} ranks")));
         }
@@ -48,7 +50,7 @@ pub fn init_rank(
         let (id, blocking) = (UniqueId::from_bytes(&id.0)?, config.blocking()?.unwrap_or(true));
         let backend = backend()?;
         let comm = Comm::new(blocking, backend.current_ordinal()?)?;
-        Ok((comm.handle, join(comm, backend, id, (rank, ranks))))
+        Ok((comm.handle, init_task(comm, backend, id, (rank, ranks))))
     })
 }
 
@@ -57,16 +59,16 @@ pub fn init_all(out: Out<Handle>, count: c_int, devices: In<c_int>) -> Result<St
     (0..count).try_for_each(|rank| out.set_at(rank, Handle::NULL, "comm"))?;
     let ordinals: Vec<_> = match devices.is_null() {
         true => (0..count).collect(),
-        false => naturals(&devices, count, "devlist")?,
+        false => non_negatives(&devices, count, "devlist")?,
     };
     // Opening a device that is not there gives the reason.
-    let gpus = ordinals.iter().filter(|_| backend.name() != "cpu");
+    let gpus = ordinals.iter().filter(|_| backend.device_kind() != DeviceKind::Cpu);
     gpus.max().map(|&last| backend.device(last)).transpose()?;
     let id = UniqueId::new()?;
     let comms = ordinals.iter().map(|&it| Comm::new(true, it)).collect::<Result<Vec<_>>>()?;
     group::start();
     let added = comms.iter().enumerate().try_for_each(|(rank, comm)| {
-        group::add_task(Ok(join(comm.clone(), backend.clone(), id, (rank, count))))?;
+        group::add_task(Ok(init_task(comm.clone(), backend.clone(), id, (rank, count))))?;
         out.set_at(rank, comm.handle, "comm")
     });
     group::end().and_then(|status| added.map(|()| status)).inspect_err(|_| {
@@ -84,7 +86,7 @@ pub fn split(
     config: In<Config>,
 ) -> Result<Status> {
     let color = (color != NO_COLOR).then_some(color.cast_unsigned() as usize);
-    derive(parent, out, config, color.is_some(), |_, parent| {
+    create_child(parent, out, config, color.is_some(), |_, parent| {
         // A split is a collective of the parent's, and ends only with it.
         let work = move |parent: &Communicator| parent.split_by_key(color, key.into());
         Ok((work, parent.abort_handle()))
@@ -98,9 +100,9 @@ pub fn shrink(
     config: In<Config>,
     flags: c_int,
 ) -> Result<Status> {
-    derive(parent, out, config, true, |comm, parent| {
+    create_child(parent, out, config, true, |comm, parent| {
         let count = world_size(count, "excludeRanksCount")?;
-        let excluded = naturals(&excluded, count, "excludeRanksList")?;
+        let excluded = non_negatives(&excluded, count, "excludeRanksList")?;
         let (rank, ranks) = (parent.rank(), parent.world_size());
         if let Some(wrong) = excluded.iter().find(|&&it| it == rank || it >= ranks) {
             let message = format!("rank {rank} of {ranks} cannot exclude rank {wrong}");
@@ -132,7 +134,7 @@ pub fn shrink(
 }
 
 pub fn finalize(handle: Handle) -> Result<Status> {
-    finish(handle, |comm| {
+    tear_down(handle, |comm| {
         let open = comm.ready()?;
         comm.refuse_more_work();
         Ok(Task::on(comm, move || open.comm.synchronize_in_background()))
@@ -141,13 +143,13 @@ pub fn finalize(handle: Handle) -> Result<Status> {
 
 /// It destroys in any case. It returns a failure of queued work that the program has not been given.
 pub fn destroy(handle: Handle) -> Result<Status> {
-    finish(handle, |comm| {
+    tear_down(handle, |comm| {
         comm.require_idle()?;
         let destroy = Task::on(comm.clone(), move || {
             // Until this wait is over, another thread can still abort it.
-            let queues = comm.open().ok().filter(|open| !open.is_on_host());
-            let untold = queues.filter(|open| !open.comm.has_returned_its_error());
-            let flushed = untold.map_or(Ok(()), |open| open.comm.synchronize());
+            let on_gpu = comm.open().ok().filter(|open| !open.is_on_host());
+            let unreported = on_gpu.filter(|open| !open.comm.has_returned_error());
+            let flushed = unreported.map_or(Ok(()), |open| open.comm.synchronize());
             comm.remove();
             flushed
         });
@@ -173,12 +175,12 @@ pub fn abort(handle: Handle) -> Result<()> {
     let (done, wait) = mpsc::channel::<()>();
     let leave = move || drop((open, done));
     std::thread::Builder::new().name("ccl abort".to_owned()).spawn(leave)?;
-    let _ = wait.recv_timeout(ABORT_PATIENCE);
+    let _ = wait.recv_timeout(ABORT_TIMEOUT);
     Ok(())
 }
 
 /// Hands out the handle that `plan` gives before its task runs, so that it can be aborted.
-fn make(out: Out<Handle>, plan: impl FnOnce() -> Result<(Handle, Task)>) -> Result<Status> {
+fn create(out: Out<Handle>, plan: impl FnOnce() -> Result<(Handle, Task)>) -> Result<Status> {
     let planned = out.set(Handle::NULL, "the pointer to the new comm").and_then(|()| plan());
     let (handle, task) = planned.or_else(group::refuse)?;
     out.set(handle, "comm")?;
@@ -188,8 +190,12 @@ fn make(out: Out<Handle>, plan: impl FnOnce() -> Result<(Handle, Task)>) -> Resu
     })
 }
 
-fn join(comm: Arc<Comm>, backend: Backend, id: UniqueId, (rank, ranks): (usize, usize)) -> Task {
-    ccl::call_sites::hide(file!());
+fn init_task(
+    comm: Arc<Comm>,
+    backend: Backend,
+    id: UniqueId,
+    (rank, ranks): (usize, usize),
+) -> Task {
     // Messages tell communicators apart by name, and all ranks need the same one.
     let mut hasher = DefaultHasher::new();
     hasher.write(&id.to_bytes());
@@ -197,12 +203,14 @@ fn join(comm: Arc<Comm>, backend: Backend, id: UniqueId, (rank, ranks): (usize, 
     let stop = AbortHandle::default();
     let builder = builder.backend(backend).local_rank(comm.ordinal).aborted_by(&stop);
     comm.add_dependent(stop);
-    Task::making(comm.clone(), Some(comm), move || builder.connect_id(&id, rank, ranks).map(Some))
+    Task::creating(comm.clone(), Some(comm), move || {
+        Ok(Some(builder.connect_id(&id, rank, ranks)?.without_call_sites()))
+    })
 }
 
 /// Makes a communicator from `parent` with the work that `plan` gives, along with what ends that
 /// work. Unless this rank `joins` it, the result is null.
-fn derive<Work>(
+fn create_child<Work>(
     parent: Handle,
     out: Out<Handle>,
     config: In<Config>,
@@ -212,19 +220,21 @@ fn derive<Work>(
 where
     Work: FnOnce(&Communicator) -> Result<Option<Communicator>> + Send + 'static,
 {
-    make(out, || {
+    create(out, || {
         let parent = parent.get()?;
         let (open, blocking) = (parent.ready()?, config.blocking()?.unwrap_or(parent.blocking));
         let (work, stop) = plan(&parent, &open.comm)?;
         let child = joins.then(|| Comm::new(blocking, parent.ordinal)).transpose()?;
-        child.iter().for_each(|child| child.add_dependent(stop.clone()));
+        if let Some(child) = &child {
+            child.add_dependent(stop);
+        }
         let handle = child.as_ref().map_or(Handle::NULL, |child| child.handle);
-        Ok((handle, Task::making(parent, child, move || work(&open.comm))))
+        Ok((handle, Task::creating(parent, child, move || work(&open.comm))))
     })
 }
 
 /// As in NCCL, a null communicator needs no ending.
-fn finish(handle: Handle, plan: impl FnOnce(Arc<Comm>) -> Result<Task>) -> Result<Status> {
+fn tear_down(handle: Handle, plan: impl FnOnce(Arc<Comm>) -> Result<Task>) -> Result<Status> {
     if handle == Handle::NULL {
         return Ok(Status::Success);
     }
@@ -236,7 +246,7 @@ fn world_size(count: c_int, name: &str) -> Result<usize> {
     fits.ok_or_else(|| Error::invalid(format!("{name} is {count}, not 1 to {MAX_WORLD_SIZE}")))
 }
 
-fn naturals(list: &In<c_int>, len: usize, name: &str) -> Result<Vec<usize>> {
+fn non_negatives(list: &In<c_int>, len: usize, name: &str) -> Result<Vec<usize>> {
     let entry = format!("an entry of {name}");
-    list.slice(len, name)?.iter().map(|&value| natural(value, &entry)).collect()
+    list.slice(len, name)?.iter().map(|&value| non_negative(value, &entry)).collect()
 }
