@@ -4,8 +4,7 @@ use candle_core::shape::Dim;
 use candle_core::{DType, Device, Shape, Tensor};
 use ccl::{Communicator, ReduceOp};
 
-use crate::Result;
-use crate::error::invalid;
+use crate::error::{Result, invalid};
 use crate::memory::{Input, Output, ordered};
 
 /// The reduction of all ranks' tensors.
@@ -60,7 +59,7 @@ pub fn all_gather_v(
     let parts = Parts::new(&comm, x.shape(), dim, counts)?;
     parts.require(&x, counts[comm.rank()])?;
     let (input, mut output) = (Input::new(&x), Output::like(&x, parts.whole())?);
-    match parts.uneven() {
+    match parts.variable_counts() {
         None => comm.all_gather(&input.raw()?, &mut output.raw()?)?,
         Some(elements) => comm.all_gather_v(&input.raw()?, &mut output.raw()?, &elements)?,
     }
@@ -106,7 +105,7 @@ pub fn reduce_scatter_v(
     let (comm, parts) = (ordered(comm, x.device())?, Parts::new(comm, x.shape(), dim, counts)?);
     let cut = parts.cut(x)?;
     let (input, mut output) = (Input::new(&cut), Output::like(x, parts.of(comm.rank()))?);
-    match parts.uneven() {
+    match parts.variable_counts() {
         None => comm.reduce_scatter(&input.raw()?, &mut output.raw()?, op)?,
         Some(elements) => {
             comm.reduce_scatter_v(&input.raw()?, &mut output.raw()?, &elements, op)?
@@ -217,7 +216,7 @@ impl Parts {
     }
 
     /// The elements in each part, unless all are the same size.
-    fn uneven(&self) -> Option<Vec<usize>> {
+    fn variable_counts(&self) -> Option<Vec<usize>> {
         let differ = self.counts.iter().any(|&count| count != self.counts[0]);
         differ.then(|| (0..self.counts.len()).map(|rank| self.of(rank).elem_count()).collect())
     }

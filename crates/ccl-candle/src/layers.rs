@@ -4,8 +4,8 @@
 use candle_core::{D, DType, Module, Tensor};
 use ccl::{Communicator, ReduceOp};
 
-use crate::error::invalid;
-use crate::{Result, all_gather_v, all_reduce};
+use crate::collectives::{all_gather_v, all_reduce};
+use crate::error::{Result, invalid};
 
 /// A linear layer of which each rank computes some outputs, from the whole input.
 #[derive(Clone, Debug)]

@@ -16,6 +16,8 @@
 //! lies. On the CPU a call blocks. With the `cuda` feature a call on a GPU tensor is queued on that
 //! tensor's stream. If it fails, reading a tensor ends the process with the diagnosis; call
 //! [`synchronize`](ccl::Communicator::synchronize) first to get the error instead.
+//!
+//! Each module imports only those before it: `error`, `memory`, `load`, `collectives`, `layers`.
 
 #![warn(missing_debug_implementations)]
 

@@ -1,19 +1,20 @@
 //! From a rank's device and shards to candle's.
 
 use candle_core::{DType, Device, Tensor};
-use ccl::Communicator;
+use ccl::{Communicator, DeviceKind};
 use ccl_weights::{Shard, StoredType};
 
-use crate::Result;
-use crate::error::unsupported;
+use crate::error::{Result, unsupported};
 
 /// Opens this rank's device in candle. Open it once: candle treats each result as another device.
 pub fn device(comm: &Communicator) -> Result<Device> {
     let device = comm.device();
-    match device.backend().name() {
+    match device.backend().device_kind() {
         _ if device.info().host_memory => Ok(Device::Cpu),
-        "nccl" if cfg!(feature = "cuda") => Ok(Device::new_cuda(device.ordinal())?),
-        "nccl" => Err(unsupported(format!("{device} needs the cuda feature of ccl-candle"))),
+        DeviceKind::Cuda if cfg!(feature = "cuda") => Ok(Device::new_cuda(device.ordinal())?),
+        DeviceKind::Cuda => {
+            Err(unsupported(format!("{device} needs the cuda feature of ccl-candle")))
+        }
         _ => Err(unsupported(format!("candle does not run on {device}; use the cpu backend"))),
     }
 }

@@ -11,8 +11,7 @@ use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Layout, Shape, Storage, Tensor};
 use ccl::{AsBuffer, AsBufferMut, Communicator, RawBuffer, RawBufferMut};
 
-use crate::error::{invalid, unsupported};
-use crate::{Error, Result};
+use crate::error::{Error, Result, invalid, unsupported};
 
 /// A contiguous tensor, locked for reading.
 pub struct Input<'a>(RwLockReadGuard<'a, Storage>, &'a Layout);
@@ -28,7 +27,7 @@ pub fn ordered<'a>(comm: &'a Communicator, device: &Device) -> Result<Cow<'a, Co
         Device::Cuda(cuda) => {
             Ok(Cow::Owned(comm.on(&ccl::Stream::from_cudarc(comm.device(), &cuda.cuda_stream())?)))
         }
-        _ => Err(out_of_reach(device)),
+        _ => Err(unsupported_device(device)),
     }
 }
 
@@ -83,7 +82,7 @@ impl Output {
             // SAFETY: it becomes a tensor only after a call that writes all of it has been queued.
             #[cfg(feature = "cuda")]
             Device::Cuda(cuda) => Storage::Cuda(unsafe { cuda.alloc_uninit(&shape, dtype)? }),
-            _ => return Err(out_of_reach(device)),
+            _ => return Err(unsupported_device(device)),
         };
         Ok(Self(storage, shape))
     }
@@ -106,7 +105,7 @@ fn no_such_dtype() -> Error {
     unsupported("a tensor must be u8, u32, i32, i64, f16, bf16, f32 or f64; convert it".into())
 }
 
-fn out_of_reach(device: &Device) -> Error {
+fn unsupported_device(device: &Device) -> Error {
     let place = device.location();
     unsupported(format!("the tensor is on {place:?}; move it to the CPU, or use the cuda feature"))
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::str::FromStr;
 
-use ccl::{DType, Error, MAX_WORLD_SIZE, ReduceOp, Result};
+use ccl::{DType, Error, MAX_WORLD_SIZE, OpKind, ReduceOp, Result};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -181,11 +181,13 @@ impl Args {
     fn types(&self, collective: Collective) -> Vec<(DType, Option<ReduceOp>)> {
         let dtypes = self.dtype.as_deref().unwrap_or(&[DType::F32]).iter().copied();
         match collective {
-            Collective::Barrier => dtypes.take(1).map(|dtype| (dtype, None)).collect(),
+            Collective::Plain(OpKind::Barrier) => {
+                dtypes.take(1).map(|dtype| (dtype, None)).collect()
+            }
             Collective::FusedNorm | Collective::SeparateNorm => {
                 dtypes.map(|dtype| (dtype, Some(ReduceOp::Sum))).collect()
             }
-            _ if !collective.reduces() => dtypes.map(|dtype| (dtype, None)).collect(),
+            _ if !collective.kind().is_reduction() => dtypes.map(|dtype| (dtype, None)).collect(),
             _ => {
                 dtypes.flat_map(|dtype| self.op.iter().map(move |&op| (dtype, Some(op)))).collect()
             }
@@ -215,7 +217,7 @@ fn parse_ranks(text: &str) -> Result<u16> {
 }
 
 fn parse_seconds(text: &str) -> Result<f64, &'static str> {
-    let seconds = ccl::run::parse_duration(text).map(|time| time.as_secs_f64());
+    let seconds = ccl::hidden::parse_duration(text).map(|time| time.as_secs_f64());
     seconds
         .filter(|&seconds| seconds <= 60.0)
         .ok_or("use a number from 0 to 60, such as 0.5 or 20ms")

@@ -4,24 +4,21 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use ccl::{Communicator, DType, Error, OpKind, Path, RawBuffer, RawBufferMut, ReduceOp, Result};
+use ccl::{
+    AsBufferMut, Communicator, DType, Error, OpKind, Operation, Path, RawBuffer, RawBufferMut,
+    ReduceOp, Result,
+};
 use serde::{Deserialize, Serialize};
 
 use Collective::*;
+use OpKind::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Collective {
-    AllReduce,
-    AllGather,
-    ReduceScatter,
-    Broadcast,
-    Reduce,
-    AllToAll,
-    Scatter,
-    Gather,
+    /// A collective of `ccl` by itself.
+    Plain(OpKind),
     /// A ring: each rank sends to the next.
     SendRecv,
-    Barrier,
     /// An all-reduce, a residual add and an RMSNorm, in one call.
     FusedNorm,
     /// The same as an all-reduce and then a norm.
@@ -42,7 +39,7 @@ pub struct Case {
 }
 
 /// A run of elements that a rank must receive.
-pub struct Delivery {
+pub struct ExpectedRange {
     /// Where in the output buffer.
     pub target: Range<usize>,
     /// Whose input it comes from; `None` for the reduction of all.
@@ -53,48 +50,45 @@ pub struct Delivery {
 
 impl Collective {
     pub const ALL: &[Self] = &[
-        AllReduce,
-        AllGather,
-        ReduceScatter,
-        Broadcast,
-        Reduce,
-        AllToAll,
-        Scatter,
-        Gather,
+        Plain(AllReduce),
+        Plain(AllGather),
+        Plain(ReduceScatter),
+        Plain(Broadcast),
+        Plain(Reduce),
+        Plain(AllToAll),
+        Plain(Scatter),
+        Plain(Gather),
         SendRecv,
-        Barrier,
+        Plain(Barrier),
     ];
 
     /// Those that `all` leaves out.
     pub const NORMS: &[Self] = &[FusedNorm, SeparateNorm];
 
-    pub fn name(self) -> &'static str {
+    pub fn name(self) -> String {
         match self {
-            AllReduce => "all-reduce",
-            AllGather => "all-gather",
-            ReduceScatter => "reduce-scatter",
-            Broadcast => "broadcast",
-            Reduce => "reduce",
-            AllToAll => "all-to-all",
-            Scatter => "scatter",
-            Gather => "gather",
-            SendRecv => "send-recv",
-            Barrier => "barrier",
-            FusedNorm => "fused-norm",
-            SeparateNorm => "separate-norm",
+            Plain(kind) => kind.to_string().replace('_', "-"),
+            SendRecv => "send-recv".into(),
+            FusedNorm => "fused-norm".into(),
+            SeparateNorm => "separate-norm".into(),
         }
     }
 
-    pub fn reduces(self) -> bool {
-        matches!(self, AllReduce | ReduceScatter | Reduce | FusedNorm | SeparateNorm)
+    /// Returns the operation that moves the data.
+    pub fn kind(self) -> OpKind {
+        match self {
+            Plain(kind) => kind,
+            SendRecv => Send,
+            FusedNorm | SeparateNorm => AllReduce,
+        }
     }
 
     /// Whether it runs in place, given what was asked for. The default is the call's plain form.
     pub fn in_place(self, wanted: bool, refused: bool) -> bool {
         match self {
-            SendRecv | Barrier => false,
+            SendRecv | Plain(Barrier) => false,
             FusedNorm | SeparateNorm => true,
-            AllReduce | Reduce | Broadcast => !refused,
+            Plain(AllReduce | Reduce | Broadcast) => !refused,
             _ => wanted,
         }
     }
@@ -103,7 +97,7 @@ impl Collective {
     /// only for no bytes.
     pub fn len(self, bytes: usize, dtype: DType, ranks: usize, hidden: usize) -> usize {
         let parts = if self.is_divided() { ranks } else { hidden.max(1) };
-        if self == Barrier || bytes == 0 {
+        if self.kind() == Barrier || bytes == 0 {
             0
         } else {
             (bytes / dtype.size() / parts).max(1) * parts
@@ -113,8 +107,8 @@ impl Collective {
     /// The ratio of bus bandwidth to algorithm bandwidth, as nccl-tests has it.
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let remote = (ranks - 1) as f64 / ranks as f64;
-        match self {
-            AllReduce | FusedNorm | SeparateNorm => 2.0 * remote,
+        match self.kind() {
+            AllReduce => 2.0 * remote,
             _ if self.is_divided() => remote,
             _ => 1.0,
         }
@@ -122,7 +116,7 @@ impl Collective {
 
     /// Whether its larger buffer has a part for each rank.
     fn is_divided(self) -> bool {
-        matches!(self, AllGather | ReduceScatter | AllToAll | Scatter | Gather)
+        matches!(self.kind(), AllGather | ReduceScatter | AllToAll | Scatter | Gather)
     }
 }
 
@@ -132,7 +126,7 @@ impl FromStr for Collective {
     fn from_str(text: &str) -> Result<Self> {
         let letters = |name: &str| name.trim().to_lowercase().replace(['-', '_', ' '], "");
         let known = [Self::ALL, Self::NORMS].concat();
-        known.iter().copied().find(|x| letters(x.name()) == letters(text)).ok_or_else(|| {
+        known.iter().copied().find(|x| letters(&x.name()) == letters(text)).ok_or_else(|| {
             let known: Vec<_> = known.iter().map(|x| x.name()).collect();
             Error::invalid(format!("use one of {}, moe, or all", known.join(", ")))
         })
@@ -146,7 +140,7 @@ impl Case {
 
     /// The elements in the input buffer and in the output buffer. In place there is only the latter.
     pub fn lens(&self, ranks: usize) -> [usize; 2] {
-        match self.collective {
+        match self.collective.kind() {
             _ if self.in_place => [0, self.len],
             AllGather | Gather => [self.len / ranks, self.len],
             ReduceScatter | Scatter => [self.len, self.len / ranks],
@@ -163,48 +157,47 @@ impl Case {
 
     /// The way that it goes on a GPU.
     pub fn path(&self, comm: &Communicator) -> Option<Path> {
-        let (kind, count) = match self.collective {
-            _ if self.op.is_some_and(|op| op != ReduceOp::Sum) => (OpKind::Barrier, 0),
-            AllReduce | FusedNorm | SeparateNorm => (OpKind::AllReduce, self.len),
-            AllGather => (OpKind::AllGather, self.len / comm.world_size()),
-            ReduceScatter => (OpKind::ReduceScatter, self.len / comm.world_size()),
-            // All the rest go one way.
-            _ => (OpKind::Barrier, 0),
+        let (kind, count) = match self.collective.kind() {
+            _ if self.op.is_some_and(|op| op != ReduceOp::Sum) => (Barrier, 0),
+            AllReduce => (AllReduce, self.len),
+            kind @ (AllGather | ReduceScatter) => (kind, self.len / comm.world_size()),
+            // Every other operation takes the same path as a barrier.
+            _ => (Barrier, 0),
         };
         comm.path(kind, self.dtype, count)
     }
 
     /// Where in its buffer the input of `rank` goes.
     pub fn input(&self, rank: usize, ranks: usize) -> Range<usize> {
-        match self.collective {
+        match self.collective.kind() {
             AllGather | Gather => self.part(if self.in_place { rank } else { 0 }, ranks),
             _ => 0..self.len,
         }
     }
 
     /// What `rank` must hold after the call.
-    pub fn deliveries(&self, rank: usize, ranks: usize, root: usize) -> Vec<Delivery> {
+    pub fn expected_ranges(&self, rank: usize, ranks: usize, root: usize) -> Vec<ExpectedRange> {
         let own = self.part(rank, ranks).start;
-        let whole = |sender| vec![Delivery { target: 0..self.len, sender, offset: 0 }];
+        let whole = |sender| vec![ExpectedRange { target: 0..self.len, sender, offset: 0 }];
         let one_part = |sender| {
             let target = self.part(if self.in_place { rank } else { 0 }, ranks);
-            vec![Delivery { target, sender, offset: own }]
+            vec![ExpectedRange { target, sender, offset: own }]
         };
         let from_each = |offset| {
             let from =
-                |peer| Delivery { target: self.part(peer, ranks), sender: Some(peer), offset };
+                |peer| ExpectedRange { target: self.part(peer, ranks), sender: Some(peer), offset };
             (0..ranks).map(from).collect()
         };
-        match self.collective {
-            Barrier => Vec::new(),
+        match self.collective.kind() {
             Reduce | Gather if rank != root => Vec::new(),
-            AllReduce | Reduce | FusedNorm | SeparateNorm => whole(None),
+            AllReduce | Reduce => whole(None),
             Broadcast => whole(Some(root)),
-            SendRecv => whole(Some((rank + ranks - 1) % ranks)),
+            Send => whole(Some((rank + ranks - 1) % ranks)),
             ReduceScatter => one_part(None),
             Scatter => one_part(Some(root)),
             AllGather | Gather => from_each(0),
             AllToAll => from_each(own),
+            _ => Vec::new(),
         }
     }
 
@@ -217,31 +210,19 @@ impl Case {
         output: &mut RawBufferMut,
         root: usize,
     ) -> Result<()> {
-        let op = self.op.unwrap_or(ReduceOp::Sum);
-        match (self.collective, self.in_place) {
-            (AllReduce, true) | (FusedNorm | SeparateNorm, _) => comm.all_reduce(output, op),
-            (AllReduce, false) => comm.all_reduce_into(input, output, op),
-            (AllGather, true) => comm.all_gather_in_place(output),
-            (AllGather, false) => comm.all_gather(input, output),
-            (ReduceScatter, true) => comm.reduce_scatter_in_place(output, op),
-            (ReduceScatter, false) => comm.reduce_scatter(input, output, op),
-            (Broadcast, true) => comm.broadcast(output, root),
-            (Broadcast, false) => comm.broadcast_into(input, output, root),
-            (Reduce, true) => comm.reduce(output, op, root),
-            (Reduce, false) => comm.reduce_into(input, output, op, root),
-            (AllToAll, true) => comm.all_to_all_in_place(output),
-            (AllToAll, false) => comm.all_to_all(input, output),
-            (Scatter, true) => comm.scatter_in_place(output, root),
-            (Scatter, false) => comm.scatter(input, output, root),
-            (Gather, true) => comm.gather_in_place(output, root),
-            (Gather, false) => comm.gather(input, output, root),
-            (SendRecv, _) => comm.batch(|batch| {
-                let (rank, ranks) = (comm.rank(), comm.world_size());
+        if self.collective == SendRecv {
+            let (rank, ranks) = (comm.rank(), comm.world_size());
+            return comm.batch(|batch| {
                 batch.send(input, (rank + 1) % ranks)?;
                 batch.recv(output, (rank + ranks - 1) % ranks)
-            }),
-            (Barrier, _) => comm.barrier(),
+            });
         }
+        let (kind, output) = (self.collective.kind(), output.as_raw_mut());
+        let operation = match self.in_place {
+            true => Operation::in_place(kind, output),
+            false => Operation::new(kind, *input, output),
+        };
+        comm.issue(operation.reduce(self.op.unwrap_or(ReduceOp::Sum)).root(root))
     }
 
     fn part(&self, rank: usize, ranks: usize) -> Range<usize> {

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
-use ccl::{AsBuffer, Communicator, RawBuffer, RawBufferMut, ReduceOp, Result};
+use ccl::{AsBuffer, Capability, Communicator, RawBuffer, RawBufferMut, ReduceOp, Result};
 
 use super::collective::Case;
 use super::memory::{Memory, MemoryKind};
@@ -71,26 +71,26 @@ impl<'a> Trial<'a> {
         // What an earlier call left in a staging buffer must not pass for this one's result.
         let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((case, root));
         let values = Values { dtype: case.dtype, op: case.op, ranks, seed };
-        let deliveries = case.deliveries(rank, ranks, root);
-        for delivery in &deliveries {
-            let poison = values.pattern(delivery.sender, case.len).poison(case.dtype);
-            fill(&mut self.output, delivery.target.clone(), &poison, delivery.offset)?;
+        let expected_ranges = case.expected_ranges(rank, ranks, root);
+        for range in &expected_ranges {
+            let poison = values.pattern(range.sender, case.len).poison(case.dtype);
+            fill(&mut self.output, range.target.clone(), &poison, range.offset)?;
         }
         let input = if case.in_place { &mut self.output } else { &mut self.input };
         fill(input, case.input(rank, ranks), &values.pattern(Some(rank), case.len), 0)?;
 
         call(&self.input.view()?.as_raw(), &mut self.output.view()?)?;
 
-        let on_cpu = self.comm.device().backend().name() == "cpu";
-        let tolerance = if on_cpu || self.comm.tuning().is_reproducible() {
+        let is_exact = self.comm.device().backend().supports(Capability::DeterministicReductions);
+        let tolerance = if is_exact || self.comm.tuning().is_reproducible() {
             0
         } else {
             values.vendor_tolerance()
         };
         let (output, mut wrong) = (self.output.view()?, 0);
-        for delivery in deliveries {
-            let expected = values.pattern(delivery.sender, case.len);
-            for (target, source) in chunks(delivery.target, delivery.offset) {
+        for range in expected_ranges {
+            let expected = values.pattern(range.sender, case.len);
+            for (target, source) in chunks(range.target, range.offset) {
                 let found = output.as_raw().slice(target)?.to_bytes()?;
                 wrong += expected.count_wrong(source, &found, tolerance);
             }
@@ -134,7 +134,7 @@ fn chunks(
 
 #[cfg(test)]
 mod tests {
-    use ccl::{AsBufferMut, Backend, DType};
+    use ccl::{AsBufferMut, Backend, DType, OpKind};
 
     use super::super::collective::Collective;
     use super::*;
@@ -154,13 +154,15 @@ mod tests {
     }
 
     fn case(collective: Collective, dtype: DType) -> Case {
-        let op = collective.reduces().then_some(ReduceOp::Sum);
+        let op = collective.kind().is_reduction().then_some(ReduceOp::Sum);
         Case { collective, dtype, op, len: LEN, in_place: false, hidden: 0 }
     }
 
     #[test]
     fn a_call_that_does_nothing_leaves_every_element_wrong() {
-        for &collective in Collective::ALL.iter().filter(|&&x| x != Collective::Barrier) {
+        for &collective in
+            Collective::ALL.iter().filter(|&&x| x != Collective::Plain(OpKind::Barrier))
+        {
             for case in [DType::Bool, DType::BF16, DType::I64].map(|dtype| case(collective, dtype))
             {
                 assert_eq!(wrong_after(case, |_, _, _| Ok(())), case.lens(3)[1] as u64, "{case}");
@@ -170,7 +172,7 @@ mod tests {
 
     #[test]
     fn one_flipped_bit_in_the_last_element_is_found() {
-        let case = case(Collective::AllReduce, DType::F32);
+        let case = case(Collective::Plain(OpKind::AllReduce), DType::F32);
         let wrong = wrong_after(case, |comm, input, output| {
             case.call(comm, input, output, 2)?;
             let mut last = output.as_raw_mut().slice_mut(LEN - 1..)?;
@@ -183,7 +185,9 @@ mod tests {
 
     #[test]
     fn another_operator_or_root_is_found() {
-        for case in [Collective::AllReduce, Collective::Broadcast].map(|x| case(x, DType::F16)) {
+        for case in [Collective::Plain(OpKind::AllReduce), Collective::Plain(OpKind::Broadcast)]
+            .map(|x| case(x, DType::F16))
+        {
             let other = Case { op: Some(ReduceOp::Max), ..case };
             let wrong = wrong_after(case, |comm, input, output| other.call(comm, input, output, 1));
             assert!(wrong > LEN as u64 * 9 / 10, "{case}: {wrong}");

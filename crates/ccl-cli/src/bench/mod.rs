@@ -18,7 +18,9 @@ use std::process::Command;
 use std::thread::available_parallelism;
 use std::time::Duration;
 
-use ccl::{Backend, Communicator, DType, Error, ErrorKind, Kind, OpKind, Path, Result, Task};
+use ccl::{
+    Backend, Communicator, DType, DeviceKind, Error, ErrorKind, Kind, OpKind, Path, Result, Task,
+};
 use serde::{Deserialize, Serialize};
 
 pub use args::Args;
@@ -26,7 +28,7 @@ use args::Session;
 use collective::Case;
 use memory::MemoryKind;
 use method::Method;
-use paths::{Contest, Paths};
+use paths::{Comparison, Paths};
 use report::Report;
 
 use crate::sys::{self, Stdout};
@@ -55,7 +57,7 @@ pub fn run(args: Args) -> Result<()> {
     // decides.
     let launch = if args.share_devices { ccl::launch().share_devices(true) } else { ccl::launch() };
     let backend = args.backend.as_deref().map_or_else(Backend::from_env, Backend::named)?;
-    let on_cpu = backend.name() == "cpu";
+    let on_cpu = backend.device_kind() == DeviceKind::Cpu;
     let joined = matches!(args.session, Session::Env).then(|| join(&args, &backend)).transpose()?;
     let ranks = match joined.as_ref().map(Communicator::world_size).or(args.ranks.map(usize::from))
     {
@@ -91,7 +93,7 @@ pub fn run(args: Args) -> Result<()> {
             // A sweep is one call of any length. Each of its collectives has a timeout.
             let wrong =
                 session.call(&SWEEP, sweep)?.fetch_all_async().timeout(Duration::MAX).wait()?;
-            session.shutdown(ccl::run::timeout()?).map(|()| wrong)?
+            session.shutdown(ccl::default_timeout()?).map(|()| wrong)?
         }
         (None, _) => launch.processes(&SWEEP, sweep)?,
     };
@@ -143,15 +145,17 @@ fn check_host_memory(each: usize, here: usize) -> Result<()> {
 }
 
 fn sweep(comm: &Communicator, sweep: Sweep) -> Result<u64> {
-    let (rival, share_a_gpu) = (sweep.paths.rival(comm)?, share_a_gpu(comm)?);
+    let (vendor_comm, share_a_gpu) = (sweep.paths.vendor_comm(comm)?, share_a_gpu(comm)?);
     let mut report =
         (comm.rank() == 0).then(|| Report::start(comm, &sweep, share_a_gpu)).transpose()?;
-    let (mut wrong, mut contest) = (0, Contest::default());
+    let (mut wrong, mut comparison) = (0, Comparison::default());
     for case in &sweep.cases {
-        report.iter().for_each(|report| report.begin(case.to_string()));
-        let rival = rival.as_ref().filter(|_| case.path(comm) == Some(Path::Peer));
-        let (mut times, mut is_read) = (Vec::new(), [true]);
-        for comm in [comm].into_iter().chain(rival) {
+        if let Some(report) = &report {
+            report.begin(case.to_string());
+        }
+        let vendor_comm = vendor_comm.as_ref().filter(|_| case.path(comm) == Some(Path::Peer));
+        let (mut times, mut has_reader) = (Vec::new(), [true]);
+        for comm in [comm].into_iter().chain(vendor_comm) {
             // Over loopback the vendor's calls are so slow that one launch is plenty.
             let back_to_back = !share_a_gpu || case.path(comm) == Some(Path::Peer);
             let method = Method { back_to_back, ..sweep.method };
@@ -159,19 +163,21 @@ fn sweep(comm: &Communicator, sweep: Sweep) -> Result<u64> {
             wrong += measured.wrong_here;
             times.push(measured.seconds);
             let row = |report: &mut Report| report.row(case, case.path(comm), &measured);
-            is_read = [report.as_mut().map_or(Ok(true), row)?];
+            has_reader = [report.as_mut().map_or(Ok(true), row)?];
         }
         if let [peer, vendor] = times[..] {
-            contest.note(case.bytes(), peer, vendor);
+            comparison.note(case.bytes(), peer, vendor);
         }
-        comm.broadcast(&mut is_read, 0)?;
-        if is_read == [false] {
+        comm.broadcast(&mut has_reader, 0)?;
+        if has_reader == [false] {
             return Ok(wrong);
         }
     }
     for layer in &sweep.layers {
-        report.iter().for_each(|report| report.begin(format!("moe, {} tokens", layer.tokens)));
-        for comm in [comm].into_iter().chain(&rival) {
+        if let Some(report) = &report {
+            report.begin(format!("moe, {} tokens", layer.tokens));
+        }
+        for comm in [comm].into_iter().chain(&vendor_comm) {
             let path = comm.path(OpKind::AllGather, DType::U8, 1);
             let back_to_back = !share_a_gpu || path == Some(Path::Peer);
             // On a GPU, one call would mostly show how long the host takes to notice its end.
@@ -179,11 +185,13 @@ fn sweep(comm: &Communicator, sweep: Sweep) -> Result<u64> {
             let method = Method { back_to_back, least_calls, ..sweep.method };
             let (phases, here) = moe::measure(comm, layer, method)?;
             wrong += here;
-            report.iter_mut().try_for_each(|report| report.phases(layer, path, &phases))?;
+            if let Some(report) = &mut report {
+                report.phases(layer, path, &phases)?;
+            }
         }
     }
-    if report.take().is_some() && rival.is_some() && !sweep.cases.is_empty() {
-        tell(format_args!("note: {}", contest.advice(share_a_gpu)));
+    if report.take().is_some() && vendor_comm.is_some() && !sweep.cases.is_empty() {
+        tell(format_args!("note: {}", comparison.advice(share_a_gpu)));
     }
     Ok(wrong)
 }

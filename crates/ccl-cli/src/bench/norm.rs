@@ -26,21 +26,24 @@ pub fn measure(
     let mut memory = [x?, residual?, weight?];
     let call = |[x, residual, weight]: &mut [Memory; 3]| {
         let mut x = x.view()?;
-        alone.iter().try_for_each(|_| comm.all_reduce(&mut x, ReduceOp::Sum))?;
+        if alone.is_some() {
+            comm.all_reduce(&mut x, ReduceOp::Sum)?;
+        }
         let comm = alone.as_ref().unwrap_or(comm);
         comm.all_reduce_rms_norm(&mut x, &mut residual.view()?, &weight.view()?, EPSILON)
     };
     let check = |memory: &mut [Memory; 3], seed| {
         let values = Values { dtype, op: case.op, ranks: comm.world_size(), seed };
-        let terms = |rank, len| values.pattern(rank, len).bytes(0..len);
-        let given = [terms(Some(comm.rank()), len), terms(Some(0), len), terms(None, hidden)];
+        let bytes_of = |rank, len| values.pattern(rank, len).bytes(0..len);
+        let given =
+            [bytes_of(Some(comm.rank()), len), bytes_of(Some(0), len), bytes_of(None, hidden)];
         memory
             .iter_mut()
             .zip(&given)
             .try_for_each(|(to, from)| to.view()?.copy_from_bytes(from))?;
         method.once(comm, || call(memory))?;
         let [_, residual, weight] = given;
-        let given = [terms(None, len), residual, weight];
+        let given = [bytes_of(None, len), residual, weight];
         let expected = match dtype {
             DType::F16 => normed(given, f16::from_le_bytes, f16::to_le_bytes),
             DType::BF16 => normed(given, bf16::from_le_bytes, bf16::to_le_bytes),

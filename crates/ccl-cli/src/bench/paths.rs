@@ -29,7 +29,7 @@ impl Paths {
     }
 
     /// A second communicator, to compare the first with.
-    pub fn rival(self, first: &Communicator) -> Result<Option<Communicator>> {
+    pub fn vendor_comm(self, first: &Communicator) -> Result<Option<Communicator>> {
         let tuning = first.tuning().path(Path::Vendor);
         (self == Self::Both).then(|| first.tuned(tuning)).transpose()
     }
@@ -37,9 +37,9 @@ impl Paths {
 
 /// For each size that both paths took, whether the peer path won every time.
 #[derive(Default)]
-pub struct Contest(BTreeMap<usize, bool>);
+pub struct Comparison(BTreeMap<usize, bool>);
 
-impl Contest {
+impl Comparison {
     pub fn note(&mut self, bytes: usize, peer_seconds: f64, vendor_seconds: f64) {
         *self.0.entry(bytes).or_insert(true) &= peer_seconds < vendor_seconds;
     }
@@ -66,14 +66,14 @@ mod tests {
 
     #[test]
     fn the_limit_is_the_last_size_before_the_first_loss() {
-        let mut contest = Contest::default();
-        assert!(contest.advice(false).contains("nothing to compare"));
+        let mut comparison = Comparison::default();
+        assert!(comparison.advice(false).contains("nothing to compare"));
         for (bytes, peer) in [(4096, 1.0), (8, 1.0), (512, 1.0), (512, 3.0), (64, 1.0)] {
-            contest.note(bytes, peer, 2.0);
+            comparison.note(bytes, peer, 2.0);
         }
-        assert!(contest.advice(false).ends_with("CCL_PEER_LIMIT=64"));
-        assert!(!contest.advice(true).contains("CCL_PEER_LIMIT"));
-        contest.note(8, 3.0, 2.0);
-        assert!(contest.advice(false).ends_with("CCL_PEER_LIMIT=0"));
+        assert!(comparison.advice(false).ends_with("CCL_PEER_LIMIT=64"));
+        assert!(!comparison.advice(true).contains("CCL_PEER_LIMIT"));
+        comparison.note(8, 3.0, 2.0);
+        assert!(comparison.advice(false).ends_with("CCL_PEER_LIMIT=0"));
     }
 }

@@ -26,7 +26,7 @@ pub struct Report<'a> {
 
 #[derive(Serialize)]
 struct Row<'a> {
-    collective: &'static str,
+    collective: String,
     backend: &'a str,
     device: &'a str,
     session: Session,

@@ -18,7 +18,7 @@ use super::checks::Check;
 use crate::sys;
 
 /// How long a killed child gets to go. One that is stuck inside a driver may never do so.
-const GRACE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Isolation {
     pub timeout: Duration,
@@ -72,7 +72,7 @@ pub fn serve(check: &str) -> Result<()> {
 /// Kills `child` rather than wait for a library's exit handlers. Its workers end with it.
 fn stop(mut child: Child) -> Option<ExitStatus> {
     let _ = child.kill();
-    let deadline = Instant::now() + GRACE;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     loop {
         match child.try_wait() {
             Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(2)),

@@ -62,7 +62,7 @@ struct Json<'a> {
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
-    let timeout = ccl::run::parse_duration(text);
+    let timeout = ccl::hidden::parse_duration(text);
     let timeout = timeout.filter(|timeout| (0.001..=3600.0).contains(&timeout.as_secs_f64()));
     timeout.ok_or("give a positive number of seconds, up to 3600, or a duration such as 2m")
 }

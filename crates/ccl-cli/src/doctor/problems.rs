@@ -90,7 +90,7 @@ impl List {
     fn unusable(&mut self, backend: &BackendReport, error: &Error, is_default: bool) {
         let text = error.to_string();
         // The first library is the driver's. A later one is only the cause once GPUs were seen.
-        let culprit = backend.libraries.iter().position(
+        let absent_library = backend.libraries.iter().position(
             |library| matches!(library, Library::Absent { error } if text.contains(&error.to_string())),
         );
         let variable = ["CCL_NCCL_LIBRARY", "CCL_RCCL_LIBRARY", "CCL_HIP_LIBRARY"]
@@ -98,7 +98,7 @@ impl List {
             .find(|variable| text.contains(&format!("from {variable}:")));
         let install = "install that library, or put its folder in LD_LIBRARY_PATH";
         let driver = "see that nvidia-smi or rocminfo works here; after a driver upgrade, reboot";
-        let (severity, advice) = match (error.kind(), variable, culprit) {
+        let (severity, advice) = match (error.kind(), variable, absent_library) {
             (ErrorKind::InvalidArgument, ..) => (Failure, CORRECT.into()),
             (ErrorKind::Timeout, ..) => {
                 (Failure, format!("{driver}; if it is slow, raise --timeout"))

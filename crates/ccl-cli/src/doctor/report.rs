@@ -81,7 +81,7 @@ impl Report {
         };
         let backends = Vec::from(BACKENDS.map(|(name, driver)| {
             let driver = driver.filter(|file| Path::new(file).exists());
-            let compiled = Backend::compiled().any(|backend| backend.name() == name);
+            let compiled = Backend::named(name).is_ok();
             let mut backend = BackendReport { name, compiled, driver, ..BackendReport::default() };
             if compiled {
                 backend.error = backend.examine(isolation, &mut memory).err();

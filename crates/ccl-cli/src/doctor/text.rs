@@ -101,7 +101,7 @@ fn links(f: &mut Formatter<'_>, host: &HostInfo) -> fmt::Result {
 fn memory(f: &mut Formatter<'_>, memory: &Memory) -> fmt::Result {
     let limit =
         |bytes: Option<u64>| bytes.map_or("unlimited".into(), |n| HumanBytes(n).to_string());
-    let verdict = |allowed: fn(Access) -> bool| match memory.access.map(allowed) {
+    let permission = |allowed: fn(Access) -> bool| match memory.access.map(allowed) {
         Some(true) => "allowed",
         Some(false) => "forbidden",
         None => "untested",
@@ -110,8 +110,8 @@ fn memory(f: &mut Formatter<'_>, memory: &Memory) -> fmt::Result {
     writeln!(f, "\nShared memory of the cpu backend")?;
     row(f, "address space", limit(memory.address_space_limit))?;
     row(f, "file size", limit(memory.file_size_limit))?;
-    row(f, "/proc/PID/fd", verdict(|access| access.files))?;
-    row(f, "process_vm_readv", verdict(|access| access.memory))?;
+    row(f, "/proc/PID/fd", permission(|access| access.files))?;
+    row(f, "process_vm_readv", permission(|access| access.memory))?;
     writeln!(f, "\nShared memory of NCCL and RCCL")?;
     row(f, "/dev/shm", shm.as_deref().unwrap_or("missing or read-only"))?;
     row(f, "locked memory", limit(memory.locked_limit))
