@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_uint};
 
 use ccl::{DType, Error, ReduceOp, Result, UniqueId};
 
-/// 2.28.9, whose header this follows.
+/// The version of NCCL whose header this library follows: 2.28.9.
 pub const VERSION: c_int = 22809;
 
 /// `ncclUniqueId`, which is passed by value.
@@ -25,7 +25,8 @@ pub struct DataType(c_int);
 #[repr(transparent)]
 pub struct RedOp(c_int);
 
-/// How every version of `ncclConfig_t` begins. The later fields tune NCCL's own kernels.
+/// The fields with which every version of `ncclConfig_t` begins. The later fields tune NCCL's own
+/// kernels.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Config {
@@ -39,7 +40,7 @@ pub struct Config {
 #[repr(transparent)]
 pub struct In<T>(*const T);
 
-/// A pointer to room for answers.
+/// A pointer to memory for results.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
@@ -72,7 +73,7 @@ impl<T> In<T> {
         self.0.is_null()
     }
 
-    /// The `len` values that the caller says are there. Messages call them `name`.
+    /// Returns the `len` values that the caller says are there. An error calls the pointer `name`.
     pub fn slice(&self, len: usize, name: &str) -> Result<&[T]> {
         match len {
             0 => Ok(&[]),
@@ -84,7 +85,8 @@ impl<T> In<T> {
 }
 
 impl In<Config> {
-    /// Whether it asks for a blocking communicator; `None` if it is null.
+    /// Returns whether the config asks for a blocking communicator, or `None` if the pointer is
+    /// null.
     pub fn blocking(&self) -> Result<Option<bool>> {
         const MAGIC: c_uint = 0xcafe_beef;
         const UNDEFINED: c_int = c_int::MIN;
@@ -101,12 +103,12 @@ impl In<Config> {
 }
 
 impl<T> Out<T> {
-    /// Writes the answer. Messages call the pointer `name`.
+    /// Writes the result. An error calls the pointer `name`.
     pub fn set(self, value: T, name: &str) -> Result<()> {
         self.set_at(0, value, name)
     }
 
-    /// Writes one answer of several, for which the caller says that there is room.
+    /// Writes one result of several, for which the caller says that there is room.
     pub fn set_at(self, index: usize, value: T, name: &str) -> Result<()> {
         if self.0.is_null() {
             return Err(null(name));
@@ -117,7 +119,7 @@ impl<T> Out<T> {
     }
 }
 
-/// A count or an index, which messages call `name`.
+/// Checks a count or an index, which an error calls `name`.
 #[inline]
 pub fn non_negative(value: c_int, name: &str) -> Result<usize> {
     value.try_into().map_err(|_| Error::invalid(format!("{name} is {value}, which is negative")))

@@ -1,6 +1,7 @@
-//! The exported functions. Each also goes by its profiling name, which begins with `p`.
+//! The exported functions. Each is also exported under its profiling name, which begins with `p`.
 //!
-//! None calls another, since the loader could send such a call to the vendor's library.
+//! No exported function calls another, since the loader could bind such a call to the vendor's
+//! library.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -16,7 +17,7 @@ type Source = *const c_void;
 type Memory = *mut c_void;
 type Stream = *mut c_void;
 
-/// Keeps `ccl` from taking this library for the vendor's.
+/// This symbol keeps `ccl` from mistaking this library for the vendor's.
 #[unsafe(export_name = "cclIsNcclFrontEnd")]
 static FRONT_END: u8 = 1;
 
@@ -142,7 +143,7 @@ fallible! {
     };
 }
 
-// These ignore their arguments, as the C calling convention allows.
+// These functions ignore their arguments, as the C calling convention allows.
 fallible! {
     fn ncclCommRevoke() = unsupported("use ncclCommAbort, or ncclCommShrink with NCCL_SHRINK_ABORT");
     fn ncclRedOpCreatePreMulSum() = unsupported("scale the input yourself, or use ncclAvg");
@@ -153,7 +154,8 @@ fallible! {
     };
 }
 
-/// Exports functions of other headers. Under `LD_PRELOAD`, the vendor's would be given our handles.
+/// Exports stubs for the functions of other headers. Without them, under `LD_PRELOAD`, the vendor's
+/// functions would be given our handles.
 macro_rules! foreign {
     ($($name:ident)*) => {
         fallible! { $(fn $name() = unsupported("it has the functions of NCCL 2.28's nccl.h");)* }

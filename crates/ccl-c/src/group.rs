@@ -1,4 +1,4 @@
-//! When work is done: at once, or when the calling thread's outermost group ends.
+//! NCCL's groups: work runs at once, or when the calling thread's outermost group ends.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -11,10 +11,10 @@ use crate::call::Call;
 use crate::handle::Comm;
 use crate::status::{self, Status, misuse};
 
-/// Work that may wait for other ranks, which the same thread may be yet to call for. So in a group,
-/// each communicator's tasks get a thread.
+/// Work that may wait for other ranks, such as an init or a split. The same thread may be about to
+/// make those ranks' calls, so in a group each communicator's tasks get a thread of their own.
 pub struct Task {
-    /// Tasks on one subject keep their order.
+    /// The communicator that the task works on. Tasks on one communicator keep their order.
     comm: Arc<Comm>,
     blocking: bool,
     /// The communicator that `work` sets up.
@@ -27,12 +27,12 @@ struct Group {
     depth: usize,
     calls: Vec<Call>,
     tasks: Vec<Task>,
-    /// The first refusal, after which nothing of the group is done.
+    /// The first refused call. After it, nothing in the group is run.
     refusal: Option<Error>,
 }
 
 thread_local! {
-    /// It has no destructor, and so still serves a program's exit handlers.
+    /// This thread's group. It has no destructor, so a program's exit handlers can still use it.
     static GROUP: RefCell<ManuallyDrop<Group>> = RefCell::default();
 }
 
@@ -59,7 +59,7 @@ pub fn end() -> Result<Status> {
     }
 }
 
-/// Fails with `error`, and so does the group that is open.
+/// Returns `error`, and makes the open group fail with it too.
 pub fn refuse<T>(error: Error) -> Result<T> {
     with_open(|group| {
         group.refusal.get_or_insert_with(|| error.clone());
@@ -95,7 +95,8 @@ fn is_open() -> bool {
 }
 
 impl Task {
-    /// One that may set up `made`. It blocks if `subject` does.
+    /// Makes a task that may set up `new_comm`. The task blocks if `comm` is a blocking
+    /// communicator.
     pub fn creating(
         comm: Arc<Comm>,
         new_comm: Option<Arc<Comm>>,
@@ -125,7 +126,7 @@ impl Task {
     }
 }
 
-/// Starts `tasks`, and waits for the subjects that have a blocking one.
+/// Starts `tasks`, and waits for those of each communicator that has a blocking task.
 fn run_concurrently(tasks: Vec<Task>) -> Result<Status> {
     let mut queues = BTreeMap::<_, Vec<_>>::new();
     for task in tasks {
@@ -137,7 +138,8 @@ fn run_concurrently(tasks: Vec<Task>) -> Result<Status> {
     let (mut threads, mut outcome) = (Vec::new(), Ok(Status::Success));
     for queue in queues.into_values() {
         let blocks = queue.iter().any(|task| task.blocking);
-        // The tasks follow the thread, so that they can still be failed if it does not start.
+        // The tasks are sent after the thread has started, so that they can still be failed if it
+        // does not.
         let (sender, receiver) = std::sync::mpsc::channel::<Vec<Task>>();
         let run = move || receiver.into_iter().flatten().map(Task::run).fold(Ok(()), Result::and);
         match std::thread::Builder::new().name("ccl task".to_owned()).spawn(run) {

@@ -1,6 +1,6 @@
-//! What an `ncclComm_t` stands for.
+//! The communicator behind an `ncclComm_t`.
 //!
-//! A handle is a number that is never used twice. So a stale one is refused, and one thread may
+//! A handle is a number that is never used twice. So a stale handle is refused, and one thread may
 //! abort a communicator while another is in a call on it.
 
 use std::collections::BTreeMap;
@@ -23,18 +23,18 @@ pub struct Handle(usize);
 pub struct Comm {
     pub handle: Handle,
     pub blocking: bool,
-    /// The device as the program numbers it. The CPU goes by any number.
+    /// The device as the program numbers it. For the CPU any number is accepted.
     pub ordinal: usize,
     state: Mutex<State>,
 }
 
 struct State {
     phase: Phase,
-    /// What its abort must end too: its own set-up, and shrinks of it.
+    /// The work that an abort must end too: the communicator's own init, and shrinks of it.
     dependents: Vec<AbortHandle>,
-    /// How many tasks work on it in the background.
+    /// How many tasks work on the communicator in the background.
     tasks: usize,
-    /// How the last of them failed.
+    /// The error with which the latest background tasks failed.
     failure: Option<Error>,
 }
 
@@ -56,7 +56,7 @@ pub struct Open {
 const LAST_DEFAULT_STREAM: usize = 2;
 
 static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
-/// The next handle, and the first that is not a parent process's. They order nothing.
+/// The next handle, and the first handle that is not a parent process's. They order nothing.
 static NEXT: AtomicUsize = AtomicUsize::new(FIRST);
 static FIRST_OWN: AtomicUsize = AtomicUsize::new(FIRST);
 const FIRST: usize = 0xcc1_0000;
@@ -81,7 +81,7 @@ impl Handle {
 }
 
 impl Comm {
-    /// One that is yet to be set up.
+    /// Registers a communicator that is yet to be set up.
     pub fn new(blocking: bool, ordinal: usize) -> Result<Arc<Self>> {
         extern "C" fn forget_inherited() {
             FIRST_OWN.store(NEXT.load(Ordering::Relaxed), Ordering::Relaxed);
@@ -101,7 +101,8 @@ impl Comm {
         Ok(comm)
     }
 
-    /// Ends its set-up. If it was aborted meanwhile, so is what has been made.
+    /// Records the result of the init. If the handle was aborted meanwhile, the new communicator is
+    /// too.
     pub fn finish_init(&self, made: Result<Communicator>) {
         let mut state = lock(&self.state);
         state.dependents.clear();
@@ -121,12 +122,12 @@ impl Comm {
         }
     }
 
-    /// The communicator, for a question about it.
+    /// Returns the communicator for a query, which a finalized communicator still answers.
     pub fn open(&self) -> Result<Arc<Open>> {
         self.open_in(&lock(&self.state))
     }
 
-    /// The communicator, for more work on it.
+    /// Returns the communicator if it can take more work.
     #[inline]
     pub fn ready(&self) -> Result<Arc<Open>> {
         let state = lock(&self.state);
@@ -137,12 +138,12 @@ impl Comm {
         }
     }
 
-    /// Fails if it is still being set up or worked on.
+    /// Fails if the init or a background task is still running.
     pub fn require_idle(&self) -> Result<()> {
         if lock(&self.state).is_in_progress() { Err(not_ready()) } else { Ok(()) }
     }
 
-    /// What `ncclCommGetAsyncError` reports.
+    /// Returns the status that `ncclCommGetAsyncError` reports.
     pub fn progress(&self) -> Result<Status> {
         let state = lock(&self.state);
         if state.is_in_progress() {
@@ -152,7 +153,8 @@ impl Comm {
         state.failure.clone().map_or(Ok(Status::Success), Err)
     }
 
-    /// Makes its abort fire `handle`. The end of its set-up forgets those given so far.
+    /// Makes an abort of the communicator abort `handle` too. The end of the init drops the handles
+    /// that were added until then.
     pub fn add_dependent(&self, handle: AbortHandle) {
         lock(&self.state).dependents.push(handle);
     }
@@ -169,7 +171,8 @@ impl Comm {
 
     pub fn begin_background_task(&self) {
         let mut state = lock(&self.state);
-        (state.tasks, state.failure) = (state.tasks + 1, None);
+        state.tasks += 1;
+        state.failure = None;
     }
 
     pub fn end_background_task(&self, result: Result<()>) {
@@ -178,7 +181,7 @@ impl Comm {
         state.failure = state.failure.take().or(result.err());
     }
 
-    /// Makes the handle stale, and gives the communicator if it had been set up.
+    /// Makes the handle stale, and returns the communicator if it had been set up.
     pub fn remove(&self) -> Option<Arc<Open>> {
         COMMS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.handle);
         match std::mem::replace(&mut lock(&self.state).phase, Phase::Gone) {
@@ -209,7 +212,7 @@ impl Open {
         self.comm.device().info().host_memory
     }
 
-    /// A handle whose calls go to `raw`.
+    /// Returns a handle whose calls go to the stream `raw`.
     ///
     /// # Safety
     ///

@@ -1,4 +1,4 @@
-//! Making and ending communicators.
+//! Creating and destroying communicators.
 
 use std::ffi::c_int;
 use std::hash::{DefaultHasher, Hasher};
@@ -19,11 +19,11 @@ use crate::status::{self, Status};
 const NO_COLOR: c_int = -1;
 /// `NCCL_SHRINK_ABORT`.
 const SHRINK_ABORT: c_int = 1;
-/// How long an abort waits for teardown. That may be queued behind the work of a communicator that
+/// How long an abort waits for teardown, which may be queued behind the work of a communicator that
 /// the same thread aborts next.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The backend that `CCL_BACKEND` names.
+/// Returns the backend that `CCL_BACKEND` names.
 pub fn backend() -> Result<Backend> {
     status::start_logging();
     Backend::from_env()
@@ -34,7 +34,8 @@ pub fn unique_id(out: Out<Id>) -> Result<()> {
     out.set(Id(UniqueId::for_nccl()?.to_bytes()), "uniqueId")
 }
 
-/// Joins on this thread's device. One store serves any number of ranks, so one id is enough.
+/// Makes a communicator on this thread's device. One store serves any number of ranks, so only the
+/// first id is used.
 pub fn init_rank(
     out: Out<Handle>,
     (rank, ranks): (c_int, c_int),
@@ -87,7 +88,7 @@ pub fn split(
 ) -> Result<Status> {
     let color = (color != NO_COLOR).then_some(color.cast_unsigned() as usize);
     create_child(parent, out, config, color.is_some(), |_, parent| {
-        // A split is a collective of the parent's, and ends only with it.
+        // A split is a collective on the parent, so only an abort of the parent ends it.
         let work = move |parent: &Communicator| parent.split_by_key(color, key.into());
         Ok((work, parent.abort_handle()))
     })
@@ -141,7 +142,8 @@ pub fn finalize(handle: Handle) -> Result<Status> {
     })
 }
 
-/// It destroys in any case. It returns a failure of queued work that the program has not been given.
+/// Destroys the communicator, even if it then returns an error: a failure of queued work that the
+/// program has not been given yet.
 pub fn destroy(handle: Handle) -> Result<Status> {
     tear_down(handle, |comm| {
         comm.require_idle()?;
@@ -157,7 +159,7 @@ pub fn destroy(handle: Handle) -> Result<Status> {
     })
 }
 
-/// It takes effect at once, in a group too.
+/// Aborts the communicator at once, even inside a group.
 pub fn abort(handle: Handle) -> Result<()> {
     if handle == Handle::NULL {
         return Ok(());
@@ -169,7 +171,7 @@ pub fn abort(handle: Handle) -> Result<()> {
     // peers that are still finishing its last one.
     if Arc::strong_count(&open) > 1 || !open.comm.is_idle() {
         open.comm.abort_handle().abort("ncclCommAbort");
-        // An error that was never asked for would be warned of.
+        // `ccl` would warn of an error that was never asked for.
         let _ = open.comm.check();
     }
     let (done, wait) = mpsc::channel::<()>();
@@ -179,7 +181,7 @@ pub fn abort(handle: Handle) -> Result<()> {
     Ok(())
 }
 
-/// Hands out the handle that `plan` gives before its task runs, so that it can be aborted.
+/// Writes the handle from `plan` before its task runs, so that another thread can abort the task.
 fn create(out: Out<Handle>, plan: impl FnOnce() -> Result<(Handle, Task)>) -> Result<Status> {
     let planned = out.set(Handle::NULL, "the pointer to the new comm").and_then(|()| plan());
     let (handle, task) = planned.or_else(group::refuse)?;
@@ -196,7 +198,7 @@ fn init_task(
     id: UniqueId,
     (rank, ranks): (usize, usize),
 ) -> Task {
-    // Messages tell communicators apart by name, and all ranks need the same one.
+    // Error messages tell communicators apart by name, and all ranks need the same name.
     let mut hasher = DefaultHasher::new();
     hasher.write(&id.to_bytes());
     let builder = Communicator::builder().name(format!("comm-{:04x}", hasher.finish() as u16));
@@ -208,8 +210,8 @@ fn init_task(
     })
 }
 
-/// Makes a communicator from `parent` with the work that `plan` gives, along with what ends that
-/// work. Unless this rank `joins` it, the result is null.
+/// Makes a communicator from `parent`. `plan` returns the work, and the handle that aborts that
+/// work. Unless this rank `joins` the new communicator, the result is null.
 fn create_child<Work>(
     parent: Handle,
     out: Out<Handle>,
@@ -233,7 +235,7 @@ where
     })
 }
 
-/// As in NCCL, a null communicator needs no ending.
+/// Runs the task from `plan`. As in NCCL, a null communicator is accepted and needs nothing.
 fn tear_down(handle: Handle, plan: impl FnOnce(Arc<Comm>) -> Result<Task>) -> Result<Status> {
     if handle == Handle::NULL {
         return Ok(Status::Success);

@@ -14,7 +14,7 @@ use crate::sys::lock;
 /// `NCCL_WIN_REQUIRED_ALIGNMENT`.
 const ALIGNMENT: usize = 4096;
 
-/// By the address that the program was given.
+/// The buffers from `ncclMemAlloc`, by the address that the program was given.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Buffer<u8>>> = Mutex::new(BTreeMap::new());
 
 /// Allocates on this thread's device.
@@ -39,7 +39,7 @@ pub fn free(start: *mut c_void) -> Result<()> {
     Ok(())
 }
 
-/// `ccl` takes any memory, so this only keeps count. The handle is the buffer's address.
+/// Only records the registration, since `ccl` takes any memory. The handle is the buffer's address.
 pub fn register(comm: Handle, buffer: *mut c_void, out: Out<*mut c_void>) -> Result<()> {
     let open = comm.get()?.open()?;
     if buffer.is_null() {

@@ -1,4 +1,4 @@
-//! How an error crosses the boundary: as a status, as the last error, and on stderr.
+//! Reports errors to a C program: as a status, as the last error, and on stderr.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
@@ -26,11 +26,12 @@ pub enum Status {
     InProgress,
 }
 
-/// The room for a last error, with its terminator.
+/// The size of the buffer for a last error, with its terminator.
 const LAST_ERROR_BYTES: usize = 2048;
 
 thread_local! {
-    /// It has no destructor, and so still serves a program's exit handlers.
+    /// This thread's last error. It has no destructor, so a program's exit handlers can still use
+    /// it.
     static THREAD_LAST_ERROR: Cell<[u8; LAST_ERROR_BYTES]> = const { Cell::new([0; LAST_ERROR_BYTES]) };
 }
 /// The last error that was logged, on any thread.
@@ -55,12 +56,12 @@ pub fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked)
 }
 
-/// An error that becomes `ncclInvalidUsage`.
+/// Makes an error that becomes `ncclInvalidUsage`.
 pub fn misuse(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Unsupported, message)
 }
 
-/// Makes `error` this thread's last, and gives its status.
+/// Makes `error` this thread's last error, and returns its status.
 #[cold]
 pub fn record(error: &Error) -> Status {
     use ErrorKind::*;
@@ -75,12 +76,12 @@ pub fn record(error: &Error) -> Status {
     }
 }
 
-/// Logs `error` unless it was the last. Most programs show only the text of a status.
+/// Logs `error` unless it was the last one logged. Most programs show only the text of a status.
 #[cold]
 pub fn log(function: Option<&str>, error: &Error) {
     let message = error.to_string();
     if std::mem::replace(&mut *lock(&LAST_LOGGED), message.clone()) != message && start_logging() {
-        // Not through `tracing`, whose thread-local buffer is gone in a program's exit handlers.
+        // This avoids `tracing`, whose thread-local buffer is gone in a program's exit handlers.
         let function = function.map(|name| format!("{name}: ")).unwrap_or_default();
         let _ = std::io::stderr().write_all(format!("ccl: {function}{message}\n").as_bytes());
     }
@@ -104,7 +105,8 @@ pub fn start_logging() -> bool {
     })
 }
 
-/// This thread's last error, or else the process's. It stays until the thread's next.
+/// Returns this thread's last error, or else the process's. The text is valid until the thread's
+/// next error.
 pub fn last_error() -> *const c_char {
     if THREAD_LAST_ERROR.get()[0] == 0 {
         set_last_error(&lock(&LAST_LOGGED));
@@ -112,7 +114,7 @@ pub fn last_error() -> *const c_char {
     THREAD_LAST_ERROR.with(Cell::as_ptr).cast()
 }
 
-/// What any `ncclResult_t` means.
+/// Returns the text for any `ncclResult_t`.
 pub fn describe(status: i32) -> *const c_char {
     const TEXTS: [&CStr; 8] = [
         c"no error",

@@ -7,7 +7,7 @@ use ccl::{Communicator, ReduceOp};
 use crate::error::{Result, invalid};
 use crate::memory::{Input, Output, ordered};
 
-/// The reduction of all ranks' tensors.
+/// Returns the reduction of all ranks' tensors.
 #[track_caller]
 pub fn all_reduce(comm: &Communicator, x: &Tensor, op: ReduceOp) -> Result<Tensor> {
     let (comm, x) = (ordered(comm, x.device())?, x.contiguous()?);
@@ -16,7 +16,7 @@ pub fn all_reduce(comm: &Communicator, x: &Tensor, op: ReduceOp) -> Result<Tenso
     Ok(output.finish())
 }
 
-/// On `root`, the reduction of all ranks' tensors.
+/// Returns the reduction of all ranks' tensors on `root`, and `None` on the other ranks.
 #[track_caller]
 pub fn reduce(
     comm: &Communicator,
@@ -31,7 +31,7 @@ pub fn reduce(
     Ok(is_root.then(|| output.finish()))
 }
 
-/// The tensor of `root`. Of the others' tensors only the shape and the dtype count.
+/// Returns the tensor of `root`. On the other ranks only the shape and the dtype of `x` matter.
 #[track_caller]
 pub fn broadcast(comm: &Communicator, x: &Tensor, root: usize) -> Result<Tensor> {
     let (comm, x) = (ordered(comm, x.device())?, x.contiguous()?);
@@ -40,14 +40,15 @@ pub fn broadcast(comm: &Communicator, x: &Tensor, root: usize) -> Result<Tensor>
     Ok(output.finish())
 }
 
-/// All ranks' tensors, joined along `dim` in rank order.
+/// Returns all ranks' tensors, concatenated along `dim` in rank order.
 #[track_caller]
 pub fn all_gather(comm: &Communicator, x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "all_gather")?;
     all_gather_v(comm, x, dim, &vec![x.dims()[dim]; comm.world_size()])
 }
 
-/// As [`all_gather`], where the tensor of rank `r` has the length `counts[r]` along `dim`.
+/// Does a variable-count [`all_gather`], in which the tensor of rank `r` has the length `counts[r]`
+/// along `dim`.
 #[track_caller]
 pub fn all_gather_v(
     comm: &Communicator,
@@ -66,7 +67,8 @@ pub fn all_gather_v(
     parts.join(output.finish())
 }
 
-/// On `root`, all ranks' tensors joined along `dim` in rank order.
+/// Returns all ranks' tensors on `root`, concatenated along `dim` in rank order, and `None` on the
+/// other ranks.
 #[track_caller]
 pub fn gather(
     comm: &Communicator,
@@ -81,7 +83,8 @@ pub fn gather(
     is_root.then(|| parts.join(output.finish())).transpose()
 }
 
-/// This rank's part, of equal ones along `dim`, of the reduction of all ranks' tensors.
+/// Reduces all ranks' tensors, splits the result into equal parts along `dim`, and returns this
+/// rank's part.
 #[track_caller]
 pub fn reduce_scatter(
     comm: &Communicator,
@@ -93,7 +96,8 @@ pub fn reduce_scatter(
     reduce_scatter_v(comm, x, parts.dim, &parts.counts, op)
 }
 
-/// As [`reduce_scatter`], where the part of rank `r` has the length `counts[r]`.
+/// Does a variable-count [`reduce_scatter`], in which the part of rank `r` has the length
+/// `counts[r]`.
 #[track_caller]
 pub fn reduce_scatter_v(
     comm: &Communicator,
@@ -114,8 +118,8 @@ pub fn reduce_scatter_v(
     Ok(output.finish())
 }
 
-/// This rank's part, of equal ones along `dim`, of the tensor of `root`. Of the others' tensors
-/// only the shape and the dtype count, so a broadcast scalar will do.
+/// Splits the tensor of `root` into equal parts along `dim`, and returns this rank's part. On the
+/// other ranks only the shape and the dtype of `x` matter, so a broadcast scalar will do.
 #[track_caller]
 pub fn scatter(comm: &Communicator, x: &Tensor, dim: impl Dim, root: usize) -> Result<Tensor> {
     let (comm, parts) = (ordered(comm, x.device())?, Parts::equal(comm, x.shape(), dim)?);
@@ -163,7 +167,7 @@ pub fn recv(
 
 /// A tensor cut along `dim` into one part for each rank.
 struct Parts {
-    /// The dimensions of every part, but for `dim`.
+    /// The dimensions of every part, except that the entry for `dim` is ignored.
     dims: Vec<usize>,
     dim: usize,
     counts: Vec<usize>,
@@ -183,7 +187,7 @@ impl Parts {
         Ok(Self { dims: shape.dims().to_vec(), dim, counts: counts.to_vec() })
     }
 
-    /// Equal parts of a tensor of this shape.
+    /// Splits a tensor of this shape into equal parts.
     fn equal(comm: &Communicator, shape: &Shape, dim: impl Dim) -> Result<Self> {
         let (dim, ranks) = (dim.to_index(shape, "a collective")?, comm.world_size());
         let len = shape.dims()[dim];
@@ -195,7 +199,7 @@ impl Parts {
         Self::new(comm, shape, dim, &vec![len / ranks; ranks])
     }
 
-    /// Parts that all have this shape.
+    /// Describes parts that all have this shape.
     fn copies(comm: &Communicator, shape: &Shape, dim: impl Dim) -> Result<Self> {
         let dim = dim.to_index(shape, "a collective")?;
         Self::new(comm, shape, dim, &vec![shape.dims()[dim]; comm.world_size()])
@@ -215,7 +219,7 @@ impl Parts {
         self.with_length(self.counts.iter().sum())
     }
 
-    /// The elements in each part, unless all are the same size.
+    /// Returns the number of elements in each part, unless all parts have the same size.
     fn variable_counts(&self) -> Option<Vec<usize>> {
         let differ = self.counts.iter().any(|&count| count != self.counts[0]);
         differ.then(|| (0..self.counts.len()).map(|rank| self.of(rank).elem_count()).collect())
@@ -232,13 +236,13 @@ impl Parts {
         Ok(())
     }
 
-    /// Whether the parts lie end to end in the whole as it is.
+    /// Returns whether the parts already lie end to end in the whole tensor.
     fn are_in_order(&self) -> bool {
         let outer: usize = self.dims[..self.dim].iter().product();
         outer == 1 || self.counts.len() == 1 || self.whole().elem_count() == 0
     }
 
-    /// The rank and the start along `dim` of each part that is not empty.
+    /// Returns the rank and the start along `dim` of each part that is not empty.
     fn starts(&self) -> impl Iterator<Item = (usize, usize)> {
         let starts =
             self.counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)));
@@ -256,7 +260,7 @@ impl Parts {
             .contiguous()?)
     }
 
-    /// The reverse of [`cut`](Self::cut), for a tensor that already has the shape of the whole.
+    /// Undoes [`cut`](Self::cut), for a tensor that already has the shape of the whole.
     fn join(&self, cut: Tensor) -> Result<Tensor> {
         if self.are_in_order() {
             return Ok(cut);

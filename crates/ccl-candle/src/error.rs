@@ -3,14 +3,14 @@
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What failed.
+/// An error of `ccl` or of candle.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Communication, or a check of the arguments.
+    /// Communication failed, or an argument was refused.
     #[error(transparent)]
     Ccl(#[from] ccl::Error),
-    /// An operation on a tensor.
+    /// An operation on a tensor failed.
     #[error(transparent)]
     Candle(#[from] candle_core::Error),
 }

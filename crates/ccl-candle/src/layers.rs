@@ -151,7 +151,8 @@ fn check_shapes(weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
     }
 }
 
-/// `x` times the transpose of `weight`, as one matrix product whatever the leading dimensions.
+/// Multiplies `x` by the transpose of `weight`, as one matrix product whatever the leading
+/// dimensions.
 fn project(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let inputs = x.dim(D::Minus1)?;
     let leading = &x.dims()[..x.rank() - 1];

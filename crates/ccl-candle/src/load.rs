@@ -1,4 +1,4 @@
-//! From a rank's device and shards to candle's.
+//! Converts a rank's device and its checkpoint shards to candle's types.
 
 use candle_core::{DType, Device, Tensor};
 use ccl::{Communicator, DeviceKind};

@@ -16,10 +16,10 @@ use crate::error::{Error, Result, invalid, unsupported};
 /// A contiguous tensor, locked for reading.
 pub struct Input<'a>(RwLockReadGuard<'a, Storage>, &'a Layout);
 
-/// The memory of a tensor to be.
+/// The memory of a tensor that a call is about to fill.
 pub struct Output(Storage, Shape);
 
-/// A handle whose calls are in order with candle's work on `device`.
+/// Returns a handle whose calls are ordered with candle's work on `device`.
 pub fn ordered<'a>(comm: &'a Communicator, device: &Device) -> Result<Cow<'a, Communicator>> {
     match device {
         Device::Cpu => Ok(Cow::Borrowed(comm)),
@@ -87,7 +87,7 @@ impl Output {
         Ok(Self(storage, shape))
     }
 
-    /// One with the dtype and the device of `tensor`.
+    /// Allocates an output with the dtype and the device of `tensor`.
     pub fn like(tensor: &Tensor, shape: impl Into<Shape>) -> Result<Self> {
         Self::new(shape, tensor.dtype(), tensor.device())
     }

@@ -1,4 +1,6 @@
 //! The `ccl` command. Each subcommand is a module; this file turns outcomes into exit codes.
+//!
+//! Each module imports only those before it: `sys`, `run`, `store`, `trace`, `doctor`, `bench`.
 
 mod bench;
 mod doctor;
@@ -47,7 +49,7 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    // Process workers log too, so this comes before they part from here.
+    // Process workers log too, so this comes before `worker_main`, from which they do not return.
     start_logging()?;
     ccl::worker_main(&[&bench::SWEEP, &doctor::ROUND_TRIP]);
     match Cli::parse().command {

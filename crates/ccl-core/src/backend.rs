@@ -1,4 +1,4 @@
-//! A backend, and the communicators that it makes.
+//! The trait through which `ccl` finds a backend's devices and makes its communicators.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -14,16 +14,17 @@ use crate::error::Result;
 use crate::rendezvous::Rendezvous;
 use crate::tuning::Tuning;
 
-/// A way to run collectives: the CPU, NCCL, RCCL, or one written elsewhere.
+/// An implementation of the collectives: the CPU's, NCCL, RCCL, or one from another crate.
 ///
 /// # Safety
 ///
-/// What [`connect`](Self::connect) gives works on the memory and the streams of the devices that
-/// [`open`](Self::open) gives. `ccl` tells backends apart by [`name`](Self::name) alone, so those
-/// of one name, the built-in ones included, must accept each other's memory, streams and events.
-/// A backend that declares a vendor's [`device_kind`](Self::device_kind) must accept that vendor's.
+/// The communicators from [`connect`](Self::connect) work on the memory and the streams of the
+/// devices from [`open`](Self::open). `ccl` tells backends apart by [`name`](Self::name) alone, so
+/// backends of one name, the built-in ones included, must accept each other's memory, streams and
+/// events. A backend that declares a vendor's [`device_kind`](Self::device_kind) must accept that
+/// vendor's too.
 pub unsafe trait Backend: Send + Sync {
-    /// The name that users select it by, in lower case.
+    /// Returns the name by which users select the backend, in lower case.
     fn name(&self) -> &str;
 
     /// Returns the kind of its devices, which tells a binding whose arrays and streams it can take.
@@ -31,42 +32,44 @@ pub unsafe trait Backend: Send + Sync {
         DeviceKind::Other
     }
 
-    /// Returns whether it has an optional ability. It loads no library.
+    /// Returns whether the backend has an optional ability. It loads no library.
     fn supports(&self, _capability: Capability) -> bool {
         false
     }
 
-    /// How many devices are visible, at least one; otherwise why the backend cannot work here and
-    /// what to do about it. It loads libraries as needed, and never panics.
+    /// Returns how many devices are visible, which is at least one. Otherwise the error says why
+    /// the backend cannot work here and what to do about it. It loads libraries as needed, and
+    /// never panics.
     fn device_count(&self) -> Result<usize>;
 
-    /// The ordinal of the device that the calling thread has selected. It needs no collective
-    /// library, and fails if no device is visible.
+    /// Returns the ordinal of the device that the calling thread has selected. It needs no
+    /// collective library, and fails if no device is visible.
     fn current_ordinal(&self) -> Result<usize> {
         Ok(0)
     }
 
-    /// Whether its driver is installed but does not start, so that devices may be there unseen.
+    /// Returns whether the driver is installed but does not start, so that devices may exist
+    /// unseen.
     #[doc(hidden)]
     fn has_broken_driver(&self) -> bool {
         false
     }
 
-    /// Sets what the driver reads as it starts, as soon as ranks may be going to share a device.
-    /// It must do no harm if they do not, and loads nothing.
+    /// Sets the variables that the driver reads as it starts, as soon as ranks might share a
+    /// device. It must do no harm if they do not, and it loads nothing.
     #[doc(hidden)]
     fn prepare_driver_for_sharing(&self) {}
 
-    /// Readies the process for ranks that share a device. Where that is asked for, it is called
-    /// before they connect. Other threads may be running.
+    /// Prepares the process for ranks that share a device. If sharing is asked for, `ccl` calls
+    /// this before the ranks connect. Other threads may be running.
     fn prepare_sharing(&self) {}
 
     /// Opens a device. An ordinal out of range is an error that gives the count.
     fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>>;
 
-    /// Makes this rank's end of a communicator, on a device that [`open`](Self::open) gave. Every
-    /// rank calls it. It returns by the deadline of `rendezvous`, and soon after any rank fails.
-    /// `ccl` then warms the communicator up with an all-reduce of f32 for its maximum, and a barrier.
+    /// Makes this rank's side of a communicator, on a device from [`open`](Self::open). Every rank
+    /// calls it. It returns by the deadline of `rendezvous`, and soon after any rank fails. `ccl`
+    /// then warms the communicator up with a max all-reduce of f32, and a barrier.
     fn connect(
         &self,
         device: &Arc<dyn Device>,
@@ -74,13 +77,14 @@ pub unsafe trait Backend: Send + Sync {
         rendezvous: &mut Rendezvous,
     ) -> Result<Arc<dyn Collectives>>;
 
-    /// Each library that the backend loads, or why it cannot be loaded. It needs no device.
+    /// Returns each library that the backend loads, or why it cannot be loaded. It needs no device.
     fn libraries(&self) -> Vec<Result<LibraryInfo>> {
         Vec::new()
     }
 
-    /// What the vendor's library is given to reduce `dtype` with `op`, or with no `op` to move it.
-    /// `None` if there is no such library, or if the dtype does not support `op`.
+    /// Returns the vendor's constants for reducing `dtype` with `op`, or with no `op` for moving
+    /// it. It returns `None` if there is no vendor's library, or if the dtype does not support
+    /// `op`.
     fn mapping(&self, _dtype: DType, _op: Option<ReduceOp>) -> Option<Mapping> {
         None
     }
@@ -119,27 +123,27 @@ pub enum Capability {
     FaultInjection,
 }
 
-/// A shared library in use.
+/// A shared library that a backend has loaded.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LibraryInfo {
-    /// What its vendor calls it.
+    /// The vendor's name for the library.
     pub name: String,
     /// The file that was loaded.
     pub path: PathBuf,
-    /// The version that it reports.
+    /// The version that the library reports.
     pub version: String,
-    /// The optional features that it lacks.
+    /// The optional features that the library lacks.
     pub missing: Vec<MissingFeature>,
 }
 
-/// What a library is too old to have.
+/// A feature that a library is too old to have.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MissingFeature {
-    /// What cannot be done without it.
+    /// A description of the feature.
     pub feature: String,
-    /// The version that brings it.
+    /// The first version that has the feature.
     pub since: String,
 }
 
@@ -153,25 +157,25 @@ pub struct Mapping {
     pub op: Option<String>,
 }
 
-/// What the user chose for a communicator.
+/// The settings that the user chose for a communicator.
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Setup {
-    /// What messages call the communicator.
+    /// The name of the communicator, for error messages.
     pub name: String,
     /// Whether several ranks may use one GPU.
     pub share_devices: bool,
-    /// How a GPU communicator does its calls.
+    /// The choices of how a GPU communicator runs its calls.
     pub tuning: Tuning,
     /// The address to listen on, if peers have to connect to this rank. `None` is loopback.
     pub listen: Option<IpAddr>,
-    /// The address to give those peers, where it is not the one listened on.
+    /// The address to give the peers, if it differs from `listen`.
     pub advertise: Option<IpAddr>,
-    /// What those peers must prove that they know.
+    /// The secret that connecting peers must prove that they know.
     pub secret: Option<String>,
 }
 
-/// Leaves out the secret.
+/// The secret is left out.
 impl fmt::Debug for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Setup")

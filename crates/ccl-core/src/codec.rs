@@ -50,7 +50,7 @@ pub fn check_length(bytes: u64) -> Result<usize> {
     })
 }
 
-/// Why a value cannot be encoded or decoded.
+/// The reason why a value cannot be encoded or decoded.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct CodecError(Box<str>);

@@ -14,59 +14,68 @@ use crate::semaphore::{SemaphoreWait, Semaphores};
 use crate::steps::Inboxes;
 use crate::tuning::Path;
 
-/// One rank's end of a communicator.
+/// One rank's side of a communicator, as a backend implements it.
 ///
-/// It watches the [`Health`](crate::Health) it was built with: once that fails, every wait ends
-/// and all queued work drains, on a GPU after [`wait_until_told`](crate::Health::wait_until_told). A failure of queued work is recorded there before later work on the
-/// stream begins. `ccl` keeps the deadlines, watches the other ranks and compares their calls, and
-/// fails that `Health` when something is wrong. Dropping it leaves the communicator.
+/// The implementation watches the [`Health`](crate::Health) that it was built with. Once that
+/// fails, every wait ends and all queued work drains; a GPU backend first calls
+/// [`wait_until_told`](crate::Health::wait_until_told). If queued work fails, the implementation
+/// records that in the `Health` before later work on the stream begins.
+///
+/// `ccl` keeps the deadlines, watches the other ranks and compares their calls, and fails the
+/// `Health` when something is wrong. Dropping the implementation leaves the communicator.
 ///
 /// # Safety
 ///
-/// An implementation writes only a call's output and residual, and touches its memory only in stream order.
+/// An implementation writes only a call's output and residual, and touches a call's memory only in
+/// stream order.
 pub unsafe trait Collectives: Any + Send + Sync {
-    /// Refuses `calls` if it cannot do them, with `InvalidArgument` or `Unsupported`. That leaves
-    /// the communicators as they were.
+    /// Refuses `calls` if the backend cannot run them, with `InvalidArgument` or `Unsupported`. A
+    /// refusal leaves the communicators as they were.
     fn admit(&self, _calls: &[Call<'_>]) -> Result<()> {
         Ok(())
     }
 
-    /// Queues `calls`, which were admitted, each on its stream. The messages among them must make
-    /// progress together. The first is on `self`; the others are on communicators of the same
-    /// backend. On its stream a call ends after the earlier calls of its sequence (see below), even if
-    /// it is empty. An error fails every communicator in `calls`.
+    /// Queues `calls`, which were admitted, each on its stream. The sends and receives among them
+    /// must make progress together. The first call is on `self`, and the others are on
+    /// communicators of the same backend. On its stream a call ends after the earlier calls of its
+    /// [lane](crate::LaneId), even if it moves no data. An error fails every communicator in
+    /// `calls`.
     ///
     /// # Safety
     ///
-    /// Each call is valid as [`Op`](crate::Op) describes, and its memory and stream stay alive
-    /// until it is done. The caller orders a communicator's collectives, its sends to each peer
-    /// and its receives from each peer: each is issued after the one before it, and runs after it
-    /// too unless they are in one slice. Different such sequences may be issued concurrently.
+    /// Each call is valid as [`Op`] describes, and its memory and stream stay alive until it is
+    /// done. The caller orders the calls of each [lane](crate::LaneId): each is issued after the
+    /// one before it, and also runs after it unless both are in one slice. Calls of different lanes
+    /// may be issued concurrently.
     unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()>;
 
-    /// Whether an even all-to-all may have the same memory as input and output.
+    /// Returns whether an all-to-all with equal counts may have the same memory as input and
+    /// output. Otherwise `ccl` passes a copy of the input.
     fn exchanges_in_place(&self) -> bool {
         false
     }
 
-    /// Whether an all-reduce may have a [`norm`](crate::Op::norm). Otherwise the host does that part.
+    /// Returns whether an all-reduce may have a [`norm`](Op::norm). Otherwise `ccl` computes the
+    /// norm on the host.
     fn takes_norms(&self) -> bool {
         false
     }
 
-    /// Whether it compares every call with the peers' before it writes, and returns no data from a
-    /// rank that has failed. `ccl` then need not.
+    /// Returns whether the backend compares every call with the peers' before it writes, and
+    /// returns no data from a rank that has failed. `ccl` then leaves out its own comparison.
     fn checks_calls(&self) -> bool {
         false
     }
 
-    /// Whether a call has begun and is waiting for other ranks, if that can be told. It tells a rank
-    /// whose stream has not come to a call from those that wait for it.
+    /// Returns whether a call has begun and is waiting for other ranks, if the backend can tell.
+    /// That distinguishes a rank whose stream has not reached a call from the ranks that wait for
+    /// it.
     fn is_waiting(&self) -> Option<bool> {
         None
     }
 
-    /// The captured call that a graph is in just now, if any. It does not wait for the device.
+    /// Returns the captured call that a graph is running just now, if any. It does not wait for the
+    /// device.
     #[doc(hidden)]
     fn replay(&self) -> Option<Replay> {
         None
@@ -86,43 +95,48 @@ pub unsafe trait Collectives: Any + Send + Sync {
         Ok(())
     }
 
-    /// Says where the memory of `op` lies in the windows, if that must be the same on all ranks: the
-    /// number of a window and an offset in bytes, for the input and for the output.
+    /// Returns where the memory of `op` lies in the windows, if that must be the same on all ranks:
+    /// the number of a window and an offset in bytes, for the input and for the output.
     #[doc(hidden)]
     fn window_offsets(&self, _op: &Op<'_>) -> Option<[(usize, usize); 2]> {
         None
     }
 
-    /// Which way such a call goes, if there are several.
+    /// Returns the path that such a call takes, if the backend has several.
     fn path(&self, _signature: &Signature) -> Option<Path> {
         None
     }
 
-    /// The device memory that it keeps for its own work, in bytes.
+    /// Returns the bytes of device memory that the communicator keeps for its own work.
     fn workspace_bytes(&self) -> usize {
         0
     }
 
-    /// Allocates as [`Device::alloc`](crate::Device::alloc) does, for [`Device::free`](crate::Device::free), memory on which its calls can be
-    /// faster. All ranks call it at once with one size. `None` on all if there is no such memory.
+    /// Allocates memory on which the communicator's calls can be faster. It is like memory from
+    /// [`Device::alloc`](crate::Device::alloc), and goes back to
+    /// [`Device::free`](crate::Device::free). All ranks call this together with one size. All get
+    /// `None` if the backend has no such memory.
     fn alloc_window(&self, _bytes: usize) -> Result<Option<NonNull<u8>>> {
         Ok(None)
     }
 
-    /// Gives each rank an inbox with halves of `bytes`, for as long as the communicator lives, if its device's
-    /// kernels can write to the others'. All ranks call it at once, and get the same answer.
+    /// Gives each rank an inbox with halves of `bytes`, for as long as the communicator lives, if
+    /// the device's kernels can write to the peers' memory. All ranks call this together, and get
+    /// the same answer.
     #[doc(hidden)]
     fn open_inboxes(&self, _bytes: usize, _rendezvous: &mut Rendezvous) -> Result<Option<Inboxes>> {
         Ok(None)
     }
 
-    /// The address at which its device's kernels can fail it, and then wait for the abort.
+    /// Returns the address of a flag in pinned memory. A kernel writes an error there to fail the
+    /// communicator, and then waits for the abort.
     #[doc(hidden)]
     fn alarm(&self) -> u64 {
         0
     }
 
-    /// Tears the communicator down, with no call queued or to come. It returns within the timeout.
+    /// Tears the communicator down. No call is queued, and none will follow. It returns within the
+    /// timeout.
     fn close(&self) -> Result<()> {
         Ok(())
     }
@@ -136,23 +150,23 @@ pub struct Call<'a> {
     pub comm: &'a dyn Collectives,
     /// The stream, of the communicator's device.
     pub stream: RawStream,
-    /// What to do.
+    /// The operation and its buffers.
     pub op: Op<'a>,
-    /// Its place, from 0, among the communicator's collectives, or its messages to or from a peer.
+    /// The call's number in its [lane](crate::LaneId), from 0.
     pub seq: u64,
     /// The user's line of source.
     pub site: CallSite,
-    /// Set if the stream is being captured into a graph: a number below 2³¹ that no other call of
-    /// the communicator has, for [`Collectives::replay`] to give back.
+    /// The id of a call that is being captured into a graph, for [`Collectives::replay`] to return.
+    /// It is below 2³¹, and no other call of the communicator has it.
     #[doc(hidden)]
     pub ticket: Option<NonZeroU32>,
-    /// What the stream must wait for after the call, if that can finish with wrong data.
+    /// The wait that must follow the call on its stream, if the call can finish with wrong data.
     #[doc(hidden)]
     pub then_wait: Option<SemaphoreWait>,
 }
 
 impl<'a> Call<'a> {
-    /// A call with these fields.
+    /// Makes a call with these fields.
     #[inline]
     pub fn new(
         comm: &'a dyn Collectives,
@@ -172,11 +186,12 @@ impl fmt::Debug for Call<'_> {
     }
 }
 
-/// One stay of a graph in a captured call. Two looks that find equal values found it stuck there.
+/// One execution of a captured call. If two polls return equal values, the graph was stuck in that
+/// call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Replay {
     /// The call's [`ticket`](Call::ticket).
     pub ticket: NonZeroU32,
-    /// Differs from stay to stay.
+    /// A number that differs from one execution to the next.
     pub visit: u64,
 }

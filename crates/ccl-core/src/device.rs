@@ -11,7 +11,7 @@ use crate::handle::{RawEvent, RawGraph, RawStream};
 use crate::op::Span;
 use crate::steps::Kernels;
 
-/// What a device is.
+/// The model and identity of a device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
@@ -21,7 +21,7 @@ pub struct DeviceInfo {
     pub uuid: Option<[u8; 16]>,
     /// Whether the device's pointers are ordinary host pointers.
     pub host_memory: bool,
-    /// A GPU's place on its host, as sysfs spells it: `0000:3b:00.0`.
+    /// The PCI address of a GPU, as sysfs spells it: `0000:3b:00.0`.
     pub pci_bus_id: Option<String>,
 }
 
@@ -37,25 +37,26 @@ impl DeviceInfo {
     }
 }
 
-/// How one device reaches another.
+/// The connection from one device to another.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Link {
-    /// What joins them.
+    /// The kind of connection.
     pub kind: LinkKind,
-    /// Whether it can address the other's memory; `None` if this process cannot see the other.
+    /// Whether the first device can address the other's memory. It is `None` if this process cannot
+    /// see the other device.
     pub peer_access: Option<bool>,
 }
 
-/// What joins two devices.
+/// The kind of connection between two devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum LinkKind {
-    /// The vendor does not say, or they are on different hosts.
+    /// The vendor does not say, or the devices are on different hosts.
     #[default]
     Unknown,
-    /// They are one device.
+    /// Both ends are the same device.
     Same,
     /// PCI Express.
     Pcie,
@@ -79,10 +80,10 @@ pub enum LinkKind {
 /// of work on a stream, and that an event completes only after the work before it.
 #[expect(clippy::missing_safety_doc, reason = "the methods share the contract above")]
 pub unsafe trait Device: Any + Send + Sync {
-    /// What this device is.
+    /// Returns the device's model and identity.
     fn info(&self) -> &DeviceInfo;
 
-    /// How this device reaches `other`, a device of the same backend.
+    /// Returns the connection from this device to `other`, a device of the same backend.
     fn link_to(&self, _other: &DeviceInfo) -> Link {
         Link::default()
     }
@@ -90,7 +91,7 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Allocates `bytes` > 0 of zeroed memory, aligned to 64 and ready for use on any stream.
     fn alloc(&self, bytes: usize) -> Result<NonNull<u8>>;
 
-    /// Frees exactly what [`alloc`](Self::alloc) gave. No queued work uses it.
+    /// Frees one whole allocation from [`alloc`](Self::alloc). No queued work uses it.
     unsafe fn free(&self, memory: Span);
 
     /// Copies from the host, on no caller's stream, and returns when that is done.
@@ -102,30 +103,32 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Queues a copy between regions of this device that do not overlap.
     unsafe fn copy(&self, from: Span, to: *mut u8, stream: RawStream) -> Result<()>;
 
-    /// Its kernels, if it has any. The first call may take seconds.
+    /// Returns the device's kernels for expert parallelism, if it has any. The first call may take
+    /// seconds.
     #[doc(hidden)]
     fn kernels(&self) -> Option<&dyn Kernels> {
         None
     }
 
-    /// Queues a function that runs on the host and holds back the stream until it returns. The
-    /// function does not unwind.
+    /// Queues a function that runs on the host and blocks the stream until it returns. The function
+    /// does not unwind.
     unsafe fn run_on_host(&self, work: Box<dyn FnOnce() + Send>, stream: RawStream) -> Result<()>;
 
-    /// As [`run_on_host`](Self::run_on_host), on a stream that is being captured: the graph keeps
-    /// the function, and runs it at each launch. Called only on a device with host memory.
+    /// Does what [`run_on_host`](Self::run_on_host) does, on a stream that is being captured: the
+    /// graph keeps the function, and runs it at each launch. `ccl` calls this only on a device with
+    /// host memory.
     unsafe fn capture_on_host(
         &self,
         _work: Box<dyn Fn() + Send + Sync>,
         _stream: RawStream,
     ) -> Result<()> {
-        Err(lacks("host functions in graphs"))
+        Err(unsupported("host functions in graphs"))
     }
 
     /// Makes a stream that is ordered against no other.
     fn create_stream(&self) -> Result<RawStream>;
 
-    /// As [`create_stream`](Self::create_stream), with the highest priority that there is.
+    /// Makes a stream as [`create_stream`](Self::create_stream) does, with the highest priority.
     fn create_high_priority_stream(&self) -> Result<RawStream> {
         self.create_stream()
     }
@@ -133,32 +136,33 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Releases a stream. Work queued on it still runs.
     unsafe fn destroy_stream(&self, stream: RawStream);
 
-    /// Whether this handle names a different stream on each thread.
+    /// Returns whether this handle names a different stream on each thread.
     fn is_per_thread(&self, _stream: RawStream) -> bool {
         false
     }
 
-    /// Whether work given to `stream` is being captured into a graph instead of run.
+    /// Returns whether work on `stream` is being captured into a graph instead of run.
     unsafe fn is_capturing(&self, _stream: RawStream) -> Result<bool> {
         Ok(false)
     }
 
-    /// Begins to capture `stream`, which is not the inline one, in a way that no call on another
-    /// stream disturbs. A stream that waits for an event recorded in a capture is drawn into it.
+    /// Begins to capture `stream`, which is not the inline stream, in a mode that no call on
+    /// another stream disturbs. A stream that waits for an event recorded in the capture joins the
+    /// capture.
     unsafe fn begin_capture(&self, _stream: RawStream) -> Result<()> {
-        Err(lacks("graphs"))
+        Err(unsupported("graphs"))
     }
 
     /// Ends the capture that this thread began on `stream`, even if it returns an error. `stream`
-    /// has waited for the end of each stream that was drawn in.
+    /// has waited for the end of each stream that joined the capture.
     unsafe fn end_capture(&self, _stream: RawStream) -> Result<RawGraph> {
-        Err(lacks("graphs"))
+        Err(unsupported("graphs"))
     }
 
     /// Queues a graph, on a stream that is not being captured and is ordered after the graph's last
-    /// launch. What holds for queued work holds for each piece of the graph.
+    /// launch. The rules for queued work apply to each node of the graph.
     unsafe fn launch_graph(&self, _graph: RawGraph, _stream: RawStream) -> Result<()> {
-        Err(lacks("graphs"))
+        Err(unsupported("graphs"))
     }
 
     /// Releases a graph whose launches are done.
@@ -174,15 +178,15 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Makes an event, which counts as complete until it is recorded.
     fn create_event(&self) -> Result<RawEvent>;
 
-    /// Makes an event that also notes when it completes. On a device with host memory it may be
-    /// recorded on the inline stream.
+    /// Makes an event that also records the time at which it completes. On a device with host
+    /// memory it may be recorded on the inline stream.
     fn create_timed_event(&self) -> Result<RawEvent> {
-        Err(lacks("timed events"))
+        Err(unsupported("timed events"))
     }
 
-    /// The time between two complete, timed events; zero if `end` came first.
+    /// Returns the time between two complete, timed events, or zero if `end` came first.
     unsafe fn elapsed(&self, _start: RawEvent, _end: RawEvent) -> Result<Duration> {
-        Err(lacks("timed events"))
+        Err(unsupported("timed events"))
     }
 
     /// Releases an event. Waits already queued for it still hold.
@@ -191,23 +195,24 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Makes `event` stand for the work now on `stream`. Waits already queued keep its old meaning.
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
 
-    /// Makes later work on `stream` wait for `event`. Never called for the inline host stream.
+    /// Makes later work on `stream` wait for `event`. `stream` is never the inline stream.
     unsafe fn queue_wait(&self, event: RawEvent, stream: RawStream) -> Result<()>;
 
-    /// Waits up to `timeout` for `event`, mostly asleep, and returns whether it is complete. With
-    /// a timeout of zero it only looks.
+    /// Waits up to `timeout` for `event`, mostly asleep, and returns whether it is complete. With a
+    /// timeout of zero it only polls.
     unsafe fn wait_event(&self, event: RawEvent, timeout: Duration) -> Result<bool>;
 }
 
-/// Orders a sequence of calls, some of which are in graphs that the program launches by itself.
+/// Orders the calls of a lane, some of which are in graphs that the program launches by itself.
 ///
-/// One event stands for the last call. Each launch of such a graph waits for the event before its
-/// first call of the sequence, and records it after its last. Other calls must do the same.
+/// One event stands for the lane's last call. Each launch of such a graph waits for the event
+/// before its first call on the lane, and records the event after its last. Eager calls must do the
+/// same.
 ///
 /// Callers of the unsafe methods pass live handles of the device.
 #[expect(clippy::missing_safety_doc, reason = "the methods share the contract above")]
 pub trait LaunchOrder: Send + Sync {
-    /// Gives the event. It is never destroyed, since a graph may outlive its communicator.
+    /// Returns the event. It is never destroyed, since a graph may outlive its communicator.
     fn event(&self) -> RawEvent;
 
     /// Orders the call that is about to be captured on `stream` after the one before it. If it is
@@ -217,10 +222,10 @@ pub trait LaunchOrder: Send + Sync {
     /// Makes the call that was just captured on `stream` the last of its graph.
     unsafe fn after_call(&self, stream: RawStream) -> Result<()>;
 
-    /// Makes `copy` stand for what the event stands for now, whatever is launched later.
+    /// Makes `copy` stand for the work that the event stands for now, whatever is launched later.
     unsafe fn copy_event(&self, copy: RawEvent) -> Result<()>;
 }
 
-fn lacks(what: &str) -> Error {
+fn unsupported(what: &str) -> Error {
     Error::new(ErrorKind::Unsupported, format!("this backend has no {what}"))
 }

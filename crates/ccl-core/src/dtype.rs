@@ -32,7 +32,7 @@ pub enum DType {
     F32,
     /// `f64`
     F64,
-    /// One byte, 0 or 1
+    /// A bool in one byte, which is 0 or 1
     Bool,
     /// OCP FP8 with 4 exponent bits, PyTorch's `float8_e4m3fn`
     F8E4M3,
@@ -45,7 +45,7 @@ pub enum DType {
 }
 
 impl DType {
-    /// Every dtype; `dtype as usize` is its index here.
+    /// The list of all dtypes, in which `dtype as usize` is a dtype's index.
     pub const ALL: &[Self] = {
         use DType::*;
         &[
@@ -54,7 +54,7 @@ impl DType {
         ]
     };
 
-    /// Bytes in one element, which is also its alignment.
+    /// Returns the bytes in one element, which is also its alignment.
     #[inline]
     pub const fn size(self) -> usize {
         match self {
@@ -65,7 +65,7 @@ impl DType {
         }
     }
 
-    /// Whether `op` can reduce this type. The answer is the same on every backend.
+    /// Returns whether `op` can reduce this type. The answer is the same on every backend.
     #[inline]
     pub const fn supports(self, op: ReduceOp) -> bool {
         match self {
@@ -75,7 +75,7 @@ impl DType {
         }
     }
 
-    /// Our name, then those that NumPy, PyTorch and nccl-tests use.
+    /// Returns our name for the dtype, followed by the names in NumPy, PyTorch and nccl-tests.
     const fn names(self) -> &'static [&'static str] {
         match self {
             Self::I8 => &["i8", "int8"],
@@ -97,7 +97,7 @@ impl DType {
     }
 }
 
-/// How the ranks' values are combined.
+/// The operator with which a reduction combines the ranks' values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -114,7 +114,7 @@ pub enum ReduceOp {
 }
 
 impl ReduceOp {
-    /// Every operator; `op as usize` is its index here.
+    /// The list of all operators, in which `op as usize` is an operator's index.
     pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Avg];
 
     const fn names(self) -> &'static [&'static str] {

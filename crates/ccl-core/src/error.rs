@@ -11,7 +11,7 @@ use crate::history::{Attached, History, Record};
 /// The result of anything in `ccl` that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What failed, and which ranks are at fault.
+/// An error, which says what failed and which ranks are at fault.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
@@ -29,8 +29,8 @@ struct Details {
     history: Attached,
 }
 
-/// The job whose ranks an error names, by an id that holds only within one process. It is known
-/// once the error has failed a [`Health`](crate::Health), and has no part in comparing errors.
+/// The job whose ranks an error names, by an id that is valid only within one process. It is known
+/// once the error has failed a [`Health`](crate::Health). Comparisons of errors ignore it.
 #[derive(Clone, Copy, Default, Eq)]
 struct Origin(Option<u64>);
 
@@ -81,7 +81,7 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// An error of the given kind.
+    /// Makes an error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let (message, (ranks, job_ranks, origin, history)) = (message.into(), Default::default());
         Self(Box::new(Details { kind, message, ranks, job_ranks, origin, code: None, history }))
@@ -92,12 +92,12 @@ impl Error {
         Self::new(ErrorKind::Other, format!("{error:#}"))
     }
 
-    /// An [`ErrorKind::InvalidArgument`] error.
+    /// Makes an [`ErrorKind::InvalidArgument`] error.
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
-    /// An [`ErrorKind::Io`] error that says what was being done.
+    /// Makes an [`ErrorKind::Io`] error that says which action failed.
     pub fn io(action: impl fmt::Display, error: impl Into<std::io::Error>) -> Self {
         Self::from(error.into()).context(action)
     }
@@ -105,7 +105,8 @@ impl Error {
     /// Names the ranks at fault.
     #[must_use]
     pub fn with_ranks(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
-        (self.0.ranks, self.0.job_ranks) = (ranks.into_iter().collect(), Vec::new());
+        self.0.ranks = ranks.into_iter().collect();
+        self.0.job_ranks = Vec::new();
         self.with_origin(None)
     }
 
@@ -123,42 +124,44 @@ impl Error {
         self
     }
 
-    /// The class of the error.
+    /// Returns the class of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// The first rank at fault, if any is known.
+    /// Returns the first rank at fault, if any is known.
     pub fn rank(&self) -> Option<usize> {
         self.0.ranks.first().copied()
     }
 
-    /// Every rank at fault, as the communicator or the launch that returned the error numbers them.
-    /// A launch or a session names none if they may be of a communicator that a worker has joined
-    /// by itself.
+    /// Returns every rank at fault, as the communicator or the launch that returned the error
+    /// numbers them. A launch or a session names no ranks if they might belong to a communicator
+    /// that a worker has joined by itself.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
 
-    /// Every rank at fault as the job numbers them, also those outside the communicator.
+    /// Returns every rank at fault as the job numbers them, including ranks outside the
+    /// communicator.
     #[doc(hidden)]
     pub fn job_ranks(&self) -> &[usize] {
         if self.0.job_ranks.is_empty() { &self.0.ranks } else { &self.0.job_ranks }
     }
 
-    /// The vendor's status, or the worker's exit code (128 + N for signal N).
+    /// Returns the vendor's status, or the worker's exit code (128 + N for signal N).
     pub fn code(&self) -> Option<i32> {
         self.0.code
     }
 
-    /// If this error failed a communicator: the last calls on it of each rank that could still say,
-    /// by rank and oldest first. Just after the failure it may wait up to 0.4 s for them.
+    /// Returns the last calls of each rank that still answered, if this error failed a
+    /// communicator. They are sorted by rank, oldest first. Just after the failure it may wait up
+    /// to 0.4 s for them.
     pub fn history(&self) -> Vec<Record> {
         self.0.history.collect()
     }
 
-    /// The error for `what`, given each rank's call and its place in the source, where they are
-    /// known. The ranks outside the largest group of like calls are at fault.
+    /// Makes the mismatch error for `what`, given each rank's call and call site where they are
+    /// known. The ranks outside the largest group of equal calls are at fault.
     #[doc(hidden)]
     pub fn mismatch(what: impl fmt::Display, calls: &[Option<(String, String)>]) -> Self {
         let mut groups: Vec<(&(String, String), Vec<usize>)> = Vec::new();
@@ -179,7 +182,7 @@ impl Error {
         Self::new(ErrorKind::Mismatch, format!("{what}: {sides}")).with_ranks(at_fault)
     }
 
-    /// This error with at most so many characters of its message.
+    /// Cuts the message to at most this many characters.
     #[doc(hidden)]
     #[must_use]
     pub fn clipped(mut self, characters: usize) -> Self {
@@ -189,7 +192,7 @@ impl Error {
         self
     }
 
-    /// This error with another history, or none.
+    /// Replaces or removes the error's history.
     #[doc(hidden)]
     #[must_use]
     pub fn with_history(mut self, history: Option<Arc<History>>) -> Self {
@@ -197,8 +200,9 @@ impl Error {
         self
     }
 
-    /// This error for a communicator whose ranks are these `members` of the job, or for the job
-    /// itself. Ranks that it has had no numbering for yet are taken to be that communicator's.
+    /// Renumbers the ranks at fault for a communicator whose ranks are these `members` of the job,
+    /// or for the job itself. Ranks that have not been numbered yet are taken to be that
+    /// communicator's.
     #[doc(hidden)]
     #[must_use]
     pub fn numbered_for(mut self, members: Option<&[usize]>) -> Self {
@@ -216,8 +220,8 @@ impl Error {
         self
     }
 
-    /// This failure of `rank` as its peers report it. A mismatch, a timeout or news of a third
-    /// rank already names those at fault, and is passed on as it is.
+    /// Returns this failure of `rank` as its peers report it. A mismatch, a timeout or the failure
+    /// of a third rank already names the ranks at fault, and is passed on unchanged.
     #[doc(hidden)]
     #[must_use]
     pub fn seen_by_peers(&self, rank: usize) -> Self {
@@ -236,7 +240,7 @@ impl Error {
         .with_origin(None)
     }
 
-    /// Whether the ranks are as they were given to [`with_ranks`](Self::with_ranks).
+    /// Returns whether the ranks are still as they were given to [`with_ranks`](Self::with_ranks).
     pub(crate) fn is_unnumbered(&self) -> bool {
         self.0.job_ranks.is_empty()
     }
@@ -251,7 +255,7 @@ impl Error {
     }
 }
 
-/// The message itself, since this is what `main` and `unwrap` print.
+/// Writes the kind and the message, since this is what `main` and `unwrap` print.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
@@ -268,7 +272,8 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// Displays ascending ranks for a message: `rank 2`, `ranks 0, 1, 3` or `ranks 0-7, 9`.
+/// A list of ascending ranks, which displays as in the messages of `ccl`: `rank 2`, `ranks 0, 1, 3`
+/// or `ranks 0-7, 9`.
 #[derive(Clone, Copy, Debug)]
 pub struct Ranks<'a>(pub &'a [usize]);
 

@@ -27,19 +27,19 @@ const REBIAS: u32 = (127 - 7) << 23;
 const FLOOR: f32 = 1.0 / (1u128 << 64) as f32;
 
 impl F8E4M3 {
-    /// The number with this code.
+    /// Makes the number that has this code.
     #[inline(always)]
     pub const fn from_bits(bits: u8) -> Self {
         Self(bits)
     }
 
-    /// Its code.
+    /// Returns the number's code.
     #[inline(always)]
     pub const fn to_bits(self) -> u8 {
         self.0
     }
 
-    /// Rounds to nearest even. Anything beyond ±448 becomes that, and any NaN becomes `0x7f`.
+    /// Rounds to nearest even. Anything beyond ±448 saturates, and any NaN becomes `0x7f`.
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
         // An f32 of this size has the subnormals' step, 2⁻⁹, so adding it rounds to one of them.
@@ -63,7 +63,7 @@ impl F8E4M3 {
     }
 }
 
-/// As for other floats: a NaN equals nothing, and 0 equals −0.
+/// As for other floats, a NaN equals nothing, and 0 equals −0.
 impl PartialEq for F8E4M3 {
     fn eq(&self, other: &Self) -> bool {
         self.to_f32() == other.to_f32()
@@ -76,8 +76,8 @@ impl fmt::Debug for F8E4M3 {
     }
 }
 
-/// The codes and the scale of a group, which takes its largest finite magnitude to 448. A value
-/// comes back as its code times the scale.
+/// Returns the codes and the scale of a group, whose largest finite magnitude becomes 448. A value
+/// is restored as its code times the scale.
 #[inline(always)]
 pub fn cast(values: &[f32; GROUP]) -> ([F8E4M3; GROUP], f32) {
     let mut largest = FLOOR.to_bits() as i32;

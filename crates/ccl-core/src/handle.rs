@@ -31,7 +31,7 @@ unsafe impl Send for RawGraph {}
 unsafe impl Sync for RawGraph {}
 
 impl RawStream {
-    /// On a device with host memory, the stream whose work is done before the call returns. On a
-    /// GPU, the vendor's legacy default stream.
+    /// The null stream. On a device with host memory it is the inline stream, whose work is done
+    /// before the call returns. On a GPU it is the vendor's legacy default stream.
     pub const NULL: Self = Self(std::ptr::null_mut());
 }

@@ -1,4 +1,4 @@
-//! A communicator's first error and its deadline, which every wait looks at.
+//! A communicator's first error and its timeout, which every wait checks.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -8,40 +8,43 @@ use crate::error::{Error, ErrorKind, Ranks, Result};
 use crate::history::History;
 use crate::sync::lock;
 
-/// Whether a communicator has failed. The first error stays for good.
+/// The record of whether a communicator has failed. It keeps the first error for ever.
 #[derive(Debug)]
 pub struct Health {
     error: OnceLock<Error>,
-    /// It tells the job from the others of this process. A child has its parent's.
+    /// An id that tells the job from the others of this process. A child has its parent's.
     job: u64,
-    /// The job's rank for each of the communicator's, unless they are the same.
+    /// The job's rank for each of the communicator's ranks, unless the numberings are the same.
     members: Option<Box<[usize]>>,
+    /// The timeout in nanoseconds. It orders nothing.
     timeout_ns: AtomicU64,
     listeners: Mutex<Vec<Weak<dyn FailureListener>>>,
     peers: OnceLock<Weak<dyn Peers>>,
 }
 
-/// Something that must act when a [`Health`] fails: wake a sleeper, or tell the peers.
+/// An object that must act when a [`Health`] fails, for instance to wake a thread or to tell the
+/// peers.
 pub trait FailureListener: Send + Sync {
-    /// Called once, on the thread that reported the failure. It must not block.
+    /// Reacts to the failure. It is called once, on the thread that reported the failure, and must
+    /// not block.
     fn on_failure(&self, error: &Error);
 
-    /// Called when a rank has gone; see [`Health::absence`]. It must not block.
+    /// Reacts to a rank's departure; see [`Health::absence`]. It must not block.
     fn on_absence(&self) {}
 }
 
-/// How a rank went, if not with an error.
+/// The way in which a rank has gone, if it reported no error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Absence {
-    /// It dropped the communicator.
+    /// The rank dropped the communicator.
     Left,
-    /// It died, or its host fell silent.
+    /// The rank died, or its host stopped answering.
     Lost,
 }
 
 impl Absence {
-    /// The error for `what`, which needs `ranks` that went this way.
+    /// Returns the error for `what`, which needs `ranks` that have gone in this way.
     pub fn error(self, what: &str, ranks: &[usize]) -> Error {
         let (kind, how) = match self {
             Self::Left => (ErrorKind::PeerLeft, "left the communicator"),
@@ -51,15 +54,16 @@ impl Absence {
     }
 }
 
-/// What `ccl` knows of a communicator's other ranks, through connections of its own.
+/// The monitor of `ccl`, as a backend reaches it. It watches a communicator's other ranks through
+/// connections of its own.
 pub trait Peers: Send + Sync {
     /// See [`Health::absence`].
     fn absence(&self, rank: usize) -> Option<Absence>;
     /// See [`Health::explain`].
     fn explain(&self, error: Error) -> Error;
-    /// Where the ranks' last calls arrive as each hears of a failure.
+    /// Returns the history, into which the ranks' last calls arrive as each learns of a failure.
     fn history(&self) -> Arc<History>;
-    /// Fails the communicators that would pass on what this one's failed calls wrote.
+    /// Fails the communicators that would send on the outputs of this one's failed calls.
     fn fail_dependents(&self, error: &Error);
     /// See [`Health::wait_until_told`].
     fn wait_until_told(self: Arc<Self>);
@@ -69,15 +73,18 @@ pub trait Peers: Send + Sync {
     fn release_streams(&self);
     /// See [`Health::has_unfinished_calls`].
     fn has_unfinished_calls(&self) -> bool;
-    /// As the process exits: if it `waits`, waits up to their deadlines for the calls that peers
-    /// need. Gives the text to print if a call has failed and the program has not been told.
+    /// Prepares for the exit of the process. If `waits` is set, it waits, up to their deadlines,
+    /// for the calls that peers need. It returns the text to print if a call has failed and the
+    /// program has not been given the error.
     fn finish_for_exit(&self, waits: bool) -> Option<String>;
-    /// After that: fails the calls that are still unfinished, if their streams are to be held, and
-    /// returns whether there are any. The process must then end without aborting them.
+    /// Follows `finish_for_exit`: fails the calls that are still unfinished, if their streams are
+    /// to be held, and returns whether there are any. The process must then end without aborting
+    /// them.
     fn abandon_held_calls(&self) -> bool;
     /// Completes the process's trace, while the device can still be asked.
     fn close_trace(&self);
-    /// Lets the rank's failed calls be aborted from now on, though the program has not been told.
+    /// Lets the rank's failed calls be aborted from now on, though the program has not been given
+    /// the error.
     fn end_hold(&self);
     /// Gives every rank every rank's value for this step of set-up.
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>>;
@@ -89,14 +96,14 @@ impl Health {
     /// The timeout where none is given.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-    /// A healthy state, whose waits may last `timeout` each.
+    /// Makes the health of a new job, whose waits may last `timeout` each.
     pub fn new(timeout: Duration) -> Arc<Self> {
         static NEXT_JOB: AtomicU64 = AtomicU64::new(0);
         Self::of(NEXT_JOB.fetch_add(1, Ordering::Relaxed), None, timeout)
     }
 
-    /// The state of a communicator of these `members` of the job, or of all its ranks. It fails
-    /// when this one does, but not the other way round.
+    /// Makes the health of a communicator of these `members` of the job, or of all its ranks. The
+    /// child fails when its parent does, but not the other way round.
     #[doc(hidden)]
     pub fn child(&self, members: Option<Box<[usize]>>) -> Arc<Self> {
         let child = Self::of(self.job, members, self.timeout());
@@ -104,7 +111,7 @@ impl Health {
         child
     }
 
-    /// The first error, if there is one. One load when there is none.
+    /// Returns the first error, if there is one. Without an error it costs one atomic load.
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.error.get().map_or(Ok(()), |error| Err(error.clone()))
@@ -121,22 +128,25 @@ impl Health {
         let error = error.numbered_for(self.members.as_deref()).with_origin(origin);
         let error = error.with_history(history);
         let first = self.error.get_or_init(|| error);
-        // Unlike the listeners, this is done by every caller, any of whom may go on to release the
-        // work that is queued behind the failed call.
-        peers.iter().for_each(|peers| peers.fail_dependents(first));
+        // Every caller does this, whereas only the first runs the listeners, because any caller may
+        // go on to release the work that is queued behind the failed call.
+        if let Some(peers) = peers {
+            peers.fail_dependents(first);
+        }
         self.notify();
         first.clone()
     }
 
-    /// Whether all ranks that `error` names are known to be this job's. The program's own error
-    /// is taken to name those.
+    /// Returns whether all ranks that `error` names are known to be this job's. An error of the
+    /// program's own is taken to name this job's ranks.
     #[doc(hidden)]
     pub fn knows_ranks_of(&self, error: &Error) -> bool {
         let is_the_programs = error.kind() == ErrorKind::Other && error.is_unnumbered();
         error.job_ranks().is_empty() || is_the_programs || error.origin() == Some(self.job)
     }
 
-    /// Tells `listener` of the failure when it comes, or now if it has, for as long as it lives.
+    /// Tells `listener` of the failure when it comes, or at once if it has come. The subscription
+    /// ends when the listener is dropped.
     pub fn subscribe(&self, listener: &Arc<impl FailureListener + 'static>) {
         let mut listeners = lock(&self.listeners);
         listeners.retain(|listener| listener.strong_count() > 0);
@@ -145,13 +155,15 @@ impl Health {
         self.notify();
     }
 
-    /// Whether `rank` has gone. That is an error only for a call that needs it.
+    /// Returns how `rank` has gone, if it has. That is an error only for a call that needs the
+    /// rank.
     pub fn absence(&self, rank: usize) -> Option<Absence> {
         self.peers()?.absence(rank)
     }
 
-    /// The cause of `error`, which names no rank, if that lies with a peer: a vendor's library may
-    /// notice a dying rank first. It asks them, which takes under a second.
+    /// Returns the cause of `error`, which names no rank, if that cause lies with a peer: a
+    /// vendor's library may notice a dying rank before `ccl` does. It asks the peers, which takes
+    /// under a second.
     pub fn explain(&self, error: Error) -> Error {
         let cause = match self.peers() {
             Some(peers) if self.check().is_ok() => peers.explain(error),
@@ -160,8 +172,8 @@ impl Health {
         self.check().err().unwrap_or(cause)
     }
 
-    /// After a failure, waits until the queued work may be aborted. A GPU backend calls this first,
-    /// on a thread of its own, since aborted work leaves and sends wrong data.
+    /// Waits, after a failure, until the queued work may be aborted. A GPU backend calls this
+    /// before it aborts, on a thread of its own, since aborted work writes and sends wrong data.
     ///
     /// It waits until the other ranks know of the failure, for under a second. If the program can
     /// read the outputs without asking `ccl`, it also waits until the program has been given the
@@ -170,7 +182,8 @@ impl Health {
         self.release_streams(|| ());
     }
 
-    /// As [`wait_until_told`](Self::wait_until_told), and runs `prepare` before any stream goes on.
+    /// Waits as [`wait_until_told`](Self::wait_until_told) does, and runs `prepare` before any
+    /// stream resumes.
     #[doc(hidden)]
     pub fn release_streams(&self, prepare: impl FnOnce()) {
         let peers = self.peers();
@@ -183,7 +196,8 @@ impl Health {
         }
     }
 
-    /// Fails it at the program's request. If the program has polled an earlier error, streams go on.
+    /// Fails the communicator at the program's request. If the program has polled an earlier error,
+    /// held streams resume.
     #[doc(hidden)]
     pub fn abort(&self, error: Error) {
         self.fail(error);
@@ -192,19 +206,19 @@ impl Health {
         }
     }
 
-    /// Whether a call that this rank has issued may still be running. It asks the device.
+    /// Returns whether a call that this rank has issued may still be running. It asks the device.
     #[doc(hidden)]
     pub fn has_unfinished_calls(&self) -> bool {
         self.peers().is_some_and(|peers| peers.has_unfinished_calls())
     }
 
-    /// Says who knows about the other ranks.
+    /// Attaches the monitor that watches the other ranks.
     #[doc(hidden)]
     pub fn attach(&self, peers: Weak<dyn Peers>) {
         let _ = self.peers.set(peers);
     }
 
-    /// Gives what was attached, while the rank has not left.
+    /// Returns the attached monitor, unless the rank has left.
     #[doc(hidden)]
     pub fn peers(&self) -> Option<Arc<dyn Peers>> {
         self.peers.get()?.upgrade()
@@ -217,7 +231,7 @@ impl Health {
         listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener.on_absence());
     }
 
-    /// How long one operation may take.
+    /// Returns how long one operation may take.
     pub fn timeout(&self) -> Duration {
         Duration::from_nanos(self.timeout_ns.load(Ordering::Relaxed))
     }
@@ -229,7 +243,7 @@ impl Health {
         self.timeout_ns.store(nanos, Ordering::Relaxed);
     }
 
-    /// When a wait that begins now must end.
+    /// Returns the time at which a wait that begins now must end.
     pub fn deadline(&self) -> Instant {
         Instant::now() + self.timeout()
     }

@@ -1,4 +1,4 @@
-//! What the flight recorder shows: the last calls of each rank.
+//! The flight recorder's output: the last calls of each rank.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,21 +14,26 @@ use crate::sync::lock;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Record {
-    /// The rank that made it.
+    /// The rank that made the call.
     pub rank: usize,
-    /// Its place, from 0, among the communicator's collectives, or its messages to or from a peer.
+    /// The call's number, from 0, among the communicator's collectives, its sends to one peer, or
+    /// its receives from one peer.
+    ///
+    /// Bootstrap makes the first one or two collectives. A captured call keeps the number that it
+    /// got at capture.
     pub seq: u64,
-    /// The call: `all_reduce(1000 × f32, sum)`.
+    /// The call as text, such as `all_reduce(1000 × f32, sum)`.
     pub call: String,
-    /// Where the call was made: `src/model.rs:88`. It is empty for a call from another language.
+    /// The line that made the call, such as `src/model.rs:88`. It is empty for a call from another
+    /// language, and for the calls that bootstrap makes.
     pub site: String,
-    /// How long before this record it was made, to a few milliseconds.
+    /// The time from the call to this record, accurate to a few milliseconds.
     pub age: Duration,
-    /// Whether it was known to be over.
+    /// Whether the call was known to have finished.
     pub finished: bool,
 }
 
-/// `rank 2: #41 all_reduce(1000 × f32, sum) at src/model.rs:88, 1.2s ago, unfinished`.
+/// Writes `rank 2: #41 all_reduce(1000 × f32, sum) at src/model.rs:88, 1.2s ago, unfinished`.
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, seq, call, site, age, finished } = self;
@@ -46,43 +51,52 @@ pub struct History {
 
 #[derive(Debug, Default)]
 struct State {
-    told: BTreeMap<usize, Vec<Record>>,
+    received: BTreeMap<usize, Vec<Record>>,
     missing: usize,
-    /// When those that are still missing are given up. The first to ask sets it.
+    /// The time at which the missing ranks are given up. The first call of `collect` sets it.
     deadline: Option<Instant>,
 }
 
 impl History {
-    /// How long a rank that is alive may take to speak.
-    const PATIENCE: Duration = Duration::from_millis(400);
+    /// How long a live rank may take to send its records.
+    const COLLECT_TIMEOUT: Duration = Duration::from_millis(400);
 
-    /// Expects to hear of each of `world_size` ranks.
+    /// Makes a history that expects records from each of `world_size` ranks.
     pub fn new(world_size: usize) -> Self {
         let state = State { missing: world_size, ..State::default() };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
-    /// Takes the first word of `rank`. One that is gone has no records.
+    /// Stores the records of `rank`, unless it has sent some before. A rank that has gone has none.
     pub fn add(&self, rank: usize, records: Vec<Record>) {
         let state = &mut *lock(&self.state);
-        state.told.entry(rank).or_insert_with(|| {
+        state.received.entry(rank).or_insert_with(|| {
             state.missing = state.missing.saturating_sub(1);
             records
         });
         self.changed.notify_all();
     }
 
-    /// Waits until every rank has spoken or has had its time, and gives the records by rank.
+    /// Waits until every rank has sent its records or the time is up, and returns the records by
+    /// rank.
     pub fn collect(&self) -> Vec<Record> {
         let mut state = lock(&self.state);
-        let deadline = *state.deadline.get_or_insert_with(|| Instant::now() + Self::PATIENCE);
+        let deadline =
+            *state.deadline.get_or_insert_with(|| Instant::now() + Self::COLLECT_TIMEOUT);
         let left = deadline.saturating_duration_since(Instant::now());
         let waited = self.changed.wait_timeout_while(state, left, |state| state.missing > 0);
-        waited.unwrap_or_else(PoisonError::into_inner).0.told.values().flatten().cloned().collect()
+        waited
+            .unwrap_or_else(PoisonError::into_inner)
+            .0
+            .received
+            .values()
+            .flatten()
+            .cloned()
+            .collect()
     }
 }
 
-/// An error's share in a [`History`], which has no part in comparing errors.
+/// An error's reference to a [`History`]. Comparisons of errors ignore it.
 #[derive(Clone, Default)]
 pub(crate) struct Attached(pub Option<std::sync::Arc<History>>);
 

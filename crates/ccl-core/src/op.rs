@@ -1,4 +1,4 @@
-//! One checked operation as a backend receives it, and which bytes it moves between which ranks.
+//! A checked operation as a backend receives it, and which bytes it moves between which ranks.
 
 use std::fmt;
 use std::ops::Range;
@@ -9,43 +9,43 @@ use serde::{Deserialize, Serialize};
 use crate::dtype::{DType, ReduceOp};
 use crate::error::{Error, Result};
 
-/// Which operation. With `n` for the count and `W` for the world size, each variant gives the
-/// lengths of its input and output; a buffer that a rank does not use is empty.
+/// The kind of an operation. With `n` for the count and `W` for the world size, each variant gives
+/// the lengths of its input and output. A buffer that a rank does not use is empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum OpKind {
-    /// `n` to `n`.
+    /// Each rank gives `n` elements and gets `n`.
     AllReduce,
-    /// `n` to `n` on the root.
+    /// Each rank gives `n` elements, and the root gets `n`.
     Reduce,
-    /// `n` on the root to `n`.
+    /// The root gives `n` elements, and each rank gets `n`.
     Broadcast,
-    /// `n` to `W × n`.
+    /// Each rank gives `n` elements and gets `W × n`.
     AllGather,
-    /// `W × n` to `n`.
+    /// Each rank gives `W × n` elements and gets `n`.
     ReduceScatter,
-    /// `W × n` on the root to `n`.
+    /// The root gives `W × n` elements, and each rank gets `n`.
     Scatter,
-    /// `n` to `W × n` on the root.
+    /// Each rank gives `n` elements, and the root gets `W × n`.
     Gather,
-    /// `W × n` to `W × n`.
+    /// Each rank gives `W × n` elements and gets `W × n`.
     AllToAll,
-    /// This rank's entry of `recv_counts` to their sum.
+    /// Each rank gives its own entry of `recv_counts`, and gets their sum.
     AllGatherV,
-    /// The sum of `send_counts` to this rank's entry.
+    /// Each rank gives the sum of `send_counts`, and gets its own entry.
     ReduceScatterV,
-    /// The sum of `send_counts` to the sum of `recv_counts`.
+    /// Each rank gives the sum of `send_counts`, and gets the sum of `recv_counts`.
     AllToAllV,
-    /// No data.
+    /// No data moves.
     Barrier,
-    /// `n` to the peer.
+    /// The rank gives `n` elements to the peer.
     Send,
-    /// `n` from the peer.
+    /// The rank gets `n` elements from the peer.
     Recv,
 }
 
 impl OpKind {
-    /// Every kind; `kind as usize` is its index here.
+    /// The list of all kinds, in which `kind as usize` is a kind's index.
     pub const ALL: &[Self] = {
         use OpKind::*;
         &[
@@ -66,25 +66,25 @@ impl OpKind {
         ]
     };
 
-    /// Whether it combines the ranks' elements with an operator.
+    /// Returns whether the operation combines the ranks' elements with an operator.
     #[inline]
     pub const fn is_reduction(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterV)
     }
 
-    /// Whether it has a root.
+    /// Returns whether the operation has a root.
     #[inline]
     pub const fn is_rooted(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Scatter | Self::Gather)
     }
 
-    /// Whether it involves one peer rather than all ranks.
+    /// Returns whether the operation involves one peer rather than all ranks.
     #[inline]
     pub const fn is_point_to_point(self) -> bool {
         matches!(self, Self::Send | Self::Recv)
     }
 
-    /// Whether it has a count for each rank.
+    /// Returns whether the operation is variable-count: it has a count for each rank.
     #[inline]
     pub const fn is_uneven(self) -> bool {
         matches!(self, Self::AllGatherV | Self::ReduceScatterV | Self::AllToAllV)
@@ -150,12 +150,12 @@ impl FromStr for OpKind {
     }
 }
 
-/// Bytes of a device's memory. It owns and borrows nothing.
+/// A range of bytes in a device's memory. It owns and borrows nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    /// The first byte. Anything, if there are none.
+    /// The address of the first byte. It may be anything if the span is empty.
     pub ptr: *mut u8,
-    /// The length.
+    /// The length in bytes.
     pub bytes: usize,
 }
 
@@ -165,23 +165,23 @@ unsafe impl Send for Span {}
 unsafe impl Sync for Span {}
 
 impl Span {
-    /// No memory.
+    /// A span of no bytes.
     pub const EMPTY: Self = Self { ptr: std::ptr::null_mut(), bytes: 0 };
 
-    /// The part at the given byte offsets, which the caller has checked.
+    /// Returns the part at these byte offsets, which the caller has checked.
     #[inline]
     pub fn part(self, range: Range<usize>) -> Self {
         debug_assert!(range.start <= range.end && range.end <= self.bytes);
         Self { ptr: self.ptr.wrapping_add(range.start), bytes: range.len() }
     }
 
-    /// The addresses that it covers.
+    /// Returns the addresses that the span covers.
     #[inline]
     pub fn addresses(self) -> Range<usize> {
         self.ptr.addr()..self.ptr.addr() + self.bytes
     }
 
-    /// Whether the two have a byte in common.
+    /// Returns whether the two spans have a byte in common.
     #[inline]
     pub fn overlaps(self, other: Self) -> bool {
         let (a, b) = (self.addresses(), other.addresses());
@@ -189,76 +189,77 @@ impl Span {
     }
 }
 
-/// What every rank of a collective must agree on, but for the counts of the uneven forms.
+/// The arguments on which all ranks of a collective must agree, apart from variable counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Signature {
-    /// Which operation.
+    /// The kind of the operation.
     pub kind: OpKind,
     /// The type of the elements.
     pub dtype: DType,
-    /// The operator, if it reduces; the dtype supports it.
+    /// The operator of a reduction. The dtype supports it.
     pub reduce: Option<ReduceOp>,
     /// The root, or the peer of a send or receive; otherwise 0.
     pub root: usize,
-    /// The `n` of [`OpKind`], in elements; 0 in the uneven forms.
+    /// The `n` of [`OpKind`], in elements. It is 0 in a variable-count operation.
     pub count: usize,
 }
 
 impl Signature {
-    /// A signature with no operator, root 0 and count 0.
+    /// Makes a signature with no operator, root 0 and count 0.
     #[inline]
     pub const fn new(kind: OpKind, dtype: DType) -> Self {
         Self { kind, dtype, reduce: None, root: 0, count: 0 }
     }
 }
 
-/// A checked operation. Its buffers have the lengths that [`OpKind`] gives and are aligned for the
-/// dtype. They do not overlap, unless the operation is in place: then the part of the input that a
-/// rank sends to itself is the very part of the output where it belongs.
+/// A checked operation. Its buffers have the lengths that [`OpKind`] gives, and are aligned for the
+/// dtype. They overlap only if the operation is in place: then the part of the input that a rank
+/// sends to itself is exactly the part of the output where it belongs.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Op<'a> {
-    /// What is done, to how many elements.
+    /// The kind, the dtype and the count.
     pub signature: Signature,
-    /// What is read.
+    /// The memory that is read.
     pub input: Span,
-    /// What is written.
+    /// The memory that is written.
     pub output: Span,
-    /// In the uneven forms that have them, the elements that go to each rank; otherwise empty.
+    /// The number of elements that go to each rank, in an operation that has such counts.
     pub send_counts: &'a [usize],
-    /// In the uneven forms that have them, the elements that come from each rank; otherwise empty.
+    /// The number of elements that come from each rank, in an operation that has such counts.
     pub recv_counts: &'a [usize],
-    /// What matches a receive to a send. In a collective, a number that all ranks must share.
+    /// The tag that matches a receive to a send. In a collective, all ranks must have the same tag.
     pub tag: u32,
-    /// Whether the buffers of an all-to-all are a slab for each rank, all equally long. The uneven
-    /// form then moves the start of each. In the even form each begins with a `u64` that says how
-    /// many of its bytes matter, and a backend may leave out the rest.
+    /// Whether the buffers of an all-to-all consist of one equally long slab for each rank. The
+    /// variable-count form then moves the start of each slab. With equal counts, each slab begins
+    /// with a `u64` that says how many of its bytes matter, and a backend may leave out the rest.
     ///
-    /// In an all-gather, which then is in no batch, it says that kernels have written slabs into
-    /// the peers' inboxes. The call is their barrier, and must make them visible.
+    /// In an all-gather, it means that kernels have written slabs into the peers' inboxes. The call
+    /// is the barrier for those writes and must make them visible. It is never part of a batch.
     pub slabs: bool,
-    /// What follows a summing all-reduce, if it is fused with a norm.
+    /// The norm that is fused with a summing all-reduce, if any.
     pub norm: Option<Norm>,
 }
 
 /// A residual add and an RMSNorm after an all-reduce, on rows as long as `weight`. The sum is added
-/// to `residual`, and the output is each row of that over its root mean square, times `weight`.
+/// to `residual`. The output is each row of the result, divided by its root mean square, times
+/// `weight`.
 ///
 /// The dtype is f32, f16 or bf16, and neither span overlaps another of the operation.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Norm {
-    /// As long as the output. It is read and written.
+    /// The residual, which is as long as the output. It is read and written.
     pub residual: Span,
-    /// One row, which is not empty. It is read.
+    /// The weights of one row, which is not empty. They are only read.
     pub weight: Span,
-    /// What is added to the mean square.
+    /// The number that is added to the mean square.
     pub epsilon: f32,
 }
 
 impl Norm {
-    /// A norm with these fields.
+    /// Makes a norm with these fields.
     #[inline]
     pub const fn new(residual: Span, weight: Span, epsilon: f32) -> Self {
         Self { residual, weight, epsilon }
@@ -266,7 +267,7 @@ impl Norm {
 }
 
 impl Op<'_> {
-    /// An operation with no counts and tag 0.
+    /// Makes an operation with no counts and tag 0.
     #[inline]
     pub const fn new(signature: Signature, input: Span, output: Span) -> Self {
         let (send_counts, recv_counts) = (&[], &[]);
@@ -282,7 +283,8 @@ impl Op<'_> {
         }
     }
 
-    /// The bytes of `rank`'s input that `peer`'s output depends on. `peer` may be `rank` itself.
+    /// Returns the bytes of `rank`'s input on which `peer`'s output depends. `peer` may be `rank`
+    /// itself.
     #[inline(always)]
     pub fn sent_to(&self, rank: usize, peer: usize) -> Range<usize> {
         use OpKind::*;
@@ -291,14 +293,15 @@ impl Op<'_> {
             AllReduce | AllGather | AllGatherV => 0..self.input.bytes,
             Broadcast if rank == root => 0..self.input.bytes,
             Reduce | Gather | Send if peer == root => 0..self.input.bytes,
-            ReduceScatter | AllToAll => self.even_part(peer),
-            Scatter if rank == root => self.even_part(peer),
-            ReduceScatterV | AllToAllV => self.uneven_part(self.input, self.send_counts, peer),
+            ReduceScatter | AllToAll => self.equal_part(peer),
+            Scatter if rank == root => self.equal_part(peer),
+            ReduceScatterV | AllToAllV => self.variable_part(self.input, self.send_counts, peer),
             _ => 0..0,
         }
     }
 
-    /// The bytes of `rank`'s output that depend on `peer`'s input. `peer` may be `rank` itself.
+    /// Returns the bytes of `rank`'s output that depend on `peer`'s input. `peer` may be `rank`
+    /// itself.
     #[inline(always)]
     pub fn received_from(&self, rank: usize, peer: usize) -> Range<usize> {
         use OpKind::*;
@@ -306,21 +309,21 @@ impl Op<'_> {
         match kind {
             AllReduce | Reduce | ReduceScatter | ReduceScatterV => 0..self.output.bytes,
             Broadcast | Scatter | Recv if peer == root => 0..self.output.bytes,
-            AllGather | AllToAll => self.even_part(peer),
-            Gather if rank == root => self.even_part(peer),
-            AllGatherV | AllToAllV => self.uneven_part(self.output, self.recv_counts, peer),
+            AllGather | AllToAll => self.equal_part(peer),
+            Gather if rank == root => self.equal_part(peer),
+            AllGatherV | AllToAllV => self.variable_part(self.output, self.recv_counts, peer),
             _ => 0..0,
         }
     }
 
     #[inline]
-    fn even_part(&self, index: usize) -> Range<usize> {
+    fn equal_part(&self, index: usize) -> Range<usize> {
         let bytes = self.signature.count * self.signature.dtype.size();
         index * bytes..(index + 1) * bytes
     }
 
     #[inline]
-    fn uneven_part(&self, whole: Span, counts: &[usize], index: usize) -> Range<usize> {
+    fn variable_part(&self, whole: Span, counts: &[usize], index: usize) -> Range<usize> {
         let size = self.signature.dtype.size();
         let start = match self.slabs {
             true => whole.bytes / counts.len() * index,
@@ -330,7 +333,7 @@ impl Op<'_> {
     }
 }
 
-/// As a call reads in a message: `reduce(1000 × f32, sum, root 2)`.
+/// Writes the call as error messages show it: `reduce(1000 × f32, sum, root 2)`.
 impl fmt::Display for Op<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Signature { kind, dtype, reduce, root, count } = self.signature;

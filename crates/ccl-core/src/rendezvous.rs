@@ -1,7 +1,7 @@
-//! The steps by which the ranks of a new communicator exchange what they need.
+//! Bootstrap: the steps by which the ranks of a new communicator exchange what they need.
 //!
-//! They go through a store until `ccl` has connected the ranks to each other, and from then on over
-//! those connections, which outlive the store's host and show at once who has died.
+//! The steps go through a store until `ccl` has connected the ranks to each other. From then on
+//! they use those connections, which outlive the store's host and show at once who has died.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,13 +14,14 @@ use crate::error::{Error, ErrorKind, Ranks, Result};
 use crate::health::{Absence, Health};
 use crate::store::Store;
 
-/// How long a rank waits on the store between looks at its health and at the peers' failures.
-const SLICE: Duration = Duration::from_millis(50);
-/// How long the store gets for a request that reports or tidies, where the deadline may be past.
-const GRACE: Duration = Duration::from_secs(2);
+/// How long a rank waits on the store before it checks its health and the peers' failures again.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How long the store gets for a request that reports or cleans up, when the deadline may have
+/// passed.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How long a wait goes on once it has found its deadline past.
-const OVERTIME: Duration = Duration::from_secs(1);
+/// How long a wait continues once it has noticed that its deadline has passed.
+const DEADLINE_EXTENSION: Duration = Duration::from_secs(1);
 
 /// One rank's part in setting up one communicator. All ranks take the same steps in the same order.
 #[derive(Debug)]
@@ -31,90 +32,93 @@ pub struct Rendezvous {
     world_size: usize,
     deadline: Instant,
     steps: usize,
-    /// How many of them went through the store.
+    /// How many of the steps went through the store.
     stored: usize,
 }
 
-/// The end of one wait in set-up: a moment after it has seen the deadline pass. A rank that was
-/// itself stopped until then so gives its peers time, and they all get to say that they are waiting.
+/// The end of one wait in bootstrap, which comes a moment after the wait has noticed its deadline.
+/// A rank that was itself suspended until then thus gives its peers time, and every rank gets to
+/// report that it is waiting.
 #[derive(Debug)]
 pub struct Overtime {
     end: Instant,
-    has_begun: bool,
+    is_extended: bool,
 }
 
 impl Overtime {
-    /// For a wait with this deadline.
+    /// Starts a wait with this deadline.
     pub fn after(deadline: Instant) -> Self {
-        Self { end: deadline, has_begun: false }
+        Self { end: deadline, is_extended: false }
     }
 
-    /// When to look next, or `None` if the wait is over.
+    /// Returns the time until which to wait next, or `None` if the wait is over.
     pub fn until(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        if now >= self.end && !self.has_begun {
-            (self.end, self.has_begun) = (now + OVERTIME, true);
+        if now >= self.end && !self.is_extended {
+            (self.end, self.is_extended) = (now + DEADLINE_EXTENSION, true);
         }
         (now < self.end).then_some(self.end)
     }
 }
 
 impl Rendezvous {
-    /// Begins set-up, which has the timeout of `health` in all. No one else uses `store`'s keys.
+    /// Begins bootstrap, which may take the timeout of `health` in all. Nothing else may use the
+    /// keys of `store`.
     pub fn new(store: Arc<dyn Store>, health: Arc<Health>, rank: usize, world_size: usize) -> Self {
         Self { deadline: health.deadline(), store, health, rank, world_size, steps: 0, stored: 0 }
     }
 
-    /// Makes these the steps of the `nth` addition to a communicator that is already set up.
+    /// Renumbers the steps for the `nth` later exchange of a communicator that is already set up.
     #[doc(hidden)]
     #[must_use]
     pub fn for_addition(self, nth: usize) -> Self {
         Self { steps: (nth + 1) << 16, ..self }
     }
 
-    /// This rank.
+    /// Returns this rank.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks.
     pub fn world_size(&self) -> usize {
         self.world_size
     }
 
-    /// The health of the communicator being made.
+    /// Returns the health of the communicator that is being made.
     pub fn health(&self) -> &Arc<Health> {
         &self.health
     }
 
-    /// When set-up must end.
+    /// Returns the time at which bootstrap must end.
     pub fn deadline(&self) -> Instant {
         self.deadline
     }
 
-    /// Gives every rank every rank's value, in rank order. A timeout names those that are missing.
+    /// Returns every rank's value, in rank order. A timeout names the ranks that are missing.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
         self.gather(value, &mut || Ok(()))
     }
 
-    /// Waits for every rank, where `is_lost` already tells which have died.
+    /// Waits until every rank has arrived. `is_lost` tells which ranks are known to have died.
     #[doc(hidden)]
     pub fn meet(&mut self, is_lost: impl Fn(usize) -> bool) -> Result<()> {
         let (ranks, mut first_loss) = (0..self.world_size, None);
-        // A rank that fails closes its connections before it says why, so it gets time to.
-        let mut trouble = || {
+        // A rank that fails closes its connections before it reports why, so it gets time to
+        // report.
+        let mut check_peers = || {
             let lost: Vec<_> = ranks.clone().filter(|&rank| is_lost(rank)).collect();
             if lost.is_empty() {
                 return Ok(());
             }
             let (since, lost) = first_loss.get_or_insert((Instant::now(), lost));
-            if since.elapsed() < OVERTIME {
+            if since.elapsed() < DEADLINE_EXTENSION {
                 Ok(())
             } else {
                 Err(Absence::Lost.error("set-up", lost))
             }
         };
-        self.gather(&(), &mut trouble).map(drop)
+        self.gather(&(), &mut check_peers).map(drop)
     }
 
     /// Fails if this rank has been aborted or any rank has reported a failure. A backend calls this
@@ -124,39 +128,42 @@ impl Rendezvous {
         if let Some(peers) = self.health.peers() {
             return peers.check_setup();
         }
-        let deadline = self.deadline + GRACE;
+        let deadline = self.deadline + REPORT_TIMEOUT;
         if self.store.check(&[FAILURE_KEY], deadline)? {
             return Err(codec::decode(&self.store.get(FAILURE_KEY, deadline)?)?);
         }
-        // A rank whose time is up asks who else is merely waiting.
+        // A rank whose time is up asks the others to report that they are only waiting.
         if Instant::now() >= self.deadline {
-            self.store.set(ROLL_CALL_KEY, b"", deadline)?;
-        } else if !self.store.check(&[ROLL_CALL_KEY], deadline)? {
+            self.store.set(WHO_WAITS_KEY, b"", deadline)?;
+        } else if !self.store.check(&[WHO_WAITS_KEY], deadline)? {
             return Ok(());
         }
         self.store.set(&waiting_key(self.rank), b"", deadline)
     }
 
-    /// The cause of `error`, the failure of a wait for ranks that may be waiting in their turn.
+    /// Returns the cause of `error`, the failure of a wait for ranks that may themselves be
+    /// waiting.
     pub fn explain(&self, error: Error) -> Error {
         if self.health.peers().is_some() || error.kind() != ErrorKind::Timeout {
             return self.health.explain(error);
         }
-        match self.without(waiting_key) {
+        match self.ranks_without(waiting_key) {
             Ok(absent) if absent.is_empty() || absent == error.ranks() => error,
             Ok(absent) => self.timed_out(absent),
-            Err(silence) => silence,
+            Err(store_error) => store_error,
         }
     }
 
-    /// Tells the other ranks that this one cannot go on, unless another has spoken first.
+    /// Tells the other ranks that this rank has failed, unless another has reported a failure
+    /// first.
     #[doc(hidden)]
     pub fn report(&self, error: &Error) {
         if self.health.peers().is_some() {
             self.health.fail(error.clone());
         } else if let Ok(bytes) = codec::encode(&error.seen_by_peers(self.rank)) {
             // If the store is gone too, the peers find that out for themselves.
-            let _ = self.store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now() + GRACE);
+            let _ =
+                self.store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now() + REPORT_TIMEOUT);
         }
     }
 
@@ -165,20 +172,21 @@ impl Rendezvous {
     pub fn finish(self) {
         let own = (0..self.stored).map(|step| rank_key(step, self.rank));
         let results = (0..self.stored).filter(|_| self.rank == 0).map(result_key);
-        let deadline = Instant::now() + GRACE;
+        let deadline = Instant::now() + REPORT_TIMEOUT;
         // A store that is gone holds no keys.
-        let roll = [waiting_key(self.rank), ROLL_CALL_KEY.to_owned()];
+        let waiting = [waiting_key(self.rank), WHO_WAITS_KEY.to_owned()];
         let _ = own
             .chain(results)
-            .chain(roll)
+            .chain(waiting)
             .try_for_each(|key| self.store.delete(&key, deadline).map(drop));
     }
 
-    /// An error of `trouble` ends a wait on the store, unless a rank has reported one.
+    /// Takes one step. An error from `check_peers` ends a wait on the store, unless a rank has
+    /// reported one.
     fn gather<T: Serialize + DeserializeOwned>(
         &mut self,
         value: &T,
-        trouble: &mut dyn FnMut() -> Result<()>,
+        check_peers: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<T>> {
         let step = self.steps;
         self.steps += 1;
@@ -187,14 +195,15 @@ impl Rendezvous {
             return values.iter().map(|bytes| codec::decode(bytes)).collect();
         }
         self.stored = self.steps;
-        let (store, deadline) = (&self.store, self.deadline + GRACE);
+        let (store, deadline) = (&self.store, self.deadline + REPORT_TIMEOUT);
         store.set(&rank_key(step, self.rank), &codec::encode(value)?, deadline)?;
-        // Rank 0 collects, so that the store sees a few requests a rank, not one a pair of ranks.
+        // Rank 0 collects the values, so that the store sees a few requests for each rank, not one
+        // for each pair of ranks.
         if self.rank != 0 {
-            return codec::decode(&self.get(&result_key(step), step, trouble)?);
+            return codec::decode(&self.get(&result_key(step), step, check_peers)?);
         }
         let values = (0..self.world_size)
-            .map(|rank| codec::decode(&self.get(&rank_key(step, rank), step, trouble)?))
+            .map(|rank| codec::decode(&self.get(&rank_key(step, rank), step, check_peers)?))
             .collect::<Result<Vec<T>>>()?;
         store.set(&result_key(step), &codec::encode(&values)?, deadline)?;
         Ok(values)
@@ -204,34 +213,34 @@ impl Rendezvous {
         &self,
         key: &str,
         step: usize,
-        trouble: &mut dyn FnMut() -> Result<()>,
+        check_peers: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<u8>> {
-        // Each slice costs the store four requests, so more ranks take longer slices.
-        let slice = SLICE.max(Duration::from_millis(self.world_size as u64));
+        // Each poll costs the store four requests, so more ranks poll less often.
+        let interval = POLL_INTERVAL.max(Duration::from_millis(self.world_size as u64));
         let mut overtime = Overtime::after(self.deadline);
         while let Some(end) = overtime.until() {
-            match self.store.get(key, end.min(Instant::now() + slice)) {
+            match self.store.get(key, end.min(Instant::now() + interval)) {
                 Err(error) if error.kind() == ErrorKind::Timeout => {
-                    let found = trouble();
+                    let found = check_peers();
                     self.check().and(found)?;
                 }
                 result => return result,
             }
         }
-        let missing = self.without(|rank| rank_key(step, rank))?;
+        let missing = self.ranks_without(|rank| rank_key(step, rank))?;
         if missing.is_empty() {
-            // Rank 0 may be about to say that it has given up on the last to come.
+            // Rank 0 may be about to report that it has given up on the last rank to arrive.
             return self
                 .store
-                .get(key, Instant::now() + OVERTIME)
+                .get(key, Instant::now() + DEADLINE_EXTENSION)
                 .or_else(|_| self.check().and(Err(self.timed_out(vec![0]))));
         }
         Err(self.explain(self.timed_out(missing)))
     }
 
-    /// The ranks whose `key` is not in the store.
-    fn without(&self, key: impl Fn(usize) -> String) -> Result<Vec<usize>> {
-        let (deadline, mut ranks) = (Instant::now() + GRACE, Vec::new());
+    /// Returns the ranks whose `key` is not in the store.
+    fn ranks_without(&self, key: impl Fn(usize) -> String) -> Result<Vec<usize>> {
+        let (deadline, mut ranks) = (Instant::now() + REPORT_TIMEOUT, Vec::new());
         for rank in 0..self.world_size {
             ranks.extend((!self.store.check(&[&key(rank)], deadline)?).then_some(rank));
         }
@@ -246,7 +255,7 @@ impl Rendezvous {
 }
 
 const FAILURE_KEY: &str = "failure";
-const ROLL_CALL_KEY: &str = "roll call";
+const WHO_WAITS_KEY: &str = "roll call";
 
 fn waiting_key(rank: usize) -> String {
     format!("waiting/{rank}")

@@ -1,6 +1,6 @@
 //! The scalar definitions of ordered reduction and RMSNorm. Every faster form must give these bits.
 //!
-//! Values are widened, folded in rank order, divided once for an average, and narrowed once.
+//! Values are widened, reduced in rank order, divided once for an average, and narrowed once.
 
 use half::{bf16, f16};
 
@@ -9,7 +9,7 @@ use crate::dtype::ReduceOp;
 
 /// A number that can be reduced. Bool reduces as `u8`, with [`bool_op`].
 pub trait Reducible: Copy + Sealed {
-    /// The type that the fold runs in.
+    /// The type in which the reduction is accumulated.
     type Wide: Accumulator;
     /// Converts exactly.
     fn widen(self) -> Self::Wide;
@@ -17,15 +17,15 @@ pub trait Reducible: Copy + Sealed {
     fn narrow(wide: Self::Wide) -> Self;
 }
 
-/// A number that a fold runs in.
+/// A number in which a reduction is accumulated.
 pub trait Accumulator: Copy + Sealed {
-    /// One step of the fold. For an average, a sum.
+    /// Combines the total so far with the next value. For an average it adds.
     fn combine(self, op: ReduceOp, next: Self) -> Self;
-    /// The last step of an average.
+    /// Divides the sum, as the last step of an average.
     fn divide(self, ranks: usize) -> Self;
 }
 
-/// The operator on bytes of 0 and 1 that has the meaning of `op` on bool.
+/// Returns the operator on bytes of 0 and 1 that has the meaning of `op` on bool.
 pub const fn bool_op(op: ReduceOp) -> ReduceOp {
     match op {
         ReduceOp::Prod | ReduceOp::Min => ReduceOp::Min,
@@ -33,19 +33,20 @@ pub const fn bool_op(op: ReduceOp) -> ReduceOp {
     }
 }
 
-/// Reduces one element, given each rank's value in rank order. `None` if there are no values.
+/// Reduces one element, given each rank's value in rank order. It returns `None` if there are no
+/// values.
 pub fn fold<T: Reducible>(op: ReduceOp, values: impl ExactSizeIterator<Item = T>) -> Option<T> {
     let ranks = values.len();
     let total = values.map(T::widen).reduce(|total, next| total.combine(op, next))?;
     Some(T::narrow(if op == ReduceOp::Avg { total.divide(ranks) } else { total }))
 }
 
-/// The bytes of a row whose squares [`rms_norm`] adds up as a tree.
+/// The size in bytes of the segments whose squares [`rms_norm`] adds up as a tree.
 #[doc(hidden)]
 pub const NORM_SEGMENT: usize = 512;
 
-/// The residual add and RMSNorm of one row. `row` holds the all-reduced sum, already rounded to
-/// `T`, and receives the output. The three slices are equally long.
+/// Computes the residual add and RMSNorm of one row. `row` holds the all-reduced sum, already
+/// rounded to `T`, and receives the output. The three slices are equally long.
 ///
 /// Every step is one correctly rounded f32 operation, and none is fused. The squares of a segment
 /// of 512 bytes, padded with zeros, are summed by adding its upper half to its lower half until one is
@@ -80,7 +81,7 @@ mod sealed {
     impl Sealed for half::bf16 {}
 }
 
-macro_rules! folds_in_itself {
+macro_rules! accumulates_in_itself {
     ($($type:ty),*) => {$(
         impl Sealed for $type {}
         impl Reducible for $type {
@@ -96,7 +97,7 @@ macro_rules! folds_in_itself {
         }
     )*};
 }
-folds_in_itself!(i8, u8, i32, u32, i64, u64, f32, f64);
+accumulates_in_itself!(i8, u8, i32, u32, i64, u64, f32, f64);
 
 macro_rules! integers {
     ($($type:ty as $quotient:ty),*) => {$(

@@ -3,9 +3,10 @@
 //! A vendor's kernel can finish with wrong data, because its peer was aborted or made another call.
 //! The wait keeps later work on the stream from reading that data.
 //!
-//! A peer on another host says that it has failed, and aborts a while later. A process that was stopped
-//! meanwhile may get the wrong data before it reads that notice. So across hosts a wait also needs a
-//! recent *read time*: the time at which the process last read its peers' notices.
+//! A peer on another host sends a notice of its failure, and aborts a while later. A process that
+//! was suspended meanwhile may get the wrong data before it reads that notice. So across hosts a
+//! wait also needs a recent *read time*: the time at which the process last read its peers'
+//! notices.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -28,11 +29,11 @@ pub struct SemaphoreWait {
 impl SemaphoreWait {
     /// A semaphore with this value ends every wait, whatever the read time.
     pub const RELEASED: u64 = 1 << 62;
-    /// By how many milliseconds the read time may precede the start of a wait. It is less than a rank
-    /// waits between its notice and its abort.
+    /// The most milliseconds by which the read time may precede the start of a wait. It is less
+    /// than the time that a rank waits between its notice and its abort.
     pub const MAX_READ_AGE: u64 = 300;
 
-    /// Gives the time in the milliseconds of a read time.
+    /// Returns the current time, in the milliseconds in which a read time is given.
     pub fn now() -> u64 {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
         START.elapsed().as_millis() as u64 + Self::MAX_READ_AGE
@@ -41,7 +42,7 @@ impl SemaphoreWait {
     /// Returns whether the wait, which `began` at that time, is over.
     pub fn is_over(self, semaphores: &Semaphores, began: u64) -> bool {
         let words = (**semaphores).as_ref();
-        // Acquire shows the semaphore as the notices up to that time have left it.
+        // Acquire makes visible what the notices up to that time have done to the semaphore.
         let is_recent = |at: usize| words[at].load(Ordering::Acquire) + Self::MAX_READ_AGE > began;
         let is_current = self.read_time.is_none_or(is_recent);
         let semaphore = words[self.index].load(Ordering::Relaxed);

@@ -1,14 +1,16 @@
 //! The local steps of expert parallelism, as a device receives them.
 //!
-//! `ccl` puts these between ordinary collectives. A rank plans where its tokens go, and the ranks
-//! gather each other's *summaries*. Tokens then travel in *rounds* of a *chunk* of each rank's.
+//! `ccl` runs these steps between ordinary collectives. A rank plans where its tokens go, and the
+//! ranks gather each other's *summaries*, which hold their counts. Tokens then travel in *rounds*,
+//! each with one *chunk* of every rank's tokens. A *slot* is one of a token's `top_k` choices.
 //!
-//! In a round, a *slab* goes from each rank to each. It begins with a [`SlabHeader`]. On the way
-//! out it has an *entry* for each token: its row, its scales, and a [`Label`] for each of its slots.
-//! On the way back it has a row for each of those slots. A rank's slab for itself does not move, and
-//! on the way back has the number of each row in place of the row.
+//! In a round, one block of memory, a *slab*, goes from each rank to each. It begins with a
+//! [`SlabHeader`]. In a dispatch it has an *entry* for each token: its row, its scales, and a
+//! [`Label`] for each of its slots. In a combine it has a row for each of those slots. A rank's
+//! slab for itself does not move, and in a combine holds the number of each row in place of the
+//! row.
 //!
-//! A *place* numbers the experts by rank, so that each rank's follow each other.
+//! A *place* is an expert's index when the experts are sorted by rank.
 //!
 //! Tables and slabs may hold anything, as they do after a failure. A step checks each index that it
 //! reads from memory.
@@ -21,7 +23,7 @@ use crate::handle::RawStream;
 use crate::health::Health;
 use crate::op::Span;
 
-/// A device's own way to take [`Step`]s.
+/// A device's own implementation of the [`Step`]s.
 ///
 /// # Safety
 ///
@@ -31,34 +33,41 @@ pub unsafe trait Kernels: Send + Sync {
     ///
     /// # Safety
     ///
-    /// Its operands are as [`Kind`] describes, aligned, and apart where one is written. They and
-    /// the stream stay alive until it is done.
+    /// The step's operands are as [`Kind`] describes and are aligned. An operand that is written
+    /// overlaps no other. The operands and the stream stay alive until the step is done.
     unsafe fn run(&self, step: &Step, stream: RawStream) -> Result<()>;
 }
 
-/// Which step, with its operands in order. `T` is `tokens`, `K` is `top_k`, `W` is `world`.
+/// The kind of a step. Each variant lists its operands in order. `T` is `tokens`, `K` is `top_k`,
+/// and `W` is `world`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// `T` rows; to codes, scales.
+    /// Casts to FP8. It reads `T` rows, and writes codes and scales.
     Cast,
-    /// Codes, scales; to `T` rows.
+    /// Casts from FP8. It reads codes and scales, and writes `T` rows.
     CastBack,
-    /// `T × experts` scores, a bias or nothing; to `T × K` ids and weights.
+    /// Chooses experts. It reads `T × experts` scores and an optional bias, and writes `T × K` ids
+    /// and weights.
     Route,
-    /// `T × K` ids and weights, each expert's [`Home`]; to `T × K` [`Slot`]s, `W` [`Traffic`]s for
-    /// each round, this rank's summary.
+    /// Plans a dispatch. It reads `T × K` ids and weights and each expert's [`Home`]. It writes `T
+    /// × K` [`Slot`]s, `W` [`Traffic`]s for each round, and this rank's summary.
     Plan,
-    /// All summaries; to the first row for each rank and local expert, the local experts' counts,
-    /// their offsets and the end, and the padding among the rows and among their scales.
+    /// Lays out the received rows. It reads all summaries. It writes the first row for each rank
+    /// and local expert, the local experts' counts, their offsets and the end, and the padding
+    /// among the rows and among their scales.
     Arrange,
-    /// The round's `T` rows, their slots, its traffic or nothing; to the slabs.
+    /// Packs a round of a dispatch. It reads the round's `T` rows, their slots and optionally its
+    /// traffic, and writes the slabs.
     Pack,
-    /// The slabs, this rank's own, the first rows; to the rows, their scales, and the round's `W`
-    /// [`Traffic`]s and `W × chunk × K` [`Origin`]s.
+    /// Unpacks a round of a dispatch. It reads the slabs, this rank's own slab and the first rows.
+    /// It writes the rows, their scales, and the round's `W` [`Traffic`]s and `W × chunk × K`
+    /// [`Origin`]s.
     Unpack,
-    /// The experts' rows, the round's traffic and origins; to the slabs.
+    /// Packs a round of a combine. It reads the experts' rows and the round's traffic and origins,
+    /// and writes the slabs.
     Return,
-    /// The slabs, this rank's own, the round's slots; to its `T` rows. Then the experts' rows.
+    /// Sums a round of a combine. It reads the slabs, this rank's own slab and the round's slots,
+    /// and writes the round's `T` rows. Its last operand is the experts' rows, which it reads.
     Sum,
 }
 
@@ -66,30 +75,31 @@ pub enum Kind {
 pub const OPERANDS: usize = 8;
 /// The most experts of one token.
 pub const MAX_TOP_K: usize = 32;
-/// In place of an index.
+/// The value that stands for no index.
 pub const NONE: u32 = u32::MAX;
-/// The bytes before a slab's entries, and what the size of an entry is a multiple of.
+/// The number of bytes before a slab's entries. The size of an entry is a multiple of it.
 pub const LINE: usize = 128;
-/// The words before the counts for each place in a summary: how many tokens the rank has, and then
-/// a [`BadId`].
+/// The number of words before a summary's counts for each place. They hold the rank's number of
+/// tokens, and then a [`BadId`].
 pub const SUMMARY_HEAD: usize = 4;
 
-/// One step.
+/// One step with its arguments.
 #[derive(Clone)]
 pub struct Step {
-    /// What is done.
+    /// The kind of the step.
     pub kind: Kind,
     /// The dtype of the rows or scores: f32, f16 or bf16.
     pub dtype: DType,
-    /// Those that [`Kind`] lists, and then empty ones.
+    /// The operands that [`Kind`] lists, followed by empty spans.
     pub operands: [Span; OPERANDS],
-    /// The numbers.
+    /// The scalar arguments.
     pub shape: Shape,
-    /// What a bad id fails, if no host is going to read the summary.
+    /// The health that an invalid expert id fails, if no host is going to read the summary.
     pub health: Option<Arc<Health>>,
 }
 
-/// The numbers of a step, of which each kind uses some. It ends `Step` of tokens.cu.
+/// The scalar arguments of a step, of which each kind uses some. They are the last field of
+/// `StepArguments` in tokens.cu.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Shape {
@@ -105,13 +115,13 @@ pub struct Shape {
     pub id_bytes: u32,
     /// Into how many groups routing divides the experts.
     pub groups: u32,
-    /// How many of them it keeps.
+    /// How many groups routing keeps.
     pub kept_groups: u32,
-    /// How many of its best scores make up a group's: 1 or 2.
+    /// How many of a group's best scores add up to the group's score: 1 or 2.
     pub group_top: u32,
     /// Whether a token's weights are divided by their sum.
     pub normalize: u32,
-    /// What they are then multiplied by.
+    /// The factor by which the weights are then multiplied.
     pub scale: f32,
     /// The number of ranks.
     pub world: u32,
@@ -119,9 +129,9 @@ pub struct Shape {
     pub rank: u32,
     /// The place of this rank's first expert.
     pub first: u32,
-    /// How many it has.
+    /// How many experts this rank has.
     pub locals: u32,
-    /// What the first row of each is a multiple of.
+    /// The first row of each local expert is a multiple of this.
     pub alignment: u32,
     /// How many rows there is room for.
     pub rows: u32,
@@ -131,26 +141,27 @@ pub struct Shape {
     pub room: u32,
     /// The bytes of a dispatched row, which is FP8 if it has scales.
     pub row_bytes: u32,
-    /// The bytes of its scales.
+    /// The bytes of a row's scales.
     pub scale_bytes: u32,
-    /// Where an entry's scales begin.
+    /// The offset of the scales in an entry.
     pub scales_at: u32,
-    /// Where its labels begin.
+    /// The offset of the labels in an entry.
     pub labels_at: u32,
     /// The distance between entries, or between returning rows.
     pub pitch: u64,
     /// The distance between slabs.
     pub stride: u64,
-    /// Where the slabs go, unless they are an operand.
+    /// The inboxes to which the slabs go, unless the slabs are an operand.
     pub inboxes: Inboxes,
     /// The communicator's [`alarm`](crate::Collectives::alarm), if the step has a `health`.
     pub alarm: u64,
 }
 
-/// GPU memory of each rank that the others write. It is a [`LINE`] and two halves, which rounds use
-/// in turn: whoever writes a half has passed the barrier that its owner entered after reading it.
+/// GPU memory of each rank that the other ranks write. It is a [`LINE`] and two halves, which
+/// rounds use in turn: a rank that writes a half has passed the barrier that the half's owner
+/// entered after reading it.
 ///
-/// Returning rows need no slabs there, since each has a place of its own.
+/// The rows of a combine need no slabs there, since each has a fixed position.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Inboxes {
@@ -160,25 +171,26 @@ pub struct Inboxes {
     pub half: u64,
 }
 
-/// Where an expert lives.
+/// The location of an expert.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Home {
-    /// Its rank.
+    /// The rank that holds the expert.
     pub rank: u32,
-    /// Its place.
+    /// The expert's place.
     pub place: u32,
 }
 
-/// What an expert's rank learns of one of a token's slots.
+/// The description of a slot that the expert's rank receives.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Label {
-    /// The expert's place. [`NONE`] if it is not on that rank, or an earlier slot has it too.
+    /// The expert's place. It is [`NONE`] if the expert is not on that rank, or an earlier slot has
+    /// it too.
     pub place: u32,
     /// How many earlier tokens of the sender go to the expert.
     pub position: u32,
-    /// Where its row goes in the returning slab.
+    /// The position of the slot's row in the returning slab.
     pub back: u32,
 }
 
@@ -190,29 +202,29 @@ pub struct Slot {
     pub rank: u32,
     /// The token's entry in the slab for that rank.
     pub entry: u32,
-    /// What that rank is told.
+    /// The label that is sent to that rank.
     pub label: Label,
-    /// What the expert's output is multiplied by.
+    /// The factor by which the expert's output is multiplied.
     pub weight: f32,
 }
 
-/// What goes from one rank to one in a round.
+/// The amount that one rank sends to another in a round.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Traffic {
-    /// The entries.
+    /// The number of entries.
     pub tokens: u32,
-    /// The rows that they become, and that return.
+    /// The number of rows that the entries become, and that a combine returns.
     pub rows: u32,
 }
 
-/// Where a received slot's row is, and where it returns to.
+/// The row of a received slot, and the position to which it returns.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Origin {
     /// The row, or [`NONE`].
     pub row: u32,
-    /// As in its [`Label`].
+    /// The position in the returning slab, from the slot's [`Label`].
     pub back: u32,
 }
 
@@ -220,29 +232,29 @@ pub struct Origin {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct SlabHeader {
-    /// How much of the slab is used; see [`Op::slabs`](crate::Op::slabs).
+    /// How many bytes of the slab are used; see [`Op::slabs`](crate::Op::slabs).
     pub bytes: u64,
-    /// What it holds.
+    /// The amount that the slab holds.
     pub traffic: Traffic,
 }
 
-/// A rank's first id that is neither an expert's nor -1: one more than its token, or 0 if there is
-/// none, and the low and the high half of the id.
+/// A rank's first expert id that is neither valid nor -1. The words are the token's index plus one,
+/// or 0 if all ids are valid, and then the low and the high half of the id.
 #[derive(Clone, Copy, Default)]
 pub struct BadId(pub [u32; 3]);
 
 impl BadId {
-    /// That of `token`.
+    /// Records that `token` has the invalid `id`.
     pub fn new(token: usize, id: i64) -> Self {
         Self([token as u32 + 1, id as u32, (id >> 32) as u32])
     }
 
-    /// Fails if `rank`, whose it is, has one.
+    /// Fails if an invalid id of `rank` is recorded.
     pub fn check(self, rank: usize) -> Result<()> {
         if self.0[0] == 0 { Ok(()) } else { Err(self.error(rank)) }
     }
 
-    /// The error for one that `rank` has.
+    /// Returns the error for this invalid id of `rank`.
     pub fn error(self, rank: usize) -> Error {
         let Self([token, low, high]) = self;
         let (token, id) = (token - 1, (u64::from(high) << 32 | u64::from(low)) as i64);

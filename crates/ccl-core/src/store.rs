@@ -7,9 +7,9 @@ use crate::error::Result;
 
 /// A key-value store that all ranks of a job can reach, with the semantics of PyTorch's.
 ///
-/// A call that cannot finish by its deadline returns [`Timeout`](crate::ErrorKind::Timeout).
-/// Waiting for a key in vain leaves the store usable. Threads may call it at the same time, and
-/// one that waits does not hold up the others.
+/// A call that cannot finish by its deadline returns [`Timeout`](crate::ErrorKind::Timeout). The
+/// store stays usable after a wait for a key has timed out. Threads may call it at the same time,
+/// and a thread that waits does not hold up the others.
 pub trait Store: Send + Sync {
     /// Sets `key` to `value`.
     fn set(&self, key: &str, value: &[u8], deadline: Instant) -> Result<()>;
@@ -33,7 +33,7 @@ pub trait Store: Send + Sync {
     /// Waits until all of `keys` exist.
     fn wait(&self, keys: &[&str], deadline: Instant) -> Result<()>;
 
-    /// Whether all of `keys` exist now.
+    /// Returns whether all of `keys` exist now.
     fn check(&self, keys: &[&str], deadline: Instant) -> Result<bool>;
 
     /// Removes `key`, and returns whether it was there.

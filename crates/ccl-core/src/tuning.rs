@@ -1,11 +1,11 @@
-//! The choices that decide how a GPU communicator does its calls.
+//! The choices that decide how a GPU communicator runs its calls.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// How a GPU communicator does its calls. All its ranks must choose alike. The CPU backend accepts
-/// any tuning: it has one path, and is always reproducible.
+/// The choices of how a GPU communicator runs its calls. All its ranks must choose alike. The CPU
+/// backend accepts any tuning: it has one path, and is always deterministic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tuning {
     reproducible: bool,
@@ -14,7 +14,7 @@ pub struct Tuning {
     workspace_limit: Option<usize>,
 }
 
-/// What moves a call's data between GPUs.
+/// The implementation that moves a call's data between GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Path {
@@ -29,8 +29,8 @@ impl Tuning {
     #[doc(hidden)]
     pub const LEAST_WORKSPACE: usize = 1 << 20;
 
-    /// Makes every reduction give the bits of the ordered reduction, as the CPU does. Set-up fails
-    /// where there is no run-time compiler.
+    /// Makes every reduction deterministic, with the bits of the ordered reduction that the CPU
+    /// gives. Set-up fails where there is no run-time compiler.
     #[must_use]
     pub fn reproducible(self, reproducible: bool) -> Self {
         Self { reproducible, ..self }
@@ -44,37 +44,37 @@ impl Tuning {
         Self { path: Some(path), ..self }
     }
 
-    /// The largest message in bytes that takes the peer path, in place of `CCL_PEER_LIMIT`. The
-    /// default is 256 KiB on NVIDIA GPUs, and 0 on AMD's.
+    /// Sets the size in bytes of the largest call that takes the peer path, in place of
+    /// `CCL_PEER_LIMIT`. The default is 256 KiB on NVIDIA GPUs, and 0 on AMD's.
     #[must_use]
     pub fn peer_limit(self, bytes: usize) -> Self {
         Self { peer_limit: Some(bytes), ..self }
     }
 
-    /// The most device memory that a communicator takes for its own work, in place of
-    /// `CCL_WORKSPACE_LIMIT`. It is at least 1 MiB, and covers neither the vendor's library nor
-    /// what a `Moe` needs.
+    /// Sets the most device memory that a communicator takes for its own work, in place of
+    /// `CCL_WORKSPACE_LIMIT`. The limit is at least 1 MiB, and covers neither the vendor's library
+    /// nor the memory of a `Moe`.
     #[must_use]
     pub fn workspace_limit(self, bytes: usize) -> Self {
         Self { workspace_limit: Some(bytes), ..self }
     }
 
-    /// Whether it is [`reproducible`](Self::reproducible).
+    /// Returns whether reductions are [`reproducible`](Self::reproducible).
     pub fn is_reproducible(&self) -> bool {
         self.reproducible
     }
 
-    /// The [`path`](Self::path), if one is forced.
+    /// Returns the [`path`](Self::path), if one is forced.
     pub fn forced_path(&self) -> Option<Path> {
         self.path
     }
 
-    /// The [`peer_limit`](Self::peer_limit), if one is set.
+    /// Returns the [`peer_limit`](Self::peer_limit), if one is set.
     pub fn peer_limit_bytes(&self) -> Option<usize> {
         self.peer_limit
     }
 
-    /// The [`workspace_limit`](Self::workspace_limit), if one is set.
+    /// Returns the [`workspace_limit`](Self::workspace_limit), if one is set.
     pub fn workspace_limit_bytes(&self) -> Option<usize> {
         self.workspace_limit
     }
@@ -89,7 +89,7 @@ impl fmt::Display for Path {
     }
 }
 
-/// What differs from the default: `{reproducible, peer limit 4096}`.
+/// Writes the choices that differ from the default: `{reproducible, peer limit 4096}`.
 impl fmt::Display for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let choices = [

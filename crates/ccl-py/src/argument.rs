@@ -11,7 +11,7 @@ use crate::error::{Result, invalid};
 #[derive(Clone, Copy)]
 pub struct Seconds(Duration);
 
-/// A rank, a count or the like, which messages call `what`.
+/// Converts a rank, a count or the like, which an error calls `what`.
 pub fn non_negative<T: TryFrom<i64>>(what: &str, number: &Bound<PyAny>) -> Result<T> {
     let number: i64 = number.extract()?;
     T::try_from(number).or_else(|_| invalid(format!("{what} cannot be {number}")))
@@ -22,10 +22,10 @@ pub fn secret(text: Option<String>) -> Result<Option<Secret>> {
 }
 
 impl Seconds {
-    /// Longer timeouts mean this one, which every clock can add.
+    /// Longer timeouts are cut to this one, which every clock can add.
     const LONGEST: f64 = 1e9;
 
-    /// When a wait ends that begins now, and has `timeout` or else `CCL_TIMEOUT`.
+    /// Returns the deadline of a wait that begins now, and has `timeout` or else `CCL_TIMEOUT`.
     pub fn deadline(timeout: Option<Self>) -> Result<Instant> {
         Ok(Instant::now() + timeout.map_or_else(ccl::default_timeout, |it| Ok(it.0))?)
     }

@@ -23,7 +23,7 @@ pub struct Arrays<'a> {
     torch: Option<&'static Torch>,
     /// The stream that the caller chose.
     chosen: Option<usize>,
-    /// The stream that the library of the first array on a GPU is working on.
+    /// The current stream of the library that owns the call's first GPU array.
     pub current: Option<usize>,
     pub owners: Owners,
     /// Whether an array may be freed in the order of another stream than the call's.
@@ -36,19 +36,19 @@ pub struct Arrays<'a> {
 #[derive(Default)]
 pub struct Owners {
     objects: SmallVec<[Py<PyAny>; 4]>,
-    /// Those of PyTorch's tensors, each with whether the call writes it.
+    /// The storages of PyTorch's tensors, each with whether the call writes it.
     storages: SmallVec<[(Storage, bool); 2]>,
 }
 
 /// Contiguous memory, which lives as long as the [`Owners`] that came with it.
 pub struct Array<'a> {
     device: &'a Device,
-    /// Whether it is host memory, which a call on a GPU copies there and back.
+    /// Whether the array is in host memory, which a call on a GPU copies to the device and back.
     is_staged: bool,
     address: usize,
     bytes: usize,
     item_bytes: usize,
-    /// `None` for elements that are only moved, as bytes.
+    /// The dtype, or `None` for elements that can only be moved, as bytes.
     dtype: Option<DType>,
     is_writable: bool,
 }
@@ -66,13 +66,13 @@ impl<'a> Arrays<'a> {
         }
     }
 
-    /// An array that the call writes, or none at all.
+    /// Finds an array that the call writes. Python's `None` is an empty array.
     pub fn output(&mut self, object: &Bound<PyAny>) -> Result<Array<'a>> {
         let array = self.find(object, true)?;
         if array.is_writable { Ok(array) } else { invalid(READ_ONLY) }
     }
 
-    /// An array that the call reads, or none at all.
+    /// Finds an array that the call reads. Python's `None` is an empty array.
     pub fn input(&mut self, object: &Bound<PyAny>) -> Result<Array<'a>> {
         self.find(object, false)
     }
@@ -135,7 +135,8 @@ impl<'a> Arrays<'a> {
         array
     }
 
-    /// Calls `__dlpack__`. A library that tells no current stream orders its work before ours.
+    /// Calls `__dlpack__`. A library that reports no current stream is asked to order its work
+    /// before ours.
     fn export<'py>(
         &mut self,
         object: &Bound<'py, PyAny>,
@@ -148,7 +149,7 @@ impl<'a> Arrays<'a> {
             let interface = object.getattr_opt(intern!(py, "__cuda_array_interface__"))?;
             let reported = interface.and_then(|it| it.get_item("stream").ok()?.extract().ok());
             if reported.is_some() && object.get_type().module()? == "cupy" {
-                // Its streams end with their objects, which may be before an overlap's join.
+                // CuPy destroys a stream with its object, which may be before an overlap's join.
                 self.owners.add(&py.import("cupy.cuda")?.call_method0("get_current_stream")?);
             }
             match self.note_stream(reported) {
@@ -172,7 +173,7 @@ impl<'a> Arrays<'a> {
         }
     }
 
-    /// Notes the current stream of an array on a GPU, if it is known, and gives that of the call.
+    /// Notes the current stream of a GPU array, if it is known, and returns the stream of the call.
     fn note_stream(&mut self, stream: Option<usize>) -> usize {
         let current = *self.current.get_or_insert(stream.unwrap_or(0));
         let call = self.chosen.unwrap_or(current);
@@ -252,8 +253,8 @@ impl Owners {
         self.objects.push(owner.clone().unbind());
     }
 
-    /// Whether the storage of a tensor that the call writes, or else of one that it reads, has
-    /// freed the memory that the call was given.
+    /// Returns whether a tensor's storage has freed the memory that the call was given. It looks at
+    /// the outputs if `outputs` is set, and otherwise at the inputs.
     pub fn have_moved(&self, py: Python, outputs: bool) -> bool {
         self.storages.iter().any(|(it, is_output)| *is_output == outputs && it.has_moved(py))
     }
@@ -278,7 +279,7 @@ impl<'a> Array<'a> {
         if self.dtype.is_some() { Ok(self) } else { invalid(message) }
     }
 
-    /// Makes counts of its elements counts of what `ccl` takes it to hold.
+    /// Converts counts of the array's elements to counts of the dtype that `ccl` is given.
     pub fn scale(&self, counts: &mut [usize]) {
         let factor = if self.dtype.is_some() { 1 } else { self.item_bytes };
         counts.iter_mut().for_each(|count| *count = count.saturating_mul(factor));
@@ -296,7 +297,7 @@ impl<'a> Array<'a> {
         }
     }
 
-    /// For an array from [`Arrays::output`].
+    /// Returns the memory of an array from [`Arrays::output`].
     pub fn write(&self) -> ccl::Result<RawBufferMut<'a>> {
         let (pointer, len, dtype) = self.parts();
         // SAFETY: as for `read`. It is writable, and if it is staged no other array overlaps it.
@@ -323,7 +324,8 @@ const READ_ONLY: &str = "the output array is read-only";
 const NOT_CONTIGUOUS: &str =
     "the array is not contiguous in row-major order; pass a contiguous copy";
 
-/// Whether `object` is of a class of a library, which the program may not have imported.
+/// Returns whether `object` is an instance of a library's class. The program need not have imported
+/// the library.
 fn is_instance(
     object: &Bound<PyAny>,
     module: &Bound<PyString>,

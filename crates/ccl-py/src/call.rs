@@ -1,4 +1,4 @@
-//! One operation, as `ccl._native.Call` describes it.
+//! Turns the tuple that `ccl._native.Call` describes into an [`Operation`].
 
 use ccl::{Communicator, OpKind, Operation, ReduceOp};
 use pyo3::prelude::*;
@@ -12,7 +12,7 @@ pub struct Call<'a> {
     kind: OpKind,
     in_place: bool,
     input: Array<'a>,
-    /// The only array of an in-place form.
+    /// The output, or the only array of an in-place operation.
     output: Array<'a>,
     op: ReduceOp,
     /// The root or the peer.

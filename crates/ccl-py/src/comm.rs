@@ -1,4 +1,4 @@
-//! A communicator, and the way from Python's arguments to its calls.
+//! The native communicator, which turns Python's arguments into calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::wait;
 #[pyclass(frozen, weakref)]
 pub struct Comm {
     pub inner: ProcessOwned<Communicator>,
-    /// It outlasts `inner`, so that it can end `close`.
+    /// This handle outlives `inner`, so that an abort can end `close`.
     abort: ProcessOwned<AbortHandle>,
     #[pyo3(get)]
     rank: usize,
@@ -32,7 +32,7 @@ pub struct Comm {
     device: String,
 }
 
-/// An argument that names a stream, or leaves the choice to us.
+/// An argument that names a stream, or is `None` to leave the choice to us.
 pub type StreamArgument<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 impl From<Communicator> for Comm {
@@ -147,15 +147,16 @@ impl Comm {
         self.wait(py, |comm| Ok(comm.history().iter().map(ToString::to_string).collect()))
     }
 
-    /// Like `close`, it does nothing in a forked child.
+    /// Aborts the communicator. Like `close`, it does nothing in a forked child.
     fn abort(&self, reason: &str) {
         if let Ok(handle) = self.abort.get() {
             handle.abort(reason);
         }
     }
 
-    /// A call that another thread is making goes on, and the rank leaves when that returns. Unlike
-    /// `Communicator::close`, this does not wait long for graphs that Python has yet to collect.
+    /// Leaves the group. A call that another thread is making goes on, and the rank leaves when
+    /// that call returns. Unlike `Communicator::close`, this does not wait long for graphs that
+    /// Python has yet to collect.
     fn close(&self, py: Python) -> Result<()> {
         let Some(comm) = self.inner.take() else { return Ok(()) };
         let abort = comm.abort_handle();
@@ -175,8 +176,8 @@ impl Comm {
     }
 }
 
-/// Does `work` on the arrays that `read` finds: on `stream`, or else on the arrays' current
-/// stream. With a `side`, the work is forked from there onto that.
+/// Runs `work` on the arrays that `read` finds: on `stream`, or else on the arrays' current stream.
+/// With a `side` stream, the work overlaps on that stream instead, and the result stands for it.
 pub fn run<'a, A: Sync>(
     comm: &'a Arc<Communicator>,
     py: Python,

@@ -1,4 +1,4 @@
-//! Setting up a communicator.
+//! Bootstrap: `ccl.connect`, unique ids and the list of backends.
 
 use std::time::Duration;
 

@@ -51,7 +51,7 @@ pub struct Exchange {
     current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
-/// What `export` allocates. A pointer to it is one to its first field.
+/// The allocation that `export` makes. A pointer to it is a pointer to its first field.
 #[repr(C)]
 struct Exported {
     managed: Versioned,
@@ -85,8 +85,8 @@ const VERSIONED: &CStr = c"dltensor_versioned";
 /// The flags that say that writes are forbidden, or would go to a copy.
 const UNWRITABLE: u64 = 0b11;
 
-/// Gives `read` the tensor in a capsule from `__dlpack__`, and whether it may be written. The
-/// capsule is not consumed, and so keeps the memory for as long as it lives.
+/// Passes `read` the tensor in a capsule from `__dlpack__`, and whether it may be written. The
+/// capsule is not consumed, and so keeps the memory alive for as long as it lives.
 pub fn open<T>(capsule: &Bound<PyAny>, read: impl FnOnce(&Tensor, bool) -> Result<T>) -> Result<T> {
     let Ok(versioned) = contents(capsule, VERSIONED) else {
         // SAFETY: a capsule of this name holds a `DLManagedTensor`, which begins with the tensor.
@@ -102,7 +102,7 @@ pub fn open<T>(capsule: &Bound<PyAny>, read: impl FnOnce(&Tensor, bool) -> Resul
     read(tensor, flags & UNWRITABLE == 0)
 }
 
-/// A capsule for `__dlpack__` to return, of row-major memory that `keep_alive` keeps alive.
+/// Makes a capsule for `__dlpack__` to return, for row-major memory that `keep_alive` owns.
 pub fn export<'py>(
     py: Python<'py>,
     (address, device): (usize, Device),
@@ -154,7 +154,7 @@ pub fn export<'py>(
 }
 
 impl Exchange {
-    /// That of a type of arrays, if it has one that can lend them.
+    /// Returns the table of an array type, if it has one that can give views of its arrays.
     pub fn of(class: &Bound<PyType>) -> Option<&'static Self> {
         let capsule = class.getattr(intern!(class.py(), "__dlpack_c_exchange_api__")).ok()?;
         let table = contents(&capsule, c"dlpack_exchange_api").ok()?;
@@ -163,7 +163,7 @@ impl Exchange {
         table.view.map(|_| table)
     }
 
-    /// Gives `read` a view of `array`, which is of the type that has this table.
+    /// Passes `read` a view of `array`, which is of the type that has this table.
     pub fn view<T>(
         &self,
         array: &Bound<PyAny>,
@@ -177,7 +177,7 @@ impl Exchange {
         if status == 0 { read(&tensor) } else { Err(PyErr::fetch(array.py()).into()) }
     }
 
-    /// The stream on which the library would now work on `device`.
+    /// Returns the library's current stream on `device`.
     pub fn current_stream(&self, py: Python, device: Device) -> PyResult<usize> {
         let mut stream = ptr::null_mut();
         // SAFETY: the GIL is held, and the last argument may be written.
@@ -207,7 +207,7 @@ impl Tensor {
         CODES.iter().find(is_it).map(|&(dtype, _)| dtype)
     }
 
-    /// The number of elements, if they lie in row-major order without gaps.
+    /// Returns the number of elements, if they lie in row-major order without gaps.
     pub fn contiguous_len(&self) -> Option<usize> {
         let (mut len, mut is_dense) = (1i64, true);
         for axis in (0..self.ndim.max(0) as usize).rev() {
@@ -234,7 +234,8 @@ impl Device {
         Self { kind, ordinal: device.ordinal() as i32 }
     }
 
-    /// The backend that works on its memory. Pinned memory is the host's, and managed the GPU's.
+    /// Returns the kind of device that works on this memory. Pinned memory is the host's, and
+    /// managed memory is the GPU's.
     pub fn device_kind(self) -> Option<DeviceKind> {
         match self.kind {
             1 | 3 | 11 => Some(DeviceKind::Cpu),

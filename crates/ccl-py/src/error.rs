@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 
 pub type Result<T, E = Raised> = std::result::Result<T, E>;
 
-/// An error of either side, so that `?` takes both.
+/// An error of `ccl` or of Python, so that `?` takes both.
 pub enum Raised {
     Ccl(ccl::Error),
     Python(PyErr),

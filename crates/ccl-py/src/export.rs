@@ -1,4 +1,4 @@
-//! Lends `ccl`'s memory to other libraries, through DLPack.
+//! Exports the memory of `ccl` to other libraries, through DLPack.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::dlpack::{self, Device};
 use crate::error::Result;
 use crate::fork::ProcessOwned;
 
-/// Memory of `ccl`, for `from_dlpack`. Whatever is made of it keeps it alive.
+/// Memory of `ccl`, for `from_dlpack`. An array that is made from the view keeps the memory alive.
 #[pyclass(frozen, module = "ccl.moe")]
 pub struct View {
     owner: ProcessOwned<ViewOwner>,
@@ -20,7 +20,7 @@ pub struct View {
     shape: Vec<usize>,
 }
 
-/// What a view is part of.
+/// The owner of a view's memory, and its device.
 pub struct ViewOwner {
     pub exporter: Arc<dyn Exporter>,
     pub device: ccl::Device,
@@ -28,12 +28,13 @@ pub struct ViewOwner {
 
 /// The owner of memory on a device.
 pub trait Exporter: Send + Sync {
-    /// Orders the stream with this handle after the latest writing. It may wait, so not with the GIL.
+    /// Makes the stream with the handle `consumer` wait for the latest write. It may block, so the
+    /// caller must not hold the GIL.
     fn order_before(&self, consumer: usize) -> Result<()>;
 }
 
 impl View {
-    /// `memory` has that shape, and stays where it is for as long as the lender lives.
+    /// Makes a view of `memory`, which has this shape and does not move while `owner` lives.
     pub fn new(owner: ViewOwner, memory: RawBuffer, shape: Vec<usize>) -> Self {
         let (address, dtype) = (memory.as_ptr().expose_provenance(), memory.dtype());
         Self { owner: ProcessOwned::new("array", Arc::new(owner)), address, dtype, shape }

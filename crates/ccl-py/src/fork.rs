@@ -18,11 +18,11 @@ pub struct ProcessOwned<T: ?Sized> {
     what: &'static str,
 }
 
-/// For `os.register_at_fork`.
+/// Runs in a forked child, through `os.register_at_fork`.
 #[pyfunction]
 pub fn after_fork() -> PyResult<()> {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    // SAFETY: whatever holds such a descriptor is in an `ProcessOwned`, which is now out of reach.
+    // SAFETY: whatever holds such a descriptor is in a `ProcessOwned`, which is now out of reach.
     Ok(unsafe { ccl::release_inherited() }?)
 }
 
@@ -52,7 +52,7 @@ impl<T: ?Sized> ProcessOwned<T> {
         lock(&self.value).clone().map_or_else(|| invalid(format!("the {what} is closed")), Ok)
     }
 
-    /// Closes it, and gives the value if it was open in this process.
+    /// Closes the value, and returns it if it was open in this process.
     pub fn take(&self) -> Option<Arc<T>> {
         if self.is_inherited() { None } else { lock(&self.value).take() }
     }

@@ -54,14 +54,15 @@ pub struct Router {
     scale: f32,
 }
 
-/// What a dispatch leaves on a rank: its experts' rows, and the way back.
+/// The result of a dispatch on one rank: its experts' rows, and the handle that a combine needs.
 #[pyclass(frozen, module = "ccl.moe")]
 pub struct Dispatched(ProcessOwned<Rows>);
 
 struct Rows {
-    /// `None` only while it is dropped.
+    /// It is `None` only during the drop.
     state: Mutex<Option<State>>,
-    /// Without a capacity, a second dispatch might move memory that has been lent.
+    /// Whether there is a capacity. Without one, a second dispatch might move memory that has been
+    /// exported.
     is_fixed: bool,
     hidden: usize,
     is_fp8: bool,
@@ -69,9 +70,9 @@ struct Rows {
 
 struct State {
     dispatched: moe::Dispatched,
-    /// That of the last dispatch, on which the program's experts read the rows.
+    /// The stream of the last dispatch, on which the program's experts read the rows.
     stream: Stream,
-    /// What keeps that stream alive.
+    /// The Python object that keeps the stream alive.
     stream_owner: Option<Py<PyAny>>,
 }
 
@@ -122,7 +123,7 @@ impl Moe {
                 let inputs = (tokens.read()?, ids.read()?, weights.read()?);
                 used = Some(comm.stream().clone());
                 rows.with(|it| {
-                    // Loans are made under this lock.
+                    // Views are made under this lock.
                     if !rows.is_fixed && Arc::strong_count(&rows) > 2 {
                         return Err(ccl::Error::invalid(EXPORTED));
                     }
@@ -154,7 +155,7 @@ impl Moe {
             &comm,
             out.py(),
             (stream, side),
-            // `outputs` may be a view of ours, which has no current stream to tell.
+            // `outputs` may be a view of ours, which has no current stream to report.
             |arrays| Ok((arrays.output(out)?, arrays.input(outputs)?)),
             |comm, (sums, outputs)| {
                 let (outputs, sums) = (&outputs.read()?, &mut sums.write()?);
@@ -240,7 +241,8 @@ impl Dispatched {
 }
 
 impl Rows {
-    /// A call holds the lock while it waits, so this is for threads without the GIL.
+    /// Runs `work` under the lock. A call holds that lock while it waits, so the caller must not
+    /// hold the GIL.
     fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         work(lock(&self.state).as_mut().expect("it is not being dropped"))
     }

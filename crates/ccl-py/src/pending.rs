@@ -15,19 +15,20 @@ use crate::{stream, wait};
 const RESIZED: &str =
     "a tensor was resized, which freed the memory of a queued call; wait for the call first";
 
-/// Dropping it joins nothing, and keeps the arrays until the work is done.
+/// Python's handle of such a call. Dropping it joins nothing, and keeps the arrays alive until the
+/// work is done.
 #[pyclass(frozen)]
 pub struct Pending(ProcessOwned<AsyncCall>);
 
 pub struct AsyncCall {
     pub overlap: RwLock<Overlap>,
-    /// Of the arrays and the streams; `None` once the work no longer needs us to keep them.
+    /// The owners of the arrays and the streams, until the work no longer needs them to be kept.
     pub owners: Mutex<Option<Owners>>,
     /// See [`Arrays::uses_other_stream`](crate::array::Arrays::uses_other_stream).
     pub uses_other_stream: bool,
-    /// Whether a stream has been made to wait for it. It orders nothing.
+    /// Whether a stream has been made to wait for the call. It orders nothing.
     pub is_joined: AtomicBool,
-    /// Whether the program has been told that it is done. It orders nothing.
+    /// Whether the program has been told that the call is done. It orders nothing.
     pub is_seen_complete: AtomicBool,
     pub origin: Stream,
     pub side: Stream,
@@ -49,7 +50,8 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// Makes `stream`, or the one that it was forked from, wait for it. On the CPU the caller waits.
+    /// Makes `stream` wait for the call, by default the stream on which it was made. On the CPU the
+    /// caller waits.
     #[pyo3(signature = (stream = None))]
     fn join(&self, py: Python, stream: Option<&Bound<PyAny>>) -> Result<()> {
         let call = &*self.0.get()?;
@@ -75,7 +77,7 @@ impl Pending {
         Ok(())
     }
 
-    /// Raises if one of its tensors has been resized. It does not wait.
+    /// Raises if one of the call's tensors has been resized. It does not wait.
     fn check_storages(&self, py: Python) -> Result<()> {
         self.0.get()?.check_storages(py)
     }
@@ -95,7 +97,8 @@ impl AsyncCall {
     }
 
     /// Fails the communicator if a tensor was resized before the program had waited for the call.
-    /// An input may have been, once the call is done: a reply from the peer can tell the program so.
+    /// An input may be resized once the call is done, since a reply from the peer can tell the
+    /// program so.
     fn check_storages(&self, py: Python) -> Result<()> {
         if self.is_joined.load(Ordering::Relaxed) || self.is_seen_complete.load(Ordering::Relaxed) {
             return Ok(());
@@ -114,7 +117,7 @@ impl AsyncCall {
     }
 
     fn release(&self) {
-        // Python code may run as they go, so the lock goes first.
+        // Dropping the owners may run Python code, so the lock is released first.
         let owners = lock(&self.owners).take();
         drop(owners);
     }
@@ -124,8 +127,8 @@ impl Drop for AsyncCall {
     fn drop(&mut self) {
         let overlap = self.overlap.get_mut().unwrap_or_else(PoisonError::into_inner);
         if !*self.is_joined.get_mut() {
-            // Or dropping it would wait. Its own stream has nothing to wait for, and refuses only
-            // if a capture has ended without the join.
+            // Without a join, dropping the overlap would wait. The side stream has nothing to wait
+            // for, and refuses only if a capture has ended without the join.
             let _ = overlap.join_into(&self.side);
         }
         if let Some(owners) = lock(&self.owners).take() {

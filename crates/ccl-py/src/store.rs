@@ -24,7 +24,7 @@ pub struct Store(ProcessOwned<dyn store::Store>);
 #[pyclass(frozen, module = "ccl")]
 pub struct StoreServer(ProcessOwned<TcpStoreServer>);
 
-/// The store that an argument stands for.
+/// Returns the store that a Python argument names.
 pub fn from_object(object: &Bound<PyAny>) -> Result<Arc<dyn store::Store>> {
     if let Ok(own) = object.cast::<Store>() {
         return own.get().0.get();
@@ -170,8 +170,8 @@ fn secret_or_variable(text: Option<String>) -> Result<Option<store::Secret>> {
     Ok(argument::secret(text)?.map_or_else(store::Secret::from_env, |secret| Ok(Some(secret)))?)
 }
 
-/// A `torch.distributed.Store`. Its own waits hold up other threads and log their timeouts, so
-/// this polls.
+/// A `torch.distributed.Store`. PyTorch's own waits hold up other threads and log their timeouts,
+/// so this wrapper polls.
 struct TorchStore(Py<PyAny>);
 
 impl TorchStore {
@@ -195,7 +195,7 @@ impl store::Store for TorchStore {
 
     fn get(&self, key: &str, deadline: Instant) -> ccl::Result<Vec<u8>> {
         // PyTorch's `get` would block if the key were deleted just after it has been seen. This
-        // changes nothing, and gives back what it expected if there is no key.
+        // `compare_set` changes nothing, and returns the expected value if there is no key.
         const ABSENT: &[u8] = b"\0ccl: absent";
         loop {
             match self.compare_set(key, ABSENT, ABSENT, deadline)? {

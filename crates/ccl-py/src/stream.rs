@@ -58,7 +58,7 @@ pub fn from_handle(comm: &Communicator, handle: usize) -> Result<ccl::Stream> {
     Ok(unsafe { comm.borrow_stream(std::ptr::with_exposed_provenance_mut(handle)) })
 }
 
-/// The handle of another library's stream, and its device if it tells that.
+/// Returns the handle of another library's stream, and its device if the object reports one.
 #[pyfunction]
 pub fn foreign_stream(stream: &Bound<PyAny>) -> Result<(usize, Option<usize>)> {
     let py = stream.py();
@@ -71,7 +71,7 @@ pub fn foreign_stream(stream: &Bound<PyAny>) -> Result<(usize, Option<usize>)> {
     } else if stream.is_instance_of::<PyInt>() {
         (stream.clone(), None)
     } else if stream.hasattr("wait_event")? && stream.hasattr("ptr")? {
-        // CuPy before version 14.
+        // This is CuPy before version 14.
         (stream.getattr("ptr")?, attribute(intern!(py, "device_id"))?)
     } else {
         let class = stream.get_type().name()?;

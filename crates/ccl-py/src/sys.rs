@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{mem, ptr};
 
-/// The handler that ours stands in front of. `sigaction` orders its store before a delivery.
+/// Python's handler, which ours calls. `sigaction` orders the store before a delivery.
 static NEXT: AtomicUsize = AtomicUsize::new(0);
-/// It orders nothing.
+/// The number of interrupts. It orders nothing.
 static INTERRUPTS: AtomicUsize = AtomicUsize::new(0);
 
 /// Locks `mutex` even if it is poisoned, so that one panic does not make every later call panic.
@@ -16,7 +16,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// How often SIGINT has come since [`forget_interrupts`].
+/// Returns how often SIGINT has come since [`forget_interrupts`].
 pub fn interrupts() -> usize {
     INTERRUPTS.load(Ordering::Relaxed)
 }
@@ -25,8 +25,8 @@ pub fn forget_interrupts() {
     INTERRUPTS.store(0, Ordering::Relaxed);
 }
 
-/// Puts a counter in front of Python's handler of SIGINT, unless it is there. `signal.signal`
-/// removes it, and must not run meanwhile.
+/// Installs a counter in front of Python's handler of SIGINT, unless it is installed already.
+/// `signal.signal` removes the counter, and must not run during this call.
 pub fn count_interrupts() {
     let ours = on_interrupt as extern "C" fn(c_int) as usize;
     // SAFETY: zeros are a valid `sigaction`, both calls get valid pointers, and `on_interrupt` is
@@ -47,7 +47,7 @@ pub fn count_interrupts() {
     }
 }
 
-/// Whether this is the process's first thread, the one on which Python handles signals.
+/// Returns whether this is the process's first thread, on which Python handles signals.
 pub fn is_main_thread() -> bool {
     // SAFETY: the call takes no arguments and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(std::process::id()) }

@@ -1,4 +1,4 @@
-//! What DLPack does not tell of PyTorch: its tracers, and how a tensor relates to its memory.
+//! The facts about PyTorch that DLPack omits: its tracers, and how a tensor relates to its memory.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::error::{Result, invalid};
 
 pub const NO_MEMORY: &str = "the array has no memory of its own; pass the local, plain tensor";
 
-/// The parts of PyTorch that every call asks.
+/// The objects of PyTorch that every call consults.
 pub struct Torch {
     tensor: Py<PyType>,
     is_jit_tracing: Py<PyAny>,
@@ -21,21 +21,21 @@ pub struct Torch {
     python_dispatch: Py<PyModule>,
 }
 
-/// A tensor's storage. It owns the memory, which the tensor lets go in `set_` or when its `data` is
-/// assigned.
+/// A tensor's storage, which owns the memory. The tensor gives the storage up in `set_`, or when
+/// its `data` is assigned.
 pub struct Storage {
     object: Py<PyAny>,
     address: usize,
 }
 
-/// The module of this name, if the program has imported it.
+/// Returns the module of this name, if the program has imported it.
 pub fn imported<'py>(name: &Bound<'py, PyString>) -> PyResult<Option<Bound<'py, PyAny>>> {
     static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     Ok(MODULES.import(name.py(), "sys", "modules")?.get_item(name)?.filter(|it| !it.is_none()))
 }
 
 impl Torch {
-    /// `None` until the program has imported PyTorch.
+    /// Returns `None` until the program has imported PyTorch.
     pub fn get(py: Python) -> PyResult<Option<&'static Self>> {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         if TORCH.get(py).is_none() && imported(intern!(py, "torch"))?.is_none() {
@@ -54,8 +54,9 @@ impl Torch {
         TORCH.get_or_try_init(py, find).map(Some)
     }
 
-    /// A tracer records only what goes through PyTorch's dispatcher. When a functional collective
-    /// reaches us, the tracer has recorded it and is suspended.
+    /// Fails while PyTorch is tracing, since a tracer records only what goes through PyTorch's
+    /// dispatcher. When a functional collective reaches us, the tracer has recorded it and is
+    /// suspended.
     pub fn refuse_tracers(&self, py: Python) -> Result<()> {
         if !self.is_jit_tracing.bind(py).call0()?.is_truthy()? && !self.is_fx_tracing(py)? {
             return Ok(());
@@ -65,7 +66,8 @@ impl Torch {
         Err(Error::new(ErrorKind::Unsupported, message).into())
     }
 
-    /// Whether `object` is a tensor. One whose values are not those in its memory is refused.
+    /// Returns whether `object` is a tensor. It refuses a tensor whose values differ from its
+    /// memory.
     pub fn check_tensor(&self, object: &Bound<PyAny>) -> Result<bool> {
         let (py, class) = (object.py(), object.get_type());
         let tensor = self.tensor.bind(py);
@@ -88,7 +90,7 @@ impl Torch {
         Ok(true)
     }
 
-    /// Whether `make_fx` is at work on this thread, as it also is for `torch.export`.
+    /// Returns whether `make_fx` is tracing on this thread, as it also does for `torch.export`.
     fn is_fx_tracing(&self, py: Python) -> PyResult<bool> {
         // The count leaves out the modes that come before dispatch. The flag is of all threads.
         let flag = intern!(py, "_is_in_torch_dispatch_mode");
@@ -133,7 +135,8 @@ impl Storage {
         }
     }
 
-    /// Whether it has freed the memory that it had, as in `resize_`, which nothing can prevent.
+    /// Returns whether the storage has freed its memory, as in `resize_`, which nothing can
+    /// prevent.
     pub fn has_moved(&self, py: Python) -> bool {
         self.address != 0 && address_of(self.object.bind(py)).ok() != Some(self.address)
     }

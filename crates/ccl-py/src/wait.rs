@@ -1,7 +1,8 @@
 //! Waiting without the GIL, until Ctrl-C at the latest.
 //!
-//! A call runs on the caller's thread, which may be stuck in a vendor's library where it cannot look
-//! for signals. So a sentry thread looks, and aborts the communicator that the main thread waits on.
+//! A call runs on the caller's thread, which may be stuck in a vendor's library where it cannot
+//! check for signals. So a watcher thread checks, and aborts the communicator that the main thread
+//! waits on.
 
 use std::cell::Cell;
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -51,7 +52,8 @@ pub fn abortable<T: Send>(
     })
 }
 
-/// Runs `work` on a thread of its own, which is left to its deadline if a signal's handler raises.
+/// Runs `work` on a thread of its own. If a signal's handler raises, this returns, and the thread
+/// runs on until its deadline.
 pub fn abandonable<T: Send + 'static>(
     py: Python,
     work: impl FnOnce() -> ccl::Result<T> + Send + 'static,
@@ -88,7 +90,8 @@ impl Waiting {
     fn on(abort: AbortHandle) -> Self {
         static WATCHER: Once = Once::new();
         let mut main = lock(&MAIN);
-        (main.waits_on, main.calls) = (Some(abort), main.calls + 1);
+        main.waits_on = Some(abort);
+        main.calls += 1;
         if std::mem::take(&mut main.is_watcher_asleep) {
             sys::count_interrupts();
             // Without the thread, a wait still ends at its deadline.
@@ -106,7 +109,8 @@ impl Drop for Waiting {
     }
 }
 
-/// A call that ends by itself within a tick is left alone, so that the communicator survives.
+/// Runs the watcher thread. A call that ends by itself within one poll interval is left alone, so
+/// that the communicator survives.
 fn watch_interrupts() {
     let (mut calls, mut interrupts) = (0, 0);
     loop {
@@ -128,7 +132,8 @@ fn watch_interrupts() {
     }
 }
 
-/// A program with a handler of its own may mean to go on, and its wait ends at the second Ctrl-C.
+/// Returns whether Ctrl-C raises `KeyboardInterrupt`. A program with a handler of its own may mean
+/// to go on, so its wait ends only at the second Ctrl-C.
 fn raises_on_interrupt() -> bool {
     let ask = |py: Python| -> PyResult<bool> {
         let signal = py.import("signal")?;

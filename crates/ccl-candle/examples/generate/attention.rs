@@ -15,7 +15,7 @@ pub struct Attention {
     qkv: ColumnParallel,
     output: RowParallel,
     heads: usize,
-    /// Each is `[KV heads, capacity, head_dim]`.
+    /// The cached keys and values, each `[KV heads, capacity, head_dim]`.
     keys: Tensor,
     values: Tensor,
 }
@@ -24,7 +24,7 @@ pub struct Attention {
 pub struct Positions {
     range: Range<usize>,
     rotation: Rotation,
-    /// Hides later tokens from earlier ones; a single token has none.
+    /// The mask that hides later tokens from earlier ones. A single token needs none.
     mask: Option<Tensor>,
 }
 
@@ -44,7 +44,7 @@ impl Positions {
 }
 
 impl Attention {
-    /// Loads it, with room for `capacity` tokens.
+    /// Loads the layer's attention, with room for `capacity` tokens.
     pub fn load(
         name: &str,
         weights: &Weights,

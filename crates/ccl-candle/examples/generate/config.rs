@@ -25,7 +25,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads it, and refuses a model that needs what this example does not implement.
+    /// Reads the config, and refuses a model that needs what this example does not implement.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         Self::parse(read_json(&path)?).with_context(|| path.display().to_string())
@@ -74,7 +74,7 @@ impl Config {
     }
 }
 
-/// The tokens after which the model has no more to say.
+/// Returns the tokens that end a text.
 pub fn end_tokens(folder: &Path) -> Result<Vec<u32>> {
     let preferred = Some(folder.join("generation_config.json")).filter(|path| path.exists());
     let path = preferred.unwrap_or_else(|| folder.join("config.json"));

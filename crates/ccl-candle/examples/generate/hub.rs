@@ -13,7 +13,7 @@ use ureq::{AgentBuilder, RedirectAuthHeaders, Request};
 
 use crate::config::Config;
 
-/// The folder that has `model`, which is downloaded unless it is a folder or in the cache.
+/// Returns the folder of `model`, which is downloaded unless it is a folder or is in the cache.
 pub fn fetch(model: &str) -> Result<PathBuf> {
     if Path::new(model).is_dir() {
         return Ok(model.into());
@@ -106,7 +106,7 @@ fn request(method: &str, path: &str) -> Result<Request> {
     })
 }
 
-/// The file appears whole, so several processes may download it at once.
+/// Downloads a file. It appears atomically, so several processes may download it at once.
 fn store(mut content: impl io::Read, path: &Path) -> Result<()> {
     let folder = path.parent().context("it has no folder")?;
     fs::create_dir_all(folder)?;

@@ -82,7 +82,7 @@ fn run(args: &Args) -> Result<()> {
     Ok(session.shutdown(Duration::from_secs(30))?)
 }
 
-/// The model's folder on each node, given the one on this.
+/// Returns the model's folder on each node, given its folder on this node.
 fn folders(session: &Session, args: &Args, own: PathBuf) -> ccl::Result<Vec<PathBuf>> {
     let fetch = |rank| {
         let folder = session.worker(rank)?.call(&tasks::FETCH, args.model.clone())?;

@@ -15,7 +15,7 @@ pub struct Model {
     device: Device,
     inlet: Inlet,
     layers: Vec<Layer>,
-    /// On the last stage.
+    /// The output head, which only the last stage has.
     head: Option<(Norm, VocabParallel)>,
     tokens_seen: usize,
     pub weight_bytes: usize,
@@ -28,7 +28,8 @@ enum Inlet {
 }
 
 impl Model {
-    /// Loads it, with room for `capacity` tokens. Every worker calls it.
+    /// Loads this worker's part of the model, with room for `capacity` tokens. Every worker calls
+    /// it.
     pub fn load(worker: &Worker, folder: &Path, config: Config, capacity: usize) -> Result<Self> {
         let device = ccl_candle::device(worker.group())?;
         let weights = Weights::open(folder, &config, worker, &device)?;

@@ -23,10 +23,10 @@ pub enum Rope {
     },
 }
 
-/// The turns for some positions, each `[tokens, 1, head_dim]`.
+/// The rotations for some positions, each `[tokens, 1, head_dim]`.
 pub struct Rotation {
     cos: Tensor,
-    /// Negated in the first half of a head.
+    /// The sines, which are negated in the first half of a head.
     sin: Tensor,
 }
 
@@ -67,7 +67,7 @@ impl Rope {
 }
 
 impl Rotation {
-    /// Turns `[tokens, heads, head_dim]`, pairing each element with the one half a head away.
+    /// Rotates `[tokens, heads, head_dim]`, pairing each element with the one half a head away.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         let halves = x.chunk(2, 2)?;
         let swapped = Tensor::cat(&[&halves[1], &halves[0]], 2)?;

@@ -10,7 +10,7 @@ use crate::model::Model;
 
 pub static ALL: &[&dyn AnyTask] = &[&FETCH, &LOAD, &STEP, &MEMORY];
 
-/// From a model's name to its folder on the worker's node.
+/// Takes a model's name, and returns its folder on the worker's node.
 pub static FETCH: Task<String, PathBuf> =
     Task::new("fetch", |_, model| hub::fetch(&model).map_err(Error::other));
 
@@ -24,7 +24,7 @@ pub static LOAD: Task<(Vec<PathBuf>, Config, usize), Model> =
 pub static STEP: Task<Vec<u32>, Option<u32>, &mut Model> =
     Task::with_worker("step", |worker, (model, tokens)| Ok(model.step(worker, &tokens)?));
 
-/// The bytes of the worker's weights, and of its process's private memory.
+/// Returns the bytes of the worker's weights, and of its process's private memory.
 pub static MEMORY: Task<(), (usize, usize), &Model> =
     Task::with_worker("memory", |_, (model, ())| {
         let status = std::fs::read_to_string("/proc/self/status")?;

@@ -43,14 +43,14 @@ impl<'a> Weights<'a> {
         Ok(Self { checkpoint, plan, worker, device, bytes_loaded: Cell::new(0) })
     }
 
-    /// The layers of this worker's stage.
+    /// Returns the layers of this worker's stage.
     pub fn layers(&self, config: &Config) -> Result<Range<usize>> {
         let (stage, stages) = (self.worker.group_index(), self.worker.group_count());
         let layers = Split::even().ranges(config.num_hidden_layers, stage, stages);
         Ok(layers.map_err(|error| error.context("dividing the layers among stages"))?.remove(0))
     }
 
-    /// This worker's shard of a tensor whose whole has `shape`.
+    /// Returns this worker's shard of a tensor whose whole has `shape`.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let (name, world) = (format!("{name}.weight"), self.worker.world());
         let whole = self.checkpoint.shape(&name)?;

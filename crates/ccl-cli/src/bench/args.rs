@@ -122,11 +122,11 @@ impl FromStr for Subject {
     }
 }
 
-/// Under this name clap takes a list for one value, and leaves the splitting to us.
+/// A list that clap takes for one value, because of its name, so that we split it ourselves.
 pub type List<T> = Vec<T>;
 
 impl Args {
-    /// Each different case that the arguments combine to.
+    /// Returns each distinct case that the arguments combine to.
     pub fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
         let sizes = self.sizes.list()?;
         let (mut cases, mut seen, mut undefined) = (Vec::new(), HashSet::new(), Vec::new());
@@ -168,7 +168,7 @@ impl Args {
         Ok(cases)
     }
 
-    /// The layers of experts, if those are asked for.
+    /// Returns the layers of experts, if `moe` is asked for.
     pub fn layers(&self) -> Result<Vec<Layer>> {
         if !self.subjects.iter().flatten().any(|&it| it == Subject::Moe) {
             return Ok(Vec::new());
@@ -177,7 +177,7 @@ impl Args {
         self.moe.layers(self.hidden.unwrap_or(7168) as usize, dtypes)
     }
 
-    /// The dtypes and operators that make a difference to `collective`.
+    /// Returns the dtypes and operators that make a difference to `collective`.
     fn types(&self, collective: Collective) -> Vec<(DType, Option<ReduceOp>)> {
         let dtypes = self.dtype.as_deref().unwrap_or(&[DType::F32]).iter().copied();
         match collective {
@@ -195,7 +195,7 @@ impl Args {
     }
 }
 
-/// The items of a list that has commas between them.
+/// Returns the items of a comma-separated list.
 pub fn items(text: &str) -> impl Iterator<Item = &str> {
     text.trim().trim_end_matches(',').split(',')
 }

@@ -1,4 +1,4 @@
-//! What the benchmark knows of each collective: its call, its sizes and what it must deliver.
+//! What the benchmark knows of each collective: its sizes, and the output that it must give.
 
 use std::fmt;
 use std::ops::Range;
@@ -17,11 +17,11 @@ use OpKind::*;
 pub enum Collective {
     /// A collective of `ccl` by itself.
     Plain(OpKind),
-    /// A ring: each rank sends to the next.
+    /// A ring of point-to-point calls, in which each rank sends to the next.
     SendRecv,
     /// An all-reduce, a residual add and an RMSNorm, in one call.
     FusedNorm,
-    /// The same as an all-reduce and then a norm.
+    /// The same work as two calls: an all-reduce and then a norm.
     SeparateNorm,
 }
 
@@ -31,20 +31,20 @@ pub struct Case {
     pub collective: Collective,
     pub dtype: DType,
     pub op: Option<ReduceOp>,
-    /// The elements in the larger of input and output.
+    /// The number of elements in the larger of input and output.
     pub len: usize,
     pub in_place: bool,
-    /// The elements in a row, if there is a norm; otherwise 0.
+    /// The number of elements in a row if there is a norm, and otherwise 0.
     pub hidden: usize,
 }
 
 /// A run of elements that a rank must receive.
 pub struct ExpectedRange {
-    /// Where in the output buffer.
+    /// The run's position in the output buffer.
     pub target: Range<usize>,
-    /// Whose input it comes from; `None` for the reduction of all.
+    /// The rank from whose input the run comes, or `None` for the reduction of all inputs.
     pub sender: Option<usize>,
-    /// Where in that input it starts.
+    /// The position in that input at which the run starts.
     pub offset: usize,
 }
 
@@ -62,7 +62,7 @@ impl Collective {
         Plain(Barrier),
     ];
 
-    /// Those that `all` leaves out.
+    /// The collectives that `all` leaves out.
     pub const NORMS: &[Self] = &[FusedNorm, SeparateNorm];
 
     pub fn name(self) -> String {
@@ -83,7 +83,8 @@ impl Collective {
         }
     }
 
-    /// Whether it runs in place, given what was asked for. The default is the call's plain form.
+    /// Returns whether the collective runs in place, given the flags. The default is the form of
+    /// its plain method.
     pub fn in_place(self, wanted: bool, refused: bool) -> bool {
         match self {
             SendRecv | Plain(Barrier) => false,
@@ -93,8 +94,8 @@ impl Collective {
         }
     }
 
-    /// The elements that fit in `bytes` and divide among the ranks or into rows of `hidden`; none
-    /// only for no bytes.
+    /// Returns the number of elements that fit in `bytes` and divide among the ranks or into rows
+    /// of `hidden`. It is 0 only for no bytes and for a barrier.
     pub fn len(self, bytes: usize, dtype: DType, ranks: usize, hidden: usize) -> usize {
         let parts = if self.is_divided() { ranks } else { hidden.max(1) };
         if self.kind() == Barrier || bytes == 0 {
@@ -104,7 +105,7 @@ impl Collective {
         }
     }
 
-    /// The ratio of bus bandwidth to algorithm bandwidth, as nccl-tests has it.
+    /// Returns the ratio of bus bandwidth to algorithm bandwidth, as nccl-tests defines it.
     pub fn bus_factor(self, ranks: usize) -> f64 {
         let remote = (ranks - 1) as f64 / ranks as f64;
         match self.kind() {
@@ -114,7 +115,7 @@ impl Collective {
         }
     }
 
-    /// Whether its larger buffer has a part for each rank.
+    /// Returns whether the larger buffer has a part for each rank.
     fn is_divided(self) -> bool {
         matches!(self.kind(), AllGather | ReduceScatter | AllToAll | Scatter | Gather)
     }
@@ -138,7 +139,8 @@ impl Case {
         self.len * self.dtype.size()
     }
 
-    /// The elements in the input buffer and in the output buffer. In place there is only the latter.
+    /// Returns the lengths of the input and the output buffer. In place there is only the output
+    /// buffer.
     pub fn lens(&self, ranks: usize) -> [usize; 2] {
         match self.collective.kind() {
             _ if self.in_place => [0, self.len],
@@ -148,14 +150,14 @@ impl Case {
         }
     }
 
-    /// The bytes that a rank allocates.
+    /// Returns the bytes that a rank allocates.
     pub fn footprint(&self, ranks: usize) -> usize {
         // A norm has a residual, and its check keeps whole copies.
         let copies = if self.hidden > 0 { 8 } else { 1 };
         self.lens(ranks).iter().sum::<usize>() * self.dtype.size() * copies
     }
 
-    /// The way that it goes on a GPU.
+    /// Returns the path that the call takes on a GPU.
     pub fn path(&self, comm: &Communicator) -> Option<Path> {
         let (kind, count) = match self.collective.kind() {
             _ if self.op.is_some_and(|op| op != ReduceOp::Sum) => (Barrier, 0),
@@ -167,7 +169,7 @@ impl Case {
         comm.path(kind, self.dtype, count)
     }
 
-    /// Where in its buffer the input of `rank` goes.
+    /// Returns the position of the input of `rank` in its buffer.
     pub fn input(&self, rank: usize, ranks: usize) -> Range<usize> {
         match self.collective.kind() {
             AllGather | Gather => self.part(if self.in_place { rank } else { 0 }, ranks),
@@ -175,7 +177,7 @@ impl Case {
         }
     }
 
-    /// What `rank` must hold after the call.
+    /// Returns the runs that `rank` must hold after the call.
     pub fn expected_ranges(&self, rank: usize, ranks: usize, root: usize) -> Vec<ExpectedRange> {
         let own = self.part(rank, ranks).start;
         let whole = |sender| vec![ExpectedRange { target: 0..self.len, sender, offset: 0 }];

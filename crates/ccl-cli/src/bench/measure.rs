@@ -11,16 +11,17 @@ use super::method::Method;
 use super::norm;
 use super::values::{Pattern, Values};
 
-/// Elements that are filled or compared at a time, so that no second copy of a buffer is needed.
+/// How many elements are filled or compared at a time, so that no second copy of a buffer is
+/// needed.
 const CHUNK: usize = 1 << 16;
 
 /// A row's result.
 pub struct Measured {
     /// The time of one call: the median over the samples.
     pub seconds: f64,
-    /// The wrong elements on this rank, in both checks.
+    /// The number of wrong elements on this rank, in both checks.
     pub wrong_here: u64,
-    /// The sum of that over all ranks.
+    /// The number of wrong elements on all ranks.
     pub wrong: u64,
 }
 
@@ -107,7 +108,7 @@ impl<'a> Trial<'a> {
         let (input, mut output, mut root) = (self.input.view()?, self.output.view()?, 0);
         let input = input.as_raw();
         method.time(comm, || {
-            // It rotates, so that a root cannot run ahead of its receivers.
+            // The root rotates, so that it cannot run ahead of its receivers.
             root = if root + 1 == comm.world_size() { 0 } else { root + 1 };
             case.call(comm, &input, &mut output, root)
         })
@@ -121,7 +122,7 @@ fn fill(memory: &mut Memory, target: Range<usize>, pattern: &Pattern, offset: us
     })
 }
 
-/// The pieces of `target`, each with its place in a run that starts at `offset`.
+/// Returns the pieces of `target`, each with its position in a run that starts at `offset`.
 fn chunks(
     target: Range<usize>,
     offset: usize,
@@ -141,7 +142,8 @@ mod tests {
 
     const LEN: usize = 3 * (CHUNK + 5);
 
-    /// How many wrong elements the last of three ranks finds, when `call` stands in for the call.
+    /// Returns how many wrong elements the last of three ranks finds, when `call` replaces the real
+    /// call.
     fn wrong_after(
         case: Case,
         call: impl Fn(&Communicator, &RawBuffer, &mut RawBufferMut) -> Result<()> + Sync,

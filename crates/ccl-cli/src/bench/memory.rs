@@ -16,9 +16,9 @@ pub enum MemoryKind {
 }
 
 pub struct Memory {
-    /// Words, which are aligned for every dtype.
+    /// The allocation, in words, which are aligned for every dtype.
     words: Box<dyn AsBufferMut>,
-    /// How many of them come before the memory proper.
+    /// How many words are skipped to reach a page boundary.
     skipped: usize,
     dtype: DType,
     len: usize,

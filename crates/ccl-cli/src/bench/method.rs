@@ -6,7 +6,7 @@ use ccl::{Communicator, ReduceOp, Result};
 use serde::{Deserialize, Serialize};
 
 const MIN_SAMPLES: usize = 5;
-/// The launches of a graph in a sample.
+/// How many times a graph is launched in a sample.
 const LAUNCHES: u32 = 4;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -26,7 +26,8 @@ impl Method {
         if self.graph { comm.stream().capture(call)?.launch() } else { call() }
     }
 
-    /// The median time of `call`. Every rank sees the same samples, and so takes as many.
+    /// Returns the median time of `call`. Every rank sees the same samples, and so takes equally
+    /// many.
     pub fn time(self, comm: &Communicator, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
         let mut repeat = |calls: u32| (0..calls).try_for_each(|_| call());
         let mut directly = |calls| {
@@ -68,7 +69,8 @@ impl Method {
     }
 }
 
-/// The mean time of the back-to-back `calls` that `run` makes and times, on the slowest rank.
+/// Returns the mean time of the back-to-back `calls` that `run` makes and times, on the slowest
+/// rank.
 fn sample(comm: &Communicator, calls: u32, run: impl FnOnce() -> Result<Duration>) -> Result<f64> {
     comm.barrier()?;
     let mut seconds = [run()?.as_secs_f64() / f64::from(calls)];

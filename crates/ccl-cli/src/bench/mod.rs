@@ -34,11 +34,11 @@ use report::Report;
 use crate::sys::{self, Stdout};
 use crate::tell;
 
-/// Every rank's work. It gives the rank's own count of wrong values, so that the exit code does not
-/// rest on the collectives that are being checked.
+/// The task of every rank. It returns the rank's own count of wrong values, so that the exit code
+/// does not depend on the collectives that are being checked.
 pub static SWEEP: Task<Sweep, u64> = Task::new("bench", sweep);
 
-/// What the ranks are to do.
+/// The cases that the ranks measure, and how.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Sweep {
     cases: Vec<Case>,
@@ -67,7 +67,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     let (cases, layers) = (args.cases(ranks)?, args.layers()?);
     if on_cpu || args.memory == MemoryKind::Host {
-        // Of a launcher's ranks, only this one is known to be on this host.
+        // Among a launcher's ranks, only this one is known to be on this host.
         let footprints = cases.iter().map(|case| case.footprint(ranks));
         let most = footprints.chain(layers.iter().map(|layer| layer.footprint(ranks))).max();
         check_host_memory(most.unwrap_or(0), if joined.is_some() { 1 } else { ranks })?;
@@ -120,8 +120,9 @@ fn join(args: &Args, backend: &Backend) -> Result<Communicator> {
     }
 }
 
-/// Gives a rank for each GPU, and at least two, since one alone would only copy. Counting the GPUs
-/// has started the driver with too few queues for sharing, so for that the program starts again.
+/// Returns one rank for each GPU, and at least two, since one alone would only copy. Counting the
+/// GPUs has started the driver with too few queues for sharing, so in order to share a GPU the
+/// program executes itself again.
 fn default_gpu_ranks(gpus: usize, args: &Args, stdout: Stdout) -> Result<usize> {
     const VARIABLE: &str = "CCL_SHARE_DEVICES";
     if gpus > 1 || args.share_devices || std::env::var(VARIABLE).is_ok_and(|value| value == "1") {
@@ -132,7 +133,8 @@ fn default_gpu_ranks(gpus: usize, args: &Args, stdout: Stdout) -> Result<usize> 
     Err(Error::io("starting again with a shared GPU", again.exec()))
 }
 
-/// Refuses a sweep that could only end with the kernel killing something.
+/// Refuses a sweep that needs more memory than the host has, so that the kernel would kill a
+/// process.
 fn check_host_memory(each: usize, here: usize) -> Result<()> {
     let (needed, total) = ((each as u64).saturating_mul(here as u64), sys::total_memory());
     if needed <= total {

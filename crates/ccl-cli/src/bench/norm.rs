@@ -10,7 +10,7 @@ use super::values::{Pattern, Values};
 
 const EPSILON: f32 = 1e-5;
 
-/// The time of a call, and this rank's wrong elements before and after the timing.
+/// Returns the time of a call, and this rank's wrong elements before and after the timing.
 pub fn measure(
     comm: &Communicator,
     case: &Case,
@@ -62,7 +62,8 @@ pub fn measure(
     Ok((seconds, wrong + check(&mut memory, 1)?))
 }
 
-/// The bytes of the output and the residual, given those of the sums, the residual and the weight.
+/// Returns the bytes of the output and the residual, given the bytes of the sums, the residual and
+/// the weight.
 fn normed<T: Reducible<Wide = f32>, const N: usize>(
     given: [Vec<u8>; 3],
     decode: fn([u8; N]) -> T,

@@ -19,7 +19,7 @@ pub enum Paths {
 }
 
 impl Paths {
-    /// The tuning of the first communicator.
+    /// Returns the tuning of the first communicator.
     pub fn tuning(self) -> Tuning {
         match self {
             Self::Auto => Tuning::default(),
@@ -28,14 +28,14 @@ impl Paths {
         }
     }
 
-    /// A second communicator, to compare the first with.
+    /// Makes a second communicator on the vendor's path, if the two paths are compared.
     pub fn vendor_comm(self, first: &Communicator) -> Result<Option<Communicator>> {
         let tuning = first.tuning().path(Path::Vendor);
         (self == Self::Both).then(|| first.tuned(tuning)).transpose()
     }
 }
 
-/// For each size that both paths took, whether the peer path won every time.
+/// A record of whether the peer path was faster every time, for each size that both paths took.
 #[derive(Default)]
 pub struct Comparison(BTreeMap<usize, bool>);
 
@@ -44,7 +44,7 @@ impl Comparison {
         *self.0.entry(bytes).or_insert(true) &= peer_seconds < vendor_seconds;
     }
 
-    /// What to tell the user.
+    /// Returns the advice for the user.
     pub fn advice(&self, share_a_gpu: bool) -> String {
         let won = self.0.iter().take_while(|(_, won)| **won).last().map(|(bytes, _)| *bytes);
         match won {

@@ -18,9 +18,10 @@ pub struct Report<'a> {
     comm: &'a Communicator,
     sweep: &'a Sweep,
     stdout: File,
-    /// It draws only on a terminal, and only between rows, so that it takes no core from a rank.
+    /// The progress bar draws only on a terminal, and only between rows, so that it takes no core
+    /// from a rank.
     progress: ProgressBar,
-    /// Those of the last row in the table.
+    /// The headings above the table's last row.
     headings: &'static str,
 }
 
@@ -85,7 +86,7 @@ impl<'a> Report<'a> {
         self.progress.inc(1);
     }
 
-    /// Prints a row, and says whether anybody is still reading.
+    /// Prints a row, and returns whether anybody is still reading.
     pub fn row(&mut self, case: &Case, path: Option<Path>, measured: &Measured) -> Result<bool> {
         let (device, ranks) = (self.comm.device(), self.comm.world_size());
         let algbw_gbps = case.bytes() as f64 / measured.seconds / 1e9;
@@ -142,7 +143,7 @@ impl<'a> Report<'a> {
         Ok(())
     }
 
-    /// A row of the table, after its `headings` if they are new.
+    /// Returns a row of the table, preceded by its `headings` if they are new.
     fn under(&mut self, headings: &'static str, columns: String, path: Option<Path>) -> String {
         let (name, path) = path.map_or(("", String::new()), |path| ("  path", format!("  {path}")));
         match std::mem::replace(&mut self.headings, headings) == headings {
@@ -172,7 +173,7 @@ impl Row<'_> {
     }
 }
 
-/// What the command line calls a choice.
+/// Returns the command line's name for a choice.
 fn name(choice: impl clap::ValueEnum) -> String {
     choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

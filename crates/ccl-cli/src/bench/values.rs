@@ -25,7 +25,8 @@ pub struct Pattern {
 }
 
 impl Values {
-    /// The input of `rank`, or with `None` the reduction of all inputs, for `len` elements.
+    /// Returns `len` elements of the input of `rank`, or with `None` of the reduction of all
+    /// inputs.
     pub fn pattern(&self, rank: Option<usize>, len: usize) -> Pattern {
         let size = self.dtype.size();
         let element = |index| match rank {
@@ -36,8 +37,8 @@ impl Values {
         Pattern { period: (0..len.min(PERIOD)).flat_map(bytes).collect(), size }
     }
 
-    /// How many units in the last place a vendor's result may be off. It takes an average by
-    /// multiplying each input by a rounded 1 / ranks, and then every step rounds.
+    /// Returns by how many units in the last place a vendor's result may be off. The vendor takes
+    /// an average by multiplying each input by a rounded 1 / ranks, and then every step rounds.
     pub fn vendor_tolerance(&self) -> u64 {
         let rounds = self.is_float_average() && !self.ranks.is_power_of_two();
         if rounds { self.contributors() as u64 + 2 } else { 0 }
@@ -78,7 +79,7 @@ impl Values {
         self.encode(total, if self.op == Some(ReduceOp::Avg) { self.ranks as i64 } else { 1 })
     }
 
-    /// The bits of `total / divisor`.
+    /// Returns the bits of `total / divisor`.
     fn encode(&self, total: i64, divisor: i64) -> u64 {
         let quotient = total as f64 / divisor as f64;
         match self.dtype {
@@ -90,14 +91,14 @@ impl Values {
         }
     }
 
-    /// How many ranks have more than the operator's identity in an element. A narrow dtype has no
-    /// room for all of them, so they take turns.
+    /// Returns how many ranks give an element a value other than the operator's identity. A narrow
+    /// dtype has no room for all ranks, so they take turns.
     fn contributors(&self) -> usize {
         let bits = self.exact_bits();
         self.ranks.min(if self.op == Some(ReduceOp::Prod) { bits / 2 } else { 1 << (bits / 2) })
     }
 
-    /// The dtype holds every integer below 2 to this power.
+    /// Returns the power of 2 below which the dtype holds every integer.
     fn exact_bits(&self) -> usize {
         self.significand_bits().unwrap_or(8 * self.dtype.size() - 1)
     }
@@ -122,14 +123,14 @@ impl Pattern {
         Self { period: vec![0; PERIOD * dtype.size()], size: dtype.size() }
     }
 
-    /// A pattern that is far from this one in every element.
+    /// Returns a pattern that is far from this one in every element.
     pub fn poison(mut self, dtype: DType) -> Self {
         let mask = if dtype == DType::Bool { 1 } else { 0xa5 };
         self.period.iter_mut().for_each(|byte| *byte ^= mask);
         self
     }
 
-    /// The bytes of these elements.
+    /// Returns the bytes of these elements.
     pub fn bytes(&self, elements: Range<usize>) -> Vec<u8> {
         let (mut at, end) = (elements.start * self.size, elements.end * self.size);
         let mut bytes = Vec::with_capacity(end - at);
@@ -141,7 +142,7 @@ impl Pattern {
         bytes
     }
 
-    /// How many of these elements are more than `tolerance` from those in `found`.
+    /// Counts the elements that differ from those in `found` by more than `tolerance`.
     pub fn count_wrong(&self, elements: Range<usize>, found: &[u8], tolerance: u64) -> u64 {
         let expected = self.bytes(elements);
         if expected == found {
@@ -153,7 +154,7 @@ impl Pattern {
     }
 }
 
-/// The SplitMix64 hash.
+/// Returns the SplitMix64 hash of `x`.
 fn mix(x: u64) -> u64 {
     let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
     let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);

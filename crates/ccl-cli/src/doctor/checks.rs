@@ -10,15 +10,15 @@ use super::round_trip::Plan;
 
 #[derive(Serialize, Deserialize)]
 pub enum Check {
-    /// Gives a `Vec<Result<Library>>`, which keeps errors whole.
+    /// Returns a `Vec<Result<Library>>`, so that the errors arrive whole.
     Libraries { backend: String },
-    /// Gives the name of the backend that `auto` chooses.
+    /// Returns the name of the backend that `auto` chooses.
     Auto,
-    /// Gives a `Vec<DeviceInfo>`.
+    /// Returns a `Vec<DeviceInfo>`.
     Devices { backend: String },
-    /// Gives an [`Outcome`](super::round_trip::Outcome).
+    /// Returns an [`Outcome`](super::round_trip::Outcome).
     RoundTrip(Plan),
-    /// Gives a `Vec<RdmaAdapter>`. Reading a port's state asks its firmware.
+    /// Returns a `Vec<RdmaAdapter>`. Reading a port's state asks its firmware.
     Adapters,
 }
 

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use super::checks::Check;
 use crate::sys;
 
-/// How long a killed child gets to go. One that is stuck inside a driver may never do so.
+/// How long a killed child gets to exit. A child that is stuck inside a driver may never do so.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Isolation {
@@ -30,7 +30,7 @@ impl Isolation {
         Self { timeout, progress: ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear) }
     }
 
-    /// The answer to `check`. No answer is an error of kind `Timeout` or `Exit`.
+    /// Returns the answer to `check`. A missing answer is an error of kind `Timeout` or `Exit`.
     pub fn run<T: DeserializeOwned>(&self, check: &Check) -> Result<T> {
         self.progress.set_message(check.to_string());
         let (socket, theirs) = UnixStream::pair()?;
@@ -55,7 +55,7 @@ impl Isolation {
     }
 }
 
-/// The child's side.
+/// Runs a check in the child, and sends the answer.
 pub fn serve(check: &str) -> Result<()> {
     let check: Check = serde_json::from_str(check).map_err(Error::other)?;
     // Unlike standard input itself, this copy is not handed on to workers.

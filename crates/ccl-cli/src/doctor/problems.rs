@@ -33,7 +33,7 @@ pub enum Severity {
 
 use Severity::{Failure, Warning};
 
-/// The problems, failures first.
+/// Returns the problems, failures first.
 pub fn find(report: &Report) -> Vec<Problem> {
     let mut list = List { subject: "environment", problems: Vec::new() };
     if let Some(error) = &report.choice_error {
@@ -228,7 +228,7 @@ impl List {
     }
 }
 
-/// The error without its list of the places that were tried.
+/// Returns the error's text without its list of the paths that were tried.
 pub fn headline(error: &Error) -> String {
     let text = error.to_string();
     text.split_once(" (tried ").map_or(&*text, |(headline, _)| headline).to_owned()

@@ -37,11 +37,12 @@ pub struct BackendReport {
     pub compiled: bool,
     /// Whether every round trip was right.
     pub works: bool,
-    /// The file that shows that its vendor's driver is running, if it is there.
+    /// The file that shows that the vendor's driver is running, if it exists: `/dev/nvidiactl` or
+    /// `/dev/kfd`.
     pub driver: Option<&'static str>,
     pub libraries: Vec<Library>,
     pub devices: Vec<DeviceInfo>,
-    /// Why it has no devices.
+    /// The reason why the backend has no devices.
     #[serde(serialize_with = "optional_error")]
     pub error: Option<Error>,
     pub round_trips: Vec<RoundTrip>,
@@ -58,15 +59,15 @@ pub struct RoundTrip {
     pub error: Option<Error>,
 }
 
-/// What limits the sharing of memory. A limit of `None` is no limit.
+/// The limits on sharing memory. A limit of `None` means unlimited.
 #[derive(Default, Serialize)]
 pub struct Memory {
-    /// What process workers may do to each other; `None` if none could be asked.
+    /// The access that process workers have to each other, or `None` if no worker could be asked.
     pub access: Option<Access>,
     pub address_space_limit: Option<u64>,
     pub file_size_limit: Option<u64>,
     pub locked_limit: Option<u64>,
-    /// `None` if there is no `/dev/shm` that may be written.
+    /// The free bytes in `/dev/shm`, or `None` if it is missing or read-only.
     pub dev_shm_free: Option<u64>,
 }
 
@@ -136,7 +137,7 @@ impl BackendReport {
     }
 }
 
-/// The public parts of an error, whose own serde form may change.
+/// Serialises the public parts of an error, whose own serde form may change.
 pub fn error<S: Serializer>(error: &Error, to: S) -> Result<S::Ok, S::Error> {
     let (kind, message, ranks, code) =
         (error.kind(), error.to_string(), error.ranks(), error.code());
@@ -150,7 +151,8 @@ fn optional_error<S: Serializer>(found: &Option<Error>, to: S) -> Result<S::Ok, 
     }
 }
 
-/// What `Backend::from_env` would give. `auto` enters the drivers, so it runs in another process.
+/// Returns the name of the backend that `Backend::from_env` would choose. `auto` calls the drivers,
+/// so it runs in another process.
 fn default_backend(isolation: &Isolation) -> Result<Option<String>> {
     let setting = std::env::var_os("CCL_BACKEND").unwrap_or_default();
     if ["", "auto"].contains(&&*setting.to_string_lossy().trim().to_lowercase()) {

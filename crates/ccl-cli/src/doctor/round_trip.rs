@@ -32,19 +32,19 @@ pub enum Session {
     Process,
 }
 
-/// What a round trip with right values learns on the way.
+/// The facts that a successful round trip collects.
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
     pub topology: Topology,
     pub access: Access,
 }
 
-/// What the kernel lets every rank do to every other.
+/// The access that the kernel gives every rank to every other.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Access {
-    /// Open its files through `/proc`.
+    /// Whether a rank can open another's files through `/proc`.
     pub files: bool,
-    /// Read its memory with `process_vm_readv`.
+    /// Whether a rank can read another's memory with `process_vm_readv`.
     pub memory: bool,
 }
 
@@ -60,7 +60,7 @@ impl Plan {
     }
 }
 
-/// In the plural.
+/// Writes the kind of worker in the plural.
 impl fmt::Display for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(if *self == Self::Thread { "threads" } else { "processes" })

@@ -75,7 +75,7 @@ impl Text<'_> {
     }
 }
 
-/// A table with a row for each device, which says how it reaches the others.
+/// Writes a table with a row for each device, which says how it reaches the others.
 fn links(f: &mut Formatter<'_>, host: &HostInfo) -> fmt::Result {
     let cell = |link: &Link| {
         let kind = match link.kind {
@@ -134,7 +134,7 @@ fn ports(f: &mut Formatter<'_>, adapter: &RdmaAdapter) -> fmt::Result {
     Ok(())
 }
 
-/// A label, and beside it a text that is broken between words.
+/// Writes a label, and beside it a text that is wrapped between words.
 fn row(f: &mut Formatter<'_>, label: impl AsRef<str>, text: impl Display) -> fmt::Result {
     let (mut label, mut words) = (label.as_ref(), String::new());
     for word in text.to_string().split_whitespace() {

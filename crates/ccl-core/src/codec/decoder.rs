@@ -8,7 +8,7 @@ use super::{CodecError, MAX_DEPTH, SOME};
 
 type Result<T> = std::result::Result<T, CodecError>;
 
-/// The place in the bytes that are being read.
+/// A position in the bytes that are being read.
 #[derive(Clone)]
 pub(super) struct Decoder<'de> {
     rest: &'de [u8],

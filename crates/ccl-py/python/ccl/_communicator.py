@@ -59,7 +59,7 @@ def connect(
 
 
 def unique_id() -> bytes:
-    """What ranks pass to `connect` in order to meet through this process. It is a secret."""
+    """Returns a secret id, which ranks pass to `connect` to bootstrap through this process."""
     return _native.unique_id()
 
 
@@ -86,7 +86,7 @@ class Communicator(Operations):
 
     @property
     def name(self) -> str:
-        """What messages call it."""
+        """The name that error messages give the communicator."""
         return self._native.name
 
     @property
@@ -96,17 +96,17 @@ class Communicator(Operations):
 
     @property
     def device_index(self) -> int:
-        """The ordinal of its device, as `torch.cuda.set_device` takes it."""
+        """The ordinal of this rank's device, as `torch.cuda.set_device` takes it."""
         return int(self.device.partition(":")[2])
 
     @property
     def job_ranks(self) -> list[int]:
-        """Its ranks, as the job's first communicator numbers them."""
+        """The communicator's ranks, as the job's first communicator numbers them."""
         return self._native.job_ranks()
 
     @property
     def timeout(self) -> float:
-        """The seconds that a call of this rank may take, from when those before it are done."""
+        """The seconds that a call of this rank may take, once the calls before it are done."""
         return self._native.timeout()
 
     @timeout.setter
@@ -140,7 +140,7 @@ class Communicator(Operations):
 
     @contextmanager
     def overlap(self, *, side: AnyStream = None, stream: AnyStream = None) -> Iterator[Operations]:
-        """Gives calls that return at once and run beside the rest of the block, on the CPU too.
+        """Yields operations that return at once and run beside the block, on the CPU too.
 
         Each runs on `side`, by default a stream of the communicator's own, after the work that is
         on `stream` when it is made. From the end of the block, `stream` waits for them all; on the
@@ -155,7 +155,7 @@ class Communicator(Operations):
         calls._end(join=True)
 
     def new_stream(self, *, high_priority: bool = False) -> _native.Stream:
-        """A stream of this rank's device. A GPU starts high-priority work before other work."""
+        """Makes a stream of this rank's device. A GPU starts high-priority work first."""
         return self._native.new_stream(high_priority)
 
     @overload
@@ -163,12 +163,13 @@ class Communicator(Operations):
     @overload
     def split(self, color: int | None, key: int = 0) -> Communicator | None: ...
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
-        """A communicator of the ranks with this `color`, ordered by `key`. Every rank calls it."""
+        """Makes a communicator of the ranks with this `color`, ordered by `key`. Every rank calls
+        it."""
         native = self._native.split(color, key)
         return None if native is None else Communicator(native)
 
     def shrink(self) -> Communicator:
-        """After a failure, a communicator of the ranks that are left. Every survivor calls it."""
+        """Makes a communicator of the ranks that survive a failure. Every survivor calls it."""
         return Communicator(self._native.shrink())
 
     def synchronize(self) -> None:
@@ -180,7 +181,7 @@ class Communicator(Operations):
         self._native.check()
 
     def history(self) -> list[str]:
-        """The last calls of every rank that answers. Any thread may ask at any time."""
+        """Returns the last calls of every rank that answers. Any thread may ask at any time."""
         return self._native.history()
 
     def abort(self, reason: str = "by the program") -> None:
@@ -188,8 +189,8 @@ class Communicator(Operations):
         self._native.abort(reason)
 
     def close(self) -> None:
-        """Waits for the queued calls and leaves the group. It raises the error of one that has
-        failed, unless the program has had that already."""
+        """Waits for the queued calls and leaves the group. If a call has failed, this raises its
+        error, unless the program has seen that error already."""
         self._native.close()
 
     def __enter__(self) -> Self:
@@ -213,7 +214,7 @@ _OPEN: weakref.WeakSet[_native.Comm] = weakref.WeakSet()
 
 
 def check_all_on(device: str) -> None:
-    """Raises the error of a communicator on `device` that holds a stream until it is asked."""
+    """Raises the error of any communicator on `device` whose failed call holds a stream."""
     for comm in list(_OPEN):
         if comm.device == device and comm.is_holding():
             comm.synchronize()
@@ -228,7 +229,7 @@ def _leave(comm: _native.Comm, error: BaseException | None) -> None:
 
 
 def leave_all(error: BaseException | None = None) -> None:
-    """Closes what is still open, after telling the peers of `error`."""
+    """Closes every open communicator, after telling the peers of `error`."""
     with ExitStack() as each:
         for comm in list(_OPEN):
             each.callback(_leave, comm, error)

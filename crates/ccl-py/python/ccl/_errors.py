@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 
 class Error(RuntimeError):
-    """What failed, and which ranks are at fault.
+    """An error of `ccl`, which says what failed and which ranks are at fault.
 
-    After any but `InvalidArgument` and `Unsupported`, the communicator keeps raising it.
+    The communicator keeps raising any error but `InvalidArgument` and `Unsupported`.
     """
 
     ranks: tuple[int, ...] = ()
@@ -72,7 +72,7 @@ _KINDS = {kind.__name__: kind for kind in Error.__subclasses__()} | {"Vendor": V
 
 
 def from_native(kind: str, message: str, ranks: Sequence[int], code: int | None) -> Error:
-    """The exception for an `ErrorKind` of the Rust library."""
+    """Makes the exception for an `ErrorKind` of the Rust library."""
     error = _KINDS.get(kind, Error)(message)
     error.ranks, error.code = tuple(ranks), code
     return error

@@ -19,7 +19,7 @@ def unique_id() -> bytes: ...
 def foreign_stream(stream: object) -> tuple[int, int | None]: ...
 def connect(at: object, options: Mapping[str, object]) -> Comm: ...
 def backends() -> list[str]:
-    """The backends that work on this host, best first."""
+    """Returns the backends that work on this host, best first."""
 
 @final
 class Comm:
@@ -68,24 +68,25 @@ class Store:
 
     @staticmethod
     def memory() -> Store:
-        """An empty store, for threads of this process."""
+        """Makes an empty store, for threads of this process."""
     @staticmethod
     def file(path: str | PathLike[str]) -> Store:
-        """The store in a file, whose keys last while some process has it open."""
+        """Opens the store in a file, whose keys last while some process has it open."""
     @staticmethod
     def tcp(
         address: str, *, secret: str | None = None, timeout: float | timedelta | None = None
     ) -> Store:
-        """A client of the `StoreServer`, `ccl store` or PyTorch `TCPStore` at `host:port`."""
+        """Connects to the `StoreServer`, `ccl store` or PyTorch `TCPStore` at `host:port`."""
     def prefixed(self, prefix: str) -> Store:
-        """The keys under `prefix/`."""
+        """Returns a store of the keys under `prefix/`."""
     def set(self, key: str, value: bytes | str) -> None: ...
     def get(self, key: str, *, timeout: float | timedelta | None = None) -> bytes:
         """Waits until `key` exists, and returns its value."""
     def add(self, key: str, amount: int) -> int:
         """Adds to the integer at `key`, which starts at 0, and returns the sum."""
     def compare_set(self, key: str, expected: bytes | str, desired: bytes | str) -> bytes:
-        """Sets `key` if it holds `expected`, or is absent and that is empty. Returns its value."""
+        """Sets `key` to `desired` if it holds `expected`, or if it is absent and `expected` is
+        empty. Returns the value that `key` then has."""
     def wait(self, keys: Sequence[str], *, timeout: float | timedelta | None = None) -> None: ...
     def check(self, keys: Sequence[str]) -> bool: ...
     def delete(self, key: str) -> bool: ...
@@ -99,7 +100,7 @@ class StoreServer:
     def address(self) -> str: ...
     @property
     def store(self) -> Store:
-        """The same keys, without a connection."""
+        """The server's store, used directly rather than through a connection."""
     def close(self) -> None: ...
 
 def route(comm: Comm, router: object, arrays: Sequence[object], stream: object) -> None: ...
@@ -128,13 +129,14 @@ class Dispatched:
 
     @property
     def rows(self) -> int:
-        """Padding included. With a capacity, those from the last offset on are unspecified."""
+        """The number of rows, padding included. With a capacity, the rows from the last offset on
+        are unspecified."""
     @property
     def tokens(self) -> View:
-        """The rows, which experts may work on in place; with FP8, E4M3 codes."""
+        """The rows, on which experts may work in place. With FP8 they are E4M3 codes."""
     @property
     def scales(self) -> View | None:
-        """With FP8, an f32 for each 128 values of a row."""
+        """The FP8 scales, one f32 for each 128 values of a row, or None without FP8."""
     @property
     def counts(self) -> View:
         """How many tokens each local expert has, as i32."""
@@ -147,7 +149,7 @@ class Dispatched:
 
 @final
 class View:
-    """Memory of `ccl`, for `from_dlpack`. Whatever is made of it keeps it alive."""
+    """Memory of `ccl`, for `from_dlpack`. An array that is made from it keeps the memory alive."""
 
     @property
     def shape(self) -> list[int]: ...

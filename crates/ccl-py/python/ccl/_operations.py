@@ -14,17 +14,27 @@ if TYPE_CHECKING:
     from ._native import Call, Comm, Pending
 
 Array: TypeAlias = object
-"""Anything contiguous with `__dlpack__` or the buffer protocol."""
+"""Any contiguous array with `__dlpack__` or the buffer protocol.
+
+These are refused: conjugate or negated views, tensor subclasses with `__torch_dispatch__`, tensors
+without memory (on `meta`, inside `vmap`, or with a shrunken storage) and masked arrays. Read-only
+arrays and JAX arrays are refused as outputs.
+"""
 AnyStream: TypeAlias = object
 """A stream of PyTorch, CuPy or `ccl`, anything with `__cuda_stream__`, an integer, or None."""
 Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg"]
 
 
 class Operations(ABC):
-    """What a `Communicator`, its `batch()` and its `overlap()` can all do.
+    """The operations that a `Communicator`, its `batch()` and its `overlap()` all have.
 
     On the CPU a communicator's call returns when it is done. On a GPU it is queued on `stream`, by
     default the current stream of the arrays' library. Counts are in elements, whatever the shape.
+
+    A call on another stream than the arrays' current one keeps them alive until it is done,
+    including memory that a tensor gives up through `set_` or an assignment to `data`. A `resize_`
+    that reallocates frees the old memory at once. A wait that finds a resized output, or a resized
+    input of an unfinished call, aborts the communicator and raises.
 
     The class is for annotations, not to be subclassed.
     """
@@ -41,7 +51,7 @@ class Operations(ABC):
     def reduce(
         self, x: Array, root: int, op: Op = "sum", *, out: Array = None, stream: AnyStream = None
     ) -> None:
-        """As `all_reduce`, with the result only on `root`."""
+        """Reduces as `all_reduce` does, and leaves the result only on `root`."""
         if out is None:
             self._issue(("reduce_in_place", None, x, op, root, None, None, 0), stream)
         else:
@@ -96,7 +106,8 @@ class Operations(ABC):
         stream: AnyStream = None,
     ) -> None:
         """Sends the `r`th part of `x` to rank `r`, and receives the `r`th part of `out` from it.
-        Parts are equal unless both lists of counts are given; then `out` must be too."""
+        The parts are equal unless both lists of counts are given, in which case `out` is
+        required."""
         if send_counts is not None or recv_counts is not None:
             self._issue(("all_to_all_v", x, out, None, 0, send_counts, recv_counts, 0), stream)
         elif out is None:
@@ -109,13 +120,13 @@ class Operations(ABC):
         self._issue(("send", x, None, None, peer, None, None, tag), stream)
 
     def recv(self, out: Array, peer: int, *, tag: int = 0, stream: AnyStream = None) -> None:
-        """Receives the next message from `peer` that has this tag."""
+        """Receives the next send from `peer` that has this tag."""
         self._issue(("recv", None, out, None, peer, None, None, tag), stream)
 
     def barrier(self, *, stream: AnyStream = None) -> None:
         """Blocks until every rank's stream has reached this call. In an overlap it is queued.
 
-        With no array to tell a current stream, the default is a stream of the communicator's own.
+        With no array to give a current stream, the default is a stream of the communicator's own.
         """
         self._issue(("barrier", None, None, None, 0, None, None, 0), stream)
 

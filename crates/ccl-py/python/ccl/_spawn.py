@@ -91,7 +91,7 @@ def spawn(
 class _Failure:
     text: str
     is_secondary: bool = False
-    """Whether it only follows from another rank's failure."""
+    """Whether the failure only follows from the failure of another rank."""
     exception: bytes | None = None
     code: int | None = None
 

@@ -19,14 +19,14 @@ __all__ = ["Dispatched", "Moe", "Router", "View", "from_fp8", "to_fp8"]
 
 
 class Moe:
-    """One rank's part in `experts` in all, for tokens of `hidden` values with `top_k` ids each.
+    """One rank's part of a layer of `experts`, for tokens of `hidden` values and `top_k` ids.
 
     Every rank makes it, with the same settings, and it serves any number of layers.
 
     - `dtype` is that of tokens and sums: f32, f16 or bf16, by name or as a library's dtype.
     - `fp8` casts tokens as `to_fp8` does on their way to the experts.
     - `alignment` starts each expert's rows at a multiple of it, with rows of zeros between.
-    - `placement` is the rank of each expert; by default ranks hold runs of neighbours.
+    - `placement` is the rank of each expert; by default ranks hold consecutive experts.
     - `capacity` makes room for so many tokens from each rank. The host then never waits, so calls
       can be captured. Without it, a dispatch waits for the counts and has exact sizes.
     - `chunk` is how many of a rank's tokens travel at a time, without a capacity.
@@ -71,7 +71,7 @@ class Moe:
         return self._native.local_experts
 
     def buffers(self) -> Dispatched:
-        """Memory for the `out` of `dispatch`. With a capacity it never moves."""
+        """Allocates memory for the `out` of `dispatch`. With a capacity it never moves."""
         return self._native.buffers(self._is_fixed)
 
     def dispatch(
@@ -84,10 +84,10 @@ class Moe:
         overlap: Operations | None = None,
         stream: AnyStream = None,
     ) -> Dispatched:
-        """Sends each token to its experts, and gives the tokens for this rank's.
+        """Sends each token to its experts, and returns the tokens for this rank's experts.
 
         A token has `top_k` ids, i32 or i64, where -1 is no expert, and as many f32 weights. `out`
-        is from `buffers` or an earlier dispatch. `overlap` is what `comm.overlap()` has given.
+        is from `buffers` or an earlier dispatch. `overlap` is the value of `comm.overlap()`.
         """
         result = self.buffers() if out is None else out
         if stream is None and type(tokens).__module__ == "cupy":
@@ -136,10 +136,10 @@ class Router:
     top_k: int
     _: KW_ONLY
     groups: int = 1
-    """Equal groups of neighbours, of which only the best `kept_groups` are chosen from."""
+    """The number of equal groups of consecutive experts. Only the best `kept_groups` count."""
     kept_groups: int = 1
     group_top: int = 2
-    """How many of a group's best scores add up to its own."""
+    """How many of a group's best scores add up to the group's score."""
     normalize: bool = False
     """Whether a token's weights are divided by their sum, before `scale`."""
     scale: float = 1.0

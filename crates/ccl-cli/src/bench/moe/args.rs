@@ -72,7 +72,7 @@ impl Args {
 }
 
 impl Layer {
-    /// About the bytes that a rank touches.
+    /// Returns roughly how many bytes a rank touches.
     pub fn footprint(&self, ranks: usize) -> usize {
         let rows = self.tokens * self.top_k * if self.fixed { 2 + 2 * ranks } else { 4 };
         ((rows + 3 * self.tokens) * self.hidden * self.dtype.size())

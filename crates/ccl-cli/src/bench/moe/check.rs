@@ -8,9 +8,9 @@ use ccl_core::fp8::{self, GROUP};
 
 use super::Layer;
 
-/// Each token is one of so many rows.
+/// The number of distinct rows, of which each token is one.
 const POOL: usize = 251;
-/// Rows that are compared at a time.
+/// How many rows are compared at a time.
 const BATCH: usize = 1024;
 
 pub struct Reference<'a> {
@@ -20,9 +20,9 @@ pub struct Reference<'a> {
 
 struct Row {
     given: Vec<u8>,
-    /// Its values and its scales, as they are dispatched.
+    /// The row's values and scales, as they are dispatched.
     sent: [Vec<u8>; 2],
-    /// What an expert returns for it.
+    /// The values that an expert returns for the row.
     returned: Vec<f32>,
 }
 
@@ -123,13 +123,13 @@ fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
-/// Numbers from 0 to 1.
+/// Returns pseudo-random numbers from 0 to 1.
 fn noise(seed: impl Hash, len: usize) -> impl Iterator<Item = f32> {
     let seed = hash(seed);
     (0..len).map(move |index| (hash((seed, index)) >> 40) as f32 / (1 << 24) as f32)
 }
 
-/// Rounds `values` to `dtype`, and gives their bytes in it.
+/// Rounds `values` to `dtype`, and returns their bytes in that dtype.
 fn round(dtype: DType, values: &mut [f32]) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(values.len() * dtype.size());
     for value in values {
@@ -148,7 +148,8 @@ fn round(dtype: DType, values: &mut [f32]) -> Vec<u8> {
     bytes
 }
 
-/// How many of the elements in `wanted`, each of so many `parts`, are missing or different.
+/// Counts the elements of `wanted` that are missing or different in `found`. An element has `parts`
+/// items.
 fn differing<T: PartialEq>(found: &[T], wanted: &[T], parts: usize) -> u64 {
     if found == wanted {
         return 0;

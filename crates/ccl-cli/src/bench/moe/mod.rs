@@ -19,7 +19,7 @@ pub struct Phase {
     pub mode: &'static str,
     pub tokens: usize,
     pub graph: bool,
-    /// What the copy moves on a rank, on average.
+    /// The bytes that the plain copy moves on a rank, on average.
     pub bytes: usize,
     pub time_us: f64,
     pub copy_us: f64,
@@ -29,7 +29,8 @@ pub struct Phase {
     pub remote: f64,
 }
 
-/// Gives each phase, and this rank's wrong values. The experts return what they are given.
+/// Returns each phase's result, and this rank's count of wrong values. The experts return their
+/// inputs unchanged.
 pub fn measure(comm: &Communicator, layer: &Layer, method: Method) -> Result<(Vec<Phase>, u64)> {
     let Layer { experts, hidden, top_k, tokens, dtype, fp8, fixed } = *layer;
     let (device, stream, world) = (comm.device(), comm.stream(), comm.world_size());

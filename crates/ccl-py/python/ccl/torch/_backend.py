@@ -30,15 +30,16 @@ class Options:
     is_high_priority_stream: bool = False
     """Whether the communication stream has high priority, and carries every call."""
     reproducible: bool = False
-    """Whether reductions on GPUs give the same bits as on the CPU."""
+    """Whether reductions on GPUs are deterministic, with the same bits as on the CPU."""
 
 
 class Backend:
-    """What `group._get_backend(device)` gives. One serves all devices of a group.
+    """The object that `group._get_backend(device)` returns. One serves all devices of a group.
 
-    On a GPU, calls with `async_op=True` and messages go to the communication stream, after the work
-    on the current stream. Other calls go to the current stream, until a communication stream is set
-    or given high priority; then they go there too, and the current stream waits for them.
+    On a GPU, point-to-point calls and calls with `async_op=True` go to the communication stream,
+    after the work on the current stream. Other calls go to the current stream, until a
+    communication stream is set or given high priority; then they go there too, and the current
+    stream waits for them.
     """
 
     supports_coalescing = True
@@ -60,11 +61,12 @@ class Backend:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._chosen: set[torch.device] = set()
         self._stream_owners: list[object] = []
-        """The owners of the streams that were set. Old works may name those for long."""
+        """The owners of the streams that were set, which old works may still use long
+        afterwards."""
         self._copying: deque[Work] = deque()
         """Collectives on the CPU whose outputs may have yet to be copied."""
         self._receiving: list[Work] = []
-        """Likewise the receives, which end in no order."""
+        """Receives on the CPU whose outputs may have yet to be copied. They end in any order."""
         self._cpu_streams: dict[tuple[str, int], Stream] = {}
         self._cpu = connect(
             store, rank=rank, world_size=world_size, device=CPU, name=name, timeout=timeout
@@ -72,7 +74,7 @@ class Backend:
         self._communicators = {CPU: self._cpu}
 
     def get_stream(self, device: AnyDevice = None) -> torch.cuda.Stream:
-        """The communication stream of a GPU, by default the current one."""
+        """Returns the communication stream of a GPU, by default the current GPU."""
         device = _indexed(device)
         if device not in self._streams:
             priority = -1 if self.options.is_high_priority_stream else 0
@@ -81,8 +83,8 @@ class Backend:
 
     def set_stream(self, stream: object, device: AnyDevice = None) -> None:
         """Makes `stream` the communication stream of its GPU. It may be PyTorch's or CuPy's, have
-        `__cuda_stream__`, or be an integer. One that tells no device is on `device`, by default
-        the current one. Earlier calls keep their order with later ones."""
+        `__cuda_stream__`, or be an integer. A stream that names no device is on `device`, by
+        default the current GPU. Earlier calls keep their order with later ones."""
         if isinstance(stream, torch.cuda.Stream):
             own = stream
         else:
@@ -105,8 +107,8 @@ class Backend:
         return dict(self._streams)
 
     def communicator(self, device: AnyDevice = None) -> Communicator:
-        """The group's communicator on a device, by default the current GPU. For a GPU that the
-        group has not used yet, every rank must call this."""
+        """Returns the group's communicator on a device, by default the current GPU. For a GPU that
+        the group has not used yet, every rank must call this."""
         key = _indexed(device)
         if key not in self._communicators:
             if key.type != "cuda":
@@ -153,7 +155,7 @@ class Backend:
             comm.timeout = timeout
 
     def _drain(self) -> None:
-        """Completes the earlier calls and the current streams, so that a barrier means that too."""
+        """Waits for the earlier calls and the current streams, which a barrier must also cover."""
         self._finish_copies(wait=True)
         self._finish_receives()
         for device, comm in self._communicators.items():
@@ -178,7 +180,7 @@ class Backend:
         elif in_background or device in self._chosen or self.options.is_high_priority_stream:
             stream = side = self._streams[device]
         if plan.copies_in:
-            # What they read may be the output of a call that is still under way.
+            # The source of a copy may be the output of a call that is still under way.
             if stream is not None:
                 stream.wait_stream(torch.cuda.current_stream(device))
             elif side is not None and not is_p2p and (earlier := comm.batch([], None, side)):
@@ -210,7 +212,7 @@ class Backend:
         return self.communicator(device)
 
     def _needs_copies(self, plan: Plan) -> bool:
-        """Whether a call may use an output of an earlier one that is yet to be copied."""
+        """Returns whether a call may use an earlier output that is yet to be copied."""
         arrays = [it for call in plan.calls for it in call[1:3] if isinstance(it, torch.Tensor)]
         return bool(plan.copies_in) or any(it.copies_to(arrays) for it in list(self._copying))
 
@@ -235,7 +237,8 @@ class Backend:
                 self._copying.popleft().wait()
 
     def _cpu_stream(self, operation: str = "collectives", peer: int = 0) -> Stream:
-        """On the CPU, the messages to a peer, and those from it, make progress beside all else."""
+        """Returns a background stream of the CPU. The collectives have one, and so do the sends to
+        each peer and the receives from each, so that they all make progress independently."""
         key = (operation, peer)
         if key not in self._cpu_streams:
             if not 0 <= peer < self._cpu.world_size:
@@ -252,7 +255,7 @@ def _indexed(name: AnyDevice) -> torch.device:
 
 
 def _is_idle(stream: torch.cuda.Stream, device: str) -> bool:
-    """A failed call of any group holds the stream until its error has been raised."""
+    """Polls `stream`. A failed call of any group holds it until the error has been raised."""
     if stream.query():
         return True
     check_all_on(device)

@@ -38,7 +38,7 @@ class _Defaults:
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    """What `init_process_group("ccl")` and `new_group` make."""
+    """The group that `init_process_group("ccl")` and `new_group` make."""
 
     def __init__(self, setup: Any, options: object) -> None:
         super().__init__(setup.group_rank, setup.group_size)
@@ -195,7 +195,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> NoReturn:
         raise Unsupported("ccl cannot receive from any source; pass src")
 
-    # Their names before PyTorch 2.13.
+    # These are the names before PyTorch 2.13.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -252,9 +252,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._backend._run(plan, in_background)
 
     def _send_or_recv(self, name: str, tensor: Tensor, peer: int, tag: int) -> Work:
-        """`batch_isend_irecv` tells a group that is written in Python neither where a batch begins
-        nor where it ends, and on a GPU a ring whose calls are issued singly deadlocks. So this
-        looks for it among the callers, and issues its calls together when the last has come."""
+        """Issues a send or a receive, or adds it to the batch that is being made.
+
+        `batch_isend_irecv` tells a group that is written in Python neither where a batch begins nor
+        where it ends, and on a GPU a ring whose calls are issued singly deadlocks. So this looks
+        for that function among the callers, and issues its calls together when the last has come.
+        """
         caller: FrameType | None = sys._getframe()
         while caller is not None and caller.f_code is not _BATCH:
             caller = caller.f_back

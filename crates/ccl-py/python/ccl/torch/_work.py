@@ -1,4 +1,4 @@
-"""A call of `torch.distributed` on its way: what is to be issued, and its handle afterwards."""
+"""The `Plan` of what a call of `torch.distributed` issues, and the `Work` that it returns."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Copies: TypeAlias = list[tuple[Tensor, Tensor]]
-"""Destinations, each with its source. One that is detached keeps its memory if the program assigns
-to the tensor's `data` before the copy is made."""
+"""Pairs of a destination and its source. A detached destination keeps its memory if the program
+assigns to the tensor's `data` before the copy is made."""
 
 
 class Plan:
-    """The calls for some tensors, which `ccl` takes only contiguous and one at a time."""
+    """The calls for some tensors, with copies for those that `ccl` cannot take as they are."""
 
     __slots__ = ("calls", "copies_in", "copies_out", "device", "results", "work")
 
@@ -41,12 +41,12 @@ class Plan:
         self.work: Work | None = None
 
     def read(self, tensor: Tensor) -> Tensor:
-        """The tensor, or a stand-in that gets its values before the calls."""
+        """Returns the tensor, or a staging tensor that gets its values before the calls."""
         tensor = self._check(tensor)
         return tensor if _is_dense(tensor) else self.read_all([tensor])
 
     def write(self, tensor: Tensor) -> Tensor:
-        """As `read`, with a stand-in that is also copied back."""
+        """Returns the tensor, or a staging tensor that is filled first and copied back later."""
         tensor = self._check(tensor)
         self.results.append(tensor)
         if _is_dense(tensor):
@@ -56,20 +56,20 @@ class Plan:
         return staging
 
     def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
-        """A stand-in that gets the tensors' elements, end to end."""
+        """Returns a staging tensor that gets the tensors' elements, end to end."""
         whole, parts = self._staging(tensors)
         self.copies_in += [(part, tensor) for tensor, part in parts]
         return whole
 
     def write_all(self, tensors: Sequence[Tensor]) -> Tensor:
-        """A stand-in whose elements go to the tensors."""
+        """Returns a staging tensor whose elements are copied to the tensors afterwards."""
         whole, parts = self._staging(tensors)
         self.results += tensors
         self.copies_out += [(tensor.detach(), part) for tensor, part in parts]
         return whole
 
     def handle(self) -> Work:
-        """The work that stands for all its calls."""
+        """Returns the work that stands for all the plan's calls."""
         self.work = self.work or Work(self.results)
         return self.work
 
@@ -109,8 +109,11 @@ def copy(copies: Copies, stream: torch.cuda.Stream | None = None) -> None:
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    """On the CPU, `wait` blocks. On a GPU it makes the current stream wait, unless it is given a
-    timeout. The tensors are kept alive even if this is dropped."""
+    """The handle of an asynchronous call, which keeps the tensors alive even if it is dropped.
+
+    On the CPU, `wait` blocks. On a GPU it makes the current stream wait, unless it is given a
+    timeout.
+    """
 
     def __init__(self, results: list[Tensor]) -> None:
         super().__init__()
@@ -147,7 +150,7 @@ class Work(dist.Work):  # type: ignore[misc]
             _register_work(tensor, self._registered)
 
     def copies_to(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether a copy that is yet to be made goes to the storage of one of `tensors`."""
+        """Returns whether a pending copy goes to the storage of one of `tensors`."""
         storages = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()}
         return any(it.untyped_storage().data_ptr() in storages for it, _ in self._copies)
 
@@ -175,7 +178,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return True
 
     def is_completed(self) -> bool:
-        """It raises for a call that has failed, so that True means that outputs can be read."""
+        """Raises if the call has failed, so True means that the outputs can be read."""
         if self._pending is not None and not self._pending.is_complete():
             return False
         if self._stream is None:
@@ -183,7 +186,8 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._copied is None or bool(self._copied.query())
 
     def is_success(self) -> bool:
-        """Whether it is done, or on a GPU has been waited for, and is not known to have failed."""
+        """Returns whether the call is done, or on a GPU has been waited for, and is not known to
+        have failed."""
         try:
             return self.is_completed() or self._is_joined
         except InvalidArgument:
@@ -207,6 +211,8 @@ class Work(dist.Work):  # type: ignore[misc]
     _source_rank = source_rank
 
     def get_future_result(self) -> torch.futures.Future[int]:
+        """Returns a future of a `WorkResult`'s number: success, a timeout or another error."""
+
         def outcome() -> int:
             try:
                 poll(self.is_completed, math.inf)
@@ -218,6 +224,8 @@ class Work(dist.Work):  # type: ignore[misc]
         return _future_of(outcome)
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        """Returns a future of the outputs. On the CPU, a callback gets the call's error from the
+        future's `value()`."""
         if self._stream is not None:
             # Whoever uses this future waits for the stream that is current when it is set.
             future = torch.futures.Future(devices=[self._stream.device])
@@ -253,7 +261,8 @@ DONE = _Done()
 
 
 class _Registered(dist.Work):  # type: ignore[misc]
-    """PyTorch keeps this until `wait_tensor`, which may never come, so it can let its work go."""
+    """A proxy for a work. PyTorch keeps it until `wait_tensor`, which may never come, so the proxy
+    lets go of its work once that has been waited for."""
 
     def __init__(self, work: Work) -> None:
         super().__init__()
@@ -264,7 +273,7 @@ class _Registered(dist.Work):  # type: ignore[misc]
 
 
 def _future_of(function: Callable[[], T]) -> torch.futures.Future[T]:
-    """What `function` returns or raises, on a thread of its own."""
+    """Runs `function` on a thread of its own, and returns a future of its result or error."""
     # Only an exception from a callback is one to PyTorch's C++ code too.
     start = torch.futures.Future()
     future = start.then(lambda _: function())
@@ -273,7 +282,7 @@ def _future_of(function: Callable[[], T]) -> torch.futures.Future[T]:
 
 
 def poll(is_done: Callable[[], bool], seconds: float) -> bool:
-    """Whether `is_done` comes true in time."""
+    """Returns whether `is_done` becomes true within `seconds`."""
     start = time.monotonic()
     while not is_done():
         waited = time.monotonic() - start
