@@ -1,4 +1,4 @@
-//! When work is done: at once, or when the calling thread's outermost group ends.
+//! NCCL's groups: work runs at once, or when the calling thread's outermost group ends.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -11,14 +11,14 @@ use crate::call::Call;
 use crate::handle::Comm;
 use crate::status::{self, Status, misuse};
 
-/// Work that may wait for other ranks, which the same thread may be yet to call for. So in a group,
-/// each communicator's tasks get a thread.
+/// Work that may wait for other ranks, such as an init or a split. The same thread may be about to
+/// make those ranks' calls, so in a group each communicator's tasks get a thread of their own.
 pub struct Task {
-    /// Tasks on one subject keep their order.
-    subject: Arc<Comm>,
+    /// The communicator that the task works on. Tasks on one communicator keep their order.
+    comm: Arc<Comm>,
     blocking: bool,
     /// The communicator that `work` sets up.
-    made: Option<Arc<Comm>>,
+    new_comm: Option<Arc<Comm>>,
     work: Box<dyn FnOnce() -> Result<Option<Communicator>> + Send>,
 }
 
@@ -27,12 +27,12 @@ struct Group {
     depth: usize,
     calls: Vec<Call>,
     tasks: Vec<Task>,
-    /// The first refusal, after which nothing of the group is done.
+    /// The first refused call. After it, nothing in the group is run.
     refusal: Option<Error>,
 }
 
 thread_local! {
-    /// It has no destructor, and so still serves a program's exit handlers.
+    /// This thread's group. It has no destructor, so a program's exit handlers can still use it.
     static GROUP: RefCell<ManuallyDrop<Group>> = RefCell::default();
 }
 
@@ -49,15 +49,17 @@ pub fn end() -> Result<Status> {
     let issued = refusal.map_or_else(|| Call::issue_together(&calls), Err);
     drop(calls);
     match issued {
-        Ok(()) => run_side_by_side(tasks),
+        Ok(()) => run_concurrently(tasks),
         Err(error) => {
-            tasks.into_iter().filter_map(|it| it.made).for_each(|it| it.settle(Err(error.clone())));
+            for comm in tasks.into_iter().filter_map(|task| task.new_comm) {
+                comm.finish_init(Err(error.clone()));
+            }
             Err(error)
         }
     }
 }
 
-/// Fails with `error`, and so does the group that is open.
+/// Returns `error`, and makes the open group fail with it too.
 pub fn refuse<T>(error: Error) -> Result<T> {
     with_open(|group| {
         group.refusal.get_or_insert_with(|| error.clone());
@@ -83,7 +85,7 @@ pub fn add_task(task: Result<Task>) -> Result<Status> {
     } else if task.blocking {
         task.run().map(Status::from)
     } else {
-        run_side_by_side(vec![task])
+        run_concurrently(vec![task])
     }
 }
 
@@ -93,17 +95,18 @@ fn is_open() -> bool {
 }
 
 impl Task {
-    /// One that may set up `made`. It blocks if `subject` does.
-    pub fn making(
-        subject: Arc<Comm>,
-        made: Option<Arc<Comm>>,
+    /// Makes a task that may set up `new_comm`. The task blocks if `comm` is a blocking
+    /// communicator.
+    pub fn creating(
+        comm: Arc<Comm>,
+        new_comm: Option<Arc<Comm>>,
         work: impl FnOnce() -> Result<Option<Communicator>> + Send + 'static,
     ) -> Self {
-        Self { blocking: subject.blocking, subject, made, work: Box::new(work) }
+        Self { blocking: comm.blocking, comm, new_comm, work: Box::new(work) }
     }
 
-    pub fn on(subject: Arc<Comm>, work: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
-        Self::making(subject, None, || work().map(|()| None))
+    pub fn on(comm: Arc<Comm>, work: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
+        Self::creating(comm, None, || work().map(|()| None))
     }
 
     pub fn blocking(self) -> Self {
@@ -113,30 +116,30 @@ impl Task {
     fn run(self) -> Result<()> {
         let result = status::catch(self.work);
         let outcome = result.as_ref().map(drop).map_err(Error::clone);
-        if let (Some(made), Some(result)) = (self.made, result.transpose()) {
-            made.settle(result);
+        if let (Some(new_comm), Some(result)) = (self.new_comm, result.transpose()) {
+            new_comm.finish_init(result);
         }
         if !self.blocking {
-            self.subject
-                .end_background_task(outcome.clone().inspect_err(|it| status::log(None, it)));
+            self.comm.end_background_task(outcome.clone().inspect_err(|it| status::log(None, it)));
         }
         outcome
     }
 }
 
-/// Starts `tasks`, and waits for the subjects that have a blocking one.
-fn run_side_by_side(tasks: Vec<Task>) -> Result<Status> {
+/// Starts `tasks`, and waits for those of each communicator that has a blocking task.
+fn run_concurrently(tasks: Vec<Task>) -> Result<Status> {
     let mut queues = BTreeMap::<_, Vec<_>>::new();
     for task in tasks {
         if !task.blocking {
-            task.subject.begin_background_task();
+            task.comm.begin_background_task();
         }
-        queues.entry(task.subject.handle).or_default().push(task);
+        queues.entry(task.comm.handle).or_default().push(task);
     }
     let (mut threads, mut outcome) = (Vec::new(), Ok(Status::Success));
     for queue in queues.into_values() {
         let blocks = queue.iter().any(|task| task.blocking);
-        // The tasks follow the thread, so that they can still be failed if it does not start.
+        // The tasks are sent after the thread has started, so that they can still be failed if it
+        // does not.
         let (sender, receiver) = std::sync::mpsc::channel::<Vec<Task>>();
         let run = move || receiver.into_iter().flatten().map(Task::run).fold(Ok(()), Result::and);
         match std::thread::Builder::new().name("ccl task".to_owned()).spawn(run) {

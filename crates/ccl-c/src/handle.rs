@@ -1,6 +1,6 @@
-//! What an `ncclComm_t` stands for.
+//! The communicator behind an `ncclComm_t`.
 //!
-//! A handle is a number that is never used twice. So a stale one is refused, and one thread may
+//! A handle is a number that is never used twice. So a stale handle is refused, and one thread may
 //! abort a communicator while another is in a call on it.
 
 use std::collections::BTreeMap;
@@ -8,12 +8,11 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
 
-use ccl::{AbortHandle, Alarm, Communicator, Error, KnownStreams, Result};
-use ccl_core::sync::lock;
+use ccl::{AbortHandle, Communicator, Error, FailureCallback, Result};
 
 use crate::abi::null;
 use crate::status::{self, Status, misuse};
-use crate::sys;
+use crate::sys::{self, lock};
 
 /// `ncclComm_t`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,32 +23,31 @@ pub struct Handle(usize);
 pub struct Comm {
     pub handle: Handle,
     pub blocking: bool,
-    /// The device as the program numbers it. The CPU goes by any number.
+    /// The device as the program numbers it. For the CPU any number is accepted.
     pub ordinal: usize,
     state: Mutex<State>,
 }
 
 struct State {
     phase: Phase,
-    /// What its abort must end too: its own set-up, and shrinks of it.
+    /// The work that an abort must end too: the communicator's own init, and shrinks of it.
     dependents: Vec<AbortHandle>,
-    /// How many tasks work on it in the background.
+    /// How many tasks work on the communicator in the background.
     tasks: usize,
-    /// How the last of them failed.
+    /// The error with which the latest background tasks failed.
     failure: Option<Error>,
 }
 
 enum Phase {
     Starting,
     Failed(Error),
-    Open { open: Arc<Open>, finalized: bool, _alarm: Alarm },
+    Open { open: Arc<Open>, finalized: bool, _callback: FailureCallback },
     Gone,
 }
 
 /// A communicator whose set-up has succeeded. Each call holds it while it runs.
 pub struct Open {
     pub comm: Communicator,
-    streams: KnownStreams,
     /// The handles of registered buffers and windows.
     pub registered: Mutex<Vec<usize>>,
 }
@@ -58,7 +56,7 @@ pub struct Open {
 const LAST_DEFAULT_STREAM: usize = 2;
 
 static COMMS: RwLock<BTreeMap<Handle, Arc<Comm>>> = RwLock::new(BTreeMap::new());
-/// The next handle, and the first that is not a parent process's. They order nothing.
+/// The next handle, and the first handle that is not a parent process's. They order nothing.
 static NEXT: AtomicUsize = AtomicUsize::new(FIRST);
 static FIRST_OWN: AtomicUsize = AtomicUsize::new(FIRST);
 const FIRST: usize = 0xcc1_0000;
@@ -83,12 +81,13 @@ impl Handle {
 }
 
 impl Comm {
-    /// One that is yet to be set up.
+    /// Registers a communicator that is yet to be set up.
     pub fn new(blocking: bool, ordinal: usize) -> Result<Arc<Self>> {
-        extern "C" fn disown() {
+        extern "C" fn forget_inherited() {
             FIRST_OWN.store(NEXT.load(Ordering::Relaxed), Ordering::Relaxed);
         }
-        static WATCHES_FORKS: LazyLock<Result<()>> = LazyLock::new(|| sys::after_fork(disown));
+        static WATCHES_FORKS: LazyLock<Result<()>> =
+            LazyLock::new(|| sys::after_fork(forget_inherited));
         WATCHES_FORKS.clone()?;
         let handle = Handle(NEXT.fetch_add(16, Ordering::Relaxed));
         let state = Mutex::new(State {
@@ -102,8 +101,9 @@ impl Comm {
         Ok(comm)
     }
 
-    /// Ends its set-up. If it was aborted meanwhile, so is what has been made.
-    pub fn settle(&self, made: Result<Communicator>) {
+    /// Records the result of the init. If the handle was aborted meanwhile, the new communicator is
+    /// too.
+    pub fn finish_init(&self, made: Result<Communicator>) {
         let mut state = lock(&self.state);
         state.dependents.clear();
         match made {
@@ -114,21 +114,20 @@ impl Comm {
             Err(_) if matches!(state.phase, Phase::Gone) => {}
             Ok(comm) => {
                 // A program that only launches graphs makes no call that could report a failure.
-                let _alarm = comm.on_failure(|error| status::log(None, error));
-                let (streams, registered) = (KnownStreams::new(comm.device()), Mutex::default());
-                let open = Arc::new(Open { comm, streams, registered });
-                state.phase = Phase::Open { open, finalized: false, _alarm };
+                let _callback = comm.on_failure(|error| status::log(None, error));
+                let open = Arc::new(Open { comm, registered: Mutex::default() });
+                state.phase = Phase::Open { open, finalized: false, _callback };
             }
             Err(error) => state.phase = Phase::Failed(error),
         }
     }
 
-    /// The communicator, for a question about it.
+    /// Returns the communicator for a query, which a finalized communicator still answers.
     pub fn open(&self) -> Result<Arc<Open>> {
         self.open_in(&lock(&self.state))
     }
 
-    /// The communicator, for more work on it.
+    /// Returns the communicator if it can take more work.
     #[inline]
     pub fn ready(&self) -> Result<Arc<Open>> {
         let state = lock(&self.state);
@@ -139,12 +138,12 @@ impl Comm {
         }
     }
 
-    /// Fails if it is still being set up or worked on.
+    /// Fails if the init or a background task is still running.
     pub fn require_idle(&self) -> Result<()> {
         if lock(&self.state).is_in_progress() { Err(not_ready()) } else { Ok(()) }
     }
 
-    /// What `ncclCommGetAsyncError` reports.
+    /// Returns the status that `ncclCommGetAsyncError` reports.
     pub fn progress(&self) -> Result<Status> {
         let state = lock(&self.state);
         if state.is_in_progress() {
@@ -154,7 +153,8 @@ impl Comm {
         state.failure.clone().map_or(Ok(Status::Success), Err)
     }
 
-    /// Makes its abort fire `handle`. The end of its set-up forgets those given so far.
+    /// Makes an abort of the communicator abort `handle` too. The end of the init drops the handles
+    /// that were added until then.
     pub fn add_dependent(&self, handle: AbortHandle) {
         lock(&self.state).dependents.push(handle);
     }
@@ -171,7 +171,8 @@ impl Comm {
 
     pub fn begin_background_task(&self) {
         let mut state = lock(&self.state);
-        (state.tasks, state.failure) = (state.tasks + 1, None);
+        state.tasks += 1;
+        state.failure = None;
     }
 
     pub fn end_background_task(&self, result: Result<()>) {
@@ -180,7 +181,7 @@ impl Comm {
         state.failure = state.failure.take().or(result.err());
     }
 
-    /// Makes the handle stale, and gives the communicator if it had been set up.
+    /// Makes the handle stale, and returns the communicator if it had been set up.
     pub fn remove(&self) -> Option<Arc<Open>> {
         COMMS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.handle);
         match std::mem::replace(&mut lock(&self.state).phase, Phase::Gone) {
@@ -211,7 +212,7 @@ impl Open {
         self.comm.device().info().host_memory
     }
 
-    /// A handle whose calls go to `raw`.
+    /// Returns a handle whose calls go to the stream `raw`.
     ///
     /// # Safety
     ///
@@ -228,7 +229,7 @@ impl Open {
             return Ok(self.comm.clone());
         }
         // SAFETY: the caller's promise.
-        Ok(self.comm.on(&unsafe { self.streams.get(raw) }))
+        Ok(self.comm.on(&unsafe { self.comm.borrow_stream(raw) }))
     }
 }
 

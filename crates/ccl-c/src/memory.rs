@@ -5,16 +5,16 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 
 use ccl::{AsBuffer, Buffer, Error, Result};
-use ccl_core::sync::lock;
 
 use crate::abi::{Out, null};
 use crate::handle::Handle;
-use crate::life;
+use crate::lifecycle;
+use crate::sys::lock;
 
 /// `NCCL_WIN_REQUIRED_ALIGNMENT`.
 const ALIGNMENT: usize = 4096;
 
-/// By the address that the program was given.
+/// The buffers from `ncclMemAlloc`, by the address that the program was given.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Buffer<u8>>> = Mutex::new(BTreeMap::new());
 
 /// Allocates on this thread's device.
@@ -23,7 +23,7 @@ pub fn alloc(out: Out<*mut c_void>, size: usize) -> Result<()> {
     if size == 0 {
         return Ok(());
     }
-    let backend = life::backend()?;
+    let backend = lifecycle::backend()?;
     let device = backend.device(backend.current_ordinal()?)?;
     let buffer = device.zeros::<u8>(size.saturating_add(ALIGNMENT - 1))?;
     let start = buffer.as_raw().as_ptr().map_addr(|it| it.next_multiple_of(ALIGNMENT));
@@ -39,7 +39,7 @@ pub fn free(start: *mut c_void) -> Result<()> {
     Ok(())
 }
 
-/// `ccl` takes any memory, so this only keeps count. The handle is the buffer's address.
+/// Only records the registration, since `ccl` takes any memory. The handle is the buffer's address.
 pub fn register(comm: Handle, buffer: *mut c_void, out: Out<*mut c_void>) -> Result<()> {
     let open = comm.get()?.open()?;
     if buffer.is_null() {

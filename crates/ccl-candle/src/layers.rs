@@ -4,8 +4,8 @@
 use candle_core::{D, DType, Module, Tensor};
 use ccl::{Communicator, ReduceOp};
 
-use crate::error::invalid;
-use crate::{Result, all_gather_v, all_reduce};
+use crate::collectives::{all_gather_v, all_reduce};
+use crate::error::{Result, invalid};
 
 /// A linear layer of which each rank computes some outputs, from the whole input.
 #[derive(Clone, Debug)]
@@ -151,7 +151,8 @@ fn check_shapes(weight: &Tensor, bias: Option<&Tensor>) -> Result<()> {
     }
 }
 
-/// `x` times the transpose of `weight`, as one matrix product whatever the leading dimensions.
+/// Multiplies `x` by the transpose of `weight`, as one matrix product whatever the leading
+/// dimensions.
 fn project(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let inputs = x.dim(D::Minus1)?;
     let leading = &x.dims()[..x.rank() - 1];

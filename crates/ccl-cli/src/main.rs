@@ -1,4 +1,6 @@
 //! The `ccl` command. Each subcommand is a module; this file turns outcomes into exit codes.
+//!
+//! Each module imports only those before it: `sys`, `run`, `store`, `trace`, `doctor`, `bench`.
 
 mod bench;
 mod doctor;
@@ -7,7 +9,7 @@ mod store;
 mod sys;
 mod trace;
 
-use std::io::{IsTerminal, Write, stderr};
+use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 
 use ccl::{Error, ErrorKind, Result};
@@ -42,12 +44,12 @@ enum Command {
 
 fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
-    tell(format_args!("error: {error}"));
+    sys::eprint_line(format_args!("error: {error}"));
     ExitCode::from(if error.kind() == ErrorKind::InvalidArgument { 2 } else { 1 })
 }
 
 fn run() -> Result<()> {
-    // Process workers log too, so this comes before they part from here.
+    // Process workers log too, so this comes before `worker_main`, from which they do not return.
     start_logging()?;
     ccl::worker_main(&[&bench::SWEEP, &doctor::ROUND_TRIP]);
     match Cli::parse().command {
@@ -58,11 +60,6 @@ fn run() -> Result<()> {
         Command::Trace(args) => trace::run(args),
         Command::RunGuard => run::guard(),
     }
-}
-
-/// Writes a line to stderr. Unlike `eprintln!`, it does not panic if nobody is listening.
-fn tell(line: impl std::fmt::Display) {
-    let _ = writeln!(stderr(), "{line}");
 }
 
 /// Logs to stderr what `CCL_LOG` selects, or else warnings.

@@ -25,7 +25,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     crate::sys::raise_descriptor_limit();
     let server =
-        TcpStoreServer::bind(ccl::run::authority(host, port), Secret::from_env()?.as_ref())?;
+        TcpStoreServer::bind(ccl::hidden::authority(host, port), Secret::from_env()?.as_ref())?;
     writeln!(stdout(), "{}", server.local_addr())?;
     signals.forever().next();
     Ok(())

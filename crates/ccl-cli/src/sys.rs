@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io::Write;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -141,4 +142,9 @@ pub fn wait_for_either(first: &PipeReader, second: &PipeReader) -> io::Result<bo
 /// Returns how many bytes wait in `pipe`.
 pub fn unread_bytes(pipe: &PipeReader) -> io::Result<usize> {
     Ok(rustix::io::ioctl_fionread(pipe)? as usize)
+}
+
+/// Writes a line to stderr. Unlike `eprintln!`, it does not panic if nobody is listening.
+pub fn eprint_line(line: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
 }

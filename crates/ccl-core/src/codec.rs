@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use self::decoder::Decoder;
 use self::encoder::Encoder;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The largest encoded value.
 pub const MAX_BYTES: usize = 1 << 30;
@@ -50,7 +50,7 @@ pub fn check_length(bytes: u64) -> Result<usize> {
     })
 }
 
-/// Why a value cannot be encoded or decoded.
+/// The reason why a value cannot be encoded or decoded.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct CodecError(Box<str>);

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
 use ccl_core::{
-    Call, Collectives, Error, FailureListener, Op, OpKind, RawStream, Rendezvous, Result, Setup,
+    Call, CallSite, Collectives, Error, FailureListener, LaneId, Op, OpKind, RawStream, Rendezvous,
+    Result, Setup,
 };
 use smallvec::SmallVec;
 
@@ -146,10 +147,7 @@ unsafe fn fail(calls: &[Call], error: Error) -> Error {
 /// Runs the calls of each lane in order, as one future, and polls the lanes in turn.
 #[inline(never)]
 unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()> {
-    let lane = |call: &Call| {
-        let (kind, peer) = (call.op.signature.kind, call.op.signature.root);
-        (std::ptr::from_ref(comm_of(call)), kind.is_point_to_point().then_some((kind as u8, peer)))
-    };
+    let lane = |call: &Call| (std::ptr::from_ref(comm_of(call)), LaneId::of(&call.op.signature));
     let mut calls: SmallVec<[&Call; 16]> = calls.iter().collect();
     calls.sort_unstable_by_key(|call| (lane(call), call.seq));
     let alone = calls.iter().all(|call| std::ptr::eq(lane(call).0, first));
@@ -200,7 +198,7 @@ struct QueuedCall {
     send_counts: Vec<usize>,
     recv_counts: Vec<usize>,
     seq: u64,
-    site: ccl_core::CallSite,
+    site: CallSite,
 }
 
 impl QueuedCall {

@@ -17,19 +17,19 @@ const YIELD_FOR: Duration = Duration::from_micros(200);
 const PIPE_BYTES: usize = 256 << 10;
 
 /// The pipes of one session.
-pub struct Exchange {
+pub struct SessionPipes {
     map: MmapRaw,
     address: Address,
     _file: Option<SharedFile>,
 }
 
-/// Where a process of this host finds an [`Exchange`].
+/// Where a process of this host finds an [`SessionPipes`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Address(FileAddress);
 
 /// One end of one of a worker's pipes.
 struct PipeEnd {
-    exchange: Arc<Exchange>,
+    exchange: Arc<SessionPipes>,
     worker: usize,
     /// Which pipe this is: 0 goes to the worker, and 1 comes from it.
     pipe: usize,
@@ -38,7 +38,7 @@ struct PipeEnd {
 #[repr(C, align(128))]
 struct Header {
     /// Notified whenever a worker has read or written.
-    news: Notifier,
+    progress: Notifier,
     /// Notified when the controller must look, even if none of its threads waits for a worker.
     alarm: Notifier,
     /// Whether the controller has closed the pipes. Its release orders the controller's last bytes.
@@ -66,7 +66,7 @@ pub struct Sender(PipeEnd);
 /// The end of a pipe that reads.
 pub struct Receiver(PipeEnd);
 
-impl Exchange {
+impl SessionPipes {
     /// Makes the pipes for `workers`.
     pub fn create(workers: usize) -> io::Result<Arc<Self>> {
         let file = SharedFile::create(size_of::<Header>() + workers * size_of::<WorkerPipes>())?;
@@ -95,8 +95,13 @@ impl Exchange {
 
     /// Waits at most `limit` for `ready`, which is asked after every read or write of a worker. An
     /// `eager` wait yields for a moment before it sleeps. Returns whether `ready` came true.
-    pub fn wait_for_news(&self, eager: bool, limit: Duration, ready: impl FnMut() -> bool) -> bool {
-        wait(&self.header().news, eager, limit, ready)
+    pub fn wait_for_progress(
+        &self,
+        eager: bool,
+        limit: Duration,
+        ready: impl FnMut() -> bool,
+    ) -> bool {
+        wait(&self.header().progress, eager, limit, ready)
     }
 
     /// Waits until `ready`, which is asked only after an alarm or a worker's flush.
@@ -104,9 +109,9 @@ impl Exchange {
         wait(&self.header().alarm, false, Duration::MAX, ready);
     }
 
-    /// Wakes the threads in [`wait_for_news`](Self::wait_for_news).
+    /// Wakes the threads in [`wait_for_progress`](Self::wait_for_progress).
     pub fn announce(&self) {
-        Notifier::notify_all([&self.header().news]);
+        Notifier::notify_all([&self.header().progress]);
     }
 
     /// Wakes the threads in [`wait_for_alarm`](Self::wait_for_alarm).
@@ -212,7 +217,7 @@ impl PipeEnd {
         Notifier::notify_all([if to_worker {
             &self.worker_pipes().notifier
         } else {
-            &self.exchange.header().news
+            &self.exchange.header().progress
         }]);
     }
 

@@ -21,7 +21,7 @@ pub struct HostMemory {
     /// This rank's mapping.
     pub map: MmapRaw,
     /// The ranks that the memory was sized for, in order. Some may have failed to map it.
-    pub seats: Vec<usize>,
+    pub ranks: Vec<usize>,
     /// For every rank, the lowest rank that shares its memory.
     pub leaders: Vec<usize>,
 }
@@ -58,35 +58,35 @@ impl HostMemory {
         rendezvous: &mut Rendezvous,
     ) -> Result<(Self, Vec<T>)> {
         let rank = rendezvous.rank();
-        let mut seats = HostId::neighbours(hosts, rank);
-        let create = |seats| {
-            let file = SharedFile::create(size(seats))?;
+        let mut ranks = HostId::neighbours(hosts, rank);
+        let create = |ranks| {
+            let file = SharedFile::create(size(ranks))?;
             Ok((file.map()?, file))
         };
         let failed = |error: std::io::Error| Error::io("making shared memory", error);
         // The file stays open until all have said whether they could map it.
         let (map, file) =
-            (seats[0] == rank).then(|| create(seats.len())).transpose().map_err(failed)?.unzip();
-        let offered = rendezvous.all_gather(&file.as_ref().map(|file| file.address))?[seats[0]];
+            (ranks[0] == rank).then(|| create(ranks.len())).transpose().map_err(failed)?.unzip();
+        let offered = rendezvous.all_gather(&file.as_ref().map(|file| file.address))?[ranks[0]];
         let map = map.or_else(|| {
             let refused = |error: &_| tracing::info!(rank, %error, "no shared memory, so TCP");
             offered?.map().inspect_err(refused).ok()
         });
-        let leader = if map.is_some() { seats[0] } else { rank };
+        let leader = if map.is_some() { ranks[0] } else { rank };
         let (leaders, extras) = rendezvous.all_gather(&(leader, extra))?.into_iter().unzip();
         let map = match map {
             Some(map) => map,
             None => {
-                seats = vec![rank];
+                ranks = vec![rank];
                 create(1).map_err(failed)?.0
             }
         };
-        Ok((Self { map, seats, leaders }, extras))
+        Ok((Self { map, ranks, leaders }, extras))
     }
 
     /// Returns the local rank of `other`, if it shares the memory of `rank`.
-    pub fn seat_of(&self, other: usize, rank: usize) -> Option<usize> {
+    pub fn local_rank_of(&self, other: usize, rank: usize) -> Option<usize> {
         let shares = self.leaders[other] == self.leaders[rank];
-        self.seats.binary_search(&other).ok().filter(|_| shares)
+        self.ranks.binary_search(&other).ok().filter(|_| shares)
     }
 }

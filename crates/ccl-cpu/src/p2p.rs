@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use bytemuck::{Pod, Zeroable};
 use ccl_core::sync::lock;
-use ccl_core::{Call, DType, Error, ErrorKind, Result, Span};
+use ccl_core::{Call, DType, Error, ErrorKind, Result, Span, at_site};
 
 use crate::span::{copy, span_of};
 use crate::transport::pipe::{self, Channel};
@@ -116,10 +116,9 @@ fn check(comm: &Comm, call: &Call, envelope: Envelope) -> Result<()> {
     }
     let dtype = DType::ALL.get(envelope.dtype as usize).unwrap_or(&DType::U8);
     let (count, rank) = (envelope.bytes / dtype.size() as u64, comm.rank);
-    let (what, file, line) = (comm.describe(call), call.site.file(), call.site.line());
-    let message = format!(
-        "{what}: rank {peer} sent {count} × {dtype}; rank {rank} called {op} at {file}:{line}"
-    );
+    let (what, site) = (comm.describe(call), at_site(call.site));
+    let message =
+        format!("{what}: rank {peer} sent {count} × {dtype}; rank {rank} called {op}{site}");
     Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank.min(peer), rank.max(peer)]))
 }
 

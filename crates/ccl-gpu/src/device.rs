@@ -8,14 +8,14 @@ use std::time::Duration;
 use ccl_core::steps::Kernels;
 use ccl_core::{
     Device, DeviceInfo, Error, ErrorKind, LaunchOrder, Link, LinkKind, RawEvent, RawGraph,
-    RawStream, Result, Span,
+    RawStream, Result, Span, WorkOnCopies,
 };
 
 use crate::api::vendor::{CaptureMode, Graph, PER_THREAD_STREAM, Vendor};
 use crate::kernels::loaded::GpuKernels;
 use crate::runtime::gpu::{Gpu, HostWork};
 use crate::runtime::launch_order::EventNodes;
-use crate::runtime::log_failure;
+use crate::runtime::{host_copies, log_failure};
 use crate::sharing::PrivateCopy;
 
 /// One rank's handle to a GPU.
@@ -98,6 +98,17 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
         }
         // SAFETY: as above.
         unsafe { self.gpu.run_on_host(work, stream) }
+    }
+
+    unsafe fn run_on_copies(
+        &self,
+        spans: &[Span],
+        outputs: usize,
+        work: WorkOnCopies,
+        stream: RawStream,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { host_copies::run(self.gpu, spans, outputs, work, stream) }.map(|()| true)
     }
 
     fn create_stream(&self) -> Result<RawStream> {

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Overtime, Ranks, Rendezvous, Result, Setup};
+use ccl_core::{Error, ErrorKind, ExtendedDeadline, Ranks, Rendezvous, Result, Setup};
 
 use crate::connect::{ATTEMPT_TIMEOUT, connect};
 use crate::listener::AuthListener;
@@ -59,10 +59,10 @@ fn dial_and_accept<const N: usize>(
         let (address, token) = listeners[peer];
         for (index, slot) in (0..).zip(streams) {
             let greeting: Greeting = [token, rank as u64, index].map(u64::to_le_bytes);
-            let mut overtime = Overtime::after(deadline);
+            let mut extended_deadline = ExtendedDeadline::after(deadline);
             let mut connected = Err(Error::new(ErrorKind::Timeout, "there was no time to try"));
             while connected.as_ref().is_err_and(|error| error.kind() == ErrorKind::Timeout)
-                && let Some(end) = overtime.until()
+                && let Some(end) = extended_deadline.until()
             {
                 connected =
                     connect(address, secret, purpose, end.min(Instant::now() + ATTEMPT_TIMEOUT));
@@ -84,7 +84,7 @@ fn dial_and_accept<const N: usize>(
         }
     }
     let mut awaited = N * streams.range(rank..).count();
-    let mut overtime = Overtime::after(deadline);
+    let mut extended_deadline = ExtendedDeadline::after(deadline);
     while awaited > 0 {
         if let Some((stream, greeting)) =
             listener.accept(Instant::now() + FAILURE_CHECK_INTERVAL)?
@@ -98,7 +98,7 @@ fn dial_and_accept<const N: usize>(
             }
         }
         rendezvous.check()?;
-        if overtime.until().is_none() {
+        if extended_deadline.until().is_none() {
             streams.retain(|_, streams| streams.iter().any(Option::is_none));
             let missing: Vec<_> = streams.into_keys().collect();
             let message =

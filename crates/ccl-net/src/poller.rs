@@ -37,7 +37,7 @@ impl Poller {
     }
 
     /// Changes what `socket` is watched for.
-    pub fn renew(&self, socket: &TcpStream, token: usize, interest: Interest) -> io::Result<()> {
+    pub fn modify(&self, socket: &TcpStream, token: usize, interest: Interest) -> io::Result<()> {
         Ok(epoll::modify(&self.epoll, socket, EventData::new_u64(token as u64), interest)?)
     }
 

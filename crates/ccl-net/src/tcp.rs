@@ -83,7 +83,7 @@ impl<const CHANNELS: usize> Transport for TcpTransport<CHANNELS> {
         // A connection that has ended is always ready, so its owner would never sleep.
         if !wanted.contains(interest) && !self.is_closed(peer) {
             *wanted |= interest;
-            let asked = self.0.poller.renew(&socket.stream, token, *wanted | Interest::ONESHOT);
+            let asked = self.0.poller.modify(&socket.stream, token, *wanted | Interest::ONESHOT);
             asked.unwrap_or_else(|error| tracing::error!(%error, "cannot watch a socket"));
         }
     }

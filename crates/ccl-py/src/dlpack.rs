@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
-use ccl::DType;
+use ccl::{DType, DeviceKind};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 use pyo3::{ffi, intern};
@@ -51,12 +51,12 @@ pub struct Exchange {
     current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
-/// What `lend` allocates. A pointer to it is one to its first field.
+/// The allocation that `export` makes. A pointer to it is a pointer to its first field.
 #[repr(C)]
-struct Lent {
+struct Exported {
     managed: Versioned,
     _shape_and_strides: Vec<i64>,
-    _keeper: Box<dyn Send>,
+    _keep_alive: Box<dyn Send>,
 }
 
 /// Each dtype's `DLDataTypeCode`.
@@ -85,8 +85,8 @@ const VERSIONED: &CStr = c"dltensor_versioned";
 /// The flags that say that writes are forbidden, or would go to a copy.
 const UNWRITABLE: u64 = 0b11;
 
-/// Gives `read` the tensor in a capsule from `__dlpack__`, and whether it may be written. The
-/// capsule is not consumed, and so keeps the memory for as long as it lives.
+/// Passes `read` the tensor in a capsule from `__dlpack__`, and whether it may be written. The
+/// capsule is not consumed, and so keeps the memory alive for as long as it lives.
 pub fn open<T>(capsule: &Bound<PyAny>, read: impl FnOnce(&Tensor, bool) -> Result<T>) -> Result<T> {
     let Ok(versioned) = contents(capsule, VERSIONED) else {
         // SAFETY: a capsule of this name holds a `DLManagedTensor`, which begins with the tensor.
@@ -102,17 +102,17 @@ pub fn open<T>(capsule: &Bound<PyAny>, read: impl FnOnce(&Tensor, bool) -> Resul
     read(tensor, flags & UNWRITABLE == 0)
 }
 
-/// A capsule for `__dlpack__` to return, of row-major memory that `keeper` keeps alive.
-pub fn lend<'py>(
+/// Makes a capsule for `__dlpack__` to return, for row-major memory that `keep_alive` owns.
+pub fn export<'py>(
     py: Python<'py>,
     (address, device): (usize, Device),
     dtype: DType,
     shape: &[usize],
-    keeper: Box<dyn Send>,
+    keep_alive: Box<dyn Send>,
 ) -> Result<Bound<'py, PyAny>> {
     unsafe extern "C" fn delete(managed: *mut Versioned) {
         // SAFETY: it is the box made below, which DLPack has deleted once.
-        drop(unsafe { Box::from_raw(managed.cast::<Lent>()) });
+        drop(unsafe { Box::from_raw(managed.cast::<Exported>()) });
     }
     unsafe extern "C" fn delete_unless_taken(capsule: *mut ffi::PyObject) {
         // SAFETY: Python passes the live capsule. A consumer that takes the tensor renames it.
@@ -140,18 +140,21 @@ pub fn lend<'py>(
     };
     let (manager, deleter) = (ptr::null_mut(), Some(delete as _));
     let managed = Versioned { version: [1, 1], manager, deleter, flags: 0, tensor };
-    let lent =
-        Box::into_raw(Box::new(Lent { managed, _shape_and_strides: numbers, _keeper: keeper }));
+    let exported = Box::into_raw(Box::new(Exported {
+        managed,
+        _shape_and_strides: numbers,
+        _keep_alive: keep_alive,
+    }));
     // SAFETY: the GIL is held, the name is static, and the result is a new reference or null.
     unsafe {
         let capsule =
-            ffi::PyCapsule_New(lent.cast(), VERSIONED.as_ptr(), Some(delete_unless_taken));
+            ffi::PyCapsule_New(exported.cast(), VERSIONED.as_ptr(), Some(delete_unless_taken));
         Ok(Bound::from_owned_ptr_or_err(py, capsule)?)
     }
 }
 
 impl Exchange {
-    /// That of a type of arrays, if it has one that can lend them.
+    /// Returns the table of an array type, if it has one that can give views of its arrays.
     pub fn of(class: &Bound<PyType>) -> Option<&'static Self> {
         let capsule = class.getattr(intern!(class.py(), "__dlpack_c_exchange_api__")).ok()?;
         let table = contents(&capsule, c"dlpack_exchange_api").ok()?;
@@ -160,7 +163,7 @@ impl Exchange {
         table.view.map(|_| table)
     }
 
-    /// Gives `read` a view of `array`, which is of the type that has this table.
+    /// Passes `read` a view of `array`, which is of the type that has this table.
     pub fn view<T>(
         &self,
         array: &Bound<PyAny>,
@@ -174,7 +177,7 @@ impl Exchange {
         if status == 0 { read(&tensor) } else { Err(PyErr::fetch(array.py()).into()) }
     }
 
-    /// The stream on which the library would now work on `device`.
+    /// Returns the library's current stream on `device`.
     pub fn current_stream(&self, py: Python, device: Device) -> PyResult<usize> {
         let mut stream = ptr::null_mut();
         // SAFETY: the GIL is held, and the last argument may be written.
@@ -204,7 +207,7 @@ impl Tensor {
         CODES.iter().find(is_it).map(|&(dtype, _)| dtype)
     }
 
-    /// The number of elements, if they lie in row-major order without gaps.
+    /// Returns the number of elements, if they lie in row-major order without gaps.
     pub fn contiguous_len(&self) -> Option<usize> {
         let (mut len, mut is_dense) = (1i64, true);
         for axis in (0..self.ndim.max(0) as usize).rev() {
@@ -223,20 +226,21 @@ impl Device {
     pub const HOST: Self = Self { kind: 1, ordinal: 0 };
 
     pub fn of(device: &ccl::Device) -> Self {
-        let kind = match device.backend().name() {
-            "nccl" => 2,
-            "rccl" => 10,
+        let kind = match device.backend().device_kind() {
+            DeviceKind::Cuda => 2,
+            DeviceKind::Rocm => 10,
             _ => return Self::HOST,
         };
         Self { kind, ordinal: device.ordinal() as i32 }
     }
 
-    /// The backend that works on its memory. Pinned memory is the host's, and managed the GPU's.
-    pub fn backend(self) -> Option<&'static str> {
+    /// Returns the kind of device that works on this memory. Pinned memory is the host's, and
+    /// managed memory is the GPU's.
+    pub fn device_kind(self) -> Option<DeviceKind> {
         match self.kind {
-            1 | 3 | 11 => Some("cpu"),
-            2 | 13 => Some("nccl"),
-            10 => Some("rccl"),
+            1 | 3 | 11 => Some(DeviceKind::Cpu),
+            2 | 13 => Some(DeviceKind::Cuda),
+            10 => Some(DeviceKind::Rocm),
             _ => None,
         }
     }

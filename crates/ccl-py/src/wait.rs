@@ -1,7 +1,8 @@
 //! Waiting without the GIL, until Ctrl-C at the latest.
 //!
-//! A call runs on the caller's thread, which may be stuck in a vendor's library where it cannot look
-//! for signals. So a sentry thread looks, and aborts the communicator that the main thread waits on.
+//! A call runs on the caller's thread, which may be stuck in a vendor's library where it cannot
+//! check for signals. So a watcher thread checks, and aborts the communicator that the main thread
+//! waits on.
 
 use std::cell::Cell;
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -9,22 +10,22 @@ use std::sync::{Condvar, Mutex, Once, PoisonError};
 use std::time::Duration;
 
 use ccl::{AbortHandle, Error};
-use ccl_core::sync::lock;
 use pyo3::prelude::*;
 
 use crate::error::Result;
-use crate::sys;
+use crate::sys::{self, lock};
 
-const TICK: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What the main thread is doing.
-struct Main {
+struct MainThread {
     waits_on: Option<AbortHandle>,
     calls: u64,
-    is_sentry_asleep: bool,
+    is_watcher_asleep: bool,
 }
 
-static MAIN: Mutex<Main> = Mutex::new(Main { waits_on: None, calls: 0, is_sentry_asleep: true });
+static MAIN: Mutex<MainThread> =
+    Mutex::new(MainThread { waits_on: None, calls: 0, is_watcher_asleep: true });
 static CALLED: Condvar = Condvar::new();
 thread_local!(static IS_MAIN: Cell<bool> = sys::is_main_thread().into());
 
@@ -51,7 +52,8 @@ pub fn abortable<T: Send>(
     })
 }
 
-/// Runs `work` on a thread of its own, which is left to its deadline if a signal's handler raises.
+/// Runs `work` on a thread of its own. If a signal's handler raises, this returns, and the thread
+/// runs on until its deadline.
 pub fn abandonable<T: Send + 'static>(
     py: Python,
     work: impl FnOnce() -> ccl::Result<T> + Send + 'static,
@@ -61,7 +63,7 @@ pub fn abandonable<T: Send + 'static>(
     thread.spawn(move || drop(sender.send(work()))).map_err(Error::from)?;
     loop {
         let receiver = &mut receiver;
-        match py.detach(move || receiver.recv_timeout(TICK)) {
+        match py.detach(move || receiver.recv_timeout(POLL_INTERVAL)) {
             Ok(result) => return Ok(result?),
             Err(RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(RecvTimeoutError::Disconnected) => return Err(Error::other("ccl panicked").into()),
@@ -86,14 +88,15 @@ struct Waiting;
 
 impl Waiting {
     fn on(abort: AbortHandle) -> Self {
-        static SENTRY: Once = Once::new();
+        static WATCHER: Once = Once::new();
         let mut main = lock(&MAIN);
-        (main.waits_on, main.calls) = (Some(abort), main.calls + 1);
-        if std::mem::take(&mut main.is_sentry_asleep) {
+        main.waits_on = Some(abort);
+        main.calls += 1;
+        if std::mem::take(&mut main.is_watcher_asleep) {
             sys::count_interrupts();
             // Without the thread, a wait still ends at its deadline.
-            let thread = || std::thread::Builder::new().name("ccl sentry".to_owned());
-            SENTRY.call_once(|| drop(thread().spawn(keep_watch)));
+            let thread = || std::thread::Builder::new().name("ccl interrupts".to_owned());
+            WATCHER.call_once(|| drop(thread().spawn(watch_interrupts)));
             CALLED.notify_one();
         }
         Self
@@ -106,11 +109,12 @@ impl Drop for Waiting {
     }
 }
 
-/// A call that ends by itself within a tick is left alone, so that the communicator survives.
-fn keep_watch() {
+/// Runs the watcher thread. A call that ends by itself within one poll interval is left alone, so
+/// that the communicator survives.
+fn watch_interrupts() {
     let (mut calls, mut interrupts) = (0, 0);
     loop {
-        std::thread::sleep(TICK);
+        std::thread::sleep(POLL_INTERVAL);
         let mut main = lock(&MAIN);
         let is_same_call = std::mem::replace(&mut calls, main.calls) == main.calls;
         // The main thread takes the lock only without the GIL, and cannot leave its call meanwhile.
@@ -121,14 +125,15 @@ fn keep_watch() {
             }
             interrupts = sys::interrupts();
         } else if is_same_call {
-            main.is_sentry_asleep = true;
-            let woken = CALLED.wait_while(main, |main| main.is_sentry_asleep);
+            main.is_watcher_asleep = true;
+            let woken = CALLED.wait_while(main, |main| main.is_watcher_asleep);
             drop(woken.unwrap_or_else(PoisonError::into_inner));
         }
     }
 }
 
-/// A program with a handler of its own may mean to go on, and its wait ends at the second Ctrl-C.
+/// Returns whether Ctrl-C raises `KeyboardInterrupt`. A program with a handler of its own may mean
+/// to go on, so its wait ends only at the second Ctrl-C.
 fn raises_on_interrupt() -> bool {
     let ask = |py: Python| -> PyResult<bool> {
         let signal = py.import("signal")?;

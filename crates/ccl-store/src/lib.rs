@@ -30,16 +30,6 @@ pub mod journal;
 #[doc(hidden)]
 pub mod wire;
 
-/// The old names of what has moved to `ccl-net`, until their users have moved too.
-#[doc(hidden)]
-pub mod link {
-    pub use ccl_net::{
-        AuthListener as Acceptor, Backoff, Interest, Poller, boot_id, connect,
-        connect_peers as mesh, connect_with_retry as connect_patiently, is_transient,
-        keep_from_children, release_inherited, resolve, send, set_heartbeat as heartbeat,
-    };
-}
-
 pub use ccl_core::Store;
 pub use ccl_net::Secret;
 pub use client::TcpStore;

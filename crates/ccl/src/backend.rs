@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ccl_core::sync::lock;
-use ccl_core::{DType, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result};
+use ccl_core::{
+    Capability, DType, DeviceKind, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result,
+};
 use cfg_if::cfg_if;
 
 use crate::config;
@@ -65,7 +67,7 @@ impl Backend {
     /// driver is installed but does not start, or else the CPU. If that backend cannot work, using
     /// it gives an error that says why. A [registered](Self::register) backend is never chosen.
     pub fn auto() -> Self {
-        let gpus = || Self::compiled().filter(|backend| backend.name() != "cpu");
+        let gpus = || Self::compiled().filter(|backend| backend.device_kind() != DeviceKind::Cpu);
         let working = gpus().find(|backend| backend.current_ordinal().is_ok());
         let broken = || gpus().find(|backend| backend.raw.has_broken_driver());
         working.or_else(broken).unwrap_or_else(Self::cpu)
@@ -162,6 +164,21 @@ impl Backend {
         self.raw.name()
     }
 
+    /// Returns the kind of its devices. Ask this, or [`supports`](Self::supports), rather than compare
+    /// names, so that a backend from another crate works too.
+    pub fn device_kind(&self) -> DeviceKind {
+        self.raw.device_kind()
+    }
+
+    /// Returns whether the backend has an optional ability.
+    ///
+    /// ```
+    /// assert!(ccl::Backend::cpu().supports(ccl::Capability::Tags));
+    /// ```
+    pub fn supports(&self, capability: Capability) -> bool {
+        self.raw.supports(capability)
+    }
+
     /// Returns how many devices are visible, or why the backend does not work here. The CPU is one
     /// device.
     pub fn device_count(&self) -> Result<usize> {
@@ -234,6 +251,15 @@ impl Backend {
         Self { raw: constructor(library.clone()), library, is_registered: true }
     }
 }
+
+/// Two backends are equal if they have one name, and so accept each other's handles.
+impl PartialEq for Backend {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for Backend {}
 
 impl fmt::Debug for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

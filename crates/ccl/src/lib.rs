@@ -13,8 +13,17 @@
 //! ```
 //!
 //! [`launch()`] starts workers and gives each a [`Communicator`]. Its calls work on a [`Buffer`], a
-//! host slice or foreign memory, in the order of a [`Stream`]. The Cargo features `nccl` and
+//! host slice or caller-owned memory, in the order of a [`Stream`]. The Cargo features `nccl` and
 //! `rccl` add the GPU [`Backend`]s, whose libraries are loaded at run time.
+//!
+//! # Writing a binding
+//!
+//! The C library and the Python package use only what is documented here. A binding takes its callers'
+//! memory as [`RawBuffer`]s and their streams through [`Communicator::borrow_stream`], and issues
+//! [`Operation`]s on a handle [`without_call_sites`](Communicator::without_call_sites). It asks for a
+//! backend's [`DeviceKind`] and [`Capability`] rather than for its name. `ccl` installs no subscriber
+//! for `tracing`; [`log_filter`] gives the filter that the user has asked for. If the language forks,
+//! the child calls [`release_inherited`].
 //!
 //! # Stability
 //!
@@ -39,6 +48,8 @@ mod sys;
 mod topology;
 mod worker;
 
+#[doc(hidden)]
+pub mod hidden;
 pub mod moe;
 
 #[cfg(doctest)]
@@ -48,15 +59,19 @@ struct Readme;
 pub use backend::Backend;
 pub use bootstrap::{CommunicatorBuilder, UniqueId};
 pub use ccl_core::{
-    CallSite, DType, DeviceInfo, Element, Error, ErrorKind, LibraryInfo, Link, LinkKind, Mapping,
-    MissingFeature, OpKind, Path, Record, ReduceOp, Result, Tuning,
+    CallSite, Capability, DType, DeviceInfo, DeviceKind, Element, Error, ErrorKind, LibraryInfo,
+    Link, LinkKind, Mapping, MissingFeature, OpKind, Path, Ranks, Record, ReduceOp, Result, Tuning,
 };
 #[cfg(feature = "nccl")]
 pub use ccl_nccl::cudarc;
+pub use ccl_net::release_inherited;
 #[cfg(feature = "hip-sys")]
 pub use ccl_rccl::hip_sys;
-pub use comm::{AbortHandle, Batch, Communicator, Fault, Faults, Graph, MAX_WORLD_SIZE, Operation};
-pub use config::Checks;
+pub use comm::{
+    AbortHandle, Batch, Communicator, FailureCallback, Fault, Faults, Graph, MAX_WORLD_SIZE,
+    Operation,
+};
+pub use config::{Checks, default_timeout, log_filter};
 pub use device::{
     AsBuffer, AsBufferMut, Buffer, Device, Event, HostBuffers, OpenSpan, Overlap, RawBuffer,
     RawBufferMut, Stream, Timing, View, ViewMut,
@@ -67,19 +82,6 @@ pub use mesh::Mesh;
 pub use session::{Pending, Remote, Session, Workers, worker_main};
 pub use topology::{HostInfo, PortState, RankInfo, RdmaAdapter, RdmaPort, Topology};
 pub use worker::{AnyTask, Remotes, Task, Worker};
-#[doc(hidden)]
-pub use {
-    ccl_store::link::release_inherited, comm::FailureCallback, config::log_filter,
-    device::trace::format as trace_format,
-};
-
-/// What `ccl run` shares with the ranks that it starts.
-#[doc(hidden)]
-pub mod run {
-    pub use crate::bootstrap::{RUN_STORE_VARIABLE, listen_address, secondary_key};
-    pub use crate::config::network::authority;
-    pub use crate::config::{parse_duration, timeout};
-}
 
 /// Key-value stores, through which ranks find each other.
 pub mod store {

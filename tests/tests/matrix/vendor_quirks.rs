@@ -357,7 +357,7 @@ static CAPTURE_A_SUM: Task<(), [usize; 2]> = Task::new("capture a sum", |comm, (
     eager.issue(comm)?;
     comm.capture(|comm| captured.issue(comm))?.launch()?;
     comm.synchronize().and(eager.verify()).and(captured.verify())?;
-    Ok([c"wait_for_semaphore", c"mark"].map(launches))
+    Ok([c"wait_for_semaphore", c"write_word"].map(launches))
 });
 
 fn a_wait_kernel_that_fails_its_self_test_is_not_used(setting: &Setting) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::str::FromStr;
 
-use ccl::{DType, Error, MAX_WORLD_SIZE, ReduceOp, Result};
+use ccl::{DType, Error, MAX_WORLD_SIZE, OpKind, ReduceOp, Result};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ use super::memory::MemoryKind;
 use super::moe::{self, Layer};
 use super::paths::Paths;
 use super::sizes::Sizes;
-use crate::tell;
+use crate::sys::eprint_line;
 
 /// The most rows in one sweep.
 const MAX_CASES: usize = 100_000;
@@ -122,11 +122,11 @@ impl FromStr for Subject {
     }
 }
 
-/// Under this name clap takes a list for one value, and leaves the splitting to us.
+/// A list that clap takes for one value, because of its name, so that we split it ourselves.
 pub type List<T> = Vec<T>;
 
 impl Args {
-    /// Each different case that the arguments combine to.
+    /// Returns each distinct case that the arguments combine to.
     pub fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
         let sizes = self.sizes.list()?;
         let (mut cases, mut seen, mut undefined) = (Vec::new(), HashSet::new(), Vec::new());
@@ -163,12 +163,12 @@ impl Args {
         if cases.is_empty() && !undefined.is_empty() {
             return Err(Error::invalid(format!("there is no {undefined}; try another --dtype")));
         } else if !undefined.is_empty() {
-            tell(format_args!("note: skipped, since there is no {undefined}"));
+            eprint_line(format_args!("note: skipped, since there is no {undefined}"));
         }
         Ok(cases)
     }
 
-    /// The layers of experts, if those are asked for.
+    /// Returns the layers of experts, if `moe` is asked for.
     pub fn layers(&self) -> Result<Vec<Layer>> {
         if !self.subjects.iter().flatten().any(|&it| it == Subject::Moe) {
             return Ok(Vec::new());
@@ -177,15 +177,17 @@ impl Args {
         self.moe.layers(self.hidden.unwrap_or(7168) as usize, dtypes)
     }
 
-    /// The dtypes and operators that make a difference to `collective`.
+    /// Returns the dtypes and operators that make a difference to `collective`.
     fn types(&self, collective: Collective) -> Vec<(DType, Option<ReduceOp>)> {
         let dtypes = self.dtype.as_deref().unwrap_or(&[DType::F32]).iter().copied();
         match collective {
-            Collective::Barrier => dtypes.take(1).map(|dtype| (dtype, None)).collect(),
+            Collective::Plain(OpKind::Barrier) => {
+                dtypes.take(1).map(|dtype| (dtype, None)).collect()
+            }
             Collective::FusedNorm | Collective::SeparateNorm => {
                 dtypes.map(|dtype| (dtype, Some(ReduceOp::Sum))).collect()
             }
-            _ if !collective.reduces() => dtypes.map(|dtype| (dtype, None)).collect(),
+            _ if !collective.kind().is_reduction() => dtypes.map(|dtype| (dtype, None)).collect(),
             _ => {
                 dtypes.flat_map(|dtype| self.op.iter().map(move |&op| (dtype, Some(op)))).collect()
             }
@@ -193,7 +195,7 @@ impl Args {
     }
 }
 
-/// The items of a list that has commas between them.
+/// Returns the items of a comma-separated list.
 pub fn items(text: &str) -> impl Iterator<Item = &str> {
     text.trim().trim_end_matches(',').split(',')
 }
@@ -215,7 +217,7 @@ fn parse_ranks(text: &str) -> Result<u16> {
 }
 
 fn parse_seconds(text: &str) -> Result<f64, &'static str> {
-    let seconds = ccl::run::parse_duration(text).map(|time| time.as_secs_f64());
+    let seconds = ccl::hidden::parse_duration(text).map(|time| time.as_secs_f64());
     seconds
         .filter(|&seconds| seconds <= 60.0)
         .ok_or("use a number from 0 to 60, such as 0.5 or 20ms")

@@ -19,7 +19,7 @@ pub enum Paths {
 }
 
 impl Paths {
-    /// The tuning of the first communicator.
+    /// Returns the tuning of the first communicator.
     pub fn tuning(self) -> Tuning {
         match self {
             Self::Auto => Tuning::default(),
@@ -28,23 +28,23 @@ impl Paths {
         }
     }
 
-    /// A second communicator, to compare the first with.
-    pub fn rival(self, first: &Communicator) -> Result<Option<Communicator>> {
+    /// Makes a second communicator on the vendor's path, if the two paths are compared.
+    pub fn vendor_comm(self, first: &Communicator) -> Result<Option<Communicator>> {
         let tuning = first.tuning().path(Path::Vendor);
         (self == Self::Both).then(|| first.tuned(tuning)).transpose()
     }
 }
 
-/// For each size that both paths took, whether the peer path won every time.
+/// A record of whether the peer path was faster every time, for each size that both paths took.
 #[derive(Default)]
-pub struct Contest(BTreeMap<usize, bool>);
+pub struct Comparison(BTreeMap<usize, bool>);
 
-impl Contest {
+impl Comparison {
     pub fn note(&mut self, bytes: usize, peer_seconds: f64, vendor_seconds: f64) {
         *self.0.entry(bytes).or_insert(true) &= peer_seconds < vendor_seconds;
     }
 
-    /// What to tell the user.
+    /// Returns the advice for the user.
     pub fn advice(&self, share_a_gpu: bool) -> String {
         let won = self.0.iter().take_while(|(_, won)| **won).last().map(|(bytes, _)| *bytes);
         match won {
@@ -66,14 +66,14 @@ mod tests {
 
     #[test]
     fn the_limit_is_the_last_size_before_the_first_loss() {
-        let mut contest = Contest::default();
-        assert!(contest.advice(false).contains("nothing to compare"));
+        let mut comparison = Comparison::default();
+        assert!(comparison.advice(false).contains("nothing to compare"));
         for (bytes, peer) in [(4096, 1.0), (8, 1.0), (512, 1.0), (512, 3.0), (64, 1.0)] {
-            contest.note(bytes, peer, 2.0);
+            comparison.note(bytes, peer, 2.0);
         }
-        assert!(contest.advice(false).ends_with("CCL_PEER_LIMIT=64"));
-        assert!(!contest.advice(true).contains("CCL_PEER_LIMIT"));
-        contest.note(8, 3.0, 2.0);
-        assert!(contest.advice(false).ends_with("CCL_PEER_LIMIT=0"));
+        assert!(comparison.advice(false).ends_with("CCL_PEER_LIMIT=64"));
+        assert!(!comparison.advice(true).contains("CCL_PEER_LIMIT"));
+        comparison.note(8, 3.0, 2.0);
+        assert!(comparison.advice(false).ends_with("CCL_PEER_LIMIT=0"));
     }
 }

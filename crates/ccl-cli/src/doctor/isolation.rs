@@ -6,7 +6,7 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, ExitStatus};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,8 +17,8 @@ use serde::de::DeserializeOwned;
 use super::checks::Check;
 use crate::sys;
 
-/// How long a killed child gets to go. One that is stuck inside a driver may never do so.
-const GRACE: Duration = Duration::from_secs(5);
+/// How long a killed child gets to exit. A child that is stuck inside a driver may never do so.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Isolation {
     pub timeout: Duration,
@@ -30,12 +30,12 @@ impl Isolation {
         Self { timeout, progress: ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear) }
     }
 
-    /// The answer to `check`. No answer is an error of kind `Timeout` or `Exit`.
+    /// Returns the answer to `check`. A missing answer is an error of kind `Timeout` or `Exit`.
     pub fn run<T: DeserializeOwned>(&self, check: &Check) -> Result<T> {
         self.progress.set_message(check.to_string());
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(self.timeout))?;
-        let child = Command::new(std::env::current_exe()?)
+        let child = crate::sys::own_program()
             .args(["doctor", "--check", &serde_json::to_string(check).map_err(Error::other)?])
             .stdin(OwnedFd::from(theirs))
             .stdout(io::stderr())
@@ -55,7 +55,7 @@ impl Isolation {
     }
 }
 
-/// The child's side.
+/// Runs a check in the child, and sends the answer.
 pub fn serve(check: &str) -> Result<()> {
     let check: Check = serde_json::from_str(check).map_err(Error::other)?;
     // Unlike standard input itself, this copy is not handed on to workers.
@@ -72,7 +72,7 @@ pub fn serve(check: &str) -> Result<()> {
 /// Kills `child` rather than wait for a library's exit handlers. Its workers end with it.
 fn stop(mut child: Child) -> Option<ExitStatus> {
     let _ = child.kill();
-    let deadline = Instant::now() + GRACE;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     loop {
         match child.try_wait() {
             Ok(None) if Instant::now() < deadline => thread::sleep(Duration::from_millis(2)),

@@ -33,7 +33,7 @@ pub enum Severity {
 
 use Severity::{Failure, Warning};
 
-/// The problems, failures first.
+/// Returns the problems, failures first.
 pub fn find(report: &Report) -> Vec<Problem> {
     let mut list = List { subject: "environment", problems: Vec::new() };
     if let Some(error) = &report.choice_error {
@@ -90,7 +90,7 @@ impl List {
     fn unusable(&mut self, backend: &BackendReport, error: &Error, is_default: bool) {
         let text = error.to_string();
         // The first library is the driver's. A later one is only the cause once GPUs were seen.
-        let culprit = backend.libraries.iter().position(
+        let absent_library = backend.libraries.iter().position(
             |library| matches!(library, Library::Absent { error } if text.contains(&error.to_string())),
         );
         let variable = ["CCL_NCCL_LIBRARY", "CCL_RCCL_LIBRARY", "CCL_HIP_LIBRARY"]
@@ -98,7 +98,7 @@ impl List {
             .find(|variable| text.contains(&format!("from {variable}:")));
         let install = "install that library, or put its folder in LD_LIBRARY_PATH";
         let driver = "see that nvidia-smi or rocminfo works here; after a driver upgrade, reboot";
-        let (severity, advice) = match (error.kind(), variable, culprit) {
+        let (severity, advice) = match (error.kind(), variable, absent_library) {
             (ErrorKind::InvalidArgument, ..) => (Failure, CORRECT.into()),
             (ErrorKind::Timeout, ..) => {
                 (Failure, format!("{driver}; if it is slow, raise --timeout"))
@@ -228,7 +228,7 @@ impl List {
     }
 }
 
-/// The error without its list of the places that were tried.
+/// Returns the error's text without its list of the paths that were tried.
 pub fn headline(error: &Error) -> String {
     let text = error.to_string();
     text.split_once(" (tried ").map_or(&*text, |(headline, _)| headline).to_owned()

@@ -16,7 +16,7 @@ use node::Node;
 pub use ranks::guard;
 use supervise::Supervisor;
 
-use crate::{sys, tell};
+use crate::sys::{self, eprint_line};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -73,7 +73,7 @@ pub fn run(args: Args) -> Result<()> {
     let outcome = supervisor.run(&node, commands, args.prefix);
     drop(node);
     if let Some((error, code)) = outcome.as_ref().err().and_then(|e| Some((e, e.code()?))) {
-        tell(format_args!("error: {error}"));
+        eprint_line(format_args!("error: {error}"));
         std::process::exit(code);
     }
     outcome
@@ -104,7 +104,7 @@ fn command(args: &Args, node: &Node, local_rank: usize) -> Command {
 }
 
 fn parse_grace(text: &str) -> Result<Duration, &'static str> {
-    let grace = ccl::run::parse_duration(text).filter(|grace| grace.as_secs_f64() <= 86_400.0);
+    let grace = ccl::hidden::parse_duration(text).filter(|grace| grace.as_secs_f64() <= 86_400.0);
     grace.ok_or("use a number from 0 to 86400, or a duration such as 500ms")
 }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl::run::{RUN_STORE_VARIABLE, authority, listen_address, secondary_key};
+use ccl::hidden::{RUN_STORE_VARIABLE, authority, listen_address, secondary_key};
 use ccl::store::{PrefixStore, Secret, Store, TcpStore, TcpStoreServer};
 use ccl::{Error, ErrorKind, MAX_WORLD_SIZE, Result};
 use ccl_core::{Health, Ranks, Rendezvous, codec};
@@ -57,7 +57,7 @@ impl Node {
     pub fn join(args: &Args) -> Result<Self> {
         let (index, host, mut port) = address(args)?;
         let mut host = host.to_owned();
-        let health = Health::new(ccl::run::timeout()?);
+        let health = Health::new(ccl::default_timeout()?);
         let deadline = health.deadline();
         // Nodes have no private way to share a new secret, so several nodes use the user's secret
         // or none.

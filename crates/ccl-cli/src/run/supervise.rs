@@ -19,7 +19,7 @@ use super::failures::RankFailure;
 use super::node::Node;
 use super::output::relay;
 use super::ranks::{POLL_INTERVAL, Ranks};
-use crate::{sys, tell};
+use crate::sys::{self, eprint_line};
 
 /// The signals that end the job.
 const ENDING: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
@@ -150,7 +150,7 @@ impl Supervisor {
                     running -= 1;
                     match failure(rank, status?) {
                         Some(error) if node.keeps_going => {
-                            tell(format_args!("warning: {error}"));
+                            eprint_line(format_args!("warning: {error}"));
                             failures.push(node.record_failure(rank, error));
                         }
                         Some(error) if !node.is_secondary(rank) => return Err(error),
@@ -175,7 +175,7 @@ impl Supervisor {
                 Some(Event::Failure(error))
                     if node.keeps_going && error.kind() == ErrorKind::PeerLost =>
                 {
-                    tell(format_args!("warning: {error}"));
+                    eprint_line(format_args!("warning: {error}"));
                 }
                 Some(Event::Failure(error)) => return Err(error),
                 Some(Event::Relayed) => {}

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use ccl::{Error, Result};
 
-use crate::tell;
+use crate::sys::eprint_line;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +36,7 @@ pub fn run(Args { inputs, output }: Args) -> Result<()> {
     let text = jobs.iter().map(summary::of).collect::<Vec<_>>().join("\n");
     match stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
-        _ => tell(format_args!("wrote {output:?}, which https://ui.perfetto.dev opens")),
+        _ => eprint_line(format_args!("wrote {output:?}, which https://ui.perfetto.dev opens")),
     }
     Ok(())
 }

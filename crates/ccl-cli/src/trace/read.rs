@@ -7,10 +7,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use ccl::trace_format::{EXTENSION, FORMAT, Header, Line, Preamble, VERSION, What};
+use ccl::hidden::trace_format::{EXTENSION, FORMAT, Header, Line, Preamble, VERSION, What};
 use ccl::{Error, Result};
 
-use crate::tell;
+use crate::sys::eprint_line;
 
 /// The ranks of one job that have a file, in order. There is at least one rank.
 pub type Job = Vec<Rank>;
@@ -46,14 +46,17 @@ pub fn jobs(inputs: &[PathBuf]) -> Result<Vec<Job>> {
                 if !in_folder {
                     return Err(Error::invalid(message));
                 }
-                tell(format_args!("note: {message}, and is left out"));
+                eprint_line(format_args!("note: {message}, and is left out"));
                 continue;
             };
             let ranks = jobs.entry(header.job.clone()).or_default();
             if let Entry::Vacant(place) = ranks.entry(header.rank) {
                 place.insert(read(&path, header, lines, &mut room)?);
             } else {
-                tell(format_args!("note: {path:?} repeats rank {}, and is left out", header.rank));
+                eprint_line(format_args!(
+                    "note: {path:?} repeats rank {}, and is left out",
+                    header.rank
+                ));
             }
         }
     }
@@ -128,13 +131,17 @@ fn read(path: &Path, header: Header, mut lines: impl BufRead, room: &mut usize) 
             _ if line.is_empty() => break,
             _ if line.trim_ascii().is_empty() => {}
             _ if !line.ends_with(b"\n") && (line.len() as u64) < LONGEST_LINE => {
-                tell(format_args!("note: {path:?} ends in mid-line, as that of a killed rank may"));
+                eprint_line(format_args!(
+                    "note: {path:?} ends in mid-line, as that of a killed rank may"
+                ));
             }
             _ => damaged += 1,
         }
     }
     if damaged > 0 {
-        tell(format_args!("note: {path:?} has damaged lines, which are left out: {damaged}"));
+        eprint_line(format_args!(
+            "note: {path:?} has damaged lines, which are left out: {damaged}"
+        ));
     }
     rank.slices.sort_by_key(|slice| (slice.start_ns, -slice.duration_ns));
     Ok(rank)

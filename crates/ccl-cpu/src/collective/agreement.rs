@@ -60,7 +60,7 @@ pub(super) fn description(call: &Call) -> Vec<u8> {
         }
         None => text,
     };
-    let site = format!("{}:{}", call.site.file(), call.site.line());
+    let site = call.site.to_string();
     codec::encode(&(clipped(call.op.to_string()), clipped(site), call.seq)).unwrap_or_default()
 }
 

@@ -85,10 +85,10 @@ fn share_memory(
         HostMemory::share(&hosts, Segment::size, peer_memory.methods(), rendezvous)?;
     peer_memory.agree(methods.into_iter());
     let mut net_indices = 0..;
-    let path = |other| match memory.seat_of(other, rank) {
+    let path = |other| match memory.local_rank_of(other, rank) {
         Some(local_rank) => PeerPath::Shm(local_rank),
         None => PeerPath::Net(net_indices.next().unwrap_or_default()),
     };
     let paths = (0..ranks.len()).map(path).collect();
-    Ok((Segment::new(memory.map, memory.seats.len()), paths, peer_memory))
+    Ok((Segment::new(memory.map, memory.ranks.len()), paths, peer_memory))
 }

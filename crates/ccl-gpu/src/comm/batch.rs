@@ -7,7 +7,7 @@
 //! around an in-place all-to-all, which the other ranks may be making out of place. Hence all ranks
 //! end a group around every collective that is built from sends and receives.
 
-use ccl_core::{Call, OpKind, RawStream, Result, Signature};
+use ccl_core::{Call, LaneId, OpKind, RawStream, Result};
 
 use crate::api::vendor::Vendor;
 use crate::comm::communicator::{Algorithm, Communicator, List};
@@ -131,11 +131,8 @@ struct BatchedCall<'a, V: Vendor> {
 }
 
 impl<'a, V: Vendor> BatchedCall<'a, V> {
-    /// Identifies the call's lane: its communicator's collectives, its sends to one peer, or its
-    /// receives from one peer.
-    fn lane(&self) -> (*const Communicator<V>, Option<(bool, usize)>) {
-        let Signature { kind, root, .. } = self.call.op.signature;
-        (self.comm, kind.is_point_to_point().then_some((kind == OpKind::Send, root)))
+    fn lane(&self) -> (*const Communicator<V>, LaneId) {
+        (self.comm, LaneId::of(&self.call.op.signature))
     }
 
     /// Returns whether the call runs one of our kernels.

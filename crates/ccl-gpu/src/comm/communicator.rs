@@ -55,7 +55,7 @@ pub(crate) struct Communicator<V: Vendor> {
 
 /// Returns the library and the `ncclComm_t` behind a communicator of `V`, for measuring what `ccl`
 /// adds to a call. The `ncclComm_t` is freed when the communicator fails.
-pub fn bare<V: Vendor>(comm: &dyn Collectives) -> Option<(&'static Nccl, ncclComm_t)> {
+pub fn raw_comm<V: Vendor>(comm: &dyn Collectives) -> Option<(&'static Nccl, ncclComm_t)> {
     let handle = &(comm as &dyn Any).downcast_ref::<Communicator<V>>()?.owner.handle;
     Some((&handle.library.api, handle.raw()))
 }
@@ -205,7 +205,7 @@ impl<V: Vendor> Communicator<V> {
     #[inline]
     fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
         let handle = &self.comm_of(call)?.owner.handle;
-        if call.ticket.is_some() {
+        if call.captured_op_id.is_some() {
             handle.note_capture();
         }
         Ok(handle)
@@ -250,9 +250,9 @@ impl<V: Vendor> Communicator<V> {
     /// Returns whether the call is a single call of the library, with nothing to queue before it.
     /// This is the fast path.
     #[inline]
-    fn is_one_library_call(&self, Call { op, ticket, .. }: &Call<'_>) -> bool {
+    fn is_one_library_call(&self, Call { op, captured_op_id, .. }: &Call<'_>) -> bool {
         is_native(op.signature.kind)
-            && ticket.is_none()
+            && captured_op_id.is_none()
             && op.norm.is_none()
             && !op.slabs
             && matches!(self.algorithm(op), Algorithm::Library)
@@ -277,8 +277,12 @@ impl<V: Vendor> Communicator<V> {
                     // The peer kernels publish their op ids themselves, and seldom need a wait.
                     let waiting = if call.then_wait.is_some() { calls } else { &[] };
                     let launch = || {
-                        is_normed =
-                            peer_path.issue(gpu, op, call.ticket.map_or(0, u32::from), stream)?;
+                        is_normed = peer_path.issue(
+                            gpu,
+                            op,
+                            call.captured_op_id.map_or(0, u32::from),
+                            stream,
+                        )?;
                         Ok(false)
                     };
                     self.bracket(waiting, || Handle::call(handles, launch))
@@ -336,7 +340,7 @@ impl<V: Vendor> Communicator<V> {
     /// it.
     #[inline]
     unsafe fn publish_op_id(&self, call: &Call<'_>) -> Result<()> {
-        match (call.ticket, self.op_id_word(call)) {
+        match (call.captured_op_id, self.op_id_word(call)) {
             // SAFETY: the word of a captured communicator is never reused, and the stream is live.
             (Some(op_id), Some(word)) => unsafe {
                 self.kernels.write_word(word, op_id.get(), call.stream)
@@ -367,7 +371,7 @@ impl<V: Vendor> Communicator<V> {
     #[inline]
     fn op_id_word(&self, call: &Call<'_>) -> Option<*mut u8> {
         let is_point_to_point = call.op.signature.kind.is_point_to_point();
-        (call.ticket.is_some() && self.info.world_size > 1)
+        (call.captured_op_id.is_some() && self.info.world_size > 1)
             .then(|| self.owner.handle.signals.op_id_word(is_point_to_point))
     }
 }

@@ -35,11 +35,7 @@ impl PeerInfo {
     pub fn of<V: Vendor>(device: &GpuDevice<V>, setup: &Setup) -> Result<Self> {
         let Gpu { vendor, ordinal, ref info, .. } = *device.gpu;
         Ok(Self {
-            gpu: (
-                info.uuid,
-                ccl_store::link::boot_id().unwrap_or_default(),
-                info.pci_bus_id.clone(),
-            ),
+            gpu: (info.uuid, ccl_net::boot_id().unwrap_or_default(), info.pci_bus_id.clone()),
             info: info.clone(),
             process: *PROCESS_KEY,
             is_guarded: TeardownGuard::any_active(),

@@ -4,7 +4,9 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use ccl_core::{Error, ErrorKind, Health, Overtime, RawEvent, RawStream, Rendezvous, Result};
+use ccl_core::{
+    Error, ErrorKind, ExtendedDeadline, Health, RawEvent, RawStream, Rendezvous, Result,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -25,7 +27,8 @@ pub(crate) fn run_on_thread<V: Vendor, T: Send + 'static>(
 ) -> Result<T> {
     let (sender, receiver) = mpsc::channel();
     gpu.spawn("ccl-gpu-setup", move || drop(sender.send(work())))?;
-    let (name, mut overtime) = (V::COLLECTIVES.name, Overtime::after(rendezvous.deadline()));
+    let (name, mut extended_deadline) =
+        (V::COLLECTIVES.name, ExtendedDeadline::after(rendezvous.deadline()));
     let error = loop {
         match receiver.recv_timeout(CHECK_INTERVAL) {
             // If a peer has failed too, its failure is the cause.
@@ -37,7 +40,7 @@ pub(crate) fn run_on_thread<V: Vendor, T: Send + 'static>(
         }
         if let Err(error) = rendezvous.check() {
             break error;
-        } else if overtime.until().is_none() {
+        } else if extended_deadline.until().is_none() {
             let timeout = rendezvous.health().timeout();
             let message = format!(
                 "set-up timed out after {timeout:?} while {name} was {doing}; NCCL_DEBUG=INFO \

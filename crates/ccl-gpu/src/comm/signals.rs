@@ -101,7 +101,7 @@ impl Signals {
             let word = word.fetch_update(Relaxed, Relaxed, set_seen).ok()?;
             let is_new = u64::from(word & SEEN == 0);
             let visit = entry_counts.fetch_add(is_new, Relaxed) + is_new;
-            Some((is_new, Replay { ticket: NonZeroU32::new(word & !SEEN)?, visit }))
+            Some((is_new, Replay { captured_op_id: NonZeroU32::new(word & !SEEN)?, visit }))
         };
         let running = self.words.op_ids.iter().zip(&self.entry_counts).filter_map(sample);
         running.min_by_key(|&(is_new, _)| is_new).map(|(_, replay)| replay)
@@ -134,13 +134,13 @@ mod tests {
         assert_eq!(signals.replay(), None);
         signals.words.op_ids[0].store(7, Relaxed);
         let first = signals.replay().unwrap();
-        assert_eq!((first.ticket.get(), signals.replay()), (7, Some(first)));
+        assert_eq!((first.captured_op_id.get(), signals.replay()), (7, Some(first)));
         signals.words.op_ids[0].store(7, Relaxed);
         assert_ne!(signals.replay().unwrap().visit, first.visit);
         // A point-to-point call that is stuck is not hidden by collectives that come and go.
         signals.words.op_ids[1].store(9 | SEEN, Relaxed);
         signals.words.op_ids[0].store(7, Relaxed);
-        assert_eq!(signals.replay().unwrap().ticket.get(), 9);
+        assert_eq!(signals.replay().unwrap().captured_op_id.get(), 9);
         signals.words.op_ids[1].store(0, Relaxed);
         signals.words.op_ids[0].store(0, Relaxed);
         assert_eq!(signals.replay(), None);

@@ -188,7 +188,7 @@ mod tests {
     fn a_layout_keeps_within_its_limit_and_leaves_room_for_everything() {
         let peers = (2..=8).flat_map(|ranks| [0, 3, 16, 304].map(|count| (ranks, Some(count))));
         for (ranks, processors) in peers.chain([(2, None), (9, None), (16384, None)]) {
-            for limit in [Tuning::LEAST_WORKSPACE, 3_000_001, 20 << 20, usize::MAX] {
+            for limit in [Tuning::MIN_WORKSPACE, 3_000_001, 20 << 20, usize::MAX] {
                 let layout = WorkspaceLayout::new(ranks, processors, Some(limit));
                 assert!(layout.bytes() <= limit && layout.chunk >= PACK, "{layout:?}");
                 assert_eq!(layout.slots >= 256 && layout.blocks >= 1, processors.is_some());

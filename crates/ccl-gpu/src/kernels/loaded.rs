@@ -62,7 +62,7 @@ impl<V: Vendor> GpuKernels<V> {
                 norm: program.kernel_per_dtype("norm")?,
                 wait: program.kernel("wait_for_semaphore")?,
                 fence: program.kernel("fence")?,
-                write_word: program.kernel("mark")?,
+                write_word: program.kernel("write_word")?,
             })
         };
         self.local.get_or_init(load).as_ref().map_err(Error::clone)

@@ -3,6 +3,7 @@
 mod block_cache;
 pub(crate) mod exit;
 pub(crate) mod gpu;
+pub(crate) mod host_copies;
 pub(crate) mod launch_order;
 
 use std::time::{Duration, Instant};

@@ -1,13 +1,12 @@
 """The exceptions: one class for each kind of error that a program may want to handle."""
 
-import re
 from collections.abc import Sequence
 
 
 class Error(RuntimeError):
-    """What failed, and which ranks are at fault.
+    """An error of `ccl`, which says what failed and which ranks are at fault.
 
-    After any but `InvalidArgument` and `Unsupported`, the communicator keeps raising it.
+    The communicator keeps raising any error but `InvalidArgument` and `Unsupported`.
     """
 
     ranks: tuple[int, ...] = ()
@@ -73,12 +72,7 @@ _KINDS = {kind.__name__: kind for kind in Error.__subclasses__()} | {"Vendor": V
 
 
 def from_native(kind: str, message: str, ranks: Sequence[int], code: int | None) -> Error:
-    """The exception for an `ErrorKind` of the Rust library."""
-    error = _KINDS.get(kind, Error)(without_sites(message))
+    """Makes the exception for an `ErrorKind` of the Rust library."""
+    error = _KINDS.get(kind, Error)(message)
     error.ranks, error.code = tuple(ranks), code
     return error
-
-
-def without_sites(message: str) -> str:
-    """The library knows a call by its line of Rust, which for every Python call is one of ours."""
-    return re.sub(r" at \S*ccl-py/src/\S+\.rs:\d+", "", message)

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Overtime, Ranks, Result, Store, codec};
+use ccl_core::{Error, ErrorKind, ExtendedDeadline, Ranks, Result, Store, codec};
 use ccl_net::Backoff;
 
 /// This key holds the attempt of the latest rank 0, for as long as that rank answers requests.
@@ -28,10 +28,11 @@ pub(super) fn agree(
         return announce(store, fresh, world_size, deadline);
     }
     store.set(&format!("ask/{rank}"), &codec::encode(&fresh)?, deadline)?;
-    let (key, mut overtime) = (format!("answer/{fresh}"), Overtime::after(deadline));
+    let (key, mut extended_deadline) =
+        (format!("answer/{fresh}"), ExtendedDeadline::after(deadline));
     // The check distinguishes a store that does not answer from a rank 0 that does not.
     while !store.check(&[&key], deadline)? {
-        let _ = store.wait(&[&key], overtime.until().ok_or_else(|| timed_out(&[0]))?);
+        let _ = store.wait(&[&key], extended_deadline.until().ok_or_else(|| timed_out(&[0]))?);
     }
     let answer = store.get(&key, deadline)?;
     let (attempt, theirs): (u64, usize) = codec::decode(&answer)?;
@@ -81,7 +82,8 @@ pub(super) fn late_ranks_error(
 fn announce(store: &dyn Store, attempt: u64, world_size: usize, deadline: Instant) -> Result<u64> {
     let (mut pending, mut answers) = (Vec::from_iter(1..world_size), BTreeSet::new());
     let mut backoff = Backoff::up_to(Duration::from_millis(50));
-    let mut overtime = Overtime::after(deadline.checked_sub(TIMEOUT_MARGIN).unwrap_or(deadline));
+    let mut extended_deadline =
+        ExtendedDeadline::after(deadline.checked_sub(TIMEOUT_MARGIN).unwrap_or(deadline));
     store.set(LATEST_KEY, &codec::encode(&attempt)?, deadline)?;
     loop {
         for rank in std::mem::take(&mut pending) {
@@ -105,7 +107,7 @@ fn announce(store: &dyn Store, attempt: u64, world_size: usize, deadline: Instan
         } else if let Some(other) = peek(store, LATEST_KEY)?.filter(|&latest| latest != attempt) {
             return store.set(&conflict_key(other), b"", deadline).map(|()| other);
         }
-        let Some(end) = overtime.until() else {
+        let Some(end) = extended_deadline.until() else {
             store.set(&late_key(attempt), &codec::encode(&pending)?, deadline)?;
             return Err(timed_out(&pending));
         };

@@ -14,7 +14,7 @@ use crate::comm::{AbortHandle, Communicator, Job, Member, claim_key, first_prefi
 use crate::config::Options;
 use crate::config::network::NetConfig;
 use crate::device::Device;
-use crate::device::stream::Stream;
+use crate::device::Stream;
 
 /// The options of a communicator that is set up by hand.
 ///

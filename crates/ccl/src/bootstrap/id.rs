@@ -53,7 +53,6 @@ impl UniqueId {
 
     /// Makes an id as [`new`](Self::new) does, and follows `NCCL_SOCKET_IFNAME` if our own
     /// variables are unset.
-    #[doc(hidden)]
     pub fn for_nccl() -> Result<Self> {
         Self::for_config(NetConfig::from_nccl_env()?)
     }
@@ -137,7 +136,7 @@ impl UniqueId {
     /// Makes an id, and a thread that keeps its store alive, since the program may keep only the
     /// id's bytes.
     fn start(listen: IpAddr, advertise: Option<IpAddr>) -> Result<Self> {
-        let deadline = Health::new(config::timeout()?).deadline();
+        let deadline = Health::new(config::default_timeout()?).deadline();
         let (mut id, server) = Self::serve(listen)?;
         id.addr.set_ip(advertise.unwrap_or(listen).to_canonical());
         let host = HostedStore::find_or_start(&id.name(), || Ok(HostedStore::new(server, None)))?;

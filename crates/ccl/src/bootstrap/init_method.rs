@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Overtime, Result, Store};
+use ccl_core::{Error, ErrorKind, ExtendedDeadline, Result, Store};
 use ccl_net::Backoff;
 use ccl_store::{HashStore, PrefixStore, Secret, TcpStore, TcpStoreServer};
 
@@ -214,7 +214,7 @@ fn wait_for_rank_zero(
     arrive: impl Fn() -> Result<Option<StoreSession>>,
 ) -> Result<StoreSession> {
     let mut backoff = Backoff::up_to(Duration::from_millis(50));
-    let mut overtime = Overtime::after(deadline);
+    let mut extended_deadline = ExtendedDeadline::after(deadline);
     loop {
         let last = match arrive() {
             Ok(Some(session)) => return Ok(session),
@@ -222,7 +222,7 @@ fn wait_for_rank_zero(
             Err(error) if is_transient(&error) && error.rank().is_none() => error,
             Err(error) => return Err(error),
         };
-        let Some(end) = overtime.until() else {
+        let Some(end) = extended_deadline.until() else {
             let message = format!("set-up timed out waiting for rank 0: {last}");
             return Err(Error::new(ErrorKind::Timeout, message).with_ranks([0]));
         };

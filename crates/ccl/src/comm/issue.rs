@@ -182,7 +182,7 @@ impl Work for Calls<'_, '_> {
             backend_call.then_wait =
                 monitor.wait_after((log, call.seq), &backend_call.op, backend_call.comm);
             if let StreamMode::Captured(_) = streams[call.stream].mode {
-                backend_call.ticket = monitor.ticket(call.seq, call.entry);
+                backend_call.captured_op_id = monitor.captured_op_id(call.seq, call.entry);
                 op.add_lane_to_graph(call.seq);
             }
         }

@@ -31,7 +31,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use ccl_core::{Collectives, Error, ErrorKind, Health, RawStream, Record, Result, Setup, Store};
+use ccl_core::{
+    CallSite, Collectives, Error, ErrorKind, Health, RawStream, Record, Result, Setup, Store,
+};
 
 pub use batch::Batch;
 use closing::ClosingComms;
@@ -108,6 +110,8 @@ pub struct Communicator {
     stream: Stream,
     /// Whether this handle's calls have no deadline.
     untimed: bool,
+    /// Whether calls record their line of source; see [`Communicator::without_call_sites`].
+    has_call_sites: bool,
     /// The side stream that was set for this handle.
     side: Option<Stream>,
     /// Whether this is the handle of an overlap, whose calls must not block.
@@ -205,19 +209,36 @@ impl Communicator {
         Self { untimed: true, ..self.clone() }
     }
 
+    /// Returns a handle whose calls show no line of Rust in errors, histories and traces. It is for a
+    /// binding, whose own lines mean nothing to its users.
+    ///
+    /// The setting passes to clones, to communicators that are split or shrunk from the handle, and to
+    /// the launches of a graph that has captured its calls.
+    ///
+    /// ```
+    /// # ccl::launch().workers(1).threads(|comm| {
+    /// let refusal = |comm: &ccl::Communicator| comm.send(&[1], 7).unwrap_err().to_string();
+    /// assert!(refusal(comm).contains(".rs:"));
+    /// assert!(!refusal(&comm.without_call_sites().split(0)?).contains(".rs:"));
+    /// # Ok(()) })?; Ok::<(), ccl::Error>(())
+    /// ```
+    #[must_use]
+    pub fn without_call_sites(&self) -> Self {
+        Self { has_call_sites: false, ..self.clone() }
+    }
+
+    /// Returns `site`, or no site if this handle records none.
+    #[inline]
+    pub(crate) fn recorded_site(&self, site: CallSite) -> CallSite {
+        if self.has_call_sites { site } else { CallSite(None) }
+    }
+
     /// Waits for every call queued so far on this communicator, on any stream, also in graphs that
     /// the program has launched by itself. Returns the communicator's error, if it has failed.
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_inherited()?;
         let drained = self.shared.lanes.drain(self.device());
         self.require_healthy().and(drained)
-    }
-
-    /// Does what [`synchronize`](Self::synchronize) does, for a thread that keeps the result until
-    /// the program polls.
-    #[doc(hidden)]
-    pub fn synchronize_in_background(&self) -> Result<()> {
-        polling(|| self.synchronize())
     }
 
     /// Returns the communicator's error, if it has failed. It does not wait, except briefly when
@@ -338,8 +359,7 @@ impl Communicator {
     }
 
     /// Returns the backend's communicator, for measuring what `ccl` adds to a call.
-    #[doc(hidden)]
-    pub fn collectives(&self) -> &dyn Collectives {
+    pub(crate) fn collectives(&self) -> &dyn Collectives {
         &*self.shared.backend
     }
 

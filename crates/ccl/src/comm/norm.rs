@@ -1,7 +1,10 @@
 //! The all-reduce that ends a tensor-parallel layer, with the residual add and the RMSNorm after it.
 
+use std::ptr::slice_from_raw_parts_mut;
+
 use ccl_core::scalar::{self, Reducible};
-use ccl_core::{DType, Error, Norm, OpKind, ReduceOp, Result};
+use ccl_core::sync::lock;
+use ccl_core::{DType, Element, Error, Norm, OpKind, ReduceOp, Result, Span};
 use half::{bf16, f16};
 
 use super::issue::issue_all;
@@ -25,7 +28,7 @@ impl Communicator {
     ///
     /// Rows are as long as `weight`, and all three are f32, f16 or bf16 alike. It is one kernel
     /// where our own GPU kernels serve, and otherwise an all-reduce and a second pass. On a GPU where
-    /// none of our kernels is in use, that pass runs on the host and the call blocks.
+    /// none of our kernels is in use, that pass is queued for the host, and cannot be captured.
     ///
     /// ```
     /// # ccl::launch().workers(2).threads(|comm| {
@@ -63,12 +66,12 @@ impl Communicator {
         }
         self.stream.refuse_capture("a norm on the host").map_err(|error| sum.blame(error))?;
         issue_all(&[sum])?;
-        self.stream.record()?.synchronize()?;
-        match sum.signature.dtype {
-            DType::F32 => norm.on_host::<f32>(sum.output),
-            DType::F16 => norm.on_host::<f16>(sum.output),
-            _ => norm.on_host::<bf16>(sum.output),
-        }
+        let second_pass = match sum.signature.dtype {
+            DType::F32 => norm.on_host::<f32>(&sum),
+            DType::F16 => norm.on_host::<f16>(&sum),
+            _ => norm.on_host::<bf16>(&sum),
+        };
+        second_pass.map_err(|error| self.fail(error))
     }
 }
 
@@ -116,15 +119,59 @@ impl NormOperands<'_> {
         RawBufferMut(self.residual).upload(&residual.to_bytes()?)
     }
 
-    fn on_host<T: ccl_core::Element + Reducible<Wide = f32>>(&self, sums: RawBuffer) -> Result<()> {
-        let (mut rows, mut residual): (Vec<T>, Vec<T>) =
-            (sums.download()?, self.residual.download()?);
-        let weight: Vec<T> = self.weight.download()?;
-        for (row, residual) in rows.chunks_mut(weight.len()).zip(residual.chunks_mut(weight.len()))
-        {
-            scalar::rms_norm(row, residual, &weight, self.epsilon);
+    /// Does the residual add and the norm on the host, after `sum` has been issued. It blocks only if
+    /// an operand is a host slice, or the device cannot queue such work.
+    fn on_host<T: Element + Reducible<Wide = f32>>(&self, sum: &CheckedOp) -> Result<()> {
+        let Self { residual, weight, epsilon } = *self;
+        let (comm, x) = (sum.comm, sum.output);
+        if x.is_empty() {
+            return Ok(());
         }
-        RawBufferMut(sums).upload(bytes_of(&rows))?;
-        RawBufferMut(self.residual).upload(bytes_of(&residual))
+        let mut is_queued = false;
+        if !x.is_host_slice() && !self.has_host_slice() && !comm.stream.is_inline() {
+            // SAFETY: the three spans are aligned, initialised and apart, and this work alone uses them.
+            let work = Box::new(move |spans: &[Span]| unsafe {
+                let elements = |it: Span| {
+                    slice_from_raw_parts_mut(it.ptr.cast::<T>(), it.bytes / size_of::<T>())
+                };
+                normalize(
+                    &mut *elements(spans[0]),
+                    &mut *elements(spans[1]),
+                    &*elements(spans[2]),
+                    epsilon,
+                );
+            });
+            let enqueue = |mode: StreamMode, _: &mut _| {
+                let (device, spans) = (comm.device().raw(), [x.span, residual.span, weight.span]);
+                // SAFETY: tracking orders the work on the operands, and keeps them alive.
+                is_queued = unsafe { device.run_on_copies(&spans, 2, work, mode.raw()) }?;
+                Ok(())
+            };
+            let operands =
+                [(x, Access::Update), (residual, Access::Update), (weight, Access::Read)];
+            let track = || comm.stream.track(operands.into_iter(), enqueue);
+            let mut lane = lock(sum.lane());
+            comm.stream.without_capture(|| lane.run_local(comm.stream.mode()?, track))?;
+        }
+        if is_queued {
+            return Ok(());
+        }
+        comm.stream.record()?.synchronize()?;
+        let (mut rows, mut added): (Vec<T>, Vec<T>) = (x.download()?, residual.download()?);
+        normalize(&mut rows, &mut added, &weight.download()?, epsilon);
+        RawBufferMut(x).upload(bytes_of(&rows))?;
+        RawBufferMut(residual).upload(bytes_of(&added))
+    }
+}
+
+/// Adds `rows` to `residual`, and replaces each row with the norm of that sum.
+fn normalize<T: Reducible<Wide = f32>>(
+    rows: &mut [T],
+    residual: &mut [T],
+    weight: &[T],
+    epsilon: f32,
+) {
+    for (row, residual) in rows.chunks_mut(weight.len()).zip(residual.chunks_mut(weight.len())) {
+        scalar::rms_norm(row, residual, weight, epsilon);
     }
 }

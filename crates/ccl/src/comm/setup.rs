@@ -9,12 +9,12 @@ use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
 use super::faults::Schedule;
-use super::{Communicator, ClosingComms, Lanes, Shared};
+use super::{ClosingComms, Communicator, Lanes, Shared};
 use crate::config::Options;
-use crate::device::Device;
-use crate::device::stream::Stream;
-use crate::monitor::MonitorHandle;
 use crate::device::CommTracer;
+use crate::device::Device;
+use crate::device::Stream;
+use crate::monitor::MonitorHandle;
 
 /// The most ranks in one communicator. Each rank keeps a connection to every other process.
 pub const MAX_WORLD_SIZE: usize = 1024;
@@ -118,8 +118,7 @@ impl Member {
     /// `parent`.
     pub(super) fn of(parent: &Communicator, id: u64, name: String, members: Vec<usize>) -> Self {
         let Shared { job, closing, .. } = &*parent.shared;
-        let (job, closing, mut setup) =
-            (job.clone(), closing.clone(), parent.setup().clone());
+        let (job, closing, mut setup) = (job.clone(), closing.clone(), parent.setup().clone());
         setup.name = name;
         let rank =
             members.iter().take_while(|&&it| it != parent.job_ranks()[parent.rank()]).count();
@@ -178,7 +177,8 @@ impl Member {
         rendezvous.finish();
         // After this barrier no rank has keys left, so the name can be used again.
         comm.barrier()?;
-        Ok(comm)
+        // The calls so far were not the program's, and so had no call sites.
+        Ok(Communicator { has_call_sites: true, ..comm })
     }
 
     /// Joins a later communicator, over the monitor's connections. A failure of `parent` ends the
@@ -291,7 +291,14 @@ impl Member {
             job,
         };
         let shared = crate::fork::ProcessArc::new(shared);
-        let comm = Communicator { shared, stream, untimed: false, side: None, overlapping: false };
+        let comm = Communicator {
+            shared,
+            stream,
+            untimed: false,
+            has_call_sites: false,
+            side: None,
+            overlapping: false,
+        };
         // The first call pays for connections and page faults, so that the user's does not. It is
         // no sum, which on a GPU would go through our own kernels and leave the vendor's cold.
         if let Err(error) = comm.all_reduce(&mut [0.0f32; 256], ReduceOp::Max) {

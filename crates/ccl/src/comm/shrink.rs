@@ -16,7 +16,8 @@ use ccl_core::{Error, ErrorKind, Peers, Ranks, Result, codec};
 
 use super::setup::Member;
 use super::{AbortHandle, Communicator};
-use crate::monitor::{derive_id, unreported};
+use crate::device::unreported;
+use crate::monitor::derive_id;
 
 /// A rank that a timeout has already blamed has this long to arrive after all.
 const SUSPECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -120,7 +121,8 @@ impl Communicator {
             attempts -= 1;
             match outcome {
                 Err(error) if attempts > 0 && is_about_members(&error) => suspects = blamed(&error),
-                outcome => return outcome.map_err(|error| self.renumber_error(error, &members)),
+                Err(error) => return Err(self.renumber_error(error, &members)),
+                Ok(child) => return Ok(Self { has_call_sites: self.has_call_sites, ..child }),
             }
         }
     }
@@ -146,7 +148,7 @@ impl Communicator {
         let step = |step, from: &[usize], value| {
             // Ranks that an earlier attempt left out are told too, or they might go on by
             // themselves.
-            rank_monitor.control_plane().tell_step(watch.members(), topic, step, value);
+            rank_monitor.control_plane().send_step(watch.members(), topic, step, value);
             let _wait = rank_monitor.untracked_wait(from.iter().copied());
             let (mut waited, mut checked_at) = (Duration::ZERO, Instant::now());
             rank_monitor.mailbox.collect(topic, step, from, |missing| {
@@ -156,7 +158,7 @@ impl Communicator {
                 };
                 waited += lap().min(MAX_PAUSE_TIME);
                 job.health.check().and(stop.0.check())?;
-                watch.call_off(missing);
+                watch.propagate_failure(missing);
                 let timeout = self.timeout();
                 // A rank that got an earlier attempt's communicator may have dropped this one
                 // since.
@@ -255,8 +257,8 @@ mod tests {
                 return comm.vote_on_survivors(1, &[1, 2, 3], &[], true, &AbortHandle::default());
             }
             let control_plane = comm.shared.job.monitor().rank_monitor().control_plane();
-            control_plane.tell_step(&[2, 3], 1, ARRIVAL, Vec::new());
-            control_plane.tell_step(&[3], 1, VOTE, codec::encode(&vec![1usize, 2, 3])?);
+            control_plane.send_step(&[2, 3], 1, ARRIVAL, Vec::new());
+            control_plane.send_step(&[3], 1, VOTE, codec::encode(&vec![1usize, 2, 3])?);
             Ok(Default::default())
         });
         assert_eq!(votes, [(vec![2, 3], [1].into()), (vec![1, 2, 3], [].into())]);

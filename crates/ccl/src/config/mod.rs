@@ -23,8 +23,8 @@ pub(crate) fn var(name: &str) -> Option<String> {
     (!value.is_empty()).then_some(value)
 }
 
-/// Returns `CCL_TIMEOUT`, or ten minutes.
-pub fn timeout() -> Result<Duration> {
+/// Returns the timeout of a communicator that is given none: `CCL_TIMEOUT`, or ten minutes.
+pub fn default_timeout() -> Result<Duration> {
     parsed("CCL_TIMEOUT", parse_timeout, Health::DEFAULT_TIMEOUT)
 }
 

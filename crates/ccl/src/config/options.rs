@@ -31,7 +31,7 @@ pub(crate) struct Options {
 impl Options {
     /// Reads the variables that are needed before the ranks can meet.
     pub fn resolve_job(mut self) -> Result<Self> {
-        self.timeout = Some(self.timeout.map_or_else(super::timeout, Ok)?);
+        self.timeout = Some(self.timeout.map_or_else(super::default_timeout, Ok)?);
         self.share_devices = Some(self.share_devices.map_or_else(super::share_devices, Ok)?);
         Ok(self)
     }
@@ -65,7 +65,7 @@ impl Options {
             tuning = tuning.peer_limit(bytes);
         }
         match tuning.workspace_limit_bytes().or(defaults.workspace_limit_bytes()) {
-            Some(bytes) if bytes < Tuning::LEAST_WORKSPACE => Err(Error::invalid(format!(
+            Some(bytes) if bytes < Tuning::MIN_WORKSPACE => Err(Error::invalid(format!(
                 "a workspace limit is at least 1 MiB, not {bytes} bytes"
             ))),
             Some(bytes) => Ok(tuning.workspace_limit(bytes)),

@@ -143,7 +143,7 @@ impl Device {
             process_wide,
             backend,
             ordinal,
-            timeout: config::timeout()?,
+            timeout: config::default_timeout()?,
             events: EventPool::new(raw.clone(), false),
             timed_events: EventPool::new(raw.clone(), true),
             deferred_drop: DeferredDrop::new(raw.clone()),
@@ -237,8 +237,7 @@ impl PartialEq for Device {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-            || (self.ordinal() == other.ordinal()
-                && self.backend().name() == other.backend().name())
+            || (self.ordinal() == other.ordinal() && self.backend() == other.backend())
     }
 }
 

@@ -97,7 +97,7 @@ impl MoeBuilder {
     /// take seconds.
     #[track_caller]
     pub fn build(&self, comm: &Communicator) -> Result<Moe> {
-        let (settings, site) = (&self.0, CallSite::caller());
+        let (settings, site) = (&self.0, comm.recorded_site(CallSite::caller()));
         let has_kernels = comm.device().raw().kernels().is_some();
         let all = comm.all_gather_values(&(settings.clone(), has_kernels))?;
         let blame = |error| comm.blame("building a Moe", site, error);

@@ -74,7 +74,7 @@ impl CommMonitor {
         let is_on = self.checks.get() != Checks::Off;
         let (memory, are_on) = HostMemory::share(&Vec::from_iter(&hosts), size, is_on, rendezvous)?;
         let local_ranks: Box<_> =
-            (0..world_size).map(|other| memory.seat_of(other, rank)).collect();
+            (0..world_size).map(|other| memory.local_rank_of(other, rank)).collect();
         let (sources, targets) = partners(&memory.leaders, rank);
         let exchange = CallExchange {
             words: Arc::new(SharedWords::new(memory, rank)),

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{
-    Absence, Collectives, Error, ErrorKind, FailureListener, Health, History, LaneId, Op, Overtime,
-    Peers, Ranks, Record, Rendezvous, Result,
+    Absence, Collectives, Error, ErrorKind, ExtendedDeadline, FailureListener, Health, History,
+    LaneId, Op, Peers, Ranks, Record, Rendezvous, Result,
 };
 
 use super::RankMonitor;
@@ -200,7 +200,7 @@ impl CommMonitor {
 
     /// Remembers call `seq` of its lane, which is being captured, and returns its ticket. The
     /// backend reports that ticket while a graph is running the call.
-    pub fn ticket(&self, seq: u64, entry: LogEntry) -> Option<NonZeroU32> {
+    pub fn captured_op_id(&self, seq: u64, entry: LogEntry) -> Option<NonZeroU32> {
         let (last, calls) = &mut *lock(&self.captured);
         *last = *last % (i32::MAX as u32) + 1;
         calls.truncate(MAX_CAPTURED - 1);
@@ -241,10 +241,10 @@ impl CommMonitor {
         lock(&self.logs).get(&lane).cloned()
     }
 
-    /// Returns the number and entry of the captured call that has `ticket`.
-    pub(super) fn captured(&self, ticket: NonZeroU32) -> Option<(u64, LogEntry)> {
+    /// Returns the number and entry of the captured call that has `captured_op_id`.
+    pub(super) fn captured(&self, captured_op_id: NonZeroU32) -> Option<(u64, LogEntry)> {
         let (last, calls) = &*lock(&self.captured);
-        calls.get(last.checked_sub(ticket.get())? as usize).copied()
+        calls.get(last.checked_sub(captured_op_id.get())? as usize).copied()
     }
 
     /// Returns the other ranks that a call on `lane` needs.
@@ -444,7 +444,7 @@ impl Peers for CommMonitor {
         self.find_cause(error)
     }
 
-    fn wait_until_told(self: Arc<Self>) {
+    fn wait_until_abortable(self: Arc<Self>) {
         self.hold_failed_calls();
     }
 
@@ -491,12 +491,12 @@ impl Peers for CommMonitor {
     }
 
     fn all_gather(&self, step: u64, value: Vec<u8>, deadline: Instant) -> Result<Vec<Vec<u8>>> {
-        self.rank_monitor.control_plane().tell_step(&self.members, self.id, step, value);
-        let mut overtime = Overtime::after(deadline);
+        self.rank_monitor.control_plane().send_step(&self.members, self.id, step, value);
+        let mut extended_deadline = ExtendedDeadline::after(deadline);
         let mut values =
             self.rank_monitor.mailbox.collect(self.id, step, &self.members, |missing| {
                 self.check_setup()?;
-                if overtime.until().is_some() {
+                if extended_deadline.until().is_some() {
                     return Ok(Vec::new());
                 }
                 let missing: Vec<_> =

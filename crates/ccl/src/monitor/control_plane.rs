@@ -150,7 +150,7 @@ impl ControlPlane {
     }
 
     /// Sends `ranks`, which may include this one, this rank's `value` for a step of `topic`.
-    pub fn tell_step(&self, ranks: &[usize], topic: u64, step: u64, value: Vec<u8>) {
+    pub fn send_step(&self, ranks: &[usize], topic: u64, step: u64, value: Vec<u8>) {
         self.notify(ranks.iter().copied(), &Notice::Step { topic, step, value });
     }
 
@@ -284,7 +284,7 @@ impl ControlPlane {
             socket.send(message, |behind| {
                 let room = if behind { Interest::OUT } else { Interest::empty() };
                 // It fails only for a connection that has ended.
-                let _ = poller.renew(&socket.stream, rank, Interest::IN | room);
+                let _ = poller.modify(&socket.stream, rank, Interest::IN | room);
             });
         }
     }

@@ -79,7 +79,7 @@ impl CommMonitor {
     /// Fails this communicator with the rank's last failure, if some of these `ranks` of the job
     /// are stuck in a call that needs this rank. A rank calls it when it shrinks this communicator
     /// because another one has failed.
-    pub fn call_off(&self, ranks: &[usize]) {
+    pub fn propagate_failure(&self, ranks: &[usize]) {
         let cause =
             lock(&self.rank_monitor.last_failure).clone().filter(|_| self.health.check().is_ok());
         let cause = cause.map(|it| it.numbered_for(Some(&self.members)));

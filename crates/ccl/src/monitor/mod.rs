@@ -84,7 +84,7 @@ struct Monitors {
     early: VecDeque<(usize, Notice)>,
     /// The [balance](CommMonitor::balance) of the communicators that the rank has left.
     closed_balance: u64,
-    has_foreign_graphs: bool,
+    has_engine_graphs: bool,
 }
 
 /// How many early notices are kept. Nearly all are about communicators that have been dropped.

@@ -68,12 +68,12 @@ impl CommMonitor {
 
     /// Notes that a call has been captured in an engine's graph, whose launches nobody counts.
     pub fn note_engine_capture(&self) {
-        lock(&self.rank_monitor.monitors).has_foreign_graphs = true;
+        lock(&self.rank_monitor.monitors).has_engine_graphs = true;
     }
 
     /// Returns whether an engine has captured a call of any of this rank's communicators.
-    pub fn has_foreign_graphs(&self) -> bool {
-        lock(&self.rank_monitor.monitors).has_foreign_graphs
+    pub fn has_engine_graphs(&self) -> bool {
+        lock(&self.rank_monitor.monitors).has_engine_graphs
     }
 
     pub(super) fn issued(&self) -> Vec<(LaneId, u64)> {

@@ -94,9 +94,9 @@ impl SharedWords {
     /// Takes memory of that [size](Self::size), and opens the semaphores of `rank`.
     pub fn new(memory: HostMemory, rank: usize) -> Self {
         let layout =
-            WordLayout { local_size: memory.seats.len(), world_size: memory.leaders.len() };
+            WordLayout { local_size: memory.ranks.len(), world_size: memory.leaders.len() };
         assert_eq!(memory.map.len(), Self::size(layout.local_size, layout.world_size));
-        let local_rank = memory.seat_of(rank, rank).expect("a rank shares its own memory");
+        let local_rank = memory.local_rank_of(rank, rank).expect("a rank shares its own memory");
         let words = Self { memory, layout, local_rank };
         words.semaphores_of(local_rank).iter().for_each(|word| word.store(OPEN, Relaxed));
         words

@@ -174,7 +174,7 @@ impl CommMonitor {
     fn time_replay(&self, elapsed: Duration) {
         let replay = lock(&self.backend).as_ref().and_then(|backend| backend.replay());
         let found = replay.map(|replay| {
-            let (seq, entry) = self.captured(replay.ticket).unzip();
+            let (seq, entry) = self.captured(replay.captured_op_id).unzip();
             let lane = entry.map_or(LaneId::Collective, |entry| LaneId::of(&entry.signature));
             (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
         });

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Result};
-use ccl_cpu::exchange::Exchange;
+use ccl_cpu::exchange::SessionPipes;
 
 use super::pending::Wait;
 use super::queue::WorkerQueue;
@@ -30,7 +30,7 @@ const WAKE_TOLERANCE: Duration = Duration::from_millis(1);
 pub(super) struct Controller {
     pub world_size: usize,
     pub group_size: usize,
-    pub exchange: Arc<Exchange>,
+    pub exchange: Arc<SessionPipes>,
     /// The tasks that have been called, by address, which is how thread workers find them.
     pub tasks: Mutex<BTreeMap<usize, &'static dyn AnyTask>>,
     schedule: Mutex<Schedule>,
@@ -44,7 +44,7 @@ pub(super) struct Controller {
 impl Controller {
     pub fn new(world_size: usize, group_size: usize, timeout: Duration) -> Result<Arc<Self>> {
         let exchange =
-            Exchange::create(world_size).map_err(|e| Error::io("making shared memory", e))?;
+            SessionPipes::create(world_size).map_err(|e| Error::io("making shared memory", e))?;
         let workers =
             (0..world_size).map(|rank| WorkerQueue::new(exchange.controller_ends(rank))).collect();
         let schedule = Mutex::new(Schedule::new(workers, group_size, timeout));
@@ -118,7 +118,7 @@ impl Controller {
                 Ok(result) => return result,
                 Err(limit) => limit,
             };
-            self.exchange.wait_for_news(true, limit, || {
+            self.exchange.wait_for_progress(true, limit, || {
                 let moved;
                 (last, moved) = self.step(&mut poll, true);
                 moved || last.is_ok()
@@ -164,7 +164,7 @@ impl Controller {
             let started = Instant::now();
             let is_sooner =
                 |left: Duration| left.saturating_add(started.elapsed() + WAKE_TOLERANCE) < limit;
-            eager = self.exchange.wait_for_news(eager, limit, || {
+            eager = self.exchange.wait_for_progress(eager, limit, || {
                 let (left, moved) = self.wake_ready_futures();
                 moved || left.is_none_or(is_sooner)
             });

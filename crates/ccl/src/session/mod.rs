@@ -36,7 +36,7 @@ use self::rpc::Dependency;
 use self::values::Borrow;
 use self::wire::Work;
 pub use self::worker_main::worker_main;
-use crate::worker::{Remotes, Task, Worker, WorkerGroup};
+use crate::worker::{Remotes, Task, WorkerGroup};
 
 /// The workers of a dropped session have this long to exit, once the session has waited for their
 /// calls.

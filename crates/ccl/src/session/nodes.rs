@@ -62,7 +62,7 @@ pub(super) fn connect(
 
 /// Runs a node, which starts its workers and ends when the session has ended.
 pub(super) fn node_main(address: &str) -> Result<()> {
-    let (secret, health) = (Secret::from_env()?, Health::new(config::timeout()?));
+    let (secret, health) = (Secret::from_env()?, Health::new(config::default_timeout()?));
     let (node_rank, build) = (config::node_rank()?.unwrap_or(u32::MAX), fingerprint()?);
     let controller = connect(address, secret.as_ref(), Role::Node, node_rank, health.deadline())?;
     let lost = |_| Error::new(ErrorKind::PeerLost, format!("the controller at {address} is gone"));

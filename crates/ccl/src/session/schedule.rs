@@ -392,13 +392,13 @@ impl Schedule {
 
 #[cfg(test)]
 mod tests {
-    use ccl_cpu::exchange::Exchange;
+    use ccl_cpu::exchange::SessionPipes;
 
     use super::*;
 
     #[test]
     fn a_worker_gets_no_rpc_before_it_can_get_control_messages() -> Result<()> {
-        let workers = vec![WorkerQueue::new(Exchange::create(1)?.controller_ends(0))];
+        let workers = vec![WorkerQueue::new(SessionPipes::create(1)?.controller_ends(0))];
         let mut schedule = Schedule::new(workers, 1, Duration::MAX);
         schedule.add(RpcName::Other("a call"), 0..1, vec![0], Some(Vec::new()));
         schedule.advance();

@@ -108,7 +108,7 @@ fn idle<T>(
 fn comm_state(worker: &Worker) -> CommState {
     match worker.world().check().and(worker.group().check()) {
         Err(_) => CommState::Failed,
-        Ok(()) if worker.world().monitor().has_foreign_graphs() => CommState::Uncounted,
+        Ok(()) if worker.world().monitor().has_engine_graphs() => CommState::Uncounted,
         Ok(()) => CommState::Counted,
     }
 }

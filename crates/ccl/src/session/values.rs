@@ -5,7 +5,6 @@ use std::any::Any;
 use ccl_core::Result;
 
 use super::remote::{Remote, Slot};
-pub(super) use crate::worker::values::{Borrowed as Loan, BorrowedValues as Loans, Value};
 use crate::worker::values::{BorrowedValues, Reference};
 use crate::worker::{Remotes, Worker};
 

@@ -9,7 +9,7 @@ use ccl_core::{Error, Result, codec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::buffers::Operation;
+use super::buffers::BufferCommand;
 use super::rpc::RpcName;
 
 /// The bytes of the two lengths that begin a frame.
@@ -40,7 +40,7 @@ pub(super) enum Work {
         /// Whether a task that takes one communicator gets its group's, rather than the world's.
         in_groups: bool,
     },
-    Buffers(Operation),
+    Buffers(BufferCommand),
     /// Waits for what earlier calls have queued on the device.
     Sync,
 }

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use ccl_core::{Error, Result};
-use ccl_cpu::exchange::Exchange;
+use ccl_cpu::exchange::SessionPipes;
 use ccl_store::{Secret, TcpStore};
 
 use super::nodes::{Role, connect, node_main};
@@ -106,7 +106,7 @@ fn prepare_work<'a>(
         WorkerMode::Session { groups, channel: CommandChannel::SharedMemory(address) } => {
             let refused =
                 |e| Error::io("mapping the controller's memory; Kind::Socket needs none", e);
-            let pipes = Exchange::open(*address).map_err(refused)?.worker_ends(rank);
+            let pipes = SessionPipes::open(*address).map_err(refused)?.worker_ends(rank);
             Box::new(move |world| serve(lifeline, world, *groups, pipes, by_name))
         }
         WorkerMode::Session { groups, channel: CommandChannel::Tcp(address) } => {

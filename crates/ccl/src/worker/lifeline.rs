@@ -110,7 +110,9 @@ impl Lifeline {
     }
 
     fn report_counts(&self) {
-        let Some(counts) = lock(&self.world).as_ref().map(|it| it.monitor().op_counts()) else { return };
+        let Some(counts) = lock(&self.world).as_ref().map(|it| it.monitor().op_counts()) else {
+            return;
+        };
         let report = Report::Counts(counts, self.call.load(Ordering::SeqCst));
         let _writing = lock(&self.writing);
         // If the launcher is gone, the next read says so.

@@ -26,7 +26,7 @@ pub use values::Remotes;
 
 use crate::comm::Communicator;
 use crate::device::Device;
-use crate::device::buffer::{AsBuffer, AsBufferMut};
+use crate::device::{AsBuffer, AsBufferMut};
 
 /// A worker's communicators, and its place in the pipeline.
 ///

@@ -10,7 +10,7 @@ use crate::bootstrap::choose_addresses;
 use crate::comm::{Communicator, Job, Member};
 use crate::config::Options;
 use crate::config::network::NetConfig;
-use crate::device::stream::Stream;
+use crate::device::Stream;
 use crate::sys;
 
 /// The rank, the device and the options of one worker.

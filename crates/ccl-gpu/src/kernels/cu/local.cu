@@ -59,7 +59,7 @@ struct WriteArguments {
     u32 *word, value;
 };
 
-extern "C" __global__ void mark(WriteArguments write) { store_relaxed(write.word, write.value); }
+extern "C" __global__ void write_word(WriteArguments write) { store_relaxed(write.word, write.value); }
 
 // The GPU's side of `WaitArguments` in semaphores.rs.
 struct WaitArguments {

@@ -30,15 +30,16 @@ class Options:
     is_high_priority_stream: bool = False
     """Whether the communication stream has high priority, and carries every call."""
     reproducible: bool = False
-    """Whether reductions on GPUs give the same bits as on the CPU."""
+    """Whether reductions on GPUs are deterministic, with the same bits as on the CPU."""
 
 
 class Backend:
-    """What `group._get_backend(device)` gives. One serves all devices of a group.
+    """The object that `group._get_backend(device)` returns. One serves all devices of a group.
 
-    On a GPU, calls with `async_op=True` and messages go to the communication stream, after the work
-    on the current stream. Other calls go to the current stream, until a communication stream is set
-    or given high priority; then they go there too, and the current stream waits for them.
+    On a GPU, point-to-point calls and calls with `async_op=True` go to the communication stream,
+    after the work on the current stream. Other calls go to the current stream, until a
+    communication stream is set or given high priority; then they go there too, and the current
+    stream waits for them.
     """
 
     supports_coalescing = True
@@ -59,20 +60,21 @@ class Backend:
         self._store, self._timeout = store, timeout
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._chosen: set[torch.device] = set()
-        self._lenders: list[object] = []
-        """The owners of the streams that were set. Old works may name those for long."""
+        self._stream_owners: list[object] = []
+        """The owners of the streams that were set, which old works may still use long
+        afterwards."""
         self._copying: deque[Work] = deque()
         """Collectives on the CPU whose outputs may have yet to be copied."""
         self._receiving: list[Work] = []
-        """Likewise the receives, which end in no order."""
-        self._lanes: dict[tuple[str, int], Stream] = {}
+        """Receives on the CPU whose outputs may have yet to be copied. They end in any order."""
+        self._cpu_streams: dict[tuple[str, int], Stream] = {}
         self._cpu = connect(
             store, rank=rank, world_size=world_size, device=CPU, name=name, timeout=timeout
         )
         self._communicators = {CPU: self._cpu}
 
     def get_stream(self, device: AnyDevice = None) -> torch.cuda.Stream:
-        """The communication stream of a GPU, by default the current one."""
+        """Returns the communication stream of a GPU, by default the current GPU."""
         device = _indexed(device)
         if device not in self._streams:
             priority = -1 if self.options.is_high_priority_stream else 0
@@ -81,8 +83,8 @@ class Backend:
 
     def set_stream(self, stream: object, device: AnyDevice = None) -> None:
         """Makes `stream` the communication stream of its GPU. It may be PyTorch's or CuPy's, have
-        `__cuda_stream__`, or be an integer. One that tells no device is on `device`, by default
-        the current one. Earlier calls keep their order with later ones."""
+        `__cuda_stream__`, or be an integer. A stream that names no device is on `device`, by
+        default the current GPU. Earlier calls keep their order with later ones."""
         if isinstance(stream, torch.cuda.Stream):
             own = stream
         else:
@@ -91,7 +93,7 @@ class Backend:
             own = (
                 torch.cuda.ExternalStream(handle, gpu) if handle else torch.cuda.default_stream(gpu)
             )
-            self._lenders.append(stream)
+            self._stream_owners.append(stream)
         self._streams[own.device] = own
         self._chosen.add(own.device)
 
@@ -105,8 +107,8 @@ class Backend:
         return dict(self._streams)
 
     def communicator(self, device: AnyDevice = None) -> Communicator:
-        """The group's communicator on a device, by default the current GPU. For a GPU that the
-        group has not used yet, every rank must call this."""
+        """Returns the group's communicator on a device, by default the current GPU. For a GPU that
+        the group has not used yet, every rank must call this."""
         key = _indexed(device)
         if key not in self._communicators:
             if key.type != "cuda":
@@ -153,7 +155,7 @@ class Backend:
             comm.timeout = timeout
 
     def _drain(self) -> None:
-        """Completes the earlier calls and the current streams, so that a barrier means that too."""
+        """Waits for the earlier calls and the current streams, which a barrier must also cover."""
         self._finish_copies(wait=True)
         self._finish_receives()
         for device, comm in self._communicators.items():
@@ -168,20 +170,20 @@ class Backend:
     def _run(self, plan: Plan, in_background: bool) -> Work:
         device, calls = plan.device or CPU, plan.calls
         comm = (self._communicators.get(device) or self._connect_for(device, plan))._native
-        is_message = bool(calls) and calls[0][0] in ("send", "recv")
+        is_p2p = bool(calls) and calls[0][0] in ("send", "recv")
         stream = side = None
         if device.type == "cpu":
-            if self._copying and not is_message:
+            if self._copying and not is_p2p:
                 self._finish_copies(wait=not in_background or self._needs_copies(plan))
             if in_background:
-                side = self._lane(calls[0][0], calls[0][4]) if is_message else self._lane()
+                side = self._cpu_stream(calls[0][0], calls[0][4]) if is_p2p else self._cpu_stream()
         elif in_background or device in self._chosen or self.options.is_high_priority_stream:
             stream = side = self._streams[device]
         if plan.copies_in:
-            # What they read may be the output of a call that is still under way.
+            # The source of a copy may be the output of a call that is still under way.
             if stream is not None:
                 stream.wait_stream(torch.cuda.current_stream(device))
-            elif side is not None and not is_message and (earlier := comm.batch([], None, side)):
+            elif side is not None and not is_p2p and (earlier := comm.batch([], None, side)):
                 earlier.join()
             copy(plan.copies_in, stream)
         single = len(calls) == 1
@@ -198,9 +200,9 @@ class Backend:
         if _allow_inflight_collective_as_graph_input():
             work.register()
         if stream is None and plan.copies_out:
-            if is_message:
+            if is_p2p:
                 self._finish_receives()
-            (self._receiving if is_message else self._copying).append(work)
+            (self._receiving if is_p2p else self._copying).append(work)
         return work
 
     def _connect_for(self, device: torch.device, plan: Plan) -> Communicator:
@@ -210,7 +212,7 @@ class Backend:
         return self.communicator(device)
 
     def _needs_copies(self, plan: Plan) -> bool:
-        """Whether a call may use an output of an earlier one that is yet to be copied."""
+        """Returns whether a call may use an earlier output that is yet to be copied."""
         arrays = [it for call in plan.calls for it in call[1:3] if isinstance(it, torch.Tensor)]
         return bool(plan.copies_in) or any(it.copies_to(arrays) for it in list(self._copying))
 
@@ -234,14 +236,15 @@ class Backend:
             while wait or self._copying[0].is_completed():
                 self._copying.popleft().wait()
 
-    def _lane(self, operation: str = "collectives", peer: int = 0) -> Stream:
-        """On the CPU, the messages to a peer, and those from it, make progress beside all else."""
+    def _cpu_stream(self, operation: str = "collectives", peer: int = 0) -> Stream:
+        """Returns a background stream of the CPU. The collectives have one, and so do the sends to
+        each peer and the receives from each, so that they all make progress independently."""
         key = (operation, peer)
-        if key not in self._lanes:
+        if key not in self._cpu_streams:
             if not 0 <= peer < self._cpu.world_size:
                 raise InvalidArgument(f"peer {peer} is not one of {self._cpu.world_size} ranks")
-            self._lanes[key] = self._cpu.new_stream()
-        return self._lanes[key]
+            self._cpu_streams[key] = self._cpu.new_stream()
+        return self._cpu_streams[key]
 
 
 def _indexed(name: AnyDevice) -> torch.device:
@@ -252,7 +255,7 @@ def _indexed(name: AnyDevice) -> torch.device:
 
 
 def _is_idle(stream: torch.cuda.Stream, device: str) -> bool:
-    """A failed call of any group holds the stream until its error has been raised."""
+    """Polls `stream`. A failed call of any group holds it until the error has been raised."""
     if stream.query():
         return True
     check_all_on(device)

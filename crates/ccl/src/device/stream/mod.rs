@@ -144,7 +144,7 @@ impl Stream {
         match &event.pooled {
             Some(pooled)
                 if matches!(mode, StreamMode::Deferred(_))
-                    && event.device.backend().name() == self.device().backend().name() =>
+                    && event.device.backend() == self.device().backend() =>
             {
                 self.follow(pooled)?;
                 lock(&self.0.state).pending.merge(&event.pending);

@@ -1,0 +1,197 @@
+//! A backend's side of a communicator, and the calls that it receives.
+
+use std::any::Any;
+use std::fmt;
+use std::num::NonZeroU32;
+use std::ptr::NonNull;
+
+use crate::call_site::{CallSite, at_site};
+use crate::error::Result;
+use crate::handle::RawStream;
+use crate::op::{Op, Signature};
+use crate::rendezvous::Rendezvous;
+use crate::semaphore::{SemaphoreWait, Semaphores};
+use crate::steps::Inboxes;
+use crate::tuning::Path;
+
+/// One rank's side of a communicator, as a backend implements it.
+///
+/// The implementation watches the [`Health`](crate::Health) that it was built with. Once that
+/// fails, every wait ends and all queued work drains; a GPU backend first calls
+/// [`wait_until_abortable`](crate::Health::wait_until_abortable). If queued work fails, the implementation
+/// records that in the `Health` before later work on the stream begins.
+///
+/// `ccl` keeps the deadlines, watches the other ranks and compares their calls, and fails the
+/// `Health` when something is wrong. Dropping the implementation leaves the communicator.
+///
+/// # Safety
+///
+/// An implementation writes only a call's output and residual, and touches a call's memory only in
+/// stream order.
+pub unsafe trait Collectives: Any + Send + Sync {
+    /// Refuses `calls` if the backend cannot run them, with `InvalidArgument` or `Unsupported`. A
+    /// refusal leaves the communicators as they were.
+    fn admit(&self, _calls: &[Call<'_>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Queues `calls`, which were admitted, each on its stream. The sends and receives among them
+    /// must make progress together. The first call is on `self`, and the others are on
+    /// communicators of the same backend. On its stream a call ends after the earlier calls of its
+    /// [lane](crate::LaneId), even if it moves no data. An error fails every communicator in
+    /// `calls`.
+    ///
+    /// # Safety
+    ///
+    /// Each call is valid as [`Op`] describes, and its memory and stream stay alive until it is
+    /// done. The caller orders the calls of each [lane](crate::LaneId): each is issued after the
+    /// one before it, and also runs after it unless both are in one slice. Calls of different lanes
+    /// may be issued concurrently.
+    unsafe fn enqueue(&self, calls: &[Call<'_>]) -> Result<()>;
+
+    /// Returns whether an all-to-all with equal counts may have the same memory as input and
+    /// output. Otherwise `ccl` passes a copy of the input.
+    fn exchanges_in_place(&self) -> bool {
+        false
+    }
+
+    /// Returns whether an all-reduce may have a [`norm`](Op::norm). Otherwise `ccl` computes the
+    /// norm on the host.
+    fn takes_norms(&self) -> bool {
+        false
+    }
+
+    /// Returns whether the backend compares every call with the peers' before it writes, and
+    /// returns no data from a rank that has failed. `ccl` then leaves out its own comparison.
+    fn checks_calls(&self) -> bool {
+        false
+    }
+
+    /// Returns whether a call has begun and is waiting for other ranks, if the backend can tell.
+    /// That distinguishes a rank whose stream has not reached a call from the ranks that wait for
+    /// it.
+    fn is_waiting(&self) -> Option<bool> {
+        None
+    }
+
+    /// Returns the captured call that a graph is running just now, if any. It does not wait for the
+    /// device.
+    #[doc(hidden)]
+    fn replay(&self) -> Option<Replay> {
+        None
+    }
+
+    /// Takes the semaphores that [`Call::then_wait`] refers to, before the first call.
+    #[doc(hidden)]
+    fn map_semaphores(&self, _semaphores: Semaphores) {}
+
+    /// Queues `wait` by itself.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of the device, and is not being captured.
+    #[doc(hidden)]
+    unsafe fn queue_wait(&self, _wait: SemaphoreWait, _stream: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns where the memory of `op` lies in the windows, if that must be the same on all ranks:
+    /// the number of a window and an offset in bytes, for the input and for the output.
+    #[doc(hidden)]
+    fn window_offsets(&self, _op: &Op<'_>) -> Option<[(usize, usize); 2]> {
+        None
+    }
+
+    /// Returns the path that such a call takes, if the backend has several.
+    fn path(&self, _signature: &Signature) -> Option<Path> {
+        None
+    }
+
+    /// Returns the bytes of device memory that the communicator keeps for its own work.
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    /// Allocates memory on which the communicator's calls can be faster. It is like memory from
+    /// [`Device::alloc`](crate::Device::alloc), and goes back to
+    /// [`Device::free`](crate::Device::free). All ranks call this together with one size. All get
+    /// `None` if the backend has no such memory.
+    fn alloc_window(&self, _bytes: usize) -> Result<Option<NonNull<u8>>> {
+        Ok(None)
+    }
+
+    /// Gives each rank an inbox with halves of `bytes`, for as long as the communicator lives, if
+    /// the device's kernels can write to the peers' memory. All ranks call this together, and get
+    /// the same answer.
+    #[doc(hidden)]
+    fn open_inboxes(&self, _bytes: usize, _rendezvous: &mut Rendezvous) -> Result<Option<Inboxes>> {
+        Ok(None)
+    }
+
+    /// Returns the address of a flag in pinned memory. A kernel writes an error there to fail the
+    /// communicator, and then waits for the abort.
+    #[doc(hidden)]
+    fn alarm(&self) -> u64 {
+        0
+    }
+
+    /// Tears the communicator down. No call is queued, and none will follow. It returns within the
+    /// timeout.
+    fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// An operation, with where it runs and where it came from.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Call<'a> {
+    /// The communicator.
+    pub comm: &'a dyn Collectives,
+    /// The stream, of the communicator's device.
+    pub stream: RawStream,
+    /// The operation and its buffers.
+    pub op: Op<'a>,
+    /// The call's number in its [lane](crate::LaneId), from 0.
+    pub seq: u64,
+    /// The user's line of source.
+    pub site: CallSite,
+    /// The id of a call that is being captured into a graph, for [`Collectives::replay`] to return.
+    /// It is below 2³¹, and no other call of the communicator has it.
+    #[doc(hidden)]
+    pub captured_op_id: Option<NonZeroU32>,
+    /// The wait that must follow the call on its stream, if the call can finish with wrong data.
+    #[doc(hidden)]
+    pub then_wait: Option<SemaphoreWait>,
+}
+
+impl<'a> Call<'a> {
+    /// Makes a call with these fields.
+    #[inline]
+    pub fn new(
+        comm: &'a dyn Collectives,
+        stream: RawStream,
+        op: Op<'a>,
+        seq: u64,
+        site: impl Into<CallSite>,
+    ) -> Self {
+        Self { comm, stream, op, seq, site: site.into(), captured_op_id: None, then_wait: None }
+    }
+}
+
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { stream, op, seq, site, .. } = self;
+        write!(f, "#{seq}{} on {stream:?}: {op:?}", at_site(site))
+    }
+}
+
+/// One execution of a captured call. If two polls return equal values, the graph was stuck in that
+/// call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Replay {
+    /// The call's [`captured_op_id`](Call::captured_op_id).
+    pub captured_op_id: NonZeroU32,
+    /// A number that differs from one execution to the next.
+    pub visit: u64,
+}
