@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use ccl::ReduceOp::Sum;
-use ccl::{Communicator, Element, Launch, Result};
+use ccl::{Communicator, Launch, Result};
 use ccl_tests::engine::EngineStream;
 use ccl_tests::meet;
 
@@ -13,32 +13,21 @@ use crate::summary;
 const CALLS: usize = 80;
 /// The elements of a call, which has 16 KiB.
 const LEN: usize = 4096;
+/// The launches of the graph in a round.
+const LAUNCHES: usize = 10;
 
-/// Our own kernels take f32, and leave i32 to the vendor's library. Its graphs are launched one at a
-/// time: ranks that share a context deadlock if one fills the launch queue.
+/// The calls are sums of f32, which go to our own kernel. The vendor's calls are not timed: between
+/// ranks that share a GPU they cross loopback sockets.
 pub fn measure(launch: Launch, rounds: usize) -> Result<()> {
-    let report = |comm: &Communicator, whose, times| {
-        let [median, worst] = summary(times);
-        if comm.rank() == 0 {
-            println!("replay: {median:.3} µs ({worst:.3}) for a call in {whose} kernel");
-        }
-    };
-    let both = |comm: &Communicator| {
-        report(comm, "our own", time::<f32>(comm, rounds, 10)?);
-        report(comm, "the vendor's", time::<i32>(comm, rounds, 1)?);
-        Ok(())
-    };
-    launch.threads(both).map(drop)
+    let [median, worst] = summary(launch.threads(|comm| time(comm, rounds))?.swap_remove(0));
+    println!("replay: {median:.3} µs ({worst:.3}) for a call in our own kernel");
+    Ok(())
 }
 
-/// Gives the microseconds that a call took in each round of so many launches.
-fn time<T: Element + Default>(
-    comm: &Communicator,
-    rounds: usize,
-    launches: usize,
-) -> Result<Vec<f64>> {
+/// Gives the microseconds that a call took in each round.
+fn time(comm: &Communicator, rounds: usize) -> Result<Vec<f64>> {
     let stream = EngineStream::new(comm)?;
-    let (engine, x) = (stream.carry(comm), stream.tensor(&[T::default(); LEN])?);
+    let (engine, x) = (stream.carry(comm), stream.tensor(&[0f32; LEN])?);
     let step = || (0..CALLS).try_for_each(|_| engine.all_reduce(&mut x.view(), Sum));
     step().and_then(|()| meet(comm))?;
     let graph = stream.capture(step)?;
@@ -48,9 +37,9 @@ fn time<T: Element + Default>(
         // This launch lines the ranks up.
         stream.launch(&graph).and_then(|()| stream.synchronize())?;
         let started = Instant::now();
-        (0..launches).try_for_each(|_| stream.launch(&graph))?;
+        (0..LAUNCHES).try_for_each(|_| stream.launch(&graph))?;
         stream.synchronize()?;
-        Ok(started.elapsed().as_secs_f64() * 1e6 / (launches * CALLS) as f64)
+        Ok(started.elapsed().as_secs_f64() * 1e6 / (LAUNCHES * CALLS) as f64)
     };
     let times = (0..rounds.max(1)).map(round).collect();
     meet(comm).map(|()| drop(graph)).and_then(|()| meet(comm)).and(times)
