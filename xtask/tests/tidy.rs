@@ -116,7 +116,11 @@ fn root_names(source: &str, depth: usize) -> BTreeSet<String> {
             .to_owned()
     };
     let mut names = BTreeSet::new();
-    for path in code.split("crate::").skip(1) {
+    // An exported macro lives at the root, and its `$crate` paths are for other crates.
+    for path in code.replace("$crate::", "").split("crate::").skip(1) {
+        if path[first_name(path).len()..].starts_with('!') {
+            continue;
+        }
         names.insert(first_name(path));
         let mut nesting = 0;
         for (at, letter) in path.char_indices() {

@@ -1,51 +1,9 @@
-//! Converts the streams of the `hip-sys` crate to ours, and maps our types to its types so that our
-//! declarations can be checked against it.
-
-use std::ffi::c_void;
+//! Converts the streams of the `hip-sys` crate to ours.
 
 use ccl_core::RawStream;
 use hip_sys::hiprt;
 
-use crate::api;
-
 /// Converts a `hip-sys` stream to `ccl`'s handle type. Nothing is owned or checked.
 pub fn raw_stream(stream: hiprt::hipStream_t) -> RawStream {
     RawStream(stream.cast())
-}
-
-/// The type that `hip-sys` uses where we use `T`.
-pub(crate) type Theirs<T> = <T as Declared>::Theirs;
-
-pub(crate) trait Declared {
-    type Theirs;
-}
-
-impl<T: Declared> Declared for *mut T {
-    type Theirs = *mut T::Theirs;
-}
-
-impl<T: Declared> Declared for *const T {
-    type Theirs = *const T::Theirs;
-}
-
-macro_rules! declared {
-    ($($plain:ty),*; $($name:ident),*) => {
-        $(impl Declared for $plain {
-            type Theirs = Self;
-        })*
-        $(
-            impl Declared for api::$name {
-                type Theirs = hiprt::$name;
-            }
-            const _: () = assert!(size_of::<api::$name>() == size_of::<hiprt::$name>());
-            const _: () = assert!(align_of::<api::$name>() == align_of::<hiprt::$name>());
-        )*
-    };
-}
-
-declared! {
-    c_void, i8, u8, i32, u32, u64, usize, f32;
-    hipDeviceAttribute_t, hipError_t, hipEvent_t, hipFunction_t, hipGraph_t, hipGraphExec_t,
-    hipGraphNode_t, hipHostFn_t, hipIpcMemHandle_t, hipMemcpyKind, hipModule_t, hipStream_t,
-    hipStreamCaptureMode, hipStreamCaptureStatus, hipUUID
 }

@@ -2,6 +2,9 @@
 
 #![allow(missing_docs, nonstandard_style, reason = "the names are those of hip_runtime_api.h")]
 
+#[cfg(feature = "hip-sys")]
+mod hip_sys_types;
+
 use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
 pub use ccl_core::{RawEvent as hipEvent_t, RawStream as hipStream_t};
@@ -49,7 +52,7 @@ macro_rules! checked_functions {
         }
         #[cfg(feature = "hip-sys")]
         const _: () = {
-            use crate::interop::Theirs;
+            use hip_sys_types::Theirs;
             $(let _: unsafe extern "C" fn($(Theirs<$type>),*) -> Theirs<$result> =
                 hip_sys::hiprt::$name;)*
         };
