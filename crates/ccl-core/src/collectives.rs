@@ -21,7 +21,7 @@ use crate::tuning::Path;
 /// [`wait_until_abortable`](crate::Health::wait_until_abortable). If queued work fails, the implementation
 /// records that in the `Health` before later work on the stream begins.
 ///
-/// `ccl` keeps the deadlines, watches the other ranks and compares their calls, and fails the
+/// `ccl` keeps the deadlines, monitors the other ranks and compares their calls, and fails the
 /// `Health` when something is wrong. Dropping the implementation leaves the communicator.
 ///
 /// # Safety

@@ -54,7 +54,7 @@ impl Absence {
     }
 }
 
-/// The monitor of `ccl`, as a backend reaches it. It watches a communicator's other ranks through
+/// The monitor of `ccl`, as a backend reaches it. It monitors a communicator's other ranks through
 /// connections of its own.
 pub trait Peers: Send + Sync {
     /// See [`Health::absence`].
@@ -212,7 +212,7 @@ impl Health {
         self.peers().is_some_and(|peers| peers.has_unfinished_calls())
     }
 
-    /// Attaches the monitor that watches the other ranks.
+    /// Attaches the communicator's monitor.
     #[doc(hidden)]
     pub fn attach(&self, peers: Weak<dyn Peers>) {
         let _ = self.peers.set(peers);

@@ -18,6 +18,9 @@ use crate::wire::{NOT_READY, Op, READY, Request, WORKERS_KEY, read_value};
 /// A client of a [`TcpStoreServer`](crate::TcpStoreServer) or of PyTorch's `TCPStore`.
 ///
 /// A connection carries one call at a time, so threads that call at once open more of them.
+///
+/// The server must answer `ping`. It always gets 2 s to answer, so a call whose deadline has passed
+/// still sees the keys that exist.
 pub struct TcpStore {
     name: String,
     server: SocketAddr,

@@ -37,6 +37,9 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// Its keys last as long as someone has it open: the last user removes the file, and the first
 /// discards whatever a killed job left in it.
+///
+/// All changes that are written to the file may take 1 GiB. A record that a killed writer left
+/// half-written is dropped. A new file has mode 0600. Waiters poll the file at least every 10 ms.
 pub struct FileStore {
     path: PathBuf,
     file: File,

@@ -32,6 +32,19 @@ pub(crate) const PURPOSE: &str = "store";
 const MAX_CLIENTS: usize = 1 << 16;
 
 /// Serves [`TcpStore`](crate::TcpStore) and PyTorch clients on one thread, until it is dropped.
+///
+/// # Limits
+///
+/// - A request or reply may have 131,072 keys and 64 MiB.
+/// - All keys and values may take 1 GiB, counting 128 bytes more for each key. A client that
+///   exceeds that gets `PeerLost`.
+/// - Unfinished requests, replies and waits may take 1 GiB, with one wait for each connection. A
+///   client that exceeds that is dropped.
+/// - Beyond 65,536 connections new ones are dropped, and at `ulimit -n` they queue.
+/// - At most 4,096 handshakes may be unfinished, for 60 s each. Beyond that the oldest is dropped.
+///
+/// Lengths are checked as they arrive, so memory grows only with the bytes received. The protocol
+/// has no error replies, so the server hangs up on a request that it refuses, and logs why.
 pub struct TcpStoreServer {
     addr: SocketAddr,
     shared: Arc<Shared>,

@@ -30,6 +30,11 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Opens a `.safetensors` file, a `.json` index, or a folder that has one of them.
+    ///
+    /// A folder that has only some parts of a checkpoint, such as
+    /// `model-00001-of-00002.safetensors`, and no index is refused. A header or an index may be 100
+    /// MB long, and an index may not name a path outside its folder. An unknown dtype fails only
+    /// the tensors that have it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = index::locate(path.as_ref()).map_err(in_file(path.as_ref()))?;
         if !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
@@ -78,6 +83,9 @@ impl Checkpoint {
     }
 
     /// Reads the part of a tensor that `plan` gives `rank`, and no other bytes.
+    ///
+    /// The kernel reads whole pages, and may read ahead. Dtypes of 4 and 6 bits can be split only
+    /// between bytes.
     pub fn shard(
         &self,
         name: &str,

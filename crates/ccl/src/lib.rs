@@ -32,6 +32,13 @@
 //! interface has types of half, serde, cudarc and hip-sys, and that of `ccl-candle` has
 //! candle-core's: a new major version of one of those is a new major version here.
 
+// The layers, lowest first. A module imports only those before it, which xtask/tests/tidy.rs checks:
+//
+//   sys, fork, panic < config < backend < device < lane < monitor < comm < bootstrap < worker
+//   < launch < session < moe, mesh, topology, hidden
+//
+// docs/dev/architecture.md gives the job of each, and the path of a call.
+
 mod backend;
 mod bootstrap;
 mod comm;

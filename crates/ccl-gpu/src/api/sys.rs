@@ -21,6 +21,9 @@ pub(crate) static PROCESS_KEY: LazyLock<u64> =
 ///
 /// `setenv` may free what another thread's `getenv` is reading. So this makes a new environment,
 /// which is never freed, and leaves the old one as it is.
+///
+/// The C library loads `environ` without an atomic, so this is safe on x86-64 and Arm, though not
+/// by the letter of C.
 pub(crate) fn set_variables(changes: &[(&str, &OsStr)]) {
     unsafe extern "C" {
         static mut environ: *mut *mut c_char;

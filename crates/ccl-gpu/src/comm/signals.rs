@@ -1,5 +1,8 @@
 //! The words of pinned host memory through which the host and a communicator's kernels signal each
 //! other.
+//!
+//! So that a stuck graph can be named, each captured call of the library has a small node before
+//! and after it, which write and clear its op id. The peer path's kernels need no such nodes.
 
 use std::num::NonZeroU32;
 use std::sync::Mutex;

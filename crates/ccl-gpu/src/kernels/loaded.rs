@@ -28,6 +28,9 @@ pub(crate) struct PeerKernels {
     pub two_shot: [Kernel; 3],
     pub reduce_scatter: [Kernel; 3],
     pub all_gather: Kernel,
+    /// The all-gather that follows the experts' writes, and is their barrier. So it has a release
+    /// and an acquire fence at system scope; the library's gets a small kernel on each side
+    /// instead. Other all-gathers have no fence.
     pub all_gather_fenced: Kernel,
 }
 

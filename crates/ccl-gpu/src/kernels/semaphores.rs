@@ -1,4 +1,13 @@
 //! Queues a stream's wait for a semaphore, in the cheapest way that works on the GPU.
+//!
+//! The library can end a kernel by itself, or finish one with a failed peer's data, so a wait
+//! follows each of its calls that has a result. On NVIDIA the wait is `cuStreamWaitValue64`. In a
+//! graph, on AMD, and where streams are held across hosts, it is a kernel of one thread. On AMD
+//! across hosts, and where that kernel cannot be compiled or fails its self-test, it is a host
+//! function.
+//!
+//! A communicator's first wait that checks the process's read time takes 0.1 s, to calibrate the
+//! GPU's clock against the host's.
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;

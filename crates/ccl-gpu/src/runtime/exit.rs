@@ -8,7 +8,16 @@
 //! lets the communicator's kernels finish or aborts them.
 //!
 //! The process ends without running any destructor if such a thread remains, or if an unfinished
-//! call holds its stream, since the destructors would need that call aborted.
+//! call holds its stream, since the destructors would need that call aborted. The C library's files
+//! are flushed first.
+//!
+//! With status 0 the handler waits for an engine's own graphs only on this rank. It waits for a
+//! pending receive, or a collective `without_timeout`, only if the peers have issued their part,
+//! and otherwise treats the exit as one with a failure status. Where streams are held, such an exit
+//! ends the process with its own status instead of aborting the call.
+//!
+//! Handlers that were registered before the first init run after ours. They may destroy a
+//! communicator, but get an error if they use it.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};

@@ -72,6 +72,9 @@ impl CommunicatorBuilder {
 
     /// Sets how long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10
     /// minutes.
+    ///
+    /// Time during which a rank is suspended counts against set-up. A rank that wakes past the
+    /// deadline gives the others half a second to answer, and a second to arrive.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.options.timeout = Some(timeout);
         self
@@ -82,6 +85,11 @@ impl CommunicatorBuilder {
     ///
     /// This sets environment variables for the driver at once, so call it before [`Backend::auto`]
     /// or anything else starts the driver.
+    ///
+    /// `CCL_SHARE_DEVICES` is read before `ccl` starts the driver. A `setenv` that another thread
+    /// makes while the variables are being set may be lost. ROCm 6.0 to 6.3 opens a library again
+    /// by name, so there a process that is killed while it loads its private copy of RCCL leaves a
+    /// symbolic link in `TMPDIR`.
     pub fn share_devices(mut self, share_devices: bool) -> Self {
         if share_devices {
             Backend::prepare_drivers_for_sharing();

@@ -44,6 +44,18 @@ impl Communicator {
     ///
     /// Over several hosts, the last three launchers need `MASTER_ADDR` and `MASTER_PORT`. All ranks
     /// may call this again for another communicator.
+    ///
+    /// If `MASTER_ADDR` resolves to loopback on its own host, the store listens on all addresses,
+    /// and that host's ranks use the address at which the others reached it. With
+    /// `CCL_SOCKET_IFNAME` the store listens only on that interface, which all ranks of that host
+    /// must then name.
+    ///
+    /// If `MASTER_ADDR` is not an address of rank 0's host, rank 0 looks for a store there. If none
+    /// answers, it hosts one on `CCL_SOCKET_IFNAME`, or without that variable keeps looking until
+    /// the timeout.
+    ///
+    /// A rank that hosts the store closes it when it drops its last communicator. That drop waits
+    /// up to 10 s for ranks that still hold theirs, or 0.25 s after a failure.
     pub fn from_env() -> Result<Self> {
         Self::builder().connect_env()
     }
@@ -81,6 +93,13 @@ impl CommunicatorBuilder {
     }
 
     /// Joins the other ranks, which pass the same store and world size.
+    ///
+    /// In a store that no rank hosts, rank 0 gives each bootstrap new keys, so a failed one leaves
+    /// its keys but does not harm the next. There, a rank other than 0 that is claimed twice, or is
+    /// beyond rank 0's world size, may show only as a timeout.
+    ///
+    /// A rank that fails before the others arrive, as in opening its device, waits up to 10 s to
+    /// tell them. Ranks that come later time out.
     pub fn connect_store(
         self,
         store: Arc<dyn Store>,

@@ -108,7 +108,8 @@ impl Faults {
 
 impl Communicator {
     /// Makes a communicator of the same ranks whose calls suffer `faults`, for a program's tests.
-    /// Every rank calls it. Only the CPU backend allows it.
+    /// Every rank calls it. The backend must have
+    /// [`Capability::FaultInjection`], as the CPU backend does.
     ///
     /// Communicators that are split or shrunk from the new one suffer the faults too, with the same
     /// numbering of ranks and the same count of calls. The original communicator is spared, except

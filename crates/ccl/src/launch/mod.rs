@@ -89,6 +89,9 @@ impl Launch {
     ///
     /// This sets environment variables for the driver at once, so call it before [`Backend::auto`]
     /// or anything else starts the driver.
+    ///
+    /// [`CommunicatorBuilder::share_devices`](crate::CommunicatorBuilder::share_devices) has the
+    /// details.
     pub fn share_devices(mut self, share_devices: bool) -> Self {
         if share_devices {
             Backend::prepare_drivers_for_sharing();
@@ -145,6 +148,8 @@ impl Launch {
     /// The other nodes run this very program with `CCL_CONTROLLER=host:port`, which makes
     /// [`worker_main`](crate::worker_main) serve. Unless `listener` is on loopback, all nodes need
     /// the same secret.
+    ///
+    /// A node whose executable has another size or build id is refused.
     pub fn nodes(self, nodes: usize, listener: TcpListener) -> Self {
         Self { nodes: Some((nodes, Arc::new(listener))), kind: Some(Kind::Socket), ..self }
     }

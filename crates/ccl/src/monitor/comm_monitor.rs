@@ -61,7 +61,7 @@ pub(crate) struct CommMonitor {
     /// The next call's position among all lanes. Threads that call at once may take the same
     /// number. It orders nothing.
     order: AtomicU32,
-    /// The last ticket, and the captured calls that have the tickets up to it, latest first.
+    /// The last captured op id, and the captured calls that have the ids up to it, latest first.
     captured: Mutex<(u32, VecDeque<(u64, LogEntry)>)>,
     /// How long the oldest call of each lane has been unfinished.
     pub(super) stalls: Mutex<BTreeMap<LaneId, Arc<Mutex<Stall>>>>,
@@ -198,8 +198,8 @@ impl CommMonitor {
         }
     }
 
-    /// Remembers call `seq` of its lane, which is being captured, and returns its ticket. The
-    /// backend reports that ticket while a graph is running the call.
+    /// Remembers call `seq` of its lane, which is being captured, and returns its captured op id.
+    /// The backend reports that id while a graph is running the call.
     pub fn captured_op_id(&self, seq: u64, entry: LogEntry) -> Option<NonZeroU32> {
         let (last, calls) = &mut *lock(&self.captured);
         *last = *last % (i32::MAX as u32) + 1;

@@ -35,6 +35,10 @@ pub(super) struct Plan<'a> {
 
 impl Launch {
     /// Starts workers of the chosen [`kind`](Self::kind), and returns once they have all joined.
+    ///
+    /// A setting that would have no effect is refused: [`worker_args`](Self::worker_args) and
+    /// [`worker_env`](Self::worker_env) for threads, and [`secret`](Self::secret) without
+    /// [`nodes`](Self::nodes).
     pub fn session(self) -> Result<Session> {
         let kind = self.kind.unwrap_or_default();
         let plan = Plan::new(&self, kind)?;

@@ -67,6 +67,18 @@ const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 /// leaves other workers waiting in a collective, or a worker dies, the session cannot go on: every
 /// call then returns the cause, though values can still be fetched from the workers that live.
 ///
+/// After a failed task, its worker pauses before its next call. The workers' counts of issued
+/// collectives and point-to-point calls are then compared, also on communicators that tasks have
+/// split off. In two cases that cannot show whether a worker is left waiting, and the session ends
+/// to be safe:
+///
+/// - A send and its receive are in separate calls, which were made before an earlier call's error
+///   was returned.
+/// - A worker has captured collectives with the vendor's own graph API, and the call's other
+///   workers do not also fail within 2 s. Only launches of a [`Graph`](crate::Graph) are counted.
+///
+/// Workers are not tied to the thread that started them.
+///
 /// Dropping a session waits for the queued calls as a fetch would, unless the thread is panicking.
 /// It then does a [`shutdown`](Self::shutdown) within 5 seconds.
 ///
@@ -157,6 +169,16 @@ impl Workers {
     /// `arguments` are the task's serde argument, after any remotes that it borrows; see
     /// [`Remotes`]. Calls from all threads reach the workers in one order. This blocks only while
     /// one of the workers has 1,024 calls unfinished, or 64 MiB of arguments unread.
+    ///
+    /// A call that uses a remote starts only when the call that made the remote has succeeded on
+    /// all its workers. After a mutable borrow, a task waits only for its own group, so pipeline
+    /// stages overlap. The controller makes these decisions, which costs such a call one round trip
+    /// to the workers.
+    ///
+    /// After a failed call, calls that use a remote which it borrowed mutably are not run, and
+    /// return its error. That lasts until a fetch or a call, on that remote or on the failed call's
+    /// result, has returned the error. Later calls run on the value as the task left it. If another
+    /// group has already run such a call, the error says so.
     pub fn call<A, R, S>(
         &self,
         task: &'static Task<A, R, S>,

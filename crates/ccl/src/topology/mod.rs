@@ -73,6 +73,10 @@ impl Communicator {
     /// Gathers where every rank is. Every rank calls this, blocks until it is done, and gets the
     /// same answer.
     ///
+    /// GPUs are matched by UUID and bus id, whatever visibility mask each process has. If a mask
+    /// hides one GPU from the process of another, their peer access is `None`, and on AMD their
+    /// link is unknown too.
+    ///
     /// ```
     /// let seen = ccl::launch().workers(2).backend(ccl::Backend::cpu()).threads(|c| c.topology())?;
     /// assert_eq!(seen[0].link(0, 1).map(|link| link.kind), Some(ccl::LinkKind::Same));

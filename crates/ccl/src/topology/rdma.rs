@@ -56,6 +56,9 @@ pub enum PortState {
 
 impl RdmaAdapter {
     /// Lists this host's adapters by name. This needs no library and no communicator.
+    ///
+    /// It reads `/sys/class/infiniband`. It is tested on folder trees, and has not run on a real
+    /// adapter.
     pub fn list() -> Vec<Self> {
         Self::list_in(Path::new("/sys/class/infiniband"))
     }

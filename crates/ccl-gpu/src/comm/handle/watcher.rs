@@ -8,6 +8,13 @@
 //! the call has returned. Older libraries free at once, so there the abort waits for the call.
 //!
 //! `NCCL_COMM_BLOCKING=0` overrides our choice. A call then polls, and returns by itself.
+//!
+//! In that mode a failed call waits up to 3 s for the abort, because the library could otherwise
+//! still launch it.
+//!
+//! An aborted kernel leaves a wrong output, and still sends it. So after a failure the watcher
+//! waits up to 0.4 s for the other ranks to learn of it, holds the stream until the program has the
+//! error, stops our own queued kernels from sending, and only then aborts the communicator.
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
