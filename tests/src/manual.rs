@@ -24,6 +24,9 @@ mod guide_failures {}
 #[doc = include_str!("../../docs/guide/7-sessions.md")]
 mod guide_sessions {}
 
+#[doc = include_str!("../../docs/reference/extending.md")]
+mod reference_extending {}
+
 #[doc = include_str!("../../docs/reference/moe.md")]
 mod reference_moe {}
 
