@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::Write;
-use std::io::{self, PipeReader, PipeWriter};
+use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::{BorrowedFd, IntoRawFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
@@ -30,14 +29,6 @@ impl Stdout {
         // SAFETY: the descriptor is never closed, and workers inherit it under the same number.
         unsafe { BorrowedFd::borrow_raw(self.0) }.try_clone_to_owned().map(File::from)
     }
-}
-
-/// Returns a command that runs this very build again, even if its file has been replaced or
-/// deleted.
-pub fn own_program() -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0(std::env::args_os().next().unwrap_or_default());
-    command
 }
 
 /// Returns the bytes of memory that the host has.

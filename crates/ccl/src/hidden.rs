@@ -9,6 +9,7 @@ use crate::comm::Communicator;
 pub use crate::config::network::authority;
 pub use crate::config::parse_duration;
 pub use crate::device::trace::format as trace_format;
+pub use crate::sys::own_program;
 
 /// Returns the backend's side of `comm`, for measuring what `ccl` adds to a call.
 pub fn collectives(comm: &Communicator) -> &dyn Collectives {

@@ -4,12 +4,26 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// The file that this process runs, even if it has been replaced or deleted since.
-pub(crate) const OWN_PROGRAM: &str = "/proc/self/exe";
+pub(crate) const RUNNING_PROGRAM: &str = "/proc/self/exe";
+
+/// Returns a command that runs this very build again, even if its file has been replaced or deleted.
+pub fn own_program() -> Command {
+    // The file's own path comes first, because Valgrind cannot execute the link.
+    let id = |path: &Path| File::open(path).and_then(identity).ok();
+    let is_unchanged =
+        |path: &PathBuf| id(path).is_some() && id(path) == id(RUNNING_PROGRAM.as_ref());
+    let path = std::env::current_exe().ok().filter(is_unchanged);
+    let mut command = Command::new(path.unwrap_or(RUNNING_PROGRAM.into()));
+    command.arg0(std::env::args_os().next().unwrap_or_default());
+    command
+}
 
 /// Keeps the calling thread, and the threads that it starts, on one CPU.
 pub(crate) fn pin_to(cpu: usize) -> io::Result<()> {
@@ -33,9 +47,12 @@ pub(crate) fn take_stdin() -> io::Result<UnixStream> {
 
 /// Makes this process lead a new process group, which signals to its old group do not reach.
 pub(crate) fn lead_process_group() {
-    // The new group is in the background, where `stty tostop` would stop a process that prints.
-    // SAFETY: ignoring a signal installs no handler.
-    unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+    // The new group is in the background, where reading the terminal would stop it, and so would
+    // printing under `stty tostop`. With these ignored, the read fails and the print succeeds.
+    for signal in [libc::SIGTTIN, libc::SIGTTOU] {
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
     // This fails only for a process that leads a session, and so a group, already.
     let _ = rustix::process::setpgid(None, None);
 }

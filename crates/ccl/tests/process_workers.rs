@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use ccl::{Backend, Error, Kind, Launch, Result, Task};
-use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
+use rustix::process::{Pid, Signal, getpgrp, kill_process, kill_process_group};
 
 /// This variable is set in a test's launcher, and holds the folder that the test gave it.
 const FOLDER: &str = "TEST_LAUNCHER_FOLDER";
@@ -28,10 +28,16 @@ static SPAWN: Task<(), [u32; 2]> = Task::new("spawn", |_, ()| {
     Ok([std::process::id(), child.id()])
 });
 
+static IGNORED_SIGNALS: Task<(), u64> = Task::new("ignored signals", |_, ()| {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
+    u64::from_str_radix(mask.trim(), 16).map_err(Error::other)
+});
+
 /// The entry of process workers.
 #[test]
 fn worker() {
-    ccl::worker_main(&[&NAME, &SIGNAL, &SPAWN]);
+    ccl::worker_main(&[&NAME, &SIGNAL, &SPAWN, &IGNORED_SIGNALS]);
 }
 
 fn launch() -> Launch {
@@ -126,12 +132,37 @@ fn workers_and_their_children_end_with_a_launcher_that_ctrl_c_ends() -> Result<(
     let folder = new_folder();
     assert_eq!(run_launcher(folder.path()).status.signal(), Some(libc::SIGINT));
     let pids: [u32; 4] = serde_json::from_slice(&fs::read(folder.path().join("pids"))?).unwrap();
+    await_exits(&pids);
+    Ok(())
+}
+
+#[test]
+fn a_worker_that_is_killed_takes_its_children_with_it() -> Result<()> {
+    let session = launch().kind(Kind::Process).session()?;
+    let pids = session.call(&SPAWN, ())?.fetch_all()?.concat();
+    // A stopped worker cannot end by itself.
+    for &pid in pids.iter().step_by(2) {
+        kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::STOP).map_err(Error::other)?;
+    }
+    let _ = session.shutdown(Duration::from_millis(100));
+    await_exits(&pids);
+    Ok(())
+}
+
+/// The terminal sends this signal to a background group that reads it.
+#[test]
+fn a_worker_that_reads_the_terminal_is_not_stopped() -> Result<()> {
+    let ignored = launch().processes(&IGNORED_SIGNALS, ())?;
+    assert!(ignored.iter().all(|mask| mask >> (libc::SIGTTIN - 1) & 1 == 1), "{ignored:x?}");
+    Ok(())
+}
+
+fn await_exits(pids: &[u32]) {
     let is_running =
         |pid| fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|it| !it.contains(") Z "));
-    let deadline = Instant::now() + TIMEOUT;
+    let deadline = Instant::now() + TIMEOUT / 4;
     while pids.iter().any(is_running) {
         assert!(Instant::now() < deadline, "some of {pids:?} have outlived the launcher");
         std::thread::sleep(Duration::from_millis(10));
     }
-    Ok(())
 }

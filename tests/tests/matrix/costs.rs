@@ -19,6 +19,7 @@ pub fn cases() -> Vec<Case> {
         case!(inline_calls_do_not_allocate).targets(&[Target::Cpu]),
         case!(small_inline_batches_do_not_allocate).targets(&[Target::Cpu]),
         case!(a_queued_call_does_not_allocate).targets(Target::GPUS).worlds(&[2]),
+        case!(queued_calls_on_many_views_do_not_allocate).targets(Target::GPUS).worlds(&[2]),
         case!(launching_a_graph_does_not_allocate).worlds(&[2]),
         case!(an_overlap_does_not_allocate).targets(Target::GPUS).worlds(&[2]),
         case!(waiting_ranks_sleep).worlds(&[2, 3, 4]).cpu_only("the vendors' own threads spin"),
@@ -72,8 +73,9 @@ fn allocations_in_queueing(
 ) -> Result<u64> {
     // Events that are held together, and then given back, fill the pool. The watchdog holds on to some
     // at times, so runs alone are not sure to fill it.
-    drop((0..64).map(|_| comm.stream().record()).collect::<Result<Vec<_>>>()?);
+    drop((0..128).map(|_| comm.stream().record()).collect::<Result<Vec<_>>>()?);
     (0..8).try_for_each(|_| queue())?;
+    (0..16).try_for_each(|_| comm.synchronize().and_then(|()| queue()))?;
     let mut total = 0;
     for _ in 0..20 {
         comm.synchronize()?;
@@ -91,6 +93,20 @@ fn a_queued_call_does_not_allocate(comm: &Communicator) -> Result<()> {
     let both =
         || comm.all_reduce(&mut floats, Sum).and_then(|()| comm.all_reduce(&mut integers, Sum));
     assert_eq!(allocations_in_queueing(comm, both)?, 0);
+    Ok(())
+}
+
+fn queued_calls_on_many_views_do_not_allocate(comm: &Communicator) -> Result<()> {
+    let (mut buffer, mut gathered) =
+        (comm.device().zeros::<f32>(64 * 8)?, comm.device().zeros::<f32>(8)?);
+    let mut starts = (0..buffer.len()).step_by(8).cycle();
+    let four_views = || {
+        for start in starts.by_ref().take(4) {
+            comm.all_reduce(&mut buffer.slice_mut(start..start + 8)?, Sum)?;
+        }
+        comm.all_gather_in_place(&mut gathered)
+    };
+    assert_eq!(allocations_in_queueing(comm, four_views)?, 0);
     Ok(())
 }
 

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use ccl::ReduceOp::Sum;
-use ccl::{Communicator, Result, Stream};
+use ccl::{AsBufferMut, Communicator, DType, ErrorKind, RawBufferMut, Result, Stream};
 use ccl_tests::runner::{Case, Session, Target};
-use ccl_tests::{case, meet_in_store};
+use ccl_tests::{case, expect_error, meet_in_store};
 
 use crate::streams::hold;
 
 pub fn cases() -> Vec<Case> {
-    let on_host = &[Target::Cpu, Target::RcclStandIn];
+    let (on_host, stand_in) = (&[Target::Cpu, Target::RcclStandIn], &[Target::RcclStandIn]);
     vec![
         case!(disjoint_views_never_wait_for_each_other)
             .worlds(&[2])
@@ -19,6 +19,11 @@ pub fn cases() -> Vec<Case> {
             .worlds(&[2])
             .sessions(&[Session::Process]),
         case!(a_norm_in_an_overlap_is_queued).worlds(&[2]).targets(on_host),
+        case!(a_queued_norm_passes_a_failure_on_to_its_residual).worlds(&[2]).targets(stand_in),
+        case!(queued_norms_share_their_pinned_memory)
+            .worlds(&[2])
+            .targets(stand_in)
+            .env(&[("STAND_IN_FAULT", "hipHostMalloc:error:after=16")]),
     ]
 }
 
@@ -88,5 +93,36 @@ fn a_norm_in_an_overlap_is_queued(comm: &Communicator) -> Result<()> {
     drop((held, weight));
     pending.join()?;
     assert_eq!((x.to_vec()?, residual.to_vec()?), (vec![0.5, -2.0], vec![3.0, -3.0]));
+    Ok(())
+}
+
+fn a_queued_norm_passes_a_failure_on_to_its_residual(world: &Communicator) -> Result<()> {
+    let (device, comm) = (world.device(), world.split(0)?.on(&world.device().new_stream()?));
+    comm.set_failure_hold(None);
+    if comm.rank() == 1 {
+        meet_in_store(world)?;
+        comm.abort_handle().abort("no more work");
+        return meet_in_store(world);
+    }
+    let (mut memory, mut residual) = (device.upload(&[1f32; 2])?, device.upload(&[1f32; 2])?);
+    // SAFETY: the stream is waited for before `memory` is dropped.
+    let mut x =
+        unsafe { RawBufferMut::new(device, memory.as_raw_mut().as_mut_ptr(), 2, DType::F32) };
+    comm.all_reduce_rms_norm(&mut x, &mut residual, &device.upload(&[1f32; 2])?, 0.0)?;
+    meet_in_store(world)?;
+    let read = residual.to_vec();
+    expect_error(comm.stream().synchronize(), ErrorKind::PeerFailed, &["no more work"]);
+    meet_in_store(world)?;
+    expect_error(read, ErrorKind::PeerFailed, &["no more work"]);
+    Ok(())
+}
+
+fn queued_norms_share_their_pinned_memory(comm: &Communicator) -> Result<()> {
+    let upload = || comm.device().upload(&[1f32; 2]);
+    let (mut x, mut residual, weight) = (upload()?, upload()?, upload()?);
+    let held = hold(comm.stream())?;
+    (0..40).try_for_each(|_| comm.all_reduce_rms_norm(&mut x, &mut residual, &weight, 0.0))?;
+    drop(held);
+    assert_eq!((x.to_vec()?, residual.to_vec()?), (vec![1.0; 2], vec![81.0; 2]));
     Ok(())
 }

@@ -127,7 +127,7 @@ fn default_gpu_ranks(gpus: usize, args: &Args, stdout: Stdout) -> Result<usize> 
     if gpus > 1 || args.share_devices || std::env::var(VARIABLE).is_ok_and(|value| value == "1") {
         return Ok(gpus.max(2));
     }
-    let mut again = crate::sys::own_program();
+    let mut again = ccl::hidden::own_program();
     again.args(std::env::args_os().skip(1)).env(VARIABLE, "1").stdout(stdout.open()?);
     Err(Error::io("starting again with a shared GPU", again.exec()))
 }

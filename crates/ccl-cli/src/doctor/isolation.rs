@@ -35,7 +35,7 @@ impl Isolation {
         self.progress.set_message(check.to_string());
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(self.timeout))?;
-        let child = crate::sys::own_program()
+        let child = ccl::hidden::own_program()
             .args(["doctor", "--check", &serde_json::to_string(check).map_err(Error::other)?])
             .stdin(OwnedFd::from(theirs))
             .stdout(io::stderr())

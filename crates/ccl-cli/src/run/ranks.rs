@@ -28,7 +28,7 @@ pub struct Ranks {
 impl Ranks {
     pub fn new() -> Result<Self> {
         let (from_launcher, to_guard) = io::pipe()?;
-        let mut guard = sys::own_program();
+        let mut guard = ccl::hidden::own_program();
         guard.arg("run-guard").stdin(from_launcher).stdout(Stdio::null()).stderr(Stdio::null());
         let guard =
             guard.process_group(0).spawn().map_err(|e| Error::io("starting the guard", e))?;

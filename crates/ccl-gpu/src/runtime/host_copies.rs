@@ -1,20 +1,31 @@
 //! Queues host work on device memory, by way of copies in pinned memory.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+use std::thread::ThreadId;
 
 use ccl_core::sync::lock;
 use ccl_core::{RawStream, Result, Span, WorkOnCopies};
 
-use crate::api::vendor::Vendor;
+use crate::api::vendor::{PER_THREAD_STREAM, Vendor};
 use crate::runtime::gpu::Gpu;
 
 /// The alignment of each copy, which suits every dtype.
 const ALIGNMENT: usize = 64;
 
-/// The pinned blocks that no stream is using. Their sizes are powers of two. They are never freed,
-/// since that would wait for the whole device.
+/// The pinned blocks that no thread is queueing work on. They are never freed, since that would wait
+/// for the whole device.
 #[derive(Default)]
-struct SpareBlocks(Mutex<Vec<Span>>);
+struct Blocks(Mutex<Vec<Block>>);
+
+struct Block {
+    /// Its size is a power of two.
+    memory: Span,
+    /// The stream that used the block last, with the thread if that is the per-thread stream. Later
+    /// work on the same stream can use the block at once.
+    stream: (RawStream, Option<ThreadId>),
+    /// Each piece of queued work holds a clone until its last copy is done.
+    users: Arc<()>,
+}
 
 /// Does what [`Device::run_on_copies`](ccl_core::Device::run_on_copies) promises. After an error the
 /// pinned block is leaked, since part of the work may be queued.
@@ -36,13 +47,21 @@ pub(crate) unsafe fn run<V: Vendor>(
         start..end
     };
     let places = Vec::from_iter(spans.iter().map(place));
-    let (bytes, spares) = (end.max(4096).next_power_of_two(), gpu.state(SpareBlocks::default));
-    let spare = lock(&spares.0).extract_if(.., |block| block.bytes == bytes).next();
-    let block = match spare {
-        Some(block) => block,
-        None => Span { ptr: gpu.enter_relaxed(|vendor| vendor.malloc_host(bytes))?, bytes },
+    let (bytes, blocks) = (end.max(4096).next_power_of_two(), gpu.state(Blocks::default));
+    let key = (stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()));
+    let is_usable = |block: &mut Block| {
+        block.memory.bytes >= bytes
+            && (block.stream == key || Arc::get_mut(&mut block.users).is_some())
     };
-    let copies = Vec::from_iter(places.into_iter().map(|place| block.part(place)));
+    let found = lock(&blocks.0).extract_if(.., is_usable).next();
+    let (memory, users) = match found {
+        Some(block) => (block.memory, block.users),
+        None => (
+            Span { ptr: gpu.enter_relaxed(|vendor| vendor.malloc_host(bytes))?, bytes },
+            Arc::default(),
+        ),
+    };
+    let copies = Vec::from_iter(places.into_iter().map(|place| memory.part(place)));
     let queue_copy = |from: &Span, to: &Span| {
         // SAFETY: both have that length; the caller keeps one alive, and the other is never freed.
         gpu.enter(|vendor| unsafe { vendor.copy(from.ptr, to.ptr, from.bytes, stream) })
@@ -52,6 +71,9 @@ pub(crate) unsafe fn run<V: Vendor>(
     // SAFETY: the stream is alive.
     unsafe { gpu.run_on_host(Box::new(move || work(&given)), stream) }?;
     copies.iter().zip(&spans[..outputs]).try_for_each(|(copy, span)| queue_copy(copy, span))?;
+    let user = users.clone();
     // SAFETY: as above.
-    unsafe { gpu.run_on_host(Box::new(move || lock(&spares.0).push(block)), stream) }
+    unsafe { gpu.run_on_host(Box::new(move || drop(user)), stream) }?;
+    lock(&blocks.0).push(Block { memory, stream: key, users });
+    Ok(())
 }

@@ -12,7 +12,8 @@ use super::validate::CheckedOp;
 use super::{Communicator, Operation};
 
 use crate::device::{
-    Access, AsBuffer, AsBufferMut, CapturedUses, RawBuffer, RawBufferMut, StreamMode, bytes_of,
+    Access, AsBuffer, AsBufferMut, CapturedUses, PendingOps, RawBuffer, RawBufferMut, StreamMode,
+    bytes_of,
 };
 
 /// The operands that a fused call has beyond those of an all-reduce.
@@ -141,7 +142,11 @@ impl NormOperands<'_> {
                     epsilon,
                 );
             });
-            let enqueue = |mode: StreamMode, _: &mut _| {
+            let mut lane = lock(sum.lane());
+            // The residual depends on the sum, even if `x` is memory that is not tracked.
+            let sums = lane.pending();
+            let enqueue = |mode: StreamMode, pending: &mut PendingOps| {
+                pending.merge(&sums);
                 let (device, spans) = (comm.device().raw(), [x.span, residual.span, weight.span]);
                 // SAFETY: tracking orders the work on the operands, and keeps them alive.
                 is_queued = unsafe { device.run_on_copies(&spans, 2, work, mode.raw()) }?;
@@ -150,7 +155,6 @@ impl NormOperands<'_> {
             let operands =
                 [(x, Access::Update), (residual, Access::Update), (weight, Access::Read)];
             let track = || comm.stream.track(operands.into_iter(), enqueue);
-            let mut lane = lock(sum.lane());
             comm.stream.without_capture(|| lane.run_local(comm.stream.mode()?, track))?;
         }
         if is_queued {

@@ -171,7 +171,8 @@ impl Lane {
     }
 
     /// Returns the lane's queued calls that are not verified yet.
-    fn pending(&self) -> PendingOps {
+    /// Returns the lane's queued calls that are not verified yet.
+    pub fn pending(&self) -> PendingOps {
         let mut pending = PendingOps::default();
         if let Some(seq) = self.log.deferred().checked_sub(1) {
             self.add_pending(seq, &mut pending);

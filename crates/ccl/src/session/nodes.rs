@@ -264,7 +264,7 @@ fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
 fn fingerprint() -> Result<u64> {
     let hash = || {
         let (file, mut start, mut hasher) =
-            (File::open(sys::OWN_PROGRAM)?, Vec::new(), DefaultHasher::new());
+            (File::open(sys::RUNNING_PROGRAM)?, Vec::new(), DefaultHasher::new());
         hasher.write_u64(file.metadata()?.len());
         file.take(64 << 10).read_to_end(&mut start)?;
         hasher.write(&start);

@@ -3,14 +3,15 @@
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, ExitStatus};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Result};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
 use super::failure::{blame, run_as_rank};
@@ -77,8 +78,7 @@ impl Program {
     pub(super) fn start(&self, rank: usize, lifeline: UnixStream) -> Result<Process> {
         run_as_rank(rank, || {
             let program = std::env::args_os().next().unwrap_or_default();
-            let child = Command::new(sys::OWN_PROGRAM)
-                .arg0(&program)
+            let child = sys::own_program()
                 .args(self.args.iter().flatten())
                 .envs(self.env.iter().map(|(name, value)| (name, value)))
                 .env_remove(CONTROLLER_VARIABLE)
@@ -109,8 +109,13 @@ impl Process {
         }
     }
 
+    /// Kills the worker, and the process group that it leads.
     pub fn kill(&self) {
         let mut child = lock(&self.0);
+        // Until the worker is reaped, no other group can have its id.
+        if let Ok(None) = child.try_wait() {
+            let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+        }
         let _ = child.kill();
         let _ = child.wait();
     }

@@ -29,7 +29,7 @@ struct State {
     uses: RegionSet<Use>,
     /// How many uses were left when finished ones were last removed.
     kept: usize,
-    /// The credit that calls have earned since then; see [`State::remove_finished_if_due`].
+    /// What has been added since, other than regions: further readers, and the credit of inline calls.
     credit: usize,
     /// Whether some work on the memory has no event, so that the memory is never freed.
     is_leaked: bool,
@@ -46,8 +46,11 @@ struct Use {
     pending: PendingOps,
 }
 
-/// This many uses can be added before finished ones are looked for.
-const MIN_USES: usize = 16;
+/// A buffer remembers this many regions before finished uses are looked for. Calls that cycle over
+/// fewer views therefore find their regions again, and allocate nothing.
+const MIN_REGIONS: usize = 256;
+/// How many uses an inline call pays for looking at. Such calls are faster once no use is left.
+const INLINE_CREDIT: usize = 16;
 
 impl Allocation {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
@@ -152,14 +155,17 @@ impl Allocation {
                 if region.writes {
                     state.uses.clear(region.start..region.end);
                 }
-                // Inline calls are faster once no use is left, so each earns more credit.
-                state.remove_finished_if_due(MIN_USES);
+                state.credit += INLINE_CREDIT;
+                if state.credit >= state.uses.regions() {
+                    state.remove_finished();
+                }
             }
             (Ok(None), _) => state.is_leaked = true,
             (Ok(Some(event)), _) => {
                 let new = Use { event: event.clone(), pending: work.pending.clone() };
-                if state.uses.add(region, new, Use::absorb) {
-                    state.remove_finished_if_due(1);
+                state.credit += state.uses.add(region, new, Use::absorb);
+                if state.uses.regions() + state.credit >= MIN_REGIONS.max(2 * state.kept) {
+                    state.remove_finished();
                 }
             }
         }
@@ -168,17 +174,14 @@ impl Allocation {
 }
 
 impl State {
-    /// Adds `amount` to the credit, and removes the finished uses once there is enough. A removal
-    /// asks the device about every use, so this keeps the cost for each call constant however many
-    /// are in flight.
-    fn remove_finished_if_due(&mut self, amount: usize) {
-        self.credit += amount;
-        if self.credit >= self.kept.max(MIN_USES) {
-            // A failed write stays, so that reading those bytes returns its error.
-            self.uses
-                .retain(|it, writes| !it.event.is_done() || !it.pending.verify_locally() && writes);
-            (self.kept, self.credit) = (self.uses.values().count(), 0);
-        }
+    /// Removes the finished uses. That asks the device about every use, so it is done only after as many
+    /// calls, which keeps the cost for each call constant however many are in flight.
+    fn remove_finished(&mut self) {
+        // A failed write stays, so that reading those bytes returns its error.
+        self.uses
+            .retain(|it, writes| !it.event.is_done() || !it.pending.verify_locally() && writes);
+        self.kept = self.uses.values().count();
+        self.credit = 0;
     }
 }
 

@@ -82,6 +82,8 @@ impl EventPool {
         let mut slot = match spare {
             Some(slot) => slot,
             None => {
+                // Each event in use holds the pool, so this makes room for all of them to return.
+                lock(&self.spare).reserve(Arc::strong_count(self));
                 let device = self.device.clone();
                 let event =
                     if self.timed { device.create_timed_event() } else { device.create_event() }?;

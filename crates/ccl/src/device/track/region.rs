@@ -106,18 +106,20 @@ impl<T: Clone> RegionSet<T> {
         self.segments.values().flat_map(|segment| segment.writer.iter().chain(&segment.readers))
     }
 
-    /// Adds `work` on `region`, and returns whether the set has grown.
+    /// Returns how many separate ranges of addresses have work.
+    pub fn regions(&self) -> usize {
+        self.segments.len()
+    }
+
+    /// Adds `work` on `region`, and returns in how many places it has joined other readers.
     ///
     /// A writer replaces all earlier work on its addresses, so it must be ordered after that work. A
     /// reader is added only if `absorb` returns false for each earlier reader.
     #[inline]
-    pub fn add(&mut self, region: Region, work: T, absorb: impl Fn(&mut T, &T) -> bool) -> bool {
+    pub fn add(&mut self, region: Region, work: T, absorb: impl Fn(&mut T, &T) -> bool) -> usize {
         match self.segments.get_mut(&region.start).filter(|segment| segment.end == region.end) {
-            Some(segment) => segment.add(region.writes, work, &absorb),
-            None => {
-                self.add_across_segments(region, work, &absorb);
-                true
-            }
+            Some(segment) => segment.add(region.writes, work, &absorb).into(),
+            None => self.add_across_segments(region, work, &absorb),
         }
     }
 
@@ -145,23 +147,25 @@ impl<T: Clone> RegionSet<T> {
         region: Region,
         work: T,
         absorb: &impl Fn(&mut T, &T) -> bool,
-    ) {
+    ) -> usize {
         let Region { mut start, end, writes } = region;
         if start == end {
-            return;
+            return 0;
         } else if writes {
             self.clear(start..end);
         } else {
             self.split_at(start);
             self.split_at(end);
         }
+        let mut joined = 0;
         while start < end {
             let gap_end = self.segments.range(start..end).next().map_or(end, |(&next, _)| next);
             let empty = || Segment { end: gap_end, writer: None, readers: SmallVec::new() };
             let segment = self.segments.entry(start).or_insert_with(empty);
-            segment.add(writes, work.clone(), absorb);
+            joined += usize::from(segment.add(writes, work.clone(), absorb));
             start = segment.end;
         }
+        joined
     }
 
     /// Divides the segment that has addresses on both sides of `address`, if there is one.
@@ -176,7 +180,7 @@ impl<T: Clone> RegionSet<T> {
 }
 
 impl<T> Segment<T> {
-    /// Returns whether the segment has gained a reader.
+    /// Returns whether the segment has gained a reader beside another.
     #[inline]
     fn add(&mut self, writes: bool, work: T, absorb: &impl Fn(&mut T, &T) -> bool) -> bool {
         if writes {
@@ -188,7 +192,7 @@ impl<T> Segment<T> {
         if is_new {
             self.readers.push(work);
         }
-        is_new
+        is_new && self.readers.len() > 1
     }
 }
 
@@ -241,10 +245,11 @@ mod tests {
     fn repeated_work_on_the_same_regions_does_not_grow_a_set() {
         let mut set = RegionSet::default();
         let regions = [Region::new(0..8, true), Region::new(0..8, false), Region::new(8..9, false)];
-        let mut add_all = || regions.map(|region| set.add(region, (), |_, _| true));
-        assert_eq!(add_all(), [true; 3]);
-        add_all();
-        assert_eq!(set.values().count(), 3);
+        for region in regions.repeat(3) {
+            assert_eq!(set.add(region, (), |_, _| true), 0);
+        }
+        assert_eq!((set.regions(), set.values().count()), (2, 3));
+        assert_eq!(set.add(Region::new(4..9, false), (), |_, _| false), 2);
     }
 
     #[test]
