@@ -14,8 +14,21 @@ use crate::lane::{Lane, LogEntry};
 
 impl Communicator {
     /// Issues `operation` on this handle's stream, as the method of its kind does.
-    #[inline(always)]
+    #[inline]
     pub fn issue(&self, operation: Operation<'_>) -> Result<()> {
+        use OpKind::{AllGather, AllReduce, ReduceScatter};
+        // The compiler drops most checks when it knows the kind, so the calls of a decode step each
+        // get a copy.
+        match operation.kind {
+            AllReduce => self.issue_inlined(Operation { kind: AllReduce, ..operation }),
+            AllGather => self.issue_inlined(Operation { kind: AllGather, ..operation }),
+            ReduceScatter => self.issue_inlined(Operation { kind: ReduceScatter, ..operation }),
+            _ => self.issue_inlined(operation),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn issue_inlined(&self, operation: Operation<'_>) -> Result<()> {
         let mut op = CheckedOp::unbound(self, &operation);
         op.bind(operation.buffers)?;
         let is_direct = !op.is_loopback() && !op.needs_copy();
