@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use ccl::{Backend, Error, Kind, Launch, Result, Task};
-use rustix::process::{Pid, Signal, getpgrp, kill_process, kill_process_group};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, getpgrp, kill_process, kill_process_group, waitid,
+};
 
 /// This variable is set in a test's launcher, and holds the folder that the test gave it.
 const FOLDER: &str = "TEST_LAUNCHER_FOLDER";
@@ -142,7 +144,11 @@ fn a_worker_that_is_killed_takes_its_children_with_it() -> Result<()> {
     let pids = session.call(&SPAWN, ())?.fetch_all()?.concat();
     // A stopped worker cannot end by itself.
     for &pid in pids.iter().step_by(2) {
-        kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::STOP).map_err(Error::other)?;
+        let pid = Pid::from_raw(pid as i32).unwrap();
+        kill_process(pid, Signal::STOP).map_err(Error::other)?;
+        // The signal takes effect later, and until then the worker could still exit in good order.
+        let stopped = WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(pid), stopped).map_err(Error::other)?;
     }
     let _ = session.shutdown(Duration::from_millis(100));
     await_exits(&pids);
