@@ -138,6 +138,14 @@ fn the_late_rank_is_found_whatever_the_clocks_say() {
 }
 
 #[test]
+fn a_call_from_another_language_is_shown_without_a_site() {
+    let [early, late] = [(0, 0), (1, 400)]
+        .map(|(rank, start)| file(rank, "h", &[("all_reduce", start, 500)]).replace("a.rs:1", ""));
+    let (summary, ..) = merge(&folder_of(&[("0.jsonl", &early), ("1.jsonl", &late)]), ".");
+    assert_eq!(row(&summary, "all_reduce #0").last(), Some(&"\"tp\""));
+}
+
+#[test]
 fn spans_that_do_not_nest_get_rows_of_their_own() {
     let spans = [("inner", 2, 4), ("outer", 0, 10), ("astride", 5, 15), ("after", 10, 12)];
     let (_, _, events) = merge(&folder_of(&[("0.jsonl", &file(0, "a", &spans))]), "0.jsonl");

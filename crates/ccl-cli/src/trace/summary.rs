@@ -60,8 +60,8 @@ fn lateness_table(job: &Job) -> Vec<String> {
         let worst = late.worst.map_or_else(String::new, |(by, slice)| {
             let (what, seq) = (&slice.what, slice.seq.unwrap_or(0));
             let comm = what.comm.as_ref().map_or("", |comm| &comm.name);
-            let (name, site) = (escape(&what.name), escape(&what.site));
-            format!(" {:>10}  {name} #{seq} on {comm:?} at {site}", time(by))
+            let (name, site) = (escape(&what.name), ccl_core::at_site(escape(&what.site)));
+            format!(" {:>10}  {name} #{seq} on {comm:?}{site}", time(by))
         });
         let (rank, last) = (rank.header.rank, format!("{} of {calls}", late.last));
         (late.total_ns, format!("{rank:>9} {last:>21} {:>10}{worst}", time(late.total_ns)))
