@@ -17,9 +17,8 @@ pub(crate) const RUNNING_PROGRAM: &str = "/proc/self/exe";
 pub fn own_program() -> Command {
     // The file's own path comes first, because Valgrind cannot execute the link.
     let id = |path: &Path| File::open(path).and_then(identity).ok();
-    let is_unchanged =
-        |path: &PathBuf| id(path).is_some() && id(path) == id(RUNNING_PROGRAM.as_ref());
-    let path = std::env::current_exe().ok().filter(is_unchanged);
+    let running = id(RUNNING_PROGRAM.as_ref());
+    let path = std::env::current_exe().ok().filter(|path| running.is_some() && id(path) == running);
     let mut command = Command::new(path.unwrap_or(RUNNING_PROGRAM.into()));
     command.arg0(std::env::args_os().next().unwrap_or_default());
     command
@@ -98,7 +97,7 @@ pub(crate) fn wait_for_exit(pid: u32) {
     let _ = Pid::from_raw(pid as i32).map(wait);
 }
 
-/// Takes the name that `ps` shows from the first argument. Running [`OWN_PROGRAM`] leaves it `exe`.
+/// Takes the name that `ps` shows from the first argument. Running [`RUNNING_PROGRAM`] leaves it `exe`.
 pub(crate) fn restore_process_name() {
     let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     if let Some(name) = path.file_name() {
