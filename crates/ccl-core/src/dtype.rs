@@ -11,6 +11,9 @@ use crate::error::{Error, Result};
 /// The type of a buffer's elements. Any other type travels as [`DType::U8`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
+// A whole word, so that views have no padding. Padding is copied by overlapping moves, and the
+// processor stalls on each copy of such a copy.
+#[repr(usize)]
 pub enum DType {
     /// `i8`
     I8,

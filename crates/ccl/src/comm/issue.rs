@@ -14,23 +14,12 @@ use crate::lane::{Lane, LogEntry};
 
 impl Communicator {
     /// Issues `operation` on this handle's stream, as the method of its kind does.
-    #[inline]
-    pub fn issue(&self, operation: Operation<'_>) -> Result<()> {
-        use OpKind::{AllGather, AllReduce, ReduceScatter};
-        // The compiler drops most checks when it knows the kind, so the calls of a decode step each
-        // get a copy.
-        match operation.kind {
-            AllReduce => self.issue_inlined(Operation { kind: AllReduce, ..operation }),
-            AllGather => self.issue_inlined(Operation { kind: AllGather, ..operation }),
-            ReduceScatter => self.issue_inlined(Operation { kind: ReduceScatter, ..operation }),
-            _ => self.issue_inlined(operation),
-        }
-    }
-
+    // It is inlined, so that the operation is never built in memory, and a known kind keeps only its
+    // own checks.
     #[inline(always)]
-    pub(super) fn issue_inlined(&self, operation: Operation<'_>) -> Result<()> {
-        let mut op = CheckedOp::unbound(self, &operation);
-        op.bind(operation.buffers)?;
+    pub fn issue(&self, operation: Operation<'_>) -> Result<()> {
+        let mut op = CheckedOp::unchecked(self, &operation);
+        op.check(operation.is_in_place).map_err(|error| op.blame(error))?;
         let is_direct = !op.is_loopback() && !op.needs_copy();
         let (is_inline, is_tracked) = (self.stream.is_inline(), op.is_tracked());
         let result = if is_direct && is_inline && !is_tracked {

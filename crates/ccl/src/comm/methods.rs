@@ -32,7 +32,7 @@ macro_rules! operations {
             buffer: &$a mut (impl AsBufferMut + ?Sized),
             op: ReduceOp,
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::AllReduce, buffer).reduce(op))
+            self.issue(one(OpKind::AllReduce, buffer).reduce(op))
         }
 
         /// Writes the reduction of all ranks' inputs to `output` on every rank.
@@ -43,7 +43,7 @@ macro_rules! operations {
             output: &$a mut (impl AsBufferMut + ?Sized),
             op: ReduceOp,
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::AllReduce, input, output).reduce(op))
+            self.issue(two(OpKind::AllReduce, input, output).reduce(op))
         }
 
         /// Replaces `buffer` on `root` with the reduction of all ranks' buffers.
@@ -54,7 +54,7 @@ macro_rules! operations {
             op: ReduceOp,
             root: usize,
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::Reduce, buffer).reduce(op).root(root))
+            self.issue(one(OpKind::Reduce, buffer).reduce(op).root(root))
         }
 
         /// Writes the reduction of all ranks' inputs to `output` on `root`. Other ranks' `output`
@@ -67,7 +67,7 @@ macro_rules! operations {
             op: ReduceOp,
             root: usize,
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::Reduce, input, output).reduce(op).root(root))
+            self.issue(two(OpKind::Reduce, input, output).reduce(op).root(root))
         }
 
         /// Replaces `buffer` on every rank with that of `root`.
@@ -77,7 +77,7 @@ macro_rules! operations {
             buffer: &$a mut (impl AsBufferMut + ?Sized),
             root: usize,
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::Broadcast, buffer).root(root))
+            self.issue(one(OpKind::Broadcast, buffer).root(root))
         }
 
         /// Copies the `input` of `root` to `output` on every rank. Other ranks' `input` is ignored.
@@ -88,7 +88,7 @@ macro_rules! operations {
             output: &$a mut (impl AsBufferMut + ?Sized),
             root: usize,
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::Broadcast, input, output).root(root))
+            self.issue(two(OpKind::Broadcast, input, output).root(root))
         }
 
         /// Fills `output` on every rank with all ranks' inputs, in rank order.
@@ -98,7 +98,7 @@ macro_rules! operations {
             input: &$a (impl AsBuffer + ?Sized),
             output: &$a mut (impl AsBufferMut + ?Sized),
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::AllGather, input, output))
+            self.issue(two(OpKind::AllGather, input, output))
         }
 
         /// Does an [`all_gather`](Self::all_gather) whose input is already in this rank's part of
@@ -108,7 +108,7 @@ macro_rules! operations {
             &self,
             buffer: &$a mut (impl AsBufferMut + ?Sized),
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::AllGather, buffer))
+            self.issue(one(OpKind::AllGather, buffer))
         }
 
         /// Does a variable-count [`all_gather`](Self::all_gather), with `counts[r]` elements from
@@ -120,7 +120,7 @@ macro_rules! operations {
             output: &$a mut (impl AsBufferMut + ?Sized),
             counts: &$a [usize],
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::AllGatherV, input, output).recv_counts(counts))
+            self.issue(two(OpKind::AllGatherV, input, output).recv_counts(counts))
         }
 
         /// Does an [`all_gather_v`](Self::all_gather_v) whose input is already in this rank's part
@@ -131,7 +131,7 @@ macro_rules! operations {
             buffer: &$a mut (impl AsBufferMut + ?Sized),
             counts: &$a [usize],
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::AllGatherV, buffer).recv_counts(counts))
+            self.issue(one(OpKind::AllGatherV, buffer).recv_counts(counts))
         }
 
         /// Reduces all ranks' inputs, and gives rank `r` the `r`th of equal parts of the result.
@@ -142,7 +142,7 @@ macro_rules! operations {
             output: &$a mut (impl AsBufferMut + ?Sized),
             op: ReduceOp,
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::ReduceScatter, input, output).reduce(op))
+            self.issue(two(OpKind::ReduceScatter, input, output).reduce(op))
         }
 
         /// Does a [`reduce_scatter`](Self::reduce_scatter) of `buffer` into this rank's part of it.
@@ -152,7 +152,7 @@ macro_rules! operations {
             buffer: &$a mut (impl AsBufferMut + ?Sized),
             op: ReduceOp,
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::ReduceScatter, buffer).reduce(op))
+            self.issue(one(OpKind::ReduceScatter, buffer).reduce(op))
         }
 
         /// Does a variable-count [`reduce_scatter`](Self::reduce_scatter), with `counts[r]`
@@ -166,7 +166,7 @@ macro_rules! operations {
             op: ReduceOp,
         ) -> Result<()> {
             let operation = two(OpKind::ReduceScatterV, input, output);
-            self.issue_inlined(operation.reduce(op).send_counts(counts))
+            self.issue(operation.reduce(op).send_counts(counts))
         }
 
         /// Does a [`reduce_scatter_v`](Self::reduce_scatter_v) of `buffer` into this rank's part of
@@ -179,7 +179,7 @@ macro_rules! operations {
             op: ReduceOp,
         ) -> Result<()> {
             let operation = one(OpKind::ReduceScatterV, buffer);
-            self.issue_inlined(operation.reduce(op).send_counts(counts))
+            self.issue(operation.reduce(op).send_counts(counts))
         }
 
         /// Gives rank `r` the `r`th of equal parts of the `input` of `root`. Other ranks' `input`
@@ -191,7 +191,7 @@ macro_rules! operations {
             output: &$a mut (impl AsBufferMut + ?Sized),
             root: usize,
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::Scatter, input, output).root(root))
+            self.issue(two(OpKind::Scatter, input, output).root(root))
         }
 
         /// Does a [`scatter`](Self::scatter) into this rank's part of `buffer`, which is as long as
@@ -202,7 +202,7 @@ macro_rules! operations {
             buffer: &$a mut (impl AsBufferMut + ?Sized),
             root: usize,
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::Scatter, buffer).root(root))
+            self.issue(one(OpKind::Scatter, buffer).root(root))
         }
 
         /// Fills `output` on `root` with all ranks' inputs, in rank order. Other ranks' `output` is
@@ -214,7 +214,7 @@ macro_rules! operations {
             output: &$a mut (impl AsBufferMut + ?Sized),
             root: usize,
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::Gather, input, output).root(root))
+            self.issue(two(OpKind::Gather, input, output).root(root))
         }
 
         /// Does a [`gather`](Self::gather) from this rank's part of `buffer`, which is as long as
@@ -225,7 +225,7 @@ macro_rules! operations {
             buffer: &$a mut (impl AsBufferMut + ?Sized),
             root: usize,
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::Gather, buffer).root(root))
+            self.issue(one(OpKind::Gather, buffer).root(root))
         }
 
         /// Sends the `r`th of equal parts of `input` to rank `r`, and receives from rank `r` into
@@ -236,7 +236,7 @@ macro_rules! operations {
             input: &$a (impl AsBuffer + ?Sized),
             output: &$a mut (impl AsBufferMut + ?Sized),
         ) -> Result<()> {
-            self.issue_inlined(two(OpKind::AllToAll, input, output))
+            self.issue(two(OpKind::AllToAll, input, output))
         }
 
         /// Does an [`all_to_all`](Self::all_to_all) in one buffer.
@@ -251,7 +251,7 @@ macro_rules! operations {
             &self,
             buffer: &$a mut (impl AsBufferMut + ?Sized),
         ) -> Result<()> {
-            self.issue_inlined(one(OpKind::AllToAll, buffer))
+            self.issue(one(OpKind::AllToAll, buffer))
         }
 
         /// Does a variable-count [`all_to_all`](Self::all_to_all), with `send_counts[r]` elements
@@ -265,7 +265,7 @@ macro_rules! operations {
             recv_counts: &$a [usize],
         ) -> Result<()> {
             let operation = two(OpKind::AllToAllV, input, output);
-            self.issue_inlined(operation.send_counts(send_counts).recv_counts(recv_counts))
+            self.issue(operation.send_counts(send_counts).recv_counts(recv_counts))
         }
 
         /// Sends `input` to `peer`, which receives as many elements of the same dtype. A send may
@@ -294,7 +294,7 @@ macro_rules! operations {
             peer: usize,
             tag: u32,
         ) -> Result<()> {
-            self.issue_inlined(Operation::send(input.as_raw(), peer).tag(tag))
+            self.issue(Operation::send(input.as_raw(), peer).tag(tag))
         }
 
         /// Receives the next send from `peer` that has this tag. Earlier sends are kept for later
@@ -306,13 +306,13 @@ macro_rules! operations {
             peer: usize,
             tag: u32,
         ) -> Result<()> {
-            self.issue_inlined(Operation::recv(output.as_raw_mut(), peer).tag(tag))
+            self.issue(Operation::recv(output.as_raw_mut(), peer).tag(tag))
         }
 
         /// Blocks until every rank's stream has reached this call.
         #[track_caller]
         pub fn barrier(&self) -> Result<()> {
-            self.issue_inlined(Operation::barrier())
+            self.issue(Operation::barrier())
         }
     };
 }
@@ -323,8 +323,4 @@ impl Communicator {
 
 impl<'a> Batch<'_, 'a> {
     operations!('a);
-
-    fn issue_inlined(&self, operation: Operation<'a>) -> Result<()> {
-        self.issue(operation)
-    }
 }

@@ -27,7 +27,10 @@ use crate::device::{RawBuffer, RawBufferMut};
 #[must_use = "nothing happens until it is issued"]
 pub struct Operation<'a> {
     pub(super) kind: OpKind,
-    pub(super) buffers: Buffers<'a>,
+    /// In an operation in place, both the input and the output are the whole buffer.
+    pub(super) input: RawBuffer<'a>,
+    pub(super) output: RawBuffer<'a>,
+    pub(super) is_in_place: bool,
     pub(super) reduce: Option<ReduceOp>,
     /// The root or the peer.
     pub(super) root: usize,
@@ -37,18 +40,23 @@ pub struct Operation<'a> {
     pub(super) site: CallSite,
 }
 
-#[derive(Debug)]
-pub(super) enum Buffers<'a> {
-    InPlace(RawBufferMut<'a>),
-    Separate(RawBuffer<'a>, RawBufferMut<'a>),
-}
-
 impl<'a> Operation<'a> {
     /// Makes an operation that reads `input` and writes `output`.
     #[inline]
     #[track_caller]
     pub fn new(kind: OpKind, input: RawBuffer<'a>, output: RawBufferMut<'a>) -> Self {
-        Self::with_buffers(kind, Buffers::Separate(input, output))
+        Self {
+            kind,
+            input,
+            output: output.0,
+            is_in_place: false,
+            reduce: None,
+            root: 0,
+            send_counts: &[],
+            recv_counts: &[],
+            tag: 0,
+            site: CallSite::caller(),
+        }
     }
 
     /// Makes an operation on one buffer. If its input and output differ in length, `buffer` is the longer
@@ -56,7 +64,7 @@ impl<'a> Operation<'a> {
     #[inline]
     #[track_caller]
     pub fn in_place(kind: OpKind, buffer: RawBufferMut<'a>) -> Self {
-        Self::with_buffers(kind, Buffers::InPlace(buffer))
+        Self { is_in_place: true, ..Self::new(kind, buffer.0, buffer) }
     }
 
     /// Makes a send of `input` to `peer`.
@@ -118,21 +126,5 @@ impl<'a> Operation<'a> {
     #[inline]
     pub fn site(self, site: CallSite) -> Self {
         Self { site, ..self }
-    }
-
-    #[inline]
-    #[track_caller]
-    fn with_buffers(kind: OpKind, buffers: Buffers<'a>) -> Self {
-        let site = CallSite::caller();
-        Self {
-            kind,
-            buffers,
-            reduce: None,
-            root: 0,
-            send_counts: &[],
-            recv_counts: &[],
-            tag: 0,
-            site,
-        }
     }
 }

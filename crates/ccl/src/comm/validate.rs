@@ -2,10 +2,9 @@
 
 use std::fmt::Display;
 
-use ccl_core::{CallSite, Error, Op, OpKind, Result, Signature, Span, at_site};
+use ccl_core::{CallSite, DType, Error, Op, OpKind, Result, Signature, Span, at_site};
 
 use super::norm::NormOperands;
-use super::operation::Buffers;
 use super::{Communicator, Operation};
 use crate::device::{Access, RawBuffer};
 
@@ -35,33 +34,28 @@ pub(super) struct CheckedOp<'a> {
 impl<'a> CheckedOp<'a> {
     #[inline(always)]
     pub fn new(comm: &'a Communicator, operation: Operation<'a>) -> Result<Self> {
-        let mut op = Self::unbound(comm, &operation);
-        op.bind(operation.buffers).map(|()| op)
+        let mut op = Self::unchecked(comm, &operation);
+        op.check(operation.is_in_place).map_err(|error| op.blame(error))?;
+        Ok(op)
     }
 
-    /// Makes a call that is yet to be [bound](Self::bind). Binding is a separate step, because
-    /// moving the result afterwards costs as much as the checks.
+    /// Makes a call that is yet to be [checked](Self::check). That is a separate step, because moving
+    /// the result afterwards costs as much as the checks.
     #[inline(always)]
-    pub fn unbound(comm: &'a Communicator, operation: &Operation<'a>) -> Self {
-        let Operation { kind, reduce, root, send_counts, recv_counts, tag, site, .. } = *operation;
-        let site = comm.recorded_site(site);
-        let mut signature = Signature::new(kind, RawBuffer::EMPTY.dtype());
-        (signature.reduce, signature.root) = (reduce, root);
-        let (input, output) = (RawBuffer::EMPTY, RawBuffer::EMPTY);
-        let (slabs, norm) = (false, None);
+    pub fn unchecked(comm: &'a Communicator, operation: &Operation<'a>) -> Self {
+        let Operation { input, output, send_counts, recv_counts, tag, .. } = *operation;
+        let mut signature = Signature::new(operation.kind, input.dtype());
+        (signature.reduce, signature.root) = (operation.reduce, operation.root);
+        let (slabs, norm, site) = (false, None, comm.recorded_site(operation.site));
         Self { comm, signature, input, output, send_counts, recv_counts, tag, slabs, norm, site }
-    }
-
-    /// Works out the count and the buffers that this rank uses, and checks them. It is inlined, so
-    /// that each operation keeps only its own checks.
-    #[inline(always)]
-    pub fn bind(&mut self, buffers: Buffers<'a>) -> Result<()> {
-        self.check(buffers).map_err(|error| self.blame(error))
     }
 
     #[inline(always)]
     pub fn op(&self) -> Op<'a> {
-        let mut op = Op::new(self.signature, self.input.span, self.output.span);
+        // A copy of the whole signature would include its padding, which stalls the processor.
+        let Signature { kind, dtype, reduce, root, count, .. } = self.signature;
+        let mut op = Op::new(Signature::new(kind, dtype), self.input.span, self.output.span);
+        (op.signature.reduce, op.signature.root, op.signature.count) = (reduce, root, count);
         (op.send_counts, op.recv_counts, op.tag) = (self.send_counts, self.recv_counts, self.tag);
         op.slabs = self.slabs;
         if let Some(norm) = self.norm {
@@ -91,8 +85,9 @@ impl<'a> CheckedOp<'a> {
         self.comm.blame(self.signature.kind, self.site, error)
     }
 
+    /// Works out the count and the buffers that this rank uses, and checks them.
     #[inline(always)]
-    fn check(&mut self, buffers: Buffers<'a>) -> Result<()> {
+    pub fn check(&mut self, is_in_place: bool) -> Result<()> {
         use OpKind::*;
         let Signature { kind, root, .. } = self.signature;
         let (rank, world) = (self.comm.rank(), self.comm.world_size());
@@ -105,38 +100,36 @@ impl<'a> CheckedOp<'a> {
         if kind.is_reduction() && self.signature.reduce.is_none() {
             return Err(Error::invalid("a reduction needs an operator"));
         }
-        self.check_count_lists()?;
-        let (input, output) = match buffers {
-            _ if kind == Barrier => return Ok(()),
-            Buffers::InPlace(buffer) => self.in_place(buffer.0)?,
-            Buffers::Separate(input, output) => (input, output.0),
+        if kind.is_uneven() {
+            self.check_count_lists()?;
+        }
+        match kind {
+            AllGather | AllGatherV | Gather if is_in_place => {
+                self.input = self.own_part(self.recv_counts)?;
+            }
+            ReduceScatter | ReduceScatterV | Scatter if is_in_place => {
+                self.output = self.own_part(self.send_counts)?;
+            }
+            _ => {}
+        }
+        self.signature.count = match kind {
+            AllReduce | Reduce | AllGather | Gather | Send => self.input.len(),
+            Broadcast | ReduceScatter | Scatter | Recv => self.output.len(),
+            AllToAll => even_share(self.input, world)?,
+            _ => 0,
         };
-        let reads = kind != Recv && (rank == root || !matches!(kind, Broadcast | Scatter));
-        let writes = kind != Send && (rank == root || !matches!(kind, Reduce | Gather));
-        let count = match kind {
-            Broadcast | ReduceScatter | Scatter | Recv => output.len(),
-            AllToAll => even_share(input, world)?,
-            _ if kind.is_uneven() => 0,
-            _ => input.len(),
-        };
-        let all = count.saturating_mul(world);
-        let (input_len, output_len) = match kind {
-            AllGather | Gather => (count, all),
-            ReduceScatter | Scatter => (all, count),
-            AllToAll => (all, all),
-            AllGatherV => (self.recv_counts[rank], total(self.recv_counts)),
-            ReduceScatterV => (total(self.send_counts), self.send_counts[rank]),
-            AllToAllV => (total(self.send_counts), total(self.recv_counts)),
-            _ => (count, count),
-        };
-        (self.signature.count, self.signature.dtype) =
-            (count, if reads { input } else { output }.dtype());
-        if reads {
-            self.input = input;
+        let [input_len, output_len] = kind
+            .buffer_lens(self.signature.count, world, rank == root)
+            .unwrap_or_else(|| self.variable_lens());
+        if matches!(kind, Recv | Barrier) || rank != root && matches!(kind, Broadcast | Scatter) {
+            self.input = RawBuffer::EMPTY;
+            self.signature.dtype = if kind == Barrier { DType::U8 } else { self.output.dtype() };
+        } else {
             self.check_buffer(&self.input, input_len, "input")?;
         }
-        if writes {
-            self.output = output;
+        if matches!(kind, Send | Barrier) || rank != root && matches!(kind, Reduce | Gather) {
+            self.output = RawBuffer::EMPTY;
+        } else {
             self.check_buffer(&self.output, output_len, "output")?;
         }
         if let Signature { reduce: Some(op), dtype, .. } = self.signature
@@ -147,15 +140,13 @@ impl<'a> CheckedOp<'a> {
         self.check_overlap()
     }
 
-    #[inline(always)]
     fn check_count_lists(&self) -> Result<()> {
         let (rank, world) = (self.comm.rank(), self.comm.world_size());
         let (sends, recvs) = (self.send_counts, self.recv_counts);
         let lists: &[_] = match self.signature.kind {
             OpKind::AllGatherV => &[recvs],
             OpKind::ReduceScatterV => &[sends],
-            OpKind::AllToAllV => &[sends, recvs],
-            _ => return Ok(()),
+            _ => &[sends, recvs],
         };
         match lists.iter().find(|list| list.len() != world) {
             Some(list) => Err(Error::invalid(format!("{} counts for {world} ranks", list.len()))),
@@ -167,24 +158,26 @@ impl<'a> CheckedOp<'a> {
         }
     }
 
-    /// Returns the input and output that the one buffer of an in-place form stands for.
+    /// Returns the lengths of the input and output of a variable-count operation.
+    fn variable_lens(&self) -> [usize; 2] {
+        let (sends, recvs, rank) = (self.send_counts, self.recv_counts, self.comm.rank());
+        match self.signature.kind {
+            OpKind::AllGatherV => [recvs[rank], total(recvs)],
+            OpKind::ReduceScatterV => [total(sends), sends[rank]],
+            _ => [total(sends), total(recvs)],
+        }
+    }
+
+    /// Returns this rank's part of the one buffer of an in-place form.
     #[inline(always)]
-    fn in_place(&self, buffer: RawBuffer<'a>) -> Result<(RawBuffer<'a>, RawBuffer<'a>)> {
-        use OpKind::*;
-        let (kind, rank) = (self.signature.kind, self.comm.rank());
-        let own = |counts: &[usize]| {
-            if kind.is_uneven() {
-                self.check_length(&buffer, total(counts), "buffer")?;
-                return buffer.slice(total(&counts[..rank])..total(&counts[..=rank]));
-            }
-            let share = even_share(buffer, self.comm.world_size())?;
-            buffer.slice(rank * share..(rank + 1) * share)
-        };
-        Ok(match kind {
-            AllGather | AllGatherV | Gather => (own(self.recv_counts)?, buffer),
-            ReduceScatter | ReduceScatterV | Scatter => (buffer, own(self.send_counts)?),
-            _ => (buffer, buffer),
-        })
+    fn own_part(&self, counts: &[usize]) -> Result<RawBuffer<'a>> {
+        let (buffer, rank) = (self.output, self.comm.rank());
+        if self.signature.kind.is_uneven() {
+            self.check_length(&buffer, total(counts), "buffer")?;
+            return buffer.slice(total(&counts[..rank])..total(&counts[..=rank]));
+        }
+        let share = even_share(buffer, self.comm.world_size())?;
+        buffer.slice(rank * share..(rank + 1) * share)
     }
 
     #[inline(always)]

@@ -37,6 +37,8 @@ pub struct RawBufferMut<'a>(pub(crate) RawBuffer<'a>);
 
 /// Who keeps the memory alive while work on it is queued.
 #[derive(Clone, Copy)]
+// The tag is a whole word for the same reason as a `DType` is.
+#[repr(usize)]
 pub(crate) enum Owner<'a> {
     /// Nobody does: the memory is borrowed for the call, which must therefore block.
     HostSlice,
