@@ -13,8 +13,7 @@ use crate::backend::Backend;
 use crate::comm::{AbortHandle, Communicator, Job, Member, claim_key, first_prefix};
 use crate::config::Options;
 use crate::config::network::NetConfig;
-use crate::device::Device;
-use crate::device::Stream;
+use crate::device::{Device, Stream};
 
 /// The options of a communicator that is set up by hand.
 ///
@@ -46,11 +45,60 @@ impl Communicator {
     }
 }
 
+/// Writes the setters that [`CommunicatorBuilder`] and [`Launch`](crate::Launch) have in common, for
+/// a type with the fields `backend` and `options`.
+macro_rules! option_setters {
+    () => {
+        /// Sets the backend. The default is [`Backend::from_env`].
+        pub fn backend(self, backend: Backend) -> Self {
+            Self { backend: Some(backend), ..self }
+        }
+
+        /// Sets how long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10
+        /// minutes.
+        ///
+        /// Time during which a rank is suspended counts against set-up. A rank that wakes past the
+        /// deadline gives the others half a second to answer, and a second to arrive.
+        pub fn timeout(mut self, timeout: Duration) -> Self {
+            self.options.timeout = Some(timeout);
+            self
+        }
+
+        /// Lets several ranks use one GPU, which is correct but slow, and meant for development.
+        /// The default is `CCL_SHARE_DEVICES`.
+        ///
+        /// This sets environment variables for the driver at once, so call it before
+        /// [`Backend::auto`] or anything else starts the driver.
+        ///
+        /// `CCL_SHARE_DEVICES` is read before `ccl` starts the driver. A `setenv` that another
+        /// thread makes while the variables are being set may be lost. ROCm 6.0 to 6.3 opens a
+        /// library again by name, so there a process that is killed while it loads its private copy
+        /// of RCCL leaves a symbolic link in `TMPDIR`.
+        pub fn share_devices(mut self, share_devices: bool) -> Self {
+            if share_devices {
+                Backend::prepare_drivers_for_sharing();
+            }
+            self.options.share_devices = Some(share_devices);
+            self
+        }
+
+        /// Sets how GPUs carry out the calls.
+        pub fn tuning(mut self, tuning: Tuning) -> Self {
+            self.options.tuning = tuning;
+            self
+        }
+
+        /// Sets [`Tuning::reproducible`], whatever [`tuning`](Self::tuning) is given before or after.
+        pub fn reproducible(mut self, reproducible: bool) -> Self {
+            self.options.reproducible = Some(reproducible);
+            self
+        }
+    };
+}
+pub(crate) use option_setters;
+
 impl CommunicatorBuilder {
-    /// Sets the backend. The default is [`Backend::from_env`].
-    pub fn backend(self, backend: Backend) -> Self {
-        Self { backend: Some(backend), ..self }
-    }
+    option_setters!();
 
     /// Sets this rank's device, and with it the backend. The default is the device whose ordinal is
     /// the local rank, or the only one visible.
@@ -68,46 +116,6 @@ impl CommunicatorBuilder {
 
     pub(super) fn chosen_name(&self) -> &str {
         self.name.as_deref().unwrap_or("world")
-    }
-
-    /// Sets how long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10
-    /// minutes.
-    ///
-    /// Time during which a rank is suspended counts against set-up. A rank that wakes past the
-    /// deadline gives the others half a second to answer, and a second to arrive.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.timeout = Some(timeout);
-        self
-    }
-
-    /// Lets several ranks use one GPU, which is correct but slow, and meant for development. The
-    /// default is `CCL_SHARE_DEVICES`.
-    ///
-    /// This sets environment variables for the driver at once, so call it before [`Backend::auto`]
-    /// or anything else starts the driver.
-    ///
-    /// `CCL_SHARE_DEVICES` is read before `ccl` starts the driver. A `setenv` that another thread
-    /// makes while the variables are being set may be lost. ROCm 6.0 to 6.3 opens a library again
-    /// by name, so there a process that is killed while it loads its private copy of RCCL leaves a
-    /// symbolic link in `TMPDIR`.
-    pub fn share_devices(mut self, share_devices: bool) -> Self {
-        if share_devices {
-            Backend::prepare_drivers_for_sharing();
-        }
-        self.options.share_devices = Some(share_devices);
-        self
-    }
-
-    /// Sets how GPUs carry out the calls.
-    pub fn tuning(mut self, tuning: Tuning) -> Self {
-        self.options.tuning = tuning;
-        self
-    }
-
-    /// Sets [`Tuning::reproducible`], whatever [`tuning`](Self::tuning) is given before or after.
-    pub fn reproducible(mut self, reproducible: bool) -> Self {
-        self.options.reproducible = Some(reproducible);
-        self
     }
 
     /// Sets this rank, in place of the launcher's or the URL's. A rank that is also passed with a

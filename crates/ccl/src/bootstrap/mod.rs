@@ -21,6 +21,7 @@ use ccl_store::FileStore;
 
 pub(crate) use addresses::choose_addresses;
 pub use builder::CommunicatorBuilder;
+pub(crate) use builder::option_setters;
 pub use hosted_store::listen_address;
 pub use id::UniqueId;
 pub use launcher::RUN_STORE_VARIABLE;

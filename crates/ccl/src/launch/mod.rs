@@ -15,6 +15,7 @@ use ccl_store::Secret;
 pub use keep_going::KeepGoing;
 
 use crate::backend::Backend;
+use crate::bootstrap::option_setters;
 use crate::comm::check_world_size;
 use crate::config::Options;
 use crate::worker::{Program, RankSpec};
@@ -67,50 +68,12 @@ impl Launch {
         Self { workers: Some(workers), ..self }
     }
 
-    /// Sets the backend. The default is [`Backend::from_env`].
-    pub fn backend(self, backend: Backend) -> Self {
-        Self { backend: Some(backend), ..self }
-    }
-
     /// Sets the device ordinal of each rank. The default is the rank, or the only device visible.
     pub fn devices(self, ordinals: impl IntoIterator<Item = usize>) -> Self {
         Self { devices: Some(ordinals.into_iter().take(MAX_WORKERS + 1).collect()), ..self }
     }
 
-    /// Sets how long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10
-    /// minutes.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.timeout = Some(timeout);
-        self
-    }
-
-    /// Lets several workers use one GPU, which is correct but slow, and meant for development. The
-    /// default is `CCL_SHARE_DEVICES`.
-    ///
-    /// This sets environment variables for the driver at once, so call it before [`Backend::auto`]
-    /// or anything else starts the driver.
-    ///
-    /// [`CommunicatorBuilder::share_devices`](crate::CommunicatorBuilder::share_devices) has the
-    /// details.
-    pub fn share_devices(mut self, share_devices: bool) -> Self {
-        if share_devices {
-            Backend::prepare_drivers_for_sharing();
-        }
-        self.options.share_devices = Some(share_devices);
-        self
-    }
-
-    /// Sets how GPUs carry out the calls.
-    pub fn tuning(mut self, tuning: Tuning) -> Self {
-        self.options.tuning = tuning;
-        self
-    }
-
-    /// Sets [`Tuning::reproducible`], whatever [`tuning`](Self::tuning) is given before or after.
-    pub fn reproducible(mut self, reproducible: bool) -> Self {
-        self.options.reproducible = Some(reproducible);
-        self
-    }
+    option_setters!();
 
     /// Keeps each worker, and the threads that it starts, on one of the CPUs allowed to the caller.
     pub fn pin_cores(self, pin_cores: bool) -> Self {
