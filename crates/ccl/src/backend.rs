@@ -8,7 +8,6 @@ use ccl_core::sync::lock;
 use ccl_core::{
     Capability, DType, DeviceKind, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result,
 };
-use cfg_if::cfg_if;
 
 use crate::config;
 
@@ -42,20 +41,14 @@ static BUILT_IN: [BuiltIn; 3] = [
     BuiltIn::new("rccl", &["rocm", "hip"], RCCL),
     BuiltIn::new("cpu", &["gloo", "mps"], Some(|_| ccl_cpu::backend())),
 ];
-cfg_if! {
-    if #[cfg(feature = "nccl")] {
-        const NCCL: Option<Constructor> = Some(ccl_nccl::backend);
-    } else {
-        const NCCL: Option<Constructor> = None;
-    }
-}
-cfg_if! {
-    if #[cfg(feature = "rccl")] {
-        const RCCL: Option<Constructor> = Some(ccl_rccl::backend);
-    } else {
-        const RCCL: Option<Constructor> = None;
-    }
-}
+#[cfg(feature = "nccl")]
+const NCCL: Option<Constructor> = Some(ccl_nccl::backend);
+#[cfg(not(feature = "nccl"))]
+const NCCL: Option<Constructor> = None;
+#[cfg(feature = "rccl")]
+const RCCL: Option<Constructor> = Some(ccl_rccl::backend);
+#[cfg(not(feature = "rccl"))]
+const RCCL: Option<Constructor> = None;
 
 impl Backend {
     /// Returns the CPU backend, which is always there.
