@@ -141,7 +141,7 @@ impl Graph {
         let [StreamWork { event, .. }] = streams;
         match (event, mode) {
             (Err(_), _) => state.is_lost = true,
-            (Ok(Some(event)), StreamMode::Deferred(_)) => state.last = Some(event),
+            (Ok(Some(event)), StreamMode::Deferred(..)) => state.last = Some(event),
             _ if result.is_ok() => state.last = None,
             _ => {}
         }

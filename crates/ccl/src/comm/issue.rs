@@ -130,7 +130,7 @@ fn issue_and_wait(ops: &[CheckedOp]) -> Result<()> {
         submit_all(ops, |op| op.comm.stream.mode())?;
     }
     for barrier in ops.iter().filter(|op| op.is_barrier()) {
-        if let StreamMode::Deferred(_) = barrier.comm.stream.mode()?
+        if let StreamMode::Deferred(..) = barrier.comm.stream.mode()?
             && !barrier.comm.overlapping
         {
             barrier.wait()?;

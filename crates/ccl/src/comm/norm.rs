@@ -117,7 +117,7 @@ impl NormOperands<'_> {
             (residual.as_raw().reinterpret(dtype)?, weight.as_raw().reinterpret(dtype)?);
         let norm = NormOperands { residual, weight, epsilon: self.epsilon };
         issue_all(&[CheckedOp { norm: Some(&norm), ..sum }])?;
-        RawBufferMut(self.residual).upload(&residual.to_bytes()?)
+        RawBufferMut(self.residual).copy_from_bytes(&residual.to_bytes()?)
     }
 
     /// Does the residual add and the norm on the host, after `sum` has been issued. It blocks only if
@@ -163,8 +163,8 @@ impl NormOperands<'_> {
         comm.stream.record()?.synchronize()?;
         let (mut rows, mut added): (Vec<T>, Vec<T>) = (x.download()?, residual.download()?);
         normalize(&mut rows, &mut added, &weight.download()?, epsilon);
-        RawBufferMut(x).upload(bytes_of(&rows))?;
-        RawBufferMut(residual).upload(bytes_of(&added))
+        RawBufferMut(x).copy_from_bytes(bytes_of(&rows))?;
+        RawBufferMut(residual).copy_from_bytes(bytes_of(&added))
     }
 }
 

@@ -92,7 +92,7 @@ pub(super) fn submit(
         let (lane, stream) = (&lanes[call.lane], &mut streams[call.stream]);
         call.seq = lane.log.issued();
         call.comm.monitor().record(&lane.log, &mut call.entry, work.op(index));
-        if let StreamMode::Deferred(_) = stream.mode {
+        if let StreamMode::Deferred(..) = stream.mode {
             lane.add_pending(call.seq, &mut stream.pending);
         }
     }

@@ -18,7 +18,9 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, Element, Error, Result};
 
-pub(crate) use buffer::{Allocation, ForeignBuffer, Owner, byte_length, bytes_of, check_bools};
+pub(crate) use buffer::{
+    Allocation, ForeignBuffer, GraphRef, Owner, byte_length, bytes_of, check_bools,
+};
 pub use buffer::{
     AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
 };
@@ -30,9 +32,9 @@ pub(crate) use stream::{
 pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub(crate) use trace::{CommTracer, Subject, Tracer, is_synchronizing};
 pub(crate) use track::{
-    Access, DRAIN_TIMEOUT, DeferredDrop, FAILURE_POLL_INTERVAL, GraphRef, KeepAlive, Operand,
-    PendingOps, Progress, Purpose, RangeLock, RangeLocks, Region, RegionSet, StreamWork, Verifier,
-    polling, track, unfinished_work, unreported,
+    Access, DRAIN_TIMEOUT, DeferredDrop, FAILURE_POLL_INTERVAL, KeepAlive, Operand, PendingOps,
+    Progress, Purpose, RangeLock, RangeLocks, Region, RegionSet, StreamWork, Verifier, polling,
+    track, unfinished_work, unreported,
 };
 
 use crate::backend::Backend;
@@ -70,7 +72,23 @@ struct ProcessWide {
 impl Backend {
     /// Opens the device with this ordinal.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
-        Device::new(self.clone(), ordinal)
+        static OPENED: Mutex<BTreeMap<(String, usize), Arc<ProcessWide>>> =
+            Mutex::new(BTreeMap::new());
+        let raw = self.raw.open(ordinal)?;
+        let process_wide =
+            lock(&OPENED).entry((self.name().to_owned(), ordinal)).or_default().clone();
+        Ok(Device(Arc::new(Shared {
+            is_host: raw.info().host_memory,
+            process_wide,
+            backend: self.clone(),
+            ordinal,
+            timeout: config::default_timeout()?,
+            events: EventPool::new(raw.clone(), false),
+            timed_events: EventPool::new(raw.clone(), true),
+            deferred_drop: DeferredDrop::new(raw.clone()),
+            tracer: Mutex::default(),
+            raw,
+        })))
     }
 }
 
@@ -132,26 +150,6 @@ impl Device {
         Ok(Stream::new(self, self.raw().create_high_priority_stream()?, None))
     }
 
-    pub(crate) fn new(backend: Backend, ordinal: usize) -> Result<Self> {
-        static OPENED: Mutex<BTreeMap<(String, usize), Arc<ProcessWide>>> =
-            Mutex::new(BTreeMap::new());
-        let raw = backend.raw.open(ordinal)?;
-        let process_wide =
-            lock(&OPENED).entry((backend.name().to_owned(), ordinal)).or_default().clone();
-        Ok(Self(Arc::new(Shared {
-            is_host: raw.info().host_memory,
-            process_wide,
-            backend,
-            ordinal,
-            timeout: config::default_timeout()?,
-            events: EventPool::new(raw.clone(), false),
-            timed_events: EventPool::new(raw.clone(), true),
-            deferred_drop: DeferredDrop::new(raw.clone()),
-            tracer: Mutex::default(),
-            raw,
-        })))
-    }
-
     #[inline]
     pub(crate) fn raw(&self) -> &Arc<dyn ccl_core::Device> {
         &self.0.raw
@@ -183,15 +181,6 @@ impl Device {
         self.0.timeout
     }
 
-    #[inline]
-    pub(crate) fn events(&self) -> &Arc<EventPool> {
-        &self.0.events
-    }
-
-    pub(crate) fn timed_events(&self) -> &Arc<EventPool> {
-        &self.0.timed_events
-    }
-
     pub(crate) fn deferred_drop(&self) -> &Arc<DeferredDrop> {
         &self.0.deferred_drop
     }
@@ -213,10 +202,6 @@ impl Device {
 
     pub(crate) fn tracer(&self) -> Option<Arc<Tracer>> {
         lock(&self.0.tracer).upgrade()
-    }
-
-    pub(crate) fn set_tracer(&self, tracer: &Arc<Tracer>) {
-        *lock(&self.0.tracer) = Arc::downgrade(tracer);
     }
 
     /// Fails unless `other`, where the caller's `what` lives, is this device.

@@ -125,7 +125,7 @@ impl LogEntry {
     ///
     /// The words came from [`to_words`](Self::to_words).
     pub(super) unsafe fn from_words(words: [u64; WORDS]) -> Self {
-        let [_, what, count, tag_and_order, millis, input, output, site] = words;
+        let [_, what, count, tag_and_order, millis, windows @ .., site] = words;
         let [kind, dtype, reduce, flags, ..] = what.to_le_bytes();
         let mut signature = Signature::new(OpKind::ALL[kind as usize], DType::ALL[dtype as usize]);
         signature.reduce = ReduceOp::ALL.iter().copied().find(|&op| op as u8 + 1 == reduce);
@@ -134,15 +134,7 @@ impl LogEntry {
         // SAFETY: the word is 0, or the address of a static location.
         let site = unsafe { std::ptr::with_exposed_provenance::<Location>(site as usize).as_ref() };
         let (tag, order) = ((tag_and_order >> 32) as u32, tag_and_order as u32);
-        Self {
-            signature,
-            tag,
-            site: CallSite(site),
-            flags,
-            order,
-            millis,
-            windows: [input, output],
-        }
+        Self { signature, tag, site: CallSite(site), flags, order, millis, windows }
     }
 }
 

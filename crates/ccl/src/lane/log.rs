@@ -73,18 +73,6 @@ struct CountLists {
 }
 
 impl OpLog {
-    /// Notes that call `seq` is queued with no wait after it to hold its stream.
-    #[inline]
-    pub fn note_unheld_call(&self, seq: u64) {
-        self.unheld.store(seq + 1, Ordering::Relaxed);
-    }
-
-    /// Returns whether a call may still finish with a failed peer's data, because it was queued
-    /// before the program took its first pointer.
-    pub fn has_unheld_calls(&self) -> bool {
-        self.unheld.load(Ordering::Relaxed) > self.finished().max(self.progress.verified())
-    }
-
     /// Makes an empty log of `length` entries, which is a power of two and at least 4.
     pub fn new(lane: LaneId, progress: Arc<Progress>, length: usize, peers: &[usize]) -> Self {
         Self {
@@ -120,24 +108,34 @@ impl OpLog {
     /// Records the counts of the next call, a variable-count one that `rank` makes. The result is
     /// as for [`record`](Self::record).
     pub fn record_counts(&self, op: &Op, rank: usize, world_size: usize) -> bool {
-        let (seq, count_history) = (self.issued(), &mut *lock(&self.count_history));
-        let is_full = count_history.calls.len() == MAX_COUNT_LISTS;
-        let mut list =
-            is_full.then(|| count_history.calls.pop_front()).flatten().unwrap_or_default();
-        let (sends, recvs) = (op.send_counts, op.recv_counts);
+        let CountHistory { calls, recorded } = &mut *lock(&self.count_history);
+        let oldest = if calls.len() == MAX_COUNT_LISTS { calls.pop_front() } else { None };
+        let (seq, mut list) = (self.issued(), oldest.unwrap_or_default());
         let common = (op.signature.kind != OpKind::AllToAllV).then(|| common_counts(op));
         let digest = |peer: usize| {
-            let before = mix(count_history.calls.back().map_or(0, |last| last.digests[peer]), seq);
+            let before = mix(calls.back().map_or(0, |last| last.digests[peer]), seq);
             mix(before, common.unwrap_or_else(|| pair_counts(op, rank, peer)))
         };
         list.digests.clear();
         list.digests.extend((0..world_size).map(digest));
         list.seq = seq;
-        sends.clone_into(&mut list.sends);
-        recvs.clone_into(&mut list.recvs);
-        count_history.calls.push_back(list);
-        count_history.recorded += 1;
-        count_history.recorded.is_multiple_of(MAX_COUNT_LISTS / 4)
+        op.send_counts.clone_into(&mut list.sends);
+        op.recv_counts.clone_into(&mut list.recvs);
+        calls.push_back(list);
+        *recorded += 1;
+        recorded.is_multiple_of(MAX_COUNT_LISTS / 4)
+    }
+
+    /// Notes that call `seq` is queued with no wait after it to hold its stream.
+    #[inline]
+    pub fn note_unheld_call(&self, seq: u64) {
+        self.unheld.store(seq + 1, Ordering::Relaxed);
+    }
+
+    /// Returns whether a call may still finish with a failed peer's data, because it was queued
+    /// before the program took its first pointer.
+    pub fn has_unheld_calls(&self) -> bool {
+        self.unheld.load(Ordering::Relaxed) > self.finished().max(self.progress.verified())
     }
 
     /// Returns whether a call is recorded but not enqueued. Its caller has yet to check for a
@@ -189,23 +187,18 @@ impl OpLog {
             // The event is polled outside the lock: the driver may block, and callers need the
             // lock.
             let head = lock(&self.events).front().filter(|head| head.0 < enqueued).cloned();
-            match head {
-                Some((first, event, _))
-                    if first < self.known_finished()
-                        || event.wait(std::time::Duration::ZERO)? =>
-                {
-                    let events = &mut *lock(&self.events);
-                    if events.front().is_some_and(|head| head.0 == first) {
-                        events.pop_front();
-                    }
+            if let Some((first, event, _)) = &head
+                && (*first < self.known_finished() || event.wait(std::time::Duration::ZERO)?)
+            {
+                let events = &mut *lock(&self.events);
+                if events.front().is_some_and(|head| head.0 == *first) {
+                    events.pop_front();
                 }
-                _ => {
-                    let (finished, event) =
-                        head.map_or((enqueued, None), |(seq, it, _)| (seq, Some(it)));
-                    self.finished.fetch_max(finished, Ordering::Relaxed);
-                    return Ok((finished, event));
-                }
+                continue;
             }
+            let (finished, event) = head.map_or((enqueued, None), |(seq, it, _)| (seq, Some(it)));
+            self.finished.fetch_max(finished, Ordering::Relaxed);
+            return Ok((finished, event));
         }
     }
 

@@ -40,13 +40,11 @@ pub(crate) struct Lane {
     /// The event of a finished call. The next call records it again, which saves taking one from
     /// the pool.
     reusable: Option<PooledEvent>,
-    /// Whether the log has its `engine_launches`.
-    has_engine_launches: bool,
 }
 
 impl Lane {
     pub fn new(log: Arc<OpLog>) -> Self {
-        Self { log, last: None, reusable: None, has_engine_launches: false }
+        Self { log, last: None, reusable: None }
     }
 
     /// Waits for the lane's queued calls, and returns the error of one that failed. It ignores the
@@ -62,7 +60,7 @@ impl Lane {
     /// Orders the next call, which goes to `mode`, after the lane's last call.
     #[inline(always)]
     pub fn follow(&mut self, mode: StreamMode) -> Result<()> {
-        if self.has_engine_launches || matches!(mode, StreamMode::Captured(_)) {
+        if self.log.engine_launches.get().is_some() || matches!(mode, StreamMode::Captured(_)) {
             self.follow_engine_launches(mode)?;
         }
         if self.last.as_ref().is_none_or(|last| mode.is_stream_of(last)) {
@@ -74,30 +72,20 @@ impl Lane {
     /// Orders later launches of an engine's graphs after the call that was just given to `mode`.
     #[inline(always)]
     pub fn precede_engine_launches(&self, mode: StreamMode) -> Result<()> {
-        if !self.has_engine_launches {
-            return Ok(());
-        }
-        self.log
-            .engine_launches
-            .get()
-            .map_or(Ok(()), |engine_launches| engine_launches.after_call(mode))
+        self.log.engine_launches.get().map_or(Ok(()), |launches| launches.after_call(mode))
     }
 
     #[inline(never)]
-    fn follow_engine_launches(&mut self, mode: StreamMode) -> Result<()> {
+    fn follow_engine_launches(&self, mode: StreamMode) -> Result<()> {
         if let StreamMode::Captured(stream) = mode
-            && !self.has_engine_launches
+            && self.log.engine_launches.get().is_none()
             && mode.is_engine_capture()
-            && let Some(engine_launches) = EngineLaunches::new(stream.device(), self.last.as_ref())?
+            && let Some(launches) = EngineLaunches::new(stream.device(), self.last.as_ref())?
         {
             stream.device().expose();
-            self.log.engine_launches.get_or_init(|| engine_launches);
-            self.has_engine_launches = true;
+            self.log.engine_launches.get_or_init(|| launches);
         }
-        self.log
-            .engine_launches
-            .get()
-            .map_or(Ok(()), |engine_launches| engine_launches.before_call(mode))
+        self.log.engine_launches.get().map_or(Ok(()), |launches| launches.before_call(mode))
     }
 
     fn follow_other_stream(&mut self, mode: StreamMode) -> Result<()> {
@@ -128,7 +116,7 @@ impl Lane {
         has_failed: bool,
     ) {
         match (&work.event, work.mode) {
-            (Ok(Some(event)), StreamMode::Deferred(_)) => {
+            (Ok(Some(event)), StreamMode::Deferred(..)) => {
                 self.reusable = self.log.mark_deferred(seq, event, entry);
                 self.last = Some(event.clone());
             }
@@ -163,14 +151,9 @@ impl Lane {
     /// Returns whether a queued call, or one in an engine's graph, is still running.
     pub fn is_running(&self) -> bool {
         self.last.as_ref().is_some_and(|last| !last.is_done())
-            || self
-                .log
-                .engine_launches
-                .get()
-                .is_some_and(|engine_launches| !engine_launches.is_idle())
+            || self.log.engine_launches.get().is_some_and(|launches| !launches.is_idle())
     }
 
-    /// Returns the lane's queued calls that are not verified yet.
     /// Returns the lane's queued calls that are not verified yet.
     pub fn pending(&self) -> PendingOps {
         let mut pending = PendingOps::default();

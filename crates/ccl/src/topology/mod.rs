@@ -84,13 +84,21 @@ impl Communicator {
     /// ```
     #[track_caller]
     pub fn topology(&self) -> Result<Topology> {
-        let mut topology = arrange(self.all_gather_values(&PeerInfo::of(self))?);
-        let hardware = HardwareInfo::collect(self, &topology);
-        for (rank, hardware) in topology.ranks.iter().zip(self.all_gather_values(&hardware)?) {
+        let (setup, device) = (self.setup(), self.device());
+        let own = PeerInfo {
+            host: sys::host_name(),
+            boot_id: ccl_net::boot_id().unwrap_or_default(),
+            address: setup.advertise.or(setup.listen).unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            ordinal: device.ordinal(),
+            device: device.info().clone(),
+        };
+        let mut topology = arrange(self.all_gather_values(&own)?);
+        let hardware = self.all_gather_values(&hardware(self, &topology))?;
+        for (rank, (links, rdma)) in topology.ranks.iter().zip(hardware) {
             let host = &mut topology.hosts[rank.host];
             // Devices are numbered by their first ranks, so the rows arrive in order.
-            host.links.extend(hardware.links);
-            host.rdma.extend(hardware.rdma);
+            host.links.extend(links);
+            host.rdma.extend(rdma);
         }
         Ok(topology)
     }
@@ -107,45 +115,22 @@ struct PeerInfo {
     device: DeviceInfo,
 }
 
-impl PeerInfo {
-    fn of(comm: &Communicator) -> Self {
-        let (setup, device) = (comm.setup(), comm.device());
-        Self {
-            host: sys::host_name(),
-            boot_id: ccl_net::boot_id().unwrap_or_default(),
-            address: setup.advertise.or(setup.listen).unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            ordinal: device.ordinal(),
-            device: device.info().clone(),
+/// Returns what this rank finds out for its peers: its device's links if it is the first rank on
+/// the device, and its host's adapters if it is the first on the host.
+fn hardware(comm: &Communicator, topology: &Topology) -> (Option<Vec<Link>>, Vec<RdmaAdapter>) {
+    let own = &topology.ranks[comm.rank()];
+    let earlier = || topology.ranks[..comm.rank()].iter().filter(|rank| rank.host == own.host);
+    let link = |(index, other)| {
+        if index != own.device {
+            return comm.device().raw().link_to(other);
         }
-    }
-}
-
-/// What a rank finds out for its peers. The first rank on a device lists the device's links, and
-/// the first rank on a host lists the host's adapters.
-#[derive(Serialize, Deserialize)]
-struct HardwareInfo {
-    links: Option<Vec<Link>>,
-    rdma: Vec<RdmaAdapter>,
-}
-
-impl HardwareInfo {
-    fn collect(comm: &Communicator, topology: &Topology) -> Self {
-        let own = &topology.ranks[comm.rank()];
-        let earlier = || topology.ranks[..comm.rank()].iter().filter(|rank| rank.host == own.host);
-        let link = |(index, other)| {
-            if index != own.device {
-                return comm.device().raw().link_to(other);
-            }
-            let mut link = Link::default();
-            (link.kind, link.peer_access) = (LinkKind::Same, Some(true));
-            link
-        };
-        let links = || topology.hosts[own.host].devices.iter().enumerate().map(link).collect();
-        Self {
-            links: earlier().all(|rank| rank.device != own.device).then(links),
-            rdma: if earlier().next().is_none() { RdmaAdapter::list() } else { Vec::new() },
-        }
-    }
+        let mut link = Link::default();
+        (link.kind, link.peer_access) = (LinkKind::Same, Some(true));
+        link
+    };
+    let links = || topology.hosts[own.host].devices.iter().enumerate().map(link).collect();
+    let rdma = if earlier().next().is_none() { RdmaAdapter::list() } else { Vec::new() };
+    (earlier().all(|rank| rank.device != own.device).then(links), rdma)
 }
 
 /// Numbers the hosts, and the devices of each host.

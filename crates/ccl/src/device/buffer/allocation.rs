@@ -1,14 +1,15 @@
-//! Device memory that `ccl` owns, and the queued work that uses it.
+//! Device memory that `ccl` owns, and the queued work and the graphs that use it.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Result, Span};
 use smallvec::SmallVec;
 
 use crate::device::{
-    Access, Device, PendingOps, PooledEvent, RangeLock, Region, RegionSet, StreamMode, StreamWork,
+    Access, Device, Owner, PendingOps, PooledEvent, RangeLock, RawBuffer, Region, RegionSet,
+    StreamMode, StreamWork,
 };
 
 /// The memory of one [`Buffer`](crate::Buffer).
@@ -22,6 +23,14 @@ pub(crate) struct Allocation {
     /// Whether any graph refers to the memory. It is stored and ordered as `is_busy` is.
     has_graph_refs: AtomicBool,
     state: Mutex<State>,
+}
+
+/// A graph's reference to part of an allocation. It keeps the memory alive, and keeps it from being
+/// borrowed as a slice that a launch would disturb.
+pub(crate) struct GraphRef {
+    allocation: Arc<Allocation>,
+    span: Span,
+    access: Access,
 }
 
 #[derive(Default)]
@@ -96,7 +105,7 @@ impl Allocation {
         }
     }
 
-    pub fn count_graph_ref(&self, access: Access, change: isize) {
+    fn count_graph_ref(&self, access: Access, change: isize) {
         let counts = &mut lock(&self.state).graph_refs;
         let count = &mut counts[usize::from(access != Access::Read)];
         *count = count.wrapping_add_signed(change);
@@ -111,21 +120,10 @@ impl Allocation {
 
     /// Orders `work` after the earlier work that conflicts with its use of `span`, and adds to its
     /// pending operations those that the bytes it reads depend on.
-    #[inline]
     pub fn acquire(&self, span: Span, access: Access, work: &mut StreamWork) -> Result<()> {
-        if self.is_busy() { self.follow_uses(span, access, work) } else { Ok(()) }
-    }
-
-    /// Remembers that `work` uses `span`, or that its event could not be recorded.
-    #[inline]
-    pub fn release(&self, span: Span, access: Access, work: &StreamWork) {
-        let is_done = matches!((work.mode, &work.event), (StreamMode::Inline(_), Ok(None)));
-        if !is_done || self.is_busy() {
-            self.note_use(Region::of(span, access), work);
+        if !self.is_busy() {
+            return Ok(());
         }
-    }
-
-    fn follow_uses(&self, span: Span, access: Access, work: &mut StreamWork) -> Result<()> {
         let state = lock(&self.state);
         state.lost.clone().map_or(Ok(()), Err)?;
         let reads = access != Access::Write;
@@ -147,8 +145,13 @@ impl Allocation {
         })
     }
 
-    fn note_use(&self, region: Region, work: &StreamWork) {
-        let state = &mut *lock(&self.state);
+    /// Remembers that `work` uses `span`, or that its event could not be recorded.
+    pub fn release(&self, span: Span, access: Access, work: &StreamWork) {
+        if matches!((work.mode, &work.event), (StreamMode::Inline(_), Ok(None))) && !self.is_busy()
+        {
+            return;
+        }
+        let (region, state) = (Region::of(span, access), &mut *lock(&self.state));
         match (&work.event, work.mode) {
             (Err(error), _) => (state.is_leaked, state.lost) = (true, Some(error.clone())),
             (Ok(None), StreamMode::Inline(_)) => {
@@ -223,5 +226,31 @@ impl Drop for Allocation {
         let events = last_uses.into_iter().map(|work| work.event).collect();
         // SAFETY: the span is a whole allocation, its owner is gone, and each use has an event.
         unsafe { self.device.deferred_drop().free_after(events, self.span) };
+    }
+}
+
+impl GraphRef {
+    pub fn new(allocation: &Arc<Allocation>, span: Span, access: Access) -> Self {
+        allocation.count_graph_ref(access, 1);
+        Self { allocation: allocation.clone(), span, access }
+    }
+
+    /// Adds a later use of the same bytes.
+    pub fn extend(&mut self, access: Access) {
+        if self.access == Access::Read && access != Access::Read {
+            *self = Self::new(&self.allocation, self.span, Access::Update);
+        }
+    }
+
+    /// Returns the bytes, and how a launch as a whole uses them.
+    pub fn operand(&self) -> (RawBuffer<'_>, Access) {
+        let owner = Owner::Allocation(&self.allocation);
+        (RawBuffer::of(self.span.ptr, self.span.bytes, owner), self.access)
+    }
+}
+
+impl Drop for GraphRef {
+    fn drop(&mut self) {
+        self.allocation.count_graph_ref(self.access, -1);
     }
 }

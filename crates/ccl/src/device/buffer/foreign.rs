@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ccl_core::{DeviceKind, Error, RawEvent, RawStream, Result};
 
-use crate::device::{Device, PooledEvent, Stream};
+use crate::device::{Device, PooledEvent, Stream, StreamWork};
 
 /// How often a call that could not release a buffer tries again.
 const RELEASE_RETRY_INTERVAL: Duration = Duration::from_millis(1);
@@ -50,7 +50,7 @@ impl ForeignBuffer {
         self.refuse_capture(device)?;
         stream.block_captures(self.stream)?;
         // SAFETY: the library's stream is alive, and on the same device.
-        let event = unsafe { device.events().record(self.stream)? };
+        let event = unsafe { device.0.events.record(self.stream)? };
         // Waiting for a captured event would draw this stream into a graph that keeps nothing
         // alive.
         self.refuse_capture(device)?;
@@ -60,12 +60,12 @@ impl ForeignBuffer {
     /// Makes the library wait for the work just given to `stream`. That is impossible while the
     /// library captures its own stream, so then this waits for the end of that capture or of the
     /// work.
-    pub(super) fn release(&self, stream: &Stream, event: &Result<Option<PooledEvent>>) {
+    pub(super) fn release(&self, stream: &Stream, work: &StreamWork) {
         let try_release = || {
-            let event = match event {
+            let event = match &work.event {
                 Ok(Some(event)) => event,
                 // SAFETY: the stream is alive.
-                _ => &unsafe { stream.device().events().record(RawStream(stream.as_raw())) }?,
+                _ => &unsafe { stream.device().0.events.record(RawStream(stream.as_raw())) }?,
             };
             while self.order_after(stream, event).is_err() && !event.wait(RELEASE_RETRY_INTERVAL)? {
             }
@@ -83,7 +83,7 @@ impl ForeignBuffer {
         // SAFETY: the library's handles are alive, and on the device of `stream`.
         unsafe {
             if self.stream.0 != stream.as_raw() {
-                event.stream_wait(&**device.raw(), self.stream)?;
+                event.stream_wait(device, self.stream)?;
             }
             if !self.event.0.is_null() {
                 device.raw().record_event(self.event, self.stream)?;

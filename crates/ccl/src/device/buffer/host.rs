@@ -68,11 +68,8 @@ impl RawBuffer<'_> {
         values.try_reserve_exact(len).map_err(|_| {
             Error::new(ErrorKind::OutOfMemory, format!("no host memory for a copy of {self}"))
         })?;
-        self.download_into(RawBufferMut(RawBuffer::of(
-            values.as_mut_ptr(),
-            len,
-            Owner::HostSlice,
-        )))?;
+        let room = RawBuffer::of(values.as_mut_ptr(), len, Owner::HostSlice);
+        self.download_into(RawBufferMut(room))?;
         // SAFETY: the copy filled the room with valid elements.
         unsafe { values.set_len(len) };
         Ok(values)
@@ -98,7 +95,7 @@ impl RawBuffer<'_> {
     /// Waits until the host may use the buffer in place, and checks that it holds valid elements.
     pub(crate) fn expose(&self, access: Access) -> Result<Span> {
         if let Owner::Allocation(allocation) = self.owner
-            && !allocation.device.info().host_memory
+            && !allocation.device.is_host()
         {
             let device = &allocation.device;
             return Err(Error::invalid(format!("memory on {device} is no slice; use to_vec")));
@@ -140,7 +137,8 @@ impl RawBuffer<'_> {
 }
 
 impl RawBufferMut<'_> {
-    pub(crate) fn upload(&mut self, bytes: &[u8]) -> Result<()> {
+    /// Waits for the work that uses the elements, and replaces them with as many `bytes`.
+    pub fn copy_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
         let target = self.0;
         if bytes.len() != target.span.bytes {
             let (given, needed) = (bytes.len(), target.span.bytes);

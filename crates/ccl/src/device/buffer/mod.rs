@@ -15,7 +15,7 @@ use ccl_core::{DType, Element, Error, Result};
 
 use crate::device::{Access, Device};
 
-pub(crate) use allocation::Allocation;
+pub(crate) use allocation::{Allocation, GraphRef};
 pub(crate) use foreign::ForeignBuffer;
 pub(crate) use host::{bytes_of, check_bools};
 pub(crate) use raw::Owner;
@@ -157,7 +157,7 @@ macro_rules! writable {
 
             /// Waits for the work that uses the elements, and replaces them with as many `values`.
             pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
-                self.as_raw_mut().upload(host::bytes_of(values))
+                self.as_raw_mut().copy_from_bytes(host::bytes_of(values))
             }
 
             /// On the CPU, waits for the work that uses the elements, and borrows them in place.

@@ -198,9 +198,7 @@ impl<'a> RawBuffer<'a> {
             _ if self.is_empty() => Ok(()),
             (_, StreamMode::Captured(stream)) => self.acquire_captured(access, stream),
             (Owner::Allocation(allocation), _) => allocation.acquire(self.span, access, work),
-            (Owner::Foreign(foreign), StreamMode::Deferred(deferred)) => {
-                foreign.acquire(deferred.stream)
-            }
+            (Owner::Foreign(foreign), StreamMode::Deferred(stream, _)) => foreign.acquire(stream),
             _ => Ok(()),
         }
     }
@@ -225,8 +223,8 @@ impl<'a> RawBuffer<'a> {
             _ if self.is_empty() => {}
             (_, StreamMode::Captured(stream)) => self.release_captured(access, stream, work),
             (Owner::Allocation(allocation), _) => allocation.release(self.span, access, work),
-            (Owner::Foreign(foreign), StreamMode::Deferred(deferred)) => {
-                foreign.release(deferred.stream, &work.event)
+            (Owner::Foreign(foreign), StreamMode::Deferred(stream, _)) => {
+                foreign.release(stream, work)
             }
             _ => {}
         }
@@ -318,11 +316,6 @@ impl<'a> RawBufferMut<'a> {
             return Err(Error::invalid(format!("bools cannot be written as {dtype}")));
         }
         self.0.reinterpret(dtype).map(Self)
-    }
-
-    /// Waits for the work that uses the elements, and replaces them with as many `bytes`.
-    pub fn copy_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
-        self.upload(bytes)
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{RawEvent, RawStream, Result};
 
-use crate::device::StreamId;
+use crate::device::{Device, StreamId};
 
 /// A recorded event, which returns to its pool when the last clone is dropped.
 #[derive(Clone)]
@@ -152,13 +152,9 @@ impl PooledEvent {
     /// # Safety
     ///
     /// `stream` is a live stream of `device`, not the inline one, and the event is of its backend.
-    pub unsafe fn stream_wait(
-        &self,
-        device: &dyn ccl_core::Device,
-        stream: RawStream,
-    ) -> Result<()> {
+    pub unsafe fn stream_wait(&self, device: &Device, stream: RawStream) -> Result<()> {
         // SAFETY: the slot owns the event, and the rest is the caller's contract.
-        unsafe { device.queue_wait(self.0.event, stream) }
+        unsafe { device.raw().queue_wait(self.0.event, stream) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Host functions that work on buffers: inline, queued, or at each launch of a graph.
+//! Host functions, which run inline, in the background, or at each launch of a graph.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
@@ -25,6 +25,31 @@ pub(crate) struct HostRun {
 pub(crate) struct CurrentRun(Arc<Mutex<Option<Arc<HostRun>>>>);
 
 impl Stream {
+    /// Queues a function that runs on the host, and holds back later work until it returns. On a
+    /// GPU the function must not call the vendor's API, and so not `ccl`'s. If it panics in the
+    /// background, the next synchronisation returns that error. For a function that uses buffers or
+    /// is to be part of a graph, see [`run_with`](Self::run_with).
+    pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        match self.mode()? {
+            StreamMode::Inline(_) => work(),
+            StreamMode::Deferred(..) => {
+                let (mut pending, before) = (PendingOps::default(), self.unseen_on_host());
+                self.queue_function(HostRun::new(self.device(), &mut pending), move || {
+                    before.hold_host_reader();
+                    work();
+                    Ok(())
+                })?;
+                lock(&self.0.state).pending.merge(&pending);
+            }
+            StreamMode::Captured(_) => {
+                let message = "a host function that runs once cannot be part of a graph; \
+                               on the CPU, use run_with";
+                return Err(Error::invalid(message));
+            }
+        }
+        Ok(())
+    }
+
     /// Queues `function`, which the host calls with a slice for each of `buffers`: `&[T]` for a
     /// shared buffer, and `&mut [T]` for one that is borrowed mutably. In a capture the function
     /// becomes part of the graph, and is called at each launch. Only the CPU supports this.
@@ -76,24 +101,23 @@ impl Stream {
         // The function can read what it writes.
         let access = |writes| if writes { Access::Update } else { Access::Read };
         let operands = list.iter().map(|&(buffer, writes)| (buffer, access(writes)));
-        let submit = |mode: StreamMode, pending: &mut PendingOps| {
-            if let StreamMode::Captured(_) = mode {
-                return self.capture_function(mode.raw(), work);
-            }
-            let run = HostRun::new(device, pending);
-            // The function is dropped inside, where a panic is caught.
-            let once = move || {
-                run.call(PendingOps::wait_verified, work);
-                run.finish()
-            };
-            if let StreamMode::Inline(_) = mode {
-                return once();
-            }
-            let once = Box::new(move || drop(once()));
-            // SAFETY: the stream is alive, and the function does not unwind.
-            self.without_capture(|| unsafe { device.raw().run_on_host(once, mode.raw()) })
+        let submit = |mode: StreamMode, pending: &mut PendingOps| match mode {
+            StreamMode::Inline(_) => HostRun::new(device, pending).run_once(work),
+            StreamMode::Deferred(..) => self.queue_function(HostRun::new(device, pending), work),
+            StreamMode::Captured(_) => self.capture_function(mode.raw(), work),
         };
         self.track(operands, submit).map(drop)
+    }
+
+    /// Queues `work` as the only function of `run`.
+    fn queue_function(
+        &self,
+        run: Arc<HostRun>,
+        work: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let once = Box::new(move || drop(run.run_once(work)));
+        // SAFETY: the stream is alive, and the function does not unwind.
+        self.without_capture(|| unsafe { self.device().raw().run_on_host(once, self.0.raw) })
     }
 
     fn capture_function(
@@ -128,6 +152,13 @@ impl HostRun {
         let progress = Progress::new(health.clone(), Arc::default(), None);
         pending.add(&progress, 0);
         Arc::new(Self { inputs, health, progress })
+    }
+
+    /// Calls `work` as the run's only function, and returns the run's outcome. A panic in `work`, or
+    /// in dropping it, is caught.
+    fn run_once(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.call(PendingOps::wait_verified, work);
+        self.finish()
     }
 
     /// Calls `work`, unless the run has failed or `verify` finds that an input has.

@@ -19,6 +19,7 @@ use crate::device::{Device, Stream};
 pub(crate) struct StreamId(u64, Option<ThreadId>);
 
 /// The state that all wrappers of one handle share.
+#[derive(Default)]
 pub(crate) struct StreamIdentity {
     number: u64,
     /// Whether the handle names a different stream on each thread.
@@ -44,12 +45,7 @@ impl StreamIdentity {
         // The counter orders nothing.
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self {
-            number,
-            is_per_thread,
-            events: Mutex::new(0),
-            is_destroyed: AtomicBool::new(false),
-        })
+        Arc::new(Self { number, is_per_thread, ..Self::default() })
     }
 
     pub fn mark_destroyed(&self) {

@@ -13,7 +13,6 @@ mod step;
 use std::any::Any;
 use std::ffi::c_void;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -30,14 +29,12 @@ pub(crate) use event_pool::{EventPool, PooledEvent};
 pub(crate) use host_function::{CurrentRun, HostRun};
 use identity::StreamIdentity;
 pub(crate) use identity::{BorrowedStreams, StreamId, StreamIdentities};
-use mode::DeferredStream;
 pub(crate) use mode::{StreamMode, TraceTrack};
 pub use overlap::Overlap;
 pub use span::{OpenSpan, Timing};
 
-use crate::device::{Access, AsBuffer, AsBufferMut, Device, PendingOps, Progress};
+use crate::device::{Access, AsBuffer, AsBufferMut, Device, PendingOps};
 use crate::fork::Creator;
-use crate::panic::panic_error;
 
 /// A queue of work on one device. Clones are the same stream.
 ///
@@ -143,7 +140,7 @@ impl Stream {
         let mode = self.refuse_capture("a wait for an event")?;
         match &event.pooled {
             Some(pooled)
-                if matches!(mode, StreamMode::Deferred(_))
+                if matches!(mode, StreamMode::Deferred(..))
                     && event.device.backend() == self.device().backend() =>
             {
                 self.follow(pooled)?;
@@ -179,45 +176,12 @@ impl Stream {
         self.track([(from, Access::Read), (to, Access::Write)].into_iter(), copy).map(drop)
     }
 
-    /// Queues a function that runs on the host, and holds back later work until it returns. On a
-    /// GPU the function must not call the vendor's API, and so not `ccl`'s. If it panics in the
-    /// background, the next synchronisation returns that error. For a function that uses buffers or
-    /// is to be part of a graph, see [`run_with`](Self::run_with).
-    pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        match self.mode()? {
-            StreamMode::Inline(_) => {
-                work();
-                return Ok(());
-            }
-            StreamMode::Captured(_) => {
-                let message = "a host function that runs once cannot be part of a graph; \
-                               on the CPU, use run_with";
-                return Err(Error::invalid(message));
-            }
-            StreamMode::Deferred(_) => {}
-        }
-        let health = Health::new(self.device().timeout());
-        let progress = Progress::new(health.clone(), Arc::default(), None);
-        let (outcome, before) = (progress.clone(), self.unseen_on_host());
-        let work = Box::new(move || {
-            before.hold_host_reader();
-            match catch_unwind(AssertUnwindSafe(work)) {
-                Ok(()) => outcome.mark_verified(0),
-                Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
-            }
-        });
-        // SAFETY: the stream is alive, and the function does not unwind.
-        self.without_capture(|| unsafe { self.device().raw().run_on_host(work, self.0.raw) })?;
-        lock(&self.0.state).pending.add(&progress, 0);
-        Ok(())
-    }
-
     /// Keeps `owner` alive until the work now on the stream is done, and may then drop it on
     /// another thread. Use this for the owner of memory that calls were given by pointer. In a
     /// capture `owner` is dropped at once: whoever launches the graph must keep its memory alive.
     pub fn keep(&self, owner: impl Send + 'static) -> Result<()> {
         let event = self.mode().and_then(|mode| match mode {
-            StreamMode::Deferred(_) => mode.record(None, &PendingOps::default()),
+            StreamMode::Deferred(..) => mode.record(None, &PendingOps::default()),
             _ => Ok(None),
         });
         match &event {
@@ -229,7 +193,7 @@ impl Stream {
 
     /// Returns the stream that a communicator starts with: inline on the CPU, a new one on a GPU.
     pub(crate) fn default_for(device: &Device) -> Result<Self> {
-        if device.info().host_memory {
+        if device.is_host() {
             return Ok(Self::new(device, RawStream::NULL, Some(Box::new(()))));
         }
         device.new_stream()
@@ -284,11 +248,7 @@ impl Stream {
         self.0.creator.require("stream")?;
         // SAFETY: the stream is alive.
         let capturing = unsafe { self.device().raw().is_capturing(self.0.raw)? };
-        if capturing {
-            self.captured_mode(epoch)
-        } else {
-            Ok(StreamMode::Deferred(DeferredStream { stream: self, epoch }))
-        }
+        if capturing { self.captured_mode(epoch) } else { Ok(StreamMode::Deferred(self, epoch)) }
     }
 
     /// Returns the stream's mode, or refuses `what` if the stream is being captured.
@@ -327,11 +287,8 @@ impl Stream {
         // The pending operations are taken before the event is recorded, so that it follows them
         // all.
         let pending = pending(&mut lock(&self.0.state).pending);
-        Ok(Event {
-            device: self.device().clone(),
-            pooled: mode.record(None, &PendingOps::default())?,
-            pending,
-        })
+        let pooled = mode.record(None, &PendingOps::default())?;
+        Ok(Event { device: self.device().clone(), pooled, pending })
     }
 
     #[inline]
@@ -350,7 +307,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the stream is alive and not inline, and callers pass events of its backend.
-        unsafe { pooled.stream_wait(&**self.device().raw(), self.0.raw) }
+        unsafe { pooled.stream_wait(self.device(), self.0.raw) }
     }
 
     fn record_from_pool(
@@ -358,9 +315,7 @@ impl Stream {
         epoch: CaptureEpoch,
         pool: &Arc<EventPool>,
         reusable: Option<PooledEvent>,
-        pending: &PendingOps,
     ) -> Result<PooledEvent> {
-        lock(&self.0.state).pending.merge(pending);
         let mut events = lock(&self.0.identity.events);
         *events += 1;
         // SAFETY: the stream is alive, and callers pass a pool of its device.

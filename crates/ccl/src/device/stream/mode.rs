@@ -14,17 +14,11 @@ use crate::device::{CaptureEpoch, Device, PendingOps, PooledEvent, Stream};
 pub(crate) enum StreamMode<'a> {
     /// The work runs on the calling thread, before the call returns.
     Inline(&'a Device),
-    /// The work runs later, in the background.
-    Deferred(DeferredStream<'a>),
+    /// The work runs later, in the background. The stream was found not to be capturing in this
+    /// epoch.
+    Deferred(&'a Stream, CaptureEpoch),
     /// The work runs whenever someone launches the graph that is being captured.
     Captured(&'a Stream),
-}
-
-/// A stream that was found not to be capturing, and the epoch in which that was.
-#[derive(Clone, Copy)]
-pub(crate) struct DeferredStream<'a> {
-    pub stream: &'a Stream,
-    pub(super) epoch: CaptureEpoch,
 }
 
 /// A row of a trace: a backend's stream, or one thread's share of it.
@@ -36,14 +30,13 @@ impl StreamMode<'_> {
     pub fn raw(self) -> RawStream {
         match self {
             Self::Inline(_) => RawStream::NULL,
-            Self::Deferred(deferred) => deferred.stream.0.raw,
+            Self::Deferred(stream, _) => stream.0.raw,
             Self::Captured(stream) => stream.captured_raw(),
         }
     }
 
     pub fn trace_track(self) -> TraceTrack {
-        let shared =
-            matches!(self, Self::Deferred(deferred) if !deferred.stream.0.identity.is_per_thread);
+        let shared = matches!(self, Self::Deferred(stream, _) if !stream.0.identity.is_per_thread);
         TraceTrack(self.raw(), (!shared).then(|| std::thread::current().id()))
     }
 
@@ -57,10 +50,7 @@ impl StreamMode<'_> {
     pub fn is(self, other: Self) -> bool {
         match (self, other) {
             (Self::Inline(a), Self::Inline(b)) => a == b,
-            (
-                Self::Deferred(DeferredStream { stream: a, .. }),
-                Self::Deferred(DeferredStream { stream: b, .. }),
-            )
+            (Self::Deferred(a, _), Self::Deferred(b, _))
             | (Self::Captured(a), Self::Captured(b)) => Arc::ptr_eq(&a.0, &b.0),
             _ => false,
         }
@@ -69,14 +59,14 @@ impl StreamMode<'_> {
     /// Returns whether work is deferred to the stream of `event`, and so follows it without a wait.
     #[inline]
     pub fn is_stream_of(self, event: &PooledEvent) -> bool {
-        matches!(self, Self::Deferred(deferred) if deferred.stream.is_stream_of(event))
+        matches!(self, Self::Deferred(stream, _) if stream.is_stream_of(event))
     }
 
     /// Orders the coming work after `event`, which is of the same backend and follows `pending`.
     pub fn follow(self, event: &PooledEvent, pending: &PendingOps) -> Result<()> {
         match self {
             Self::Inline(device) => pending.drain(event, device.timeout()),
-            Self::Deferred(deferred) => deferred.stream.follow(event),
+            Self::Deferred(stream, _) => stream.follow(event),
             Self::Captured(_) => Ok(()),
         }
     }
@@ -91,9 +81,10 @@ impl StreamMode<'_> {
     ) -> Result<Option<PooledEvent>> {
         match self {
             Self::Inline(_) => Ok(None),
-            Self::Deferred(DeferredStream { stream, epoch }) => stream
-                .record_from_pool(epoch, stream.device().events(), reusable, pending)
-                .map(Some),
+            Self::Deferred(stream, epoch) => {
+                lock(&stream.0.state).pending.merge(pending);
+                stream.record_from_pool(epoch, &stream.device().0.events, reusable).map(Some)
+            }
             Self::Captured(stream) => {
                 stream.current_capture().map_or(Ok(()), |it| it.release(stream)).map(|()| None)
             }
@@ -105,16 +96,11 @@ impl StreamMode<'_> {
         match self {
             Self::Inline(device) => {
                 // SAFETY: a device with an inline stream takes timed events on it.
-                unsafe { device.timed_events().record(RawStream::NULL) }.map(Some)
+                unsafe { device.0.timed_events.record(RawStream::NULL) }.map(Some)
             }
-            Self::Deferred(DeferredStream { stream, epoch }) => stream
-                .record_from_pool(
-                    epoch,
-                    stream.device().timed_events(),
-                    None,
-                    &PendingOps::default(),
-                )
-                .map(Some),
+            Self::Deferred(stream, epoch) => {
+                stream.record_from_pool(epoch, &stream.device().0.timed_events, None).map(Some)
+            }
             Self::Captured(_) => Ok(None),
         }
     }

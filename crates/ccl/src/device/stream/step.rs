@@ -1,14 +1,13 @@
 //! Work on a stream that involves no other rank: a copy, or a step of expert parallelism.
 
 use ccl_core::Result;
-use ccl_core::steps::{OPERANDS, Step};
+use ccl_core::steps::Step;
 
 use crate::backend::Backend;
 use crate::device::{
-    Access, CapturedUses, Operand, PendingOps, PooledEvent, RawBuffer, RawBufferMut, Stream,
-    StreamMode,
+    Access, AsBuffer, CapturedUses, Operand, PendingOps, PooledEvent, RawBuffer, RawBufferMut,
+    Stream, StreamMode, track,
 };
-use crate::device::{AsBuffer, track};
 
 impl Stream {
     /// [Tracks](track()) the work that `enqueue` gives this stream. The operands are on its device.
@@ -51,13 +50,12 @@ impl Stream {
         let host = Backend::cpu().device(0)?;
         let copies = operands.iter().map(|(buffer, _)| host.upload(&buffer.to_bytes()?));
         let copies = copies.collect::<Result<Vec<_>>>()?;
-        let mut there = [(RawBuffer::EMPTY, Access::Read); OPERANDS];
-        for ((place, copy), (_, access)) in there.iter_mut().zip(&copies).zip(operands) {
-            *place = (copy.as_raw(), *access);
-        }
+        let there = copies.iter().zip(operands).map(|(copy, (_, access))| (copy.as_raw(), *access));
         // SAFETY: the copies are aligned, and as long as the operands.
-        unsafe { Self::default_for(&host)?.take_step(step, &there, &[]) }?;
+        unsafe { Self::default_for(&host)?.take_step(step, &Vec::from_iter(there), &[]) }?;
         let mut written = operands.iter().zip(&copies).filter(|(it, _)| it.1 != Access::Read);
-        written.try_for_each(|((buffer, _), copy)| RawBufferMut(*buffer).upload(copy.as_slice()?))
+        written.try_for_each(|((buffer, _), copy)| {
+            RawBufferMut(*buffer).copy_from_bytes(copy.as_slice()?)
+        })
     }
 }

@@ -21,7 +21,7 @@ const ANCHOR_TIMEOUT: Duration = Duration::from_millis(20);
 
 impl Clock {
     pub fn new(device: &Device) -> Result<Self> {
-        let stream = match device.info().host_memory {
+        let stream = match device.is_host() {
             true => Stream::default_for(device)?,
             false => device.new_high_priority_stream()?,
         };

@@ -29,6 +29,7 @@ const UNFINISHED_SPAN_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_NAME_BYTES: usize = 1024;
 
 impl Collector {
+    /// Begins the file with its header.
     pub fn new(file: File, device: &Device, header: &Header) -> Result<Self> {
         let (file, clock) = (BufWriter::new(file), Clock::new(device)?);
         let mut collector = Self { file, clock, unfinished: Vec::new() };

@@ -14,11 +14,10 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{Call, CallSite, Error, OpKind, Result, Signature};
 
+use crate::device::{Device, PooledEvent, StreamMode, TraceTrack};
 use crate::sys;
 use collector::Collector;
 use format::{Group, Header, Preamble};
-
-use crate::device::{Device, PooledEvent, StreamMode, TraceTrack};
 
 /// One rank's trace. Dropping it completes the file.
 pub(crate) struct Tracer(Arc<TraceQueue>);
@@ -102,13 +101,13 @@ impl Tracer {
         let name = format!("{}-rank{}.{}", header.job, header.rank, format::EXTENSION);
         let file = fs::create_dir_all(folder).and_then(|()| File::create_new(folder.join(name)));
         let file = file.map_err(|e| Error::io(format_args!("cannot write in {folder:?}"), e))?;
-        let (collector, queue) =
-            (Collector::new(file, device, header)?, Arc::<TraceQueue>::default());
+        let collector = Collector::new(file, device, header)?;
+        let queue = Arc::<TraceQueue>::default();
         let (thread, shared) = (std::thread::Builder::new(), queue.clone());
         thread.name("ccl trace".to_owned()).spawn(move || collector.run(&shared))?;
         queue.close_at_exit();
         let tracer = Arc::new(Self(queue));
-        device.set_tracer(&tracer);
+        *lock(&device.0.tracer) = Arc::downgrade(&tracer);
         Ok(tracer)
     }
 }

@@ -28,17 +28,13 @@ pub(crate) struct DeferredDrop {
 
 #[derive(Default)]
 struct State {
-    waiting: Vec<(Events, Resource)>,
+    memory: Vec<(Events, Span)>,
+    /// A value is leaked unless its work is proved to be done.
+    values: Vec<(Events, ManuallyDrop<KeepAlive>)>,
     has_thread: bool,
 }
 
 type Events = SmallVec<[PooledEvent; 2]>;
-
-/// What is to be freed or dropped. It is leaked unless its work is proved to be done.
-enum Resource {
-    Memory(Span),
-    Value(ManuallyDrop<KeepAlive>),
-}
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -50,8 +46,9 @@ impl DeferredDrop {
     /// Drops `value` after `event`: now if that is complete, and never if the device cannot say.
     pub fn drop_after(self: &Arc<Self>, event: Option<&PooledEvent>, value: impl Send + 'static) {
         if let Some(event) = event.filter(|event| !event.is_done()) {
-            let value = Resource::Value(ManuallyDrop::new(Box::new(value)));
-            self.defer(Events::from_iter([event.clone()]), value);
+            let (events, value) = (Events::from_iter([event.clone()]), Box::new(value));
+            let value = ManuallyDrop::<KeepAlive>::new(value);
+            self.defer(|state| state.values.push((events, value)));
         }
     }
 
@@ -66,24 +63,27 @@ impl DeferredDrop {
             // SAFETY: the caller's contract, and the work is done.
             unsafe { self.device.free(memory) };
         } else {
-            self.defer(events, Resource::Memory(memory));
+            self.defer(|state| state.memory.push((events, memory)));
         }
     }
 
-    /// Frees the memory whose work is done, without waiting for the thread.
+    /// Frees the memory whose work is done.
     pub fn free_unused(&self) {
         if !self.creator.is_ancestor() {
-            self.collect(&mut lock(&self.state), None);
+            for memory in take_finished(&mut lock(&self.state).memory) {
+                // SAFETY: the contract of `free_after`, and the work is done.
+                unsafe { self.device.free(memory) };
+            }
         }
     }
 
-    fn defer(self: &Arc<Self>, events: Events, resource: Resource) {
+    fn defer(self: &Arc<Self>, add: impl FnOnce(&mut State)) {
         // In a forked child the work never ends.
         if self.creator.is_ancestor() {
             return;
         }
         let mut state = lock(&self.state);
-        state.waiting.push((events, resource));
+        add(&mut state);
         if !state.has_thread {
             let (this, thread) = (self.clone(), std::thread::Builder::new());
             // If no thread can be had, the next call tries again.
@@ -95,39 +95,24 @@ impl DeferredDrop {
         let mut has_thread = true;
         while has_thread {
             std::thread::sleep(POLL_INTERVAL);
-            let (mut state, mut values) = (lock(&self.state), Vec::new());
-            self.collect(&mut state, Some(&mut values));
-            has_thread = !state.waiting.is_empty();
+            self.free_unused();
+            let mut state = lock(&self.state);
+            let values = Vec::from_iter(take_finished(&mut state.values));
+            has_thread = !state.memory.is_empty() || !state.values.is_empty();
             state.has_thread = has_thread;
             drop(state);
             // A value may be the program's, so it may call `ccl` or panic. The panic hook reports that.
             for value in values {
-                let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(ManuallyDrop::into_inner(value))));
             }
         }
     }
+}
 
-    /// Frees the memory whose work is done. If `values` is given, the values whose work is done
-    /// move there.
-    fn collect(&self, state: &mut State, mut values: Option<&mut Vec<KeepAlive>>) {
-        state.waiting.retain_mut(|(events, resource)| {
-            if matches!(resource, Resource::Value(_)) && values.is_none() {
-                return true;
-            }
-            let mut outcomes = events.iter().map(|event| event.wait(Duration::ZERO));
-            if let Some(unfinished) = outcomes.find(|outcome| *outcome != Ok(true)) {
-                return unfinished.is_ok();
-            }
-            match (resource, &mut values) {
-                // SAFETY: the contract of `free_after`, and the work is done.
-                (Resource::Memory(memory), _) => unsafe { self.device.free(*memory) },
-                (Resource::Value(value), Some(values)) => {
-                    // SAFETY: the entry is removed, so the value is taken only once.
-                    values.push(unsafe { ManuallyDrop::take(value) })
-                }
-                (Resource::Value(_), None) => {}
-            }
-            false
-        });
-    }
+/// Removes the entries whose work is no longer running, and returns what those held whose work is
+/// proved to be done. The others, whose events give errors, are leaked.
+fn take_finished<T>(waiting: &mut Vec<(Events, T)>) -> impl Iterator<Item = T> {
+    let is_running = |event: &PooledEvent| event.wait(Duration::ZERO) == Ok(false);
+    let ended = waiting.extract_if(.., move |(events, _)| !events.iter().any(is_running));
+    ended.filter(|(events, _)| events.iter().all(PooledEvent::is_done)).map(|(_, held)| held)
 }

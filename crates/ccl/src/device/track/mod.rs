@@ -13,7 +13,6 @@
 
 mod deferred_drop;
 mod delivery;
-mod graph_ref;
 mod pending;
 mod range_lock;
 mod region;
@@ -24,7 +23,6 @@ use crate::device::{PooledEvent, RawBuffer, StreamMode};
 
 pub(crate) use deferred_drop::{DeferredDrop, KeepAlive};
 pub(crate) use delivery::{Purpose, polling, unreported};
-pub(crate) use graph_ref::GraphRef;
 pub(crate) use pending::{
     DRAIN_TIMEOUT, FAILURE_POLL_INTERVAL, PendingOps, Progress, Verifier, unfinished_work,
 };

@@ -269,16 +269,15 @@ impl PendingOps {
         self.compare_ahead();
         let timeouts = self.unverified().map(|(progress, _)| progress.health.timeout());
         let timeout = timeouts.max().unwrap_or(otherwise);
-        let (began, mut is_new) = (Instant::now(), true);
+        let (began, mut is_first_wait) = (Instant::now(), true);
         let (mut started, mut failed_at, mut outcome) = (began, None, Ok(()));
         let error = loop {
             let is_monitored =
                 self.monitored().any(|(monitor, lane, seq)| monitor.is_unfinished(lane, seq));
-            let so_far = (!std::mem::take(&mut is_new)).then(|| began.elapsed());
-            let done = so_far.map_or_else(
-                || event.wait(FAILURE_POLL_INTERVAL),
-                |it| event.keep_waiting(it, FAILURE_POLL_INTERVAL),
-            );
+            let done = match std::mem::take(&mut is_first_wait) {
+                true => event.wait(FAILURE_POLL_INTERVAL),
+                false => event.keep_waiting(began.elapsed(), FAILURE_POLL_INTERVAL),
+            };
             match done {
                 Ok(true) => return outcome,
                 Ok(false) if is_monitored => started = Instant::now(),

@@ -25,13 +25,12 @@ impl EngineLaunches {
 
     /// Orders the coming call on `mode` after the lane's last call, be that eager or in a graph.
     pub fn before_call(&self, mode: StreamMode) -> Result<()> {
+        let (device, stream) = (self.device.raw(), mode.raw());
         // SAFETY: the stream is alive and of the device, and the events are never destroyed.
         unsafe {
             match mode {
-                StreamMode::Deferred(_) => {
-                    self.device.raw().queue_wait(self.order.event(), mode.raw())
-                }
-                _ if mode.is_engine_capture() => self.order.before_call(mode.raw(), self.earlier),
+                StreamMode::Deferred(..) => device.queue_wait(self.order.event(), stream),
+                _ if mode.is_engine_capture() => self.order.before_call(stream, self.earlier),
                 _ => Ok(()),
             }
         }
@@ -39,13 +38,12 @@ impl EngineLaunches {
 
     /// Makes the call that was just given to `mode` the lane's last.
     pub fn after_call(&self, mode: StreamMode) -> Result<()> {
+        let (device, stream) = (self.device.raw(), mode.raw());
         // SAFETY: as above.
         unsafe {
             match mode {
-                StreamMode::Deferred(_) => {
-                    self.device.raw().record_event(self.order.event(), mode.raw())
-                }
-                _ if mode.is_engine_capture() => self.order.after_call(mode.raw()),
+                StreamMode::Deferred(..) => device.record_event(self.order.event(), stream),
+                _ if mode.is_engine_capture() => self.order.after_call(stream),
                 _ => Ok(()),
             }
         }
@@ -65,6 +63,6 @@ impl EngineLaunches {
     pub fn pending(&self) -> Option<PooledEvent> {
         // SAFETY: the pool gives a live event of the device.
         let copy = |event| unsafe { self.order.copy_event(event) };
-        if self.is_idle() { None } else { self.device.events().record_with(copy).ok() }
+        if self.is_idle() { None } else { self.device.0.events.record_with(copy).ok() }
     }
 }

@@ -203,7 +203,7 @@ impl Stream {
         let made = graph.map(|graph| (graph, resources));
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(joined)?;
         // A GPU's graph may hold nothing but the program's own kernels.
-        if !has_work && (has_eager_work || device.info().host_memory) {
+        if !has_work && (has_eager_work || device.is_host()) {
             return Err(Error::invalid(
                 "no call went to the stream that was captured; use comm.capture, or comm.on(&stream)",
             ));
@@ -225,7 +225,7 @@ impl Stream {
     pub(crate) fn follow_captured(&self, event: &PooledEvent) -> Result<()> {
         // SAFETY: the stream is alive and of the event's device; an inline one has a capture
         // stream.
-        unsafe { event.stream_wait(&**self.device().raw(), StreamMode::Captured(self).raw()) }
+        unsafe { event.stream_wait(self.device(), StreamMode::Captured(self).raw()) }
     }
 
     /// Returns the mode of a stream that was found capturing in `epoch`, if this thread may add to

@@ -26,8 +26,8 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// The thread's uses. They have no destructor, since the driver may be gone when a thread ends.
-    static ALL: ManuallyDrop<RefCell<Vec<CapturedUses>>> =
-        const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+    static ALL: RefCell<ManuallyDrop<Vec<CapturedUses>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 impl CapturedUses {
@@ -35,14 +35,14 @@ impl CapturedUses {
     /// has.
     #[inline]
     pub fn exist() -> bool {
-        COUNT.load(Ordering::Relaxed) > 0 && ALL.with(|all| !all.borrow().is_empty())
+        COUNT.load(Ordering::Relaxed) > 0 && ALL.with_borrow(|all| !all.is_empty())
     }
 
     /// Begins to keep the uses of `stream`, which is being captured, unless that has been done.
     pub fn begin(stream: &Stream) -> Result<()> {
         Self::remove_if(Self::has_ended);
         let key = stream.id();
-        if ALL.with(|all| all.borrow().iter().any(|it| it.stream == key)) {
+        if ALL.with_borrow(|all| all.iter().any(|it| it.stream == key)) {
             return Ok(());
         }
         let mut probe = None;
@@ -50,18 +50,16 @@ impl CapturedUses {
             let probe = probe.insert(stream.device().new_stream()?);
             stream.fork(probe, || Ok(()))?.join()?;
         }
-        ALL.with(|all| {
-            all.borrow_mut().push(Self { stream: key, probe, regions: RegionSet::default() })
-        });
+        let regions = RegionSet::default();
+        ALL.with_borrow_mut(|all| all.push(Self { stream: key, probe, regions }));
         COUNT.fetch_add(1, Ordering::Relaxed);
         Ok(())
     }
 
     /// Notes that work on `buffer` has been captured on `stream`.
     pub fn add(stream: &Stream, buffer: &RawBuffer, access: Access) {
-        let key = stream.id();
-        ALL.with(|all| {
-            if let Some(uses) = all.borrow_mut().iter_mut().find(|it| it.stream == key) {
+        ALL.with_borrow_mut(|all| {
+            if let Some(uses) = all.iter_mut().find(|it| it.stream == stream.id()) {
                 uses.regions.add(Region::of(buffer.span, access), (), |_, _| true);
             }
         });
@@ -69,8 +67,7 @@ impl CapturedUses {
 
     /// Forgets the uses of `stream`, which is leaving a capture of ours.
     pub(crate) fn end(stream: &Stream) {
-        let key = stream.id();
-        Self::remove_if(|uses| uses.stream == key);
+        Self::remove_if(|uses| uses.stream == stream.id());
     }
 
     /// Fails if work on `buffer` outside the capture conflicts with a captured use.
@@ -83,8 +80,8 @@ impl CapturedUses {
     fn search(buffer: &RawBuffer, access: Access) -> Result<()> {
         Self::remove_if(Self::has_ended);
         let region = Region::of(buffer.span, access);
-        let conflict = ALL.with(|all| {
-            all.borrow().iter().flat_map(|it| it.regions.conflicts(region)).map(|it| it.1).max()
+        let conflict = ALL.with_borrow(|all| {
+            all.iter().flat_map(|it| it.regions.conflicts(region)).map(|it| it.1).max()
         });
         let Some(writes) = conflict else { return Ok(()) };
         let verb = if writes { "writes" } else { "reads" };
@@ -100,8 +97,7 @@ impl CapturedUses {
     }
 
     fn remove_if(remove: impl Fn(&Self) -> bool) {
-        ALL.with(|all| {
-            let all = &mut *all.borrow_mut();
+        ALL.with_borrow_mut(|all| {
             COUNT.fetch_sub(all.extract_if(.., |uses| remove(uses)).count(), Ordering::Relaxed);
             all.shrink_to_fit();
         });
