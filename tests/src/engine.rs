@@ -2,9 +2,9 @@
 
 use bytemuck::Pod;
 use ccl::{AsBufferMut, Communicator, Device, Element, RawBufferMut, Result, Stream};
-use ccl_core::RawStream;
+use ccl_core::{RawGraph, RawStream};
 use ccl_gpu::Vendor;
-use ccl_gpu::vendor::{CaptureMode, Graph};
+use ccl_gpu::vendor::CaptureMode;
 
 /// Evaluates an expression with the runtime of a device's vendor.
 macro_rules! with_vendor {
@@ -30,7 +30,7 @@ pub struct Tensor<T> {
 }
 
 /// A graph that the engine has captured. Drop it once its launches are done.
-pub struct EngineGraph(Device, Graph);
+pub struct EngineGraph(Device, RawGraph);
 
 impl EngineStream {
     /// Makes a stream on the communicator's device, which becomes the thread's current one.

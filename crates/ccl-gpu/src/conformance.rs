@@ -2,10 +2,8 @@
 //!
 //! Without a device the tests are skipped, unless `CCL_TEST_REQUIRE` lists the backend.
 
-use std::ffi::c_void;
 use std::io::{Read, Write};
 use std::process::{Command, ExitCode, Stdio};
-use std::ptr::from_mut;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -13,7 +11,7 @@ use ccl_core::{Device, ErrorKind, LinkKind, RawStream, Result, Span};
 use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::api::compiler::Compiler;
-use crate::api::vendor::{CaptureMode, IpcHandle, LaunchConfig, Vendor};
+use crate::api::vendor::{CaptureMode, IpcHandle, Vendor};
 use crate::backend::backend;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::poll;
@@ -240,10 +238,13 @@ impl<V: Vendor> Fixture<V> {
 
     fn a_compiled_kernel_runs(&self) -> Result<()> {
         const SOURCE: &str = r#"
-            extern "C" __global__ void add(unsigned char* bytes, unsigned count, unsigned amount) {
+            struct Arguments { unsigned char* bytes; unsigned count, amount; };
+            extern "C" __global__ void add(Arguments a) {
                 unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
-                if (i < count) bytes[i] += amount;
+                if (i < a.count) a.bytes[i] += a.amount;
             }"#;
+        #[repr(C)]
+        struct Arguments(*mut u8, u32, u32);
         let compiler = Compiler::load(&V::COMPILER)?;
         self.gpu.enter(|vendor| {
             let options = Vec::from_iter(vendor.target_option(self.gpu.ordinal)?);
@@ -254,15 +255,8 @@ impl<V: Vendor> Fixture<V> {
             let module = call!(vendor.load_module(&image));
             let kernel = call!(vendor.kernel(module, c"add"));
             call!(self.device.upload(&pattern(4), self.a.ptr));
-            let (mut bytes, mut count, mut amount) = (self.a.ptr, BYTES as u32, 5_u32);
-            let mut arguments: [*mut c_void; 3] = [
-                from_mut(&mut bytes).cast(),
-                from_mut(&mut count).cast(),
-                from_mut(&mut amount).cast(),
-            ];
-            let config =
-                LaunchConfig { blocks: BYTES.div_ceil(128) as u32, threads: 128, shared_bytes: 0 };
-            call!(vendor.launch(kernel, config, &mut arguments, self.stream));
+            let arguments = Arguments(self.a.ptr, BYTES as u32, 5);
+            call!(vendor.launch(kernel, (BYTES.div_ceil(128), 128), arguments, self.stream));
             assert!(self.read(self.a)?.into_iter().eq(pattern(4).into_iter().map(|byte| byte + 5)));
             call!(vendor.unload_module(module));
             Ok(())

@@ -11,7 +11,7 @@ use ccl_core::{
     RawStream, Result, Span, WorkOnCopies,
 };
 
-use crate::api::vendor::{CaptureMode, Graph, PER_THREAD_STREAM, Vendor};
+use crate::api::vendor::{CaptureMode, PER_THREAD_STREAM, Vendor};
 use crate::kernels::loaded::GpuKernels;
 use crate::runtime::gpu::{Gpu, HostWork};
 use crate::runtime::launch_order::EventNodes;
@@ -140,20 +140,17 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
         // SAFETY: the caller's promise.
-        let graph = self.gpu.enter_relaxed(|vendor| unsafe { vendor.end_capture(stream) });
-        graph.map(|graph| RawGraph(graph.0))
+        self.gpu.enter_relaxed(|vendor| unsafe { vendor.end_capture(stream) })
     }
 
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.gpu.enter(|vendor| unsafe { vendor.launch_graph(Graph(graph.0), stream) })
+        self.gpu.enter(|vendor| unsafe { vendor.launch_graph(graph, stream) })
     }
 
     unsafe fn destroy_graph(&self, graph: RawGraph) {
         // SAFETY: the caller's promise.
-        log_failure(
-            self.gpu.enter_relaxed(|vendor| unsafe { vendor.destroy_graph(Graph(graph.0)) }),
-        );
+        log_failure(self.gpu.enter_relaxed(|vendor| unsafe { vendor.destroy_graph(graph) }));
     }
 
     fn create_launch_order(&self) -> Result<Option<Box<dyn LaunchOrder>>> {

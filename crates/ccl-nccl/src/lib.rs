@@ -12,7 +12,7 @@ mod cuda;
 pub mod nvml;
 
 #[doc(hidden)]
-pub use cuda::{Cuda, Driver};
+pub use cuda::{Cuda, Driver, driver_symbol};
 pub use cudarc;
 
 /// Returns the backend `nccl`, which loads nothing until it is used.

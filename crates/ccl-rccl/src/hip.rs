@@ -3,24 +3,23 @@
 //! HIP's memory pools are not used. In ROCm 6.3 and 7 their allocations can fail, crash, or read as
 //! zeros after they were written, and only at times, so no self-test would tell.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::ptr::{null, null_mut, without_provenance_mut};
+use std::ffi::c_int;
+use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::LazyLock;
 
-use ccl_core::{DeviceInfo, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
+use ccl_core::{DeviceInfo, Error, LibraryInfo, LinkKind, RawEvent, RawStream, Result};
 use ccl_gpu::compiler::CompilerNames;
 use ccl_gpu::discovery::{Folders, Search};
-use ccl_gpu::vendor::{
-    CaptureMode, Context, DeviceProperties, Graph, GraphDefinition, HostFn, IpcHandle, Kernel,
-    LaunchConfig, Module, Node, copy_nodes, describe_gpu, device_error, output,
-};
+use ccl_gpu::vendor::common::{self, CommonApi, hipError_t, hipUUID};
+use ccl_gpu::vendor::{Context, DeviceProperties, describe_gpu, device_error, output};
 use ccl_gpu::{SharedObject, Vendor, ffi};
 
-use crate::api::{self, Runtime, hipError_t, hipIpcMemHandle_t, hipUUID};
+use crate::api::{self, Runtime};
 use crate::hive;
 
 /// The loaded HIP runtime.
 pub struct Hip {
+    common: CommonApi,
     runtime: Runtime,
     object: SharedObject,
 }
@@ -31,41 +30,27 @@ const FOLDERS: Option<Folders> = Some(Folders {
     wheels: &["torch/lib", "_rocm_sdk_core/lib", "_rocm_sdk_devel/lib"],
 });
 
-const RUNTIME: Search = Search {
-    name: "the HIP runtime",
-    variable: Some("CCL_HIP_LIBRARY"),
-    sonames: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
-    marker: "hipGetDeviceCount",
-    folders: FOLDERS,
-    advice: "install ROCm 6 or 7",
-};
-
 /// Calls the runtime and checks the status.
 macro_rules! call {
     ($hip:ident.$function:ident($($argument:expr),*)) => {{
         // SAFETY: results go to locals, and the contract of `Vendor` covers handles and memory.
         let status = unsafe { ($hip.runtime.$function)($($argument),*) };
-        $hip.check(stringify!($function), status)
+        $hip.check(stringify!($function), status.0)
     }};
-}
-
-impl Hip {
-    #[inline]
-    fn check(&self, call: &str, status: hipError_t) -> Result<()> {
-        if status == api::hipSuccess {
-            return Ok(());
-        }
-        // SAFETY: the function returns a static string for any status.
-        let text = unsafe { ffi::string((self.runtime.hipGetErrorString)(status)) };
-        Err(device_error(call, "HIP", status.0, &text))
-    }
 }
 
 // SAFETY: each method is HIP's counterpart of the CUDA driver's function.
 unsafe impl Vendor for Hip {
     const NAME: &str = "rccl";
     const DEVICE_KIND: ccl_core::DeviceKind = ccl_core::DeviceKind::Rocm;
-    const RUNTIME: Search = RUNTIME;
+    const RUNTIME: Search = Search {
+        name: "the HIP runtime",
+        variable: Some("CCL_HIP_LIBRARY"),
+        sonames: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
+        marker: "hipGetDeviceCount",
+        folders: FOLDERS,
+        advice: "install ROCm 6 or 7",
+    };
     const COLLECTIVES: Search = Search {
         name: "RCCL",
         variable: Some("CCL_RCCL_LIBRARY"),
@@ -80,7 +65,7 @@ unsafe impl Vendor for Hip {
             variable: None,
             sonames: &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"],
             marker: "hiprtcVersion",
-            ..RUNTIME
+            ..Self::RUNTIME
         },
         alias: |symbol| symbol.replace("nvrtc", "hiprtc").replace("CUBIN", "Code"),
         builtins: "libhiprtc-builtins.so.",
@@ -92,11 +77,12 @@ unsafe impl Vendor for Hip {
 
     fn get() -> Result<&'static Self> {
         static HIP: LazyLock<Result<Hip>> = LazyLock::new(|| {
-            let object = RUNTIME.load(None)?;
-            // SAFETY: the table follows hip_runtime_api.h, and `object` is never unloaded.
-            let runtime = unsafe { Runtime::load(|symbol| object.symbol(symbol)) }
-                .map_err(|symbol| object.missing_symbol(symbol, "ROCm 6"))?;
-            Ok(Hip { runtime, object })
+            let object = Hip::RUNTIME.load(None)?;
+            let missing = |symbol| object.missing_symbol(symbol, "ROCm 6");
+            let find = |symbol: &str| object.symbol(symbol);
+            // SAFETY: the tables follow hip_runtime_api.h, and `object` is never unloaded.
+            let (common, runtime) = unsafe { (CommonApi::load(find), Runtime::load(find)) };
+            Ok(Hip { runtime: runtime.map_err(missing)?, common: common.map_err(missing)?, object })
         });
         HIP.as_ref().map_err(Clone::clone)
     }
@@ -109,11 +95,23 @@ unsafe impl Vendor for Hip {
         self.object.info("HIP runtime", version, Runtime::FUNCTIONS)
     }
 
+    #[inline]
+    fn common(&self) -> &CommonApi {
+        &self.common
+    }
+
+    #[cold]
+    fn error(&self, function: &str, status: c_int) -> Error {
+        // SAFETY: the function returns a static string for any status.
+        let text = unsafe { ffi::string((self.runtime.hipGetErrorString)(hipError_t(status))) };
+        device_error(function, "HIP", status, &text)
+    }
+
     // Devices
 
     fn device_count(&self) -> Result<usize> {
         match output(0, |count| call!(self.hipGetDeviceCount(count))) {
-            Err(error) if error.code() == Some(api::hipErrorNoDevice.0) => Ok(0),
+            Err(error) if error.code() == Some(common::hipErrorNoDevice.0) => Ok(0),
             count => Ok(count? as usize),
         }
     }
@@ -135,7 +133,7 @@ unsafe impl Vendor for Hip {
         let enabled = call!(self.hipDeviceEnablePeerAccess(peer, 0));
         // This clears the status, which the program's next `hipGetLastError` would otherwise get.
         let _ = call!(self.hipGetLastError());
-        let already = Some(api::hipErrorPeerAccessAlreadyEnabled.0);
+        let already = Some(common::hipErrorPeerAccessAlreadyEnabled.0);
         enabled.or_else(|error| if error.code() == already { Ok(()) } else { Err(error) })
     }
 
@@ -180,10 +178,6 @@ unsafe impl Vendor for Hip {
 
     // Memory
 
-    fn malloc(&self, bytes: usize) -> Result<*mut u8> {
-        Ok(output(null_mut(), |memory| call!(self.hipMalloc(memory, bytes)))?.cast())
-    }
-
     /// Ordinary memory is coherent between devices only from one kernel to the next.
     fn malloc_shared(&self, bytes: usize) -> Result<*mut u8> {
         let flags = api::hipDeviceMallocUncached;
@@ -194,21 +188,6 @@ unsafe impl Vendor for Hip {
         let flags =
             api::hipHostMallocPortable | api::hipHostMallocMapped | api::hipHostMallocCoherent;
         Ok(output(null_mut(), |new| call!(self.hipHostMalloc(new, bytes, flags)))?.cast())
-    }
-
-    unsafe fn register_host(&self, memory: *mut u8, bytes: usize) -> Result<*mut u8> {
-        let flags = api::hipHostRegisterPortable | api::hipHostRegisterMapped;
-        call!(self.hipHostRegister(memory.cast(), bytes, flags))?;
-        Ok(output(null_mut(), |at| call!(self.hipHostGetDevicePointer(at, memory.cast(), 0)))?
-            .cast())
-    }
-
-    unsafe fn unregister_host(&self, memory: *mut u8) -> Result<()> {
-        call!(self.hipHostUnregister(memory.cast()))
-    }
-
-    unsafe fn free(&self, memory: *mut u8) -> Result<()> {
-        call!(self.hipFree(memory.cast()))
     }
 
     // Fills and copies
@@ -225,29 +204,6 @@ unsafe impl Vendor for Hip {
         call!(self.hipMemcpyAsync(to.cast(), from.cast(), bytes, api::hipMemcpyDefault, on))
     }
 
-    // Streams
-
-    fn priority_range(&self) -> Result<(c_int, c_int)> {
-        output((0, 0), |(least, most)| call!(self.hipDeviceGetStreamPriorityRange(least, most)))
-    }
-
-    fn create_stream(&self, priority: c_int) -> Result<RawStream> {
-        let flags = api::hipStreamNonBlocking;
-        output(RawStream::NULL, |new| call!(self.hipStreamCreateWithPriority(new, flags, priority)))
-    }
-
-    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        call!(self.hipStreamDestroy(stream))
-    }
-
-    unsafe fn synchronize(&self, stream: RawStream) -> Result<()> {
-        call!(self.hipStreamSynchronize(stream))
-    }
-
-    unsafe fn call_host(&self, function: HostFn, data: *mut c_void, on: RawStream) -> Result<()> {
-        call!(self.hipLaunchHostFunc(on, function, data))
-    }
-
     // Events
 
     /// Every event is timed, because `is_complete` needs that. HIP takes the time for any event
@@ -257,140 +213,20 @@ unsafe impl Vendor for Hip {
         output(RawEvent(null_mut()), |event| call!(self.hipEventCreateWithFlags(event, flags)))
     }
 
-    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
-        call!(self.hipEventDestroy(event))
-    }
-
-    #[inline]
-    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        call!(self.hipEventRecord(event, stream))
-    }
-
-    unsafe fn queue_wait(&self, event: RawEvent, stream: RawStream) -> Result<()> {
-        call!(self.hipStreamWaitEvent(stream, event, 0))
-    }
-
     /// `hipEventQuery` ruins a capture of the stream that the event was recorded on, even one that
     /// began later. The time from an event to itself gives the same answer, and looks at no stream.
     unsafe fn is_complete(&self, event: RawEvent) -> Result<bool> {
         // SAFETY: the caller passes a live event, and the result goes to a local.
-        match unsafe { (self.runtime.hipEventElapsedTime)(&mut 0.0, event, event) } {
-            api::hipErrorNotReady => Ok(false),
+        match unsafe { (self.common.hipEventElapsedTime)(&mut 0.0, event, event) } {
+            common::hipErrorNotReady => Ok(false),
             // The event has never been recorded. The status is cleared, so that the program's next
             // `hipGetLastError` does not get it.
-            api::hipErrorInvalidHandle => {
+            common::hipErrorInvalidHandle => {
                 let _ = call!(self.hipGetLastError());
                 Ok(true)
             }
-            status => self.check("hipEventElapsedTime", status).map(|()| true),
+            status => self.check("hipEventElapsedTime", status.0).map(|()| true),
         }
-    }
-
-    unsafe fn elapsed_ms(&self, start: RawEvent, end: RawEvent) -> Result<f32> {
-        output(0.0, |ms| call!(self.hipEventElapsedTime(ms, start, end)))
-    }
-
-    // Capturing and launching graphs
-
-    fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode> {
-        output(mode, |mode| call!(self.hipThreadExchangeStreamCaptureMode(mode)))
-    }
-
-    #[inline]
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
-        let none = api::hipStreamCaptureStatusNone;
-        Ok(output(none, |status| call!(self.hipStreamIsCapturing(stream, status)))? != none)
-    }
-
-    unsafe fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Result<()> {
-        call!(self.hipStreamBeginCapture(stream, mode))
-    }
-
-    unsafe fn end_capture(&self, stream: RawStream) -> Result<Graph> {
-        let (mut graph, mut ready) = (GraphDefinition(null_mut()), Graph(null_mut()));
-        call!(self.hipStreamEndCapture(stream, &mut graph))?;
-        let made = call!(self.hipGraphInstantiateWithFlags(&mut ready, graph, 0));
-        made.and(call!(self.hipGraphDestroy(graph))).map(|()| ready)
-    }
-
-    unsafe fn launch_graph(&self, graph: Graph, stream: RawStream) -> Result<()> {
-        call!(self.hipGraphLaunch(graph, stream))
-    }
-
-    unsafe fn destroy_graph(&self, graph: Graph) -> Result<()> {
-        call!(self.hipGraphExecDestroy(graph))
-    }
-
-    // Editing a graph during its capture
-
-    unsafe fn capture_info(&self, stream: RawStream) -> Result<(u64, GraphDefinition)> {
-        output((0, GraphDefinition(null_mut())), |(id, graph)| {
-            call!(self.hipStreamGetCaptureInfo_v2(
-                stream,
-                &mut Default::default(),
-                id,
-                graph,
-                null_mut(),
-                null_mut()
-            ))
-        })
-    }
-
-    unsafe fn capture_dependencies(&self, stream: RawStream) -> Result<Vec<Node>> {
-        let (id, graph) = (&mut 0, &mut GraphDefinition(null_mut()));
-        let list = output((null(), 0), |(first, count)| {
-            call!(self.hipStreamGetCaptureInfo_v2(
-                stream,
-                &mut Default::default(),
-                id,
-                graph,
-                first,
-                count
-            ))
-        })?;
-        // SAFETY: the list lasts until the next call on the stream.
-        Ok(unsafe { copy_nodes(list) })
-    }
-
-    unsafe fn add_capture_dependencies(&self, stream: RawStream, nodes: &[Node]) -> Result<()> {
-        let (list, add) = (nodes.as_ptr().cast_mut(), api::hipStreamAddCaptureDependencies);
-        call!(self.hipStreamUpdateCaptureDependencies(stream, list, nodes.len(), add))
-    }
-
-    unsafe fn add_wait_node(&self, graph: GraphDefinition, event: RawEvent) -> Result<Node> {
-        output(Node(null_mut()), |node| {
-            call!(self.hipGraphAddEventWaitNode(node, graph, null(), 0, event))
-        })
-    }
-
-    unsafe fn add_record_node(&self, graph: GraphDefinition, event: RawEvent) -> Result<Node> {
-        output(Node(null_mut()), |node| {
-            call!(self.hipGraphAddEventRecordNode(node, graph, null(), 0, event))
-        })
-    }
-
-    unsafe fn add_edge(&self, graph: GraphDefinition, from: Node, to: Node) -> Result<()> {
-        call!(self.hipGraphAddDependencies(graph, &from, &to, 1))
-    }
-
-    unsafe fn remove_edge(&self, graph: GraphDefinition, from: Node, to: Node) -> Result<()> {
-        call!(self.hipGraphRemoveDependencies(graph, &from, &to, 1))
-    }
-
-    // Memory between processes
-
-    unsafe fn export_memory(&self, memory: *mut u8) -> Result<IpcHandle> {
-        let mut handle = hipIpcMemHandle_t { reserved: [0; 64] };
-        call!(self.hipIpcGetMemHandle(&mut handle, memory.cast())).map(|()| handle.reserved)
-    }
-
-    unsafe fn import_memory(&self, reserved: IpcHandle) -> Result<*mut u8> {
-        let (handle, flags) = (hipIpcMemHandle_t { reserved }, api::hipIpcMemLazyEnablePeerAccess);
-        Ok(output(null_mut(), |new| call!(self.hipIpcOpenMemHandle(new, handle, flags)))?.cast())
-    }
-
-    unsafe fn close_memory(&self, memory: *mut u8) -> Result<()> {
-        call!(self.hipIpcCloseMemHandle(memory.cast()))
     }
 
     // Kernels
@@ -398,30 +234,5 @@ unsafe impl Vendor for Hip {
     /// hiprtc targets the current device, whose architecture only a versioned struct would tell us.
     fn target_option(&self, _ordinal: c_int) -> Result<Option<String>> {
         Ok(None)
-    }
-
-    unsafe fn load_module(&self, image: &[u8]) -> Result<Module> {
-        output(Module(null_mut()), |new| call!(self.hipModuleLoadData(new, image.as_ptr().cast())))
-    }
-
-    unsafe fn unload_module(&self, module: Module) -> Result<()> {
-        call!(self.hipModuleUnload(module))
-    }
-
-    unsafe fn kernel(&self, module: Module, name: &CStr) -> Result<Kernel> {
-        output(Kernel(null_mut()), |new| {
-            call!(self.hipModuleGetFunction(new, module, name.as_ptr()))
-        })
-    }
-
-    unsafe fn launch(
-        &self,
-        f: Kernel,
-        LaunchConfig { blocks, threads, shared_bytes: shared }: LaunchConfig,
-        arguments: &mut [*mut c_void],
-        on: RawStream,
-    ) -> Result<()> {
-        let (list, extra) = (arguments.as_mut_ptr(), null_mut());
-        call!(self.hipModuleLaunchKernel(f, blocks, 1, 1, threads, 1, 1, shared, on, list, extra))
     }
 }

@@ -11,13 +11,11 @@ use ccl_core::Backend;
 pub mod api;
 mod hip;
 mod hive;
-#[cfg(feature = "hip-sys")]
-mod interop;
 
 #[doc(hidden)]
 pub use hip::Hip;
 #[cfg(feature = "hip-sys")]
-pub use {hip_sys, interop::raw_stream};
+pub use hip_sys;
 
 /// Returns the backend `rccl`, which loads nothing until it is used.
 ///

@@ -81,7 +81,9 @@ impl<V: Vendor> Staged<'_, V> {
             if input.bytes > 0 {
                 let shape = (input.bytes.div_ceil(256 * PACK), 256);
                 // SAFETY: as above.
-                unsafe { self.calls.gpu.launch(kernel, shape, arguments, self.calls.stream) }?;
+                unsafe {
+                    self.calls.gpu.vendor.launch(kernel, shape, arguments, self.calls.stream)
+                }?;
             }
         }
         if is_sharded {
@@ -118,7 +120,7 @@ impl<V: Vendor> Staged<'_, V> {
         let shape = ((output.bytes / norm.row_bytes).min(1 << 20), threads);
         let rows = RowArguments { output: output.ptr, bytes: output.bytes, norm };
         // SAFETY: the caller's promise.
-        unsafe { gpu.launch(kernel, shape, rows, self.calls.stream) }
+        unsafe { gpu.vendor.launch(kernel, shape, rows, self.calls.stream) }
     }
 
     /// Queues one group, which sends each peer the first of its `parts` and receives the second.

@@ -131,9 +131,12 @@ impl<V: Vendor> GpuKernels<V> {
         // SAFETY: the caller's promise, and the struct is that of local.cu.
         self.gpu.enter(|vendor| unsafe {
             match self.local.get().filter(|_| is_trusted) {
-                Some(Ok(kernels)) => {
-                    self.gpu.launch(kernels.write_word, (1, 1), WriteArguments(word, value), stream)
-                }
+                Some(Ok(kernels)) => self.gpu.vendor.launch(
+                    kernels.write_word,
+                    (1, 1),
+                    WriteArguments(word, value),
+                    stream,
+                ),
                 _ => vendor.fill(word, value, 1, stream),
             }
         })
@@ -146,6 +149,6 @@ impl<V: Vendor> GpuKernels<V> {
     /// `stream` is live.
     pub unsafe fn fence(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise, and the kernel ignores its argument.
-        unsafe { self.gpu.launch(self.local_kernels()?.fence, (1, 1), 0_u32, stream) }
+        unsafe { self.gpu.vendor.launch(self.local_kernels()?.fence, (1, 1), 0_u32, stream) }
     }
 }

@@ -130,7 +130,9 @@ impl<V: Vendor> MappedSemaphores<V> {
         let mut arguments = WaitArguments::new(self.address_of(wait.index), wait.value, op_id_word);
         arguments.read_time = wait.read_time.map_or(0, |index| self.address_of(index));
         // SAFETY: the caller's promise.
-        unsafe { self.gpu.launch(self.kernels.local_kernels()?.wait, (1, 1), arguments, stream) }
+        unsafe {
+            self.gpu.vendor.launch(self.kernels.local_kernels()?.wait, (1, 1), arguments, stream)
+        }
     }
 
     #[inline]

@@ -73,7 +73,7 @@ fn test_wait_kernel<V: Vendor>(
         // SAFETY: the page stays registered.
         unsafe {
             kernels.write_word(op_id_word, 1, stream)?;
-            kernels.gpu.launch(kernel, (1, 1), arguments, stream)?;
+            kernels.gpu.vendor.launch(kernel, (1, 1), arguments, stream)?;
         }
         poll(Duration::from_secs(2), || Ok(page.op_id.load(Relaxed) == 1))?;
         std::thread::sleep(Duration::from_millis(1));
@@ -111,7 +111,7 @@ fn test_clock<V: Vendor>(
         };
         kernels.gpu.run_sync(|_, stream| {
             // SAFETY: the page stays registered.
-            unsafe { kernels.gpu.launch(kernel, (1, 1), arguments, stream) }?;
+            unsafe { kernels.gpu.vendor.launch(kernel, (1, 1), arguments, stream) }?;
             if advances { poll(Duration::from_secs(2), advance).map(drop) } else { Ok(()) }
         })?;
         Ok::<_, Error>(page.op_id.load(Relaxed) == 0)

@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::ptr::from_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
@@ -11,9 +10,7 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
 
-use crate::api::vendor::{
-    CaptureMode, Context, Kernel, LaunchConfig, Pool, PoolAccess, PoolProperties, Vendor,
-};
+use crate::api::vendor::{CaptureMode, Context, Pool, Vendor};
 use crate::runtime::block_cache::{self, BlockCache};
 use crate::runtime::exit::{self, ExitGuard};
 use crate::runtime::{log_failure, poll};
@@ -190,26 +187,6 @@ impl<V: Vendor> Gpu<V> {
         self.run_sync(|vendor, stream| unsafe { vendor.fill(memory, value, count, stream) })
     }
 
-    /// Queues `kernel`. The thread is in the GPU's context.
-    ///
-    /// # Safety
-    ///
-    /// `argument` is the kernel's one parameter, and the memory that it names and `stream` stay
-    /// alive until the kernel is done.
-    #[inline]
-    pub unsafe fn launch<T>(
-        &self,
-        kernel: Kernel,
-        (blocks, threads): (usize, usize),
-        mut argument: T,
-        stream: RawStream,
-    ) -> Result<()> {
-        let shape =
-            LaunchConfig { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 };
-        // SAFETY: the caller's promise; the runtime copies the argument before it returns.
-        unsafe { self.vendor.launch(kernel, shape, &mut [from_mut(&mut argument).cast()], stream) }
-    }
-
     /// Queues a function that runs once on the host, and does not unwind.
     ///
     /// # Safety
@@ -318,8 +295,7 @@ impl<V: Vendor> Gpu<V> {
         };
         gpu.stream =
             gpu.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))?;
-        gpu.pool =
-            gpu.enter_relaxed(|vendor| vendor.create_pool(&PoolProperties::on(ordinal))).ok();
+        gpu.pool = gpu.enter_relaxed(|vendor| vendor.create_pool(ordinal)).ok();
         gpu.set_reserve(RESERVE_BYTES)?;
         let scratch = gpu.enter_relaxed(|vendor| vendor.malloc(2))?;
         // SAFETY: the memory has that size, and nobody else has seen it.
@@ -346,9 +322,7 @@ impl<V: Vendor> Gpu<V> {
             return peer.enter_relaxed(|it| it.enable_access(self.ordinal));
         };
         // SAFETY: the pool is never released.
-        self.enter_relaxed(|vendor| unsafe {
-            vendor.share_pool(pool, &PoolAccess::by(peer.ordinal))
-        })
+        self.enter_relaxed(|vendor| unsafe { vendor.share_pool(pool, peer.ordinal) })
     }
 
     /// Runs `queue` with the private stream, and waits for the work that it has queued there.

@@ -11,6 +11,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use ccl_core::Result;
 use ccl_gpu::Vendor;
+use ccl_gpu::vendor::common::*;
 use ccl_gpu::vendor::{Context, device_error};
 use ccl_nccl::Cuda;
 use ccl_nccl::cudarc::driver::sys;
@@ -20,6 +21,20 @@ const INVALID_DEVICE: c_int = 101;
 const NOT_SUPPORTED: c_int = 801;
 
 macro_rules! forward {
+    (
+        $($hip:ident => $cuda:ident $parameters:tt;)*
+        @common $($common:ident => $common_cuda:ident $common_parameters:tt;)*
+    ) => {
+        forward! { $($hip => $cuda $parameters;)* $($common => $common_cuda $common_parameters;)* }
+        /// These compile only if every function is here, with the type that `ccl-rccl` gives it.
+        const _: Runtime = Runtime {
+            hipRuntimeGetVersion, hipGetErrorString, hipGetDeviceCount, hipGetDevice, hipSetDevice,
+            hipExtGetLinkTypeAndHopCount, hipMemsetAsync, hipMemcpyAsync, hipGetLastError,
+            hipDeviceEnablePeerAccess, hipDeviceGetAttribute, hipExtMallocWithFlags, hipHostMalloc,
+            hipMemsetD32Async, $($hip),*
+        };
+        const _: CommonApi = CommonApi { hipEventElapsedTime, $($common),* };
+    };
     ($($hip:ident => $cuda:ident($($argument:ident: $type:ty),*);)*) => {
         ccl_gpu::functions! {
             struct Driver;
@@ -34,14 +49,6 @@ macro_rules! forward {
                 in_context(|driver| unsafe { (driver.$cuda)($($argument),*) })
             }
         )*
-        /// Compiles only if every function is here, with the type that `ccl-rccl` gives it.
-        const _: Runtime = Runtime {
-            hipRuntimeGetVersion, hipGetErrorString, hipGetDeviceCount, hipGetDevice, hipSetDevice,
-            hipExtGetLinkTypeAndHopCount, hipMemsetAsync, hipMemcpyAsync, hipGetLastError,
-            hipDeviceEnablePeerAccess, hipDeviceGetAttribute, hipExtMallocWithFlags, hipHostMalloc,
-            hipMemsetD32Async, hipEventElapsedTime,
-            $($hip),*
-        };
     };
 }
 

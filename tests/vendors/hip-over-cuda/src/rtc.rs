@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use ccl_gpu::Vendor;
 use ccl_gpu::compiler::{Compiler, Rtc, nvrtcProgram, nvrtcResult};
+use ccl_gpu::vendor::common::hipSuccess;
 use ccl_nccl::Cuda;
-use ccl_rccl::api::hipSuccess;
 
 const INTERNAL_ERROR: nvrtcResult = nvrtcResult(11);
 

@@ -1,5 +1,5 @@
 // The HIP functions whose arguments the CUDA driver takes as they are. The ABI tests include this
-// file too, and check each line against cuda.h.
+// file too, and check each line against cuda.h. Those after `@common` are in `CommonApi`.
 
 forward! {
     hipDeviceGet => cuDeviceGet(device: *mut hipDevice_t, ordinal: c_int);
@@ -7,7 +7,9 @@ forward! {
     hipDeviceGetUuid => cuDeviceGetUuid_v2(uuid: *mut hipUUID, device: hipDevice_t);
     hipDeviceGetPCIBusId => cuDeviceGetPCIBusId(id: *mut c_char, room: c_int, device: c_int);
     hipDeviceCanAccessPeer => cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
+    hipEventCreateWithFlags => cuEventCreate(event: *mut hipEvent_t, flags: c_uint);
 
+    @common
     hipMalloc => cuMemAlloc_v2(memory: *mut *mut c_void, bytes: usize);
     hipHostRegister => cuMemHostRegister_v2(memory: *mut c_void, bytes: usize, flags: c_uint);
     hipHostGetDevicePointer => cuMemHostGetDevicePointer_v2(
@@ -27,7 +29,6 @@ forward! {
     hipStreamWaitEvent => cuStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, flags: c_uint);
     hipLaunchHostFunc => cuLaunchHostFunc(stream: hipStream_t, f: hipHostFn_t, data: *mut c_void);
 
-    hipEventCreateWithFlags => cuEventCreate(event: *mut hipEvent_t, flags: c_uint);
     hipEventDestroy => cuEventDestroy_v2(event: hipEvent_t);
     hipEventRecord => cuEventRecord(event: hipEvent_t, stream: hipStream_t);
 

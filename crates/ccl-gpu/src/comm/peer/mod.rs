@@ -118,7 +118,7 @@ impl PeerPath {
             }
         };
         // SAFETY: the caller's promise; the shape is within the workspaces' slots and blocks.
-        unsafe { gpu.launch(kernel, shape, arguments, stream) }?;
+        unsafe { gpu.vendor.launch(kernel, shape, arguments, stream) }?;
         Ok(arguments.norm.row_bytes > 0)
     }
 

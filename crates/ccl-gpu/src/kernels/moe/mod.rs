@@ -87,7 +87,7 @@ impl TokenKernels {
         let operands = step.operands.map(|span| if span.bytes == 0 { 0 } else { span.ptr.addr() });
         // SAFETY: the caller's promise.
         gpu.enter(|_| unsafe {
-            gpu.launch(kernel, grid, StepArguments(operands, step.shape), stream)
+            gpu.vendor.launch(kernel, grid, StepArguments(operands, step.shape), stream)
         })
     }
 }

@@ -6,7 +6,8 @@ use ccl_gpu::Vendor;
 use ccl_gpu::compiler::{self, Rtc};
 use ccl_gpu::ffi::{Function, Layout};
 use ccl_gpu::nccl::{self, Nccl};
-use ccl_gpu::vendor::{CaptureMode, pool};
+use ccl_gpu::vendor::CaptureMode;
+use ccl_gpu::vendor::common::{self, CommonApi};
 use ccl_nccl::nvml::{self, Nvml};
 use ccl_rccl::{Hip, api};
 use libtest_mimic::{Failed, Trial};
@@ -28,10 +29,25 @@ pub fn trials() -> Vec<Trial> {
         agrees("rocm7", "hip_runtime_api_h", hip()),
         agrees("rocm7", "hiprtc_h", hiprtc()),
         trial("cuda", "wrong_declarations_are_caught", wrong_declarations_are_caught),
+        // The header also accepts a function's older version, or another with the same parameters.
+        Trial::test("cuda::common_functions_get_the_drivers_names", || {
+            for (hip, cuda) in COMMON_NAMES {
+                assert_eq!(ccl_nccl::driver_symbol(hip), *cuda);
+            }
+            Ok(())
+        }),
     ]
 }
 
 macro_rules! forward {
+    (
+        $($hip:ident => $cuda:ident $parameters:tt;)*
+        @common $($common:ident => $common_cuda:ident $common_parameters:tt;)*
+    ) => {
+        forward! { $($hip => $cuda $parameters;)* $($common => $common_cuda $common_parameters;)* }
+        /// HIP's name and the driver's for each forwarded function of `CommonApi`.
+        const COMMON_NAMES: &[(&str, &str)] = &[$((stringify!($common), stringify!($common_cuda))),*];
+    };
     ($($hip:ident => $cuda:ident($($argument:ident: $type:ty),*);)*) => {
         /// The driver's functions that HIP-over-CUDA passes its arguments to.
         pub const FORWARDED: &[Function] =
@@ -55,12 +71,11 @@ macro_rules! sizes {
 const NCCL_H: &str = "#include <nccl.h>\nusing RawStream = cudaStream_t;";
 const RCCL_H: &str = "#include <rccl/rccl.h>\nusing RawStream = hipStream_t;";
 
-/// HIP's names for what CUDA has too: `ccl-nccl` shares the structs, and HIP-over-CUDA everything.
+/// HIP's names for what CUDA has too: `ccl-nccl` shares the common part, and HIP-over-CUDA everything.
 /// With the macro, the header declares each symbol of the driver as it is, the older versions too.
 const CUDA_H: &str = "#define __CUDA_API_VERSION_INTERNAL
     #include <cuda.h>
-    using GraphDefinition = CUgraph; using Node = CUgraphNode; using hipGraphNode_t = CUgraphNode;
-    using CaptureMode = CUstreamCaptureMode; using Uuid = CUuuid; using hipUUID = CUuuid;
+    using hipGraphNode_t = CUgraphNode; using Uuid = CUuuid; using hipUUID = CUuuid;
     using hipError_t = CUresult; using hipDevice_t = CUdevice; using hipStream_t = CUstream;
     using hipEvent_t = CUevent; using hipHostFn_t = CUhostFn; using hipGraph_t = CUgraph;
     using hipGraphExec_t = CUgraphExec; using hipModule_t = CUmodule;
@@ -98,23 +113,23 @@ fn collectives(prelude: &str) -> Assertions {
 /// The types and values that HIP and CUDA have in common.
 fn runtime(prelude: &str) -> Assertions {
     Assertions::new(prelude)
-        .constants(pool::CONSTANTS)
+        .constants(common::CONSTANTS)
         .constants(&[
-            ("hipErrorOutOfMemory", 2),
             ("hipStreamCaptureModeGlobal", CaptureMode::GLOBAL.0.into()),
             ("hipStreamCaptureModeRelaxed", CaptureMode::RELAXED.0.into()),
         ])
-        .layouts(pool::LAYOUTS)
-        .layouts(api::LAYOUTS)
-        .layouts(sizes!(api: hipError_t, hipDevice_t, hipStream_t, hipEvent_t, hipHostFn_t))
-        .layouts(sizes!(api: hipGraph_t, hipGraphExec_t, hipModule_t, hipFunction_t))
-        .layouts(sizes!(api: hipStreamCaptureMode, hipStreamCaptureStatus))
+        .layouts(common::LAYOUTS)
+        .layouts(sizes!(api: hipDevice_t))
+        .layouts(sizes!(common: hipError_t, hipStream_t, hipEvent_t, hipHostFn_t))
+        .layouts(sizes!(common: hipGraph_t, hipGraphExec_t, hipModule_t, hipFunction_t))
+        .layouts(sizes!(common: hipStreamCaptureMode, hipStreamCaptureStatus))
 }
 
 fn hip() -> Assertions {
     runtime("#include <hip/hip_runtime_api.h>\n#include <hsa/hsa_ext_amd.h>")
         .constants(api::CONSTANTS)
         .layouts(sizes!(api: hipMemcpyKind, hipDeviceAttribute_t))
+        .functions(CommonApi::FUNCTIONS)
         .functions(api::Runtime::FUNCTIONS)
 }
 
@@ -125,6 +140,7 @@ fn driver() -> Assertions {
     runtime(CUDA_H)
         .constants(&forwarded)
         .functions(ccl_nccl::Driver::FUNCTIONS)
+        .aliased_functions(CommonApi::FUNCTIONS, ccl_nccl::driver_symbol)
         .functions(FORWARDED)
 }
 

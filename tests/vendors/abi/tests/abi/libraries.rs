@@ -12,6 +12,7 @@ use ccl_gpu::compiler::{Compiler, CompilerNames};
 use ccl_gpu::ffi::{self, Function};
 use ccl_gpu::kernels::Program;
 use ccl_gpu::nccl::{Nccl, ncclResult_t, ncclSuccess, ncclUniqueId};
+use ccl_gpu::vendor::common::CommonApi;
 use ccl_gpu::{Vendor, backend};
 use ccl_nccl::Cuda;
 use ccl_rccl::Hip;
@@ -214,10 +215,12 @@ fn stubs_are_complete(part: &Path) -> Result<()> {
         let library = unsafe { libloading::Library::new(part.join("stubs").join(file)) }.unwrap();
         for function in functions {
             // SAFETY: as above.
-            unsafe { library.get::<*const ()>(function.symbol) }.unwrap();
+            unsafe { library.get::<*const ()>(&*ccl_nccl::driver_symbol(function.symbol)) }
+                .unwrap();
         }
     };
     exports("libcuda.so", ccl_nccl::Driver::FUNCTIONS);
+    exports("libcuda.so", CommonApi::FUNCTIONS);
     exports("libcuda.so", headers::FORWARDED);
     exports("libnvidia-ml.so", ccl_nccl::nvml::Nvml::FUNCTIONS);
     Ok(())
