@@ -56,11 +56,9 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     fn alloc(&self, bytes: usize) -> Result<NonNull<u8>> {
         let null = || Error::new(ErrorKind::OutOfMemory, "the runtime returned no memory");
-        self.gpu.alloc(bytes).and_then(|memory| NonNull::new(memory).ok_or_else(null)).map_err(
-            |e| {
-                e.context(format_args!("cannot allocate {bytes} bytes on GPU {}", self.gpu.ordinal))
-            },
-        )
+        let memory = self.gpu.alloc(bytes).and_then(|memory| NonNull::new(memory).ok_or_else(null));
+        let ordinal = self.gpu.ordinal;
+        memory.map_err(|e| e.context(format!("cannot allocate {bytes} bytes on GPU {ordinal}")))
     }
 
     unsafe fn free(&self, memory: Span) {
@@ -116,7 +114,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     }
 
     fn create_high_priority_stream(&self) -> Result<RawStream> {
-        self.gpu.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))
+        self.gpu.create_high_priority_stream()
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) {

@@ -112,12 +112,10 @@ impl PrivateCopy {
         self.ranks_on_gpu.load(Ordering::Relaxed)
     }
 
-    pub fn note_ranks_on_gpu(&self, ranks: usize) {
-        self.ranks_on_gpu.fetch_max(ranks, Ordering::Relaxed);
-    }
-
-    pub fn mark_shared_context(&self) {
-        self.shares_context.store(true, Ordering::Relaxed);
+    /// Records what a bootstrap has found.
+    pub fn note_sharing(&self, ranks_on_gpu: usize, shares_context: bool) {
+        self.ranks_on_gpu.fetch_max(ranks_on_gpu, Ordering::Relaxed);
+        self.shares_context.fetch_or(shares_context, Ordering::Relaxed);
     }
 }
 

@@ -276,13 +276,9 @@ impl<V: Vendor> Communicator<V> {
                 Algorithm::Peer(peer_path) => {
                     // The peer kernels publish their op ids themselves, and seldom need a wait.
                     let waiting = if call.then_wait.is_some() { calls } else { &[] };
+                    let op_id = call.captured_op_id.map_or(0, u32::from);
                     let launch = || {
-                        is_normed = peer_path.issue(
-                            gpu,
-                            op,
-                            call.captured_op_id.map_or(0, u32::from),
-                            stream,
-                        )?;
+                        is_normed = peer_path.issue(gpu, op, op_id, stream)?;
                         Ok(false)
                     };
                     self.bracket(waiting, || Handle::call(handles, launch))

@@ -56,9 +56,8 @@ pub(crate) fn connect<V: Vendor>(
             let _ = copy.set(take_private_copy(gpu, library, timeout)?);
         }
         if let Some(copy) = copy.get() {
-            copy.note_ranks_on_gpu(placement.ranks_on_gpu);
+            copy.note_sharing(placement.ranks_on_gpu, placement.shares_context);
             if placement.shares_context {
-                copy.mark_shared_context();
                 gpu.keep_memory()?;
                 let peer_ranks = PeerConfig::is_wanted::<V>(&tuning).then_some(world_size);
                 kernels.preload(peer_ranks, own.properties.clusters);

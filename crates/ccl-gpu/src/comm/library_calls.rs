@@ -31,8 +31,7 @@ impl CommInfo {
     /// and doing that later could wait for a kernel of a rank in the same context.
     pub fn connect_all<V: Vendor>(self, on: &SetupStream<V>, handle: &Handle) -> Result<()> {
         let calls = LibraryCalls { gpu: on.gpu, handle, info: self, stream: on.stream };
-        let scratch = Span { ptr: on.gpu.scratch(), bytes: 2 };
-        let parts = |_| (scratch.part(0..1), scratch.part(1..2));
+        let parts = |_| (on.gpu.scratch.part(0..1), on.gpu.scratch.part(1..2));
         // SAFETY: the scratch memory is never freed, and this runs within `Handle::call`.
         let group = || unsafe { calls.exchange_with_peers(parts) }.map(|()| false);
         Handle::call(&[handle], || handle.library.group(group))?;
@@ -91,7 +90,7 @@ impl<V: Vendor> LibraryCalls<'_, V> {
             // With one rank a reduction is a copy, and NCCL's own loses the tail of a long average.
             _ if world_size == 1 => keep_own_part().map(|()| false),
             OpKind::Barrier => {
-                let byte = self.gpu.scratch().cast();
+                let byte = self.gpu.scratch.ptr.cast();
                 library_call!(self.ncclAllReduce(byte, byte, 1, BYTES, ncclMax))
             }
             _ if count == 0 && !kind.is_uneven() => Ok(false),
@@ -99,43 +98,24 @@ impl<V: Vendor> LibraryCalls<'_, V> {
                 let (dtype, reduce) = reduction(op)?;
                 library_call!(self.ncclAllReduce(input, output, count, dtype, reduce))
             }
-            OpKind::Reduce => {
-                let (dtype, reduce) = reduction(op)?;
-                // A buffer that this rank does not use must still pass the library's pointer
-                // checks.
-                let output = if rank == root { output } else { op.input.ptr.cast() };
-                library_call!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))
-            }
+            // SAFETY: as above.
+            OpKind::Reduce => unsafe { self.reduce(op, op.input, count, root) },
             OpKind::ReduceScatter => {
                 let (dtype, reduce) = reduction(op)?;
                 library_call!(self.ncclReduceScatter(input, output, count, dtype, reduce))
             }
             OpKind::Broadcast => {
                 let input = if rank == root { input } else { output };
-                library_call!(self.ncclBroadcast(
-                    input,
-                    output,
-                    op.output.bytes,
-                    BYTES,
-                    root as c_int
-                ))
+                let bytes = op.output.bytes;
+                library_call!(self.ncclBroadcast(input, output, bytes, BYTES, root as c_int))
             }
             OpKind::AllGather => {
                 library_call!(self.ncclAllGather(input, output, op.input.bytes, BYTES))
             }
             OpKind::ReduceScatterV => {
-                let (dtype, reduce) = reduction(op)?;
                 for (root, &count) in op.send_counts.iter().enumerate().filter(|(_, n)| **n > 0) {
-                    let input = sent_to(root).ptr.cast();
-                    let output = if rank == root { output } else { input };
-                    library_call!(self.ncclReduce(
-                        input,
-                        output,
-                        count,
-                        dtype,
-                        reduce,
-                        root as c_int
-                    ))?;
+                    // SAFETY: as above.
+                    unsafe { self.reduce(op, sent_to(root), count, root) }?;
                 }
                 Ok(false)
             }
@@ -156,6 +136,16 @@ impl<V: Vendor> LibraryCalls<'_, V> {
                 Ok(false)
             }
         }
+    }
+
+    /// Reduces the `count` elements of `input`, a part of the input of `op`, into its output on
+    /// `root`.
+    #[inline]
+    unsafe fn reduce(&self, op: &Op<'_>, input: Span, count: usize, root: usize) -> Result<bool> {
+        let ((dtype, reduce), input) = (reduction(op)?, input.ptr.cast());
+        // A buffer that this rank does not use must still pass the library's pointer checks.
+        let output = if self.info.rank == root { op.output.ptr.cast() } else { input };
+        library_call!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))
     }
 
     /// Within a group, sends each peer the first of its `parts` and receives the second.

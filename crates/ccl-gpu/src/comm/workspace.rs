@@ -102,14 +102,10 @@ impl<V: Vendor> Workspace<V> {
         let mut spares = lock(&gpu.state(SpareWorkspaces::default).0);
         let spare = spares.iter().position(is_free).map(|index| spares.swap_remove(index).0);
         drop(spares);
-        let fresh = || {
-            gpu.enter_relaxed(|vendor| vendor.malloc_shared(bytes)).map(|ptr| Span { ptr, bytes })
-        };
+        let fresh = || gpu.enter_relaxed(|it| Ok(Span { ptr: it.malloc_shared(bytes)?, bytes }));
         let memory = spare.map_or_else(fresh, Ok).map_err(|error| {
             let ordinal = gpu.ordinal;
-            error.context(format_args!(
-                "cannot allocate a workspace of {bytes} bytes on GPU {ordinal}"
-            ))
+            error.context(format!("cannot allocate a workspace of {bytes} bytes on GPU {ordinal}"))
         })?;
         Ok(Self { gpu, memory, peer_bytes, shared: None, imports: Vec::new() })
     }

@@ -57,22 +57,24 @@ struct TestPage {
     op_id: AtomicU32,
 }
 
+/// Returns the arguments of a wait on the [`TestPage`] that the GPU has at `address`.
+fn test_arguments(address: *mut u8, max_polls: u64) -> WaitArguments {
+    let op_id_word = address.wrapping_add(std::mem::offset_of!(TestPage, op_id));
+    WaitArguments { max_polls, ..WaitArguments::new(address.addr(), 1, op_id_word) }
+}
+
 /// Checks that the kernel waits, and sees a write that the host makes while it runs.
 fn test_wait_kernel<V: Vendor>(
     kernels: &GpuKernels<V>,
     page: &TestPage,
     address: *mut u8,
 ) -> Result<()> {
-    let op_id_word = address.wrapping_add(std::mem::offset_of!(TestPage, op_id));
-    let arguments = WaitArguments {
-        max_polls: TEST_POLLS,
-        ..WaitArguments::new(address.addr(), 1, op_id_word)
-    };
+    let arguments = test_arguments(address, TEST_POLLS);
     let (kernel, mut has_waited) = (kernels.local_kernels()?.wait, false);
     kernels.gpu.run_sync(|_, stream| {
         // SAFETY: the page stays registered.
         unsafe {
-            kernels.write_word(op_id_word, 1, stream)?;
+            kernels.write_word(arguments.op_id_word, 1, stream)?;
             kernels.gpu.vendor.launch(kernel, (1, 1), arguments, stream)?;
         }
         poll(Duration::from_secs(2), || Ok(page.op_id.load(Relaxed) == 1))?;
@@ -94,16 +96,11 @@ fn test_clock<V: Vendor>(
     page: &TestPage,
     address: *mut u8,
 ) -> Result<bool> {
-    let op_id_word = address.wrapping_add(std::mem::offset_of!(TestPage, op_id));
     let read_time = address.addr() + std::mem::offset_of!(TestPage, read_time);
     let kernel = kernels.local_kernels()?.wait;
     // Returns whether the wait ends within `max_polls`, while the read time `advances` or not.
     let ends = |max_polls, advances: bool| {
-        let arguments = WaitArguments {
-            max_polls,
-            read_time,
-            ..WaitArguments::new(address.addr(), 1, op_id_word)
-        };
+        let arguments = WaitArguments { read_time, ..test_arguments(address, max_polls) };
         page.op_id.store(1, Relaxed);
         let advance = || {
             page.read_time.fetch_add(1, Relaxed);

@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
+use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result, Span};
 
 use crate::api::vendor::{CaptureMode, Context, Pool, Vendor};
 use crate::runtime::block_cache::{self, BlockCache};
@@ -30,6 +30,8 @@ pub(crate) struct Gpu<V: Vendor> {
     pub vendor: &'static V,
     pub ordinal: c_int,
     pub info: DeviceInfo,
+    /// Two zero bytes, for calls that carry no data, such as a barrier.
+    pub scratch: Span,
     /// The cache that buffers come from if there is no pool.
     pub(super) blocks: Mutex<BlockCache>,
     /// The address and the owner of each buffer that another allocator made; see [`Self::adopt`].
@@ -45,8 +47,6 @@ pub(crate) struct Gpu<V: Vendor> {
     /// A memory pool of our own. In the default pool, an allocation could be made to wait for an
     /// engine's streams.
     pool: Option<Pool>,
-    /// The address of two zero bytes, for calls that carry no data, such as a barrier.
-    scratch: usize,
 }
 
 impl<V: Vendor> Gpu<V> {
@@ -212,11 +212,13 @@ impl<V: Vendor> Gpu<V> {
         queued.inspect_err(|_| drop(take(key)))
     }
 
+    pub fn create_high_priority_stream(&self) -> Result<RawStream> {
+        self.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))
+    }
+
     /// Returns the stream for copying events: it waits for one event, and then records another.
     pub fn event_stream(&self) -> Result<RawStream> {
-        let create =
-            || self.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1));
-        self.event_stream.get_or_init(create).clone()
+        self.event_stream.get_or_init(|| self.create_high_priority_stream()).clone()
     }
 
     /// Makes later work on `then` wait for what is now on `first`.
@@ -273,17 +275,13 @@ impl<V: Vendor> Gpu<V> {
         self.set_reserve(usize::MAX)
     }
 
-    /// Returns the address of the two scratch bytes.
-    pub fn scratch(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.scratch)
-    }
-
     fn new(vendor: &'static V, ordinal: c_int) -> Result<Self> {
         let (info, context) = (vendor.device_info(ordinal)?, vendor.primary_context(ordinal)?);
         let mut gpu = Self {
             vendor,
             ordinal,
             info,
+            scratch: Span::EMPTY,
             blocks: Mutex::default(),
             adopted: Mutex::default(),
             states: Mutex::default(),
@@ -291,16 +289,13 @@ impl<V: Vendor> Gpu<V> {
             stream: RawStream::NULL,
             event_stream: OnceLock::new(),
             pool: None,
-            scratch: 0,
         };
-        gpu.stream =
-            gpu.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))?;
+        gpu.stream = gpu.create_high_priority_stream()?;
         gpu.pool = gpu.enter_relaxed(|vendor| vendor.create_pool(ordinal)).ok();
         gpu.set_reserve(RESERVE_BYTES)?;
-        let scratch = gpu.enter_relaxed(|vendor| vendor.malloc(2))?;
+        gpu.scratch = Span { ptr: gpu.enter_relaxed(|vendor| vendor.malloc(2))?, bytes: 2 };
         // SAFETY: the memory has that size, and nobody else has seen it.
-        gpu.run_sync(|vendor, stream| unsafe { vendor.zero(scratch, 2, stream) })?;
-        gpu.scratch = scratch.expose_provenance();
+        gpu.run_sync(|vendor, stream| unsafe { vendor.zero(gpu.scratch.ptr, 2, stream) })?;
         Ok(gpu)
     }
 

@@ -1,13 +1,13 @@
 //! Queues host work on device memory, by way of copies in pinned memory.
 
 use std::sync::{Arc, Mutex};
-use std::thread::ThreadId;
 
 use ccl_core::sync::lock;
 use ccl_core::{RawStream, Result, Span, WorkOnCopies};
 
-use crate::api::vendor::{PER_THREAD_STREAM, Vendor};
+use crate::api::vendor::Vendor;
 use crate::runtime::gpu::Gpu;
+use crate::runtime::{StreamKey, stream_key};
 
 /// The alignment of each copy, which suits every dtype.
 const ALIGNMENT: usize = 64;
@@ -20,9 +20,8 @@ struct Blocks(Mutex<Vec<Block>>);
 struct Block {
     /// Its size is a power of two.
     memory: Span,
-    /// The stream that used the block last, with the thread if that is the per-thread stream. Later
-    /// work on the same stream can use the block at once.
-    stream: (RawStream, Option<ThreadId>),
+    /// The stream that used the block last. Later work on the same stream can use the block at once.
+    stream: StreamKey,
     /// Each piece of queued work holds a clone until its last copy is done.
     users: Arc<()>,
 }
@@ -48,18 +47,16 @@ pub(crate) unsafe fn run<V: Vendor>(
     };
     let places = Vec::from_iter(spans.iter().map(place));
     let (bytes, blocks) = (end.max(4096).next_power_of_two(), gpu.state(Blocks::default));
-    let key = (stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()));
+    let key = stream_key(stream);
     let is_usable = |block: &mut Block| {
         block.memory.bytes >= bytes
             && (block.stream == key || Arc::get_mut(&mut block.users).is_some())
     };
     let found = lock(&blocks.0).extract_if(.., is_usable).next();
+    let new_memory = || gpu.enter_relaxed(|it| Ok(Span { ptr: it.malloc_host(bytes)?, bytes }));
     let (memory, users) = match found {
         Some(block) => (block.memory, block.users),
-        None => (
-            Span { ptr: gpu.enter_relaxed(|vendor| vendor.malloc_host(bytes))?, bytes },
-            Arc::default(),
-        ),
+        None => (new_memory()?, Arc::default()),
     };
     let copies = Vec::from_iter(places.into_iter().map(|place| memory.part(place)));
     let queue_copy = |from: &Span, to: &Span| {

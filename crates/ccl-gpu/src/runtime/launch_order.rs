@@ -6,13 +6,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
-use std::thread::ThreadId;
 
 use ccl_core::sync::lock;
 use ccl_core::{LaunchOrder, RawEvent, RawStream, Result};
 
-use crate::api::vendor::{GraphDefinition, Node, PER_THREAD_STREAM, Vendor};
+use crate::api::vendor::{GraphDefinition, Node, Vendor};
 use crate::runtime::gpu::Gpu;
+use crate::runtime::{StreamKey, stream_key};
 
 /// The most captures of one lane that may be open at once.
 const MAX_CAPTURES: usize = 256;
@@ -35,7 +35,7 @@ struct CaptureNodes {
     last: Vec<Node>,
     record: Node,
     /// The streams whose next work is known to follow `last`.
-    ordered_streams: Vec<(RawStream, Option<ThreadId>)>,
+    ordered_streams: Vec<StreamKey>,
 }
 
 impl<V: Vendor> EventNodes<V> {
@@ -131,9 +131,4 @@ impl<V: Vendor> LaunchOrder for EventNodes<V> {
             vendor.record_event(copy, self.copy_stream)
         })
     }
-}
-
-/// Identifies a stream. The per-thread default stream has one handle for many streams.
-fn stream_key(stream: RawStream) -> (RawStream, Option<ThreadId>) {
-    (stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))
 }

@@ -8,9 +8,17 @@ pub(crate) mod launch_order;
 
 use std::time::{Duration, Instant};
 
-use ccl_core::Result;
+use ccl_core::{RawStream, Result};
 
-use crate::api::vendor::Vendor;
+use crate::api::vendor::{PER_THREAD_STREAM, Vendor};
+
+/// Identifies a stream. The per-thread default stream has one handle for many streams, so its key
+/// has the thread too.
+type StreamKey = (RawStream, Option<std::thread::ThreadId>);
+
+fn stream_key(stream: RawStream) -> StreamKey {
+    (stream, (stream == PER_THREAD_STREAM).then(|| std::thread::current().id()))
+}
 
 /// Calls `done` until it returns true or `timeout` passes, and returns its last answer. The thread
 /// spins briefly, and then sleeps for an eighth of the time so far, which bounds what sleeping adds

@@ -20,11 +20,7 @@ use crate::runtime::gpu::Gpu;
 #[derive(Clone, Copy)]
 pub(crate) struct PeerPath {
     kernels: &'static PeerKernels,
-    layout: WorkspaceLayout,
-    /// The number of blocks that share a row of a fused norm.
-    cluster: usize,
-    /// The size in bytes of the largest call that the peer path takes.
-    limit: usize,
+    config: PeerConfig,
     /// The arguments that are the same in every call.
     arguments: PeerArguments,
 }
@@ -54,12 +50,13 @@ impl PeerPath {
     /// Returns whether the peer path takes a call with this signature.
     #[inline]
     pub fn takes(&self, Signature { kind, dtype, reduce, count, .. }: &Signature) -> bool {
-        let (bytes, room) = (count.saturating_mul(dtype.size()), self.layout.slots * PACK);
+        let PeerConfig { layout, limit, .. } = self.config;
+        let (bytes, room) = (count.saturating_mul(dtype.size()), layout.slots * PACK);
         let sums = *reduce == Some(ReduceOp::Sum) && float_index(*dtype).is_some_and(|at| at < 3);
-        let is_small = |room| bytes <= room && bytes * self.arguments.world as usize <= self.limit;
+        let is_small = |room| bytes <= room && bytes * self.arguments.world as usize <= limit;
         match kind {
             _ if bytes == 0 => false,
-            OpKind::AllReduce => sums && bytes <= self.limit,
+            OpKind::AllReduce => sums && bytes <= limit,
             OpKind::ReduceScatter => sums && is_small(room),
             OpKind::AllGather => is_small(room / 2),
             _ => false,
@@ -82,7 +79,7 @@ impl PeerPath {
         stream: RawStream,
     ) -> Result<bool> {
         let Signature { kind, dtype, count, .. } = op.signature;
-        let (kernels, WorkspaceLayout { slots, blocks, .. }) = (self.kernels, self.layout);
+        let (kernels, WorkspaceLayout { slots, blocks, .. }) = (self.kernels, self.config.layout);
         let (float, bytes) = (float_index(dtype).unwrap_or(0), count * dtype.size());
         let (input, output) = (op.input.ptr.addr(), op.output.ptr.addr());
         let mut arguments = PeerArguments { input, output, op_id, bytes, ..self.arguments };
@@ -124,31 +121,31 @@ impl PeerPath {
 
     fn new(
         kernels: &'static PeerKernels,
-        peer_config: &PeerConfig,
+        config: PeerConfig,
         rank: usize,
         workspaces: &[Span],
         signals: usize,
     ) -> Self {
-        let PeerConfig { layout, clusters, limit, .. } = *peer_config;
         let arguments = PeerArguments {
             own: workspaces[rank].ptr.addr(),
             rank: rank as u32,
             world: workspaces.len() as u32,
-            slots: layout.slots as u32,
+            slots: config.layout.slots as u32,
             peers: std::array::from_fn(|rank| workspaces.get(rank).map_or(0, |at| at.ptr.addr())),
             signals,
             ..PeerArguments::default()
         };
-        Self { kernels, layout, cluster: if clusters { CLUSTER } else { 1 }, limit, arguments }
+        Self { kernels, config, arguments }
     }
 
     /// Returns the blocks and threads of `one_shot_norm`, if `op` has a norm and there is a slot
     /// for each pack of its padded rows.
     #[inline]
     fn cluster_for_each_row(&self, op: &Op<'_>) -> Option<(usize, usize)> {
-        let row = op.norm?.weight.bytes;
-        let threads = row.div_ceil(PACK * self.cluster).next_multiple_of(32);
-        let (blocks, most) = (op.output.bytes / row * self.cluster, 1024.min(2048 / self.cluster));
-        (threads <= most && blocks * threads <= self.layout.slots).then_some((blocks, threads))
+        let (row, PeerConfig { layout, clusters, .. }) = (op.norm?.weight.bytes, self.config);
+        let cluster = if clusters { CLUSTER } else { 1 };
+        let threads = row.div_ceil(PACK * cluster).next_multiple_of(32);
+        let (blocks, most) = (op.output.bytes / row * cluster, 1024.min(2048 / cluster));
+        (threads <= most && blocks * threads <= layout.slots).then_some((blocks, threads))
     }
 }

@@ -47,7 +47,7 @@ pub(super) fn run<V: Vendor>(
     let [sum, mut fused] = [Op::new(signature, part(0), part(0)); 2];
     fused.norm = Some(Norm::new(part(1), part(2), EPSILON));
     let mut no_slots = *peer_path;
-    no_slots.layout.slots = 0;
+    no_slots.config.layout.slots = 0;
     let refuse = |why| Err(Error::new(ErrorKind::Unsupported, why));
     // The kernels run one at a time, since in a shared context a queued kernel can block a peer's.
     for (peer_path, op) in [(peer_path, sum), (&no_slots, sum), (peer_path, fused)].repeat(PASSES) {

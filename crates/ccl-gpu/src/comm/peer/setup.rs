@@ -22,7 +22,9 @@ const DEFAULT_LIMIT: usize = 256 << 10;
 #[derive(Clone, Copy)]
 pub(crate) struct PeerConfig {
     pub layout: WorkspaceLayout,
+    /// Whether a row of a fused norm is spread over a cluster of blocks.
     pub clusters: bool,
+    /// The size in bytes of the largest call that the peer path takes.
     pub limit: usize,
     /// The index in `RANK_BOUNDS` of the kernels to use.
     variant: usize,
@@ -123,7 +125,7 @@ fn try_peer_path<V: Vendor>(
         Err(why) => return Ok(Err(why)),
     };
     let kernels = comm.kernels.peer_kernels(peer_config.variant, peer_config.clusters)?;
-    let peer_path = PeerPath::new(kernels, &peer_config, rank, &all, handle.signals.address());
+    let peer_path = PeerPath::new(kernels, peer_config, rank, &all, handle.signals.address());
     let test = move || Ok(self_test::run(&peer_path, &setup_stream, &handle, staging));
     let passed = run_on_thread(gpu, rendezvous, "testing the peer path", test)?;
     let outcome = all_gather_results(rendezvous, &passed)?;
