@@ -58,7 +58,7 @@ macro_rules! declared_functions {
 
 declared_functions!(A, B, C, D, E, F, G, H, I, J, K);
 
-/// Compiles only if these are all the functions of the table, and each has the type of its namesake.
+/// Compiles only if these are all the table's functions, and each has the type of its namesake.
 macro_rules! agree {
     ($table:ident { $($name:ident),* }) => {
         #[allow(non_snake_case, reason = "the variables are named after the C functions")]

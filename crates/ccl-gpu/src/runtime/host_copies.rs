@@ -20,7 +20,7 @@ struct Blocks(Mutex<Vec<Block>>);
 struct Block {
     /// Its size is a power of two.
     memory: Span,
-    /// The stream that used the block last. Later work on the same stream can use the block at once.
+    /// The stream that used the block last. Later work on the same stream can use it at once.
     stream: StreamKey,
     /// Each piece of queued work holds a clone until its last copy is done.
     users: Arc<()>,

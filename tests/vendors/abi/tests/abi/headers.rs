@@ -46,7 +46,8 @@ macro_rules! forward {
     ) => {
         forward! { $($hip => $cuda $parameters;)* $($common => $common_cuda $common_parameters;)* }
         /// HIP's name and the driver's for each forwarded function of `CommonApi`.
-        const COMMON_NAMES: &[(&str, &str)] = &[$((stringify!($common), stringify!($common_cuda))),*];
+        const COMMON_NAMES: &[(&str, &str)] =
+            &[$((stringify!($common), stringify!($common_cuda))),*];
     };
     ($($hip:ident => $cuda:ident($($argument:ident: $type:ty),*);)*) => {
         /// The driver's functions that HIP-over-CUDA passes its arguments to.
@@ -71,7 +72,7 @@ macro_rules! sizes {
 const NCCL_H: &str = "#include <nccl.h>\nusing RawStream = cudaStream_t;";
 const RCCL_H: &str = "#include <rccl/rccl.h>\nusing RawStream = hipStream_t;";
 
-/// HIP's names for what CUDA has too: `ccl-nccl` shares the common part, and HIP-over-CUDA everything.
+/// HIP's names for what CUDA has too: `ccl-nccl` shares the common part, HIP-over-CUDA all of it.
 /// With the macro, the header declares each symbol of the driver as it is, the older versions too.
 const CUDA_H: &str = "#define __CUDA_API_VERSION_INTERNAL
     #include <cuda.h>
