@@ -11,7 +11,7 @@ use ccl_core::{
     RawStream, Result, Span, WorkOnCopies,
 };
 
-use crate::api::vendor::{CaptureMode, Graph, PER_THREAD_STREAM, Vendor};
+use crate::api::vendor::{CaptureMode, PER_THREAD_STREAM, Vendor};
 use crate::kernels::loaded::GpuKernels;
 use crate::runtime::gpu::{Gpu, HostWork};
 use crate::runtime::launch_order::EventNodes;
@@ -56,11 +56,9 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     fn alloc(&self, bytes: usize) -> Result<NonNull<u8>> {
         let null = || Error::new(ErrorKind::OutOfMemory, "the runtime returned no memory");
-        self.gpu.alloc(bytes).and_then(|memory| NonNull::new(memory).ok_or_else(null)).map_err(
-            |e| {
-                e.context(format_args!("cannot allocate {bytes} bytes on GPU {}", self.gpu.ordinal))
-            },
-        )
+        let memory = self.gpu.alloc(bytes).and_then(|memory| NonNull::new(memory).ok_or_else(null));
+        let ordinal = self.gpu.ordinal;
+        memory.map_err(|e| e.context(format!("cannot allocate {bytes} bytes on GPU {ordinal}")))
     }
 
     unsafe fn free(&self, memory: Span) {
@@ -116,7 +114,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     }
 
     fn create_high_priority_stream(&self) -> Result<RawStream> {
-        self.gpu.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))
+        self.gpu.create_high_priority_stream()
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) {
@@ -140,20 +138,17 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
         // SAFETY: the caller's promise.
-        let graph = self.gpu.enter_relaxed(|vendor| unsafe { vendor.end_capture(stream) });
-        graph.map(|graph| RawGraph(graph.0))
+        self.gpu.enter_relaxed(|vendor| unsafe { vendor.end_capture(stream) })
     }
 
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.gpu.enter(|vendor| unsafe { vendor.launch_graph(Graph(graph.0), stream) })
+        self.gpu.enter(|vendor| unsafe { vendor.launch_graph(graph, stream) })
     }
 
     unsafe fn destroy_graph(&self, graph: RawGraph) {
         // SAFETY: the caller's promise.
-        log_failure(
-            self.gpu.enter_relaxed(|vendor| unsafe { vendor.destroy_graph(Graph(graph.0)) }),
-        );
+        log_failure(self.gpu.enter_relaxed(|vendor| unsafe { vendor.destroy_graph(graph) }));
     }
 
     fn create_launch_order(&self) -> Result<Option<Box<dyn LaunchOrder>>> {
