@@ -1,20 +1,17 @@
 //! Setting up a communicator: the checks across ranks, the monitor, the backend and the warm-up.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use ccl_core::{
-    Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, Tuning, codec,
-};
+use ccl_core::{Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, codec};
 use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
 use super::faults::Schedule;
 use super::{ClosingComms, Communicator, Lanes, Shared};
 use crate::config::Options;
-use crate::device::CommTracer;
-use crate::device::Device;
-use crate::device::Stream;
-use crate::monitor::MonitorHandle;
+use crate::device::{CommTracer, Device, Stream};
+use crate::monitor::{CommMonitor, MonitorHandle};
 
 /// The most ranks in one communicator. Each rank keeps a connection to every other process.
 pub const MAX_WORLD_SIZE: usize = 1024;
@@ -71,10 +68,10 @@ pub(crate) struct Member {
     pub(super) job: Job,
     rank: usize,
     /// The job's rank for each rank of the communicator.
-    members: Vec<usize>,
+    pub(super) members: Vec<usize>,
     /// The communicator's id, which is the same on all its ranks and differs between communicators.
     id: u64,
-    options: Options,
+    pub(super) options: Options,
     setup: Setup,
     closing: Arc<ClosingComms>,
     tracer: Option<CommTracer>,
@@ -120,8 +117,8 @@ impl Member {
         let Shared { job, closing, .. } = &*parent.shared;
         let (job, closing, mut setup) = (job.clone(), closing.clone(), parent.setup().clone());
         setup.name = name;
-        let rank =
-            members.iter().take_while(|&&it| it != parent.job_ranks()[parent.rank()]).count();
+        let rank = members.iter().position(|&it| it == parent.monitor().job_rank());
+        let rank = rank.expect("a rank sets up only communicators that it is in");
         let options = Options {
             timeout: Some(parent.timeout()),
             tuning: setup.tuning,
@@ -132,15 +129,6 @@ impl Member {
         };
         let tracer = parent.shared.tracer.as_ref().map(|tracer| tracer.sibling(&setup.name, id));
         Self { job, rank, members, id, options, setup, closing, tracer }
-    }
-
-    pub(super) fn members(&self) -> &[usize] {
-        &self.members
-    }
-
-    pub(super) fn tuned(mut self, tuning: Tuning) -> Self {
-        self.options.tuning = tuning;
-        self
     }
 
     /// Joins a job's first communicator, on the device of the stream that `open` returns.
@@ -154,12 +142,12 @@ impl Member {
     ) -> Result<Communicator> {
         let store =
             Arc::new(PrefixStore::new(self.job.store.clone(), first_prefix(&self.setup.name)));
-        let (mut rendezvous, claim) = (self.rendezvous(store.clone()), claim_key(self.rank));
+        let mut rendezvous = self.rendezvous(store.clone());
         let bootstrap = || {
             let stream = open()?;
             self.options = self.options.resolve_rank()?;
             self.job.options = self.options;
-            self.id = self.agree(&*store, &claim, stream.device(), &rendezvous)?;
+            self.id = self.agree(&*store, stream.device(), rendezvous.deadline())?;
             let position = (self.rank, self.members.len());
             self.tracer = CommTracer::first(stream.device(), &self.setup.name, self.id, position)?;
             choose_addresses(&mut self.setup, &mut rendezvous)?;
@@ -171,8 +159,9 @@ impl Member {
         let comm = self.build(&mut rendezvous, || Ok(stream))?;
         // The warm-up needed every rank, so none needs the keys any more. If the store has died
         // with a rank, the barrier names that rank.
-        for key in [claim.as_str()].into_iter().chain((comm.rank() == 0).then_some(JOB_INFO_KEY)) {
-            let _ = store.delete(key, std::time::Instant::now());
+        let _ = store.delete(&claim_key(comm.rank()), Instant::now());
+        if comm.rank() == 0 {
+            let _ = store.delete(JOB_INFO_KEY, Instant::now());
         }
         rendezvous.finish();
         // After this barrier no rank has keys left, so the name can be used again.
@@ -207,14 +196,8 @@ impl Member {
     }
 
     /// Claims the rank, checks that all ranks mean the same job, and returns the communicator's id.
-    fn agree(
-        &self,
-        store: &dyn Store,
-        claim: &str,
-        device: &Device,
-        rendezvous: &Rendezvous,
-    ) -> Result<u64> {
-        let (rank, deadline) = (self.rank, rendezvous.deadline());
+    fn agree(&self, store: &dyn Store, device: &Device, deadline: Instant) -> Result<u64> {
+        let rank = self.rank;
         let mine = JobInfo {
             rank,
             id: getrandom::u64().map_err(Error::other)?,
@@ -223,31 +206,25 @@ impl Member {
             world_size: self.members.len(),
         };
         let token = mine.id.to_le_bytes();
-        if store.compare_set(claim, b"", &token, deadline)? != token {
+        if store.compare_set(&claim_key(rank), b"", &token, deadline)? != token {
             let message = format!("two processes claim rank {rank} of {:?}", self.setup.name);
             return Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank]));
         }
-        let first: JobInfo = codec::decode(&store.compare_set(
-            JOB_INFO_KEY,
-            b"",
-            &codec::encode(&mine)?,
-            deadline,
-        )?)?;
+        let first = store.compare_set(JOB_INFO_KEY, b"", &codec::encode(&mine)?, deadline)?;
+        let first: JobInfo = codec::decode(&first)?;
         let sizes = [mine.world_size, first.world_size].map(|size| size.to_string());
         let pairs = [
             ("ccl version", &mine.version, &first.version),
             ("world size", &sizes[0], &sizes[1]),
             ("backend", &mine.backend, &first.backend),
         ];
-        match pairs.iter().find(|(_, ours, theirs)| ours != theirs) {
-            Some((what, ours, theirs)) => {
-                let other = first.rank;
-                let message =
-                    format!("rank {rank} has {what} {ours}, but rank {other} has {theirs}");
-                Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank, other]))
-            }
-            None => Ok(first.id),
-        }
+        let Some((what, ours, theirs)) = pairs.iter().find(|(_, ours, theirs)| ours != theirs)
+        else {
+            return Ok(first.id);
+        };
+        let message =
+            format!("rank {rank} has {what} {ours}, but rank {} has {theirs}", first.rank);
+        Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank, first.rank]))
     }
 
     fn build(
@@ -257,26 +234,26 @@ impl Member {
     ) -> Result<Communicator> {
         let Self { job, rank, members, id, options, mut setup, closing, tracer } = self;
         let (health, world_size) = (rendezvous.health().clone(), members.len());
-        let monitor = job.monitor().add_communicator(id, &setup.name, &members, rendezvous);
+        let monitor = CommMonitor::new(job.monitor(), id, &setup.name, &members, rendezvous);
         monitor.checks.set(options.checks);
         monitor.hold.set_limit(options.failure_hold);
         let connect = || {
             let _wait = job.monitor().rank_monitor().untracked_wait(members);
             setup.tuning = options.tuning()?;
             let stream = health.check().and_then(|()| open())?;
-            let device = stream.device().clone();
+            let device = stream.device();
             let backend = device.backend().raw.connect(device.raw(), &setup, rendezvous)?;
             // The peers get the cause before the backend's teardown gives them errors of their own.
             monitor.start_exchange(&*backend, rendezvous).map_err(|error| health.fail(error))?;
-            Ok((stream, device, backend))
+            Ok((stream, backend))
         };
-        let (stream, device, backend) = connect().map_err(|error| health.fail(error))?;
-        monitor.set_backend(&device, &backend);
+        let (stream, backend) = connect().map_err(|error| health.fail(error))?;
+        monitor.set_backend(stream.device(), &backend);
         let shared = Shared {
             rank,
             world_size,
             setup,
-            device,
+            device: stream.device().clone(),
             health,
             backend,
             lanes: Lanes::new(monitor),

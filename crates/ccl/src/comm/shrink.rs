@@ -71,19 +71,18 @@ impl Communicator {
     /// thread may end the call with `stop`.
     pub fn shrink_without(&self, excluded: &[usize], stop: &AbortHandle) -> Result<Self> {
         self.refuse_inherited()?;
-        let (shared, watch) = (&*self.shared, self.monitor());
-        if let Some(rank) =
-            excluded.iter().find(|&&it| it == self.rank() || it >= self.world_size())
-        {
-            return Err(Error::invalid(format!(
-                "rank {rank} to leave out is not a peer of {self:?}"
-            )));
+        let (shared, monitor) = (&*self.shared, self.monitor());
+        let is_no_peer = |&&rank: &&usize| rank == self.rank() || rank >= self.world_size();
+        if let Some(rank) = excluded.iter().find(is_no_peer) {
+            let message = format!("rank {rank} to leave out is not a peer of {self:?}");
+            return Err(Error::invalid(message));
         }
         let numbered = |error: Error| error.numbered_for(Some(self.job_ranks()));
         shared.job.health.check().map_err(numbered)?;
         let everyone: Vec<_> = (0..self.world_size()).collect();
         // Ranks that are stuck in a call must learn of the loss, and shrink too.
-        let lost = watch.absent(&everyone, "shrink").filter(|it| it.kind() == ErrorKind::PeerLost);
+        let lost =
+            monitor.absent(&everyone, "shrink").filter(|it| it.kind() == ErrorKind::PeerLost);
         if let Some(error) = lost {
             shared.health.fail(error);
         }
@@ -98,8 +97,8 @@ impl Communicator {
         };
         let mut suspects = failure.as_ref().map_or_else(Vec::new, blamed);
         let staying = everyone.iter().filter(|rank| !excluded.contains(rank));
-        let mut members: Vec<_> = staying.map(|&rank| watch.members()[rank]).collect();
-        let (mut id, mut nth) = (watch.id, shared.shrinks.fetch_add(1, Ordering::Relaxed));
+        let mut members: Vec<_> = staying.map(|&rank| monitor.members()[rank]).collect();
+        let (mut id, mut nth) = (monitor.id, shared.shrinks.fetch_add(1, Ordering::Relaxed));
         // Nearly every attempt that fails removes a rank.
         let mut attempts = self.world_size() + 1;
         loop {
@@ -143,27 +142,24 @@ impl Communicator {
         is_first: bool,
         stop: &AbortHandle,
     ) -> Result<(Vec<usize>, BTreeSet<usize>)> {
-        let (job, watch) = (&self.shared.job, self.monitor());
-        let (rank_monitor, me) = (job.monitor().rank_monitor(), watch.members()[self.rank()]);
+        let (job, monitor) = (&self.shared.job, self.monitor());
+        let (rank_monitor, me) = (job.monitor().rank_monitor(), monitor.job_rank());
         let step = |step, from: &[usize], value| {
             // Ranks that an earlier attempt left out are told too, or they might go on by
             // themselves.
-            rank_monitor.control_plane().send_step(watch.members(), topic, step, value);
+            rank_monitor.control_plane().send_step(monitor.members(), topic, step, value);
             let _wait = rank_monitor.untracked_wait(from.iter().copied());
             let (mut waited, mut checked_at) = (Duration::ZERO, Instant::now());
             rank_monitor.mailbox.collect(topic, step, from, |missing| {
-                let mut lap = || {
-                    let before = replace(&mut checked_at, Instant::now());
-                    checked_at - before
-                };
+                let mut lap = || replace(&mut checked_at, Instant::now()).elapsed();
                 waited += lap().min(MAX_PAUSE_TIME);
                 job.health.check().and(stop.0.check())?;
-                watch.propagate_failure(missing);
+                monitor.propagate_failure(missing);
                 let timeout = self.timeout();
                 // A rank that got an earlier attempt's communicator may have dropped this one
                 // since.
-                let left = |rank| match watch.rank_of(rank).filter(|_| is_first) {
-                    Some(rank) => watch.absence(rank).is_some(),
+                let left = |rank| match monitor.rank_of(rank).filter(|_| is_first) {
+                    Some(rank) => monitor.absence(rank).is_some(),
                     None => rank_monitor.control_plane().is_lost(rank),
                 };
                 let is_out = |&rank: &usize| {
@@ -178,27 +174,23 @@ impl Communicator {
                 }
                 // If this process was stopped meanwhile, what the peers sent in time is still
                 // unread.
-                watch.catch_up();
+                monitor.catch_up();
                 waited += lap().min(MAX_CHECK_TIME);
                 Ok(gone)
             })
         };
-        let arrived: Vec<_> = step(ARRIVAL, members, Vec::new())?.into_keys().collect();
-        let arrived: Vec<_> =
-            members.iter().copied().filter(|rank| arrived.contains(rank)).collect();
+        let arrivals = step(ARRIVAL, members, Vec::new())?;
+        let arrived =
+            Vec::from_iter(members.iter().copied().filter(|it| arrivals.contains_key(it)));
         let mut votes = step(VOTE, &arrived, codec::encode(&arrived)?)?;
         votes.retain(|rank, _| arrived.contains(rank));
         let (mut survivors, mut named) = (arrived.clone(), BTreeSet::new());
         for (&from, theirs) in &votes {
             let theirs: BTreeSet<usize> = codec::decode(theirs)?;
             if !theirs.contains(&me) {
-                let from: Vec<_> = watch.rank_of(from).into_iter().collect();
-                let message = format!(
-                    "{} went on without rank {}, which came too late",
-                    Ranks(&from),
-                    self.rank()
-                );
-                return Err(Error::new(ErrorKind::Aborted, message).with_ranks([self.rank()]));
+                let (from, rank) = (Ranks(&monitor.ranks_of(&[from])), self.rank());
+                let message = format!("{from} went on without rank {rank}, which came too late");
+                return Err(Error::new(ErrorKind::Aborted, message).with_ranks([rank]));
             }
             survivors.retain(|rank| theirs.contains(rank) && votes.contains_key(rank));
             named.extend(theirs);

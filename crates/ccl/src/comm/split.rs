@@ -42,29 +42,26 @@ impl Communicator {
         color: Option<usize>,
         key: i64,
     ) -> Result<Option<Self>> {
-        let connect = |member| self.connect_child(member);
-        self.member_of_color(name, color, key)?.map(connect).transpose()
+        self.split_with(name, color, key, self.tuning())
     }
 
     #[track_caller]
     pub(super) fn split_tuned(&self, color: usize, tuning: Tuning) -> Result<Self> {
-        let member = self.member_of_color(None, Some(color), 0)?;
-        let member = member.ok_or_else(|| Error::other("a rank with a colour got no communicator"));
-        self.connect_child(member?.tuned(tuning))
+        let child = self.split_with(None, Some(color), 0, tuning)?;
+        child.ok_or_else(|| Error::other("a rank with a colour got no communicator"))
     }
 
-    /// Exchanges colours and keys, and returns this rank's member of the communicator of its
-    /// colour.
+    /// Exchanges colours and keys, and sets up the communicator of this rank's colour.
     #[track_caller]
-    fn member_of_color(
+    fn split_with(
         &self,
         name: Option<&str>,
         color: Option<usize>,
         key: i64,
-    ) -> Result<Option<Member>> {
+        tuning: Tuning,
+    ) -> Result<Option<Self>> {
         let choices = self.all_gather_values(&(color, key))?;
-        let shared = &*self.shared;
-        let nth = shared.splits.fetch_add(1, Ordering::Relaxed);
+        let nth = self.shared.splits.fetch_add(1, Ordering::Relaxed);
         let Some(color) = color else { return Ok(None) };
         let peers = choices.iter().enumerate().filter(|(_, choice)| choice.0 == Some(color));
         let mut order: Vec<_> = peers.map(|(rank, choice)| (choice.1, rank)).collect();
@@ -72,12 +69,14 @@ impl Communicator {
         let members = order.iter().map(|&(_, rank)| self.job_ranks()[rank]).collect();
         let name = name.map_or_else(|| format!("{}/{nth}.{color}", self.name()), str::to_owned);
         let id = derive_id(self.monitor().id, [nth, color as u64]);
-        Ok(Some(Member::of(self, id, name, members)))
+        let mut member = Member::of(self, id, name, members);
+        member.options.tuning = tuning;
+        self.connect_child(member).map(Some)
     }
 
     /// Sets up a communicator of some of this one's ranks, unless this one fails first.
     pub(super) fn connect_child(&self, member: Member) -> Result<Self> {
-        let members = member.members().to_vec();
+        let members = member.members.clone();
         let child =
             member.connect_among_peers(Some(&self.shared.health), || Ok(self.stream.clone()));
         let child = child.map(|child| Self { has_call_sites: self.has_call_sites, ..child });
@@ -91,8 +90,7 @@ impl Communicator {
         if members == self.job_ranks() {
             return error;
         }
-        let ranks: Vec<_> = members.iter().filter_map(|&it| self.monitor().rank_of(it)).collect();
-        let (ranks, name) = (Ranks(&ranks), self.name());
-        error.context(format_args!("among {ranks} of {name:?}, numbered anew from 0"))
+        let (ranks, name) = (self.monitor().ranks_of(members), self.name());
+        error.context(format_args!("among {} of {name:?}, numbered anew from 0", Ranks(&ranks)))
     }
 }

@@ -31,10 +31,10 @@ const READ_INTERVAL: Duration = Duration::from_millis(50);
 pub(super) struct CallExchange {
     pub words: Arc<SharedWords>,
     /// False if all ranks began with their checks off.
-    is_on: bool,
+    pub is_on: bool,
     /// The local rank of each rank that is on this host.
     local_ranks: Box<[Option<usize>]>,
-    /// How many ranks this host has.
+    /// How many ranks share this rank's memory. The memory also has room for any that could not map it.
     local_size: usize,
     /// The ranks of other hosts that send this rank the digests of their collectives.
     sources: Box<[usize]>,
@@ -47,12 +47,15 @@ pub(super) struct CallExchange {
 /// The comparisons with other hosts that are under way.
 #[derive(Default)]
 pub(super) struct RemoteCalls {
-    /// This rank's digest or the peer's, whichever came first, by lane, call and peer.
-    digests: HashMap<(LaneId, u64, usize), u64>,
+    /// This rank's digest or the peer's, whichever came first.
+    digests: HashMap<DigestKey, u64>,
     /// For each lane, its calls that are not confirmed yet, with the number of digests that they lack.
     /// The last entry is the next call.
     open: HashMap<LaneId, BTreeMap<u64, usize>>,
 }
+
+/// This rank's lane, the number of a call on it, and the peer that the call is compared with.
+type DigestKey = (LaneId, u64, usize);
 
 /// The digests that could not be posted yet, because their rings were full.
 #[derive(Default)]
@@ -74,7 +77,7 @@ impl CommMonitor {
         let is_on = self.checks.get() != Checks::Off;
         let (memory, are_on) = HostMemory::share(&Vec::from_iter(&hosts), size, is_on, rendezvous)?;
         let local_ranks: Box<_> =
-            (0..world_size).map(|other| memory.local_rank_of(other, rank)).collect();
+            (0..world_size).map(|it| memory.local_rank_of(it, rank)).collect();
         let (sources, targets) = partners(&memory.leaders, rank);
         let exchange = CallExchange {
             words: Arc::new(SharedWords::new(memory, rank)),
@@ -105,36 +108,26 @@ impl CommMonitor {
     ) -> Result<()> {
         self.delivery.note_caller();
         let Some(exchange) = self.exchange.get().filter(|it| it.is_on) else { return Ok(()) };
-        let local_rank = exchange.local_ranks[self.rank].unwrap_or_default();
+        let own = exchange.local_ranks[self.rank].unwrap_or_default();
         let digest = mix(entry.digest(seq), op.map_or(0, common_counts));
         let pairwise = op.filter(|op| op.signature.kind == OpKind::AllToAllV);
         let digest_for =
             |peer| pairwise.map_or(digest, |op| mix(digest, pair_counts(op, self.rank, peer)));
         let mut post = |ring, seq, digest| self.post_or_defer(lane, ring, seq, digest, backlog);
-        let peer_local_rank = lane.peer().map(|peer| exchange.local_ranks[peer]);
-        match (lane, peer_local_rank) {
-            (LaneId::Collective, _) => {
-                post(DigestRing::Collectives { participants: exchange.local_size }, seq, digest)?
-            }
-            (_, Some(Some(other))) if other == local_rank => {}
-            (LaneId::Send(_), Some(Some(to))) => {
-                post(DigestRing::PointToPoint { from: local_rank, to }, seq, digest)?
-            }
-            (_, Some(Some(from))) => {
-                post(DigestRing::PointToPoint { from, to: local_rank }, seq, digest)?
-            }
-            _ => {}
+        let local_peer = |peer: usize| exchange.local_ranks[peer].filter(|_| peer != self.rank);
+        let ring = match lane {
+            LaneId::Collective => Some(DigestRing::Collectives(exchange.local_size)),
+            LaneId::Send(peer) => local_peer(peer).map(|to| DigestRing::PointToPoint(own, to)),
+            LaneId::Recv(peer) => local_peer(peer).map(|from| DigestRing::PointToPoint(from, own)),
+        };
+        if let Some(ring) = ring {
+            post(ring, seq, digest)?;
         }
         if pairwise.is_some() {
             let nth = exchange.all_to_all_v_calls.fetch_add(1, Ordering::Relaxed);
-            for (peer, other) in exchange.local_ranks.iter().enumerate() {
-                if let Some(other) = other.filter(|&other| other != local_rank) {
-                    let ring = DigestRing::Counts {
-                        low: local_rank.min(other),
-                        high: local_rank.max(other),
-                    };
-                    post(ring, nth, digest_for(peer))?;
-                }
+            for peer in 0..self.members.len() {
+                let Some(other) = local_peer(peer) else { continue };
+                post(DigestRing::Counts(own.min(other), own.max(other)), nth, digest_for(peer))?;
             }
         }
         if exchange.crosses_hosts(lane) {
@@ -174,25 +167,16 @@ impl CommMonitor {
     #[inline]
     pub fn wait_while_failed(&self, log: &OpLog, seq: u64) -> Option<SemaphoreWait> {
         let exchange = self.exchange.get()?;
-        if self.holds_streams() {
-            let (wait, is_remote) =
-                (exchange.words.wait_while_failed(), exchange.crosses_hosts(log.lane));
-            return Some(if is_remote { exchange.words.with_read_time(wait) } else { wait });
+        if !self.holds_streams() {
+            log.note_unheld_call(seq);
+            return None;
         }
-        log.note_unheld_call(seq);
-        None
-    }
-
-    /// Returns whether calls are compared as they are issued. They are not if all ranks began with
-    /// their checks off.
-    #[inline]
-    pub(super) fn exchanges_calls(&self) -> bool {
-        self.exchange.get().is_none_or(|it| it.is_on)
-    }
-
-    /// Handles the digest that `peer` has sent for call `seq` of this rank's `lane`.
-    pub(super) fn handle_digest(&self, peer: usize, lane: LaneId, seq: u64, digest: u64) {
-        self.match_digest(&mut lock(&self.remote_calls), (lane, seq, peer), digest);
+        let wait = exchange.words.wait_while_failed();
+        Some(if exchange.crosses_hosts(log.lane) {
+            exchange.words.with_read_time(wait)
+        } else {
+            wait
+        })
     }
 
     #[inline]
@@ -218,13 +202,8 @@ impl CommMonitor {
     #[cold]
     fn refuse_call(&self, lane: LaneId) -> Error {
         let found = self.find_log(lane).and_then(|log| self.wait_until_matched(&log).err());
-        let unknown = || {
-            Error::new(
-                ErrorKind::Mismatch,
-                format!("ranks made different calls on {:?}", self.name),
-            )
-        };
-        self.health.fail(found.unwrap_or_else(unknown))
+        let message = format!("ranks made different calls on {:?}", self.name);
+        self.health.fail(found.unwrap_or(Error::new(ErrorKind::Mismatch, message)))
     }
 
     #[inline(never)]
@@ -240,26 +219,20 @@ impl CommMonitor {
             LaneId::Send(peer) => (&[], std::slice::from_ref(peer)),
             LaneId::Recv(peer) => (std::slice::from_ref(peer), &[]),
             LaneId::Collective if is_pairwise => {
-                all = (0..exchange.local_ranks.len())
-                    .filter(|&it| exchange.local_ranks[it].is_none())
-                    .collect();
+                let is_remote = |&rank: &usize| exchange.local_ranks[rank].is_none();
+                all = (0..self.members.len()).filter(is_remote).collect();
                 (&all, &all)
             }
             LaneId::Collective => (&exchange.sources, &exchange.targets),
         };
         for &peer in targets {
             let (lane, digest) = (lane.mirrored(self.rank), digest_for(peer));
-            self.rank_monitor
-                .control_plane()
-                .notify([self.members[peer]], &Notice::Digest { comm: self.id, lane, seq, digest });
+            self.notify(peer, Notice::Digest { lane, seq, digest });
         }
         if !sources.is_empty() {
             let calls = &mut *lock(&self.remote_calls);
-            calls
-                .open
-                .entry(lane)
-                .or_default()
-                .extend([(seq, sources.len()), (seq + 1, usize::MAX)]);
+            let open = calls.open.entry(lane).or_default();
+            open.extend([(seq, sources.len()), (seq + 1, usize::MAX)]);
             for &peer in sources {
                 self.match_digest(calls, (lane, seq, peer), digest_for(peer));
             }
@@ -267,7 +240,7 @@ impl CommMonitor {
     }
 
     /// Keeps `digest` until the other side's digest comes, or compares the two.
-    fn match_digest(&self, calls: &mut RemoteCalls, key: (LaneId, u64, usize), digest: u64) {
+    pub(super) fn match_digest(&self, calls: &mut RemoteCalls, key: DigestKey, digest: u64) {
         let Some(other) = calls.digests.remove(&key) else {
             calls.digests.insert(key, digest);
             return;
@@ -351,10 +324,9 @@ impl Backlog {
 /// others.
 fn partners(leaders: &[usize], rank: usize) -> (Box<[usize]>, Box<[usize]>) {
     let mut hosts = BTreeMap::<_, Vec<_>>::new();
-    leaders
-        .iter()
-        .enumerate()
-        .for_each(|(rank, leader)| hosts.entry(leader).or_default().push(rank));
+    for (rank, leader) in leaders.iter().enumerate() {
+        hosts.entry(leader).or_default().push(rank);
+    }
     let own = hosts.remove(&leaders[rank]).unwrap_or_default();
     let nth = own.partition_point(|&other| other < rank);
     let sources = hosts.values().map(|host| host[nth % host.len()]).collect();

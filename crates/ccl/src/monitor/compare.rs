@@ -6,13 +6,11 @@
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, LaneId, Peers, Result};
+use ccl_core::{Error, ErrorKind, Peers, Result};
 use ccl_net::Backoff;
 
 use super::CommMonitor;
-use super::comm_monitor::RESPONSE_TIMEOUT;
-use super::diagnose::StuckCall;
-use super::message::{Request, Response};
+use super::message::{RESPONSE_TIMEOUT, Request, Response};
 use crate::config::Checks;
 use crate::lane::{CallDescription, OpLog};
 
@@ -45,7 +43,8 @@ impl CommMonitor {
     #[inline]
     pub fn is_strict(&self) -> bool {
         match self.checks.get() {
-            Checks::Background => !self.exchanges_calls(),
+            // Calls are not compared as they are issued if all ranks began with their checks off.
+            Checks::Background => self.exchange.get().is_some_and(|it| !it.is_on),
             Checks::Strict => self.needs_verification(),
             Checks::Off => false,
         }
@@ -68,52 +67,6 @@ impl CommMonitor {
         }
     }
 
-    /// Given that the calls of `lane` up to `seq` are complete, finds out whether their results can
-    /// be trusted, and otherwise fails the communicator. Returns whether that is decided, which it
-    /// always is if this `waits`.
-    ///
-    /// A peer that has not made a call yet had no part in its result, and is not waited for.
-    pub(super) fn verify_results(&self, lane: LaneId, seq: u64, waits: bool) -> bool {
-        let Some(log) = self.find_log(lane).filter(|_| self.needs_verification()) else {
-            return true;
-        };
-        // Time is added up request by request, since the clock also runs while this process is
-        // stopped.
-        let (mut waited, timeout) =
-            (Duration::ZERO, if waits { RESPONSE_TIMEOUT } else { Duration::from_millis(2) });
-        let mut _wait = None;
-        while self.checks.get() != Checks::Off {
-            let should_query = |peer| {
-                waits || self.rank_monitor.control_plane().unanswered(self.members[peer]) == 0
-            };
-            let started = Instant::now();
-            match self.compare(&log, seq + 1, timeout, should_query) {
-                Ok(Comparison { silent, .. }) if !silent.is_empty() => {
-                    if !waits {
-                        return false;
-                    }
-                    _wait = Some(
-                        self.rank_monitor.untracked_wait(silent.iter().map(|&it| self.members[it])),
-                    );
-                    if waited >= self.health.timeout() {
-                        self.health
-                            .fail(self.silence_error(&self.describe_call(&log, seq), silent));
-                    }
-                    std::thread::sleep(Duration::from_millis(10));
-                    waited += started.elapsed().min(2 * RESPONSE_TIMEOUT);
-                }
-                _ => break,
-            }
-        }
-        // A rank that aborts tells us before its kernels send anything wrong.
-        self.catch_up();
-        // A short send may have finished though its peer has left without receiving it.
-        if let Some(error) = self.absent_peer_error(&StuckCall::at(&log, seq), false) {
-            self.health.fail(error);
-        }
-        true
-    }
-
     pub(super) fn compares_calls(&self) -> bool {
         self.needs_verification() && self.checks.get() != Checks::Off
     }
@@ -121,8 +74,7 @@ impl CommMonitor {
     /// Calls [`compare`](Self::compare) with a short timeout, and leaves slow peers for later.
     pub(super) fn compare_briefly(&self, log: &OpLog, count: u64) {
         // A thread that polls leaves at most one request unanswered.
-        let should_query =
-            |peer| self.rank_monitor.control_plane().unanswered(self.members[peer]) < 2;
+        let should_query = |peer| self.control_plane().unanswered(self.members[peer]) < 2;
         let _ = self.compare(log, count, RESPONSE_TIMEOUT / 4, should_query);
     }
 
@@ -140,10 +92,8 @@ impl CommMonitor {
         let latest = log.issued();
         let mut open: Vec<_> = log.matched.iter().collect();
         open.retain(|(_, matched)| matched.load(Ordering::Relaxed) < count);
-        comparison.silent.extend(
-            open.extract_if(.., |(peer, _)| self.absence(*peer).is_none() && !should_query(*peer))
-                .map(|(peer, _)| peer),
-        );
+        let skipped = open.extract_if(.., |it| self.absence(it.0).is_none() && !should_query(it.0));
+        comparison.silent.extend(skipped.map(|(peer, _)| peer));
         let peers: Vec<_> = open.iter().map(|(peer, _)| *peer).collect();
         let lane = log.lane.mirrored(self.rank);
         let responses = self.query(&peers, Request::Digest { lane, count }, timeout);
@@ -176,17 +126,13 @@ impl CommMonitor {
     /// Returns the error for the first of `count` calls that differs from the call of `peer`.
     fn mismatch(&self, log: &OpLog, peer: usize, count: u64) -> Error {
         let lane = log.lane.mirrored(self.rank);
-        let differ = |count| match self
-            .query(&[peer], Request::Digest { lane, count }, RESPONSE_TIMEOUT)
-            .pop()
-        {
-            Some(Some(Response::Digest { digest, .. })) => {
-                Some(digest? != log.digest(count, peer)?)
-            }
-            _ => None,
+        let differ = |count| {
+            let response = self.query(&[peer], Request::Digest { lane, count }, RESPONSE_TIMEOUT);
+            let Some(Response::Digest { digest, .. }) = response[0] else { return None };
+            Some(digest? != log.digest(count, peer)?)
         };
         let (mut same, mut different) = (0, count);
-        while different - same > 1 && self.health.check().is_ok() {
+        while different - same > 1 && self.is_healthy() {
             let middle = same.midpoint(different);
             *(if differ(middle) == Some(true) { &mut different } else { &mut same }) = middle;
         }
@@ -227,16 +173,15 @@ impl CommMonitor {
     /// Returns call `seq` of each rank on the lane. Ranks outside `pair` get a moment to make the
     /// call, since the majority is taken to be right.
     fn calls_at(&self, log: &OpLog, seq: u64, pair: &[usize]) -> Vec<Option<CallDescription>> {
-        let mut calls: Vec<_> = self.members.iter().map(|_| None).collect();
+        let mut calls = vec![None; self.members.len()];
         let mut missing = self.peers_on(log.lane);
         calls[self.rank] = log.description(seq, self.rank);
         let request = Request::Call { lane: log.lane.mirrored(self.rank), seq };
         let (deadline, mut backoff) =
             (Instant::now() + RESPONSE_TIMEOUT, Backoff::up_to(RESPONSE_TIMEOUT / 16));
         loop {
-            for (&rank, response) in
-                missing.iter().zip(self.query(&missing, request, RESPONSE_TIMEOUT))
-            {
+            let responses = self.query(&missing, request, RESPONSE_TIMEOUT);
+            for (&rank, response) in missing.iter().zip(responses) {
                 if let Some(Response::Call(call)) = response {
                     calls[rank] = Some(call);
                 }
@@ -244,7 +189,7 @@ impl CommMonitor {
             missing.retain(|rank| {
                 calls[*rank].is_none() && !pair.contains(rank) && self.absence(*rank).is_none()
             });
-            if missing.is_empty() || self.health.check().is_err() || !backoff.sleep(deadline) {
+            if missing.is_empty() || !self.is_healthy() || !backoff.sleep(deadline) {
                 return calls;
             }
         }

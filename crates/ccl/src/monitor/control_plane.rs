@@ -4,7 +4,7 @@
 //! A process that dies closes its connections. A host that falls silent stops answering the
 //! heartbeats that the kernels exchange on them, which a process that is merely stopped does not.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
@@ -64,34 +64,30 @@ impl ControlPlane {
         setup: &Setup,
         rendezvous: &mut Rendezvous,
     ) -> Result<()> {
-        let (token, silence) =
-            (getrandom::u64().map_err(Error::other)?, config::heartbeat_timeout()?);
+        let token = getrandom::u64().map_err(Error::other)?;
+        let silence = config::heartbeat_timeout()?;
         lock(&LOCAL).retain(|(_, rank_monitor)| rank_monitor.strong_count() > 0);
         lock(&LOCAL).push((token, Arc::downgrade(rank_monitor)));
         let tokens = rendezvous.all_gather(&token)?;
-        let mut local: HashMap<_, _> = lock(&LOCAL).iter().cloned().collect();
-        let remote: Vec<_> =
-            (0..tokens.len()).filter(|&r| !local.contains_key(&tokens[r])).collect();
-        // If any rank is in another process, every rank has some peer in another.
-        let (mut streams, poller) = match remote.is_empty() {
-            true => (Vec::new().into_iter(), None),
-            false => {
-                let streams = ccl_net::connect_peers(setup, rendezvous, "monitors", &remote)?;
-                (streams.into_iter(), Some(Poller::new()?))
+        let local = HashMap::<_, _>::from_iter(lock(&LOCAL).clone());
+        let (mut connections, mut remote) = (BTreeMap::new(), Vec::new());
+        for (rank, token) in tokens.iter().enumerate() {
+            match local.get(token) {
+                Some(peer) => drop(connections.insert(rank, Connection::Local(peer.clone()))),
+                None => remote.push(rank),
             }
-        };
-        let link = |(rank, token)| {
-            let connection = match (local.remove(token), &poller) {
-                (Some(rank_monitor), _) => Connection::Local(rank_monitor),
-                (None, poller) => {
-                    let [stream] = streams.next().expect("there is one for each remote rank");
-                    poller.iter().try_for_each(|poller| poller.add(&stream, rank, Interest::IN))?;
-                    Connection::Remote(Socket::new(stream, silence)?)
-                }
-            };
-            Ok(PeerLink::new(connection))
-        };
-        let links = tokens.iter().enumerate().map(link).collect::<Result<_>>()?;
+        }
+        let mut poller = None;
+        // If any rank is in another process, every rank has some peer in another.
+        if !remote.is_empty() {
+            let streams = ccl_net::connect_peers(setup, rendezvous, "monitors", &remote)?;
+            let poller = poller.insert(Poller::new()?);
+            for (rank, [stream]) in remote.into_iter().zip(streams) {
+                poller.add(&stream, rank, Interest::IN)?;
+                connections.insert(rank, Connection::Remote(Socket::new(stream, silence)?));
+            }
+        }
+        let links = connections.into_values().map(PeerLink::new).collect();
         rank_monitor.control_plane.get_or_init(|| Self::new(rendezvous.rank(), links, poller));
         Ok(())
     }
@@ -104,18 +100,8 @@ impl ControlPlane {
     }
 
     fn new(rank: usize, links: Box<[PeerLink]>, poller: Option<Poller>) -> Self {
-        Self {
-            rank,
-            links,
-            poller,
-            reading: Mutex::default(),
-            requests: Mutex::default(),
-            responded: Condvar::new(),
-        }
-    }
-
-    pub fn rank(&self) -> usize {
-        self.rank
+        let (reading, requests, responded) = Default::default();
+        Self { rank, links, poller, reading, requests, responded }
     }
 
     pub(super) fn world_size(&self) -> usize {
@@ -151,40 +137,36 @@ impl ControlPlane {
 
     /// Sends `ranks`, which may include this one, this rank's `value` for a step of `topic`.
     pub fn send_step(&self, ranks: &[usize], topic: u64, step: u64, value: Vec<u8>) {
-        self.notify(ranks.iter().copied(), &Notice::Step { topic, step, value });
-    }
-
-    /// Sends `notice`, without waiting.
-    pub(super) fn notify(&self, ranks: impl IntoIterator<Item = usize>, notice: &Notice) {
-        for rank in ranks {
-            match &self.links[rank].connection {
-                Connection::Local(peer) => {
-                    if let Some(peer) = peer.upgrade() {
-                        peer.handle_notice(self.rank, notice.clone());
-                    }
-                }
-                Connection::Remote(_) => self.send(rank, Some(&Message::Notice(notice.clone()))),
-            }
+        for &rank in ranks {
+            self.notify(topic, rank, Notice::Step { step, value: value.clone() });
         }
     }
 
-    /// Sends each request about `comm` to its rank, and waits up to `timeout` for the responses. A
-    /// rank that is lost or silent gives none. A rank's earlier notices are handled before its
-    /// response.
+    /// Sends `rank` a notice about `comm`, without waiting.
+    pub(super) fn notify(&self, comm: u64, rank: usize, notice: Notice) {
+        match self.links[rank].local_peer() {
+            Some(peer) => peer.handle_notice(self.rank, comm, notice),
+            None => self.send(rank, Some(&Message::Notice { comm, notice })),
+        }
+    }
+
+    /// Sends `ranks` a request about `comm`, and waits up to `timeout` for the responses. A rank
+    /// that is lost or silent gives none. A rank's earlier notices are handled before its response.
     pub(super) fn query(
         &self,
         comm: u64,
-        requests: impl IntoIterator<Item = (usize, Request)>,
+        ranks: &[usize],
+        request: Request,
         timeout: Duration,
     ) -> Vec<Option<Response>> {
         let (mut responses, mut sent) = (Vec::new(), Vec::new());
-        for (rank, request) in requests {
+        for &rank in ranks {
             let link = &self.links[rank];
             responses.push(match &link.connection {
                 _ if self.is_lost(rank) => None,
-                Connection::Local(rank_monitor) => rank_monitor
-                    .upgrade()
-                    .map(|rank_monitor| rank_monitor.respond(self.rank, comm, request)),
+                Connection::Local(it) => {
+                    it.upgrade().map(|it| it.respond(self.rank, comm, request))
+                }
                 Connection::Remote(_) if self.unanswered(rank) >= MAX_UNANSWERED => None,
                 Connection::Remote(_) => {
                     let id = lock(&self.requests).open();
@@ -241,15 +223,10 @@ impl ControlPlane {
     pub(super) fn close(&self) {
         self.poller.iter().for_each(Poller::stop);
         for link in &self.links {
-            match &link.connection {
-                Connection::Remote(socket) => drop(socket.stream.shutdown(Shutdown::Write)),
-                Connection::Local(rank_monitor) => {
-                    let Some(rank_monitor) = rank_monitor.upgrade() else { continue };
-                    rank_monitor
-                        .control_plane
-                        .get()
-                        .inspect(|control_plane| control_plane.mark_lost(&rank_monitor, self.rank));
-                }
+            if let Connection::Remote(socket) = &link.connection {
+                let _ = socket.stream.shutdown(Shutdown::Write);
+            } else if let Some(peer) = link.local_peer() {
+                peer.control_plane.get().inspect(|it| it.mark_lost(&peer, self.rank));
             }
         }
     }
@@ -264,7 +241,7 @@ impl ControlPlane {
 
     fn handle_message(&self, rank_monitor: &RankMonitor, from: usize, message: Message) {
         match message {
-            Message::Notice(notice) => rank_monitor.handle_notice(from, notice),
+            Message::Notice { comm, notice } => rank_monitor.handle_notice(from, comm, notice),
             Message::Request { id, comm, request } => {
                 let response = rank_monitor.respond(from, comm, request);
                 self.send(from, Some(&Message::Response { id, response }));
@@ -277,22 +254,26 @@ impl ControlPlane {
         }
     }
 
+    /// Sends `rank` what is left from before, and then `message`, if its link is a socket.
     fn send(&self, rank: usize, message: Option<&Message>) {
-        if let (Connection::Remote(socket), Some(poller)) =
-            (&self.links[rank].connection, &self.poller)
-        {
-            socket.send(message, |behind| {
-                let room = if behind { Interest::OUT } else { Interest::empty() };
-                // It fails only for a connection that has ended.
-                let _ = poller.modify(&socket.stream, rank, Interest::IN | room);
-            });
-        }
+        let Connection::Remote(socket) = &self.links[rank].connection else { return };
+        let Some(poller) = &self.poller else { return };
+        socket.send(message, |behind| {
+            let room = if behind { Interest::OUT } else { Interest::empty() };
+            // It fails only for a connection that has ended.
+            let _ = poller.modify(&socket.stream, rank, Interest::IN | room);
+        });
     }
 }
 
 impl PeerLink {
     fn new(connection: Connection) -> Self {
         Self { connection, lost: AtomicBool::new(false), unanswered: AtomicUsize::new(0) }
+    }
+
+    /// Returns the peer's monitor, if that is in this process and has not ended.
+    fn local_peer(&self) -> Option<Arc<RankMonitor>> {
+        if let Connection::Local(peer) = &self.connection { peer.upgrade() } else { None }
     }
 }
 
@@ -324,7 +305,8 @@ mod tests {
             let requester = scope.spawn(|| {
                 control_plane.query(
                     0,
-                    [(0, Request::Call { lane: LaneId::Collective, seq: 0 })],
+                    &[0],
+                    Request::Call { lane: LaneId::Collective, seq: 0 },
                     timeout,
                 )
             });

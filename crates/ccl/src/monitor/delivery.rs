@@ -2,15 +2,15 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Peers, Result};
+use ccl_core::{Error, ErrorKind, Result};
 
 use super::CommMonitor;
 use super::downstream::{DOWNSTREAM_POLL_INTERVAL, DownstreamWork};
-use crate::device::{Purpose, polling};
+use crate::device::Purpose;
 
 /// How many intervals a poll waits for a check of downstream work. The hold gives up if the device
 /// does not reply.
@@ -22,9 +22,10 @@ thread_local! {
 }
 
 /// What the program knows, while it has not been given the error in a way that ends the hold.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Awareness {
     /// The program knows of no failure.
+    #[default]
     Unaware,
     /// The program has the error of another communicator on the device.
     SiblingError,
@@ -39,17 +40,17 @@ pub(super) struct Delivery {
     caller: AtomicU64,
     /// The thread that was given the error, and the work that was queued on the device by then.
     delivered: Mutex<Option<(u64, DownstreamWork)>>,
-    /// What the program knows, as an [`Awareness`].
-    awareness: AtomicU8,
+    awareness: Mutex<Awareness>,
     /// Whether the program has aborted the communicator, even after a failure.
     is_aborted: AtomicBool,
     /// Whether the program has dropped the communicator.
     is_dropped: AtomicBool,
     /// Whether the communicator was failed for a call that stalled on another stream than the
     /// cause's.
-    is_failed_on_suspicion: AtomicBool,
-    /// How many of the communicator's lanes are in [`DownstreamWork`] that polls must wait for.
-    pub downstream_checks: AtomicU32,
+    pub is_failed_on_suspicion: AtomicBool,
+    /// Each of the communicator's lanes holds a clone of this while it is in [`DownstreamWork`]
+    /// that polls must wait for.
+    pub downstream_checks: Arc<()>,
 }
 
 /// Which of a rank's communicators a reporter returns the failures of.
@@ -75,17 +76,12 @@ impl Delivery {
         self.caller.store(this_thread(), Relaxed);
     }
 
-    pub fn note_failure_on_suspicion(&self) {
-        self.is_failed_on_suspicion.store(true, Relaxed);
-    }
-
     pub fn is_delivered(&self) -> bool {
         lock(&self.delivered).is_some()
     }
 
     fn awareness(&self) -> Awareness {
-        [Awareness::Unaware, Awareness::SiblingError, Awareness::Polled]
-            [self.awareness.load(Relaxed) as usize]
+        *lock(&self.awareness)
     }
 
     /// Returns the thread that has the error, and takes the work that was queued when it got the
@@ -95,10 +91,11 @@ impl Delivery {
     }
 
     fn raise_awareness(&self, awareness: Awareness) {
-        self.awareness.fetch_max(awareness as u8, Relaxed);
+        let known = &mut *lock(&self.awareness);
+        *known = awareness.max(*known);
     }
 
-    fn is_called_by_this_thread(&self) -> bool {
+    pub fn is_called_by_this_thread(&self) -> bool {
         self.caller.load(Relaxed) == this_thread()
     }
 }
@@ -120,16 +117,6 @@ impl CommMonitor {
         }
     }
 
-    /// See [`Verifier::report_held_calls`](crate::device::Verifier::report_held_calls).
-    pub(super) fn poll_held_calls(&self) -> Result<()> {
-        let may_be_ours = || self.delivery.is_called_by_this_thread() || self.has_engine_launches();
-        if self.is_holding() && may_be_ours() && self.has_unfinished_calls() {
-            polling(|| self.note_error_seen());
-            return self.health.check();
-        }
-        Ok(())
-    }
-
     /// Notes that the program has dropped the communicator. It knows of a failure that it caused.
     pub fn note_dropped(&self) {
         self.delivery.is_dropped.store(true, Relaxed);
@@ -137,7 +124,7 @@ impl CommMonitor {
         let knows =
             self.delivery.is_aborted.load(Relaxed) || self.awareness() != Awareness::Unaware;
         if self.health.check().is_err_and(|error| knows || is_own(error)) {
-            self.mark_delivered(this_thread(), || DownstreamWork::of(self));
+            self.mark_delivered(this_thread(), DownstreamWork::of);
         }
     }
 
@@ -147,7 +134,7 @@ impl CommMonitor {
         if self.awareness() != Awareness::Unaware {
             self.deliver_to_this_thread();
         } else if self.delivery.is_called_by_this_thread() {
-            self.mark_delivered(this_thread(), || DownstreamWork::of(self));
+            self.mark_delivered(this_thread(), DownstreamWork::of);
         }
         self.delivery.is_aborted.store(true, Relaxed);
     }
@@ -156,7 +143,7 @@ impl CommMonitor {
     /// it.
     pub(super) fn note_own_abort(&self, error: &Error) {
         if error.kind() == ErrorKind::Aborted && self.delivery.is_called_by_this_thread() {
-            self.mark_delivered(this_thread(), || DownstreamWork::of(self));
+            self.mark_delivered(this_thread(), DownstreamWork::of);
         }
     }
 
@@ -179,26 +166,18 @@ impl CommMonitor {
     /// Returns what the program knows. If a thread of the program's has polled one communicator's
     /// error, it need not poll the siblings'.
     pub(super) fn awareness(&self) -> Awareness {
-        let is_polled = |other: &Arc<Self>| {
-            other.delivery.awareness() == Awareness::Polled && other.is_holding()
-        };
-        if self.siblings().iter().any(is_polled) {
-            Awareness::Polled
-        } else {
-            self.delivery.awareness()
-        }
+        let is_polled =
+            |it: &Arc<Self>| it.delivery.awareness() == Awareness::Polled && it.is_holding();
+        let has_polled = self.siblings().iter().any(is_polled);
+        if has_polled { Awareness::Polled } else { self.delivery.awareness() }
     }
 
     /// Waits while it is being decided whether another communicator's failure also fails this one.
     #[inline]
     pub fn wait_for_downstream_checks(&self) {
-        let mut polls = 0;
-        while self.delivery.downstream_checks.load(Relaxed) > 0
-            && polls < MAX_CHECK_POLLS
-            && self.health.check().is_ok()
-        {
+        let is_open = || Arc::strong_count(&self.delivery.downstream_checks) > 1;
+        for _ in (0..MAX_CHECK_POLLS).take_while(|_| is_open() && self.is_healthy()) {
             std::thread::sleep(DOWNSTREAM_POLL_INTERVAL);
-            polls += 1;
         }
     }
 
@@ -214,24 +193,20 @@ impl CommMonitor {
     pub(super) fn deliver_for_siblings(
         &self,
         thread: u64,
-        downstream: impl Fn(&Self) -> DownstreamWork,
+        downstream: fn(&Self) -> DownstreamWork,
     ) {
         let threads = [thread, self.delivery.caller.load(Relaxed)];
-        for other in self.siblings().iter().filter(|it| it.health.check().is_err()) {
+        for other in self.siblings().iter().filter(|it| !it.is_healthy()) {
             let Delivery { caller, is_dropped, is_failed_on_suspicion, .. } = &other.delivery;
             if !Arc::ptr_eq(&self.rank_monitor, &other.rank_monitor)
                 && !threads.contains(&caller.load(Relaxed))
             {
                 continue;
             }
-            other.delivery.raise_awareness(if self.delivery.awareness() == Awareness::Polled {
-                Awareness::Polled
-            } else {
-                Awareness::SiblingError
-            });
+            other.delivery.raise_awareness(self.delivery.awareness().max(Awareness::SiblingError));
             let may_be_used = other.has_engine_launches() || is_failed_on_suspicion.load(Relaxed);
             if !may_be_used || is_dropped.load(Relaxed) {
-                other.mark_delivered(thread, || downstream(other));
+                other.mark_delivered(thread, downstream);
             }
         }
     }
@@ -251,25 +226,25 @@ impl CommMonitor {
         };
         let will_be_delivered = self.logs().iter().any(|log| log.is_issuing()) || is_reported();
         if will_be_delivered {
-            self.mark_delivered(self.delivery.caller.load(Relaxed), || DownstreamWork::of(self));
+            self.mark_delivered(self.delivery.caller.load(Relaxed), DownstreamWork::of);
         }
         will_be_delivered
     }
 
     /// Notes that `thread` knows of the failure, and returns whether it is the first thread that
     /// does.
-    fn mark_delivered(&self, thread: u64, downstream: impl FnOnce() -> DownstreamWork) -> bool {
+    fn mark_delivered(&self, thread: u64, downstream: fn(&Self) -> DownstreamWork) -> bool {
         if self.delivery.is_delivered() {
             return false;
         }
         // This asks the device, so it runs outside the lock.
-        let downstream = downstream().blocking_polls();
+        let downstream = downstream(self).blocking_polls();
         lock(&self.delivery.delivered).get_or_insert((thread, downstream));
         true
     }
 
     fn deliver_to_this_thread(&self) {
-        if self.mark_delivered(this_thread(), || DownstreamWork::of(self)) {
+        if self.mark_delivered(this_thread(), DownstreamWork::of) {
             self.deliver_for_siblings(this_thread(), DownstreamWork::of);
         }
     }

@@ -1,14 +1,15 @@
 //! Finds the ranks that keep a call from finishing, and words the error.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Ranks, at_site};
+use serde::{Deserialize, Serialize};
 
 use super::CommMonitor;
-use super::comm_monitor::RESPONSE_TIMEOUT;
-use super::message::{OpId, OpStatus, Request, Response, WaitingCall};
+use super::message::{RESPONSE_TIMEOUT, Request, Response};
+use super::waits::{OpId, Waits};
 use crate::lane::{LogEntry, OpLog};
 
 const ALL_HAVE_ISSUED: &str =
@@ -25,8 +26,21 @@ pub(super) struct StuckCall {
     pub replayed: bool,
 }
 
+/// Where a rank is, relative to one call.
+#[derive(Serialize, Deserialize)]
+pub(super) struct OpStatus {
+    /// Whether the rank has made the call.
+    pub issued: bool,
+    /// Whether the rank's backend has begun the call or is past it, if the backend can tell.
+    pub begun: Option<bool>,
+    /// Whether a graph is stuck in the call.
+    pub replaying: bool,
+    /// Another call that the rank is stuck in.
+    pub waiting_in: Option<String>,
+}
+
 /// Why a rank is late for a call. The likeliest causes of a hang sort first.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum LateReason {
     /// The rank does not respond.
     Silent,
@@ -38,6 +52,9 @@ enum LateReason {
     /// other.
     WaitingIn(String),
 }
+
+/// The ranks that are late for a call, by reason.
+type LateRanks = BTreeMap<LateReason, Vec<usize>>;
 
 impl StuckCall {
     pub fn at(log: &OpLog, seq: u64) -> Self {
@@ -54,16 +71,9 @@ impl CommMonitor {
     pub(super) fn describe(&self, stuck: &StuckCall) -> String {
         let (seq, name) = (stuck.seq, &self.name);
         let replay = if stuck.replayed { "a replay of " } else { "" };
-        match stuck.entry {
-            Some(entry) => {
-                format!("{replay}{} #{seq} on {name:?}{}", entry.name(), at_site(entry.site))
-            }
-            None => format!("{replay}call #{seq} on {name:?}"),
-        }
-    }
-
-    pub(super) fn describe_call(&self, log: &OpLog, seq: u64) -> String {
-        self.describe(&StuckCall::at(log, seq))
+        let site = stuck.entry.map_or_else(String::new, |entry| at_site(entry.site));
+        let call = stuck.entry.map_or_else(|| "call".to_owned(), |entry| entry.name().to_string());
+        format!("{replay}{call} #{seq} on {name:?}{site}")
     }
 
     /// Returns the error for `what`, if any of `ranks` has gone. Ranks that were lost are blamed
@@ -80,30 +90,19 @@ impl CommMonitor {
     /// are stuck in a call that needs this rank. A rank calls it when it shrinks this communicator
     /// because another one has failed.
     pub fn propagate_failure(&self, ranks: &[usize]) {
-        let cause =
-            lock(&self.rank_monitor.last_failure).clone().filter(|_| self.health.check().is_ok());
-        let cause = cause.map(|it| it.numbered_for(Some(&self.members)));
-        let needs_us = |wait: WaitingCall| wait.ranks.contains(&self.job_rank());
-        if let Some(cause) = cause.filter(|it| it.rank().is_some())
-            && self
-                .rank_monitor
-                .waiting_calls_of(ranks)
-                .into_iter()
-                .flatten()
-                .flatten()
-                .any(needs_us)
-        {
+        let Some(cause) = lock(&self.rank_monitor.last_failure).clone() else { return };
+        let cause = cause.numbered_for(Some(&self.members));
+        let needs_us =
+            |it: &Waits| it.calls.iter().any(|(_, ranks)| ranks.contains(&self.job_rank()));
+        let is_needed = || self.rank_monitor.waits_of(ranks).values().any(needs_us);
+        if self.is_healthy() && cause.rank().is_some() && is_needed() {
             self.health.fail(cause);
         }
     }
 
     /// Returns the ranks that are not lost, and yet do not respond.
     pub(super) fn silent(&self) -> Vec<usize> {
-        self.rank_monitor
-            .silent(&self.members)
-            .into_iter()
-            .filter_map(|rank| self.rank_of(rank))
-            .collect()
+        self.ranks_of(&self.rank_monitor.silent(&self.members))
     }
 
     pub(super) fn silence_error(&self, what: &str, silent: Vec<usize>) -> Error {
@@ -119,95 +118,60 @@ impl CommMonitor {
         stuck: StuckCall,
         timeout: Duration,
     ) -> (String, Vec<usize>, String) {
-        let others = self.stalls().into_iter().filter(|other| other.lane != stuck.lane);
-        let mut best: Option<(StuckCall, Vec<(LateReason, usize)>)> = None;
-        for stuck in [stuck].into_iter().chain(others) {
-            let late = self.late_ranks(&stuck, timeout);
-            let is_cause = late.first().is_some_and(|(reason, _)| !reason.is_victim());
-            if is_cause || best.as_ref().is_none_or(|(_, best)| best.is_empty()) {
-                best = Some((stuck, late));
-            }
-            if is_cause {
+        let others = self.stalls().into_iter().filter(move |other| other.lane != stuck.lane);
+        let has_cause =
+            |late: &LateRanks| late.keys().any(|it| !matches!(it, LateReason::WaitingIn(_)));
+        let (mut stuck, mut late) = (stuck, self.late_ranks(&stuck, timeout));
+        for other in others {
+            if has_cause(&late) {
                 break;
             }
+            let late_for_other = self.late_ranks(&other, timeout);
+            if has_cause(&late_for_other) || late.is_empty() {
+                (stuck, late) = (other, late_for_other);
+            }
         }
-        let (stuck, late) = best.unwrap_or((stuck, Vec::new()));
-        let ranks =
-            |group: &[(LateReason, usize)]| group.iter().map(|&(_, rank)| rank).collect::<Vec<_>>();
-        let groups = || late.chunk_by(|a, b| a.0 == b.0);
-        let mut why: Vec<_> = groups().map(|group| group[0].0.explain(&ranks(group))).collect();
-        let mut at_fault = groups().next().map_or_else(Vec::new, ranks);
-        match late.first() {
+        let mut why = Vec::from_iter(late.iter().map(|(reason, ranks)| reason.explain(ranks)));
+        let at_fault = match late.first_key_value() {
             None => {
                 why.push(ALL_HAVE_ISSUED.to_owned());
                 // What a rank sent before it left may have been lost with it.
-                let is_gone = |&rank: &usize| {
-                    self.rank_monitor.waiting_calls_of(&[self.members[rank]])[0].is_none()
-                };
+                let is_gone =
+                    |&rank: &usize| self.rank_monitor.waits_of(&[self.members[rank]]).is_empty();
                 let peers = self.peers_on(stuck.lane).into_iter();
-                at_fault.extend(peers.filter(|&it| self.is_done(it, &stuck)).find(is_gone));
-                why.extend(at_fault.iter().map(|rank| format!("rank {rank} has gone since")));
+                let gone = peers.filter(|&it| self.is_done(it, &stuck)).find(is_gone);
+                why.extend(gone.map(|rank| format!("rank {rank} has gone since")));
+                Vec::from_iter(gone)
             }
-            Some((LateReason::Silent | LateReason::Blocked, _)) => {}
-            Some((LateReason::Missing, _)) => {
-                let silent = self.silent_behind(&at_fault);
-                at_fault = self.pass_blame(at_fault, silent, &mut why);
+            Some((LateReason::Silent | LateReason::Blocked, ranks)) => ranks.clone(),
+            Some((LateReason::Missing, ranks)) => {
+                self.pass_blame(ranks, &self.silent_behind(ranks), &mut why)
             }
             Some((LateReason::WaitingIn(_), _)) => {
-                let victims = ranks(&late);
-                let roots = self.root_causes(&victims);
+                let victims = Vec::from_iter(late.values().flatten().copied());
+                let roots = self.rank_monitor.root_causes(self.job_ranks_of(&victims));
                 why.extend(roots.is_empty().then(|| "the ranks wait for each other".to_owned()));
-                at_fault = self.pass_blame(victims, roots, &mut why);
+                self.pass_blame(&victims, &roots, &mut why)
             }
-        }
+        };
         (self.describe(&stuck), at_fault, why.join("; "))
     }
 
-    /// Returns this rank's stuck calls on this communicator.
-    pub(super) fn waiting_calls(&self) -> Vec<WaitingCall> {
+    /// Returns this rank's stuck calls on this communicator, each with the ranks of the job that it
+    /// needs.
+    pub(super) fn waiting_calls(&self) -> Vec<(OpId, Vec<usize>)> {
         let wait = |stuck @ StuckCall { lane, seq, replayed, .. }| {
+            let call = OpId { comm: self.id, lane: lane.mirrored(self.rank), seq, replayed };
             let peers = self.peers_on(lane).into_iter().filter(|&it| !self.is_done(it, &stuck));
-            WaitingCall {
-                call: OpId { comm: self.id, lane: lane.mirrored(self.rank), seq, replayed },
-                ranks: peers.map(|rank| self.members[rank]).collect(),
-            }
+            (call, peers.map(|rank| self.members[rank]).collect())
         };
-        self.stalls().into_iter().filter(|_| self.health.check().is_ok()).map(wait).collect()
+        self.stalls().into_iter().filter(|_| self.is_healthy()).map(wait).collect()
     }
 
     /// Returns whether `rank` has done its part in `stuck`, and left.
     fn is_done(&self, rank: usize, stuck: &StuckCall) -> bool {
         let issued = self.left[rank].get().map(|it| it.issued(stuck.lane.mirrored(self.rank)));
         !stuck.replayed && issued.is_some_and(|issued| issued > stuck.seq)
-    }
-
-    /// Returns the ranks of the job at which the waits of `victims` end: the silent ones, or else
-    /// the ones that are stuck nowhere and yet missing from a call.
-    fn root_causes(&self, victims: &[usize]) -> Vec<usize> {
-        let silent = self.silent_behind(victims);
-        if !silent.is_empty() {
-            return silent;
-        }
-        let job: Vec<_> = (0..self.rank_monitor.control_plane().world_size()).collect();
-        let waits = self.rank_monitor.waiting_calls_of(&job);
-        let mut open: Vec<_> = victims.iter().map(|&rank| self.members[rank]).collect();
-        let mut reached = BTreeSet::from_iter(open.clone());
-        let mut idle = BTreeMap::<_, BTreeSet<_>>::new();
-        while let Some(rank) = open.pop() {
-            for WaitingCall { call, ranks } in waits[rank].iter().flatten() {
-                open.extend(ranks.iter().filter(|&&next| reached.insert(next)));
-                let is_idle = |&&next: &&usize| waits[next].as_ref().is_some_and(Vec::is_empty);
-                idle.entry(*call).or_default().extend(ranks.iter().filter(is_idle));
-            }
-        }
-        reached.retain(|&rank| waits[rank].is_none());
-        if reached.is_empty() {
-            // A rank that has only just come to a call, or is past it, also looks idle.
-            let missing =
-                |(call, ranks)| self.rank_monitor.missing_from(call, Vec::from_iter(ranks));
-            reached.extend(idle.into_iter().flat_map(missing));
-        }
-        Vec::from_iter(reached)
     }
 
     /// Returns the ranks of the job that do not respond, and that `ranks` wait for.
@@ -218,32 +182,26 @@ impl CommMonitor {
 
     /// Returns the ranks to blame for `victims`, whose waits end at these `roots` of the job, and
     /// names the roots in `why`. If no root is in this communicator, the victims are blamed.
-    fn pass_blame(
-        &self,
-        victims: Vec<usize>,
-        roots: Vec<usize>,
-        why: &mut Vec<String>,
-    ) -> Vec<usize> {
+    fn pass_blame(&self, victims: &[usize], roots: &[usize], why: &mut Vec<String>) -> Vec<usize> {
         if !roots.is_empty() {
-            why.push(format!("behind that is {} of the job", Ranks(&roots)));
+            why.push(format!("behind that is {} of the job", Ranks(roots)));
         }
-        let here: Vec<_> = roots.into_iter().filter_map(|rank| self.rank_of(rank)).collect();
-        let mut at_fault = if here.is_empty() { victims } else { here };
+        let here = self.ranks_of(roots);
+        let mut at_fault = if here.is_empty() { victims.to_vec() } else { here };
         at_fault.sort_unstable();
         at_fault
     }
 
-    /// Asks the ranks that `stuck` needs where they are, and returns the late ones, sorted by
-    /// reason.
-    fn late_ranks(&self, stuck: &StuckCall, timeout: Duration) -> Vec<(LateReason, usize)> {
-        let (mut ranks, lane, seq) = (self.peers_on(stuck.lane), stuck.lane, stuck.seq);
+    /// Asks the ranks that `stuck` needs where they are, and returns the late ones.
+    fn late_ranks(&self, stuck: &StuckCall, timeout: Duration) -> LateRanks {
+        let (peers, lane, seq) = (self.peers_on(stuck.lane), stuck.lane, stuck.seq);
+        let request = Request::Status { lane: lane.mirrored(self.rank), seq };
         let mut responses =
-            self.query(&ranks, Request::Status { lane: lane.mirrored(self.rank), seq }, timeout);
-        ranks.push(self.rank);
-        responses.push(Some(Response::Status(self.op_status(lane, seq))));
-        let reason = |(rank, response)| {
+            BTreeMap::from_iter(peers.iter().zip(self.query(&peers, request, timeout)));
+        responses.insert(&self.rank, Some(Response::Status(self.op_status(lane, seq))));
+        let reason = |response| {
             let Some(Response::Status(status)) = response else {
-                return Some((response.map_or(LateReason::Silent, |_| LateReason::Missing), rank));
+                return Some(response.map_or(LateReason::Silent, |_| LateReason::Missing));
             };
             let own = match status {
                 OpStatus { replaying: true, .. } => return None,
@@ -251,11 +209,14 @@ impl CommMonitor {
                 OpStatus { begun: Some(true), .. } => return None,
                 OpStatus { begun, .. } => begun.map(|_| LateReason::Blocked),
             };
-            Some((status.waiting_in.map(LateReason::WaitingIn).or(own)?, rank))
+            status.waiting_in.map(LateReason::WaitingIn).or(own)
         };
-        let mut late: Vec<_> = ranks.into_iter().zip(responses).filter_map(reason).collect();
-        late.retain(|&(_, rank)| !self.is_done(rank, stuck));
-        late.sort();
+        let mut late = LateRanks::new();
+        for (&rank, response) in responses {
+            if let Some(reason) = reason(response).filter(|_| !self.is_done(rank, stuck)) {
+                late.entry(reason).or_default().push(rank);
+            }
+        }
         late
     }
 
@@ -266,14 +227,10 @@ impl CommMonitor {
         let is_it = |stuck: &StuckCall| (stuck.lane, stuck.seq) == (lane, seq);
         let begun = lock(&self.backend).as_ref().and_then(|backend| backend.is_waiting());
         let mut elsewhere = Vec::new();
-        for monitor in
-            self.rank_monitor.monitors().iter().filter(|monitor| monitor.health.check().is_ok())
-        {
-            let stalls =
-                monitor.stalls().into_iter().filter(|stuck| monitor.id != self.id || !is_it(stuck));
-            elsewhere.extend(
-                stalls.map(|stuck| (stuck.entry.map(|it| it.millis), monitor.describe(&stuck))),
-            );
+        for monitor in self.rank_monitor.monitors().iter().filter(|it| it.is_healthy()) {
+            for stuck in monitor.stalls().iter().filter(|it| monitor.id != self.id || !is_it(it)) {
+                elsewhere.push((stuck.entry.map(|it| it.millis), monitor.describe(stuck)));
+            }
         }
         // A call that was made after this one cannot be what holds it up. A captured call is made
         // anew at each launch.
@@ -290,29 +247,20 @@ impl CommMonitor {
 
     /// Returns the cause of `error`, if that is a peer's death or silence, or a mismatch.
     pub(super) fn find_cause(&self, error: Error) -> Error {
-        let peers = self.peers_on(LaneId::Collective);
         let silent = self.silent();
+        let should_query = |rank| !silent.contains(&rank);
         for log in self.logs().iter().filter(|_| self.needs_verification()) {
-            let _ =
-                self.compare(log, log.issued(), RESPONSE_TIMEOUT, |rank| !silent.contains(&rank));
+            let _ = self.compare(log, log.issued(), RESPONSE_TIMEOUT, should_query);
         }
-        let lost: Vec<_> =
-            peers.into_iter().filter(|&r| self.absence(r) == Some(Absence::Lost)).collect();
+        let mut lost = self.peers_on(LaneId::Collective);
+        lost.retain(|&rank| self.is_lost(rank));
         let needed = || {
-            let unfinished =
-                |it: &OpLog| self.absent_peer_error(&StuckCall::at(it, it.finished()), true);
-            self.logs()
-                .iter()
-                .filter(|it| it.finished() < it.issued())
-                .find_map(|it| unfinished(it))
+            let mut unfinished = self.logs().into_iter().filter(|it| it.finished() < it.issued());
+            unfinished
+                .find_map(|it| self.absent_peer_error(&StuckCall::at(&it, it.finished()), true))
         };
-        match self
-            .health
-            .check()
-            .err()
-            .or_else(needed)
-            .or_else(|| self.absent(&lost, &error.to_string()))
-        {
+        let cause = self.health.check().err().or_else(needed);
+        match cause.or_else(|| self.absent(&lost, &error.to_string())) {
             Some(cause) => cause,
             None if error.kind() == ErrorKind::Timeout && !silent.is_empty() => {
                 let message = format!("{error}: {}", LateReason::Silent.explain(&silent));
@@ -331,7 +279,7 @@ impl CommMonitor {
         if silent.is_empty() {
             return error;
         }
-        let at_fault = self.pass_blame(late.to_vec(), silent, &mut why);
+        let at_fault = self.pass_blame(late, &silent, &mut why);
         // The call that they wait in may have timed out meanwhile, and that error can name them all.
         let traced = || Error::new(ErrorKind::Timeout, why.join("; ")).with_ranks(at_fault);
         self.health.check().err().unwrap_or_else(traced)
@@ -355,8 +303,7 @@ impl CommMonitor {
         });
         let what = peers.first().map(|_| self.describe(stuck))?;
         // A rank may have left because another was lost.
-        let lost = |&rank: &usize| self.absence(rank) == Some(Absence::Lost);
-        peers.extend(self.peers_on(stuck.lane).into_iter().filter(lost));
+        peers.extend(self.peers_on(stuck.lane).into_iter().filter(|&rank| self.is_lost(rank)));
         peers.sort_unstable();
         peers.dedup();
         self.absent(&peers, &what)
@@ -364,10 +311,6 @@ impl CommMonitor {
 }
 
 impl LateReason {
-    fn is_victim(&self) -> bool {
-        matches!(self, Self::WaitingIn(_))
-    }
-
     fn explain(&self, ranks: &[usize]) -> String {
         let [is, has, does] =
             if ranks.len() == 1 { ["is", "has", "does"] } else { ["are", "have", "do"] };

@@ -35,8 +35,8 @@ struct DownstreamLane {
     idle_polls: u32,
     /// Whether the lane is known to wait for a failed call, and not just suspected to.
     is_on_a_held_stream: bool,
-    /// Whether polls of the lane's communicator wait until this is dropped.
-    blocks_polls: bool,
+    /// If this is set, polls of the lane's communicator wait until it is dropped.
+    blocks_polls: Option<Arc<()>>,
 }
 
 impl DownstreamWork {
@@ -44,7 +44,7 @@ impl DownstreamWork {
     pub fn of(failed: &CommMonitor) -> Self {
         let is_held = failed.holds_streams() && failed.needs_verification();
         let mut others = if is_held { failed.siblings() } else { Vec::new() };
-        others.retain(|other| other.health.check().is_ok());
+        others.retain(|other| other.is_healthy());
         let of_lane = |monitor: &Arc<CommMonitor>, log: Arc<OpLog>| DownstreamLane {
             monitor: Arc::downgrade(monitor),
             issued: log.issued(),
@@ -52,7 +52,7 @@ impl DownstreamWork {
             launches: log.engine_launches.get().and_then(|it| it.pending()),
             idle_polls: 0,
             is_on_a_held_stream: false,
-            blocks_polls: false,
+            blocks_polls: None,
             log,
         };
         let lanes =
@@ -64,10 +64,8 @@ impl DownstreamWork {
     /// [`fail_stalled`](Self::fail_stalled).
     pub fn blocking_polls(mut self) -> Self {
         for lane in &mut self.0 {
-            if let Some(monitor) = lane.monitor.upgrade() {
-                monitor.delivery.downstream_checks.fetch_add(1, Relaxed);
-                lane.blocks_polls = true;
-            }
+            lane.blocks_polls =
+                lane.monitor.upgrade().map(|it| it.delivery.downstream_checks.clone());
         }
         self
     }
@@ -78,13 +76,13 @@ impl DownstreamWork {
         let Err(cause) = failed.health.check() else { return };
         while !stop() {
             self.0.retain_mut(|lane| {
-                let monitor = lane.monitor.upgrade().filter(|it| it.health.check().is_ok());
+                let monitor = lane.monitor.upgrade().filter(|it| it.is_healthy());
                 let Some(monitor) = monitor.filter(|_| lane.may_be_blocked_by(failed)) else {
                     return false;
                 };
                 if lane.idle_polls >= MAX_IDLE_POLLS {
                     if !lane.is_on_a_held_stream {
-                        monitor.delivery.note_failure_on_suspicion();
+                        monitor.delivery.is_failed_on_suspicion.store(true, Relaxed);
                     }
                     monitor.health.fail(downstream_error(&cause, failed, &monitor));
                 }
@@ -132,18 +130,10 @@ impl DownstreamLane {
     }
 }
 
-impl Drop for DownstreamLane {
-    fn drop(&mut self) {
-        if let Some(monitor) = self.monitor.upgrade().filter(|_| self.blocks_polls) {
-            monitor.delivery.downstream_checks.fetch_sub(1, Relaxed);
-        }
-    }
-}
-
 /// Returns the error for `downstream`. It names no ranks if they are those of another job.
-fn downstream_error(cause: &Error, failed: &CommMonitor, lane: &CommMonitor) -> Error {
+fn downstream_error(cause: &Error, failed: &CommMonitor, downstream: &CommMonitor) -> Error {
     let context = format!("a call was queued behind one that failed on {:?}", failed.name);
-    if Arc::ptr_eq(&failed.rank_monitor, &lane.rank_monitor) {
+    if Arc::ptr_eq(&failed.rank_monitor, &downstream.rank_monitor) {
         return cause.clone().context(context);
     }
     Error::new(cause.kind(), format!("{context}: {cause}"))

@@ -11,8 +11,7 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, LaneId, Peers};
 
 use super::CommMonitor;
-use super::comm_monitor::RESPONSE_TIMEOUT;
-use super::message::{Request, Response};
+use super::message::{RESPONSE_TIMEOUT, Request, Response};
 use crate::lane::{LogEntry, OpLog};
 
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -37,7 +36,7 @@ enum Need {
 impl CommMonitor {
     /// See [`Peers::finish_for_exit`].
     pub(super) fn report_at_exit(&self, waits: bool) -> Option<String> {
-        let has_lost_calls = waits && self.health.check().is_ok() && !self.wait_for_needed_calls();
+        let has_lost_calls = waits && self.is_healthy() && !self.wait_for_needed_calls();
         let is_unreported = has_lost_calls && self.hold.limit().is_some()
             || self.is_holding() && self.has_unfinished_calls();
         let is_unseen = is_unreported && !self.error_seen.load(Ordering::Relaxed);
@@ -57,7 +56,7 @@ impl CommMonitor {
             || self.holds_streams() && !self.delivery.is_delivered() && self.has_unfinished_calls();
         let started = Instant::now();
         while is_held() {
-            if self.health.check().is_err() || started.elapsed() >= UNNEEDED_CALL_TIMEOUT {
+            if !self.is_healthy() || started.elapsed() >= UNNEEDED_CALL_TIMEOUT {
                 let message =
                     format!("the process exited with calls unfinished on {:?}", self.name);
                 self.health.fail(Error::new(ErrorKind::Aborted, message));
@@ -85,7 +84,7 @@ impl CommMonitor {
             let started = Instant::now();
             let before = std::mem::replace(&mut need, needs.max().unwrap_or(Need::None));
             // A failed call ends too, so what counts is the poll before the failure.
-            if self.health.check().is_err() {
+            if !self.is_healthy() {
                 return before.max(need) != Need::Completion;
             } else if need == Need::None || self.has_left() {
                 return true;

@@ -1,20 +1,21 @@
-//! The end of a rank's logs, which it sends to each peer when it drops a communicator. The peer
-//! answers its own later requests from them.
+//! Leaving a communicator. A rank that leaves sends each peer the end of its logs, from which the
+//! peer answers its own later requests.
 
 use std::sync::atomic::Ordering;
 
 use ccl_core::LaneId;
+use ccl_core::sync::lock;
 use serde::{Deserialize, Serialize};
 
 use super::CommMonitor;
-use super::message::{Request, Response};
+use super::message::{Notice, Request, Response};
 use crate::lane::CallDescription;
 
 /// The most calls of a lane that a peer gets, of those that it has yet to compare.
 const MAX_CALLS: u64 = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct FinalLog(Vec<FinalLane>);
+pub(super) struct FinalLog(Vec<FinalLane>);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct FinalLane {
@@ -25,25 +26,37 @@ struct FinalLane {
     last: Vec<(Option<u64>, Option<CallDescription>)>,
 }
 
-impl FinalLog {
-    pub(super) fn of(monitor: &CommMonitor, peer: usize) -> Self {
-        let logs = monitor.logs().into_iter();
-        let lanes = logs.filter_map(|log| {
-            let (_, matched) = log.matched.iter().find(|(other, _)| *other == peer)?;
-            let issued = log.issued();
-            // One matched call is sent too, as the lower end of a search for the first difference.
-            let from = matched
-                .load(Ordering::Relaxed)
-                .saturating_sub(1)
-                .max(issued.saturating_sub(MAX_CALLS));
-            let call = |seq| (log.digest(seq + 1, peer), log.description(seq, peer));
-            let last =
-                (from..issued).rev().filter(|_| monitor.needs_verification()).map(call).collect();
-            Some(FinalLane { lane: log.lane, issued, last })
-        });
-        Self(lanes.collect())
+impl CommMonitor {
+    /// Tells the other ranks that this one will make no more calls, and releases the backend.
+    pub fn leave(&self) {
+        // The notice of a failure must come first, and the error must have the peers' last calls.
+        if !self.is_healthy() {
+            self.history.collect();
+        }
+        // A rank whose setup failed in a shrink tries again, and must not be taken for gone.
+        if self.close() {
+            for peer in self.peers_on(LaneId::Collective) {
+                self.notify(peer, Notice::Left(self.final_log(peer)));
+            }
+        }
+        drop(lock(&self.backend).take());
     }
 
+    fn final_log(&self, peer: usize) -> FinalLog {
+        let lanes = self.logs().into_iter().filter_map(|log| {
+            let (_, matched) = log.matched.iter().find(|(other, _)| *other == peer)?;
+            let (issued, matched) = (log.issued(), matched.load(Ordering::Relaxed));
+            // One matched call is sent too, as the lower end of a search for the first difference.
+            let from = matched.saturating_sub(1).max(issued.saturating_sub(MAX_CALLS));
+            let call = |seq| (log.digest(seq + 1, peer), log.description(seq, peer));
+            let last = (from..issued).rev().filter(|_| self.needs_verification()).map(call);
+            Some(FinalLane { lane: log.lane, issued, last: last.collect() })
+        });
+        FinalLog(lanes.collect())
+    }
+}
+
+impl FinalLog {
     /// Returns how many calls the rank had made on its `lane`.
     pub(super) fn issued(&self, lane: LaneId) -> u64 {
         self.0.iter().find(|it| it.lane == lane).map_or(0, |it| it.issued)

@@ -34,7 +34,7 @@ pub(crate) struct FailureHold {
     /// How long a hold may last, in milliseconds.
     limit: AtomicU64,
     /// Whether failed calls were left to drain, because the program had no pointer to any output.
-    has_drained: AtomicBool,
+    pub(super) has_drained: AtomicBool,
 }
 
 impl FailureHold {
@@ -58,24 +58,7 @@ impl CommMonitor {
 
     /// Returns whether work on the streams is waiting for the program to be given the error.
     pub fn is_holding(&self) -> bool {
-        self.health.check().is_err() && self.holds_streams() && !self.delivery.is_delivered()
-    }
-
-    /// Ends the process if failed calls have drained unseen. The program is taking a pointer to what
-    /// one of them wrote, and it is too late to hold the stream.
-    pub fn forbid_reading_drained(&self) {
-        if self.hold.has_drained.load(Relaxed) && self.is_holding() {
-            self.end_process();
-        }
-    }
-
-    /// On the CPU, blocks a thread that is about to run the program's code behind a failed call.
-    pub fn hold_host_reader(&self) {
-        let mut polls = 0;
-        while self.is_holding() && !self.try_deliver_error() {
-            self.sleep_or_end_process(polls);
-            polls += 1;
-        }
+        !self.is_healthy() && self.holds_streams() && !self.delivery.is_delivered()
     }
 
     /// Acts on the failure, on the thread that found it, before this rank notifies any peer.
@@ -107,7 +90,7 @@ impl CommMonitor {
             }
         }
         // Their calls may be queued behind ours, and would send on our wrong outputs.
-        for other in self.siblings().iter().filter(|it| it.health.check().is_err()) {
+        for other in self.siblings().iter().filter(|it| !it.is_healthy()) {
             other.warn_peers();
         }
     }
@@ -117,9 +100,8 @@ impl CommMonitor {
         let verifiers = self.device.get().map_or_else(Vec::new, |device| device.verifiers());
         let as_monitor = |it: Arc<dyn Verifier>| (it as Arc<dyn Any + Send + Sync>).downcast().ok();
         let mut all = Vec::<Arc<Self>>::from_iter(verifiers.into_iter().filter_map(as_monitor));
-        all.retain(|other| {
-            !std::ptr::eq(&**other, self)
-                && !self.rank_monitor.control_plane().links_to(&other.rank_monitor)
+        all.retain(|it| {
+            !std::ptr::eq(&**it, self) && !self.control_plane().links_to(&it.rank_monitor)
         });
         all
     }
@@ -183,7 +165,7 @@ impl CommMonitor {
     }
 
     /// Sleeps for one interval, or ends the process if the hold has reached its limit.
-    fn sleep_or_end_process(&self, polls: u32) {
+    pub(super) fn sleep_or_end_process(&self, polls: u32) {
         let extended = |limit: Duration| match self.awareness() {
             Awareness::Unaware => limit,
             // The wait that returns the sibling's error may take this long, if it is behind our
@@ -191,15 +173,14 @@ impl CommMonitor {
             Awareness::SiblingError => limit.saturating_add(DRAIN_TIMEOUT),
             Awareness::Polled => limit.max(self.health.timeout()),
         };
-        let limit = self.hold.limit().map(extended);
-        if limit.is_some_and(|limit| polls > MIN_HOLD_POLLS && HOLD_POLL_INTERVAL * polls >= limit)
-        {
+        let limit = self.hold.limit().map_or(Duration::MAX, extended);
+        if polls > MIN_HOLD_POLLS && HOLD_POLL_INTERVAL * polls >= limit {
             self.end_process();
         }
         std::thread::sleep(HOLD_POLL_INTERVAL);
     }
 
-    fn end_process(&self) -> ! {
+    pub(super) fn end_process(&self) -> ! {
         let (rank, name) = (self.rank, &self.name);
         let error = self.health.check().err().map(|it| it.to_string()).unwrap_or_default();
         sys::exit_with(format!(

@@ -1,7 +1,7 @@
 //! The values that ranks send for the steps of a setup or a shrink, kept until they are collected.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Condvar, Mutex};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use ccl_core::Result;
@@ -55,11 +55,8 @@ impl Mailbox {
             }
             outcome?;
             entry.wanted = entry.values.len() + missing.len();
-            let state = self
-                .changed
-                .wait_timeout(state, COLLECT_POLL_INTERVAL)
-                .unwrap_or_else(|e| e.into_inner())
-                .0;
+            let waited = self.changed.wait_timeout(state, COLLECT_POLL_INTERVAL);
+            let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
             let values = state.steps.get(&(topic, step)).map(|entry| &entry.values);
             missing.retain(|rank| !values.is_some_and(|values| values.contains_key(rank)));
             drop(state);

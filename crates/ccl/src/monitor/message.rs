@@ -1,32 +1,43 @@
-//! The messages between monitors. A request names a lane as the receiving rank knows it.
+//! The messages between monitors, and how a communicator's monitor sends and handles them. A
+//! request names a lane as the receiving rank knows it.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use ccl_core::{Error, LaneId, Record};
+use ccl_core::sync::lock;
+use ccl_core::{Error, FailureListener, LaneId, Record};
 use serde::{Deserialize, Serialize};
 
+use super::CommMonitor;
+use super::diagnose::OpStatus;
 use super::final_log::FinalLog;
+use super::waits::Waits;
 use crate::lane::CallDescription;
 
+/// How long a rank that is alive may take to respond to a request.
+pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// A message about the communicator `comm`. For a step of a shrink, `comm` is the attempt's topic.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Message {
-    Notice(Notice),
+    Notice { comm: u64, notice: Notice },
     Request { id: u64, comm: u64, request: Request },
     Response { id: u64, response: Response },
 }
 
 /// A message that gets no response.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Notice {
+pub(super) enum Notice {
     /// The sender's value for one step of a setup or of a shrink.
-    Step { topic: u64, step: u64, value: Vec<u8> },
+    Step { step: u64, value: Vec<u8> },
     /// The communicator has failed on the sender. It is `relayed` if the cause was the notice of a
     /// peer in the same process.
-    Failed { comm: u64, error: Error, relayed: bool, records: Vec<Record> },
+    Failed { error: Error, relayed: bool, records: Vec<Record> },
     /// The sender has issued call `seq` of `lane`.
-    Digest { comm: u64, lane: LaneId, seq: u64, digest: u64 },
+    Digest { lane: LaneId, seq: u64, digest: u64 },
     /// The sender has dropped the communicator.
-    Left { comm: u64, final_log: FinalLog },
+    Left(FinalLog),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -39,10 +50,8 @@ pub(super) enum Request {
     Status { lane: LaneId, seq: u64 },
     /// Asks for the rank's last calls.
     History,
-    /// Asks for the rank's stuck calls, on any communicator.
-    WaitingCalls,
-    /// Asks for the ranks of the job that the rank waits for in any way.
-    NeededRanks,
+    /// Asks what the rank waits for, on any communicator.
+    Waits,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,46 +66,112 @@ pub(super) enum Response {
     Call(CallDescription),
     Status(OpStatus),
     History(Vec<Record>),
-    WaitingCalls(Vec<WaitingCall>),
-    NeededRanks(BTreeSet<usize>),
+    Waits(Waits),
 }
 
-/// A stuck call, and the ranks of the job that it needs.
-#[derive(Serialize, Deserialize)]
-pub(super) struct WaitingCall {
-    pub call: OpId,
-    pub ranks: Vec<usize>,
+impl CommMonitor {
+    /// Handles every message that has reached this host.
+    pub fn catch_up(&self) {
+        self.control_plane().catch_up(&self.rank_monitor);
+    }
+
+    /// Sends `notice` to `peer`, without waiting.
+    pub(super) fn notify(&self, peer: usize, notice: Notice) {
+        self.control_plane().notify(self.id, self.members[peer], notice);
+    }
+
+    /// Sends `request` to each of `ranks`, and returns their responses. For a rank that has left,
+    /// the response comes from its final log.
+    pub(super) fn query(
+        &self,
+        ranks: &[usize],
+        request: Request,
+        timeout: Duration,
+    ) -> Vec<Option<Response>> {
+        let present = ranks.iter().filter(|&&rank| self.left[rank].get().is_none());
+        let present = Vec::from_iter(present.map(|&rank| self.members[rank]));
+        let responses = self.control_plane().query(self.id, &present, request, timeout);
+        let mut responses = BTreeMap::from_iter(present.into_iter().zip(responses));
+        let response = |&rank: &usize| match responses.remove(&self.members[rank]).flatten() {
+            none @ (None | Some(Response::Unknown)) => {
+                self.left[rank].get().map(|final_log| final_log.respond(request)).or(none)
+            }
+            response => response,
+        };
+        ranks.iter().map(response).collect()
+    }
+
+    /// Returns the response to a request of `job_rank`, or `None` for [`Response::Unknown`].
+    pub(super) fn respond(&self, job_rank: usize, request: Request) -> Option<Response> {
+        let from = self.rank_of(job_rank)?;
+        Some(match request {
+            Request::Digest { lane, count } => {
+                let log = self.find_log(lane);
+                let count = log.as_ref().map_or(0, |log| count.min(log.issued()));
+                Response::Digest { count, digest: log.map_or(Some(0), |it| it.digest(count, from)) }
+            }
+            Request::Call { lane, seq } => {
+                Response::Call(self.find_log(lane)?.description(seq, from)?)
+            }
+            Request::Status { lane, seq } => Response::Status(self.op_status(lane, seq)),
+            Request::History => Response::History(self.records()),
+            Request::Waits => return None,
+        })
+    }
+
+    pub(super) fn handle_notice(&self, job_rank: usize, notice: Notice) {
+        let Some(from) = self.rank_of(job_rank) else { return };
+        match notice {
+            Notice::Failed { error, relayed, records } => {
+                self.history.add(from, records);
+                // Within a process a notice is a function call, so acting on relays would nest
+                // calls as deep as there are ranks. The first rank to fail notifies every other by
+                // itself.
+                let is_local = self.control_plane().is_local(job_rank);
+                if !(relayed && is_local) {
+                    self.is_failure_relayed.store(is_local, Ordering::Relaxed);
+                    self.health.fail(error);
+                }
+            }
+            Notice::Left(final_log) => {
+                self.left[from].get_or_init(|| final_log);
+                self.history.add(from, Vec::new());
+                self.health.notify_absence();
+                self.rank_monitor.mailbox.wake();
+            }
+            Notice::Digest { lane, seq, digest } => {
+                self.match_digest(&mut lock(&self.remote_calls), (lane, seq, from), digest);
+            }
+            Notice::Step { .. } => {}
+        }
+    }
+
+    /// Acts on the ranks that the control plane has lost.
+    pub(super) fn note_losses(&self) {
+        let lost = (0..self.members.len()).filter(|&rank| self.is_lost(rank));
+        if lost.map(|rank| self.history.add(rank, Vec::new())).count() > 0 {
+            self.health.notify_absence();
+        }
+    }
 }
 
-/// A call, as the ranks that it needs know it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct OpId {
-    pub comm: u64,
-    pub lane: LaneId,
-    pub seq: u64,
-    pub replayed: bool,
-}
-
-/// Where a rank is, relative to one call.
-#[derive(Serialize, Deserialize)]
-pub(super) struct OpStatus {
-    /// Whether the rank has made the call.
-    pub issued: bool,
-    /// Whether the rank's backend has begun the call or is past it, if the backend can tell.
-    pub begun: Option<bool>,
-    /// Whether a graph is stuck in the call.
-    pub replaying: bool,
-    /// Another call that the rank is stuck in.
-    pub waiting_in: Option<String>,
-}
-
-impl Notice {
-    /// Returns the id of the communicator or topic that the notice is about.
-    pub(super) fn comm(&self) -> u64 {
-        let (Self::Step { topic: id, .. }
-        | Self::Failed { comm: id, .. }
-        | Self::Digest { comm: id, .. }
-        | Self::Left { comm: id, .. }) = self;
-        *id
+/// Notifies the peers of this rank's failure. Each keeps only the first error that it gets.
+impl FailureListener for CommMonitor {
+    fn on_failure(&self, error: &Error) {
+        self.begin_hold(error);
+        let (error, records) = (error.seen_by_peers(self.rank).clipped(4096), self.records());
+        // In a shrink, peers may differ on the members, and only the job's numbering is shared.
+        let error = error.numbered_for(Some(&self.members));
+        let cause = error.clone().context(format_args!("on {:?}", self.name));
+        *lock(&self.rank_monitor.last_failure) = Some(cause);
+        let relayed = self.is_failure_relayed.load(Ordering::Relaxed);
+        for peer in self.peers_on(LaneId::Collective) {
+            self.notify(
+                peer,
+                Notice::Failed { error: error.clone(), relayed, records: records.clone() },
+            );
+        }
+        self.history.add(self.rank, records);
+        self.rank_monitor.mailbox.wake();
     }
 }

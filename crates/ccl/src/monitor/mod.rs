@@ -8,11 +8,12 @@
 //! | Job | Files | What it does |
 //! |---|---|---|
 //! | Control plane | [`control_plane`], [`socket`], [`message`], [`mailbox`], [`final_log`] | Links each rank to every other, for requests and notices |
-//! | Verification | [`call_exchange`], [`shared_words`], [`compare`] | Checks that all ranks make the same calls, before a result is read |
+//! | Verification | [`call_exchange`], [`shared_words`], [`compare`], [`verifier`] | Checks that all ranks make the same calls, before a result is read |
 //! | Watchdog | [`watchdog`] | Keeps the deadlines, and verifies calls in the background |
-//! | Diagnosis | [`diagnose`], [`untracked_wait`] | Names the ranks that keep a call from finishing |
+//! | Diagnosis | [`diagnose`], [`waits`], [`history`] | Names the ranks that keep a call from finishing |
 //! | Holds | [`hold`], [`delivery`], [`downstream`], [`exit`] | Blocks a failed call's stream until the program has the error |
 //!
+//! [`peers`] is the monitor's interface to the backends.
 //! [`op_counts`] tells a session whether its workers have issued the same operations.
 
 mod call_exchange;
@@ -24,15 +25,18 @@ mod diagnose;
 mod downstream;
 mod exit;
 mod final_log;
+mod history;
 mod hold;
 mod mailbox;
 mod message;
 mod op_counts;
+mod peers;
 mod shared_words;
 mod socket;
 #[cfg(test)]
 mod tests;
-mod untracked_wait;
+mod verifier;
+mod waits;
 mod watchdog;
 
 use std::collections::{HashMap, VecDeque};
@@ -44,14 +48,12 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, Rendezvous, Result, Setup};
 
 use crate::lane::mix;
-use comm_monitor::RESPONSE_TIMEOUT;
-use message::{Notice, OpId, Request, Response, WaitingCall};
+use message::{Notice, Request, Response};
 
 pub(crate) use call_exchange::Backlog;
 pub(crate) use comm_monitor::CommMonitor;
 pub(crate) use control_plane::ControlPlane;
 pub(crate) use delivery::Scope;
-pub(crate) use mailbox::Mailbox;
 pub(crate) use op_counts::OpCounts;
 
 /// Keeps a rank's monitor running. Once it is dropped, the other ranks find this one gone.
@@ -62,7 +64,7 @@ pub(crate) struct MonitorHandle(Arc<RankMonitor>);
 #[derive(Default)]
 pub(crate) struct RankMonitor {
     control_plane: OnceLock<ControlPlane>,
-    pub mailbox: Mailbox,
+    pub mailbox: mailbox::Mailbox,
     monitors: Mutex<Monitors>,
     /// The ranks that each [untracked wait](Self::untracked_wait) needs.
     untracked_waits: Mutex<Vec<Weak<[usize]>>>,
@@ -81,7 +83,8 @@ pub(crate) struct RankMonitor {
 struct Monitors {
     by_id: HashMap<u64, Weak<CommMonitor>>,
     /// Failure notices for unknown communicators, whose setup may be yet to begin on this rank.
-    early: VecDeque<(usize, Notice)>,
+    /// Each comes with its communicator and its sender.
+    early: VecDeque<(u64, usize, Notice)>,
     /// The [balance](CommMonitor::balance) of the communicators that the rank has left.
     closed_balance: u64,
     has_engine_graphs: bool,
@@ -97,9 +100,7 @@ impl MonitorHandle {
         let rank_monitor = &monitor.0;
         ControlPlane::connect(rank_monitor, setup, rendezvous)?;
         if rank_monitor.control_plane().has_sockets() {
-            rank_monitor.spawn("ccl peers", |rank_monitor| {
-                rank_monitor.control_plane().serve(rank_monitor)
-            })?;
+            rank_monitor.spawn("ccl peers", |it| it.control_plane().serve(it))?;
         }
         let _ = rank_monitor.watchdog.set(rank_monitor.spawn("ccl watchdog", watchdog::run)?);
         // A rank that has failed up to here has said why in the store, where this step looks.
@@ -107,28 +108,6 @@ impl MonitorHandle {
         // Peers that see the connections close look for the cause.
         met.map_err(|it| rendezvous.health().fail(it)).inspect_err(|it| rendezvous.report(it))?;
         Ok(Arc::new(monitor))
-    }
-
-    /// Starts monitoring the communicator `id`, whose ranks are these `members` of the job.
-    pub fn add_communicator(
-        &self,
-        id: u64,
-        name: &str,
-        members: &[usize],
-        rendezvous: &Rendezvous,
-    ) -> Arc<CommMonitor> {
-        let monitor = CommMonitor::new(self.0.clone(), id, name, members, rendezvous);
-        let mut monitors = lock(&self.0.monitors);
-        monitors.by_id.insert(id, Arc::downgrade(&monitor));
-        let early: VecDeque<_>;
-        (early, monitors.early) =
-            monitors.early.drain(..).partition(|(_, notice)| notice.comm() == id);
-        drop(monitors);
-        for (from, notice) in early {
-            monitor.handle_notice(from, notice);
-        }
-        monitor.note_losses();
-        monitor
     }
 
     pub fn rank_monitor(&self) -> &RankMonitor {
@@ -149,46 +128,22 @@ impl RankMonitor {
         self.control_plane.get().expect("the ranks are connected before anything is watched")
     }
 
-    /// Returns those of `ranks` that are not lost, and yet do not respond. A connection that was
-    /// about to end has ended when this returns.
-    pub fn silent(&self, ranks: &[usize]) -> Vec<usize> {
-        let responses = self.waiting_calls_of(ranks).into_iter().zip(ranks.iter().copied());
-        responses
-            .filter(|(it, rank)| it.is_none() && !self.control_plane().is_lost(*rank))
-            .map(|it| it.1)
-            .collect()
-    }
-
-    /// Returns, for each of `ranks` that responds, the calls that it is stuck in.
-    fn waiting_calls_of(&self, ranks: &[usize]) -> Vec<Option<Vec<WaitingCall>>> {
-        let responses = self.control_plane().query(
-            0,
-            ranks.iter().map(|&r| (r, Request::WaitingCalls)),
-            RESPONSE_TIMEOUT,
-        );
-        responses
-            .into_iter()
-            .map(|it| if let Response::WaitingCalls(them) = it? { Some(them) } else { None })
-            .collect()
-    }
-
-    /// Returns those of `ranks` that have not reached `call`.
-    fn missing_from(&self, call: OpId, mut ranks: Vec<usize>) -> Vec<usize> {
-        let request = Request::Status { lane: call.lane, seq: call.seq };
-        let requests = ranks.iter().map(|&rank| (rank, request));
-        let mut responses =
-            self.control_plane().query(call.comm, requests, RESPONSE_TIMEOUT).into_iter();
-        ranks.retain(|_| match responses.next().flatten() {
-            Some(Response::Status(it)) => !if call.replayed { it.replaying } else { it.issued },
-            _ => true,
-        });
-        ranks
+    /// Adds a communicator, and tells it what has happened to its ranks so far.
+    fn register(&self, monitor: &Arc<CommMonitor>) {
+        let mut monitors = lock(&self.monitors);
+        monitors.by_id.insert(monitor.id, Arc::downgrade(monitor));
+        let early: VecDeque<_>;
+        (early, monitors.early) = monitors.early.drain(..).partition(|it| it.0 == monitor.id);
+        drop(monitors);
+        for (_, from, notice) in early {
+            monitor.handle_notice(from, notice);
+        }
+        monitor.note_losses();
     }
 
     fn spawn(self: &Arc<Self>, name: &str, work: fn(&Self)) -> Result<Thread> {
-        let rank_monitor = self.clone();
-        let thread =
-            std::thread::Builder::new().name(name.to_owned()).spawn(move || work(&rank_monitor));
+        let (builder, rank_monitor) = (std::thread::Builder::new(), self.clone());
+        let thread = builder.name(name.to_owned()).spawn(move || work(&rank_monitor));
         Ok(thread.map_err(|error| Error::io("starting a thread", error))?.thread().clone())
     }
 
@@ -200,30 +155,26 @@ impl RankMonitor {
         lock(&self.monitors).by_id.values().filter_map(Weak::upgrade).collect()
     }
 
-    fn handle_notice(&self, from: usize, notice: Notice) {
-        if let Notice::Step { topic, step, value } = notice {
-            return self.mailbox.deliver(topic, step, from, value);
+    fn handle_notice(&self, from: usize, comm: u64, notice: Notice) {
+        if let Notice::Step { step, value } = notice {
+            return self.mailbox.deliver(comm, step, from, value);
         }
         let mut monitors = lock(&self.monitors);
-        if let Some(monitor) = monitors.by_id.get(&notice.comm()).and_then(Weak::upgrade) {
+        if let Some(monitor) = monitors.by_id.get(&comm).and_then(Weak::upgrade) {
             drop(monitors);
             monitor.handle_notice(from, notice);
         } else if matches!(notice, Notice::Failed { relayed: false, .. }) {
             monitors.early.truncate(MAX_EARLY - 1);
-            monitors.early.push_front((from, notice));
+            monitors.early.push_front((comm, from, notice));
         }
     }
 
     fn respond(&self, from: usize, comm: u64, request: Request) -> Response {
-        if let Request::WaitingCalls = request {
-            return Response::WaitingCalls(
-                self.monitors().iter().flat_map(|it| it.waiting_calls()).collect(),
-            );
-        } else if let Request::NeededRanks = request {
-            return Response::NeededRanks(self.needed_ranks());
+        if let Request::Waits = request {
+            return Response::Waits(self.waits());
         }
         let monitor = lock(&self.monitors).by_id.get(&comm).and_then(Weak::upgrade);
-        monitor.map_or(Response::Unknown, |monitor| monitor.respond(from, request))
+        monitor.and_then(|it| it.respond(from, request)).unwrap_or(Response::Unknown)
     }
 
     /// Acts on the end of a rank's connection.

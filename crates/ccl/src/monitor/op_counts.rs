@@ -1,22 +1,22 @@
 //! Counts of the collectives and point-to-point calls that a rank has issued, on all its
 //! communicators. They tell a session whether a failed call has left its workers out of step.
 
-use std::sync::Weak;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 
 use ccl_core::LaneId;
 use ccl_core::sync::lock;
 use serde::{Deserialize, Serialize};
 
-use super::{CommMonitor, RankMonitor, derive_id};
+use super::{CommMonitor, derive_id};
 
-/// One rank's counts at some moment.
+/// One rank's counts at some moment, by the communicator's id.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct OpCounts(Vec<CommCounts>);
+pub(crate) struct OpCounts(BTreeMap<u64, CommCounts>);
 
 #[derive(Serialize, Deserialize)]
 struct CommCounts {
-    comm: u64,
     rank: usize,
     issued: Vec<(LaneId, u64)>,
 }
@@ -29,28 +29,19 @@ impl OpCounts {
                 || ours.on(LaneId::Send(theirs.rank)) > theirs.on(LaneId::Recv(ours.rank))
                 || ours.on(LaneId::Recv(theirs.rank)) > theirs.on(LaneId::Send(ours.rank))
         };
-        self.0
-            .iter()
-            .any(|ours| other.0.iter().any(|it| it.comm == ours.comm && is_ahead(ours, it)))
+        self.0.iter().any(|(id, ours)| other.0.get(id).is_some_and(|it| is_ahead(ours, it)))
     }
 }
 
 impl CommMonitor {
     /// Returns the counts of this rank's open communicators, this one among them.
     pub fn op_counts(&self) -> OpCounts {
-        let counts = |monitor: &Self| CommCounts {
-            comm: monitor.id,
-            rank: monitor.rank,
-            issued: monitor.issued(),
+        let counts = |monitor: Arc<Self>| {
+            let issued = monitor.logs().iter().map(|log| (log.lane, log.issued())).collect();
+            (monitor.id, CommCounts { rank: monitor.rank, issued })
         };
-        OpCounts(
-            self.rank_monitor
-                .monitors()
-                .iter()
-                .filter(|it| it.is_open())
-                .map(|it| counts(it))
-                .collect(),
-        )
+        let open = self.rank_monitor.monitors().into_iter().filter(|it| it.is_open());
+        OpCounts(open.map(counts).collect())
     }
 
     /// Returns a checksum of all that this rank has ever issued in the job. The balances of all
@@ -76,8 +67,12 @@ impl CommMonitor {
         lock(&self.rank_monitor.monitors).has_engine_graphs
     }
 
-    pub(super) fn issued(&self) -> Vec<(LaneId, u64)> {
-        self.logs().iter().map(|log| (log.lane, log.issued())).collect()
+    /// Notes that the rank has left this communicator. Returns whether it was open.
+    pub(super) fn close(&self) -> bool {
+        let balance = &mut lock(&self.rank_monitor.monitors).closed_balance;
+        let was_open = self.opened.swap(false, Ordering::Relaxed);
+        *balance = balance.wrapping_add(if was_open { self.own_balance() } else { 0 });
+        was_open
     }
 
     /// Returns this communicator's part of the balance. A collective counts as a send from each
@@ -93,16 +88,6 @@ impl CommMonitor {
         let logs = lock(&self.logs);
         let parts = logs.values().map(|it| weight(it.lane).wrapping_mul(it.issued()));
         parts.fold(0, u64::wrapping_add)
-    }
-}
-
-impl RankMonitor {
-    /// Notes that the rank has left the communicator of `monitor`. Returns whether that was open.
-    pub(super) fn close(&self, monitor: &CommMonitor) -> bool {
-        let balance = &mut lock(&self.monitors).closed_balance;
-        let was_open = monitor.opened.swap(false, Ordering::Relaxed);
-        *balance = balance.wrapping_add(if was_open { monitor.own_balance() } else { 0 });
-        was_open
     }
 }
 

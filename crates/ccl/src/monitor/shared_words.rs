@@ -46,9 +46,12 @@ struct WordLayout {
 /// A sequence of calls that must be the same on some ranks of the host. Ranks are local ranks.
 #[derive(Clone, Copy)]
 pub(super) enum DigestRing {
-    Collectives { participants: usize },
-    PointToPoint { from: usize, to: usize },
-    Counts { low: usize, high: usize },
+    /// The collectives, which this many ranks post.
+    Collectives(usize),
+    /// The point-to-point calls from the first rank to the second.
+    PointToPoint(usize, usize),
+    /// The counts between a rank and a higher one, in variable-count all-to-alls.
+    Counts(usize, usize),
 }
 
 /// The outcome of posting a call's digest.
@@ -152,16 +155,11 @@ impl SharedWords {
     #[inline]
     pub fn post(&self, ring: DigestRing, seq: u64, digest: u64) -> Posted {
         let WordLayout { local_size, .. } = self.layout;
+        let pair = |row, column| (self.layout.pair_ring(row * local_size + column), PAIR_SLOTS, 2);
         let (start, length, participants) = match ring {
-            DigestRing::Collectives { participants } => {
-                (self.layout.semaphores(), COLLECTIVE_SLOTS, participants)
-            }
-            DigestRing::PointToPoint { from, to } => {
-                (self.layout.pair_ring(from * local_size + to), PAIR_SLOTS, 2)
-            }
-            DigestRing::Counts { low, high } => {
-                (self.layout.pair_ring((local_size + low) * local_size + high), PAIR_SLOTS, 2)
-            }
+            DigestRing::Collectives(ranks) => (self.layout.semaphores(), COLLECTIVE_SLOTS, ranks),
+            DigestRing::PointToPoint(from, to) => pair(from, to),
+            DigestRing::Counts(low, high) => pair(local_size + low, high),
         };
         let slot = &self.words()[start + (seq as usize & (length - 1))];
         post(slot, seq >> length.trailing_zeros(), participants as u64, digest)

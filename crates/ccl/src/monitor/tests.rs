@@ -6,7 +6,9 @@ use std::time::Duration;
 use ccl_core::{CallSite, DType, ErrorKind, Health, LaneId, Op, OpKind, Signature, Span};
 use ccl_store::HashStore;
 
+use super::message::RESPONSE_TIMEOUT;
 use super::*;
+use crate::device::Verifier;
 use crate::lane::LogEntry;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,9 +42,8 @@ impl Job {
         std::array::from_fn(|rank| {
             let health = Health::new(TIMEOUT).child(Some(members.into()));
             let rendezvous = Rendezvous::new(Arc::new(HashStore::new()), health, rank, N);
-            let monitor = self.0[members[rank]].add_communicator(id, name, &members, &rendezvous);
+            let monitor = CommMonitor::new(&self.0[members[rank]], id, name, &members, &rendezvous);
             monitor.needs_verification.get_or_init(|| true);
-            *lock(&monitor.setup_deadline) = None;
             monitor.open();
             monitor
         })
@@ -194,7 +195,7 @@ fn a_silent_peer_is_not_taken_to_match() {
     let [a, _b] = job.communicator("tp", [0, 1]);
     gather(&a, [1]);
     assert_eq!(compare(&a, 1), Ok(vec![0]));
-    assert!(!a.verify_results(LaneId::Collective, 0, false));
+    assert!(!a.verify(LaneId::Collective, 0, false));
 }
 
 #[test]

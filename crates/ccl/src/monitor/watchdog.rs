@@ -2,16 +2,18 @@
 //!
 //! The watchdog polls only events, never a stream, which may be the program's and under capture.
 
+use std::collections::VecDeque;
 use std::io::Write;
+use std::num::NonZeroU32;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Result};
+use ccl_core::{Error, ErrorKind, LaneId, Peers, Result};
 
-use super::comm_monitor::RESPONSE_TIMEOUT;
 use super::diagnose::StuckCall;
+use super::message::RESPONSE_TIMEOUT;
 use super::{CommMonitor, RankMonitor};
 use crate::device::PooledEvent;
 use crate::lane::{LogEntry, OpLog};
@@ -31,6 +33,12 @@ const LOST_HOST_TIMEOUT: Duration = Duration::from_secs(2);
 /// How much longer a call gets if the ranks that kept it waiting are not those found at its deadline.
 /// They may have just come, or be passing from one wait to the next.
 const TIMEOUT_EXTENSION: Duration = Duration::from_secs(1);
+
+/// How many captured calls can still be named when a graph is stuck in one.
+const MAX_CAPTURED: usize = 1 << 16;
+
+/// The last captured op id, and the captured calls that have the ids up to it, latest first.
+pub(super) type CapturedCalls = (u32, VecDeque<(u64, LogEntry)>);
 
 /// How long the same call has been found unfinished.
 #[derive(Default)]
@@ -75,7 +83,7 @@ pub(super) fn run(rank_monitor: &RankMonitor) {
 /// Polls each lane of the rank once, and adds `elapsed` to the time of the calls that have not moved.
 pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
     let (mut heads, mut events) = (Vec::new(), Vec::new());
-    for monitor in rank_monitor.monitors().into_iter().filter(|it| it.health.check().is_ok()) {
+    for monitor in rank_monitor.monitors().into_iter().filter(|it| it.is_healthy()) {
         for log in monitor.logs() {
             match monitor.advance(&log) {
                 Ok((call, event)) => {
@@ -112,6 +120,16 @@ pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
 }
 
 impl CommMonitor {
+    /// Remembers call `seq` of its lane, which is being captured, and returns its captured op id.
+    /// The backend reports that id while a graph is running the call.
+    pub fn captured_op_id(&self, seq: u64, entry: LogEntry) -> Option<NonZeroU32> {
+        let (last, calls) = &mut *lock(&self.captured);
+        *last = *last % (i32::MAX as u32) + 1;
+        calls.truncate(MAX_CAPTURED - 1);
+        calls.push_front((seq, entry));
+        NonZeroU32::new(*last)
+    }
+
     /// Returns the calls that have a deadline, and have not moved between two polls.
     pub(super) fn stalls(&self) -> Vec<StuckCall> {
         let still = |log: &Arc<OpLog>| {
@@ -139,9 +157,7 @@ impl CommMonitor {
     /// with whether that call has no deadline. A C or Python program makes each communicator a job.
     fn oldest_calls_of_other_jobs(&self) -> Vec<(PooledEvent, bool)> {
         let mut others = self.siblings();
-        others.retain(|it| {
-            !Arc::ptr_eq(&it.rank_monitor, &self.rank_monitor) && it.health.check().is_ok()
-        });
+        others.retain(|it| !Arc::ptr_eq(&it.rank_monitor, &self.rank_monitor) && it.is_healthy());
         let oldest = |log: Arc<OpLog>| {
             let (seq, event) = log.poll().ok()?;
             Some((event?, log.entry(seq).is_some_and(|it| it.has(LogEntry::UNTIMED))))
@@ -156,11 +172,8 @@ impl CommMonitor {
         let mut verified = finished;
         if self.compares_calls() {
             self.compare_briefly(log, log.issued());
-            let is_lost = |peer| self.absence(peer) == Some(Absence::Lost);
-            let present = log.matched.iter().filter(|(peer, _)| !is_lost(*peer));
-            verified = present
-                .map(|(_, matched)| matched.load(Ordering::Relaxed))
-                .fold(verified, u64::min);
+            let present = log.matched.iter().filter(|(peer, _)| !self.is_lost(*peer));
+            verified = present.map(|(_, it)| it.load(Ordering::Relaxed)).fold(verified, u64::min);
         }
         if verified > log.progress.verified() {
             self.catch_up();
@@ -174,7 +187,9 @@ impl CommMonitor {
     fn time_replay(&self, elapsed: Duration) {
         let replay = lock(&self.backend).as_ref().and_then(|backend| backend.replay());
         let found = replay.map(|replay| {
-            let (seq, entry) = self.captured(replay.captured_op_id).unzip();
+            let (last, calls) = &*lock(&self.captured);
+            let age = last.checked_sub(replay.captured_op_id.get());
+            let (seq, entry) = age.and_then(|age| calls.get(age as usize).copied()).unzip();
             let lane = entry.map_or(LaneId::Collective, |entry| LaneId::of(&entry.signature));
             (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
         });
@@ -187,7 +202,7 @@ impl CommMonitor {
     /// up.
     fn time_setup(&self) {
         let is_overdue =
-            || lock(&self.setup_deadline).is_some_and(|deadline| deadline <= Instant::now());
+            || self.needs_verification.get().is_none() && self.setup_deadline <= Instant::now();
         let silent = if is_overdue() { self.silent() } else { Vec::new() };
         if !silent.is_empty() && is_overdue() {
             self.health.fail(self.silence_error("set-up", silent));
@@ -240,10 +255,8 @@ impl CommMonitor {
         } else if warns && waited < timeout {
             let (what, at_fault, why) = self.diagnose_hang(stuck, RESPONSE_TIMEOUT);
             lock(state).named = Some(at_fault);
-            warn(&format!(
-                "rank {}: {what} has waited {waited:.0?} of {timeout:?}: {why}",
-                self.rank
-            ));
+            let rank = self.rank;
+            warn(&format!("rank {rank}: {what} has waited {waited:.0?} of {timeout:?}: {why}"));
         }
     }
 }

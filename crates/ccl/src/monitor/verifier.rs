@@ -1,0 +1,96 @@
+//! The checks that come before the program reads an output: the calls must match the peers', and a
+//! failed call's output stays out of reach until the program has the error.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use ccl_core::{LaneId, Peers, Result};
+
+use super::CommMonitor;
+use super::compare::Comparison;
+use super::diagnose::StuckCall;
+use super::message::RESPONSE_TIMEOUT;
+use crate::device::{Verifier, polling};
+
+impl Verifier for CommMonitor {
+    /// A peer that has not made a call yet had no part in its result, and is not waited for.
+    fn verify(&self, lane: LaneId, seq: u64, waits: bool) -> bool {
+        let Some(log) = self.find_log(lane).filter(|_| self.needs_verification()) else {
+            return true;
+        };
+        let timeout = if waits { RESPONSE_TIMEOUT } else { Duration::from_millis(2) };
+        let should_query = |peer| waits || self.control_plane().unanswered(self.members[peer]) == 0;
+        // Time is added up request by request, since the clock also runs while this process is
+        // stopped.
+        let (mut waited, mut _wait) = (Duration::ZERO, None);
+        while self.compares_calls()
+            && let started = Instant::now()
+            && let Ok(Comparison { silent, .. }) =
+                self.compare(&log, seq + 1, timeout, should_query)
+            && !silent.is_empty()
+        {
+            if !waits {
+                return false;
+            }
+            _wait = Some(self.rank_monitor.untracked_wait(self.job_ranks_of(&silent)));
+            if waited >= self.health.timeout() {
+                let what = self.describe(&StuckCall::at(&log, seq));
+                self.health.fail(self.silence_error(&what, silent));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+            waited += started.elapsed().min(2 * RESPONSE_TIMEOUT);
+        }
+        // A rank that aborts tells us before its kernels send anything wrong.
+        self.catch_up();
+        // A short send may have finished though its peer has left without receiving it.
+        if let Some(error) = self.absent_peer_error(&StuckCall::at(&log, seq), false) {
+            self.health.fail(error);
+        }
+        true
+    }
+
+    fn needs_peers(&self) -> bool {
+        self.needs_verification()
+    }
+
+    fn compare_ahead(&self, lane: LaneId, seq: u64) {
+        if let Some(log) = self.find_log(lane).filter(|_| self.compares_calls()) {
+            self.compare_briefly(&log, seq + 1);
+        }
+    }
+
+    fn is_unfinished(&self, lane: LaneId, seq: u64) -> bool {
+        self.find_log(lane).is_some_and(|log| log.finished() <= seq)
+    }
+
+    fn is_holding(&self) -> bool {
+        self.is_holding()
+    }
+
+    fn note_error_seen(&self) {
+        self.note_error_seen();
+    }
+
+    fn report_held_calls(&self) -> Result<()> {
+        let may_be_ours = || self.delivery.is_called_by_this_thread() || self.has_engine_launches();
+        if self.is_holding() && may_be_ours() && self.has_unfinished_calls() {
+            polling(|| self.note_error_seen());
+            return self.health.check();
+        }
+        Ok(())
+    }
+
+    fn hold_host_reader(&self) {
+        for polls in (0..).take_while(|_| self.is_holding() && !self.try_deliver_error()) {
+            self.sleep_or_end_process(polls);
+        }
+    }
+
+    /// The program is taking a pointer to what a failed call wrote, and it is too late to hold the
+    /// stream.
+    fn forbid_reading_drained(&self) {
+        if self.hold.has_drained.load(Relaxed) && self.is_holding() {
+            self.end_process();
+        }
+    }
+}
