@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr};
 use ccl_core::{Rendezvous, Result, Setup};
 use ccl_store::TcpStore;
 use if_addrs::Interface;
-use serde::{Deserialize, Serialize};
 
 use crate::config::network::{NetConfig, interfaces, is_local};
 use crate::sys;
@@ -20,15 +19,15 @@ pub(crate) fn choose_addresses(
     let ip = |addr: SocketAddr| addr.ip().to_canonical();
     let own = connection.map(|store| ip(store.local_addr()));
     let store = connection.map(|store| ip(store.server_addr()));
-    let network = sys::network_identity()?;
-    let all = rendezvous.all_gather(&RankNetwork { network, store })?;
-    if all.iter().all(|rank| rank.network == all[0].network) {
+    // Each rank tells its network, and the address at which it reached the store.
+    let all = rendezvous.all_gather(&(sys::network_identity()?, store))?;
+    if all.iter().all(|(network, _)| *network == all[0].0) {
         setup.listen = own.filter(IpAddr::is_loopback);
         return Ok(());
     }
     // On the store's host the store's name may mean loopback, but the other hosts know its
     // address.
-    let mut seen = all.iter().filter_map(|rank| rank.store).filter(|ip| !ip.is_loopback());
+    let mut seen = all.iter().filter_map(|&(_, store)| store).filter(|ip| !ip.is_loopback());
     let found = own.filter(|ip| !ip.is_loopback()).or_else(|| seen.find(|&ip| is_local(ip)));
     setup.listen = match net.listen.or(found) {
         Some(ip) => Some(ip),
@@ -36,12 +35,4 @@ pub(crate) fn choose_addresses(
     };
     setup.advertise = net.advertise;
     Ok(())
-}
-
-/// What a rank tells the other ranks about its network.
-#[derive(Serialize, Deserialize)]
-struct RankNetwork {
-    network: String,
-    /// The address at which the rank reached the store.
-    store: Option<IpAddr>,
 }

@@ -28,14 +28,13 @@ pub(super) fn agree(
         return announce(store, fresh, world_size, deadline);
     }
     store.set(&format!("ask/{rank}"), &codec::encode(&fresh)?, deadline)?;
-    let (key, mut extended_deadline) =
-        (format!("answer/{fresh}"), ExtendedDeadline::after(deadline));
+    let key = format!("answer/{fresh}");
+    let mut extended_deadline = ExtendedDeadline::after(deadline);
     // The check distinguishes a store that does not answer from a rank 0 that does not.
     while !store.check(&[&key], deadline)? {
         let _ = store.wait(&[&key], extended_deadline.until().ok_or_else(|| timed_out(&[0]))?);
     }
-    let answer = store.get(&key, deadline)?;
-    let (attempt, theirs): (u64, usize) = codec::decode(&answer)?;
+    let (attempt, theirs): (u64, usize) = codec::decode(&store.get(&key, deadline)?)?;
     if theirs != world_size {
         store.set(&conflict_key(attempt), b"", deadline)?;
     }
@@ -55,9 +54,8 @@ pub(super) fn late_ranks_error(
 ) -> Result<Option<Error>> {
     let now = Instant::now();
     if store.check(&[&late_key(attempt)], now)? {
-        return Ok(Some(timed_out(&codec::decode::<Vec<_>>(
-            &store.get(&late_key(attempt), now)?,
-        )?)));
+        let late: Vec<_> = codec::decode(&store.get(&late_key(attempt), now)?)?;
+        return Ok(Some(timed_out(&late)));
     } else if peek(store, LATEST_KEY)? != Some(attempt) {
         return Ok(None);
     }

@@ -13,8 +13,7 @@ use crate::backend::Backend;
 use crate::comm::{AbortHandle, Communicator, Job, Member, claim_key, first_prefix};
 use crate::config::Options;
 use crate::config::network::NetConfig;
-use crate::device::Device;
-use crate::device::Stream;
+use crate::device::{Device, Stream};
 
 /// The options of a communicator that is set up by hand.
 ///
@@ -172,14 +171,14 @@ impl CommunicatorBuilder {
             Ok(session) => Arc::new(session),
             Err(error) => return Err(stream.err().or(net.err()).unwrap_or(error)),
         };
-        let mut job = Job::new(session.store.clone(), health, session.secret.clone(), options);
+        let secret = session.secret.clone().or(request.secret);
+        let mut job = Job::new(session.store.clone(), health, secret, options);
         let listener = session.clone();
         job.on_communicator = Some(Arc::new(move |health| health.subscribe(&listener)));
+        let connection = session.connection.as_deref();
         let comm = Member::first(job, name, rank, world_size).connect(
             || stream,
-            |setup, rendezvous| {
-                choose_addresses(net?, session.connection.as_deref(), setup, rendezvous)
-            },
+            |setup, rendezvous| choose_addresses(net?, connection, setup, rendezvous),
         );
         let comm = comm.map_err(|error| session.explain_timeout(error, world_size));
         method.report_outcome(&session, rank, world_size, comm.as_ref().err());

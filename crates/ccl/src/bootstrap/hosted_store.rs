@@ -1,5 +1,6 @@
 //! The stores that this process hosts: where they listen, and for how long.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -21,12 +22,13 @@ const FAILED_LINGER_TIMEOUT: Duration = Duration::from_millis(250);
 /// The stores of this process, by name. An address takes one listener, so the communicators that
 /// use an address share its store. Each entry has the process's id, since a forked child inherits
 /// the list but none of the servers.
-static HOSTED_STORES: Mutex<Vec<(u32, String, Weak<HostedStore>)>> = Mutex::new(Vec::new());
+static HOSTED_STORES: Mutex<BTreeMap<(u32, String), Weak<HostedStore>>> =
+    Mutex::new(BTreeMap::new());
 
 /// A store's server, which lives as long as the communicators that were set up through it.
 pub(super) struct HostedStore {
     /// This tells ranks on this host where the server is, if they have no address.
-    pub _id_server: Option<LocalIdServer>,
+    _id_server: Option<LocalIdServer>,
     pub server: TcpStoreServer,
     /// Whether a communicator has failed, which shortens the wait in `drop`.
     pub failed: AtomicBool,
@@ -39,18 +41,18 @@ impl HostedStore {
 
     /// Returns the store called `name`, if this process hosts it.
     pub fn find(name: &str) -> Option<Arc<Self>> {
-        find(&lock(&HOSTED_STORES), name)
+        lock(&HOSTED_STORES).get(&(std::process::id(), name.to_owned()))?.upgrade()
     }
 
     /// Returns the store called `name`, which `start` makes if this process has none.
     pub fn find_or_start(name: &str, start: impl FnOnce() -> Result<Self>) -> Result<Arc<Self>> {
-        let mut hosts = lock(&HOSTED_STORES);
-        if let Some(host) = find(&hosts, name) {
+        let (mut hosts, key) = (lock(&HOSTED_STORES), (std::process::id(), name.to_owned()));
+        if let Some(host) = hosts.get(&key).and_then(Weak::upgrade) {
             return Ok(host);
         }
         let host = Arc::new(start()?);
-        hosts.retain(|(.., host)| host.strong_count() > 0);
-        hosts.push((std::process::id(), name.to_owned(), Arc::downgrade(&host)));
+        hosts.retain(|_, host| host.strong_count() > 0);
+        hosts.insert(key, Arc::downgrade(&host));
         Ok(host)
     }
 }
@@ -58,15 +60,22 @@ impl HostedStore {
 impl Drop for HostedStore {
     fn drop(&mut self) {
         let failed = self.failed.load(Ordering::Relaxed) || std::thread::panicking();
-        self.server
-            .linger(Instant::now() + if failed { FAILED_LINGER_TIMEOUT } else { LINGER_TIMEOUT });
+        let timeout = if failed { FAILED_LINGER_TIMEOUT } else { LINGER_TIMEOUT };
+        self.server.linger(Instant::now() + timeout);
     }
 }
 
+/// The host and port at which a job's ranks look for their store.
+pub(super) struct StoreAddress {
+    pub host: String,
+    pub port: u16,
+}
+
 /// What the address of a store means on this host.
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum StoreLocation {
     /// The address is one of this host's own.
-    Here(SocketAddr),
+    Here(IpAddr),
     /// The address is this host's name, and resolves here to loopback, as with Debian's 127.0.1.1.
     /// What it resolves to on other hosts is unknown.
     OwnName,
@@ -74,84 +83,66 @@ pub(super) enum StoreLocation {
     Elsewhere,
 }
 
-impl StoreLocation {
-    /// Resolves `host`, and retries a name that does not resolve until the deadline.
-    pub fn of(host: &str, port: u16, deadline: Instant) -> Result<Self> {
-        let addrs = look_up(host, port, deadline)?;
-        let local = addrs.iter().map(SocketAddr::ip).filter(|&ip| is_local(ip));
+impl StoreAddress {
+    pub fn authority(&self) -> String {
+        authority(&self.host, self.port)
+    }
+
+    /// Resolves the host, and retries a name that does not resolve until the deadline.
+    pub fn locate(&self, deadline: Instant) -> Result<StoreLocation> {
+        let (host, mut backoff) = (&self.host, Backoff::up_to(Duration::from_millis(250)));
+        let mut addrs = resolve(&self.authority(), deadline);
+        while addrs.is_err() && backoff.sleep(deadline) {
+            addrs = resolve(&self.authority(), deadline);
+        }
+        let timed_out =
+            |it| Error::new(ErrorKind::Timeout, format!("timed out looking up {host:?}: {it}"));
+        let ips = addrs.map_err(timed_out)?.into_iter().map(|addr| addr.ip());
         let means_loopback = parse_ip(host).is_some() || host.to_lowercase().contains("localhost");
-        Ok(match local.min_by_key(IpAddr::is_loopback) {
-            Some(ip) if ip.is_loopback() && !means_loopback => Self::OwnName,
-            Some(ip) => Self::Here(SocketAddr::new(ip, port)),
-            None => Self::Elsewhere,
+        Ok(match ips.filter(|&ip| is_local(ip)).min_by_key(IpAddr::is_loopback) {
+            Some(ip) if ip.is_loopback() && !means_loopback => StoreLocation::OwnName,
+            Some(ip) => StoreLocation::Here(ip),
+            None => StoreLocation::Elsewhere,
         })
     }
 
-    /// Returns where to listen in order to be reached at `host` and `port`.
-    pub fn listen_address(
+    /// Returns where to listen in order to be reached at this address.
+    pub fn to_listen(
         &self,
-        host: &str,
-        port: u16,
+        location: StoreLocation,
         net: &Result<NetConfig>,
     ) -> Result<SocketAddr> {
-        let ip = match self {
-            Self::Here(addr) => return Ok(*addr),
-            Self::OwnName => net.clone()?.listen.unwrap_or_else(any_address),
-            Self::Elsewhere => net.clone()?.listen.ok_or_else(|| {
+        let Self { host, port } = self;
+        let ip = match location {
+            StoreLocation::Here(ip) => ip,
+            StoreLocation::OwnName => net.clone()?.listen.unwrap_or_else(any_address),
+            StoreLocation::Elsewhere => net.clone()?.listen.ok_or_else(|| {
                 Error::invalid(format!(
                     "{host} is not an address of this host, which is to serve the store; if it is \
                      forwarded here, set CCL_SOCKET_IFNAME to the interface that receives it"
                 ))
             })?,
         };
-        Ok(SocketAddr::new(ip, port))
+        Ok(SocketAddr::new(ip, *port))
+    }
+
+    /// Returns where this host finds the store that listens as [`to_listen`](Self::to_listen) says.
+    pub fn to_connect(&self, net: &Result<NetConfig>, deadline: Instant) -> String {
+        let interface = net.as_ref().ok().and_then(|net| net.listen);
+        let own = interface.filter(|_| self.locate(deadline) == Ok(StoreLocation::OwnName));
+        own.map_or_else(|| self.authority(), |ip| SocketAddr::new(ip, self.port).to_string())
     }
 }
 
 /// Returns where to listen in order to be reached at `host` and `port`. A name that does not
 /// resolve is retried until the deadline.
 pub fn listen_address(host: &str, port: u16, deadline: Instant) -> Result<SocketAddr> {
-    StoreLocation::of(host, port, deadline)?.listen_address(host, port, &NetConfig::from_env())
-}
-
-/// Returns where this host finds the store that listens at the [`listen_address`] of `host` and
-/// `port`.
-pub(super) fn connect_address(
-    host: &str,
-    port: u16,
-    net: &Result<NetConfig>,
-    deadline: Instant,
-) -> String {
-    let interface = net.as_ref().ok().and_then(|net| net.listen);
-    match interface
-        .filter(|_| matches!(StoreLocation::of(host, port, deadline), Ok(StoreLocation::OwnName)))
-    {
-        Some(ip) => SocketAddr::new(ip, port).to_string(),
-        None => authority(host, port),
-    }
-}
-
-fn look_up(host: &str, port: u16, deadline: Instant) -> Result<Vec<SocketAddr>> {
-    let mut backoff = Backoff::up_to(Duration::from_millis(250));
-    loop {
-        match resolve(&authority(host, port), deadline) {
-            Ok(addrs) => return Ok(addrs),
-            Err(_) if backoff.sleep(deadline) => {}
-            Err(error) => {
-                let message = format!("timed out looking up {host:?}: {error}");
-                return Err(Error::new(ErrorKind::Timeout, message));
-            }
-        }
-    }
+    let address = StoreAddress { host: host.to_owned(), port };
+    address.to_listen(address.locate(deadline)?, &NetConfig::from_env())
 }
 
 /// Returns the wildcard address. On Linux the IPv6 wildcard accepts IPv4 too.
 fn any_address() -> IpAddr {
     let any = Ipv6Addr::UNSPECIFIED.into();
     if is_local(any) { any } else { Ipv4Addr::UNSPECIFIED.into() }
-}
-
-fn find(hosts: &[(u32, String, Weak<HostedStore>)], name: &str) -> Option<Arc<HostedStore>> {
-    let own = hosts.iter().filter(|(process, ..)| *process == std::process::id());
-    own.filter(|(_, known, _)| known == name).find_map(|(.., host)| host.upgrade())
 }

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use ccl_core::{Error, ErrorKind, ExtendedDeadline, Result, Store};
 use ccl_net::Backoff;
-use ccl_store::{HashStore, PrefixStore, Secret, TcpStore, TcpStoreServer};
+use ccl_store::{PrefixStore, Secret, TcpStore, TcpStoreServer};
 
-use super::hosted_store::{HostedStore, StoreLocation, connect_address};
+use super::hosted_store::{HostedStore, StoreAddress, StoreLocation};
 use super::id::USED_KEY;
 use super::local_id::LocalIdServer;
 use super::store_session::StoreSession;
 use super::{UniqueId, attempt};
-use crate::config::network::{NetConfig, authority};
+use crate::config::network::NetConfig;
 
 /// Rank 0 tries for this long to reach a store that occupies the address of its own.
 const EXISTING_STORE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ pub(super) enum InitMethod {
     Id(UniqueId),
     /// The store is at an address, where rank 0 hosts it unless one is already there. `job` is the
     /// launcher's id for the job, or empty.
-    Tcp { host: String, port: u16, job: String },
+    Tcp { address: StoreAddress, job: String },
     /// Rank 0 hosts the store on this host, and its [`LocalIdServer`] says where.
     Local { job: String },
 }
@@ -57,11 +57,6 @@ pub(super) struct JoinRequest<'a> {
 }
 
 impl InitMethod {
-    /// Returns the method for a job of one rank.
-    pub fn single_rank() -> Self {
-        Self::Store(Arc::new(HashStore::new()))
-    }
-
     /// Reaches the store. `has_begun` says whether rank 0 has begun this set-up in a given store.
     pub fn open_store(
         &self,
@@ -69,7 +64,7 @@ impl InitMethod {
         has_begun: impl Fn(&Arc<dyn Store>) -> Result<bool>,
     ) -> Result<StoreSession> {
         let JoinRequest { name, rank, world_size, net, deadline, .. } = *request;
-        let secret = request.secret.clone();
+        let secret = request.secret.as_ref();
         // A store that outlives a set-up may hold the keys of one that failed.
         let new_attempt = |mut session: StoreSession| {
             let keys = PrefixStore::new(session.store.clone(), format!("ccl/attempts/{name}"));
@@ -88,36 +83,34 @@ impl InitMethod {
             Ok(Some(session))
         };
         match self {
-            Self::Store(store) => new_attempt(StoreSession::new(store.clone(), secret)),
+            Self::Store(store) => new_attempt(StoreSession::new(store.clone())),
             Self::Agent { addr, run } => {
                 let store = TcpStore::connect(addr, None, deadline)?;
-                new_attempt(StoreSession::connected(store, secret).with_prefix(run))
+                new_attempt(StoreSession::connected(store).with_prefix(run))
             }
             Self::Run { addr } => {
                 let store = TcpStore::connect(addr, Secret::from_env()?.as_ref(), deadline)?;
-                let mut session = StoreSession::connected(store, secret);
+                let mut session = StoreSession::connected(store);
                 session.launcher = Some((session.store.clone(), rank));
                 new_attempt(session)
             }
             Self::Id(id) => match HostedStore::find(&id.name()) {
-                Some(host) => Ok(StoreSession::hosted(host, Some(id.secret()?))),
-                None => Ok(StoreSession::connected(id.connect(deadline)?, Some(id.secret()?))),
+                Some(host) => StoreSession::hosted(host).with_secret_of(id),
+                None => StoreSession::connected(id.connect(deadline)?).with_secret_of(id),
             },
-            Self::Tcp { host, port, job } if rank == 0 => {
-                let session = host_or_connect(host, *port, request)?.with_prefix(job);
+            Self::Tcp { address, job } if rank == 0 => {
+                let session = host_or_connect(address, request)?.with_prefix(job);
                 if session.host.is_some() { Ok(session) } else { new_attempt(session) }
             }
-            Self::Tcp { host, port, job } => {
-                let key = authority(host, *port);
-                let addr = connect_address(host, *port, net, deadline);
+            Self::Tcp { address, job } => {
+                let (key, addr) = (address.authority(), address.to_connect(net, deadline));
                 wait_for_rank_zero(deadline, || {
-                    let store = TcpStore::connect(&addr, secret.as_ref(), deadline)?;
+                    let store = TcpStore::connect(&addr, secret, deadline)?;
                     if !store.check(&[OWNER_KEY], deadline)? {
                         return Ok(None);
                     }
                     let is_hosted = store.get(OWNER_KEY, deadline)? == A_RANK;
-                    let session = StoreSession::hosted_or_connected(&key, store, secret.clone())
-                        .with_prefix(job);
+                    let session = StoreSession::hosted_or_connected(&key, store).with_prefix(job);
                     if is_hosted { if_begun(session) } else { new_attempt(session).map(Some) }
                 })
             }
@@ -127,13 +120,13 @@ impl InitMethod {
                         let (id, server) = UniqueId::serve(Ipv4Addr::LOCALHOST.into())?;
                         Ok(HostedStore::new(server, Some(LocalIdServer::start(job, id)?)))
                     })?;
-                    Ok(StoreSession::hosted(host, Some(LocalIdServer::fetch(job)?.secret()?)))
+                    StoreSession::hosted(host).with_secret_of(&LocalIdServer::fetch(job)?)
                 };
                 let connect = || {
                     // There is one try, since the next store of this job will have another port.
                     let id = LocalIdServer::fetch(job)?;
                     let store = id.connect(Instant::now())?;
-                    Ok(StoreSession::hosted_or_connected(job, store, Some(id.secret()?)))
+                    StoreSession::hosted_or_connected(job, store).with_secret_of(&id)
                 };
                 match rank {
                     // If the socket is taken, this job has a second rank 0, and set-up will say so.
@@ -167,11 +160,11 @@ impl InitMethod {
 }
 
 /// Rank 0 hosts the store at an address, unless one such as `ccl store` or PyTorch's is there.
-fn host_or_connect(host: &str, port: u16, request: &JoinRequest<'_>) -> Result<StoreSession> {
-    let (secret, net, deadline) = (request.secret.clone(), request.net, request.deadline);
-    let key = authority(host, port);
+fn host_or_connect(address: &StoreAddress, request: &JoinRequest<'_>) -> Result<StoreSession> {
+    let (secret, net, deadline) = (request.secret.as_ref(), request.net, request.deadline);
+    let key = address.authority();
     if let Some(host) = HostedStore::find(&key) {
-        return Ok(StoreSession::hosted(host, secret));
+        return Ok(StoreSession::hosted(host));
     }
     let own = |store: &dyn Store, owner| {
         if store.compare_set(OWNER_KEY, b"", owner, deadline)? != owner {
@@ -179,13 +172,13 @@ fn host_or_connect(host: &str, port: u16, request: &JoinRequest<'_>) -> Result<S
         }
         Ok(())
     };
-    let addr = connect_address(host, port, net, deadline);
+    let addr = address.to_connect(net, deadline);
     let connect = |deadline| {
-        let store = TcpStore::connect(&addr, secret.as_ref(), deadline)?;
-        own(&store, NO_RANK).map(|()| StoreSession::connected(store, secret.clone()))
+        let store = TcpStore::connect(&addr, secret, deadline)?;
+        own(&store, NO_RANK).map(|()| StoreSession::connected(store))
     };
-    let location = StoreLocation::of(host, port, deadline)?;
-    let is_elsewhere = matches!(location, StoreLocation::Elsewhere);
+    let location = address.locate(deadline)?;
+    let is_elsewhere = location == StoreLocation::Elsewhere;
     if is_elsewhere {
         match connect(Instant::now()) {
             Err(error) if is_transient(&error) => {}
@@ -193,12 +186,11 @@ fn host_or_connect(host: &str, port: u16, request: &JoinRequest<'_>) -> Result<S
         }
     }
     let start = || {
-        let server =
-            TcpStoreServer::bind(location.listen_address(host, port, net)?, secret.as_ref())?;
+        let server = TcpStoreServer::bind(address.to_listen(location, net)?, secret)?;
         own(&*server.store(), A_RANK).map(|()| HostedStore::new(server, None))
     };
     match HostedStore::find_or_start(&key, start) {
-        Ok(host) => Ok(StoreSession::hosted(host, secret.clone())),
+        Ok(host) => Ok(StoreSession::hosted(host)),
         Err(error) if is_elsewhere => connect(deadline).map_err(|other| other.context(error)),
         Err(error) => connect(deadline.min(Instant::now() + EXISTING_STORE_TIMEOUT))
             .map_err(|other| if is_transient(&other) { error } else { other.context(error) }),

@@ -2,8 +2,12 @@
 //!
 //! Each launcher sets a family of variables, and all of a rank's placement comes from one family.
 
-use ccl_core::{Error, Result};
+use std::sync::Arc;
 
+use ccl_core::{Error, Result};
+use ccl_store::HashStore;
+
+use super::hosted_store::StoreAddress;
 use super::init_method::InitMethod;
 use super::{number, port};
 use crate::comm::check_world_size;
@@ -116,7 +120,7 @@ impl Variables<'_> {
         let launcher = placement.family.filter(|&family| *family != TORCHRUN);
         match (&host, port, launcher, placement.one_host) {
             (Some(host), Some(port), ..) => Ok(self.init_method_at(host, port, placement)),
-            _ if placement.world_size == 1 => Ok(InitMethod::single_rank()),
+            _ if placement.world_size == 1 => Ok(InitMethod::Store(Arc::new(HashStore::new()))),
             (None, Some(port), _, None | Some(true)) => {
                 Ok(self.init_method_at("127.0.0.1", port, placement))
             }
@@ -142,7 +146,8 @@ impl Variables<'_> {
             let is_loopback = parse_ip(host).is_some_and(|ip| ip.is_loopback());
             let host =
                 if placement.one_host == Some(true) && !is_loopback { "127.0.0.1" } else { host };
-            return InitMethod::Tcp { host: host.to_owned(), port, job: placement.job_id.clone() };
+            let address = StoreAddress { host: host.to_owned(), port };
+            return InitMethod::Tcp { address, job: placement.job_id.clone() };
         }
         let run = self.get(RUN_ID).unwrap_or_default();
         let own = self.get(RUN_STORE_VARIABLE).unwrap_or_default();

@@ -30,16 +30,11 @@ impl LocalIdServer {
         let listener = UnixListener::bind_addr(&address(job)?);
         let listener = Arc::new(listener.map_err(|e| Error::io("opening the job's socket", e))?);
         ccl_net::keep_from_children(&listener)?;
-        let serve = {
-            let listener = listener.clone();
-            move || {
-                for mut peer in listener.incoming().map_while(io::Result::ok) {
-                    if sys::is_same_user(&peer) {
-                        // The id fits the socket's buffer, so a peer that never reads delays
-                        // nobody.
-                        let _ = peer.write_all(&id.to_bytes());
-                    }
-                }
+        let served = listener.clone();
+        let serve = move || {
+            for mut peer in served.incoming().map_while(io::Result::ok).filter(sys::is_same_user) {
+                // The id fits the socket's buffer, so a peer that never reads delays nobody.
+                let _ = peer.write_all(&id.to_bytes());
             }
         };
         let thread = std::thread::Builder::new().name("ccl local id".to_owned()).spawn(serve)?;

@@ -29,7 +29,7 @@ pub use store_session::secondary_key;
 
 use self::init_method::InitMethod;
 use self::launcher::Variables;
-use self::url::{Scheme, Url};
+use self::url::Scheme;
 use crate::comm::Communicator;
 use crate::config;
 
@@ -72,7 +72,8 @@ impl CommunicatorBuilder {
     /// The rank and the world size come from this builder, or else from a query such as
     /// `?rank=0&world_size=2`, or else from the launcher's variables.
     pub fn connect_url(self, url: &str) -> Result<Communicator> {
-        let url: Url = url.parse()?;
+        let url =
+            url::parse(url).map_err(|it| it.context(format_args!("cannot join at {url:?}")))?;
         let variables = Variables(&config::var);
         let placement =
             variables.placement(self.rank.or(url.rank), self.world_size.or(url.world_size))?;
@@ -109,12 +110,7 @@ impl CommunicatorBuilder {
         self.join_at(InitMethod::Store(store), rank, world_size)
     }
 
-    fn join_at(
-        self,
-        init_method: InitMethod,
-        rank: usize,
-        world_size: usize,
-    ) -> Result<Communicator> {
+    fn join_at(self, method: InitMethod, rank: usize, world_size: usize) -> Result<Communicator> {
         for (what, chosen, given) in
             [("rank", self.rank, rank), ("world size", self.world_size, world_size)]
         {
@@ -123,7 +119,7 @@ impl CommunicatorBuilder {
                 return Err(Error::invalid(message));
             }
         }
-        self.join(init_method, &Variables(&config::var).placement(Some(rank), Some(world_size))?)
+        self.join(method, &Variables(&config::var).placement(Some(rank), Some(world_size))?)
     }
 }
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use ccl_core::{Error, ErrorKind, FailureListener, Result, Store};
 use ccl_store::{PrefixStore, Secret, TcpStore};
 
-use super::attempt;
 use super::hosted_store::HostedStore;
+use super::{UniqueId, attempt};
 
 /// This key counts the ranks that know that set-up has failed.
 const NOTIFIED_KEY: &str = "ccl/told";
@@ -31,7 +31,7 @@ pub(super) struct StoreSession {
     pub store: Arc<dyn Store>,
     /// The connection to the store, if the store is in another process.
     pub connection: Option<Arc<TcpStore>>,
-    /// The secret of the connections between ranks.
+    /// The secret of the ranks' id, if they have one, which replaces the program's.
     pub secret: Option<Secret>,
     /// The store's server, if this process hosts it.
     pub host: Option<Arc<HostedStore>>,
@@ -46,22 +46,33 @@ pub(super) struct StoreSession {
 }
 
 impl StoreSession {
-    pub fn new(store: Arc<dyn Store>, secret: Option<Secret>) -> Self {
-        let failure = OnceLock::new();
-        Self { store, connection: None, secret, host: None, attempt: None, launcher: None, failure }
+    pub fn new(store: Arc<dyn Store>) -> Self {
+        let (connection, secret, host, attempt, launcher, failure) = Default::default();
+        Self { store, connection, secret, host, attempt, launcher, failure }
     }
 
-    pub fn connected(store: TcpStore, secret: Option<Secret>) -> Self {
+    pub fn connected(store: TcpStore) -> Self {
         let store = Arc::new(store);
-        let mut session = Self::new(store.clone(), secret);
+        let mut session = Self::new(store.clone());
         session.connection = Some(store);
         session
     }
 
-    pub fn hosted(host: Arc<HostedStore>, secret: Option<Secret>) -> Self {
-        let mut session = Self::new(host.server.store(), secret);
+    pub fn hosted(host: Arc<HostedStore>) -> Self {
+        let mut session = Self::new(host.server.store());
         session.host = Some(host);
         session
+    }
+
+    /// Uses the store directly if this process hosts it, since the server would linger for a
+    /// connection.
+    pub fn hosted_or_connected(name: &str, store: TcpStore) -> Self {
+        HostedStore::find(name).map_or_else(|| Self::connected(store), Self::hosted)
+    }
+
+    pub fn with_secret_of(mut self, id: &UniqueId) -> Result<Self> {
+        self.secret = Some(id.secret()?);
+        Ok(self)
     }
 
     /// Returns the real cause of a set-up's `error`, if it timed out while the attempt was still
@@ -87,15 +98,6 @@ impl StoreSession {
             self.store.set(ALL_NOTIFIED_KEY, b"", deadline)?;
         }
         self.host.as_ref().map_or(Ok(()), |_| self.store.wait(&[ALL_NOTIFIED_KEY], deadline))
-    }
-
-    /// Uses the store directly if this process hosts it, since the server would linger for a
-    /// connection.
-    pub fn hosted_or_connected(name: &str, store: TcpStore, secret: Option<Secret>) -> Self {
-        match HostedStore::find(name) {
-            Some(host) => Self::hosted(host, secret),
-            None => Self::connected(store, secret),
-        }
     }
 }
 
@@ -133,7 +135,7 @@ mod tests {
     /// Returns whether `rank` of the job tells its launcher that these failures were secondary.
     fn says_secondary(rank: usize, failures: &[Error]) -> bool {
         let store: Arc<dyn Store> = Arc::new(HashStore::new());
-        let mut session = StoreSession::new(store.clone(), None);
+        let mut session = StoreSession::new(store.clone());
         session.launcher = Some((store.clone(), rank));
         failures.iter().for_each(|failure| session.on_failure(failure));
         drop(session);

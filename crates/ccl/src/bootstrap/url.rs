@@ -1,7 +1,6 @@
 //! The URLs that say where ranks meet, as PyTorch's `init_method` does.
 
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use ccl_core::{Error, Result};
 
@@ -21,17 +20,9 @@ pub(super) enum Scheme {
     File(PathBuf),
 }
 
-impl FromStr for Url {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        parse(text.trim()).map_err(|error| error.context(format_args!("cannot join at {text:?}")))
-    }
-}
-
-fn parse(text: &str) -> Result<Url> {
+pub(super) fn parse(text: &str) -> Result<Url> {
     let malformed = || Error::invalid("write env://, tcp://host:port or file:///path");
-    let (scheme, rest) = text.split_once("://").ok_or_else(malformed)?;
+    let (scheme, rest) = text.trim().split_once("://").ok_or_else(malformed)?;
     let (target, query) = rest.split_once('?').unwrap_or((rest, ""));
     let scheme = match (scheme.to_ascii_lowercase().as_str(), target) {
         ("env", "") => Scheme::Env,
@@ -63,12 +54,12 @@ mod tests {
 
     #[test]
     fn urls_are_read_as_people_type_them() {
-        let scheme = |text: &str| text.parse::<Url>().unwrap().scheme;
+        let scheme = |text: &str| parse(text).unwrap().scheme;
         assert_eq!(scheme(" ENV://\r\n"), Scheme::Env);
         assert_eq!(scheme("TCP://node1:80/"), Scheme::Tcp("node1".into(), 80));
         assert_eq!(scheme("tcp://[::1]:80"), Scheme::Tcp("[::1]".into(), 80));
         let url = Url { scheme: Scheme::File("/a b".into()), rank: Some(1), world_size: Some(2) };
-        assert_eq!("file:///a b?world_size=2&rank=1".parse(), Ok(url));
+        assert_eq!(parse("file:///a b?world_size=2&rank=1"), Ok(url));
     }
 
     #[test]
@@ -82,7 +73,7 @@ mod tests {
             ("env://?rank=-1", "whole number"),
             ("env://?size=2", "world_size=N"),
         ] {
-            let error = text.parse::<Url>().unwrap_err().to_string();
+            let error = parse(text).unwrap_err().to_string();
             assert!(error.contains(advice), "{error}");
         }
     }

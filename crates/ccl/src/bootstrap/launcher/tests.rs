@@ -23,7 +23,9 @@ fn placement(
 
 fn init_method(pairs: &str) -> String {
     match with(pairs, |variables| variables.init_method(&variables.placement(None, None)?)) {
-        Ok(InitMethod::Tcp { host, port, .. }) => format!("rank 0 at {host} {port}"),
+        Ok(InitMethod::Tcp { address: StoreAddress { host, port }, .. }) => {
+            format!("rank 0 at {host} {port}")
+        }
         Ok(InitMethod::Agent { addr, run }) => format!("agent at {addr}: {run}"),
         Ok(InitMethod::Run { addr }) => format!("ccl run at {addr}"),
         Ok(InitMethod::Local { job }) => format!("local {job}"),
