@@ -84,7 +84,8 @@ fn dial(addr: SocketAddr, deadline: Instant) -> io::Result<TcpStream> {
     let stream = TcpStream::connect_timeout(&addr, left)?;
     // While nobody listens on a local port, the kernel may pick it for our end, and join the two.
     if stream.local_addr()? == stream.peer_addr()? {
-        socket::reset(stream)?;
+        // Closing without lingering frees the port at once.
+        rustix::net::sockopt::set_socket_linger(stream, Some(Duration::ZERO))?;
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
     socket::tune(&stream)?;

@@ -1,7 +1,8 @@
 //! Length-prefixed frames on a byte stream: a little-endian `u64`, then that many bytes.
 //!
-//! The functions are for a blocking stream. [`FrameReader`] and [`FrameWriter`] are for a socket that
-//! does not block. Every reader has a cap on the length, so a bad prefix cannot exhaust memory.
+//! For a socket that does not block, frames are written to a `Vec` that is sent with [`flush`], and
+//! are read with a [`FrameReader`]. Every reader has a cap on the length, so a bad prefix cannot
+//! exhaust memory.
 
 use std::io::{self, IoSlice, Read, Write};
 use std::net::TcpStream;
@@ -14,7 +15,7 @@ use crate::socket::{self, is_transient, read_array};
 
 /// Writes `payload` as one frame.
 pub fn write(mut stream: impl Write, payload: &[u8]) -> Result<()> {
-    stream.write_all(&prefix(payload))?;
+    stream.write_all(&(payload.len() as u64).to_le_bytes())?;
     Ok(stream.write_all(payload)?)
 }
 
@@ -73,38 +74,14 @@ impl FrameReader {
     }
 }
 
-/// Queues frames for a socket that does not block.
-#[derive(Default)]
-pub struct FrameWriter {
-    /// The bytes that the kernel has not taken yet.
-    backlog: Vec<u8>,
-}
-
-impl FrameWriter {
-    /// Queues `payload` as one frame.
-    pub fn push(&mut self, payload: &[u8]) {
-        self.backlog.extend(prefix(payload));
-        self.backlog.extend(payload);
+/// Sends as much of `backlog` as the kernel takes now, and removes that. If the connection has
+/// failed, the backlog is discarded: the socket's reader reports that failure.
+pub fn flush(stream: &TcpStream, backlog: &mut Vec<u8>) {
+    match socket::send(stream, &[IoSlice::new(backlog)]) {
+        Ok(sent) => drop(backlog.drain(..sent)),
+        Err(error) if is_transient(&error) => {}
+        Err(_) => backlog.clear(),
     }
-
-    /// Sends as much of the queue as the kernel takes now. If the connection has failed, the queue
-    /// is discarded: the socket's reader reports that failure.
-    pub fn flush(&mut self, stream: &TcpStream) {
-        match socket::send(stream, &[IoSlice::new(&self.backlog)]) {
-            Ok(sent) => drop(self.backlog.drain(..sent)),
-            Err(error) if is_transient(&error) => {}
-            Err(_) => self.backlog.clear(),
-        }
-    }
-
-    /// Returns whether nothing is left to send.
-    pub fn is_empty(&self) -> bool {
-        self.backlog.is_empty()
-    }
-}
-
-fn prefix(payload: &[u8]) -> [u8; 8] {
-    (payload.len() as u64).to_le_bytes()
 }
 
 fn payload_len(prefix: [u8; 8], max_len: usize) -> io::Result<usize> {
@@ -202,30 +179,30 @@ mod tests {
     }
 
     #[test]
-    fn a_writer_keeps_what_the_socket_does_not_take() {
+    fn a_flush_keeps_what_the_socket_does_not_take() {
         let [sender, receiver] = nonblocking_pair();
-        let (payload, mut writer) = (vec![7; 1 << 20], FrameWriter::default());
+        let (payload, mut backlog) = (vec![7; 1 << 20], Vec::new());
         let mut count = 0;
-        while writer.is_empty() {
-            writer.push(&payload);
-            writer.flush(&sender);
+        while backlog.is_empty() {
+            write(&mut backlog, &payload).unwrap();
+            flush(&sender, &mut backlog);
             count += 1;
         }
         let (mut reader, mut frames) = (FrameReader::new(payload.len()), Vec::new());
         while frames.len() < count {
-            writer.flush(&sender);
+            flush(&sender, &mut backlog);
             assert!(receive(&mut reader, &receiver, &mut frames));
         }
-        assert!(writer.is_empty() && frames.iter().all(|frame| *frame == payload));
+        assert!(backlog.is_empty() && frames.iter().all(|frame| *frame == payload));
     }
 
     #[test]
-    fn a_writer_discards_its_queue_when_the_connection_has_failed() {
+    fn a_flush_discards_the_backlog_when_the_connection_has_failed() {
         let [sender, _receiver] = nonblocking_pair();
         sender.shutdown(std::net::Shutdown::Write).unwrap();
-        let mut writer = FrameWriter::default();
-        writer.push(b"lost");
-        writer.flush(&sender);
-        assert!(writer.is_empty());
+        let mut backlog = Vec::new();
+        write(&mut backlog, b"lost").unwrap();
+        flush(&sender, &mut backlog);
+        assert!(backlog.is_empty());
     }
 }

@@ -59,20 +59,16 @@ struct Peer {
 }
 
 impl AuthListener {
-    /// Takes over `listener`. Each peer's greeting is `greeting_len` bytes long.
+    /// Takes over `listener`. Each peer's greeting is `greeting_len` bytes long; a store passes
+    /// `None`, which [`Policy::greeting`] explains.
     pub fn new(
         listener: TcpListener,
         secret: Option<Secret>,
         purpose: &str,
-        greeting_len: usize,
+        greeting_len: impl Into<Option<usize>>,
     ) -> Result<Self> {
-        let policy = Policy { secret, purpose: purpose.to_owned(), greeting: Some(greeting_len) };
-        Ok(Self::with_policy(listener, policy)?)
-    }
-
-    /// Takes over `listener`, and admits the peers that satisfy `policy`.
-    pub fn with_policy(listener: TcpListener, policy: Policy) -> io::Result<Self> {
-        socket::widen_backlog(&listener)?;
+        // As many connections may queue as the system allows: one that does not fit waits a second.
+        rustix::net::listen(&listener, i32::MAX).map_err(io::Error::from)?;
         keep_from_children(&listener)?;
         listener.set_nonblocking(true)?;
         let (poll, mut listener) = (Poll::new()?, mio::net::TcpListener::from_std(listener));
@@ -82,7 +78,7 @@ impl AuthListener {
             admitted: VecDeque::new(),
             events: Events::with_capacity(1024),
             listener,
-            policy,
+            policy: Policy { secret, purpose: purpose.to_owned(), greeting: greeting_len.into() },
             pending: BTreeMap::new(),
             last_token: WAKER,
             accept_at: None,

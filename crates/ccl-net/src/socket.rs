@@ -1,7 +1,7 @@
 //! The options of a TCP socket, and the meaning of its errors.
 
 use std::io::{self, IoSlice, Read};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -51,11 +51,6 @@ pub fn connection_error(error: io::Error) -> Error {
     Error::new(kind, message)
 }
 
-/// Lets as many connections queue as the system allows: one that does not fit waits a second.
-pub(crate) fn widen_backlog(listener: &TcpListener) -> io::Result<()> {
-    Ok(rustix::net::listen(listener, i32::MAX)?)
-}
-
 /// Sends small messages at once, and notices within two minutes that the other host is gone.
 pub(crate) fn tune(socket: impl AsFd) -> io::Result<()> {
     sockopt::set_tcp_nodelay(&socket, true)?;
@@ -63,9 +58,4 @@ pub(crate) fn tune(socket: impl AsFd) -> io::Result<()> {
     sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
     sockopt::set_tcp_keepcnt(&socket, 6)?;
     Ok(sockopt::set_socket_keepalive(&socket, true)?)
-}
-
-/// Closes `stream` so that its port is free at once.
-pub(crate) fn reset(stream: TcpStream) -> io::Result<()> {
-    Ok(sockopt::set_socket_linger(stream, Some(Duration::ZERO))?)
 }

@@ -94,12 +94,8 @@ impl TcpStore {
         requests.iter().try_for_each(|request| request.encode(&mut bytes))?;
         let deadline = allow_round_trip(deadline);
         let idle = lock(&self.idle).pop();
-        let stream = idle
-            .map_or_else(
-                || ccl_net::connect(self.server, self.secret.as_ref(), PURPOSE, deadline),
-                Ok,
-            )
-            .map_err(|error| self.failed(error))?;
+        let connect = || ccl_net::connect(self.server, self.secret.as_ref(), PURPOSE, deadline);
+        let stream = idle.map_or_else(connect, Ok).map_err(|error| self.failed(error))?;
         let mut timed = DeadlineStream::new(&stream, deadline);
         let result = timed.write_all(&bytes).and_then(|()| read(&mut timed));
         let reply = result.map_err(connection_error).map_err(|error| match requests[0].op {

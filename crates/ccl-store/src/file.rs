@@ -88,13 +88,9 @@ impl FileStore {
     }
 
     fn try_open(path: &Path, user: Option<UserId>) -> Result<Option<Self>> {
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(path)?;
+        let mut options = File::options();
+        let file =
+            options.read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
         if !file.metadata()?.is_file() {
             return Err(Error::invalid("it is not a regular file"));
         }

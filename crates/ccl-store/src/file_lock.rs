@@ -8,26 +8,16 @@ use std::os::fd::AsRawFd;
 /// The state that a range of a file is to have.
 #[derive(Clone, Copy)]
 pub(crate) enum Lock {
-    Shared,
-    Exclusive,
-    Released,
+    Shared = libc::F_RDLCK as isize,
+    Exclusive = libc::F_WRLCK as isize,
+    Released = libc::F_UNLCK as isize,
 }
 
 impl Lock {
     fn on(self, bytes: Range<libc::off_t>) -> libc::flock {
-        let kind = match self {
-            Self::Shared => libc::F_RDLCK,
-            Self::Exclusive => libc::F_WRLCK,
-            Self::Released => libc::F_UNLCK,
-        };
-        let (l_type, l_whence) = (kind as libc::c_short, libc::SEEK_SET as libc::c_short);
-        libc::flock {
-            l_type,
-            l_whence,
-            l_start: bytes.start,
-            l_len: bytes.end - bytes.start,
-            l_pid: 0,
-        }
+        let (l_type, l_whence) = (self as libc::c_short, libc::SEEK_SET as libc::c_short);
+        let (l_start, l_len) = (bytes.start, bytes.end - bytes.start);
+        libc::flock { l_type, l_whence, l_start, l_len, l_pid: 0 }
     }
 }
 

@@ -15,7 +15,6 @@ use std::time::Instant;
 use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, Result, Store};
 use ccl_net::deadline::time_left;
-use ccl_net::handshake::Policy;
 use ccl_net::{AuthListener, Secret};
 use mio::Token;
 
@@ -74,23 +73,19 @@ impl TcpStoreServer {
         if secret.is_none() && !addr.ip().to_canonical().is_loopback() {
             tracing::warn!("the store at {addr} has no secret: anyone who reaches it can use it");
         }
-        let policy =
-            Policy { secret: secret.cloned(), purpose: PURPOSE.to_owned(), greeting: None };
-        let listener = AuthListener::with_policy(listener, policy)?;
+        let listener = AuthListener::new(listener, secret.cloned(), PURPOSE, None)?;
         let shared = Arc::new(Shared {
             store: Arc::new(HashStore::served(listener.waker()?)),
             stop: AtomicBool::new(false),
             clients: Mutex::new(0),
             no_clients: Condvar::new(),
         });
-        let thread = thread::Builder::new().name("ccl-store".into()).spawn({
-            let shared = shared.clone();
-            move || {
-                if let Err(error) = serve(listener, &shared) {
-                    tracing::error!("the store on {addr} has stopped: {error}");
-                }
-                shared.count_clients(0);
+        let served = shared.clone();
+        let thread = thread::Builder::new().name("ccl-store".into()).spawn(move || {
+            if let Err(error) = serve(listener, &served) {
+                tracing::error!("the store on {addr} has stopped: {error}");
             }
+            served.count_clients(0);
         })?;
         Ok(Self { addr, shared, thread: Some(thread) })
     }
@@ -172,7 +167,7 @@ fn serve(mut listener: AuthListener, shared: &Shared) -> io::Result<()> {
             let Some(client) = clients.get_mut(&token) else { continue };
             buffered -= client.bytes();
             let progress = client.serve(&mut scratch, &mut service, &shared.store);
-            let total = buffered + client.bytes() + service.bytes();
+            let total = buffered + client.bytes() + service.bytes;
             match progress.and_then(|progress| BUFFERED.check(total).map(|_| progress)) {
                 Ok(Progress::Busy) => ready.extend([token]),
                 Ok(Progress::Blocked) => {}

@@ -110,7 +110,8 @@ impl Request {
 pub struct Decoder {
     request: Option<Request>,
     fields: usize,
-    bytes: usize,
+    /// How much memory the unfinished request holds.
+    pub(crate) bytes: usize,
 }
 
 impl Decoder {
@@ -147,11 +148,6 @@ impl Decoder {
             self.fields += 1;
         }
         Ok(std::mem::take(self).request)
-    }
-
-    /// Returns how much memory the unfinished request holds.
-    pub(crate) fn bytes(&self) -> usize {
-        self.bytes
     }
 }
 

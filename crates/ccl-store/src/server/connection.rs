@@ -38,7 +38,7 @@ impl Connection {
 
     /// Returns how much memory the connection holds.
     pub(super) fn bytes(&self) -> usize {
-        self.input.capacity() + self.output.capacity() + self.decoder.bytes()
+        self.input.capacity() + self.output.capacity() + self.decoder.bytes
     }
 
     /// Answers the requests that have arrived, and reads at most once.

@@ -20,7 +20,8 @@ pub(super) struct Service {
     watchers: BTreeSet<(Vec<u8>, i64, Token)>,
     /// Clients whose wait has ended, and who have yet to be told.
     pub(super) woken: BTreeSet<Token>,
-    bytes: usize,
+    /// How much memory the waits hold.
+    pub(super) bytes: usize,
 }
 
 struct Wait {
@@ -30,11 +31,6 @@ struct Wait {
 }
 
 impl Service {
-    /// Returns how much memory the waits hold.
-    pub(super) fn bytes(&self) -> usize {
-        self.bytes
-    }
-
     /// Carries out `request`, and appends its reply to `out`. An error ends the connection.
     pub(super) fn handle(
         &mut self,

@@ -34,7 +34,8 @@ pub(super) struct CallExchange {
     pub is_on: bool,
     /// The local rank of each rank that is on this host.
     local_ranks: Box<[Option<usize>]>,
-    /// How many ranks share this rank's memory. The memory also has room for any that could not map it.
+    /// How many ranks share this rank's memory. The memory also has room for any that could not
+    /// map it.
     local_size: usize,
     /// The ranks of other hosts that send this rank the digests of their collectives.
     sources: Box<[usize]>,

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::Shutdown;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
@@ -33,7 +33,10 @@ pub(crate) struct ControlPlane {
     poller: Option<Poller>,
     /// This lock is held from reading a message until the message has been handled.
     reading: Mutex<()>,
-    requests: Mutex<OpenRequests>,
+    /// The requests that threads are waiting on, each with its response once that has come.
+    requests: Mutex<HashMap<u64, Option<Response>>>,
+    /// The id of the next request. It orders nothing.
+    next_id: AtomicU64,
     responded: Condvar,
 }
 
@@ -48,13 +51,6 @@ struct PeerLink {
 enum Connection {
     Local(Weak<RankMonitor>),
     Remote(Socket),
-}
-
-/// The requests that threads are waiting on, each with its response once that has come.
-#[derive(Default)]
-struct OpenRequests {
-    next_id: u64,
-    open: HashMap<u64, Option<Response>>,
 }
 
 impl ControlPlane {
@@ -100,8 +96,8 @@ impl ControlPlane {
     }
 
     fn new(rank: usize, links: Box<[PeerLink]>, poller: Option<Poller>) -> Self {
-        let (reading, requests, responded) = Default::default();
-        Self { rank, links, poller, reading, requests, responded }
+        let (reading, requests, next_id, responded) = Default::default();
+        Self { rank, links, poller, reading, requests, next_id, responded }
     }
 
     pub(super) fn world_size(&self) -> usize {
@@ -169,7 +165,8 @@ impl ControlPlane {
                 }
                 Connection::Remote(_) if self.unanswered(rank) >= MAX_UNANSWERED => None,
                 Connection::Remote(_) => {
-                    let id = lock(&self.requests).open();
+                    let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+                    lock(&self.requests).insert(id, None);
                     link.unanswered.fetch_add(1, Ordering::Relaxed);
                     self.send(rank, Some(&Message::Request { id, comm, request }));
                     sent.push((responses.len(), rank, id));
@@ -177,8 +174,8 @@ impl ControlPlane {
                 }
             });
         }
-        let awaited = |requests: &mut OpenRequests| {
-            sent.iter().any(|&(_, rank, id)| requests.open[&id].is_none() && !self.is_lost(rank))
+        let awaited = |requests: &mut HashMap<u64, Option<Response>>| {
+            sent.iter().any(|&(_, rank, id)| requests[&id].is_none() && !self.is_lost(rank))
         };
         let mut requests = lock(&self.requests);
         // If this process is stopped in one half, the other is left for reading the responses.
@@ -186,7 +183,7 @@ impl ControlPlane {
             let waited = self.responded.wait_timeout_while(requests, half, awaited);
             requests = waited.unwrap_or_else(PoisonError::into_inner).0;
         }
-        sent.iter().for_each(|&(at, _, id)| responses[at] = requests.open.remove(&id).flatten());
+        sent.iter().for_each(|&(at, _, id)| responses[at] = requests.remove(&id).flatten());
         responses
     }
 
@@ -248,7 +245,7 @@ impl ControlPlane {
             }
             Message::Response { id, response } => {
                 self.links[from].unanswered.fetch_sub(1, Ordering::Relaxed);
-                lock(&self.requests).open.entry(id).and_modify(|place| *place = Some(response));
+                lock(&self.requests).entry(id).and_modify(|place| *place = Some(response));
                 self.responded.notify_all();
             }
         }
@@ -274,14 +271,6 @@ impl PeerLink {
     /// Returns the peer's monitor, if that is in this process and has not ended.
     fn local_peer(&self) -> Option<Arc<RankMonitor>> {
         if let Connection::Local(peer) = &self.connection { peer.upgrade() } else { None }
-    }
-}
-
-impl OpenRequests {
-    fn open(&mut self) -> u64 {
-        self.next_id += 1;
-        self.open.insert(self.next_id, None);
-        self.next_id
     }
 }
 
@@ -318,10 +307,7 @@ mod tests {
             sleep(timeout);
             drop(suspension);
             sleep(moment);
-            lock(&control_plane.requests)
-                .open
-                .values_mut()
-                .for_each(|it| *it = Some(Response::Unknown));
+            lock(&control_plane.requests).values_mut().for_each(|it| *it = Some(Response::Unknown));
             control_plane.responded.notify_all();
             assert!(requester.join().unwrap()[0].is_some());
         });

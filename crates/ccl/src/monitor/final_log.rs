@@ -1,6 +1,7 @@
 //! Leaving a communicator. A rank that leaves sends each peer the end of its logs, from which the
 //! peer answers its own later requests.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use ccl_core::LaneId;
@@ -15,11 +16,10 @@ use crate::lane::CallDescription;
 const MAX_CALLS: u64 = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct FinalLog(Vec<FinalLane>);
+pub(super) struct FinalLog(BTreeMap<LaneId, FinalLane>);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct FinalLane {
-    lane: LaneId,
     issued: u64,
     /// The last calls, latest first, each with the digest up to and including it. A rank may be
     /// done with a call before the peer has made its own, as with a short send.
@@ -34,7 +34,7 @@ impl CommMonitor {
             self.history.collect();
         }
         // A rank whose setup failed in a shrink tries again, and must not be taken for gone.
-        if self.close() {
+        if self.mark_closed() {
             for peer in self.peers_on(LaneId::Collective) {
                 self.notify(peer, Notice::Left(self.final_log(peer)));
             }
@@ -50,7 +50,7 @@ impl CommMonitor {
             let from = matched.saturating_sub(1).max(issued.saturating_sub(MAX_CALLS));
             let call = |seq| (log.digest(seq + 1, peer), log.description(seq, peer));
             let last = (from..issued).rev().filter(|_| self.needs_verification()).map(call);
-            Some(FinalLane { lane: log.lane, issued, last: last.collect() })
+            Some((log.lane, FinalLane { issued, last: last.collect() }))
         });
         FinalLog(lanes.collect())
     }
@@ -59,12 +59,12 @@ impl CommMonitor {
 impl FinalLog {
     /// Returns how many calls the rank had made on its `lane`.
     pub(super) fn issued(&self, lane: LaneId) -> u64 {
-        self.0.iter().find(|it| it.lane == lane).map_or(0, |it| it.issued)
+        self.0.get(&lane).map_or(0, |it| it.issued)
     }
 
     pub(super) fn respond(&self, request: Request) -> Response {
         let call = |lane, seq: u64| {
-            let final_lane = self.0.iter().find(|it| it.lane == lane)?;
+            let final_lane = self.0.get(&lane)?;
             final_lane.last.get(final_lane.issued.checked_sub(seq + 1)? as usize)
         };
         match request {

@@ -1,5 +1,4 @@
-//! The last calls of each rank, which errors and [`Communicator::history`](crate::Communicator::history)
-//! show.
+//! The last calls of each rank, which errors and a communicator's `history` show.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;

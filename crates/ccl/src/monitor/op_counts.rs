@@ -18,7 +18,7 @@ pub(crate) struct OpCounts(BTreeMap<u64, CommCounts>);
 #[derive(Serialize, Deserialize)]
 struct CommCounts {
     rank: usize,
-    issued: Vec<(LaneId, u64)>,
+    issued: BTreeMap<LaneId, u64>,
 }
 
 impl OpCounts {
@@ -68,7 +68,7 @@ impl CommMonitor {
     }
 
     /// Notes that the rank has left this communicator. Returns whether it was open.
-    pub(super) fn close(&self) -> bool {
+    pub(super) fn mark_closed(&self) -> bool {
         let balance = &mut lock(&self.rank_monitor.monitors).closed_balance;
         let was_open = self.opened.swap(false, Ordering::Relaxed);
         *balance = balance.wrapping_add(if was_open { self.own_balance() } else { 0 });
@@ -93,6 +93,6 @@ impl CommMonitor {
 
 impl CommCounts {
     fn on(&self, lane: LaneId) -> u64 {
-        self.issued.iter().find(|it| it.0 == lane).map_or(0, |it| it.1)
+        self.issued.get(&lane).copied().unwrap_or(0)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{Result, codec};
-use ccl_net::frame::{FrameReader, FrameWriter};
+use ccl_net::frame::{self, FrameReader};
 
 use super::message::Message;
 
@@ -16,7 +16,8 @@ const MAX_BYTES: usize = 1 << 24;
 pub(super) struct Socket {
     pub stream: TcpStream,
     incoming: Mutex<FrameReader>,
-    outgoing: Mutex<FrameWriter>,
+    /// The bytes that the kernel has not taken yet.
+    outgoing: Mutex<Vec<u8>>,
 }
 
 impl Socket {
@@ -38,10 +39,8 @@ impl Socket {
     pub fn send(&self, message: Option<&Message>, backlog: impl FnOnce(bool)) {
         let outgoing = &mut *lock(&self.outgoing);
         let was_behind = !outgoing.is_empty();
-        if let Some(Ok(bytes)) = message.map(codec::encode) {
-            outgoing.push(&bytes);
-        }
-        outgoing.flush(&self.stream);
+        let _ = message.map(|message| frame::write_value(&mut *outgoing, message));
+        frame::flush(&self.stream, outgoing);
         if was_behind == outgoing.is_empty() {
             backlog(!was_behind);
         }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use ccl_core::{CallSite, DType, ErrorKind, Health, LaneId, Op, OpKind, Signature, Span};
+use ccl_core::{CallSite, DType, ErrorKind, Health, LaneId, Op, OpKind, Signature, Span, codec};
 use ccl_store::HashStore;
 
 use super::message::RESPONSE_TIMEOUT;
@@ -305,4 +305,22 @@ fn a_call_without_a_deadline_never_times_out() {
         job.stall();
     }
     assert_eq!(a.health.check(), Ok(()));
+}
+
+#[test]
+fn counts_that_have_been_sent_show_which_rank_is_ahead() {
+    let job = Job::new(2);
+    let [a, b] = job.communicator("pp", [0, 1]);
+    let sent = |monitor: &CommMonitor| -> OpCounts {
+        codec::decode(&codec::encode(&monitor.op_counts()).unwrap()).unwrap()
+    };
+    let ahead = || (sent(&a).is_ahead_of(&sent(&b)), sent(&b).is_ahead_of(&sent(&a)));
+    begin(&b, &op(OpKind::Send, 1));
+    assert_eq!(ahead(), (false, true));
+    let mut recv = op(OpKind::Recv, 1);
+    recv.signature.root = 1;
+    begin(&a, &recv);
+    assert_eq!(ahead(), (false, false));
+    begin_barrier(&a);
+    assert_eq!(ahead(), (true, false));
 }
