@@ -180,14 +180,14 @@ impl CommunicatorBuilder {
             Ok(session) => Arc::new(session),
             Err(error) => return Err(stream.err().or(net.err()).unwrap_or(error)),
         };
-        let mut job = Job::new(session.store.clone(), health, session.secret.clone(), options);
+        let secret = session.secret.clone().or(request.secret);
+        let mut job = Job::new(session.store.clone(), health, secret, options);
         let listener = session.clone();
         job.on_communicator = Some(Arc::new(move |health| health.subscribe(&listener)));
+        let connection = session.connection.as_deref();
         let comm = Member::first(job, name, rank, world_size).connect(
             || stream,
-            |setup, rendezvous| {
-                choose_addresses(net?, session.connection.as_deref(), setup, rendezvous)
-            },
+            |setup, rendezvous| choose_addresses(net?, connection, setup, rendezvous),
         );
         let comm = comm.map_err(|error| session.explain_timeout(error, world_size));
         method.report_outcome(&session, rank, world_size, comm.as_ref().err());
