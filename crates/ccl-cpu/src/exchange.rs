@@ -23,7 +23,7 @@ pub struct SessionPipes {
     _file: Option<SharedFile>,
 }
 
-/// Where a process of this host finds an [`SessionPipes`].
+/// Where a process of this host finds the [`SessionPipes`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Address(FileAddress);
 
@@ -40,7 +40,7 @@ struct Header {
     /// Notified whenever a worker has read or written.
     progress: Notifier,
     /// Notified when the controller must look, even if none of its threads waits for a worker.
-    alarm: Notifier,
+    attention: Notifier,
     /// Whether the controller has closed the pipes. Its release orders the controller's last bytes.
     closed: AtomicBool,
 }
@@ -104,9 +104,10 @@ impl SessionPipes {
         wait(&self.header().progress, eager, limit, ready)
     }
 
-    /// Waits until `ready`, which is asked only after an alarm or a worker's flush.
-    pub fn wait_for_alarm(&self, ready: impl FnMut() -> bool) {
-        wait(&self.header().alarm, false, Duration::MAX, ready);
+    /// Waits until `ready`, which is asked only after [`request_attention`](Self::request_attention)
+    /// or a worker's flush.
+    pub fn wait_for_attention_request(&self, ready: impl FnMut() -> bool) {
+        wait(&self.header().attention, false, Duration::MAX, ready);
     }
 
     /// Wakes the threads in [`wait_for_progress`](Self::wait_for_progress).
@@ -114,9 +115,9 @@ impl SessionPipes {
         Notifier::notify_all([&self.header().progress]);
     }
 
-    /// Wakes the threads in [`wait_for_alarm`](Self::wait_for_alarm).
-    pub fn alarm(&self) {
-        Notifier::notify_all([&self.header().alarm]);
+    /// Wakes the threads in [`wait_for_attention_request`](Self::wait_for_attention_request).
+    pub fn request_attention(&self) {
+        Notifier::notify_all([&self.header().attention]);
     }
 
     /// Ends the workers' streams, once they have read what is there.
@@ -192,7 +193,7 @@ impl Write for Sender {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.exchange.alarm();
+        self.0.exchange.request_attention();
         Ok(())
     }
 }

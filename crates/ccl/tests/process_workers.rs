@@ -101,6 +101,24 @@ fn workers_run_the_launchers_build_after_its_file_is_deleted_or_replaced() -> Re
     Ok(())
 }
 
+/// Valgrind cannot execute `/proc/self/exe`, so the link is only for a file that has changed.
+#[test]
+fn the_program_is_run_again_by_its_own_path_until_that_names_another_file() -> Result<()> {
+    let Some(folder) = launcher_folder() else {
+        assert_launcher_succeeds();
+        return Ok(());
+    };
+    let chosen = || PathBuf::from(ccl::hidden::own_program().get_program());
+    let (program, link) = (folder.join("program").canonicalize()?, Path::new("/proc/self/exe"));
+    assert_eq!(chosen(), program);
+    fs::remove_file(&program)?;
+    assert_eq!(chosen(), link);
+    // The kernel now reports the path with " (deleted)" appended, and a file may have that name.
+    fs::write(env::current_exe()?, "another program")?;
+    assert_eq!(chosen(), link);
+    Ok(())
+}
+
 #[test]
 fn a_launcher_that_handles_a_signal_to_its_group_keeps_its_workers() -> Result<()> {
     if launcher_folder().is_none() {

@@ -1,8 +1,6 @@
 //! Launches: starting workers, as threads or as processes, and collecting what they return.
 
-mod keep_going;
-mod processes;
-mod threads;
+mod once;
 
 use std::ffi::OsString;
 use std::net::TcpListener;
@@ -12,7 +10,7 @@ use std::time::Duration;
 use ccl_core::{Error, Result, Tuning};
 use ccl_store::Secret;
 
-pub use keep_going::KeepGoing;
+pub use once::KeepGoing;
 
 use crate::backend::Backend;
 use crate::comm::check_world_size;
@@ -35,7 +33,6 @@ pub struct Launch {
     devices: Option<Vec<usize>>,
     options: Options,
     pin_cores: bool,
-    keep_going: bool,
     pub(crate) program: Program,
     pub(crate) kind: Option<Kind>,
     pub(crate) groups: Option<usize>,
@@ -160,32 +157,15 @@ impl Launch {
         Self { secret: Some(secret), ..self }
     }
 
-    /// Does what [`plan`](Self::plan) does, for workers that run one function and end.
-    fn plan_once(&self, kind: Kind) -> Result<(Backend, Vec<RankSpec>)> {
-        if self.groups.is_some() || self.nodes.is_some() {
-            return Err(Error::invalid("only a session has groups or nodes"));
-        } else if let Some(chosen) = self.kind.filter(|&chosen| chosen != kind) {
-            let method = if kind == Kind::Thread { "threads" } else { "processes" };
-            return Err(Error::invalid(format!(
-                "`{method}` cannot start workers of Kind::{chosen:?}; remove `kind`, or use \
-                 `session`"
-            )));
-        }
-        self.plan(kind)
-    }
-
     /// Refuses the options that would have no effect on workers of this `kind`.
     fn check_options(&self, kind: Kind) -> Result<()> {
-        let for_processes = |setting| {
-            Error::invalid(format!(
+        let for_processes = self.program.args.as_ref().map(|_| "worker_args");
+        let for_processes = for_processes.or(self.program.env.first().map(|_| "worker_env"));
+        if let (Kind::Thread, Some(setting)) = (kind, for_processes) {
+            return Err(Error::invalid(format!(
                 "`{setting}` is for process workers, but these are threads; remove it, or use \
                  `processes` or a session of Kind::Process"
-            ))
-        };
-        if kind == Kind::Thread && self.program.args.is_some() {
-            return Err(for_processes("worker_args"));
-        } else if kind == Kind::Thread && !self.program.env.is_empty() {
-            return Err(for_processes("worker_env"));
+            )));
         } else if self.secret.is_some() && self.nodes.is_none() {
             return Err(Error::invalid(
                 "`secret` is for a session with `nodes`; any other launch makes its own",
@@ -197,6 +177,9 @@ impl Launch {
     /// Returns the backend and each rank's spec, or refuses what cannot work before any worker
     /// starts.
     pub(crate) fn plan(&self, kind: Kind) -> Result<(Backend, Vec<RankSpec>)> {
+        if kind != Kind::Thread {
+            self.program.check()?;
+        }
         self.check_options(kind)?;
         let options = self.options.resolve_job()?;
         let backend = self.backend.clone().map_or_else(Backend::from_env, Ok)?;
@@ -226,6 +209,9 @@ impl Launch {
             Ok(RankSpec { rank, world_size, ordinal, cpu, options })
         };
         let specs = (0..world_size).map(spec).collect::<Result<_>>()?;
+        if kind != Kind::Thread {
+            backend.require_registered()?;
+        }
         Ok((backend, specs))
     }
 }

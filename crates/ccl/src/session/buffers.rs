@@ -7,11 +7,11 @@ use ccl_core::{DType, Element, Error, ErrorKind, OpKind, ReduceOp, Result};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use super::values::Borrow;
+use super::remote::Borrow;
 use super::wire::{Command, Work};
 use super::{Pending, Remote, Workers};
 use crate::comm::{Communicator, Operation};
-use crate::device::{AsBuffer, AsBufferMut, Buffer, Device};
+use crate::device::{AsBuffer, AsBufferMut, Buffer, Device, RawBuffer, RawBufferMut};
 use crate::worker::Worker;
 use crate::worker::values::{Borrowed, BorrowedValues, Value};
 
@@ -23,20 +23,19 @@ use crate::worker::values::{Borrowed, BorrowedValues, Value};
 impl Workers {
     /// Allocates `len` zeros on each worker. For FP8, use `u8`.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Remote<Buffer<T>>> {
-        self.make(Work::Buffers(BufferCommand::Allocate(T::DTYPE, len)), Vec::new(), &[])
+        self.make(Work::Buffers(BufferCommand::Allocate(T::DTYPE, len)), &[], &[])
     }
 
     /// Allocates a copy of `values` on each worker.
     pub fn upload<T: Element>(&self, values: &[T]) -> Result<Remote<Buffer<T>>> {
         let work = Work::Buffers(BufferCommand::Allocate(T::DTYPE, values.len()));
-        self.make(work, Vec::new(), &values.as_raw().to_bytes()?)
+        self.make(work, &[], &values.as_raw().to_bytes()?)
     }
 
     /// Fills `buffer` on each worker with `values`, which must be as long.
     pub fn copy_from_slice<T: Element>(&self, buffer: &Shards<T>, values: &[T]) -> Result<()> {
         let (work, bytes) = (Work::Buffers(BufferCommand::Fill), values.as_raw().to_bytes()?);
-        let borrows = [(written(buffer), self.ranks())];
-        self.controller.call(work, self.ranks(), &borrows, &bytes).map(drop)
+        self.controller.call(work, self.ranks(), &[written(buffer, self.ranks())], &bytes).map(drop)
     }
 
     /// Has the workers run [`Communicator::all_reduce`].
@@ -138,11 +137,10 @@ impl Workers {
             OpKind::Gather => (self.ranks(), roots(root)?),
             _ => (self.ranks(), self.ranks()),
         };
-        let mut borrows = vec![(written(output), writers)];
-        borrows.extend(input.map(|input| (read(input), readers)));
+        let mut borrows = vec![written(output, writers)];
+        borrows.extend(input.map(|input| read(input, readers)));
         let (in_place, in_groups) = (input.is_none(), self.in_groups);
-        let collective = Collective { kind, op, root, in_place, in_groups };
-        let work = Work::Buffers(BufferCommand::Collective(collective));
+        let work = Work::Buffers(BufferCommand::Collective { kind, op, root, in_place, in_groups });
         self.controller.call(work, self.ranks(), &borrows, &[]).map(drop)
     }
 
@@ -161,9 +159,7 @@ impl Workers {
         let to = first..first + from.len();
         let ranks = from.start.min(to.start)..from.end.max(to.end);
         let work = Work::Buffers(BufferCommand::SendRecv { from: from.clone(), to: to.clone() });
-        self.controller
-            .call(work, ranks, &[(written(output), to), (read(input), from)], &[])
-            .map(drop)
+        self.controller.call(work, ranks, &[written(output, to), read(input, from)], &[]).map(drop)
     }
 }
 
@@ -182,12 +178,12 @@ impl<T: Element> Remote<Buffer<T>> {
 
 type Shards<T> = Remote<Buffer<T>>;
 
-fn read<T>(buffer: &Shards<T>) -> Borrow<'_> {
-    Borrow { slot: &buffer.slot, mutably: false }
+fn read<T>(buffer: &Shards<T>, ranks: Range<usize>) -> Borrow<'_> {
+    Borrow { slot: &buffer.slot, mutably: false, ranks }
 }
 
-fn written<T>(buffer: &Shards<T>) -> Borrow<'_> {
-    Borrow { slot: &buffer.slot, mutably: true }
+fn written<T>(buffer: &Shards<T>, ranks: Range<usize>) -> Borrow<'_> {
+    Borrow { slot: &buffer.slot, mutably: true, ranks }
 }
 
 /// A command on remote buffers. It borrows the output, if there is one, and then the input.
@@ -196,7 +192,14 @@ pub(super) enum BufferCommand {
     /// Allocates a buffer, and fills it from the payload if there is one.
     Allocate(DType, usize),
     Fill,
-    Collective(Collective),
+    Collective {
+        kind: OpKind,
+        op: Option<ReduceOp>,
+        root: usize,
+        in_place: bool,
+        /// Whether each group runs it by itself, rather than all workers together.
+        in_groups: bool,
+    },
     /// Each rank of `from` sends to the rank at the same position in `to`.
     SendRecv {
         from: Range<usize>,
@@ -204,23 +207,12 @@ pub(super) enum BufferCommand {
     },
 }
 
-/// A [`Operation`] without its buffers, in a form that can be sent to a worker.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Collective {
-    kind: OpKind,
-    op: Option<ReduceOp>,
-    root: usize,
-    in_place: bool,
-    /// Whether each group runs it by itself, rather than all workers together.
-    in_groups: bool,
-}
-
 impl BufferCommand {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Allocate(..) => "allocating a buffer",
             Self::Fill => "copy_from_slice",
-            Self::Collective(..) => "a collective on remote buffers",
+            Self::Collective { .. } => "a collective on remote buffers",
             Self::SendRecv { .. } => "a send between groups",
         }
     }
@@ -231,84 +223,56 @@ impl BufferCommand {
         mut borrowed: BorrowedValues<'_>,
         payload: &[u8],
     ) -> Result<Option<Value>> {
-        let (rank, device) = (worker.rank(), worker.device());
         let (mut output, mut input) = (None, None);
-        if let Borrowed::Exclusive(any) = borrowed.next() {
-            output = Some(as_buffer_mut(any)?);
+        if let Some(Borrowed::Exclusive(any)) = borrowed.next().flatten() {
+            output = Some(as_raw_mut(any)?);
         }
-        if let Borrowed::Shared(any) = borrowed.next() {
-            input = Some(as_buffer(any)?);
+        if let Some(Borrowed::Shared(any)) = borrowed.next().flatten() {
+            input = Some(as_raw(any)?);
         }
         let missing = || Error::other("the buffer is missing");
         match *self {
             Self::Allocate(dtype, len) => {
-                let mut buffer = zeros(device, dtype, len)?;
+                let mut any = zeros(worker.device(), dtype, len)?;
                 if !payload.is_empty() {
-                    as_buffer_mut(&mut *buffer)?.as_raw_mut().copy_from_bytes(payload)?;
+                    as_raw_mut(&mut *any)?.copy_from_bytes(payload)?;
                 }
-                return Ok(Some(Value::new(buffer, None)));
+                return Ok(Some(Value { any, encoder: None }));
             }
-            Self::Fill => output.ok_or_else(missing)?.as_raw_mut().copy_from_bytes(payload)?,
-            Self::Collective(collective) => {
-                let comm = if collective.in_groups { worker.group() } else { worker.world() };
-                // An empty buffer stands in for one that is not needed here.
-                let dtype = input
-                    .or(output.as_deref().map(|it| it as _))
-                    .ok_or_else(missing)?
-                    .as_raw()
-                    .dtype();
-                let mut empty = zeros(device, dtype, 0)?;
-                match output {
-                    Some(output) => {
-                        collective.perform(comm, input.unwrap_or(as_buffer(&*empty)?), output)?
-                    }
-                    None => collective.perform(
-                        comm,
-                        input.ok_or_else(missing)?,
-                        as_buffer_mut(&mut *empty)?,
-                    )?,
+            Self::Fill => output.ok_or_else(missing)?.copy_from_bytes(payload)?,
+            Self::Collective { .. } if input.is_none() && output.is_none() => return Err(missing()),
+            Self::Collective { kind, op, root, in_place, in_groups } => {
+                let comm = if in_groups { worker.group() } else { worker.world() };
+                // A buffer that only the root uses may be absent here.
+                let input = input.unwrap_or(RawBuffer::EMPTY);
+                let output = output.unwrap_or(RawBufferMut(RawBuffer::EMPTY));
+                match kind {
+                    OpKind::Scatter => check_root(comm, root, input.len(), output.len())?,
+                    OpKind::Gather => check_root(comm, root, output.len(), input.len())?,
+                    _ => {}
                 }
+                let operation = match in_place {
+                    true => Operation::in_place(kind, output),
+                    false => Operation::new(kind, input, output),
+                };
+                comm.issue(operation.reduce(op.unwrap_or(ReduceOp::Sum)).root(root))?
             }
             Self::SendRecv { ref from, ref to } => worker.world().batch(|batch| {
-                let (sends, receives) = (from.contains(&rank), to.contains(&rank));
-                // A buffer that is both input and output is borrowed once, as the output, on a rank
-                // that only sends or only receives.
-                let (input, output) = match (input, output) {
-                    (None, Some(both)) if sends => (Some(&*both as &dyn AsBuffer), None),
-                    apart => apart,
-                };
-                if sends {
-                    batch.send(input.ok_or_else(missing)?, rank - from.start + to.start)?;
+                let rank = worker.rank();
+                if from.contains(&rank) {
+                    // A buffer that is both input and output is borrowed once, as the output, on a
+                    // rank that only sends or only receives.
+                    let input = input.or_else(|| Some(output.take()?.0)).ok_or_else(missing)?;
+                    batch.issue(Operation::send(input, rank - from.start + to.start))?;
                 }
-                if receives {
-                    batch.recv(output.ok_or_else(missing)?, rank - to.start + from.start)?;
+                if to.contains(&rank) {
+                    let output = output.ok_or_else(missing)?;
+                    batch.issue(Operation::recv(output, rank - to.start + from.start))?;
                 }
                 Ok(())
             })?,
         }
         Ok(None)
-    }
-}
-
-impl Collective {
-    fn perform(
-        self,
-        comm: &Communicator,
-        input: &dyn AsBuffer,
-        output: &mut dyn AsBufferMut,
-    ) -> Result<()> {
-        let Self { kind, op, root, in_place, .. } = self;
-        let (input, output) = (input.as_raw(), output.as_raw_mut());
-        match kind {
-            OpKind::Scatter => check_root(comm, root, input.len(), output.len())?,
-            OpKind::Gather => check_root(comm, root, output.len(), input.len())?,
-            _ => {}
-        }
-        let operation = match in_place {
-            true => Operation::in_place(kind, output),
-            false => Operation::new(kind, input, output),
-        };
-        comm.issue(operation.reduce(op.unwrap_or(ReduceOp::Sum)).root(root))
     }
 }
 
@@ -327,7 +291,7 @@ fn check_root(comm: &Communicator, root: usize, whole: usize, part: usize) -> Re
 }
 
 pub(super) fn download(value: &Value) -> Result<Vec<u8>> {
-    as_buffer(&*value.any)?.as_raw().to_bytes()
+    as_raw(&*value.any)?.to_bytes()
 }
 
 fn unsupported_element() -> Error {
@@ -344,16 +308,17 @@ macro_rules! elements {
             Err(unsupported_element())
         }
 
-        fn as_buffer(any: &dyn Any) -> Result<&dyn AsBuffer> {
+        fn as_raw(any: &dyn Any) -> Result<RawBuffer<'_>> {
             $(if let Some(buffer) = any.downcast_ref::<Buffer<$type>>() {
-                return Ok(buffer);
+                return Ok(buffer.as_raw());
             })*
             Err(unsupported_element())
         }
 
-        fn as_buffer_mut(any: &mut dyn Any) -> Result<&mut dyn AsBufferMut> {
+        fn as_raw_mut(any: &mut dyn Any) -> Result<RawBufferMut<'_>> {
             $(if any.is::<Buffer<$type>>() {
-                return Ok(any.downcast_mut::<Buffer<$type>>().ok_or_else(unsupported_element)?);
+                let buffer = any.downcast_mut::<Buffer<$type>>().ok_or_else(unsupported_element)?;
+                return Ok(buffer.as_raw_mut());
             })*
             Err(unsupported_element())
         }

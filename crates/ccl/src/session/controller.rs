@@ -4,7 +4,7 @@
 //! result. The session's *progress thread* takes over only for futures, and for work that nobody
 //! waits for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -17,10 +17,9 @@ use ccl_cpu::exchange::SessionPipes;
 
 use super::pending::Wait;
 use super::queue::WorkerQueue;
-use super::remote::Slot;
-use super::rpc::{Dependency, Rpc, RpcName, overlap};
+use super::remote::Borrow;
+use super::rpc::{Rpc, overlap};
 use super::schedule::Schedule;
-use super::values::Borrow;
 use super::wire::{self, Command, Work};
 use crate::worker::AnyTask;
 
@@ -30,45 +29,44 @@ const WAKE_TOLERANCE: Duration = Duration::from_millis(1);
 pub(super) struct Controller {
     pub world_size: usize,
     pub group_size: usize,
-    pub exchange: Arc<SessionPipes>,
+    pub pipes: Arc<SessionPipes>,
     /// The tasks that have been called, by address, which is how thread workers find them.
     pub tasks: Mutex<BTreeMap<usize, &'static dyn AnyTask>>,
     schedule: Mutex<Schedule>,
     /// The futures that are waiting, by the address of their dependencies. A waker may own a
     /// remote, so no waker is woken or dropped under a lock.
-    futures: Mutex<BTreeMap<usize, (Wait, Waker)>>,
-    /// Whether the progress thread should end. The exchange's wake-ups order this flag.
+    futures: Mutex<HashMap<usize, (Wait, Waker)>>,
+    /// Whether the progress thread should end. The pipes' wake-ups order this flag.
     ended: AtomicBool,
 }
 
 impl Controller {
     pub fn new(world_size: usize, group_size: usize, timeout: Duration) -> Result<Arc<Self>> {
-        let exchange =
+        let pipes =
             SessionPipes::create(world_size).map_err(|e| Error::io("making shared memory", e))?;
         let workers =
-            (0..world_size).map(|rank| WorkerQueue::new(exchange.controller_ends(rank))).collect();
+            (0..world_size).map(|rank| WorkerQueue::new(pipes.controller_ends(rank))).collect();
         let schedule = Mutex::new(Schedule::new(workers, group_size, timeout));
         let (tasks, futures, ended) = Default::default();
-        Ok(Arc::new(Self { world_size, group_size, exchange, tasks, schedule, futures, ended }))
+        Ok(Arc::new(Self { world_size, group_size, pipes, tasks, schedule, futures, ended }))
     }
 
-    /// Queues a call on `ranks`. Each remote that the call borrows must be on the ranks given with
-    /// that remote.
+    /// Queues a call on `ranks`.
     pub fn call(
         self: &Arc<Self>,
         work: Work,
         ranks: Range<usize>,
-        borrows: &[(Borrow<'_>, Range<usize>)],
+        borrows: &[Borrow<'_>],
         payload: &[u8],
     ) -> Result<Arc<Rpc>> {
         let name = work.name();
         self.check_borrows(borrows).map_err(|error| error.context(&name))?;
-        let ids = borrows.iter().map(|(borrow, _)| (borrow.slot.made.id, borrow.mutably)).collect();
+        let ids = borrows.iter().map(|borrow| (borrow.slot.made.id, borrow.mutably)).collect();
         self.with_room(ranks.clone(), |schedule| {
             schedule.check()?;
             let (id, mut deps) = (schedule.next_id(), Vec::new());
-            for (borrow, ranks) in borrows {
-                borrow.slot.add_deps(ranks, id, &mut deps);
+            for borrow in borrows {
+                borrow.slot.add_deps(&borrow.ranks, id, &mut deps);
             }
             // The program has had this error, so nothing later would bring it up again.
             let mut failures = deps.iter().filter_map(|dep| dep.failure_for(id));
@@ -78,29 +76,10 @@ impl Controller {
             }
             let frame = wire::frame(&Command::Call(id, work, ids), payload)?;
             let rpc = schedule.add(name, ranks, frame, Some(deps));
-            for (borrow, ranks) in borrows.iter().filter(|(borrow, _)| borrow.mutably) {
-                borrow.slot.changed_by(&rpc, ranks);
+            for borrow in borrows.iter().filter(|borrow| borrow.mutably) {
+                borrow.slot.changed_by(&rpc, &borrow.ranks);
             }
             Ok(rpc)
-        })
-    }
-
-    /// Queues a fetch from `ranks`. Returns the fetch's dependencies, and last the fetch itself.
-    ///
-    /// A fetch is small, and futures must not block, so this does not wait for room in the queues.
-    pub fn read(
-        &self,
-        slot: &Slot,
-        command: Command,
-        ranks: Range<usize>,
-    ) -> Result<Vec<Dependency>> {
-        let frame = wire::frame(&command, &[])?;
-        self.with(|schedule| {
-            let mut deps = Vec::with_capacity(2);
-            slot.add_deps(&ranks, schedule.next_id(), &mut deps);
-            let fetch = schedule.add(RpcName::Other("a fetch"), ranks, frame, None);
-            deps.push(Dependency::Result(fetch));
-            Ok(deps)
         })
     }
 
@@ -118,7 +97,7 @@ impl Controller {
                 Ok(result) => return result,
                 Err(limit) => limit,
             };
-            self.exchange.wait_for_progress(true, limit, || {
+            self.pipes.wait_for_progress(true, limit, || {
                 let moved;
                 (last, moved) = self.step(&mut poll, true);
                 moved || last.is_ok()
@@ -156,7 +135,7 @@ impl Controller {
         let mut eager = false;
         loop {
             let mut limit = None;
-            self.exchange.wait_for_alarm(|| {
+            self.pipes.wait_for_attention_request(|| {
                 limit = self.wake_ready_futures().0;
                 limit.is_some() || self.ended.load(Ordering::Relaxed)
             });
@@ -164,7 +143,7 @@ impl Controller {
             let started = Instant::now();
             let is_sooner =
                 |left: Duration| left.saturating_add(started.elapsed() + WAKE_TOLERANCE) < limit;
-            eager = self.exchange.wait_for_progress(eager, limit, || {
+            eager = self.pipes.wait_for_progress(eager, limit, || {
                 let (left, moved) = self.wake_ready_futures();
                 moved || left.is_none_or(is_sooner)
             });
@@ -178,8 +157,8 @@ impl Controller {
     }
 
     fn wake_progress_thread(&self) {
-        self.exchange.alarm();
-        self.exchange.announce();
+        self.pipes.request_attention();
+        self.pipes.announce();
     }
 
     /// Wakes the futures that are ready. Returns the time until the progress thread must look
@@ -188,19 +167,15 @@ impl Controller {
         let mut ready = Vec::new();
         let look = |schedule: &mut Schedule| {
             let mut limit = schedule.needs_attention().then_some(Schedule::AUDIT_INTERVAL);
-            let futures = &mut *lock(&self.futures);
-            let mut over = Vec::new();
-            for (&key, (wait, _)) in &*futures {
-                match wait.time_left(schedule) {
-                    Some(left) => limit = Some(limit.map_or(left, |limit| limit.min(left))),
-                    None => over.push(key),
-                }
-            }
-            ready.extend(over.iter().filter_map(|key| futures.remove(key)));
+            ready.extend(lock(&self.futures).extract_if(|_, (wait, _)| {
+                let left = wait.time_left(schedule);
+                limit = limit.into_iter().chain(left).min();
+                left.is_none()
+            }));
             limit
         };
         let state = self.step(look, false);
-        ready.into_iter().for_each(|(_, waker)| waker.wake());
+        ready.into_iter().for_each(|(_, (_, waker))| waker.wake());
         state
     }
 
@@ -214,10 +189,10 @@ impl Controller {
         let needs_attention = delegate && schedule.needs_attention();
         drop(schedule);
         if moved {
-            self.exchange.announce();
+            self.pipes.announce();
         }
         if needs_attention {
-            self.exchange.alarm();
+            self.pipes.request_attention();
         }
         (result, moved)
     }
@@ -244,17 +219,17 @@ impl Controller {
         })
     }
 
-    fn check_borrows(self: &Arc<Self>, borrows: &[(Borrow<'_>, Range<usize>)]) -> Result<()> {
-        for (index, (borrow, ranks)) in borrows.iter().enumerate() {
+    fn check_borrows(self: &Arc<Self>, borrows: &[Borrow<'_>]) -> Result<()> {
+        for (index, borrow) in borrows.iter().enumerate() {
             let name = &borrow.slot.made.name;
             if !Arc::ptr_eq(self, &borrow.slot.controller) {
                 return Err(Error::invalid(format!("the remote from {name} is another session's")));
             }
-            borrow.slot.require(ranks)?;
-            if borrows[..index].iter().any(|(other, theirs)| {
+            borrow.slot.require(&borrow.ranks)?;
+            if borrows[..index].iter().any(|other| {
                 std::ptr::eq(other.slot, borrow.slot)
                     && (other.mutably || borrow.mutably)
-                    && overlap(ranks, theirs)
+                    && overlap(&borrow.ranks, &other.ranks)
             }) {
                 return Err(Error::invalid(format!(
                     "the remote from {name} is passed twice, and is written to"

@@ -1,6 +1,5 @@
 //! Starting a session's workers, and shutting them down.
 
-use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,7 +17,7 @@ use crate::comm::Job;
 use crate::launch::{Kind, Launch};
 use crate::monitor::OpCounts;
 use crate::worker::failure::{blame, is_cause_of, shut_down};
-use crate::worker::protocol::{CommandChannel, WorkerMode, WorkerSpec};
+use crate::worker::protocol::{CommandChannel, WorkerMode};
 use crate::worker::{CAUSE_TIMEOUT, Observer, RankSpec, WorkerGroup};
 
 /// A worker that does not read its lifeline may hold up the controller for this long.
@@ -43,7 +42,7 @@ impl Launch {
         let kind = self.kind.unwrap_or_default();
         let plan = Plan::new(&self, kind)?;
         let (controller, mut nodes) = (plan.controller.clone(), Vec::new());
-        let mut workers = WorkerGroup::new(controller.world_size, Some(controller.clone()));
+        let mut workers = WorkerGroup::new(Some(controller.clone()));
         let progress = controller.clone();
         workers.spawn_helper("ccl session", move || progress.run_progress_thread())?;
         let started = match kind {
@@ -96,23 +95,20 @@ impl Session {
     /// The other nodes are sent the session's `outcome`. Returns the workers' failure.
     fn end_workers(&mut self, outcome: &Result<()>, deadline: Instant) -> Result<()> {
         let Some(mut workers) = self.workers.take() else { return Ok(()) };
-        self.controller.exchange.close();
-        let results = workers.wait_for_exits(deadline);
+        self.controller.pipes.close();
+        let exited = workers.wait_for_exits(deadline);
         for node in self.nodes.drain(..) {
             let _ = frame::write_value(&node, outcome);
         }
         workers.kill();
         self.controller.end_progress_thread();
-        results.into_values().map(drop)
+        exited
     }
 }
 
 impl<'a> Plan<'a> {
     /// Refuses what cannot work before any worker starts.
     fn new(launch: &'a Launch, kind: Kind) -> Result<Self> {
-        if kind != Kind::Thread {
-            launch.program.check()?;
-        }
         let (backend, ranks) = launch.plan(kind)?;
         let (world_size, groups) = (ranks.len(), launch.groups.unwrap_or(1));
         if groups == 0 || !world_size.is_multiple_of(groups) {
@@ -121,8 +117,6 @@ impl<'a> Plan<'a> {
             )));
         } else if launch.nodes.is_some() && kind != Kind::Socket {
             return Err(Error::invalid("a session on several nodes must be of Kind::Socket"));
-        } else if kind != Kind::Thread {
-            backend.require_registered()?;
         }
         let controller =
             Controller::new(world_size, world_size / groups, ranks[0].options.timeout())?;
@@ -141,7 +135,7 @@ impl<'a> Plan<'a> {
                     task.ok_or_else(|| Error::invalid("the task is unknown"))
                 };
                 let job = Job::new(store, lifeline.health.clone(), Some(secret), spec.options);
-                let pipes = controller.exchange.worker_ends(spec.rank);
+                let pipes = controller.pipes.worker_ends(spec.rank);
                 let work = |world: &_| serve(lifeline, world, groups, pipes, find);
                 spec.run(&backend, job, None, work, |result| drop(lifeline.report(result)));
             })?;
@@ -150,15 +144,9 @@ impl<'a> Plan<'a> {
     }
 
     fn start_processes(&self, workers: &mut WorkerGroup) -> Result<()> {
-        let secret = Secret::generate()?;
-        let store = workers.start_store(Ipv4Addr::LOCALHOST.into(), Some(&secret))?;
-        let channel = CommandChannel::SharedMemory(self.controller.exchange.address());
+        let channel = CommandChannel::SharedMemory(self.controller.pipes.address());
         let mode = WorkerMode::Session { groups: self.groups, channel };
-        for &rank in &self.ranks {
-            let spec = WorkerSpec::new(rank, mode.clone(), &self.backend, store, Some(&secret));
-            workers.start_process(&self.launch.program, spec)?;
-        }
-        Ok(())
+        workers.start_processes(&self.launch.program, &self.backend, &self.ranks, mode)
     }
 }
 

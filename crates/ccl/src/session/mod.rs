@@ -14,7 +14,6 @@ mod remote;
 mod rpc;
 mod schedule;
 mod serve;
-mod values;
 mod wire;
 mod worker_main;
 
@@ -31,9 +30,9 @@ use serde::de::DeserializeOwned;
 
 use self::controller::Controller;
 pub use self::pending::Pending;
+use self::remote::Borrow;
 pub use self::remote::Remote;
 use self::rpc::Dependency;
-use self::values::Borrow;
 use self::wire::Work;
 pub use self::worker_main::worker_main;
 use crate::worker::{Remotes, Task, WorkerGroup};
@@ -188,18 +187,23 @@ impl Workers {
         A: Serialize + DeserializeOwned,
         S: Remotes,
     {
-        let (borrows, argument) = values::split::<S, A>(arguments);
+        let (slots, argument) = S::split::<A>(arguments);
+        // `Remotes` is defined below this module, and so cannot name `Slot`.
+        let borrows = Vec::from_iter(slots.into_iter().map(|(slot, mutably)| Borrow {
+            slot: slot.downcast_ref().expect("only the tuples in `remote` have remotes"),
+            mutably,
+            ranks: self.ranks(),
+        }));
         let address = std::ptr::from_ref(task).addr();
         lock(&self.controller.tasks).entry(address).or_insert(task);
         let (name, fingerprint) = (task.name().into(), task.fingerprint());
         let work = Work::Task { name, fingerprint, address, in_groups: self.in_groups };
-        self.make(work, borrows, &codec::encode(&argument)?)
+        self.make(work, &borrows, &codec::encode(&argument)?)
     }
 
     /// Queues `work` on each of these workers, and returns the handle on its results.
-    fn make<T>(&self, work: Work, borrows: Vec<Borrow<'_>>, payload: &[u8]) -> Result<Remote<T>> {
-        let borrows: Vec<_> = borrows.into_iter().map(|borrow| (borrow, self.ranks())).collect();
-        let made = self.controller.call(work, self.ranks(), &borrows, payload)?;
+    fn make<T>(&self, work: Work, borrows: &[Borrow<'_>], payload: &[u8]) -> Result<Remote<T>> {
+        let made = self.controller.call(work, self.ranks(), borrows, payload)?;
         Ok(Remote::new(&self.controller, made))
     }
 }

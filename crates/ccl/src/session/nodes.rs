@@ -68,7 +68,7 @@ pub(super) fn node_main(address: &str) -> Result<()> {
     let lost = |_| Error::new(ErrorKind::PeerLost, format!("the controller at {address} is gone"));
     frame::write_value(&controller, &build).map_err(lost)?;
     let (ranks, program) = frame::read_value::<NodeSpec>(&controller).map_err(lost)??;
-    let (mut workers, deadline) = (WorkerGroup::new(ranks.end, None), health.deadline());
+    let (mut workers, deadline) = (WorkerGroup::new(None), health.deadline());
     let started = ranks.into_iter().try_for_each(|rank| {
         let lifeline = connect(address, secret.as_ref(), Role::Lifeline, rank as u32, deadline)?;
         workers.start_for_controller(&program, rank, lifeline)
@@ -127,7 +127,7 @@ pub(super) fn start(
             }
             (Role::Commands, Some([_, commands @ false])) => {
                 *commands = true;
-                relay(workers, as_unix_stream(stream), controller.exchange.worker_ends(rank))?;
+                relay(workers, as_unix_stream(stream), controller.pipes.worker_ends(rank))?;
             }
             _ => tracing::warn!("the session has all its nodes; another was turned away"),
         }

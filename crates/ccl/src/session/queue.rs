@@ -58,22 +58,19 @@ pub(super) struct Suspension {
 
 impl WorkerQueue {
     pub fn new((sender, receiver): (Sender, Receiver)) -> Self {
-        let (queue, queued, running, suspension, gone, lifeline, sending, inbox, consumed) =
-            Default::default();
-        let progress = Instant::now();
         Self {
-            queue,
-            queued,
-            running,
-            progress,
-            suspension,
-            gone,
-            lifeline,
+            queue: VecDeque::new(),
+            queued: (0, 0),
+            running: VecDeque::new(),
+            progress: Instant::now(),
+            suspension: None,
+            gone: None,
+            lifeline: None,
             sender,
-            sending,
+            sending: None,
             receiver,
-            inbox,
-            consumed,
+            inbox: Vec::new(),
+            consumed: 0,
         }
     }
 

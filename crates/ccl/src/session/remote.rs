@@ -1,5 +1,6 @@
-//! The controller's handle on a call's results.
+//! The controller's handle on a call's results, and how later calls borrow that handle.
 
+use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -12,8 +13,10 @@ use serde::de::DeserializeOwned;
 use super::Pending;
 use super::controller::Controller;
 use super::pending::Decoder;
-use super::rpc::{Dependency, Rpc, overlap};
-use super::wire::Command;
+use super::rpc::{Dependency, Rpc, RpcName, overlap};
+use super::wire::{self, Command};
+use crate::worker::values::{BorrowedValues, Reference};
+use crate::worker::{Remotes, Worker};
 
 /// The results of a call, one on each worker that ran the call. They stay on the workers until this
 /// handle is dropped.
@@ -33,6 +36,14 @@ pub(super) struct Slot {
     pub made: Arc<Rpc>,
     /// The calls that change the value, unless they are known to have succeeded.
     writers: Mutex<Vec<Arc<Rpc>>>,
+}
+
+/// A remote that a call borrows.
+pub(super) struct Borrow<'a> {
+    pub slot: &'a Slot,
+    pub mutably: bool,
+    /// The workers on which the call uses the remote, and which must therefore hold it.
+    pub ranks: Range<usize>,
 }
 
 impl<T> Remote<T> {
@@ -94,25 +105,32 @@ impl<T> fmt::Debug for Remote<T> {
 
 impl Slot {
     /// Asks `ranks` for their values.
+    ///
+    /// A fetch is small, and futures must not block, so this does not wait for room in the queues.
     pub fn ask<T>(
         &self,
         command: fn(u64) -> Command,
         ranks: Range<usize>,
         decode: Decoder<T>,
     ) -> Pending<T> {
-        let ask = || self.controller.read(self, command(self.made.id), ranks.clone());
-        Pending::new(&self.controller, self.require(&ranks).and_then(|()| ask()), decode)
+        let frame = self.require(&ranks).and_then(|()| wire::frame(&command(self.made.id), &[]));
+        let add = |frame| {
+            self.controller.with(|schedule| {
+                let mut deps = Vec::with_capacity(2);
+                self.add_deps(&ranks, schedule.next_id(), &mut deps);
+                let fetch = schedule.add(RpcName::Other("a fetch"), ranks, frame, None);
+                deps.push(Dependency::Result(fetch));
+                deps
+            })
+        };
+        Pending::new(&self.controller, frame.map(add), decode)
     }
 
     /// Fails unless all of `ranks` hold the value.
     pub fn require(&self, ranks: &Range<usize>) -> Result<()> {
         let Rpc { name, ranks: holders, .. } = &*self.made;
-        let Some(rank) = [ranks.start, ranks.end.saturating_sub(1)]
-            .into_iter()
-            .find(|rank| !holders.contains(rank))
-        else {
-            return Ok(());
-        };
+        let ends = [ranks.start, ranks.end.saturating_sub(1)];
+        let Some(rank) = ends.iter().find(|rank| !holders.contains(rank)) else { return Ok(()) };
         let holders = Ranks(&holders.clone().collect::<Vec<_>>()).to_string();
         Err(Error::invalid(format!("the remote from {name} is on {holders}, not on rank {rank}")))
     }
@@ -139,4 +157,36 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.controller.with(|schedule| schedule.free(&self.made));
     }
+}
+
+macro_rules! remotes {
+    ($($type:ty: $($reference:ident $remote:ident),+;)*) => {$(
+        impl<$($reference: Reference),+> Remotes for $type {
+            type Arguments<'a, A> = ($(&'a Remote<$reference::Target>,)+ A);
+            type Function<A, R> = fn(&Worker, ($($reference::For<'_>,)+ A)) -> Result<R>;
+
+            fn split<A>(
+                ($($remote,)+ argument): Self::Arguments<'_, A>,
+            ) -> (Vec<(&dyn Any, bool)>, A) {
+                (vec![$((&$remote.slot, $reference::MUTABLE)),+], argument)
+            }
+
+            fn run<A, R>(
+                function: &Self::Function<A, R>,
+                worker: &Worker,
+                mut borrowed: BorrowedValues<'_>,
+                argument: A,
+            ) -> Result<R> {
+                function(worker, ($($reference::of(borrowed.next().flatten())?,)+ argument))
+            }
+        }
+    )*};
+}
+remotes! {
+    T: T t;
+    (T, U): T t, U u;
+    (T, U, V): T t, U u, V v;
+    (T, U, V, W): T t, U u, V v, W w;
+    (T, U, V, W, X): T t, U u, V v, W w, X x;
+    (T, U, V, W, X, Y): T t, U u, V v, W w, X x, Y y;
 }

@@ -221,10 +221,8 @@ impl Schedule {
     }
 
     fn unreported(&self) -> Option<&Arc<Cause>> {
-        self.failures
-            .iter()
-            .map(|(_, cause)| cause)
-            .find(|cause| !cause.was_reported_by(self.next_id))
+        let mut causes = self.failures.iter().map(|(_, cause)| cause);
+        causes.find(|cause| !cause.was_reported_by(self.next_id))
     }
 
     fn index(&self, id: u64) -> Option<usize> {
@@ -317,10 +315,7 @@ impl Schedule {
         let is_task = matches!(shared.name, RpcName::Task(_));
         for dep in deps {
             if let Some(failure) = dep.failure_for(shared.id) {
-                return Dispatch::Fail(Failure {
-                    cause: failure.cause.clone(),
-                    skipped: vec![rank],
-                });
+                return Dispatch::Fail(Failure { skipped: vec![rank], ..failure.clone() });
             }
             match dep {
                 _ if dep.rpc().result.get().is_some() => {}

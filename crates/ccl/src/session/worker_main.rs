@@ -16,7 +16,7 @@ use crate::sys;
 use crate::worker::failure::run_as_rank;
 use crate::worker::protocol::{CommandChannel, WorkerMode, WorkerSpec};
 use crate::worker::values::BorrowedValues;
-use crate::worker::{AnyTask, Lifeline, Worker, take_lifeline};
+use crate::worker::{AnyTask, Call, Lifeline, Worker, take_lifeline};
 
 /// Serves as a process worker, if this process is one. Call this first in `main` if the program
 /// starts process workers.
@@ -99,8 +99,8 @@ fn prepare_work<'a>(
             let task = find(tasks, name)?;
             task.require_same(*fingerprint)?;
             Box::new(move |world| {
-                let worker = Worker::new(world, 1)?;
-                task.run_erased(&worker, world, BorrowedValues::default(), argument)?.encode()
+                let (worker, borrowed) = (&Worker::new(world, 1)?, BorrowedValues::default());
+                task.run_erased(Call { worker, comm: world, borrowed }, argument)?.encode()
             })
         }
         WorkerMode::Session { groups, channel: CommandChannel::SharedMemory(address) } => {

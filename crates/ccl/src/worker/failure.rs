@@ -8,44 +8,13 @@ use ccl_core::{Error, ErrorKind, Health, Result};
 use crate::bootstrap::is_secondary;
 use crate::panic::panic_error;
 
-/// The results of a launch's workers, as they come in.
-pub(crate) struct RankResults<T> {
-    results: Vec<Option<Result<T>>>,
-    failure: Option<Error>,
-}
+/// The results of a launch's workers, each with its rank, in the order in which they came.
+pub(crate) type RankResults<T> = Vec<(usize, Result<T>)>;
 
-impl<T> RankResults<T> {
-    pub fn new(workers: usize) -> Self {
-        Self { results: (0..workers).map(|_| None).collect(), failure: None }
-    }
-
-    pub fn add(&mut self, rank: usize, result: Result<T>) {
-        if let Err(error) = &result
-            && self.failure.as_ref().is_none_or(|first| is_cause_of(error, first))
-        {
-            self.failure = Some(error.clone());
-        }
-        self.results[rank] = Some(result);
-    }
-
-    pub fn failure(&self) -> Option<&Error> {
-        self.failure.as_ref()
-    }
-
-    /// Returns whether the failure so far may be secondary to one that is still to be reported.
-    pub fn awaits_cause(&self) -> bool {
-        self.failure.as_ref().is_some_and(may_be_secondary)
-    }
-
-    /// Returns every worker's value, or the failure, once all workers have reported.
-    pub fn into_values(self) -> Result<Vec<T>> {
-        self.failure.clone().map_or_else(|| self.into_each().into_iter().collect(), Err)
-    }
-
-    /// Returns every worker's own result, once all workers have reported.
-    pub fn into_each(self) -> Vec<Result<T>> {
-        self.results.into_iter().flatten().collect()
-    }
+/// Returns the first failure among `results`, or a later one that is its cause.
+pub(crate) fn first_cause<T>(results: &RankResults<T>) -> Option<&Error> {
+    let errors = results.iter().filter_map(|(_, result)| result.as_ref().err());
+    errors.reduce(|first, later| if is_cause_of(later, first) { later } else { first })
 }
 
 /// Runs `work`, and puts the name of `rank` on its error or panic.

@@ -1,6 +1,6 @@
 //! The launcher's side of its workers: starting them, watching them, and ending them.
 
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
@@ -12,11 +12,12 @@ use ccl_core::{Error, ErrorKind, Health, Result, codec};
 use ccl_net::frame;
 use ccl_store::{Secret, TcpStoreServer};
 
-use super::failure::{RankResults, blame, secondary};
+use super::failure::{RankResults, blame, first_cause, may_be_secondary, secondary};
 use super::lifeline::Lifeline;
 use super::process::{CAUSE_TIMEOUT, EXIT_TIMEOUT, Process, Program, WORKER_MAIN_HINT, exit_error};
-use super::protocol::{ControlMessage, Report, WorkerSpec};
+use super::protocol::{ControlMessage, Report, WorkerMode, WorkerSpec};
 use super::rank::RankSpec;
+use crate::backend::Backend;
 use crate::monitor::OpCounts;
 use crate::sys;
 
@@ -33,8 +34,6 @@ pub(crate) struct WorkerGroup {
     /// The lock only makes the group `Sync`.
     inbox: Mutex<Receiver<WorkerEvent>>,
     results: RankResults<Vec<u8>>,
-    /// The number of watched workers that have no result yet.
-    unfinished: usize,
     /// The number of watched workers whose lifelines are still open.
     alive: usize,
     /// The lifelines of the ready workers that have not been sent an abort.
@@ -77,15 +76,13 @@ struct Watcher {
 }
 
 impl WorkerGroup {
-    /// Makes an empty group, for workers whose ranks are below `world_size`.
-    pub fn new(world_size: usize, observer: Option<Arc<dyn Observer>>) -> Self {
+    pub fn new(observer: Option<Arc<dyn Observer>>) -> Self {
         let (events, inbox) = mpsc::channel();
         Self {
             observer,
             events,
             inbox: Mutex::new(inbox),
-            results: RankResults::new(world_size),
-            unfinished: 0,
+            results: Vec::new(),
             alive: 0,
             ready: Vec::new(),
             processes: Vec::new(),
@@ -115,6 +112,20 @@ impl WorkerGroup {
             lifeline.close();
         })?);
         Ok(())
+    }
+
+    /// Starts a store on loopback, and a process on this host for each of `ranks`.
+    pub fn start_processes(
+        &mut self,
+        program: &Program,
+        backend: &Backend,
+        ranks: &[RankSpec],
+        mode: WorkerMode,
+    ) -> Result<()> {
+        let secret = Secret::generate()?;
+        let store = self.start_store(Ipv4Addr::LOCALHOST.into(), Some(&secret))?;
+        let spec = |&rank| WorkerSpec::new(rank, mode.clone(), backend, store, Some(&secret));
+        ranks.iter().map(spec).try_for_each(|spec| self.start_process(program, spec))
     }
 
     /// Starts a worker as a process on this host.
@@ -169,16 +180,14 @@ impl WorkerGroup {
         !self.thread_workers.is_empty()
     }
 
-    /// Waits for the result of every worker, and then up to `timeout` for the processes to exit.
+    /// Waits for the result of every process, and then up to `timeout` for the processes to exit.
     /// Unless `keep_going`, a failure aborts the other workers, and both waits end soon after it.
-    pub fn wait_for_results(
-        &mut self,
-        timeout: Duration,
-        keep_going: bool,
-    ) -> RankResults<Vec<u8>> {
+    pub fn into_results(mut self, timeout: Duration, keep_going: bool) -> RankResults<Vec<u8>> {
         let mut failed_at = None;
-        while self.unfinished > 0 && self.receive_event(failed_at) {
-            let Some(failure) = self.results.failure().filter(|_| !keep_going) else { continue };
+        while self.results.len() < self.processes.len() && self.receive_event(failed_at) {
+            let Some(failure) = first_cause(&self.results).filter(|_| !keep_going) else {
+                continue;
+            };
             failed_at.get_or_insert_with(Instant::now);
             let abort = ControlMessage::Abort(secondary(failure));
             for lifeline in self.ready.drain(..) {
@@ -190,17 +199,16 @@ impl WorkerGroup {
             Some(failed_at) => failed_at + EXIT_TIMEOUT,
             None => Health::new(timeout).deadline(),
         });
-        self.take_results()
+        std::mem::take(&mut self.results)
     }
 
-    /// Waits until every worker has exited, or until a little after `deadline`.
-    pub fn wait_for_exits(&mut self, deadline: Instant) -> RankResults<Vec<u8>> {
+    /// Waits until every worker has exited, or until a little after `deadline`. Returns the
+    /// workers' failure.
+    pub fn wait_for_exits(&mut self, deadline: Instant) -> Result<()> {
         while self.alive > 0 && self.receive_event(Some(deadline)) {}
-        if self.alive > 0 && self.results.failure().is_none() {
-            let message = format!("{} of the workers did not end in time", self.alive);
-            self.results.add(0, Err(Error::new(ErrorKind::Timeout, message)));
-        }
-        self.take_results()
+        let message = || format!("{} of the workers did not end in time", self.alive);
+        let late = (self.alive > 0).then(|| Error::new(ErrorKind::Timeout, message()));
+        first_cause(&self.results).cloned().or(late).map_or(Ok(()), Err)
     }
 
     /// Waits until the processes on this host have exited, or until `deadline`.
@@ -232,7 +240,6 @@ impl WorkerGroup {
         let watcher =
             Watcher { rank, lifeline: self.add_socket(lifeline), process, observer, events };
         self.spawn_helper("ccl watcher", move || watcher.run(spec))?;
-        self.unfinished += 1;
         self.alive += 1;
         Ok(())
     }
@@ -240,22 +247,16 @@ impl WorkerGroup {
     /// Takes the next event, and returns whether one came. The wait ends a little after `deadline`,
     /// and later while the cause of a secondary failure may still be reported.
     fn receive_event(&mut self, deadline: Option<Instant>) -> bool {
-        let extra = if self.results.awaits_cause() { CAUSE_TIMEOUT } else { EXIT_TIMEOUT };
+        let awaits_cause = first_cause(&self.results).is_some_and(may_be_secondary);
+        let extra = if awaits_cause { CAUSE_TIMEOUT } else { EXIT_TIMEOUT };
         let left = deadline.map(|at| (at + extra).saturating_duration_since(Instant::now()));
         match lock(&self.inbox).recv_timeout(left.unwrap_or(Duration::MAX)) {
             Ok(WorkerEvent::Ready(lifeline)) => self.ready.push(lifeline),
-            Ok(WorkerEvent::Finished(rank, result)) => {
-                self.results.add(rank, result);
-                self.unfinished -= 1;
-            }
+            Ok(WorkerEvent::Finished(rank, result)) => self.results.push((rank, result)),
             Ok(WorkerEvent::Exited) => self.alive -= 1,
             Err(_) => return false,
         }
         true
-    }
-
-    fn take_results(&mut self) -> RankResults<Vec<u8>> {
-        std::mem::replace(&mut self.results, RankResults::new(0))
     }
 }
 
@@ -308,12 +309,10 @@ impl Watcher {
             observer.on_ready(self.rank, &self.lifeline)?;
         }
         let _ = self.events.send(WorkerEvent::Ready(self.lifeline.clone()));
-        let died = |_| self.exit_error(true);
+        let (lifeline, died) = (&*self.lifeline, |_| self.exit_error(true));
         loop {
-            match (frame::read_value(&*self.lifeline).map_err(died)?, &self.observer) {
-                (Report::Done, _) => {
-                    return frame::read(&*self.lifeline, codec::MAX_BYTES).map_err(died);
-                }
+            match (frame::read_value(lifeline).map_err(died)?, &self.observer) {
+                (Report::Done, _) => return frame::read(lifeline, codec::MAX_BYTES).map_err(died),
                 (Report::Failed(error), _) => return Err(error),
                 (Report::Counts(counts, call), Some(observer)) => {
                     observer.on_counts(self.rank, counts, call)

@@ -21,12 +21,12 @@ pub(crate) use group::{Observer, WorkerGroup};
 pub(crate) use lifeline::Lifeline;
 pub(crate) use process::{CAUSE_TIMEOUT, EXIT_TIMEOUT, Program, take_lifeline};
 pub(crate) use rank::RankSpec;
+pub(crate) use task::Call;
 pub use task::{AnyTask, Task};
 pub use values::Remotes;
 
 use crate::comm::Communicator;
-use crate::device::Device;
-use crate::device::{AsBuffer, AsBufferMut};
+use crate::device::{AsBuffer, AsBufferMut, Device};
 
 /// A worker's communicators, and its place in the pipeline.
 ///

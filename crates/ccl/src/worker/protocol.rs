@@ -92,15 +92,8 @@ impl WorkerSpec {
     ) -> Self {
         let (library, backend) = (backend.library.clone(), backend.name().to_owned());
         let secret = secret.map(|secret| secret.expose().to_owned());
-        Self {
-            rank,
-            mode,
-            store: store.to_string(),
-            leaves_process_group: false,
-            backend,
-            library,
-            secret,
-        }
+        let store = store.to_string();
+        Self { rank, mode, store, leaves_process_group: false, backend, library, secret }
     }
 
     /// Returns the job's secret, in the worker.

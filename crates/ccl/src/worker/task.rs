@@ -38,7 +38,26 @@ enum Function<A, R, F> {
 }
 
 /// A [`Task`] of any argument and result, as the list of tasks holds it.
-pub trait AnyTask: Sync + private::Erased {}
+pub trait AnyTask: Sync {
+    #[doc(hidden)]
+    fn task_name(&self) -> &'static str;
+
+    /// Fails unless this is the task that has `fingerprint`.
+    #[doc(hidden)]
+    fn require_same(&self, fingerprint: u64) -> Result<()>;
+
+    /// Runs the task on an encoded argument. No other crate can name `Value`, which seals the trait.
+    #[doc(hidden)]
+    fn run_erased(&self, call: Call<'_>, argument: &[u8]) -> Result<Value>;
+}
+
+/// What a task runs with, besides its argument.
+pub struct Call<'a> {
+    pub(crate) worker: &'a Worker,
+    /// The communicator of a task that takes only one.
+    pub(crate) comm: &'a Communicator,
+    pub(crate) borrowed: BorrowedValues<'a>,
+}
 
 impl<A, R: Serialize + 'static> Task<A, R> {
     /// Makes a task that gets the communicator of all workers, or its group's if it is called on
@@ -85,13 +104,7 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
         hasher.hash_one((self.site, type_name::<(A, R, S)>()))
     }
 
-    fn run_on(
-        &self,
-        worker: &Worker,
-        comm: &Communicator,
-        borrowed: BorrowedValues<'_>,
-        argument: A,
-    ) -> Result<R> {
+    fn run_on(&self, Call { worker, comm, borrowed }: Call<'_>, argument: A) -> Result<R> {
         match &self.function {
             Function::OfCommunicator(function) => function(comm, argument),
             Function::OfWorker(function) => S::run::<A, R>(function, worker, borrowed, argument),
@@ -102,7 +115,8 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
 impl<A, R> Task<A, R> {
     /// Calls the function here, as thread workers would. The ranks of `comm` are one group.
     pub fn run(&self, comm: &Communicator, argument: A) -> Result<R> {
-        self.run_on(&Worker::new(comm, 1)?, comm, BorrowedValues::default(), argument)
+        let (worker, borrowed) = (&Worker::new(comm, 1)?, BorrowedValues::default());
+        self.run_on(Call { worker, comm, borrowed }, argument)
     }
 }
 
@@ -112,9 +126,7 @@ impl<A, R, S: Remotes, F> fmt::Debug for Task<A, R, S, F> {
     }
 }
 
-impl<A: DeserializeOwned, R: 'static, S: Remotes> AnyTask for Task<A, R, S> {}
-
-impl<A: DeserializeOwned, R: 'static, S: Remotes> private::Erased for Task<A, R, S> {
+impl<A: DeserializeOwned, R: 'static, S: Remotes> AnyTask for Task<A, R, S> {
     fn task_name(&self) -> &'static str {
         self.name
     }
@@ -130,31 +142,8 @@ impl<A: DeserializeOwned, R: 'static, S: Remotes> private::Erased for Task<A, R,
         )))
     }
 
-    fn run_erased(
-        &self,
-        worker: &Worker,
-        comm: &Communicator,
-        borrowed: BorrowedValues<'_>,
-        argument: &[u8],
-    ) -> Result<Value> {
-        let result = self.run_on(worker, comm, borrowed, codec::decode(argument)?)?;
-        Ok(Value::new(Box::new(result), self.encoder))
-    }
-}
-
-mod private {
-    use super::{BorrowedValues, Communicator, Result, Value, Worker};
-
-    pub trait Erased {
-        fn task_name(&self) -> &'static str;
-        /// Fails unless this is the task that has `fingerprint`.
-        fn require_same(&self, fingerprint: u64) -> Result<()>;
-        fn run_erased(
-            &self,
-            worker: &Worker,
-            comm: &Communicator,
-            borrowed: BorrowedValues<'_>,
-            argument: &[u8],
-        ) -> Result<Value>;
+    fn run_erased(&self, call: Call<'_>, argument: &[u8]) -> Result<Value> {
+        let result = self.run_on(call, codec::decode(argument)?)?;
+        Ok(Value { any: Box::new(result), encoder: self.encoder })
     }
 }

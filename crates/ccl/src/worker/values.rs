@@ -1,7 +1,6 @@
 //! The results that a worker holds, and how tasks borrow them.
 
 use std::any::{Any, type_name};
-use std::collections::BTreeMap;
 
 use ccl_core::{Error, Result, codec};
 use serde::Serialize;
@@ -39,16 +38,13 @@ pub trait Remotes: 'static {
     ) -> Result<R>;
 }
 
-/// The values that a call borrows, on the worker.
-#[derive(Default)]
-pub struct BorrowedValues<'a>(std::vec::IntoIter<Borrowed<'a>>);
+/// The values that a call borrows, on the worker. A value that is only on other workers is `None`.
+pub type BorrowedValues<'a> = std::vec::IntoIter<Option<Borrowed<'a>>>;
 
 /// One value that a call borrows.
 pub enum Borrowed<'a> {
     Shared(&'a dyn Any),
     Exclusive(&'a mut dyn Any),
-    /// The value is only on other workers.
-    Absent,
 }
 
 /// Serialises a value whose type has been erased.
@@ -57,50 +53,17 @@ pub(crate) type Encoder = fn(&dyn Any) -> Result<Vec<u8>>;
 /// A call's result.
 pub struct Value {
     pub(crate) any: Box<dyn Any>,
-    encoder: Option<Encoder>,
+    pub(crate) encoder: Option<Encoder>,
 }
-
-/// A worker's values, by the ids of the calls that made them.
-#[derive(Default)]
-pub(crate) struct Values(pub BTreeMap<u64, Value>);
 
 pub(crate) const fn encoder<T: Serialize + 'static>() -> Encoder {
     |any| codec::encode(any.downcast_ref::<T>().ok_or_else(no_such::<T>)?)
 }
 
 impl Value {
-    pub(crate) fn new(any: Box<dyn Any>, encoder: Option<Encoder>) -> Self {
-        Self { any, encoder }
-    }
-
     pub(crate) fn encode(&self) -> Result<Vec<u8>> {
         let refusal = "a result of Task::keeping stays on its worker; use Task::with_worker";
         self.encoder.ok_or_else(|| Error::invalid(refusal))?(&*self.any)
-    }
-}
-
-impl Values {
-    /// Lends `work`, which must not unwind, the values with these ids, each mutably or not.
-    pub fn lend<T>(
-        &mut self,
-        ids: &[(u64, bool)],
-        work: impl FnOnce(BorrowedValues<'_>) -> T,
-    ) -> T {
-        let take = |&(id, mutably): &(u64, bool)| mutably.then(|| self.0.remove(&id)).flatten();
-        let mut taken: Vec<_> = ids.iter().map(take).collect();
-        let borrowed = taken.iter_mut().zip(ids).map(|(taken, (id, _))| match taken {
-            Some(value) => Borrowed::Exclusive(&mut *value.any),
-            None => self.0.get(id).map_or(Borrowed::Absent, |value| Borrowed::Shared(&*value.any)),
-        });
-        let result = work(BorrowedValues(borrowed.collect::<Vec<_>>().into_iter()));
-        self.0.extend(ids.iter().zip(taken).filter_map(|(&(id, _), value)| Some((id, value?))));
-        result
-    }
-}
-
-impl<'a> BorrowedValues<'a> {
-    pub(crate) fn next(&mut self) -> Borrowed<'a> {
-        self.0.next().unwrap_or(Borrowed::Absent)
     }
 }
 
@@ -114,7 +77,7 @@ pub trait Reference: 'static {
     type For<'a>;
     const MUTABLE: bool;
 
-    fn of(value: Borrowed<'_>) -> Result<Self::For<'_>>;
+    fn of(value: Option<Borrowed<'_>>) -> Result<Self::For<'_>>;
 }
 
 impl<T: 'static> Reference for &'static T {
@@ -122,8 +85,8 @@ impl<T: 'static> Reference for &'static T {
     type For<'a> = &'a T;
     const MUTABLE: bool = false;
 
-    fn of(value: Borrowed<'_>) -> Result<&T> {
-        let Borrowed::Shared(any) = value else { return Err(no_such::<T>()) };
+    fn of(value: Option<Borrowed<'_>>) -> Result<&T> {
+        let Some(Borrowed::Shared(any)) = value else { return Err(no_such::<T>()) };
         any.downcast_ref().ok_or_else(no_such::<T>)
     }
 }
@@ -133,8 +96,8 @@ impl<T: 'static> Reference for &'static mut T {
     type For<'a> = &'a mut T;
     const MUTABLE: bool = true;
 
-    fn of(value: Borrowed<'_>) -> Result<&mut T> {
-        let Borrowed::Exclusive(any) = value else { return Err(no_such::<T>()) };
+    fn of(value: Option<Borrowed<'_>>) -> Result<&mut T> {
+        let Some(Borrowed::Exclusive(any)) = value else { return Err(no_such::<T>()) };
         any.downcast_mut().ok_or_else(no_such::<T>)
     }
 }

@@ -75,10 +75,8 @@ impl Schedule {
     }
 
     /// Returns why the session cannot go on after an RPC that all its workers have answered.
-    pub(super) fn fatal_cause(
-        &self,
-        OpenRpc { shared, deps, answers, .. }: &OpenRpc,
-    ) -> Option<Error> {
+    pub(super) fn fatal_cause(&self, rpc: &OpenRpc) -> Option<Error> {
+        let OpenRpc { shared, deps, answers, .. } = rpc;
         let failure = answers.failure.as_ref().filter(|_| deps.is_some());
         match failure.map(|failure| failure.cause.error.clone()) {
             Some(error) if answers.fatal => return Some(error),
@@ -121,10 +119,7 @@ impl Schedule {
     }
 
     fn suspensions(&self) -> impl Iterator<Item = (usize, &Suspension)> {
-        self.workers
-            .iter()
-            .enumerate()
-            .filter_map(|(rank, worker)| Some((rank, worker.suspension.as_ref()?)))
+        (0..).zip(&self.workers).filter_map(|(rank, it)| Some((rank, it.suspension.as_ref()?)))
     }
 
     fn resume(&mut self, cut: u64) {
@@ -151,13 +146,10 @@ impl Schedule {
                 has_replied && *call < cut && own.is_ahead_of(&counts[suspended].0)
             };
             let stranded: Vec<_> = (0..counts.len()).filter(is_stranded).collect();
-            let state = || {
-                format!(
-                    "a failed call has left {} waiting in a collective or message",
-                    Ranks(&stranded)
-                )
-            };
-            (!stranded.is_empty()).then(|| it.cause.clone().context(state()))
+            let ranks = (!stranded.is_empty()).then_some(Ranks(&stranded))?;
+            let state =
+                format!("a failed call has left {ranks} waiting in a collective or message");
+            Some(it.cause.clone().context(state))
         })
     }
 
