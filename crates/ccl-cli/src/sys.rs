@@ -8,8 +8,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
 use rustix::event::{PollFd, PollFlags};
-pub use rustix::process::Resource;
-use rustix::process::{self, Pid, Rlimit, Signal, WaitId, WaitIdOptions};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions};
 use serde::{Deserialize, Serialize};
 
 /// The descriptor that was this program's stdout. It stays open, here and in the processes started
@@ -35,11 +34,6 @@ impl Stdout {
 pub fn total_memory() -> u64 {
     let info = rustix::system::sysinfo();
     info.totalram * u64::from(info.mem_unit)
-}
-
-/// Returns this process's limit on `resource`, if it has one.
-pub fn limit(resource: Resource) -> Option<u64> {
-    process::getrlimit(resource).current
 }
 
 /// Lets this process open as many descriptors as it may, and returns the limit that it had.
@@ -130,9 +124,12 @@ pub fn wait_for_either(first: &PipeReader, second: &PipeReader) -> io::Result<bo
     Ok(!both[1].revents().is_empty())
 }
 
-/// Returns how many bytes wait in `pipe`.
-pub fn unread_bytes(pipe: &PipeReader) -> io::Result<usize> {
-    Ok(rustix::io::ioctl_fionread(pipe)? as usize)
+/// Writes `text`, and returns whether anybody is still reading.
+pub fn print(mut out: impl Write, text: &str) -> io::Result<bool> {
+    match out.write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true),
+    }
 }
 
 /// Writes a line to stderr. Unlike `eprintln!`, it does not panic if nobody is listening.

@@ -1,6 +1,6 @@
 //! The command line of `ccl bench`, and the cases that it asks for.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::str::FromStr;
 
 use ccl::{DType, Error, MAX_WORLD_SIZE, OpKind, ReduceOp, Result};
@@ -12,6 +12,7 @@ use super::memory::MemoryKind;
 use super::moe::{self, Layer};
 use super::paths::Paths;
 use super::sizes::Sizes;
+use crate::run::number;
 use crate::sys::eprint_line;
 
 /// The most rows in one sweep.
@@ -28,8 +29,8 @@ pub struct Args {
     subjects: Vec<List<Subject>>,
 
     /// How many ranks [default: one for each GPU, or each core up to 8; at least 2]
-    #[arg(short = 'n', long, value_parser = parse_ranks)]
-    pub ranks: Option<u16>,
+    #[arg(short = 'n', long, value_parser = |text: &str| number(text, 1, MAX_WORLD_SIZE))]
+    pub ranks: Option<usize>,
 
     /// auto, cpu, nccl or rccl [default: CCL_BACKEND, or auto]
     #[arg(long)]
@@ -129,22 +130,19 @@ impl Args {
     /// Returns each distinct case that the arguments combine to.
     pub fn cases(&self, ranks: usize) -> Result<Vec<Case>> {
         let sizes = self.sizes.list()?;
-        let (mut cases, mut seen, mut undefined) = (Vec::new(), HashSet::new(), Vec::new());
+        let (mut cases, mut seen, mut undefined) = (Vec::new(), HashSet::new(), BTreeSet::new());
         for &subject in self.subjects.iter().flatten() {
             let Subject::Collective(collective) = subject else { continue };
             let in_place = collective.in_place(self.in_place, self.out_of_place);
-            let hidden = if Collective::NORMS.contains(&collective) {
-                self.hidden.unwrap_or(8192) as usize
-            } else {
-                0
-            };
+            let is_norm = Collective::NORMS.contains(&collective);
+            let hidden = if is_norm { self.hidden.unwrap_or(8192) as usize } else { 0 };
             for (dtype, op) in self.types(collective) {
-                if hidden > 0 && !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
-                    undefined.push(format!("norm of {dtype}"));
+                if is_norm && !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
+                    undefined.insert(format!("norm of {dtype}"));
                     continue;
                 }
                 if let Some(op) = op.filter(|&op| !dtype.supports(op)) {
-                    undefined.push(format!("{op} of {dtype}"));
+                    undefined.insert(format!("{op} of {dtype}"));
                     continue;
                 }
                 let case = |&bytes| {
@@ -157,9 +155,7 @@ impl Args {
                 }
             }
         }
-        undefined.sort();
-        undefined.dedup();
-        let undefined = undefined.join(", ");
+        let undefined = Vec::from_iter(undefined).join(", ");
         if cases.is_empty() && !undefined.is_empty() {
             return Err(Error::invalid(format!("there is no {undefined}; try another --dtype")));
         } else if !undefined.is_empty() {
@@ -210,10 +206,6 @@ fn list<T: FromStr<Err = Error> + Clone>(text: &str, all: &[T]) -> Result<List<T
 
 fn parse_subjects(text: &str) -> Result<List<Subject>> {
     list(text, &Vec::from_iter(Collective::ALL.iter().copied().map(Subject::Collective)))
-}
-
-fn parse_ranks(text: &str) -> Result<u16> {
-    crate::run::number(text, 1, MAX_WORLD_SIZE).map(|ranks| ranks as u16)
 }
 
 fn parse_seconds(text: &str) -> Result<f64, &'static str> {

@@ -30,8 +30,7 @@ use method::Method;
 use paths::{Comparison, Paths};
 use report::Report;
 
-use crate::sys::eprint_line;
-use crate::sys::{self, Stdout};
+use crate::sys::{self, Stdout, eprint_line};
 
 /// The task of every rank. It returns the rank's own count of wrong values, so that the exit code
 /// does not depend on the collectives that are being checked.
@@ -58,8 +57,7 @@ pub fn run(args: Args) -> Result<()> {
     let backend = args.backend.as_deref().map_or_else(Backend::from_env, Backend::named)?;
     let on_cpu = backend.device_kind() == DeviceKind::Cpu;
     let joined = matches!(args.session, Session::Env).then(|| join(&args, &backend)).transpose()?;
-    let ranks = match joined.as_ref().map(Communicator::world_size).or(args.ranks.map(usize::from))
-    {
+    let ranks = match joined.as_ref().map(Communicator::world_size).or(args.ranks) {
         Some(ranks) => ranks,
         None if on_cpu => available_parallelism()?.get().clamp(2, 8),
         None => default_gpu_ranks(backend.device_count()?, &args, stdout)?,
@@ -72,16 +70,8 @@ pub fn run(args: Args) -> Result<()> {
         check_host_memory(most.unwrap_or(0), if joined.is_some() { 1 } else { ranks })?;
     }
     let Args { session, memory, seconds, graph, path: paths, json, reproducible, .. } = args;
-    let sweep = Sweep {
-        cases,
-        layers,
-        session,
-        memory,
-        method: Method { seconds, graph, back_to_back: true, least_calls: 1 },
-        paths,
-        json,
-        stdout,
-    };
+    let method = Method { seconds, graph, back_to_back: true, least_calls: 1 };
+    let sweep = Sweep { cases, layers, session, memory, method, paths, json, stdout };
     let launch = launch.backend(backend).workers(ranks).pin_cores(on_cpu);
     let launch = launch.tuning(paths.tuning()).reproducible(reproducible);
     let wrong = match (&joined, session) {
@@ -110,13 +100,12 @@ fn join(args: &Args, backend: &Backend) -> Result<Communicator> {
         .reproducible(args.reproducible);
     let builder = if args.share_devices { builder.share_devices(true) } else { builder };
     let comm = builder.connect_env()?;
-    match args.ranks.filter(|&ranks| usize::from(ranks) != comm.world_size()) {
-        Some(ranks) => {
-            let started = comm.world_size();
-            Err(Error::invalid(format!("-n is {ranks}, but the launcher started {started} ranks")))
-        }
-        None => Ok(comm),
+    let started = comm.world_size();
+    if let Some(ranks) = args.ranks.filter(|&ranks| ranks != started) {
+        let message = format!("-n is {ranks}, but the launcher started {started} ranks");
+        return Err(Error::invalid(message));
     }
+    Ok(comm)
 }
 
 /// Returns one rank for each GPU, and at least two, since one alone would only copy. Counting the

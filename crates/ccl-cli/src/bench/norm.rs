@@ -37,10 +37,9 @@ pub fn measure(
         let bytes_of = |rank, len| values.pattern(rank, len).bytes(0..len);
         let given =
             [bytes_of(Some(comm.rank()), len), bytes_of(Some(0), len), bytes_of(None, hidden)];
-        memory
-            .iter_mut()
-            .zip(&given)
-            .try_for_each(|(to, from)| to.view()?.copy_from_bytes(from))?;
+        for (to, from) in memory.iter_mut().zip(&given) {
+            to.view()?.copy_from_bytes(from)?;
+        }
         method.once(comm, || call(memory))?;
         let [_, residual, weight] = given;
         let given = [bytes_of(None, len), residual, weight];

@@ -1,7 +1,6 @@
 //! Rank 0's output: rows on stdout, as a table or as JSON, and progress on stderr.
 
 use std::fs::File;
-use std::io::{self, Write};
 
 use ccl::{Communicator, Error, Path, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -12,7 +11,7 @@ use super::collective::Case;
 use super::measure::Measured;
 use super::moe::{Layer, Phase};
 use super::{MemoryKind, Session, Sweep};
-use crate::sys::eprint_line;
+use crate::sys::{self, eprint_line};
 
 pub struct Report<'a> {
     comm: &'a Communicator,
@@ -68,7 +67,7 @@ impl<'a> Report<'a> {
         let progress = ProgressBar::new((sweep.cases.len() + sweep.layers.len()) as u64)
             .with_style(style.map_err(Error::other)?)
             .with_finish(ProgressFinish::AndClear);
-        let mut report = Self { comm, sweep, stdout: sweep.stdout.open()?, progress, headings: "" };
+        let report = Self { comm, sweep, stdout: sweep.stdout.open()?, progress, headings: "" };
         if !sweep.json {
             let (device, ranks) = (comm.device(), comm.world_size());
             let (backend, model) = (device.backend().name(), &device.info().name);
@@ -131,12 +130,12 @@ impl<'a> Report<'a> {
                 });
                 serde_json::to_string(&LayerRow { common, row }).map_err(Error::other)?
             } else {
-                let (dtype, headings) = (dtype.to_string(), MOE_HEADINGS);
+                let dtype = dtype.to_string();
                 let columns = format!(
                     "{phase:<10} {dtype:<6} {mode:<6} {tokens:>7} {bytes:>13} {time_us:>11.2} \
                      {copy_us:>11.2} {ratio:>7.2} {algbw_gbps:>11.2} {wrong:>6}"
                 );
-                self.under(headings, columns, path)
+                self.under(MOE_HEADINGS, columns, path)
             };
             self.print(&line)?;
         }
@@ -152,12 +151,9 @@ impl<'a> Report<'a> {
         }
     }
 
-    fn print(&mut self, line: &str) -> Result<bool> {
-        match self.progress.suspend(|| self.stdout.write_all(format!("{line}\n").as_bytes())) {
-            Ok(()) => Ok(true),
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-            Err(error) => Err(Error::io("writing to stdout", error)),
-        }
+    fn print(&self, line: &str) -> Result<bool> {
+        let printed = self.progress.suspend(|| sys::print(&self.stdout, &format!("{line}\n")));
+        printed.map_err(|error| Error::io("writing to stdout", error))
     }
 }
 

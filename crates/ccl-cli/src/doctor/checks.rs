@@ -10,12 +10,12 @@ use super::round_trip::Plan;
 
 #[derive(Serialize, Deserialize)]
 pub enum Check {
-    /// Returns a `Vec<Result<Library>>`, so that the errors arrive whole.
-    Libraries { backend: String },
+    /// Returns a `Vec<Result<Library>>` for this backend, so that the errors arrive whole.
+    Libraries(String),
     /// Returns the name of the backend that `auto` chooses.
     Auto,
-    /// Returns a `Vec<DeviceInfo>`.
-    Devices { backend: String },
+    /// Returns a `Vec<DeviceInfo>` for this backend.
+    Devices(String),
     /// Returns an [`Outcome`](super::round_trip::Outcome).
     RoundTrip(Plan),
     /// Returns a `Vec<RdmaAdapter>`. Reading a port's state asks its firmware.
@@ -41,9 +41,9 @@ pub enum Library {
 impl Check {
     pub fn answer(&self) -> Result<Value> {
         let answer = match self {
-            Self::Libraries { backend } => to_value(libraries(&Backend::named(backend)?)),
+            Self::Libraries(backend) => to_value(libraries(&Backend::named(backend)?)),
             Self::Auto => to_value(Backend::auto().name()),
-            Self::Devices { backend } => to_value(devices(&Backend::named(backend)?)?),
+            Self::Devices(backend) => to_value(devices(&Backend::named(backend)?)?),
             Self::RoundTrip(plan) => to_value(plan.run()?),
             Self::Adapters => to_value(RdmaAdapter::list()),
         };
@@ -54,9 +54,9 @@ impl Check {
 impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Libraries { backend } => write!(f, "loading the libraries of {backend}"),
+            Self::Libraries(backend) => write!(f, "loading the libraries of {backend}"),
             Self::Auto => f.write_str("choosing a backend"),
-            Self::Devices { backend } => write!(f, "opening the devices of {backend}"),
+            Self::Devices(backend) => write!(f, "opening the devices of {backend}"),
             Self::RoundTrip(plan) => write!(f, "running collectives on {}", plan.backend),
             Self::Adapters => f.write_str("listing the RDMA adapters"),
         }

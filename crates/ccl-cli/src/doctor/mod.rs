@@ -9,7 +9,6 @@ mod report;
 mod round_trip;
 mod text;
 
-use std::io::{self, Write};
 use std::time::Duration;
 
 use ccl::{Error, Result};
@@ -38,19 +37,17 @@ pub fn run(args: Args) -> Result<()> {
     }
     let report = Report::gather(&Isolation::new(args.timeout));
     let problems = problems::find(&report);
-    let failures = problems.iter().filter(|problem| problem.severity == Severity::Failure).count();
-    let output = match args.json {
-        true => {
-            let json = Json { ok: failures == 0, report: &report, problems: &problems };
-            serde_json::to_string(&json).map_err(Error::other)? + "\n"
-        }
-        false => text::Text { report: &report, problems: &problems }.to_string(),
-    };
-    match io::stdout().write_all(output.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ if failures == 0 => Ok(()),
-        _ => Err(Error::other("something that should work does not; see the report's problems")),
+    let ok = problems.iter().all(|problem| problem.severity != Severity::Failure);
+    let mut output = String::new();
+    if args.json {
+        let json = Json { ok, report: &report, problems: &problems };
+        output = serde_json::to_string(&json).map_err(Error::other)? + "\n";
+    } else {
+        text::write(&mut output, &report, &problems).map_err(Error::other)?;
     }
+    crate::sys::print(std::io::stdout(), &output)?;
+    let message = "something that should work does not; see the report's problems";
+    if ok { Ok(()) } else { Err(Error::other(message)) }
 }
 
 #[derive(serde::Serialize)]

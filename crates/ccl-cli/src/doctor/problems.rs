@@ -194,24 +194,18 @@ impl List {
             self.add(Warning, what, "start the container with --shm-size=1g, or enlarge /dev/shm");
         }
         if let Some(limit) = memory.locked_limit.filter(|_| has_gpus && !report.rdma.is_empty()) {
-            self.add(
-                Warning,
-                format_args!(
-                    "locked memory is limited to {}, and RDMA needs it",
-                    HumanBytes(limit)
-                ),
-                "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1",
-            );
+            let what =
+                format!("locked memory is limited to {}, and RDMA needs it", HumanBytes(limit));
+            let advice =
+                "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1";
+            self.add(Warning, what, advice);
         }
     }
 
     fn rdma(&mut self, report: &Report, has_gpus: bool) {
         if let Some(error) = &report.rdma_error {
-            self.add(
-                Failure,
-                error,
-                "see whether ibstat works, and what dmesg says of the adapter",
-            );
+            let advice = "see whether ibstat works, and what dmesg says of the adapter";
+            self.add(Failure, error, advice);
         }
         let ports = || report.rdma.iter().flat_map(|a| a.ports.iter().map(move |port| (a, port)));
         for (adapter, port) in ports().filter(|(_, port)| port.state == PortState::Init) {

@@ -4,13 +4,14 @@ use std::path::Path;
 use std::time::Instant;
 
 use ccl::{Backend, DeviceInfo, Error, RdmaAdapter, Result, Topology};
+use rustix::process::{Resource, getrlimit};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use super::checks::{Check, Library};
 use super::isolation::Isolation;
 use super::round_trip::{Access, Outcome, Plan, Session};
-use crate::sys::{self, Resource};
+use crate::sys;
 
 /// Every backend, in the order in which `auto` tries them, and the file that its driver makes.
 const BACKENDS: [(&str, Option<&str>); 3] =
@@ -43,7 +44,7 @@ pub struct BackendReport {
     pub libraries: Vec<Library>,
     pub devices: Vec<DeviceInfo>,
     /// The reason why the backend has no devices.
-    #[serde(serialize_with = "optional_error")]
+    #[serde(serialize_with = "error")]
     pub error: Option<Error>,
     pub round_trips: Vec<RoundTrip>,
     pub topology: Option<Topology>,
@@ -55,7 +56,7 @@ pub struct RoundTrip {
     pub ranks: usize,
     pub share_devices: bool,
     pub seconds: f64,
-    #[serde(serialize_with = "optional_error")]
+    #[serde(serialize_with = "error")]
     pub error: Option<Error>,
 }
 
@@ -75,9 +76,9 @@ impl Report {
     pub fn gather(isolation: &Isolation) -> Self {
         let mut memory = Memory {
             access: None,
-            address_space_limit: sys::limit(Resource::As),
-            file_size_limit: sys::limit(Resource::Fsize),
-            locked_limit: sys::limit(Resource::Memlock),
+            address_space_limit: getrlimit(Resource::As).current,
+            file_size_limit: getrlimit(Resource::Fsize).current,
+            locked_limit: getrlimit(Resource::Memlock).current,
             dev_shm_free: sys::room_in("/dev/shm").ok(),
         };
         let backends = Vec::from(BACKENDS.map(|(name, driver)| {
@@ -108,11 +109,10 @@ impl BackendReport {
     }
 
     fn examine(&mut self, isolation: &Isolation, memory: &mut Memory) -> Result<()> {
-        let loaded: Vec<Result<Library>> =
-            isolation.run(&Check::Libraries { backend: self.name.into() })?;
+        let loaded: Vec<Result<Library>> = isolation.run(&Check::Libraries(self.name.into()))?;
         let absent = |error| Library::Absent { error };
         self.libraries = loaded.into_iter().map(|library| library.unwrap_or_else(absent)).collect();
-        self.devices = isolation.run(&Check::Devices { backend: self.name.into() })?;
+        self.devices = isolation.run(&Check::Devices(self.name.into()))?;
         // One rank alone would only copy.
         let ranks = self.devices.len().max(2);
         let share_devices = self.has_gpus() && ranks > self.devices.len();
@@ -138,17 +138,13 @@ impl BackendReport {
 }
 
 /// Serialises the public parts of an error, whose own serde form may change.
-pub fn error<S: Serializer>(error: &Error, to: S) -> Result<S::Ok, S::Error> {
-    let (kind, message, ranks, code) =
-        (error.kind(), error.to_string(), error.ranks(), error.code());
-    json!({"kind": kind, "message": message, "ranks": ranks, "code": code}).serialize(to)
-}
-
-fn optional_error<S: Serializer>(found: &Option<Error>, to: S) -> Result<S::Ok, S::Error> {
-    match found {
-        Some(found) => error(found, to),
-        None => to.serialize_none(),
-    }
+pub fn error<'a, S: Serializer>(
+    error: impl Into<Option<&'a Error>>,
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    let Some(error) = error.into() else { return to.serialize_none() };
+    let (kind, ranks, code) = (error.kind(), error.ranks(), error.code());
+    json!({"kind": kind, "message": error.to_string(), "ranks": ranks, "code": code}).serialize(to)
 }
 
 /// Returns the name of the backend that `Backend::from_env` would choose. `auto` calls the drivers,

@@ -1,6 +1,6 @@
 //! The report as people read it.
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt::{self, Display, Write};
 
 use ccl::{HostInfo, Link, LinkKind, RdmaAdapter};
 use indicatif::HumanBytes;
@@ -14,69 +14,65 @@ use super::round_trip::Access;
 const LABEL: usize = 16;
 const WIDTH: usize = 80;
 
-pub struct Text<'a> {
-    pub report: &'a Report,
-    pub problems: &'a [Problem],
-}
-
-impl Display for Text<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "ccl {}", self.report.version)?;
-        self.report.backends.iter().try_for_each(|backend| self.backend(f, backend))?;
-        memory(f, &self.report.memory)?;
-        let none = if self.report.rdma.is_empty() { ": none found" } else { "" };
-        writeln!(f, "\nRDMA adapters{none}")?;
-        self.report.rdma.iter().try_for_each(|adapter| ports(f, adapter))?;
-        if self.problems.is_empty() {
-            return writeln!(f, "\nNo problems found.");
-        }
-        for Problem { severity, subject, what, advice } in self.problems {
-            let severity = if *severity == Severity::Failure { "FAILURE" } else { "Warning" };
-            writeln!(f, "\n{severity}: {subject}")?;
-            row(f, "problem", what)?;
-            row(f, "what to do", advice)?;
-        }
-        Ok(())
+pub fn write(f: &mut String, report: &Report, problems: &[Problem]) -> fmt::Result {
+    writeln!(f, "ccl {}", report.version)?;
+    for it in &report.backends {
+        backend(f, it, report.default_backend.as_deref() == Some(it.name), problems)?;
     }
+    memory(f, &report.memory)?;
+    writeln!(f, "\nRDMA adapters{}", if report.rdma.is_empty() { ": none found" } else { "" })?;
+    report.rdma.iter().try_for_each(|adapter| ports(f, adapter))?;
+    if problems.is_empty() {
+        return writeln!(f, "\nNo problems found.");
+    }
+    for Problem { severity, subject, what, advice } in problems {
+        let severity = if *severity == Severity::Failure { "FAILURE" } else { "Warning" };
+        writeln!(f, "\n{severity}: {subject}")?;
+        row(f, "problem", what)?;
+        row(f, "what to do", advice)?;
+    }
+    Ok(())
 }
 
-impl Text<'_> {
-    fn backend(&self, f: &mut Formatter<'_>, backend: &BackendReport) -> fmt::Result {
-        let name = backend.name;
-        let fails = |p: &Problem| p.subject == name && p.severity == Severity::Failure;
-        let status = match backend {
-            BackendReport { compiled: false, .. } => &format!("not built in (--features {name})"),
-            BackendReport { works: true, .. } => "works",
-            _ if self.problems.iter().any(fails) => "FAILS",
-            _ => "built in, but no GPU is available",
-        };
-        let is_default = self.report.default_backend.as_deref() == Some(name);
-        writeln!(f, "\n{name}{}: {status}", if is_default { " (the default)" } else { "" })?;
-        for library in &backend.libraries {
-            match library {
-                Library::Loaded { name, version, path, .. } => {
-                    row(f, "library", format_args!("{name} {version} at {path}"))?;
-                }
-                Library::Absent { error } => row(f, "library", headline(error))?,
+fn backend(
+    f: &mut String,
+    backend: &BackendReport,
+    is_default: bool,
+    all: &[Problem],
+) -> fmt::Result {
+    let name = backend.name;
+    let fails = |p: &Problem| p.subject == name && p.severity == Severity::Failure;
+    let status = match backend {
+        BackendReport { compiled: false, .. } => &format!("not built in (--features {name})"),
+        BackendReport { works: true, .. } => "works",
+        _ if all.iter().any(fails) => "FAILS",
+        _ => "built in, but no GPU is available",
+    };
+    writeln!(f, "\n{name}{}: {status}", if is_default { " (the default)" } else { "" })?;
+    for library in &backend.libraries {
+        match library {
+            Library::Loaded { name, version, path, .. } => {
+                row(f, "library", format!("{name} {version} at {path}"))?
             }
+            Library::Absent { error } => row(f, "library", headline(error))?,
         }
-        for (ordinal, device) in backend.devices.iter().enumerate() {
-            let place = device.pci_bus_id.as_ref().map(|bus| format!(" at {bus}"));
-            row(f, format!("device {ordinal}"), device.name.clone() + &place.unwrap_or_default())?;
-        }
-        let hosts = backend.topology.iter().flat_map(|topology| &topology.hosts);
-        hosts.filter(|host| host.devices.len() > 1).try_for_each(|host| links(f, host))?;
-        for RoundTrip { session, ranks, share_devices, seconds, error } in &backend.round_trips {
-            let sharing = if *share_devices { " sharing the GPU" } else { "" };
-            let result = if error.is_none() { "all values right" } else { "FAILED" };
-            row(f, "round trip", format!("{ranks} {session}{sharing}: {result} ({seconds:.2} s)"))?;
-        }
-        Ok(())
     }
+    for (ordinal, device) in backend.devices.iter().enumerate() {
+        let place = device.pci_bus_id.as_ref().map(|bus| format!(" at {bus}"));
+        row(f, format!("device {ordinal}"), device.name.clone() + &place.unwrap_or_default())?;
+    }
+    let hosts = backend.topology.iter().flat_map(|topology| &topology.hosts);
+    hosts.filter(|host| host.devices.len() > 1).try_for_each(|host| links(f, host))?;
+    for RoundTrip { session, ranks, share_devices, seconds, error } in &backend.round_trips {
+        let sharing = if *share_devices { " sharing the GPU" } else { "" };
+        let result = if error.is_none() { "all values right" } else { "FAILED" };
+        row(f, "round trip", format!("{ranks} {session}{sharing}: {result} ({seconds:.2} s)"))?;
+    }
+    Ok(())
 }
 
 /// Writes a table with a row for each device, which says how it reaches the others.
-fn links(f: &mut Formatter<'_>, host: &HostInfo) -> fmt::Result {
+fn links(f: &mut String, host: &HostInfo) -> fmt::Result {
     let cell = |link: &Link| {
         let kind = match link.kind {
             LinkKind::Same => "-",
@@ -98,7 +94,7 @@ fn links(f: &mut Formatter<'_>, host: &HostInfo) -> fmt::Result {
     Ok(())
 }
 
-fn memory(f: &mut Formatter<'_>, memory: &Memory) -> fmt::Result {
+fn memory(f: &mut String, memory: &Memory) -> fmt::Result {
     let limit =
         |bytes: Option<u64>| bytes.map_or("unlimited".into(), |n| HumanBytes(n).to_string());
     let permission = |allowed: fn(Access) -> bool| match memory.access.map(allowed) {
@@ -117,7 +113,7 @@ fn memory(f: &mut Formatter<'_>, memory: &Memory) -> fmt::Result {
     row(f, "locked memory", limit(memory.locked_limit))
 }
 
-fn ports(f: &mut Formatter<'_>, adapter: &RdmaAdapter) -> fmt::Result {
+fn ports(f: &mut String, adapter: &RdmaAdapter) -> fmt::Result {
     let list =
         |parts: &[Option<String>]| Vec::from_iter(parts.iter().flatten().cloned()).join(", ");
     let firmware = adapter.firmware.as_ref().map(|version| format!("firmware {version}"));
@@ -135,7 +131,7 @@ fn ports(f: &mut Formatter<'_>, adapter: &RdmaAdapter) -> fmt::Result {
 }
 
 /// Writes a label, and beside it a text that is wrapped between words.
-fn row(f: &mut Formatter<'_>, label: impl AsRef<str>, text: impl Display) -> fmt::Result {
+fn row(f: &mut String, label: impl AsRef<str>, text: impl Display) -> fmt::Result {
     let (mut label, mut words) = (label.as_ref(), String::new());
     for word in text.to_string().split_whitespace() {
         if !words.is_empty() && words.len() + word.len() > WIDTH {
@@ -146,6 +142,6 @@ fn row(f: &mut Formatter<'_>, label: impl AsRef<str>, text: impl Display) -> fmt
     line(f, label, &words)
 }
 
-fn line(f: &mut Formatter<'_>, label: &str, text: &str) -> fmt::Result {
+fn line(f: &mut String, label: &str, text: &str) -> fmt::Result {
     writeln!(f, "{}", format!("  {label:LABEL$} {text}").trim_end())
 }

@@ -8,11 +8,12 @@ mod supervise;
 
 use std::ffi::OsString;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ccl::{Error, MAX_WORLD_SIZE, Result};
 
-use node::Node;
+use node::{LINGER_TIMEOUT, Node};
 pub use ranks::guard;
 use supervise::Supervisor;
 
@@ -64,14 +65,14 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let supervisor = Supervisor::new(args.grace)?;
     let descriptors = sys::raise_descriptor_limit();
-    let node = Node::join(&args)?;
+    let node = Arc::new(Node::join(&args)?);
     let commands = (0..args.ranks).map(|local_rank| {
         let mut command = command(&args, &node, local_rank);
         sys::limit_descriptors(&mut command, descriptors);
         command
     });
-    let outcome = supervisor.run(&node, commands, args.prefix);
-    drop(node);
+    let outcome = supervisor.run(&node, commands.collect(), args.prefix);
+    node.linger(LINGER_TIMEOUT);
     if let Some((error, code)) = outcome.as_ref().err().and_then(|e| Some((e, e.code()?))) {
         eprint_line(format_args!("error: {error}"));
         std::process::exit(code);
@@ -80,16 +81,16 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn command(args: &Args, node: &Node, local_rank: usize) -> Command {
-    let rank = node.first_rank + local_rank;
+    let rank = node.ranks().start + local_rank;
     let numbers = [
         ("RANK", rank),
-        ("WORLD_SIZE", node.world_size),
+        ("WORLD_SIZE", node.world_size()),
         ("LOCAL_RANK", local_rank),
         ("LOCAL_WORLD_SIZE", args.ranks),
         ("GROUP_RANK", node.index),
         ("GROUP_WORLD_SIZE", args.nnodes),
         ("ROLE_RANK", rank),
-        ("ROLE_WORLD_SIZE", node.world_size),
+        ("ROLE_WORLD_SIZE", node.world_size()),
         ("TORCHELASTIC_RESTART_COUNT", 0),
         ("TORCHELASTIC_MAX_RESTARTS", 0),
     ];

@@ -15,7 +15,7 @@ use ccl::{Error, ErrorKind, MAX_WORLD_SIZE, Result};
 use ccl_core::{Health, Ranks, Rendezvous, codec};
 
 use super::Args;
-use super::failures::{self, RankFailure};
+use super::failures::{RankFailure, summarize};
 
 /// This key of the open store holds the port of the other store.
 const PORT_KEY: &str = "ccl/run/port";
@@ -24,7 +24,7 @@ const FAILURE_KEY: &str = "run/failure";
 const FAILURE_COUNT_KEY: &str = "run/toll";
 const NODES_KEY: &str = "run/nnodes";
 /// Node 0 stays for this long after a failure, so that the other nodes can read its cause.
-const LINGER_TIMEOUT: Duration = Duration::from_secs(1);
+pub const LINGER_TIMEOUT: Duration = Duration::from_secs(1);
 /// One request waits this long for something that may take as long as the job.
 const IDLE_REQUEST_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A node sends a heartbeat this often.
@@ -36,20 +36,17 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Node {
     pub index: usize,
-    pub first_rank: usize,
-    pub world_size: usize,
+    /// The ranks of each node.
+    layout: Vec<Range<usize>>,
     /// The environment variables that are the same for all ranks.
     pub variables: Vec<(&'static str, String)>,
     /// Whether the job outlives its ranks and nodes.
     pub keeps_going: bool,
-    nodes: usize,
-    /// The ranks of each node.
-    layout: Vec<Range<usize>>,
     /// How many heartbeats a node may miss before it counts as lost.
     max_missed: u64,
     store: Arc<dyn Store>,
     /// The servers of the open store and of the store with the secret, which only node 0 has.
-    servers: Option<(TcpStoreServer, Arc<TcpStoreServer>)>,
+    servers: Option<[TcpStoreServer; 2]>,
 }
 
 impl Node {
@@ -76,42 +73,44 @@ impl Node {
             }
             own.store().set(NODES_KEY, &codec::encode(&args.nnodes)?, deadline)?;
             open.store().set(PORT_KEY, &codec::encode(&own_port)?, deadline)?;
-            (own.store(), own_port, Some((open, Arc::new(own))))
+            (own.store(), own_port, Some([open, own]))
         } else {
             let (own, own_port) = connect_store(index, &host, port, secret.as_ref(), deadline)?;
             (Arc::new(own), own_port, None)
         };
-        let (nodes, variables) = (args.nnodes, Vec::new());
         let max_missed = health.timeout().as_secs().clamp(MISSED_HEARTBEATS.0, MISSED_HEARTBEATS.1);
-        let mut node = Self {
-            index,
-            first_rank: 0,
-            world_size: 0,
-            variables,
-            keeps_going: args.keep_going,
-            nodes,
-            layout: Vec::new(),
-            max_missed,
-            store,
-            servers,
-        };
-        let keys = Arc::new(PrefixStore::new(node.store.clone(), "run/nodes"));
-        let mut rendezvous = Rendezvous::new(keys, health, index, nodes);
-        let id = node.agree(args.ranks, &mut rendezvous).inspect_err(|e| rendezvous.report(e))?;
-        node.variables = vec![
+        let keys = Arc::new(PrefixStore::new(store.clone(), "run/nodes"));
+        let mut rendezvous = Rendezvous::new(keys, health, index, args.nnodes);
+        let (id, layout) = agree(args, &*store, &mut rendezvous).inspect_err(|error| {
+            rendezvous.report(error);
+            if let Some([_, own]) = &servers {
+                own.linger(Instant::now() + LINGER_TIMEOUT);
+            }
+        })?;
+        let mut variables = vec![
             ("MASTER_ADDR", host.clone()),
             ("MASTER_PORT", port.to_string()),
             (RUN_STORE_VARIABLE, format!("{id}@{}", authority(&host, own_port))),
             ("TORCHELASTIC_RUN_ID", id),
             ("TORCHELASTIC_USE_AGENT_STORE", "True".to_owned()),
         ];
-        node.variables.extend(secret.map(|secret| ("CCL_SECRET", secret.expose().to_owned())));
-        Ok(node)
+        variables.extend(secret.map(|secret| ("CCL_SECRET", secret.expose().to_owned())));
+        let keeps_going = args.keep_going;
+        Ok(Self { index, layout, variables, keeps_going, max_missed, store, servers })
+    }
+
+    /// Returns the ranks of this node.
+    pub fn ranks(&self) -> Range<usize> {
+        self.layout[self.index].clone()
+    }
+
+    pub fn world_size(&self) -> usize {
+        self.layout.iter().map(Range::len).sum()
     }
 
     /// Returns whether the job has no other node.
     pub fn is_only_node(&self) -> bool {
-        self.nodes == 1
+        self.layout.len() == 1
     }
 
     /// Returns whether `rank` has said that it fails only because another rank has.
@@ -126,65 +125,51 @@ impl Node {
         }
         let named = failure.context(format_args!("node {}", self.index));
         if self.keeps_going && named.kind() == ErrorKind::Aborted {
-            let error = named.clone().with_ranks(self.layout[self.index].clone());
+            let failure = self.record_failure(named.clone().with_ranks(self.ranks()), false);
             // If node 0 is gone, nobody keeps the count.
-            let _ =
-                mark_done(&*self.store, self.index, &[rank_failure(&*self.store, error, false)]);
+            let _ = self.mark_done(self.index, &[failure]);
             return named;
         }
-        let first = codec::encode(&named)
-            .and_then(|bytes| self.store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now()));
-        first.and_then(|bytes| codec::decode(&bytes)).unwrap_or(named)
+        self.set_first_failure(&named).unwrap_or(named)
     }
 
-    /// Records the failure of `rank`, which the job outlives.
-    pub fn record_failure(&self, rank: usize, error: Error) -> RankFailure {
-        rank_failure(&*self.store, error.with_ranks([rank]), self.is_secondary(rank))
+    /// Records a failure that the job outlives. `error` names the ranks.
+    pub fn record_failure(&self, error: Error, is_secondary: bool) -> RankFailure {
+        let order = self.store.add(FAILURE_COUNT_KEY, 1, Instant::now()).unwrap_or(i64::MAX);
+        RankFailure { error, is_secondary, order }
     }
 
     /// Ends this node's part, once its ranks have ended with these `failures`. Node 0, which comes
     /// last, fails unless the ranks of all nodes have succeeded.
     pub fn finish(&self, mut failures: Vec<RankFailure>) -> Result<()> {
-        let (store, now) = (&*self.store, Instant::now());
-        if store.check(&[FAILURE_KEY], now)? {
-            return Err(codec::decode(&store.get(FAILURE_KEY, now)?)?);
+        let now = Instant::now();
+        if self.store.check(&[FAILURE_KEY], now)? {
+            return Err(codec::decode(&self.store.get(FAILURE_KEY, now)?)?);
         } else if self.index != 0 {
-            mark_done(store, self.index, &failures)?;
-            let whole = format!("this node's {} ranks", self.layout[self.index].len());
-            return failures::summarize(&failures, &whole);
+            self.mark_done(self.index, &failures)?;
+            return summarize(&failures, &format!("this node's {} ranks", self.ranks().len()));
         }
-        for (index, ranks) in self.layout.iter().enumerate().skip(1) {
-            match store.get(&done_key(index), now) {
+        for index in 1..self.layout.len() {
+            match self.store.get(&done_key(index), now) {
                 Ok(theirs) => failures.extend(codec::decode::<Vec<_>>(&theirs)?),
-                Err(_) if !self.keeps_going => return Err(lost(index, ranks)),
-                Err(_) => failures.push(rank_failure(store, lost(index, ranks), false)),
+                Err(_) if !self.keeps_going => return Err(self.lost(index)),
+                Err(_) => failures.push(self.record_failure(self.lost(index), false)),
             }
         }
-        failures::summarize(&failures, &format!("{} ranks", self.world_size))
+        summarize(&failures, &format!("{} ranks", self.world_size()))
     }
 
-    /// Returns a function that waits for another node's failure or loss, and meanwhile sends this
-    /// node's heartbeats.
-    pub fn until_failure(&self) -> impl FnOnce() -> Error + use<> {
-        let (store, index, max_missed) = (self.store.clone(), self.index, self.max_missed);
-        let mut missed = vec![0; self.nodes];
+    /// Waits for another node's failure or loss, and meanwhile sends this node's heartbeats.
+    pub fn wait_for_failure(&self) -> Error {
+        let mut missed = vec![0; self.layout.len()];
         let interval = if self.is_only_node() { IDLE_REQUEST_TIMEOUT } else { HEARTBEAT_INTERVAL };
-        let (layout, keeps_going) = (self.layout.clone(), self.keeps_going);
-        move || loop {
-            let lose = |index| {
-                let error = lost(index, &layout[index]);
-                if keeps_going {
-                    return mark_done(&*store, index, &[rank_failure(&*store, error, false)]);
-                }
-                let bytes = codec::encode(&error)?;
-                store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now()).map(drop)
-            };
+        loop {
             // If the store is lost, the wait below says so.
-            let _ = match index {
-                0 => count_heartbeats(&*store, &mut missed, max_missed, lose),
-                _ => store.set(&heartbeat_key(index), b"", Instant::now()),
+            let _ = match self.index {
+                0 => self.count_heartbeats(&mut missed),
+                index => self.store.set(&heartbeat_key(index), b"", Instant::now()),
             };
-            match store.get(FAILURE_KEY, Instant::now() + interval) {
+            match self.store.get(FAILURE_KEY, Instant::now() + interval) {
                 Ok(bytes) => return codec::decode(&bytes).unwrap_or_else(|error| error),
                 Err(error) if error.kind() == ErrorKind::Timeout => {}
                 Err(error) => return error,
@@ -192,58 +177,86 @@ impl Node {
         }
     }
 
-    /// Returns a function that waits until no other node needs this one.
-    pub fn until_unneeded(&self) -> impl FnOnce() + use<> {
-        let server = self.servers.as_ref().filter(|_| self.nodes > 1).map(|(_, own)| own.clone());
-        let (store, nodes) = (self.store.clone(), self.nodes);
+    /// Waits until no other node needs this one.
+    pub fn wait_until_unneeded(&self) {
         // A node that fell silent, and was marked as done, may never close its connections.
-        let is_done = move |index| store.check(&[&done_key(index)], Instant::now()) == Ok(true);
-        let is_needed = move |own: &Arc<TcpStoreServer>| {
-            !own.linger(Instant::now() + HEARTBEAT_INTERVAL) && !(1..nodes).all(&is_done)
-        };
-        move || while server.as_ref().is_some_and(&is_needed) {}
+        let is_done = |index| self.store.check(&[&done_key(index)], Instant::now()) == Ok(true);
+        while !self.linger(HEARTBEAT_INTERVAL) && !(1..self.layout.len()).all(is_done) {}
     }
 
-    /// Counts the ranks of all nodes, and returns the job's id.
-    fn agree(&mut self, ranks: usize, rendezvous: &mut Rendezvous) -> Result<String> {
-        let (index, ours, deadline) = (self.index, self.nodes, rendezvous.deadline());
-        let refuse = |message| Err(Error::new(ErrorKind::Mismatch, message).with_ranks([index]));
-        let theirs: usize = codec::decode(&self.store.get(NODES_KEY, deadline)?)?;
-        if ours != theirs {
-            return refuse(format!("node {index} has --nnodes {ours}, but node 0 has {theirs}"));
-        } else if self.store.add(&format!("run/node/{index}"), 1, deadline)? > 1 {
-            return refuse(format!("two nodes have --node-rank {index}"));
-        }
-        let id = format!("ccl-{:.16}", Secret::generate()?.expose());
-        let ours = (ranks, id, self.keeps_going);
-        let mut all = rendezvous.all_gather(&ours).map_err(|error| match error.ranks() {
-            missing @ [_, ..] if error.kind() == ErrorKind::Timeout => {
-                let message =
-                    format!("timed out waiting for the `ccl run` of node {}", Ranks(missing));
-                Error::new(ErrorKind::Timeout, message).with_ranks(missing.iter().copied())
+    /// Waits up to `timeout` for the other nodes to close their connections to this node's store,
+    /// and returns whether they have.
+    pub fn linger(&self, timeout: Duration) -> bool {
+        let servers = self.servers.as_ref().filter(|_| !self.is_only_node());
+        servers.is_none_or(|[_, own]| own.linger(Instant::now() + timeout))
+    }
+
+    /// Takes each other node's heartbeat, and reports a node that has `missed` too many as lost.
+    fn count_heartbeats(&self, missed: &mut [u64]) -> Result<()> {
+        let (store, now) = (&self.store, Instant::now());
+        for (index, missed) in missed.iter_mut().enumerate().skip(1) {
+            let is_alive = store.delete(&heartbeat_key(index), now)?
+                || store.check(&[&done_key(index)], now)?;
+            *missed = if is_alive { 0 } else { *missed + 1 };
+            if *missed > self.max_missed && self.keeps_going {
+                self.mark_done(index, &[self.record_failure(self.lost(index), false)])?;
+            } else if *missed > self.max_missed {
+                self.set_first_failure(&self.lost(index))?;
             }
-            _ => error,
-        })?;
-        for &(ranks, ..) in &all {
-            self.layout.push(self.world_size..self.world_size + ranks);
-            self.world_size += ranks;
         }
-        self.first_rank = self.layout[index].start;
-        if let Some(other) = all.iter().position(|node| node.2 != all[0].2) {
-            return refuse(format!("only one of nodes 0 and {other} has --keep-going"));
-        } else if self.world_size > MAX_WORLD_SIZE {
-            return refuse(format!("{} ranks are more than {MAX_WORLD_SIZE}", self.world_size));
-        }
-        Ok(all.swap_remove(0).1)
+        Ok(())
+    }
+
+    /// Makes `error` the job's failure unless there is one, and returns the job's failure.
+    fn set_first_failure(&self, error: &Error) -> Result<Error> {
+        let bytes = codec::encode(error)?;
+        codec::decode(&self.store.compare_set(FAILURE_KEY, b"", &bytes, Instant::now())?)
+    }
+
+    /// Records that node `index` has ended, and with which failures.
+    fn mark_done(&self, index: usize, failures: &[RankFailure]) -> Result<()> {
+        self.store.set(&done_key(index), &codec::encode(&failures)?, Instant::now())
+    }
+
+    fn lost(&self, index: usize) -> Error {
+        let message = format!("lost the `ccl run` of node {index}");
+        Error::new(ErrorKind::PeerLost, message).with_ranks(self.layout[index].clone())
     }
 }
 
-impl Drop for Node {
-    fn drop(&mut self) {
-        if let Some((_, own)) = self.servers.as_ref().filter(|_| self.nodes > 1) {
-            own.linger(Instant::now() + LINGER_TIMEOUT);
-        }
+/// Checks that the nodes' options agree, and returns the job's id and the ranks of each node.
+fn agree(
+    args: &Args,
+    store: &dyn Store,
+    rendezvous: &mut Rendezvous,
+) -> Result<(String, Vec<Range<usize>>)> {
+    let (index, ours, deadline) = (args.node_rank.unwrap_or(0), args.nnodes, rendezvous.deadline());
+    let refuse = |message| Err(Error::new(ErrorKind::Mismatch, message).with_ranks([index]));
+    let theirs: usize = codec::decode(&store.get(NODES_KEY, deadline)?)?;
+    if ours != theirs {
+        return refuse(format!("node {index} has --nnodes {ours}, but node 0 has {theirs}"));
+    } else if store.add(&format!("run/node/{index}"), 1, deadline)? > 1 {
+        return refuse(format!("two nodes have --node-rank {index}"));
     }
+    let ours = (args.ranks, format!("ccl-{:.16}", Secret::generate()?.expose()), args.keep_going);
+    let mut all = rendezvous.all_gather(&ours).map_err(|error| match error.ranks() {
+        missing @ [_, ..] if error.kind() == ErrorKind::Timeout => {
+            let message = format!("timed out waiting for the `ccl run` of node {}", Ranks(missing));
+            Error::new(ErrorKind::Timeout, message).with_ranks(missing.iter().copied())
+        }
+        _ => error,
+    })?;
+    let (mut layout, mut world_size) = (Vec::new(), 0);
+    for &(ranks, ..) in &all {
+        layout.push(world_size..world_size + ranks);
+        world_size += ranks;
+    }
+    if let Some(other) = all.iter().position(|node| node.2 != all[0].2) {
+        return refuse(format!("only one of nodes 0 and {other} has --keep-going"));
+    } else if world_size > MAX_WORLD_SIZE {
+        return refuse(format!("{world_size} ranks are more than {MAX_WORLD_SIZE}"));
+    }
+    Ok((all.swap_remove(0).1, layout))
 }
 
 /// Connects node `index` to the store with the secret, and also returns that store's port. The
@@ -276,41 +289,6 @@ fn connect_store(
             result => return result,
         }
     }
-}
-
-/// Takes each other node's heartbeat, and calls `lose` for a node that has `missed` more than
-/// `max_missed`.
-fn count_heartbeats(
-    store: &dyn Store,
-    missed: &mut [u64],
-    max_missed: u64,
-    lose: impl Fn(usize) -> Result<()>,
-) -> Result<()> {
-    let now = Instant::now();
-    for (index, missed) in missed.iter_mut().enumerate().skip(1) {
-        let is_alive =
-            store.delete(&heartbeat_key(index), now)? || store.check(&[&done_key(index)], now)?;
-        *missed = if is_alive { 0 } else { *missed + 1 };
-        if *missed > max_missed {
-            lose(index)?;
-        }
-    }
-    Ok(())
-}
-
-fn lost(index: usize, ranks: &Range<usize>) -> Error {
-    let message = format!("lost the `ccl run` of node {index}");
-    Error::new(ErrorKind::PeerLost, message).with_ranks(ranks.clone())
-}
-
-fn rank_failure(store: &dyn Store, error: Error, is_secondary: bool) -> RankFailure {
-    let order = store.add(FAILURE_COUNT_KEY, 1, Instant::now()).unwrap_or(i64::MAX);
-    RankFailure { error, is_secondary, order }
-}
-
-/// Records that node `index` has ended, and with which failures.
-fn mark_done(store: &dyn Store, index: usize, failures: &[RankFailure]) -> Result<()> {
-    store.set(&done_key(index), &codec::encode(&failures)?, Instant::now())
 }
 
 fn heartbeat_key(index: usize) -> String {

@@ -39,7 +39,7 @@ struct UntilEnd {
 impl Read for UntilEnd {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.left.is_none() && sys::wait_for_either(&self.pipe, &self.end)? {
-            self.left = Some(sys::unread_bytes(&self.pipe)?);
+            self.left = Some(rustix::io::ioctl_fionread(&self.pipe)? as usize);
         }
         let most = self.left.unwrap_or(usize::MAX).min(buffer.len());
         let count = self.pipe.read(&mut buffer[..most])?;

@@ -12,6 +12,7 @@ use ccl::{Error, ErrorKind, Result};
 use rustix::process::Signal;
 use signal_hook::consts::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::consts::{SIGUSR1, SIGUSR2};
+use signal_hook::flag::register_conditional_shutdown;
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
@@ -39,10 +40,8 @@ pub struct Supervisor {
 
 enum Event {
     Signal(i32),
-    Exit {
-        rank: usize,
-        status: io::Result<ExitStatus>,
-    },
+    /// This rank has exited.
+    Exit(usize, io::Result<ExitStatus>),
     /// Another node has failed.
     Failure(Error),
     /// No other node needs this one.
@@ -57,11 +56,7 @@ impl Supervisor {
         let ending = ENDING.into_iter().filter(|&signal| signal != SIGHUP || !sys::ignores(signal));
         let has_no_ranks = Arc::new(AtomicBool::new(true));
         for signal in ending.clone() {
-            signal_hook::flag::register_conditional_shutdown(
-                signal,
-                128 + signal,
-                has_no_ranks.clone(),
-            )?;
+            register_conditional_shutdown(signal, 128 + signal, has_no_ranks.clone())?;
         }
         // Catching SIGCHLD keeps exit codes from being discarded, if our parent ignored it.
         let mut signals =
@@ -76,20 +71,15 @@ impl Supervisor {
     }
 
     /// Runs the job to its end, after which nothing of it remains. An error may have an exit code.
-    pub fn run(
-        mut self,
-        node: &Node,
-        commands: impl ExactSizeIterator<Item = Command>,
-        prefix: bool,
-    ) -> Result<()> {
+    pub fn run(mut self, node: &Arc<Node>, commands: Vec<Command>, prefix: bool) -> Result<()> {
         self.has_no_ranks.store(false, Ordering::SeqCst);
-        let (count, mut ranks, (end, job_is_running)) =
-            (commands.len(), Ranks::new()?, io::pipe()?);
+        let (mut ranks, (end, job_is_running)) = (Ranks::new()?, io::pipe()?);
         let end = prefix.then(|| Arc::new(end));
-        let outcome = (node.first_rank..)
+        let outcome = node
+            .ranks()
             .zip(commands)
             .try_for_each(|(rank, command)| self.start(&mut ranks, rank, command, end.clone()))
-            .and_then(|()| self.watch(&ranks, node, count))
+            .and_then(|()| self.watch(&ranks, node))
             .map_err(|error| node.publish(error))
             .and_then(|failures| node.finish(failures));
         self.stop(&ranks);
@@ -116,7 +106,7 @@ impl Supervisor {
         }
         let child = ranks.start(command)?;
         let pid = child.id();
-        self.spawn_waiter(move || Event::Exit { rank, status: sys::wait_without_reaping(pid) })?;
+        self.spawn_waiter(move || Event::Exit(rank, sys::wait_without_reaping(pid)))?;
         if let (Some(end), Some(out), Some(err)) = (end, child.stdout.take(), child.stderr.take()) {
             let outputs: [Box<dyn io::Write + Send>; 2] =
                 [Box::new(io::stdout()), Box::new(io::stderr())];
@@ -134,24 +124,20 @@ impl Supervisor {
 
     /// Waits until the job has failed, or is over as far as this node is needed. Returns the
     /// failures that the job has outlived.
-    fn watch(
-        &mut self,
-        ranks: &Ranks,
-        node: &Node,
-        mut running: usize,
-    ) -> Result<Vec<RankFailure>> {
-        let until_failure = node.until_failure();
-        self.spawn_waiter(|| Event::Failure(until_failure()))?;
+    fn watch(&mut self, ranks: &Ranks, node: &Arc<Node>) -> Result<Vec<RankFailure>> {
+        let shared = node.clone();
+        self.spawn_waiter(move || Event::Failure(shared.wait_for_failure()))?;
         let mut secondary: Option<(Error, Instant)> = None;
-        let mut failures = Vec::new();
+        let (mut running, mut failures) = (node.ranks().len(), Vec::new());
         loop {
             match self.next(ranks, secondary.as_ref().map(|secondary| secondary.1)) {
-                Some(Event::Exit { rank, status }) => {
+                Some(Event::Exit(rank, status)) => {
                     running -= 1;
                     match failure(rank, status?) {
                         Some(error) if node.keeps_going => {
                             eprint_line(format_args!("warning: {error}"));
-                            failures.push(node.record_failure(rank, error));
+                            let error = error.with_ranks([rank]);
+                            failures.push(node.record_failure(error, node.is_secondary(rank)));
                         }
                         Some(error) if !node.is_secondary(rank) => return Err(error),
                         Some(error) => {
@@ -160,9 +146,9 @@ impl Supervisor {
                         None => {}
                     }
                     if running == 0 && (secondary.is_none() || node.is_only_node()) {
-                        let until_unneeded = node.until_unneeded();
-                        self.spawn_waiter(|| {
-                            until_unneeded();
+                        let node = node.clone();
+                        self.spawn_waiter(move || {
+                            node.wait_until_unneeded();
                             Event::Unneeded
                         })?;
                     }
@@ -172,12 +158,12 @@ impl Supervisor {
                         format!("stopped by {}", signal_name(signal).unwrap_or("a signal"));
                     return Err(Error::new(ErrorKind::Aborted, message).with_code(128 + signal));
                 }
-                Some(Event::Failure(error))
-                    if node.keeps_going && error.kind() == ErrorKind::PeerLost =>
-                {
-                    eprint_line(format_args!("warning: {error}"));
-                }
-                Some(Event::Failure(error)) => return Err(error),
+                Some(Event::Failure(error)) => match error.kind() {
+                    ErrorKind::PeerLost if node.keeps_going => {
+                        eprint_line(format!("warning: {error}"))
+                    }
+                    _ => return Err(error),
+                },
                 Some(Event::Relayed) => {}
                 Some(Event::Unneeded) | None => {
                     return secondary.map_or(Ok(failures), |secondary| Err(secondary.0));

@@ -6,12 +6,12 @@ mod skew;
 mod summary;
 
 use std::fs::File;
-use std::io::{BufWriter, ErrorKind, Write, stdout};
+use std::io::{BufWriter, stdout};
 use std::path::PathBuf;
 
 use ccl::{Error, Result};
 
-use crate::sys::eprint_line;
+use crate::sys::{eprint_line, print};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,10 +33,7 @@ pub fn run(Args { inputs, output }: Args) -> Result<()> {
     File::create(&output)
         .and_then(|file| perfetto::write(&jobs, BufWriter::new(file)))
         .map_err(|error| Error::io(format_args!("cannot write {output:?}"), error))?;
-    let text = jobs.iter().map(summary::of).collect::<Vec<_>>().join("\n");
-    match stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
-        _ => eprint_line(format_args!("wrote {output:?}, which https://ui.perfetto.dev opens")),
-    }
+    print(stdout(), &jobs.iter().map(summary::of).collect::<Vec<_>>().join("\n"))?;
+    eprint_line(format_args!("wrote {output:?}, which https://ui.perfetto.dev opens"));
     Ok(())
 }

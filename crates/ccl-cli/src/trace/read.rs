@@ -1,6 +1,5 @@
 //! Finds and reads the ranks' files, and sorts them into jobs.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
@@ -42,22 +41,18 @@ pub fn jobs(inputs: &[PathBuf]) -> Result<Vec<Job>> {
         let in_folder = fs::metadata(input).map_err(|error| unreadable(input, error))?.is_dir();
         for path in if in_folder { files_in(input)? } else { vec![input.clone()] } {
             let Some((header, lines)) = open(&path)? else {
-                let message = format!("{path:?} is not a trace of ccl");
                 if !in_folder {
-                    return Err(Error::invalid(message));
+                    return Err(Error::invalid(format!("{path:?} is not a trace of ccl")));
                 }
-                eprint_line(format_args!("note: {message}, and is left out"));
+                note(&path, "is not a trace of ccl, and is left out");
                 continue;
             };
             let ranks = jobs.entry(header.job.clone()).or_default();
-            if let Entry::Vacant(place) = ranks.entry(header.rank) {
-                place.insert(read(&path, header, lines, &mut room)?);
-            } else {
-                eprint_line(format_args!(
-                    "note: {path:?} repeats rank {}, and is left out",
-                    header.rank
-                ));
+            if ranks.contains_key(&header.rank) {
+                note(&path, &format!("repeats rank {}, and is left out", header.rank));
+                continue;
             }
+            ranks.insert(header.rank, read(&path, header, lines, &mut room)?);
         }
     }
     if jobs.is_empty() {
@@ -109,7 +104,7 @@ fn open(path: &Path) -> Result<Option<(Header, impl BufRead + use<>)>> {
 }
 
 fn read(path: &Path, header: Header, mut lines: impl BufRead, room: &mut usize) -> Result<Rank> {
-    let mut rank = Rank { header, slices: Vec::new(), dropped: 0 };
+    let (mut slices, mut dropped) = (Vec::new(), 0u64);
     let (mut known, mut damaged) = (HashMap::<What, Rc<What>>::new(), 0);
     loop {
         let line = next_line(&mut lines).map_err(|error| unreadable(path, error))?;
@@ -120,31 +115,22 @@ fn read(path: &Path, header: Header, mut lines: impl BufRead, room: &mut usize) 
                 })?;
                 let what = known.entry(slice.what).or_insert_with_key(|it| Rc::new(it.clone()));
                 let (start_ns, duration_ns) = (slice.start_ns as i64, slice.duration_ns as i64);
-                rank.slices.push(Slice {
-                    start_ns,
-                    duration_ns,
-                    seq: slice.seq,
-                    what: what.clone(),
-                });
+                slices.push(Slice { start_ns, duration_ns, seq: slice.seq, what: what.clone() });
             }
-            Ok(Line::Dropped(count)) => rank.dropped = rank.dropped.saturating_add(count),
+            Ok(Line::Dropped(count)) => dropped = dropped.saturating_add(count),
             _ if line.is_empty() => break,
             _ if line.trim_ascii().is_empty() => {}
             _ if !line.ends_with(b"\n") && (line.len() as u64) < LONGEST_LINE => {
-                eprint_line(format_args!(
-                    "note: {path:?} ends in mid-line, as that of a killed rank may"
-                ));
+                note(path, "ends in mid-line, as that of a killed rank may");
             }
             _ => damaged += 1,
         }
     }
     if damaged > 0 {
-        eprint_line(format_args!(
-            "note: {path:?} has damaged lines, which are left out: {damaged}"
-        ));
+        note(path, &format!("has damaged lines, which are left out: {damaged}"));
     }
-    rank.slices.sort_by_key(|slice| (slice.start_ns, -slice.duration_ns));
-    Ok(rank)
+    slices.sort_by_key(|slice| (slice.start_ns, -slice.duration_ns));
+    Ok(Rank { header, slices, dropped })
 }
 
 /// Reads a line with its end, or a piece of a line that is too long. The result is empty at the end
@@ -152,6 +138,10 @@ fn read(path: &Path, header: Header, mut lines: impl BufRead, room: &mut usize) 
 fn next_line(lines: &mut impl BufRead) -> io::Result<Vec<u8>> {
     let mut line = Vec::new();
     lines.take(LONGEST_LINE).read_until(b'\n', &mut line).map(|_| line)
+}
+
+fn note(path: &Path, text: &str) {
+    eprint_line(format_args!("note: {path:?} {text}"));
 }
 
 fn unreadable(path: &Path, error: io::Error) -> Error {

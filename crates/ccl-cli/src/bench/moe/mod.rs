@@ -54,6 +54,7 @@ pub fn measure(comm: &Communicator, layer: &Layer, method: Method) -> Result<(Ve
         // Untouched pages would all be the kernel's one page of zeros.
         stream.copy(&to, &mut from)?;
         let copy = method.time(comm, || stream.copy(&from, &mut to))?;
+        wrong_here += wrong;
         let (mut all, mode) = ([wrong], if fixed { "fixed" } else { "exact" });
         comm.all_reduce(&mut all, ReduceOp::Sum)?;
         let (time_us, copy_us, [wrong]) = (seconds * 1e6, copy * 1e6, all);
@@ -63,21 +64,17 @@ pub fn measure(comm: &Communicator, layer: &Layer, method: Method) -> Result<(Ve
     let time = |graph, call: &mut dyn FnMut() -> Result<()>| {
         Method { graph, ..method }.time(comm, call).map(|seconds| (seconds, graph))
     };
-    let mut counted = |wrong| {
-        wrong_here += wrong;
-        wrong
-    };
 
     // For the local phases, the copy reads and writes as much in all.
     let took = time(method.graph, &mut || router.route(stream, &scores, &mut ids, &mut weights))?;
     let (own_ids, own_weights) = (ids.to_vec()?, weights.to_vec()?);
-    let wrong = counted(reference.wrong_routes(comm.rank(), &own_ids, &own_weights));
+    let wrong = reference.wrong_routes(comm.rank(), &own_ids, &own_weights);
     report("route", took, tokens * (2 * experts + 4 * top_k), 0.0, wrong)?;
     if fp8 {
         let took =
             time(method.graph, &mut || to_fp8(stream, &input, hidden, &mut codes, &mut scales))?;
         let own = (0..tokens).map(|token| (comm.rank(), token));
-        let wrong = counted(reference.wrong_rows(own, codes.as_raw(), scales.as_raw())?);
+        let wrong = reference.wrong_rows(own, codes.as_raw(), scales.as_raw())?;
         report("cast", took, tokens * (row + cast_row) / 2, 0.0, wrong)?;
     }
 
@@ -85,8 +82,7 @@ pub fn measure(comm: &Communicator, layer: &Layer, method: Method) -> Result<(Ve
     let took = time(method.graph && fixed, &mut || {
         moe.dispatch_into(comm, &input, &ids, &weights, &mut here)
     })?;
-    let wrong =
-        counted(reference.wrong_dispatch(&moe, &comm.all_gather_values(&own_ids)?, &here)?);
+    let wrong = reference.wrong_dispatch(&moe, &comm.all_gather_values(&own_ids)?, &here)?;
     report("dispatch", took, tokens * top_k * if fp8 { cast_row } else { row }, remote, wrong)?;
 
     let mut outputs = device.zeros::<u8>(if fp8 { here.rows() * row } else { 0 })?;
@@ -97,7 +93,7 @@ pub fn measure(comm: &Communicator, layer: &Layer, method: Method) -> Result<(Ve
     let outputs = if fp8 { outputs.as_raw().reinterpret(dtype)? } else { here.tokens() };
     let mut typed = sums.as_raw_mut().reinterpret(dtype)?;
     let took = time(method.graph, &mut || moe.combine(comm, &outputs, here.handle(), &mut typed))?;
-    let wrong = counted(reference.wrong_sums(comm.rank(), &own_weights, &sums.to_vec()?));
+    let wrong = reference.wrong_sums(comm.rank(), &own_weights, &sums.to_vec()?);
     report("combine", took, tokens * top_k * row, remote, wrong)?;
     Ok((phases, wrong_here))
 }
