@@ -80,6 +80,28 @@ pub enum ErrorKind {
     Other,
 }
 
+/// Returns early with an error, whose message is formatted as by `format!`. The name of an [`ErrorKind`]
+/// may come first; the default is `InvalidArgument`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! bail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)).into())
+    };
+    ($($message:tt)+) => {
+        $crate::bail!(InvalidArgument, $($message)+)
+    };
+}
+
+/// Does what [`bail!`] does, unless `$condition` holds.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        let true = $condition else { $crate::bail!($($error)+) };
+    };
+}
+
 impl Error {
     /// Makes an error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {

@@ -5,7 +5,7 @@
 //!
 //! Each module imports only those before it:
 //!
-//! 1. Errors: `sync`, `call_site`, `history`, `error`.
+//! 1. Errors: `sync`, `call_site`, `history`, `error`, `thread`.
 //! 2. Values: `codec`, `dtype`, `fp8`, `scalar`, `tuning`, `handle`, `semaphore`, `op`, `lane`.
 //! 3. Bootstrap and failure: `store`, `health`, `rendezvous`.
 //! 4. A backend's traits: `steps`, `device`, `collectives`, `backend`.
@@ -24,6 +24,7 @@ mod op;
 mod rendezvous;
 mod semaphore;
 mod store;
+mod thread;
 mod tuning;
 
 #[doc(hidden)]
@@ -59,4 +60,5 @@ pub use {
     history::History,
     rendezvous::ExtendedDeadline,
     semaphore::{SemaphoreWait, Semaphores},
+    thread::spawn,
 };
