@@ -3,10 +3,9 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::mpsc;
-use std::thread;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, ensure, spawn};
 
 use crate::deadline::{Backoff, allow_round_trip, time_left};
 use crate::fork::keep_from_children;
@@ -37,12 +36,9 @@ pub fn connect_with_retry(
     purpose: &str,
     deadline: Instant,
 ) -> Result<(TcpStream, SocketAddr)> {
-    let parts = addr.rsplit_once(':');
-    if !parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().unwrap_or(0) > 0) {
-        return Err(Error::invalid(
-            "write it as host:port or [::1]:port, with a port of 1 to 65535",
-        ));
-    }
+    let (host, port) = addr.rsplit_once(':').unwrap_or_default();
+    let is_valid = !host.is_empty() && port.parse::<u16>().is_ok_and(|port| port > 0);
+    ensure!(is_valid, "write it as host:port or [::1]:port, with a port of 1 to 65535");
     let mut backoff = Backoff::up_to(Duration::from_millis(250));
     loop {
         let limit = allow_round_trip(deadline);
@@ -58,10 +54,8 @@ pub fn connect_with_retry(
                 Err(error) => last = error,
             }
         }
-        if !backoff.sleep(deadline) {
-            let message = format!("timed out; is it running? The last attempt gave: {last}");
-            return Err(Error::new(ErrorKind::Timeout, message));
-        }
+        let has_time = backoff.sleep(deadline);
+        ensure!(has_time, Timeout, "timed out; is it running? The last attempt gave: {last}");
     }
 }
 
@@ -72,9 +66,7 @@ pub fn resolve(addr: &str, deadline: Instant) -> Result<Vec<SocketAddr>> {
     }
     // The resolver takes no deadline, so it runs on a thread that can be left behind.
     let (name, (sender, receiver)) = (addr.to_owned(), mpsc::channel());
-    thread::Builder::new().name("ccl-dns".into()).spawn(move || {
-        let _ = sender.send(name.to_socket_addrs());
-    })?;
+    spawn("ccl-dns", move || drop(sender.send(name.to_socket_addrs())))?;
     let answer = receiver.recv_timeout(time_left(deadline).unwrap_or_default());
     Ok(answer.map_err(|_| Error::other("no answer from DNS"))??.collect())
 }

@@ -47,23 +47,18 @@ pub(crate) fn authenticate(
     purpose: &str,
     deadline: Instant,
 ) -> Result<()> {
-    let outcome = prove(&mut DeadlineStream::new(stream, deadline), secret, purpose)
-        .map_err(connection_error)?;
+    let proved = prove(&mut DeadlineStream::new(stream, deadline), secret, purpose);
+    proved.map_err(|error| error.downcast().unwrap_or_else(connection_error))?;
     stream.set_read_timeout(None)?;
-    stream.set_write_timeout(None)?;
-    outcome
+    Ok(stream.set_write_timeout(None)?)
 }
 
-/// The outer error is the connection's, the inner one a refusal.
-fn prove(
-    stream: &mut DeadlineStream,
-    secret: Option<&Secret>,
-    purpose: &str,
-) -> io::Result<Result<()>> {
-    let refuse = |why| Ok(Err(Error::invalid(why)));
+/// A refusal is returned as an I/O error that wraps an [`Error`].
+fn prove(stream: &mut DeadlineStream, secret: Option<&Secret>, purpose: &str) -> io::Result<()> {
+    let refuse = |why| Err(io::Error::other(Error::invalid(why)));
     stream.write_all(&HELLO)?;
     let secret = match (read_array(stream)?, secret) {
-        (PING, None) => return Ok(Ok(())),
+        (PING, None) => return Ok(()),
         (CHALLENGE, Some(secret)) => secret,
         (CHALLENGE, None) => return refuse("it needs a secret; set CCL_SECRET to the job's"),
         (PING, Some(_)) => {
@@ -78,10 +73,9 @@ fn prove(
         return refuse("it refused the secret; CCL_SECRET must be the same in the whole job");
     }
     let proof: [u8; 32] = read_array(stream)?;
-    match mac(secret, purpose, b"server", &nonces).verify_slice(&proof) {
-        Ok(()) => Ok(Ok(())),
-        Err(_) => Ok(Err(Error::new(ErrorKind::Protocol, "it does not know the secret"))),
-    }
+    let unproved = |_| Error::new(ErrorKind::Protocol, "it does not know the secret");
+    let verified = mac(secret, purpose, b"server", &nonces).verify_slice(&proof);
+    verified.map_err(unproved).map_err(io::Error::other)
 }
 
 /// What a listener asks of a new connection.

@@ -98,12 +98,10 @@ impl AuthListener {
                 stream.set_nonblocking(false)?;
                 return Ok(Some((stream, peer.message)));
             }
-            if let Some((_, error)) =
-                self.failing.take_if(|it| it.0.elapsed() >= DESCRIPTOR_TIMEOUT)
-            {
+            let failure = self.failing.take_if(|it| it.0.elapsed() >= DESCRIPTOR_TIMEOUT);
+            if let Some((_, error)) = failure {
                 return Err(Error::io("cannot accept peers; is `ulimit -n` too low?", error));
-            }
-            if expired {
+            } else if expired {
                 return Ok(None);
             }
             self.poll(Some(deadline), |_| ()).map_err(|e| Error::io("cannot accept peers", e))?;

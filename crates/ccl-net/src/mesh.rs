@@ -86,13 +86,11 @@ fn dial_and_accept<const N: usize>(
     let mut awaited = N * streams.range(rank..).count();
     let mut extended_deadline = ExtendedDeadline::after(deadline);
     while awaited > 0 {
-        if let Some((stream, greeting)) =
-            listener.accept(Instant::now() + FAILURE_CHECK_INTERVAL)?
-        {
+        let next_check = Instant::now() + FAILURE_CHECK_INTERVAL;
+        if let Some((stream, greeting)) = listener.accept(next_check)? {
             let word = |index: usize| u64::from_le_bytes(greeting.as_chunks().0[index]);
             let streams = streams.get_mut(&(word(1) as usize)).filter(|_| word(0) == token);
-            if let Some(slot @ None) = streams.and_then(|streams| streams.get_mut(word(2) as usize))
-            {
+            if let Some(slot @ None) = streams.and_then(|it| it.get_mut(word(2) as usize)) {
                 (*slot, awaited) = (Some(stream), awaited - 1);
                 continue;
             }

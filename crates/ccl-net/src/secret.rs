@@ -1,13 +1,13 @@
 //! The secret that the processes of a job share.
 
 use std::env::{self, VarError};
-use std::fmt;
 use std::sync::Arc;
 
 use ccl_core::{Error, Result};
 
 /// Text that only the processes of one job know. They prove that they know it, and never send it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Secret(..)")]
 pub struct Secret(Arc<str>);
 
 impl Secret {
@@ -37,11 +37,5 @@ impl Secret {
     /// Returns the text, to hand to a process of the job.
     pub fn expose(&self) -> &str {
         &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
     }
 }

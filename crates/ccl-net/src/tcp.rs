@@ -53,11 +53,20 @@ impl<const CHANNELS: usize> TcpTransport<CHANNELS> {
         let peers = streams.into_iter().map(TcpPeer::new).collect();
         let shared = Arc::new(Shared { peers, poller });
         let polled = shared.clone();
-        std::thread::Builder::new().name("ccl sockets".to_owned()).spawn(move || {
-            if let Err(error) = polled.poll(wake) {
-                health.fail(Error::io("waiting on sockets", error));
+        let poll = move || {
+            while let Some(tokens) = polled.poller.wait(None)? {
+                for token in tokens {
+                    let socket = &polled.peers[token / CHANNELS].sockets[token % CHANNELS];
+                    *lock(&socket.wanted) = Interest::empty();
+                }
+                wake();
             }
-        })?;
+            io::Result::Ok(())
+        };
+        let fail = move |error| health.fail(Error::io("waiting on sockets", error));
+        std::thread::Builder::new()
+            .name("ccl sockets".into())
+            .spawn(move || poll().map_err(fail))?;
         Ok(Self(shared))
     }
 }
@@ -96,19 +105,6 @@ impl<const CHANNELS: usize> Transport for TcpTransport<CHANNELS> {
 impl<const CHANNELS: usize> Drop for TcpTransport<CHANNELS> {
     fn drop(&mut self) {
         self.0.poller.stop();
-    }
-}
-
-impl<const CHANNELS: usize> Shared<CHANNELS> {
-    fn poll(&self, wake: impl Fn()) -> io::Result<()> {
-        while let Some(tokens) = self.poller.wait(None)? {
-            for token in tokens {
-                let socket = &self.peers[token / CHANNELS].sockets[token % CHANNELS];
-                *lock(&socket.wanted) = Interest::empty();
-            }
-            wake();
-        }
-        Ok(())
     }
 }
 

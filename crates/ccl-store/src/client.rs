@@ -1,6 +1,5 @@
 //! The client of a TCP store, ours or PyTorch's.
 
-use std::fmt;
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Mutex, OnceLock};
@@ -21,6 +20,8 @@ use crate::wire::{NOT_READY, Op, READY, Request, WORKERS_KEY, read_value};
 ///
 /// The server must answer `ping`. It always gets 2 s to answer, so a call whose deadline has passed
 /// still sees the keys that exist.
+#[derive(derive_more::Debug)]
+#[debug("TcpStore {{ server: {server}, .. }}")]
 pub struct TcpStore {
     name: String,
     server: SocketAddr,
@@ -111,11 +112,10 @@ impl TcpStore {
     }
 
     fn failed(&self, error: Error) -> Error {
-        let blame = |error: Error, how: &str| match self.host.get() {
-            Some(&rank) => error
-                .context(format_args!("rank {rank}, which hosts the store, {how}"))
-                .with_ranks([rank]),
-            None => error,
+        let blame = |error: Error, how: &str| {
+            let Some(&rank) = self.host.get() else { return error };
+            let context = format!("rank {rank}, which hosts the store, {how}");
+            error.context(context).with_ranks([rank])
         };
         match error.kind() {
             ErrorKind::PeerLost => {
@@ -127,12 +127,6 @@ impl TcpStore {
             ErrorKind::Timeout => blame(error.context(&self.name), "does not answer"),
             _ => error.context(&self.name),
         }
-    }
-}
-
-impl fmt::Debug for TcpStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TcpStore").field("server", &self.server).finish_non_exhaustive()
     }
 }
 

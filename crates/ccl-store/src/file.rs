@@ -1,6 +1,5 @@
 //! The store in a file.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Read;
@@ -11,7 +10,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, bail, ensure};
 use ccl_net::deadline::{Backoff, allow_round_trip};
 
 use crate::file_lock::{Lock, find_lock, try_lock};
@@ -40,6 +39,8 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// All changes that are written to the file may take 1 GiB. A record that a killed writer left
 /// half-written is dropped. A new file has mode 0600. Waiters poll the file at least every 10 ms.
+#[derive(derive_more::Debug)]
+#[debug("FileStore {{ path: {path:?}, .. }}")]
 pub struct FileStore {
     path: PathBuf,
     file: File,
@@ -76,24 +77,15 @@ impl FileStore {
     }
 
     fn open_in(path: &Path, user: Option<UserId>) -> Result<Self> {
-        let (deadline, mut backoff) =
-            (Instant::now() + OPEN_TIMEOUT, Backoff::up_to(MAX_POLL_INTERVAL));
-        loop {
-            match Self::try_open(path, user).map_err(|error| in_file(path, error))? {
-                Some(store) => return Ok(store),
-                None if backoff.sleep(deadline) => {}
-                None => return Err(lock_timeout(path, user)),
-            }
-        }
+        let opened = retry(Instant::now() + OPEN_TIMEOUT, || Self::try_open(path, user));
+        opened.map_err(|error| in_file(path, error))?.ok_or_else(|| lock_timeout(path, user))
     }
 
     fn try_open(path: &Path, user: Option<UserId>) -> Result<Option<Self>> {
         let mut options = File::options();
         let file =
             options.read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
-        if !file.metadata()?.is_file() {
-            return Err(Error::invalid("it is not a regular file"));
-        }
+        ensure!(file.metadata()?.is_file(), "it is not a regular file");
         ccl_net::keep_from_children(&file)?;
         let Some(access) = AccessLock::take(&file, user)? else { return Ok(None) };
         // The last user may have removed the file since we opened it.
@@ -103,11 +95,9 @@ impl FileStore {
         let mut header = Vec::new();
         (&file).take(HEADER.len() as u64).read_to_end(&mut header)?;
         if !header.is_empty() && header != HEADER {
-            return Err(Error::invalid(if header.starts_with(MAGIC) {
-                "another version of ccl wrote it; remove it if no job is using it"
-            } else {
-                "it holds something other than a store; choose another path"
-            }));
+            let is_store = header.starts_with(MAGIC);
+            ensure!(is_store, "it holds something other than a store; choose another path");
+            bail!("another version of ccl wrote it; remove it if no job is using it");
         }
         if try_lock(&file, USERS, Lock::Exclusive)? {
             file.write_all_at(HEADER, 0)?;
@@ -125,18 +115,13 @@ impl FileStore {
         deadline: Instant,
         f: impl FnOnce(&mut Replica) -> Result<T>,
     ) -> Result<T> {
-        let (deadline, mut backoff) =
-            (allow_round_trip(deadline), Backoff::up_to(MAX_POLL_INTERVAL));
-        loop {
-            let mut replica = lock(&self.replica);
-            if let Some(_access) = AccessLock::take(&self.file, self.user)? {
-                return f(&mut replica).map_err(|error| in_file(&self.path, error));
-            }
-            drop(replica);
-            if !backoff.sleep(deadline) {
-                return Err(lock_timeout(&self.path, self.user));
-            }
-        }
+        let locks = retry(allow_round_trip(deadline), || {
+            let replica = lock(&self.replica);
+            Ok(AccessLock::take(&self.file, self.user)?.map(|access| (replica, access)))
+        })?;
+        // This process's threads share the file's lock, so it is released before the mutex.
+        let (mut replica, _access) = locks.ok_or_else(|| lock_timeout(&self.path, self.user))?;
+        f(&mut replica).map_err(|error| in_file(&self.path, error))
     }
 
     fn update<T>(&self, deadline: Instant, f: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
@@ -154,19 +139,7 @@ impl FileStore {
         deadline: Instant,
         mut f: impl FnMut(&Table) -> Option<T>,
     ) -> Result<Option<T>> {
-        let mut backoff = Backoff::up_to(MAX_POLL_INTERVAL);
-        loop {
-            let found = self.update(deadline, |table| Ok(f(table)))?;
-            if found.is_some() || !backoff.sleep(deadline) {
-                return Ok(found);
-            }
-        }
-    }
-}
-
-impl fmt::Debug for FileStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FileStore").field("path", &self.path).finish_non_exhaustive()
+        retry(deadline, || self.update(deadline, |table| Ok(f(table))))
     }
 }
 
@@ -194,9 +167,9 @@ impl Replica {
     /// Applies the records that others have written.
     fn catch_up(&mut self, file: &File) -> Result<()> {
         let damaged = |error: Error| Error::new(ErrorKind::Protocol, format!("damaged: {error}"));
-        let unread = file.metadata()?.len().checked_sub(self.end());
-        let unread =
-            unread.ok_or_else(|| damaged(Error::other("it was cut short while in use")))?;
+        let Some(unread) = file.metadata()?.len().checked_sub(self.end()) else {
+            bail!(Protocol, "damaged: it was cut short while in use");
+        };
         let mut bytes = vec![0; STORED.check(unread).map_err(damaged)?];
         file.read_exact_at(&mut bytes, self.end())?;
         let mut rest = &bytes[..];
@@ -251,6 +224,17 @@ impl<'a> AccessLock<'a> {
 impl Drop for AccessLock<'_> {
     fn drop(&mut self) {
         let _ = try_lock(self.0, self.1.clone(), Lock::Released);
+    }
+}
+
+/// Repeats `f` until it gives a value or an error, or until `deadline`.
+fn retry<T>(deadline: Instant, mut f: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    let mut backoff = Backoff::up_to(MAX_POLL_INTERVAL);
+    loop {
+        let found = f()?;
+        if found.is_some() || !backoff.sleep(deadline) {
+            return Ok(found);
+        }
     }
 }
 

@@ -1,6 +1,5 @@
 //! The store in memory.
 
-use std::fmt;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -11,7 +10,8 @@ use ccl_net::deadline::time_left;
 use crate::table::{Table, impl_store};
 
 /// A store in memory, for ranks that are threads of one process.
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
+#[debug("HashStore {{ .. }}")]
 pub struct HashStore {
     table: Mutex<Table>,
     changed: Condvar,
@@ -68,12 +68,6 @@ impl HashStore {
             self.wake_server()?;
         }
         result
-    }
-}
-
-impl fmt::Debug for HashStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HashStore").finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The limits of size that the stores share.
 
-use ccl_core::{Error, Result};
+use ccl_core::{Result, ensure};
 
 /// A limit on a length or a count.
 #[derive(Clone, Copy)]
@@ -21,9 +21,7 @@ pub(crate) const OVERHEAD: usize = 64;
 impl Limit {
     pub(crate) fn check(self, amount: impl TryInto<usize>) -> Result<usize> {
         let (Self(limit, what), amount) = (self, amount.try_into().unwrap_or(usize::MAX));
-        if amount > limit {
-            return Err(Error::invalid(format!("{amount} {what} is over the limit of {limit}")));
-        }
+        ensure!(amount <= limit, "{amount} {what} is over the limit of {limit}");
         Ok(amount)
     }
 }

@@ -4,16 +4,15 @@ mod connection;
 mod service;
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt;
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Instant;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Result, Store};
+use ccl_core::{Error, ErrorKind, Result, Store, spawn};
 use ccl_net::deadline::time_left;
 use ccl_net::{AuthListener, Secret};
 use mio::Token;
@@ -44,12 +43,15 @@ const MAX_CLIENTS: usize = 1 << 16;
 ///
 /// Lengths are checked as they arrive, so memory grows only with the bytes received. The protocol
 /// has no error replies, so the server hangs up on a request that it refuses, and logs why.
+#[derive(derive_more::Debug)]
+#[debug("TcpStoreServer {{ addr: {addr}, .. }}")]
 pub struct TcpStoreServer {
     addr: SocketAddr,
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
 
+#[derive(Default)]
 struct Shared {
     store: Arc<HashStore>,
     stop: AtomicBool,
@@ -61,10 +63,8 @@ impl TcpStoreServer {
     /// Listens on `addr`; port 0 picks a free one. With a secret, only clients that know it are
     /// served, which rules out PyTorch's.
     pub fn bind(addr: impl ToSocketAddrs, secret: Option<&Secret>) -> Result<Self> {
-        let addrs: Vec<_> = addr
-            .to_socket_addrs()
-            .map_err(|error| Error::io("cannot resolve the store's host:port", error))?
-            .collect();
+        let unresolved = |error| Error::io("cannot resolve the store's host:port", error);
+        let addrs: Vec<_> = addr.to_socket_addrs().map_err(unresolved)?.collect();
         let listener = TcpListener::bind(&addrs[..]).map_err(|error| {
             let addrs: Vec<_> = addrs.iter().map(SocketAddr::to_string).collect();
             Error::io(format_args!("cannot host the store on {}", addrs.join(" or ")), error)
@@ -74,14 +74,10 @@ impl TcpStoreServer {
             tracing::warn!("the store at {addr} has no secret: anyone who reaches it can use it");
         }
         let listener = AuthListener::new(listener, secret.cloned(), PURPOSE, None)?;
-        let shared = Arc::new(Shared {
-            store: Arc::new(HashStore::served(listener.waker()?)),
-            stop: AtomicBool::new(false),
-            clients: Mutex::new(0),
-            no_clients: Condvar::new(),
-        });
+        let store = Arc::new(HashStore::served(listener.waker()?));
+        let shared = Arc::new(Shared { store, ..Shared::default() });
         let served = shared.clone();
-        let thread = thread::Builder::new().name("ccl-store".into()).spawn(move || {
+        let thread = spawn("ccl-store", move || {
             if let Err(error) = serve(listener, &served) {
                 tracing::error!("the store on {addr} has stopped: {error}");
             }
@@ -110,10 +106,8 @@ impl TcpStoreServer {
             joined = table.integer(WORKERS_KEY).map_or(0, |count| count.max(0) as usize);
             (joined >= workers).then_some(())
         })?;
-        done.ok_or_else(|| {
-            let message = format!("only {joined} of {workers} workers joined the store in time");
-            Error::new(ErrorKind::Timeout, message)
-        })
+        let message = format!("only {joined} of {workers} workers joined the store in time");
+        done.ok_or_else(|| Error::new(ErrorKind::Timeout, message))
     }
 
     /// Waits until no client is connected, and returns false if the deadline comes first. A host
@@ -122,12 +116,6 @@ impl TcpStoreServer {
         let (clients, left) = (lock(&self.shared.clients), time_left(deadline).unwrap_or_default());
         let waited = self.shared.no_clients.wait_timeout_while(clients, left, |count| *count > 0);
         *waited.unwrap_or_else(PoisonError::into_inner).0 == 0
-    }
-}
-
-impl fmt::Debug for TcpStoreServer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TcpStoreServer").field("addr", &self.addr).finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The requests of PyTorch's `TCPStore` protocol: an opcode, then arguments in native byte order.
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Result, bail};
 
 use crate::limits::{KEY, KEYS, Limit, MESSAGE, OVERHEAD, VALUE};
 
@@ -122,9 +122,9 @@ impl Decoder {
             Some(request) => request,
             none => {
                 let Some([code]) = take(input) else { return Ok(None) };
-                let op = Op::from_code(code).ok_or_else(|| {
-                    Error::new(ErrorKind::Protocol, format!("{code} is not an opcode"))
-                })?;
+                let Some(op) = Op::from_code(code) else {
+                    bail!(Protocol, "{code} is not an opcode")
+                };
                 none.insert(Request { op, blobs: Vec::new(), number: 0 })
             }
         };

@@ -46,7 +46,7 @@ impl Mesh {
         for &(name, size) in axes {
             stride /= size;
             let first_of_group = rank - rank / stride % size * stride;
-            mesh.axes.extend(comm.split_as(Some(name), Some(first_of_group), 0)?);
+            mesh.axes.extend(comm.split_as(name, first_of_group)?);
         }
         Ok(mesh)
     }

@@ -52,8 +52,7 @@ impl Connection {
         let more = self.flush() && self.answer(service, store)?;
         if !self.flush() {
             return Ok(Progress::Blocked);
-        }
-        if more {
+        } else if more {
             return Ok(Progress::Busy);
         }
         match self.stream.read(scratch) {

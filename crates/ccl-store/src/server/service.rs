@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Result, bail};
 use ccl_net::handshake::VALIDATE_MAGIC;
 use mio::Token;
 
@@ -43,7 +43,7 @@ impl Service {
         let (key, value) = (blob(0), blob(1));
         match op {
             Op::Validate if number == i64::from(VALIDATE_MAGIC) => {}
-            Op::Validate => return Err(Error::new(ErrorKind::Protocol, "a wrong magic number")),
+            Op::Validate => bail!(Protocol, "a wrong magic number"),
             Op::Ping => out.extend((number as u32).to_ne_bytes()),
             Op::Set | Op::MultiSet => {
                 blobs.chunks_exact(2).try_for_each(|pair| table.set(&pair[0], &pair[1]))?;

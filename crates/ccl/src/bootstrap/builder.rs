@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Health, Rendezvous, Result, Store, Tuning};
-use ccl_store::{PrefixStore, Secret};
+use ccl_core::{Health, Result, Tuning};
+use ccl_store::Secret;
 
 use super::addresses::choose_addresses;
 use super::init_method::{FAILURE_REPORT_TIMEOUT, InitMethod, JoinRequest};
 use super::launcher::Placement;
 use crate::backend::Backend;
-use crate::comm::{AbortHandle, Communicator, Job, Member, claim_key, first_prefix};
+use crate::comm::{AbortHandle, Communicator, Job, Member};
 use crate::config::Options;
 use crate::config::network::NetConfig;
 use crate::device::{Device, Stream};
@@ -163,44 +163,35 @@ impl CommunicatorBuilder {
         // Ranks open their devices concurrently, and report a failure to each other once they have
         // reached the store.
         let stream = self.open(local_rank, options.shares_devices());
-        let net = NetConfig::from_env();
+        let (secret, net) = (secret.as_ref(), &NetConfig::from_env());
         let mut deadline = health.deadline();
         if stream.is_err() || net.is_err() {
             deadline = deadline.min(Instant::now() + FAILURE_REPORT_TIMEOUT);
         }
-        let has_begun = |store: &Arc<dyn Store>| {
-            let store = Arc::new(PrefixStore::new(store.clone(), first_prefix(name)));
-            // A reported failure ends the wait too, and set-up then finds that failure again.
-            let rendezvous = Rendezvous::new(store.clone(), health.clone(), rank, world_size);
-            let failed = rendezvous.check().is_err();
-            Ok(store.check(&[&claim_key(0)], deadline)? || failed)
-        };
-        let request = JoinRequest { name, rank, world_size, secret, net: &net, deadline };
-        let session = match method.open_store(&request, has_begun) {
+        let request = JoinRequest { method, name, rank, world_size, secret, net, deadline };
+        let session = match request.open_store(&health) {
             Ok(session) => Arc::new(session),
-            Err(error) => return Err(stream.err().or(net.err()).unwrap_or(error)),
+            Err(error) => return Err(stream.err().or(net.clone().err()).unwrap_or(error)),
         };
-        let secret = session.secret.clone().or(request.secret);
+        let secret = session.secret.clone().or(secret.cloned());
         let mut job = Job::new(session.store.clone(), health, secret, options);
         let listener = session.clone();
         job.on_communicator = Some(Arc::new(move |health| health.subscribe(&listener)));
         let connection = session.connection.as_deref();
         let comm = Member::first(job, name, rank, world_size).connect(
             || stream,
-            |setup, rendezvous| choose_addresses(net?, connection, setup, rendezvous),
+            |setup, rendezvous| choose_addresses(net.clone()?, connection, setup, rendezvous),
         );
         let comm = comm.map_err(|error| session.explain_timeout(error, world_size));
-        method.report_outcome(&session, rank, world_size, comm.as_ref().err());
+        // Nobody is left to tell if the store is gone.
+        let _ = request.report_outcome(&session, comm.as_ref().err());
         comm
     }
 
     /// Opens this rank's device, and returns its default stream.
     fn open(&self, local_rank: usize, share_devices: bool) -> Result<Stream> {
-        let backend = match (&self.device, &self.backend) {
-            (Some(device), _) => device.backend().clone(),
-            (None, Some(backend)) => backend.clone(),
-            (None, None) => Backend::from_env()?,
-        };
+        let chosen = self.device.as_ref().map(Device::backend).or(self.backend.as_ref());
+        let backend = chosen.cloned().map_or_else(Backend::from_env, Ok)?;
         if share_devices {
             backend.raw.prepare_sharing();
         }

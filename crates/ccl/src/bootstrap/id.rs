@@ -1,11 +1,10 @@
 //! The id that one process makes and the program carries to all ranks, as with `ncclUniqueId`.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, Health, Result};
+use ccl_core::{Error, Health, Result, bail, ensure, spawn};
 use ccl_store::{Secret, TcpStore, TcpStoreServer};
 use sha2::{Digest, Sha256};
 
@@ -33,7 +32,8 @@ const MAGIC: &[u8; 4] = b"ccl1";
 /// The process that makes the id hosts the store, whether or not it is a rank, and must live until
 /// set-up has ended. The store closes when the ranks are done with it, or after `CCL_TIMEOUT`
 /// unused.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, derive_more::Debug)]
+#[debug("UniqueId({addr})")]
 pub struct UniqueId {
     addr: SocketAddr,
     /// A digest that identifies the network namespace in which the id was made.
@@ -59,9 +59,7 @@ impl UniqueId {
 
     /// Makes an id for ranks that can reach `ip`, an address of this host.
     pub fn on(ip: IpAddr) -> Result<Self> {
-        if ip.is_unspecified() {
-            return Err(Error::invalid(format!("ranks cannot connect to {ip}; name one address")));
-        }
+        ensure!(!ip.is_unspecified(), "ranks cannot connect to {ip}; name one address");
         Self::start(ip, None)
     }
 
@@ -88,12 +86,11 @@ impl UniqueId {
             let addr = (Ipv6Addr::from(*ip).to_canonical(), u16::from_be_bytes(port)).into();
             Some(Self { addr, network, secret: *rest.first_chunk()? })
         };
-        read().filter(|id| id.to_bytes() == bytes).ok_or_else(|| {
+        let Some(id) = read().filter(|id| id.to_bytes() == bytes) else {
             let (given, needed) = (bytes.len(), Self::BYTES);
-            Error::invalid(format!(
-                "these {given} bytes are not a ccl id; pass on all {needed} of them, unchanged"
-            ))
-        })
+            bail!("these {given} bytes are not a ccl id; pass on all {needed} of them, unchanged");
+        };
+        Ok(id)
     }
 
     /// Starts a server with a new secret on a free port of `ip`.
@@ -108,9 +105,9 @@ impl UniqueId {
 
     pub(super) fn connect(&self, deadline: Instant) -> Result<TcpStore> {
         if self.addr.ip().is_loopback() && self.network != digest(sys::network_identity()?) {
-            return Err(Error::invalid(
-                "the id was made on another host, for that host alone; set CCL_SOCKET_IFNAME there",
-            ));
+            bail!(
+                "the id was made on another host, for that host alone; set CCL_SOCKET_IFNAME there"
+            );
         }
         TcpStore::connect(&self.addr.to_string(), Some(&self.secret()?), deadline)
     }
@@ -126,9 +123,10 @@ impl UniqueId {
 
     fn for_config(NetConfig { listen, advertise }: NetConfig) -> Result<Self> {
         if let (None, Some(ip)) = (listen, advertise) {
-            return Err(Error::invalid(format!(
-                "CCL_ADVERTISE_ADDR, {ip}, is not an address of this host; set CCL_SOCKET_IFNAME too"
-            )));
+            bail!(
+                "CCL_ADVERTISE_ADDR, {ip}, is not an address of this host; set CCL_SOCKET_IFNAME \
+                 too"
+            );
         }
         Self::start(listen.unwrap_or(Ipv4Addr::LOCALHOST.into()), advertise)
     }
@@ -140,7 +138,7 @@ impl UniqueId {
         let (mut id, server) = Self::serve(listen)?;
         id.addr.set_ip(advertise.unwrap_or(listen).to_canonical());
         let host = HostedStore::find_or_start(&id.name(), || Ok(HostedStore::new(server, None)))?;
-        std::thread::Builder::new().name("ccl id".to_owned()).spawn(move || {
+        spawn("ccl id", move || {
             let store = host.server.store();
             let _ =
                 store.wait(&[USED_KEY], deadline).and_then(|()| store.delete(USED_KEY, deadline));
@@ -151,13 +149,6 @@ impl UniqueId {
             }
         })?;
         Ok(id)
-    }
-}
-
-/// The secret is left out.
-impl fmt::Debug for UniqueId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "UniqueId({})", self.addr)
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, ExtendedDeadline, Result, Store};
+use ccl_core::{Error, ErrorKind, ExtendedDeadline, Health, Rendezvous, Result, Store, ensure};
 use ccl_net::Backoff;
 use ccl_store::{PrefixStore, Secret, TcpStore, TcpStoreServer};
 
@@ -13,6 +13,7 @@ use super::id::USED_KEY;
 use super::local_id::LocalIdServer;
 use super::store_session::StoreSession;
 use super::{UniqueId, attempt};
+use crate::comm::{claim_key, first_prefix};
 use crate::config::network::NetConfig;
 
 /// Rank 0 tries for this long to reach a store that occupies the address of its own.
@@ -44,27 +45,23 @@ pub(super) enum InitMethod {
     Local { job: String },
 }
 
-/// What a rank brings to [`InitMethod::open_store`].
+/// A rank that is about to join its job.
 pub(super) struct JoinRequest<'a> {
+    pub method: InitMethod,
     /// The name of the communicator that is to be set up.
     pub name: &'a str,
     pub rank: usize,
     pub world_size: usize,
-    pub secret: Option<Secret>,
+    pub secret: Option<&'a Secret>,
     /// A bad variable is an error here only if this rank has to listen by it.
     pub net: &'a Result<NetConfig>,
     pub deadline: Instant,
 }
 
-impl InitMethod {
-    /// Reaches the store. `has_begun` says whether rank 0 has begun this set-up in a given store.
-    pub fn open_store(
-        &self,
-        request: &JoinRequest<'_>,
-        has_begun: impl Fn(&Arc<dyn Store>) -> Result<bool>,
-    ) -> Result<StoreSession> {
-        let JoinRequest { name, rank, world_size, net, deadline, .. } = *request;
-        let secret = request.secret.as_ref();
+impl JoinRequest<'_> {
+    /// Reaches the store. `health` is the job's.
+    pub fn open_store(&self, health: &Arc<Health>) -> Result<StoreSession> {
+        let Self { name, rank, world_size, secret, net, deadline, .. } = *self;
         // A store that outlives a set-up may hold the keys of one that failed.
         let new_attempt = |mut session: StoreSession| {
             let keys = PrefixStore::new(session.store.clone(), format!("ccl/attempts/{name}"));
@@ -74,7 +71,11 @@ impl InitMethod {
         };
         // Until rank 0 has begun, a store that closes may only have been an earlier communicator's.
         let if_begun = |session: StoreSession| {
-            if !has_begun(&session.store)? {
+            let store = Arc::new(PrefixStore::new(session.store.clone(), first_prefix(name)));
+            // A reported failure ends the wait too, and set-up then finds that failure again.
+            let rendezvous = Rendezvous::new(store.clone(), health.clone(), rank, world_size);
+            let failed = rendezvous.check().is_err();
+            if !store.check(&[&claim_key(0)], deadline)? && !failed {
                 return Ok(None);
             }
             if let Some(connection) = &session.connection {
@@ -82,27 +83,27 @@ impl InitMethod {
             }
             Ok(Some(session))
         };
-        match self {
-            Self::Store(store) => new_attempt(StoreSession::new(store.clone())),
-            Self::Agent { addr, run } => {
+        match &self.method {
+            InitMethod::Store(store) => new_attempt(StoreSession::new(store.clone())),
+            InitMethod::Agent { addr, run } => {
                 let store = TcpStore::connect(addr, None, deadline)?;
                 new_attempt(StoreSession::connected(store).with_prefix(run))
             }
-            Self::Run { addr } => {
+            InitMethod::Run { addr } => {
                 let store = TcpStore::connect(addr, Secret::from_env()?.as_ref(), deadline)?;
                 let mut session = StoreSession::connected(store);
                 session.launcher = Some((session.store.clone(), rank));
                 new_attempt(session)
             }
-            Self::Id(id) => match HostedStore::find(&id.name()) {
+            InitMethod::Id(id) => match HostedStore::find(&id.name()) {
                 Some(host) => StoreSession::hosted(host).with_secret_of(id),
                 None => StoreSession::connected(id.connect(deadline)?).with_secret_of(id),
             },
-            Self::Tcp { address, job } if rank == 0 => {
-                let session = host_or_connect(address, request)?.with_prefix(job);
+            InitMethod::Tcp { address, job } if rank == 0 => {
+                let session = host_or_connect(address, self)?.with_prefix(job);
                 if session.host.is_some() { Ok(session) } else { new_attempt(session) }
             }
-            Self::Tcp { address, job } => {
+            InitMethod::Tcp { address, job } => {
                 let (key, addr) = (address.authority(), address.to_connect(net, deadline));
                 wait_for_rank_zero(deadline, || {
                     let store = TcpStore::connect(&addr, secret, deadline)?;
@@ -114,7 +115,7 @@ impl InitMethod {
                     if is_hosted { if_begun(session) } else { new_attempt(session).map(Some) }
                 })
             }
-            Self::Local { job } => {
+            InitMethod::Local { job } => {
                 let start = || {
                     let host = HostedStore::find_or_start(job, || {
                         let (id, server) = UniqueId::serve(Ipv4Addr::LOCALHOST.into())?;
@@ -138,39 +139,33 @@ impl InitMethod {
     }
 
     /// Tells whoever hosts the store how set-up has ended for this rank.
-    pub fn report_outcome(
-        &self,
-        session: &StoreSession,
-        rank: usize,
-        world_size: usize,
-        failure: Option<&Error>,
-    ) {
-        // Nobody is left to tell if the store is gone.
-        let _ = match (self, failure) {
-            (Self::Id(_), None) if rank == 0 => session.store.set(USED_KEY, b"", Instant::now()),
-            (Self::Store(_) | Self::Agent { .. } | Self::Run { .. }, _) | (_, None) => Ok(()),
-            // Ranks that are lost or have timed out are not about to come, and a rank that aborts
-            // does not want to wait.
-            (_, Some(error)) if is_transient(error) || error.kind() == ErrorKind::Aborted => {
-                session.acknowledge_failure(world_size, SHORT_REPORT_TIMEOUT)
+    pub fn report_outcome(&self, session: &StoreSession, failure: Option<&Error>) -> Result<()> {
+        use InitMethod::{Id, Local, Tcp};
+        match (&self.method, failure) {
+            (Id(_), None) if self.rank == 0 => session.store.set(USED_KEY, b"", Instant::now()),
+            (Id(_) | Tcp { .. } | Local { .. }, Some(error)) => {
+                // Ranks that are lost or have timed out are not about to come, and a rank that
+                // aborts does not want to wait.
+                let is_short = is_transient(error) || error.kind() == ErrorKind::Aborted;
+                let timeout = if is_short { SHORT_REPORT_TIMEOUT } else { FAILURE_REPORT_TIMEOUT };
+                session.acknowledge_failure(self.world_size, timeout)
             }
-            (_, Some(_)) => session.acknowledge_failure(world_size, FAILURE_REPORT_TIMEOUT),
-        };
+            _ => Ok(()),
+        }
     }
 }
 
 /// Rank 0 hosts the store at an address, unless one such as `ccl store` or PyTorch's is there.
 fn host_or_connect(address: &StoreAddress, request: &JoinRequest<'_>) -> Result<StoreSession> {
-    let (secret, net, deadline) = (request.secret.as_ref(), request.net, request.deadline);
+    let JoinRequest { secret, net, deadline, .. } = *request;
     let key = address.authority();
     if let Some(host) = HostedStore::find(&key) {
         return Ok(StoreSession::hosted(host));
     }
     let own = |store: &dyn Store, owner| {
-        if store.compare_set(OWNER_KEY, b"", owner, deadline)? != owner {
-            return Err(Error::invalid("another rank 0 is there; give each job its own port"));
-        }
-        Ok(())
+        let is_ours = store.compare_set(OWNER_KEY, b"", owner, deadline)? == owner;
+        ensure!(is_ours, "another rank 0 is there; give each job its own port");
+        Result::<()>::Ok(())
     };
     let addr = address.to_connect(net, deadline);
     let connect = |deadline| {

@@ -4,8 +4,9 @@
 
 use std::sync::Arc;
 
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, bail, ensure};
 use ccl_store::HashStore;
+use itertools::Itertools;
 
 use super::hosted_store::StoreAddress;
 use super::init_method::InitMethod;
@@ -98,14 +99,20 @@ impl Variables<'_> {
     pub fn placement(self, rank: Option<usize>, world_size: Option<usize>) -> Result<Placement> {
         let family = self.families().next();
         let (Some(rank), Some(world_size)) = (rank, world_size) else {
-            let family = family.ok_or_else(no_launcher)?;
-            let placement = self.read(family, rank, world_size)?;
+            let Some(family) = family else {
+                let names = FAMILIES.map(|family| family.rank).join(", ");
+                bail!(
+                    "none of {names} is set; start the program with `ccl run`, torchrun, mpirun or \
+                     srun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+                );
+            };
+            let placement = self.read(family, [rank, world_size])?;
             self.check_nesting(family, &placement)?;
             return Ok(placement);
         };
         check_rank(("rank", rank), ("the world size", world_size))?;
         // What a launcher says of the host holds only if it gives the same rank and world size.
-        let theirs = family.and_then(|family| self.read(family, None, None).ok());
+        let theirs = family.and_then(|family| self.read(family, [None; 2]).ok());
         let theirs = theirs.filter(|it| (it.rank, it.world_size) == (rank, world_size));
         let (local_rank, one_host, family) =
             theirs.map_or((None, None, None), |it| (it.local_rank, it.one_host, it.family));
@@ -127,12 +134,12 @@ impl Variables<'_> {
             (_, None, Some(family), Some(true)) | (None, None, Some(family), None) => {
                 Ok(InitMethod::Local { job: self.job(family)? })
             }
-            _ => Err(Error::invalid(format!(
+            _ => bail!(
                 "{} is not set, so {} ranks cannot find each other; give them all MASTER_ADDR, \
                  the host of rank 0, and MASTER_PORT, a free port there",
                 if host.is_none() { "MASTER_ADDR" } else { "MASTER_PORT" },
                 placement.world_size
-            ))),
+            ),
         }
     }
 
@@ -173,12 +180,9 @@ impl Variables<'_> {
         let Some(next) = self.families().nth(1) else { return Ok(()) };
         // Of Slurm's two sizes only the first counts running tasks. The other is the allocation's.
         let read = |name| self.number(&[name]).ok().flatten().map(|(_, number)| number);
-        let (Some(rank), Some(size @ 2..)) = (read(next.rank), read(next.world_size[0])) else {
-            return Ok(());
-        };
-        if (rank, size) == (placement.rank, placement.world_size) {
-            return Ok(());
-        }
+        let theirs = read(next.rank).zip(read(next.world_size[0]));
+        let theirs = theirs.filter(|&it| it != (placement.rank, placement.world_size));
+        let Some((_, size @ 2..)) = theirs else { return Ok(()) };
         let own = self.pairs(&[first.rank, first.world_size[0], first.local_rank, RUN_ID]);
         let is_inherited = self.launcher_of(next).is_ok_and(|launcher| launcher.has(&own));
         // What a launcher on another host has passed on cannot be seen. Set-up then finds a rank
@@ -190,42 +194,38 @@ impl Variables<'_> {
         }
         let [one, other] =
             [first, next].map(|it| self.pairs(&[it.rank, it.world_size[0]]).join(" "));
-        Err(Error::invalid(format!(
-            "{one} contradicts {other}; unset {} for one job of {size} ranks, or unset {} if the \
-             first is meant",
-            first.rank, next.rank
-        )))
+        let (first, next) = (first.rank, next.rank);
+        bail!(
+            "{one} contradicts {other}; unset {first} for one job of {size} ranks, or unset {next} \
+             if the first is meant"
+        )
     }
 
-    fn read(
-        self,
-        family: &'static Family,
-        rank: Option<usize>,
-        world_size: Option<usize>,
-    ) -> Result<Placement> {
-        let id = family.id.iter().filter(|_| rank.is_none() && world_size.is_none());
-        let job_id = id.filter_map(|name| self.get(name)).collect::<Vec<_>>().join(".");
+    /// Reads the placement from `family`, except for the rank and the world size that are `given`.
+    fn read(self, family: &'static Family, given: [Option<usize>; 2]) -> Result<Placement> {
+        let id = family.id.iter().filter(|_| given == [None; 2]);
+        let job_id = id.filter_map(|name| self.get(name)).join(".");
         let require = |given: Option<usize>, what, names: &[&'static str]| match given {
             Some(given) => Ok((what, given)),
             None => self.number(names)?.ok_or_else(|| {
                 Error::invalid(format!("{} is set, but not {}", family.rank, names.join(" or ")))
             }),
         };
-        let rank = require(rank, "rank", &[family.rank])?;
-        let size = require(world_size, "the world size", family.world_size)?;
-        check_rank(rank, size)?;
+        let rank = require(given[0], "rank", &[family.rank])?;
+        let (size_name, size) = require(given[1], "the world size", family.world_size)?;
+        check_rank(rank, (size_name, size))?;
         let is_batch = self.get("ENVIRONMENT").is_some_and(|value| value == "BATCH");
-        if *family == SLURM && size.1 > 1 && is_batch && self.get("SLURM_STEP_ID").is_none() {
-            return Err(Error::invalid(format!(
-                "{} is {}, but a batch script is one process; start the program with srun",
-                size.0, size.1
-            )));
+        if *family == SLURM && size > 1 && is_batch && self.get("SLURM_STEP_ID").is_none() {
+            bail!(
+                "{size_name} is {size}, but a batch script is one process; start the program with \
+                 srun"
+            );
         }
-        let by_size = self.number(family.local_size)?.map(|(_, local)| local >= size.1);
+        let by_size = self.number(family.local_size)?.map(|(_, local)| local >= size);
         let by_hosts = self.number(family.hosts)?.map(|(_, hosts)| hosts == 1);
         Ok(Placement {
             rank: rank.1,
-            world_size: size.1,
+            world_size: size,
             local_rank: self.number(&[family.local_rank])?.map(|(_, local)| local),
             one_host: by_size.or(by_hosts),
             family: Some(family),
@@ -271,19 +271,11 @@ impl Variables<'_> {
 /// Checks a rank and a world size, each of which comes with its name in error messages.
 fn check_rank((rank_name, rank): (&str, usize), (size_name, size): (&str, usize)) -> Result<()> {
     check_world_size(size).map_err(|error| error.context(size_name))?;
-    if rank >= size {
-        let message = format!("{rank_name} {rank} is not one of {size} ranks");
-        return Err(Error::invalid(format!("{message}: it must be less than {size_name}")));
-    }
+    ensure!(
+        rank < size,
+        "{rank_name} {rank} is not one of {size} ranks: it must be less than {size_name}"
+    );
     Ok(())
-}
-
-fn no_launcher() -> Error {
-    Error::invalid(format!(
-        "none of {} is set; start the program with `ccl run`, torchrun, mpirun or srun, or set \
-         RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT",
-        FAMILIES.map(|family| family.rank).join(", ")
-    ))
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, ensure, spawn};
 use sha2::{Digest, Sha256};
 
 use super::UniqueId;
@@ -37,17 +37,14 @@ impl LocalIdServer {
                 let _ = peer.write_all(&id.to_bytes());
             }
         };
-        let thread = std::thread::Builder::new().name("ccl local id".to_owned()).spawn(serve)?;
-        Ok(Self { listener, thread: Some(thread) })
+        Ok(Self { listener, thread: Some(spawn("ccl local id", serve)?) })
     }
 
     /// Fetches the id from the server of `job`. `PeerLost` means that there is no server just now.
     pub fn fetch(job: &str) -> Result<UniqueId> {
         let absent = |error| Error::new(ErrorKind::PeerLost, format!("not on this host: {error}"));
         let mut socket = UnixStream::connect_addr(&address(job)?).map_err(absent)?;
-        if !sys::is_same_user(&socket) {
-            return Err(Error::invalid("another user holds the job's socket; set MASTER_PORT"));
-        }
+        ensure!(sys::is_same_user(&socket), "another user holds the job's socket; set MASTER_PORT");
         let mut bytes = [0; UniqueId::BYTES];
         socket.set_read_timeout(Some(RESPONSE_TIMEOUT))?;
         socket.read_exact(&mut bytes).map_err(absent)?;

@@ -16,7 +16,7 @@ mod url;
 
 use std::sync::Arc;
 
-use ccl_core::{Error, Result, Store};
+use ccl_core::{Error, Result, Store, ensure};
 use ccl_store::FileStore;
 
 pub(crate) use addresses::choose_addresses;
@@ -112,13 +112,10 @@ impl CommunicatorBuilder {
     }
 
     fn join_at(self, method: InitMethod, rank: usize, world_size: usize) -> Result<Communicator> {
-        for (what, chosen, given) in
-            [("rank", self.rank, rank), ("world size", self.world_size, world_size)]
-        {
-            if let Some(chosen) = chosen.filter(|&chosen| chosen != given) {
-                let message = format!("the {what} is {given} here, but {chosen} in the builder");
-                return Err(Error::invalid(message));
-            }
+        let pairs = [("rank", self.rank, rank), ("world size", self.world_size, world_size)];
+        for (what, chosen, given) in pairs {
+            let chosen = chosen.unwrap_or(given);
+            ensure!(chosen == given, "the {what} is {given} here, but {chosen} in the builder");
         }
         self.join(method, &Variables(&config::var).placement(Some(rank), Some(world_size))?)
     }

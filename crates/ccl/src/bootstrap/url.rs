@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, bail, ensure};
 
 use super::{number, port};
 
@@ -29,9 +29,8 @@ pub(super) fn parse(text: &str) -> Result<Url> {
         ("tcp", _) => {
             let parts = target.trim_end_matches('/').rsplit_once(':');
             let (host, text) = parts.filter(|(host, _)| !host.is_empty()).ok_or_else(malformed)?;
-            if host.contains(':') && !host.starts_with('[') {
-                return Err(Error::invalid("write an IPv6 address in brackets: tcp://[::1]:port"));
-            }
+            let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
+            ensure!(!is_bare_ipv6, "write an IPv6 address in brackets: tcp://[::1]:port");
             Scheme::Tcp(host.to_owned(), port("the port", text)?)
         }
         ("file", path) if !path.is_empty() => Scheme::File(path.into()),
@@ -42,7 +41,7 @@ pub(super) fn parse(text: &str) -> Result<Url> {
         match pair.split_once('=') {
             Some(("rank", text)) => url.rank = Some(number("rank", text)?),
             Some(("world_size", text)) => url.world_size = Some(number("world_size", text)?),
-            _ => return Err(Error::invalid(format!("{pair:?} is not rank=N or world_size=N"))),
+            _ => bail!("{pair:?} is not rank=N or world_size=N"),
         }
     }
     Ok(url)

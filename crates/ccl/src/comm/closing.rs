@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::thread::JoinHandle;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, spawn};
 
 /// The communicators that this rank is still closing.
 #[derive(Default)]
@@ -25,9 +25,9 @@ impl ClosingComms {
         }
         let mut threads = lock(&self.threads);
         threads.extract_if(.., |thread| thread.is_finished()).for_each(|thread| self.join(thread));
-        match std::thread::Builder::new().name("ccl leaving".to_owned()).spawn(leave) {
+        match spawn("ccl leaving", leave) {
             Ok(thread) => threads.push(thread),
-            Err(error) => self.note(Err(Error::io("waiting for queued calls", error))),
+            Err(error) => self.note(Err(error.context("waiting for queued calls"))),
         }
     }
 

@@ -50,8 +50,7 @@ impl Communicator {
         let (store, health) = (shared.job.store.clone(), shared.health.clone());
         let mut rendezvous =
             Rendezvous::new(store, health, self.rank(), self.world_size()).for_later_exchange(nth);
-        let _wait =
-            shared.job.monitor().rank_monitor().untracked_wait(self.job_ranks().iter().copied());
+        let _wait = self.monitor().rank_monitor.untracked_wait(self.job_ranks().iter().copied());
         let opened = shared.backend.open_inboxes(bytes.next_multiple_of(1 << 20), &mut rendezvous);
         let Some(addresses) = opened? else { return Ok((nth, None)) };
         let inbox = Inbox { addresses, fence: self.device().zeros(self.world_size())? };

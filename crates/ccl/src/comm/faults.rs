@@ -197,7 +197,7 @@ impl Schedule {
             Fault::Jitter(time) => return sleep(health, time.mul_f64(length)),
             Fault::Error => health.fail(Error::other(what)),
             Fault::Death => {
-                comm.monitor().disconnect();
+                comm.monitor().rank_monitor.control_plane().close();
                 comm.shared.job.health.fail(Absence::Lost.error(&what, &[job_rank]))
             }
             Fault::Hang => {

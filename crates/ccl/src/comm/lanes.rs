@@ -23,7 +23,7 @@ pub(super) struct Lanes {
 impl Lanes {
     pub fn new(monitor: Arc<CommMonitor>) -> Self {
         Self {
-            lanes: (0..LaneId::count(monitor.members().len())).map(|_| OnceLock::new()).collect(),
+            lanes: (0..LaneId::count(monitor.members.len())).map(|_| OnceLock::new()).collect(),
             monitor,
         }
     }

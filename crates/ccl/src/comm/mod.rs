@@ -432,7 +432,7 @@ impl Drop for Shared {
         lanes.monitor.note_dropped();
         // If no thread can be had to wait for the queued calls, the backend is leaked.
         let (device, backend) = (self.device.clone(), ManuallyDrop::new(self.backend.clone()));
-        let rank_monitor = self.job.monitor().clone();
+        let rank_monitor = self.job.monitor.clone();
         self.closing.add(lanes.is_busy(), move || {
             let result = unreported(|| lanes.finish(&device));
             lanes.monitor.leave();

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ccl_core::{Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, codec};
+use ccl_core::{
+    Error, ErrorKind, Health, ReduceOp, Rendezvous, Result, Setup, Store, codec, ensure,
+};
 use ccl_store::{PrefixStore, Secret};
 use serde::{Deserialize, Serialize};
 
@@ -17,10 +19,8 @@ use crate::monitor::{CommMonitor, MonitorHandle};
 pub const MAX_WORLD_SIZE: usize = 1024;
 
 pub(crate) fn check_world_size(world_size: usize) -> Result<()> {
-    if !(1..=MAX_WORLD_SIZE).contains(&world_size) {
-        let message = format!("there must be 1 to {MAX_WORLD_SIZE} ranks, not {world_size}");
-        return Err(Error::invalid(message));
-    }
+    let is_valid = (1..=MAX_WORLD_SIZE).contains(&world_size);
+    ensure!(is_valid, "there must be 1 to {MAX_WORLD_SIZE} ranks, not {world_size}");
     Ok(())
 }
 
@@ -37,7 +37,7 @@ pub(crate) struct Job {
     /// session with the store, and so keeps alive a store that this process hosts.
     pub on_communicator: Option<HealthHook>,
     /// The rank's monitor, which is started while the first communicator is set up.
-    monitor: Option<Arc<MonitorHandle>>,
+    pub(super) monitor: Option<Arc<MonitorHandle>>,
     pub(super) faults: Option<Arc<Schedule>>,
 }
 
@@ -51,15 +51,6 @@ impl Job {
         options: Options,
     ) -> Self {
         Self { store, health, secret, options, on_communicator: None, monitor: None, faults: None }
-    }
-
-    /// Returns the same job, for communicators that fail when `health` does.
-    pub fn with_health(self, health: Arc<Health>) -> Self {
-        Self { health, ..self }
-    }
-
-    pub(super) fn monitor(&self) -> &Arc<MonitorHandle> {
-        self.monitor.as_ref().expect("a job that has a communicator has a monitor")
     }
 }
 
@@ -218,10 +209,8 @@ impl Member {
             ("world size", &sizes[0], &sizes[1]),
             ("backend", &mine.backend, &first.backend),
         ];
-        let Some((what, ours, theirs)) = pairs.iter().find(|(_, ours, theirs)| ours != theirs)
-        else {
-            return Ok(first.id);
-        };
+        let difference = pairs.iter().find(|(_, ours, theirs)| ours != theirs);
+        let Some((what, ours, theirs)) = difference else { return Ok(first.id) };
         let message =
             format!("rank {rank} has {what} {ours}, but rank {} has {theirs}", first.rank);
         Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank, first.rank]))
@@ -234,11 +223,12 @@ impl Member {
     ) -> Result<Communicator> {
         let Self { job, rank, members, id, options, mut setup, closing, tracer } = self;
         let (health, world_size) = (rendezvous.health().clone(), members.len());
-        let monitor = CommMonitor::new(job.monitor(), id, &setup.name, &members, rendezvous);
+        let handle = job.monitor.as_ref().expect("the ranks are connected before they are set up");
+        let monitor = CommMonitor::new(handle, id, &setup.name, &members, rendezvous);
         monitor.checks.set(options.checks);
         monitor.hold.set_limit(options.failure_hold);
         let connect = || {
-            let _wait = job.monitor().rank_monitor().untracked_wait(members);
+            let _wait = monitor.rank_monitor.untracked_wait(members);
             setup.tuning = options.tuning()?;
             let stream = health.check().and_then(|()| open())?;
             let device = stream.device();

@@ -12,7 +12,7 @@ use std::mem::replace;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Peers, Ranks, Result, codec};
+use ccl_core::{Error, ErrorKind, Peers, Ranks, Result, bail, codec};
 
 use super::setup::Member;
 use super::{AbortHandle, Communicator};
@@ -74,16 +74,14 @@ impl Communicator {
         let (shared, monitor) = (&*self.shared, self.monitor());
         let is_no_peer = |&&rank: &&usize| rank == self.rank() || rank >= self.world_size();
         if let Some(rank) = excluded.iter().find(is_no_peer) {
-            let message = format!("rank {rank} to leave out is not a peer of {self:?}");
-            return Err(Error::invalid(message));
+            bail!("rank {rank} to leave out is not a peer of {self:?}");
         }
         let numbered = |error: Error| error.numbered_for(Some(self.job_ranks()));
         shared.job.health.check().map_err(numbered)?;
         let everyone: Vec<_> = (0..self.world_size()).collect();
         // Ranks that are stuck in a call must learn of the loss, and shrink too.
-        let lost =
-            monitor.absent(&everyone, "shrink").filter(|it| it.kind() == ErrorKind::PeerLost);
-        if let Some(error) = lost {
+        let absent = monitor.absent(&everyone, "shrink");
+        if let Some(error) = absent.filter(|it| it.kind() == ErrorKind::PeerLost) {
             shared.health.fail(error);
         }
         let failure = self.synchronize().err();
@@ -97,7 +95,7 @@ impl Communicator {
         };
         let mut suspects = failure.as_ref().map_or_else(Vec::new, blamed);
         let staying = everyone.iter().filter(|rank| !excluded.contains(rank));
-        let mut members: Vec<_> = staying.map(|&rank| monitor.members()[rank]).collect();
+        let mut members: Vec<_> = staying.map(|&rank| monitor.members[rank]).collect();
         let (mut id, mut nth) = (monitor.id, shared.shrinks.fetch_add(1, Ordering::Relaxed));
         // Nearly every attempt that fails removes a rank.
         let mut attempts = self.world_size() + 1;
@@ -106,7 +104,7 @@ impl Communicator {
             (id, nth) = (derive_id(topic, [SHRINK, SHRINK]), 0);
             let is_first = attempts > self.world_size();
             let vote = self.vote_on_survivors(topic, &members, &suspects, is_first, stop);
-            shared.job.monitor().rank_monitor().mailbox.close(topic);
+            monitor.rank_monitor.mailbox.close(topic);
             let (survivors, disputed) = vote
                 .map_err(|it| numbered(it).context(format_args!("shrinking {:?}", self.name())))?;
             // Without agreement the set-up only serves to fail any rank that saw an agreement.
@@ -129,7 +127,7 @@ impl Communicator {
     /// Returns, for each rank, its rank in the job: in the first communicator, from which this one
     /// was split or shrunk.
     pub fn job_ranks(&self) -> &[usize] {
-        self.monitor().members()
+        &self.monitor().members
     }
 
     /// Runs an attempt's first two steps. Returns the `members` that have voted and that every vote
@@ -143,11 +141,11 @@ impl Communicator {
         stop: &AbortHandle,
     ) -> Result<(Vec<usize>, BTreeSet<usize>)> {
         let (job, monitor) = (&self.shared.job, self.monitor());
-        let (rank_monitor, me) = (job.monitor().rank_monitor(), monitor.job_rank());
+        let (rank_monitor, me) = (&monitor.rank_monitor, monitor.job_rank());
         let step = |step, from: &[usize], value| {
             // Ranks that an earlier attempt left out are told too, or they might go on by
             // themselves.
-            rank_monitor.control_plane().send_step(monitor.members(), topic, step, value);
+            rank_monitor.control_plane().send_step(&monitor.members, topic, step, value);
             let _wait = rank_monitor.untracked_wait(from.iter().copied());
             let (mut waited, mut checked_at) = (Duration::ZERO, Instant::now());
             rank_monitor.mailbox.collect(topic, step, from, |missing| {
@@ -248,7 +246,7 @@ mod tests {
             if comm.rank() > 1 {
                 return comm.vote_on_survivors(1, &[1, 2, 3], &[], true, &AbortHandle::default());
             }
-            let control_plane = comm.shared.job.monitor().rank_monitor().control_plane();
+            let control_plane = comm.monitor().rank_monitor.control_plane();
             control_plane.send_step(&[2, 3], 1, ARRIVAL, Vec::new());
             control_plane.send_step(&[3], 1, VOTE, codec::encode(&vec![1usize, 2, 3])?);
             Ok(Default::default())

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use ccl_core::{Error, Ranks, Result, Tuning};
+use itertools::Itertools;
 
 use super::{Communicator, Member};
 use crate::monitor::derive_id;
@@ -30,19 +31,13 @@ impl Communicator {
     /// present order. A rank without a colour joins no communicator.
     #[track_caller]
     pub fn split_by_key(&self, color: Option<usize>, key: i64) -> Result<Option<Self>> {
-        self.split_as(None, color, key)
+        self.split_with(None, color, key, self.tuning())
     }
 
-    /// Splits as [`split_by_key`](Self::split_by_key) does, and calls the result `name` if there is
-    /// one.
+    /// Splits as [`split`](Self::split) does, and calls the result `name`.
     #[track_caller]
-    pub(crate) fn split_as(
-        &self,
-        name: Option<&str>,
-        color: Option<usize>,
-        key: i64,
-    ) -> Result<Option<Self>> {
-        self.split_with(name, color, key, self.tuning())
+    pub(crate) fn split_as(&self, name: &str, color: usize) -> Result<Option<Self>> {
+        self.split_with(Some(name), Some(color), 0, self.tuning())
     }
 
     #[track_caller]
@@ -63,10 +58,9 @@ impl Communicator {
         let choices = self.all_gather_values(&(color, key))?;
         let nth = self.shared.splits.fetch_add(1, Ordering::Relaxed);
         let Some(color) = color else { return Ok(None) };
-        let peers = choices.iter().enumerate().filter(|(_, choice)| choice.0 == Some(color));
-        let mut order: Vec<_> = peers.map(|(rank, choice)| (choice.1, rank)).collect();
-        order.sort_unstable();
-        let members = order.iter().map(|&(_, rank)| self.job_ranks()[rank]).collect();
+        let peers = choices.iter().positions(|choice| choice.0 == Some(color));
+        let peers = peers.sorted_by_key(|&rank| choices[rank].1);
+        let members = peers.map(|rank| self.job_ranks()[rank]).collect();
         let name = name.map_or_else(|| format!("{}/{nth}.{color}", self.name()), str::to_owned);
         let id = derive_id(self.monitor().id, [nth, color as u64]);
         let mut member = Member::of(self, id, name, members);

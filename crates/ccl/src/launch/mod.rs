@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccl_core::{Error, Result, Tuning};
+use ccl_core::{Result, Tuning, bail, ensure};
 use ccl_store::Secret;
 
 pub use once::KeepGoing;
@@ -125,15 +125,13 @@ impl Launch {
         let for_processes = self.program.args.as_ref().map(|_| "worker_args");
         let for_processes = for_processes.or(self.program.env.first().map(|_| "worker_env"));
         if let (Kind::Thread, Some(setting)) = (kind, for_processes) {
-            return Err(Error::invalid(format!(
+            bail!(
                 "`{setting}` is for process workers, but these are threads; remove it, or use \
                  `processes` or a session of Kind::Process"
-            )));
-        } else if self.secret.is_some() && self.nodes.is_none() {
-            return Err(Error::invalid(
-                "`secret` is for a session with `nodes`; any other launch makes its own",
-            ));
+            );
         }
+        let is_used = self.secret.is_none() || self.nodes.is_some();
+        ensure!(is_used, "`secret` is for a session with `nodes`; any other launch makes its own");
         Ok(())
     }
 
@@ -153,16 +151,12 @@ impl Launch {
         let nodes = self.nodes.as_ref().map_or(1, |&(nodes, _)| nodes);
         let world_size = self.workers.or(listed.map(Vec::len));
         let world_size = world_size.unwrap_or(device_count.saturating_mul(nodes));
-        if world_size > MAX_WORKERS {
-            let message = format!("a launch has at most {MAX_WORKERS} workers, not {world_size}");
-            return Err(Error::invalid(message));
-        } else if let Some(listed) = listed.filter(|listed| listed.len() != world_size) {
-            let message = format!("{} devices are listed for {world_size} workers", listed.len());
-            return Err(Error::invalid(message));
-        } else if nodes == 0 || !world_size.is_multiple_of(nodes) {
-            let message = format!("{world_size} workers do not spread evenly over {nodes} nodes");
-            return Err(Error::invalid(message));
-        }
+        let fits = world_size <= MAX_WORKERS;
+        ensure!(fits, "a launch has at most {MAX_WORKERS} workers, not {world_size}");
+        let count = listed.map_or(world_size, Vec::len);
+        ensure!(count == world_size, "{count} devices are listed for {world_size} workers");
+        let is_even = nodes > 0 && world_size.is_multiple_of(nodes);
+        ensure!(is_even, "{world_size} workers do not spread evenly over {nodes} nodes");
         check_world_size(world_size)?;
         let spec = |rank| {
             let local_rank = rank % (world_size / nodes);

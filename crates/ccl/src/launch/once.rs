@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Health, Result, codec};
+use ccl_core::{Error, Health, Result, codec, ensure};
 use ccl_store::{HashStore, Secret};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -96,27 +96,23 @@ impl Launch {
     ) -> Result<RankResults<Vec<u8>>> {
         let argument = Arc::new(codec::encode(&argument)?);
         let (backend, ranks) = self.plan_once(Kind::Process)?;
-        let mode = WorkerMode::Task {
-            name: task.name().into(),
-            fingerprint: task.fingerprint(),
-            argument,
-        };
-        let mut workers = WorkerGroup::new(None);
-        workers.start_processes(&self.program, &backend, &ranks, mode)?;
+        let (name, fingerprint) = (task.name().into(), task.fingerprint());
+        let mode = WorkerMode::Task { name, fingerprint, argument };
+        let mut workers = WorkerGroup::new(self.program, |_, _| ());
+        workers.start_processes(&backend, &ranks, mode)?;
         Ok(workers.into_results(ranks[0].options.timeout(), keep_going))
     }
 
     /// Does what [`plan`](Self::plan) does, for workers that run one function and end.
     fn plan_once(&self, kind: Kind) -> Result<(Backend, Vec<RankSpec>)> {
-        if self.groups.is_some() || self.nodes.is_some() {
-            return Err(Error::invalid("only a session has groups or nodes"));
-        } else if let Some(chosen) = self.kind.filter(|&chosen| chosen != kind) {
-            let method = if kind == Kind::Thread { "threads" } else { "processes" };
-            return Err(Error::invalid(format!(
-                "`{method}` cannot start workers of Kind::{chosen:?}; remove `kind`, or use \
-                 `session`"
-            )));
-        }
+        let is_plain = self.groups.is_none() && self.nodes.is_none();
+        ensure!(is_plain, "only a session has groups or nodes");
+        let method = if kind == Kind::Thread { "threads" } else { "processes" };
+        let chosen = self.kind.unwrap_or(kind);
+        ensure!(
+            chosen == kind,
+            "`{method}` cannot start workers of Kind::{chosen:?}; remove `kind`, or use `session`"
+        );
         self.plan(kind)
     }
 }

@@ -58,9 +58,12 @@ pub(super) struct RemoteCalls {
 /// This rank's lane, the number of a call on it, and the peer that the call is compared with.
 type DigestKey = (LaneId, u64, usize);
 
+/// A digest to post: its lane, its ring, its number in that ring, and its value.
+type Posting = (LaneId, DigestRing, u64, u64);
+
 /// The digests that could not be posted yet, because their rings were full.
 #[derive(Default)]
-pub(crate) struct Backlog(Vec<(Arc<CommMonitor>, LaneId, DigestRing, u64, u64)>);
+pub(crate) struct Backlog(Vec<(Arc<CommMonitor>, Posting)>);
 
 impl CommMonitor {
     /// Sets the exchange up, for a backend that does not compare calls itself. All ranks call it.
@@ -114,7 +117,7 @@ impl CommMonitor {
         let pairwise = op.filter(|op| op.signature.kind == OpKind::AllToAllV);
         let digest_for =
             |peer| pairwise.map_or(digest, |op| mix(digest, pair_counts(op, self.rank, peer)));
-        let mut post = |ring, seq, digest| self.post_or_defer(lane, ring, seq, digest, backlog);
+        let mut post = |ring, seq, digest| self.post_or_defer((lane, ring, seq, digest), backlog);
         let local_peer = |peer: usize| exchange.local_ranks[peer].filter(|_| peer != self.rank);
         let ring = match lane {
             LaneId::Collective => Some(DigestRing::Collectives(exchange.local_size)),
@@ -172,25 +175,15 @@ impl CommMonitor {
             log.note_unheld_call(seq);
             return None;
         }
-        let wait = exchange.words.wait_while_failed();
-        Some(if exchange.crosses_hosts(log.lane) {
-            exchange.words.with_read_time(wait)
-        } else {
-            wait
-        })
+        let (words, wait) = (&exchange.words, exchange.words.wait_while_failed());
+        Some(if exchange.crosses_hosts(log.lane) { words.with_read_time(wait) } else { wait })
     }
 
     #[inline]
-    fn post_or_defer(
-        self: &Arc<Self>,
-        lane: LaneId,
-        ring: DigestRing,
-        seq: u64,
-        digest: u64,
-        backlog: &mut Backlog,
-    ) -> Result<()> {
+    fn post_or_defer(self: &Arc<Self>, posting: Posting, backlog: &mut Backlog) -> Result<()> {
+        let (lane, ring, seq, digest) = posting;
         match self.exchange.get().map(|it| it.words.post(ring, seq, digest)) {
-            Some(Posted::Full) => backlog.0.push((self.clone(), lane, ring, seq, digest)),
+            Some(Posted::Full) => backlog.0.push((self.clone(), posting)),
             Some(Posted::Different) if self.checks.get() != Checks::Off => {
                 return Err(self.refuse_call(lane));
             }
@@ -311,9 +304,9 @@ impl Backlog {
         let mut backoff = Backoff::up_to(Duration::from_millis(2));
         while let Some((monitor, ..)) = self.0.first() {
             backoff.sleep(monitor.health.deadline());
-            for (monitor, lane, ring, seq, digest) in std::mem::take(&mut self.0) {
+            for (monitor, posting) in std::mem::take(&mut self.0) {
                 monitor.health.check()?;
-                monitor.post_or_defer(lane, ring, seq, digest, &mut self)?;
+                monitor.post_or_defer(posting, &mut self)?;
             }
         }
         Ok(())

@@ -23,11 +23,11 @@ use crate::sys;
 /// The monitor of one communicator. Rank numbers are the communicator's, unless a name says that
 /// they are the job's.
 pub(crate) struct CommMonitor {
-    pub(super) rank_monitor: Arc<RankMonitor>,
+    pub rank_monitor: Arc<RankMonitor>,
     pub(super) name: String,
     pub(super) rank: usize,
     /// The job's number for each rank.
-    pub(super) members: Box<[usize]>,
+    pub members: Box<[usize]>,
     pub id: u64,
     pub health: Arc<Health>,
     pub checks: AtomicChecks,
@@ -124,17 +124,8 @@ impl CommMonitor {
         self.opened.load(Ordering::Relaxed)
     }
 
-    /// Closes this rank's connections without a notice, as its death would.
-    pub fn disconnect(&self) {
-        self.control_plane().close();
-    }
-
     pub fn job_rank(&self) -> usize {
         self.members[self.rank]
-    }
-
-    pub fn members(&self) -> &[usize] {
-        &self.members
     }
 
     /// Returns the log of `lane`, which is made on first use.

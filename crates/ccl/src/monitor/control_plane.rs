@@ -13,6 +13,7 @@ use std::time::Duration;
 use ccl_core::sync::lock;
 use ccl_core::{Error, Rendezvous, Result, Setup};
 use ccl_net::{Interest, Poller};
+use itertools::Itertools;
 
 use super::RankMonitor;
 use super::message::{Message, Notice, Request, Response};
@@ -30,7 +31,8 @@ static LOCAL: Mutex<Vec<(u64, Weak<RankMonitor>)>> = Mutex::new(Vec::new());
 pub(crate) struct ControlPlane {
     rank: usize,
     links: Box<[PeerLink]>,
-    poller: Option<Poller>,
+    /// There is a poller if any link is a socket.
+    pub(super) poller: Option<Poller>,
     /// This lock is held from reading a message until the message has been handled.
     reading: Mutex<()>,
     /// The requests that threads are waiting on, each with its response once that has come.
@@ -66,33 +68,22 @@ impl ControlPlane {
         lock(&LOCAL).push((token, Arc::downgrade(rank_monitor)));
         let tokens = rendezvous.all_gather(&token)?;
         let local = HashMap::<_, _>::from_iter(lock(&LOCAL).clone());
-        let (mut connections, mut remote) = (BTreeMap::new(), Vec::new());
-        for (rank, token) in tokens.iter().enumerate() {
-            match local.get(token) {
-                Some(peer) => drop(connections.insert(rank, Connection::Local(peer.clone()))),
-                None => remote.push(rank),
-            }
-        }
+        let remote = Vec::from_iter(tokens.iter().positions(|token| !local.contains_key(token)));
+        let local = |(peer, token)| Some((peer, Connection::Local(local.get(token)?.clone())));
+        let mut connections = BTreeMap::from_iter(tokens.iter().enumerate().filter_map(local));
         let mut poller = None;
         // If any rank is in another process, every rank has some peer in another.
         if !remote.is_empty() {
             let streams = ccl_net::connect_peers(setup, rendezvous, "monitors", &remote)?;
             let poller = poller.insert(Poller::new()?);
-            for (rank, [stream]) in remote.into_iter().zip(streams) {
-                poller.add(&stream, rank, Interest::IN)?;
-                connections.insert(rank, Connection::Remote(Socket::new(stream, silence)?));
+            for (peer, [stream]) in remote.into_iter().zip(streams) {
+                poller.add(&stream, peer, Interest::IN)?;
+                connections.insert(peer, Connection::Remote(Socket::new(stream, silence)?));
             }
         }
         let links = connections.into_values().map(PeerLink::new).collect();
         rank_monitor.control_plane.get_or_init(|| Self::new(rendezvous.rank(), links, poller));
         Ok(())
-    }
-
-    /// Links `rank` to monitors of this process. One that cannot be upgraded is silent.
-    #[cfg(test)]
-    pub(super) fn in_process(rank: usize, monitors: &[Weak<RankMonitor>]) -> Self {
-        let links = monitors.iter().map(|it| PeerLink::new(Connection::Local(it.clone())));
-        Self::new(rank, links.collect(), None)
     }
 
     fn new(rank: usize, links: Box<[PeerLink]>, poller: Option<Poller>) -> Self {
@@ -125,10 +116,6 @@ impl ControlPlane {
             Connection::Remote(_) => false,
         };
         self.links.iter().position(is_it).is_some_and(|rank| rank != self.rank)
-    }
-
-    pub(super) fn has_sockets(&self) -> bool {
-        self.poller.is_some()
     }
 
     /// Sends `ranks`, which may include this one, this rank's `value` for a step of `topic`.
@@ -216,8 +203,8 @@ impl ControlPlane {
         }
     }
 
-    /// Ends the links, after the notices that were sent on them.
-    pub(super) fn close(&self) {
+    /// Ends the links, after the notices that were sent on them. Peers then find this rank lost.
+    pub fn close(&self) {
         self.poller.iter().for_each(Poller::stop);
         for link in &self.links {
             if let Connection::Remote(socket) = &link.connection {
@@ -233,7 +220,9 @@ impl ControlPlane {
         // The lock keeps this from falling between a requester's check and its wait.
         drop(lock(&self.requests));
         self.responded.notify_all();
-        rank_monitor.note_loss();
+        rank_monitor.monitors().iter().for_each(|monitor| monitor.note_losses());
+        rank_monitor.mailbox.wake();
+        rank_monitor.wake_watchdog();
     }
 
     fn handle_message(&self, rank_monitor: &RankMonitor, from: usize, message: Message) {
@@ -281,6 +270,14 @@ mod tests {
 
     use super::*;
     use ccl_core::LaneId;
+
+    impl ControlPlane {
+        /// Links `rank` to monitors of this process. One that cannot be upgraded is silent.
+        pub(in crate::monitor) fn in_process(rank: usize, monitors: &[Weak<RankMonitor>]) -> Self {
+            let links = monitors.iter().map(|it| PeerLink::new(Connection::Local(it.clone())));
+            Self::new(rank, links.collect(), None)
+        }
+    }
 
     /// Holding the lock keeps the requester from running, as a suspension would.
     #[test]

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Ranks, at_site};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::CommMonitor;
@@ -53,6 +54,9 @@ enum LateReason {
     WaitingIn(String),
 }
 
+/// The call to report for a hang, the ranks at fault, and an explanation.
+type Diagnosis = (String, Vec<usize>, String);
+
 /// The ranks that are late for a call, by reason.
 type LateRanks = BTreeMap<LateReason, Vec<usize>>;
 
@@ -80,8 +84,8 @@ impl CommMonitor {
     /// first, since others may have left because of them.
     pub fn absent(&self, ranks: &[usize], what: &str) -> Option<Error> {
         [Absence::Lost, Absence::Left].into_iter().find_map(|how| {
-            let gone: Vec<_> =
-                ranks.iter().copied().filter(|&r| self.absence(r) == Some(how)).collect();
+            let gone =
+                ranks.iter().copied().filter(|&r| self.absence(r) == Some(how)).collect_vec();
             (!gone.is_empty()).then(|| how.error(what, &gone))
         })
     }
@@ -111,13 +115,9 @@ impl CommMonitor {
             .with_ranks(silent)
     }
 
-    /// Finds the ranks that keep `stuck` from finishing. Returns the call to report, which may be
-    /// another of the same batch, the ranks at fault, and an explanation.
-    pub(super) fn diagnose_hang(
-        &self,
-        stuck: StuckCall,
-        timeout: Duration,
-    ) -> (String, Vec<usize>, String) {
+    /// Finds the ranks that keep `stuck` from finishing. The call to report may be another of the
+    /// same batch.
+    pub(super) fn diagnose_hang(&self, stuck: StuckCall, timeout: Duration) -> Diagnosis {
         let others = self.stalls().into_iter().filter(move |other| other.lane != stuck.lane);
         let has_cause =
             |late: &LateRanks| late.keys().any(|it| !matches!(it, LateReason::WaitingIn(_)));
@@ -187,9 +187,8 @@ impl CommMonitor {
             why.push(format!("behind that is {} of the job", Ranks(roots)));
         }
         let here = self.ranks_of(roots);
-        let mut at_fault = if here.is_empty() { victims.to_vec() } else { here };
-        at_fault.sort_unstable();
-        at_fault
+        let at_fault = if here.is_empty() { victims } else { &here };
+        at_fault.iter().copied().sorted().collect()
     }
 
     /// Asks the ranks that `stuck` needs where they are, and returns the late ones.
@@ -297,15 +296,13 @@ impl CommMonitor {
     pub(super) fn absent_peer_error(&self, stuck: &StuckCall, suspect: bool) -> Option<Error> {
         let lane = stuck.lane.mirrored(self.rank);
         let mut peers = self.peers_on(stuck.lane);
-        peers.retain(|&peer| match self.left[peer].get() {
+        let is_missed = |&peer: &usize| match self.left[peer].get() {
             Some(final_log) if !stuck.replayed => final_log.issued(lane) <= stuck.seq,
             _ => suspect && self.absence(peer).is_some(),
-        });
-        let what = peers.first().map(|_| self.describe(stuck))?;
+        };
+        let what = peers.iter().any(is_missed).then(|| self.describe(stuck))?;
         // A rank may have left because another was lost.
-        peers.extend(self.peers_on(stuck.lane).into_iter().filter(|&rank| self.is_lost(rank)));
-        peers.sort_unstable();
-        peers.dedup();
+        peers.retain(|peer| is_missed(peer) || self.is_lost(*peer));
         self.absent(&peers, &what)
     }
 }

@@ -40,14 +40,8 @@ impl CommMonitor {
         let is_unreported = has_lost_calls && self.hold.limit().is_some()
             || self.is_holding() && self.has_unfinished_calls();
         let is_unseen = is_unreported && !self.error_seen.load(Ordering::Relaxed);
-        let error = self.health.check().err()?;
-        let (rank, name) = (self.rank, &self.name);
-        is_unseen.then(|| {
-            format!(
-                "ccl: rank {rank} of {name:?}: {error}\nccl: the process is exiting, and has not \
-                 asked for this error\n"
-            )
-        })
+        let why = "the process is exiting, and has not asked for this error";
+        (is_unseen && !self.is_healthy()).then(|| self.exit_message(why))
     }
 
     /// See [`Peers::abandon_held_calls`].
@@ -86,7 +80,8 @@ impl CommMonitor {
             // A failed call ends too, so what counts is the poll before the failure.
             if !self.is_healthy() {
                 return before.max(need) != Need::Completion;
-            } else if need == Need::None || self.has_left() {
+            } else if need == Need::None || lock(&self.backend).is_none() {
+                // A rank that has left has waited for its calls, and may get no more responses.
                 return true;
             }
             std::thread::sleep(EXIT_POLL_INTERVAL);
@@ -103,12 +98,6 @@ impl CommMonitor {
                 return false;
             }
         }
-    }
-
-    /// Returns whether this rank has left. It has then waited for its calls, and may get no more
-    /// responses.
-    fn has_left(&self) -> bool {
-        lock(&self.backend).is_none()
     }
 
     /// Returns what peers still need of the first `count` calls of a lane.

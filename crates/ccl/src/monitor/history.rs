@@ -34,10 +34,8 @@ impl CommMonitor {
             // The call that is holding things up may be far behind the last that was queued.
             let recent = issued.saturating_sub(HISTORY_LEN);
             for seq in (finished < recent).then_some(finished).into_iter().chain(recent..issued) {
-                let (Some(entry), Some(it)) = (log.entry(seq), log.description(seq, self.rank))
-                else {
-                    continue;
-                };
+                let call = log.entry(seq).zip(log.description(seq, self.rank));
+                let Some((entry, it)) = call else { continue };
                 let mut record = Record::default();
                 (record.rank, record.seq, record.finished) = (self.rank, seq, seq < finished);
                 (record.call, record.site) = (it.call.chars().take(256).collect(), it.site);

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use ccl_core::{Error, Peers};
+use ccl_core::{Error, Peers, spawn};
 
 use super::CommMonitor;
 use super::delivery::Awareness;
@@ -119,8 +119,7 @@ impl CommMonitor {
     fn wait_for_program(self: &Arc<Self>) {
         let (held_polls, silent_polls) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
         let (monitor, held, silent) = (self.clone(), held_polls.clone(), silent_polls.clone());
-        let builder = std::thread::Builder::new().name("ccl hold".to_owned());
-        let inspector = builder.spawn(move || monitor.inspect_device(&held, &silent));
+        let inspector = spawn("ccl hold", move || monitor.inspect_device(&held, &silent));
         while silent_polls.load(Relaxed) < MAX_SILENT_POLLS
             && !inspector.as_ref().is_ok_and(|it| it.is_finished())
         {
@@ -181,11 +180,15 @@ impl CommMonitor {
     }
 
     pub(super) fn end_process(&self) -> ! {
-        let (rank, name) = (self.rank, &self.name);
-        let error = self.health.check().err().map(|it| it.to_string()).unwrap_or_default();
-        sys::exit_with(format!(
-            "ccl: rank {rank} of {name:?}: {error}\nccl: ending the process: it has not asked for this \
-             error, and could read wrong values; see CCL_FAILURE_HOLD\n"
+        sys::exit_with(self.exit_message(
+            "ending the process: it has not asked for this error, and could read wrong values; \
+             see CCL_FAILURE_HOLD",
         ))
+    }
+
+    /// Returns the lines for stderr that give the communicator's error, and then say `why`.
+    pub(super) fn exit_message(&self, why: &str) -> String {
+        let error = self.health.check().err().map(|it| it.to_string()).unwrap_or_default();
+        format!("ccl: rank {} of {:?}: {error}\nccl: {why}\n", self.rank, self.name)
     }
 }

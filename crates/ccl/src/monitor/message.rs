@@ -165,11 +165,9 @@ impl FailureListener for CommMonitor {
         let cause = error.clone().context(format_args!("on {:?}", self.name));
         *lock(&self.rank_monitor.last_failure) = Some(cause);
         let relayed = self.is_failure_relayed.load(Ordering::Relaxed);
+        let notice = Notice::Failed { error, relayed, records: records.clone() };
         for peer in self.peers_on(LaneId::Collective) {
-            self.notify(
-                peer,
-                Notice::Failed { error: error.clone(), relayed, records: records.clone() },
-            );
+            self.notify(peer, notice.clone());
         }
         self.history.add(self.rank, records);
         self.rank_monitor.mailbox.wake();

@@ -85,7 +85,7 @@ struct Monitors {
     /// Failure notices for unknown communicators, whose setup may be yet to begin on this rank.
     /// Each comes with its communicator and its sender.
     early: VecDeque<(u64, usize, Notice)>,
-    /// The [balance](CommMonitor::balance) of the communicators that the rank has left.
+    /// The [balance](RankMonitor::balance) of the communicators that the rank has left.
     closed_balance: u64,
     has_engine_graphs: bool,
 }
@@ -99,7 +99,7 @@ impl MonitorHandle {
         let monitor = Self(Arc::default());
         let rank_monitor = &monitor.0;
         ControlPlane::connect(rank_monitor, setup, rendezvous)?;
-        if rank_monitor.control_plane().has_sockets() {
+        if rank_monitor.control_plane().poller.is_some() {
             rank_monitor.spawn("ccl peers", |it| it.control_plane().serve(it))?;
         }
         let _ = rank_monitor.watchdog.set(rank_monitor.spawn("ccl watchdog", watchdog::run)?);
@@ -108,10 +108,6 @@ impl MonitorHandle {
         // Peers that see the connections close look for the cause.
         met.map_err(|it| rendezvous.health().fail(it)).inspect_err(|it| rendezvous.report(it))?;
         Ok(Arc::new(monitor))
-    }
-
-    pub fn rank_monitor(&self) -> &RankMonitor {
-        &self.0
     }
 }
 
@@ -142,9 +138,8 @@ impl RankMonitor {
     }
 
     fn spawn(self: &Arc<Self>, name: &str, work: fn(&Self)) -> Result<Thread> {
-        let (builder, rank_monitor) = (std::thread::Builder::new(), self.clone());
-        let thread = builder.name(name.to_owned()).spawn(move || work(&rank_monitor));
-        Ok(thread.map_err(|error| Error::io("starting a thread", error))?.thread().clone())
+        let rank_monitor = self.clone();
+        Ok(ccl_core::spawn(name, move || work(&rank_monitor))?.thread().clone())
     }
 
     fn wake_watchdog(&self) {
@@ -175,13 +170,6 @@ impl RankMonitor {
         }
         let monitor = lock(&self.monitors).by_id.get(&comm).and_then(Weak::upgrade);
         monitor.and_then(|it| it.respond(from, request)).unwrap_or(Response::Unknown)
-    }
-
-    /// Acts on the end of a rank's connection.
-    fn note_loss(&self) {
-        self.monitors().iter().for_each(|monitor| monitor.note_losses());
-        self.mailbox.wake();
-        self.wake_watchdog();
     }
 }
 

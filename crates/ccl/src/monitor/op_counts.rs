@@ -9,13 +9,13 @@ use ccl_core::LaneId;
 use ccl_core::sync::lock;
 use serde::{Deserialize, Serialize};
 
-use super::{CommMonitor, derive_id};
+use super::{CommMonitor, RankMonitor, derive_id};
 
 /// One rank's counts at some moment, by the communicator's id.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct OpCounts(BTreeMap<u64, CommCounts>);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct CommCounts {
     rank: usize,
     issued: BTreeMap<LaneId, u64>,
@@ -33,14 +33,14 @@ impl OpCounts {
     }
 }
 
-impl CommMonitor {
-    /// Returns the counts of this rank's open communicators, this one among them.
+impl RankMonitor {
+    /// Returns the counts of this rank's open communicators.
     pub fn op_counts(&self) -> OpCounts {
-        let counts = |monitor: Arc<Self>| {
+        let counts = |monitor: Arc<CommMonitor>| {
             let issued = monitor.logs().iter().map(|log| (log.lane, log.issued())).collect();
             (monitor.id, CommCounts { rank: monitor.rank, issued })
         };
-        let open = self.rank_monitor.monitors().into_iter().filter(|it| it.is_open());
+        let open = self.monitors().into_iter().filter(|it| it.is_open());
         OpCounts(open.map(counts).collect())
     }
 
@@ -48,7 +48,7 @@ impl CommMonitor {
     /// ranks add up to zero, with wrapping, if every operation has been issued by all ranks that
     /// take part in it, and otherwise almost surely do not.
     pub fn balance(&self) -> u64 {
-        let monitors = lock(&self.rank_monitor.monitors);
+        let monitors = lock(&self.monitors);
         let all: Vec<_> = monitors.by_id.values().filter_map(Weak::upgrade).collect();
         let open = all.iter().filter(|monitor| monitor.is_open());
         let sum = open.fold(monitors.closed_balance, |sum, it| sum.wrapping_add(it.own_balance()));
@@ -56,7 +56,9 @@ impl CommMonitor {
         drop(monitors);
         sum
     }
+}
 
+impl CommMonitor {
     /// Notes that a call has been captured in an engine's graph, whose launches nobody counts.
     pub fn note_engine_capture(&self) {
         lock(&self.rank_monitor.monitors).has_engine_graphs = true;

@@ -82,16 +82,13 @@ impl WordLayout {
     fn pair_ring(self, index: usize) -> usize {
         self.semaphores() + COLLECTIVE_SLOTS + index * PAIR_SLOTS
     }
-
-    fn words(self) -> usize {
-        self.pair_ring(2 * self.local_size * self.local_size)
-    }
 }
 
 impl SharedWords {
     /// Returns the size in bytes for a host that has `local_size` of a communicator's ranks.
     pub fn size(local_size: usize, world_size: usize) -> usize {
-        WordLayout { local_size, world_size }.words() * size_of::<u64>()
+        let words = WordLayout { local_size, world_size }.pair_ring(2 * local_size * local_size);
+        words * size_of::<u64>()
     }
 
     /// Takes memory of that [size](Self::size), and opens the semaphores of `rank`.

@@ -312,7 +312,7 @@ fn counts_that_have_been_sent_show_which_rank_is_ahead() {
     let job = Job::new(2);
     let [a, b] = job.communicator("pp", [0, 1]);
     let sent = |monitor: &CommMonitor| -> OpCounts {
-        codec::decode(&codec::encode(&monitor.op_counts()).unwrap()).unwrap()
+        codec::decode(&codec::encode(&monitor.rank_monitor.op_counts()).unwrap()).unwrap()
     };
     let ahead = || (sent(&a).is_ahead_of(&sent(&b)), sent(&b).is_ahead_of(&sent(&a)));
     begin(&b, &op(OpKind::Send, 1));

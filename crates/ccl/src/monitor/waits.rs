@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 
 use ccl_core::LaneId;
 use ccl_core::sync::lock;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::RankMonitor;
@@ -55,8 +56,7 @@ impl RankMonitor {
     /// Returns what this rank waits for.
     pub(super) fn waits(&self) -> Waits {
         let calls = self.monitors().iter().flat_map(|it| it.waiting_calls()).collect();
-        let untracked =
-            Vec::from_iter(lock(&self.untracked_waits).iter().filter_map(Weak::upgrade));
+        let untracked = lock(&self.untracked_waits).iter().filter_map(Weak::upgrade).collect_vec();
         Waits { calls, untracked: untracked.iter().flat_map(|it| it.iter().copied()).collect() }
     }
 
@@ -105,21 +105,20 @@ impl RankMonitor {
         reached.retain(|rank| !waits.contains_key(rank));
         if reached.is_empty() {
             // A rank that has only just come to a call, or is past it, also looks idle.
-            let missing = |(call, ranks)| self.missing_from(call, Vec::from_iter(ranks));
+            let missing = |(call, ranks)| self.missing_from(call, &Vec::from_iter(ranks));
             reached.extend(idle.into_iter().flat_map(missing));
         }
         Vec::from_iter(reached)
     }
 
     /// Returns those of `ranks` that have not reached `call`.
-    fn missing_from(&self, call: OpId, mut ranks: Vec<usize>) -> Vec<usize> {
+    fn missing_from(&self, call: OpId, ranks: &[usize]) -> Vec<usize> {
         let request = Request::Status { lane: call.lane, seq: call.seq };
-        let responses = self.control_plane().query(call.comm, &ranks, request, RESPONSE_TIMEOUT);
-        let mut responses = responses.into_iter();
-        ranks.retain(|_| match responses.next().flatten() {
+        let responses = self.control_plane().query(call.comm, ranks, request, RESPONSE_TIMEOUT);
+        let is_missing = |response: &_| match response {
             Some(Response::Status(it)) => !if call.replayed { it.replaying } else { it.issued },
             _ => true,
-        });
-        ranks
+        };
+        responses.iter().positions(is_missing).map(|index| ranks[index]).collect()
     }
 }

@@ -40,11 +40,13 @@ const MAX_CAPTURED: usize = 1 << 16;
 /// The last captured op id, and the captured calls that have the ids up to it, latest first.
 pub(super) type CapturedCalls = (u32, VecDeque<(u64, LogEntry)>);
 
+/// An unfinished call, if one was found, and a number that tells one replay of it from the next.
+type Found = Option<(StuckCall, u64)>;
+
 /// How long the same call has been found unfinished.
 #[derive(Default)]
 pub(super) struct Stall {
-    /// The call, and a number that tells one replay of it from the next.
-    at: Option<(StuckCall, u64)>,
+    at: Found,
     waited: Duration,
     /// How long ago one of the call's peers was found gone.
     since_peer_gone: Option<Duration>,
@@ -62,15 +64,6 @@ impl Stall {
     }
 }
 
-/// A lane as one poll found it.
-struct LaneHead {
-    monitor: Arc<CommMonitor>,
-    lane: LaneId,
-    /// The lane's first unfinished call, and its event if it was queued.
-    call: Option<StuckCall>,
-    event: Option<PooledEvent>,
-}
-
 pub(super) fn run(rank_monitor: &RankMonitor) {
     let mut last = Instant::now();
     while !rank_monitor.stopped.load(Ordering::Relaxed) {
@@ -82,6 +75,7 @@ pub(super) fn run(rank_monitor: &RankMonitor) {
 
 /// Polls each lane of the rank once, and adds `elapsed` to the time of the calls that have not moved.
 pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
+    // The head of a lane is its first unfinished call, with its event if it was queued.
     let (mut heads, mut events) = (Vec::new(), Vec::new());
     for monitor in rank_monitor.monitors().into_iter().filter(|it| it.is_healthy()) {
         for log in monitor.logs() {
@@ -89,7 +83,7 @@ pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
                 Ok((call, event)) => {
                     let is_untimed = call.is_some_and(|it| it.is_untimed());
                     events.extend(event.clone().map(|event| (event, is_untimed)));
-                    heads.push(LaneHead { monitor: monitor.clone(), lane: log.lane, call, event });
+                    heads.push((monitor.clone(), log.lane, call, event));
                 }
                 Err(error) => drop(monitor.health.fail(monitor.health.explain(error))),
             }
@@ -99,7 +93,7 @@ pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
     }
     // Each device is asked about once.
     let mut devices = Vec::new();
-    for LaneHead { monitor, .. } in heads.iter().filter(|head| head.event.is_some()) {
+    for (monitor, ..) in heads.iter().filter(|(.., event)| event.is_some()) {
         if !devices.contains(&monitor.device.get()) {
             devices.push(monitor.device.get());
             events.extend(monitor.oldest_calls_of_other_jobs());
@@ -112,7 +106,7 @@ pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
             event.is_after(other) && (*is_untimed || !other.is_after(event))
         })
     };
-    for LaneHead { monitor, lane, call, event } in heads {
+    for (monitor, lane, call, event) in heads {
         let is_timed =
             !call.is_some_and(|it| it.is_untimed()) && !event.as_ref().is_some_and(is_behind);
         monitor.time_stall(&monitor.stall(lane), call.map(|it| (it, it.seq)), elapsed, is_timed);
@@ -210,13 +204,7 @@ impl CommMonitor {
     }
 
     /// Counts the time that `found` has been unfinished, and then warns or fails the communicator.
-    fn time_stall(
-        &self,
-        state: &Mutex<Stall>,
-        found: Option<(StuckCall, u64)>,
-        elapsed: Duration,
-        is_timed: bool,
-    ) {
+    fn time_stall(&self, state: &Mutex<Stall>, found: Found, elapsed: Duration, is_timed: bool) {
         let key = |(stuck, visit): (StuckCall, u64)| (stuck.lane, stuck.seq, visit);
         let mut stall = lock(state);
         if stall.at.map(key) != found.map(key) {

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ops::Range;
 
-use ccl_core::{DType, Element, Error, ErrorKind, OpKind, ReduceOp, Result};
+use ccl_core::{DType, Element, Error, ErrorKind, OpKind, ReduceOp, Result, ensure};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
@@ -123,18 +123,14 @@ impl Workers {
     ) -> Result<()> {
         let size =
             if self.in_groups { self.controller.group_size } else { self.controller.world_size };
-        if self.ranks.len() < size {
-            return Err(Error::invalid(
-                "a collective needs all workers or a group, not one worker",
-            ));
-        }
-        let roots = |root: usize| match root < size {
-            true => Ok(self.ranks.start + root..self.ranks.end - size + root + 1),
-            false => Err(Error::invalid(format!("there is no root {root} among {size} workers"))),
-        };
+        let is_whole = self.ranks.len() >= size;
+        ensure!(is_whole, "a collective needs all workers or a group, not one worker");
+        let has_root = root < size || !matches!(kind, OpKind::Scatter | OpKind::Gather);
+        ensure!(has_root, "there is no root {root} among {size} workers");
+        let roots = || self.ranks.start + root..self.ranks.end - size + root + 1;
         let (readers, writers) = match kind {
-            OpKind::Scatter => (roots(root)?, self.ranks()),
-            OpKind::Gather => (self.ranks(), roots(root)?),
+            OpKind::Scatter => (roots(), self.ranks()),
+            OpKind::Gather => (self.ranks(), roots()),
             _ => (self.ranks(), self.ranks()),
         };
         let mut borrows = vec![written(output, writers)];
@@ -153,9 +149,7 @@ impl Workers {
         input: &Shards<T>,
         output: &Shards<T>,
     ) -> Result<()> {
-        if from.is_empty() {
-            return Err(Error::invalid("these workers have no group on that side to send to"));
-        }
+        ensure!(!from.is_empty(), "these workers have no group on that side to send to");
         let to = first..first + from.len();
         let ranks = from.start.min(to.start)..from.end.max(to.end);
         let work = Work::Buffers(BufferCommand::SendRecv { from: from.clone(), to: to.clone() });
@@ -282,11 +276,8 @@ fn check_root(comm: &Communicator, root: usize, whole: usize, part: usize) -> Re
     let mut whole = [whole as u64];
     comm.broadcast(&mut whole, root)?;
     let ([whole], ranks) = (whole, comm.world_size());
-    if Some(whole) != (part as u64).checked_mul(ranks as u64) {
-        return Err(Error::invalid(format!(
-            "the root's buffer has {whole} elements, not {ranks} × {part}"
-        )));
-    }
+    let fits = Some(whole) == (part as u64).checked_mul(ranks as u64);
+    ensure!(fits, "the root's buffer has {whole} elements, not {ranks} × {part}");
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, ensure};
 use ccl_cpu::exchange::SessionPipes;
 
 use super::pending::Wait;
@@ -64,7 +64,7 @@ impl Controller {
         let ids = borrows.iter().map(|borrow| (borrow.slot.made.id, borrow.mutably)).collect();
         self.with_room(ranks.clone(), |schedule| {
             schedule.check()?;
-            let (id, mut deps) = (schedule.next_id(), Vec::new());
+            let (id, mut deps) = (schedule.next_id, Vec::new());
             for borrow in borrows {
                 borrow.slot.add_deps(&borrow.ranks, id, &mut deps);
             }
@@ -205,36 +205,28 @@ impl Controller {
     ) -> Result<T> {
         let (mut add, mut since) = (Some(add), None);
         self.block(|schedule| {
-            if let Some(add) =
-                add.take_if(|_| !schedule.is_full(ranks.clone()) || schedule.check().is_err())
-            {
+            let is_full = schedule.workers[ranks.clone()].iter().any(WorkerQueue::is_full);
+            if let Some(add) = add.take_if(|_| !is_full || schedule.check().is_err()) {
                 return Ok(add(schedule));
             }
-            match schedule.time_left(*since.get_or_insert_with(Instant::now), u64::MAX) {
-                Duration::ZERO => {
-                    Ok(Err(schedule.timeout_error(u64::MAX).context("the queue is full")))
-                }
-                left => Err(left),
-            }
+            let left = schedule.time_left(*since.get_or_insert_with(Instant::now), u64::MAX);
+            let timed_out = || schedule.timeout_error(u64::MAX).context("the queue is full");
+            if left.is_zero() { Ok(Err(timed_out())) } else { Err(left) }
         })
     }
 
     fn check_borrows(self: &Arc<Self>, borrows: &[Borrow<'_>]) -> Result<()> {
         for (index, borrow) in borrows.iter().enumerate() {
             let name = &borrow.slot.made.name;
-            if !Arc::ptr_eq(self, &borrow.slot.controller) {
-                return Err(Error::invalid(format!("the remote from {name} is another session's")));
-            }
+            let is_ours = Arc::ptr_eq(self, &borrow.slot.controller);
+            ensure!(is_ours, "the remote from {name} is another session's");
             borrow.slot.require(&borrow.ranks)?;
-            if borrows[..index].iter().any(|other| {
+            let conflicts = borrows[..index].iter().any(|other| {
                 std::ptr::eq(other.slot, borrow.slot)
                     && (other.mutably || borrow.mutably)
                     && overlap(&borrow.ranks, &other.ranks)
-            }) {
-                return Err(Error::invalid(format!(
-                    "the remote from {name} is passed twice, and is written to"
-                )));
-            }
+            });
+            ensure!(!conflicts, "the remote from {name} is passed twice, and is written to");
         }
         Ok(())
     }

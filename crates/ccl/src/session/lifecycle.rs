@@ -1,11 +1,10 @@
 //! Starting a session's workers, and shutting them down.
 
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Health, Result};
+use ccl_core::{Error, Health, Result, ensure};
 use ccl_net::frame;
 use ccl_store::{HashStore, Secret};
 
@@ -15,13 +14,9 @@ use super::{Session, Workers, nodes};
 use crate::backend::Backend;
 use crate::comm::Job;
 use crate::launch::{Kind, Launch};
-use crate::monitor::OpCounts;
 use crate::worker::failure::{blame, is_cause_of, shut_down};
 use crate::worker::protocol::{CommandChannel, WorkerMode};
-use crate::worker::{CAUSE_TIMEOUT, Observer, RankSpec, WorkerGroup};
-
-/// A worker that does not read its lifeline may hold up the controller for this long.
-const CONTROL_WRITE_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::worker::{CAUSE_TIMEOUT, RankSpec, WorkerEvent, WorkerGroup};
 
 /// What the workers of a session are started from.
 pub(super) struct Plan<'a> {
@@ -42,8 +37,9 @@ impl Launch {
         let kind = self.kind.unwrap_or_default();
         let plan = Plan::new(&self, kind)?;
         let (controller, mut nodes) = (plan.controller.clone(), Vec::new());
-        let mut workers = WorkerGroup::new(Some(controller.clone()));
-        let progress = controller.clone();
+        let (observer, progress) = (controller.clone(), controller.clone());
+        let observer = move |rank, event: &_| observe(&observer, rank, event);
+        let mut workers = WorkerGroup::new(self.program.clone(), observer);
         workers.spawn_helper("ccl session", move || progress.run_progress_thread())?;
         let started = match kind {
             Kind::Thread => plan.start_threads(&mut workers),
@@ -111,13 +107,10 @@ impl<'a> Plan<'a> {
     fn new(launch: &'a Launch, kind: Kind) -> Result<Self> {
         let (backend, ranks) = launch.plan(kind)?;
         let (world_size, groups) = (ranks.len(), launch.groups.unwrap_or(1));
-        if groups == 0 || !world_size.is_multiple_of(groups) {
-            return Err(Error::invalid(format!(
-                "{world_size} workers do not make {groups} equal groups"
-            )));
-        } else if launch.nodes.is_some() && kind != Kind::Socket {
-            return Err(Error::invalid("a session on several nodes must be of Kind::Socket"));
-        }
+        let is_even = groups > 0 && world_size.is_multiple_of(groups);
+        ensure!(is_even, "{world_size} workers do not make {groups} equal groups");
+        let has_right_kind = launch.nodes.is_none() || kind == Kind::Socket;
+        ensure!(has_right_kind, "a session on several nodes must be of Kind::Socket");
         let controller =
             Controller::new(world_size, world_size / groups, ranks[0].options.timeout())?;
         Ok(Self { launch, backend, ranks, groups, controller })
@@ -146,23 +139,17 @@ impl<'a> Plan<'a> {
     fn start_processes(&self, workers: &mut WorkerGroup) -> Result<()> {
         let channel = CommandChannel::SharedMemory(self.controller.pipes.address());
         let mode = WorkerMode::Session { groups: self.groups, channel };
-        workers.start_processes(&self.launch.program, &self.backend, &self.ranks, mode)
+        workers.start_processes(&self.backend, &self.ranks, mode)
     }
 }
 
-impl Observer for Controller {
-    fn on_ready(&self, rank: usize, lifeline: &Arc<UnixStream>) -> Result<()> {
-        lifeline.set_write_timeout(Some(CONTROL_WRITE_TIMEOUT))?;
-        self.with(|schedule| schedule.attach(rank, lifeline.clone()));
-        Ok(())
-    }
-
-    fn on_counts(&self, rank: usize, counts: OpCounts, call: u64) {
-        self.with(|schedule| schedule.count(rank, counts, call));
-    }
-
-    fn on_finished(&self, rank: usize, failure: Option<&Error>) {
-        let error = failure.cloned().unwrap_or_else(|| blame(rank, shut_down()));
-        self.with(|schedule| schedule.mark_gone(rank, error));
-    }
+/// Tells the schedule what the worker `rank` has done.
+fn observe(controller: &Controller, rank: usize, event: &WorkerEvent) {
+    controller.with(|schedule| match event {
+        WorkerEvent::Ready(lifeline) => schedule.attach(rank, lifeline.clone()),
+        WorkerEvent::Counts(counts, call) => schedule.count(rank, counts.clone(), *call),
+        WorkerEvent::Finished(Ok(_)) => schedule.mark_gone(rank, blame(rank, shut_down())),
+        WorkerEvent::Finished(Err(error)) => schedule.mark_gone(rank, error.clone()),
+        WorkerEvent::Exited => {}
+    });
 }

@@ -17,14 +17,13 @@ mod serve;
 mod wire;
 mod worker_main;
 
-use std::fmt;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Result, codec};
+use ccl_core::{Result, codec, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -84,7 +83,10 @@ const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A signal to the controller's process group, such as Ctrl-C, does not reach process workers. A
 /// controller that handles the signal can finish its calls; if the controller ends, so do the
 /// workers.
+#[derive(derive_more::Debug, derive_more::Deref)]
+#[debug("Session({} workers in {} groups)", all.ranks.len(), self.group_count())]
 pub struct Session {
+    #[deref]
     all: Workers,
     /// The workers' threads or processes, until the session is shut down.
     workers: Option<WorkerGroup>,
@@ -93,7 +95,8 @@ pub struct Session {
 }
 
 /// Some of a session's workers: all of them, one group, or one worker.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Workers({ranks:?})")]
 pub struct Workers {
     controller: Arc<Controller>,
     ranks: Range<usize>,
@@ -126,9 +129,8 @@ impl Session {
     /// Waits for all calls so far, and for the collectives that they have queued on the devices.
     /// Returns the oldest of their errors that the program has not been given.
     pub fn synchronize(&self) -> Result<()> {
-        let done = self.controller.call(Work::Sync, self.ranks(), &[], &[]);
-        Pending::new(&self.controller, done.map(|done| vec![Dependency::Result(done)]), |_| Ok(()))
-            .wait()?;
+        let done = self.controller.call(Work::Sync, self.ranks(), &[], &[])?;
+        Pending::new(&self.controller, Ok(vec![Dependency::Result(done)]), |_| Ok(())).wait()?;
         self.controller.with(|schedule| schedule.take_unreported())
     }
 
@@ -148,11 +150,7 @@ impl Session {
 
     fn part(&self, noun: &str, index: usize, size: usize) -> Result<Workers> {
         let count = self.controller.world_size / size;
-        if index >= count {
-            return Err(Error::invalid(format!(
-                "there is no {noun} {index}; the session has {count}"
-            )));
-        }
+        ensure!(index < count, "there is no {noun} {index}; the session has {count}");
         Ok(Workers { ranks: index * size..(index + 1) * size, ..self.each_group() })
     }
 }
@@ -208,14 +206,6 @@ impl Workers {
     }
 }
 
-impl Deref for Session {
-    type Target = Workers;
-
-    fn deref(&self) -> &Workers {
-        &self.all
-    }
-}
-
 impl Drop for Session {
     fn drop(&mut self) {
         if !std::thread::panicking() {
@@ -224,17 +214,5 @@ impl Drop for Session {
         if let Err(error) = self.stop(DROP_TIMEOUT) {
             tracing::warn!(%error, "a dropped session did not end well");
         }
-    }
-}
-
-impl fmt::Debug for Session {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Session({} workers in {} groups)", self.ranks.len(), self.group_count())
-    }
-}
-
-impl fmt::Debug for Workers {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Workers({:?})", self.ranks)
     }
 }

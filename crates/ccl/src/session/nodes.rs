@@ -4,7 +4,7 @@
 //! on those lifelines. Each worker then makes another connection for its commands.
 
 use std::fs::File;
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::ops::Range;
@@ -12,7 +12,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, ErrorKind, Health, Ranks, Result};
+use ccl_core::{Error, ErrorKind, Health, Ranks, Result, bail, ensure};
 use ccl_net::{AuthListener, connect_with_retry, frame, set_heartbeat};
 use ccl_store::Secret;
 
@@ -68,10 +68,10 @@ pub(super) fn node_main(address: &str) -> Result<()> {
     let lost = |_| Error::new(ErrorKind::PeerLost, format!("the controller at {address} is gone"));
     frame::write_value(&controller, &build).map_err(lost)?;
     let (ranks, program) = frame::read_value::<NodeSpec>(&controller).map_err(lost)??;
-    let (mut workers, deadline) = (WorkerGroup::new(None), health.deadline());
+    let (mut workers, deadline) = (WorkerGroup::new(program, |_, _| ()), health.deadline());
     let started = ranks.into_iter().try_for_each(|rank| {
         let lifeline = connect(address, secret.as_ref(), Role::Lifeline, rank as u32, deadline)?;
-        workers.start_for_controller(&program, rank, lifeline)
+        workers.start_for_controller(rank, lifeline)
     });
     let ended =
         started.and_then(|()| frame::read_value::<Result<()>>(&controller).map_err(lost)?);
@@ -102,8 +102,7 @@ pub(super) fn start(
         frame::write_value(node, &NodeSpec::Ok((first..first + per_node, launch.program.clone())))?;
     }
     for rank in 0..per_node {
-        workers
-            .start_process(&launch.program, spec(rank, own_address(here.ip()), secret.as_ref()))?;
+        workers.start_process(spec(rank, own_address(here.ip()), secret.as_ref()))?;
     }
     // For each rank, this says whether its lifeline and its commands have a connection.
     let mut connected: Vec<_> = (0..ranks.len()).map(|rank| [rank < per_node, false]).collect();
@@ -114,10 +113,8 @@ pub(super) fn start(
             let message = format!("timed out waiting for {} to connect", Ranks(&late));
             return Err(Error::new(ErrorKind::Timeout, message).with_ranks(late));
         }
-        let Some((stream, role, rank)) = accept(&mut listener, Instant::now() + POLL_INTERVAL)?
-        else {
-            continue;
-        };
+        let next_check = Instant::now() + POLL_INTERVAL;
+        let Some((stream, role, rank)) = accept(&mut listener, next_check)? else { continue };
         match (role, connected.get_mut(rank)) {
             (Role::Lifeline, Some([lifeline @ false, _])) => {
                 *lifeline = true;
@@ -147,26 +144,21 @@ fn accept_nodes(
     while nodes.len() + 1 < node_count {
         let Some((stream, role, node_rank)) = accept(listener, deadline)? else {
             let present = nodes.len() + 1;
-            let message = format!(
+            bail!(
+                Timeout,
                 "timed out with {present} of {node_count} nodes; on the others, run this program \
                  with {CONTROLLER_VARIABLE}=host:port and the same CCL_SECRET"
             );
-            return Err(Error::new(ErrorKind::Timeout, message));
         };
-        let (Role::Node, Ok(peer)) = (role, stream.peer_addr()) else { continue };
+        let (Role::Node, Ok(peer)) = (role, stream.peer_addr().map(|it| it.ip())) else { continue };
         let node = as_unix_stream(stream);
         node.set_read_timeout(Some(FINGERPRINT_TIMEOUT))?;
         let Ok(theirs) = frame::read_value::<u64>(&node) else { continue };
         let index = node_ranks.partition_point(|&other| other <= node_rank);
         node_ranks.insert(index, node_rank);
         nodes.insert(index, node);
-        if Some(theirs) != build {
-            let message = format!(
-                "the node at {} runs another build; copy the controller's program to it",
-                peer.ip()
-            );
-            return Err(Error::new(ErrorKind::Mismatch, message));
-        }
+        let hint = "copy the controller's program to it";
+        ensure!(Some(theirs) == build, Mismatch, "the node at {peer} runs another build; {hint}");
     }
     Ok(())
 }
@@ -194,12 +186,12 @@ fn listen(launch: &Launch) -> Result<(usize, TcpListener, Option<Secret>)> {
     };
     let secret = launch.secret.clone().map_or_else(Secret::from_env, |secret| Ok(Some(secret)))?;
     let address = listener.local_addr()?;
-    if secret.is_none() && !address.ip().to_canonical().is_loopback() {
-        return Err(Error::invalid(format!(
-            "a session that listens on {address} needs a secret; set CCL_SECRET on every node, \
-             say to the output of `openssl rand -hex 32`"
-        )));
-    }
+    let is_protected = secret.is_some() || address.ip().to_canonical().is_loopback();
+    ensure!(
+        is_protected,
+        "a session that listens on {address} needs a secret; set CCL_SECRET on every node, say to \
+         the output of `openssl rand -hex 32`"
+    );
     Ok((*nodes, listener.try_clone()?, secret))
 }
 
@@ -219,10 +211,8 @@ fn accept(
     deadline: Instant,
 ) -> Result<Option<(TcpStream, Role, usize)>> {
     while let Some((stream, greeting)) = listener.accept(deadline)? {
-        let roles = [Role::Node, Role::Lifeline, Role::Commands];
-        if let (Some(&role), Some(&rank)) =
-            (roles.get(usize::from(greeting[0])), greeting.last_chunk())
-        {
+        let role = [Role::Node, Role::Lifeline, Role::Commands].get(usize::from(greeting[0]));
+        if let Some((&role, &rank)) = role.zip(greeting.last_chunk()) {
             role.set_heartbeat(&stream)?;
             return Ok(Some((stream, role, u32::from_le_bytes(rank) as usize)));
         }
@@ -263,12 +253,10 @@ fn copy(from: impl Read, mut to: impl Write) -> io::Result<()> {
 /// and the linker's build id. Hashing all of a debug build would take seconds.
 fn fingerprint() -> Result<u64> {
     let hash = || {
-        let (file, mut start, mut hasher) =
-            (File::open(sys::RUNNING_PROGRAM)?, Vec::new(), DefaultHasher::new());
-        hasher.write_u64(file.metadata()?.len());
-        file.take(64 << 10).read_to_end(&mut start)?;
-        hasher.write(&start);
-        io::Result::Ok(hasher.finish())
+        let (file, mut start) = (File::open(sys::RUNNING_PROGRAM)?, Vec::new());
+        (&file).take(64 << 10).read_to_end(&mut start)?;
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        io::Result::Ok(hasher.hash_one((file.metadata()?.len(), start)))
     };
     hash().map_err(|error| Error::io("reading this program", error))
 }

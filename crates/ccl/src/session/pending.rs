@@ -1,6 +1,5 @@
 //! A result that is on its way, for a thread to wait for or a task to await.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -18,6 +17,8 @@ pub(super) type Decoder<T> = fn(&[Vec<u8>]) -> Result<T>;
 /// A result that has been asked for: [`wait`](Self::wait) for it, or await it on any executor.
 /// Dropping this discards the result, and does not cancel the calls.
 #[must_use = "it holds the result, and any error"]
+#[derive(derive_more::Debug)]
+#[debug("Pending {{ .. }}")]
 pub struct Pending<T> {
     controller: Arc<Controller>,
     /// The RPCs to wait for. The payloads of the last are the result.
@@ -97,12 +98,6 @@ impl<T> Drop for Pending<T> {
     }
 }
 
-impl<T> fmt::Debug for Pending<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").finish_non_exhaustive()
-    }
-}
-
 impl Wait {
     /// Returns how much longer the wait may last, unless it is over.
     pub fn time_left(&self, schedule: &Schedule) -> Option<Duration> {
@@ -121,7 +116,7 @@ impl Wait {
         }
         let Some(rpc) = self.first_unmet().map(Dependency::rpc) else { return Ok(Ok(())) };
         Ok(Err(match rpc.failure() {
-            Some(failure) => failure.report(rpc, schedule.next_id()),
+            Some(failure) => failure.report(rpc, schedule.next_id),
             None => schedule.timeout_error(rpc.id),
         }))
     }

@@ -1,13 +1,12 @@
 //! The controller's handle on a call's results, and how later calls borrow that handle.
 
 use std::any::Any;
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Ranks, Result, codec};
+use ccl_core::{Ranks, Result, bail, codec};
 use serde::de::DeserializeOwned;
 
 use super::Pending;
@@ -24,6 +23,8 @@ use crate::worker::{Remotes, Worker};
 /// A remote exists as soon as its call is queued. Pass it to later calls, or fetch it. A fetch
 /// waits for the call and for the calls that have since borrowed the remote mutably, and returns
 /// their error.
+#[derive(derive_more::Debug)]
+#[debug("Remote(from {}, on ranks {:?})", slot.made.name, slot.made.ranks)]
 pub struct Remote<T> {
     pub(super) slot: Slot,
     value: PhantomData<fn() -> T>,
@@ -61,7 +62,7 @@ impl<T> Remote<T> {
     pub fn wait_async(&self) -> Pending<()> {
         let Slot { controller, made, .. } = &self.slot;
         let mut deps = Vec::new();
-        let now = controller.with(|schedule| schedule.next_id());
+        let now = controller.with(|schedule| schedule.next_id);
         self.slot.add_deps(&made.ranks, now, &mut deps);
         Pending::new(controller, Ok(deps), |_| Ok(()))
     }
@@ -96,13 +97,6 @@ impl<T: DeserializeOwned> Remote<T> {
     }
 }
 
-impl<T> fmt::Debug for Remote<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Rpc { name, ranks, .. } = &*self.slot.made;
-        write!(f, "Remote(from {name}, on ranks {ranks:?})")
-    }
-}
-
 impl Slot {
     /// Asks `ranks` for their values.
     ///
@@ -117,7 +111,7 @@ impl Slot {
         let add = |frame| {
             self.controller.with(|schedule| {
                 let mut deps = Vec::with_capacity(2);
-                self.add_deps(&ranks, schedule.next_id(), &mut deps);
+                self.add_deps(&ranks, schedule.next_id, &mut deps);
                 let fetch = schedule.add(RpcName::Other("a fetch"), ranks, frame, None);
                 deps.push(Dependency::Result(fetch));
                 deps
@@ -131,8 +125,8 @@ impl Slot {
         let Rpc { name, ranks: holders, .. } = &*self.made;
         let ends = [ranks.start, ranks.end.saturating_sub(1)];
         let Some(rank) = ends.iter().find(|rank| !holders.contains(rank)) else { return Ok(()) };
-        let holders = Ranks(&holders.clone().collect::<Vec<_>>()).to_string();
-        Err(Error::invalid(format!("the remote from {name} is on {holders}, not on rank {rank}")))
+        let holders = Ranks(&Vec::from_iter(holders.clone()));
+        bail!("the remote from {name} is on {holders}, not on rank {rank}")
     }
 
     /// Adds the dependencies of the RPC with the id `user`, which uses the value on `ranks`.

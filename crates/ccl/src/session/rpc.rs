@@ -1,6 +1,5 @@
 //! The state of an RPC, and what its failure means for the RPCs that depend on it.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -17,8 +16,9 @@ pub(super) struct Rpc {
 }
 
 /// The name of an RPC in error messages.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Display)]
 pub(super) enum RpcName {
+    #[display("task {_0:?}")]
     Task(std::borrow::Cow<'static, str>),
     Other(&'static str),
 }
@@ -117,15 +117,6 @@ impl Cause {
     /// now.
     pub fn was_reported_by(&self, id: u64) -> bool {
         self.reported_at.load(Ordering::Relaxed) <= id
-    }
-}
-
-impl fmt::Display for RpcName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Task(name) => write!(f, "task {name:?}"),
-            Self::Other(name) => f.write_str(name),
-        }
     }
 }
 

@@ -26,7 +26,8 @@ pub(super) struct Schedule {
     pub workers: Vec<WorkerQueue>,
     group_size: usize,
     timeout: Duration,
-    next_id: u64,
+    /// The id that the next RPC will get.
+    pub next_id: u64,
     /// The unfinished RPCs, in order.
     rpcs: VecDeque<OpenRpc>,
     /// Whether anything has happened since [`advance`](Self::advance) last said so.
@@ -74,14 +75,6 @@ impl Schedule {
     pub fn new(workers: Vec<WorkerQueue>, group_size: usize, timeout: Duration) -> Self {
         let (next_id, rpcs, moved, failures, broken, audit) = Default::default();
         Self { workers, group_size, timeout, next_id, rpcs, moved, failures, broken, audit }
-    }
-
-    pub fn next_id(&self) -> u64 {
-        self.next_id
-    }
-
-    pub fn is_full(&self, ranks: Range<usize>) -> bool {
-        self.workers[ranks].iter().any(WorkerQueue::is_full)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -136,7 +129,8 @@ impl Schedule {
     /// Returns whether some thread must go on advancing the schedule, even if the program waits for
     /// nothing.
     pub fn needs_attention(&self) -> bool {
-        self.workers.iter().any(WorkerQueue::needs_attention) || self.is_auditing()
+        let is_auditing = || !self.rpcs.is_empty() && self.suspensions().next().is_some();
+        self.workers.iter().any(WorkerQueue::needs_attention) || is_auditing()
     }
 
     pub fn check(&self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufReader, Read, Write};
+use std::sync::Arc;
 
 use ccl_core::{Error, Result};
 
@@ -21,23 +22,11 @@ pub(super) fn serve<'a>(
     lifeline: &Lifeline,
     world: &Communicator,
     groups: usize,
-    (replies, commands): (impl Write, impl Read),
+    (mut replies, commands): (impl Write, impl Read),
     find: impl Fn(&str, usize) -> Result<&'a dyn AnyTask>,
 ) -> Result<Vec<u8>> {
-    let worker = Worker::new(world, groups)?;
-    lifeline.set_world(Some(world.clone()));
-    let served = run_commands(lifeline, &worker, replies, BufReader::new(commands), find);
-    lifeline.set_world(None);
-    served.map(|()| Vec::new())
-}
-
-fn run_commands<'a>(
-    lifeline: &Lifeline,
-    worker: &Worker,
-    mut replies: impl Write,
-    mut commands: BufReader<impl Read>,
-    find: impl Fn(&str, usize) -> Result<&'a dyn AnyTask>,
-) -> Result<()> {
+    let (worker, mut commands) = (&Worker::new(world, groups)?, BufReader::new(commands));
+    lifeline.monitor.get_or_init(|| Arc::downgrade(&world.monitor().rank_monitor));
     let (rank, mut values, mut reported) = (worker.rank(), Values::new(), 0);
     let mut unseen = Ok(());
     while let Some((command, payload)) =
@@ -63,7 +52,7 @@ fn run_commands<'a>(
                     lifeline.health.check()?;
                     perform(worker, &work, borrowed, &payload, &find)
                 });
-                let total = worker.world().monitor().balance();
+                let total = world.monitor().rank_monitor.balance();
                 let balance = total.wrapping_sub(std::mem::replace(&mut reported, total));
                 let reply = match result {
                     Ok(value) => {
@@ -86,7 +75,7 @@ fn run_commands<'a>(
             idle(lifeline, worker, &mut unseen, || lifeline.wait_until_resumed());
         }
     }
-    Ok(())
+    Ok(Vec::new())
 }
 
 /// Lends `work` the values with these ids, each mutably or not, and turns its panic into an error.

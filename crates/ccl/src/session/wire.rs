@@ -48,7 +48,7 @@ pub(super) enum Work {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
     /// The RPC succeeded. The number is what a call added to the worker's
-    /// [balance](crate::monitor::CommMonitor::balance), and 0 for a fetch.
+    /// [balance](crate::monitor::RankMonitor::balance), and 0 for a fetch.
     Done(u64),
     /// The call failed, and the worker waits to be resumed. The number is as in `Done`.
     Failed(Error, u64, CommState),

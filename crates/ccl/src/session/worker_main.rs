@@ -4,9 +4,10 @@ use std::io::{Write, stderr};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, bail};
 use ccl_cpu::exchange::SessionPipes;
 use ccl_store::{Secret, TcpStore};
+use itertools::Itertools;
 
 use super::nodes::{Role, connect, node_main};
 use super::serve::serve;
@@ -118,12 +119,8 @@ fn prepare_work<'a>(
 }
 
 fn find<'a>(tasks: &[&'a dyn AnyTask], name: &str) -> Result<&'a dyn AnyTask> {
-    let mut named = tasks.iter().filter(|task| task.task_name() == name);
-    let (Some(&task), None) = (named.next(), named.next()) else {
+    tasks.iter().copied().filter(|task| task.task_name() == name).exactly_one().or_else(|_| {
         let known: Vec<_> = tasks.iter().map(|task| task.task_name()).collect();
-        return Err(Error::invalid(format!(
-            "worker_main must list exactly one task named {name:?}, but lists {known:?}"
-        )));
-    };
-    Ok(task)
+        bail!("worker_main must list exactly one task named {name:?}, but lists {known:?}")
+    })
 }

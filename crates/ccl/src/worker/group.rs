@@ -2,13 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr};
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Health, Result, codec};
+use ccl_core::{Error, ErrorKind, Health, Result, codec, spawn};
 use ccl_net::frame;
 use ccl_store::{Secret, TcpStoreServer};
 
@@ -21,6 +21,8 @@ use crate::backend::Backend;
 use crate::monitor::OpCounts;
 use crate::sys;
 
+/// A worker that does not read its lifeline may hold up a session's controller for this long.
+const CONTROL_WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A launch waits this long to write an abort to a worker, which is soon killed in any case.
 const ABORT_WRITE_TIMEOUT: Duration = Duration::from_millis(10);
 
@@ -29,10 +31,10 @@ const ABORT_WRITE_TIMEOUT: Duration = Duration::from_millis(10);
 /// A *watcher* thread reads each worker's lifeline. Dropping the group kills the processes, and
 /// joins the threads.
 pub(crate) struct WorkerGroup {
-    observer: Option<Arc<dyn Observer>>,
-    events: Sender<WorkerEvent>,
+    program: Program,
+    announce: Announcer,
     /// The lock only makes the group `Sync`.
-    inbox: Mutex<Receiver<WorkerEvent>>,
+    inbox: Mutex<Receiver<(usize, WorkerEvent)>>,
     results: RankResults<Vec<u8>>,
     /// The number of watched workers whose lifelines are still open.
     alive: usize,
@@ -47,20 +49,17 @@ pub(crate) struct WorkerGroup {
     store: Option<TcpStoreServer>,
 }
 
-/// Learns what each worker does as it happens, on the worker's watcher thread.
-pub(crate) trait Observer: Send + Sync {
-    /// From now on the worker can be sent control messages over `lifeline`.
-    fn on_ready(&self, rank: usize, lifeline: &Arc<UnixStream>) -> Result<()>;
-    /// The worker has answered [`ControlMessage::GetCounts`].
-    fn on_counts(&self, rank: usize, counts: OpCounts, call: u64);
-    /// The worker has reported its end, or has died.
-    fn on_finished(&self, rank: usize, failure: Option<&Error>);
-}
+/// Passes a rank's event to the group's observer, and then to its inbox.
+type Announcer = Arc<dyn Fn(usize, WorkerEvent) + Send + Sync>;
 
-/// What a watcher tells its group.
-enum WorkerEvent {
+/// What a watcher tells its observer and its group.
+pub(crate) enum WorkerEvent {
+    /// From now on the worker can be sent control messages over this lifeline.
     Ready(Arc<UnixStream>),
-    Finished(usize, Result<Vec<u8>>),
+    /// The worker has answered [`ControlMessage::GetCounts`]. Only the observer is told.
+    Counts(OpCounts, u64),
+    /// The worker has reported its end, or has died.
+    Finished(Result<Vec<u8>>),
     /// The worker's lifeline has closed, so the worker has let go of its device.
     Exited,
 }
@@ -71,16 +70,26 @@ struct Watcher {
     lifeline: Arc<UnixStream>,
     /// The worker's process, if that is a child of this process.
     process: Option<Arc<Process>>,
-    observer: Option<Arc<dyn Observer>>,
-    events: Sender<WorkerEvent>,
+    announce: Announcer,
 }
 
 impl WorkerGroup {
-    pub fn new(observer: Option<Arc<dyn Observer>>) -> Self {
+    /// Makes an empty group, whose process workers will run `program`. `observe` learns what each
+    /// rank does as it happens, on that worker's watcher thread.
+    pub fn new(
+        program: Program,
+        observe: impl Fn(usize, &WorkerEvent) + Send + Sync + 'static,
+    ) -> Self {
         let (events, inbox) = mpsc::channel();
+        let announce = move |rank, event| {
+            observe(rank, &event);
+            if !matches!(event, WorkerEvent::Counts(..)) {
+                let _ = events.send((rank, event));
+            }
+        };
         Self {
-            observer,
-            events,
+            program,
+            announce: Arc::new(announce),
             inbox: Mutex::new(inbox),
             results: Vec::new(),
             alive: 0,
@@ -117,7 +126,6 @@ impl WorkerGroup {
     /// Starts a store on loopback, and a process on this host for each of `ranks`.
     pub fn start_processes(
         &mut self,
-        program: &Program,
         backend: &Backend,
         ranks: &[RankSpec],
         mode: WorkerMode,
@@ -125,15 +133,15 @@ impl WorkerGroup {
         let secret = Secret::generate()?;
         let store = self.start_store(Ipv4Addr::LOCALHOST.into(), Some(&secret))?;
         let spec = |&rank| WorkerSpec::new(rank, mode.clone(), backend, store, Some(&secret));
-        ranks.iter().map(spec).try_for_each(|spec| self.start_process(program, spec))
+        ranks.iter().map(spec).try_for_each(|spec| self.start_process(spec))
     }
 
     /// Starts a worker as a process on this host.
-    pub fn start_process(&mut self, program: &Program, mut spec: WorkerSpec) -> Result<()> {
+    pub fn start_process(&mut self, mut spec: WorkerSpec) -> Result<()> {
         spec.leaves_process_group = true;
         let rank = spec.rank.rank;
         let (ours, theirs) = UnixStream::pair().map_err(|error| blame(rank, error.into()))?;
-        let process = Arc::new(program.start(rank, theirs)?);
+        let process = Arc::new(self.program.start(rank, theirs)?);
         self.processes.push(process.clone());
         self.watch(rank, ours, Some(spec), Some(process))
     }
@@ -145,13 +153,8 @@ impl WorkerGroup {
 
     /// Starts a worker for a controller on another node, which is at the other end of `lifeline`.
     /// The controller cannot see how the process exits, so this node reports that.
-    pub fn start_for_controller(
-        &mut self,
-        program: &Program,
-        rank: usize,
-        lifeline: UnixStream,
-    ) -> Result<()> {
-        let process = program.start(rank, lifeline.try_clone()?);
+    pub fn start_for_controller(&mut self, rank: usize, lifeline: UnixStream) -> Result<()> {
+        let process = self.program.start(rank, lifeline.try_clone()?);
         // The watcher alone keeps this copy of the lifeline, which must close with the worker.
         let report = move |error| drop(frame::write_value(&lifeline, &Report::Failed(error)));
         let process = Arc::new(process.inspect_err(|error| report(error.clone()))?);
@@ -236,9 +239,8 @@ impl WorkerGroup {
         spec: Option<WorkerSpec>,
         process: Option<Arc<Process>>,
     ) -> Result<()> {
-        let (observer, events) = (self.observer.clone(), self.events.clone());
-        let watcher =
-            Watcher { rank, lifeline: self.add_socket(lifeline), process, observer, events };
+        let (lifeline, announce) = (self.add_socket(lifeline), self.announce.clone());
+        let watcher = Watcher { rank, lifeline, process, announce };
         self.spawn_helper("ccl watcher", move || watcher.run(spec))?;
         self.alive += 1;
         Ok(())
@@ -251,9 +253,10 @@ impl WorkerGroup {
         let extra = if awaits_cause { CAUSE_TIMEOUT } else { EXIT_TIMEOUT };
         let left = deadline.map(|at| (at + extra).saturating_duration_since(Instant::now()));
         match lock(&self.inbox).recv_timeout(left.unwrap_or(Duration::MAX)) {
-            Ok(WorkerEvent::Ready(lifeline)) => self.ready.push(lifeline),
-            Ok(WorkerEvent::Finished(rank, result)) => self.results.push((rank, result)),
-            Ok(WorkerEvent::Exited) => self.alive -= 1,
+            Ok((_, WorkerEvent::Ready(lifeline))) => self.ready.push(lifeline),
+            Ok((rank, WorkerEvent::Finished(result))) => self.results.push((rank, result)),
+            Ok((_, WorkerEvent::Exited)) => self.alive -= 1,
+            Ok((_, WorkerEvent::Counts(..))) => {}
             Err(_) => return false,
         }
         true
@@ -277,13 +280,13 @@ impl Drop for WorkerGroup {
 impl Watcher {
     fn run(self, spec: Option<WorkerSpec>) {
         let sent = spec.map_or(Ok(()), |spec| self.send_spec(&spec));
-        let result = sent.and_then(|()| self.read_reports());
-        if let Some(observer) = &self.observer {
-            observer.on_finished(self.rank, result.as_ref().err());
-        }
-        let _ = self.events.send(WorkerEvent::Finished(self.rank, result));
+        self.announce(WorkerEvent::Finished(sent.and_then(|()| self.read_reports())));
         let _ = std::io::copy(&mut &*self.lifeline, &mut std::io::sink());
-        let _ = self.events.send(WorkerEvent::Exited);
+        self.announce(WorkerEvent::Exited);
+    }
+
+    fn announce(&self, event: WorkerEvent) {
+        (self.announce)(self.rank, event);
     }
 
     /// Waits until the worker has reached `worker_main`, and sends it `spec`.
@@ -305,19 +308,15 @@ impl Watcher {
 
     /// Passes on the reports of a ready worker, and returns its result.
     fn read_reports(&self) -> Result<Vec<u8>> {
-        if let Some(observer) = &self.observer {
-            observer.on_ready(self.rank, &self.lifeline)?;
-        }
-        let _ = self.events.send(WorkerEvent::Ready(self.lifeline.clone()));
+        self.lifeline.set_write_timeout(Some(CONTROL_WRITE_TIMEOUT))?;
+        self.announce(WorkerEvent::Ready(self.lifeline.clone()));
         let (lifeline, died) = (&*self.lifeline, |_| self.exit_error(true));
         loop {
-            match (frame::read_value(lifeline).map_err(died)?, &self.observer) {
-                (Report::Done, _) => return frame::read(lifeline, codec::MAX_BYTES).map_err(died),
-                (Report::Failed(error), _) => return Err(error),
-                (Report::Counts(counts, call), Some(observer)) => {
-                    observer.on_counts(self.rank, counts, call)
-                }
-                (Report::Counts(..) | Report::Ready, _) => {}
+            match frame::read_value(lifeline).map_err(died)? {
+                Report::Done => return frame::read(lifeline, codec::MAX_BYTES).map_err(died),
+                Report::Failed(error) => return Err(error),
+                Report::Counts(counts, call) => self.announce(WorkerEvent::Counts(counts, call)),
+                Report::Ready => {}
             }
         }
     }
@@ -325,9 +324,4 @@ impl Watcher {
     fn exit_error(&self, ready: bool) -> Error {
         exit_error(self.rank, self.process.as_deref(), ready)
     }
-}
-
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(work);
-    thread.map_err(|error| Error::io("starting a thread", error))
 }

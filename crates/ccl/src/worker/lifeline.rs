@@ -3,15 +3,15 @@
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 
 use ccl_core::sync::lock;
-use ccl_core::{Health, Result};
+use ccl_core::{Health, Result, spawn};
 use ccl_net::frame;
 
 use super::failure::shut_down;
 use super::protocol::{ControlMessage, Report, WorkerSpec};
-use crate::comm::Communicator;
+use crate::monitor::RankMonitor;
 use crate::sys;
 
 /// The socket on which a worker hears from its launcher, even while the worker is busy.
@@ -21,8 +21,8 @@ pub(crate) struct Lifeline {
     socket: UnixStream,
     /// This lock keeps the frames of two threads apart.
     writing: Mutex<()>,
-    /// The communicator whose counts are reported, while the worker serves a session.
-    world: Mutex<Option<Communicator>>,
+    /// In a session, the monitor whose counts answer [`ControlMessage::GetCounts`].
+    pub monitor: OnceLock<Weak<RankMonitor>>,
     /// The last call that the worker has begun. It is written before the call's operations are
     /// counted and read after the counts, so a report counts nothing of a later call.
     call: AtomicU64,
@@ -33,10 +33,10 @@ pub(crate) struct Lifeline {
 impl Lifeline {
     /// Starts a thread that acts on the messages from `socket`, and calls `on_close` at their end.
     pub fn start(socket: UnixStream, health: Arc<Health>, on_close: fn()) -> Result<Arc<Self>> {
-        let (writing, world, call, paused, resumed) = Default::default();
-        let lifeline = Arc::new(Self { health, socket, writing, world, call, paused, resumed });
+        let (writing, monitor, call, paused, resumed) = Default::default();
+        let lifeline = Arc::new(Self { health, socket, writing, monitor, call, paused, resumed });
         let this = lifeline.clone();
-        std::thread::Builder::new().name("ccl lifeline".to_owned()).spawn(move || {
+        spawn("ccl lifeline", move || {
             while let Ok(message) = frame::read_value(&this.socket) {
                 this.handle(message);
             }
@@ -77,11 +77,6 @@ impl Lifeline {
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 
-    /// Sets the communicator with whose counts [`ControlMessage::GetCounts`] is answered.
-    pub fn set_world(&self, world: Option<Communicator>) {
-        *lock(&self.world) = world;
-    }
-
     /// Notes that the worker begins the session's call `id`.
     pub fn begin_call(&self, id: u64) {
         self.call.store(id, Ordering::SeqCst);
@@ -95,8 +90,7 @@ impl Lifeline {
     /// Waits until the launcher has resumed or aborted the worker, or the worker has failed.
     pub fn wait_until_resumed(&self) {
         let paused = |paused: &mut bool| *paused && self.health.check().is_ok();
-        let waited = self.resumed.wait_while(lock(&self.paused), paused);
-        drop(waited.unwrap_or_else(PoisonError::into_inner));
+        drop(self.resumed.wait_while(lock(&self.paused), paused));
     }
 
     fn handle(&self, message: ControlMessage) {
@@ -110,10 +104,8 @@ impl Lifeline {
     }
 
     fn report_counts(&self) {
-        let Some(counts) = lock(&self.world).as_ref().map(|it| it.monitor().op_counts()) else {
-            return;
-        };
-        let report = Report::Counts(counts, self.call.load(Ordering::SeqCst));
+        let Some(monitor) = self.monitor.get().and_then(Weak::upgrade) else { return };
+        let report = Report::Counts(monitor.op_counts(), self.call.load(Ordering::SeqCst));
         let _writing = lock(&self.writing);
         // If the launcher is gone, the next read says so.
         let _ = frame::write_value(&self.socket, &report);

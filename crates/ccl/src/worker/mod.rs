@@ -17,7 +17,7 @@ pub(crate) mod values;
 
 use ccl_core::{Error, Result};
 
-pub(crate) use group::{Observer, WorkerGroup};
+pub(crate) use group::{WorkerEvent, WorkerGroup};
 pub(crate) use lifeline::Lifeline;
 pub(crate) use process::{CAUSE_TIMEOUT, EXIT_TIMEOUT, Program, take_lifeline};
 pub(crate) use rank::RankSpec;
@@ -108,7 +108,7 @@ impl Worker {
     /// Splits `world` into `groups`, a number that divides the world size. Every rank calls this.
     pub(crate) fn new(world: &Communicator, groups: usize) -> Result<Self> {
         let index = world.rank() / (world.world_size() / groups);
-        let split = || world.split_as(Some(&format!("group {index}")), Some(index), 0);
+        let split = || world.split_as(&format!("group {index}"), index);
         let group = (groups > 1).then(split).transpose()?.flatten();
         Ok(Self { world: world.clone(), group: group.unwrap_or_else(|| world.clone()) })
     }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
@@ -66,11 +66,8 @@ impl Program {
     /// Refuses to start workers that would only start more.
     pub fn check(&self) -> Result<()> {
         let prepared = HAS_WORKER_MAIN.load(Ordering::Relaxed) || self.args.is_some();
-        if is_worker() || !prepared {
-            return Err(Error::invalid(format!(
-                "process workers cannot start: {WORKER_MAIN_HINT}"
-            )));
-        }
+        let can_start = prepared && !is_worker();
+        ensure!(can_start, "process workers cannot start: {WORKER_MAIN_HINT}");
         Ok(())
     }
 
@@ -137,8 +134,6 @@ pub(super) fn exit_error(rank: usize, process: Option<&Process>, ready: bool) ->
         false => format!("the worker ended before it was ready ({how}); {WORKER_MAIN_HINT}"),
     };
     let error = blame(rank, Error::new(ErrorKind::Exit, message));
-    match status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))) {
-        Some(code) => error.with_code(code),
-        None => error,
-    }
+    let code = status.and_then(|status| status.code().or(status.signal().map(|it| 128 + it)));
+    if let Some(code) = code { error.with_code(code) } else { error }
 }

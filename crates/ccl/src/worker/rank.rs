@@ -34,14 +34,14 @@ impl RankSpec {
     pub fn run<T>(
         &self,
         backend: &Backend,
-        job: Job,
+        mut job: Job,
         connection: Option<&TcpStore>,
         work: impl FnOnce(&Communicator) -> Result<T>,
         report: impl FnOnce(Result<T>),
     ) {
         // A thread's failure affects only its own health, until the launch passes the failure on.
         let health = job.health.child(None);
-        let job = job.with_health(health.clone());
+        job.health = health.clone();
         let mut comm = None;
         let result = catch_panic(|| {
             if let Some(nth) = self.cpu {

@@ -1,12 +1,11 @@
 //! Tasks: named functions that a worker can be asked to run.
 
 use std::any::type_name;
-use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::marker::PhantomData;
 use std::panic::Location;
 
-use ccl_core::{Error, Result, codec};
+use ccl_core::{Result, codec, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -23,6 +22,8 @@ use crate::comm::Communicator;
 /// them, as in `&Model` or `(&Model, &mut Cache)`; see [`Remotes`].
 ///
 /// `F` follows from the other parameters, and is never written.
+#[derive(derive_more::Debug)]
+#[debug("Task({name:?})")]
 pub struct Task<A, R, S: Remotes = (), F = <S as Remotes>::Function<A, R>> {
     name: &'static str,
     /// Where in the source the task was made.
@@ -120,26 +121,19 @@ impl<A, R> Task<A, R> {
     }
 }
 
-impl<A, R, S: Remotes, F> fmt::Debug for Task<A, R, S, F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Task({:?})", self.name)
-    }
-}
-
 impl<A: DeserializeOwned, R: 'static, S: Remotes> AnyTask for Task<A, R, S> {
     fn task_name(&self) -> &'static str {
         self.name
     }
 
     fn require_same(&self, fingerprint: u64) -> Result<()> {
-        if fingerprint == self.fingerprint() {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "worker_main lists another task named {:?}, made at {}; give the one that was called \
-             a name of its own, and list it",
-            self.name, self.site
-        )))
+        let Self { name, site, .. } = self;
+        ensure!(
+            fingerprint == self.fingerprint(),
+            "worker_main lists another task named {name:?}, made at {site}; give the one that was \
+             called a name of its own, and list it"
+        );
+        Ok(())
     }
 
     fn run_erased(&self, call: Call<'_>, argument: &[u8]) -> Result<Value> {

@@ -63,10 +63,6 @@ impl Schedule {
         }
     }
 
-    pub fn is_auditing(&self) -> bool {
-        !self.rpcs.is_empty() && self.suspensions().next().is_some()
-    }
-
     pub(super) fn suspend(&mut self, rank: usize, suspension: Suspension) {
         if self.broken.is_none() && self.workers[rank].suspension.is_none() {
             self.workers[rank].suspension = Some(suspension);
@@ -90,17 +86,14 @@ impl Schedule {
         // an earlier call has failed to send or to receive.
         let mut earlier = self.failures.iter().rev().filter(|(id, _)| *id < shared.id);
         let (_, cause) = earlier.find(|(_, cause)| !cause.was_reported_by(shared.id))?;
-        let name = &shared.name;
-        Some(cause.error.clone().context(format_args!(
-            "a failed call may have left the messages of {name} out of step"
-        )))
+        let state =
+            format!("a failed call may have left the messages of {} out of step", shared.name);
+        Some(cause.error.clone().context(state))
     }
 
     /// Takes the audit a step further, once nothing else can be done.
     pub(super) fn advance_audit(&mut self) {
-        let Some((_, latest)) = self.suspensions().max_by_key(|(_, it)| it.rpc) else {
-            return;
-        };
+        let Some((_, latest)) = self.suspensions().max_by_key(|(_, it)| it.rpc) else { return };
         let cut = self.suspensions().filter_map(|(rank, _)| self.workers[rank].next_rpc()).min();
         let cut = cut.unwrap_or(u64::MAX);
         if self.rpcs.front().is_some_and(|rpc| rpc.shared.id < cut) {
@@ -118,7 +111,7 @@ impl Schedule {
         }
     }
 
-    fn suspensions(&self) -> impl Iterator<Item = (usize, &Suspension)> {
+    pub(super) fn suspensions(&self) -> impl Iterator<Item = (usize, &Suspension)> {
         (0..).zip(&self.workers).filter_map(|(rank, it)| Some((rank, it.suspension.as_ref()?)))
     }
 
