@@ -1,6 +1,5 @@
 //! The trait through which `ccl` finds a backend's devices and makes its communicators.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -158,7 +157,7 @@ pub struct Mapping {
 }
 
 /// The settings that the user chose for a communicator.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
 #[non_exhaustive]
 pub struct Setup {
     /// The name of the communicator, for error messages.
@@ -172,18 +171,6 @@ pub struct Setup {
     /// The address to give the peers, if it differs from `listen`.
     pub advertise: Option<IpAddr>,
     /// The secret that connecting peers must prove that they know.
+    #[debug(skip)]
     pub secret: Option<String>,
-}
-
-/// The secret is left out.
-impl fmt::Debug for Setup {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Setup")
-            .field("name", &self.name)
-            .field("share_devices", &self.share_devices)
-            .field("tuning", &self.tuning)
-            .field("listen", &self.listen)
-            .field("advertise", &self.advertise)
-            .finish_non_exhaustive()
-    }
 }

@@ -1,7 +1,6 @@
 //! A backend's side of a communicator, and the calls that it receives.
 
 use std::any::Any;
-use std::fmt;
 use std::num::NonZeroU32;
 use std::ptr::NonNull;
 
@@ -131,7 +130,7 @@ pub unsafe trait Collectives: Any + Send + Sync {
     /// Returns the address of a flag in pinned memory. A kernel writes an error there to fail the
     /// communicator, and then waits for the abort.
     #[doc(hidden)]
-    fn alarm(&self) -> u64 {
+    fn error_flag(&self) -> u64 {
         0
     }
 
@@ -143,8 +142,9 @@ pub unsafe trait Collectives: Any + Send + Sync {
 }
 
 /// An operation, with where it runs and where it came from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_more::Debug)]
 #[non_exhaustive]
+#[debug("#{seq}{} on {stream:?}: {op:?}", at_site(site))]
 pub struct Call<'a> {
     /// The communicator.
     pub comm: &'a dyn Collectives,
@@ -179,13 +179,6 @@ impl<'a> Call<'a> {
     }
 }
 
-impl fmt::Debug for Call<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { stream, op, seq, site, .. } = self;
-        write!(f, "#{seq}{} on {stream:?}: {op:?}", at_site(site))
-    }
-}
-
 /// One execution of a captured call. If two polls return equal values, the graph was stuck in that
 /// call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -193,5 +186,5 @@ pub struct Replay {
     /// The call's [`captured_op_id`](Call::captured_op_id).
     pub captured_op_id: NonZeroU32,
     /// A number that differs from one execution to the next.
-    pub visit: u64,
+    pub execution: u64,
 }

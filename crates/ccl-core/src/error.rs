@@ -98,7 +98,9 @@ macro_rules! bail {
 #[macro_export]
 macro_rules! ensure {
     ($condition:expr, $($error:tt)+) => {
-        let true = $condition else { $crate::bail!($($error)+) };
+        if !$condition {
+            $crate::bail!($($error)+);
+        }
     };
 }
 
@@ -207,7 +209,7 @@ impl Error {
     /// Cuts the message to at most this many characters.
     #[doc(hidden)]
     #[must_use]
-    pub fn clipped(mut self, characters: usize) -> Self {
+    pub fn truncated(mut self, characters: usize) -> Self {
         if let Some((end, _)) = self.0.message.char_indices().nth(characters) {
             self.0.message.replace_range(end.., "…");
         }

@@ -85,14 +85,8 @@ impl History {
             *state.deadline.get_or_insert_with(|| Instant::now() + Self::COLLECT_TIMEOUT);
         let left = deadline.saturating_duration_since(Instant::now());
         let waited = self.changed.wait_timeout_while(state, left, |state| state.missing > 0);
-        waited
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
-            .received
-            .values()
-            .flatten()
-            .cloned()
-            .collect()
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state.received.values().flatten().cloned().collect()
     }
 }
 

@@ -2,16 +2,30 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, ReduceOp};
-use crate::error::{Error, Result};
+use crate::error::Error;
 
 /// The kind of an operation. With `n` for the count and `W` for the world size, each variant gives
 /// the lengths of its input and output. A buffer that a rank does not use is empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+///
+/// A kind is displayed and parsed as the name of the method that issues it, such as `all_reduce`.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "snake_case", parse_err_ty = Error, parse_err_fn = unknown_kind)]
 #[non_exhaustive]
 pub enum OpKind {
     /// Each rank gives `n` elements and gets `n`.
@@ -46,25 +60,7 @@ pub enum OpKind {
 
 impl OpKind {
     /// The list of all kinds, in which `kind as usize` is a kind's index.
-    pub const ALL: &[Self] = {
-        use OpKind::*;
-        &[
-            AllReduce,
-            Reduce,
-            Broadcast,
-            AllGather,
-            ReduceScatter,
-            Scatter,
-            Gather,
-            AllToAll,
-            AllGatherV,
-            ReduceScatterV,
-            AllToAllV,
-            Barrier,
-            Send,
-            Recv,
-        ]
-    };
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
     /// Returns whether the operation combines the ranks' elements with an operator.
     #[inline]
@@ -112,42 +108,10 @@ impl OpKind {
             Self::AllGatherV | Self::ReduceScatterV | Self::AllToAllV => return None,
         })
     }
-
-    const fn name(self) -> &'static str {
-        match self {
-            Self::AllReduce => "all_reduce",
-            Self::Reduce => "reduce",
-            Self::Broadcast => "broadcast",
-            Self::AllGather => "all_gather",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::Scatter => "scatter",
-            Self::Gather => "gather",
-            Self::AllToAll => "all_to_all",
-            Self::AllGatherV => "all_gather_v",
-            Self::ReduceScatterV => "reduce_scatter_v",
-            Self::AllToAllV => "all_to_all_v",
-            Self::Barrier => "barrier",
-            Self::Send => "send",
-            Self::Recv => "recv",
-        }
-    }
 }
 
-/// Writes the name of the method that issues the operation, such as `all_reduce`.
-impl fmt::Display for OpKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// Reads exactly the name that `Display` writes.
-impl FromStr for OpKind {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let found = Self::ALL.iter().copied().find(|kind| kind.name() == name);
-        found.ok_or_else(|| Error::invalid(format!("there is no operation {name:?}")))
-    }
+fn unknown_kind(name: &str) -> Error {
+    Error::invalid(format!("there is no operation {name:?}"))
 }
 
 /// A range of bytes in a device's memory. It owns and borrows nothing.

@@ -102,7 +102,7 @@ impl Rendezvous {
 
     /// Waits until every rank has arrived. `is_lost` tells which ranks are known to have died.
     #[doc(hidden)]
-    pub fn meet(&mut self, is_lost: impl Fn(usize) -> bool) -> Result<()> {
+    pub fn barrier(&mut self, is_lost: impl Fn(usize) -> bool) -> Result<()> {
         let (ranks, mut first_loss) = (0..self.world_size, None);
         // A rank that fails closes its connections before it reports why, so it gets time to
         // report.
@@ -112,11 +112,8 @@ impl Rendezvous {
                 return Ok(());
             }
             let (since, lost) = first_loss.get_or_insert((Instant::now(), lost));
-            if since.elapsed() < DEADLINE_EXTENSION {
-                Ok(())
-            } else {
-                Err(Absence::Lost.error("set-up", lost))
-            }
+            let is_due = since.elapsed() >= DEADLINE_EXTENSION;
+            if is_due { Err(Absence::Lost.error("set-up", lost)) } else { Ok(()) }
         };
         self.gather(&(), &mut check_peers).map(drop)
     }
@@ -172,13 +169,10 @@ impl Rendezvous {
     pub fn finish(self) {
         let own = (0..self.stored).map(|step| rank_key(step, self.rank));
         let results = (0..self.stored).filter(|_| self.rank == 0).map(result_key);
+        let mut keys = own.chain(results).chain([waiting_key(self.rank), WHO_WAITS_KEY.to_owned()]);
         let deadline = Instant::now() + REPORT_TIMEOUT;
         // A store that is gone holds no keys.
-        let waiting = [waiting_key(self.rank), WHO_WAITS_KEY.to_owned()];
-        let _ = own
-            .chain(results)
-            .chain(waiting)
-            .try_for_each(|key| self.store.delete(&key, deadline).map(drop));
+        let _ = keys.try_for_each(|key| self.store.delete(&key, deadline).map(drop));
     }
 
     /// Takes one step. An error from `check_peers` ends a wait on the store, unless a rank has
@@ -255,7 +249,7 @@ impl Rendezvous {
 }
 
 const FAILURE_KEY: &str = "failure";
-const WHO_WAITS_KEY: &str = "roll call";
+const WHO_WAITS_KEY: &str = "who waits";
 
 fn waiting_key(rank: usize) -> String {
     format!("waiting/{rank}")

@@ -49,7 +49,7 @@ pub enum Kind {
     /// Chooses experts. It reads `T × experts` scores and an optional bias, and writes `T × K` ids
     /// and weights.
     Route,
-    /// Plans a dispatch. It reads `T × K` ids and weights and each expert's [`Home`]. It writes `T
+    /// Plans a dispatch. It reads `T × K` ids and weights and each expert's [`Location`]. It writes `T
     /// × K` [`Slot`]s, `W` [`Traffic`]s for each round, and this rank's summary.
     Plan,
     /// Lays out the received rows. It reads all summaries. It writes the first row for each rank
@@ -78,7 +78,7 @@ pub const MAX_TOP_K: usize = 32;
 /// The value that stands for no index.
 pub const NONE: u32 = u32::MAX;
 /// The number of bytes before a slab's entries. The size of an entry is a multiple of it.
-pub const LINE: usize = 128;
+pub const CACHE_LINE: usize = 128;
 /// The number of words before a summary's counts for each place. They hold the rank's number of
 /// tokens, and then a [`BadId`].
 pub const SUMMARY_HEAD: usize = 4;
@@ -153,11 +153,11 @@ pub struct Shape {
     pub stride: u64,
     /// The inboxes to which the slabs go, unless the slabs are an operand.
     pub inboxes: Inboxes,
-    /// The communicator's [`alarm`](crate::Collectives::alarm), if the step has a `health`.
-    pub alarm: u64,
+    /// The communicator's [`error_flag`](crate::Collectives::error_flag), if the step has a `health`.
+    pub error_flag: u64,
 }
 
-/// GPU memory of each rank that the other ranks write. It is a [`LINE`] and two halves, which
+/// GPU memory of each rank that the other ranks write. It is a [`CACHE_LINE`] and two halves, which
 /// rounds use in turn: a rank that writes a half has passed the barrier that the half's owner
 /// entered after reading it.
 ///
@@ -174,7 +174,7 @@ pub struct Inboxes {
 /// The location of an expert.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Home {
+pub struct Location {
     /// The rank that holds the expert.
     pub rank: u32,
     /// The expert's place.

@@ -15,7 +15,8 @@ pub struct Tuning {
 }
 
 /// The implementation that moves a call's data between GPUs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Path {
     /// The kernels of `ccl`, which write into the memory of up to 8 GPUs of one host.
@@ -77,15 +78,6 @@ impl Tuning {
     /// Returns the [`workspace_limit`](Self::workspace_limit), if one is set.
     pub fn workspace_limit_bytes(&self) -> Option<usize> {
         self.workspace_limit
-    }
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Peer => "peer",
-            Self::Vendor => "vendor",
-        })
     }
 }
 

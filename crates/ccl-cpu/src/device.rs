@@ -72,13 +72,10 @@ unsafe impl Device for HostDevice {
         // SAFETY: the trait's contract.
         let takes = |arena: &Arena| unsafe { arena.free(memory) };
         if memory.bytes < SHARED_FROM || !Arena::get().is_some_and(takes) {
-            // SAFETY: `alloc` got it from the allocator, with this layout.
-            unsafe {
-                std::alloc::dealloc(
-                    memory.ptr,
-                    Layout::from_size_align_unchecked(memory.bytes, ALIGNMENT),
-                )
-            };
+            let layout =
+                Layout::from_size_align(memory.bytes, ALIGNMENT).expect("`alloc` made one");
+            // SAFETY: `alloc` got the memory from the allocator, with this layout.
+            unsafe { std::alloc::dealloc(memory.ptr, layout) };
         }
     }
 
@@ -94,14 +91,9 @@ unsafe impl Device for HostDevice {
     }
 
     unsafe fn copy(&self, from: Span, to: *mut u8, stream: RawStream) -> Result<()> {
-        let spans = [from, Span { ptr: to, bytes: from.bytes }];
+        let to = Span { ptr: to, bytes: from.bytes };
         // SAFETY: the trait's contract keeps the stream and the memory alive.
-        unsafe {
-            stream::run_on(stream, move || {
-                let [from, to] = { spans };
-                copy(from.ptr, to);
-            })
-        }
+        unsafe { stream::run_on(stream, move || copy({ from }.ptr, to)) }
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {

@@ -1,6 +1,6 @@
 //! Gives the ranks of each host one piece of shared memory, where that works.
 
-use ccl_core::{Error, Rendezvous, Result};
+use ccl_core::{Error, Rendezvous, Result, bail};
 use memmap2::MmapRaw;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -33,9 +33,7 @@ impl HostId {
         let pid_namespace = match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
             "" | "auto" => sys::pid_namespace().ok(),
             "tcp" => None,
-            _ => {
-                return Err(Error::invalid(format!("CCL_TRANSPORT is {value:?}; use auto or tcp")));
-            }
+            _ => bail!("CCL_TRANSPORT is {value:?}; use auto or tcp"),
         };
         Ok(Self { kernel: ccl_net::boot_id().ok(), pid_namespace })
     }

@@ -25,7 +25,7 @@ mod transport;
 
 use std::sync::Arc;
 
-use ccl_core::{Backend, Collectives, Device, Error, Rendezvous, Result, Setup};
+use ccl_core::{Backend, Collectives, Device, Rendezvous, Result, Setup, ensure};
 
 #[doc(hidden)]
 pub use sys::{allowed_cpus, can_read_process};
@@ -57,9 +57,7 @@ unsafe impl Backend for Cpu {
     }
 
     fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>> {
-        if ordinal != 0 {
-            return Err(Error::invalid(format!("there is no cpu:{ordinal}; the CPU is 1 device")));
-        }
+        ensure!(ordinal == 0, "there is no cpu:{ordinal}; the CPU is 1 device");
         Ok(Arc::new(device::HostDevice::new()))
     }
 

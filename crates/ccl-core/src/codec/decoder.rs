@@ -47,9 +47,7 @@ impl<'de> Decoder<'de> {
 
     fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.depth == MAX_DEPTH {
-            return Err(CodecError::custom(format_args!(
-                "it is nested more than {MAX_DEPTH} deep"
-            )));
+            return Err(CodecError::custom(format!("it is nested more than {MAX_DEPTH} deep")));
         }
         self.depth += 1;
         let value = read(self);

@@ -53,7 +53,7 @@ pub(super) fn largest_part<'a>(
 /// Encodes this rank's call, its call site and its sequence number.
 pub(super) fn description(call: &Call) -> Vec<u8> {
     // Calls are told apart by their text, so what is cut off leaves a digest.
-    let clipped = |text: String| match text.char_indices().nth(DESCRIPTION_BYTES / 10) {
+    let truncated = |text: String| match text.char_indices().nth(DESCRIPTION_BYTES / 10) {
         Some((end, _)) => {
             let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(&text);
             format!("{}… [{digest:x}]", &text[..end])
@@ -61,7 +61,7 @@ pub(super) fn description(call: &Call) -> Vec<u8> {
         None => text,
     };
     let site = call.site.to_string();
-    codec::encode(&(clipped(call.op.to_string()), clipped(site), call.seq)).unwrap_or_default()
+    codec::encode(&(truncated(call.op.to_string()), truncated(site), call.seq)).unwrap_or_default()
 }
 
 /// Builds the error for a mismatch from each peer's [`description`].

@@ -1,15 +1,16 @@
 //! Working out where tokens go: on the sender from its ids, and on the receiver from all counts.
 
-use ccl_core::steps::{BadId, Home, Label, NONE, SUMMARY_HEAD, Slot, Step, Traffic};
+use ccl_core::steps::{BadId, Label, Location, NONE, SUMMARY_HEAD, Slot, Step, Traffic};
 
 use super::{table, table_mut};
 
 /// Gives each choice of an expert a slot, and counts the traffic to each rank and expert.
 pub(super) unsafe fn plan(step: &Step) {
-    let ([ids, weights, homes, slots, traffic, summary, ..], shape) = (step.operands, &step.shape);
+    let ([ids, weights, locations, slots, traffic, summary, ..], shape) =
+        (step.operands, &step.shape);
     // SAFETY: the module's contract.
-    let (weights, homes, slots, traffic, summary) = unsafe {
-        let inputs = (table::<f32>(weights), table::<Home>(homes));
+    let (weights, locations, slots, traffic, summary) = unsafe {
+        let inputs = (table::<f32>(weights), table::<Location>(locations));
         (inputs.0, inputs.1, table_mut::<Slot>(slots), table_mut(traffic), table_mut(summary))
     };
     // SAFETY: as above.
@@ -27,8 +28,8 @@ pub(super) unsafe fn plan(step: &Step) {
             let (id, weight) = (id_at(token * top_k + index), weights[token * top_k + index]);
             let label = Label { place: NONE, position: 0, back: 0 };
             let mut slot = Slot { rank: NONE, entry: 0, label, weight };
-            let home = usize::try_from(id).ok().and_then(|id| homes.get(id));
-            if let Some(&Home { rank, place }) = home {
+            let location = usize::try_from(id).ok().and_then(|id| locations.get(id));
+            if let Some(&Location { rank, place }) = location {
                 let (earlier, traffic) = (&slots[..index], &mut traffic[rank as usize]);
                 traffic.tokens += u32::from(earlier.iter().all(|other| other.rank != rank));
                 (slot.rank, slot.entry) = (rank, traffic.tokens - 1);

@@ -1,7 +1,7 @@
 //! Copying tokens' rows into and out of slabs. A slab holds all that one rank sends to another.
 
 use ccl_core::Span;
-use ccl_core::steps::{LINE, Label, NONE, Origin, Shape, SlabHeader, Slot, Step, Traffic};
+use ccl_core::steps::{CACHE_LINE, Label, NONE, Origin, Shape, SlabHeader, Slot, Step, Traffic};
 use smallvec::SmallVec;
 
 use super::{nth, table, table_mut};
@@ -139,14 +139,14 @@ impl<'a> Slabs<'a> {
     fn item(&self, rank: u32, index: u32) -> Option<Span> {
         (rank < self.shape.world && index < self.shape.room).then(|| {
             let slab = self.of(rank);
-            nth(slab.part(LINE..slab.bytes), index as usize, self.shape.pitch as usize)
+            nth(slab.part(CACHE_LINE..slab.bytes), index as usize, self.shape.pitch as usize)
         })
     }
 
     unsafe fn write_header(&self, rank: u32, traffic: Traffic, items: u32) {
         let items = if rank == self.shape.rank { 0 } else { items };
         let header =
-            SlabHeader { bytes: LINE as u64 + u64::from(items) * self.shape.pitch, traffic };
+            SlabHeader { bytes: CACHE_LINE as u64 + u64::from(items) * self.shape.pitch, traffic };
         // SAFETY: a slab is aligned and has room for it, and the caller may write the slabs.
         unsafe { self.of(rank).ptr.cast::<SlabHeader>().write(header) };
     }

@@ -8,7 +8,7 @@ pub(crate) const MAX_BYTES: usize = 3968;
 pub(crate) fn encode(error: &Error, rank: usize) -> Vec<u8> {
     let error = error.seen_by_peers(rank);
     let shortened =
-        || codec::encode(&error.clone().with_ranks(error.rank()).clipped(MAX_BYTES / 5)).ok();
+        || codec::encode(&error.clone().with_ranks(error.rank()).truncated(MAX_BYTES / 5)).ok();
     let whole = codec::encode(&error).ok().filter(|bytes| bytes.len() <= MAX_BYTES);
     whole.or_else(shortened).unwrap_or_default()
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, ensure};
 
 use super::{Latch, StreamThread};
 
@@ -68,9 +68,7 @@ impl Branch {
 
     /// Makes this branch wait for a latch of `other`.
     pub fn stream_wait(&self, other: &Self, latch: usize) -> Result<()> {
-        if !Arc::ptr_eq(&self.plan, &other.plan) {
-            return Err(Error::invalid("one capture cannot wait for another"));
-        }
+        ensure!(Arc::ptr_eq(&self.plan, &other.plan), "one capture cannot wait for another");
         self.edit(|plan| plan.branches[self.index].push(Node::Await(latch)))
     }
 

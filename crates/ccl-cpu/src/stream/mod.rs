@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, RawStream, Result};
+use ccl_core::{Error, RawStream, Result, bail, ensure, spawn};
 
 pub(crate) use graph::{Branch, Graph};
 
@@ -23,10 +23,7 @@ pub(crate) struct StreamThread {
 impl StreamThread {
     pub fn start() -> Result<Self> {
         let (sender, queue) = channel::<Box<dyn FnOnce() + Send>>();
-        let thread = std::thread::Builder::new().name("ccl stream".to_owned());
-        thread
-            .spawn(move || queue.into_iter().for_each(|work| work()))
-            .map_err(|error| Error::io("starting a stream", error))?;
+        spawn("ccl stream", move || queue.into_iter().for_each(|work| work()))?;
         Ok(Self { queue: sender, branch: Mutex::default() })
     }
 
@@ -138,9 +135,7 @@ pub(crate) unsafe fn stream_wait(stream: RawStream, point: StreamPoint) -> Resul
             thread.queue(Box::new(move || latch.wait_forever()));
             Ok(())
         }
-        (StreamPoint::Queued(_), Some(_)) => {
-            Err(Error::invalid("a capture waits for uncaptured work"))
-        }
+        (StreamPoint::Queued(_), Some(_)) => bail!("a capture waits for uncaptured work"),
         (StreamPoint::Captured(other, latch), own) => {
             let own = own.map_or_else(|| other.fork(), Ok)?;
             own.stream_wait(&other, latch).map(|()| thread.enter(own))
@@ -161,10 +156,8 @@ pub(crate) unsafe fn run_on_all(
     unsafe {
         if first == RawStream::NULL {
             for &other in others {
-                if record(other)?.wait(timeout)?.is_none() {
-                    let message = format!("a stream of the batch was still busy after {timeout:?}");
-                    return Err(Error::new(ErrorKind::Timeout, message));
-                }
+                let is_idle = record(other)?.wait(timeout)?.is_some();
+                ensure!(is_idle, Timeout, "a stream of the batch was still busy after {timeout:?}");
             }
             return work();
         }

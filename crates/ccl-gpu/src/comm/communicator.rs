@@ -171,7 +171,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
         inboxes::open(self, bytes, rendezvous)
     }
 
-    fn alarm(&self) -> u64 {
+    fn error_flag(&self) -> u64 {
         self.owner.handle.signals.address() as u64
     }
 

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use ccl_core::steps::{Inboxes, LINE};
+use ccl_core::steps::{CACHE_LINE, Inboxes};
 use ccl_core::sync::lock;
 use ccl_core::{Rendezvous, Result};
 
@@ -25,8 +25,9 @@ pub(crate) fn open<V: Vendor>(
     let (gpu, rank, handle) = (comm.owner.gpu, comm.info.rank, comm.owner.handle.clone());
     let kernels = comm.kernels;
     let allocate = move || {
-        let inbox =
-            kernels.token_kernels().and_then(|_| Workspace::new(gpu, LINE + 2 * half, LINE));
+        let inbox = kernels
+            .token_kernels()
+            .and_then(|_| Workspace::new(gpu, CACHE_LINE + 2 * half, CACHE_LINE));
         Ok(inbox.and_then(|inbox| Ok((inbox.export()?, Arc::new(Mutex::new(inbox))))))
     };
     let own = run_on_thread(gpu, rendezvous, "allocating an inbox", allocate)?;

@@ -26,7 +26,7 @@ struct SignalWords {
     /// The op id of the captured collective that a graph is in, or 0; and the same for a
     /// point-to-point call, which may be on another branch of the graph.
     op_ids: [AtomicU32; 2],
-    /// The alarm that plan.cu raises: this rank's number, and a [`BadId`] whose first word releases
+    /// The error flag that plan.cu sets: this rank's number, and a [`BadId`] whose first word releases
     /// the other words.
     rank: AtomicU32,
     bad_id: [AtomicU32; 3],
@@ -90,7 +90,7 @@ impl Signals {
         self.words.abort.store(1, Relaxed);
     }
 
-    /// Fails if a kernel has raised the alarm.
+    /// Fails if a kernel has set the error flag.
     pub fn check(&self) -> Result<()> {
         let bad_id = BadId(self.words.bad_id.each_ref().map(|word| word.load(Acquire)));
         bad_id.check(self.words.rank.load(Relaxed) as usize)
@@ -103,8 +103,8 @@ impl Signals {
         let sample = |(word, entry_counts): (&AtomicU32, &AtomicU64)| {
             let word = word.fetch_update(Relaxed, Relaxed, set_seen).ok()?;
             let is_new = u64::from(word & SEEN == 0);
-            let visit = entry_counts.fetch_add(is_new, Relaxed) + is_new;
-            Some((is_new, Replay { captured_op_id: NonZeroU32::new(word & !SEEN)?, visit }))
+            let execution = entry_counts.fetch_add(is_new, Relaxed) + is_new;
+            Some((is_new, Replay { captured_op_id: NonZeroU32::new(word & !SEEN)?, execution }))
         };
         let running = self.words.op_ids.iter().zip(&self.entry_counts).filter_map(sample);
         running.min_by_key(|&(is_new, _)| is_new).map(|(_, replay)| replay)
@@ -139,7 +139,7 @@ mod tests {
         let first = signals.replay().unwrap();
         assert_eq!((first.captured_op_id.get(), signals.replay()), (7, Some(first)));
         signals.words.op_ids[0].store(7, Relaxed);
-        assert_ne!(signals.replay().unwrap().visit, first.visit);
+        assert_ne!(signals.replay().unwrap().execution, first.execution);
         // A point-to-point call that is stuck is not hidden by collectives that come and go.
         signals.words.op_ids[1].store(9 | SEEN, Relaxed);
         signals.words.op_ids[0].store(7, Relaxed);

@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use ccl_core::steps::{LINE, MAX_TOP_K, OPERANDS, SUMMARY_HEAD};
+use ccl_core::steps::{CACHE_LINE, MAX_TOP_K, OPERANDS, SUMMARY_HEAD};
 use ccl_core::{Error, ErrorKind, ReduceOp, Result};
 
 use crate::api::compiler::Compiler;
@@ -46,7 +46,7 @@ impl Program {
             Self::Tokens => (
                 &[
                     ("BLOCK", BLOCK),
-                    ("LINE", LINE),
+                    ("CACHE_LINE", CACHE_LINE),
                     ("MAX_TOP_K", MAX_TOP_K),
                     ("OPERANDS", OPERANDS),
                     ("STEP_BYTES", size_of::<moe::StepArguments>()),

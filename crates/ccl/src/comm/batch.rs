@@ -1,7 +1,6 @@
 //! Several operations issued as one.
 
 use std::cell::RefCell;
-use std::fmt;
 
 use ccl_core::{Error, Result};
 
@@ -12,6 +11,8 @@ use super::{Communicator, Operation};
 use crate::device::Region;
 
 /// The operations of one [`Communicator::batch`]. Their buffers stay borrowed for `'a`.
+#[derive(derive_more::Debug)]
+#[debug("Batch({} operations)", ops.borrow().len())]
 pub struct Batch<'list, 'a> {
     comm: &'a Communicator,
     ops: &'list RefCell<List<CheckedOp<'a>>>,
@@ -86,21 +87,14 @@ impl<'list, 'a> Batch<'list, 'a> {
         let op = CheckedOp::new(self.comm, operation)?;
         let mut ops = self.ops.borrow_mut();
         let backend = |op: &CheckedOp<'a>| op.comm.device().backend().name();
+        let refuse = |message| Err(op.blame(Error::invalid(message)));
         if let Some(first) = ops.first().filter(|first| backend(first) != backend(&op)) {
-            let message = format!("a batch cannot mix {} and {}", backend(first), backend(&op));
-            return Err(op.blame(Error::invalid(message)));
+            return refuse(format!("a batch cannot mix {} and {}", backend(first), backend(&op)));
         } else if ops.len() == MAX_OPERATIONS {
-            let message = format!("a batch holds at most {MAX_OPERATIONS} operations");
-            return Err(op.blame(Error::invalid(message)));
+            return refuse(format!("a batch holds at most {MAX_OPERATIONS} operations"));
         }
         ops.push(op);
         Ok(())
-    }
-}
-
-impl fmt::Debug for Batch<'_, '_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Batch({} operations)", self.ops.borrow().len())
     }
 }
 

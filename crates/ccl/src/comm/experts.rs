@@ -83,7 +83,7 @@ impl Communicator {
     /// Lets `step` fail the communicator. A collective must follow it.
     pub(crate) fn attach_health(&self, step: &mut Step) {
         step.health = Some(self.shared.health.clone());
-        step.shape.alarm = self.shared.backend.alarm();
+        step.shape.error_flag = self.shared.backend.error_flag();
     }
 
     /// Issues an in-place all-gather of a [`Buffer`]. If `slabs` have been written to inboxes, the

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use ccl_core::{Absence, Capability, Error, ErrorKind, Health, Result};
+use ccl_core::{Absence, Capability, Error, ErrorKind, Health, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -78,16 +78,13 @@ impl Faults {
         self
     }
 
-    fn check(&self, world_size: usize) -> Result<()> {
+    fn check(&self, world: usize) -> Result<()> {
         for Rule { ranks, probability, .. } in &self.rules {
-            if let Some(rank) = ranks.iter().find(|&&rank| rank >= world_size) {
-                let message =
-                    format!("a fault is for rank {rank}, but there are {world_size} ranks");
-                return Err(Error::invalid(message));
-            } else if !(0.0..=1.0).contains(probability) {
-                let message = format!("a fault's probability is {probability}, not from 0 to 1");
-                return Err(Error::invalid(message));
+            for &rank in ranks {
+                ensure!(rank < world, "a fault is for rank {rank}, but there are {world} ranks");
             }
+            let is_valid = (0.0..=1.0).contains(probability);
+            ensure!(is_valid, "a fault's probability is {probability}, not from 0 to 1");
         }
         Ok(())
     }
@@ -138,10 +135,12 @@ impl Communicator {
     /// ```
     pub fn with_faults(&self, faults: &Faults) -> Result<Self> {
         let backend = self.device().backend();
-        if !backend.supports(Capability::FaultInjection) {
-            let message = format!("faults are injected on the cpu backend, not on {backend:?}");
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
+        let can_inject = backend.supports(Capability::FaultInjection);
+        ensure!(
+            can_inject,
+            Unsupported,
+            "faults are injected on the cpu backend, not on {backend:?}"
+        );
         self.refuse_inherited()?;
         faults.check(self.world_size())?;
         let nth = self.shared.splits.fetch_add(1, Ordering::Relaxed);
@@ -151,17 +150,7 @@ impl Communicator {
         member.job.faults = Some(Arc::new(schedule));
         self.connect_child(member)
     }
-}
 
-/// One rank's faults, and its count of calls.
-pub(super) struct Schedule {
-    faults: Faults,
-    rank: usize,
-    /// How many calls the rank has made. It orders nothing.
-    calls: AtomicU64,
-}
-
-impl Communicator {
     pub(super) fn has_faults(&self) -> bool {
         self.shared.job.faults.is_some()
     }
@@ -175,6 +164,14 @@ impl Communicator {
             None => Ok(()),
         }
     }
+}
+
+/// One rank's faults, and its count of calls.
+pub(super) struct Schedule {
+    faults: Faults,
+    rank: usize,
+    /// How many calls the rank has made. It orders nothing.
+    calls: AtomicU64,
 }
 
 impl Schedule {

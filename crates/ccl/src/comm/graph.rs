@@ -1,6 +1,5 @@
 //! Graphs: captured work whose launch is one call on each lane that it uses.
 
-use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ccl_core::sync::lock;
@@ -20,7 +19,9 @@ use crate::lane::{Lane, LogEntry};
 /// Work that [`Stream::capture`] captured, which can be launched any number of times.
 ///
 /// A graph keeps its buffers and communicators alive, and may be dropped while a launch is queued.
+#[derive(derive_more::Debug)]
 #[must_use = "nothing runs until it is launched"]
+#[debug("Graph {{ stream: {stream:?}, .. }}")]
 pub struct Graph {
     stream: Stream,
     /// The lock keeps launches in order. The state is `None` only while the graph is being dropped.
@@ -166,7 +167,7 @@ impl Work for GraphLaunch<'_> {
 
     fn prepare(
         &mut self,
-        calls: &[LaneCall],
+        _: &[LaneCall],
         lanes: &[MutexGuard<Lane>],
         streams: &mut [StreamWork],
     ) -> Result<()> {
@@ -174,10 +175,8 @@ impl Work for GraphLaunch<'_> {
         if let Some(last) = &self.state.last {
             mode.follow(last, &PendingOps::default())?;
         }
-        if let Some(call) = calls.iter().find(|call| call.comm.has_faults()) {
-            call.comm
-                .inject_faults(1)
-                .map_err(|it| call.comm.blame("graph launch", self.site, it))?;
+        if let Some(comm) = self.graph.comms().find(|comm| comm.has_faults()) {
+            comm.inject_faults(1).map_err(|error| comm.blame("graph launch", self.site, error))?;
         }
         // Each of the graph's communicators and host functions may use what another has written.
         for lane in lanes {
@@ -215,11 +214,8 @@ impl Work for GraphLaunch<'_> {
         let shown = lane_calls().max_by_key(|(it, _)| (it.is_synchronizing, it.comm.monitor().id));
         match shown.and_then(|(it, call)| Some((it.comm.shared.tracer.as_ref()?, it, call.seq))) {
             Some((tracer, lane, seq)) => {
-                tracer.around(
-                    mode,
-                    (Subject::Launch(lane.is_synchronizing), self.site, seq),
-                    launch,
-                )?;
+                let subject = Subject::Launch(lane.is_synchronizing);
+                tracer.around(mode, (subject, self.site, seq), launch)?;
             }
             None => launch()?,
         }
@@ -237,12 +233,6 @@ impl Work for GraphLaunch<'_> {
     }
 }
 
-impl fmt::Debug for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph").field("stream", &self.stream).finish_non_exhaustive()
-    }
-}
-
 /// Destroys the backend's graph first, or on another thread: a communicator's teardown waits for
 /// it.
 impl Drop for Graph {
@@ -251,10 +241,8 @@ impl Drop for Graph {
             Some(State { executable, extras, last, is_lost: false })
                 if !self.creator.is_ancestor() =>
             {
-                self.stream
-                    .device()
-                    .deferred_drop()
-                    .drop_after(last.as_ref(), (executable, extras));
+                let deferred = self.stream.device().deferred_drop();
+                deferred.drop_after(last.as_ref(), (executable, extras));
             }
             lost => std::mem::forget(lost),
         }

@@ -22,10 +22,8 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub fn new(monitor: Arc<CommMonitor>) -> Self {
-        Self {
-            lanes: (0..LaneId::count(monitor.members().len())).map(|_| OnceLock::new()).collect(),
-            monitor,
-        }
+        let count = LaneId::count(monitor.members().len());
+        Self { lanes: (0..count).map(|_| OnceLock::new()).collect(), monitor }
     }
 
     #[inline]
@@ -44,9 +42,7 @@ impl Lanes {
         self.used().try_for_each(|lane| {
             Lane::drain(lane, device)?;
             let log = lock(lane).log.clone();
-            log.engine_launches
-                .get()
-                .map_or(Ok(()), |engine_launches| self.drain_engine_launches(engine_launches))
+            log.engine_launches.get().map_or(Ok(()), |it| self.drain_engine_launches(it))
         })
     }
 
@@ -59,12 +55,10 @@ impl Lanes {
                 monitor.note_error_seen();
                 return engine_launches.wait(DRAIN_TIMEOUT).and(Err(error));
             }
-            waited = if monitor.is_device_in_a_call() {
-                Duration::ZERO
-            } else {
-                waited + FAILURE_POLL_INTERVAL
-            };
-            if waited >= monitor.health.timeout() {
+            waited += FAILURE_POLL_INTERVAL;
+            if monitor.is_device_in_a_call() {
+                waited = Duration::ZERO;
+            } else if waited >= monitor.health.timeout() {
                 monitor.health.fail(unfinished_work(monitor.health.timeout()));
             }
         }

@@ -132,15 +132,11 @@ impl NormOperands<'_> {
         if !x.is_host_slice() && !self.has_host_slice() && !comm.stream.is_inline() {
             // SAFETY: the three spans are aligned, initialised and apart, and this work alone uses them.
             let work = Box::new(move |spans: &[Span]| unsafe {
-                let elements = |it: Span| {
-                    slice_from_raw_parts_mut(it.ptr.cast::<T>(), it.bytes / size_of::<T>())
-                };
-                normalize(
-                    &mut *elements(spans[0]),
-                    &mut *elements(spans[1]),
-                    &*elements(spans[2]),
-                    epsilon,
-                );
+                let [rows, residual, weight] = [0, 1, 2].map(|index| {
+                    let Span { ptr, bytes } = spans[index];
+                    slice_from_raw_parts_mut(ptr.cast::<T>(), bytes / size_of::<T>())
+                });
+                normalize(&mut *rows, &mut *residual, &*weight, epsilon);
             });
             let mut lane = lock(sum.lane());
             // The residual depends on the sum, even if `x` is memory that is not tracked.

@@ -1,6 +1,6 @@
 //! Calls on a side stream, beside the work of the handle's own.
 
-use ccl_core::{Error, Result};
+use ccl_core::{Result, bail};
 
 use super::Communicator;
 use crate::device::{Overlap, Stream};
@@ -47,9 +47,7 @@ impl Communicator {
     pub fn set_side_stream(&mut self, stream: &Stream) -> Result<()> {
         self.device().require(stream.device(), "side stream")?;
         if self.device().info().host_memory && stream.as_raw().is_null() {
-            let message =
-                "the CPU's default stream overlaps nothing; make one with device.new_stream()";
-            return Err(Error::invalid(message));
+            bail!("the CPU's default stream overlaps nothing; make one with device.new_stream()");
         }
         self.side = Some(stream.clone());
         Ok(())

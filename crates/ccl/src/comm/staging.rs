@@ -1,7 +1,7 @@
 //! Staging, for calls that a backend cannot take as they are: calls with host slices, which must be
 //! done before the borrow ends, and an in-place all-to-all where the backend has none.
 
-use ccl_core::{Error, OpKind, Result, Span};
+use ccl_core::{OpKind, Result, Span, ensure};
 
 use super::Communicator;
 use super::issue::submit_all;
@@ -60,10 +60,8 @@ impl Communicator {
     /// Refuses a host slice where a call must not block.
     pub(crate) fn admit_host_slice(&self) -> Result<()> {
         self.stream.refuse_capture("a host slice")?;
-        if self.overlapping {
-            let message = "a host slice would block, and cannot be in an overlap; use a Buffer";
-            return Err(Error::invalid(message));
-        }
+        let may_block = !self.overlapping;
+        ensure!(may_block, "a host slice would block, and cannot be in an overlap; use a Buffer");
         Ok(())
     }
 }

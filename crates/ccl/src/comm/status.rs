@@ -1,6 +1,5 @@
 //! Questions about a communicator's state, for a binding that must report failures on its program's behalf.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -10,7 +9,9 @@ use super::Communicator;
 use crate::device::polling;
 
 /// Keeps a function of [`Communicator::on_failure`] registered.
+#[derive(derive_more::Debug)]
 #[must_use = "dropping it removes the function"]
+#[debug("FailureCallback")]
 pub struct FailureCallback {
     _listener: Arc<dyn FailureListener>,
 }
@@ -83,11 +84,5 @@ impl Communicator {
 impl<F: Fn(&Error) + Send + Sync> FailureListener for Listener<F> {
     fn on_failure(&self, error: &Error) {
         self.0(error);
-    }
-}
-
-impl fmt::Debug for FailureCallback {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("FailureCallback")
     }
 }

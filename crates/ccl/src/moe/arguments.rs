@@ -1,7 +1,10 @@
 //! Checks the caller's buffers, and stages host slices in device memory.
 
+use std::ops::RangeInclusive;
+
 use ccl_core::steps::{Kind, MAX_TOP_K, OPERANDS, Shape, Step};
-use ccl_core::{DType, Element, Error, Result, Span};
+use ccl_core::{DType, Element, Result, Span, bail, ensure};
+use itertools::Itertools;
 
 use crate::comm::Communicator;
 use crate::device::{
@@ -38,9 +41,7 @@ impl<'a> Argument<'a> {
     pub fn tokens(&self, width: usize, dtypes: &[DType]) -> Result<usize> {
         let Self { name, buffer, .. } = self;
         let tokens = buffer.len() / width;
-        if !buffer.len().is_multiple_of(width) {
-            return Err(Error::invalid(format!("the {name}, {buffer}, is not rows of {width}")));
-        }
+        ensure!(tokens * width == buffer.len(), "the {name}, {buffer}, is not rows of {width}");
         self.require(tokens, width, dtypes)?;
         check_range("the number of tokens", tokens, 0..=MAX_TOKENS).map(|_| tokens)
     }
@@ -48,11 +49,13 @@ impl<'a> Argument<'a> {
     /// Fails unless the buffer holds `rows` of `width` values of one of `dtypes`.
     pub fn require(&self, rows: usize, width: usize, dtypes: &[DType]) -> Result<()> {
         let Self { name, buffer, .. } = self;
-        if buffer.len() == rows * width && dtypes.contains(&buffer.dtype()) {
-            return Ok(());
-        }
-        let dtypes = dtypes.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
-        Err(Error::invalid(format!("the {name} is {buffer}, not {rows} × {width} × {dtypes}")))
+        let fits = buffer.len() == rows * width && dtypes.contains(&buffer.dtype());
+        ensure!(
+            fits,
+            "the {name} is {buffer}, not {rows} × {width} × {}",
+            dtypes.iter().join(" or ")
+        );
+        Ok(())
     }
 }
 
@@ -84,7 +87,7 @@ impl<'a, const N: usize> CheckedArguments<'a, N> {
             let clashes =
                 |it: &&Argument| (writes || it.writes) && it.buffer.span.overlaps(buffer.span);
             if let Some(other) = arguments[..index].iter().find(clashes) {
-                return Err(Error::invalid(format!("the {name} overlaps the {}", other.name)));
+                bail!("the {name} overlaps the {}", other.name);
             } else if !buffer.is_host_slice() && matches!(mode, StreamMode::Captured(_)) {
                 // What the graph cannot keep is refused before any step is in it.
                 StreamWork::new(mode).acquire(&buffer, Access::Read)?;
@@ -144,16 +147,10 @@ pub(super) fn step(kind: Kind, dtype: DType, shape: Shape) -> Step {
 }
 
 /// Returns `value` if it is in `range`, which a `u32` can hold.
-pub(super) fn check_range(
-    what: &str,
-    value: usize,
-    range: std::ops::RangeInclusive<usize>,
-) -> Result<u32> {
-    if range.contains(&value) {
-        return Ok(value as u32);
-    }
-    let (least, most) = range.into_inner();
-    Err(Error::invalid(format!("{what} is {value}; it must be from {least} to {most}")))
+pub(super) fn check_range(what: &str, value: usize, range: RangeInclusive<usize>) -> Result<u32> {
+    let (least, most) = (range.start(), range.end());
+    ensure!(range.contains(&value), "{what} is {value}; it must be from {least} to {most}");
+    Ok(value as u32)
 }
 
 /// Returns a shape with these numbers of experts and of ids, if they are within the limits.
@@ -163,12 +160,7 @@ pub(super) fn routing_shape(experts: usize, top_k: usize) -> Result<Shape> {
 }
 
 /// Returns the bytes of `count` records of `size` bytes, from the `first` on, as far as `all` goes.
-pub(super) fn records(
-    all: RawBuffer<'_>,
-    first: usize,
-    count: usize,
-    size: usize,
-) -> RawBuffer<'_> {
+pub(super) fn records(all: RawBuffer, first: usize, count: usize, size: usize) -> RawBuffer {
     let [start, end] = [first, first + count].map(|index| (index * size).min(all.span.bytes));
     RawBuffer { span: all.span.part(start..end), dtype: DType::U8, ..all }
 }

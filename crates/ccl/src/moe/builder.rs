@@ -1,9 +1,10 @@
 //! The settings of a [`Moe`], on which all ranks agree, and the sizes that follow from them.
 
+use std::iter::repeat_n;
 use std::sync::Mutex;
 
-use ccl_core::steps::{LINE, Label, SUMMARY_HEAD, Shape};
-use ccl_core::{CallSite, DType, Error, ErrorKind, Result};
+use ccl_core::steps::{CACHE_LINE, Label, SUMMARY_HEAD, Shape};
+use ccl_core::{CallSite, DType, Error, ErrorKind, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::arguments::{FLOATS, MAX_EXPERTS, MAX_HIDDEN, MAX_TOKENS, check_range, routing_shape};
@@ -128,28 +129,23 @@ impl Settings {
         let Some((name, _)) = settings.find(|&(name, value)| *value != theirs[name]) else {
             return Default::default();
         };
-        (
-            name.clone(),
-            [&ours, &theirs].map(|settings| format!("{:.200}", settings[name].to_string())),
-        )
+        let values = [&ours, &theirs].map(|it| format!("{:.200}", it[name].to_string()));
+        (name.clone(), values)
     }
 
     fn placement(&self, world: usize) -> Result<Vec<usize>> {
         let experts = routing_shape(self.experts, self.top_k)?.experts as usize;
         let Some(ranks) = &self.placement else {
-            let share = |rank| experts / world + usize::from(rank < experts % world);
-            return Ok((0..world)
-                .flat_map(|rank| std::iter::repeat_n(rank, share(rank)))
-                .collect());
+            let share =
+                |rank| repeat_n(rank, experts / world + usize::from(rank < experts % world));
+            return Ok((0..world).flat_map(share).collect());
         };
-        let problem = if ranks.len() != experts {
-            format!("the placement has {} ranks for {experts} experts", ranks.len())
-        } else if let Some(expert) = ranks.iter().position(|&rank| rank >= world) {
-            format!("expert {expert} is placed on rank {}, of {world} ranks", ranks[expert])
-        } else {
-            return Ok(ranks.clone());
-        };
-        Err(Error::invalid(problem))
+        let listed = ranks.len();
+        ensure!(listed == experts, "the placement has {listed} ranks for {experts} experts");
+        for (expert, &rank) in ranks.iter().enumerate() {
+            ensure!(rank < world, "expert {expert} is placed on rank {rank}, of {world} ranks");
+        }
+        Ok(ranks.clone())
     }
 
     /// Works out the sizes. If it fails, it fails in the same way on all ranks.
@@ -158,9 +154,7 @@ impl Settings {
         let mut shape = routing_shape(self.experts, top_k)?;
         shape.hidden = check_range("the hidden size", hidden, 1..=MAX_HIDDEN)?;
         shape.alignment = check_range("the alignment", self.alignment, 1..=MAX_ALIGNMENT)?;
-        if !FLOATS.contains(&dtype) {
-            return Err(Error::invalid(format!("tokens are f32, f16 or bf16, not {dtype}")));
-        }
+        ensure!(FLOATS.contains(&dtype), "tokens are f32, f16 or bf16, not {dtype}");
         let mut locals = vec![0; world];
         placement.iter().for_each(|&rank| locals[rank] += 1);
         (shape.world, shape.rank) = (world as u32, comm.rank() as u32);
@@ -174,15 +168,13 @@ impl Settings {
         shape.scales_at = shape.row_bytes.next_multiple_of(16);
         shape.labels_at = shape.scales_at + shape.scale_bytes;
         let entry = shape.labels_at as usize + top_k * size_of::<Label>();
-        let pitches = [entry, row].map(|bytes| bytes.next_multiple_of(LINE));
+        let pitches = [entry, row].map(|bytes| bytes.next_multiple_of(CACHE_LINE));
 
         let round = if comm.device().info().host_memory { ROUND_ON_CPU } else { ROUND_ON_GPU };
         let fitting =
             round.max(world * MIN_SLAB_BYTES) / (world * pitches[0]).max(top_k * pitches[1]);
         shape.chunk = match (self.capacity, self.chunk) {
-            (Some(_), Some(_)) => {
-                return Err(Error::invalid("a capacity leaves no room for a chunk"));
-            }
+            (Some(_), Some(_)) => bail!("a capacity leaves no room for a chunk"),
             (Some(tokens), _) => check_range("the capacity", tokens, 1..=MAX_CHUNK)?,
             (_, Some(tokens)) => check_range("the chunk", tokens, 1..=MAX_CHUNK)?,
             // The host would copy all of the rows in each round.
@@ -195,29 +187,27 @@ impl Settings {
     fn build(&self, comm: &Communicator, placement: Vec<usize>, sizes: Sizes) -> Result<Moe> {
         let Sizes { mut shape, pitches, fan_out } = sizes;
         let (device, world, chunk) = (comm.device(), comm.world_size(), shape.chunk as usize);
-        let half =
-            (world * (LINE + chunk * pitches[0])).max(LINE + chunk * self.top_k * pitches[1]);
+        let half = (world * (CACHE_LINE + chunk * pitches[0]))
+            .max(CACHE_LINE + chunk * self.top_k * pitches[1]);
         let (nth, inbox) = comm.add_experts(half)?;
         shape.inboxes = inbox.as_ref().map(|inbox| inbox.addresses).unwrap_or_default();
 
         let mut by_rank: Vec<_> = (0..self.experts).collect();
         by_rank.sort_by_key(|&expert| placement[expert]);
-        let mut homes = vec![[0; 2]; self.experts];
+        let mut locations = vec![[0; 2]; self.experts];
         for (place, &expert) in (0..).zip(&by_rank) {
-            homes[expert] = [placement[expert] as u32, place];
+            locations[expert] = [placement[expert] as u32, place];
         }
         let local_experts = by_rank[shape.first as usize..][..shape.locals as usize].to_vec();
+        let slab_buffers = [device.zeros(0)?, device.zeros(0)?];
         let moe = Moe {
             id: MoeId(comm.monitor().id, comm.rank(), nth),
             dtype: self.dtype,
             capacity: self.capacity,
-            homes: device.upload(homes.as_flattened())?,
+            locations: device.upload(locations.as_flattened())?,
             summaries: device.zeros(world * (SUMMARY_HEAD + self.experts))?,
             bases: device.zeros(world * local_experts.len())?,
-            state: Mutex::new(State {
-                dispatches: 0,
-                slab_buffers: [device.zeros(0)?, device.zeros(0)?],
-            }),
+            state: Mutex::new(State { dispatches: 0, slab_buffers }),
             shape,
             pitches,
             fan_out,

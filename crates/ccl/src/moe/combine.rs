@@ -31,16 +31,7 @@ impl Moe {
     ) -> Result<()> {
         let outputs = Argument::input("experts' output", outputs.as_raw());
         let sums = Argument::output("buffer of sums", sums.as_raw_mut());
-        self.combine_raw(comm, [outputs, sums], handle, comm.recorded_site(CallSite::caller()))
-    }
-
-    fn combine_raw(
-        &self,
-        comm: &Communicator,
-        [outputs, sums]: [Argument; 2],
-        handle: &Handle,
-        site: CallSite,
-    ) -> Result<()> {
+        let site = comm.recorded_site(CallSite::caller());
         comm.require_healthy()?;
         let check_arguments = || {
             self.require(comm)?;

@@ -2,7 +2,7 @@
 
 use ccl_core::steps::{Kind, SUMMARY_HEAD, Shape, Slot};
 use ccl_core::sync::lock;
-use ccl_core::{CallSite, DType, Error, Result};
+use ccl_core::{CallSite, DType, Error, Result, ensure};
 
 use super::arguments::{Argument, CheckedArguments, IDS, records, step};
 use super::counts::Counts;
@@ -51,16 +51,7 @@ impl Moe {
         output: &mut Dispatched,
     ) -> Result<()> {
         let inputs = [tokens.as_raw(), ids.as_raw(), weights.as_raw()];
-        self.dispatch_raw(comm, inputs, output, comm.recorded_site(CallSite::caller()))
-    }
-
-    fn dispatch_raw(
-        &self,
-        comm: &Communicator,
-        inputs: [RawBuffer; 3],
-        output: &mut Dispatched,
-        site: CallSite,
-    ) -> Result<()> {
+        let site = comm.recorded_site(CallSite::caller());
         comm.require_healthy()?;
         let blame = |error| comm.blame("dispatch", site, error);
         let fail = |error| comm.fail(blame(error));
@@ -98,11 +89,12 @@ impl Moe {
     ) -> Result<(CheckedArguments<'a, 3>, usize)> {
         self.require(comm)?;
         self.refuse_captured_workspace(comm)?;
-        if output.handle.moe != self.id {
-            return Err(Error::invalid("the buffers are those of another Moe"));
-        } else if tokens.span.overlaps(output.tokens.as_raw().span) {
-            return Err(Error::invalid("the input overlaps the output"));
-        } else if self.capacity.is_none() {
+        ensure!(output.handle.moe == self.id, "the buffers are those of another Moe");
+        ensure!(
+            !tokens.span.overlaps(output.tokens.as_raw().span),
+            "the input overlaps the output"
+        );
+        if self.capacity.is_none() {
             comm.stream().refuse_capture("a dispatch without a capacity")?;
         }
         let tokens = Argument::input("input", tokens);
@@ -132,7 +124,7 @@ impl Moe {
             records(handle.slots.as_raw(), 0, handle.tokens * self.top_k(), size_of::<Slot>());
         let words = SUMMARY_HEAD + self.placement.len();
         let summary = records(self.summaries.as_raw(), comm.rank(), 1, 4 * words);
-        let inputs = [ids, weights, self.homes.as_raw()].map(|input| (input, Read));
+        let inputs = [ids, weights, self.locations.as_raw()].map(|input| (input, Read));
         let outputs =
             [slots, handle.sent_traffic(self, 0, usize::MAX), summary].map(|it| (it, Write));
         // SAFETY: the inputs were checked, and the tables have just been given their sizes.

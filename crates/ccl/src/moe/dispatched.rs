@@ -1,9 +1,7 @@
 //! The result of a dispatch: the rows for a rank's experts, and the handle for their combine.
 
-use std::fmt;
-
 use ccl_core::steps::{Origin, Slot, Traffic};
-use ccl_core::{DType, Element, Error, Result};
+use ccl_core::{DType, Element, Result, ensure};
 
 use super::arguments::{records, reserve};
 use super::slabs::KnownTraffic;
@@ -15,6 +13,8 @@ use crate::device::{Access, AsBuffer, Buffer, CapturedUses, RawBuffer, RawBuffer
 ///
 /// [`Moe::dispatch_into`] reuses this memory. Work that you queue through a pointer to it is not
 /// tracked, so keep it until that work is done or has been followed by a combine.
+#[derive(derive_more::Debug)]
+#[debug("Dispatched({} rows of {dtype})", handle.rows)]
 pub struct Dispatched {
     dtype: DType,
     /// The bytes of a row and of its scales.
@@ -28,6 +28,8 @@ pub struct Dispatched {
 }
 
 /// Everything that [`Moe::combine`] needs to know of a dispatch, the weights included.
+#[derive(derive_more::Debug)]
+#[debug("Handle({tokens} tokens out, {rows} rows in)")]
 pub struct Handle {
     pub(super) moe: MoeId,
     /// The number of the dispatch, once one has been made.
@@ -65,10 +67,9 @@ impl Dispatched {
 
     /// Returns the rows, whose dtype must be that of `T`.
     pub fn tokens_as<T: Element>(&self) -> Result<View<'_, T>> {
-        match self.tokens() {
-            rows if rows.dtype() == T::DTYPE => Ok(View::of(rows)),
-            rows => Err(Error::invalid(format!("the rows are {rows}, not {}", T::DTYPE))),
-        }
+        let rows = self.tokens();
+        ensure!(rows.dtype() == T::DTYPE, "the rows are {rows}, not {}", T::DTYPE);
+        Ok(View::of(rows))
     }
 
     /// Returns the rows for writing, for experts that work in place.
@@ -125,9 +126,7 @@ impl Dispatched {
 
     /// Makes room for so many `rows`, and for the handle's rounds. Returns whether anything moved.
     pub(super) fn resize(&mut self, moe: &Moe, rows: usize) -> Result<bool> {
-        if i32::try_from(rows).is_err() {
-            return Err(Error::invalid(format!("{rows} rows for one rank are more than 2³¹")));
-        }
+        ensure!(i32::try_from(rows).is_ok(), "{rows} rows for one rank are more than 2³¹");
         let (slabs, handle) = (self.handle.rounds * moe.shape.world as usize, &mut self.handle);
         // If an allocation fails, there must be no rows to show.
         handle.rows = 0;
@@ -152,12 +151,11 @@ impl Handle {
     pub(super) fn refuse_stale_tokens(&self) -> Result<()> {
         let is_in_same_capture =
             || CapturedUses::refuse_conflict(&self.received.as_raw(), Access::Read).is_err();
-        if self.is_captured && self.fewest_captured < self.tokens && !is_in_same_capture() {
-            return Err(Error::invalid(
-                "graphs with different numbers of tokens share these buffers; capture each \
-                 combine with its dispatch, or give each graph its own moe.buffers()",
-            ));
-        }
+        ensure!(
+            !self.is_captured || self.tokens <= self.fewest_captured || is_in_same_capture(),
+            "graphs with different numbers of tokens share these buffers; capture each combine with \
+             its dispatch, or give each graph its own moe.buffers()"
+        );
         Ok(())
     }
 
@@ -195,7 +193,7 @@ impl Moe {
     /// Allocates an output for [`dispatch_into`](Self::dispatch_into). With a capacity it is large
     /// enough for any dispatch, and never moves.
     pub fn buffers(&self) -> Result<Dispatched> {
-        let (device, locals) = (self.homes.device(), self.local_experts.len());
+        let (device, locals) = (self.locations.device(), self.local_experts.len());
         let handle = Handle {
             moe: self.id,
             serial: None,
@@ -232,18 +230,6 @@ impl Moe {
             new.resize(self, rows)?;
         }
         Ok(new)
-    }
-}
-
-impl fmt::Debug for Dispatched {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Dispatched({} rows of {})", self.rows(), self.dtype)
-    }
-}
-
-impl fmt::Debug for Handle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Handle({} tokens out, {} rows in)", self.tokens, self.rows)
     }
 }
 

@@ -28,13 +28,12 @@ mod layout;
 mod router;
 mod slabs;
 
-use std::fmt;
 use std::sync::{Arc, Mutex};
 
 pub use ccl_core::fp8::F8E4M3;
 use ccl_core::steps::Shape;
 use ccl_core::sync::lock;
-use ccl_core::{CallSite, DType, Error, Result};
+use ccl_core::{CallSite, DType, Result, ensure};
 
 use crate::comm::{Communicator, Inbox, MoeCallId};
 use crate::device::{Access, AsBuffer, Buffer, CapturedUses, StreamMode};
@@ -53,6 +52,8 @@ pub use router::Router;
 ///
 /// In errors and traces these collectives carry a tag, which is odd for a dispatch and one more for
 /// its combine. Ranks whose tags differ get a mismatch.
+#[derive(derive_more::Debug)]
+#[debug("Moe({} experts, top {}, tokens of {} × {dtype})", shape.experts, shape.top_k, shape.hidden)]
 pub struct Moe {
     id: MoeId,
     dtype: DType,
@@ -65,8 +66,8 @@ pub struct Moe {
     fan_out: usize,
     placement: Vec<usize>,
     local_experts: Vec<usize>,
-    /// Each expert's [`Home`](ccl_core::steps::Home): its rank, and its position in rank order.
-    homes: Buffer<u32>,
+    /// Each expert's [`Location`](ccl_core::steps::Location): its rank, and its position in rank order.
+    locations: Buffer<u32>,
     /// Each rank's summary of its tokens, which a dispatch gathers.
     summaries: Buffer<u32>,
     /// The first row for each sender and local expert.
@@ -128,9 +129,8 @@ impl Moe {
 
     fn require(&self, comm: &Communicator) -> Result<()> {
         let MoeId(id, rank, _) = self.id;
-        if (id, rank) != (comm.monitor().id, comm.rank()) {
-            return Err(Error::invalid("the Moe was built with another communicator or rank"));
-        }
+        let is_own = (id, rank) == (comm.monitor().id, comm.rank());
+        ensure!(is_own, "the Moe was built with another communicator or rank");
         comm.device().require(comm.stream().device(), "stream")?;
         comm.require_healthy()
     }
@@ -142,13 +142,9 @@ impl Moe {
             return Ok(());
         }
         let fence = self.inbox.as_ref().map(|inbox| inbox.fence.as_raw());
-        let state = lock(&self.state);
-        let mut all = state
-            .slab_buffers
-            .iter()
-            .map(Buffer::as_raw)
-            .chain([self.summaries.as_raw()])
-            .chain(fence);
+        let State { slab_buffers: [sent, received], .. } = &*lock(&self.state);
+        let own = [sent.as_raw(), received.as_raw(), self.summaries.as_raw()];
+        let mut all = own.into_iter().chain(fence);
         all.try_for_each(|buffer| CapturedUses::refuse_conflict(&buffer, Access::Update))
     }
 
@@ -157,12 +153,5 @@ impl Moe {
     fn call_id(&self, serial: u32, is_combine: bool, site: CallSite) -> MoeCallId {
         let number = (self.id.2 as u32 % 400) * 5_000_000 + serial % 5_000_000;
         MoeCallId { tag: 2 * number + 1 + u32::from(is_combine), site }
-    }
-}
-
-impl fmt::Debug for Moe {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Shape { experts, hidden, top_k, .. } = self.shape;
-        write!(f, "Moe({experts} experts, top {top_k}, tokens of {hidden} × {})", self.dtype)
     }
 }

@@ -1,7 +1,7 @@
 //! Choosing each token's experts by their scores.
 
 use ccl_core::steps::{Kind, MAX_TOP_K, Shape};
-use ccl_core::{DType, Error, Result};
+use ccl_core::{DType, Result, ensure};
 
 use super::arguments::{Argument, FLOATS, IDS, check_range, routing_shape, run_step, step};
 use crate::device::{AsBuffer, AsBufferMut, RawBuffer, RawBufferMut, Stream};
@@ -83,14 +83,9 @@ impl Router {
         ids: &mut (impl AsBufferMut + ?Sized),
         weights: &mut (impl AsBufferMut + ?Sized),
     ) -> Result<()> {
-        self.run(
-            stream,
-            scores.as_raw(),
-            Some(bias.as_raw()),
-            ids.as_raw_mut(),
-            weights.as_raw_mut(),
-        )
-        .map_err(|error| error.context("route"))
+        let (scores, bias) = (scores.as_raw(), Some(bias.as_raw()));
+        self.run(stream, scores, bias, ids.as_raw_mut(), weights.as_raw_mut())
+            .map_err(|error| error.context("route"))
     }
 
     fn run(
@@ -102,10 +97,8 @@ impl Router {
         weights: RawBufferMut,
     ) -> Result<()> {
         let (shape, scores) = (self.shape()?, Argument::input("buffer of scores", scores));
-        let (ids, weights) = (
-            Argument::output("buffer of ids", ids),
-            Argument::output("buffer of weights", weights),
-        );
+        let ids = Argument::output("buffer of ids", ids);
+        let weights = Argument::output("buffer of weights", weights);
         let tokens = scores.tokens(self.experts, FLOATS)?;
         ids.require(tokens, self.top_k, IDS)?;
         weights.require(tokens, self.top_k, &[DType::F32])?;
@@ -123,12 +116,13 @@ impl Router {
         let mut shape = routing_shape(experts, top_k)?;
         shape.groups = check_range("the number of groups", groups, 1..=MAX_TOP_K)?;
         shape.kept_groups = check_range("the number of groups to keep", kept_groups, 1..=groups)?;
-        let (width, refuse) = (experts / groups, |message| Err(Error::invalid(message)));
-        if !experts.is_multiple_of(groups) {
-            return refuse(format!("{experts} experts do not divide into {groups} groups"));
-        } else if top_k > width * kept_groups {
-            return refuse(format!("top_k is {top_k}, of {} experts", width * kept_groups));
-        }
+        let width = experts / groups;
+        ensure!(width * groups == experts, "{experts} experts do not divide into {groups} groups");
+        ensure!(
+            top_k <= width * kept_groups,
+            "top_k is {top_k}, of {} experts",
+            width * kept_groups
+        );
         shape.group_top = check_range("group_top", group_top, 1..=2)?.min(width as u32);
         Ok(Shape { normalize: normalize.into(), scale, ..shape })
     }

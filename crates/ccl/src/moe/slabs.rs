@@ -2,7 +2,7 @@
 //! the receivers' inboxes, or else go in an all-to-all.
 
 use ccl_core::Result;
-use ccl_core::steps::{Kind, LINE, Shape, Traffic};
+use ccl_core::steps::{CACHE_LINE, Kind, Shape, Traffic};
 use ccl_core::sync::lock;
 
 use super::arguments::{records, reserve, step};
@@ -75,8 +75,11 @@ impl Moe {
                 chunk * if is_direct { self.top_k() } else { self.fan_out }
             }
         };
-        let stride =
-            if is_direct && direction == Direction::FromExperts { 0 } else { LINE + room * pitch };
+        let stride = if is_direct && direction == Direction::FromExperts {
+            0
+        } else {
+            CACHE_LINE + room * pitch
+        };
         let (pitch, stride) = (pitch as u64, stride as u64);
         let mut shape =
             Shape { chunk: chunk as u32, room: room as u32, pitch, stride, ..self.shape };
@@ -109,15 +112,8 @@ impl<'a> Slabs<'a> {
         let known = handle.known.as_ref();
         let shape =
             Shape { rows: handle.rows as u32, ..moe.slab_shape(direction, handle.chunk, known) };
-        Ok(Self {
-            moe,
-            comm,
-            call_id,
-            direction,
-            known,
-            shape,
-            slab_buffers: moe.fit(slab_buffers, shape.stride)?,
-        })
+        let slab_buffers = moe.fit(slab_buffers, shape.stride)?;
+        Ok(Self { moe, comm, call_id, direction, known, shape, slab_buffers })
     }
 
     /// Runs the step that fills the slabs. `inputs` are its operands before the slabs.
@@ -140,7 +136,8 @@ impl<'a> Slabs<'a> {
             None => {}
         }
         let bytes = |all: &Vec<Traffic>| -> Vec<usize> {
-            let used = |traffic| LINE + self.direction.items(traffic) * self.shape.pitch as usize;
+            let used =
+                |traffic| CACHE_LINE + self.direction.items(traffic) * self.shape.pitch as usize;
             let ranks = all[round * world..][..world].iter().enumerate();
             ranks.map(|(rank, it)| if rank == comm.rank() { 0 } else { used(it) }).collect()
         };

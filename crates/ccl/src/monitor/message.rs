@@ -159,7 +159,7 @@ impl CommMonitor {
 impl FailureListener for CommMonitor {
     fn on_failure(&self, error: &Error) {
         self.begin_hold(error);
-        let (error, records) = (error.seen_by_peers(self.rank).clipped(4096), self.records());
+        let (error, records) = (error.seen_by_peers(self.rank).truncated(4096), self.records());
         // In a shrink, peers may differ on the members, and only the job's numbering is shared.
         let error = error.numbered_for(Some(&self.members));
         let cause = error.clone().context(format_args!("on {:?}", self.name));

@@ -104,7 +104,7 @@ impl MonitorHandle {
         }
         let _ = rank_monitor.watchdog.set(rank_monitor.spawn("ccl watchdog", watchdog::run)?);
         // A rank that has failed up to here has said why in the store, where this step looks.
-        let met = rendezvous.meet(|rank| rank_monitor.control_plane().is_lost(rank));
+        let met = rendezvous.barrier(|rank| rank_monitor.control_plane().is_lost(rank));
         // Peers that see the connections close look for the cause.
         met.map_err(|it| rendezvous.health().fail(it)).inspect_err(|it| rendezvous.report(it))?;
         Ok(Arc::new(monitor))

@@ -191,7 +191,7 @@ impl CommMonitor {
             let age = last.checked_sub(replay.captured_op_id.get());
             let (seq, entry) = age.and_then(|age| calls.get(age as usize).copied()).unzip();
             let lane = entry.map_or(LaneId::Collective, |entry| LaneId::of(&entry.signature));
-            (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
+            (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.execution)
         });
         let is_untimed = found.is_some_and(|(call, _)| call.is_untimed());
         self.time_stall(&self.replay, found, elapsed, !is_untimed);

@@ -22,7 +22,7 @@ template <bool WRITES> struct Slabs {
         u32* rounds = (u32*)step.inboxes[step.rank] + 8;
         const u32 round = rounds[!WRITES];
         if (blockIdx.x == 0 && threadIdx.x == 0) rounds[WRITES] = round + !WRITES;
-        half = LINE + round % 2 * step.half;
+        half = CACHE_LINE + round % 2 * step.half;
     }
 
     DEVICE u8* of(u32 rank) const {
@@ -32,13 +32,13 @@ template <bool WRITES> struct Slabs {
     }
 
     DEVICE SlabHeader header(u32 rank, Traffic traffic, u32 items) const {
-        return {LINE + (rank == step.rank ? 0 : items * step.pitch), traffic};
+        return {CACHE_LINE + (rank == step.rank ? 0 : items * step.pitch), traffic};
     }
 
     // Returns the address of an entry or a returning row, or null if the index is out of range.
     DEVICE u8* item(u32 rank, u32 index) const {
         if (rank >= step.world || index >= step.room) return nullptr;
-        return of(rank) + LINE + index * step.pitch;
+        return of(rank) + CACHE_LINE + index * step.pitch;
     }
 };
 

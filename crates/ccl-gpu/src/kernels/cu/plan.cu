@@ -1,7 +1,7 @@
 // Plans where tokens go: on the sender from its expert ids, and on the receiver from all ranks'
 // counts.
 
-struct Home {
+struct Location {
     u32 rank, place;
 };
 struct Label {
@@ -53,8 +53,8 @@ struct Planner {
         const u64 at = (u64)token * step.top_k + index;
         return step.id_bytes == 4 ? ((int*)step.operands[0])[at] : ((i64*)step.operands[0])[at];
     }
-    DEVICE Home home(i64 id) const {
-        return (u64)id < step.experts ? ((Home*)step.operands[2])[id] : Home{NONE, NONE};
+    DEVICE Location location(i64 id) const {
+        return (u64)id < step.experts ? ((Location*)step.operands[2])[id] : Location{NONE, NONE};
     }
     DEVICE Slot* slots(u32 token) const {
         return (Slot*)step.operands[3] + (u64)token * step.top_k;
@@ -106,7 +106,7 @@ struct Planner {
             __syncthreads();
             each_hit(true);
         }
-        const u32 place = home(first + warp).place;
+        const u32 place = location(first + warp).place;
         if (lane == 0 && place != NONE) summary()[SUMMARY_HEAD + place] = count;
     }
 
@@ -117,7 +117,7 @@ struct Planner {
             // The slots that go to the rank, and those of them that repeat no earlier one.
             u32 all = 0, fresh = 0;
             UNROLL_8 for (u32 i = 0; token < end && i < step.top_k; i++) {
-                all |= (u32)(home(id(token, i)).rank == rank) << i;
+                all |= (u32)(location(id(token, i)).rank == rank) << i;
             }
             for (u32 rest = all; rest; rest &= rest - 1) {
                 const u32 i = __ffs(rest) - 1;
@@ -131,7 +131,7 @@ struct Planner {
                 Slot& slot = slots(token)[i];
                 slot.rank = rank;
                 slot.entry = entry;
-                slot.label.place = first == i ? home(id(token, i)).place : NONE;
+                slot.label.place = first == i ? location(id(token, i)).place : NONE;
                 slot.label.back = step.half ? (token - start) * step.top_k + first
                                             : back + __popc(fresh & ((1u << first) - 1));
             }
@@ -148,7 +148,7 @@ struct Planner {
         }
     }
 
-    // Looks for an expert id that is out of range. If there is an alarm, the kernel raises it, and
+    // Looks for an expert id that is out of range. If there is an error flag, the kernel sets it, and
     // holds the stream until the host has failed the communicator.
     DEVICE void check() const {
         __shared__ u32 first_bad;
@@ -165,13 +165,13 @@ struct Planner {
         const u32 token = first_bad == NONE ? 0 : first_bad / step.top_k + 1;
         const u32 head[SUMMARY_HEAD] = {step.tokens, token, (u32)bad, (u32)(bad >> 32)};
         UNROLL for (int i = 0; i < SUMMARY_HEAD; i++) summary()[i] = head[i];
-        if (!token || !step.alarm) return;
+        if (!token || !step.error_flag) return;
         // The offsets are those of `SignalWords` in signals.rs.
-        store_relaxed(step.alarm + 3, step.rank);
-        store_relaxed(step.alarm + 5, head[2]);
-        store_relaxed(step.alarm + 6, head[3]);
-        store_release(step.alarm + 4, token);
-        while (!load_relaxed(step.alarm)) {}
+        store_relaxed(step.error_flag + 3, step.rank);
+        store_relaxed(step.error_flag + 5, head[2]);
+        store_relaxed(step.error_flag + 6, head[3]);
+        store_release(step.error_flag + 4, token);
+        while (!load_relaxed(step.error_flag)) {}
     }
 };
 

@@ -15,7 +15,7 @@ struct StepArguments {
     u64 pitch, stride;
     u8* inboxes[8];
     u64 half;
-    u32* alarm;
+    u32* error_flag;
 };
 static_assert(sizeof(StepArguments) == STEP_BYTES, "the host fills it");
 

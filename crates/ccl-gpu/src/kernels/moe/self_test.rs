@@ -2,7 +2,7 @@
 //! kernels get real tokens.
 
 use ccl_core::steps::{
-    Home, Kind, LINE, Label, OPERANDS, Origin, SUMMARY_HEAD, Shape, Slot, Step, Traffic,
+    CACHE_LINE, Kind, Label, Location, OPERANDS, Origin, SUMMARY_HEAD, Shape, Slot, Step, Traffic,
 };
 use ccl_core::{DType, Error, ErrorKind, Result, Span};
 
@@ -17,7 +17,7 @@ const EXPERTS: usize = 4;
 const TOP_K: usize = 2;
 const ROWS: usize = TOKENS * TOP_K;
 const ROW_BYTES: usize = 2 * HIDDEN;
-const PITCH: usize = (ROW_BYTES + TOP_K * size_of::<Label>()).next_multiple_of(LINE);
+const PITCH: usize = (ROW_BYTES + TOP_K * size_of::<Label>()).next_multiple_of(CACHE_LINE);
 
 /// Each operand has a page of this size to itself.
 const PAGE: usize = 4096;
@@ -25,7 +25,7 @@ const BYTES: usize = 19 * PAGE;
 /// The pages that the host fills, and those that it checks.
 const INPUT: usize = 0;
 const SCORES: usize = 1;
-const HOMES: usize = 2;
+const LOCATIONS: usize = 2;
 const DISPATCHED: usize = 3;
 const SUMS: usize = 4;
 
@@ -52,7 +52,7 @@ fn steps(memory: Span) -> [Step; 9] {
     let page = |index: usize, bytes: usize| memory.part(index * PAGE..index * PAGE + bytes);
     let [input, sums] = [INPUT, SUMS].map(|index| page(index, TOKENS * ROW_BYTES));
     let scores = page(SCORES, 2 * TOKENS * EXPERTS);
-    let homes = page(HOMES, EXPERTS * size_of::<Home>());
+    let locations = page(LOCATIONS, EXPERTS * size_of::<Location>());
     let rows = page(DISPATCHED, ROWS * ROW_BYTES);
     let mut last = SUMS;
     let mut next = |bytes| {
@@ -64,7 +64,7 @@ fn steps(memory: Span) -> [Step; 9] {
         [4, 4, size_of::<Slot>(), size_of::<Origin>()].map(|bytes| next(ROWS * bytes));
     let [summary, bases, counts, offsets] =
         [SUMMARY_HEAD + EXPERTS, EXPERTS, EXPERTS, EXPERTS + 1].map(|words| next(4 * words));
-    let (traffic, stride) = (size_of::<Traffic>(), LINE + ROWS * PITCH);
+    let (traffic, stride) = (size_of::<Traffic>(), CACHE_LINE + ROWS * PITCH);
     let (sent, received, slab, none) = (next(traffic), next(traffic), next(stride), Span::EMPTY);
 
     let shape = Shape {
@@ -99,7 +99,7 @@ fn steps(memory: Span) -> [Step; 9] {
         step(Kind::Cast, &[input, codes, scales]),
         step(Kind::CastBack, &[codes, scales, tokens]),
         step(Kind::Route, &[scores, none, ids, weights]),
-        step(Kind::Plan, &[ids, weights, homes, slots, sent, summary]),
+        step(Kind::Plan, &[ids, weights, locations, slots, sent, summary]),
         step(Kind::Pack, &[tokens, slots, sent, slab]),
         step(Kind::Arrange, &[summary, bases, counts, offsets, rows]),
         step(Kind::Unpack, &[slab, slab, bases, rows, none, received, origins]),
@@ -110,10 +110,12 @@ fn steps(memory: Span) -> [Step; 9] {
 
 fn inputs() -> Vec<u8> {
     let scores = (0..TOKENS * EXPERTS).map(|at| score(at / EXPERTS, at % EXPERTS) as f32);
-    let homes = (0..EXPERTS as u32).flat_map(|place| [0, place]).flat_map(u32::to_ne_bytes);
+    let locations = (0..EXPERTS as u32).flat_map(|place| [0, place]).flat_map(u32::to_ne_bytes);
     let tokens = bf16_bytes((0..TOKENS).flat_map(values));
     let mut image = vec![0; BYTES];
-    for (page, bytes) in [(INPUT, tokens), (SCORES, bf16_bytes(scores)), (HOMES, homes.collect())] {
+    for (page, bytes) in
+        [(INPUT, tokens), (SCORES, bf16_bytes(scores)), (LOCATIONS, locations.collect())]
+    {
         image[page * PAGE..][..bytes.len()].copy_from_slice(&bytes);
     }
     image

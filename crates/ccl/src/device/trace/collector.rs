@@ -112,7 +112,7 @@ impl Collector {
     }
 }
 
-pub(super) fn clipped(name: &str) -> &str {
+pub(super) fn truncated(name: &str) -> &str {
     let end = (0..=name.len().min(MAX_NAME_BYTES)).rfind(|&end| name.is_char_boundary(end));
     &name[..end.unwrap_or(0)]
 }
@@ -128,7 +128,7 @@ fn describe(entry: &TraceEntry) -> What {
         }
         Subject::Batch(count) => ("batch".to_owned(), Some(format!("{count} operations")), false),
         Subject::Launch(joint) => ("graph".to_owned(), None, *joint),
-        Subject::Span(name) => (clipped(name).to_owned(), None, false),
+        Subject::Span(name) => (truncated(name).to_owned(), None, false),
     };
     What {
         track: entry.track.to_string(),

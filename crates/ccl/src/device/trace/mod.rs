@@ -203,7 +203,7 @@ impl CommTracer {
     }
 
     fn new(tracer: Arc<Tracer>, name: &str, id: u64) -> Self {
-        let name = collector::clipped(name).to_owned();
+        let name = collector::truncated(name).to_owned();
         Self { tracer, group: Arc::new(Group { name, id: format!("{id:016x}") }) }
     }
 }
