@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use ccl::{Error, Result};
+use ccl_core::{bail, ensure};
 use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -72,15 +73,8 @@ impl File {
         let data_start = (size_of::<u64>() + header.len()) as u64;
         check_offsets(&entries, (version.len - data_start) as usize)?;
         let (path, metadata) = (path.to_owned(), metadata.unwrap_or_default());
-        Ok(Self {
-            path,
-            handle: Some(handle),
-            map: OnceLock::new(),
-            version,
-            data_start,
-            entries,
-            metadata,
-        })
+        let (handle, map) = (Some(handle), OnceLock::new());
+        Ok(Self { path, handle, map, version, data_start, entries, metadata })
     }
 
     /// Closes the file's descriptor: a model may have hundreds of files, and each thread its own
@@ -107,9 +101,8 @@ impl File {
             Some(handle) => handle.try_clone()?,
             None => sys::open(&self.path)?,
         };
-        if sys::version(&handle)? != self.version {
-            return Err(Error::invalid("the file has changed since it was opened; open it again"));
-        }
+        let is_same = sys::version(&handle)? == self.version;
+        ensure!(is_same, "the file has changed since it was opened; open it again");
         Ok(handle)
     }
 }
@@ -183,7 +176,7 @@ pub fn write(
     let repeated = shards.windows(2).find(|pair| pair[0].name() == pair[1].name());
     let reserved = shards.iter().find(|shard| shard.name() == METADATA_KEY);
     if let Some(shard) = repeated.map(|pair| &pair[0]).or(reserved) {
-        return Err(Error::invalid(format!("the tensor name {} is taken", shard.name())));
+        bail!("the tensor name {} is taken", shard.name());
     }
     shards.sort_by_key(|shard| std::cmp::Reverse(shard.dtype().bits()));
     let (mut header, mut end) = (BTreeMap::from([(METADATA_KEY, json!(metadata))]), 0);
@@ -210,9 +203,7 @@ pub fn missing(name: &str) -> Error {
 }
 
 pub fn check_json_length(len: u64) -> Result<()> {
-    if len > MAX_JSON_BYTES {
-        return Err(Error::invalid(format!("its JSON is longer than {MAX_JSON_BYTES} bytes")));
-    }
+    ensure!(len <= MAX_JSON_BYTES, "its JSON is longer than {MAX_JSON_BYTES} bytes");
     Ok(())
 }
 
@@ -226,15 +217,11 @@ fn header(file: &fs::File, file_len: u64) -> Result<Vec<u8>> {
     const START: u64 = size_of::<u64>() as u64;
     let mut start = Vec::new();
     file.take(file_len.min(LFS.len() as u64)).read_to_end(&mut start)?;
-    if start == LFS {
-        return Err(Error::invalid("it is a Git LFS pointer; run `git lfs pull`"));
-    }
+    ensure!(start != LFS, "it is a Git LFS pointer; run `git lfs pull`");
     let len = start.first_chunk().map(|len| u64::from_le_bytes(*len));
-    let len = len.filter(|&len| len <= file_len - START).ok_or_else(|| {
-        Error::invalid(format!(
-            "its {file_len} bytes hold no header: it is truncated, or not safetensors"
-        ))
-    })?;
+    let Some(len) = len.filter(|&len| len <= file_len - START) else {
+        bail!("its {file_len} bytes hold no header: it is truncated, or not safetensors");
+    };
     check_json_length(len)?;
     let mut header = vec![0; len as usize];
     file.read_exact_at(&mut header, START)?;
@@ -246,22 +233,16 @@ fn check_offsets(entries: &BTreeMap<String, Entry>, data_len: usize) -> Result<(
     order.sort_unstable();
     let (mut covered, mut previous) = (0, "");
     for ((start, end), name) in order {
-        let fault = match () {
-            () if end < start => "ends before it starts".to_owned(),
-            () if end > data_len => {
-                format!("ends after the file's {data_len} bytes of data; is the file truncated?")
-            }
-            () if start < covered => format!("overlaps {previous}"),
-            () if start > covered => format!("leaves a gap after byte {covered}"),
-            () => {
-                (covered, previous) = (end, name);
-                continue;
-            }
-        };
-        return Err(Error::invalid(format!("tensor {name} at bytes {start}..{end} {fault}")));
+        let tensor = format_args!("tensor {name} at bytes {start}..{end}");
+        ensure!(start <= end, "{tensor} ends before it starts");
+        ensure!(
+            end <= data_len,
+            "{tensor} ends after the file's {data_len} bytes of data; is the file truncated?"
+        );
+        ensure!(start >= covered, "{tensor} overlaps {previous}");
+        ensure!(start == covered, "{tensor} leaves a gap after byte {covered}");
+        (covered, previous) = (end, name);
     }
-    match data_len - covered {
-        0 => Ok(()),
-        extra => Err(Error::invalid(format!("{extra} bytes follow the last tensor"))),
-    }
+    ensure!(covered == data_len, "{} bytes follow the last tensor", data_len - covered);
+    Ok(())
 }

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use ccl::{Error, Result};
+use ccl_core::{bail, ensure};
 use serde::Deserialize;
 
 use crate::{file, sys};
@@ -23,17 +24,12 @@ pub fn locate(path: &Path) -> Result<PathBuf> {
         match &names.iter().filter(|name| name.ends_with(ending)).collect::<Vec<_>>()[..] {
             [] => {}
             [only] => match part_count(only) {
-                Some(count @ 2..) if ending == ".safetensors" => {
-                    return Err(Error::invalid(format!(
-                        "{only} is one of {count} files, and the others and their index are missing"
-                    )));
-                }
+                Some(count @ 2..) if ending == ".safetensors" => bail!(
+                    "{only} is one of {count} files, and the others and their index are missing"
+                ),
                 _ => return Ok(path.join(only)),
             },
-            [a, b, ..] => {
-                let message = format!("it has both {a} and {b}; name one file, or their index");
-                return Err(Error::invalid(message));
-            }
+            [a, b, ..] => bail!("it has both {a} and {b}; name one file, or their index"),
         }
     }
     Err(Error::invalid("it has no .safetensors file"))
@@ -68,10 +64,8 @@ pub fn read(index: &Path) -> Result<BTreeMap<String, PathBuf>> {
     let Index { weight_map } = file::parse_json(&text)?;
     let resolve = |(name, file): (String, PathBuf)| {
         let inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if file.file_name().is_none() || !file.components().all(inside) {
-            let message = format!("tensor {name} is in {file:?}, which is outside the folder");
-            return Err(Error::invalid(message));
-        }
+        let is_inside = file.file_name().is_some() && file.components().all(inside);
+        ensure!(is_inside, "tensor {name} is in {file:?}, which is outside the folder");
         Ok((name, index.with_file_name(file)))
     };
     weight_map.into_iter().map(resolve).collect()

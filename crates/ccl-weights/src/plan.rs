@@ -1,6 +1,7 @@
 //! Which rank holds which part of each tensor.
 
 use ccl::{Error, Result};
+use ccl_core::ensure;
 use serde::{Deserialize, Serialize};
 
 use crate::selection::Selection;
@@ -144,14 +145,15 @@ impl Plan {
     pub(crate) fn holds(&self, name: &str, rank: usize, world_size: usize) -> Result<bool> {
         check_rank(rank, world_size)?;
         let stages = self.stages;
-        if !world_size.is_multiple_of(stages) {
-            return Err(Error::invalid(format!(
-                "{world_size} ranks are not {stages} equal stages"
-            )));
-        }
-        if let Some((pattern, stage)) = self.owners.iter().find(|rule| rule.1 >= stages) {
-            let message = format!("{pattern} is on stage {stage}, but the plan has only {stages}");
-            return Err(Error::invalid(message));
+        ensure!(
+            world_size.is_multiple_of(stages),
+            "{world_size} ranks are not {stages} equal stages"
+        );
+        for &(ref pattern, stage) in &self.owners {
+            ensure!(
+                stage < stages,
+                "{pattern} is on stage {stage}, but the plan has only {stages}"
+            );
         }
         let mut owners = self.owners.iter().filter(|rule| matches(&rule.0, name)).peekable();
         Ok(owners.peek().is_none() || owners.any(|rule| rule.1 == rank / (world_size / stages)))

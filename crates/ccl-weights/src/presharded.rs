@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ccl::{Error, Result};
+use ccl_core::{bail, ensure};
 
 use crate::file::{self, File, in_file};
 use crate::shard::Shard;
@@ -54,9 +55,8 @@ pub(crate) fn find(folder: &Path, rank: usize, world_size: usize) -> Result<Path
     }
     let other = names.iter().find(|name| name.starts_with("rank-"));
     let hint = other.map(|name| format!(", but there is {name}")).unwrap_or_default();
-    Err(in_file(folder)(Error::invalid(format!(
-        "there is no {wanted}{hint}; save shards for rank {rank} of {world_size}"
-    ))))
+    let folder = folder.display();
+    bail!("{folder}: there is no {wanted}{hint}; save shards for rank {rank} of {world_size}")
 }
 
 /// Fails unless the file says that it is for this rank.
@@ -68,23 +68,18 @@ pub(crate) fn check(file: &File, rank: usize, world_size: usize) -> Result<()> {
     };
     let version = field(VERSION_KEY)?;
     if version != VERSION {
-        return Err(Error::invalid(format!(
-            "it has {VERSION_KEY} {version}, and this release reads {VERSION}; shard it again"
-        )));
+        bail!("it has {VERSION_KEY} {version}, and this release reads {VERSION}; shard it again");
     }
     let saved = format!("rank {} of {}", field(RANK_KEY)?, field(WORLD_SIZE_KEY)?);
     let wanted = format!("rank {rank} of {world_size}");
-    if saved != wanted {
-        return Err(Error::invalid(format!("it was saved for {saved}, not for {wanted}")));
-    }
+    ensure!(saved == wanted, "it was saved for {saved}, not for {wanted}");
     Ok(())
 }
 
 /// Keeps a plan from splitting what has been split already.
 pub(crate) fn refuse(file: &File) -> Result<()> {
-    if file.metadata.contains_key(VERSION_KEY) {
-        return Err(Error::invalid("it is pre-sharded; read its tensors whole, without a plan"));
-    }
+    let is_whole = !file.metadata.contains_key(VERSION_KEY);
+    ensure!(is_whole, "it is pre-sharded; read its tensors whole, without a plan");
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use ccl::{Error, Result};
+use ccl_core::{bail, ensure};
 
 /// The part of a row-major tensor that a [`Plan`](crate::Plan) gives a rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,13 +32,12 @@ impl Selection {
         bytes: usize,
     ) -> Result<impl Iterator<Item = Range<usize>> + use<>> {
         let mut edges = self.runs.iter().flat_map(|run| [run.start, run.end]).chain([self.stride]);
-        if elements == 0 || !edges.all(|edge| edge.is_multiple_of(elements)) {
-            return Err(Error::invalid(format!(
-                "the part {:?} cuts through a block of {elements} elements that share their \
-                 bytes; split in multiples of {elements}",
-                self.shape
-            )));
-        }
+        ensure!(
+            elements > 0 && edges.all(|edge| edge.is_multiple_of(elements)),
+            "the part {:?} cuts through a block of {elements} elements that share their bytes; split \
+             in multiples of {elements}",
+            self.shape
+        );
         (self.rows * self.stride / elements).checked_mul(bytes).ok_or_else(too_large)?;
         let (stride, runs) = (self.stride, self.runs.clone());
         Ok((0..self.rows * runs.len()).map(move |index| {
@@ -59,8 +59,7 @@ impl Selection {
         choose: impl FnOnce(usize) -> Result<Vec<Range<usize>>>,
     ) -> Result<Self> {
         let count = element_count(shape)?;
-        let len =
-            *shape.get(axis).ok_or_else(|| Error::invalid(format!("it has no axis {axis}")))?;
+        let Some(&len) = shape.get(axis) else { bail!("it has no axis {axis}") };
         let ranges = choose(len)?;
         let mut shape = shape.to_vec();
         shape[axis] = ranges.iter().map(Range::len).sum();

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use ccl::{Error, ErrorKind, Result};
+use ccl_core::ensure;
 
 use crate::selection::{element_count, too_large};
 use crate::stored_type::StoredType;
@@ -71,9 +72,7 @@ pub(crate) fn packing(dtype: StoredType) -> (usize, usize) {
 
 pub(crate) fn byte_length(dtype: StoredType, shape: &[usize]) -> Result<usize> {
     let (count, (elements, bytes)) = (element_count(shape)?, packing(dtype));
-    if !count.is_multiple_of(elements) {
-        return Err(Error::invalid(format!("{shape:?} × {dtype} does not fill whole bytes")));
-    }
+    ensure!(count.is_multiple_of(elements), "{shape:?} × {dtype} does not fill whole bytes");
     (count / elements).checked_mul(bytes).ok_or_else(too_large)
 }
 
@@ -85,8 +84,7 @@ pub(crate) fn zeroed(len: usize) -> Result<Vec<u8>> {
 }
 
 pub(crate) fn check_length(dtype: StoredType, shape: &[usize], len: usize) -> Result<()> {
-    match byte_length(dtype, shape)? {
-        needed if needed == len => Ok(()),
-        needed => Err(Error::invalid(format!("{shape:?} × {dtype} is {needed} bytes, not {len}"))),
-    }
+    let needed = byte_length(dtype, shape)?;
+    ensure!(needed == len, "{shape:?} × {dtype} is {needed} bytes, not {len}");
+    Ok(())
 }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use ccl::{Error, Result};
+use ccl::Result;
+use ccl_core::ensure;
 use serde::{Deserialize, Serialize};
 
 /// A division of an axis into units, of which each rank gets a run.
@@ -68,28 +69,22 @@ impl Split {
     /// ```
     pub fn ranges(&self, len: usize, rank: usize, world_size: usize) -> Result<Vec<Range<usize>>> {
         check_rank(rank, world_size)?;
-        let too_few = |units: String| {
-            Error::invalid(format!("{units} cannot be split over {world_size} ranks; use fewer"))
-        };
+        let too_few = format_args!("cannot be split over {world_size} ranks; use fewer");
         let (units, size) = match self.0 {
-            Units::Blocks(0) => return Err(Error::invalid("a block cannot have the size 0")),
-            Units::Blocks(size) if len.div_ceil(size) < world_size => {
-                return Err(too_few(format!("a length of {len} in units of {size}")));
+            Units::Blocks(size) => {
+                ensure!(size > 0, "a block cannot have the size 0");
+                let count = len.div_ceil(size);
+                ensure!(count >= world_size, "a length of {len} in units of {size} {too_few}");
+                (share(count, rank, world_size), size)
             }
-            Units::Blocks(size) => (share(len.div_ceil(size), rank, world_size), size),
             Units::KvHeads(count) => {
                 let size = head_size(len, count)?;
                 (kv_share(count, rank, world_size), size)
             }
             Units::QueryHeads { heads, kv_heads } => {
-                let size = head_size(len, heads)?;
-                if !heads.is_multiple_of(kv_heads) {
-                    let message = format!("{kv_heads} KV heads do not divide {heads} query heads");
-                    return Err(Error::invalid(message));
-                }
-                if heads < world_size {
-                    return Err(too_few(format!("{heads} heads")));
-                }
+                let (size, is_even) = (head_size(len, heads)?, heads.is_multiple_of(kv_heads));
+                ensure!(is_even, "{kv_heads} KV heads do not divide {heads} query heads");
+                ensure!(heads >= world_size, "{heads} heads {too_few}");
                 (query_share(heads, kv_heads, rank, world_size), size)
             }
             Units::Fused(ref segments) => return fused(segments, len, rank, world_size),
@@ -107,9 +102,7 @@ impl Split {
 }
 
 pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
-    if rank >= world_size {
-        return Err(Error::invalid(format!("there is no rank {rank} among {world_size}")));
-    }
+    ensure!(rank < world_size, "there is no rank {rank} among {world_size}");
     Ok(())
 }
 
@@ -138,9 +131,7 @@ fn query_share(heads: usize, kv_heads: usize, rank: usize, world_size: usize) ->
 }
 
 fn head_size(len: usize, heads: usize) -> Result<usize> {
-    if heads == 0 || !len.is_multiple_of(heads) {
-        return Err(Error::invalid(format!("a length of {len} is not {heads} equal heads")));
-    }
+    ensure!(heads > 0 && len.is_multiple_of(heads), "a length of {len} is not {heads} equal heads");
     Ok(len / heads)
 }
 
@@ -151,9 +142,8 @@ fn fused(
     world_size: usize,
 ) -> Result<Vec<Range<usize>>> {
     let lengths: Vec<_> = segments.iter().map(|segment| segment.0).collect();
-    if lengths.iter().try_fold(0usize, |sum, &length| sum.checked_add(length)) != Some(len) {
-        return Err(Error::invalid(format!("the segments {lengths:?} do not add up to {len}")));
-    }
+    let total = lengths.iter().try_fold(0usize, |sum, &length| sum.checked_add(length));
+    ensure!(total == Some(len), "the segments {lengths:?} do not add up to {len}");
     let (mut all, mut start) = (Vec::new(), 0);
     for (length, split) in segments {
         let ranges = split.ranges(*length, rank, world_size)?;

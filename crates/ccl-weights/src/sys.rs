@@ -6,7 +6,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use ccl::{Error, Result};
+use ccl::Result;
+use ccl_core::ensure;
 use memmap2::Mmap;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
@@ -15,9 +16,7 @@ const NEW_FILE_MODE: u32 = 0o666;
 
 pub fn open(path: &Path) -> Result<File> {
     // Opening a pipe would wait for a writer.
-    if !fs::metadata(path)?.is_file() {
-        return Err(Error::invalid("it is not a regular file"));
-    }
+    ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
     Ok(File::open(path)?)
 }
 
