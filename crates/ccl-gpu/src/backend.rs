@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use ccl_core::sync::lock;
 use ccl_core::{
     Backend, Collectives, DType, Device, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp,
-    Rendezvous, Result, Setup,
+    Rendezvous, Result, Setup, bail, ensure,
 };
 
 use crate::api::compiler::Compiler;
@@ -120,15 +120,14 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
 
     fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>> {
         let count = self.device_count()?;
-        if ordinal >= count {
-            let are = if count == 1 { "GPU is" } else { "GPUs are" };
-            let message = format!(
-                "there is no GPU {ordinal}: {count} {are} visible ({}); use fewer ranks, or let \
-                 them share GPUs with `share_devices`",
-                describe_visibility::<V>()
-            );
-            return Err(Error::new(ErrorKind::Unavailable, message));
-        }
+        ensure!(
+            ordinal < count,
+            Unavailable,
+            "there is no GPU {ordinal}: {count} {} visible ({}); use fewer ranks, or let them \
+             share GPUs with `share_devices`",
+            if count == 1 { "GPU is" } else { "GPUs are" },
+            describe_visibility::<V>()
+        );
         let gpu = Gpu::get(V::get()?, ordinal as c_int)?;
         Ok(Arc::new(GpuDevice::new(gpu)))
     }
@@ -170,14 +169,9 @@ fn refuse_other_runtime<V: Vendor>(library: &SharedObject) -> Result<()> {
     let Search { marker, variable, name, .. } = V::RUNTIME;
     let own_file = library.file_with(V::COLLECTIVES.marker);
     let linked = library.file_with(marker).filter(|file| Some(file) != own_file.as_ref());
-    let (Some(theirs), Ok(ours)) = (linked, V::get().map(|it| it.library().path)) else {
-        return Ok(());
-    };
-    if theirs == ours {
-        return Ok(());
-    }
+    let Ok(ours) = V::get().map(|vendor| vendor.library().path) else { return Ok(()) };
+    let Some(theirs) = linked.filter(|theirs| *theirs != ours) else { return Ok(()) };
     let advice = variable.map(|it| format!("; set {it} to the former")).unwrap_or_default();
     let (library, theirs, ours) = (library.path().display(), theirs.display(), ours.display());
-    let message = format!("{library} uses {theirs}, but {name} in use is {ours}{advice}");
-    Err(Error::new(ErrorKind::Unavailable, message))
+    bail!(Unavailable, "{library} uses {theirs}, but {name} in use is {ours}{advice}")
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ccl_core::steps::Kernels;
 use ccl_core::{
     Device, DeviceInfo, Error, ErrorKind, LaunchOrder, Link, LinkKind, RawEvent, RawGraph,
-    RawStream, Result, Span, WorkOnCopies,
+    RawStream, Result, Span, WorkOnCopies, bail,
 };
 
 use crate::api::vendor::{CaptureMode, PER_THREAD_STREAM, Vendor};
@@ -91,8 +91,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     unsafe fn run_on_host(&self, work: HostWork, stream: RawStream) -> Result<()> {
         // SAFETY: the caller passes a live stream.
         if unsafe { self.is_capturing(stream) }? {
-            let message = "a host function runs once, so it cannot be captured in a graph";
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            bail!(Unsupported, "a host function runs once, so it cannot be captured in a graph");
         }
         // SAFETY: as above.
         unsafe { self.gpu.run_on_host(work, stream) }

@@ -36,7 +36,7 @@ static ENVIRONMENT: Mutex<()> = Mutex::new(());
 /// Sets the library's variables that sharing needs, unless the user has set them.
 pub(crate) fn prepare_library() {
     // This is the id that the library would work out, so ranks with a GPU each see no change.
-    let host = sys::host_name() + &ccl_net::boot_id().unwrap_or_default();
+    let host = ccl_net::host_name() + &ccl_net::boot_id().unwrap_or_default();
     set_defaults(SETTINGS.iter().copied().chain([(HOST_ID, &*host)]));
 }
 
@@ -82,20 +82,14 @@ impl PrivateCopy {
         original: &'static Library,
         first_init: impl FnOnce(&'static Library) -> Result<()>,
     ) -> Result<Self> {
-        let fits =
-            |spare: &Spare| std::ptr::eq(spare.original, original) && spare.ordinal == ordinal;
-        let mut spares = lock(&SPARES);
-        let spare = spares.iter().position(fits).map(|index| spares.swap_remove(index));
-        drop(spares);
+        let fits = |it: &mut Spare| std::ptr::eq(it.original, original) && it.ordinal == ordinal;
+        let spare = lock(&SPARES).extract_if(.., fits).next();
         let spare = match spare {
             Some(spare) => spare,
             None => Spare { original, ordinal, copy: load_copy::<V>(original, first_init)? },
         };
-        Ok(Self {
-            spare,
-            shares_context: AtomicBool::new(false),
-            ranks_on_gpu: AtomicUsize::new(1),
-        })
+        let (shares_context, ranks_on_gpu) = (AtomicBool::new(false), AtomicUsize::new(1));
+        Ok(Self { spare, shares_context, ranks_on_gpu })
     }
 
     pub fn library(&self) -> &'static Library {

@@ -166,13 +166,11 @@ unsafe impl Vendor for Cuda {
     // Devices
 
     fn device_count(&self) -> Result<usize> {
+        let count = |()| output(0, |count| call!(self, sys::cuDeviceGetCount(count)));
         match call!(self, cuInit(0)) {
-            Err(error) if error.code() == Some(CUresult::CUDA_ERROR_NO_DEVICE as c_int) => {
-                return Ok(0);
-            }
-            started => started?,
+            Err(error) if error.code() == Some(CUresult::CUDA_ERROR_NO_DEVICE as c_int) => Ok(0),
+            started => Ok(started.and_then(count)? as usize),
         }
-        output(0, |count| call!(self, sys::cuDeviceGetCount(count))).map(|count| count as usize)
     }
 
     fn device_info(&self, ordinal: c_int) -> Result<DeviceInfo> {

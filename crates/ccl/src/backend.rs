@@ -1,18 +1,20 @@
 //! The registry of backends, and how a name selects one.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ccl_core::sync::lock;
 use ccl_core::{
-    Capability, DType, DeviceKind, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result,
+    Capability, DType, DeviceKind, Error, ErrorKind, LibraryInfo, Mapping, ReduceOp, Result, bail,
+    ensure,
 };
+use itertools::Itertools;
 
 use crate::config;
 
 /// A way to run collectives: `cpu`, `nccl`, `rccl`, or one of your own.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{}", self.name())]
 pub struct Backend {
     pub(crate) raw: Arc<dyn ccl_core::Backend>,
     /// The library that was asked for by path, which process workers must load too.
@@ -25,9 +27,9 @@ type Constructor = fn(Option<PathBuf>) -> Arc<dyn ccl_core::Backend>;
 
 /// A backend of this crate, which may not be compiled in.
 struct BuiltIn {
-    name: &'static str,
-    /// The devices that the backend serves, and what other libraries call it.
-    aliases: &'static [&'static str],
+    /// The backend's name, and then its aliases: the devices that it serves, and what other
+    /// libraries call it.
+    names: &'static [&'static str],
     constructor: Option<Constructor>,
     instance: OnceLock<Backend>,
 }
@@ -37,10 +39,11 @@ static REGISTERED: Mutex<Vec<Backend>> = Mutex::new(Vec::new());
 
 /// The built-in backends, in the order in which `auto` tries them.
 static BUILT_IN: [BuiltIn; 3] = [
-    BuiltIn::new("nccl", &["cuda"], NCCL),
-    BuiltIn::new("rccl", &["rocm", "hip"], RCCL),
-    BuiltIn::new("cpu", &["gloo", "mps"], Some(|_| ccl_cpu::backend())),
+    BuiltIn { names: &["nccl", "cuda"], constructor: NCCL, instance: OnceLock::new() },
+    BuiltIn { names: &["rccl", "rocm", "hip"], constructor: RCCL, instance: OnceLock::new() },
+    BuiltIn { names: &["cpu", "gloo", "mps"], constructor: Some(CPU), instance: OnceLock::new() },
 ];
+const CPU: Constructor = |_| ccl_cpu::backend();
 #[cfg(feature = "nccl")]
 const NCCL: Option<Constructor> = Some(ccl_nccl::backend);
 #[cfg(not(feature = "nccl"))]
@@ -53,7 +56,7 @@ const RCCL: Option<Constructor> = None;
 impl Backend {
     /// Returns the CPU backend, which is always there.
     pub fn cpu() -> Self {
-        Self::built_in(|_| ccl_cpu::backend(), None)
+        Self::built_in(CPU, None)
     }
 
     /// Returns the first of NCCL and RCCL that is built in and has a visible GPU, or else one whose
@@ -89,13 +92,13 @@ impl Backend {
     /// Returns `nccl` or `rccl` on the library at `path`, and no other.
     pub fn with_library(name: &str, path: impl AsRef<Path>) -> Result<Self> {
         let wanted = name.trim().to_lowercase();
-        if let Some(built_in) = BuiltIn::find(&wanted).filter(|it| it.name != "cpu") {
+        if let Some(built_in) = BuiltIn::find(&wanted).filter(|it| it.names[0] != "cpu") {
             let backend = Self::built_in(built_in.constructor()?, Some(path.as_ref().to_owned()));
             return Ok(backend.prepared_for_environment());
         } else if wanted == "auto" {
             return Err(unknown(name));
         }
-        Err(Error::invalid(format!("the {} backend loads no library", Self::named(name)?.name())))
+        bail!("the {} backend loads no library", Self::named(name)?.name())
     }
 
     /// Wraps a backend that is written against `ccl-core`, without registering it. A launch can use
@@ -125,9 +128,8 @@ impl Backend {
         let name = backend.name();
         let refuse =
             |why| Err(Error::invalid(format!("cannot register the backend {name:?}: {why}")));
-        if name.is_empty()
-            || !name.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
-        {
+        let is_allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_');
+        if name.is_empty() || !name.bytes().all(is_allowed) {
             return refuse("a name has only lower-case letters, digits, - and _");
         } else if name == "auto" || BuiltIn::find(name).is_some() {
             return refuse("that name is built in");
@@ -208,15 +210,14 @@ impl Backend {
 
     /// Fails unless a process worker can find this backend by its name.
     pub(crate) fn require_registered(&self) -> Result<()> {
-        if self.is_registered {
-            return Ok(());
-        }
-        let name = self.name();
-        let message = format!(
-            "process workers cannot load the custom backend {name:?}; use threads, or \
-             Backend::register before worker_main"
+        ensure!(
+            self.is_registered,
+            Unsupported,
+            "process workers cannot load the custom backend {:?}; use threads, or \
+             Backend::register before worker_main",
+            self.name()
         );
-        Err(Error::new(ErrorKind::Unsupported, message))
+        Ok(())
     }
 
     /// Readies every driver for sharing, since even choosing a backend may start them.
@@ -257,33 +258,17 @@ impl PartialEq for Backend {
 
 impl Eq for Backend {}
 
-impl fmt::Debug for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
 impl BuiltIn {
-    const fn new(
-        name: &'static str,
-        aliases: &'static [&'static str],
-        constructor: Option<Constructor>,
-    ) -> Self {
-        Self { name, aliases, constructor, instance: OnceLock::new() }
-    }
-
     /// Finds a backend by its name or alias, in lower case.
     fn find(name: &str) -> Option<&'static Self> {
-        BUILT_IN.iter().find(|it| it.name == name || it.aliases.contains(&name))
+        BUILT_IN.iter().find(|it| it.names.contains(&name))
     }
 
     fn constructor(&self) -> Result<Constructor> {
-        self.constructor.ok_or_else(|| {
-            let name = self.name;
-            let message =
-                format!("the {name} backend is not compiled in; build with `--features {name}`");
-            Error::new(ErrorKind::Unavailable, message)
-        })
+        let name = self.names[0];
+        let message =
+            || format!("the {name} backend is not compiled in; build with `--features {name}`");
+        self.constructor.ok_or_else(|| Error::new(ErrorKind::Unavailable, message()))
     }
 
     fn instance(&self) -> Result<Backend> {
@@ -294,7 +279,8 @@ impl BuiltIn {
 }
 
 fn unknown(name: &str) -> Error {
-    let built_in = BUILT_IN.iter().map(|it| format!("{} ({})", it.name, it.aliases.join(", ")));
-    let known: Vec<_> = built_in.chain(Backend::registered().map(|it| it.name().into())).collect();
-    Error::invalid(format!("there is no backend for {name:?}; there are {}", known.join(", ")))
+    let built_in =
+        BUILT_IN.iter().map(|it| format!("{} ({})", it.names[0], it.names[1..].join(", ")));
+    let known = built_in.chain(Backend::registered().map(|it| it.name().into())).join(", ");
+    Error::invalid(format!("there is no backend for {name:?}; there are {known}"))
 }

@@ -1,6 +1,7 @@
 //! A communicator's ranks as a grid, with a communicator along each axis.
 
-use ccl_core::{Error, ErrorKind, Result};
+use ccl_core::{Error, ErrorKind, Result, ensure};
+use itertools::Itertools;
 
 use crate::comm::Communicator;
 
@@ -36,12 +37,10 @@ impl Mesh {
             return Err(Error::new(ErrorKind::Mismatch, message).with_ranks([rank, 0]));
         }
         let (rank, mut stride) = (comm.rank(), comm.world_size());
-        if axes.iter().try_fold(1usize, |ranks, axis| ranks.checked_mul(axis.1)) != Some(stride) {
-            return Err(Error::invalid(format!("the mesh {shape} does not have {stride} ranks")));
-        }
-        if (1..axes.len()).any(|index| axes[..index].iter().any(|axis| axis.0 == axes[index].0)) {
-            return Err(Error::invalid(format!("the mesh {shape} has two axes of one name")));
-        }
+        let ranks = axes.iter().try_fold(1usize, |ranks, axis| ranks.checked_mul(axis.1));
+        ensure!(ranks == Some(stride), "the mesh {shape} does not have {stride} ranks");
+        let mut names = axes.iter().map(|axis| axis.0);
+        ensure!(names.all_unique(), "the mesh {shape} has two axes of one name");
         let mut mesh = Self { axes: Vec::new() };
         for &(name, size) in axes {
             stride /= size;
@@ -54,8 +53,7 @@ impl Mesh {
     /// Returns the communicator of the ranks that differ from this rank only on the axis `name`.
     pub fn axis(&self, name: &str) -> Result<&Communicator> {
         self.axes.iter().find(|axis| axis.name() == name).ok_or_else(|| {
-            let axes: Vec<_> =
-                self.axes.iter().map(|axis| (axis.name(), axis.world_size())).collect();
+            let axes = self.axes.iter().map(|axis| (axis.name(), axis.world_size())).collect_vec();
             Error::invalid(format!("the mesh {} has no axis {name:?}", describe(&axes)))
         })
     }
@@ -67,6 +65,5 @@ impl Mesh {
 }
 
 fn describe(axes: &[(&str, usize)]) -> String {
-    let axes: Vec<_> = axes.iter().map(|(name, size)| format!("{name}={size}")).collect();
-    format!("[{}]", axes.join(" × "))
+    format!("[{}]", axes.iter().map(|(name, size)| format!("{name}={size}")).join(" × "))
 }

@@ -65,22 +65,6 @@ pub(crate) fn die() -> ! {
     std::process::abort()
 }
 
-/// Writes `message` to stderr, flushes the C library's files, and exits with status 70. Exit
-/// handlers are skipped, since they would let failed work drain.
-pub(crate) fn exit_with(message: String) -> ! {
-    let (done, wait) = std::sync::mpsc::channel::<()>();
-    // Another thread writes, since a full pipe or a locked file would block it.
-    let _ = std::thread::Builder::new().spawn(move || {
-        let _done = done;
-        let _ = rustix::io::write(rustix::stdio::stderr(), message.as_bytes());
-        // SAFETY: null means every open file.
-        unsafe { libc::fflush(std::ptr::null_mut()) };
-    });
-    let _ = wait.recv_timeout(std::time::Duration::from_secs(1));
-    // SAFETY: it only ends the process.
-    unsafe { libc::_exit(70) }
-}
-
 /// Returns the milliseconds since some fixed time, to within a few. This clock costs a fraction of
 /// the precise one.
 #[inline]
@@ -103,11 +87,6 @@ pub(crate) fn restore_process_name() {
     if let Some(name) = path.file_name() {
         let _ = fs::write("/proc/self/comm", name.as_encoded_bytes());
     }
-}
-
-/// Returns this host's name, or an empty text if it cannot be read.
-pub(crate) fn host_name() -> String {
-    fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned()
 }
 
 /// Returns the effective user id.

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use ccl::{DType, Error, MAX_WORLD_SIZE, OpKind, ReduceOp, Result};
 use clap::ValueEnum;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::collective::{Case, Collective};
@@ -176,18 +177,13 @@ impl Args {
     /// Returns the dtypes and operators that make a difference to `collective`.
     fn types(&self, collective: Collective) -> Vec<(DType, Option<ReduceOp>)> {
         let dtypes = self.dtype.as_deref().unwrap_or(&[DType::F32]).iter().copied();
-        match collective {
-            Collective::Plain(OpKind::Barrier) => {
-                dtypes.take(1).map(|dtype| (dtype, None)).collect()
-            }
-            Collective::FusedNorm | Collective::SeparateNorm => {
-                dtypes.map(|dtype| (dtype, Some(ReduceOp::Sum))).collect()
-            }
-            _ if !collective.kind().is_reduction() => dtypes.map(|dtype| (dtype, None)).collect(),
-            _ => {
-                dtypes.flat_map(|dtype| self.op.iter().map(move |&op| (dtype, Some(op)))).collect()
-            }
-        }
+        let ops = match collective {
+            Collective::FusedNorm | Collective::SeparateNorm => vec![Some(ReduceOp::Sum)],
+            _ if collective.kind().is_reduction() => self.op.iter().copied().map(Some).collect(),
+            _ => vec![None],
+        };
+        let most = if collective == Collective::Plain(OpKind::Barrier) { 1 } else { usize::MAX };
+        dtypes.take(most).cartesian_product(ops).collect()
     }
 }
 
@@ -209,8 +205,6 @@ fn parse_subjects(text: &str) -> Result<List<Subject>> {
 }
 
 fn parse_seconds(text: &str) -> Result<f64, &'static str> {
-    let seconds = ccl::hidden::parse_duration(text).map(|time| time.as_secs_f64());
-    seconds
-        .filter(|&seconds| seconds <= 60.0)
-        .ok_or("use a number from 0 to 60, such as 0.5 or 20ms")
+    let time = ccl::hidden::parse_duration(text).filter(|time| time.as_secs_f64() <= 60.0);
+    time.map(|time| time.as_secs_f64()).ok_or("use a number from 0 to 60, such as 0.5 or 20ms")
 }

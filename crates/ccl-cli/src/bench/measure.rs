@@ -25,16 +25,11 @@ pub struct Measured {
     pub wrong: u64,
 }
 
-pub fn measure(
-    comm: &Communicator,
-    case: &Case,
-    memory: MemoryKind,
-    method: Method,
-) -> Result<Measured> {
+pub fn measure(comm: &Communicator, case: &Case, method: Method) -> Result<Measured> {
     let (seconds, wrong_here) = if case.hidden > 0 {
-        norm::measure(comm, case, memory, method)?
+        norm::measure(comm, case, method)?
     } else {
-        let mut trial = Trial::new(comm, case, memory)?;
+        let mut trial = Trial::new(comm, case, method.memory)?;
         let check = |trial: &mut Trial, root| {
             trial.check(root, |input, output| {
                 method.once(comm, || case.call(comm, input, output, root))

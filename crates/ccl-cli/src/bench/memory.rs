@@ -47,10 +47,7 @@ impl Memory {
     }
 
     pub fn view(&mut self) -> Result<RawBufferMut<'_>> {
-        self.words
-            .as_raw_mut()
-            .slice_mut(self.skipped..)?
-            .reinterpret(self.dtype)?
-            .slice_mut(..self.len)
+        let words = self.words.as_raw_mut().slice_mut(self.skipped..)?;
+        words.reinterpret(self.dtype)?.slice_mut(..self.len)
     }
 }

@@ -1,9 +1,11 @@
-//! How a call is made and timed: directly, or replayed from a graph.
+//! How a call is made and timed: on which memory, and directly or replayed from a graph.
 
 use std::time::{Duration, Instant};
 
 use ccl::{Communicator, ReduceOp, Result};
 use serde::{Deserialize, Serialize};
+
+use super::memory::MemoryKind;
 
 const MIN_SAMPLES: usize = 5;
 /// How many times a graph is launched in a sample.
@@ -14,6 +16,7 @@ pub struct Method {
     /// How long to sample each case.
     pub seconds: f64,
     pub graph: bool,
+    pub memory: MemoryKind,
     /// Whether a launch may be queued behind another.
     pub back_to_back: bool,
     /// The fewest direct calls in a sample.

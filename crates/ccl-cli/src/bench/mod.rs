@@ -12,7 +12,6 @@ mod report;
 mod sizes;
 mod values;
 
-use std::collections::HashSet;
 use std::os::unix::process::CommandExt;
 use std::thread::available_parallelism;
 use std::time::Duration;
@@ -20,6 +19,7 @@ use std::time::Duration;
 use ccl::{
     Backend, Communicator, DType, DeviceKind, Error, ErrorKind, Kind, OpKind, Path, Result, Task,
 };
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 pub use args::Args;
@@ -42,7 +42,6 @@ pub struct Sweep {
     cases: Vec<Case>,
     layers: Vec<moe::Layer>,
     session: Session,
-    memory: MemoryKind,
     method: Method,
     paths: Paths,
     json: bool,
@@ -70,8 +69,8 @@ pub fn run(args: Args) -> Result<()> {
         check_host_memory(most.unwrap_or(0), if joined.is_some() { 1 } else { ranks })?;
     }
     let Args { session, memory, seconds, graph, path: paths, json, reproducible, .. } = args;
-    let method = Method { seconds, graph, back_to_back: true, least_calls: 1 };
-    let sweep = Sweep { cases, layers, session, memory, method, paths, json, stdout };
+    let method = Method { seconds, graph, memory, back_to_back: true, least_calls: 1 };
+    let sweep = Sweep { cases, layers, session, method, paths, json, stdout };
     let launch = launch.backend(backend).workers(ranks).pin_cores(on_cpu);
     let launch = launch.tuning(paths.tuning()).reproducible(reproducible);
     let wrong = match (&joined, session) {
@@ -94,10 +93,8 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Joins the job that a launcher has started.
 fn join(args: &Args, backend: &Backend) -> Result<Communicator> {
-    let builder = Communicator::builder()
-        .backend(backend.clone())
-        .tuning(args.path.tuning())
-        .reproducible(args.reproducible);
+    let builder = Communicator::builder().backend(backend.clone());
+    let builder = builder.tuning(args.path.tuning()).reproducible(args.reproducible);
     let builder = if args.share_devices { builder.share_devices(true) } else { builder };
     let comm = builder.connect_env()?;
     let started = comm.world_size();
@@ -149,7 +146,7 @@ fn sweep(comm: &Communicator, sweep: Sweep) -> Result<u64> {
             // Over loopback the vendor's calls are so slow that one launch is plenty.
             let back_to_back = !share_a_gpu || case.path(comm) == Some(Path::Peer);
             let method = Method { back_to_back, ..sweep.method };
-            let measured = measure::measure(comm, case, sweep.memory, method)?;
+            let measured = measure::measure(comm, case, method)?;
             wrong += measured.wrong_here;
             times.push(measured.seconds);
             let row = |report: &mut Report| report.row(case, case.path(comm), &measured);
@@ -189,6 +186,5 @@ fn sweep(comm: &Communicator, sweep: Sweep) -> Result<u64> {
 fn share_a_gpu(comm: &Communicator) -> Result<bool> {
     let info = comm.device().info();
     let gpus = comm.all_gather_values(&info.uuid.map(|uuid| (uuid, info.pci_bus_id.clone())))?;
-    let mut seen = HashSet::new();
-    Ok(!gpus.into_iter().flatten().all(|gpu| seen.insert(gpu)))
+    Ok(!gpus.iter().flatten().all_unique())
 }

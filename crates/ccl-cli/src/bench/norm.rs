@@ -4,26 +4,20 @@ use ccl::{AsBuffer, Communicator, DType, ReduceOp, Result, bf16, f16};
 use ccl_core::scalar::{self, Reducible};
 
 use super::collective::{Case, Collective};
-use super::memory::{Memory, MemoryKind};
+use super::memory::Memory;
 use super::method::Method;
 use super::values::{Pattern, Values};
 
 const EPSILON: f32 = 1e-5;
 
 /// Returns the time of a call, and this rank's wrong elements before and after the timing.
-pub fn measure(
-    comm: &Communicator,
-    case: &Case,
-    kind: MemoryKind,
-    method: Method,
-) -> Result<(f64, u64)> {
+pub fn measure(comm: &Communicator, case: &Case, method: Method) -> Result<(f64, u64)> {
     let Case { dtype, len, hidden, .. } = *case;
     // Among one rank, the call is the norm alone.
-    let alone = (case.collective == Collective::SeparateNorm)
-        .then(|| comm.split(comm.rank()))
-        .transpose()?;
-    let [x, residual, weight] = [len, len, hidden].map(|len| Memory::new(kind, comm, dtype, len));
-    let mut memory = [x?, residual?, weight?];
+    let is_separate = case.collective == Collective::SeparateNorm;
+    let alone = is_separate.then(|| comm.split(comm.rank())).transpose()?;
+    let allocate = |len| Memory::new(method.memory, comm, dtype, len);
+    let mut memory = [allocate(len)?, allocate(len)?, allocate(hidden)?];
     let call = |[x, residual, weight]: &mut [Memory; 3]| {
         let mut x = x.view()?;
         if alone.is_some() {

@@ -71,7 +71,7 @@ impl<'a> Report<'a> {
         if !sweep.json {
             let (device, ranks) = (comm.device(), comm.world_size());
             let (backend, model) = (device.backend().name(), &device.info().name);
-            let (session, memory) = (name(sweep.session), name(sweep.memory));
+            let (session, memory) = (name(sweep.session), name(sweep.method.memory));
             let graph = if sweep.method.graph { ", in graphs" } else { "" };
             let title = format!("{backend} ({model}), {ranks} × {session}, {memory} memory{graph}");
             report.print(&title)?;
@@ -95,7 +95,7 @@ impl<'a> Report<'a> {
             device: &device.info().name,
             session: self.sweep.session,
             ranks,
-            memory: self.sweep.memory,
+            memory: self.sweep.method.memory,
             in_place: case.in_place,
             graph: self.sweep.method.graph,
             path: path.map(|path| path.to_string()),
@@ -107,11 +107,17 @@ impl<'a> Report<'a> {
             busbw_gbps: algbw_gbps * case.collective.bus_factor(ranks),
             wrong: measured.wrong,
         };
-        let line = match self.sweep.json {
-            true => serde_json::to_string(&row).map_err(Error::other)?,
-            false => self.under(HEADINGS, row.in_columns(), path),
-        };
-        self.print(&line)
+        if self.sweep.json {
+            return self.print(&serde_json::to_string(&row).map_err(Error::other)?);
+        }
+        let Row { collective, dtype, bytes, time_us, busbw_gbps, wrong, .. } = &row;
+        let op = row.op.as_deref().unwrap_or("-");
+        let place = if row.in_place { "in" } else { "out" };
+        let columns = format!(
+            "{collective:<15} {dtype:<11} {op:<5} {place:<5} {bytes:>13} {time_us:>11.2} \
+             {algbw_gbps:>11.2} {busbw_gbps:>11.2} {wrong:>6}"
+        );
+        self.under(HEADINGS, &columns, path)
     }
 
     /// Prints a row for each phase of a layer.
@@ -120,7 +126,7 @@ impl<'a> Report<'a> {
             (self.comm.device(), *layer);
         for row @ &Phase { phase, mode, tokens, bytes, time_us, copy_us, wrong, .. } in phases {
             let (algbw_gbps, ratio) = (bytes as f64 / time_us / 1e3, time_us / copy_us);
-            let line = if self.sweep.json {
+            if self.sweep.json {
                 let common = json!({
                     "collective": "moe", "backend": device.backend().name(),
                     "device": device.info().name, "session": self.sweep.session,
@@ -128,44 +134,32 @@ impl<'a> Report<'a> {
                     "dtype": dtype.to_string(), "fp8": fp8, "experts": experts, "hidden": hidden,
                     "top_k": top_k, "algbw_gbps": algbw_gbps, "busbw_gbps": algbw_gbps * row.remote,
                 });
-                serde_json::to_string(&LayerRow { common, row }).map_err(Error::other)?
+                let json = serde_json::to_string(&LayerRow { common, row });
+                self.print(&json.map_err(Error::other)?)?;
             } else {
                 let dtype = dtype.to_string();
                 let columns = format!(
                     "{phase:<10} {dtype:<6} {mode:<6} {tokens:>7} {bytes:>13} {time_us:>11.2} \
                      {copy_us:>11.2} {ratio:>7.2} {algbw_gbps:>11.2} {wrong:>6}"
                 );
-                self.under(MOE_HEADINGS, columns, path)
-            };
-            self.print(&line)?;
+                self.under(MOE_HEADINGS, &columns, path)?;
+            }
         }
         Ok(())
     }
 
-    /// Returns a row of the table, preceded by its `headings` if they are new.
-    fn under(&mut self, headings: &'static str, columns: String, path: Option<Path>) -> String {
+    /// Prints a row of the table, after its `headings` if they are new.
+    fn under(&mut self, headings: &'static str, columns: &str, path: Option<Path>) -> Result<bool> {
         let (name, path) = path.map_or(("", String::new()), |path| ("  path", format!("  {path}")));
         match std::mem::replace(&mut self.headings, headings) == headings {
-            true => format!("{columns}{path}"),
-            false => format!("{headings}{name}\n{columns}{path}"),
+            true => self.print(&format!("{columns}{path}")),
+            false => self.print(&format!("{headings}{name}\n{columns}{path}")),
         }
     }
 
     fn print(&self, line: &str) -> Result<bool> {
         let printed = self.progress.suspend(|| sys::print(&self.stdout, &format!("{line}\n")));
         printed.map_err(|error| Error::io("writing to stdout", error))
-    }
-}
-
-impl Row<'_> {
-    fn in_columns(&self) -> String {
-        let Self { collective, dtype, bytes, time_us, algbw_gbps, busbw_gbps, wrong, .. } = self;
-        let (op, place) =
-            (self.op.as_deref().unwrap_or("-"), if self.in_place { "in" } else { "out" });
-        format!(
-            "{collective:<15} {dtype:<11} {op:<5} {place:<5} {bytes:>13} {time_us:>11.2} \
-             {algbw_gbps:>11.2} {busbw_gbps:>11.2} {wrong:>6}"
-        )
     }
 }
 

@@ -1,24 +1,28 @@
 //! The checks that enter a vendor's library or a driver.
 
-use std::fmt;
-
 use ccl::{Backend, DeviceInfo, Error, MissingFeature, RdmaAdapter, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
 use super::round_trip::Plan;
 
-#[derive(Serialize, Deserialize)]
+/// A check, which displays as what it is doing.
+#[derive(Serialize, Deserialize, derive_more::Display)]
 pub enum Check {
     /// Returns a `Vec<Result<Library>>` for this backend, so that the errors arrive whole.
+    #[display("loading the libraries of {_0}")]
     Libraries(String),
     /// Returns the name of the backend that `auto` chooses.
+    #[display("choosing a backend")]
     Auto,
     /// Returns a `Vec<DeviceInfo>` for this backend.
+    #[display("opening the devices of {_0}")]
     Devices(String),
     /// Returns an [`Outcome`](super::round_trip::Outcome).
+    #[display("running collectives on {}", _0.backend)]
     RoundTrip(Plan),
     /// Returns a `Vec<RdmaAdapter>`. Reading a port's state asks its firmware.
+    #[display("listing the RDMA adapters")]
     Adapters,
 }
 
@@ -48,18 +52,6 @@ impl Check {
             Self::Adapters => to_value(RdmaAdapter::list()),
         };
         answer.map_err(Error::other)
-    }
-}
-
-impl fmt::Display for Check {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Libraries(backend) => write!(f, "loading the libraries of {backend}"),
-            Self::Auto => f.write_str("choosing a backend"),
-            Self::Devices(backend) => write!(f, "opening the devices of {backend}"),
-            Self::RoundTrip(plan) => write!(f, "running collectives on {}", plan.backend),
-            Self::Adapters => f.write_str("listing the RDMA adapters"),
-        }
     }
 }
 

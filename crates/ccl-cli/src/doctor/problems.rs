@@ -78,11 +78,10 @@ impl List {
         let hosts = backend.topology.iter().flat_map(|topology| &topology.hosts);
         let mut links = hosts.flat_map(|host| host.links.iter().flatten());
         if links.any(|link| link.peer_access == Some(false)) {
-            self.add(
-                Warning,
-                "some GPUs have no peer access, so their data goes through host memory",
-                "give a group GPUs that have it; on data-centre cards, check ACS and the IOMMU",
-            );
+            let what = "some GPUs have no peer access, so their data goes through host memory";
+            let advice =
+                "give a group GPUs that have it; on data-centre cards, check ACS and the IOMMU";
+            self.add(Warning, what, advice);
         }
     }
 
@@ -163,11 +162,10 @@ impl List {
     fn memory(&mut self, report: &Report, has_gpus: bool) {
         let memory = &report.memory;
         if memory.access.is_some_and(|access| !access.files) {
-            self.add(
-                Warning,
-                "processes may not open each other's /proc/PID/fd, so on the CPU they use TCP",
-                "mount /proc and allow that in any sandbox; or run ranks as threads",
-            );
+            let what =
+                "processes may not open each other's /proc/PID/fd, so on the CPU they use TCP";
+            let advice = "mount /proc and allow that in any sandbox; or run ranks as threads";
+            self.add(Warning, what, advice);
         }
         if memory.access.is_some_and(|access| !access.memory) {
             self.add(

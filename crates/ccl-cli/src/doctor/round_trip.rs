@@ -1,6 +1,5 @@
 //! A few collectives on every device of a backend, with every value checked.
 
-use std::fmt;
 use std::fs::File;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
@@ -25,10 +24,13 @@ pub struct Plan {
     pub timeout: Duration,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+/// The kind of worker, which displays in the plural.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, derive_more::Display)]
 #[serde(rename_all = "lowercase")]
 pub enum Session {
+    #[display("threads")]
     Thread,
+    #[display("processes")]
     Process,
 }
 
@@ -60,13 +62,6 @@ impl Plan {
     }
 }
 
-/// Writes the kind of worker in the plural.
-impl fmt::Display for Session {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Thread { "threads" } else { "processes" })
-    }
-}
-
 fn exchange(comm: &Communicator, len: usize) -> Result<()> {
     let (device, rank, ranks) = (comm.device(), comm.rank(), comm.world_size());
     let value = |rank: usize, index: usize| ((rank + 1) * (index + 1) + rank) as u64;
@@ -90,13 +85,10 @@ fn exchange(comm: &Communicator, len: usize) -> Result<()> {
 }
 
 fn compare(call: &str, got: &[u64], expected: impl Iterator<Item = u64>) -> Result<()> {
-    match got.iter().zip(expected).enumerate().find(|(_, (got, expected))| *got != expected) {
-        None => Ok(()),
-        Some((index, (value, expected))) => Err(Error::other(format!(
-            "{call} gave a wrong value: element {index} of {} is {value}, not {expected}",
-            got.len()
-        ))),
-    }
+    let wrong = got.iter().zip(expected).enumerate().find(|(_, (got, expected))| *got != expected);
+    let Some((index, (value, expected))) = wrong else { return Ok(()) };
+    let element = format!("element {index} of {}", got.len());
+    Err(Error::other(format!("{call} gave a wrong value: {element} is {value}, not {expected}")))
 }
 
 fn try_access(comm: &Communicator) -> Result<Access> {

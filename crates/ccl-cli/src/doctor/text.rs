@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Write};
 
 use ccl::{HostInfo, Link, LinkKind, RdmaAdapter};
 use indicatif::HumanBytes;
+use itertools::Itertools;
 
 use super::checks::Library;
 use super::problems::{Problem, Severity, headline};
@@ -17,7 +18,9 @@ const WIDTH: usize = 80;
 pub fn write(f: &mut String, report: &Report, problems: &[Problem]) -> fmt::Result {
     writeln!(f, "ccl {}", report.version)?;
     for it in &report.backends {
-        backend(f, it, report.default_backend.as_deref() == Some(it.name), problems)?;
+        let fails = |p: &Problem| p.subject == it.name && p.severity == Severity::Failure;
+        let is_default = report.default_backend.as_deref() == Some(it.name);
+        backend(f, it, is_default, problems.iter().any(fails))?;
     }
     memory(f, &report.memory)?;
     writeln!(f, "\nRDMA adapters{}", if report.rdma.is_empty() { ": none found" } else { "" })?;
@@ -34,18 +37,12 @@ pub fn write(f: &mut String, report: &Report, problems: &[Problem]) -> fmt::Resu
     Ok(())
 }
 
-fn backend(
-    f: &mut String,
-    backend: &BackendReport,
-    is_default: bool,
-    all: &[Problem],
-) -> fmt::Result {
+fn backend(f: &mut String, backend: &BackendReport, is_default: bool, fails: bool) -> fmt::Result {
     let name = backend.name;
-    let fails = |p: &Problem| p.subject == name && p.severity == Severity::Failure;
     let status = match backend {
         BackendReport { compiled: false, .. } => &format!("not built in (--features {name})"),
         BackendReport { works: true, .. } => "works",
-        _ if all.iter().any(fails) => "FAILS",
+        _ if fails => "FAILS",
         _ => "built in, but no GPU is available",
     };
     writeln!(f, "\n{name}{}: {status}", if is_default { " (the default)" } else { "" })?;
@@ -114,8 +111,7 @@ fn memory(f: &mut String, memory: &Memory) -> fmt::Result {
 }
 
 fn ports(f: &mut String, adapter: &RdmaAdapter) -> fmt::Result {
-    let list =
-        |parts: &[Option<String>]| Vec::from_iter(parts.iter().flatten().cloned()).join(", ");
+    let list = |parts: &[Option<String>]| parts.iter().flatten().join(", ");
     let firmware = adapter.firmware.as_ref().map(|version| format!("firmware {version}"));
     line(f, &adapter.name, &list(&[adapter.pci_bus_id.clone(), firmware]))?;
     for port in &adapter.ports {

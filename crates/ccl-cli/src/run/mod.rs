@@ -7,11 +7,12 @@ mod ranks;
 mod supervise;
 
 use std::ffi::OsString;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ccl::{Error, MAX_WORLD_SIZE, Result};
+use rustix::process::Rlimit;
 
 use node::{LINGER_TIMEOUT, Node};
 pub use ranks::guard;
@@ -66,12 +67,8 @@ pub fn run(args: Args) -> Result<()> {
     let supervisor = Supervisor::new(args.grace)?;
     let descriptors = sys::raise_descriptor_limit();
     let node = Arc::new(Node::join(&args)?);
-    let commands = (0..args.ranks).map(|local_rank| {
-        let mut command = command(&args, &node, local_rank);
-        sys::limit_descriptors(&mut command, descriptors);
-        command
-    });
-    let outcome = supervisor.run(&node, commands.collect(), args.prefix);
+    let commands = (0..args.ranks).map(|rank| command(&args, &node, rank, descriptors));
+    let outcome = supervisor.run(&node, commands.collect());
     node.linger(LINGER_TIMEOUT);
     if let Some((error, code)) = outcome.as_ref().err().and_then(|e| Some((e, e.code()?))) {
         eprint_line(format_args!("error: {error}"));
@@ -80,7 +77,7 @@ pub fn run(args: Args) -> Result<()> {
     outcome
 }
 
-fn command(args: &Args, node: &Node, local_rank: usize) -> Command {
+fn command(args: &Args, node: &Node, local_rank: usize, descriptors: Rlimit) -> Command {
     let rank = node.ranks().start + local_rank;
     let numbers = [
         ("RANK", rank),
@@ -97,6 +94,13 @@ fn command(args: &Args, node: &Node, local_rank: usize) -> Command {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]).env("ROLE_NAME", "default").envs(node.variables.clone());
     command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+    sys::limit_descriptors(&mut command, descriptors);
+    if rank != 0 {
+        command.stdin(Stdio::null());
+    }
+    if args.prefix {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    }
     if args.prefix && std::env::var_os("PYTHONUNBUFFERED").is_none() {
         // Python would hold its output back, now that it goes to a pipe.
         command.env("PYTHONUNBUFFERED", "1");

@@ -2,7 +2,7 @@
 
 use std::io::{self, PipeReader};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -71,14 +71,13 @@ impl Supervisor {
     }
 
     /// Runs the job to its end, after which nothing of it remains. An error may have an exit code.
-    pub fn run(mut self, node: &Arc<Node>, commands: Vec<Command>, prefix: bool) -> Result<()> {
+    pub fn run(mut self, node: &Arc<Node>, commands: Vec<Command>) -> Result<()> {
         self.has_no_ranks.store(false, Ordering::SeqCst);
         let (mut ranks, (end, job_is_running)) = (Ranks::new()?, io::pipe()?);
-        let end = prefix.then(|| Arc::new(end));
-        let outcome = node
-            .ranks()
-            .zip(commands)
-            .try_for_each(|(rank, command)| self.start(&mut ranks, rank, command, end.clone()))
+        let end = Arc::new(end);
+        let start = |(rank, command)| self.watch_rank(rank, ranks.start(command)?, &end);
+        let started = node.ranks().zip(commands).try_for_each(start);
+        let outcome = started
             .and_then(|()| self.watch(&ranks, node))
             .map_err(|error| node.publish(error))
             .and_then(|failures| node.finish(failures));
@@ -90,24 +89,11 @@ impl Supervisor {
         outcome
     }
 
-    /// Starts a rank, whose output is relayed until `end` if there is one.
-    fn start(
-        &mut self,
-        ranks: &mut Ranks,
-        rank: usize,
-        mut command: Command,
-        end: Option<Arc<PipeReader>>,
-    ) -> Result<()> {
-        if rank != 0 {
-            command.stdin(Stdio::null());
-        }
-        if end.is_some() {
-            command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        }
-        let child = ranks.start(command)?;
+    /// Reports the exit of a rank that has just started, and relays its piped output until `end`.
+    fn watch_rank(&mut self, rank: usize, child: &mut Child, end: &Arc<PipeReader>) -> Result<()> {
         let pid = child.id();
         self.spawn_waiter(move || Event::Exit(rank, sys::wait_without_reaping(pid)))?;
-        if let (Some(end), Some(out), Some(err)) = (end, child.stdout.take(), child.stderr.take()) {
+        if let (Some(out), Some(err)) = (child.stdout.take(), child.stderr.take()) {
             let outputs: [Box<dyn io::Write + Send>; 2] =
                 [Box::new(io::stdout()), Box::new(io::stderr())];
             for (pipe, output) in [out.into(), err.into()].into_iter().zip(outputs) {

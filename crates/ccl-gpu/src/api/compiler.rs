@@ -33,11 +33,11 @@ pub struct Compiler {
 impl Compiler {
     /// Finds and loads the compiler.
     pub fn load(names: &CompilerNames) -> Result<Self> {
-        let (name, object) = (names.search.name, names.search.load(None)?);
+        let (name, alias, object) = (names.search.name, names.alias, names.search.load(None)?);
         // SAFETY: the table follows nvrtc.h and hiprtc.h, and `object` is never unloaded.
-        let api = unsafe { Rtc::load(|symbol| object.symbol(&(names.alias)(symbol))) }.map_err(
-            |symbol| object.missing_symbol(&(names.alias)(symbol), &format!("a current {name}")),
-        )?;
+        let api = unsafe { Rtc::load(|symbol| object.symbol(&alias(symbol))) };
+        let api =
+            api.map_err(|it| object.missing_symbol(&alias(it), &format!("a current {name}")))?;
         // A wheel's folder is not on the loader's path, so the helper library is loaded first. If
         // that fails, compiling reports it.
         let beside = object.path().parent().and_then(|folder| folder.read_dir().ok());

@@ -44,10 +44,9 @@ impl SharedObject {
     /// Describes the library, given the functions that we declare for it.
     pub fn info(&self, name: &str, version: String, functions: &[Function]) -> LibraryInfo {
         let absent = functions.iter().filter(|function| self.symbol(function.symbol).is_none());
-        let missing = absent.filter_map(|function| function.optional);
         let mut info = LibraryInfo::default();
         (info.name, info.path, info.version) = (name.into(), self.path.clone(), version);
-        for (feature, since) in missing {
+        for (feature, since) in absent.filter_map(|function| function.optional) {
             let mut lacked = MissingFeature::default();
             (lacked.feature, lacked.since) = (feature.into(), since.into());
             info.missing.push(lacked);

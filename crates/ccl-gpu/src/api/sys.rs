@@ -2,12 +2,10 @@
 
 use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{LazyLock, Once};
-use std::time::Duration;
 
 use crate::api::shared_object::{file_at, load};
 
@@ -40,10 +38,6 @@ pub(crate) fn set_variables(changes: &[(&str, &OsStr)]) {
     unsafe { AtomicPtr::from_ptr(&raw mut environ) }.store(list.as_mut_ptr(), Ordering::Release);
 }
 
-pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// Makes `exit` call `handler` with the exit status, before the handlers that were registered
 /// earlier.
 pub(crate) fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
@@ -59,22 +53,6 @@ pub(crate) fn on_exit(handler: extern "C" fn(c_int, *mut c_void)) {
     });
     // SAFETY: the handler stays loaded, and is given no data.
     unsafe { on_exit(handler, null_mut()) };
-}
-
-/// Writes `message` to stderr, flushes the C library's files, and ends the process. No more exit
-/// handlers run.
-pub(crate) fn exit_now(message: String, status: c_int) -> ! {
-    let (done, wait) = std::sync::mpsc::channel::<()>();
-    // Another thread writes, since a full pipe or a locked file would block it.
-    let _ = std::thread::Builder::new().spawn(move || {
-        let _done = done;
-        let _ = std::io::stderr().write_all(message.as_bytes());
-        // SAFETY: null means every open file.
-        unsafe { libc::fflush(null_mut()) };
-    });
-    let _ = wait.recv_timeout(Duration::from_secs(1));
-    // SAFETY: the function only ends the process.
-    unsafe { libc::_exit(status) }
 }
 
 #[cfg(test)]

@@ -14,24 +14,27 @@ use crate::comm::communicator::{Algorithm, Communicator, List};
 use crate::comm::handle::Handle;
 use crate::comm::library_calls::is_native;
 
-/// Queues a batch, as `Collectives::enqueue` does. `first` is the communicator of the first call,
-/// and the thread is in its GPU's context.
+/// Queues a batch, as `Collectives::enqueue` does. `first` is the communicator of the first call.
 #[inline(never)]
-pub(crate) unsafe fn enqueue<V: Vendor>(
-    first: &Communicator<V>,
-    calls: &[Call<'_>],
-    handles: &[&Handle],
-) -> Result<()> {
-    let ordered = sort_calls(first, calls)?;
-    // The collectives and the point-to-point calls are two parts, so that the other streams of the
-    // collectives do not wait for a send or receive on their lane's stream.
-    let mut parts = ordered.chunk_by(|a, b| a.group == b.group || b.group < GroupKey::PointToPoint);
-    // SAFETY: the caller's promise.
-    parts.try_for_each(|part| unsafe { issue_part(first, part, handles) })
+pub(crate) unsafe fn enqueue<V: Vendor>(first: &Communicator<V>, calls: &[Call<'_>]) -> Result<()> {
+    let handles = calls.iter().map(|call| first.handle_for(call));
+    let mut handles = handles.collect::<Result<List<_>>>()?;
+    handles.sort_unstable_by_key(|&handle| &raw const *handle);
+    handles.dedup_by_key(|handle| &raw const **handle);
+    let queued = first.owner.gpu.enter(|_| {
+        let ordered = sort_calls(first, calls)?;
+        // The collectives and the point-to-point calls are two parts, so that the other streams of
+        // the collectives do not wait for a send or receive on their lane's stream.
+        let mut parts =
+            ordered.chunk_by(|a, b| a.group == b.group || b.group < GroupKey::PointToPoint);
+        // SAFETY: the caller's promise.
+        parts.try_for_each(|part| unsafe { issue_part(first, part, &handles) })
+    });
+    queued.map_err(|error| Handle::fail(&handles, error))
 }
 
 /// Queues each call of `part` on its lane's stream, and joins the call's own stream before and
-/// after.
+/// after. The thread is in the context of `first`.
 unsafe fn issue_part<V: Vendor>(
     first: &Communicator<V>,
     part: &[BatchedCall<'_, V>],
@@ -47,9 +50,8 @@ unsafe fn issue_part<V: Vendor>(
     // SAFETY: the caller vouches for the calls and their streams, and each call runs between
     // the earlier and the later work of its own stream.
     unsafe {
-        off_lane
-            .iter()
-            .try_for_each(|it| it.comm.owner.gpu.order_streams(it.call.stream, it.lane_stream))?;
+        let order = |it: &BatchedCall<V>, first, then| it.comm.owner.gpu.order_streams(first, then);
+        off_lane.iter().try_for_each(|it| order(it, it.call.stream, it.lane_stream))?;
         let mut groups =
             part.chunk_by(|a, b| a.group == b.group && !a.is_ungroupable() && !b.is_ungroupable());
         let queued = groups.try_for_each(|group| match group {
@@ -64,9 +66,7 @@ unsafe fn issue_part<V: Vendor>(
         });
         let queued = queued.map_err(|error| Handle::fail_queueing(handles, error));
         // Also after an error, since memory is kept only until its own stream is done.
-        let joined = off_lane
-            .iter()
-            .map(|it| it.comm.owner.gpu.order_streams(it.lane_stream, it.call.stream));
+        let joined = off_lane.iter().map(|it| order(it, it.lane_stream, it.call.stream));
         joined.fold(queued, Result::and)
     }
 }

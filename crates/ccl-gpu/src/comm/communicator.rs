@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 use ccl_core::steps::Inboxes;
 use ccl_core::sync::lock;
 use ccl_core::{
-    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, Rendezvous, Replay, Result,
-    SemaphoreWait, Semaphores, Signature, Span,
+    Call, Collectives, Op, OpKind, Path, RawStream, Rendezvous, Replay, Result, SemaphoreWait,
+    Semaphores, Signature, Span, bail, ensure,
 };
 use smallvec::SmallVec;
 
@@ -97,13 +97,8 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             });
             return queued.map_err(|error| Handle::fail_queueing(&handles, error));
         }
-        let mut handles =
-            calls.iter().map(|call| self.handle_for(call)).collect::<Result<List<_>>>()?;
-        handles.sort_unstable_by_key(|&handle| &raw const *handle);
-        handles.dedup_by_key(|handle| &raw const **handle);
         // SAFETY: the caller's promise.
-        let queued = self.owner.gpu.enter(|_| unsafe { batch::enqueue(self, calls, &handles) });
-        queued.map_err(|error| Handle::fail(&handles, error))
+        unsafe { batch::enqueue(self, calls) }
     }
 
     fn exchanges_in_place(&self) -> bool {
@@ -164,7 +159,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
         if self.has_shared_context {
             return Ok(None);
         }
-        window::alloc(self.owner.gpu, &self.owner.handle, bytes)
+        window::alloc(&self.owner, bytes)
     }
 
     fn open_inboxes(&self, bytes: usize, rendezvous: &mut Rendezvous) -> Result<Option<Inboxes>> {
@@ -191,19 +186,21 @@ impl<V: Vendor> Communicator<V> {
     fn other_comm_of<'a>(&self, call: &Call<'a>) -> Result<&'a Self> {
         let library = self.owner.handle.library;
         let other = (call.comm as &dyn Any).downcast_ref::<Self>();
-        other.filter(|other| std::ptr::eq(other.owner.handle.library, library)).ok_or_else(|| {
-            unsupported(format!(
+        match other {
+            Some(other) if std::ptr::eq(other.owner.handle.library, library) => Ok(other),
+            _ => bail!(
+                Unsupported,
                 "a batch cannot span communicators that use different copies of {}; where ranks \
                  share a GPU, split them from one communicator",
                 library.name
-            ))
-        })
+            ),
+        }
     }
 
     /// Returns the handle that `call` is about to be queued with, and tells it if the call is
     /// captured.
     #[inline]
-    fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
+    pub fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
         let handle = &self.comm_of(call)?.owner.handle;
         if call.captured_op_id.is_some() {
             handle.note_capture();
@@ -217,15 +214,15 @@ impl<V: Vendor> Communicator<V> {
         let (op, handle) = (&call.op, &self.owner.handle);
         if op.tag != 0 && op.signature.kind.is_point_to_point() {
             let name = handle.library.name;
-            return Err(unsupported(format!("{op}: {name} matches messages by order; use tag 0")));
+            bail!(Unsupported, "{op}: {name} matches messages by order; use tag 0");
         }
-        if call.stream == PER_THREAD_STREAM && handle.is_non_blocking() {
-            return Err(unsupported(format!(
-                "{op}: a non-blocking {} communicator cannot use the per-thread default stream; \
-                 use another stream, or unset NCCL_COMM_BLOCKING",
-                handle.library.name
-            )));
-        }
+        ensure!(
+            call.stream != PER_THREAD_STREAM || !handle.is_non_blocking(),
+            Unsupported,
+            "{op}: a non-blocking {} communicator cannot use the per-thread default stream; \
+             use another stream, or unset NCCL_COMM_BLOCKING",
+            handle.library.name
+        );
         Ok(())
     }
 
@@ -336,13 +333,10 @@ impl<V: Vendor> Communicator<V> {
     /// it.
     #[inline]
     unsafe fn publish_op_id(&self, call: &Call<'_>) -> Result<()> {
-        match (call.captured_op_id, self.op_id_word(call)) {
-            // SAFETY: the word of a captured communicator is never reused, and the stream is live.
-            (Some(op_id), Some(word)) => unsafe {
-                self.kernels.write_word(word, op_id.get(), call.stream)
-            },
-            _ => Ok(()),
-        }
+        let Some(word) = self.op_id_word(call) else { return Ok(()) };
+        let op_id = call.captured_op_id.map_or(0, u32::from);
+        // SAFETY: the word of a captured communicator is never reused, and the stream is live.
+        unsafe { self.kernels.write_word(word, op_id, call.stream) }
     }
 
     /// Queues the semaphore wait that follows `call`, and the clearing of its op id. The thread is
@@ -370,9 +364,4 @@ impl<V: Vendor> Communicator<V> {
         (call.captured_op_id.is_some() && self.info.world_size > 1)
             .then(|| self.owner.handle.signals.op_id_word(is_point_to_point))
     }
-}
-
-#[cold]
-fn unsupported(message: String) -> Error {
-    Error::new(ErrorKind::Unsupported, message)
 }

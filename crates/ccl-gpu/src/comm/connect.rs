@@ -11,7 +11,7 @@ use crate::api::library::Library;
 use crate::api::nccl::ncclUniqueId;
 use crate::api::vendor::Vendor;
 use crate::comm::communicator::Communicator;
-use crate::comm::handle::Owner;
+use crate::comm::handle::{Handle, Owner};
 use crate::comm::library_calls::CommInfo;
 use crate::comm::peer::{self, PeerConfig};
 use crate::comm::peer_info::{self, PeerInfo, Placement};
@@ -58,7 +58,8 @@ pub(crate) fn connect<V: Vendor>(
         if let Some(copy) = copy.get() {
             copy.note_sharing(placement.ranks_on_gpu, placement.shares_context);
             if placement.shares_context {
-                gpu.keep_memory()?;
+                // The driver's free may wait for a peer's kernel, so no memory is returned to it.
+                gpu.set_reserve(usize::MAX)?;
                 let peer_ranks = PeerConfig::is_wanted::<V>(&tuning).then_some(world_size);
                 kernels.preload(peer_ranks, own.properties.clusters);
             }
@@ -76,8 +77,9 @@ pub(crate) fn connect<V: Vendor>(
     let internal = internal.map_err(|_| Error::new(ErrorKind::Protocol, "rank 0 sent no id"))?;
 
     let info = CommInfo { rank, world_size, chunk: layout.chunk };
+    let handle = Handle::new(gpu, library, rendezvous.health().clone(), &setup.name, teardown)?;
     let mut comm = Communicator {
-        owner: Owner::new(gpu, library, rendezvous.health().clone(), &setup.name, teardown)?,
+        owner: Owner::new(gpu, handle)?,
         kernels,
         info,
         id: *comm_id,
@@ -147,7 +149,7 @@ fn take_private_copy<V: Vendor>(
     // The owner outlives the closure, so that its teardown does not keep the environment locked.
     let mut owner = None;
     PrivateCopy::take::<V>(gpu.ordinal, library, |copy| {
-        let new = Owner::new(gpu, copy, Health::new(timeout), "private copy", None)?;
-        owner.insert(new).handle.init(copy.unique_id()?, 0, 1)
+        let handle = Handle::new(gpu, copy, Health::new(timeout), "private copy", None)?;
+        owner.insert(Owner::new(gpu, handle)?).handle.init(copy.unique_id()?, 0, 1)
     })
 }

@@ -1,8 +1,7 @@
 //! What each rank tells the others about itself at bootstrap, and the checks that all make on that.
 
-use std::collections::{HashMap, HashSet};
-
 use ccl_core::{DeviceInfo, Error, ErrorKind, Ranks, Result, Setup, Tuning};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::api::sys::PROCESS_KEY;
@@ -68,9 +67,8 @@ impl Placement {
         let on_host = Vec::from_iter(peers.iter().filter(|peer| peer.gpu.1 == own.gpu.1));
         let shares_context = device.copy.get().is_some_and(PrivateCopy::shares_context)
             || on_gpu.iter().filter(|peer| peer.process == own.process).count() > 1;
-        let mut processes = HashSet::new();
-        let has_thread_ranks =
-            on_host.iter().any(|peer| peer.is_guarded || !processes.insert(peer.process));
+        let has_thread_ranks = on_host.iter().any(|peer| peer.is_guarded)
+            || !on_host.iter().map(|peer| peer.process).all_unique();
         Self {
             ranks_on_gpu: on_gpu.len(),
             shares_context,
@@ -85,8 +83,7 @@ impl Placement {
 
 /// Returns the properties of each rank's GPU, with only the rank's share of the processors.
 pub(super) fn shares(peers: &[PeerInfo]) -> Vec<DeviceProperties> {
-    let mut ranks_per_gpu = HashMap::<_, usize>::new();
-    peers.iter().for_each(|peer| *ranks_per_gpu.entry(&peer.gpu).or_default() += 1);
+    let ranks_per_gpu = peers.iter().counts_by(|peer| &peer.gpu);
     let share = |PeerInfo { gpu, properties, ranks_on_gpu, .. }: &PeerInfo| DeviceProperties {
         processors: properties.processors / ranks_per_gpu[gpu].max(*ranks_on_gpu),
         ..*properties
@@ -101,7 +98,7 @@ pub(super) fn refuse_other_tuning(peers: &[PeerInfo]) -> Result<()> {
     let Some(other) = peers.iter().map(|peer| peer.tuning).find(|&other| other != first) else {
         return Ok(());
     };
-    let ranks: Vec<_> = (0..peers.len()).filter(|&rank| peers[rank].tuning == other).collect();
+    let ranks = peers.iter().positions(|peer| peer.tuning == other).collect_vec();
     let message = format!(
         "all ranks need the same tuning, from code and from CCL_ variables alike: rank 0 has \
          {first}, against {other} on {}",
@@ -115,22 +112,16 @@ pub(super) fn refuse_unwanted_sharing(
     peers: &[PeerInfo],
     visible: impl Fn() -> String,
 ) -> Result<()> {
-    let mut users = HashMap::<_, Vec<_>>::new();
-    for (rank, peer) in peers.iter().enumerate() {
-        users.entry(&peer.gpu).or_default().push(rank);
-    }
+    let users = (0..peers.len()).into_group_map_by(|&rank| &peers[rank].gpu);
     let unwanted = |ranks: &Vec<usize>| ranks.iter().any(|&rank| !peers[rank].share_devices);
-    let Some(ranks) = users.into_values().filter(|ranks| ranks.len() > 1 && unwanted(ranks)).min()
-    else {
-        return Ok(());
-    };
+    let shared = users.into_values().filter(|ranks| ranks.len() > 1);
+    let Some(ranks) = shared.filter(unwanted).min() else { return Ok(()) };
     let PeerInfo { info: DeviceInfo { name, .. }, gpu: (_, _, bus), .. } = &peers[ranks[0]];
+    let (bus, visible) = (bus.as_deref().unwrap_or("an unknown address"), visible());
     let message = format!(
-        "{} are on the same GPU ({name} at {}); give each its own, or set `share_devices` or \
-         CCL_SHARE_DEVICES=1 on all of them ({})",
-        Ranks(&ranks),
-        bus.as_deref().unwrap_or("an unknown address"),
-        visible(),
+        "{} are on the same GPU ({name} at {bus}); give each its own, or set `share_devices` or \
+         CCL_SHARE_DEVICES=1 on all of them ({visible})",
+        Ranks(&ranks)
     );
     Err(Error::invalid(message).with_ranks(ranks))
 }

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use ccl_core::{
-    Error, ErrorKind, ExtendedDeadline, Health, RawEvent, RawStream, Rendezvous, Result,
+    Error, ErrorKind, ExtendedDeadline, Health, RawEvent, RawStream, Rendezvous, Result, bail,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -34,9 +34,7 @@ pub(crate) fn run_on_thread<V: Vendor, T: Send + 'static>(
             // If a peer has failed too, its failure is the cause.
             Ok(result) => return result.or_else(|error| rendezvous.check().and(Err(error))),
             Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) => {
-                return Err(Error::new(ErrorKind::Panic, format!("{doing} {name} panicked")));
-            }
+            Err(RecvTimeoutError::Disconnected) => bail!(Panic, "{doing} {name} panicked"),
         }
         if let Err(error) = rendezvous.check() {
             break error;

@@ -58,19 +58,16 @@ impl Signals {
     pub fn new<V: Vendor>(gpu: &'static Gpu<V>) -> Result<Self> {
         let spares = gpu.state(SpareWords::default);
         let mut unused = lock(&spares.0);
-        let words = loop {
-            if let Some(words) = unused.pop() {
-                break words;
-            }
-            let memory = gpu.enter_relaxed(|vendor| {
-                vendor.malloc_host(WORDS_PER_ALLOCATION * size_of::<SignalWords>())
-            })?;
+        if unused.is_empty() {
+            let bytes = WORDS_PER_ALLOCATION * size_of::<SignalWords>();
+            let memory = gpu.enter_relaxed(|vendor| vendor.malloc_host(bytes))?;
             // SAFETY: the memory has that size, is aligned to a page, and is never freed.
             unused.extend(unsafe {
-                memory.write_bytes(0, WORDS_PER_ALLOCATION * size_of::<SignalWords>());
+                memory.write_bytes(0, bytes);
                 std::slice::from_raw_parts(memory.cast::<SignalWords>(), WORDS_PER_ALLOCATION)
             });
-        };
+        }
+        let words = unused.pop().expect("the list was just filled");
         let (entry_counts, reusable) = Default::default();
         Ok(Self { words, spares, entry_counts, reusable })
     }

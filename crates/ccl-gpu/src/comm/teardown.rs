@@ -155,16 +155,10 @@ fn free_while_idle() -> bool {
     drop(table);
     // Neither a bootstrap under way, which has made its own attempt, nor a captured communicator,
     // whose graph may be launched at any time, can be paused.
-    let Some(handles) = handles.filter(|all| !all.iter().any(|it| it.is_captured())) else {
-        return true;
-    };
-    if ids.is_empty() {
-        return true;
-    }
+    let handles = handles.filter(|all| !ids.is_empty() && !all.iter().any(|it| it.is_captured()));
+    let Some(handles) = handles else { return true };
     let paused: Option<Vec<_>> = handles.iter().map(|handle| handle.pause_if_idle()).collect();
-    if paused.is_none() {
-        return false;
-    }
+    let Some(_paused) = paused else { return false };
     for (_, entry) in lock(&TABLE).entries.iter_mut().filter(|(id, _)| ids.contains(id)) {
         entry.state = State::Freeing;
     }
@@ -177,15 +171,11 @@ fn free_while_idle() -> bool {
 
 /// Waits until `count` is zero, or has stayed the same for `timeout`.
 fn wait_while_freeing(timeout: Duration, count: impl Fn(&Table) -> usize) {
-    loop {
-        let table = lock(&TABLE);
-        let left = count(&table);
-        if left == 0 {
-            return;
-        }
-        let waited = CHANGED.wait_timeout_while(table, timeout, |now| count(now) == left);
-        if waited.map_or(true, |(_, waited)| waited.timed_out()) {
-            return;
+    let mut table = lock(&TABLE);
+    while let left @ 1.. = count(&table) {
+        match CHANGED.wait_timeout_while(table, timeout, |now| count(now) == left) {
+            Ok((changed, waited)) if !waited.timed_out() => table = changed,
+            _ => return,
         }
     }
 }

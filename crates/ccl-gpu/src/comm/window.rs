@@ -10,8 +10,7 @@ use ccl_core::{Error, ErrorKind, Result, Span};
 
 use crate::api::nccl::{NCCL_WIN_COLL_SYMMETRIC, ncclWindow_t};
 use crate::api::vendor::Vendor;
-use crate::comm::handle::Handle;
-use crate::runtime::gpu::Gpu;
+use crate::comm::handle::{Handle, Owner};
 use crate::runtime::{exit, log_failure};
 
 /// The size of a window is a multiple of this.
@@ -33,11 +32,8 @@ pub(crate) struct Window {
 
 /// Allocates zeroed memory, and registers it together with the other ranks. Returns `None` if the
 /// library is too old for that.
-pub(crate) fn alloc<V: Vendor>(
-    gpu: &'static Gpu<V>,
-    handle: &Arc<Handle>,
-    bytes: usize,
-) -> Result<Option<NonNull<u8>>> {
+pub(crate) fn alloc<V: Vendor>(owner: &Owner<V>, bytes: usize) -> Result<Option<NonNull<u8>>> {
+    let (gpu, handle) = (owner.gpu, &owner.handle);
     let (library, api) = (handle.library, &handle.library.api);
     let (Some(alloc), Some(free), Some(register)) =
         (api.ncclMemAlloc, api.ncclMemFree, api.ncclCommWindowRegister)

@@ -124,18 +124,14 @@ impl<V: Vendor> Workspace<V> {
         // SAFETY: the memory is a whole allocation.
         let handle =
             gpu.enter_relaxed(|vendor| unsafe { vendor.export_memory(start) }).map(Vec::from);
-        Ok(WorkspaceAddress {
-            process: *PROCESS_KEY,
-            ordinal: gpu.ordinal,
-            start: start.expose_provenance(),
-            handle,
-        })
+        let start = start.expose_provenance();
+        Ok(WorkspaceAddress { process: *PROCESS_KEY, ordinal: gpu.ordinal, start, handle })
     }
 
     /// Makes every rank's workspace addressable from this GPU.
     pub fn map(&mut self, rank: usize, addresses: &[WorkspaceAddress]) -> Result<Vec<Span>> {
         let (gpu, own, bytes) = (self.gpu, &addresses[rank], self.memory.bytes);
-        let mut map = |peer: &WorkspaceAddress| {
+        let map = |peer: &WorkspaceAddress| {
             if peer.process == own.process {
                 if peer.ordinal != own.ordinal {
                     gpu.enter_relaxed(|vendor| vendor.enable_access(peer.ordinal))?;
@@ -149,7 +145,7 @@ impl<V: Vendor> Workspace<V> {
             self.imports.push(Span { ptr, bytes });
             Ok(Span { ptr, bytes })
         };
-        addresses.iter().map(&mut map).collect()
+        addresses.iter().map(map).collect()
     }
 
     /// Records that all ranks will run kernels on `all` the workspaces from now on.

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use ccl_core::{Error, RawStream, Result};
+use itertools::Itertools;
 
 use crate::api::vendor::{Kernel, Vendor};
 use crate::kernels::RANK_BOUNDS;
@@ -82,10 +83,8 @@ impl<V: Vendor> GpuKernels<V> {
     /// Returns the peer kernels for up to `RANK_BOUNDS[variant]` ranks.
     pub fn peer_kernels(&self, variant: usize, clusters: bool) -> Result<&PeerKernels> {
         let load = || {
-            let program = LoadedProgram::load(
-                self.gpu,
-                Program::Peer { max_ranks: RANK_BOUNDS[variant], clusters },
-            )?;
+            let max_ranks = RANK_BOUNDS[variant];
+            let program = LoadedProgram::load(self.gpu, Program::Peer { max_ranks, clusters })?;
             Ok(PeerKernels {
                 one_shot: program.kernel_per_dtype("one_shot")?,
                 two_shot_lamport: program.kernel_per_dtype("two_shot_lamport")?,
@@ -111,9 +110,7 @@ impl<V: Vendor> GpuKernels<V> {
     pub fn preload(&self, ranks: Option<usize>, clusters: bool) {
         // Whoever needs the kernels gets the error.
         let _ = self.local_kernels().and_then(|_| self.token_kernels());
-        for variant in
-            (0..RANK_BOUNDS.len()).filter(|&variant| ranks > Some(RANK_BOUNDS[variant] / 2))
-        {
+        for variant in RANK_BOUNDS.iter().positions(|bound| ranks > Some(bound / 2)) {
             let _ = self.peer_kernels(variant, clusters);
         }
     }
@@ -127,16 +124,12 @@ impl<V: Vendor> GpuKernels<V> {
     pub unsafe fn write_word(&self, word: *mut u8, value: u32, stream: RawStream) -> Result<()> {
         #[repr(C)]
         struct WriteArguments(*mut u8, u32);
+        let arguments = WriteArguments(word, value);
         let is_trusted = self.wait_methods.get().is_none_or(|methods| methods.kernel);
         // SAFETY: the caller's promise, and the struct is that of local.cu.
         self.gpu.enter(|vendor| unsafe {
             match self.local.get().filter(|_| is_trusted) {
-                Some(Ok(kernels)) => self.gpu.vendor.launch(
-                    kernels.write_word,
-                    (1, 1),
-                    WriteArguments(word, value),
-                    stream,
-                ),
+                Some(Ok(kernels)) => vendor.launch(kernels.write_word, (1, 1), arguments, stream),
                 _ => vendor.fill(word, value, 1, stream),
             }
         })

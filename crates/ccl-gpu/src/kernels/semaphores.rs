@@ -129,10 +129,9 @@ impl<V: Vendor> MappedSemaphores<V> {
     ) -> Result<()> {
         let mut arguments = WaitArguments::new(self.address_of(wait.index), wait.value, op_id_word);
         arguments.read_time = wait.read_time.map_or(0, |index| self.address_of(index));
+        let kernel = self.kernels.local_kernels()?.wait;
         // SAFETY: the caller's promise.
-        unsafe {
-            self.gpu.vendor.launch(self.kernels.local_kernels()?.wait, (1, 1), arguments, stream)
-        }
+        unsafe { self.gpu.vendor.launch(kernel, (1, 1), arguments, stream) }
     }
 
     #[inline]
@@ -164,15 +163,8 @@ pub(super) struct WaitArguments {
 impl WaitArguments {
     pub fn new(semaphore: usize, value: u64, op_id_word: *mut u8) -> Self {
         let (released, max_read_age) = (SemaphoreWait::RELEASED, SemaphoreWait::MAX_READ_AGE);
-        Self {
-            semaphore,
-            value,
-            released,
-            max_polls: u64::MAX,
-            op_id_word,
-            read_time: 0,
-            max_read_age,
-        }
+        let (max_polls, read_time) = (u64::MAX, 0);
+        Self { semaphore, value, released, max_polls, op_id_word, read_time, max_read_age }
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use ccl_core::{Error, Result};
+use ccl_core::{Error, Result, ensure};
 
 use crate::api::vendor::Vendor;
 use crate::kernels::loaded::GpuKernels;
@@ -83,10 +83,9 @@ fn test_wait_kernel<V: Vendor>(
         page.semaphore.store(1, Relaxed);
         Ok(())
     })?;
-    if has_waited && page.op_id.load(Relaxed) == 0 {
-        return Ok(());
-    }
-    Err(Error::other("the kernel that waits has failed its self-test"))
+    let works = has_waited && page.op_id.load(Relaxed) == 0;
+    ensure!(works, Other, "the kernel that waits has failed its self-test");
+    Ok(())
 }
 
 /// Returns whether the kernel has a working clock: it must block on its first read time and on an

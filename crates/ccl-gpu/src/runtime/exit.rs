@@ -26,7 +26,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Health, Peers, Result};
+use ccl_core::{Health, Peers, Result, ensure};
 
 use crate::api::sys;
 use crate::runtime::poll;
@@ -55,9 +55,7 @@ impl ExitGuard {
     /// Takes a guard, or fails if the exit has begun.
     pub fn begin() -> Result<Self> {
         let guard = Self::nested();
-        if has_begun() {
-            return Err(Error::new(ErrorKind::Aborted, "the process is exiting"));
-        }
+        ensure!(!has_begun(), Aborted, "the process is exiting");
         Ok(guard)
     }
 
@@ -102,7 +100,7 @@ pub(crate) fn keep_handler_first(wait: impl Fn(Duration) -> bool + Send + 'stati
     const MAX_INTERVAL: Duration = Duration::from_secs(10);
     register_handler();
     ABANDONED_THREADS.fetch_add(1, Ordering::Relaxed);
-    let _ = std::thread::Builder::new().name("ccl-gpu-exit".into()).spawn(move || {
+    let _ = ccl_core::spawn("ccl-gpu-exit", move || {
         // The thread may never end, so the intervals grow.
         let mut interval = Duration::from_millis(10);
         while !wait(interval) {
@@ -148,7 +146,7 @@ extern "C" fn handle_exit(status: c_int, _: *mut c_void) {
             return;
         }
     }
-    sys::exit_now(String::new(), status)
+    ccl_net::exit_now(status, String::new())
 }
 
 /// Runs `step` for each communicator, and returns whether every run returned true in time. The runs
@@ -158,11 +156,8 @@ fn for_each(
     timeout: Duration,
     step: impl Fn(&dyn Peers) -> bool + Copy + Send + 'static,
 ) -> bool {
-    let start = |peers: &Arc<dyn Peers>| {
-        let peers = peers.clone();
-        std::thread::Builder::new().name("ccl-gpu-exit".into()).spawn(move || step(&*peers)).ok()
-    };
-    let threads = Vec::from_iter(all.iter().filter_map(start));
+    let start = |peers: Arc<dyn Peers>| ccl_core::spawn("ccl-gpu-exit", move || step(&*peers)).ok();
+    let threads = Vec::from_iter(all.iter().cloned().filter_map(start));
     poll(timeout, || Ok(threads.iter().all(JoinHandle::is_finished))) == Ok(true)
         && threads.into_iter().all(|thread| matches!(thread.join(), Ok(true)))
 }
@@ -172,5 +167,5 @@ fn for_each(
 fn finish_calls(peers: &dyn Peers, status: c_int) -> bool {
     let Some(report) = peers.finish_for_exit(status == 0) else { return true };
     peers.close_trace();
-    sys::exit_now(report, if status == 0 { UNSEEN_FAILURE } else { status })
+    ccl_net::exit_now(if status == 0 { UNSEEN_FAILURE } else { status }, report)
 }

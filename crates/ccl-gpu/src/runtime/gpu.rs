@@ -270,11 +270,6 @@ impl<V: Vendor> Gpu<V> {
         self.spawn("ccl-gpu-stream", move || log_failure(destroy(self.vendor)))
     }
 
-    /// Stops returning freed memory to the driver, whose free may wait for a peer's kernel.
-    pub fn keep_memory(&self) -> Result<()> {
-        self.set_reserve(usize::MAX)
-    }
-
     fn new(vendor: &'static V, ordinal: c_int) -> Result<Self> {
         let (info, context) = (vendor.device_info(ordinal)?, vendor.primary_context(ordinal)?);
         let mut gpu = Self {
@@ -300,7 +295,7 @@ impl<V: Vendor> Gpu<V> {
     }
 
     /// Sets how many unused bytes the pool and the block cache keep.
-    fn set_reserve(&self, bytes: usize) -> Result<()> {
+    pub fn set_reserve(&self, bytes: usize) -> Result<()> {
         lock(&self.blocks).limit = bytes;
         let Some(pool) = self.pool else { return Ok(()) };
         // SAFETY: the pool is never released.

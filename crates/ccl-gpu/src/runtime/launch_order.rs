@@ -45,7 +45,7 @@ impl<V: Vendor> EventNodes<V> {
     }
 
     /// Runs `change` on the nodes of the capture that `stream` is in. If the lane is new to that
-    /// capture, the graph is also made to wait for `earlier`.
+    /// capture, its nodes are added first, and the graph is also made to wait for `earlier`.
     unsafe fn change(
         &self,
         stream: RawStream,
@@ -61,31 +61,19 @@ impl<V: Vendor> EventNodes<V> {
             let capture = match known {
                 Some(capture) => capture,
                 // SAFETY: the graph is being built, and the events are never destroyed.
-                None => unsafe { self.add_nodes(id, graph, earlier) }?,
+                None => unsafe {
+                    let events = earlier.into_iter().chain([self.event]);
+                    let waits = events.map(|event| vendor.add_wait_node(graph, event));
+                    let last = waits.collect::<Result<Vec<_>>>()?;
+                    let record = vendor.add_record_node(graph, self.event)?;
+                    last.iter().try_for_each(|&wait| vendor.add_edge(graph, wait, record))?;
+                    CaptureNodes { id, graph, last, record, ordered_streams: Vec::new() }
+                },
             };
             captures.truncate(MAX_CAPTURES - 1);
             captures.push_front(capture);
             change(vendor, &mut captures[0])
         })
-    }
-
-    /// Adds the wait nodes and the record node to `graph`.
-    unsafe fn add_nodes(
-        &self,
-        id: u64,
-        graph: GraphDefinition,
-        earlier: Option<RawEvent>,
-    ) -> Result<CaptureNodes> {
-        let vendor = self.gpu.vendor;
-        // SAFETY: the caller's promise.
-        unsafe {
-            let events = earlier.into_iter().chain([self.event]);
-            let waits = events.map(|event| vendor.add_wait_node(graph, event));
-            let last = waits.collect::<Result<Vec<_>>>()?;
-            let record = vendor.add_record_node(graph, self.event)?;
-            last.iter().try_for_each(|&wait| vendor.add_edge(graph, wait, record))?;
-            Ok(CaptureNodes { id, graph, last, record, ordered_streams: Vec::new() })
-        }
     }
 }
 

@@ -9,6 +9,7 @@ pub(crate) mod launch_order;
 use std::time::{Duration, Instant};
 
 use ccl_core::{RawStream, Result};
+use itertools::Itertools;
 
 use crate::api::vendor::{PER_THREAD_STREAM, Vendor};
 
@@ -53,5 +54,5 @@ pub(crate) fn describe_visibility<V: Vendor>() -> String {
         Some(value) => format!("{name}={value:?}"),
         None => format!("{name} is not set"),
     };
-    V::VISIBILITY.iter().map(describe).collect::<Vec<_>>().join(", ")
+    V::VISIBILITY.iter().map(describe).join(", ")
 }

@@ -3,15 +3,14 @@
 //! Every `CCL_` variable of this crate is read through this module. The variables of launchers such
 //! as torchrun are bootstrap's.
 
-mod checks;
 pub(crate) mod network;
 mod options;
 
 use std::time::Duration;
 
-use ccl_core::{Error, Health, Result};
+use ccl_core::{Error, Health, Result, bail};
 
-pub use checks::Checks;
+pub use options::Checks;
 pub(crate) use options::Options;
 
 /// This variable holds the controller's `host:port` on a session's other nodes.
@@ -46,12 +45,10 @@ pub(crate) fn share_devices() -> Result<bool> {
 
 /// Returns `CCL_NODE_RANK`, which orders the nodes of a session.
 pub(crate) fn node_rank() -> Result<Option<u32>> {
-    let parse = |text: String| {
-        text.parse().map_err(|_| {
-            Error::invalid(format!("CCL_NODE_RANK is {text:?}, which is not a whole number"))
-        })
-    };
-    var("CCL_NODE_RANK").map(parse).transpose()
+    let Some(text) = var("CCL_NODE_RANK") else { return Ok(None) };
+    let refuse =
+        |_| Error::invalid(format!("CCL_NODE_RANK is {text:?}, which is not a whole number"));
+    text.parse().map(Some).map_err(refuse)
 }
 
 /// Parses `CCL_FAILURE_HOLD`. `0` is refused, since it could mean ending the process at once.
@@ -68,7 +65,7 @@ fn parse_switch(text: &str) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err(Error::invalid(format!("{text:?} is neither 1 nor 0"))),
+        _ => bail!("{text:?} is neither 1 nor 0"),
     }
 }
 

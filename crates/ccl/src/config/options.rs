@@ -1,11 +1,12 @@
 //! The options that builders, launches, workers and communicators all carry.
 
+use std::str::FromStr;
 use std::time::Duration;
 
-use ccl_core::{Error, Health, Path, Result, Tuning};
+use ccl_core::{Health, Path, Result, Tuning, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Checks, parse_hold, parsed, var};
+use super::{parse_hold, parsed, var};
 
 /// The options of a communicator: what the program has chosen, and then what the variables add.
 ///
@@ -64,29 +65,56 @@ impl Options {
         if let Some(bytes) = tuning.peer_limit_bytes().or(defaults.peer_limit_bytes()) {
             tuning = tuning.peer_limit(bytes);
         }
-        match tuning.workspace_limit_bytes().or(defaults.workspace_limit_bytes()) {
-            Some(bytes) if bytes < Tuning::MIN_WORKSPACE => Err(Error::invalid(format!(
-                "a workspace limit is at least 1 MiB, not {bytes} bytes"
-            ))),
-            Some(bytes) => Ok(tuning.workspace_limit(bytes)),
-            None => Ok(tuning),
+        if let Some(bytes) = tuning.workspace_limit_bytes().or(defaults.workspace_limit_bytes()) {
+            let is_enough = bytes >= Tuning::MIN_WORKSPACE;
+            ensure!(is_enough, "a workspace limit is at least 1 MiB, not {bytes} bytes");
+            tuning = tuning.workspace_limit(bytes);
         }
+        Ok(tuning)
+    }
+}
+
+/// When a rank compares its calls with those of the other ranks. The CPU backend always compares
+/// them before it writes, whatever is chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Checks {
+    /// Calls are compared as each is queued, without waiting for the other ranks. Calls that do not
+    /// match may write their outputs, but the program gets the error, or ends, before it can read
+    /// them.
+    #[default]
+    Background,
+    /// Each call is compared before it is queued, which waits until the other ranks have made it.
+    /// If all ranks choose this, calls that do not match write nothing.
+    Strict,
+    /// Calls are never compared. Calls that do not match give wrong values or time out.
+    Off,
+}
+
+impl Checks {
+    pub(crate) const ALL: [Self; 3] = [Self::Background, Self::Strict, Self::Off];
+}
+
+/// Reads `background`, `strict` or `off`, in any letter case.
+impl FromStr for Checks {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found =
+            Self::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text.trim()));
+        found.ok_or_else(|| Error::invalid(format!("{text:?} is not background, strict or off")))
     }
 }
 
 /// Reads the tuning variables. A bad one is an error unless the program's `chosen` overrides it.
 fn read_tuning(chosen: Tuning, var: impl Fn(&str) -> Option<String>) -> Result<Tuning> {
-    let refuse = |name: &str, text: &str, wanted: &str| {
-        Error::invalid(format!("{name}: {text:?} is not {wanted}"))
-    };
-    let size = |name, chosen: Option<usize>| {
+    let size = |name, chosen: Option<usize>| -> Result<_> {
         let Some(text) = var(name) else { return Ok(None) };
         let bytes = parse_size::Config::new().with_binary().parse_size(&text).ok();
-        match bytes.and_then(|bytes| usize::try_from(bytes).ok()) {
-            None if chosen.is_none() => {
-                Err(refuse(name, &text, "a size such as 0, 262144, 256K or 4MiB"))
-            }
-            bytes => Ok(bytes),
+        match (bytes.and_then(|bytes| usize::try_from(bytes).ok()), chosen) {
+            (None, None) => bail!("{name}: {text:?} is not a size such as 0, 262144, 256K or 4MiB"),
+            (bytes, _) => Ok(bytes),
         }
     };
     let mut tuning = Tuning::default();
@@ -95,7 +123,7 @@ fn read_tuning(chosen: Tuning, var: impl Fn(&str) -> Option<String>) -> Result<T
             "peer" => tuning = tuning.path(Path::Peer),
             "vendor" => tuning = tuning.path(Path::Vendor),
             other if other == "auto" || chosen.forced_path().is_some() => {}
-            _ => return Err(refuse("CCL_GPU_PATH", &text, "auto, peer or vendor")),
+            _ => bail!("CCL_GPU_PATH: {text:?} is not auto, peer or vendor"),
         }
     }
     if let Some(bytes) = size("CCL_PEER_LIMIT", chosen.peer_limit_bytes())? {

@@ -4,7 +4,7 @@
 mod cudarc {
     use std::sync::Arc;
 
-    use ccl_core::{DType, DeviceKind, Element, Error, RawEvent, RawStream, Result};
+    use ccl_core::{DType, DeviceKind, Element, RawEvent, RawStream, Result, ensure};
     use ccl_nccl::cudarc::driver::{
         CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
         SyncOnDrop,
@@ -24,12 +24,9 @@ mod cudarc {
         /// calls, ours do not keep a `CudaSlice` alive for that graph.
         pub fn from_cudarc(device: &Device, stream: &Arc<CudaStream>) -> Result<Self> {
             let (backend, ordinal) = (backend_of(stream), stream.context().ordinal());
-            if (kind_of(stream), ordinal)
-                != (Some(device.backend().device_kind()), device.ordinal())
-            {
-                let message = format!("the stream is on {backend}:{ordinal}, not on {device}");
-                return Err(Error::invalid(message));
-            }
+            let (kind, ours) = (kind_of(stream), Some(device.backend().device_kind()));
+            let is_here = kind == ours && ordinal == device.ordinal();
+            ensure!(is_here, "the stream is on {backend}:{ordinal}, not on {device}");
             let raw = RawStream(stream.cu_stream().cast());
             Ok(Self::new(device, raw, Some(Box::new(stream.clone()))))
         }

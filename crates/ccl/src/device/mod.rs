@@ -10,13 +10,12 @@ pub(crate) mod trace;
 mod track;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{DeviceInfo, Element, Error, Result};
+use ccl_core::{DeviceInfo, Element, Error, Result, ensure};
 
 pub(crate) use buffer::{
     Allocation, ForeignBuffer, GraphRef, Owner, byte_length, bytes_of, check_bools,
@@ -41,7 +40,11 @@ use crate::backend::Backend;
 use crate::config;
 
 /// The CPU or one GPU. Clones are cheap, and handles to the same device are equal.
-#[derive(Clone)]
+///
+/// A device displays as a name that [`Device::open`] accepts, such as `cpu:0` or `nccl:1`.
+#[derive(Clone, derive_more::Debug, derive_more::Display)]
+#[debug("{self} ({})", self.info().name)]
+#[display("{}:{}", self.backend().name(), self.ordinal())]
 pub struct Device(Arc<Shared>);
 
 struct Shared {
@@ -211,10 +214,8 @@ impl Device {
     }
 
     fn require_equal(&self, other: &Self, what: &str) -> Result<()> {
-        if self == other {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("the {what} is on {other}, but the call is on {self}")))
+        ensure!(self == other, "the {what} is on {other}, but the call is on {self}");
+        Ok(())
     }
 }
 
@@ -227,16 +228,3 @@ impl PartialEq for Device {
 }
 
 impl Eq for Device {}
-
-/// Writes a name that [`Device::open`] accepts, such as `cpu:0` or `nccl:1`.
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.backend().name(), self.ordinal())
-    }
-}
-
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self} ({})", self.info().name)
-    }
-}

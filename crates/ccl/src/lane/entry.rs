@@ -80,7 +80,7 @@ impl LogEntry {
 
     /// Returns the call's name, such as `all_reduce` or `graph launch`.
     pub fn name(&self) -> String {
-        if self.has(Self::LAUNCH) { "graph launch".into() } else { self.signature.kind.to_string() }
+        if self.is_launch() { "graph launch".into() } else { self.signature.kind.to_string() }
     }
 
     /// Describes the call for an error message. `counts` are those of a variable-count call, if
@@ -91,9 +91,7 @@ impl LogEntry {
         (op.send_counts, op.recv_counts) = counts.unwrap_or_default();
         op.tag = if self.has(Self::NORM) { 0 } else { self.tag };
         let text = match () {
-            () if self.has(Self::LAUNCH) => {
-                format!("the launch of the graph captured from #{count}")
-            }
+            () if self.is_launch() => format!("the launch of the graph captured from #{count}"),
             () if self.has(Self::NORM) => format!("{op} with a norm over rows of {}", self.tag),
             () if kind.is_uneven() && counts.is_none() => format!("{kind}(into {count} × {dtype})"),
             () => op.to_string(),

@@ -167,11 +167,10 @@ impl OpLog {
         entry: &LogEntry,
     ) -> Option<PooledEvent> {
         let events = &mut *lock(&self.events);
+        let has_finished = |(seq, event, _): &(u64, PooledEvent, _)| self.poll_event(*seq, event);
         let is_reusable = events.front().is_some_and(|head| head.0 < self.known_finished())
             || events.len().is_multiple_of(POLL_EVERY)
-                && events
-                    .get(POLL_EVERY / 2)
-                    .is_some_and(|(seq, event, _)| self.poll_event(*seq, event));
+                && events.get(POLL_EVERY / 2).is_some_and(has_finished);
         let reusable = if is_reusable { events.pop_front() } else { None };
         events.push_back((seq, event.clone(), *entry));
         self.deferred.store(seq + 1, Ordering::Relaxed);

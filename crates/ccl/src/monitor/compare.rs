@@ -21,7 +21,7 @@ pub(crate) struct AtomicChecks(AtomicU8);
 impl AtomicChecks {
     #[inline]
     pub fn get(&self) -> Checks {
-        Checks::ALL[self.0.load(Ordering::Relaxed) as usize].0
+        Checks::ALL[self.0.load(Ordering::Relaxed) as usize]
     }
 
     pub fn set(&self, checks: Checks) {

@@ -16,7 +16,6 @@ use super::CommMonitor;
 use super::delivery::Awareness;
 use super::downstream::DownstreamWork;
 use crate::device::{DRAIN_TIMEOUT, Verifier};
-use crate::sys;
 
 /// How often a hold polls the program and the device. Time is counted in polls, since the clock
 /// also runs while the process is stopped.
@@ -183,9 +182,10 @@ impl CommMonitor {
     pub(super) fn end_process(&self) -> ! {
         let (rank, name) = (self.rank, &self.name);
         let error = self.health.check().err().map(|it| it.to_string()).unwrap_or_default();
-        sys::exit_with(format!(
+        let message = format!(
             "ccl: rank {rank} of {name:?}: {error}\nccl: ending the process: it has not asked for this \
              error, and could read wrong values; see CCL_FAILURE_HOLD\n"
-        ))
+        );
+        ccl_net::exit_now(70, message)
     }
 }

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 pub use rdma::{PortState, RdmaAdapter, RdmaPort};
 
 use crate::comm::Communicator;
-use crate::sys;
 
 /// The hosts, devices and links of a communicator, from [`Communicator::topology`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -86,7 +85,7 @@ impl Communicator {
     pub fn topology(&self) -> Result<Topology> {
         let (setup, device) = (self.setup(), self.device());
         let own = PeerInfo {
-            host: sys::host_name(),
+            host: ccl_net::host_name(),
             boot_id: ccl_net::boot_id().unwrap_or_default(),
             address: setup.advertise.or(setup.listen).unwrap_or(Ipv4Addr::LOCALHOST.into()),
             ordinal: device.ordinal(),

@@ -1,8 +1,8 @@
 //! A host's RDMA adapters, as sysfs describes them.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 /// An InfiniBand, RoCE or similar adapter. What the kernel does not tell is `None`.
@@ -36,21 +36,25 @@ pub struct RdmaPort {
 }
 
 /// The logical state of an [`RdmaPort`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum PortState {
     /// The kernel does not say.
+    #[strum(to_string = "in an unknown state")]
     Unknown,
     /// There is no link.
     Down,
     /// There is a link, but no subnet manager has configured it.
+    #[strum(to_string = "initialising")]
     Init,
     /// The port is configured, and about to become active.
     Armed,
     /// The port carries data.
     Active,
     /// The port was active, and is recovering from an error of the link.
+    #[strum(to_string = "recovering")]
     ActiveDefer,
 }
 
@@ -64,10 +68,11 @@ impl RdmaAdapter {
     }
 
     fn list_in(class: &Path) -> Vec<Self> {
-        let mut adapters: Vec<_> = folders(class).map(Self::read).collect();
         // Shorter names come first, so that `mlx5_10` follows `mlx5_9`.
-        adapters.sort_by_key(|adapter| (adapter.name.len(), adapter.name.clone()));
-        adapters
+        folders(class)
+            .map(Self::read)
+            .sorted_by_key(|it| (it.name.len(), it.name.clone()))
+            .collect()
     }
 
     fn read((name, folder): (String, PathBuf)) -> Self {
@@ -102,25 +107,11 @@ impl RdmaPort {
     }
 }
 
-impl fmt::Display for PortState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Unknown => "in an unknown state",
-            Self::Down => "down",
-            Self::Init => "initialising",
-            Self::Armed => "armed",
-            Self::Active => "active",
-            Self::ActiveDefer => "recovering",
-        })
-    }
-}
-
 /// Lists the name and path of each folder, or link to a folder, in `parent`.
 fn folders(parent: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
     let entries = parent.read_dir().into_iter().flatten().flatten();
-    entries
-        .map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
-        .filter(|(_, path)| path.is_dir())
+    let folders = entries.filter(|entry| entry.path().is_dir());
+    folders.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
 }
 
 /// Reads the one line in a file of sysfs.

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use ccl_core::{Error, ErrorKind, Result};
+use itertools::Itertools;
 
 use crate::api::shared_object::SharedObject;
 
@@ -68,8 +69,8 @@ impl Search {
         let files = behind.iter().chain(&folders).flat_map(|folder| self.files_in(folder));
         self.first_of(sonames.chain(files)).map_err(|mut tried| {
             if !folders.is_empty() {
-                let folders: Vec<_> = folders.iter().map(|path| path.to_string_lossy()).collect();
-                tried += &format!("; also looked in {}", folders.join(", "));
+                let folders = folders.iter().map(|path| path.display()).join(", ");
+                tried += &format!("; also looked in {folders}");
             }
             let Self { name, advice, .. } = self;
             let set = self.variable.map(|name| format!(", or set {name} to its path"));
@@ -121,8 +122,7 @@ impl Folders {
     /// the environment points to.
     fn list(&self, env: Environment<'_>) -> Vec<PathBuf> {
         let path = |name: &str| env(name).map(PathBuf::from);
-        let paths =
-            |name| std::env::split_paths(&env(name).unwrap_or_default()).collect::<Vec<_>>();
+        let paths = |name| std::env::split_paths(&env(name).unwrap_or_default()).collect_vec();
 
         let roots = self.root_variables.iter().filter_map(|name| path(name));
         let roots = roots.chain([self.root.into()]);
@@ -135,14 +135,8 @@ impl Folders {
         let sites = paths("PYTHONPATH").into_iter().chain(prefixes.flat_map(site_packages));
         let wheels = sites.flat_map(|site| self.wheels.iter().map(move |wheel| site.join(wheel)));
 
-        let mut folders = Vec::new();
-        for folder in toolkit.chain(conda).chain(wheels) {
-            // Code is never loaded from wherever the program happens to be run.
-            if folder.is_absolute() && !folders.contains(&folder) {
-                folders.push(folder);
-            }
-        }
-        folders
+        // Code is never loaded from wherever the program happens to be run.
+        toolkit.chain(conda).chain(wheels).filter(|folder| folder.is_absolute()).unique().collect()
     }
 }
 
@@ -158,12 +152,8 @@ fn loader_folders(env: Environment<'_>) -> Vec<PathBuf> {
 fn site_packages(prefix: PathBuf) -> Vec<PathBuf> {
     let entries = prefix.join("lib").read_dir().into_iter().flatten().flatten();
     let pythons = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with("python"));
-    let mut sites: Vec<_> = pythons
-        .flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.path().join(site)))
-        .filter(|site| site.is_dir())
-        .collect();
-    sites.sort();
-    sites
+    let sites_of = |python: PathBuf| ["site-packages", "dist-packages"].map(|it| python.join(it));
+    pythons.flat_map(|it| sites_of(it.path())).filter(|site| site.is_dir()).sorted().collect()
 }
 
 fn trimmed(value: OsString) -> OsString {

@@ -23,9 +23,11 @@ pub(crate) use owner::Owner;
 
 use crate::api::library::Library;
 use crate::api::nccl::{ncclComm_t, ncclConfig_t, ncclSuccess, ncclUniqueId};
+use crate::api::vendor::Vendor;
 use crate::comm::signals::Signals;
 use crate::comm::teardown::TeardownGuard;
 use crate::comm::window::Window;
+use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, poll};
 
 /// How often the watcher asks the library for errors. Teardown's deadlines are counted in these
@@ -86,6 +88,35 @@ enum Phase {
 }
 
 impl Handle {
+    /// Makes the handle of a communicator that [`init`](Self::init) is yet to make.
+    pub fn new<V: Vendor>(
+        gpu: &'static Gpu<V>,
+        library: &'static Library,
+        health: Arc<Health>,
+        name: &str,
+        teardown: Option<TeardownGuard>,
+    ) -> Result<Self> {
+        Ok(Self {
+            library,
+            health,
+            signals: Signals::new(gpu)?,
+            windows: Mutex::default(),
+            workspaces: Mutex::default(),
+            free_semaphores: Mutex::default(),
+            captured: AtomicBool::new(false),
+            name: name.into(),
+            raw: AtomicPtr::default(),
+            non_blocking: AtomicBool::new(false),
+            calls: Mutex::default(),
+            finalizing: AtomicBool::new(false),
+            closed: AtomicBool::new(false),
+            batch: Mutex::default(),
+            phase: Mutex::new(Phase::Open),
+            changed: Condvar::new(),
+            teardown,
+        })
+    }
+
     /// Makes the library's communicator on the current device, which waits for the other ranks.
     pub fn init(&self, id: ncclUniqueId, rank: usize, world_size: usize) -> Result<()> {
         let (library, rank, size) = (self.library, rank as c_int, world_size as c_int);
@@ -204,34 +235,6 @@ impl Handle {
         self.non_blocking.load(Ordering::Relaxed)
     }
 
-    fn new(
-        library: &'static Library,
-        health: Arc<Health>,
-        signals: Signals,
-        name: &str,
-        teardown: Option<TeardownGuard>,
-    ) -> Self {
-        Self {
-            library,
-            health,
-            signals,
-            windows: Mutex::default(),
-            workspaces: Mutex::default(),
-            free_semaphores: Mutex::default(),
-            captured: AtomicBool::new(false),
-            name: name.into(),
-            raw: AtomicPtr::default(),
-            non_blocking: AtomicBool::new(false),
-            calls: Mutex::default(),
-            finalizing: AtomicBool::new(false),
-            closed: AtomicBool::new(false),
-            batch: Mutex::default(),
-            phase: Mutex::new(Phase::Open),
-            changed: Condvar::new(),
-            teardown,
-        }
-    }
-
     #[inline]
     fn check_all(handles: &[&Self]) -> Result<()> {
         handles.iter().try_for_each(|handle| handle.health.check())
@@ -275,9 +278,8 @@ impl Handle {
         // SAFETY: the handle is not freed while the lock is held.
         let status = unsafe { (library.api.ncclCommGetAsyncError)(raw, &mut state) };
         library.check("ncclCommGetAsyncError", status)?;
-        library
-            .check("communication", state)
-            .map_err(|e| e.context(format_args!("{:?}", self.name)))
+        let in_progress = library.check("communication", state);
+        in_progress.map_err(|error| error.context(format_args!("{:?}", self.name)))
     }
 
     /// Waits for the queued work with `ncclCommFinalize`. That is a call like any other, so the

@@ -4,12 +4,10 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, Health, Result};
+use ccl_core::{Error, ErrorKind, Result};
 
 use super::{ABORT_TIMEOUT, Handle, Phase, TEARDOWN_TIMEOUT};
-use crate::api::library::Library;
 use crate::api::vendor::Vendor;
-use crate::comm::signals::Signals;
 use crate::comm::teardown::TeardownGuard;
 use crate::runtime::exit;
 use crate::runtime::gpu::Gpu;
@@ -22,15 +20,9 @@ pub(crate) struct Owner<V: Vendor> {
 }
 
 impl<V: Vendor> Owner<V> {
-    /// Starts watching a communicator that [`Handle::init`] is yet to make.
-    pub fn new(
-        gpu: &'static Gpu<V>,
-        library: &'static Library,
-        health: Arc<Health>,
-        name: &str,
-        teardown: Option<TeardownGuard>,
-    ) -> Result<Self> {
-        let handle = Arc::new(Handle::new(library, health, Signals::new(gpu)?, name, teardown));
+    /// Starts watching `handle`.
+    pub fn new(gpu: &'static Gpu<V>, handle: Handle) -> Result<Self> {
+        let handle = Arc::new(handle);
         handle.health.subscribe(&handle);
         exit::add_communicator(&handle.health);
         let watched = handle.clone();
@@ -46,11 +38,10 @@ impl<V: Vendor> Owner<V> {
         if *lock(&self.handle.phase) == Phase::Freed || teardown.is_some() {
             return health.check();
         }
+        let (timeout, library) = (health.timeout(), library.name);
         let message = format!(
-            "closing {name:?} timed out after {:?} inside {}, which waits for the graphs that \
-             captured it and for the other ranks of this host",
-            health.timeout(),
-            library.name
+            "closing {name:?} timed out after {timeout:?} inside {library}, which waits for the \
+             graphs that captured it and for the other ranks of this host"
         );
         Err(health.fail(health.explain(Error::new(ErrorKind::Timeout, message))))
     }

@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, ErrorKind, FailureListener, Result};
+use ccl_core::{Error, ErrorKind, FailureListener, Result, bail};
 
 use super::{Handle, Phase, WATCH_INTERVAL};
 use crate::api::vendor::Vendor;
@@ -82,11 +82,9 @@ impl Handle {
     fn inspect(&self, finalizing: Duration) -> Result<()> {
         self.signals.check()?;
         self.try_lock_calls().map(|_guard| self.in_progress()).transpose()?;
-        let timeout = self.health.timeout();
+        let (name, library, timeout) = (&self.name, self.library.name, self.health.timeout());
         if finalizing > timeout {
-            let (name, library) = (&self.name, self.library.name);
-            let message = format!("closing {name:?} timed out after {timeout:?} inside {library}");
-            return Err(Error::new(ErrorKind::Timeout, message));
+            bail!(Timeout, "closing {name:?} timed out after {timeout:?} inside {library}");
         }
         Ok(())
     }

@@ -1,9 +1,8 @@
 //! Checks that the links between the GPUs, and the library's settings for them, allow the peer
 //! path.
 
-use std::collections::HashSet;
-
 use ccl_core::{Device, DeviceInfo, Error, ErrorKind, LinkKind, Result};
+use itertools::Itertools;
 
 /// The GPUs between which the user lets the library use peer access.
 #[derive(Debug, PartialEq)]
@@ -21,7 +20,7 @@ enum P2pLevel {
 /// environment.
 pub(super) fn check(own: &dyn Device, all: &[DeviceInfo], is_forced: bool) -> Result<()> {
     let (level, setting) = level(|name| std::env::var(name).ok());
-    let gpus = HashSet::<_>::from_iter(all.iter().map(|info| (info.uuid, &info.pci_bus_id))).len();
+    let gpus = all.iter().unique_by(|info| (info.uuid, &info.pci_bus_id)).count();
     for (rank, info) in all.iter().enumerate().filter(|(_, info)| *info != own.info()) {
         let is_slow = || !matches!(own.link_to(info).kind, LinkKind::NvLink | LinkKind::Xgmi);
         let why = if level == P2pLevel::None || level == P2pLevel::Fabric && is_slow() {

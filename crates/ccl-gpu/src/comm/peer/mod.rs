@@ -10,6 +10,7 @@ use ccl_core::{Op, OpKind, RawStream, ReduceOp, Result, Signature, Span};
 pub(crate) use setup::{PeerConfig, set_up};
 
 use crate::api::vendor::Vendor;
+use crate::comm::communicator::Communicator;
 use crate::comm::workspace::WorkspaceLayout;
 use crate::kernels::loaded::PeerKernels;
 use crate::kernels::{CLUSTER, NormArguments, PACK, THREADS, TILE_BYTES, float_index};
@@ -119,23 +120,18 @@ impl PeerPath {
         Ok(arguments.norm.row_bytes > 0)
     }
 
-    fn new(
-        kernels: &'static PeerKernels,
-        config: PeerConfig,
-        rank: usize,
-        workspaces: &[Span],
-        signals: usize,
-    ) -> Self {
+    fn new<V: Vendor>(comm: &Communicator<V>, config: PeerConfig, all: &[Span]) -> Result<Self> {
+        let kernels = comm.kernels.peer_kernels(config.variant, config.clusters)?;
         let arguments = PeerArguments {
-            own: workspaces[rank].ptr.addr(),
-            rank: rank as u32,
-            world: workspaces.len() as u32,
+            own: all[comm.info.rank].ptr.addr(),
+            rank: comm.info.rank as u32,
+            world: all.len() as u32,
             slots: config.layout.slots as u32,
-            peers: std::array::from_fn(|rank| workspaces.get(rank).map_or(0, |at| at.ptr.addr())),
-            signals,
+            peers: std::array::from_fn(|rank| all.get(rank).map_or(0, |at| at.ptr.addr())),
+            signals: comm.owner.handle.signals.address(),
             ..PeerArguments::default()
         };
-        Self { kernels, config, arguments }
+        Ok(Self { kernels, config, arguments })
     }
 
     /// Returns the blocks and threads of `one_shot_norm`, if `op` has a norm and there is a slot

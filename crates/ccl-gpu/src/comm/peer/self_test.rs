@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use ccl_core::ReduceOp::Sum;
-use ccl_core::{DType, Error, ErrorKind, Norm, Op, OpKind, Result, Signature, Span, scalar};
+use ccl_core::{DType, Norm, Op, OpKind, Result, Signature, Span, bail, ensure, scalar};
 
 use super::PeerPath;
 use crate::api::vendor::Vendor;
@@ -48,7 +48,7 @@ pub(super) fn run<V: Vendor>(
     fused.norm = Some(Norm::new(part(1), part(2), EPSILON));
     let mut no_slots = *peer_path;
     no_slots.config.layout.slots = 0;
-    let refuse = |why| Err(Error::new(ErrorKind::Unsupported, why));
+
     // The kernels run one at a time, since in a shared context a queued kernel can block a peer's.
     for (peer_path, op) in [(peer_path, sum), (&no_slots, sum), (peer_path, fused)].repeat(PASSES) {
         // SAFETY: the workspaces outlive the kernel, and the one before it is over.
@@ -56,17 +56,15 @@ pub(super) fn run<V: Vendor>(
         if !on.wait(&handle.health, ARRIVAL_TIMEOUT.min(handle.health.timeout() / 2))? {
             handle.signals.abort();
             on.wait(&handle.health, Duration::MAX)?;
-            return refuse("the peers' data did not arrive in the self-test");
+            bail!(Unsupported, "the peers' data did not arrive in the self-test");
         }
     }
     let mut memory = vec![0; 3 * BYTES];
     // SAFETY: the kernels are over.
     unsafe { on.gpu.copy_sync(staging.ptr, memory.as_mut_ptr(), memory.len()) }?;
-    if memory == expected(peer_path.arguments.world as usize) {
-        Ok(())
-    } else {
-        refuse("the self-test's sums were wrong")
-    }
+    let is_right = memory == expected(peer_path.arguments.world as usize);
+    ensure!(is_right, Unsupported, "the self-test's sums were wrong");
+    Ok(())
 }
 
 fn expected(world_size: usize) -> Vec<u8> {

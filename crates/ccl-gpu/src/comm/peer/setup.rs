@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{DeviceInfo, Error, ErrorKind, Path, Rendezvous, Result, Tuning};
+use ccl_core::{DeviceInfo, Path, Rendezvous, Result, Tuning, bail, ensure};
 
 use super::{PeerPath, links, self_test};
 use crate::api::vendor::{DeviceProperties, Vendor};
@@ -27,7 +27,7 @@ pub(crate) struct PeerConfig {
     /// The size in bytes of the largest call that the peer path takes.
     pub limit: usize,
     /// The index in `RANK_BOUNDS` of the kernels to use.
-    variant: usize,
+    pub variant: usize,
 }
 
 impl PeerConfig {
@@ -44,17 +44,14 @@ impl PeerConfig {
         shares: &[DeviceProperties],
         one_host: bool,
     ) -> Result<Self> {
-        let refuse = |why| Error::new(ErrorKind::Unsupported, why);
-        if !Self::is_wanted::<V>(tuning) {
-            return Err(refuse("it was not asked for"));
-        } else if !one_host {
-            return Err(refuse("the ranks are on several hosts"));
-        }
+        ensure!(Self::is_wanted::<V>(tuning), Unsupported, "it was not asked for");
+        ensure!(one_host, Unsupported, "the ranks are on several hosts");
         let variant = RANK_BOUNDS.iter().position(|&max_ranks| shares.len() <= max_ranks);
+        let Some(variant) = variant else { bail!(Unsupported, "there are more than 8 ranks") };
         let processors = shares.iter().map(|share| share.processors).min();
         let unlimited = tuning.forced_path().map(|_| usize::MAX);
         Ok(Self {
-            variant: variant.ok_or_else(|| refuse("there are more than 8 ranks"))?,
+            variant,
             layout: WorkspaceLayout::new(shares.len(), processors, tuning.workspace_limit_bytes()),
             clusters: shares.iter().all(|share| share.clusters),
             limit: tuning.peer_limit_bytes().or(unlimited).unwrap_or(DEFAULT_LIMIT),
@@ -97,8 +94,7 @@ pub(crate) fn set_up<V: Vendor>(
     match tried {
         Ok(peer_path) => comm.peer_path = Some(peer_path),
         Err(why) if is_forced => {
-            let message = format!("the peer path was forced, and cannot be used: {why}");
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            bail!(Unsupported, "the peer path was forced, and cannot be used: {why}")
         }
         Err(why) => tracing::info!("the peer path is not used: {why}"),
     }
@@ -124,8 +120,7 @@ fn try_peer_path<V: Vendor>(
         Ok(all) => all,
         Err(why) => return Ok(Err(why)),
     };
-    let kernels = comm.kernels.peer_kernels(peer_config.variant, peer_config.clusters)?;
-    let peer_path = PeerPath::new(kernels, peer_config, rank, &all, handle.signals.address());
+    let peer_path = PeerPath::new(comm, peer_config, &all)?;
     let test = move || Ok(self_test::run(&peer_path, &setup_stream, &handle, staging));
     let passed = run_on_thread(gpu, rendezvous, "testing the peer path", test)?;
     let outcome = all_gather_results(rendezvous, &passed)?;

@@ -70,10 +70,10 @@ impl TokenKernels {
             Kind::Cast => (self.cast[float], (tokens, cast_threads(THREADS))),
             Kind::CastBack => (self.cast_back[float], (tokens, cast_threads(THREADS))),
             Kind::Route => (self.route[float], (tokens.div_ceil(4), 4 * 32)),
-            Kind::Plan => (
-                self.plan,
-                (1 + experts.div_ceil(BLOCK / 32) + tokens.div_ceil(chunk) * world, BLOCK),
-            ),
+            Kind::Plan => {
+                let blocks = 1 + experts.div_ceil(BLOCK / 32) + tokens.div_ceil(chunk) * world;
+                (self.plan, (blocks, BLOCK))
+            }
             Kind::Arrange => {
                 let parts = if step.shape.alignment > 1 { PADDING_BLOCKS } else { 1 };
                 (self.arrange, ((locals + 1) * parts, BLOCK))
@@ -85,10 +85,9 @@ impl TokenKernels {
             Kind::Return => (self.send_back, (world * chunk, BLOCK)),
         };
         let operands = step.operands.map(|span| if span.bytes == 0 { 0 } else { span.ptr.addr() });
+        let arguments = StepArguments(operands, step.shape);
         // SAFETY: the caller's promise.
-        gpu.enter(|_| unsafe {
-            gpu.vendor.launch(kernel, grid, StepArguments(operands, step.shape), stream)
-        })
+        gpu.enter(|vendor| unsafe { vendor.launch(kernel, grid, arguments, stream) })
     }
 }
 

@@ -4,7 +4,7 @@
 use ccl_core::steps::{
     Home, Kind, LINE, Label, OPERANDS, Origin, SUMMARY_HEAD, Shape, Slot, Step, Traffic,
 };
-use ccl_core::{DType, Error, ErrorKind, Result, Span};
+use ccl_core::{DType, Result, Span, ensure};
 
 use crate::api::vendor::Vendor;
 use crate::kernels::moe::TokenKernels;
@@ -40,10 +40,8 @@ pub(super) fn run<V: Vendor>(gpu: &Gpu<V>, kernels: &TokenKernels) -> Result<()>
         gpu.run_sync(|_, on| steps.iter().try_for_each(|step| kernels.launch(gpu, step, on)))?;
         gpu.copy_sync(ptr, image.as_mut_ptr(), BYTES)?;
     }
-    if is_right(&image) {
-        return Ok(());
-    }
-    Err(Error::new(ErrorKind::Unsupported, "the kernels have failed their self-test"))
+    ensure!(is_right(&image), Unsupported, "the kernels have failed their self-test");
+    Ok(())
 }
 
 /// Returns steps that cast the tokens to FP8 and back, route them, and take them to experts that

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use ccl_core::{DeviceKind, Error, RawEvent, RawStream, Result};
+use ccl_core::{DeviceKind, Error, RawEvent, RawStream, Result, ensure};
 
 use crate::device::{Device, PooledEvent, Stream, StreamWork};
 
@@ -30,13 +30,11 @@ pub(crate) struct ForeignBuffer {
 impl ForeignBuffer {
     pub(super) fn require(&self, device: &Device, what: &str) -> Result<()> {
         let Self { kind, backend, ordinal, .. } = *self;
-        if (kind, ordinal as usize) == (Some(device.backend().device_kind()), device.ordinal()) {
-            device.expose();
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "the {what} is on {backend}:{ordinal}, but the call is on {device}"
-        )))
+        let is_here =
+            kind == Some(device.backend().device_kind()) && ordinal as usize == device.ordinal();
+        ensure!(is_here, "the {what} is on {backend}:{ordinal}, but the call is on {device}");
+        device.expose();
+        Ok(())
     }
 
     /// Orders the coming work on `stream` after the library's. No capture of ours can begin on
@@ -95,10 +93,8 @@ impl ForeignBuffer {
 
     fn refuse_capture(&self, device: &Device) -> Result<()> {
         // SAFETY: the library's stream is alive, and on `device`.
-        if unsafe { device.raw().is_capturing(self.stream)? } {
-            let message = "the buffer's own stream is being captured, and the call's is not";
-            return Err(Error::invalid(message));
-        }
+        let is_capturing = unsafe { device.raw().is_capturing(self.stream)? };
+        ensure!(!is_capturing, "the buffer's own stream is being captured, and the call's is not");
         Ok(())
     }
 }

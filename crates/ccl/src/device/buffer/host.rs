@@ -1,6 +1,6 @@
 //! The host's side of buffers: slices as arguments, copies in and out, and direct access.
 
-use ccl_core::{DType, Element, Error, ErrorKind, Result, Span};
+use ccl_core::{DType, Element, Result, Span, bail, ensure};
 
 use crate::device::{
     Access, AsBuffer, AsBufferMut, CapturedUses, Device, Owner, RawBuffer, RawBufferMut,
@@ -39,9 +39,8 @@ pub(crate) fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
 /// `span` is initialised host memory, which nothing is writing.
 pub(crate) unsafe fn check_bools(span: Span) -> Result<()> {
     // SAFETY: the caller's contract.
-    if unsafe { std::slice::from_raw_parts(span.ptr, span.bytes) }.iter().any(|&byte| byte > 1) {
-        return Err(Error::invalid("the bools hold bytes other than 0 and 1; use to_vec"));
-    }
+    let bytes = unsafe { std::slice::from_raw_parts(span.ptr, span.bytes) };
+    ensure!(bytes.iter().all(|&it| it <= 1), "the bools hold bytes other than 0 and 1; use to_vec");
     Ok(())
 }
 
@@ -65,9 +64,8 @@ impl RawBuffer<'_> {
     pub(crate) fn download<T: Element>(&self) -> Result<Vec<T>> {
         self.check("buffer")?;
         let (mut values, len) = (Vec::<T>::new(), self.span.bytes / size_of::<T>());
-        values.try_reserve_exact(len).map_err(|_| {
-            Error::new(ErrorKind::OutOfMemory, format!("no host memory for a copy of {self}"))
-        })?;
+        let has_room = values.try_reserve_exact(len).is_ok();
+        ensure!(has_room, OutOfMemory, "no host memory for a copy of {self}");
         let room = RawBuffer::of(values.as_mut_ptr(), len, Owner::HostSlice);
         self.download_into(RawBufferMut(room))?;
         // SAFETY: the copy filled the room with valid elements.
@@ -94,20 +92,16 @@ impl RawBuffer<'_> {
 
     /// Waits until the host may use the buffer in place, and checks that it holds valid elements.
     pub(crate) fn expose(&self, access: Access) -> Result<Span> {
-        if let Owner::Allocation(allocation) = self.owner
-            && !allocation.device.is_host()
-        {
+        if let Owner::Allocation(allocation) = self.owner {
             let device = &allocation.device;
-            return Err(Error::invalid(format!("memory on {device} is no slice; use to_vec")));
+            ensure!(device.is_host(), "memory on {device} is no slice; use to_vec");
         }
         CapturedUses::refuse_conflict(self, access)?;
-        if matches!(self.owner, Owner::Allocation(allocation) if allocation.conflicts_with_graph(access))
-        {
-            return Err(Error::invalid(
-                "a graph could be launched on this buffer while it is lent as a slice; \
-                 use to_vec or copy_from_slice",
-            ));
-        }
+        ensure!(
+            !matches!(self.owner, Owner::Allocation(it) if it.conflicts_with_graph(access)),
+            "a graph could be launched on this buffer while it is lent as a slice; \
+             use to_vec or copy_from_slice"
+        );
         self.use_on_host(access, |_| Ok(()))?;
         if self.dtype == DType::Bool {
             // SAFETY: it is initialised host memory, which no work writes any more.
@@ -127,9 +121,7 @@ impl RawBuffer<'_> {
             Owner::HostSlice => return work(None),
             Owner::Allocation(allocation) => &allocation.device,
             Owner::Caller(device) => self.check("buffer").map(|()| device)?,
-            Owner::Foreign(_) => {
-                return Err(Error::invalid("copy this buffer with the library that owns it"));
-            }
+            Owner::Foreign(_) => bail!("copy this buffer with the library that owns it"),
         };
         let operands = [(*self, access)].into_iter();
         track(operands, || Ok(StreamMode::Inline(device)), |_, _| work(Some(device))).map(drop)
@@ -139,11 +131,9 @@ impl RawBuffer<'_> {
 impl RawBufferMut<'_> {
     /// Waits for the work that uses the elements, and replaces them with as many `bytes`.
     pub fn copy_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
-        let target = self.0;
-        if bytes.len() != target.span.bytes {
-            let (given, needed) = (bytes.len(), target.span.bytes);
-            return Err(Error::invalid(format!("{target} takes {needed} bytes, not {given}")));
-        } else if bytes.is_empty() {
+        let (target, given, needed) = (self.0, bytes.len(), self.0.span.bytes);
+        ensure!(given == needed, "{target} takes {needed} bytes, not {given}");
+        if bytes.is_empty() {
             return Ok(());
         }
         // SAFETY: the lengths agree, the target is borrowed for writing, and no work uses it.

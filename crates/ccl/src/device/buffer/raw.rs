@@ -1,11 +1,10 @@
 //! Untyped views, which is what every kind of buffer becomes in a call.
 
 use std::ffi::c_void;
-use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use ccl_core::{DType, Element, Error, Result, Span};
+use ccl_core::{DType, Element, Result, Span, bail, ensure};
 
 use crate::device::{
     Access, Allocation, CapturedUses, Device, ForeignBuffer, Region, Stream, StreamMode, StreamWork,
@@ -23,8 +22,11 @@ pub trait AsBufferMut: AsBuffer {
     fn as_raw_mut(&mut self) -> RawBufferMut<'_>;
 }
 
-/// A view whose dtype is known only at run time.
-#[derive(Clone, Copy)]
+/// A view whose dtype is known only at run time. It displays its length and dtype, as in
+/// `1000 × f32`.
+#[derive(Clone, Copy, derive_more::Debug, derive_more::Display)]
+#[debug("{self} at {:p}", span.ptr)]
+#[display("{} × {dtype}", self.len())]
 pub struct RawBuffer<'a> {
     pub(crate) span: Span,
     pub(crate) dtype: DType,
@@ -103,19 +105,16 @@ impl<'a> RawBuffer<'a> {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => self.len(),
         };
-        if start > end || end > self.len() {
-            return Err(Error::invalid(format!("{start}..{end} is not a range within {self}")));
-        }
+        ensure!(start <= end && end <= self.len(), "{start}..{end} is not a range within {self}");
         let size = self.dtype.size();
         Ok(Self { span: self.span.part(start * size..end * size), ..self })
     }
 
     /// Views the same bytes as another dtype, whose size must divide their address and length.
     pub fn reinterpret(self, dtype: DType) -> Result<Self> {
-        if !(self.span.ptr.addr() | self.span.bytes).is_multiple_of(dtype.size()) {
-            let at = self.span.ptr;
-            return Err(Error::invalid(format!("{self} at {at:p} is not whole, aligned {dtype}")));
-        }
+        let Span { ptr, bytes } = self.span;
+        let is_whole = (ptr.addr() | bytes).is_multiple_of(dtype.size());
+        ensure!(is_whole, "{self} at {ptr:p} is not whole, aligned {dtype}");
         Ok(Self { dtype, ..self })
     }
 
@@ -187,7 +186,7 @@ impl<'a> RawBuffer<'a> {
             }
             () => return Ok(()),
         };
-        Err(Error::invalid(format!("the {what}, {self} at {ptr:p}, {problem}")))
+        bail!("the {what}, {self} at {ptr:p}, {problem}")
     }
 
     /// Orders `work`, which is on the buffer's device, after earlier work on the buffer.
@@ -211,11 +210,10 @@ impl<'a> RawBuffer<'a> {
             CapturedUses::begin(stream)?;
         }
         let Some(capture) = stream.current_capture() else { return Ok(()) };
-        if capture.is_ours() && matches!(self.owner, Owner::Foreign(_)) {
-            return Err(Error::invalid(
-                "a graph cannot keep another library's buffer alive; use a Buffer, or RawBuffer::new",
-            ));
-        }
+        ensure!(
+            !capture.is_ours() || !matches!(self.owner, Owner::Foreign(_)),
+            "a graph cannot keep another library's buffer alive; use a Buffer, or RawBuffer::new"
+        );
         capture.acquire(stream, Region::of(self.span, access))
     }
 
@@ -314,9 +312,8 @@ impl<'a> RawBufferMut<'a> {
     /// Views the same bytes as another dtype, whose size must divide their address and length.
     /// Bools cannot be viewed as anything else, since not every byte is a valid bool.
     pub fn reinterpret(self, dtype: DType) -> Result<Self> {
-        if self.0.dtype == DType::Bool && dtype != DType::Bool {
-            return Err(Error::invalid(format!("bools cannot be written as {dtype}")));
-        }
+        let keeps_bools = self.0.dtype != DType::Bool || dtype == DType::Bool;
+        ensure!(keeps_bools, "bools cannot be written as {dtype}");
         self.0.reinterpret(dtype).map(Self)
     }
 }
@@ -339,18 +336,5 @@ impl AsBufferMut for RawBufferMut<'_> {
     #[inline]
     fn as_raw_mut(&mut self) -> RawBufferMut<'_> {
         RawBufferMut(self.0)
-    }
-}
-
-/// Writes the length and dtype, as in `1000 × f32`.
-impl fmt::Display for RawBuffer<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} × {}", self.len(), self.dtype)
-    }
-}
-
-impl fmt::Debug for RawBuffer<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self} at {:p}", self.span.ptr)
     }
 }

@@ -1,6 +1,5 @@
 //! A point on a stream that the host, or another stream, can wait for.
 
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, Result};
@@ -9,12 +8,14 @@ use crate::device::{Device, PendingOps, PooledEvent, polling};
 
 /// Stands for the work that was on a stream when [`Stream::record`](crate::Stream::record) was
 /// called.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 #[must_use]
 pub struct Event {
     pub(super) device: Device,
     /// An untimed event of the inline stream has none, since its work is done already.
+    #[debug(skip)]
     pub(super) pooled: Option<PooledEvent>,
+    #[debug(skip)]
     pub(super) pending: PendingOps,
 }
 
@@ -58,23 +59,15 @@ impl Event {
     pub(crate) fn spin(&self, limit: Duration) {
         let start = Instant::now();
         self.pending.compare_ahead();
-        while self.pooled.as_ref().is_some_and(|pooled| !pooled.is_done())
-            && start.elapsed() < limit
-        {
+        let Some(pooled) = &self.pooled else { return };
+        while !pooled.is_done() && start.elapsed() < limit {
             std::thread::yield_now();
         }
     }
 
     /// Waits until the work has finished, whether or not it succeeded.
     pub(crate) fn drain(&self) -> Result<()> {
-        self.pooled
-            .as_ref()
-            .map_or(Ok(()), |pooled| self.pending.drain(pooled, self.device.timeout()))
-    }
-}
-
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Event").field("device", &self.device).finish_non_exhaustive()
+        let Some(pooled) = &self.pooled else { return Ok(()) };
+        self.pending.drain(pooled, self.device.timeout())
     }
 }

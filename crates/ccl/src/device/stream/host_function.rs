@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{DType, Error, ErrorKind, Health, RawStream, Result, Span};
+use ccl_core::{DType, Health, Result, Span, bail, ensure};
 
 use crate::device::{
     Access, Device, HostBuffers, PendingOps, Progress, Stream, StreamMode, check_bools, unreported,
@@ -41,11 +41,9 @@ impl Stream {
                 })?;
                 lock(&self.0.state).pending.merge(&pending);
             }
-            StreamMode::Captured(_) => {
-                let message = "a host function that runs once cannot be part of a graph; \
-                               on the CPU, use run_with";
-                return Err(Error::invalid(message));
-            }
+            StreamMode::Captured(_) => bail!(
+                "a host function that runs once cannot be part of a graph; on the CPU, use run_with"
+            ),
         }
         Ok(())
     }
@@ -56,8 +54,8 @@ impl Stream {
     ///
     /// The function is ordered against other work on the buffers as a call is. It is not called if
     /// a buffer holds the output of queued work that has failed. Reading its outputs then returns
-    /// that error, or [`ErrorKind::Panic`] if it panics, and a communicator that would send them on
-    /// fails.
+    /// that error, or [`ErrorKind::Panic`](crate::ErrorKind::Panic) if it panics, and a
+    /// communicator that would send them on fails.
     ///
     /// ```
     /// # ccl::launch().backend(ccl::Backend::cpu()).workers(2).threads(|comm| {
@@ -78,13 +76,12 @@ impl Stream {
         mut function: impl FnMut(B::Slices<'_>) + Send + 'static,
     ) -> Result<()> {
         let device = self.device();
-        if !device.is_host() {
-            let message = format!(
-                "a host function cannot use memory on {device}; queue a kernel on stream.as_raw(), \
-                 or outside a capture use to_vec and copy_from_slice"
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
+        ensure!(
+            device.is_host(),
+            Unsupported,
+            "a host function cannot use memory on {device}; queue a kernel on stream.as_raw(), \
+             or outside a capture use to_vec and copy_from_slice"
+        );
         let mut list = Vec::new();
         buffers.list(&mut list);
         list.iter().try_for_each(|(buffer, _)| buffer.require_device(device, "buffer"))?;
@@ -104,7 +101,7 @@ impl Stream {
         let submit = |mode: StreamMode, pending: &mut PendingOps| match mode {
             StreamMode::Inline(_) => HostRun::new(device, pending).run_once(work),
             StreamMode::Deferred(..) => self.queue_function(HostRun::new(device, pending), work),
-            StreamMode::Captured(_) => self.capture_function(mode.raw(), work),
+            StreamMode::Captured(_) => self.capture_function(work),
         };
         self.track(operands, submit).map(drop)
     }
@@ -120,15 +117,9 @@ impl Stream {
         self.without_capture(|| unsafe { self.device().raw().run_on_host(once, self.0.raw) })
     }
 
-    fn capture_function(
-        &self,
-        raw: RawStream,
-        work: impl FnMut() -> Result<()> + Send + 'static,
-    ) -> Result<()> {
+    fn capture_function(&self, work: impl FnMut() -> Result<()> + Send + 'static) -> Result<()> {
         let Some(capture) = self.our_capture() else {
-            return Err(Error::invalid(
-                "a host function needs a graph of ccl's; use stream.capture",
-            ));
+            bail!("a host function needs a graph of ccl's; use stream.capture");
         };
         let current =
             capture.with_resources(|it| it.host_functions.get_or_insert_default().clone());
@@ -141,7 +132,9 @@ impl Stream {
             }
         });
         // SAFETY: the stream is alive and is being captured, and the function does not unwind.
-        unsafe { self.device().raw().capture_on_host(each_launch, raw) }
+        unsafe {
+            self.device().raw().capture_on_host(each_launch, StreamMode::Captured(self).raw())
+        }
     }
 }
 

@@ -12,12 +12,11 @@ mod step;
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Health, RawStream, Result};
+use ccl_core::{Error, Health, RawStream, Result, bail, ensure};
 
 use capture::captured_elsewhere;
 pub(crate) use capture::{
@@ -49,7 +48,8 @@ use crate::fork::Creator;
 /// assert_eq!(to.to_vec()?, [1, 2, 3]); // waits for the copy
 /// # Ok::<(), ccl::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Stream({:p} on {})", self.as_raw(), self.device())]
 pub struct Stream(Arc<Shared>);
 
 struct Shared {
@@ -138,17 +138,12 @@ impl Stream {
     /// or the event is of another backend.
     pub fn wait(&self, event: &Event) -> Result<()> {
         let mode = self.refuse_capture("a wait for an event")?;
-        match &event.pooled {
-            Some(pooled)
-                if matches!(mode, StreamMode::Deferred(..))
-                    && event.device.backend() == self.device().backend() =>
-            {
-                self.follow(pooled)?;
-                lock(&self.0.state).pending.merge(&event.pending);
-                Ok(())
-            }
-            _ => event.synchronize(),
-        }
+        let can_queue = matches!(mode, StreamMode::Deferred(..))
+            && event.device.backend() == self.device().backend();
+        let (Some(pooled), true) = (&event.pooled, can_queue) else { return event.synchronize() };
+        self.follow(pooled)?;
+        lock(&self.0.state).pending.merge(&event.pending);
+        Ok(())
     }
 
     /// Queues a copy between buffers of this device that have the same dtype and length.
@@ -160,13 +155,11 @@ impl Stream {
         let (from, to) = (from.as_raw(), to.as_raw_mut().0);
         from.require_device(self.device(), "source")?;
         to.require_device(self.device(), "destination")?;
-        if from.is_host_slice() || to.is_host_slice() {
-            return Err(Error::invalid("a host slice cannot be queued; use upload or to_vec"));
-        } else if (from.dtype(), from.len()) != (to.dtype(), to.len()) {
-            return Err(Error::invalid(format!("cannot copy {from} to {to}")));
-        } else if from.span.overlaps(to.span) {
-            return Err(Error::invalid("the source and destination of a copy overlap"));
-        } else if from.is_empty() {
+        let has_host_slice = from.is_host_slice() || to.is_host_slice();
+        ensure!(!has_host_slice, "a host slice cannot be queued; use upload or to_vec");
+        ensure!((from.dtype(), from.len()) == (to.dtype(), to.len()), "cannot copy {from} to {to}");
+        ensure!(!from.span.overlaps(to.span), "the source and destination of a copy overlap");
+        if from.is_empty() {
             return Ok(());
         }
         // SAFETY: both spans were checked, and tracking keeps them alive until the copy is done.
@@ -224,12 +217,6 @@ impl Stream {
         }))
     }
 
-    /// Returns whether the stream is another library's, through which safe code can queue work
-    /// unseen.
-    fn is_owned_by_library(&self) -> bool {
-        self.0.external_owner.as_ref().is_some_and(|external_owner| !external_owner.is::<()>())
-    }
-
     /// Returns whether work that the stream is given now is done on the calling thread.
     #[inline]
     pub(crate) fn is_inline(&self) -> bool {
@@ -254,9 +241,7 @@ impl Stream {
     /// Returns the stream's mode, or refuses `what` if the stream is being captured.
     pub(crate) fn refuse_capture(&self, what: &str) -> Result<StreamMode<'_>> {
         match self.mode()? {
-            StreamMode::Captured(_) => {
-                Err(Error::invalid(format!("{what} cannot be part of a graph")))
-            }
+            StreamMode::Captured(_) => bail!("{what} cannot be part of a graph"),
             mode => Ok(mode),
         }
     }
@@ -266,11 +251,8 @@ impl Stream {
     /// itself.
     #[inline]
     pub(crate) fn unseen_on_host(&self) -> PendingOps {
-        if self.device().is_host() {
-            lock(&self.0.state).pending.unseen()
-        } else {
-            PendingOps::default()
-        }
+        let is_host = self.device().is_host();
+        if is_host { lock(&self.0.state).pending.unseen() } else { PendingOps::default() }
     }
 
     pub(crate) fn note_caller_owned_output(&self) {
@@ -337,12 +319,6 @@ impl PartialEq for Stream {
 }
 
 impl Eq for Stream {}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({:p} on {})", self.as_raw(), self.device())
-    }
-}
 
 impl Drop for Shared {
     fn drop(&mut self) {

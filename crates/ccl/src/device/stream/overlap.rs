@@ -1,12 +1,11 @@
 //! Work that was forked onto a side stream, and how it is joined.
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Result};
+use ccl_core::{Result, bail, ensure};
 
 use crate::device::{
     Capture, Event, KeepAlive, PendingOps, PooledEvent, Stream, StreamMode, unreported,
@@ -18,6 +17,8 @@ use crate::device::{
 /// joined. Buffers order themselves against the work whatever becomes of the handle. A drop cannot
 /// return an error, so on the CPU it [holds](crate::Communicator::set_failure_hold) the thread if a
 /// call that writes through a pointer has failed.
+#[derive(derive_more::Debug)]
+#[debug("Overlap {{ origin: {origin:?}, .. }}")]
 #[must_use = "dropping it joins at once, so that nothing overlaps"]
 pub struct Overlap {
     origin: Stream,
@@ -63,9 +64,7 @@ impl Overlap {
                 self.origin.device().require(stream.device(), "stream")?;
                 let within = matches!(stream.mode()?, StreamMode::Captured(_))
                     && capture.as_ref().is_none_or(|it| !it.is_ours() || stream.is_in(it));
-                if !within {
-                    return Err(Error::invalid("a captured overlap is joined within its capture"));
-                }
+                ensure!(within, "a captured overlap is joined within its capture");
                 stream.follow_captured(pooled)?;
                 capture.take_if(|capture| !capture.is_ours());
             }
@@ -92,12 +91,10 @@ impl Overlap {
     }
 
     fn event(&self) -> Result<&Event> {
-        match &self.end {
-            End::Queued(event) => Ok(event),
-            End::Captured(..) => {
-                Err(Error::invalid("a captured overlap runs at each launch; it can only be joined"))
-            }
-        }
+        let End::Queued(event) = &self.end else {
+            bail!("a captured overlap runs at each launch; it can only be joined")
+        };
+        Ok(event)
     }
 }
 
@@ -111,7 +108,7 @@ impl Stream {
             let current = self.current_capture().unwrap_or_else(|| Capture::for_engine(self));
             capture.insert(current).fork(self, side)?;
         } else if let StreamMode::Captured(_) = side.mode()? {
-            return Err(Error::invalid("the side stream is in a capture that has not ended"));
+            bail!("the side stream is in a capture that has not ended");
         } else {
             let start = self.record()?;
             side.wait(&start)?;
@@ -135,12 +132,6 @@ impl Stream {
         let overlap =
             end.map(|end| Overlap { origin, end, joined: false, has_caller_owned_output, extras });
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(overlap)
-    }
-}
-
-impl fmt::Debug for Overlap {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Overlap").field("origin", &self.origin).finish_non_exhaustive()
     }
 }
 

@@ -103,8 +103,8 @@ impl Tracer {
         let file = file.map_err(|e| Error::io(format_args!("cannot write in {folder:?}"), e))?;
         let collector = Collector::new(file, device, header)?;
         let queue = Arc::<TraceQueue>::default();
-        let (thread, shared) = (std::thread::Builder::new(), queue.clone());
-        thread.name("ccl trace".to_owned()).spawn(move || collector.run(&shared))?;
+        let shared = queue.clone();
+        ccl_core::spawn("ccl trace", move || collector.run(&shared))?;
         queue.close_at_exit();
         let tracer = Arc::new(Self(queue));
         *lock(&device.0.tracer) = Arc::downgrade(&tracer);
@@ -153,7 +153,7 @@ impl CommTracer {
             job: format!("{id:016x}"),
             rank,
             world_size,
-            host: sys::host_name(),
+            host: ccl_net::host_name(),
             device: format!("{device:?}"),
         };
         let tracer = Tracer::start(folder.as_ref(), device, &header);

@@ -46,9 +46,8 @@ impl DeferredDrop {
     /// Drops `value` after `event`: now if that is complete, and never if the device cannot say.
     pub fn drop_after(self: &Arc<Self>, event: Option<&PooledEvent>, value: impl Send + 'static) {
         if let Some(event) = event.filter(|event| !event.is_done()) {
-            let (events, value) = (Events::from_iter([event.clone()]), Box::new(value));
-            let value = ManuallyDrop::<KeepAlive>::new(value);
-            self.defer(|state| state.values.push((events, value)));
+            let value = ManuallyDrop::<KeepAlive>::new(Box::new(value));
+            self.defer(|state| state.values.push((Events::from_iter([event.clone()]), value)));
         }
     }
 
@@ -85,9 +84,9 @@ impl DeferredDrop {
         let mut state = lock(&self.state);
         add(&mut state);
         if !state.has_thread {
-            let (this, thread) = (self.clone(), std::thread::Builder::new());
+            let this = self.clone();
             // If no thread can be had, the next call tries again.
-            state.has_thread = thread.name("ccl drop".to_owned()).spawn(move || this.run()).is_ok();
+            state.has_thread = ccl_core::spawn("ccl drop", move || this.run()).is_ok();
         }
     }
 

@@ -335,10 +335,8 @@ impl PendingOps {
 
 /// Returns the error for work that no call's deadline covers.
 pub(crate) fn unfinished_work(timeout: Duration) -> Error {
-    Error::new(
-        ErrorKind::Timeout,
-        format!("the work on a stream did not finish within {timeout:?}"),
-    )
+    let message = format!("the work on a stream did not finish within {timeout:?}");
+    Error::new(ErrorKind::Timeout, message)
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, RawGraph, Result, Span};
+use ccl_core::{RawGraph, Result, Span, ensure};
 
 use crate::device::{
     Access, Allocation, CurrentRun, Device, EventPool, GraphRef, KeepAlive, PooledEvent, Region,
@@ -203,11 +203,10 @@ impl Stream {
         let made = graph.map(|graph| (graph, resources));
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(joined)?;
         // A GPU's graph may hold nothing but the program's own kernels.
-        if !has_work && (has_eager_work || device.is_host()) {
-            return Err(Error::invalid(
-                "no call went to the stream that was captured; use comm.capture, or comm.on(&stream)",
-            ));
-        }
+        ensure!(
+            has_work || !has_eager_work && !device.is_host(),
+            "no call went to the stream that was captured; use comm.capture, or comm.on(&stream)"
+        );
         made
     }
 

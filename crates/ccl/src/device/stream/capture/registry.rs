@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::thread::ThreadId;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, RawStream, Result};
+use ccl_core::{Error, RawStream, Result, ensure};
 use smallvec::SmallVec;
 
 use crate::device::stream::{Shared, StreamIdentity};
@@ -53,19 +53,16 @@ impl Stream {
     }
 
     pub(crate) fn enter_capture(&self, capture: &Arc<Capture>) -> Result<()> {
-        if self.is_owned_by_library() {
-            return Err(Error::invalid(
-                "a graph cannot keep alive the memory of the calls that another library makes on \
-                 its stream; capture Stream::from_raw of that stream, and keep the memory yourself",
-            ));
-        }
+        // Safe code can queue work unseen through another library's stream.
+        ensure!(
+            self.0.external_owner.as_ref().is_none_or(|owner| owner.is::<()>()),
+            "a graph cannot keep alive the memory of the calls that another library makes on \
+             its stream; capture Stream::from_raw of that stream, and keep the memory yourself"
+        );
         let mut streams = lock(&STREAMS);
         let state = streams.entry(self.id()).or_default();
-        if state.is_open() || !state.blocked_by.is_empty() {
-            return Err(Error::invalid(
-                "another thread is using the stream that is to be captured",
-            ));
-        }
+        let is_free = !state.is_open() && state.blocked_by.is_empty();
+        ensure!(is_free, "another thread is using the stream that is to be captured");
         state.capture = Arc::downgrade(capture);
         state.identity = Some(self.0.identity.clone());
         OPEN.fetch_add(1, SeqCst);

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ccl_core::{Error, Result};
+use ccl_core::{Result, bail};
 
 use crate::device::{Access, RawBuffer, Region, RegionSet, Stream, StreamId, StreamMode};
 
@@ -85,11 +85,11 @@ impl CapturedUses {
         });
         let Some(writes) = conflict else { return Ok(()) };
         let verb = if writes { "writes" } else { "reads" };
-        Err(Error::invalid(format!(
+        bail!(
             "this thread is capturing work that {verb} the buffer, {buffer}, and that has not run; \
              use the buffer before the capture or after a launch, or make this part of the graph \
              with a call, a copy or, on the CPU, run_with on the captured stream"
-        )))
+        )
     }
 
     fn has_ended(&self) -> bool {
