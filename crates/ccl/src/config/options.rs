@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use ccl_core::{Health, Path, Result, Tuning, bail, ensure};
+use ccl_core::{Error, Health, Path, Result, Tuning, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{parse_hold, parsed, var};
