@@ -228,3 +228,21 @@ impl PartialEq for Device {
 }
 
 impl Eq for Device {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn handles_display_what_they_stand_for() {
+        let device = Device::open("cpu").unwrap();
+        assert_eq!(format!("{device} {:5?}|", device.backend()), "cpu:0 cpu  |");
+        assert_eq!(format!("{device:?}"), format!("cpu:0 ({})", device.info().name));
+        let stream = Stream::default_for(&device).unwrap();
+        assert_eq!(format!("{stream:?}"), "Stream(0x0 on cpu:0)");
+        let event = stream.record().unwrap();
+        assert_eq!(format!("{event:?}"), format!("Event {{ device: {device:?}, .. }}"));
+        let values = [0f32; 3];
+        assert_eq!(format!("{:?}", values.as_raw()), format!("3 × f32 at {:p}", values.as_ptr()));
+    }
+}
