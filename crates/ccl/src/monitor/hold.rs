@@ -16,7 +16,6 @@ use super::CommMonitor;
 use super::delivery::Awareness;
 use super::downstream::DownstreamWork;
 use crate::device::{DRAIN_TIMEOUT, Verifier};
-use crate::sys;
 
 /// How often a hold polls the program and the device. Time is counted in polls, since the clock
 /// also runs while the process is stopped.
@@ -180,10 +179,9 @@ impl CommMonitor {
     }
 
     pub(super) fn end_process(&self) -> ! {
-        sys::exit_with(self.exit_message(
-            "ending the process: it has not asked for this error, and could read wrong values; \
-             see CCL_FAILURE_HOLD",
-        ))
+        let why = "ending the process: it has not asked for this error, and could read wrong values; \
+                   see CCL_FAILURE_HOLD";
+        ccl_net::exit_now(70, self.exit_message(why))
     }
 
     /// Returns the lines for stderr that give the communicator's error, and then say `why`.
