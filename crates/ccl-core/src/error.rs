@@ -288,10 +288,8 @@ impl fmt::Debug for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        let kind = match error.kind() {
-            std::io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
-            _ => ErrorKind::Io,
-        };
+        let is_memory = error.kind() == std::io::ErrorKind::OutOfMemory;
+        let kind = if is_memory { ErrorKind::OutOfMemory } else { ErrorKind::Io };
         Self::new(kind, error.to_string())
     }
 }

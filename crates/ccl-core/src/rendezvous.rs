@@ -23,6 +23,9 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a wait continues once it has noticed that its deadline has passed.
 const DEADLINE_EXTENSION: Duration = Duration::from_secs(1);
 
+/// Fails if the peers that a wait needs are known to have died.
+type PeerCheck<'a> = &'a mut dyn FnMut() -> Result<()>;
+
 /// One rank's part in setting up one communicator. All ranks take the same steps in the same order.
 #[derive(Debug)]
 pub struct Rendezvous {
@@ -177,11 +180,10 @@ impl Rendezvous {
 
     /// Takes one step. An error from `check_peers` ends a wait on the store, unless a rank has
     /// reported one.
-    fn gather<T: Serialize + DeserializeOwned>(
-        &mut self,
-        value: &T,
-        check_peers: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<T>> {
+    fn gather<T>(&mut self, value: &T, check_peers: PeerCheck) -> Result<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
         let step = self.steps;
         self.steps += 1;
         if let Some(peers) = self.health.peers() {
@@ -203,12 +205,7 @@ impl Rendezvous {
         Ok(values)
     }
 
-    fn get(
-        &self,
-        key: &str,
-        step: usize,
-        check_peers: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<u8>> {
+    fn get(&self, key: &str, step: usize, check_peers: PeerCheck) -> Result<Vec<u8>> {
         // Each poll costs the store four requests, so more ranks poll less often.
         let interval = POLL_INTERVAL.max(Duration::from_millis(self.world_size as u64));
         let mut extended_deadline = ExtendedDeadline::after(self.deadline);
@@ -224,10 +221,8 @@ impl Rendezvous {
         let missing = self.ranks_without(|rank| rank_key(step, rank))?;
         if missing.is_empty() {
             // Rank 0 may be about to report that it has given up on the last rank to arrive.
-            return self
-                .store
-                .get(key, Instant::now() + DEADLINE_EXTENSION)
-                .or_else(|_| self.check().and(Err(self.timed_out(vec![0]))));
+            let last_try = self.store.get(key, Instant::now() + DEADLINE_EXTENSION);
+            return last_try.or_else(|_| self.check().and(Err(self.timed_out(vec![0]))));
         }
         Err(self.explain(self.timed_out(missing)))
     }

@@ -90,11 +90,7 @@ impl fmt::Display for Tuning {
             self.peer_limit.map(|bytes| format!("peer limit {bytes}")),
             self.workspace_limit.map(|bytes| format!("workspace limit {bytes}")),
         ];
-        let choices: Vec<_> = choices.into_iter().flatten().collect();
-        if choices.is_empty() {
-            f.write_str("the defaults")
-        } else {
-            write!(f, "{{{}}}", choices.join(", "))
-        }
+        let choices = Vec::from_iter(choices.into_iter().flatten()).join(", ");
+        if choices.is_empty() { f.write_str("the defaults") } else { write!(f, "{{{choices}}}") }
     }
 }

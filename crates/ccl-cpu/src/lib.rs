@@ -5,18 +5,18 @@
 //! `device` has the memory, streams and graphs that the calls use.
 //!
 //! Each module imports only those before it: `sys`, `span`, `reduce`, `shm`, `host_memory`,
-//! `exchange`, `stream`, `moe`, `device`, `transport`, `collective`, `p2p`, `endpoint`.
+//! `session_pipes`, `stream`, `moe`, `device`, `transport`, `collective`, `p2p`, `endpoint`.
 
 mod collective;
 mod device;
 mod endpoint;
 #[doc(hidden)]
-pub mod exchange;
-#[doc(hidden)]
 pub mod host_memory;
 mod moe;
 mod p2p;
 mod reduce;
+#[doc(hidden)]
+pub mod session_pipes;
 mod shm;
 mod span;
 mod stream;

@@ -55,15 +55,8 @@ pub struct Array<'a> {
 
 impl<'a> Arrays<'a> {
     pub fn new(device: &'a Device, torch: Option<&'static Torch>, chosen: Option<usize>) -> Self {
-        Self {
-            device,
-            torch,
-            chosen,
-            current: None,
-            owners: Owners::default(),
-            uses_other_stream: false,
-            staged: Vec::new(),
-        }
+        let (current, owners, uses_other_stream, staged) = Default::default();
+        Self { device, torch, chosen, current, owners, uses_other_stream, staged }
     }
 
     /// Finds an array that the call writes. Python's `None` is an empty array.
@@ -152,13 +145,10 @@ impl<'a> Arrays<'a> {
                 // CuPy destroys a stream with its object, which may be before an overlap's join.
                 self.owners.add(&py.import("cupy.cuda")?.call_method0("get_current_stream")?);
             }
-            match self.note_stream(reported) {
-                stream
-                    if reported.is_some()
-                        && (self.chosen.is_some() || reported == Some(stream)) =>
-                {
-                    options.set_item("stream", -1)?
-                }
+            let stream = self.note_stream(reported);
+            let is_ordered = reported.is_some_and(|it| self.chosen.is_some() || it == stream);
+            match stream {
+                _ if is_ordered => options.set_item("stream", -1)?,
                 0 if kind == Some(DeviceKind::Cuda) => options.set_item("stream", 1)?,
                 stream => options.set_item("stream", stream)?,
             }
@@ -215,11 +205,10 @@ impl<'a> Arrays<'a> {
             (array, is_contiguous)
         };
         self.owners.add(&view);
-        if is_contiguous {
-            self.locate(array?, dlpack::Device::HOST)
-        } else {
-            invalid(NOT_CONTIGUOUS)
+        if !is_contiguous {
+            return invalid(NOT_CONTIGUOUS);
         }
+        self.locate(array?, dlpack::Device::HOST)
     }
 
     fn locate(&mut self, array: Array<'a>, place: dlpack::Device) -> Result<Array<'a>> {

@@ -97,11 +97,9 @@ impl Comm {
     fn new_stream(&self, high_priority: bool) -> Result<Stream> {
         let comm = self.inner.get()?;
         let device = comm.device();
-        Ok(Stream::new(if high_priority {
-            device.new_high_priority_stream()
-        } else {
-            device.new_stream()
-        }?))
+        let stream =
+            if high_priority { device.new_high_priority_stream() } else { device.new_stream() };
+        Ok(Stream::new(stream?))
     }
 
     fn side_stream(&self) -> Result<Stream> {

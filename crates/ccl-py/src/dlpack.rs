@@ -140,11 +140,8 @@ pub fn export<'py>(
     };
     let (manager, deleter) = (ptr::null_mut(), Some(delete as _));
     let managed = Versioned { version: [1, 1], manager, deleter, flags: 0, tensor };
-    let exported = Box::into_raw(Box::new(Exported {
-        managed,
-        _shape_and_strides: numbers,
-        _keep_alive: keep_alive,
-    }));
+    let exported = Exported { managed, _shape_and_strides: numbers, _keep_alive: keep_alive };
+    let exported = Box::into_raw(Box::new(exported));
     // SAFETY: the GIL is held, the name is static, and the result is a new reference or null.
     unsafe {
         let capsule =

@@ -208,16 +208,12 @@ impl Dispatched {
 
     #[getter]
     fn counts(&self, py: Python) -> Result<View> {
-        self.view(py, |it, _, owner| {
-            View::new(owner, it.counts().as_raw(), vec![it.counts().len()])
-        })
+        self.view(py, |it, _, owner| table(owner, it.counts()))
     }
 
     #[getter]
     fn offsets(&self, py: Python) -> Result<View> {
-        self.view(py, |it, _, owner| {
-            View::new(owner, it.offsets().as_raw(), vec![it.offsets().len()])
-        })
+        self.view(py, |it, _, owner| table(owner, it.offsets()))
     }
 }
 
@@ -238,6 +234,10 @@ impl Dispatched {
             make(&state.dispatched, &rows, ViewOwner { exporter: rows.clone(), device })
         })
     }
+}
+
+fn table(owner: ViewOwner, numbers: &ccl::Buffer<i32>) -> View {
+    View::new(owner, numbers.as_raw(), vec![numbers.len()])
 }
 
 impl Rows {

@@ -217,10 +217,8 @@ impl store::Store for TorchStore {
         let mut pause = Duration::from_micros(200);
         while !self.check(keys, deadline)? {
             if Instant::now() >= deadline {
-                return Err(Error::new(
-                    ErrorKind::Timeout,
-                    format!("timed out waiting for {keys:?}"),
-                ));
+                let message = format!("timed out waiting for {keys:?}");
+                return Err(Error::new(ErrorKind::Timeout, message));
             }
             std::thread::sleep(pause);
             pause = (2 * pause).min(Duration::from_millis(25));

@@ -188,9 +188,8 @@ impl Checkpoint {
     fn file_of(&self, name: &str) -> Result<(&Path, &File)> {
         let path =
             self.tensor_files.get(name).ok_or_else(|| in_file(&self.path)(file::missing(name)))?;
-        match self.files[path]
-            .get_or_init(|| File::open(path).map(File::closed).map_err(in_file(path)))
-        {
+        let open = || File::open(path).map(File::closed).map_err(in_file(path));
+        match self.files[path].get_or_init(open) {
             Ok(file) => Ok((path, file)),
             Err(error) => Err(error.clone().context(format_args!("reading {name}"))),
         }

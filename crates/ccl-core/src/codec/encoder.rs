@@ -7,6 +7,9 @@ use super::{CodecError, SOME};
 
 type Result<T = ()> = std::result::Result<T, CodecError>;
 
+/// An array or a map that has been begun.
+type Opened<'a> = Result<Items<'a>>;
+
 /// The bytes that have been written.
 pub(super) struct Encoder(pub Vec<u8>);
 
@@ -36,11 +39,7 @@ impl Encoder {
         self.with_bytes(Header::Bytes, &number.to_be_bytes())
     }
 
-    fn items(
-        &mut self,
-        header: fn(Option<usize>) -> Header,
-        len: Option<usize>,
-    ) -> Result<Items<'_>> {
+    fn items(&mut self, header: fn(Option<usize>) -> Header, len: Option<usize>) -> Opened<'_> {
         self.header(header(len))?;
         Ok(Items { encoder: self, needs_break: len.is_none() })
     }
@@ -149,44 +148,32 @@ impl<'a> ser::Serializer for &'a mut Encoder {
         value.serialize(self.variant(variant)?)
     }
 
-    fn serialize_seq(self, len: Option<usize>) -> Result<Items<'a>> {
+    fn serialize_seq(self, len: Option<usize>) -> Opened<'a> {
         self.items(Header::Array, len)
     }
 
-    fn serialize_tuple(self, len: usize) -> Result<Items<'a>> {
+    fn serialize_tuple(self, len: usize) -> Opened<'a> {
         self.serialize_seq(Some(len))
     }
 
-    fn serialize_tuple_struct(self, _: &str, len: usize) -> Result<Items<'a>> {
+    fn serialize_tuple_struct(self, _: &str, len: usize) -> Opened<'a> {
         self.serialize_seq(Some(len))
     }
 
-    fn serialize_tuple_variant(
-        self,
-        _: &str,
-        _: u32,
-        variant: &str,
-        len: usize,
-    ) -> Result<Items<'a>> {
-        self.variant(variant)?.serialize_seq(Some(len))
+    fn serialize_tuple_variant(self, _: &str, _: u32, name: &str, len: usize) -> Opened<'a> {
+        self.variant(name)?.serialize_seq(Some(len))
     }
 
-    fn serialize_map(self, len: Option<usize>) -> Result<Items<'a>> {
+    fn serialize_map(self, len: Option<usize>) -> Opened<'a> {
         self.items(Header::Map, len)
     }
 
-    fn serialize_struct(self, _: &str, len: usize) -> Result<Items<'a>> {
+    fn serialize_struct(self, _: &str, len: usize) -> Opened<'a> {
         self.serialize_map(Some(len))
     }
 
-    fn serialize_struct_variant(
-        self,
-        _: &str,
-        _: u32,
-        variant: &str,
-        len: usize,
-    ) -> Result<Items<'a>> {
-        self.variant(variant)?.serialize_map(Some(len))
+    fn serialize_struct_variant(self, _: &str, _: u32, name: &str, len: usize) -> Opened<'a> {
+        self.variant(name)?.serialize_map(Some(len))
     }
 
     fn is_human_readable(&self) -> bool {

@@ -41,9 +41,8 @@ pub(super) fn largest_part<'a>(
             let message = format!(
                 "{what}: rank {rank} sends {sent} × {dtype} to rank {to}, which expects {expected}"
             );
-            return Err(
-                Error::new(ErrorKind::Mismatch, message).with_ranks([rank.min(to), rank.max(to)])
-            );
+            let ranks = [rank.min(to), rank.max(to)];
+            return Err(Error::new(ErrorKind::Mismatch, message).with_ranks(ranks));
         }
         largest = sends.iter().chain(recvs).copied().fold(largest, usize::max);
     }

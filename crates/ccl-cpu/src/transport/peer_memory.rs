@@ -102,12 +102,8 @@ impl PeerMemory {
         };
         let threads = peers.iter().all(|peer| peer.is_thread);
         let arenas = peers.iter().all(|peer| peer.arena.is_some());
-        let methods = AccessMethods {
-            threads,
-            arenas,
-            kernel: !threads && processes.iter().all(kernel_reads),
-        };
-        Self { rank, peers, methods }
+        let kernel = !threads && processes.iter().all(kernel_reads);
+        Self { rank, peers, methods: AccessMethods { threads, arenas, kernel } }
     }
 
     pub fn methods(&self) -> AccessMethods {
@@ -166,10 +162,8 @@ impl PeerMemory {
             _ if rank == self.rank => (own.ptr.expose_provenance(), None),
             (BY_ARENA, Some(arena)) => {
                 let location = arena.locate(handle.location, handle.bytes);
-                (
-                    location.expect("a peer exports memory inside its arena").expose_provenance(),
-                    None,
-                )
+                let location = location.expect("a peer exports memory inside its arena");
+                (location.expose_provenance(), None)
             }
             (BY_KERNEL, _) => (handle.location, Some(peer.pid)),
             _ => (handle.location, None),

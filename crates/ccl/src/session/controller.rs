@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
 use ccl_core::{Error, Result, ensure};
-use ccl_cpu::exchange::SessionPipes;
+use ccl_cpu::session_pipes::SessionPipes;
 
 use super::pending::Wait;
 use super::queue::WorkerQueue;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ccl_core::{Error, Result};
-use ccl_cpu::exchange::{Receiver, Sender};
+use ccl_cpu::session_pipes::{Receiver, Sender};
 use ccl_net::frame;
 
 use super::wire::{self, Reply};

@@ -381,7 +381,7 @@ impl Schedule {
 
 #[cfg(test)]
 mod tests {
-    use ccl_cpu::exchange::SessionPipes;
+    use ccl_cpu::session_pipes::SessionPipes;
 
     use super::*;
 

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use ccl_core::{Error, Result, bail};
-use ccl_cpu::exchange::SessionPipes;
+use ccl_cpu::session_pipes::SessionPipes;
 use ccl_store::{Secret, TcpStore};
 use itertools::Itertools;
 

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ccl_core::{Error, Result, codec};
-use ccl_cpu::exchange::Address;
+use ccl_cpu::session_pipes::Address;
 use ccl_net::frame;
 use ccl_store::Secret;
 use serde::{Deserialize, Serialize};

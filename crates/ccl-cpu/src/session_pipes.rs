@@ -29,7 +29,7 @@ pub struct Address(FileAddress);
 
 /// One end of one of a worker's pipes.
 struct PipeEnd {
-    exchange: Arc<SessionPipes>,
+    session: Arc<SessionPipes>,
     worker: usize,
     /// Which pipe this is: 0 goes to the worker, and 1 comes from it.
     pipe: usize,
@@ -129,7 +129,7 @@ impl SessionPipes {
     fn take_end(self: &Arc<Self>, worker: usize, pipe: usize, end: usize) -> PipeEnd {
         let taken = self.workers()[worker].pipes[pipe].taken[end].swap(true, Ordering::Relaxed);
         assert!(!taken, "a pipe has one writer and one reader");
-        PipeEnd { exchange: self.clone(), worker, pipe }
+        PipeEnd { session: self.clone(), worker, pipe }
     }
 
     fn header(&self) -> &Header {
@@ -193,7 +193,7 @@ impl Write for Sender {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.exchange.request_attention();
+        self.0.session.request_attention();
         Ok(())
     }
 }
@@ -207,7 +207,7 @@ impl Read for Receiver {
 
 impl PipeEnd {
     fn worker_pipes(&self) -> &WorkerPipes {
-        &self.exchange.workers()[self.worker]
+        &self.session.workers()[self.worker]
     }
 
     fn pipe(&self) -> &Pipe {
@@ -215,16 +215,13 @@ impl PipeEnd {
     }
 
     fn notify(&self, to_worker: bool) {
-        Notifier::notify_all([if to_worker {
-            &self.worker_pipes().notifier
-        } else {
-            &self.exchange.header().progress
-        }]);
+        let (worker, controller) = (&self.worker_pipes().notifier, &self.session.header().progress);
+        Notifier::notify_all([if to_worker { worker } else { controller }]);
     }
 
     /// Makes a worker wait until its pipe is `ready`, or the exchange is closed.
     fn wait(&self, ready: impl Fn(&Pipe) -> bool) {
-        let (pipe, closed) = (self.pipe(), &self.exchange.header().closed);
+        let (pipe, closed) = (self.pipe(), &self.session.header().closed);
         let ready = || closed.load(Ordering::Acquire) || ready(pipe);
         wait(&self.worker_pipes().notifier, true, Duration::MAX, ready);
     }
@@ -238,12 +235,7 @@ impl Pipe {
 
 /// Waits at most `limit` for `ready`. An `eager` wait yields rather than spins, since a controller
 /// and its workers often outnumber the cores.
-fn wait(
-    notifier: &Notifier,
-    eager: bool,
-    limit: Duration,
-    mut ready: impl FnMut() -> bool,
-) -> bool {
+fn wait(on: &Notifier, eager: bool, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
     let (mut start, mut wait_key) = (None, None);
     while !ready() {
         let waited = start.get_or_insert_with(Instant::now).elapsed();
@@ -252,9 +244,9 @@ fn wait(
         } else if eager && waited < YIELD_FOR {
             std::thread::yield_now();
         } else if let Some(wait_key) = wait_key.take() {
-            notifier.wait(wait_key, limit - waited);
+            on.wait(wait_key, limit - waited);
         } else {
-            wait_key = Some(notifier.prepare_wait());
+            wait_key = Some(on.prepare_wait());
         }
     }
     true
