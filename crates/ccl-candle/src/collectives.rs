@@ -192,9 +192,8 @@ impl Parts {
         let (dim, ranks) = (dim.to_index(shape, "a collective")?, comm.world_size());
         let len = shape.dims()[dim];
         if !len.is_multiple_of(ranks) {
-            return Err(invalid(format!(
-                "dimension {dim} of {shape:?} is not {ranks} equal parts"
-            )));
+            let message = format!("dimension {dim} of {shape:?} is not {ranks} equal parts");
+            return Err(invalid(message));
         }
         Self::new(comm, shape, dim, &vec![len / ranks; ranks])
     }

@@ -92,6 +92,7 @@ unsafe impl Device for HostDevice {
 
     unsafe fn copy(&self, from: Span, to: *mut u8, stream: RawStream) -> Result<()> {
         let to = Span { ptr: to, bytes: from.bytes };
+        // The braces make the closure capture the whole span, which is `Send`, and not its pointer.
         // SAFETY: the trait's contract keeps the stream and the memory alive.
         unsafe { stream::run_on(stream, move || copy({ from }.ptr, to)) }
     }

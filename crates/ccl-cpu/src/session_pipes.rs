@@ -219,7 +219,7 @@ impl PipeEnd {
         Notifier::notify_all([if to_worker { worker } else { controller }]);
     }
 
-    /// Makes a worker wait until its pipe is `ready`, or the exchange is closed.
+    /// Makes a worker wait until its pipe is `ready`, or the pipes are closed.
     fn wait(&self, ready: impl Fn(&Pipe) -> bool) {
         let (pipe, closed) = (self.pipe(), &self.session.header().closed);
         let ready = || closed.load(Ordering::Acquire) || ready(pipe);

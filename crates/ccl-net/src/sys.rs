@@ -1,7 +1,13 @@
 //! What the kernel is asked for besides sockets: random bytes, the identity of the host, and an
 //! immediate exit.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
+
+/// The status of a process that ends because a call has failed and the program was not given the error.
+pub const UNSEEN_FAILURE: i32 = 70;
 
 /// Returns the id of the running kernel, which is the same in every container of a host.
 pub fn boot_id() -> io::Result<String> {
@@ -20,7 +26,8 @@ pub fn exit_now(status: i32, message: String) -> ! {
     // Another thread writes, since a full pipe or a locked file would block it.
     let _ = std::thread::Builder::new().spawn(move || {
         let _done = done;
-        let _ = rustix::io::write(io::stderr(), message.as_bytes());
+        // SAFETY: the file is never closed. `io::stderr` is avoided, since its lock may be held.
+        let _ = ManuallyDrop::new(unsafe { File::from_raw_fd(2) }).write_all(message.as_bytes());
         // SAFETY: null means every open file.
         unsafe { libc::fflush(std::ptr::null_mut()) };
     });

@@ -24,3 +24,9 @@ pub use hip_sys;
 pub fn backend(library: Option<PathBuf>) -> Arc<dyn Backend> {
     ccl_gpu::backend::<Hip>(library)
 }
+
+/// Converts a `hip-sys` stream to `ccl`'s handle type. Nothing is owned or checked.
+#[cfg(feature = "hip-sys")]
+pub fn raw_stream(stream: hip_sys::hiprt::hipStream_t) -> ccl_core::RawStream {
+    ccl_core::RawStream(stream.cast())
+}

@@ -94,11 +94,10 @@ impl FileStore {
         }
         let mut header = Vec::new();
         (&file).take(HEADER.len() as u64).read_to_end(&mut header)?;
-        if !header.is_empty() && header != HEADER {
-            let is_store = header.starts_with(MAGIC);
-            ensure!(is_store, "it holds something other than a store; choose another path");
-            bail!("another version of ccl wrote it; remove it if no job is using it");
-        }
+        let is_store = header.is_empty() || header.starts_with(MAGIC);
+        ensure!(is_store, "it holds something other than a store; choose another path");
+        let is_ours = header.is_empty() || header == HEADER;
+        ensure!(is_ours, "another version of ccl wrote it; remove it if no job is using it");
         if try_lock(&file, USERS, Lock::Exclusive)? {
             file.write_all_at(HEADER, 0)?;
             file.set_len(HEADER.len() as u64)?;

@@ -23,9 +23,8 @@ pub(super) unsafe fn rows<I: Isa, T: Vectorized + Reducible<Wide = f32>>(sums: S
     unsafe {
         let weight = from_raw_parts(norm.weight.ptr.cast::<T>(), width);
         let residuals = from_raw_parts_mut(norm.residual.ptr.cast::<T>(), len).chunks_mut(width);
-        for (row, residual) in
-            from_raw_parts_mut(sums.ptr.cast(), len).chunks_mut(width).zip(residuals)
-        {
+        let rows = from_raw_parts_mut(sums.ptr.cast(), len).chunks_mut(width);
+        for (row, residual) in rows.zip(residuals) {
             let scale = 1.0 / (add::<I, T>(row, residual) / width as f32 + norm.epsilon).sqrt();
             let blocks =
                 row.chunks_mut(BLOCK).zip(residual.chunks(BLOCK)).zip(weight.chunks(BLOCK));
@@ -48,9 +47,8 @@ unsafe fn add<I: Isa, T: Vectorized + Reducible<Wide = f32>>(
     let (length, mut total) = (NORM_SEGMENT / size_of::<T>(), 0.0);
     for (sums, residual) in sums.chunks(length).zip(residual.chunks_mut(length)) {
         let mut squares = [[0.0f32; BLOCK]; NORM_SEGMENT / 2 / BLOCK];
-        for ((sums, residual), squares) in
-            sums.chunks(BLOCK).zip(residual.chunks_mut(BLOCK)).zip(&mut squares)
-        {
+        let blocks = sums.chunks(BLOCK).zip(residual.chunks_mut(BLOCK));
+        for ((sums, residual), squares) in blocks.zip(&mut squares) {
             // SAFETY: the caller has the instruction set.
             unsafe {
                 let (mut values, old) = (load::<I, T, BLOCK>(sums), load::<I, T, BLOCK>(residual));

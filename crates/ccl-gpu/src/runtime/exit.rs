@@ -34,8 +34,6 @@ use crate::runtime::poll;
 /// How long the exit waits for our threads. A teardown may be waiting for a graph that is never
 /// destroyed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The exit status that replaces 0 after a failure that the program has not seen.
-const UNSEEN_FAILURE: c_int = 70;
 
 /// Whether the exit has begun, and the number of live guards. The handler and a new guard each
 /// write their own variable and then read the other's, in one total order, so at least one sees the
@@ -167,5 +165,5 @@ fn for_each(
 fn finish_calls(peers: &dyn Peers, status: c_int) -> bool {
     let Some(report) = peers.finish_for_exit(status == 0) else { return true };
     peers.close_trace();
-    ccl_net::exit_now(if status == 0 { UNSEEN_FAILURE } else { status }, report)
+    ccl_net::exit_now(if status == 0 { ccl_net::UNSEEN_FAILURE } else { status }, report)
 }

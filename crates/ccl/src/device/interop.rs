@@ -104,6 +104,6 @@ impl super::Stream {
         stream: ccl_rccl::hip_sys::hiprt::hipStream_t,
     ) -> Self {
         // SAFETY: the caller's contract.
-        unsafe { Self::from_raw(device, stream.cast()) }
+        unsafe { Self::from_raw(device, ccl_rccl::raw_stream(stream).0) }
     }
 }

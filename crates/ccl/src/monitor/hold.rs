@@ -181,7 +181,7 @@ impl CommMonitor {
     pub(super) fn end_process(&self) -> ! {
         let why = "ending the process: it has not asked for this error, and could read wrong values; \
                    see CCL_FAILURE_HOLD";
-        ccl_net::exit_now(70, self.exit_message(why))
+        ccl_net::exit_now(ccl_net::UNSEEN_FAILURE, self.exit_message(why))
     }
 
     /// Returns the lines for stderr that give the communicator's error, and then say `why`.

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use ccl_core::{LaneId, Peers, Result};
 
 use super::CommMonitor;
-use super::compare::Comparison;
 use super::diagnose::StuckCall;
 use super::message::RESPONSE_TIMEOUT;
 use crate::device::{Verifier, polling};
@@ -23,13 +22,13 @@ impl Verifier for CommMonitor {
         // Time is added up request by request, since the clock also runs while this process is
         // stopped.
         let (mut waited, mut _wait) = (Duration::ZERO, None);
-        while self.compares_calls()
-            && let started = Instant::now()
-            && let Ok(Comparison { silent, .. }) =
-                self.compare(&log, seq + 1, timeout, should_query)
-            && !silent.is_empty()
-        {
-            if !waits {
+        while self.compares_calls() {
+            let started = Instant::now();
+            let comparison = self.compare(&log, seq + 1, timeout, should_query);
+            let silent = comparison.map(|it| it.silent).unwrap_or_default();
+            if silent.is_empty() {
+                break;
+            } else if !waits {
                 return false;
             }
             _wait = Some(self.rank_monitor.untracked_wait(self.job_ranks_of(&silent)));
@@ -81,8 +80,10 @@ impl Verifier for CommMonitor {
     }
 
     fn hold_host_reader(&self) {
-        for polls in (0..).take_while(|_| self.is_holding() && !self.try_deliver_error()) {
+        let mut polls = 0;
+        while self.is_holding() && !self.try_deliver_error() {
             self.sleep_or_end_process(polls);
+            polls += 1;
         }
     }
 

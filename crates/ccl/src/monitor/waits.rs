@@ -73,15 +73,16 @@ impl RankMonitor {
         let mut reached = BTreeSet::from_iter(ranks.clone());
         loop {
             let waits = self.waits_of(&ranks);
-            ranks.retain(|rank| !waits.contains_key(rank) && !self.control_plane().is_lost(*rank));
-            if !ranks.is_empty() || waits.is_empty() {
-                ranks.sort_unstable();
-                return ranks;
+            let is_silent =
+                |rank| !waits.contains_key(&rank) && !self.control_plane().is_lost(rank);
+            let silent: Vec<_> =
+                ranks.into_iter().filter(|&rank| is_silent(rank)).sorted().collect();
+            if !silent.is_empty() || waits.is_empty() {
+                return silent;
             }
-            for Waits { calls, untracked } in waits.into_values() {
-                let needed = calls.into_iter().flat_map(|(_, ranks)| ranks).chain(untracked);
-                ranks.extend(needed.filter(|&rank| reached.insert(rank)));
-            }
+            let needed =
+                |it: Waits| it.calls.into_iter().flat_map(|call| call.1).chain(it.untracked);
+            ranks = waits.into_values().flat_map(needed).filter(|&it| reached.insert(it)).collect();
         }
     }
 

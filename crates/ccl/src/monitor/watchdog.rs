@@ -205,7 +205,7 @@ impl CommMonitor {
 
     /// Counts the time that `found` has been unfinished, and then warns or fails the communicator.
     fn time_stall(&self, state: &Mutex<Stall>, found: Found, elapsed: Duration, is_timed: bool) {
-        let key = |(stuck, visit): (StuckCall, u64)| (stuck.lane, stuck.seq, visit);
+        let key = |(stuck, execution): (StuckCall, u64)| (stuck.lane, stuck.seq, execution);
         let mut stall = lock(state);
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
