@@ -9,6 +9,7 @@ use ccl::{Error, Result};
 
 use crate::file::{self, File, Stored, in_file};
 use crate::plan::Plan;
+use crate::rule::GROUP_INDEX;
 use crate::selection::Selection;
 use crate::shard::{Shard, packing};
 use crate::stored_type::StoredType;
@@ -151,10 +152,15 @@ impl Checkpoint {
         let select = || {
             presharded::refuse(file)?;
             let stored = file.tensor(name)?;
-            let selection =
-                plan.select(name, stored.shape, rank, world_size)?.ok_or_else(|| {
-                    Error::invalid(format!("tensor {name} is not on the stage of rank {rank}"))
-                })?;
+            let shape_of = |other: &str| self.shape(other).ok();
+            let Some(selection) =
+                plan.select_among(name, stored.shape, shape_of, rank, world_size)?
+            else {
+                let on_stage = plan.is_on_stage_of(name, rank, world_size)?;
+                let place = if on_stage { "among the shards" } else { "on the stage" };
+                return Err(Error::invalid(format!("tensor {name} is not {place} of rank {rank}")));
+            };
+            self.check_groups(name, plan)?;
             let (elements, bytes) = packing(stored.dtype);
             let whole_bytes = selection.byte_ranges(elements, bytes).map(drop);
             whole_bytes.map_err(|error| error.context(format_args!("tensor {name}")))?;
@@ -170,6 +176,26 @@ impl Checkpoint {
             *checked = Some(plan.clone());
         }
         Ok(())
+    }
+
+    /// Fails if the plan takes GPTQ's groups to be runs of inputs, and the checkpoint says otherwise.
+    fn check_groups(&self, name: &str, plan: &Plan) -> Result<()> {
+        let Some(rule) = plan.rule_for(name) else { return Ok(()) };
+        let Some(size) = rule.consecutive_groups() else { return Ok(()) };
+        let index = format!("{}{GROUP_INDEX}", rule.module);
+        if !self.tensor_files.contains_key(&index) {
+            return Ok(());
+        }
+        let groups = self.tensor(&index)?;
+        let width = groups.dtype().bits().div_ceil(8);
+        let mut inputs = groups.bytes().chunks(width).enumerate();
+        if inputs.all(|(input, group)| (input / size).to_le_bytes().starts_with(group)) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "tensor {index} does not put each {size} inputs in a group; set desc_act in the plan's \
+             Quantization"
+        )))
     }
 
     fn stored(&self, name: &str) -> Result<Stored<'_>> {

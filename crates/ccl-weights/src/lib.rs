@@ -19,16 +19,19 @@
 //! a plan, [`scatter()`] does that for hosts without the files, and [`save_presharded`] keeps the
 //! result for the next start.
 //!
-//! Each module imports only those before it: `sys`, `stored_type`, `split`, `selection`, `plan`,
-//! `shard`, `file`, `index`, `presharded`, `checkpoint`, `scatter`.
+//! Each module imports only those before it: `sys`, `stored_type`, `split`, `selection`,
+//! `quantization`, `experts`, `rule`, `plan`, `shard`, `file`, `index`, `presharded`, `checkpoint`, `scatter`.
 
 #![warn(missing_debug_implementations)]
 
 mod checkpoint;
+mod experts;
 mod file;
 mod index;
 mod plan;
 mod presharded;
+mod quantization;
+mod rule;
 mod scatter;
 mod selection;
 mod shard;
@@ -37,8 +40,10 @@ mod stored_type;
 mod sys;
 
 pub use checkpoint::Checkpoint;
+pub use experts::Experts;
 pub use plan::Plan;
 pub use presharded::save_presharded;
+pub use quantization::Quantization;
 pub use scatter::scatter;
 pub use selection::Selection;
 pub use shard::Shard;

@@ -1,5 +1,6 @@
 //! One rank reads a checkpoint and sends the others their shards.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use ccl::{Communicator, Error, Result};
@@ -31,22 +32,23 @@ pub fn scatter(
         (rank == root).then(|| open_and_check(path.as_ref(), plan, world_size)).transpose();
     let (checkpoint, contents) = agree(comm, opened)?.unzip();
     let Contents { plan, tensors } = comm.broadcast_value(contents.as_ref(), root)?;
-    for (name, dtype, shape) in tensors {
+    let shape_of = |name: &str| tensors.get(name).map(|(_, shape)| &shape[..]);
+    for (name, (dtype, shape)) in &tensors {
         let in_tensor = |error: Error| error.context(format_args!("tensor {name}"));
-        let part = plan.select(&name, &shape, rank, world_size)?;
+        let part = plan.select_among(name, shape, shape_of, rank, world_size)?;
         let shard = match (&checkpoint, part) {
             (Some(checkpoint), part) => {
                 let mut read = Ok(());
                 for peer in (0..world_size).filter(|&peer| peer != root) {
-                    read = read.and(send(comm, checkpoint, &name, &plan, peer)?);
+                    read = read.and(send(comm, checkpoint, name, &plan, peer)?);
                 }
-                let own = |_| checkpoint.shard(&name, &plan, rank, world_size);
+                let own = |_| checkpoint.shard(name, &plan, rank, world_size);
                 read.and_then(|()| part.map(own).transpose())
             }
             (None, Some(part)) => {
-                let mut bytes = zeroed(byte_length(dtype, part.shape())?).map_err(in_tensor)?;
+                let mut bytes = zeroed(byte_length(*dtype, part.shape())?).map_err(in_tensor)?;
                 bytes.chunks_mut(CHUNK_BYTES).try_for_each(|chunk| comm.recv(chunk, root))?;
-                Shard::new(&name, dtype, part.shape(), bytes).map(Some)
+                Shard::new(name, *dtype, part.shape(), bytes).map(Some)
             }
             (None, None) => Ok(None),
         };
@@ -60,7 +62,7 @@ pub fn scatter(
 #[derive(Serialize, Deserialize)]
 struct Contents {
     plan: Plan,
-    tensors: Vec<(String, StoredType, Vec<usize>)>,
+    tensors: BTreeMap<String, (StoredType, Vec<usize>)>,
 }
 
 /// Opens the files and tries every rank's selections, so that none fails once sending has begun.
@@ -72,7 +74,7 @@ fn open_and_check(path: &Path, plan: &Plan, world_size: usize) -> Result<(Checkp
         }
     }
     let describe = |name: &str| {
-        Ok((name.to_owned(), checkpoint.dtype(name)?, checkpoint.shape(name)?.to_vec()))
+        Ok((name.to_owned(), (checkpoint.dtype(name)?, checkpoint.shape(name)?.to_vec())))
     };
     let tensors = checkpoint.names().map(describe).collect::<Result<_>>()?;
     Ok((checkpoint, Contents { plan: plan.clone(), tensors }))

@@ -114,7 +114,7 @@ pub(crate) fn check_rank(rank: usize, world_size: usize) -> Result<()> {
 }
 
 /// Divides `count` things into `parts` runs, the longer runs first, and returns the `part`th.
-fn share(count: usize, part: usize, parts: usize) -> Range<usize> {
+pub(crate) fn share(count: usize, part: usize, parts: usize) -> Range<usize> {
     let start = |part: usize| part * (count / parts) + part.min(count % parts);
     start(part)..start(part + 1)
 }

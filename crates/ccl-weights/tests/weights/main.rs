@@ -1,8 +1,10 @@
 //! Plans, files and scattering, through the public interface.
 
+mod experts;
 mod files;
 mod plans;
 mod presharded;
+mod quantized;
 mod scatter;
 
 use std::fmt::Debug;
