@@ -8,6 +8,10 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::tools;
 
+/// The packages that do not go to a registry.
+const UNPUBLISHED: [&str; 6] =
+    ["ccl-py", "ccl-tests", "ccl-stand-in", "ccl-hip-over-cuda", "ccl-vendor-checks", "xtask"];
+
 pub fn lint(sh: &Shell) -> Result<()> {
     let clippy = |args: &str| {
         let args = args.split(' ');
@@ -20,6 +24,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
     let linters = tools::install("linters")?.join("bin");
     let scripts = cmd!(sh, "git grep -l -E '^#!.*(ba)?sh$'").read()?;
     let scripts = scripts.lines();
+    let unpublished = UNPUBLISHED.map(|package| format!("--exclude={package}"));
     let mut steps = vec![
         cmd!(sh, "cargo fmt --all --check"),
         cmd!(sh, "cargo fmt --manifest-path fuzz/Cargo.toml --check"),
@@ -32,6 +37,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
         clippy("--workspace --features rccl"),
         clippy("--workspace --features nccl,rccl"),
         doc.env("RUSTDOCFLAGS", "-D warnings"),
+        cmd!(sh, "cargo package --locked --workspace --no-verify --allow-dirty {unpublished...}"),
     ];
     match sh.var_os("HIP_PATH") {
         Some(_) => steps.push(clippy("--workspace --features rccl,hip-sys")),

@@ -19,7 +19,7 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(name = "cargo xtask", about)]
 enum Task {
-    /// Run rustfmt, clippy on each feature set, rustdoc, ruff, mypy and shellcheck
+    /// Run rustfmt, clippy on each feature set, rustdoc, cargo package, ruff, mypy and shellcheck
     Lint,
     /// Run every test that can run here, with both vendor features
     Test {

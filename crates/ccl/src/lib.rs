@@ -13,8 +13,17 @@
 //! ```
 //!
 //! [`launch()`] starts workers and gives each a [`Communicator`]. Its calls work on a [`Buffer`], a
-//! host slice or caller-owned memory, in the order of a [`Stream`]. The Cargo features `nccl` and
-//! `rccl` add the GPU [`Backend`]s, whose libraries are loaded at run time.
+//! host slice or caller-owned memory, in the order of a [`Stream`].
+//!
+//! # Features
+//!
+//! | Feature | What it adds |
+//! |---|---|
+//! | `nccl` | The [`Backend`] for NVIDIA GPUs, `Stream::from_cudarc`, and cudarc's slices as buffers |
+//! | `rccl` | The [`Backend`] for AMD GPUs |
+//! | `hip-sys` | `rccl`, and `Stream::from_hip_sys`; it needs HIP's headers to build |
+//!
+//! `nccl` and `rccl` need no SDK to build: the vendors' libraries are loaded at run time.
 //!
 //! # Writing a binding
 //!
@@ -31,6 +40,8 @@
 //! forms of types may change in any release, so all ranks of a job must run the same one. The
 //! interface has types of half, serde, cudarc and hip-sys, and that of `ccl-candle` has
 //! candle-core's: a new major version of one of those is a new major version here.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 // The layers, lowest first. A module imports only those before it, which xtask/tests/tidy.rs checks:
 //
