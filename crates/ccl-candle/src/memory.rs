@@ -1,20 +1,19 @@
 //! Tensors' memory and streams, as the arguments of a call.
 
 use std::borrow::Cow;
-use std::sync::RwLockReadGuard;
 
 use candle_core::backend::BackendDevice;
 use candle_core::cpu_backend::CpuDevice;
 #[cfg(feature = "cuda")]
 use candle_core::cuda_backend::CudaStorageSlice;
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, DType, Device, Layout, Shape, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Device, Layout, Shape, Storage, StorageRef, Tensor};
 use ccl::{AsBuffer, AsBufferMut, Communicator, RawBuffer, RawBufferMut};
 
 use crate::error::{Error, Result, invalid, unsupported};
 
 /// A contiguous tensor, locked for reading.
-pub struct Input<'a>(RwLockReadGuard<'a, Storage>, &'a Layout);
+pub struct Input<'a>(StorageRef<'a>, &'a Layout);
 
 /// The memory of a tensor that a call is about to fill.
 pub struct Output(Storage, Shape);
@@ -42,7 +41,7 @@ macro_rules! view {
         }
     };
     (@typed $view:ident, $typed:expr, $enum:ident) => {
-        view!(@each $view, $typed, $enum, U8 U32 I32 I64 F16 BF16 F32 F64)
+        view!(@each $view, $typed, $enum, U8 U32 I32 I64 F8E4M3 F16 BF16 F32 F64)
     };
     (@each $view:ident, $typed:expr, $enum:ident, $($dtype:ident)*) => {
         match $typed {
@@ -102,7 +101,9 @@ impl Output {
 }
 
 fn no_such_dtype() -> Error {
-    unsupported("a tensor must be u8, u32, i32, i64, f16, bf16, f32 or f64; convert it".into())
+    unsupported(
+        "a tensor must be u8, u32, i32, i64, f8e4m3, f16, bf16, f32 or f64; convert it".into(),
+    )
 }
 
 fn unsupported_device(device: &Device) -> Error {

@@ -178,6 +178,8 @@ macro_rules! elements {
 }
 elements!(i8: I8, u8: U8, i32: I32, u32: U32, i64: I64, u64: U64, bool: Bool);
 elements!(f16: F16, bf16: BF16, f32: F32, f64: F64);
+#[cfg(feature = "float8")]
+elements!(float8::F8E4M3: F8E4M3, float8::F8E5M2: F8E5M2);
 
 #[cfg(test)]
 mod tests {

@@ -22,6 +22,7 @@
 //! | `nccl` | The [`Backend`] for NVIDIA GPUs, `Stream::from_cudarc`, and cudarc's slices as buffers |
 //! | `rccl` | The [`Backend`] for AMD GPUs |
 //! | `hip-sys` | `rccl`, and `Stream::from_hip_sys`; it needs HIP's headers to build |
+//! | `float8` | The float8 crate's `F8E4M3` and `F8E5M2`, which candle and cudarc use, as [`Element`]s |
 //!
 //! `nccl` and `rccl` need no SDK to build: the vendors' libraries are loaded at run time.
 //!
@@ -38,7 +39,7 @@
 //!
 //! Semantic versioning covers what is documented. Hidden items, the texts of messages and the serde
 //! forms of types may change in any release, so all ranks of a job must run the same one. The
-//! interface has types of half, serde, cudarc and hip-sys, and that of `ccl-candle` has
+//! interface has types of half, serde, cudarc, float8 and hip-sys, and that of `ccl-candle` has
 //! candle-core's: a new major version of one of those is a new major version here.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]

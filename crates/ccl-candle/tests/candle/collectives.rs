@@ -127,6 +127,25 @@ pub fn every_dtype_keeps_its_values(comm: &Communicator, device: &Device) -> Res
     Ok(())
 }
 
+pub fn fp8_codes_move_unchanged(comm: &Communicator, device: &Device) -> Result<()> {
+    let (rank, world) = (comm.rank(), comm.world_size());
+    // Each rank has every code but those of NaN, which equals nothing.
+    let of = |rank| {
+        let mut codes: Vec<u8> = (0..=255).filter(|code| code & 0x7f != 0x7f).collect();
+        codes.rotate_left(rank);
+        Tensor::from_raw_buffer(&codes, DType::F8E4M3, &[codes.len()], device)
+    };
+    // candle overflows the stack when it converts FP8 straight to f64, as `assert_same` would.
+    let decode = |x: Tensor| {
+        assert_eq!(x.dtype(), DType::F8E4M3);
+        x.to_device(&Device::Cpu)?.to_dtype(DType::F32)
+    };
+    let tail = |rank| of(rank)?.narrow(0, 1, 253);
+    let tails = (0..world).map(|rank| decode(tail(rank)?)).collect::<Result<Vec<_>, _>>()?;
+    assert_same(&decode(all_gather(comm, &tail(rank)?, 0)?)?, &Tensor::cat(&tails, 0)?)?;
+    assert_same(&decode(broadcast(comm, &of(rank)?, world - 1)?)?, &decode(of(world - 1)?)?)
+}
+
 pub fn bad_arguments_are_refused_and_leave_the_communicator_usable(
     comm: &Communicator,
     device: &Device,

@@ -39,6 +39,7 @@ checks! {
     collectives::all_to_all_splits_one_dimension_and_joins_another,
     collectives::tensors_pass_down_a_pipeline,
     collectives::every_dtype_keeps_its_values,
+    collectives::fp8_codes_move_unchanged,
     collectives::bad_arguments_are_refused_and_leave_the_communicator_usable,
     layers::an_uneven_mlp_with_biases_equals_the_unsharded_one,
     layers::an_uneven_vocabulary_embeds_and_scores_every_token,
