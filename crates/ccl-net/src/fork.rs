@@ -10,7 +10,8 @@ use std::os::fd::{AsFd, AsRawFd};
 /// Linux's `F_SETSIG` and `F_GETSIG`. The signal is never sent, since nothing asks for `O_ASYNC`.
 const SET_MARK: c_int = 10;
 const GET_MARK: c_int = 11;
-const MARK: c_int = 61;
+/// A real-time signal that programs seldom choose. qemu-user refuses the highest few.
+const MARK: c_int = 53;
 
 /// Marks `file` for [`release_inherited`].
 pub fn keep_from_children(file: impl AsFd) -> io::Result<()> {
