@@ -36,6 +36,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
         clippy("--workspace --features nccl"),
         clippy("--workspace --features rccl"),
         clippy("--workspace --features nccl,rccl"),
+        clippy_candle_cuda(sh),
         doc.env("RUSTDOCFLAGS", "-D warnings"),
         cmd!(sh, "cargo package --locked --workspace --no-verify --allow-dirty {unpublished...}"),
     ];
@@ -44,6 +45,15 @@ pub fn lint(sh: &Shell) -> Result<()> {
         None => eprintln!("SKIPPED: the hip-sys feature, which needs HIP's headers in HIP_PATH"),
     }
     run_all(steps)
+}
+
+/// Checks the `cuda` feature of ccl-candle without the CUDA toolkit.
+fn clippy_candle_cuda(sh: &Shell) -> Cmd<'_> {
+    cmd!(sh, "cargo clippy --locked --all-targets -p ccl-candle --features cuda -- -D warnings")
+        .env("NVCC", sh.current_dir().join("ci/mock-nvcc"))
+        // candle keeps its kernels until the architecture changes. No toolkit still builds for this
+        // one, so a later build for a real GPU replaces the mock's empty kernels.
+        .env("CUDA_COMPUTE_CAP", "20")
 }
 
 pub fn test(sh: &Shell, no_run: bool) -> Result<()> {
