@@ -68,11 +68,18 @@ impl DType {
     /// Returns whether `op` can reduce this type. The answer is the same on every backend.
     #[inline]
     pub const fn supports(self, op: ReduceOp) -> bool {
-        match self {
-            Self::F8E4M3 | Self::F8E5M2 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz => false,
-            Self::Bool => !matches!(op, ReduceOp::Avg),
+        match op {
+            ReduceOp::Avg | ReduceOp::PreMulSum => !matches!(self, Self::Bool),
+            ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor => !self.is_float(),
             _ => true,
         }
+    }
+
+    /// Returns whether this is a floating-point type, which includes FP8.
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        use DType::*;
+        !matches!(self, I8 | U8 | I32 | U32 | I64 | U64 | Bool)
     }
 
     /// Returns our name for the dtype, followed by the names in NumPy, PyTorch and nccl-tests.
@@ -111,11 +118,23 @@ pub enum ReduceOp {
     Max,
     /// The sum divided by the world size, towards zero for integers.
     Avg,
+    /// The bitwise AND, of integers or bool.
+    BitAnd,
+    /// The bitwise OR, of integers or bool.
+    BitOr,
+    /// The bitwise XOR, of integers or bool.
+    BitXor,
+    /// The pre-multiplied sum: each rank's values are multiplied by that rank's factor, and the
+    /// products are added. The operation must have a factor. Integers wrap.
+    PreMulSum,
 }
 
 impl ReduceOp {
     /// The list of all operators, in which `op as usize` is an operator's index.
-    pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Avg];
+    pub const ALL: &[Self] = {
+        use ReduceOp::*;
+        &[Sum, Prod, Min, Max, Avg, BitAnd, BitOr, BitXor, PreMulSum]
+    };
 
     const fn names(self) -> &'static [&'static str] {
         match self {
@@ -124,6 +143,10 @@ impl ReduceOp {
             Self::Min => &["min"],
             Self::Max => &["max"],
             Self::Avg => &["avg", "mean"],
+            Self::BitAnd => &["band", "bitand"],
+            Self::BitOr => &["bor", "bitor"],
+            Self::BitXor => &["bxor", "bitxor"],
+            Self::PreMulSum => &["premul_sum", "premulsum", "mulsum"],
         }
     }
 }

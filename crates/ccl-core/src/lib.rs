@@ -6,7 +6,7 @@
 //! Each module imports only those before it:
 //!
 //! 1. Errors: `sync`, `call_site`, `history`, `error`.
-//! 2. Values: `codec`, `dtype`, `fp8`, `scalar`, `tuning`, `handle`, `semaphore`, `op`, `lane`.
+//! 2. Values: `codec`, `dtype`, `fp8`, `scalar`, `factor`, `tuning`, `handle`, `semaphore`, `op`, `lane`.
 //! 3. Bootstrap and failure: `store`, `health`, `rendezvous`.
 //! 4. A backend's traits: `steps`, `device`, `collectives`, `backend`.
 
@@ -16,6 +16,7 @@ mod collectives;
 mod device;
 mod dtype;
 mod error;
+mod factor;
 mod handle;
 mod health;
 mod history;
@@ -42,6 +43,9 @@ pub use collectives::{Call, Collectives};
 pub use device::{Device, DeviceInfo, Link, LinkKind};
 pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, ErrorKind, Ranks, Result};
+pub use factor::RawFactor;
+#[doc(hidden)]
+pub use half;
 pub use handle::{RawEvent, RawGraph, RawStream};
 pub use health::{Absence, FailureListener, Health};
 pub use history::Record;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, ReduceOp};
 use crate::error::{Error, Result};
+use crate::factor::RawFactor;
 
 /// The kind of an operation. With `n` for the count and `W` for the world size, each variant gives
 /// the lengths of its input and output. A buffer that a rank does not use is empty.
@@ -240,6 +241,8 @@ pub struct Op<'a> {
     pub slabs: bool,
     /// The norm that is fused with a summing all-reduce, if any.
     pub norm: Option<Norm>,
+    /// This rank's factor, which a [pre-multiplied sum](ReduceOp::PreMulSum) has and no other operation.
+    pub factor: Option<RawFactor>,
 }
 
 /// A residual add and an RMSNorm after an all-reduce, on rows as long as `weight`. The sum is added
@@ -280,6 +283,7 @@ impl Op<'_> {
             tag: 0,
             slabs: false,
             norm: None,
+            factor: None,
         }
     }
 

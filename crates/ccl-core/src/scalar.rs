@@ -1,11 +1,13 @@
 //! The scalar definitions of ordered reduction and RMSNorm. Every faster form must give these bits.
 //!
-//! Values are widened, reduced in rank order, divided once for an average, and narrowed once.
+//! Values are widened, multiplied by their rank's factor for a pre-multiplied sum, reduced in rank order,
+//! divided once for an average, and narrowed once.
 
 use half::{bf16, f16};
 
 use self::sealed::Sealed;
 use crate::dtype::ReduceOp;
+use crate::fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 
 /// A number that can be reduced. Bool reduces as `u8`, with [`bool_op`].
 pub trait Reducible: Copy + Sealed {
@@ -13,32 +15,80 @@ pub trait Reducible: Copy + Sealed {
     type Wide: Accumulator;
     /// Converts exactly.
     fn widen(self) -> Self::Wide;
-    /// Rounds to nearest even.
+    /// Rounds to nearest even. FP8 saturates.
     fn narrow(wide: Self::Wide) -> Self;
 }
 
 /// A number in which a reduction is accumulated.
 pub trait Accumulator: Copy + Sealed {
-    /// Combines the total so far with the next value. For an average it adds.
+    /// Combines the total so far with the next value. For an average or a pre-multiplied sum it adds.
+    ///
+    /// # Panics
+    ///
+    /// It panics for a bitwise operator on floats.
     fn combine(self, op: ReduceOp, next: Self) -> Self;
     /// Divides the sum, as the last step of an average.
     fn divide(self, ranks: usize) -> Self;
+    /// Returns the factor that has these [bits](crate::RawFactor::Bits).
+    fn from_factor(bits: u64) -> Self;
+    /// Returns the [bits](crate::RawFactor::Bits) of this number as a factor.
+    fn to_factor(self) -> u64;
 }
 
 /// Returns the operator on bytes of 0 and 1 that has the meaning of `op` on bool.
 pub const fn bool_op(op: ReduceOp) -> ReduceOp {
     match op {
-        ReduceOp::Prod | ReduceOp::Min => ReduceOp::Min,
+        ReduceOp::Prod | ReduceOp::Min | ReduceOp::BitAnd => ReduceOp::Min,
+        ReduceOp::BitXor => ReduceOp::BitXor,
         _ => ReduceOp::Max,
     }
 }
 
 /// Reduces one element, given each rank's value in rank order. It returns `None` if there are no
 /// values.
+///
+/// # Panics
+///
+/// It panics for a bitwise operator on floats, and for a pre-multiplied sum, which is [`premul_sum`].
 pub fn fold<T: Reducible>(op: ReduceOp, values: impl ExactSizeIterator<Item = T>) -> Option<T> {
+    assert!(op != ReduceOp::PreMulSum, "a pre-multiplied sum needs factors");
     let ranks = values.len();
     let total = values.map(T::widen).reduce(|total, next| total.combine(op, next))?;
     Some(T::narrow(if op == ReduceOp::Avg { total.divide(ranks) } else { total }))
+}
+
+/// Computes one element of a pre-multiplied sum, given each rank's value and the
+/// [bits](crate::RawFactor::Bits) of its factor, in rank order. It returns `None` if there are no terms.
+pub fn premul_sum<T: Reducible>(terms: impl Iterator<Item = (T, u64)>) -> Option<T> {
+    let product = |(value, factor): (T, u64)| {
+        value.widen().combine(ReduceOp::Prod, T::Wide::from_factor(factor))
+    };
+    terms.map(product).reduce(|total, next| total.combine(ReduceOp::Sum, next)).map(T::narrow)
+}
+
+/// Evaluates `$body` with `$T` as the [`Reducible`] type of `$dtype`, which for bool is `u8`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_reducible {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::with_reducible!(@match $dtype, $T, $body;
+            I8: i8, I32: i32, U32: u32, I64: i64, U64: u64, F32: f32, F64: f64,
+            F16: $crate::half::f16, BF16: $crate::half::bf16,
+            F8E4M3: $crate::fp8::F8E4M3, F8E4M3Fnuz: $crate::fp8::F8E4M3Fnuz,
+            F8E5M2: $crate::fp8::F8E5M2, F8E5M2Fnuz: $crate::fp8::F8E5M2Fnuz)
+    };
+    (@match $dtype:expr, $T:ident, $body:expr; $($name:ident: $type:ty),*) => {
+        match $dtype {
+            $($crate::DType::$name => {
+                type $T = $type;
+                $body
+            })*
+            _ => {
+                type $T = u8;
+                $body
+            }
+        }
+    };
 }
 
 /// The size in bytes of the segments whose squares [`rms_norm`] adds up as a tree.
@@ -105,15 +155,26 @@ macro_rules! integers {
             #[inline(always)]
             fn combine(self, op: ReduceOp, next: Self) -> Self {
                 match op {
-                    ReduceOp::Sum | ReduceOp::Avg => self.wrapping_add(next),
+                    ReduceOp::Sum | ReduceOp::Avg | ReduceOp::PreMulSum => self.wrapping_add(next),
                     ReduceOp::Prod => self.wrapping_mul(next),
                     ReduceOp::Min => self.min(next),
                     ReduceOp::Max => self.max(next),
+                    ReduceOp::BitAnd => self & next,
+                    ReduceOp::BitOr => self | next,
+                    ReduceOp::BitXor => self ^ next,
                 }
             }
             #[inline(always)]
             fn divide(self, ranks: usize) -> Self {
                 (self as $quotient / ranks as $quotient) as Self
+            }
+            #[inline(always)]
+            fn from_factor(bits: u64) -> Self {
+                bits as Self
+            }
+            #[inline(always)]
+            fn to_factor(self) -> u64 {
+                self as u64
             }
         }
     )*};
@@ -133,20 +194,49 @@ macro_rules! floats {
                     Self::from_bits(x.to_bits() | y.to_bits())
                 };
                 match op {
-                    ReduceOp::Sum | ReduceOp::Avg => self + next,
+                    ReduceOp::Sum | ReduceOp::Avg | ReduceOp::PreMulSum => self + next,
                     ReduceOp::Prod => self * next,
                     ReduceOp::Min => least(self, next),
                     ReduceOp::Max => -least(-self, -next),
+                    ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor => {
+                        panic!("floats have no bitwise operators")
+                    }
                 }
             }
             #[inline(always)]
             fn divide(self, ranks: usize) -> Self {
                 self / ranks as Self
             }
+            #[inline(always)]
+            fn from_factor(bits: u64) -> Self {
+                Self::from_bits(bits as _)
+            }
+            #[inline(always)]
+            fn to_factor(self) -> u64 {
+                self.to_bits().into()
+            }
         }
     )*};
 }
 floats!(f32, f64);
+
+macro_rules! fp8 {
+    ($($type:ty),*) => {$(
+        impl Sealed for $type {}
+        impl Reducible for $type {
+            type Wide = f32;
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                self.to_f32()
+            }
+            #[inline(always)]
+            fn narrow(wide: f32) -> Self {
+                Self::from_f32(wide)
+            }
+        }
+    )*};
+}
+fp8!(F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz);
 
 // The conversions below use selections rather than branches, so that loops over them vectorise.
 

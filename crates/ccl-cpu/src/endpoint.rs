@@ -207,6 +207,7 @@ impl QueuedCall {
         op.tag = call.op.tag;
         op.slabs = call.op.slabs;
         op.norm = call.op.norm;
+        op.factor = call.op.factor;
         let (send_counts, recv_counts) = (call.op.send_counts.into(), call.op.recv_counts.into());
         let endpoint = endpoint_of(call).clone();
         Self { endpoint, op, send_counts, recv_counts, seq: call.seq, site: call.site }

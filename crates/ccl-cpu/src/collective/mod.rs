@@ -11,6 +11,9 @@
 //! In a *one-shot* reduction every rank reduces all the data. In a *two-shot* one each rank reduces
 //! a share, and the results are then gathered. Either way each element is reduced in rank order, so
 //! the choice never changes the result.
+//!
+//! A pre-multiplied sum begins with a round in which the ranks exchange their factors. Its terms then
+//! travel as those of a sum do, and whoever adds a term multiplies it.
 
 mod agreement;
 mod direct;
@@ -31,6 +34,7 @@ use pairwise_rounds::{PairwiseRounds, PairwiseState};
 use rounds::{Rounds, RoundsState};
 use staged::Staging;
 
+use crate::reduce::multiply;
 use crate::span::copy;
 use crate::transport::{Comm, Waiter};
 
@@ -97,7 +101,9 @@ pub(crate) unsafe fn run_blocking(comm: &Comm, state: &CollectiveState, call: &C
         // Each inlined copy of `run_as` keeps only what its kind needs, which halves the time of a
         // small call.
         match call.op.signature.kind {
-            _ if call.op.norm.is_some() => run_to_end(comm, state, call),
+            _ if call.op.norm.is_some() || call.op.factor.is_some() => {
+                run_to_end(comm, state, call)
+            }
             AllReduce => run_as(AllReduce, comm, state, call),
             AllGather => run_as(AllGather, comm, state, call),
             ReduceScatter => run_as(ReduceScatter, comm, state, call),
@@ -171,21 +177,33 @@ async unsafe fn communicate(
 ) -> Result<()> {
     comm.health.check()?;
     let op = &call.op;
+    // SAFETY: the caller's contract.
+    let factor = op.factor.map(|factor| unsafe { factor.read(op.signature.dtype) });
     if comm.world == 1 {
-        // SAFETY: the caller's contract. With one rank every operation is a copy, even an average.
-        unsafe { copy(op.input.ptr, op.output) };
+        // SAFETY: the caller's contract. With one rank even an average is a copy.
+        unsafe {
+            match factor {
+                Some(factor) => multiply(op.signature.dtype, op.input.ptr, factor, op.output),
+                None => copy(op.input.ptr, op.output),
+            }
+        }
         return Ok(());
     }
     // SAFETY: a communicator's collectives run one after another.
     let mut rounds = match unsafe { &mut *state.0.get() } {
         Variant::OneHost(state) => Rounds::new(comm, waiter, call, state),
         Variant::SeveralHosts(state) => {
+            let mut rounds = PairwiseRounds::new(comm, waiter, call, state);
+            if let Some(factor) = factor {
+                rounds.exchange_factors(factor).await?;
+            }
             // SAFETY: the caller's contract.
-            return unsafe {
-                pairwise::run(&mut PairwiseRounds::new(comm, waiter, call, state)).await
-            };
+            return unsafe { pairwise::run(&mut rounds).await };
         }
     };
+    if let Some(factor) = factor {
+        rounds.exchange_factors(factor).await?;
+    }
     let direct_from = direct_from(comm, op);
     let mut largest = op.signature.count * op.signature.dtype.size();
     let mut access = Access::None;

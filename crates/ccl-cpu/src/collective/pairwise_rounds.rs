@@ -128,6 +128,20 @@ impl<'a> PairwiseRounds<'a> {
         }
     }
 
+    /// Runs a round in which the ranks exchange their factors, for the reductions that follow.
+    pub async fn exchange_factors(&mut self, own: u64) -> Result<()> {
+        let mut payload = [own];
+        let payload = span_of(&mut payload);
+        // SAFETY: the payload outlives the round.
+        unsafe { self.exchange(|_| payload).await? };
+        self.operands.factors[self.comm.rank] = own;
+        for peer in self.comm.peers() {
+            // SAFETY: the peer's factor has landed in its scratch buffer, which is aligned.
+            self.operands.factors[peer] = unsafe { self.scratch(peer).ptr.cast::<u64>().read() };
+        }
+        Ok(())
+    }
+
     /// Runs a round in which the ranks, which have all found a mismatch, tell each other what they
     /// called and where. Returns the error that says so.
     pub async fn mismatch(&mut self) -> Error {

@@ -83,6 +83,21 @@ impl<'a> Rounds<'a> {
         }
     }
 
+    /// Runs a round in which the ranks exchange their factors, for the reductions that follow.
+    pub async fn exchange_factors(&mut self, own: u64) -> Result<()> {
+        const BYTES: usize = size_of::<u64>();
+        // SAFETY: the slot is this rank's until it is posted.
+        unsafe { self.outgoing(BYTES).ptr.cast::<u64>().write_unaligned(own) };
+        self.exchange().await?;
+        self.state.operands.factors[self.comm.rank] = own;
+        for peer in self.comm.peers() {
+            // SAFETY: the peer has posted its factor, and nobody writes the slot before our next post.
+            let factor = unsafe { self.incoming(peer, BYTES).ptr.cast::<u64>().read_unaligned() };
+            self.state.operands.factors[peer] = factor;
+        }
+        Ok(())
+    }
+
     /// Runs a round in which the ranks, which have all found a mismatch, tell each other what they
     /// called and where. Returns the error that says so.
     pub async fn mismatch(&mut self) -> Error {

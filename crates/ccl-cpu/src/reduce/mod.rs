@@ -3,7 +3,9 @@
 //! The loops run the scalar definition on small arrays, which the compiler turns into vectors of
 //! whatever instruction set it is given. Only the conversion of f16 needs intrinsics.
 
+mod blocks;
 pub(crate) mod float_mode;
+mod fp8;
 mod norm;
 mod rows;
 mod streaming;
@@ -16,6 +18,7 @@ mod x86;
 use std::array::from_fn;
 use std::sync::LazyLock;
 
+use ccl_core::fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 use ccl_core::scalar::{Accumulator, Reducible, bool_op};
 use ccl_core::{DType, Element, Norm, ReduceOp, Signature, Span};
 use half::{bf16, f16};
@@ -30,6 +33,9 @@ pub(crate) struct Operands {
     addresses: Box<[*const u8]>,
     /// Where [`reduce_and_copy`](Self::reduce_and_copy) also writes.
     pub destinations: Vec<*mut u8>,
+    /// The [bits](ccl_core::RawFactor::Bits) of each rank's factor, which a pre-multiplied sum sets
+    /// before its first reduction.
+    pub factors: Box<[u64]>,
     /// The kernel of the last reduction, which the next one mostly needs too.
     kernel: Option<(DType, ReduceOp, Kernel)>,
 }
@@ -40,7 +46,8 @@ unsafe impl Send for Operands {}
 impl Operands {
     pub fn new(ranks: usize) -> Self {
         let addresses = vec![std::ptr::null(); ranks].into();
-        Self { addresses, destinations: Vec::with_capacity(ranks), kernel: None }
+        let factors = vec![0; ranks].into();
+        Self { addresses, destinations: Vec::with_capacity(ranks), factors, kernel: None }
     }
 
     #[inline]
@@ -63,7 +70,7 @@ impl Operands {
         };
         let _mode = float_mode::Standard::enter();
         // SAFETY: the processor has the instructions, and the caller vouches for the memory.
-        unsafe { kernel(&self.addresses, to, refill) }
+        unsafe { kernel(&self.addresses, to, refill, self.factors.as_ptr()) }
     }
 
     /// Does what [`reduce`](Self::reduce) does, and copies the result to the
@@ -85,6 +92,17 @@ impl Operands {
         };
         self.destinations = destinations;
     }
+}
+
+/// Fills `to` with the pre-multiplied sum of one rank: its input at `from`, times its `factor`.
+///
+/// # Safety
+///
+/// As for [`Operands::reduce`], with `from` as the operand.
+pub(crate) unsafe fn multiply(dtype: DType, from: *const u8, factor: u64, to: Span) {
+    let _mode = float_mode::Standard::enter();
+    // SAFETY: the processor has the instructions, and the caller vouches for the memory.
+    unsafe { (BEST.select)(dtype, ReduceOp::PreMulSum)(&[from], to, &Refill::NONE, &factor) }
 }
 
 /// Runs [`strip_copy::copy_and_refill`] with the best instruction set.
@@ -124,7 +142,10 @@ pub(crate) unsafe fn work_on_row(dtype: DType, hidden: usize, work: RowWork) {
 
 static BEST: LazyLock<Kernels> = LazyLock::new(|| instruction_sets()[0]);
 
-type Kernel = unsafe fn(&[*const u8], Span, &Refill);
+/// The address of a factor for each operand. Unlike a slice, it fits the last register for arguments.
+type Factors = *const u64;
+
+type Kernel = unsafe fn(&[*const u8], Span, &Refill, Factors);
 
 /// The loops, compiled for one instruction set.
 #[derive(Clone, Copy)]
@@ -177,6 +198,17 @@ trait Isa: Sized {
         operands: &[*const u8],
         to: Span,
         refill: &Refill,
+        _: Factors,
+    );
+
+    /// Runs [`blocks::reduce`], compiled for this instruction set. `op` matters only if it is not a
+    /// pre-multiplied sum.
+    unsafe fn blocks<T: Vectorized, const N: usize, const IS_PREMUL: bool>(
+        operands: &[*const u8],
+        to: Span,
+        refill: &Refill,
+        factors: Factors,
+        op: ReduceOp,
     );
 
     /// Runs [`strip_copy::copy_and_refill`], compiled for this instruction set.
@@ -207,9 +239,22 @@ impl Isa for Portable {
         operands: &[*const u8],
         to: Span,
         refill: &Refill,
+        _: Factors,
     ) {
         // SAFETY: the caller's contract.
         unsafe { reduce_all::<Self, T, OP, N>(operands, to, refill) }
+    }
+
+    #[inline(never)]
+    unsafe fn blocks<T: Vectorized, const N: usize, const IS_PREMUL: bool>(
+        operands: &[*const u8],
+        to: Span,
+        refill: &Refill,
+        factors: Factors,
+        op: ReduceOp,
+    ) {
+        // SAFETY: the caller's contract.
+        unsafe { blocks::reduce::<Self, T, N, IS_PREMUL>(operands, to, refill, factors, op) }
     }
 
     unsafe fn copy_and_refill(first: StripCopy, refill: &Refill, own: StripCopy) {
@@ -285,7 +330,7 @@ impl Vectorized for bf16 {
         wide
     }
 
-    /// A NaN among the results has no low bits, as no operand had, so rounding leaves it a NaN.
+    /// A NaN among the results has no low bits, as no operand or factor had, so rounding leaves it a NaN.
     #[inline(always)]
     unsafe fn narrow_unordered<I: Isa, const N: usize>(wide: [f32; N]) -> [Self; N] {
         let round = |x: f32| x.to_bits().wrapping_add(0x7fff + (x.to_bits() >> 16 & 1));
@@ -318,7 +363,7 @@ impl Vectorized for f16 {
 /// Returns the kernel for `dtype` and `op`. Types share kernels where the bits allow, since each
 /// kernel costs time to compile.
 fn select<I: Isa>(dtype: DType, op: ReduceOp) -> Kernel {
-    use ReduceOp::{Avg, Max, Min, Prod, Sum};
+    use ReduceOp::{Avg, BitAnd, BitOr, BitXor, Max, Min, PreMulSum, Prod, Sum};
     // The type's kernel for each listed operator, with a block of a few vector registers.
     macro_rules! kernels {
         ($type:ty, $block:literal: $($op:ident),*) => {
@@ -329,11 +374,23 @@ fn select<I: Isa>(dtype: DType, op: ReduceOp) -> Kernel {
         };
     }
     match (dtype, op) {
+        (DType::F8E4M3, _) => blocks::select::<I, F8E4M3>(op),
+        (DType::F8E5M2, _) => blocks::select::<I, F8E5M2>(op),
+        (DType::F8E4M3Fnuz, _) => blocks::select::<I, F8E4M3Fnuz>(op),
+        (DType::F8E5M2Fnuz, _) => blocks::select::<I, F8E5M2Fnuz>(op),
+        (DType::F16, PreMulSum) => blocks::premul_sum::<I, f16, 64>,
+        (DType::BF16, PreMulSum) => blocks::premul_sum::<I, bf16, 64>,
+        (DType::F32, PreMulSum) => blocks::premul_sum::<I, f32, 32>,
+        (DType::F64, PreMulSum) => blocks::premul_sum::<I, f64, 16>,
+        (DType::I8 | DType::U8, PreMulSum) => blocks::premul_sum::<I, u8, 64>,
+        (DType::I32 | DType::U32, PreMulSum) => blocks::premul_sum::<I, u32, 32>,
+        (DType::I64 | DType::U64, PreMulSum) => blocks::premul_sum::<I, u64, 16>,
         (DType::F16, _) => kernels!(f16, 64: Sum, Prod, Min, Max, Avg),
         (DType::BF16, _) => kernels!(bf16, 64: Sum, Prod, Min, Max, Avg),
         (DType::F32, _) => kernels!(f32, 32: Sum, Prod, Min, Max, Avg),
         (DType::F64, _) => kernels!(f64, 16: Sum, Prod, Min, Max, Avg),
         (DType::Bool, _) => select::<I>(DType::U8, bool_op(op)),
+        (_, BitAnd | BitOr | BitXor) => kernels!(u8, 32: BitAnd, BitOr, BitXor),
         (DType::I8, Avg) => integer_average::<I, i8>,
         (DType::U8, Avg) => integer_average::<I, u8>,
         (DType::I32, Avg) => integer_average::<I, i32>,
@@ -355,6 +412,7 @@ unsafe fn integer_average<I: Isa, T: Element + Accumulator>(
     operands: &[*const u8],
     to: Span,
     refill: &Refill,
+    factors: Factors,
 ) {
     // SAFETY: the caller's contract.
     unsafe {
@@ -362,6 +420,7 @@ unsafe fn integer_average<I: Isa, T: Element + Accumulator>(
             operands,
             to,
             &Refill { next: Span::EMPTY, ..*refill },
+            factors,
         );
         for at in 0..to.bytes / size_of::<T>() {
             let sum = to.ptr.cast::<T>().add(at);

@@ -6,9 +6,11 @@ use ccl_core::scalar;
 use super::*;
 
 /// Random bits, which make every kind of float: NaN, infinite and subnormal ones too.
-fn noise<T: Pod>(len: usize, seed: &mut u64) -> Vec<T> {
-    let mut values = vec![T::zeroed(); len];
-    for byte in bytemuck::cast_slice_mut::<T, u8>(&mut values) {
+fn noise<T: Copy + Default>(len: usize, seed: &mut u64) -> Vec<T> {
+    let mut values = vec![T::default(); len];
+    let Span { ptr, bytes } = span(&mut values);
+    // SAFETY: the tests' types are numbers, for which any bits are valid.
+    for byte in unsafe { std::slice::from_raw_parts_mut(ptr, bytes) } {
         *seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         *byte = [0, 0x80, 0xff, 0x7f].get(*seed as usize >> 60).map_or((*seed >> 40) as u8, |&b| b);
     }
@@ -19,14 +21,27 @@ fn span<T>(values: &mut [T]) -> Span {
     Span { ptr: values.as_mut_ptr().cast(), bytes: size_of_val(values) }
 }
 
+fn bytes<T: Reducible>(values: &[T]) -> &[u8] {
+    // SAFETY: numbers have no padding.
+    unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
+}
+
 #[expect(clippy::eq_op, reason = "only a NaN differs from itself")]
-fn check<T: Reducible + Pod + PartialEq + std::fmt::Debug>(dtype: DType) {
+fn check<T: Reducible + Default + PartialEq + std::fmt::Debug>(dtype: DType) {
     let mut seed = 7;
     for (set, Kernels { select, .. }) in instruction_sets().into_iter().enumerate() {
-        for &op in ReduceOp::ALL {
+        for &op in ReduceOp::ALL.iter().filter(|&&op| dtype.supports(op)) {
             for (ranks, len) in [(2, 130), (2, 0), (2, 1), (2, 4099), (3, 127), (5, 4099)] {
                 let mut inputs: Vec<Vec<T>> = (0..ranks).map(|_| noise(len, &mut seed)).collect();
-                let column = |i| scalar::fold(op, inputs.iter().map(|input: &Vec<T>| input[i]));
+                let factors = noise::<T>(ranks, &mut seed).into_iter();
+                let factors: Vec<_> = factors.map(|factor| factor.widen().to_factor()).collect();
+                let column = |i: usize| {
+                    let values = inputs.iter().map(|input| input[i]);
+                    match op {
+                        ReduceOp::PreMulSum => scalar::premul_sum(values.zip(factors.clone())),
+                        _ => scalar::fold(op, values),
+                    }
+                };
                 let expected: Vec<T> = (0..len).filter_map(column).collect();
                 let spans: Vec<_> = inputs.iter_mut().map(|input| span(input)).collect();
                 let operands: Vec<_> = spans.iter().map(|span| span.ptr.cast_const()).collect();
@@ -37,11 +52,12 @@ fn check<T: Reducible + Pod + PartialEq + std::fmt::Debug>(dtype: DType) {
                     next: span(&mut next),
                 };
                 // SAFETY: the operands are as long as the output, which is the last of them.
-                unsafe { select(dtype, op)(&operands, spans[ranks - 1], &refill) };
-                let bytes = bytemuck::cast_slice::<T, u8>;
+                unsafe {
+                    select(dtype, op)(&operands, spans[ranks - 1], &refill, factors.as_ptr())
+                };
                 assert!(bytes(&inputs[0]).starts_with(bytes(&next)), "set {set}, {dtype} {op}");
                 for (got, want) in inputs[ranks - 1].iter().zip(&expected) {
-                    let same = bytemuck::bytes_of(got) == bytemuck::bytes_of(want);
+                    let same = bytes(&[*got]) == bytes(&[*want]);
                     assert!(
                         same || (got != got && want != want),
                         "set {set}, {dtype} {op}: {got:?}, not {want:?}"
@@ -54,33 +70,27 @@ fn check<T: Reducible + Pod + PartialEq + std::fmt::Debug>(dtype: DType) {
 
 #[test]
 fn every_kernel_gives_the_bits_of_the_scalar_definition() {
-    check::<i8>(DType::I8);
-    check::<u8>(DType::U8);
-    check::<i32>(DType::I32);
-    check::<u32>(DType::U32);
-    check::<i64>(DType::I64);
-    check::<u64>(DType::U64);
-    check::<f16>(DType::F16);
-    check::<bf16>(DType::BF16);
-    check::<f32>(DType::F32);
-    check::<f64>(DType::F64);
+    for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::Bool) {
+        ccl_core::with_reducible!(dtype, T => check::<T>(dtype));
+    }
 }
 
 #[test]
 fn a_result_is_copied_into_operands_and_other_places() {
     for (set, Kernels { select, .. }) in instruction_sets().into_iter().enumerate() {
-        for (op, len) in [(ReduceOp::Sum, 1), (ReduceOp::Sum, 1111), (ReduceOp::Avg, 1111)] {
+        use ReduceOp::{Avg, PreMulSum, Sum};
+        for (op, len) in [(Sum, 1), (Sum, 1111), (Avg, 1111), (PreMulSum, 1), (PreMulSum, 1111)] {
             let mut seed = 7;
             let mut all = [(); 4].map(|()| noise::<i32>(len, &mut seed));
-            let column = |i| scalar::fold(op, all[..3].iter().map(|input: &Vec<i32>| input[i]));
+            let plain = if op == PreMulSum { Sum } else { op };
+            let column = |i| scalar::fold(plain, all[..3].iter().map(|input: &Vec<i32>| input[i]));
             let expected: Vec<_> = (0..len).filter_map(column).collect();
             let [a, to, c, other] = all.each_mut().map(|values| span(values));
             let refill =
                 Refill { destinations: &[a.ptr, c.ptr, other.ptr], read: to.bytes, next: to };
+            let (operands, ones) = ([a, to, c].map(|it| it.ptr.cast_const()), [1; 3]);
             // SAFETY: they are separate vectors of one length.
-            unsafe {
-                select(DType::I32, op)(&[a, to, c].map(|it| it.ptr.cast_const()), to, &refill)
-            };
+            unsafe { select(DType::I32, op)(&operands, to, &refill, ones.as_ptr()) };
             assert!(all.iter().all(|values| *values == expected), "set {set}, {len} with {op}");
         }
     }

@@ -3,10 +3,13 @@
 use std::arch::x86_64::*;
 
 use ccl_core::scalar::Reducible;
-use ccl_core::{Norm, Span};
+use ccl_core::{Norm, ReduceOp, Span};
 use half::f16;
 
-use super::{Isa, Refill, RowWork, StripCopy, Vectorized, norm, reduce_all, rows, strip_copy};
+use super::{
+    Factors, Isa, Refill, RowWork, StripCopy, Vectorized, blocks, norm, reduce_all, rows,
+    strip_copy,
+};
 
 macro_rules! instruction_set {
     ($name:ident: $($feature:tt),*; $width:literal wide, $widen:ident, $narrow:ident) => {
@@ -24,9 +27,22 @@ macro_rules! instruction_set {
                 operands: &[*const u8],
                 to: Span,
                 refill: &Refill,
+                _: Factors,
             ) {
                 // SAFETY: the caller's contract.
                 unsafe { reduce_all::<Self, T, OP, N>(operands, to, refill) }
+            }
+
+            $(#[target_feature(enable = $feature)])*
+            unsafe fn blocks<T: Vectorized, const N: usize, const IS_PREMUL: bool>(
+                operands: &[*const u8],
+                to: Span,
+                refill: &Refill,
+                factors: Factors,
+                op: ReduceOp,
+            ) {
+                // SAFETY: the caller's contract.
+                unsafe { blocks::reduce::<Self, T, N, IS_PREMUL>(operands, to, refill, factors, op) }
             }
 
             $(#[target_feature(enable = $feature)])*
