@@ -180,7 +180,7 @@ macro_rules! named {
 named!(DType, "dtype");
 named!(ReduceOp, "reduction");
 
-/// A Rust type that a buffer can hold. Implement it for an FP8 type of your own.
+/// A Rust type that a buffer can hold. Implement it for a type of your own, such as another crate's FP8.
 ///
 /// # Safety
 ///

@@ -65,6 +65,7 @@ struct Readme;
 
 pub use backend::Backend;
 pub use bootstrap::{CommunicatorBuilder, UniqueId};
+pub use ccl_core::fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 pub use ccl_core::{
     CallSite, Capability, DType, DeviceInfo, DeviceKind, Element, Error, ErrorKind, LibraryInfo,
     Link, LinkKind, Mapping, MissingFeature, OpKind, Path, Ranks, Record, ReduceOp, Result, Tuning,
@@ -75,8 +76,8 @@ pub use ccl_net::release_inherited;
 #[cfg(feature = "hip-sys")]
 pub use ccl_rccl::hip_sys;
 pub use comm::{
-    AbortHandle, Batch, Communicator, FailureCallback, Fault, Faults, Graph, MAX_WORLD_SIZE,
-    Operation,
+    AbortHandle, Batch, Communicator, Factor, FailureCallback, Fault, Faults, Graph,
+    MAX_WORLD_SIZE, Operation,
 };
 pub use config::{Checks, default_timeout, log_filter};
 pub use device::{

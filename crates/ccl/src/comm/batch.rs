@@ -112,7 +112,8 @@ fn check_independent(ops: &[CheckedOp]) -> Result<()> {
         // What an in-place call only reads lies before and after its output.
         let before = Region::new(input.start..input.end.min(output.start), false);
         let after = Region::new(input.start.max(output.end)..input.end, false);
-        let parts = [before, after, Region::new(output, true)].into_iter();
+        let factor = op.factor_buffer().map(|factor| Region::new(factor.span.addresses(), false));
+        let parts = [before, after, Region::new(output, true)].into_iter().chain(factor);
         regions.extend(parts.filter(|it| it.start < it.end).map(|region| (region, index)));
     }
     let Some(index) = Region::find_conflict(&mut regions) else { return Ok(()) };

@@ -19,7 +19,7 @@ impl Communicator {
     #[inline(always)]
     pub fn issue(&self, operation: Operation<'_>) -> Result<()> {
         let mut op = CheckedOp::unchecked(self, &operation);
-        op.check(operation.is_in_place).map_err(|error| op.blame(error))?;
+        op.check(&operation).map_err(|error| op.blame(error))?;
         let is_direct = !op.is_loopback() && !op.needs_copy();
         let (is_inline, is_tracked) = (self.stream.is_inline(), op.is_tracked());
         let result = if is_direct && is_inline && !is_tracked {
@@ -153,7 +153,9 @@ impl Work for Calls<'_, '_> {
         streams: &mut [StreamWork],
     ) -> Result<()> {
         for (op, call) in self.ops.iter().zip(calls).filter(|(op, _)| op.comm.device().is_host()) {
-            if op.input.is_caller_owned() {
+            if op.input.is_caller_owned()
+                || op.factor_buffer().is_some_and(RawBuffer::is_caller_owned)
+            {
                 streams[call.stream].pending.merge(&op.comm.stream.unseen_on_host());
             }
             if op.output.is_caller_owned() {
@@ -283,7 +285,9 @@ impl<'a> CheckedOp<'a> {
 
     #[inline]
     fn is_tracked(&self) -> bool {
-        self.input.is_tracked() || self.output.is_tracked()
+        self.input.is_tracked()
+            || self.output.is_tracked()
+            || self.factor_buffer().is_some_and(RawBuffer::is_tracked)
     }
 
     #[inline]

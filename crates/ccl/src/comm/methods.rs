@@ -3,7 +3,7 @@
 
 use ccl_core::{OpKind, ReduceOp, Result};
 
-use super::{Batch, Communicator, Operation};
+use super::{Batch, Communicator, Factor, Operation};
 use crate::device::{AsBuffer, AsBufferMut};
 
 #[inline]
@@ -22,9 +22,10 @@ fn two<'a>(
     Operation::new(kind, input.as_raw(), output.as_raw_mut())
 }
 
-/// Defines the methods. `$a` is how long their buffers stay borrowed.
+/// Defines the methods. `$a` is how long their buffers stay borrowed, and `$bound` is the same if it has a
+/// name.
 macro_rules! operations {
-    ($a:lifetime) => {
+    ($a:lifetime $(, $bound:lifetime)?) => {
         /// Replaces `buffer` on every rank with the reduction of all ranks' buffers.
         #[track_caller]
         pub fn all_reduce(
@@ -44,6 +45,18 @@ macro_rules! operations {
             op: ReduceOp,
         ) -> Result<()> {
             self.issue(two(OpKind::AllReduce, input, output).reduce(op))
+        }
+
+        /// Replaces `buffer` on every rank with the sum of all ranks' buffers, each multiplied by its
+        /// rank's `factor`. The other reductions take a factor [as an `Operation`](Operation::factor).
+        #[track_caller]
+        pub fn all_reduce_premul_sum<'factor $(: $bound)?>(
+            &self,
+            buffer: &$a mut (impl AsBufferMut + ?Sized),
+            factor: impl Into<Factor<'factor>>,
+        ) -> Result<()> {
+            let factor: Factor = factor.into();
+            self.issue(one(OpKind::AllReduce, buffer).reduce(ReduceOp::PreMulSum).factor(factor))
         }
 
         /// Replaces `buffer` on `root` with the reduction of all ranks' buffers.
@@ -322,5 +335,5 @@ impl Communicator {
 }
 
 impl<'a> Batch<'_, 'a> {
-    operations!('a);
+    operations!('a, 'a);
 }

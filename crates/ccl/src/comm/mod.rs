@@ -6,6 +6,7 @@
 mod batch;
 mod closing;
 mod experts;
+mod factor;
 mod faults;
 mod graph;
 mod issue;
@@ -38,6 +39,7 @@ use ccl_core::{
 pub use batch::Batch;
 use closing::ClosingComms;
 pub(crate) use experts::{Inbox, MoeCallId};
+pub use factor::Factor;
 pub use faults::{Fault, Faults};
 pub use graph::Graph;
 use lanes::Lanes;

@@ -2,6 +2,7 @@
 
 use ccl_core::{CallSite, OpKind, ReduceOp};
 
+use super::Factor;
 use crate::device::{RawBuffer, RawBufferMut};
 
 /// A collective, a send or a receive, with its arguments.
@@ -32,6 +33,7 @@ pub struct Operation<'a> {
     pub(super) output: RawBuffer<'a>,
     pub(super) is_in_place: bool,
     pub(super) reduce: Option<ReduceOp>,
+    pub(super) factor: Option<Factor<'a>>,
     /// The root or the peer.
     pub(super) root: usize,
     pub(super) send_counts: &'a [usize],
@@ -51,6 +53,7 @@ impl<'a> Operation<'a> {
             output: output.0,
             is_in_place: false,
             reduce: None,
+            factor: None,
             root: 0,
             send_counts: &[],
             recv_counts: &[],
@@ -92,6 +95,13 @@ impl<'a> Operation<'a> {
     #[inline]
     pub fn reduce(self, op: ReduceOp) -> Self {
         Self { reduce: self.kind.is_reduction().then_some(op), ..self }
+    }
+
+    /// Sets this rank's factor, which a [pre-multiplied sum](ReduceOp::PreMulSum) must have. A reduction
+    /// with another operator refuses it.
+    #[inline]
+    pub fn factor(self, factor: impl Into<Factor<'a>>) -> Self {
+        Self { factor: self.kind.is_reduction().then(|| factor.into()), ..self }
     }
 
     /// Sets the root, or the peer of a send or receive. The default is rank 0.

@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
-use ccl_core::{CallSite, DType, Error, Op, OpKind, Result, Signature, Span, at_site};
+use ccl_core::{CallSite, DType, Error, Op, OpKind, ReduceOp, Result, Signature, Span, at_site};
 
+use super::factor::CheckedFactor;
 use super::norm::NormOperands;
 use super::{Communicator, Operation};
 use crate::device::{Access, RawBuffer};
@@ -28,6 +29,7 @@ pub(super) struct CheckedOp<'a> {
     /// Whether the buffers are [slabs](Op::slabs) of expert parallelism.
     pub slabs: bool,
     pub norm: Option<&'a NormOperands<'a>>,
+    pub factor: Option<CheckedFactor<'a>>,
     pub site: CallSite,
 }
 
@@ -35,7 +37,7 @@ impl<'a> CheckedOp<'a> {
     #[inline(always)]
     pub fn new(comm: &'a Communicator, operation: Operation<'a>) -> Result<Self> {
         let mut op = Self::unchecked(comm, &operation);
-        op.check(operation.is_in_place).map_err(|error| op.blame(error))?;
+        op.check(&operation).map_err(|error| op.blame(error))?;
         Ok(op)
     }
 
@@ -46,8 +48,20 @@ impl<'a> CheckedOp<'a> {
         let Operation { input, output, send_counts, recv_counts, tag, .. } = *operation;
         let mut signature = Signature::new(operation.kind, input.dtype());
         (signature.reduce, signature.root) = (operation.reduce, operation.root);
-        let (slabs, norm, site) = (false, None, comm.recorded_site(operation.site));
-        Self { comm, signature, input, output, send_counts, recv_counts, tag, slabs, norm, site }
+        let (slabs, norm, factor, site) = (false, None, None, comm.recorded_site(operation.site));
+        Self {
+            comm,
+            signature,
+            input,
+            output,
+            send_counts,
+            recv_counts,
+            tag,
+            slabs,
+            norm,
+            factor,
+            site,
+        }
     }
 
     #[inline(always)]
@@ -61,7 +75,16 @@ impl<'a> CheckedOp<'a> {
         if let Some(norm) = self.norm {
             op.norm = Some(norm.spans());
         }
+        if let Some(factor) = &self.factor {
+            op.factor = Some(factor.raw());
+        }
         op
+    }
+
+    /// Returns the factor, if the call reads it from the device's memory.
+    #[inline(always)]
+    pub fn factor_buffer(&self) -> Option<&RawBuffer<'a>> {
+        if let Some(CheckedFactor::Element(buffer)) = &self.factor { Some(buffer) } else { None }
     }
 
     /// Calls `visit` with each buffer that the call uses, and how. An iterator costs several times
@@ -78,6 +101,9 @@ impl<'a> CheckedOp<'a> {
             visit(&norm.residual, Access::Update);
             visit(&norm.weight, Access::Read);
         }
+        if let Some(factor) = self.factor_buffer() {
+            visit(factor, Access::Read);
+        }
     }
 
     #[cold]
@@ -87,8 +113,9 @@ impl<'a> CheckedOp<'a> {
 
     /// Works out the count and the buffers that this rank uses, and checks them.
     #[inline(always)]
-    pub fn check(&mut self, is_in_place: bool) -> Result<()> {
+    pub fn check(&mut self, operation: &Operation<'a>) -> Result<()> {
         use OpKind::*;
+        let is_in_place = operation.is_in_place;
         let Signature { kind, root, .. } = self.signature;
         let (rank, world) = (self.comm.rank(), self.comm.world_size());
         self.comm.refuse_inherited()?;
@@ -136,6 +163,11 @@ impl<'a> CheckedOp<'a> {
             && !dtype.supports(op)
         {
             return Err(refuse(move || format!("{op} is not defined for {dtype}")));
+        }
+        if self.signature.reduce == Some(ReduceOp::PreMulSum) || operation.factor.is_some() {
+            let (device, output) = (self.comm.device(), self.output.span);
+            self.factor =
+                Some(CheckedFactor::new(operation.factor, self.signature, device, output)?);
         }
         self.check_overlap()
     }
