@@ -104,7 +104,7 @@ fn every_form_of_every_collective_is_right() {
 #[test]
 fn every_dtype_and_operator_is_right_or_skipped_with_a_note() {
     let output = succeed(&mut bench("all-reduce gather -n 3 -d all -o all --sizes 40K --json"));
-    assert_eq!(parse(&output).len(), 10 * 5 + 4 + 15);
+    assert_eq!(parse(&output).len(), 6 * 9 + 8 * 6 + 7 + 15);
     assert!(text(&output.stderr).contains("avg of bool"));
 }
 

@@ -1,15 +1,21 @@
 //! The method of `ccl` that each step stands for.
 
-use ccl::{Batch, Communicator, RawBufferMut, Result};
+use ccl::{
+    AsBuffer, AsBufferMut, Batch, Communicator, DType, Factor, OpKind, Operation, RawBufferMut,
+    ReduceOp, Result,
+};
 
 use super::Kind::*;
-use super::Step;
+use super::{Step, reference};
 
 /// A step with its buffers borrowed.
 pub struct Call<'a> {
     pub(super) step: Step,
+    pub(super) rank: usize,
     pub(super) input: Option<RawBufferMut<'a>>,
     pub(super) output: RawBufferMut<'a>,
+    /// The factor of a pre-multiplied sum, if it is not given as a number.
+    pub(super) factor: Option<RawBufferMut<'a>>,
     pub(super) send_counts: &'a [usize],
     pub(super) recv_counts: &'a [usize],
     /// The next and the previous rank.
@@ -52,6 +58,9 @@ macro_rules! dispatch {
 impl Call<'_> {
     /// Adds it to a batch.
     pub fn add_to<'a>(&'a mut self, batch: &Batch<'_, 'a>) -> Result<()> {
+        if self.is_premul_sum() {
+            return batch.issue(self.premul_sum());
+        }
         dispatch!(self, batch)
     }
 
@@ -59,7 +68,37 @@ impl Call<'_> {
     pub fn issue(&mut self, comm: &Communicator) -> Result<()> {
         match self.step.kind {
             Ring => comm.batch(|batch| self.add_to(batch)),
+            _ if self.is_premul_sum() => comm.issue(self.premul_sum()),
             _ => dispatch!(self, comm),
         }
+    }
+
+    fn is_premul_sum(&self) -> bool {
+        self.step.reduces() && self.step.op == ReduceOp::PreMulSum
+    }
+
+    /// Only an [`Operation`] takes a factor in every form.
+    fn premul_sum(&mut self) -> Operation<'_> {
+        let Step { kind, dtype, op, root, .. } = self.step;
+        let kind = match kind {
+            AllReduce => OpKind::AllReduce,
+            Reduce => OpKind::Reduce,
+            ReduceScatter => OpKind::ReduceScatter,
+            _ => OpKind::ReduceScatterV,
+        };
+        let bits = self.step.factor(self.rank);
+        let factor = match (&self.factor, dtype) {
+            (Some(element), _) => Factor::element(element.as_raw()),
+            _ if reference::is_float(dtype) => f64::from_bits(bits).into(),
+            (_, DType::I8) => (bits as i8).into(),
+            (_, DType::I32) => (bits as i32).into(),
+            (_, DType::I64) => (bits as i64).into(),
+            _ => bits.into(),
+        };
+        let operation = match &self.input {
+            Some(input) => Operation::new(kind, input.as_raw(), self.output.as_raw_mut()),
+            None => Operation::in_place(kind, self.output.as_raw_mut()),
+        };
+        operation.reduce(op).factor(factor).root(root).send_counts(self.send_counts)
     }
 }

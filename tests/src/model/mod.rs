@@ -1,11 +1,12 @@
 //! Runs [`Step`]s and checks every byte that they could have touched against a scalar reference.
 
 mod call;
+mod fp8;
 pub mod reference;
 mod region;
 mod step;
 
-use ccl::{Communicator, Error, Result};
+use ccl::{Communicator, Error, ReduceOp, Result};
 
 pub use call::Call;
 pub use region::Memory;
@@ -71,6 +72,8 @@ pub struct Staged {
     output: Region,
     /// Where in `output` the result starts.
     result_at: usize,
+    /// The factor of a pre-multiplied sum, if it is not given as a number.
+    factor: Option<Region>,
 }
 
 impl Staged {
@@ -102,7 +105,27 @@ impl Staged {
             (Some(input), place(image(output_len), turn)?, 0)
         };
         let ordered = comm.device().backend().name() == "cpu" || comm.tuning().is_reproducible();
-        Ok(Self { step, rank, world, ordered, send_counts, recv_counts, input, output, result_at })
+        let mut factor = None;
+        if step.op == ReduceOp::PreMulSum && step.has_factor_in_memory(rank) {
+            let (mut image, bits) = (image(1), step.factor(rank));
+            image.fill(0, 0..1, |_| match reference::is_float(step.dtype) {
+                true => reference::encode(step.dtype, f64::from_bits(bits)),
+                false => bits,
+            });
+            factor = Some(place(image, turn / 3)?);
+        }
+        Ok(Self {
+            step,
+            rank,
+            world,
+            ordered,
+            send_counts,
+            recv_counts,
+            input,
+            output,
+            result_at,
+            factor,
+        })
     }
 
     /// Makes the call, on the communicator that it was staged for or a handle on another stream.
@@ -113,16 +136,18 @@ impl Staged {
 
     /// Borrows the buffers, for a batch.
     pub fn call(&mut self) -> Result<Call<'_>> {
-        let Self { step, rank, world, send_counts, recv_counts, input, output, .. } = self;
+        let Self { step, rank, world, send_counts, recv_counts, input, output, factor, .. } = self;
         let (input, output) = (input.as_mut().map(Region::view).transpose()?, output.view()?);
         let ring = [*rank + step.root, *rank + *world - step.root].map(|peer| peer % *world);
-        Ok(Call { step: *step, input, output, send_counts, recv_counts, ring })
+        let factor = factor.as_mut().map(Region::view).transpose()?;
+        Ok(Call { step: *step, rank: *rank, input, output, factor, send_counts, recv_counts, ring })
     }
 
     /// Checks that the output holds the result, and that nothing else has changed.
     pub fn verify(&self) -> Result<()> {
         let Step { dtype, op, seed, .. } = self.step;
         let mut column = vec![0; self.world];
+        let factors: Vec<_> = (0..self.world).map(|rank| self.step.factor(rank)).collect();
         let load = |column: &mut [u64], index| {
             for (rank, element) in column.iter_mut().enumerate() {
                 *element = reference::sample(dtype, seed, rank, index);
@@ -138,7 +163,7 @@ impl Staged {
                     reduced = indices.clone();
                     expected.fill(at, indices.clone(), |index| {
                         load(&mut column, index);
-                        reference::reduce(dtype, op, &column)
+                        reference::reduce_with(dtype, op, &column, &factors)
                     });
                 }
             }
@@ -146,14 +171,19 @@ impl Staged {
         }
         let tolerated = |index: isize, got| {
             let index = reduced.start.wrapping_add_signed(index - self.result_at as isize);
-            !self.ordered && reduced.contains(&index) && {
+            reduced.contains(&index) && {
                 load(&mut column, index);
-                reference::is_within_tolerance(dtype, op, &column, got)
+                // Only FP8 has NaNs among its samples. Their payloads may differ.
+                let wanted = reference::reduce_with(dtype, op, &column, &factors);
+                reference::is_nan(dtype, wanted) && reference::is_nan(dtype, got)
+                    || !self.ordered
+                        && reference::is_within_tolerance(dtype, op, &column, &factors, got)
             }
         };
         self.compare("output", &self.output, &expected, tolerated)?;
         self.input
             .iter()
+            .chain(&self.factor)
             .try_for_each(|input| self.compare("input", input, &input.image, |_, _| false))
     }
 

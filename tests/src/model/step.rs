@@ -45,7 +45,7 @@ pub struct Step {
     pub memory: Memory,
     /// How many elements the buffers start past an aligned address.
     pub offset: usize,
-    /// Chooses the values and the uneven counts.
+    /// Chooses the values, the uneven counts and the factors.
     pub seed: u64,
 }
 
@@ -93,6 +93,24 @@ impl Step {
     /// Whether the output has a part from each rank.
     pub fn gathers(&self) -> bool {
         matches!(self.kind, AllGather | AllGatherV | Gather | AllToAll | AllToAllV)
+    }
+
+    /// Whether `rank` gives the factor of a pre-multiplied sum as an element in memory, and not as a number.
+    pub(super) fn has_factor_in_memory(&self, rank: usize) -> bool {
+        (self.seed >> (16 + rank % 32)) & 1 == 1
+    }
+
+    /// The factor of `rank`, as [`reference::reduce_with`] takes it. A number has more digits than most
+    /// dtypes hold.
+    pub(super) fn factor(&self, rank: usize) -> u64 {
+        let sample = |dtype| reference::sample(dtype, !self.seed, rank, 0);
+        if !reference::is_float(self.dtype) {
+            return sample(self.dtype);
+        } else if !self.has_factor_in_memory(rank) {
+            return sample(DType::F64);
+        }
+        let element = reference::encode(self.dtype, f64::from_bits(sample(DType::F64)));
+        reference::decode(self.dtype, element).to_bits()
     }
 
     /// How many elements rank `from` has for rank `to`.

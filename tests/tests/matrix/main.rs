@@ -24,6 +24,7 @@ mod mismatches;
 mod moe;
 mod norm;
 mod numerics;
+mod operators;
 mod ordering;
 mod overlap;
 mod pointers;
@@ -49,6 +50,7 @@ fn main() -> std::process::ExitCode {
     let cases = [
         collectives::cases(),
         numerics::cases(),
+        operators::cases(),
         norm::cases(),
         views::cases(),
         messages::cases(),

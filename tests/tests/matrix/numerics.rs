@@ -121,7 +121,7 @@ fn special_floats_reduce_in_order(comm: &Communicator) -> Result<()> {
         };
         let columns: Vec<_> = (0..1013).map(&mut column).collect();
         let element = |bits: u64| bytemuck::pod_read_unaligned(&bits.to_le_bytes()[..dtype.size()]);
-        for &op in ReduceOp::ALL {
+        for op in [Sum, Prod, Min, Max, Avg] {
             let mut values: Vec<T> =
                 columns.iter().map(|column| element(column[comm.rank()])).collect();
             comm.all_reduce(&mut values, op)?;

@@ -19,6 +19,10 @@ pub const CELLS: &[(Session, usize, &str)] = &[
     (Thread, 2, "a_batch_may_mix_paths_streams_and_communicators"),
     (Thread, 2, "an_abort_ends_a_kernel_that_spins"),
     (Thread, 2, "many_calls_of_mixed_sizes_from_skewed_ranks_are_exact"),
+    (Thread, 2, "every_pair_of_fp8_codes_reduces_in_order"),
+    (Thread, 3, "bitwise_operators_keep_every_bit"),
+    (Thread, 2, "a_factor_in_memory_is_read_when_the_call_runs"),
+    (Process, 2, "fp8_bitwise_and_premul_reductions_can_be_batched_and_captured"),
     // Experts.
     (Thread, 2, "an_moe_layer_agrees_with_the_dense_computation"),
     (Thread, 2, "moe_gives_the_references_bytes_at_any_shape"),

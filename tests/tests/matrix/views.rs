@@ -9,7 +9,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         case!(two_parts_of_one_buffer_serve_as_input_and_output),
         case!(an_untyped_view_takes_its_dtype_at_run_time),
-        case!(a_users_fp8_type_is_moved_but_not_reduced),
+        case!(a_users_fp8_type_is_moved_and_reduced),
         case!(views_refuse_what_does_not_fit).worlds(&[1]),
     ]
 }
@@ -35,7 +35,7 @@ fn an_untyped_view_takes_its_dtype_at_run_time(comm: &Communicator) -> Result<()
     Ok(())
 }
 
-fn a_users_fp8_type_is_moved_but_not_reduced(comm: &Communicator) -> Result<()> {
+fn a_users_fp8_type_is_moved_and_reduced(comm: &Communicator) -> Result<()> {
     #[derive(Clone, Copy, Debug, PartialEq)]
     #[repr(transparent)]
     struct E4M3(u8);
@@ -44,8 +44,10 @@ fn a_users_fp8_type_is_moved_but_not_reduced(comm: &Communicator) -> Result<()> 
         const DTYPE: DType = DType::F8E4M3;
     }
     let codes = |rank: usize| (0..=255u8).map(move |code| E4M3(code ^ rank as u8));
-    let mut mine = comm.device().upload(&codes(comm.rank()).collect::<Vec<_>>())?;
-    expect_error(comm.all_reduce(&mut mine, Max), ErrorKind::InvalidArgument, &["f8e4m3"]);
+    let mine = comm.device().upload(&codes(comm.rank()).collect::<Vec<_>>())?;
+    let mut largest = [E4M3(0x38 + comm.rank() as u8)];
+    comm.all_reduce(&mut largest, Max)?;
+    assert_eq!(largest, [E4M3(0x37 + comm.world_size() as u8)]);
     let mut all = comm.device().zeros::<E4M3>(256 * comm.world_size())?;
     comm.all_gather(&mine, &mut all)?;
     assert_eq!(all.to_vec()?, (0..comm.world_size()).flat_map(codes).collect::<Vec<_>>());

@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(short, long, value_parser = |text: &str| list(text, DType::ALL))]
     dtype: Option<List<DType>>,
 
-    /// Reductions among sum, prod, min, max and avg, or all
+    /// Reductions among sum, prod, min, max, avg, band, bor, bxor and premul_sum, or all
     #[arg(short, long, default_value = "sum", value_parser = |text: &str| list(text, ReduceOp::ALL))]
     op: List<ReduceOp>,
 

@@ -10,6 +10,7 @@ use ccl::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::values;
 use Collective::*;
 use OpKind::*;
 
@@ -224,7 +225,11 @@ impl Case {
             true => Operation::in_place(kind, output),
             false => Operation::new(kind, *input, output),
         };
-        comm.issue(operation.reduce(self.op.unwrap_or(ReduceOp::Sum)).root(root))
+        let operation = operation.reduce(self.op.unwrap_or(ReduceOp::Sum)).root(root);
+        match self.op {
+            Some(ReduceOp::PreMulSum) => comm.issue(operation.factor(values::factor(comm.rank()))),
+            _ => comm.issue(operation),
+        }
     }
 
     fn part(&self, rank: usize, ranks: usize) -> Range<usize> {

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use ccl::{DType, ReduceOp, bf16, f16};
+use ccl::{DType, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, ReduceOp, bf16, f16};
 
 /// Values repeat after this many elements. It is prime, so no stride of a buffer hides in it.
 const PERIOD: usize = 4093;
@@ -24,6 +24,11 @@ pub struct Pattern {
     size: usize,
 }
 
+/// Returns the factor of `rank` in a pre-multiplied sum.
+pub fn factor(rank: usize) -> i64 {
+    2 - rank as i64 % 2
+}
+
 impl Values {
     /// Returns `len` elements of the input of `rank`, or with `None` of the reduction of all
     /// inputs.
@@ -38,9 +43,11 @@ impl Values {
     }
 
     /// Returns by how many units in the last place a vendor's result may be off. The vendor takes
-    /// an average by multiplying each input by a rounded 1 / ranks, and then every step rounds.
+    /// an average by multiplying each input by a rounded 1 / ranks, and then every step rounds. It
+    /// does not reduce FP8.
     pub fn vendor_tolerance(&self) -> u64 {
-        let rounds = self.is_float_average() && !self.ranks.is_power_of_two();
+        let rounds =
+            self.is_float_average() && self.dtype.size() > 1 && !self.ranks.is_power_of_two();
         if rounds { self.contributors() as u64 + 2 } else { 0 }
     }
 
@@ -55,10 +62,19 @@ impl Values {
         // About half of the elements have a rank that decides the result.
         let decides = random.is_multiple_of(2 * self.ranks as u64);
         match (self.dtype, self.op) {
-            (DType::Bool, None) => (random & 1) as i64,
-            (DType::Bool, Some(ReduceOp::Sum | ReduceOp::Max)) => i64::from(decides),
+            (DType::Bool, None | Some(ReduceOp::BitXor)) => (random & 1) as i64,
+            (DType::Bool, Some(ReduceOp::Sum | ReduceOp::Max | ReduceOp::BitOr)) => {
+                i64::from(decides)
+            }
             (DType::Bool, _) => i64::from(!decides),
             (_, None | Some(ReduceOp::Min | ReduceOp::Max)) => up_to((1 << bits) - 1),
+            (_, Some(ReduceOp::BitAnd)) if !contributes => -1,
+            (_, Some(ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor)) if contributes => {
+                random as i64
+            }
+            (_, Some(ReduceOp::PreMulSum)) if contributes => {
+                up_to(((1 << bits) - 1) / 2 / contributors as u64)
+            }
             (_, Some(ReduceOp::Prod)) if contributes => up_to((1 << (bits / contributors)) - 1),
             (_, Some(ReduceOp::Prod)) => sign,
             _ if contributes => up_to(((1 << bits) - 1) / contributors as u64),
@@ -74,6 +90,12 @@ impl Values {
                 inputs.fold(i64::MIN, i64::max)
             }
             (Some(ReduceOp::Prod), _) => inputs.product(),
+            (Some(ReduceOp::BitAnd), _) => inputs.fold(-1, |a, b| a & b),
+            (Some(ReduceOp::BitOr), _) => inputs.fold(0, |a, b| a | b),
+            (Some(ReduceOp::BitXor), _) => inputs.fold(0, |a, b| a ^ b),
+            (Some(ReduceOp::PreMulSum), _) => {
+                inputs.enumerate().map(|(rank, input)| input * factor(rank)).sum()
+            }
             _ => inputs.sum(),
         };
         self.encode(total, if self.op == Some(ReduceOp::Avg) { self.ranks as i64 } else { 1 })
@@ -87,6 +109,10 @@ impl Values {
             DType::BF16 => bf16::from_f32(quotient as f32).to_bits().into(),
             DType::F32 => (quotient as f32).to_bits().into(),
             DType::F64 => quotient.to_bits(),
+            DType::F8E4M3 => F8E4M3::from_f32(quotient as f32).to_bits().into(),
+            DType::F8E5M2 => F8E5M2::from_f32(quotient as f32).to_bits().into(),
+            DType::F8E4M3Fnuz => F8E4M3Fnuz::from_f32(quotient as f32).to_bits().into(),
+            DType::F8E5M2Fnuz => F8E5M2Fnuz::from_f32(quotient as f32).to_bits().into(),
             _ => (total / divisor) as u64,
         }
     }
@@ -95,7 +121,12 @@ impl Values {
     /// dtype has no room for all ranks, so they take turns.
     fn contributors(&self) -> usize {
         let bits = self.exact_bits();
-        self.ranks.min(if self.op == Some(ReduceOp::Prod) { bits / 2 } else { 1 << (bits / 2) })
+        self.ranks.min(match self.op {
+            Some(ReduceOp::Prod) => bits / 2,
+            // More would leave hardly a bit that is not the same in every element.
+            Some(ReduceOp::BitAnd | ReduceOp::BitOr) => 2,
+            _ => 1 << (bits / 2),
+        })
     }
 
     /// Returns the power of 2 below which the dtype holds every integer.
@@ -105,6 +136,8 @@ impl Values {
 
     fn significand_bits(&self) -> Option<usize> {
         match self.dtype {
+            DType::F8E5M2 | DType::F8E5M2Fnuz => Some(3),
+            DType::F8E4M3 | DType::F8E4M3Fnuz => Some(4),
             DType::BF16 => Some(8),
             DType::F16 => Some(11),
             DType::F32 => Some(24),

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::mail::{Channel, Mailbox};
 use super::op::Connection;
+use super::premul::PreMulSum;
 use super::*;
 use crate::entry::{Watched, new_handle};
 use crate::hip::stream::StreamPosition;
@@ -65,6 +66,7 @@ pub(super) struct State {
     pub connected: HashSet<Connection>,
     pub finalized: bool,
     pub windows: Vec<Range<usize>>,
+    pub operators: BTreeMap<i32, PreMulSum>,
 }
 
 #[unsafe(no_mangle)]

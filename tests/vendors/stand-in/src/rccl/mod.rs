@@ -6,6 +6,7 @@ pub mod group;
 mod kernels;
 mod mail;
 mod op;
+mod premul;
 mod reduce;
 mod window;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::comm::Comm;
 use super::mail::Channel;
+use super::premul::PreMulSum;
 use super::*;
 use crate::hip::memory::Region;
 
@@ -52,6 +53,8 @@ pub struct Op {
     pub fault: Option<Fault>,
     dtype: i32,
     reduction: i32,
+    /// What multiplies this rank's input before it is summed.
+    premul: Option<PreMulSum>,
     /// One more than the offset that peers take the buffers to have in a window, or 0.
     window_offset: usize,
     input: Region,
@@ -63,6 +66,8 @@ impl Op {
         use Kind::*;
         let Args { from, to, count, dtype, reduction, peer, stream } = args;
         let width = reduce::width(dtype)?;
+        let premul = PreMulSum::find(comm, reduction, dtype)?;
+        let reduction = if premul.is_some() { reduce::SUM } else { reduction };
         if kind.reduces() {
             reduce::check(dtype, reduction)?;
         }
@@ -119,6 +124,7 @@ impl Op {
             fault,
             dtype,
             reduction,
+            premul,
             window_offset,
             input,
             output,
@@ -194,6 +200,9 @@ impl Op {
 
     fn message(&self, data: &Region) -> Vec<u8> {
         let mut message = data.read();
+        if let Some(premul) = &self.premul {
+            message = premul.apply(message);
+        }
         if self.comm.mail.is_closed() {
             message.fill(GARBAGE);
         }

@@ -60,8 +60,8 @@ pub fn reduce(dtype: i32, reduction: i32, parts: &[Vec<u8>]) -> Vec<u8> {
     }
 }
 
-const SUM: i32 = 0;
-const PROD: i32 = 1;
+pub const SUM: i32 = 0;
+pub const PROD: i32 = 1;
 const MAX: i32 = 2;
 const MIN: i32 = 3;
 const AVG: i32 = 4;
