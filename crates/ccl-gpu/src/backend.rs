@@ -155,6 +155,9 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
 
     fn mapping(&self, dtype: DType, op: Option<ReduceOp>) -> Option<Mapping> {
         let (dtype, op) = match op {
+            Some(op @ ReduceOp::PreMulSum) if nccl::has_reduction(dtype, op) => {
+                (nccl::data_type(dtype)?, Some("ncclRedOpCreatePreMulSum"))
+            }
             Some(op) => nccl::reduction(dtype, op).map(|(dtype, op)| (dtype, op.name()))?,
             None => (nccl::BYTES, None),
         };

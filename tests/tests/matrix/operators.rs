@@ -1,13 +1,16 @@
 //! The reductions that the vendors' libraries lack or do otherwise: FP8, bitwise operators, and
 //! pre-multiplied sums.
 
-use ccl::ReduceOp::{self, *};
+use std::sync::Arc;
+
+use ccl::ReduceOp::*;
+use ccl::store::HashStore;
 use ccl::{
-    AsBuffer, AsBufferMut, Communicator, DType, ErrorKind, F8E4M3, F8E5M2, Factor, OpKind,
+    AsBuffer, AsBufferMut, Backend, Communicator, DType, ErrorKind, F8E4M3, F8E5M2, Factor, OpKind,
     Operation, RawBufferMut, Result, bf16, f16,
 };
 use ccl_tests::model::{self, Kind, Staged, Step, reference};
-use ccl_tests::runner::{Case, Target};
+use ccl_tests::runner::{Case, Session, Setting, Target};
 use ccl_tests::{case, expect_error};
 
 pub fn cases() -> Vec<Case> {
@@ -21,9 +24,14 @@ pub fn cases() -> Vec<Case> {
         case!(a_missing_or_unfit_factor_is_refused).worlds(&[1, 2]),
         case!(a_factor_that_the_vendor_would_lose_is_refused).worlds(&[2]).targets(Target::GPUS),
         case!(long_fp8_bitwise_and_premul_reductions_take_several_chunks).worlds(&[1, 2, 3, 4]),
+        // Graphs of so many of the vendor's calls can block each other in a shared context.
         case!(fp8_bitwise_and_premul_reductions_can_be_batched_and_captured)
             .worlds(&[1, 2, 3])
-            .needs_queues(),
+            .sessions(&[Session::Process, Session::Hosts]),
+        case!(launcher one_thread_reduces_for_all_its_ranks_in_a_batch)
+            .worlds(&[3])
+            .sessions(&[Session::Thread])
+            .targets(&[Target::RcclStandIn]),
     ]
 }
 
@@ -148,7 +156,7 @@ fn a_missing_or_unfit_factor_is_refused(comm: &Communicator) -> Result<()> {
     let (device, invalid) = (comm.device(), ErrorKind::InvalidArgument);
     let (mut floats, mut bytes) = (device.upload(&[1.0f32, 2.0])?, device.upload(&[1u8])?);
     expect_error(comm.all_reduce(&mut floats, PreMulSum), invalid, &["premul_sum needs a factor"]);
-    let sum = Operation::in_place(OpKind::AllReduce, floats.as_raw_mut()).reduce(ReduceOp::Sum);
+    let sum = Operation::in_place(OpKind::AllReduce, floats.as_raw_mut()).reduce(Sum);
     expect_error(comm.issue(sum.factor(2.0)), invalid, &["sum takes no factor"]);
     for factor in [Factor::from(256), (-1).into(), 0.5.into(), f64::NAN.into()] {
         expect_error(comm.all_reduce_premul_sum(&mut bytes, factor), invalid, &["factor", "u8"]);
@@ -217,4 +225,24 @@ fn fp8_bitwise_and_premul_reductions_can_be_batched_and_captured(
     staged.iter().try_for_each(Staged::verify_untouched)?;
     graph.launch().and_then(|()| graph.launch())?;
     staged.iter().try_for_each(Staged::verify)
+}
+
+/// The first send to a peer waits for that peer's receive, so the ranks must be in one group.
+fn one_thread_reduces_for_all_its_ranks_in_a_batch(_: &Setting) -> Result<()> {
+    let (store, builder) =
+        (Arc::new(HashStore::new()), Communicator::builder().backend(Backend::named("rccl")?));
+    let connect = |rank| builder.clone().local_rank(rank).connect_store(store.clone(), rank, 3);
+    let comms = std::thread::scope(|scope| {
+        let threads = [0, 1, 2].map(|rank| scope.spawn(move || connect(rank)));
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("no panic"))
+            .collect::<Result<Vec<_>>>()
+    })?;
+    let stage = |comm| model::stage(comm, each_kind_and_form(22_001));
+    let mut staged = comms.iter().map(stage).collect::<Result<Vec<_>>>()?;
+    let calls = staged.iter_mut().zip(&comms);
+    let calls = calls.flat_map(|(steps, comm)| steps.iter_mut().map(move |step| (step, comm)));
+    model::issue_on_each(&comms[0], calls)?;
+    staged.iter().flatten().try_for_each(Staged::verify)
 }

@@ -16,6 +16,7 @@ crate::constants! {
         ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9,
     }
     enum ncclRedOp_t { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 }
+    enum ncclScalarResidence_t { ncclScalarDevice = 0, ncclScalarHostImmediate = 1 }
     const NCCL_UNIQUE_ID_BYTES: usize = 128;
     const NCCL_CONFIG_UNDEF_INT: c_int = c_int::MIN;
     const NCCL_WIN_COLL_SYMMETRIC: c_int = 1;
@@ -68,6 +69,12 @@ crate::functions! {
     ) -> ncclResult_t;
     fn ncclSend(*const c_void, usize, ncclDataType_t, c_int, ncclComm_t, RawStream) -> ncclResult_t;
     fn ncclRecv(*mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, RawStream) -> ncclResult_t;
+    optional("pre-multiplied sums", "2.11")
+    fn ncclRedOpCreatePreMulSum(
+        *mut ncclRedOp_t, *mut c_void, ncclDataType_t, ncclScalarResidence_t, ncclComm_t
+    ) -> ncclResult_t;
+    optional("pre-multiplied sums", "2.11")
+    fn ncclRedOpDestroy(ncclRedOp_t, ncclComm_t) -> ncclResult_t;
     optional("detailed error messages", "2.13")
     fn ncclGetLastError(ncclComm_t) -> *const c_char;
     optional("aborting a call that is connecting to a peer", "2.14")
@@ -109,11 +116,13 @@ impl ncclConfig_t {
 /// meanings for FP8.
 pub(crate) const BYTES: ncclDataType_t = ncclUint8;
 
-/// Returns the library's dtype and operator for reducing `dtype` with `op`, if it has them.
+/// Returns the library's dtype for reducing `dtype`.
+///
+/// There is none for FP8. Only some versions reduce it, on some GPUs, and they round at each step, which
+/// with so few digits leaves little of a sum.
 #[inline]
-pub(crate) fn reduction(dtype: DType, op: ReduceOp) -> Option<(ncclDataType_t, ncclRedOp_t)> {
-    let vendor_dtype = match dtype {
-        _ if !dtype.supports(op) => return None,
+pub(crate) fn data_type(dtype: DType) -> Option<ncclDataType_t> {
+    Some(match dtype {
         DType::I8 => ncclInt8,
         DType::U8 | DType::Bool => ncclUint8,
         DType::I32 => ncclInt32,
@@ -125,8 +134,14 @@ pub(crate) fn reduction(dtype: DType, op: ReduceOp) -> Option<(ncclDataType_t, n
         DType::F32 => ncclFloat32,
         DType::F64 => ncclFloat64,
         _ => return None,
-    };
+    })
+}
+
+/// Returns the library's dtype and built-in operator for reducing `dtype` with `op`, if it has them.
+#[inline]
+pub(crate) fn reduction(dtype: DType, op: ReduceOp) -> Option<(ncclDataType_t, ncclRedOp_t)> {
     let vendor_op = match if dtype == DType::Bool { scalar::bool_op(op) } else { op } {
+        _ if !dtype.supports(op) => return None,
         ReduceOp::Sum => ncclSum,
         ReduceOp::Prod => ncclProd,
         ReduceOp::Min => ncclMin,
@@ -134,7 +149,17 @@ pub(crate) fn reduction(dtype: DType, op: ReduceOp) -> Option<(ncclDataType_t, n
         ReduceOp::Avg => ncclAvg,
         _ => return None,
     };
-    Some((vendor_dtype, vendor_op))
+    Some((data_type(dtype)?, vendor_op))
+}
+
+/// Returns whether the library reduces `dtype` with `op`, by a built-in operator or by one that is made
+/// for the call.
+#[inline]
+pub(crate) fn has_reduction(dtype: DType, op: ReduceOp) -> bool {
+    match op {
+        ReduceOp::PreMulSum => dtype.supports(op) && data_type(dtype).is_some(),
+        _ => reduction(dtype, op).is_some(),
+    }
 }
 
 #[cfg(test)]
@@ -142,10 +167,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn exactly_the_supported_pairs_are_mapped() {
+    fn the_library_has_every_supported_pair_but_fp8_and_the_bitwise_ones() {
+        use ReduceOp::{BitAnd, BitOr, BitXor};
         for &dtype in DType::ALL {
             for &op in ReduceOp::ALL {
-                assert_eq!(reduction(dtype, op).is_some(), dtype.supports(op), "{dtype} {op}");
+                let is_ours = dtype.is_float() && dtype.size() == 1
+                    || op == BitXor
+                    || matches!(op, BitAnd | BitOr) && dtype != DType::Bool;
+                assert_eq!(
+                    has_reduction(dtype, op),
+                    dtype.supports(op) && !is_ours,
+                    "{dtype} {op}"
+                );
             }
         }
     }

@@ -50,17 +50,16 @@ unsafe fn issue_part<V: Vendor>(
         off_lane
             .iter()
             .try_for_each(|it| it.comm.owner.gpu.order_streams(it.call.stream, it.lane_stream))?;
-        let mut groups =
-            part.chunk_by(|a, b| a.group == b.group && !a.is_ungroupable() && !b.is_ungroupable());
-        let queued = groups.try_for_each(|group| match group {
-            // The communicators of a batch may be on different GPUs.
-            [it] if it.is_ungroupable() => {
-                it.comm.owner.gpu.enter(|_| it.comm.issue(&it.on_lane_stream(), handles))
+        let queued = part.chunk_by(BatchedCall::is_queued_with).try_for_each(|group| {
+            let calls = List::from_iter(group.iter().map(BatchedCall::on_lane_stream));
+            match group {
+                // The communicators of a batch may be on different GPUs.
+                [it] if it.is_ungroupable() => {
+                    it.comm.owner.gpu.enter(|_| it.comm.issue(&calls[0], handles))
+                }
+                [it, ..] if it.is_ungroupable() => first.issue_ordered(&calls, handles),
+                _ => first.issue_together(&calls, handles),
             }
-            _ => first.issue_together(
-                &List::from_iter(group.iter().map(BatchedCall::on_lane_stream)),
-                handles,
-            ),
         });
         let queued = queued.map_err(|error| Handle::fail_queueing(handles, error));
         // Also after an error, since memory is kept only until its own stream is done.
@@ -135,7 +134,7 @@ impl<'a, V: Vendor> BatchedCall<'a, V> {
         (self.comm, LaneId::of(&self.call.op.signature))
     }
 
-    /// Returns whether the call runs one of our kernels.
+    /// Returns whether the call runs one of our kernels, or work on the host in its place.
     fn has_kernel(&self) -> bool {
         matches!(self.comm.algorithm(&self.call.op), Algorithm::Peer(_) | Algorithm::OrderedReduce)
             || self.call.op.norm.is_some()
@@ -146,6 +145,17 @@ impl<'a, V: Vendor> BatchedCall<'a, V> {
     fn is_ungroupable(&self) -> bool {
         self.has_kernel()
             || matches!(self.comm.algorithm(&self.call.op), Algorithm::InPlaceAllToAll)
+    }
+
+    /// Returns whether the call is queued together with `next`: in one group of the library, or as two
+    /// ranks' parts of one ordered reduction.
+    fn is_queued_with(&self, next: &Self) -> bool {
+        let is_ordered =
+            |it: &Self| matches!(it.comm.algorithm(&it.call.op), Algorithm::OrderedReduce);
+        let is_same_call = (self.comm.id, self.call.seq) == (next.comm.id, next.call.seq);
+        self.group == next.group
+            && (!self.is_ungroupable() && !next.is_ungroupable()
+                || is_same_call && is_ordered(self) && is_ordered(next))
     }
 
     fn on_lane_stream(&self) -> Call<'a> {

@@ -15,14 +15,15 @@ use ccl_core::{
 };
 use smallvec::SmallVec;
 
-use crate::api::nccl::{Nccl, ncclComm_t};
+use crate::api::nccl::{self, Nccl, ncclComm_t};
 use crate::api::vendor::{PER_THREAD_STREAM, Vendor};
 use crate::comm::handle::{Handle, Owner};
 use crate::comm::library_calls::{CommInfo, LibraryCalls, is_native};
+use crate::comm::ordered::{self, OrderedReduce};
 use crate::comm::peer::PeerPath;
+use crate::comm::reducer::Reducer;
 use crate::comm::staged::Staged;
-use crate::comm::{batch, inboxes, window};
-use crate::kernels::float_index;
+use crate::comm::{batch, inboxes, operator, window};
 use crate::kernels::loaded::GpuKernels;
 use crate::kernels::semaphores::MappedSemaphores;
 use crate::runtime::exit::ExitGuard;
@@ -35,6 +36,7 @@ pub(crate) struct Communicator<V: Vendor> {
     pub info: CommInfo,
     /// A random number that is the same on all ranks, and different for every communicator.
     pub id: u64,
+    pub reducer: Reducer<V>,
     /// Whether floats are reduced deterministically, in rank order.
     pub reproducible: bool,
     /// Whether every rank has loaded the norm's kernel.
@@ -45,7 +47,7 @@ pub(crate) struct Communicator<V: Vendor> {
     pub peer_path: Option<PeerPath>,
     /// The semaphores that a stream waits on after a call. The handle keeps them alive too.
     pub semaphores: OnceLock<Arc<MappedSemaphores<V>>>,
-    /// The part of the workspace that [`Staged`] uses. The handle keeps the workspace alive.
+    /// The part of the workspace that [`OrderedReduce`] and [`Staged`] use. The handle keeps the workspace alive.
     pub staging: Span,
     pub workspace_bytes: usize,
     /// The rank's private copy of the library, which no other rank may take while this communicator
@@ -65,7 +67,7 @@ pub fn raw_comm<V: Vendor>(comm: &dyn Collectives) -> Option<(&'static Nccl, ncc
 pub(crate) enum Algorithm<'a> {
     /// One of our peer kernels does the call.
     Peer(&'a PeerPath),
-    /// The library moves the shards, and our kernel reduces them in rank order.
+    /// The library moves the shards, and the [`Reducer`] reduces them in rank order.
     OrderedReduce,
     /// The library moves the data into the workspace, and copies put it in place.
     InPlaceAllToAll,
@@ -226,6 +228,11 @@ impl<V: Vendor> Communicator<V> {
                 handle.library.name
             )));
         }
+        if let Some(factor) = op.factor
+            && matches!(self.algorithm(op), Algorithm::Library)
+        {
+            return operator::admit_factor(op, factor, handle.library);
+        }
         Ok(())
     }
 
@@ -233,13 +240,14 @@ impl<V: Vendor> Communicator<V> {
     #[inline]
     pub fn algorithm(&self, op: &Op<'_>) -> Algorithm<'_> {
         let Signature { kind, dtype, reduce, .. } = op.signature;
+        // The library's reductions of integers are exact already.
+        let is_ordered =
+            |reduce| self.reproducible && dtype.is_float() || !nccl::has_reduction(dtype, reduce);
         match &self.peer_path {
             Some(peer_path) if peer_path.takes(&op.signature) => Algorithm::Peer(peer_path),
+            _ if self.info.world_size == 1 && op.factor.is_some() => Algorithm::OrderedReduce,
             _ if self.info.world_size == 1 => Algorithm::Library,
-            // The library's reductions of integers are exact already.
-            _ if self.reproducible && reduce.is_some() && float_index(dtype).is_some() => {
-                Algorithm::OrderedReduce
-            }
+            _ if reduce.is_some_and(is_ordered) => Algorithm::OrderedReduce,
             _ if kind == OpKind::AllToAll && op.input.overlaps(op.output) => {
                 Algorithm::InPlaceAllToAll
             }
@@ -283,7 +291,7 @@ impl<V: Vendor> Communicator<V> {
                     };
                     self.bracket(waiting, || Handle::call(handles, launch))
                 }
-                Algorithm::OrderedReduce => self.bracket(calls, || staged.reduce(self.staging)),
+                Algorithm::OrderedReduce => self.issue_ordered(calls, handles),
                 Algorithm::InPlaceAllToAll => {
                     self.bracket(calls, || staged.all_to_all_in_place(self.staging))
                 }
@@ -313,6 +321,24 @@ impl<V: Vendor> Communicator<V> {
         };
         // SAFETY: as above.
         unsafe { self.bracket(calls, || Handle::call(handles, queue)) }
+    }
+
+    /// Queues `calls`, which are one ordered reduction on one or several ranks of a communicator. The
+    /// thread is in the GPU's context.
+    pub unsafe fn issue_ordered(&self, calls: &[Call<'_>], handles: &[&Handle]) -> Result<()> {
+        let mut ranks = List::new();
+        for call in calls {
+            let comm = self.comm_of(call)?;
+            ranks.push(OrderedReduce {
+                calls: comm.library_calls(call.stream),
+                reducer: &comm.reducer,
+                staging: comm.staging,
+                op: &call.op,
+                is_captured: call.captured_op_id.is_some(),
+            });
+        }
+        // SAFETY: the caller vouches for the calls, and orders each after the one before.
+        unsafe { self.bracket(calls, || ordered::queue(&ranks, handles)) }
     }
 
     /// Runs `queue`, which queues `calls`. Their op ids are published before it, and each call is

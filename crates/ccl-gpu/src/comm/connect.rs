@@ -15,6 +15,7 @@ use crate::comm::handle::Owner;
 use crate::comm::library_calls::CommInfo;
 use crate::comm::peer::{self, PeerConfig};
 use crate::comm::peer_info::{self, PeerInfo, Placement};
+use crate::comm::reducer::Reducer;
 use crate::comm::setup::{SetupStream, run_on_thread};
 use crate::comm::teardown::TeardownGuard;
 use crate::comm::workspace::WorkspaceLayout;
@@ -81,6 +82,7 @@ pub(crate) fn connect<V: Vendor>(
         kernels,
         info,
         id: *comm_id,
+        reducer: Reducer::new(gpu, has_kernels.then(|| kernels.local_kernels()).transpose()?),
         reproducible: tuning.is_reproducible(),
         takes_norms: gathered.iter().all(|&(.., has_kernels)| has_kernels),
         has_shared_context: gathered.iter().any(|&(_, shares_context, ..)| shares_context),

@@ -4,11 +4,12 @@ use std::ffi::c_int;
 use std::ops::Range;
 use std::time::Duration;
 
-use ccl_core::{Error, Op, OpKind, RawStream, Result, Span};
+use ccl_core::{Op, OpKind, RawStream, Result, Span};
 
-use crate::api::nccl::{self, BYTES, ncclDataType_t, ncclMax, ncclRedOp_t};
+use crate::api::nccl::{BYTES, ncclMax};
 use crate::api::vendor::Vendor;
 use crate::comm::handle::Handle;
+use crate::comm::operator::Operator;
 use crate::comm::setup::SetupStream;
 use crate::runtime::gpu::Gpu;
 
@@ -88,6 +89,7 @@ impl<V: Vendor> LibraryCalls<'_, V> {
         match kind {
             OpKind::Send | OpKind::Recv => exchange(root).map(|()| false),
             // With one rank a reduction is a copy, and NCCL's own loses the tail of a long average.
+            // So does its pre-multiplied sum, which therefore never gets here.
             _ if world_size == 1 => keep_own_part().map(|()| false),
             OpKind::Barrier => {
                 let byte = self.gpu.scratch.ptr.cast();
@@ -95,14 +97,20 @@ impl<V: Vendor> LibraryCalls<'_, V> {
             }
             _ if count == 0 && !kind.is_uneven() => Ok(false),
             OpKind::AllReduce => {
-                let (dtype, reduce) = reduction(op)?;
-                library_call!(self.ncclAllReduce(input, output, count, dtype, reduce))
+                let reduce = Operator::of(op, self.handle)?;
+                library_call!(self.ncclAllReduce(input, output, count, reduce.dtype, reduce.raw))
             }
             // SAFETY: as above.
             OpKind::Reduce => unsafe { self.reduce(op, op.input, count, root) },
             OpKind::ReduceScatter => {
-                let (dtype, reduce) = reduction(op)?;
-                library_call!(self.ncclReduceScatter(input, output, count, dtype, reduce))
+                let reduce = Operator::of(op, self.handle)?;
+                library_call!(self.ncclReduceScatter(
+                    input,
+                    output,
+                    count,
+                    reduce.dtype,
+                    reduce.raw
+                ))
             }
             OpKind::Broadcast => {
                 let input = if rank == root { input } else { output };
@@ -142,10 +150,17 @@ impl<V: Vendor> LibraryCalls<'_, V> {
     /// `root`.
     #[inline]
     unsafe fn reduce(&self, op: &Op<'_>, input: Span, count: usize, root: usize) -> Result<bool> {
-        let ((dtype, reduce), input) = (reduction(op)?, input.ptr.cast());
+        let (reduce, input) = (Operator::of(op, self.handle)?, input.ptr.cast());
         // A buffer that this rank does not use must still pass the library's pointer checks.
         let output = if self.info.rank == root { op.output.ptr.cast() } else { input };
-        library_call!(self.ncclReduce(input, output, count, dtype, reduce, root as c_int))
+        library_call!(self.ncclReduce(
+            input,
+            output,
+            count,
+            reduce.dtype,
+            reduce.raw,
+            root as c_int
+        ))
     }
 
     /// Within a group, sends each peer the first of its `parts` and receives the second.
@@ -176,10 +191,4 @@ impl<V: Vendor> LibraryCalls<'_, V> {
         // SAFETY: the contract of `LibraryCalls`; a rank sends itself as much as it receives.
         self.gpu.enter(|vendor| unsafe { vendor.copy(from.ptr, to.ptr, to.bytes, self.stream) })
     }
-}
-
-#[inline]
-fn reduction(op: &Op<'_>) -> Result<(ncclDataType_t, ncclRedOp_t)> {
-    let mapped = op.signature.reduce.and_then(|reduce| nccl::reduction(op.signature.dtype, reduce));
-    mapped.ok_or_else(|| Error::other(format!("{op} is not a reduction that the library has")))
 }

@@ -186,7 +186,7 @@ mod tests {
         for (ranks, processors) in peers.chain([(2, None), (9, None), (16384, None)]) {
             for limit in [Tuning::MIN_WORKSPACE, 3_000_001, 20 << 20, usize::MAX] {
                 let layout = WorkspaceLayout::new(ranks, processors, Some(limit));
-                assert!(layout.bytes() <= limit && layout.chunk >= PACK, "{layout:?}");
+                assert!(layout.bytes() <= limit && layout.chunk >= 2 * PACK, "{layout:?}");
                 assert_eq!(layout.slots >= 256 && layout.blocks >= 1, processors.is_some());
                 assert!(layout.slots <= MAX_SLOTS && layout.peer_bytes().is_multiple_of(PACK));
             }

@@ -5,15 +5,15 @@ use std::sync::OnceLock;
 use ccl_core::{Error, RawStream, Result};
 
 use crate::api::vendor::{Kernel, Vendor};
-use crate::kernels::RANK_BOUNDS;
 use crate::kernels::moe::TokenKernels;
 use crate::kernels::program::{LoadedProgram, Program};
 use crate::kernels::wait_methods::WaitMethods;
+use crate::kernels::{RANK_BOUNDS, REDUCED};
 use crate::runtime::gpu::Gpu;
 
-/// The kernels of local.cu. An array has one kernel for each float dtype.
+/// The kernels of local.cu and reduce.cu. An array has one kernel for each dtype that it serves.
 pub(crate) struct LocalKernels {
-    pub ordered_reduce: [Kernel; 4],
+    pub ordered_reduce: Vec<Kernel>,
     pub norm: [Kernel; 3],
     pub wait: Kernel,
     fence: Kernel,
@@ -60,8 +60,9 @@ impl<V: Vendor> GpuKernels<V> {
     pub fn local_kernels(&self) -> Result<&LocalKernels> {
         let load = || {
             let program = LoadedProgram::load(self.gpu, Program::Local)?;
+            let reduce = |(_, name)| program.kernel(&format!("ordered_reduce_{name}"));
             Ok(LocalKernels {
-                ordered_reduce: program.kernel_per_dtype("ordered_reduce")?,
+                ordered_reduce: REDUCED.into_iter().map(reduce).collect::<Result<_>>()?,
                 norm: program.kernel_per_dtype("norm")?,
                 wait: program.kernel("wait_for_semaphore")?,
                 fence: program.kernel("fence")?,

@@ -36,14 +36,39 @@ pub(crate) const CLUSTER: usize = 8;
 /// The bytes that a thread moves at once.
 pub(crate) const PACK: usize = 16;
 
-/// The dtypes that have kernels, in the order of every array of kernels. Only the ordered reduction
-/// has one for f64.
-const FLOATS: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
+/// The dtypes that have kernels, in the order of every array of kernels. The ordered reduction's
+/// are in [`REDUCED`].
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+
+/// The dtypes that have a kernel of the ordered reduction, and the kernels' names for them. An integer's
+/// kernel serves every integer of its size.
+const REDUCED: [(DType, &str); 11] = [
+    (DType::F32, "f32"),
+    (DType::F16, "f16"),
+    (DType::BF16, "bf16"),
+    (DType::F64, "f64"),
+    (DType::F8E4M3, "f8e4m3"),
+    (DType::F8E5M2, "f8e5m2"),
+    (DType::F8E4M3Fnuz, "f8e4m3fnuz"),
+    (DType::F8E5M2Fnuz, "f8e5m2fnuz"),
+    (DType::U8, "bits8"),
+    (DType::U32, "bits32"),
+    (DType::U64, "bits64"),
+];
 
 /// Returns the index of `dtype` in an array of kernels.
 #[inline]
 pub(crate) fn float_index(dtype: DType) -> Option<usize> {
     FLOATS.iter().position(|&float| float == dtype)
+}
+
+/// Returns the index of the ordered reduction's kernel for `dtype`.
+pub(crate) fn reduce_index(dtype: DType) -> usize {
+    let serves = |&(other, _): &(DType, &str)| match dtype.is_float() {
+        true => other == dtype,
+        false => !other.is_float() && other.size() == dtype.size(),
+    };
+    REDUCED.iter().position(serves).expect("every dtype has a kernel")
 }
 
 /// The host's side of `NormArguments` in norm.cu. All zeros means that there is no norm.

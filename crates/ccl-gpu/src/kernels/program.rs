@@ -40,8 +40,12 @@ impl Program {
                     ("OP_MIN", ReduceOp::Min as usize),
                     ("OP_MAX", ReduceOp::Max as usize),
                     ("OP_AVG", ReduceOp::Avg as usize),
+                    ("OP_AND", ReduceOp::BitAnd as usize),
+                    ("OP_OR", ReduceOp::BitOr as usize),
+                    ("OP_XOR", ReduceOp::BitXor as usize),
+                    ("OP_PREMUL_SUM", ReduceOp::PreMulSum as usize),
                 ],
-                &[include_str!("cu/local.cu")],
+                &[include_str!("cu/local.cu"), include_str!("cu/reduce.cu")],
             ),
             Self::Tokens => (
                 &[
@@ -108,13 +112,10 @@ impl<'a, V: Vendor> LoadedProgram<'a, V> {
         })
     }
 
-    /// Looks up the kernel `name` for each of the first `N` dtypes in [`FLOATS`].
-    pub fn kernel_per_dtype<const N: usize>(&self, name: &str) -> Result<[Kernel; N]> {
-        let mut kernels = [Kernel(std::ptr::null_mut()); N];
-        for (kernel, dtype) in kernels.iter_mut().zip(FLOATS) {
-            *kernel = self.kernel(&format!("{name}_{dtype}"))?;
-        }
-        Ok(kernels)
+    /// Looks up the kernel `name` for each dtype in [`FLOATS`].
+    pub fn kernel_per_dtype(&self, name: &str) -> Result<[Kernel; 3]> {
+        let [f32, f16, bf16] = FLOATS.map(|dtype| self.kernel(&format!("{name}_{dtype}")));
+        Ok([f32?, f16?, bf16?])
     }
 
     /// Looks up a kernel. That also loads it, where the runtime would otherwise wait until its

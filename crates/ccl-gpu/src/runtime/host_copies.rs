@@ -1,5 +1,7 @@
 //! Queues host work on device memory, by way of copies in pinned memory.
 
+use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
@@ -11,6 +13,9 @@ use crate::runtime::{StreamKey, stream_key};
 
 /// The alignment of each copy, which suits every dtype.
 const ALIGNMENT: usize = 64;
+
+/// Work on copies that a graph does at each launch. It does not unwind.
+pub(crate) type RepeatedWork = dyn Fn(&[Span]) + Send + Sync;
 
 /// The pinned blocks that no thread is queueing work on. They are never freed, since that would wait
 /// for the whole device.
@@ -39,13 +44,7 @@ pub(crate) unsafe fn run<V: Vendor>(
     work: WorkOnCopies,
     stream: RawStream,
 ) -> Result<()> {
-    let mut end = 0;
-    let place = |span: &Span| {
-        let start = usize::next_multiple_of(end, ALIGNMENT);
-        end = start + span.bytes;
-        start..end
-    };
-    let places = Vec::from_iter(spans.iter().map(place));
+    let end = places(spans).last().map_or(0, |place| place.end);
     let (bytes, blocks) = (end.max(4096).next_power_of_two(), gpu.state(Blocks::default));
     let key = stream_key(stream);
     let is_usable = |block: &mut Block| {
@@ -58,19 +57,78 @@ pub(crate) unsafe fn run<V: Vendor>(
         Some(block) => (block.memory, block.users),
         None => (new_memory()?, Arc::default()),
     };
-    let copies = Vec::from_iter(places.into_iter().map(|place| memory.part(place)));
+    // SAFETY: the caller's promise, and the block is never freed.
+    unsafe {
+        between_copies(gpu, memory, spans, outputs, stream, |copies| {
+            gpu.run_on_host(Box::new(move || work(&copies)), stream)
+        })
+    }?;
+    let user = users.clone();
+    // SAFETY: the stream is alive.
+    unsafe { gpu.run_on_host(Box::new(move || drop(user)), stream) }?;
+    lock(&blocks.0).push(Block { memory, stream: key, users });
+    Ok(())
+}
+
+/// Does what [`run`] does on a stream that is being captured, with the copies in `memory`. The graph may
+/// be launched at any time, so `work` is leaked.
+///
+/// # Safety
+///
+/// As for [`run`]. `memory` is pinned and never freed, has [room](room_for) for the copies, and is not used
+/// by other work meanwhile.
+pub(crate) unsafe fn capture<V: Vendor>(
+    gpu: &Gpu<V>,
+    memory: Span,
+    spans: &[Span],
+    outputs: usize,
+    work: Box<RepeatedWork>,
+    stream: RawStream,
+) -> Result<()> {
+    unsafe extern "C" fn run(data: *mut c_void) {
+        // SAFETY: `data` is the pair that is leaked below.
+        let (work, copies) = unsafe { &*data.cast::<(Box<RepeatedWork>, Vec<Span>)>() };
+        work(copies);
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        between_copies(gpu, memory, spans, outputs, stream, |copies| {
+            let data = Box::into_raw(Box::new((work, copies)));
+            gpu.enter(|vendor| vendor.call_host(run, data.cast(), stream))
+        })
+    }
+}
+
+/// Returns how many bytes hold the copies of so many `spans` of at most `bytes` each.
+pub(crate) fn room_for(spans: usize, bytes: usize) -> usize {
+    spans * bytes.next_multiple_of(ALIGNMENT)
+}
+
+/// Queues a copy of each of `spans` into `memory`, lets `queue_work` queue work on those copies, and
+/// queues the copies back of the first `outputs`.
+unsafe fn between_copies<V: Vendor>(
+    gpu: &Gpu<V>,
+    memory: Span,
+    spans: &[Span],
+    outputs: usize,
+    stream: RawStream,
+    queue_work: impl FnOnce(Vec<Span>) -> Result<()>,
+) -> Result<()> {
+    let copies = Vec::from_iter(places(spans).map(|place| memory.part(place)));
     let queue_copy = |from: &Span, to: &Span| {
         // SAFETY: both have that length; the caller keeps one alive, and the other is never freed.
         gpu.enter(|vendor| unsafe { vendor.copy(from.ptr, to.ptr, from.bytes, stream) })
     };
     spans.iter().zip(&copies).try_for_each(|(span, copy)| queue_copy(span, copy))?;
-    let given = copies.clone();
-    // SAFETY: the stream is alive.
-    unsafe { gpu.run_on_host(Box::new(move || work(&given)), stream) }?;
-    copies.iter().zip(&spans[..outputs]).try_for_each(|(copy, span)| queue_copy(copy, span))?;
-    let user = users.clone();
-    // SAFETY: as above.
-    unsafe { gpu.run_on_host(Box::new(move || drop(user)), stream) }?;
-    lock(&blocks.0).push(Block { memory, stream: key, users });
-    Ok(())
+    queue_work(copies.clone())?;
+    copies.iter().zip(&spans[..outputs]).try_for_each(|(copy, span)| queue_copy(copy, span))
+}
+
+/// Returns where in a block the copy of each span lies.
+fn places(spans: &[Span]) -> impl Iterator<Item = Range<usize>> {
+    spans.iter().scan(0, |end: &mut usize, span| {
+        let start = end.next_multiple_of(ALIGNMENT);
+        *end = start + span.bytes;
+        Some(start..*end)
+    })
 }

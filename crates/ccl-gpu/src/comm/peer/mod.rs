@@ -52,7 +52,7 @@ impl PeerPath {
     pub fn takes(&self, Signature { kind, dtype, reduce, count, .. }: &Signature) -> bool {
         let PeerConfig { layout, limit, .. } = self.config;
         let (bytes, room) = (count.saturating_mul(dtype.size()), layout.slots * PACK);
-        let sums = *reduce == Some(ReduceOp::Sum) && float_index(*dtype).is_some_and(|at| at < 3);
+        let sums = *reduce == Some(ReduceOp::Sum) && float_index(*dtype).is_some();
         let is_small = |room| bytes <= room && bytes * self.arguments.world as usize <= limit;
         match kind {
             _ if bytes == 0 => false,

@@ -1,46 +1,5 @@
-// Kernels that touch no other rank's memory: the ordered reduction of shards that have arrived, the
-// norm on its own, the write that tells the host where a graph is, the wait for a semaphore, and a
-// fence.
-
-// The ranks' shards lie `stride` apart in `shards`, except for this rank's, which is `input`.
-struct ReduceArguments {
-    const u8 *input, *shards;
-    u8* output;
-    u64 bytes, stride;
-    u32 rank, world, op;
-};
-
-// Returns the minimum. A NaN wins, and -0 is below +0.
-template <class F> DEVICE F ieee_min(F a, F b) {
-    return a != a || a < b || (a == b && __double_as_longlong(a) < 0) ? a : b;
-}
-
-template <class F> DEVICE F combine(u32 op, F a, F b) {
-    return op == OP_PROD ? multiply(a, b)
-         : op == OP_MIN  ? ieee_min(a, b)
-         : op == OP_MAX  ? -ieee_min(-a, -b)
-                         : add(a, b);
-}
-
-template <class T> DEVICE void ordered_reduce(const ReduceArguments& f) {
-    typedef typename T::Unit Unit;
-    const u64 at = ((u64)blockIdx.x * blockDim.x + threadIdx.x) * 16;
-    const int left = clamp(f.bytes - at);
-    auto shard = [&](u32 rank) {
-        return load<Unit>((rank == f.rank ? f.input : f.shards + rank * f.stride) + at, left);
-    };
-    Elements<T> total = shard(0);
-    NO_UNROLL for (u32 rank = 1; rank < f.world; rank++) {
-        Elements<T> next = shard(rank);
-        UNROLL for (int i = 0; i < total.COUNT; i++) {
-            total.at[i] = combine(f.op, total.at[i], next.at[i]);
-        }
-    }
-    if (f.op == OP_AVG) {
-        UNROLL for (int i = 0; i < total.COUNT; i++) total.at[i] /= f.world;
-    }
-    store<Unit>(f.output + at, left, total.narrow());
-}
+// Kernels that touch no other rank's memory: the norm on its own, the write that tells the host where a
+// graph is, the wait for a semaphore, and a fence.
 
 struct RowArguments {
     u8* output;
@@ -99,11 +58,8 @@ extern "C" __global__ void wait_for_semaphore(WaitArguments wait) {
 // This kernel runs before and after a call of the library that serves as the inboxes' barrier.
 extern "C" __global__ void fence(u32) { fence_system(); }
 
-#define ORDERED_REDUCE(T) \
-    extern "C" __global__ void ordered_reduce_##T(ReduceArguments f) { ordered_reduce<T>(f); }
 #define NORM(T) \
     extern "C" __global__ void __launch_bounds__(1024, 1) norm_##T(RowArguments rows) { \
         norm<T>(rows); \
     }
-ORDERED_REDUCE(f32) ORDERED_REDUCE(f16) ORDERED_REDUCE(bf16) ORDERED_REDUCE(f64)
 NORM(f32) NORM(f16) NORM(bf16)

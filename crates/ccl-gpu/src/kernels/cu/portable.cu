@@ -62,6 +62,10 @@ DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
 DEVICE double add(double a, double b) { return __dadd_rn(a, b); }
 DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
+DEVICE u32 add(u32 a, u32 b) { return a + b; }
+DEVICE u64 add(u64 a, u64 b) { return a + b; }
+DEVICE u32 multiply(u32 a, u32 b) { return a * b; }
+DEVICE u64 multiply(u64 a, u64 b) { return a * b; }
 DEVICE float square_root(float x) { return __fsqrt_rn(x); }
 DEVICE float from_half(u16 bits) {
     float x;

@@ -108,6 +108,7 @@ fn collectives(prelude: &str) -> Assertions {
         .constants(&[("config.magic", 0xcafe_beef)])
         .layouts(nccl::LAYOUTS)
         .layouts(sizes!(nccl: ncclComm_t, ncclResult_t, ncclDataType_t, ncclRedOp_t))
+        .layouts(sizes!(nccl: ncclScalarResidence_t))
         .functions(Nccl::FUNCTIONS)
 }
 

@@ -165,7 +165,7 @@ fn kernels<V: Vendor>(target: &str, max_ranks: usize, clusters: bool) -> Result<
     let (compiler, options) = (Compiler::load(&V::COMPILER)?, [format!("{flag}={target}")]);
     let peer = Program::Peer { max_ranks, clusters };
     for (program, kernel) in [
-        (Program::Local, "ordered_reduce_f64"),
+        (Program::Local, "ordered_reduce_f8e5m2fnuz"),
         (Program::Tokens, "sum_bf16"),
         (peer, "two_shot_bf16"),
     ] {
