@@ -191,11 +191,12 @@ impl Backend {
     }
 
     /// Returns what the vendor's library is told in order to reduce `dtype` with `op`, or with no
-    /// `op` to move it. The result is `None` if there is no such library, or if the dtype does not
-    /// support `op`.
+    /// `op` to move it. The result is `None` if there is no such library, or if that library does not
+    /// do the reduction, as with FP8 and bitwise operators on integers.
     ///
-    /// Numeric dtypes and operators map to the vendor's of the same name. Bool is reduced as
-    /// `ncclUint8`, with `ncclMax` for sum and max, and `ncclMin` for prod and min.
+    /// Numeric dtypes and operators map to the vendor's of the same name, and a pre-multiplied sum to the
+    /// function that makes its operator. Bool is reduced as `ncclUint8`, with `ncclMax` for OR and
+    /// `ncclMin` for AND.
     pub fn mapping(&self, dtype: DType, op: Option<ReduceOp>) -> Option<Mapping> {
         self.raw.mapping(dtype, op)
     }
