@@ -22,7 +22,7 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub fn new(monitor: Arc<CommMonitor>) -> Self {
-        let count = LaneId::count(monitor.members().len());
+        let count = LaneId::count(monitor.members.len());
         Self { lanes: (0..count).map(|_| OnceLock::new()).collect(), monitor }
     }
 
