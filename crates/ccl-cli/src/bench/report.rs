@@ -52,7 +52,7 @@ struct LayerRow<'a> {
     row: &'a Phase,
 }
 
-const HEADINGS: &str = "collective      dtype       op    place         bytes     time µs  algbw GB/s  busbw GB/s  wrong";
+const HEADINGS: &str = "collective      dtype       op         place         bytes     time µs  algbw GB/s  busbw GB/s  wrong";
 const MOE_HEADINGS: &str = "moe phase  dtype  mode    tokens         bytes     time µs     copy µs  ÷ copy  algbw GB/s  wrong";
 
 impl<'a> Report<'a> {
@@ -114,7 +114,7 @@ impl<'a> Report<'a> {
         let op = row.op.as_deref().unwrap_or("-");
         let place = if row.in_place { "in" } else { "out" };
         let columns = format!(
-            "{collective:<15} {dtype:<11} {op:<5} {place:<5} {bytes:>13} {time_us:>11.2} \
+            "{collective:<15} {dtype:<11} {op:<10} {place:<5} {bytes:>13} {time_us:>11.2} \
              {algbw_gbps:>11.2} {busbw_gbps:>11.2} {wrong:>6}"
         );
         self.under(HEADINGS, &columns, path)

@@ -118,6 +118,7 @@ fn nccl(soname: &str, version: i32, without: &str) -> Result<Library> {
     source += &format!(
         r#"int ncclGetVersion(int* version) {{ *version = {version}; return 0; }}
            const char* ncclGetErrorString(int status) {{ return "remote error"; }}
+           void ncclRedOpCreatePreMulSum() {{}} void ncclRedOpDestroy() {{}}
            const char* ncclGetLastError(void* comm) {{ return "connection closed"; }}"#
     );
     let root = tempfile::tempdir().unwrap();
