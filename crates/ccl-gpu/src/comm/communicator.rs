@@ -47,7 +47,8 @@ pub(crate) struct Communicator<V: Vendor> {
     pub peer_path: Option<PeerPath>,
     /// The semaphores that a stream waits on after a call. The handle keeps them alive too.
     pub semaphores: OnceLock<Arc<MappedSemaphores<V>>>,
-    /// The part of the workspace that [`OrderedReduce`] and [`Staged`] use. The handle keeps the workspace alive.
+    /// The part of the workspace that [`OrderedReduce`] and [`Staged`] use. The handle keeps
+    /// the workspace alive.
     pub staging: Span,
     pub workspace_bytes: usize,
     /// The rank's private copy of the library, which no other rank may take while this communicator

@@ -87,8 +87,8 @@ impl<V: Vendor> Reducer<V> {
     /// reductions have ended when it starts.
     pub unsafe fn queue(&self, shards: Shards, stream: RawStream, is_captured: bool) -> Result<()> {
         let Shards { dtype, op, factor, input, output, staging, info } = shards;
-        // SAFETY: the caller's promise.
         let Some(kernels) = self.kernels else {
+            // SAFETY: the caller's promise.
             return unsafe { self.on_host(shards, stream, is_captured) };
         };
         let (factor_bits, factor_element) = match factor.unwrap_or(RawFactor::Bits(0)) {
