@@ -113,6 +113,9 @@ pub enum DeviceKind {
 pub enum Capability {
     /// Sends and receives may have tags other than 0.
     Tags,
+    /// Sends and receives may be requests, which finish independently: `Communicator::isend` and
+    /// `irecv`. A receive may also be from any rank.
+    Requests,
     /// A stream's work can be captured in a graph.
     Graphs,
     /// Every reduction is deterministic and gives the bits of the ordered reduction, even without

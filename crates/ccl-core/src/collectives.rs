@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::handle::RawStream;
 use crate::op::{Op, Signature};
 use crate::rendezvous::Rendezvous;
+use crate::requests::Requests;
 use crate::semaphore::{SemaphoreWait, Semaphores};
 use crate::steps::Inboxes;
 use crate::tuning::Path;
@@ -71,6 +72,12 @@ pub unsafe trait Collectives: Any + Send + Sync {
     /// That distinguishes a rank whose stream has not reached a call from the ranks that wait for
     /// it.
     fn is_waiting(&self) -> Option<bool> {
+        None
+    }
+
+    /// Returns the communicator's requests, if the backend declares
+    /// [`Capability::Requests`](crate::Capability::Requests).
+    fn requests(&self) -> Option<&dyn Requests> {
         None
     }
 

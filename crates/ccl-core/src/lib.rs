@@ -8,7 +8,7 @@
 //! 1. Errors: `sync`, `call_site`, `history`, `error`.
 //! 2. Values: `codec`, `dtype`, `fp8`, `scalar`, `tuning`, `handle`, `semaphore`, `op`, `lane`.
 //! 3. Bootstrap and failure: `store`, `health`, `rendezvous`.
-//! 4. A backend's traits: `steps`, `device`, `collectives`, `backend`.
+//! 4. A backend's traits: `steps`, `device`, `requests`, `collectives`, `backend`.
 
 mod backend;
 mod call_site;
@@ -22,6 +22,7 @@ mod history;
 mod lane;
 mod op;
 mod rendezvous;
+mod requests;
 mod semaphore;
 mod store;
 mod tuning;
@@ -48,6 +49,7 @@ pub use history::Record;
 pub use lane::LaneId;
 pub use op::{Norm, Op, OpKind, Signature, Span};
 pub use rendezvous::Rendezvous;
+pub use requests::{RawRequest, Requests};
 pub use store::Store;
 pub use tuning::{Path, Tuning};
 #[doc(hidden)]

@@ -2,18 +2,18 @@
 
 use std::any::Any;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
 use ccl_core::{
-    Call, CallSite, Collectives, Error, FailureListener, LaneId, Op, OpKind, RawStream, Rendezvous,
-    Result, Setup,
+    Call, CallSite, Collectives, Error, FailureListener, LaneId, Op, RawStream, Rendezvous,
+    Requests, Result, Setup,
 };
 use smallvec::SmallVec;
 
 use crate::collective::{self, CollectiveState};
-use crate::p2p::{self, UnexpectedQueue};
+use crate::p2p::PointToPoint;
 use crate::stream;
 use crate::transport::{self, Comm, Waiter};
 
@@ -23,19 +23,18 @@ pub(crate) struct Endpoint(Arc<Shared>);
 
 /// A rank's connections, and what the algorithms keep from one call to the next.
 struct Shared {
-    comm: Comm,
+    comm: Arc<Comm>,
     collectives: CollectiveState,
-    /// For each peer, the messages that were set aside for a later receive.
-    unexpected: Box<[Mutex<UnexpectedQueue>]>,
+    p2p: PointToPoint,
 }
 
 impl Endpoint {
     /// Connects this rank to its peers. Every rank calls it.
     pub fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Self> {
-        let comm = transport::connect(setup, rendezvous)?;
+        let comm = Arc::new(transport::connect(setup, rendezvous)?);
         let collectives = CollectiveState::new(&comm);
-        let unexpected = (0..comm.world).map(|_| Mutex::default()).collect();
-        let shared = Arc::new(Shared { comm, collectives, unexpected });
+        let p2p = PointToPoint::new(comm.clone());
+        let shared = Arc::new(Shared { comm, collectives, p2p });
         shared.comm.health.subscribe(&shared);
         Ok(Self(shared))
     }
@@ -77,6 +76,10 @@ unsafe impl Collectives for Endpoint {
 
     fn is_waiting(&self) -> Option<bool> {
         Some(self.0.comm.sleepers.load(Ordering::Relaxed) > 0)
+    }
+
+    fn requests(&self) -> Option<&dyn Requests> {
+        Some(&self.0.p2p)
     }
 }
 
@@ -155,13 +158,13 @@ unsafe fn run_lanes(first: &Comm, waiter: &Waiter, calls: &[Call]) -> Result<()>
     lanes.extend(calls.chunk_by(|a, b| lane(a) == lane(b)).map(|calls| {
         Some(async move {
             for call in calls {
-                let Shared { comm, collectives, unexpected } = &*endpoint_of(call).0;
+                let Shared { comm, collectives, p2p } = &*endpoint_of(call).0;
                 // SAFETY: the caller's contract.
                 let result = unsafe {
-                    match call.op.signature.kind {
-                        OpKind::Send => p2p::send(comm, waiter, call).await,
-                        OpKind::Recv => p2p::receive(comm, unexpected, waiter, call).await,
-                        _ => collective::run(comm, collectives, waiter, call).await,
+                    if call.op.signature.kind.is_point_to_point() {
+                        p2p.run(waiter, call).await
+                    } else {
+                        collective::run(comm, collectives, waiter, call).await
                     }
                 };
                 // The call's own communicator fails first, since the error names ranks of that one.

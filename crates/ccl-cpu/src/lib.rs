@@ -49,7 +49,7 @@ unsafe impl Backend for Cpu {
 
     fn supports(&self, capability: ccl_core::Capability) -> bool {
         use ccl_core::Capability::*;
-        matches!(capability, Tags | Graphs | DeterministicReductions | FaultInjection)
+        matches!(capability, Tags | Requests | Graphs | DeterministicReductions | FaultInjection)
     }
 
     fn device_count(&self) -> Result<usize> {

@@ -50,7 +50,7 @@ struct Layout {
 
 impl Layout {
     fn new(ranks: usize) -> Self {
-        let rank_states = (LINE + ranks * size_of::<Notifier>()).next_multiple_of(LINE);
+        let rank_states = (LINE + 2 * ranks * size_of::<Notifier>()).next_multiple_of(LINE);
         let slots = rank_states + ranks * size_of::<RankState>();
         let rings = slots + 2 * ranks * (LINE + SLOT_BYTES);
         // A rank's rings on a channel hold 4 MiB at most, unless each is down to a page.
@@ -77,10 +77,25 @@ impl Segment {
         unsafe { &*self.at(0).cast() }
     }
 
+    /// Returns what each rank's calls sleep on.
     #[inline]
     pub fn notifiers(&self) -> &[Notifier] {
         // SAFETY: the layout has a notifier for each rank there.
         unsafe { std::slice::from_raw_parts(self.at(LINE).cast(), self.layout.ranks) }
+    }
+
+    /// Returns what a rank's progress thread sleeps on, which collectives do not wake.
+    #[inline]
+    pub fn progress_notifier(&self, rank: usize) -> &Notifier {
+        assert!(rank < self.layout.ranks);
+        // SAFETY: the layout has a second notifier for each rank, after the first ones.
+        unsafe { &*self.at(LINE + (self.layout.ranks + rank) * size_of::<Notifier>()).cast() }
+    }
+
+    /// Wakes all the sleeping threads of `rank`.
+    #[inline]
+    pub fn wake(&self, rank: usize) {
+        Notifier::notify_all([&self.notifiers()[rank], self.progress_notifier(rank)]);
     }
 
     #[inline]

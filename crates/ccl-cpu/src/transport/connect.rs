@@ -11,7 +11,7 @@ use super::Comm;
 use super::peer_memory::{PeerMemory, ProcessInfo};
 use super::pipe::PeerPath;
 use crate::host_memory::{HostId, HostMemory};
-use crate::shm::{CHANNELS, Notifier, Segment};
+use crate::shm::{CHANNELS, Segment};
 use crate::sys;
 
 /// What each rank tells the others at the start of the bootstrap.
@@ -42,7 +42,7 @@ pub(crate) fn connect(setup: &Setup, rendezvous: &mut Rendezvous) -> Result<Comm
     if !remote.is_empty() {
         let streams = ccl_net::connect_peers::<CHANNELS>(setup, rendezvous, "cpu ranks", &remote)?;
         let segment = segment.clone();
-        let wake = move || Notifier::notify_all([&segment.notifiers()[local_rank]]);
+        let wake = move || segment.wake(local_rank);
         net = Some(Box::new(TcpTransport::start(streams, health.clone(), wake)?));
     }
     let neighbours = || ranks.iter().filter(|other| other.host.kernel == ranks[rank].host.kernel);

@@ -23,7 +23,7 @@ use crate::shm::{Notifier, Segment, abort_reason};
 
 /// One rank's connections to the other ranks of a communicator.
 pub(crate) struct Comm {
-    name: String,
+    pub name: String,
     pub rank: usize,
     pub world: usize,
     pub health: Arc<Health>,
@@ -70,7 +70,7 @@ impl Comm {
             let mut found = ready();
             if found.is_none()
                 && waiter.is_stalled()
-                && let Err(error) = self.check_peers(call, &awaited)
+                && let Err(error) = self.check_peers(|| self.describe(call), &awaited)
             {
                 // What a peer did before it failed or left still counts.
                 found = ready();
@@ -118,7 +118,12 @@ impl Comm {
 
     /// Wakes this rank's sleeping threads, so that they check on their peers.
     pub fn wake(&self) {
-        Notifier::notify_all([self.notifier()]);
+        self.segment.wake(self.local_rank);
+    }
+
+    /// Returns what this rank's progress thread sleeps on.
+    pub fn progress_notifier(&self) -> &Notifier {
+        self.segment.progress_notifier(self.local_rank)
     }
 
     /// Runs `work` on the peers' buffers, unless a rank has failed before it ends.
@@ -143,17 +148,21 @@ impl Comm {
         format!("{} #{} on {:?}", call.op.signature.kind, call.seq, self.name)
     }
 
-    /// Returns an error if a rank has failed, or if an `awaited` rank has gone.
-    fn check_peers(&self, call: &Call, awaited: &impl Fn(usize) -> bool) -> Result<()> {
+    /// Returns an error if a rank has failed, or if an `awaited` rank has gone. `what` names the call.
+    pub fn check_peers(
+        &self,
+        what: impl FnOnce() -> String,
+        awaited: impl Fn(usize) -> bool,
+    ) -> Result<()> {
         let absent = |rank| Some((rank, self.absence(rank)?)).filter(|_| awaited(rank));
         let gone = self.peers().filter_map(absent).min_by_key(|&(_, how)| how == Absence::Left);
         // This comes second, since a rank that fails says so before it goes.
         self.check()?;
-        gone.map_or(Ok(()), |(rank, how)| Err(how.error(&self.describe(call), &[rank])))
+        gone.map_or(Ok(()), |(rank, how)| Err(how.error(&what(), &[rank])))
     }
 
     /// Returns how `rank` went, if it has gone and all that it sent has been read.
-    fn absence(&self, rank: usize) -> Option<Absence> {
+    pub fn absence(&self, rank: usize) -> Option<Absence> {
         self.health.absence(rank).filter(|_| match self.paths[rank] {
             PeerPath::Shm(_) => true,
             PeerPath::Net(index) => self.net().is_closed(index),

@@ -55,7 +55,7 @@ pub(crate) unsafe fn write(
             }
             if filled > 0 {
                 ring.produce(filled);
-                Notifier::notify_all([&comm.segment.notifiers()[local_rank]]);
+                notify(comm, local_rank, channel);
             }
             filled
         }
@@ -95,7 +95,7 @@ pub(crate) unsafe fn read(
                 // SAFETY: `to` may be written, and that range of the ring is the receiver's.
                 unsafe { copy(data.ptr, to.part(0..bytes)) };
                 ring.consume(bytes);
-                Notifier::notify_all([&comm.segment.notifiers()[local_rank]]);
+                notify(comm, local_rank, channel);
             }
             bytes
         }
@@ -111,6 +111,15 @@ pub(crate) unsafe fn read(
     };
     *to = rest(*to, received);
     received > 0
+}
+
+/// Wakes the threads of a rank in the segment that may be waiting on `channel`.
+#[inline]
+fn notify(comm: &Comm, local_rank: usize, channel: Channel) {
+    match channel {
+        Channel::Collectives => Notifier::notify_all([&comm.segment.notifiers()[local_rank]]),
+        Channel::PointToPoint => comm.segment.wake(local_rank),
+    }
 }
 
 fn rest(span: Span, done: usize) -> Span {

@@ -29,6 +29,11 @@ pub(crate) struct Waiter {
 }
 
 impl Waiter {
+    /// Makes a waiter that [is stalled](Self::is_stalled) from the start.
+    pub fn stalled() -> Self {
+        Self { progressed: Cell::new(false), stalled: Cell::new(true) }
+    }
+
     /// Notes that something an operation waited for has happened.
     #[inline]
     pub fn progress(&self) {
