@@ -17,7 +17,7 @@ pub struct Record {
     /// The rank that made the call.
     pub rank: usize,
     /// The call's number, from 0, among the communicator's collectives, its sends to one peer, or
-    /// its receives from one peer.
+    /// its receives from one peer. Requests, such as an `irecv`, are numbered among themselves.
     ///
     /// Bootstrap makes the first one or two collectives. A captured call keeps the number that it
     /// got at capture.

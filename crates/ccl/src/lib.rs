@@ -76,7 +76,7 @@ pub use ccl_net::release_inherited;
 pub use ccl_rccl::hip_sys;
 pub use comm::{
     AbortHandle, Batch, Communicator, FailureCallback, Fault, Faults, Graph, MAX_WORLD_SIZE,
-    Operation,
+    Operation, Request,
 };
 pub use config::{Checks, default_timeout, log_filter};
 pub use device::{

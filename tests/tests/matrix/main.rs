@@ -7,6 +7,7 @@ mod costs;
 mod cudarc;
 #[cfg(feature = "nccl")]
 mod cudarc_engine;
+mod deadlines;
 #[cfg(any(feature = "nccl", feature = "rccl"))]
 mod engine_graphs;
 #[cfg(any(feature = "nccl", feature = "rccl"))]
@@ -31,6 +32,7 @@ mod pointers;
 mod quick;
 mod random;
 mod refusals;
+mod requests;
 mod sessions;
 mod sharded;
 mod split;
@@ -52,6 +54,7 @@ fn main() -> std::process::ExitCode {
         norm::cases(),
         views::cases(),
         messages::cases(),
+        requests::cases(),
         values::cases(),
         split::cases(),
         sharded::cases(),
@@ -72,6 +75,7 @@ fn main() -> std::process::ExitCode {
         kernels::cases(),
         mismatches::cases(),
         failures::cases(),
+        deadlines::cases(),
         pointers::cases(),
         injection::cases(),
         survival::cases(),
@@ -106,7 +110,7 @@ fn main() -> std::process::ExitCode {
             &sessions::tasks(),
             vendor_faults::TASKS,
             vendor_quirks::TASKS,
-            &[&injection::OUTLIVE],
+            &[&injection::OUTLIVE, &requests::OUTLIVE_A_SENDER],
         ]
         .concat(),
     )

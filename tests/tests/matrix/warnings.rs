@@ -12,6 +12,7 @@ pub fn cases() -> Vec<Case> {
     let cases = [
         case!(launcher a_straggler_is_named_through_tracing),
         case!(launcher a_straggler_is_named_on_stderr_if_nothing_subscribes),
+        case!(launcher a_call_with_an_endless_timeout_warns),
     ];
     cases.map(|case| case.sessions(&[Session::Thread]).worlds(&[3])).into()
 }
@@ -48,4 +49,22 @@ fn a_straggler_is_named_on_stderr_if_nothing_subscribes(setting: &Setting) -> Re
     let line = sys::with_stderr(&stderr, || straggle(setting, &stderr))?;
     assert!(line.starts_with("ccl: rank "), "{line}");
     Ok(())
+}
+
+fn a_call_with_an_endless_timeout_warns(setting: &Setting) -> Result<()> {
+    let stderr = NamedTempFile::new()?;
+    let has_warning = || {
+        let text = std::fs::read_to_string(&stderr).expect("the log");
+        text.contains("s: rank 1 has not arrived") && !text.contains(" of ")
+    };
+    sys::with_stderr(&stderr, || {
+        setting.launch()?.threads(|comm| {
+            comm.set_timeout(Duration::from_secs(4));
+            if comm.rank() == 1 {
+                eventually("there is a warning", has_warning);
+            }
+            comm.with_timeout(Duration::MAX).barrier()
+        })
+    })
+    .map(drop)
 }

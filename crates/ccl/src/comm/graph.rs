@@ -131,8 +131,8 @@ impl Graph {
         let _guard = self.locks.lock();
         let mut calls = List::new();
         for (lane, GraphLane { comm, signature, .. }) in self.lanes.iter().enumerate() {
-            let flags = LogEntry::LAUNCH | if comm.untimed { LogEntry::UNTIMED } else { 0 };
-            let entry = LogEntry::new(&Op::new(*signature, Span::EMPTY, Span::EMPTY), site, flags);
+            let op = Op::new(*signature, Span::EMPTY, Span::EMPTY);
+            let entry = comm.log_entry(&op, site, LogEntry::LAUNCH);
             calls.push(LaneCall { comm, lane, stream: 0, entry, seq: 0 });
         }
         let mut streams = [StreamWork::new(mode)];
@@ -306,7 +306,7 @@ impl CheckedOp<'_> {
             let lane: &mut GraphLane = lane.downcast_mut().expect(ONLY_LANES);
             lane.is_synchronizing |= is_synchronizing(&self.signature);
             lane.has_unheld_calls |= !self.comm.monitor().holds_streams();
-            lane.comm.untimed |= self.comm.untimed;
+            lane.comm.extend_timeout_to(self.comm);
         });
     }
 

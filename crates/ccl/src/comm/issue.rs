@@ -247,10 +247,8 @@ impl<'a> CheckedOp<'a> {
     /// Returns the call that the log gets, for the first lane and the first stream.
     #[inline(always)]
     fn lane_call(&self, op: &Op, mode: StreamMode) -> LaneCall<'a> {
-        let untimed = if self.comm.untimed { LogEntry::UNTIMED } else { 0 };
         let captured = if let StreamMode::Captured(_) = mode { LogEntry::CAPTURED } else { 0 };
-        let (shared, mut entry) =
-            (&self.comm.shared, LogEntry::new(op, self.site, untimed | captured));
+        let (shared, mut entry) = (&self.comm.shared, self.comm.log_entry(op, self.site, captured));
         if shared.has_windows.load(Ordering::Relaxed)
             && let Some(places) = shared.backend.window_offsets(op)
         {

@@ -14,12 +14,14 @@ mod methods;
 mod norm;
 mod operation;
 mod overlap;
+mod request;
 mod setup;
 mod shrink;
 mod split;
 mod staging;
 mod status;
 mod submit;
+mod timeout;
 mod tuning;
 mod validate;
 mod values;
@@ -42,6 +44,7 @@ pub use faults::{Fault, Faults};
 pub use graph::Graph;
 use lanes::Lanes;
 pub use operation::Operation;
+pub use request::Request;
 pub use setup::MAX_WORLD_SIZE;
 pub(crate) use setup::{Job, Member, check_world_size, claim_key, first_prefix};
 pub use status::FailureCallback;
@@ -49,6 +52,7 @@ pub use status::FailureCallback;
 use crate::config::Checks;
 use crate::device::{BorrowedStreams, CommTracer, Device, Stream, polling, unreported};
 use crate::fork::{Creator, INHERITED_STORE, ProcessArc};
+use crate::lane::CallTimeout;
 use crate::monitor::{CommMonitor, Scope};
 
 /// One rank's handle on a group of ranks.
@@ -110,6 +114,8 @@ pub struct Communicator {
     stream: Stream,
     /// Whether this handle's calls have no deadline.
     untimed: bool,
+    /// The timeout that this handle's calls have in place of the communicator's.
+    call_timeout: CallTimeout,
     /// Whether calls record their line of source; see [`Communicator::without_call_sites`].
     has_call_sites: bool,
     /// The side stream that was set for this handle.
@@ -201,14 +207,6 @@ impl Communicator {
         unsafe { self.shared.borrowed_streams.get(self.device(), RawStream(raw)) }
     }
 
-    /// Returns a handle whose calls may wait for ever, as a worker does for its next job:
-    /// `comm.without_timeout().recv(&mut job, 0)`. So may the calls queued behind them on their
-    /// stream. They still end when the communicator fails, or a rank that they need goes.
-    #[must_use]
-    pub fn without_timeout(&self) -> Self {
-        Self { untimed: true, ..self.clone() }
-    }
-
     /// Returns a handle whose calls show no line of Rust in errors, histories and traces. It is for a
     /// binding, whose own lines mean nothing to its users.
     ///
@@ -258,25 +256,6 @@ impl Communicator {
     pub(crate) fn require_healthy(&self) -> Result<()> {
         self.refuse_inherited()?;
         self.shared.health.check().inspect_err(|_| self.monitor().note_error_seen())
-    }
-
-    /// Returns how long a call may take, counted from when the calls before it are done.
-    pub fn timeout(&self) -> Duration {
-        self.shared.health.timeout()
-    }
-
-    /// Changes the timeout, on this rank only.
-    ///
-    /// Time during which this rank's own process is suspended does not count against its calls or a
-    /// shrink. The watchdog that keeps the deadline never touches the program's streams; it polls
-    /// events, in a mode that a capture allows.
-    ///
-    /// The diagnosis of a timeout follows a chain of waits through all communicators that descend
-    /// from one bootstrap. It cannot see a wait under [`without_timeout`](Self::without_timeout),
-    /// or in a separate bootstrap such as a second `ncclCommInitRank` or another PyTorch process
-    /// group, and reports a rank that waits there as not having arrived.
-    pub fn set_timeout(&self, timeout: Duration) {
-        self.shared.health.set_timeout(timeout);
     }
 
     /// Returns when this rank compares its calls with the other ranks'. The default is
@@ -342,6 +321,7 @@ impl Communicator {
         let Some(shared) = self.shared.into_inner() else { return drained };
         // A clone may have queued more before it went.
         let drained = drained.and(shared.lanes.drain(&shared.device));
+        let drained = drained.and(shared.lanes.monitor.finish_requests());
         shared.lanes.monitor.leave();
         drained.and(shared.backend.close())
     }
@@ -433,8 +413,8 @@ impl Drop for Shared {
         // If no thread can be had to wait for the queued calls, the backend is leaked.
         let (device, backend) = (self.device.clone(), ManuallyDrop::new(self.backend.clone()));
         let rank_monitor = self.job.monitor().clone();
-        self.closing.add(lanes.is_busy(), move || {
-            let result = unreported(|| lanes.finish(&device));
+        self.closing.add(lanes.is_busy() || lanes.monitor.has_unfinished_sends(), move || {
+            let result = unreported(|| lanes.finish(&device)).and(lanes.monitor.finish_requests());
             lanes.monitor.leave();
             drop((ManuallyDrop::into_inner(backend), rank_monitor));
             result

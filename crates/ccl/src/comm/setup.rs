@@ -272,6 +272,7 @@ impl Member {
             shared,
             stream,
             untimed: false,
+            call_timeout: Default::default(),
             has_call_sites: false,
             side: None,
             overlapping: false,

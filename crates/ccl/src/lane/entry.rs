@@ -4,6 +4,8 @@ use std::panic::Location;
 
 use ccl_core::{CallSite, DType, Op, OpKind, ReduceOp, Signature, Span};
 
+use super::timeout::CallTimeout;
+
 /// How many bits of a packed window position hold the offset.
 const OFFSET_BITS: u32 = 48;
 /// How many words a packed entry has.
@@ -24,6 +26,8 @@ pub(crate) struct LogEntry {
     pub order: u32,
     /// When the call was made, by [`sys::coarse_clock`](crate::sys::coarse_clock).
     pub millis: u64,
+    /// The call's own timeout. Ranks may differ in it.
+    pub timeout: CallTimeout,
     /// Where the input and output lie in windows, if ranks must agree on that; otherwise zeros.
     windows: [u64; 2],
 }
@@ -37,6 +41,10 @@ impl LogEntry {
     pub const NORM: u8 = 4;
     /// The call has no deadline. Ranks may differ in this flag.
     pub const UNTIMED: u8 = 8;
+    /// The call is a [request](crate::Request), and so in no lane.
+    pub const REQUEST: u8 = 16;
+    /// The call is a receive from any rank.
+    pub const FROM_ANY: u8 = 32;
 
     #[inline]
     pub fn new(op: &Op, site: CallSite, mut flags: u8) -> Self {
@@ -47,7 +55,8 @@ impl LogEntry {
             (flags, tag) =
                 (flags | Self::NORM, (norm.weight.bytes / signature.dtype.size()) as u32);
         }
-        Self { signature, tag, site, flags, order: 0, millis: 0, windows: [0; 2] }
+        let timeout = CallTimeout::default();
+        Self { signature, tag, site, flags, order: 0, millis: 0, timeout, windows: [0; 2] }
     }
 
     /// Sets the number of a window and the offset in it, for the input and for the output.
@@ -80,7 +89,12 @@ impl LogEntry {
 
     /// Returns the call's name, such as `all_reduce` or `graph launch`.
     pub fn name(&self) -> String {
-        if self.has(Self::LAUNCH) { "graph launch".into() } else { self.signature.kind.to_string() }
+        let kind = self.signature.kind;
+        match () {
+            () if self.has(Self::LAUNCH) => "graph launch".into(),
+            () if self.has(Self::REQUEST) => format!("i{kind}"),
+            () => kind.to_string(),
+        }
     }
 
     /// Describes the call for an error message. `counts` are those of a variable-count call, if
@@ -96,6 +110,10 @@ impl LogEntry {
             }
             () if self.has(Self::NORM) => format!("{op} with a norm over rows of {}", self.tag),
             () if kind.is_uneven() && counts.is_none() => format!("{kind}(into {count} × {dtype})"),
+            () if self.has(Self::FROM_ANY) => {
+                format!("irecv({count} × {dtype}, from any rank, tag {})", self.tag)
+            }
+            () if self.has(Self::REQUEST) => format!("i{op}"),
             () => op.to_string(),
         };
         let place = |word: u64| {
@@ -116,7 +134,8 @@ impl LogEntry {
         let (what, count) = (pack(&self.signature, self.flags), self.signature.count as u64);
         let site = self.site.0.map_or(0, |site| std::ptr::from_ref(site).expose_provenance());
         let [input, output] = self.windows;
-        [digest, what, count, tag_and_order, self.millis, input, output, site as u64]
+        let times = self.millis << CallTimeout::BITS | self.timeout.to_bits();
+        [digest, what, count, tag_and_order, times, input, output, site as u64]
     }
 
     /// Unpacks an entry.
@@ -125,7 +144,7 @@ impl LogEntry {
     ///
     /// The words came from [`to_words`](Self::to_words).
     pub(super) unsafe fn from_words(words: [u64; WORDS]) -> Self {
-        let [_, what, count, tag_and_order, millis, windows @ .., site] = words;
+        let [_, what, count, tag_and_order, times, windows @ .., site] = words;
         let [kind, dtype, reduce, flags, ..] = what.to_le_bytes();
         let mut signature = Signature::new(OpKind::ALL[kind as usize], DType::ALL[dtype as usize]);
         signature.reduce = ReduceOp::ALL.iter().copied().find(|&op| op as u8 + 1 == reduce);
@@ -134,7 +153,8 @@ impl LogEntry {
         // SAFETY: the word is 0, or the address of a static location.
         let site = unsafe { std::ptr::with_exposed_provenance::<Location>(site as usize).as_ref() };
         let (tag, order) = ((tag_and_order >> 32) as u32, tag_and_order as u32);
-        Self { signature, tag, site: CallSite(site), flags, order, millis, windows }
+        let (millis, timeout) = (times >> CallTimeout::BITS, CallTimeout::from_bits(times));
+        Self { signature, tag, site: CallSite(site), flags, order, millis, timeout, windows }
     }
 }
 

@@ -27,6 +27,9 @@ pub(crate) struct OpLog {
     pub progress: Arc<Progress>,
     /// Set once an engine has captured one of the lane's calls in a graph of its own.
     pub engine_launches: OnceLock<EngineLaunches>,
+    /// How many [requests](crate::Request) with the lane's peer and direction have been sent or
+    /// received. They are not calls of the lane, but may match the peer's. It orders nothing.
+    pub requests: AtomicU64,
     entries: Ring<WORDS>,
     /// How many calls the backend has run or queued. Release and acquire publish their events.
     enqueued: AtomicU64,
@@ -79,6 +82,7 @@ impl OpLog {
             lane,
             progress,
             engine_launches: OnceLock::new(),
+            requests: AtomicU64::new(0),
             entries: Ring::new(length),
             enqueued: AtomicU64::new(0),
             deferred: AtomicU64::new(0),
@@ -94,6 +98,11 @@ impl OpLog {
     #[inline]
     pub fn issued(&self) -> u64 {
         self.entries.len()
+    }
+
+    /// Returns how many calls and requests there have been, which the peer must match one for one.
+    pub fn issued_with_requests(&self) -> u64 {
+        self.issued() + self.requests.load(Ordering::Relaxed)
     }
 
     /// Records the next call. Returns whether it is time to compare calls, before they are

@@ -14,6 +14,7 @@ use super::delivery::Delivery;
 use super::final_log::FinalLog;
 use super::history::HISTORY_LEN;
 use super::hold::FailureHold;
+use super::request_log::RequestLog;
 use super::watchdog::{CapturedCalls, Stall};
 use super::{ControlPlane, MonitorHandle, RankMonitor};
 use crate::device::{Device, Progress, Verifier};
@@ -47,6 +48,7 @@ pub(crate) struct CommMonitor {
     /// backend, and `setup_deadline` applies until then.
     pub(super) needs_verification: OnceLock<bool>,
     pub(super) logs: Mutex<BTreeMap<LaneId, Arc<OpLog>>>,
+    pub(super) requests: Mutex<RequestLog>,
     /// The next call's position among all lanes. Threads that call at once may take the same
     /// number. It orders nothing.
     pub(super) order: AtomicU32,
@@ -92,6 +94,7 @@ impl CommMonitor {
             setup_deadline: rendezvous.deadline(),
             needs_verification: OnceLock::new(),
             logs: Mutex::default(),
+            requests: Mutex::default(),
             order: AtomicU32::new(0),
             captured: Mutex::default(),
             stalls: Mutex::default(),
@@ -157,8 +160,7 @@ impl CommMonitor {
     /// Records the next call in `log`, whose lane is locked. `op` supplies variable counts.
     #[inline(always)]
     pub fn record(&self, log: &OpLog, entry: &mut LogEntry, op: Option<&Op>) {
-        (entry.order, entry.millis) = (self.order.load(Ordering::Relaxed), sys::coarse_clock());
-        self.order.store(entry.order.wrapping_add(1), Ordering::Relaxed);
+        self.stamp(entry);
         let with_counts =
             op.filter(|op| op.signature.kind.is_uneven() && self.needs_verification());
         let is_due =
@@ -166,6 +168,13 @@ impl CommMonitor {
         if (log.record(entry) || is_due) && self.needs_verification() {
             self.rank_monitor.wake_watchdog();
         }
+    }
+
+    /// Gives `entry` its time, and its position among all calls.
+    #[inline(always)]
+    pub(super) fn stamp(&self, entry: &mut LogEntry) {
+        (entry.order, entry.millis) = (self.order.load(Ordering::Relaxed), sys::coarse_clock());
+        self.order.store(entry.order.wrapping_add(1), Ordering::Relaxed);
     }
 
     /// Returns whether the backend leaves the comparison of calls to the monitor.

@@ -64,6 +64,11 @@ impl StuckCall {
     pub fn is_untimed(&self) -> bool {
         self.entry.is_some_and(|entry| entry.has(LogEntry::UNTIMED))
     }
+
+    /// Returns whether this is a request, which is not in the log of its lane.
+    pub fn is_request(&self) -> bool {
+        self.entry.is_some_and(|entry| entry.has(LogEntry::REQUEST))
+    }
 }
 
 impl CommMonitor {
@@ -74,6 +79,11 @@ impl CommMonitor {
         let site = stuck.entry.map_or_else(String::new, |entry| at_site(entry.site));
         let call = stuck.entry.map_or_else(|| "call".to_owned(), |entry| entry.name().to_string());
         format!("{replay}{call} #{seq} on {name:?}{site}")
+    }
+
+    /// Returns how long `call` may take.
+    pub(super) fn timeout_of(&self, call: &StuckCall) -> Duration {
+        call.entry.and_then(|entry| entry.timeout.get()).unwrap_or_else(|| self.health.timeout())
     }
 
     /// Returns the error for `what`, if any of `ranks` has gone. Ranks that were lost are blamed
@@ -105,8 +115,8 @@ impl CommMonitor {
         self.ranks_of(&self.rank_monitor.silent(&self.members))
     }
 
-    pub(super) fn silence_error(&self, what: &str, silent: Vec<usize>) -> Error {
-        let (timeout, why) = (self.health.timeout(), LateReason::Silent.explain(&silent));
+    pub(super) fn silence_error(&self, what: &str, timeout: Duration, silent: Vec<usize>) -> Error {
+        let why = LateReason::Silent.explain(&silent);
         Error::new(ErrorKind::Timeout, format!("{what} timed out after {timeout:?}: {why}"))
             .with_ranks(silent)
     }
@@ -154,13 +164,15 @@ impl CommMonitor {
                 self.pass_blame(&victims, &roots, &mut why)
             }
         };
+        why.extend(self.obstacles(&stuck));
         (self.describe(&stuck), at_fault, why.join("; "))
     }
 
     /// Returns this rank's stuck calls on this communicator, each with the ranks of the job that it
     /// needs.
     pub(super) fn waiting_calls(&self) -> Vec<(OpId, Vec<usize>)> {
-        let wait = |stuck @ StuckCall { lane, seq, replayed, .. }| {
+        let wait = |stuck @ StuckCall { lane, replayed, .. }| {
+            let seq = self.seq_on_peers(&stuck);
             let call = OpId { comm: self.id, lane: lane.mirrored(self.rank), seq, replayed };
             let peers = self.peers_on(lane).into_iter().filter(|&it| !self.is_done(it, &stuck));
             (call, peers.map(|rank| self.members[rank]).collect())
@@ -171,7 +183,15 @@ impl CommMonitor {
     /// Returns whether `rank` has done its part in `stuck`, and left.
     fn is_done(&self, rank: usize, stuck: &StuckCall) -> bool {
         let issued = self.left[rank].get().map(|it| it.issued(stuck.lane.mirrored(self.rank)));
-        !stuck.replayed && issued.is_some_and(|issued| issued > stuck.seq)
+        !stuck.replayed && issued.is_some_and(|issued| issued > self.seq_on_peers(stuck))
+    }
+
+    /// Returns the number of the peers' call that `stuck` waits for. Among requests, numbers do not tell
+    /// which messages match, so the result is that of a call which no rank has made.
+    fn seq_on_peers(&self, stuck: &StuckCall) -> u64 {
+        let is_among_requests =
+            stuck.is_request() || stuck.lane.peer().is_some() && self.has_requests();
+        if is_among_requests { u64::MAX } else { stuck.seq }
     }
 
     /// Returns the ranks of the job that do not respond, and that `ranks` wait for.
@@ -195,10 +215,18 @@ impl CommMonitor {
     /// Asks the ranks that `stuck` needs where they are, and returns the late ones.
     fn late_ranks(&self, stuck: &StuckCall, timeout: Duration) -> LateRanks {
         let (peers, lane, seq) = (self.peers_on(stuck.lane), stuck.lane, stuck.seq);
-        let request = Request::Status { lane: lane.mirrored(self.rank), seq };
+        let request =
+            Request::Status { lane: lane.mirrored(self.rank), seq: self.seq_on_peers(stuck) };
         let mut responses =
             BTreeMap::from_iter(peers.iter().zip(self.query(&peers, request, timeout)));
-        responses.insert(&self.rank, Some(Response::Status(self.op_status(lane, seq))));
+        if !stuck.is_request() {
+            responses.insert(&self.rank, Some(Response::Status(self.op_status(lane, seq))));
+        } else if lane.peer() == Some(self.rank) {
+            return LateRanks::from([(LateReason::Missing, vec![self.rank])]);
+        } else if lane == LaneId::Collective {
+            // A receive from any rank waits only for those that are still there.
+            responses.retain(|&&rank, _| self.absence(rank).is_none());
+        }
         let reason = |response| {
             let Some(Response::Status(status)) = response else {
                 return Some(response.map_or(LateReason::Silent, |_| LateReason::Missing));
@@ -224,7 +252,7 @@ impl CommMonitor {
     pub(super) fn op_status(&self, lane: LaneId, seq: u64) -> OpStatus {
         let log = self.find_log(lane);
         let (issued, finished) = log.map_or((0, 0), |it| (it.issued(), it.finished()));
-        let is_it = |stuck: &StuckCall| (stuck.lane, stuck.seq) == (lane, seq);
+        let is_it = |it: &StuckCall| (it.lane, it.seq) == (lane, seq) && !it.is_request();
         let begun = lock(&self.backend).as_ref().and_then(|backend| backend.is_waiting());
         let mut elsewhere = Vec::new();
         for monitor in self.rank_monitor.monitors().iter().filter(|it| it.is_healthy()) {
@@ -298,6 +326,8 @@ impl CommMonitor {
         let lane = stuck.lane.mirrored(self.rank);
         let mut peers = self.peers_on(stuck.lane);
         peers.retain(|&peer| match self.left[peer].get() {
+            // The backend knows best whether a rank that has left was needed.
+            _ if stuck.is_request() => suspect && self.is_lost(peer),
             Some(final_log) if !stuck.replayed => final_log.issued(lane) <= stuck.seq,
             _ => suspect && self.absence(peer).is_some(),
         });

@@ -11,6 +11,7 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, LaneId, Peers};
 
 use super::CommMonitor;
+use super::diagnose::StuckCall;
 use super::message::{RESPONSE_TIMEOUT, Request, Response};
 use crate::lane::{LogEntry, OpLog};
 
@@ -94,7 +95,9 @@ impl CommMonitor {
             let has_moved = std::mem::replace(&mut progress, finished) != finished;
             let elapsed = started.elapsed().min(MAX_COUNTED_INTERVAL);
             stalled = if has_moved { Duration::ZERO } else { stalled + elapsed };
-            let timeout = self.health.timeout();
+            let heads = lanes.iter().map(|(.., log)| StuckCall::at(log, log.finished()));
+            let timeout =
+                heads.map(|it| self.timeout_of(&it)).fold(self.health.timeout(), Ord::max);
             if stalled >= timeout.saturating_add(TIMEOUT_MARGIN) {
                 let message = format!(
                     "the exit timed out after {timeout:?} waiting for all ranks to finish its calls"

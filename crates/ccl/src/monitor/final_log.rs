@@ -21,6 +21,7 @@ pub(super) struct FinalLog(Vec<FinalLane>);
 struct FinalLane {
     lane: LaneId,
     issued: u64,
+    issued_with_requests: u64,
     /// The last calls, latest first, each with the digest up to and including it. A rank may be
     /// done with a call before the peer has made its own, as with a short send.
     last: Vec<(Option<u64>, Option<CallDescription>)>,
@@ -50,26 +51,31 @@ impl CommMonitor {
             let from = matched.saturating_sub(1).max(issued.saturating_sub(MAX_CALLS));
             let call = |seq| (log.digest(seq + 1, peer), log.description(seq, peer));
             let last = (from..issued).rev().filter(|_| self.needs_verification()).map(call);
-            Some(FinalLane { lane: log.lane, issued, last: last.collect() })
+            let issued_with_requests = log.issued_with_requests();
+            Some(FinalLane { lane: log.lane, issued, issued_with_requests, last: last.collect() })
         });
         FinalLog(lanes.collect())
     }
 }
 
 impl FinalLog {
-    /// Returns how many calls the rank had made on its `lane`.
+    /// Returns how many calls the rank had made on its `lane`, with the requests that match the same.
     pub(super) fn issued(&self, lane: LaneId) -> u64 {
-        self.0.iter().find(|it| it.lane == lane).map_or(0, |it| it.issued)
+        self.lane(lane).map_or(0, |it| it.issued_with_requests)
+    }
+
+    fn lane(&self, lane: LaneId) -> Option<&FinalLane> {
+        self.0.iter().find(|it| it.lane == lane)
     }
 
     pub(super) fn respond(&self, request: Request) -> Response {
         let call = |lane, seq: u64| {
-            let final_lane = self.0.iter().find(|it| it.lane == lane)?;
+            let final_lane = self.lane(lane)?;
             final_lane.last.get(final_lane.issued.checked_sub(seq + 1)? as usize)
         };
         match request {
             Request::Digest { lane, count } => {
-                let count = count.min(self.issued(lane));
+                let count = count.min(self.lane(lane).map_or(0, |it| it.issued));
                 let digest = count.checked_sub(1).map_or(Some(0), |last| call(lane, last)?.0);
                 Response::Digest { count, digest }
             }

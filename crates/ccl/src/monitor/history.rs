@@ -5,9 +5,11 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ccl_core::Record;
+use ccl_core::sync::lock;
 
 use super::CommMonitor;
 use super::message::{RESPONSE_TIMEOUT, Request, Response};
+use crate::lane::LogEntry;
 use crate::sys;
 
 /// How many calls a rank's history shows.
@@ -30,21 +32,25 @@ impl CommMonitor {
     pub(super) fn records(&self) -> Vec<Record> {
         let (now, next) = (sys::coarse_clock(), self.order.load(Ordering::Relaxed));
         let mut records = Vec::new();
+        let mut add = |seq, entry: LogEntry, call: String, finished, is_head| {
+            let mut record = Record::default();
+            (record.rank, record.seq, record.finished) = (self.rank, seq, finished);
+            (record.call, record.site) = (call.chars().take(256).collect(), entry.site.to_string());
+            record.age = Duration::from_millis(now.saturating_sub(entry.millis));
+            records.push((next.wrapping_sub(entry.order) as i32, is_head, record));
+        };
         for log in self.logs() {
             let (finished, issued) = (log.finished(), log.issued());
             // The call that is holding things up may be far behind the last that was queued.
             let recent = issued.saturating_sub(HISTORY_LEN);
             for seq in (finished < recent).then_some(finished).into_iter().chain(recent..issued) {
-                let (Some(entry), Some(it)) = (log.entry(seq), log.description(seq, self.rank))
-                else {
-                    continue;
-                };
-                let mut record = Record::default();
-                (record.rank, record.seq, record.finished) = (self.rank, seq, seq < finished);
-                (record.call, record.site) = (it.call.chars().take(256).collect(), it.site);
-                record.age = Duration::from_millis(now.saturating_sub(entry.millis));
-                records.push((next.wrapping_sub(entry.order) as i32, seq == finished, record));
+                if let Some((entry, it)) = log.entry(seq).zip(log.description(seq, self.rank)) {
+                    add(seq, entry, it.call, seq < finished, seq == finished);
+                }
             }
+        }
+        for (request, is_done) in lock(&self.requests).recent() {
+            add(request.seq, request.entry, request.entry.describe(None), is_done, false);
         }
         records.sort_by_key(|(back, _, record)| (std::cmp::Reverse(*back), record.seq));
         let old = records.len().saturating_sub(HISTORY_LEN as usize);

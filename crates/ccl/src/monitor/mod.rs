@@ -9,7 +9,7 @@
 //! |---|---|---|
 //! | Control plane | [`control_plane`], [`socket`], [`message`], [`mailbox`], [`final_log`] | Links each rank to every other, for requests and notices |
 //! | Verification | [`call_exchange`], [`shared_words`], [`compare`], [`verifier`] | Checks that all ranks make the same calls, before a result is read |
-//! | Watchdog | [`watchdog`] | Keeps the deadlines, and verifies calls in the background |
+//! | Watchdog | [`watchdog`], [`request_log`] | Keeps the deadlines, and verifies calls in the background |
 //! | Diagnosis | [`diagnose`], [`waits`], [`history`] | Names the ranks that keep a call from finishing |
 //! | Holds | [`hold`], [`delivery`], [`downstream`], [`exit`] | Blocks a failed call's stream until the program has the error |
 //!
@@ -31,6 +31,7 @@ mod mailbox;
 mod message;
 mod op_counts;
 mod peers;
+mod request_log;
 mod shared_words;
 mod socket;
 #[cfg(test)]
@@ -55,6 +56,7 @@ pub(crate) use comm_monitor::CommMonitor;
 pub(crate) use control_plane::ControlPlane;
 pub(crate) use delivery::Scope;
 pub(crate) use op_counts::OpCounts;
+pub(crate) use request_log::LoggedRequest;
 
 /// Keeps a rank's monitor running. Once it is dropped, the other ranks find this one gone.
 pub(crate) struct MonitorHandle(Arc<RankMonitor>);

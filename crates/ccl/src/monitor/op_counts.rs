@@ -37,7 +37,8 @@ impl CommMonitor {
     /// Returns the counts of this rank's open communicators, this one among them.
     pub fn op_counts(&self) -> OpCounts {
         let counts = |monitor: Arc<Self>| {
-            let issued = monitor.logs().iter().map(|log| (log.lane, log.issued())).collect();
+            let issued =
+                monitor.logs().iter().map(|log| (log.lane, log.issued_with_requests())).collect();
             (monitor.id, CommCounts { rank: monitor.rank, issued })
         };
         let open = self.rank_monitor.monitors().into_iter().filter(|it| it.is_open());
@@ -86,7 +87,7 @@ impl CommMonitor {
             LaneId::Recv(peer) => pair(peer, rank).wrapping_neg(),
         };
         let logs = lock(&self.logs);
-        let parts = logs.values().map(|it| weight(it.lane).wrapping_mul(it.issued()));
+        let parts = logs.values().map(|it| weight(it.lane).wrapping_mul(it.issued_with_requests()));
         parts.fold(0, u64::wrapping_add)
     }
 }

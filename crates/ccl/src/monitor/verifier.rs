@@ -33,9 +33,10 @@ impl Verifier for CommMonitor {
                 return false;
             }
             _wait = Some(self.rank_monitor.untracked_wait(self.job_ranks_of(&silent)));
-            if waited >= self.health.timeout() {
-                let what = self.describe(&StuckCall::at(&log, seq));
-                self.health.fail(self.silence_error(&what, silent));
+            let call = StuckCall::at(&log, seq);
+            let limit = self.timeout_of(&call);
+            if waited >= limit {
+                self.health.fail(self.silence_error(&self.describe(&call), limit, silent));
             }
             std::thread::sleep(Duration::from_millis(10));
             waited += started.elapsed().min(2 * RESPONSE_TIMEOUT);

@@ -28,7 +28,7 @@ const FIRST_WARNING: [Duration; 2] = [Duration::from_secs(1), Duration::from_sec
 const LOST_PEER_TIMEOUT: Duration = Duration::from_millis(150);
 /// The same limit for a backend that compares calls. Such a backend notices a lost rank by itself,
 /// unless the rank's host has fallen silent.
-const LOST_HOST_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const LOST_HOST_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How much longer a call gets if the ranks that kept it waiting are not those found at its deadline.
 /// They may have just come, or be passing from one wait to the next.
@@ -95,6 +95,7 @@ pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
             }
         }
         monitor.time_replay(elapsed);
+        monitor.time_request_waits(elapsed);
         monitor.time_setup();
     }
     // Each device is asked about once.
@@ -136,7 +137,8 @@ impl CommMonitor {
             lock(&self.stall(log.lane)).stuck().filter(|stuck| stuck.seq >= log.finished())
         };
         let replay = lock(&self.replay).stuck();
-        self.logs().iter().filter_map(still).chain(replay).collect()
+        let requests = self.request_waits().into_iter().filter_map(|it| lock(&it.stall).stuck());
+        self.logs().iter().filter_map(still).chain(replay).chain(requests).collect()
     }
 
     /// Returns whether the device is waiting in a call, of any communicator, whose own deadline or
@@ -205,12 +207,12 @@ impl CommMonitor {
             || self.needs_verification.get().is_none() && self.setup_deadline <= Instant::now();
         let silent = if is_overdue() { self.silent() } else { Vec::new() };
         if !silent.is_empty() && is_overdue() {
-            self.health.fail(self.silence_error("set-up", silent));
+            self.health.fail(self.silence_error("set-up", self.health.timeout(), silent));
         }
     }
 
     /// Counts the time that `found` has been unfinished, and then warns or fails the communicator.
-    fn time_stall(
+    pub(super) fn time_stall(
         &self,
         state: &Mutex<Stall>,
         found: Option<(StuckCall, u64)>,
@@ -218,12 +220,13 @@ impl CommMonitor {
         is_timed: bool,
     ) {
         let key = |(stuck, visit): (StuckCall, u64)| (stuck.lane, stuck.seq, visit);
+        let timeout = found.map_or(Duration::MAX, |(stuck, _)| self.timeout_of(&stuck));
         let mut stall = lock(state);
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
         } else if is_timed {
             // One pause of this process must not use up a short timeout.
-            stall.waited += elapsed.min((self.health.timeout() / 2).max(WATCHDOG_INTERVAL));
+            stall.waited += elapsed.min((timeout / 2).max(WATCHDOG_INTERVAL));
         }
         let Some((stuck, _)) = found else { return };
         if self.peers_on(stuck.lane).into_iter().any(|peer| self.absence(peer).is_some()) {
@@ -234,8 +237,8 @@ impl CommMonitor {
             if self.needs_verification() { LOST_PEER_TIMEOUT } else { LOST_HOST_TIMEOUT };
         let (waited, suspect) =
             (stall.waited, stall.since_peer_gone.is_some_and(|time| time >= lost_timeout));
-        let (timeout, [least, most]) = (self.health.timeout(), FIRST_WARNING);
-        let warns = waited >= (timeout / 4).clamp(least, most).max(2 * stall.warned_at);
+        let (expected, [least, most]) = (timeout.min(self.health.timeout()), FIRST_WARNING);
+        let warns = waited >= (expected / 4).clamp(least, most).max(2 * stall.warned_at);
         if warns {
             stall.warned_at = waited;
         }
@@ -256,7 +259,9 @@ impl CommMonitor {
             let (what, at_fault, why) = self.diagnose_hang(stuck, RESPONSE_TIMEOUT);
             lock(state).named = Some(at_fault);
             let rank = self.rank;
-            warn(&format!("rank {rank}: {what} has waited {waited:.0?} of {timeout:?}: {why}"));
+            let limit =
+                if timeout < Duration::MAX { format!(" of {timeout:?}") } else { String::new() };
+            warn(&format!("rank {rank}: {what} has waited {waited:.0?}{limit}: {why}"));
         }
     }
 }
