@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Error, Result};
+use ccl_core::{Result, spawn};
 
 use super::queue::Activity;
 use super::queues::Queues;
@@ -29,10 +29,7 @@ impl ProgressThread {
     pub fn start(queues: &Arc<Queues>) -> Result<Self> {
         let (queues, is_stopped) = (queues.clone(), Arc::new(AtomicBool::new(false)));
         let shared = (queues.clone(), is_stopped.clone());
-        let thread = std::thread::Builder::new()
-            .name("ccl requests".to_owned())
-            .spawn(move || run(&shared.0, &shared.1))
-            .map_err(|error| Error::io("starting the thread for requests", error))?;
+        let thread = spawn("ccl requests", move || run(&shared.0, &shared.1))?;
         Ok(Self { queues, is_stopped, thread: Some(thread) })
     }
 

@@ -1,6 +1,7 @@
 //! Leaving a communicator. A rank that leaves sends each peer the end of its logs, from which the
 //! peer answers its own later requests.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use ccl_core::LaneId;
@@ -15,11 +16,10 @@ use crate::lane::CallDescription;
 const MAX_CALLS: u64 = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct FinalLog(Vec<FinalLane>);
+pub(super) struct FinalLog(BTreeMap<LaneId, FinalLane>);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct FinalLane {
-    lane: LaneId,
     issued: u64,
     issued_with_requests: u64,
     /// The last calls, latest first, each with the digest up to and including it. A rank may be
@@ -35,7 +35,7 @@ impl CommMonitor {
             self.history.collect();
         }
         // A rank whose setup failed in a shrink tries again, and must not be taken for gone.
-        if self.close() {
+        if self.mark_closed() {
             for peer in self.peers_on(LaneId::Collective) {
                 self.notify(peer, Notice::Left(self.final_log(peer)));
             }
@@ -52,7 +52,7 @@ impl CommMonitor {
             let call = |seq| (log.digest(seq + 1, peer), log.description(seq, peer));
             let last = (from..issued).rev().filter(|_| self.needs_verification()).map(call);
             let issued_with_requests = log.issued_with_requests();
-            Some(FinalLane { lane: log.lane, issued, issued_with_requests, last: last.collect() })
+            Some((log.lane, FinalLane { issued, issued_with_requests, last: last.collect() }))
         });
         FinalLog(lanes.collect())
     }
@@ -61,21 +61,17 @@ impl CommMonitor {
 impl FinalLog {
     /// Returns how many calls the rank had made on its `lane`, with the requests that match the same.
     pub(super) fn issued(&self, lane: LaneId) -> u64 {
-        self.lane(lane).map_or(0, |it| it.issued_with_requests)
-    }
-
-    fn lane(&self, lane: LaneId) -> Option<&FinalLane> {
-        self.0.iter().find(|it| it.lane == lane)
+        self.0.get(&lane).map_or(0, |it| it.issued_with_requests)
     }
 
     pub(super) fn respond(&self, request: Request) -> Response {
         let call = |lane, seq: u64| {
-            let final_lane = self.lane(lane)?;
+            let final_lane = self.0.get(&lane)?;
             final_lane.last.get(final_lane.issued.checked_sub(seq + 1)? as usize)
         };
         match request {
             Request::Digest { lane, count } => {
-                let count = count.min(self.lane(lane).map_or(0, |it| it.issued));
+                let count = count.min(self.0.get(&lane).map_or(0, |it| it.issued));
                 let digest = count.checked_sub(1).map_or(Some(0), |last| call(lane, last)?.0);
                 Response::Digest { count, digest }
             }
