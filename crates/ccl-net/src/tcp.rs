@@ -16,15 +16,9 @@ use crate::transport::{Ready, Transport};
 pub struct TcpTransport<const CHANNELS: usize>(Arc<Shared<CHANNELS>>);
 
 struct Shared<const CHANNELS: usize> {
-    peers: Vec<TcpPeer<CHANNELS>>,
+    peers: Vec<[Socket; CHANNELS]>,
     /// A socket's token is its peer times `CHANNELS`, plus its channel.
     poller: Poller,
-}
-
-struct TcpPeer<const CHANNELS: usize> {
-    sockets: [Socket; CHANNELS],
-    /// Whether one of the connections has ended. It orders nothing.
-    closed: AtomicBool,
 }
 
 struct Socket {
@@ -33,6 +27,8 @@ struct Socket {
     reader: Mutex<BufReader<Reader>>,
     /// What sleeping threads wait for, and the poller has been asked to report once.
     wanted: Mutex<Interest>,
+    /// Whether the connection has ended. It orders nothing.
+    closed: AtomicBool,
 }
 
 struct Reader(Arc<TcpStream>);
@@ -50,7 +46,7 @@ impl<const CHANNELS: usize> TcpTransport<CHANNELS> {
             stream.set_nonblocking(true)?;
             poller.add(stream, token, Interest::ONESHOT)?;
         }
-        let peers = streams.into_iter().map(TcpPeer::new).collect();
+        let peers = streams.into_iter().map(|streams| streams.map(Socket::new)).collect();
         let shared = Arc::new(Shared { peers, poller });
         let polled = shared.clone();
         std::thread::Builder::new().name("ccl sockets".to_owned()).spawn(move || {
@@ -64,13 +60,13 @@ impl<const CHANNELS: usize> TcpTransport<CHANNELS> {
 
 impl<const CHANNELS: usize> Transport for TcpTransport<CHANNELS> {
     fn send(&self, peer: usize, channel: usize, parts: &[IoSlice]) -> usize {
-        let peer = &self.0.peers[peer];
-        peer.bytes_moved(socket::send(&peer.sockets[channel].stream, parts))
+        let socket = &self.0.peers[peer][channel];
+        socket.bytes_moved(socket::send(&socket.stream, parts))
     }
 
     fn receive(&self, peer: usize, channel: usize, buffer: &mut [u8]) -> usize {
-        let peer = &self.0.peers[peer];
-        peer.bytes_moved(lock(&peer.sockets[channel].reader).read(buffer))
+        let socket = &self.0.peers[peer][channel];
+        socket.bytes_moved(lock(&socket.reader).read(buffer))
     }
 
     fn wake_when(&self, peer: usize, channel: usize, ready: Ready) {
@@ -78,18 +74,18 @@ impl<const CHANNELS: usize> Transport for TcpTransport<CHANNELS> {
             Ready::ToSend => Interest::OUT,
             Ready::ToReceive => Interest::IN,
         };
-        let (socket, token) = (&self.0.peers[peer].sockets[channel], peer * CHANNELS + channel);
+        let (socket, token) = (&self.0.peers[peer][channel], peer * CHANNELS + channel);
         let mut wanted = lock(&socket.wanted);
         // A connection that has ended is always ready, so its owner would never sleep.
-        if !wanted.contains(interest) && !self.is_closed(peer) {
+        if !wanted.contains(interest) && !self.is_closed(peer, channel) {
             *wanted |= interest;
             let asked = self.0.poller.modify(&socket.stream, token, *wanted | Interest::ONESHOT);
             asked.unwrap_or_else(|error| tracing::error!(%error, "cannot watch a socket"));
         }
     }
 
-    fn is_closed(&self, peer: usize) -> bool {
-        self.0.peers[peer].closed.load(Ordering::Relaxed)
+    fn is_closed(&self, peer: usize, channel: usize) -> bool {
+        self.0.peers[peer][channel].closed.load(Ordering::Relaxed)
     }
 }
 
@@ -103,7 +99,7 @@ impl<const CHANNELS: usize> Shared<CHANNELS> {
     fn poll(&self, wake: impl Fn()) -> io::Result<()> {
         while let Some(tokens) = self.poller.wait(None)? {
             for token in tokens {
-                let socket = &self.peers[token / CHANNELS].sockets[token % CHANNELS];
+                let socket = &self.peers[token / CHANNELS][token % CHANNELS];
                 *lock(&socket.wanted) = Interest::empty();
             }
             wake();
@@ -112,14 +108,11 @@ impl<const CHANNELS: usize> Shared<CHANNELS> {
     }
 }
 
-impl<const CHANNELS: usize> TcpPeer<CHANNELS> {
-    fn new(streams: [TcpStream; CHANNELS]) -> Self {
-        let socket = |stream| {
-            let stream = Arc::new(stream);
-            let reader = Mutex::new(BufReader::with_capacity(2048, Reader(Arc::clone(&stream))));
-            Socket { stream, reader, wanted: Mutex::new(Interest::empty()) }
-        };
-        Self { sockets: streams.map(socket), closed: false.into() }
+impl Socket {
+    fn new(stream: TcpStream) -> Self {
+        let stream = Arc::new(stream);
+        let reader = Mutex::new(BufReader::with_capacity(2048, Reader(Arc::clone(&stream))));
+        Self { stream, reader, wanted: Mutex::new(Interest::empty()), closed: false.into() }
     }
 
     /// Returns how many bytes a read or write moved, and notes if it found the connection ended.

@@ -39,7 +39,7 @@ impl End {
         let (mut bytes, mut filled) = (vec![0; len], 0);
         while filled < len {
             match self.transport.receive(0, channel, &mut bytes[filled..]) {
-                0 if self.transport.is_closed(0) => break,
+                0 if self.transport.is_closed(0, channel) => break,
                 0 => self.sleep_until(channel, Ready::ToReceive),
                 count => filled += count,
             }
@@ -55,7 +55,7 @@ fn a_full_channel_holds_up_no_other_and_wakes_its_sender_when_it_has_room() {
     while let count @ 1.. = sender.transport.send(0, 0, &[IoSlice::new(&block)]) {
         sent += count;
     }
-    assert!(!sender.transport.is_closed(0));
+    assert!(!sender.transport.is_closed(0, 0));
     assert_eq!(sender.transport.send(0, 1, &[IoSlice::new(b"head"), IoSlice::new(b"tail")]), 8);
     assert_eq!(receiver.receive(1, 8), b"headtail");
     assert!(receiver.receive(0, sent) == vec![7; sent]);
@@ -69,7 +69,17 @@ fn what_a_peer_sent_is_received_before_it_counts_as_closed() {
     assert_eq!(sender.transport.send(0, 0, &[IoSlice::new(b"last")]), 4);
     drop(sender);
     assert_eq!(receiver.receive(0, 2), b"la");
-    assert!(!receiver.transport.is_closed(0));
+    assert!(!receiver.transport.is_closed(0, 0));
     assert_eq!(receiver.receive(0, 100), b"st");
-    assert!(receiver.transport.is_closed(0));
+    assert!(receiver.transport.is_closed(0, 0));
+}
+
+#[test]
+fn the_end_of_one_channel_does_not_close_another_that_has_bytes_left() {
+    let [sender, receiver] = End::pair();
+    assert_eq!(sender.transport.send(0, 0, &[IoSlice::new(b"last")]), 4);
+    drop(sender);
+    assert_eq!(receiver.receive(1, 1), b"");
+    assert!(receiver.transport.is_closed(0, 1) && !receiver.transport.is_closed(0, 0));
+    assert_eq!(receiver.receive(0, 4), b"last");
 }

@@ -195,6 +195,8 @@ fn a_wait_that_times_out_names_the_late_rank(comm: &Communicator) -> Result<()> 
         assert_eq!(receive.is_complete(), Err(error.clone()));
         let is_listed = |it: &ccl::Record| it.call == "irecv(1 × i32, from 2)" && !it.finished;
         assert!(error.history().iter().any(is_listed), "{:#?}", error.history());
+    } else {
+        eventually("the late rank is told", || twin.check().is_err());
     }
     comm.barrier()?;
     let twin = comm.split(0)?;
@@ -202,6 +204,8 @@ fn a_wait_that_times_out_names_the_late_rank(comm: &Communicator) -> Result<()> 
         let result = twin.with_timeout(SECOND).recv_any(&mut [0], 0);
         let error = expect_error(result, ErrorKind::Timeout, &["have not arrived"]);
         assert_eq!(error.ranks(), Vec::from_iter(1..comm.world_size()));
+    } else {
+        eventually("the late rank is told", || twin.check().is_err());
     }
     comm.barrier()
 }

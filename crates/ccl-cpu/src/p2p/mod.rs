@@ -19,6 +19,7 @@ use std::task::Poll;
 
 use ccl_core::{Call, CallSite, ErrorKind, Op, RawRequest, Requests, Result};
 
+use crate::transport::pipe::Channel;
 use crate::transport::{Comm, Waiter};
 use inbox::Inbox;
 use outbox::Outbox;
@@ -111,7 +112,8 @@ unsafe impl Requests for PointToPoint {
                 inbox.advance(comm, &waiter);
             }
             if waiter.is_stalled() {
-                comm.check_peers(|| format!("an isend on {:?}", comm.name), |rank| rank == peer)?;
+                let what = || format!("an isend on {:?}", comm.name);
+                comm.check_peers(Channel::PointToPoint, what, |rank| rank == peer)?;
             }
             Poll::Pending
         });

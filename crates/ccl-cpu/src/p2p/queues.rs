@@ -10,6 +10,7 @@ use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::queue::{Activity, Queue};
 use super::transfer::{Outcome, Transfer, TransferRef};
+use crate::transport::pipe::Channel;
 use crate::transport::{Comm, Waiter};
 
 pub(super) struct Queues {
@@ -131,12 +132,14 @@ impl Queues {
     #[inline(never)]
     fn check_stalled(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> Result<()> {
         let (comm, peer) = (&*self.comm, transfer.known_peer());
-        let all_have_gone = peer.is_none() && comm.peers().all(|it| comm.absence(it).is_some());
+        let absence = |rank| comm.absence(rank, Channel::PointToPoint);
+        let all_have_gone = peer.is_none() && comm.peers().all(|it| absence(it).is_some());
         let is_needed = |rank| match peer {
             Some(peer) => rank == peer,
-            None => all_have_gone || comm.absence(rank) == Some(Absence::Lost),
+            None => all_have_gone || absence(rank) == Some(Absence::Lost),
         };
-        let Err(error) = comm.check_peers(|| label.describe(&comm.name), is_needed) else {
+        let what = || label.describe(&comm.name);
+        let Err(error) = comm.check_peers(Channel::PointToPoint, what, is_needed) else {
             return Ok(());
         };
         // What a peer did before it failed or left still counts, whichever thread finds it.

@@ -16,7 +16,7 @@ use ccl_net::Transport;
 
 pub(crate) use connect::connect;
 pub(crate) use peer_memory::{BufferHandle, PeerBuffer, PeerMemory};
-use pipe::PeerPath;
+use pipe::{Channel, PeerPath};
 pub(crate) use wait::Waiter;
 
 use crate::shm::{Notifier, Segment, abort_reason};
@@ -56,7 +56,7 @@ impl Comm {
         (self.rank + 1..self.world).chain(0..self.rank)
     }
 
-    /// Waits until `ready` returns a value, or the communicator fails. `awaited` says whether the
+    /// Makes a collective wait until `ready` returns a value, or the communicator fails. `awaited` says whether the
     /// wait depends on a given rank just now.
     #[inline]
     pub fn until<T>(
@@ -70,7 +70,8 @@ impl Comm {
             let mut found = ready();
             if found.is_none()
                 && waiter.is_stalled()
-                && let Err(error) = self.check_peers(|| self.describe(call), &awaited)
+                && let Err(error) =
+                    self.check_peers(Channel::Collectives, || self.describe(call), &awaited)
             {
                 // What a peer did before it failed or left still counts.
                 found = ready();
@@ -151,21 +152,22 @@ impl Comm {
     /// Returns an error if a rank has failed, or if an `awaited` rank has gone. `what` names the call.
     pub fn check_peers(
         &self,
+        channel: Channel,
         what: impl FnOnce() -> String,
         awaited: impl Fn(usize) -> bool,
     ) -> Result<()> {
-        let absent = |rank| Some((rank, self.absence(rank)?)).filter(|_| awaited(rank));
+        let absent = |rank| Some((rank, self.absence(rank, channel)?)).filter(|_| awaited(rank));
         let gone = self.peers().filter_map(absent).min_by_key(|&(_, how)| how == Absence::Left);
         // This comes second, since a rank that fails says so before it goes.
         self.check()?;
         gone.map_or(Ok(()), |(rank, how)| Err(how.error(&what(), &[rank])))
     }
 
-    /// Returns how `rank` went, if it has gone and all that it sent has been read.
-    pub fn absence(&self, rank: usize) -> Option<Absence> {
+    /// Returns how `rank` went, if it has gone and all that it sent on `channel` has been read.
+    pub fn absence(&self, rank: usize, channel: Channel) -> Option<Absence> {
         self.health.absence(rank).filter(|_| match self.paths[rank] {
             PeerPath::Shm(_) => true,
-            PeerPath::Net(index) => self.net().is_closed(index),
+            PeerPath::Net(index) => self.net().is_closed(index, channel as usize),
         })
     }
 
