@@ -45,8 +45,8 @@ pub unsafe trait Requests: Send + Sync {
 
 /// One send or receive that has been started. It does not keep its communicator alive.
 ///
-/// Dropping it does not wait: a receive is cancelled, and a send goes on without its input. An error
-/// other than a cancellation has failed the communicator.
+/// Dropping it does not wait: a receive is cancelled, and a send goes on without its input. An
+/// error other than a cancellation has failed the communicator.
 pub trait RawRequest: Send + Sync {
     /// Returns the peer, if the request has finished. It does not wait.
     fn poll(&self) -> Result<Option<usize>>;

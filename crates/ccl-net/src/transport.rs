@@ -18,12 +18,13 @@ pub trait Transport: Send + Sync {
     fn receive(&self, peer: usize, channel: usize, buffer: &mut [u8]) -> usize;
 
     /// Asks for the owner to be woken once, as soon as the channel is `ready`. Call it only after a
-    /// send or a receive has returned 0. It does nothing for a channel that [is closed](Self::is_closed).
+    /// send or a receive has returned 0. It does nothing for a channel that
+    /// [is closed](Self::is_closed).
     fn wake_when(&self, peer: usize, channel: usize, ready: Ready);
 
-    /// Returns whether a send or a receive has found the channel ended. Such a call returns 0 and no
-    /// error, since it is the owner that knows why a peer has gone. The peer's other channels may still
-    /// have bytes on their way.
+    /// Returns whether a send or a receive has found the channel ended. Such a call returns 0 and
+    /// no error, since it is the owner that knows why a peer has gone. The peer's other channels
+    /// may still have bytes on their way.
     fn is_closed(&self, peer: usize, channel: usize) -> bool;
 }
 

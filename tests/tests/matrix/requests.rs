@@ -58,7 +58,8 @@ fn a_request_to_this_rank_needs_no_batch(comm: &Communicator) -> Result<()> {
 
 fn a_send_ends_while_its_neighbour_waits_for_a_receive(comm: &Communicator) -> Result<()> {
     let (next, previous) = neighbours(comm);
-    // Nobody waits for the first receive until all sends have ended, and the second is matched last.
+    // Nobody waits for the first receive until all sends have ended, and the second is matched
+    // last.
     let receive = comm.irecv(vec![-1; LARGE], Some(previous), 0)?;
     let answer = comm.irecv([0], Some(next), 1)?;
     let send = comm.isend(ramp(comm.rank(), LARGE), next, 0)?;

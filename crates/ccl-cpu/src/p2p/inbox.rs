@@ -23,8 +23,8 @@ const GROWTH: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Inbox {
-    /// The receives that have no message of this peer, oldest first. One from any rank may have been
-    /// claimed by another inbox since.
+    /// The receives that have no message of this peer, oldest first. One from any rank may have
+    /// been claimed by another inbox since.
     posted: VecDeque<TransferRef>,
     /// The envelope of the message at the head of the pipe, as far as it has been read.
     envelope: Envelope,
@@ -56,8 +56,8 @@ impl Default for Head {
 }
 
 impl Inbox {
-    /// Gives `receive` the oldest message with its tag that has begun to arrive, or else lets it wait
-    /// for one.
+    /// Gives `receive` the oldest message with its tag that has begun to arrive, or else lets it
+    /// wait for one.
     #[inline]
     pub fn add(&mut self, receive: TransferRef, peer: usize) {
         let tag = receive.get().envelope.tag;
@@ -82,7 +82,8 @@ impl Inbox {
         }
     }
 
-    /// Forgets `receive`, and cancels it if it is unfinished. A message that it has begun to take is lost.
+    /// Forgets `receive`, and cancels it if it is unfinished. A message that it has begun to take
+    /// is lost.
     pub fn remove(&mut self, receive: &Transfer) {
         if let Some(at) = self.posted.iter().position(|it| it.is(receive))
             && let Some(receive) = self.posted.remove(at)
@@ -108,15 +109,16 @@ impl Inbox {
         *self = Self { head: Head::Closed, ..Self::default() };
     }
 
-    /// Explains why the pipe is not read, if a receive waits behind a message that cannot be set aside.
+    /// Explains why the pipe is not read, if a receive waits behind a message that cannot be set
+    /// aside.
     pub fn obstacle(&self, peer: usize) -> Option<String> {
         let Head::Unmatched { bytes: room, .. } = &self.head else { return None };
         let Envelope { bytes, tag, .. } = self.envelope;
         (!self.is_idle() && (room.capacity() as u64) < bytes.max(1)).then(|| {
             format!(
-                "rank {peer} first sent {bytes} bytes with tag {tag}, which no receive has asked for \
-                 and which cannot be set aside ({} MiB are kept for each peer); receive the earlier \
-                 messages first",
+                "rank {peer} first sent {bytes} bytes with tag {tag}, which no receive has asked \
+                 for and which cannot be set aside ({} MiB are kept for each peer); receive the \
+                 earlier messages first",
                 MAX_SET_ASIDE >> 20
             )
         })
@@ -210,8 +212,8 @@ impl Transfers for Inbox {
     }
 }
 
-/// Gives a claimed receive the bytes of its message that have `arrived`. Returns what is to be done with
-/// the others.
+/// Gives a claimed receive the bytes of its message that have `arrived`. Returns what is to be done
+/// with the others.
 #[inline]
 fn deliver(receive: TransferRef, envelope: Envelope, arrived: &[u8]) -> Head {
     if receive.get().envelope != envelope {

@@ -1,9 +1,9 @@
-//! Sends and receives, whether they are calls of a lane or requests. A message is an envelope and then
-//! the bytes, on the pipe between two ranks.
+//! Sends and receives, whether they are calls of a lane or requests. A message is an envelope and
+//! then the bytes, on the pipe between two ranks.
 //!
-//! Each send or receive is a [`Transfer`], which waits in the [`outbox`] or [`inbox`] of its peer. Any
-//! thread that locks such a [`queue`] moves the bytes of all its transfers. That is the thread which
-//! waits for one of them, or the [`progress`] thread, which the first [`request`] starts.
+//! Each send or receive is a [`Transfer`], which waits in the [`outbox`] or [`inbox`] of its peer.
+//! Any thread that locks such a [`queue`] moves the bytes of all its transfers. That is the thread
+//! which waits for one of them, or the [`progress`] thread, which the first [`request`] starts.
 
 mod inbox;
 mod outbox;
@@ -35,7 +35,8 @@ pub(crate) struct PointToPoint {
     progress: OnceLock<ProgressThread>,
 }
 
-/// Withdraws a transfer when its call ends, or is abandoned because another of the batch has failed.
+/// Withdraws a transfer when its call ends, or is abandoned because another of the batch has
+/// failed.
 struct WithdrawGuard<'a>(&'a Queues, &'a Transfer);
 
 impl PointToPoint {
@@ -66,8 +67,8 @@ impl PointToPoint {
     }
 }
 
-// SAFETY: only the queues use a request's memory, and it leaves them before it returns a result, or when
-// it is dropped.
+// SAFETY: only the queues use a request's memory, and it leaves them before it returns a result, or
+// when it is dropped.
 unsafe impl Requests for PointToPoint {
     unsafe fn start(
         &self,

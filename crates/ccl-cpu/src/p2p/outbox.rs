@@ -13,7 +13,8 @@ use crate::transport::{Comm, Waiter};
 #[derive(Default)]
 pub(super) struct Outbox {
     sends: VecDeque<Outgoing>,
-    /// Whether sends were cancelled. The pipe may end within a message, so nothing more can be sent.
+    /// Whether sends were cancelled. The pipe may end within a message, so nothing more can be
+    /// sent.
     is_closed: bool,
 }
 

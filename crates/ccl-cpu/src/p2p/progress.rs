@@ -13,8 +13,8 @@ use crate::transport::Waiter;
 
 /// How long the thread keeps looking after bytes have moved, since the peer is likely to move more.
 const YIELD_FOR: Duration = Duration::from_micros(200);
-/// How long the thread pauses before it asks to be woken. Most requests are finished by a thread that
-/// waits for them, and would otherwise each pay for a needless wake-up.
+/// How long the thread pauses before it asks to be woken. Most requests are finished by a thread
+/// that waits for them, and would otherwise each pay for a needless wake-up.
 const PAUSE: Duration = Duration::from_micros(100);
 
 /// A handle on the thread. Dropping it ends the thread.

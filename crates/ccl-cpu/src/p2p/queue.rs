@@ -66,8 +66,8 @@ impl<T: Transfers> Queue<T> {
         self.advance_locked(comm, waiter, lock(&self.transfers))
     }
 
-    /// Does what [`advance`](Self::advance) does, if there are requests and no other thread is at work
-    /// on them.
+    /// Does what [`advance`](Self::advance) does, if there are requests and no other thread is at
+    /// work on them.
     pub fn help(&self, comm: &Comm, waiter: &Waiter) -> Activity {
         if !self.has_requests.load(Ordering::Relaxed) {
             return Activity::Idle;
@@ -115,8 +115,8 @@ impl<T: Transfers> Queue<T> {
         steps > 0
     }
 
-    /// Unlocks the queue, and wakes the threads that may share it. The change may have finished their
-    /// transfers, or have taken from a socket the bytes that would have woken them.
+    /// Unlocks the queue, and wakes the threads that may share it. The change may have finished
+    /// their transfers, or have taken from a socket the bytes that would have woken them.
     #[inline]
     fn unlock_changed(&self, comm: &Comm, transfers: MutexGuard<T>) {
         if self.has_requests.load(Ordering::Relaxed) {

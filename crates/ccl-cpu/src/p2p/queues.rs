@@ -39,7 +39,8 @@ impl Queues {
     ///
     /// # Safety
     ///
-    /// The transfer stays where it is, and its data may be used, until it is [withdrawn](Self::withdraw).
+    /// The transfer stays where it is, and its data may be used, until it is
+    /// [withdrawn](Self::withdraw).
     #[inline]
     pub unsafe fn start(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> Result<()> {
         let (comm, is_request) = (&*self.comm, label.is_request);
@@ -65,8 +66,8 @@ impl Queues {
         Ok(())
     }
 
-    /// Moves the bytes that `transfer` needs, and returns its peer once it has succeeded. An error other
-    /// than a cancellation has failed the communicator.
+    /// Moves the bytes that `transfer` needs, and returns its peer once it has succeeded. An error
+    /// other than a cancellation has failed the communicator.
     #[inline]
     pub fn poll(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> Poll<Result<usize>> {
         if transfer.outcome().is_none() && !self.advance(waiter, transfer) && waiter.is_stalled() {
@@ -127,8 +128,9 @@ impl Queues {
         }
     }
 
-    /// Fails the communicator if `transfer` cannot finish, because a rank has failed or gone. A receive
-    /// from any rank cannot once a rank is lost, which may have been the sender, or all have left.
+    /// Fails the communicator if `transfer` cannot finish, because a rank has failed or gone. A
+    /// receive from any rank cannot once a rank is lost, which may have been the sender, or all
+    /// have left.
     #[inline(never)]
     fn check_stalled(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> Result<()> {
         let (comm, peer) = (&*self.comm, transfer.known_peer());

@@ -47,8 +47,8 @@ impl Request {
             site,
             result: OnceLock::new(),
         };
-        // SAFETY: the transfer is withdrawn before a result is returned, or on drop. If the request is
-        // leaked, so is the transfer. The caller vouches for the data until then.
+        // SAFETY: the transfer is withdrawn before a result is returned, or on drop. If the request
+        // is leaked, so is the transfer. The caller vouches for the data until then.
         unsafe { queues.start(&Waiter::default(), &request.transfer, request.label()) }?;
         Ok(request)
     }
@@ -90,8 +90,8 @@ impl RawRequest for Request {
             let waiter = Waiter::default();
             waiter.drive(&queues.comm, true, || {
                 let result = queues.poll(&waiter, &self.transfer, self.label());
-                // The peer may need another request to move first. This thread is quicker to see to that
-                // than the progress thread.
+                // The peer may need another request to move first. This thread is quicker to see to
+                // that than the progress thread.
                 if result.is_pending() && self.health.check().is_ok() {
                     queues.help_requests(&waiter);
                 }

@@ -56,8 +56,8 @@ impl Comm {
         (self.rank + 1..self.world).chain(0..self.rank)
     }
 
-    /// Makes a collective wait until `ready` returns a value, or the communicator fails. `awaited` says whether the
-    /// wait depends on a given rank just now.
+    /// Makes a collective wait until `ready` returns a value, or the communicator fails. `awaited`
+    /// says whether the wait depends on a given rank just now.
     #[inline]
     pub fn until<T>(
         &self,
@@ -149,7 +149,8 @@ impl Comm {
         format!("{} #{} on {:?}", call.op.signature.kind, call.seq, self.name)
     }
 
-    /// Returns an error if a rank has failed, or if an `awaited` rank has gone. `what` names the call.
+    /// Returns an error if a rank has failed, or if an `awaited` rank has gone. `what` names the
+    /// call.
     pub fn check_peers(
         &self,
         channel: Channel,

@@ -15,25 +15,26 @@ use crate::fork::ProcessArc;
 use crate::lane::{CallTimeout, LogEntry};
 use crate::monitor::{CommMonitor, LoggedRequest};
 
-/// A handle on one [`isend`](Communicator::isend) or [`irecv`](Communicator::irecv), which owns its buffer.
+/// A handle on one [`isend`](Communicator::isend) or [`irecv`](Communicator::irecv), which owns its
+/// buffer.
 ///
-/// A request makes progress in the background, beside other requests and collectives. It matches the
-/// peer's requests, and its ordinary sends and receives. Messages with one sender and one tag arrive in
-/// the order in which their sends started, and go to the matching receives in the order in which those
-/// started. A call that is queued on a stream starts when the stream reaches it.
+/// A request makes progress in the background, beside other requests and collectives. It matches
+/// the peer's requests, and its ordinary sends and receives. Messages with one sender and one tag
+/// arrive in the order in which their sends started, and go to the matching receives in the order
+/// in which those started. A call that is queued on a stream starts when the stream reaches it.
 ///
-/// A request has a deadline only while a thread [waits](Self::wait) for it. An error that it returns has
-/// failed the communicator, unless it is a cancellation.
+/// A request has a deadline only while a thread [waits](Self::wait) for it. An error that it
+/// returns has failed the communicator, unless it is a cancellation.
 ///
-/// Dropping a request does not wait. An unfinished send goes on from a copy of its input. An unfinished
-/// receive is cancelled, and a message that it had begun to take is lost.
+/// Dropping a request does not wait. An unfinished send goes on from a copy of its input. An
+/// unfinished receive is cancelled, and a message that it had begun to take is lost.
 ///
-/// A request does not keep its communicator alive, and [`synchronize`](Communicator::synchronize) does
-/// not wait for it. When the rank leaves, unfinished receives are cancelled, and then return
+/// A request does not keep its communicator alive, and [`synchronize`](Communicator::synchronize)
+/// does not wait for it. When the rank leaves, unfinished receives are cancelled, and then return
 /// [`ErrorKind::Aborted`]. The rank waits for its unfinished sends, unless their peers leave too.
 ///
-/// A message that arrives ahead of the one that a receive wants is set aside, up to 256 MiB for each
-/// sender. Beyond that the sender's later messages wait, until the earlier ones are received.
+/// A message that arrives ahead of the one that a receive wants is set aside, up to 256 MiB for
+/// each sender. Beyond that the sender's later messages wait, until the earlier ones are received.
 ///
 /// Requests are in a communicator's [history](Communicator::history), but not in traces.
 ///
@@ -52,7 +53,8 @@ use crate::monitor::{CommMonitor, LoggedRequest};
 pub struct Request<B = ()> {
     /// This is dropped first, after which nothing uses the buffer.
     started: ProcessArc<Started>,
-    /// The one buffer. A vector keeps it in place and, unlike a box, lets pointers to it stay in use.
+    /// The one buffer. A vector keeps it in place and, unlike a box, lets pointers to it stay in
+    /// use.
     buffer: Vec<B>,
 }
 
@@ -69,11 +71,12 @@ struct Started {
 }
 
 impl Communicator {
-    /// Starts to send `input` to `peer`, which may be this rank, and returns at once. A send has finished
-    /// once its input is no longer needed, which may be before its receive has started.
+    /// Starts to send `input` to `peer`, which may be this rank, and returns at once. A send has
+    /// finished once its input is no longer needed, which may be before its receive has started.
     ///
-    /// The backend must have [`Capability::Requests`], as the CPU's does, and the handle must be on the
-    /// default stream. For a [`Buffer`](crate::Buffer), this first waits for the queued work that writes it.
+    /// The backend must have [`Capability::Requests`], as the CPU's does, and the handle must be on
+    /// the default stream. For a [`Buffer`](crate::Buffer), this first waits for the queued work
+    /// that writes it.
     #[track_caller]
     pub fn isend<B: AsBuffer + 'static>(
         &self,
@@ -87,11 +90,11 @@ impl Communicator {
         Ok(Request { started, buffer })
     }
 
-    /// Starts to receive a message with `tag` into `output`, and returns at once. It has the conditions
-    /// of [`isend`](Self::isend).
+    /// Starts to receive a message with `tag` into `output`, and returns at once. It has the
+    /// conditions of [`isend`](Self::isend).
     ///
-    /// With no `peer` the message may come from any rank, which [`Request::wait`] returns. Such a receive
-    /// fails once any rank has died, or all the others have left.
+    /// With no `peer` the message may come from any rank, which [`Request::wait`] returns. Such a
+    /// receive fails once any rank has died, or all the others have left.
     #[track_caller]
     pub fn irecv<B: AsBufferMut + 'static>(
         &self,
@@ -105,8 +108,8 @@ impl Communicator {
         Ok(Request { started, buffer })
     }
 
-    /// Receives a message with `tag` from any rank, and returns that rank. It is an [`irecv`](Self::irecv)
-    /// with no peer, and the wait for it.
+    /// Receives a message with `tag` from any rank, and returns that rank. It is an
+    /// [`irecv`](Self::irecv) with no peer, and the wait for it.
     #[track_caller]
     pub fn recv_any(&self, output: &mut (impl AsBufferMut + ?Sized), tag: u32) -> Result<usize> {
         // SAFETY: the request is dropped before the borrow ends.
@@ -117,8 +120,8 @@ impl Communicator {
     ///
     /// # Safety
     ///
-    /// The memory stays alive and unwritten until the request has ended or has been dropped. A request
-    /// has ended once a poll has returned true or an error, or a wait has returned.
+    /// The memory stays alive and unwritten until the request has ended or has been dropped. A
+    /// request has ended once a poll has returned true or an error, or a wait has returned.
     #[track_caller]
     pub unsafe fn isend_raw(&self, input: RawBuffer<'_>, peer: usize, tag: u32) -> Result<Request> {
         // SAFETY: the caller's contract.
@@ -157,21 +160,22 @@ impl Communicator {
 }
 
 impl<B> Request<B> {
-    /// Returns whether the request has finished, without waiting. If it has failed, the result is its
-    /// error.
+    /// Returns whether the request has finished, without waiting. If it has failed, the result is
+    /// its error.
     pub fn is_complete(&self) -> Result<bool> {
         self.started.creator.require("request")?;
         self.started.poll().map(|peer| peer.is_some())
     }
 
-    /// Waits until the request has finished, and returns the peer. It has the timeout of the handle that
-    /// started it, counted from now.
+    /// Waits until the request has finished, and returns the peer. It has the timeout of the handle
+    /// that started it, counted from now.
     pub fn wait(&self) -> Result<usize> {
         self.started.creator.require("request")?;
         self.started.wait(self.started.logged)
     }
 
-    /// Does what [`wait`](Self::wait) does, with another timeout. Exceeding it fails the communicator.
+    /// Does what [`wait`](Self::wait) does, with another timeout. Exceeding it fails the
+    /// communicator.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<usize> {
         self.started.creator.require("request")?;
         let mut logged = self.started.logged;
@@ -208,8 +212,8 @@ impl Started {
         let requests = comm.shared.backend.requests();
         let Some(requests) = requests.filter(|_| backend.supports(Capability::Requests)) else {
             let message = format!(
-                "the {} backend has no isend, irecv or receive from any rank; queue a send or a recv \
-                 on a stream, or put several in a batch",
+                "the {} backend has no isend, irecv or receive from any rank; queue a send or a \
+                 recv on a stream, or put several in a batch",
                 backend.name()
             );
             return Err(op.blame(Error::new(ErrorKind::Unsupported, message)));

@@ -14,7 +14,8 @@ impl Communicator {
         self.shared.health.timeout()
     }
 
-    /// Changes the timeout, on this rank only. It applies at once, also to calls that are under way.
+    /// Changes the timeout, on this rank only. It applies at once, also to calls that are under
+    /// way.
     ///
     /// Time during which this rank's own process is suspended does not count against its calls or a
     /// shrink. The watchdog that keeps the deadline never touches the program's streams; it polls
@@ -28,13 +29,14 @@ impl Communicator {
         self.shared.health.set_timeout(timeout);
     }
 
-    /// Returns a handle whose calls have `timeout` in place of the communicator's, which may be shorter
-    /// or longer. A call that exceeds it fails the communicator, and the error names the late rank. With
-    /// [`Duration::MAX`] a call never times out, but its wait is still reported in warnings.
+    /// Returns a handle whose calls have `timeout` in place of the communicator's, which may be
+    /// shorter or longer. A call that exceeds it fails the communicator, and the error names the
+    /// late rank. With [`Duration::MAX`] a call never times out, but its wait is still reported in
+    /// warnings.
     ///
-    /// It applies to calls, [requests](crate::Request) and the launches of a graph that has captured
-    /// such a call, but not to a split, a shrink or closing. Ranks need not agree on it. Calls of one
-    /// batch can end together, so the shortest timeout among them may apply to all.
+    /// It applies to calls, [requests](crate::Request) and the launches of a graph that has
+    /// captured such a call, but not to a split, a shrink or closing. Ranks need not agree on it.
+    /// Calls of one batch can end together, so the shortest timeout among them may apply to all.
     ///
     /// ```
     /// # ccl::launch().workers(2).threads(|comm| {
@@ -63,8 +65,8 @@ impl Communicator {
         entry
     }
 
-    /// Gives this handle's calls as long as those of `other`, a handle on the same communicator, if that
-    /// is longer.
+    /// Gives this handle's calls as long as those of `other`, a handle on the same communicator, if
+    /// that is longer.
     pub(super) fn extend_timeout_to(&mut self, other: &Self) {
         let limit = |it: &Self| it.call_timeout.get().unwrap_or_else(|| it.timeout());
         if limit(other) > limit(self) {

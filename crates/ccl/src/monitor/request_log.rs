@@ -1,7 +1,7 @@
 //! The monitor's record of a communicator's [`Request`](crate::Request)s.
 //!
-//! Requests finish in any order, so they are in no lane's log, and have a numbering of their own. The
-//! watchdog times a request only while a thread waits for it.
+//! Requests finish in any order, so they are in no lane's log, and have a numbering of their own.
+//! The watchdog times a request only while a thread waits for it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering;
@@ -77,8 +77,8 @@ impl CommMonitor {
         request
     }
 
-    /// Notes that `request` has succeeded with `peer`. A receive counts only now, since it may have been
-    /// from any rank, or never be matched.
+    /// Notes that `request` has succeeded with `peer`. A receive counts only now, since it may have
+    /// been from any rank, or never be matched.
     pub fn note_request_done(self: &Arc<Self>, request: LoggedRequest, peer: usize) {
         if request.entry.signature.kind == OpKind::Recv {
             self.log(LaneId::Recv(peer)).requests.fetch_add(1, Ordering::Relaxed);
@@ -99,8 +99,8 @@ impl CommMonitor {
         wait
     }
 
-    /// Fails the communicator if `request`, which is polled but not waited for, needs a host that has
-    /// fallen silent. `lost_at` keeps the time at which that was first found.
+    /// Fails the communicator if `request`, which is polled but not waited for, needs a host that
+    /// has fallen silent. `lost_at` keeps the time at which that was first found.
     pub fn check_polled_request(&self, request: LoggedRequest, lost_at: &OnceLock<Instant>) {
         if let Some(error) = self.absent_peer_error(&request.call(), true)
             && lost_at.get_or_init(Instant::now).elapsed() >= LOST_HOST_TIMEOUT
@@ -115,7 +115,8 @@ impl CommMonitor {
             .is_some_and(|it| it.requests().and_then(|it| it.unfinished_send()).is_some())
     }
 
-    /// Cancels the unfinished receives, and waits for the unfinished sends. The rank is about to leave.
+    /// Cancels the unfinished receives, and waits for the unfinished sends. The rank is about to
+    /// leave.
     pub fn finish_requests(&self) -> Result<()> {
         let backend = self.backend_with_requests();
         let Some(requests) = backend.as_ref().and_then(|it| it.requests()) else { return Ok(()) };
