@@ -91,7 +91,7 @@ impl LogEntry {
     pub fn name(&self) -> String {
         let kind = self.signature.kind;
         match () {
-            () if self.has(Self::LAUNCH) => "graph launch".into(),
+            () if self.is_launch() => "graph launch".into(),
             () if self.has(Self::REQUEST) => format!("i{kind}"),
             () => kind.to_string(),
         }
@@ -105,9 +105,7 @@ impl LogEntry {
         (op.send_counts, op.recv_counts) = counts.unwrap_or_default();
         op.tag = if self.has(Self::NORM) { 0 } else { self.tag };
         let text = match () {
-            () if self.has(Self::LAUNCH) => {
-                format!("the launch of the graph captured from #{count}")
-            }
+            () if self.is_launch() => format!("the launch of the graph captured from #{count}"),
             () if self.has(Self::NORM) => format!("{op} with a norm over rows of {}", self.tag),
             () if kind.is_uneven() && counts.is_none() => format!("{kind}(into {count} × {dtype})"),
             () if self.has(Self::FROM_ANY) => {
