@@ -16,14 +16,14 @@ use ccl_net::Transport;
 
 pub(crate) use connect::connect;
 pub(crate) use peer_memory::{BufferHandle, PeerBuffer, PeerMemory};
-use pipe::PeerPath;
+use pipe::{Channel, PeerPath};
 pub(crate) use wait::Waiter;
 
 use crate::shm::{Notifier, Segment, abort_reason};
 
 /// One rank's connections to the other ranks of a communicator.
 pub(crate) struct Comm {
-    name: String,
+    pub name: String,
     pub rank: usize,
     pub world: usize,
     pub health: Arc<Health>,
@@ -56,8 +56,8 @@ impl Comm {
         (self.rank + 1..self.world).chain(0..self.rank)
     }
 
-    /// Waits until `ready` returns a value, or the communicator fails. `awaited` says whether the
-    /// wait depends on a given rank just now.
+    /// Makes a collective wait until `ready` returns a value, or the communicator fails. `awaited`
+    /// says whether the wait depends on a given rank just now.
     #[inline]
     pub fn until<T>(
         &self,
@@ -70,7 +70,8 @@ impl Comm {
             let mut found = ready();
             if found.is_none()
                 && waiter.is_stalled()
-                && let Err(error) = self.check_peers(call, &awaited)
+                && let Err(error) =
+                    self.check_peers(Channel::Collectives, || self.describe(call), &awaited)
             {
                 // What a peer did before it failed or left still counts.
                 found = ready();
@@ -118,7 +119,12 @@ impl Comm {
 
     /// Wakes this rank's sleeping threads, so that they check on their peers.
     pub fn wake(&self) {
-        Notifier::notify_all([self.notifier()]);
+        self.segment.wake(self.local_rank);
+    }
+
+    /// Returns what this rank's progress thread sleeps on.
+    pub fn progress_notifier(&self) -> &Notifier {
+        self.segment.progress_notifier(self.local_rank)
     }
 
     /// Runs `work` on the peers' buffers, unless a rank has failed before it ends.
@@ -143,20 +149,26 @@ impl Comm {
         format!("{} #{} on {:?}", call.op.signature.kind, call.seq, self.name)
     }
 
-    /// Returns an error if a rank has failed, or if an `awaited` rank has gone.
-    fn check_peers(&self, call: &Call, awaited: &impl Fn(usize) -> bool) -> Result<()> {
-        let absent = |rank| Some((rank, self.absence(rank)?)).filter(|_| awaited(rank));
+    /// Returns an error if a rank has failed, or if an `awaited` rank has gone. `what` names the
+    /// call.
+    pub fn check_peers(
+        &self,
+        channel: Channel,
+        what: impl FnOnce() -> String,
+        awaited: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        let absent = |rank| Some((rank, self.absence(rank, channel)?)).filter(|_| awaited(rank));
         let gone = self.peers().filter_map(absent).min_by_key(|&(_, how)| how == Absence::Left);
         // This comes second, since a rank that fails says so before it goes.
         self.check()?;
-        gone.map_or(Ok(()), |(rank, how)| Err(how.error(&self.describe(call), &[rank])))
+        gone.map_or(Ok(()), |(rank, how)| Err(how.error(&what(), &[rank])))
     }
 
-    /// Returns how `rank` went, if it has gone and all that it sent has been read.
-    fn absence(&self, rank: usize) -> Option<Absence> {
+    /// Returns how `rank` went, if it has gone and all that it sent on `channel` has been read.
+    pub fn absence(&self, rank: usize, channel: Channel) -> Option<Absence> {
         self.health.absence(rank).filter(|_| match self.paths[rank] {
             PeerPath::Shm(_) => true,
-            PeerPath::Net(index) => self.net().is_closed(index),
+            PeerPath::Net(index) => self.net().is_closed(index, channel as usize),
         })
     }
 
