@@ -5,7 +5,7 @@ use std::sync::Once;
 
 use ccl_core::{Error, ErrorKind, LibraryInfo, Result};
 
-use crate::api::ffi;
+use crate::api::{ffi, sys};
 use crate::api::nccl::{
     NCCL_UNIQUE_ID_BYTES, Nccl, ncclInProgress, ncclResult_t, ncclSuccess, ncclUniqueId,
 };
@@ -50,11 +50,14 @@ impl Library {
         self.version >= 22200
     }
 
+    /// Makes an id at a port of its own. With `NCCL_COMM_ID` the library would put every
+    /// communicator at that one address, where a store of ours may be listening.
     pub fn unique_id(&self) -> Result<ncclUniqueId> {
         let mut id = ncclUniqueId { internal: [0; NCCL_UNIQUE_ID_BYTES] };
         // SAFETY: the function writes one id.
         self.check("ncclGetUniqueId", unsafe { (self.api.ncclGetUniqueId)(&mut id) })?;
-        Ok(id)
+        // Only now has the library copied its configuration files into the environment.
+        if sys::remove_variable("NCCL_COMM_ID") { self.unique_id() } else { Ok(id) }
     }
 
     /// Runs `calls` between `ncclGroupStart` and `ncclGroupEnd`, and ends the group even if they

@@ -6,8 +6,10 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{LazyLock, Once};
+use std::sync::{LazyLock, Mutex, Once};
 use std::time::Duration;
+
+use ccl_core::sync::lock;
 
 use crate::api::shared_object::{file_at, load};
 
@@ -16,22 +18,38 @@ use crate::api::shared_object::{file_at, load};
 pub(crate) static PROCESS_KEY: LazyLock<u64> =
     LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
-/// Sets environment variables, which are the only way to configure the vendors' libraries. The
-/// caller must keep other threads from calling this at the same time.
+/// Sets environment variables, which are the only way to configure the vendors' libraries.
+pub(crate) fn set_variables(changes: &[(&str, &OsStr)]) {
+    replace_environment(changes, None);
+}
+
+/// Removes an environment variable, and returns whether it was set.
+pub(crate) fn remove_variable(name: &str) -> bool {
+    let is_set = std::env::var_os(name).is_some();
+    if is_set {
+        replace_environment(&[], Some(name));
+    }
+    is_set
+}
+
+/// Sets the variables in `changes`, and removes the one called `removed`.
 ///
 /// `setenv` may free what another thread's `getenv` is reading. So this makes a new environment,
 /// which is never freed, and leaves the old one as it is.
 ///
 /// The C library loads `environ` without an atomic, so this is safe on x86-64 and Arm, though not
 /// by the letter of C.
-pub(crate) fn set_variables(changes: &[(&str, &OsStr)]) {
+fn replace_environment(changes: &[(&str, &OsStr)], removed: Option<&str>) {
+    static CHANGING: Mutex<()> = Mutex::new(());
     unsafe extern "C" {
         static mut environ: *mut *mut c_char;
     }
     let entry = |name: &OsStr, value: &OsStr| {
         CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok()
     };
-    let kept = std::env::vars_os().filter(|(name, _)| changes.iter().all(|new| name != new.0));
+    let _changing = lock(&CHANGING);
+    let replaced = || changes.iter().map(|change| change.0).chain(removed);
+    let kept = std::env::vars_os().filter(|(name, _)| replaced().all(|other| name != other));
     let kept = kept.filter_map(|(name, value)| entry(&name, &value));
     let all = kept.chain(changes.iter().filter_map(|(name, value)| entry(name.as_ref(), value)));
     let list = Vec::from_iter(all.map(CString::into_raw).chain([null_mut()])).leak();

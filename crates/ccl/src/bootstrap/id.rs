@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use ccl_core::{Error, Health, Result};
@@ -10,12 +10,15 @@ use ccl_store::{Secret, TcpStore, TcpStoreServer};
 use sha2::{Digest, Sha256};
 
 use super::hosted_store::HostedStore;
-use crate::config::network::NetConfig;
+use crate::config::nccl;
+use crate::config::network::{NetConfig, parse_ip};
 use crate::{config, sys};
 
 /// Rank 0 sets this key once set-up has succeeded.
 pub(super) const USED_KEY: &str = "ccl/used";
 const MAGIC: &[u8; 4] = b"ccl1";
+/// An id has this in place of a secret if its store admits every process of the host.
+const NO_SECRET: [u8; 32] = [0; 32];
 
 /// The address of the store through which the ranks of one communicator meet, and their secret, in
 /// 128 bytes.
@@ -39,6 +42,18 @@ pub struct UniqueId {
     /// A digest that identifies the network namespace in which the id was made.
     network: [u8; 16],
     secret: [u8; 32],
+    pub(super) origin: Origin,
+}
+
+/// How an id was made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// By our own variables or an address.
+    Own,
+    /// By NCCL's rules, which its ranks then follow too.
+    Nccl,
+    /// From `NCCL_COMM_ID`. Nothing listens at that address until rank 0 joins.
+    CommId,
 }
 
 impl UniqueId {
@@ -48,13 +63,23 @@ impl UniqueId {
     /// Makes an id for ranks on this host, or on any host if `CCL_SOCKET_IFNAME` or
     /// `CCL_ADVERTISE_ADDR` says how they reach this one.
     pub fn new() -> Result<Self> {
-        Self::for_config(NetConfig::from_env()?)
+        Self::for_config(NetConfig::from_env()?, Origin::Own)
     }
 
-    /// Makes an id as [`new`](Self::new) does, and follows `NCCL_SOCKET_IFNAME` if our own
-    /// variables are unset.
+    /// Makes an id for ranks on any host, at the address that `ncclGetUniqueId` would choose.
+    ///
+    /// Our own variables come first, and then `NCCL_SOCKET_IFNAME` and `NCCL_SOCKET_FAMILY`, which
+    /// may also be set in NCCL's configuration files. Without those, an interface called `ib…` is
+    /// preferred, and bridges, link-local addresses and loopback come last.
+    ///
+    /// If `NCCL_COMM_ID` gives an address, rank 0 hosts the store there when it joins. Each rank may
+    /// then make the id for itself, provided that the address is loopback or all ranks have the same
+    /// `CCL_SECRET`. Otherwise the id has a secret of this process, and must be carried to them.
     pub fn for_nccl() -> Result<Self> {
-        Self::for_config(NetConfig::from_nccl_env()?)
+        match nccl::comm_id() {
+            Some(text) => Self::for_comm_id(text).map_err(|error| error.context("NCCL_COMM_ID")),
+            None => Self::for_config(NetConfig::like_nccl()?, Origin::Nccl),
+        }
     }
 
     /// Makes an id for ranks that can reach `ip`, an address of this host.
@@ -62,7 +87,7 @@ impl UniqueId {
         if ip.is_unspecified() {
             return Err(Error::invalid(format!("ranks cannot connect to {ip}; name one address")));
         }
-        Self::start(ip, None)
+        Self::start(ip, None, Origin::Own)
     }
 
     /// Returns the id as bytes, to be sent to the ranks. Whoever has these bytes can join.
@@ -72,7 +97,8 @@ impl UniqueId {
             IpAddr::V6(ip) => ip,
         };
         let port = self.addr.port().to_be_bytes();
-        let fields = [&MAGIC[..], &ip.octets(), &port, &self.network, &self.secret].concat();
+        let origin = [self.origin as u8];
+        let fields = [&MAGIC[..], &ip.octets(), &port, &self.network, &self.secret, &origin].concat();
         let mut bytes = [0; Self::BYTES];
         bytes[..fields.len()].copy_from_slice(&fields);
         bytes[Self::BYTES - 16..].copy_from_slice(&digest(&fields));
@@ -86,7 +112,9 @@ impl UniqueId {
             let (&port, rest) = rest.split_first_chunk()?;
             let (&network, rest) = rest.split_first_chunk()?;
             let addr = (Ipv6Addr::from(*ip).to_canonical(), u16::from_be_bytes(port)).into();
-            Some(Self { addr, network, secret: *rest.first_chunk()? })
+            let (&secret, rest) = rest.split_first_chunk()?;
+            let origin = *[Origin::Own, Origin::Nccl, Origin::CommId].get(usize::from(*rest.first()?))?;
+            Some(Self { addr, network, secret, origin })
         };
         read().filter(|id| id.to_bytes() == bytes).ok_or_else(|| {
             let (given, needed) = (bytes.len(), Self::BYTES);
@@ -99,8 +127,8 @@ impl UniqueId {
     /// Starts a server with a new secret on a free port of `ip`.
     pub(super) fn serve(ip: IpAddr) -> Result<(Self, TcpStoreServer)> {
         let addr = SocketAddr::new(ip.to_canonical(), 0);
-        let mut id = Self { addr, network: digest(sys::network_identity()?), secret: [0; 32] };
-        getrandom::fill(&mut id.secret).map_err(Error::other)?;
+        let network = digest(sys::network_identity()?);
+        let mut id = Self { addr, network, secret: random_secret()?, origin: Origin::Own };
         let server = TcpStoreServer::bind(addr, Some(&id.secret()?))?;
         id.addr = server.local_addr();
         Ok((id, server))
@@ -124,21 +152,50 @@ impl UniqueId {
         format!("{:x}", Sha256::digest(self.to_bytes()))
     }
 
-    fn for_config(NetConfig { listen, advertise }: NetConfig) -> Result<Self> {
+    /// Returns the store's address, and its secret if it has one.
+    pub(super) fn address_and_secret(&self) -> Result<(SocketAddr, Option<Secret>)> {
+        Ok((self.addr, (self.secret != NO_SECRET).then(|| self.secret()).transpose()?))
+    }
+
+    /// Makes the id for the address `text`, without starting a store.
+    fn for_comm_id(text: &str) -> Result<Self> {
+        // A store at that address serves all communicators of its process, so they share a secret.
+        static PROCESS_SECRET: LazyLock<Result<[u8; 32]>> = LazyLock::new(random_secret);
+        let (host, port) = text
+            .rsplit_once(':')
+            .ok_or_else(|| Error::invalid(format!("{text:?} is not of the form host:port")))?;
+        super::port("its port", port)?;
+        let found = ccl_net::resolve(text, Health::new(config::default_timeout()?).deadline())?;
+        let mut addr = *found.first().ok_or_else(|| Error::invalid(format!("{host} is unknown")))?;
+        if addr.ip().is_loopback() && parse_ip(host).is_none() && !host.contains("localhost") {
+            // This host's own name resolves to loopback here, as Debian's 127.0.1.1 does.
+            addr.set_ip(NetConfig::like_nccl()?.listen.unwrap_or(addr.ip()));
+        }
+        let addr = SocketAddr::new(addr.ip().to_canonical(), addr.port());
+        let secret = match Secret::from_env()? {
+            Some(shared) => Sha256::digest(format!("ccl id {}", shared.expose())).into(),
+            None if addr.ip().is_loopback() => NO_SECRET,
+            None => PROCESS_SECRET.clone()?,
+        };
+        Ok(Self { addr, network: [0; 16], secret, origin: Origin::CommId })
+    }
+
+    fn for_config(NetConfig { listen, advertise }: NetConfig, origin: Origin) -> Result<Self> {
         if let (None, Some(ip)) = (listen, advertise) {
             return Err(Error::invalid(format!(
                 "CCL_ADVERTISE_ADDR, {ip}, is not an address of this host; set CCL_SOCKET_IFNAME too"
             )));
         }
-        Self::start(listen.unwrap_or(Ipv4Addr::LOCALHOST.into()), advertise)
+        Self::start(listen.unwrap_or(Ipv4Addr::LOCALHOST.into()), advertise, origin)
     }
 
     /// Makes an id, and a thread that keeps its store alive, since the program may keep only the
     /// id's bytes.
-    fn start(listen: IpAddr, advertise: Option<IpAddr>) -> Result<Self> {
+    fn start(listen: IpAddr, advertise: Option<IpAddr>, origin: Origin) -> Result<Self> {
         let deadline = Health::new(config::default_timeout()?).deadline();
         let (mut id, server) = Self::serve(listen)?;
         id.addr.set_ip(advertise.unwrap_or(listen).to_canonical());
+        id.origin = origin;
         let host = HostedStore::find_or_start(&id.name(), || Ok(HostedStore::new(server, None)))?;
         std::thread::Builder::new().name("ccl id".to_owned()).spawn(move || {
             let store = host.server.store();
@@ -159,6 +216,12 @@ impl fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "UniqueId({})", self.addr)
     }
+}
+
+fn random_secret() -> Result<[u8; 32]> {
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret).map_err(Error::other)?;
+    Ok(secret)
 }
 
 fn digest(bytes: impl AsRef<[u8]>) -> [u8; 16] {

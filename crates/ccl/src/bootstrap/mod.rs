@@ -27,6 +27,7 @@ pub use launcher::RUN_STORE_VARIABLE;
 pub(crate) use store_session::is_secondary;
 pub use store_session::secondary_key;
 
+use self::id::Origin;
 use self::init_method::InitMethod;
 use self::launcher::Variables;
 use self::url::{Scheme, Url};
@@ -88,8 +89,19 @@ impl CommunicatorBuilder {
     }
 
     /// Joins the other ranks, which pass the same id and world size.
-    pub fn connect_id(self, id: &UniqueId, rank: usize, world_size: usize) -> Result<Communicator> {
-        self.join_at(InitMethod::Id(*id), rank, world_size)
+    pub fn connect_id(mut self, id: &UniqueId, rank: usize, world_size: usize) -> Result<Communicator> {
+        self.follows_nccl = id.origin != Origin::Own;
+        if id.origin != Origin::CommId {
+            return self.join_at(InitMethod::Id(*id), rank, world_size);
+        }
+        // This keeps the variable for the ids that this process makes later.
+        config::nccl::comm_id();
+        let (addr, secret) = id.address_and_secret()?;
+        if let Some(secret) = secret {
+            self = self.secret(secret);
+        }
+        let (host, port) = (addr.ip().to_string(), addr.port());
+        self.join_at(InitMethod::Tcp { host, port, job: String::new() }, rank, world_size)
     }
 
     /// Joins the other ranks, which pass the same store and world size.

@@ -4,6 +4,7 @@
 //! as torchrun are bootstrap's.
 
 mod checks;
+pub(crate) mod nccl;
 pub(crate) mod network;
 mod options;
 

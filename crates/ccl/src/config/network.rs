@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use ccl_core::{Error, Result};
 use if_addrs::Interface;
 
-use super::var;
+use super::{nccl, var};
 
 const IFNAME: &str = "CCL_SOCKET_IFNAME";
 const ADVERTISE: &str = "CCL_ADVERTISE_ADDR";
@@ -28,19 +28,38 @@ impl NetConfig {
             })
         };
         let advertise = var(ADVERTISE).map(parse).transpose()?;
-        let named = var(IFNAME).map(|names| named_interface(IFNAME, &names)).transpose()?;
+        let find = |names: String| {
+            let (list, all) = (NameList::parse(&names), interfaces()?);
+            list.first_listed(&all).ok_or_else(|| no_such_interface(IFNAME, &names, &all))
+        };
+        let named = var(IFNAME).map(find).transpose()?;
         Ok(Self { listen: named.or(advertise.filter(|&ip| is_local(ip))), advertise })
     }
 
-    /// Reads our own variables, or `NCCL_SOCKET_IFNAME` if they are unset.
+    /// Reads our own variables, or else `NCCL_SOCKET_IFNAME`.
     pub fn from_nccl_env() -> Result<Self> {
         const VARIABLE: &str = "NCCL_SOCKET_IFNAME";
-        match (Self::from_env()?, var(VARIABLE)) {
+        match (Self::from_env()?, nccl::var(VARIABLE)) {
             (Self { listen: None, advertise: None }, Some(names)) => {
-                Ok(Self { listen: Some(named_interface(VARIABLE, &names)?), advertise: None })
+                let (list, all) = (NameList::parse(&names), nccl_interfaces()?);
+                // NCCL disregards the order of the list.
+                let found = all.iter().find(|interface| list.admits(interface));
+                let found = found.ok_or_else(|| no_such_interface(VARIABLE, &names, &all))?;
+                Ok(Self { listen: Some(found.ip()), advertise: None })
             }
             (ours, _) => Ok(ours),
         }
+    }
+
+    /// Reads the variables as [`from_nccl_env`](Self::from_nccl_env) does. If they name nothing, it
+    /// takes the interface that is most likely to reach other hosts. This is for a listener that has
+    /// a secret, and no peer yet whose route would tell.
+    pub fn like_nccl() -> Result<Self> {
+        let mut config = Self::from_nccl_env()?;
+        if config.listen.is_none() && config.advertise.is_none() {
+            config.listen = nccl_interfaces()?.first().map(Interface::ip);
+        }
+        Ok(config)
     }
 }
 
@@ -60,38 +79,93 @@ pub(crate) fn is_local(ip: IpAddr) -> bool {
     UdpSocket::bind((ip, 0)).is_ok()
 }
 
-/// Returns the address of the first of `names` that is an interface's name, or the start of one. As
-/// in NCCL, `=` before the list asks for whole names, and `^` for an interface that is not listed.
-fn named_interface(variable: &str, names: &str) -> Result<IpAddr> {
-    let all = interfaces()?;
-    let list = names.trim_start_matches(['^', '=']);
-    let marks = &names[..names.len() - list.len()];
-    let mut list = list.split(',').map(str::trim).filter(|name| !name.is_empty());
-    let fits = |it: &Interface, name: &str| match marks.contains('=') {
-        true => it.name == name,
-        false => it.name.starts_with(name),
-    };
-    let find = |name: &str| {
-        let exact = all.iter().find(|interface| interface.name.eq_ignore_ascii_case(name));
-        exact.or_else(|| all.iter().find(|interface| fits(interface, name)))
-    };
-    let found = match marks.contains('^') {
-        true => all.iter().find(|it| !list.clone().any(|name| fits(it, name))),
-        false => list.find_map(find),
-    };
-    found.map(Interface::ip).ok_or_else(|| {
-        let known: Vec<_> = all.iter().map(|it| format!("{} ({})", it.name, it.ip())).collect();
-        Error::invalid(format!("{variable} is {names:?}, but this host has {}", known.join(", ")))
-    })
-}
-
 /// Lists the addresses that need no scope id, starting with the most likely to reach other hosts.
 pub(crate) fn interfaces() -> Result<Vec<Interface>> {
     let mut all = if_addrs::get_if_addrs().map_err(|e| Error::io("listing interfaces", e))?;
     all.retain(|interface| interface.ip().is_ipv4() || !interface.is_link_local());
-    all.sort_by_key(|it| {
-        let is_bridge = ["docker", "virbr", "br-"].iter().any(|name| it.name.starts_with(name));
-        (it.is_loopback(), !it.is_oper_up(), is_bridge, it.ip().is_ipv6())
-    });
+    all.sort_by_key(|it| (!it.is_oper_up(), Reach::of(&it.name, it.ip()), it.ip().is_ipv6()));
     Ok(all)
+}
+
+/// Lists the [`interfaces`] that `NCCL_SOCKET_FAMILY` allows.
+fn nccl_interfaces() -> Result<Vec<Interface>> {
+    let mut all = interfaces()?;
+    match nccl::var("NCCL_SOCKET_FAMILY").as_deref() {
+        Some("AF_INET") => all.retain(|interface| interface.ip().is_ipv4()),
+        Some("AF_INET6") => all.retain(|interface| interface.ip().is_ipv6()),
+        // NCCL ignores any other value.
+        _ => {}
+    }
+    Ok(all)
+}
+
+/// How likely an address is to reach other hosts, the most likely first. The order is NCCL's,
+/// except that NCCL knows neither link-local addresses nor the bridges called `br-`, and prefers
+/// loopback to `virbr`.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Reach {
+    InfiniBand,
+    Ordinary,
+    ContainerBridge,
+    VirtualMachineBridge,
+    LinkLocal,
+    OnLoopbackInterface,
+    Loopback,
+}
+
+impl Reach {
+    fn of(name: &str, ip: IpAddr) -> Self {
+        match ip {
+            _ if ip.is_loopback() => Self::Loopback,
+            _ if name == "lo" || name.starts_with("lo:") => Self::OnLoopbackInterface,
+            IpAddr::V4(ip) if ip.is_link_local() => Self::LinkLocal,
+            _ if name.starts_with("ib") => Self::InfiniBand,
+            _ if name.starts_with("docker") || name.starts_with("br-") => Self::ContainerBridge,
+            _ if name.starts_with("virbr") => Self::VirtualMachineBridge,
+            _ => Self::Ordinary,
+        }
+    }
+}
+
+/// A list of the starts of interfaces' names, in NCCL's syntax. `=` before the list asks for whole
+/// names, and `^` for the interfaces that are not listed.
+struct NameList<'a> {
+    names: Vec<&'a str>,
+    is_exact: bool,
+    excludes: bool,
+}
+
+impl<'a> NameList<'a> {
+    fn parse(text: &'a str) -> Self {
+        let list = text.trim_start_matches(['^', '=']);
+        let marks = &text[..text.len() - list.len()];
+        let names = list.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+        Self { names, is_exact: marks.contains('='), excludes: marks.contains('^') }
+    }
+
+    fn admits(&self, interface: &Interface) -> bool {
+        self.names.iter().any(|name| self.fits(interface, name)) != self.excludes
+    }
+
+    /// Returns the address for the first name that one of `all` has, or else starts with.
+    fn first_listed(&self, all: &[Interface]) -> Option<IpAddr> {
+        let find = |name: &&str| {
+            let exact = all.iter().find(|interface| interface.name.eq_ignore_ascii_case(name));
+            exact.or_else(|| all.iter().find(|interface| self.fits(interface, name)))
+        };
+        let found = match self.excludes {
+            true => all.iter().find(|interface| self.admits(interface)),
+            false => self.names.iter().find_map(find),
+        };
+        found.map(Interface::ip)
+    }
+
+    fn fits(&self, interface: &Interface, name: &str) -> bool {
+        if self.is_exact { interface.name == name } else { interface.name.starts_with(name) }
+    }
+}
+
+fn no_such_interface(variable: &str, names: &str, all: &[Interface]) -> Error {
+    let known: Vec<_> = all.iter().map(|it| format!("{} ({})", it.name, it.ip())).collect();
+    Error::invalid(format!("{variable} is {names:?}, but this host has {}", known.join(", ")))
 }
