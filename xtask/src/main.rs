@@ -4,6 +4,7 @@ mod bundle;
 mod cargo;
 mod chaos;
 mod checks;
+mod install;
 mod newcomer;
 mod peers;
 mod python;
@@ -37,6 +38,8 @@ enum Task {
     BenchPeers(Box<peers::Args>),
     /// Build target/gpu-bundle, which tests a GPU host that has no Rust
     GpuBundle,
+    /// Build the C library, and install it under its own name and under NCCL's and RCCL's
+    Install(install::Args),
 }
 
 fn main() -> ExitCode {
@@ -54,6 +57,7 @@ fn run(task: Task) -> Result<()> {
         Task::Chaos(args) => chaos::run(&shell()?, &args),
         Task::BenchPeers(args) => peers::run(&args),
         Task::GpuBundle => bundle::build(&shell()?),
+        Task::Install(args) => install::run(&shell()?, &args),
     }
 }
 
