@@ -3,12 +3,15 @@
 //! The pointers here come only from a caller of the exported functions, whose contract makes them
 //! null or valid.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::{c_int, c_uint, c_void};
+use std::mem::offset_of;
 
 use ccl::{DType, Error, ReduceOp, Result, UniqueId};
 
 /// The version of NCCL whose header this library follows: 2.28.9.
 pub const VERSION: c_int = 22809;
+/// `NCCL_API_MAGIC`, which a struct's initializer puts after its size.
+const MAGIC: c_uint = 0xcafe_beef;
 
 /// `ncclUniqueId`, which is passed by value.
 #[derive(Clone, Copy)]
@@ -34,6 +37,39 @@ pub struct Config {
     magic: c_uint,
     version: c_uint,
     blocking: c_int,
+}
+
+/// `ncclCollConfig_t` of NCCL 2.32. An earlier version ends before the event.
+#[repr(C)]
+pub struct CallConfig {
+    size: usize,
+    /// The fields that tune NCCL's own kernels.
+    tuning: [u64; 7],
+    launch_completion_event: *mut c_void,
+}
+
+/// The fields with which `ncclCommProperties_t` begins. Before 2.29.7 it ends before `lsa_teams`.
+#[repr(C)]
+pub struct Properties {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    rank: c_int,
+    ranks: c_int,
+    device: c_int,
+    nvml_device: c_int,
+    /// The fields that say which parts of the device API there are.
+    support: [u8; 8],
+    lsa_teams: c_int,
+}
+
+/// `ncclTeam_t`. The default is the team of no ranks, which NCCL returns after an error.
+#[derive(Default)]
+#[repr(C)]
+pub struct Team {
+    ranks: c_int,
+    rank: c_int,
+    stride: c_int,
 }
 
 /// A pointer to values that the caller passes.
@@ -88,7 +124,6 @@ impl In<Config> {
     /// Returns whether the config asks for a blocking communicator, or `None` if the pointer is
     /// null.
     pub fn blocking(&self) -> Result<Option<bool>> {
-        const MAGIC: c_uint = 0xcafe_beef;
         const UNDEFINED: c_int = c_int::MIN;
         let Ok([config]) = self.slice(1, "config") else { return Ok(None) };
         match config.blocking {
@@ -99,6 +134,43 @@ impl In<Config> {
             1 | UNDEFINED => Ok(Some(true)),
             other => Err(Error::invalid(format!("config.blocking is {other}, not 0 or 1"))),
         }
+    }
+}
+
+impl In<CallConfig> {
+    /// Returns whether the config has an event to record when the call's kernel is launched.
+    pub fn has_event(&self) -> bool {
+        // SAFETY: every version of the struct begins with its size, and no more than that is read.
+        !self.is_null() && unsafe {
+            (*self.0).size >= size_of::<CallConfig>() && !(*self.0).launch_completion_event.is_null()
+        }
+    }
+}
+
+impl Out<Properties> {
+    /// Writes the properties of a rank that can address no other rank's memory. All flags are false.
+    pub fn describe(self, rank: c_int, ranks: c_int, device: c_int) -> Result<()> {
+        const FIRST: usize = offset_of!(Properties, rank);
+        const LAST: usize = offset_of!(Properties, lsa_teams);
+        let out = self.0;
+        if out.is_null() {
+            return Err(null("props"));
+        }
+        // SAFETY: every version of the struct begins with these fields.
+        let (size, magic) = unsafe { ((*out).size, (*out).magic) };
+        if magic != MAGIC || size < LAST {
+            return Err(Error::invalid("props was not set up with NCCL_COMM_PROPERTIES_INITIALIZER"));
+        }
+        // SAFETY: the caller's struct has `size` bytes, and no more than that is written.
+        unsafe {
+            out.cast::<u8>().add(FIRST).write_bytes(0, size - FIRST);
+            ((*out).rank, (*out).ranks, (*out).device) = (rank, ranks, device);
+            (*out).nvml_device = -1;
+            if size >= LAST + size_of::<c_int>() {
+                (*out).lsa_teams = ranks;
+            }
+        }
+        Ok(())
     }
 }
 

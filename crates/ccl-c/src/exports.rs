@@ -3,15 +3,17 @@
 //! No exported function calls another, since the loader could bind such a call to the vendor's
 //! library.
 
+use std::convert::identity;
 use std::ffi::{c_char, c_int, c_void};
 
 use ccl::{OpKind, Result};
 
-use crate::abi::{Config, DataType, Id, In, Out, RedOp, VERSION, non_negative};
+use crate::abi::{CallConfig, Config, DataType, Id, In, Out, Properties, RedOp, Team, VERSION, non_negative};
+use crate::all_to_all::{self, Parts};
 use crate::call::{Arguments, Call};
 use crate::handle::Handle;
 use crate::status::{self, Status, misuse};
-use crate::{group, lifecycle, memory};
+use crate::{group, lifecycle, memory, queries};
 
 type Source = *const c_void;
 type Memory = *mut c_void;
@@ -43,17 +45,24 @@ macro_rules! fallible {
 }
 
 /// Exports operations. Their parameters are named as the fields of [`Arguments`], and are followed by
-/// the communicator and the stream.
+/// the communicator and the stream. A name in brackets is that of the form with a config.
 macro_rules! operations {
-    ($(fn $name:ident($($arg:ident: $type:ty),*) = $kind:ident;)*) => {
-        fallible! {$(
-            fn $name($($arg: $type,)* comm: Handle, stream: Stream) = {
+    ($(fn $name:ident $([$with_config:ident])? $parameters:tt = $kind:ident;)*) => {$(
+        operations!(@one $name $parameters = $kind);
+        $(operations!(@one $with_config $parameters = $kind, config);)?
+    )*};
+    (@one $name:ident($($arg:ident: $type:ty),*) = $kind:ident $(, $config:ident)?) => {
+        fallible! {
+            fn $name($($arg: $type,)* comm: Handle, stream: Stream $(, $config: In<CallConfig>)?) = {
+                $(if $config.has_event() {
+                    unsupported("leave launchCompletionEvent null").or_else(group::refuse)?;
+                })?
                 #[allow(clippy::needless_update, reason = "ncclReduce has every argument")]
                 let arguments = Arguments { $($arg,)* ..Arguments::UNUSED };
                 // SAFETY: this function's caller keeps the contract of `nccl.h`.
                 group::add_call(unsafe { Call::new(OpKind::$kind, arguments, comm, stream) })
             };
-        )*}
+        }
     };
 }
 
@@ -61,6 +70,7 @@ export! {
     fn ncclGetErrorString(status: c_int) -> *const c_char = status::describe(status);
     fn ncclGetLastError(_: Handle) -> *const c_char = status::last_error();
     fn ncclResetDebugInit() -> () = {};
+    fn ncclResetDebugInitInternal() -> () = {};
 }
 
 fallible! {
@@ -89,6 +99,7 @@ fallible! {
     fn ncclCommFinalize(comm: Handle) = lifecycle::finalize(comm);
     fn ncclCommDestroy(comm: Handle) = lifecycle::destroy(comm);
     fn ncclCommAbort(comm: Handle) = lifecycle::abort(comm);
+    fn ncclCommRevoke(comm: Handle, flags: c_int) = lifecycle::revoke(comm, flags);
 
     fn ncclCommGetAsyncError(comm: Handle, out: Out<Status>) =
         out.set(comm.get()?.progress().unwrap_or_else(|it| status::record(&it)), "asyncError");
@@ -98,37 +109,61 @@ fallible! {
         out.set(comm.get()?.open()?.comm.rank() as c_int, "rank");
     fn ncclCommCuDevice(comm: Handle, out: Out<c_int>) =
         out.set(comm.get()?.ordinal as c_int, "device");
+    fn ncclCommQueryProperties(comm: Handle, out: Out<Properties>) = queries::properties(comm, out);
+    fn ncclCommSuspend(comm: Handle, _: c_int) = queries::set_suspended(comm, true);
+    fn ncclCommResume(comm: Handle) = queries::set_suspended(comm, false);
+    fn ncclCommMemStats(comm: Handle, statistic: c_int, out: Out<u64>) =
+        out.set(queries::memory_statistic(comm, statistic)?, "value");
 
     fn ncclGroupStart() = { group::start(); Ok(()) };
     fn ncclGroupEnd() = group::end();
+    fn ncclGroupSimulateEnd(_: Memory) = group::simulate_end();
 
     fn ncclMemAlloc(out: Out<Memory>, size: usize) = memory::alloc(out, size);
     fn ncclMemFree(start: Memory) = memory::free(start);
-    fn ncclCommRegister(comm: Handle, buffer: Memory, _: usize, out: Out<Memory>) =
-        memory::register(comm, buffer, out);
+    fn ncclCommRegister(comm: Handle, start: Memory, size: usize, out: Out<Memory>) = {
+        // SAFETY: this function's caller keeps the contract of `nccl.h`.
+        unsafe { memory::register(comm, (start, size), out) }
+    };
     fn ncclCommDeregister(comm: Handle, handle: Memory) = memory::deregister(comm, handle);
-    fn ncclCommWindowRegister(comm: Handle, buffer: Memory, _: usize, out: Out<Memory>, _: c_int) =
-        memory::register(comm, buffer, out);
+    fn ncclCommWindowRegister(
+        comm: Handle, start: Memory, size: usize, out: Out<Memory>, flags: c_int
+    ) = {
+        // SAFETY: this function's caller keeps the contract of `nccl.h`.
+        unsafe { memory::register_window(comm, (start, size), out, flags) }
+    };
     fn ncclCommWindowDeregister(comm: Handle, window: Memory) = memory::deregister(comm, window);
+    fn ncclWinGetUserPtr(comm: Handle, window: Memory, out: Out<Memory>) =
+        out.set(memory::window_start(comm, window)?, "outUserPtr");
 }
 
 operations! {
-    fn ncclAllReduce(send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp) =
-        AllReduce;
-    fn ncclReduce(
+    fn ncclAllReduce[ncclAllReduceConfig](
+        send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp
+    ) = AllReduce;
+    fn ncclReduce[ncclReduceConfig](
         send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp, root: c_int
     ) = Reduce;
-    fn ncclReduceScatter(send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp) =
-        ReduceScatter;
-    fn ncclBroadcast(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) =
-        Broadcast;
-    fn ncclAllGather(send: Source, recv: Memory, count: usize, dtype: DataType) = AllGather;
-    fn ncclAlltoAll(send: Source, recv: Memory, count: usize, dtype: DataType) = AllToAll;
+    fn ncclReduceScatter[ncclReduceScatterConfig](
+        send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp
+    ) = ReduceScatter;
+    fn ncclBroadcast[ncclBroadcastConfig](
+        send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int
+    ) = Broadcast;
+    fn ncclAllGather[ncclAllGatherConfig](
+        send: Source, recv: Memory, count: usize, dtype: DataType
+    ) = AllGather;
+    fn ncclAlltoAll[ncclAlltoAllConfig](
+        send: Source, recv: Memory, count: usize, dtype: DataType
+    ) = AllToAll;
     // This is RCCL's spelling.
     fn ncclAllToAll(send: Source, recv: Memory, count: usize, dtype: DataType) = AllToAll;
-    fn ncclGather(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) = Gather;
-    fn ncclScatter(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) =
-        Scatter;
+    fn ncclGather[ncclGatherConfig](
+        send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int
+    ) = Gather;
+    fn ncclScatter[ncclScatterConfig](
+        send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int
+    ) = Scatter;
     fn ncclSend(send: Source, count: usize, dtype: DataType, root: c_int) = Send;
     fn ncclRecv(recv: Memory, count: usize, dtype: DataType, root: c_int) = Recv;
 }
@@ -143,31 +178,61 @@ fallible! {
     };
 }
 
-// These functions ignore their arguments, as the C calling convention allows.
-fallible! {
-    fn ncclCommRevoke() = unsupported("use ncclCommAbort, or ncclCommShrink with NCCL_SHRINK_ABORT");
-    fn ncclRedOpCreatePreMulSum() = unsupported("scale the input yourself, or use ncclAvg");
-    fn ncclRedOpDestroy() = unsupported("only the built-in operators exist");
-    fn ncclGroupSimulateEnd() = {
-        let refused = unsupported("the group is dropped").or_else(group::refuse);
-        refused.inspect_err(|_| drop(group::end()))
-    };
-}
-
-/// Exports stubs for the functions of other headers. Without them, under `LD_PRELOAD`, the vendor's
-/// functions would be given our handles.
-macro_rules! foreign {
+/// Exports RCCL's variable-count all-to-all under each of its spellings.
+macro_rules! all_to_all_v {
     ($($name:ident)*) => {
-        fallible! { $(fn $name() = unsupported("it has the functions of NCCL 2.28's nccl.h");)* }
+        fallible! {$(
+            fn $name(
+                send: Source, send_counts: In<usize>, send_at: In<usize>,
+                recv: Source, recv_counts: In<usize>, recv_at: In<usize>,
+                dtype: DataType, comm: Handle, stream: Stream
+            ) = {
+                let sent = Parts { start: send, counts: send_counts, displacements: send_at };
+                let received = Parts { start: recv, counts: recv_counts, displacements: recv_at };
+                // SAFETY: this function's caller keeps the contract of `rccl.h`.
+                group::add_calls(unsafe { all_to_all::calls([sent, received], dtype, comm, stream) })
+            };
+        )*}
     };
 }
 
-foreign! {
-    ncclDevCommCreate ncclDevCommDestroy ncclAllToAllv ncclAllReduceWithBias
-    ncclCommGrow ncclCommGetUniqueId ncclCommSuspend ncclCommResume ncclCommMemStats
-    ncclPutSignal ncclSignal ncclWaitSignal ncclWinGetUserPtr
-    ncclAllGatherConfig ncclAllReduceConfig ncclAlltoAllConfig ncclBroadcastConfig ncclGatherConfig
-    ncclReduceConfig ncclReduceScatterConfig ncclScatterConfig
+all_to_all_v! { ncclAllToAllv ncclAlltoAllv }
+
+/// Exports functions that only fail. Without them, under `LD_PRELOAD`, the vendor's functions would
+/// be given our handles. They ignore their arguments, as the C calling convention allows. `$value`
+/// makes the result from the status.
+macro_rules! refused {
+    ($($advice:literal, $result:ty = $value:expr => $($name:ident)*;)*) => {
+        export! {$($(
+            fn $name() -> $result = $value(status::guard(stringify!($name), || unsupported($advice)));
+        )*)*}
+    };
+}
+
+refused! {
+    "scale the input yourself", Status = identity => ncclRedOpCreatePreMulSum ncclRedOpDestroy;
+    "make a new communicator", Status = identity => ncclCommGrow ncclCommGetUniqueId;
+    "use ncclSend and ncclRecv", Status = identity => ncclPutSignal ncclSignal ncclWaitSignal;
+    "use ncclAllReduce, and add the bias", Status = identity => ncclAllReduceWithBias;
+    "it does not encrypt", Status = identity => ncclSetEncryption;
+    "it has no algorithms of RCCL's", Status = identity =>
+        mscclLoadAlgo mscclRunAlgo mscclUnloadAlgo
+        rcclGetAlgoInfo rcclGetAlgoName rcclGetProtocolName;
+    "it has no parameters of NCCL's", Status = identity =>
+        ncclParamBind ncclParamDumpAll ncclParamGet ncclParamGetAllParameterKeys
+        ncclParamGetParameter ncclParamGetStr
+        ncclParamGetI8 ncclParamGetI16 ncclParamGetI32 ncclParamGetI64
+        ncclParamGetU8 ncclParamGetU16 ncclParamGetU32 ncclParamGetU64;
+    "it has no device API", Status = identity =>
+        ncclDevCommCreate ncclDevCommDestroy
+        ncclGetLsaDevicePointer ncclGetLsaMultimemDevicePointer ncclGetMultimemDevicePointer
+        ncclGetPeerDevicePointer ncclGetCftDeviceLeInfo ncclGetMultimemDeviceLeInfo
+        ncclGetPeerDeviceLeInfo ncclGinBarrierCreateRequirement ncclGinInboxA2ACreateRequirement
+        ncclGinOutboxCreateRequirement ncclLLA2ACreateRequirement ncclLsaBarrierCreateRequirement;
+    "it has no device API", Team = |_| Team::default() =>
+        ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamCft ncclTeamCftMultimem;
+    "it has no device API", c_int = |_| -1 =>
+        ncclTeamRankToWorld ncclTeamRankToLsa ncclLLA2ACalcSlots;
 }
 
 fn unsupported(advice: &str) -> Result<Status> {

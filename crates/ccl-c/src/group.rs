@@ -59,6 +59,16 @@ pub fn end() -> Result<Status> {
     }
 }
 
+/// Ends a group without running its calls. There is no model of their time to give an estimate.
+pub fn simulate_end() -> Result<Status> {
+    GROUP.with_borrow_mut(|group| {
+        if group.depth == 1 {
+            group.calls.clear();
+        }
+    });
+    end()
+}
+
 /// Returns `error`, and makes the open group fail with it too.
 pub fn refuse<T>(error: Error) -> Result<T> {
     with_open(|group| {
@@ -74,6 +84,16 @@ pub fn add_call(call: Result<Call>) -> Result<()> {
         return call.issue();
     }
     with_open(|group| group.calls.push(call));
+    Ok(())
+}
+
+/// Adds calls that must make progress together.
+pub fn add_calls(calls: Result<Vec<Call>>) -> Result<()> {
+    let calls = calls.or_else(refuse)?;
+    if !is_open() {
+        return Call::issue_together(&calls);
+    }
+    with_open(|group| group.calls.extend(calls));
     Ok(())
 }
 

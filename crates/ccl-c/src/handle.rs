@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
 
-use ccl::{AbortHandle, Communicator, Error, FailureCallback, Result};
+use ccl::{AbortHandle, Communicator, Error, FailureCallback, Registration, Result};
 
 use crate::abi::null;
 use crate::status::{self, Status, misuse};
@@ -41,15 +41,32 @@ struct State {
 enum Phase {
     Starting,
     Failed(Error),
-    Open { open: Arc<Open>, finalized: bool, _callback: FailureCallback },
+    Open { open: Arc<Open>, usage: Usage, _callback: FailureCallback },
     Gone,
 }
 
 /// A communicator whose set-up has succeeded. Each call holds it while it runs.
 pub struct Open {
     pub comm: Communicator,
-    /// The handles of registered buffers and windows.
-    pub registered: Mutex<Vec<usize>>,
+    /// The registered buffers and windows, by their handles.
+    pub registered: Mutex<BTreeMap<usize, Registered>>,
+    /// Whether the program has suspended the communicator. It orders nothing.
+    pub is_suspended: AtomicBool,
+}
+
+/// A registered buffer or window.
+pub struct Registered {
+    pub start: usize,
+    pub registration: Registration,
+}
+
+/// The work that a communicator still takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Usage {
+    Active,
+    /// It can be split or shrunk, and its error is no longer reported.
+    Revoked,
+    Finalized,
 }
 
 /// `cudaStreamPerThread`, the highest of the handles that name a default stream.
@@ -115,8 +132,9 @@ impl Comm {
             Ok(comm) => {
                 // A program that only launches graphs makes no call that could report a failure.
                 let _callback = comm.on_failure(|error| status::log(None, error));
-                let open = Arc::new(Open { comm, registered: Mutex::default() });
-                state.phase = Phase::Open { open, finalized: false, _callback };
+                let (registered, is_suspended) = Default::default();
+                let open = Arc::new(Open { comm, registered, is_suspended });
+                state.phase = Phase::Open { open, usage: Usage::Active, _callback };
             }
             Err(error) => state.phase = Phase::Failed(error),
         }
@@ -132,10 +150,14 @@ impl Comm {
     pub fn ready(&self) -> Result<Arc<Open>> {
         let state = lock(&self.state);
         match state.phase {
-            _ if state.tasks > 0 => Err(not_ready()),
-            Phase::Open { finalized: true, .. } => Err(misuse("the communicator is finalized")),
-            _ => self.open_in(&state),
+            Phase::Open { usage: Usage::Revoked, .. } => Err(misuse("the communicator is revoked")),
+            _ => self.parent_in(&state),
         }
+    }
+
+    /// Returns the communicator if it can be split or shrunk.
+    pub fn parent(&self) -> Result<Arc<Open>> {
+        self.parent_in(&lock(&self.state))
     }
 
     /// Fails if the init or a background task is still running.
@@ -149,7 +171,9 @@ impl Comm {
         if state.is_in_progress() {
             return Ok(Status::InProgress);
         }
-        self.open_in(&state)?.comm.check()?;
+        if !matches!(state.phase, Phase::Open { usage: Usage::Revoked, .. }) {
+            self.open_in(&state)?.comm.check()?;
+        }
         state.failure.clone().map_or(Ok(Status::Success), Err)
     }
 
@@ -163,9 +187,9 @@ impl Comm {
         std::mem::take(&mut lock(&self.state).dependents)
     }
 
-    pub fn refuse_more_work(&self) {
-        if let Phase::Open { finalized, .. } = &mut lock(&self.state).phase {
-            *finalized = true;
+    pub fn set_usage(&self, new: Usage) {
+        if let Phase::Open { usage, .. } = &mut lock(&self.state).phase {
+            *usage = new;
         }
     }
 
@@ -187,6 +211,15 @@ impl Comm {
         match std::mem::replace(&mut lock(&self.state).phase, Phase::Gone) {
             Phase::Open { open, .. } => Some(open),
             _ => None,
+        }
+    }
+
+    #[inline]
+    fn parent_in(&self, state: &State) -> Result<Arc<Open>> {
+        match state.phase {
+            _ if state.tasks > 0 => Err(not_ready()),
+            Phase::Open { usage: Usage::Finalized, .. } => Err(misuse("the communicator is finalized")),
+            _ => self.open_in(state),
         }
     }
 

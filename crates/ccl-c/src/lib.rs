@@ -4,14 +4,19 @@
 //! `docs/reference/c.md` lists the differences.
 //!
 //! The library uses only the public API of `ccl`. Each module imports only those before it: `sys`,
-//! `abi`, `status`, `handle`, `call`, `group`, `lifecycle`, `memory`, `exports`.
+//! `abi`, `status`, `handle`, `call`, `all_to_all`, `group`, `lifecycle`, `memory`, `queries`,
+//! `exports`. `dlopen` stands alone.
 
 mod abi;
+mod all_to_all;
 mod call;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod dlopen;
 mod exports;
 mod group;
 mod handle;
 mod lifecycle;
 mod memory;
+mod queries;
 mod status;
 mod sys;

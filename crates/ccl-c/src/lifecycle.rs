@@ -12,7 +12,7 @@ use ccl::{
 
 use crate::abi::{Config, Id, In, Out, non_negative};
 use crate::group::{self, Task};
-use crate::handle::{Comm, Handle};
+use crate::handle::{Comm, Handle, Open, Usage};
 use crate::status::{self, Status};
 
 /// `NCCL_SPLIT_NOCOLOR`.
@@ -137,7 +137,7 @@ pub fn shrink(
 pub fn finalize(handle: Handle) -> Result<Status> {
     tear_down(handle, |comm| {
         let open = comm.ready()?;
-        comm.refuse_more_work();
+        comm.set_usage(Usage::Finalized);
         Ok(Task::on(comm, move || open.comm.synchronize_in_background()))
     })
 }
@@ -167,18 +167,40 @@ pub fn abort(handle: Handle) -> Result<()> {
     let comm = handle.get()?;
     comm.take_dependents().iter().for_each(|handle| handle.abort("ncclCommAbort"));
     let Some(open) = comm.remove() else { return Ok(()) };
-    // Programs also abort to clean up. With no call to stop, the rank only leaves, which spares
-    // peers that are still finishing its last one.
-    if Arc::strong_count(&open) > 1 || !open.comm.is_idle() {
-        open.comm.abort_handle().abort("ncclCommAbort");
-        // `ccl` would warn of an error that was never asked for.
-        let _ = open.comm.check();
-    }
+    stop_calls(&open, 1, "ncclCommAbort");
     let (done, wait) = mpsc::channel::<()>();
     let leave = move || drop((open, done));
     std::thread::Builder::new().name("ccl abort".to_owned()).spawn(leave)?;
     let _ = wait.recv_timeout(ABORT_TIMEOUT);
     Ok(())
+}
+
+/// Stops the communicator's calls at once, and refuses later ones. It can still be shrunk, and split
+/// if no call had to be stopped.
+pub fn revoke(handle: Handle, flags: c_int) -> Result<()> {
+    if flags != 0 {
+        return Err(Error::invalid(format!("revokeFlags is {flags}, not 0")));
+    } else if handle == Handle::NULL {
+        return Ok(());
+    }
+    let comm = handle.get()?;
+    let open = comm.parent()?;
+    comm.set_usage(Usage::Revoked);
+    stop_calls(&open, 2, "ncclCommRevoke");
+    Ok(())
+}
+
+/// Aborts the communicator if a call may be under way. Each call holds a reference
+/// to `open`, beside the `idle_references` that there are otherwise.
+///
+/// Programs also abort to clean up. With no call to stop, the communicator stays healthy, which
+/// spares peers that are still finishing its last one.
+fn stop_calls(open: &Arc<Open>, idle_references: usize, reason: &str) {
+    if Arc::strong_count(open) > idle_references || !open.comm.is_idle() {
+        open.comm.abort_handle().abort(reason);
+    }
+    // `ccl` would warn of an error that was never asked for.
+    let _ = open.comm.check();
 }
 
 /// Writes the handle from `plan` before its task runs, so that another thread can abort the task.
@@ -224,7 +246,7 @@ where
 {
     create(out, || {
         let parent = parent.get()?;
-        let (open, blocking) = (parent.ready()?, config.blocking()?.unwrap_or(parent.blocking));
+        let (open, blocking) = (parent.parent()?, config.blocking()?.unwrap_or(parent.blocking));
         let (work, stop) = plan(&parent, &open.comm)?;
         let child = joins.then(|| Comm::new(blocking, parent.ordinal)).transpose()?;
         if let Some(child) = &child {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -76,6 +77,17 @@ pub unsafe trait Backend: Send + Sync {
         setup: &Setup,
         rendezvous: &mut Rendezvous,
     ) -> Result<Arc<dyn Collectives>>;
+
+    /// Allocates memory that communicators can [register](Collectives::register), on a device from
+    /// [`open`](Self::open). It is like memory from [`Device::alloc`], and goes back to
+    /// [`Device::free`]. The result is `None` if the backend has no such memory of its own.
+    fn alloc_registrable(
+        &self,
+        _device: &Arc<dyn Device>,
+        _bytes: usize,
+    ) -> Result<Option<NonNull<u8>>> {
+        Ok(None)
+    }
 
     /// Returns each library that the backend loads, or why it cannot be loaded. It needs no device.
     fn libraries(&self) -> Vec<Result<LibraryInfo>> {

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use crate::call_site::{CallSite, at_site};
 use crate::error::Result;
 use crate::handle::RawStream;
-use crate::op::{Op, Signature};
+use crate::op::{Op, Signature, Span};
 use crate::rendezvous::Rendezvous;
 use crate::semaphore::{SemaphoreWait, Semaphores};
 use crate::steps::Inboxes;
@@ -120,6 +120,22 @@ pub unsafe trait Collectives: Any + Send + Sync {
         Ok(None)
     }
 
+    /// Registers the caller's `memory`, so that calls on it can be faster, and returns a number for
+    /// [`deregister`](Self::deregister). The result is `None` if the backend has no use for that.
+    /// An error fails the communicator.
+    ///
+    /// # Safety
+    ///
+    /// The memory is the device's, and lives until it is deregistered or the communicator is closed.
+    unsafe fn register(&self, _memory: Span, _kind: RegistrationKind) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Ends a registration. No queued call uses its memory.
+    fn deregister(&self, _id: u64) -> Result<()> {
+        Ok(())
+    }
+
     /// Gives each rank an inbox with halves of `bytes`, for as long as the communicator lives, if
     /// the device's kernels can write to the peers' memory. All ranks call this together, and get
     /// the same answer.
@@ -140,6 +156,17 @@ pub unsafe trait Collectives: Any + Send + Sync {
     fn close(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// The way in which memory is registered with a communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RegistrationKind {
+    /// A rank registers the memory by itself, as with `ncclCommRegister`.
+    Buffer,
+    /// All ranks register memory of one size together, and then use it at the same offsets, as with
+    /// `ncclCommWindowRegister` and `NCCL_WIN_COLL_SYMMETRIC`.
+    Window,
 }
 
 /// An operation, with where it runs and where it came from.

@@ -38,7 +38,7 @@ pub mod sync;
 
 pub use backend::{Backend, Capability, DeviceKind, LibraryInfo, Mapping, MissingFeature, Setup};
 pub use call_site::CallSite;
-pub use collectives::{Call, Collectives};
+pub use collectives::{Call, Collectives, RegistrationKind};
 pub use device::{Device, DeviceInfo, Link, LinkKind};
 pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, ErrorKind, Ranks, Result};

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::path::PathBuf;
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ccl_core::sync::lock;
@@ -18,7 +19,7 @@ use crate::api::library::Library;
 use crate::api::nccl;
 use crate::api::shared_object::SharedObject;
 use crate::api::vendor::Vendor;
-use crate::comm::connect;
+use crate::comm::{connect, window};
 use crate::device::GpuDevice;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::{describe_visibility, exit};
@@ -139,10 +140,11 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
         setup: &Setup,
         rendezvous: &mut Rendezvous,
     ) -> Result<Arc<dyn Collectives>> {
-        let device = (&**device as &dyn Any).downcast_ref::<GpuDevice<V>>().ok_or_else(|| {
-            Error::invalid(format!("the device does not belong to the {} backend", V::NAME))
-        })?;
-        Ok(Arc::new(connect::connect(device, self.library()?, setup, rendezvous)?))
+        Ok(Arc::new(connect::connect(own::<V>(device)?, self.library()?, setup, rendezvous)?))
+    }
+
+    fn alloc_registrable(&self, device: &Arc<dyn Device>, bytes: usize) -> Result<Option<NonNull<u8>>> {
+        window::alloc_registrable(own::<V>(device)?.gpu, self.library()?, bytes)
     }
 
     fn libraries(&self) -> Vec<Result<LibraryInfo>> {
@@ -162,6 +164,13 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
         (mapping.dtype, mapping.op) = (dtype.name()?.into(), op.map(Into::into));
         Some(mapping)
     }
+}
+
+/// Returns `device` as a device of the vendor `V`.
+fn own<V: Vendor>(device: &Arc<dyn Device>) -> Result<&GpuDevice<V>> {
+    (&**device as &dyn Any).downcast_ref().ok_or_else(|| {
+        Error::invalid(format!("the device does not belong to the {} backend", V::NAME))
+    })
 }
 
 /// Refuses a collective library that is linked to another runtime than ours, in which our streams

@@ -67,7 +67,7 @@ pub use backend::Backend;
 pub use bootstrap::{CommunicatorBuilder, UniqueId};
 pub use ccl_core::{
     CallSite, Capability, DType, DeviceInfo, DeviceKind, Element, Error, ErrorKind, LibraryInfo,
-    Link, LinkKind, Mapping, MissingFeature, OpKind, Path, Ranks, Record, ReduceOp, Result, Tuning,
+    Link, LinkKind, Mapping, MissingFeature, OpKind, Path, Ranks, Record, ReduceOp, RegistrationKind, Result, Tuning,
 };
 #[cfg(feature = "nccl")]
 pub use ccl_nccl::cudarc;
@@ -76,7 +76,7 @@ pub use ccl_net::release_inherited;
 pub use ccl_rccl::hip_sys;
 pub use comm::{
     AbortHandle, Batch, Communicator, FailureCallback, Fault, Faults, Graph, MAX_WORLD_SIZE,
-    Operation,
+    Operation, Registration,
 };
 pub use config::{Checks, default_timeout, log_filter};
 pub use device::{

@@ -67,6 +67,11 @@ void wait_for(cudaStream_t waiter, cudaStream_t other);
 void *end_capture(void);
 void launch(void *graph);
 void destroy_graph(void *graph);
+void expect_registrations(int count);
+
+// hosts.c: runs this process as one rank on the host. Rank 0 passes the id through `id_file`, a
+// FIFO; if that is null, each rank makes the id for itself.
+int one_rank(const char *id_file);
 
 // operations.c: values that differ in every element and rank.
 enum { POISON = -1 };

@@ -132,3 +132,11 @@ void *end_capture(void) {
 void launch(void *graph) { CALL(hipGraphLaunch, cuGraphLaunch, graph, stream); }
 
 void destroy_graph(void *graph) { CALL(hipGraphExecDestroy, cuGraphExecDestroy, graph); }
+
+// Checks how many registrations have reached the vendor's library, if that is the stand-in.
+void expect_registrations(int count) {
+    const char *rccl = runtime == HIP ? getenv("CCL_RCCL_LIBRARY") : NULL;
+    int (*registered)(void) = rccl ? dlsym(dlopen(rccl, RTLD_LAZY), "standInRegistrations") : NULL;
+    // Ranks that share a GPU use private copies of the library.
+    if (registered && !getenv("CCL_SHARE_DEVICES")) CHECK(registered() == count);
+}

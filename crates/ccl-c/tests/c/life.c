@@ -264,3 +264,28 @@ CASE(a_communicator_survives_a_fork_and_may_be_left_to_the_exit, EACH_RANK) {
     REFUSED(ncclGroupEnd(), ncclInvalidUsage, "no group");
     if (rank == 1) atexit(destroy_kept);
 }
+
+CASE(a_revoked_communicator_stops_its_calls_and_can_be_shrunk, EACH_RANK) {
+    ncclComm_t comm = join(), same, rest;
+    int *x = values(rank, 8), last = world - 1;
+
+    // With no call to stop, it can be split too.
+    OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    REFUSED(ncclBcast(x, 8, ncclInt, 0, comm, stream), ncclInvalidUsage, "revoked");
+    OK(ncclCommSplit(comm, 0, rank, &same, NULL));
+    OK(ncclCommDestroy(comm));
+
+    // On a GPU, the last rank leaves the others in a call.
+    if (runtime != HOST && rank != last) OK(ncclAllReduce(x, x, 8, ncclInt, ncclSum, same, stream));
+    meet();
+    OK(ncclCommRevoke(same, NCCL_REVOKE_DEFAULT));
+    OK(settled(same));
+    synchronize(stream);
+    if (rank != last) {
+        OK(ncclCommShrink(same, &last, 1, &rest, NULL, NCCL_SHRINK_DEFAULT));
+        expect_sum(rest);
+        OK(ncclCommDestroy(rest));
+    }
+    meet();
+    OK(ncclCommAbort(same));
+}

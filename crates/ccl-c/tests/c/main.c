@@ -145,6 +145,11 @@ int main(int argc, char **argv) {
                 *argv);
         return 2;
     }
+    if (argc > 3 && !strcmp(argv[2], "--rank")) {
+        rank = atoi(argv[3]);
+        return one_rank(argv[4]);
+    }
+    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     runtime = !strcmp(backend, "nccl") ? CUDA : !strcmp(backend, "rccl") ? HIP : HOST;
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(shared != MAP_FAILED);

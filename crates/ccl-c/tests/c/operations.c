@@ -251,28 +251,6 @@ CASE(one_thread_drives_several_communicators, ONE_PROCESS) {
     for (int r = 0; r < world; r++) OK(ncclCommDestroy(comms[r]));
 }
 
-CASE(allocated_memory_can_be_registered_and_used, EACH_RANK) {
-    ncclComm_t comm = join();
-    size_t bytes = LARGE * sizeof(int);
-    void *x, *handle = NULL;
-    ncclWindow_t window = NULL;
-    OK(ncclMemAlloc(&x, bytes));
-    CHECK((uintptr_t)x % NCCL_WIN_REQUIRED_ALIGNMENT == 0);
-    OK(ncclCommRegister(comm, x, bytes, &handle));
-    OK(ncclCommWindowRegister(comm, x, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
-    CHECK(handle && window);
-    copy_on(stream, x, values(rank, LARGE), bytes);
-    OK(ncclAllReduce(x, x, LARGE, ncclInt, ncclSum, comm, stream));
-    EXPECT(x, LARGE, sum(world, i));
-    OK(ncclCommWindowDeregister(comm, window));
-    OK(ncclCommDeregister(comm, handle));
-    REFUSED(ncclCommDeregister(comm, handle), ncclInvalidArgument, "not registered");
-    OK(ncclMemFree(x));
-    REFUSED(ncclMemFree(x), ncclInvalidArgument, "was freed");
-    OK(ncclMemFree(NULL));
-    OK(ncclCommDestroy(comm));
-}
-
 CASE(pinned_and_managed_memory_serve_as_buffers, EACH_RANK) {
     if (runtime != CUDA) skip("it needs an NVIDIA GPU");
     ncclComm_t comm = join();

@@ -106,13 +106,16 @@ CASE(a_refused_call_leaves_the_communicator_as_it_was, EACH_RANK) {
     INVALID(ncclGroupEnd(), "ncclGroupEnd: sendbuff is null");
 
     ncclRedOp_t op;
-    ncclSimInfo_t simulation = NCCL_SIM_INFO_INITIALIZER;
-    LACKING(ncclCommRevoke, comm, NCCL_REVOKE_DEFAULT);
+    INVALID(ncclCommRevoke(comm, 1), "revokeFlags");
     LACKING(ncclRedOpCreatePreMulSum, &op, &other, ncclInt, ncclScalarHostImmediate, comm);
     LACKING(ncclRedOpDestroy, ncclNumOps, comm);
+
+    // A simulated group is not run.
+    ncclSimInfo_t simulation = NCCL_SIM_INFO_INITIALIZER;
     OK(ncclGroupStart());
     OK(ncclAllReduce(x, x, 8, ncclInt, ncclSum, comm, stream));
-    LACKING(ncclGroupSimulateEnd, &simulation);
+    OK(ncclGroupSimulateEnd(&simulation));
+    CHECK(simulation.estimatedTime == NCCL_UNDEF_FLOAT);
 
     EXPECT(x, 64, value(rank, i));
     expect_sum(comm);

@@ -1,5 +1,7 @@
 //! The library goes by NCCL's names, and yet finds the vendor's and leaves its calls alone.
 
+use std::ffi::{CStr, CString};
+use std::mem::MaybeUninit;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -20,6 +22,8 @@ pub fn trials() -> impl Iterator<Item = Trial> {
     let tests: [(&str, Test, bool); _] = [
         ("under_nccls_name_it_finds_the_real_one_behind_it", finds_nccl_behind, nccl),
         ("nccls_calls_to_itself_stay_with_it", nccl_binds_to_itself, nccl),
+        ("a_program_that_opens_nccl_gets_it_and_nccl_stays_behind", answers_dlopen, nccl),
+        ("other_libraries_are_still_found_by_their_openers_run_path", keeps_run_paths, true),
         ("deep_binding_is_refused_beside_another_allocator", refuses_another_allocator, nccl),
         ("under_rccls_name_it_runs_on_the_one_behind_it", runs_on_rccl_behind, rccl),
         ("a_variable_that_names_it_is_an_error", refuses_to_be_chosen, rccl),
@@ -36,12 +40,27 @@ pub fn trials() -> impl Iterator<Item = Trial> {
 pub fn run_if_probe() -> bool {
     let wanted = env::var_os(PROBE).is_some();
     if wanted {
+        env::args().skip(1).for_each(|name| println!("{}", opened_file(&name)));
         match ccl::Backend::named("nccl").unwrap().libraries().swap_remove(1) {
             Ok(nccl) => print!("{}", nccl.path.display()),
             Err(error) => print!("{error}"),
         }
     }
     wanted
+}
+
+/// Opens `name` as a client would, and returns the file whose `ncclAllReduce` that gives.
+fn opened_file(name: &str) -> String {
+    let (name, mut info) = (CString::new(name).unwrap(), MaybeUninit::uninit());
+    // SAFETY: the names are C strings, and on success `dladdr` fills `info`.
+    unsafe {
+        let handle = libc::dlopen(name.as_ptr(), libc::RTLD_NOW);
+        if handle.is_null() {
+            return "nothing".into();
+        }
+        assert!(libc::dladdr(libc::dlsym(handle, c"ncclAllReduce".as_ptr()), info.as_mut_ptr()) != 0);
+        CStr::from_ptr(info.assume_init().dli_fname).to_string_lossy().into()
+    }
 }
 
 fn probe() -> Result<Command, Failed> {
@@ -69,6 +88,38 @@ fn finds_nccl_behind(client: &Client) -> Result<(), Failed> {
     let refusal = run(probe()?.env("CCL_NCCL_LIBRARY", ours))?.out;
     assert!(refusal.contains("it is libccl_nccl.so itself"), "{refusal}");
     Ok(())
+}
+
+fn answers_dlopen(client: &Client) -> Result<(), Failed> {
+    let (ours, folder) = (library()?, client.nccl.join("lib"));
+    let real = folder.join("libnccl.so.2");
+    let lines = |printed: &str| printed.lines().map(PathBuf::from).collect::<Vec<_>>();
+
+    // By name, as vLLM does.
+    let mut by_name = probe()?;
+    by_name.args(["libnccl.so.2", "librccl.so.1", "/nowhere/libnccl.so.2", "libnccl-net.so"]);
+    let found = run(by_name.env("LD_PRELOAD", &ours).env("LD_LIBRARY_PATH", &folder))?.out;
+    assert_eq!(lines(&found), [&*ours, &ours, "nothing".as_ref(), "nothing".as_ref(), &real]);
+
+    // By path and then by name, as JAX does. Nothing else says where NCCL is.
+    let found = run(probe()?.arg(&real).arg("libnccl.so.2").env("LD_PRELOAD", &ours))?.out;
+    assert_eq!(lines(&found), [&*ours, &ours, &real]);
+
+    // A program that only opens this library by its path can still open NCCL.
+    let found = run(probe()?.args([&ours, &real]))?.out;
+    assert_eq!(lines(&found), [&*ours, &real, &real]);
+    Ok(())
+}
+
+fn keeps_run_paths(client: &Client) -> Result<(), Failed> {
+    const SOURCE: &str = r#"#include <dlfcn.h>
+        int main(void) { return !dlopen("libplugin.so", RTLD_NOW) || !dlopen(0, RTLD_NOW); }"#;
+    let plugins = install(client, "plugins", "libplugin.so", &ccl_stand_in::path()?)?;
+    let [source, program] = ["opener.c", "opener"].map(|it| client.folder.path().join(it));
+    fs::write(&source, SOURCE)?;
+    let run_path = format!("-Wl,--enable-new-dtags,-rpath,{}", plugins.display());
+    run(Command::new("cc").arg(&source).args([&run_path, "-ldl", "-o"]).arg(&program))?;
+    run(clean(program).env("LD_PRELOAD", library()?)).map(drop)
 }
 
 fn refuses_another_allocator(client: &Client) -> Result<(), Failed> {

@@ -31,6 +31,8 @@ fn main() -> Result<ExitCode, Failed> {
     }
     let mut trials = vec![
         trial("every_function_of_the_header_is_exported", header_is_exported),
+        Trial::ignorable_test("every_function_of_the_vendors_is_exported", vendors_are_covered),
+        trial("ranks_on_two_hosts_meet_as_in_nccl", two_hosts_meet),
         Trial::ignorable_test("a_ctypes_client_works", ctypes_client_works),
     ];
     for case in cases()? {
@@ -106,7 +108,7 @@ fn library() -> std::io::Result<PathBuf> {
 fn clean(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
-    command.env("CCL_TIMEOUT", "60");
+    command.env("CCL_TIMEOUT", "60").env("NCCL_SOCKET_IFNAME", "lo");
     command
 }
 
@@ -137,9 +139,47 @@ fn header_is_exported(client: &Client) -> Result<Completion, Failed> {
     let names = declarations.filter_map(|line| line.split_once('(')?.0.split_whitespace().last());
     let declared: BTreeSet<_> = names.filter(|name| name.contains("nccl")).collect();
     assert_eq!(declared.len(), 2 * 41, "{declared:?}");
-    let symbols = run(Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(library()?))?.out;
-    let missing: Vec<_> = declared.difference(&symbols.lines().collect()).copied().collect();
+    let ours = exported_by(&library()?)?;
+    let missing: Vec<_> = declared.iter().filter(|&&name| !ours.contains(name)).collect();
     assert!(missing.is_empty(), "{missing:?}");
+    Ok(Completion::Completed)
+}
+
+/// Under preload, a function that we lacked would be the vendor's, and would be given our handles.
+fn vendors_are_covered() -> Result<Completion, Failed> {
+    let root = PathBuf::from(env::var_os("CCL_TEST_VENDOR_LIBS").unwrap_or_default());
+    let files = ["nccl228/lib/libnccl.so.2", "cuda/lib/libnccl.so.2", "rocm7/lib/librccl.so.1"];
+    let files: Vec<_> = files.iter().map(|it| root.join(it)).filter(|it| it.exists()).collect();
+    if files.is_empty() {
+        return Ok(Completion::ignored_with("CCL_TEST_VENDOR_LIBS has no NCCL or RCCL"));
+    }
+    let ours = exported_by(&library()?)?;
+    for file in files {
+        let mut missing = &exported_by(&file)? - &ours;
+        missing.retain(|name| ["nccl", "pnccl", "rccl", "msccl"].iter().any(|it| name.starts_with(it)));
+        assert!(missing.is_empty(), "{} has {missing:?}", file.display());
+    }
+    Ok(Completion::Completed)
+}
+
+fn exported_by(file: &Path) -> Result<BTreeSet<String>, Failed> {
+    let symbols = run(Command::new("nm").args(["-D", "--defined-only", "-j"]).arg(file))?.out;
+    Ok(symbols.lines().map(str::to_owned).collect())
+}
+
+fn two_hosts_meet(client: &Client) -> Result<Completion, Failed> {
+    let unshare = |script: &str| {
+        let mut command = clean("unshare");
+        command.args(["--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child"]);
+        command.args(["--mount-proc", "sh", "-ec", script, "sh"]);
+        command
+    };
+    if run(&mut unshare("ip link add type veth")).is_err() {
+        return Ok(Completion::ignored_with("it needs unshare, ip and user namespaces"));
+    }
+    let (folder, mut hosts) = (tempfile::tempdir()?, unshare(include_str!("two_hosts.sh")));
+    hosts.arg(client.folder.path().join("c-client")).current_dir(&folder);
+    run(hosts.env("CCL_BACKEND", "cpu").env_remove("NCCL_SOCKET_IFNAME"))?;
     Ok(Completion::Completed)
 }
 

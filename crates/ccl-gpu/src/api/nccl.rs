@@ -76,6 +76,10 @@ crate::functions! {
     ) -> ncclResult_t;
     optional("aborting work that outlives its communicator", "2.14")
     fn ncclCommFinalize(ncclComm_t) -> ncclResult_t;
+    optional("registered buffers", "2.19")
+    fn ncclCommRegister(ncclComm_t, *mut c_void, usize, *mut *mut c_void) -> ncclResult_t;
+    optional("registered buffers", "2.19")
+    fn ncclCommDeregister(ncclComm_t, *mut c_void) -> ncclResult_t;
     optional("registered windows", "2.27")
     fn ncclMemAlloc(*mut *mut c_void, usize) -> ncclResult_t;
     optional("registered windows", "2.27")

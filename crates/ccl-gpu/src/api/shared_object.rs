@@ -1,6 +1,6 @@
 //! Loads shared libraries, and private copies of them, through the dynamic loader.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::fs::File;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsRawFd, IntoRawFd};
@@ -12,7 +12,7 @@ use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tempfile::TempPath;
 
-use crate::api::ffi::Function;
+use crate::api::ffi::{self, Function};
 
 /// A symbol that only our C front end, `libccl_nccl.so`, exports. The front end has the same
 /// functions as a vendor's library, and may be installed under the same file name.
@@ -148,12 +148,19 @@ impl SharedObject {
 }
 
 /// Loads a library and never unloads it, so that other libraries find it by its soname.
+///
+/// It calls `dlmopen`, because our C front end answers `dlopen` of a vendor's library with itself.
 pub(crate) fn load(name: &Path, flags: c_int) -> Result<ManuallyDrop<Library>, String> {
+    let name = CString::new(name.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
+    let flags = RTLD_LAZY | RTLD_LOCAL | flags;
     // SAFETY: this runs the initialisers of a vendor's library, or of one the user named as such.
-    let library = unsafe { Library::open(Some(name), RTLD_LAZY | RTLD_LOCAL | flags) };
-    library.map(ManuallyDrop::new).map_err(|error| {
-        std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
-    })
+    let handle = unsafe { libc::dlmopen(libc::LM_ID_BASE, name.as_ptr(), flags) };
+    if handle.is_null() {
+        // SAFETY: the loader returns null, or this thread's last error.
+        return Err(unsafe { ffi::string(libc::dlerror()) });
+    }
+    // SAFETY: the loader has just returned the handle.
+    Ok(ManuallyDrop::new(unsafe { Library::from_raw(handle) }))
 }
 
 fn path_of(file: &File) -> PathBuf {

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use ccl_core::steps::Inboxes;
 use ccl_core::sync::lock;
 use ccl_core::{
-    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, Rendezvous, Replay, Result,
+    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, RegistrationKind, Rendezvous, Replay, Result,
     SemaphoreWait, Semaphores, Signature, Span,
 };
 use smallvec::SmallVec;
@@ -137,9 +137,8 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
         if !matches!(self.algorithm(op), Algorithm::Library) || op.output.bytes == 0 {
             return None;
         }
-        let windows = lock(&self.owner.handle.windows);
-        let (input, output) =
-            (window::find(&windows, op.input)?, window::find(&windows, op.output)?);
+        let windows = lock(&self.owner.handle.registrations);
+        let (input, output) = (windows.find(op.input)?, windows.find(op.output)?);
         match op.signature.kind {
             OpKind::AllReduce => Some([input, output]),
             // Peers do not touch the other buffer, which in place is at another offset on each
@@ -165,6 +164,18 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             return Ok(None);
         }
         window::alloc(self.owner.gpu, &self.owner.handle, bytes)
+    }
+
+    unsafe fn register(&self, memory: Span, kind: RegistrationKind) -> Result<Option<u64>> {
+        if self.has_shared_context {
+            return Ok(None);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { window::register(self.owner.gpu, &self.owner.handle, memory, kind) }.map(Some)
+    }
+
+    fn deregister(&self, id: u64) -> Result<()> {
+        window::deregister(self.owner.gpu, &self.owner.handle, id)
     }
 
     fn open_inboxes(&self, bytes: usize, rendezvous: &mut Rendezvous) -> Result<Option<Inboxes>> {

@@ -18,5 +18,5 @@ mod setup;
 mod signals;
 mod staged;
 mod teardown;
-mod window;
+pub(crate) mod window;
 mod workspace;

@@ -157,9 +157,10 @@ impl<V: Vendor> Gpu<V> {
     ///
     /// `memory` came from [`alloc`](Self::alloc) or was adopted, and no queued work uses it.
     pub unsafe fn free(&'static self, memory: *mut u8) {
-        let adopted = lock(&self.adopted).extract_if(.., |(at, _)| *at == memory.addr()).count();
+        // The owner is dropped outside the lock, since it may wait for the device.
+        let owner = lock(&self.adopted).extract_if(.., |(at, _)| *at == memory.addr()).next();
         // SAFETY: the caller's promise.
-        if adopted > 0 || unsafe { block_cache::free(self, memory) } {
+        if owner.is_some() || unsafe { block_cache::free(self, memory) } {
             return;
         }
         // A pool hands memory back to the driver only when its stream is waited for.

@@ -14,6 +14,7 @@ mod methods;
 mod norm;
 mod operation;
 mod overlap;
+mod registration;
 mod setup;
 mod shrink;
 mod split;
@@ -42,6 +43,7 @@ pub use faults::{Fault, Faults};
 pub use graph::Graph;
 use lanes::Lanes;
 pub use operation::Operation;
+pub use registration::Registration;
 pub use setup::MAX_WORLD_SIZE;
 pub(crate) use setup::{Job, Member, check_world_size, claim_key, first_prefix};
 pub use status::FailureCallback;
@@ -126,7 +128,7 @@ struct Shared {
     health: Arc<Health>,
     backend: Arc<dyn Collectives>,
     lanes: Lanes,
-    /// Whether [`Communicator::window`] has returned registered memory. It orders nothing.
+    /// Whether a window has been registered with the backend. It orders nothing.
     has_windows: AtomicBool,
     splits: AtomicU64,
     shrinks: AtomicU64,

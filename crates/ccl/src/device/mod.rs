@@ -114,6 +114,16 @@ impl Device {
         Allocation::new(self, byte_length(len, T::DTYPE)?).map(Buffer::new)
     }
 
+    /// Allocates a buffer of `len` zeros that communicators can
+    /// [register](crate::Communicator::register), as `ncclMemAlloc` does. It is an ordinary buffer on
+    /// the CPU, and with a library that has no allocator. Dropping it may wait for the whole GPU.
+    pub fn registrable_zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        let (backend, bytes) = (&self.0.backend.raw, byte_length(len, T::DTYPE)?);
+        let memory = if bytes == 0 { None } else { backend.alloc_registrable(&self.0.raw, bytes)? };
+        let Some(ptr) = memory else { return self.zeros(len) };
+        Ok(Buffer::new(Allocation::of(self, ccl_core::Span { ptr: ptr.as_ptr(), bytes })))
+    }
+
     /// Allocates a buffer that holds a copy of `values`.
     pub fn upload<T: Element>(&self, values: &[T]) -> Result<Buffer<T>> {
         let mut buffer = self.zeros(values.len())?;

@@ -52,8 +52,9 @@ impl LogEntry {
 
     /// Sets the number of a window and the offset in it, for the input and for the output.
     pub fn set_windows(&mut self, places: [(usize, usize); 2]) {
-        self.windows =
-            places.map(|(number, offset)| (number as u64 + 1) << OFFSET_BITS | offset as u64);
+        // The numbers go round, and 0 is left for no window.
+        let pack = |number: usize| (number as u64 % (u64::MAX >> OFFSET_BITS) + 1) << OFFSET_BITS;
+        self.windows = places.map(|(number, offset)| pack(number) | offset as u64);
     }
 
     pub fn is_launch(&self) -> bool {

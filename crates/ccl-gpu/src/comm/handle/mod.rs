@@ -25,7 +25,7 @@ use crate::api::library::Library;
 use crate::api::nccl::{ncclComm_t, ncclConfig_t, ncclSuccess, ncclUniqueId};
 use crate::comm::signals::Signals;
 use crate::comm::teardown::TeardownGuard;
-use crate::comm::window::Window;
+use crate::comm::window::Registrations;
 use crate::runtime::{exit, poll};
 
 /// How often the watcher asks the library for errors. Teardown's deadlines are counted in these
@@ -43,7 +43,7 @@ pub(crate) struct Handle {
     pub library: &'static Library,
     pub health: Arc<Health>,
     pub signals: Signals,
-    pub windows: Mutex<Vec<Window>>,
+    pub registrations: Mutex<Registrations>,
     /// The workspaces. They are dropped after the library's communicator if it is certain that no
     /// kernel is still to come, and are leaked otherwise.
     workspaces: Mutex<Vec<ManuallyDrop<Box<dyn Send>>>>,
@@ -215,7 +215,7 @@ impl Handle {
             library,
             health,
             signals,
-            windows: Mutex::default(),
+            registrations: Mutex::default(),
             workspaces: Mutex::default(),
             free_semaphores: Mutex::default(),
             captured: AtomicBool::new(false),
@@ -292,7 +292,7 @@ impl Handle {
         }
         let finalized = Self::call(&[self], || {
             self.closed.store(true, Ordering::Relaxed);
-            lock(&self.windows).iter().try_for_each(|window| window.deregister(self))?;
+            lock(&self.registrations).end_all(self)?;
             let Some(finalize) = self.library.api.ncclCommFinalize else { return Ok(false) };
             // SAFETY: the handle is live within `call`.
             self.library.check("ncclCommFinalize", unsafe { finalize(self.raw()) })

@@ -64,7 +64,7 @@ impl Handle {
             }
             break;
         }
-        lock(&self.windows).clear();
+        lock(&self.registrations).clear();
         if !self.is_captured()
             && !exit::has_begun()
             && let Some(free) = lock(&self.free_semaphores).take()

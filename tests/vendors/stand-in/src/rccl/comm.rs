@@ -70,6 +70,7 @@ pub(super) struct State {
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> Status {
     call("ncclGetUniqueId", None, |_| {
+        load_configuration();
         // The name ends the id, so that one cut short is noticed.
         let name = format!("{JOB_PREFIX}{:016x}", RandomState::new().hash_one(std::process::id()));
         put(id, UniqueId(format!("{name:>128}").into_bytes().try_into().unwrap()))
@@ -200,6 +201,9 @@ fn init(
     require(job.starts_with(JOB_PREFIX), INVALID_ARGUMENT, "not an id from ncclGetUniqueId")?;
     require(kernels::are_loaded(), UNHANDLED_HIP_ERROR, "HIP has not found the library's kernels")?;
     load_configuration();
+    if let Some(address) = env::var("NCCL_COMM_ID").ok().filter(|_| rank == 0) {
+        std::net::TcpListener::bind(address).map_err(|_| Failure::Status(SYSTEM_ERROR))?;
+    }
     let handle = new_handle();
     put(out, handle)?;
     let (rank, size) = (rank as usize, size as usize);
