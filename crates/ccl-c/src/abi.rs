@@ -4,6 +4,7 @@
 //! null or valid.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::fmt;
 use std::mem::offset_of;
 
 use ccl::{DType, Error, ReduceOp, Result, UniqueId};
@@ -24,7 +25,7 @@ pub struct Id(pub [u8; UniqueId::BYTES]);
 pub struct DataType(c_int);
 
 /// `ncclRedOp_t`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
 pub struct RedOp(c_int);
 
@@ -88,17 +89,35 @@ impl DataType {
     pub fn get(self) -> Result<DType> {
         use DType::*;
         let all = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2];
-        pick(&all, self.0, "ncclDataType_t")
+        let found = usize::try_from(self.0).ok().and_then(|index| all.get(index));
+        found.copied().ok_or_else(|| {
+            let (value, last) = (self.0, all.len() - 1);
+            Error::invalid(format!("{value} is no ncclDataType_t; those are 0 to {last}"))
+        })
     }
 }
 
 impl RedOp {
     pub const SUM: Self = Self(0);
+    pub const INVALID: Self = Self(-1);
+    const BUILT_IN: [ReduceOp; 5] =
+        [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min, ReduceOp::Avg];
+
+    /// Returns the value for the `nth` operator that the program creates. The values go round.
+    pub fn created(nth: u32) -> Self {
+        const FIRST: c_int = 1 << 30;
+        Self(FIRST + (nth % FIRST.cast_unsigned()).cast_signed())
+    }
 
     #[inline]
-    pub fn get(self) -> Result<ReduceOp> {
-        use ReduceOp::*;
-        pick(&[Sum, Prod, Max, Min, Avg], self.0, "ncclRedOp_t")
+    pub fn built_in(self) -> Option<ReduceOp> {
+        Self::BUILT_IN.get(usize::try_from(self.0).ok()?).copied()
+    }
+}
+
+impl fmt::Display for RedOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 
@@ -107,6 +126,10 @@ impl<T> In<T> {
 
     pub fn is_null(&self) -> bool {
         self.0.is_null()
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.expose_provenance()
     }
 
     /// Returns the `len` values that the caller says are there. An error calls the pointer `name`.
@@ -141,9 +164,11 @@ impl In<CallConfig> {
     /// Returns whether the config has an event to record when the call's kernel is launched.
     pub fn has_event(&self) -> bool {
         // SAFETY: every version of the struct begins with its size, and no more than that is read.
-        !self.is_null() && unsafe {
-            (*self.0).size >= size_of::<CallConfig>() && !(*self.0).launch_completion_event.is_null()
-        }
+        !self.is_null()
+            && unsafe {
+                (*self.0).size >= size_of::<CallConfig>()
+                    && !(*self.0).launch_completion_event.is_null()
+            }
     }
 }
 
@@ -159,7 +184,9 @@ impl Out<Properties> {
         // SAFETY: every version of the struct begins with these fields.
         let (size, magic) = unsafe { ((*out).size, (*out).magic) };
         if magic != MAGIC || size < LAST {
-            return Err(Error::invalid("props was not set up with NCCL_COMM_PROPERTIES_INITIALIZER"));
+            return Err(Error::invalid(
+                "props was not set up with NCCL_COMM_PROPERTIES_INITIALIZER",
+            ));
         }
         // SAFETY: the caller's struct has `size` bytes, and no more than that is written.
         unsafe {
@@ -200,12 +227,4 @@ pub fn non_negative(value: c_int, name: &str) -> Result<usize> {
 #[cold]
 pub fn null(name: &str) -> Error {
     Error::invalid(format!("{name} is null"))
-}
-
-#[inline]
-fn pick<T: Copy>(all: &[T], value: c_int, name: &str) -> Result<T> {
-    let found = usize::try_from(value).ok().and_then(|index| all.get(index));
-    found.copied().ok_or_else(|| {
-        Error::invalid(format!("{value} is no {name}; those are 0 to {}", all.len() - 1))
-    })
 }

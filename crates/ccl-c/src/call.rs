@@ -9,6 +9,7 @@ use ccl::{
 
 use crate::abi::{DataType, RedOp, non_negative, null};
 use crate::handle::{Handle, Open};
+use crate::operators::Scalar;
 
 /// The arguments of a collective, a send or a receive, as the program passed them.
 pub struct Arguments {
@@ -28,6 +29,8 @@ pub struct Call {
     kind: OpKind,
     dtype: DType,
     op: ReduceOp,
+    /// The factor of a pre-multiplied sum.
+    scalar: Option<Scalar>,
     root: usize,
     /// The buffers come with their lengths, which are 0 where this rank does not use them.
     input: (*const c_void, usize),
@@ -60,7 +63,8 @@ impl Call {
         comm: Handle,
         stream: *mut c_void,
     ) -> Result<Self> {
-        let (open, dtype, op) = (comm.get()?.ready()?, dtype.get()?, op.get()?);
+        let (open, dtype) = (comm.get()?.ready()?, dtype.get()?);
+        let (op, scalar) = open.operators.get(op, dtype)?;
         let (rank, world) = (open.comm.rank(), open.comm.world_size());
         let role = if kind.is_point_to_point() { "peer" } else { "root" };
         let root = non_negative(root, role)?;
@@ -76,12 +80,12 @@ impl Call {
         // SAFETY: the caller's promise.
         let comm = unsafe { open.on(stream) }?;
         let (input, output) = ((send, reads), (recv, writes));
-        Ok(Self { comm, kind, dtype, op, root, input, output, _in_use: open })
+        Ok(Self { comm, kind, dtype, op, scalar, root, input, output, _in_use: open })
     }
 
     #[inline]
     pub fn issue(&self) -> Result<()> {
-        self.comm.issue(self.operation())
+        self.comm.issue(self.operation()?)
     }
 
     /// Issues `calls` as one batch. NCCL lets their buffers overlap, and its benchmarks' do.
@@ -94,20 +98,23 @@ impl Call {
         // SAFETY: the memory is the program's, and holds no bools.
         unsafe {
             first.comm.batch_with_overlaps(|batch| {
-                calls.iter().try_for_each(|call| batch.on(&call.comm).issue(call.operation()))
+                calls.iter().try_for_each(|call| batch.on(&call.comm).issue(call.operation()?))
             })
         }
     }
 
     /// `ccl` recognises NCCL's in-place forms by their addresses.
     #[inline]
-    fn operation(&self) -> Operation<'_> {
-        let Self { kind, dtype, op, root, input, output, .. } = *self;
+    fn operation(&self) -> Result<Operation<'_>> {
+        let Self { kind, dtype, op, scalar, root, input, output, .. } = *self;
         let device = self.comm.device();
         // SAFETY: the caller of `new` promised that the buffers are valid.
         let input = unsafe { RawBuffer::new(device, input.0, input.1, dtype) };
         // SAFETY: as above.
         let output = unsafe { RawBufferMut::new(device, output.0, output.1, dtype) };
-        Operation::new(kind, input, output).reduce(op).root(root)
+        let operation = Operation::new(kind, input, output).reduce(op).root(root);
+        let Some(scalar) = scalar else { return Ok(operation) };
+        // SAFETY: as above, and `nccl.h` demands the same of a scalar on the device.
+        Ok(operation.factor(unsafe { scalar.factor(device, dtype) }?))
     }
 }

@@ -8,7 +8,9 @@ use std::ffi::{c_char, c_int, c_void};
 
 use ccl::{OpKind, Result};
 
-use crate::abi::{CallConfig, Config, DataType, Id, In, Out, Properties, RedOp, Team, VERSION, non_negative};
+use crate::abi::{
+    CallConfig, Config, DataType, Id, In, Out, Properties, RedOp, Team, VERSION, non_negative,
+};
 use crate::all_to_all::{self, Parts};
 use crate::call::{Arguments, Call};
 use crate::handle::Handle;
@@ -45,9 +47,9 @@ macro_rules! fallible {
 }
 
 /// Exports operations. Their parameters are named as the fields of [`Arguments`], and are followed by
-/// the communicator and the stream. A name in brackets is that of the form with a config.
+/// the communicator and the stream. A name after the kind is that of the form with a config.
 macro_rules! operations {
-    ($(fn $name:ident $([$with_config:ident])? $parameters:tt = $kind:ident;)*) => {$(
+    ($(fn $name:ident $parameters:tt = $kind:ident $(, $with_config:ident)?;)*) => {$(
         operations!(@one $name $parameters = $kind);
         $(operations!(@one $with_config $parameters = $kind, config);)?
     )*};
@@ -115,6 +117,14 @@ fallible! {
     fn ncclCommMemStats(comm: Handle, statistic: c_int, out: Out<u64>) =
         out.set(queries::memory_statistic(comm, statistic)?, "value");
 
+    fn ncclRedOpCreatePreMulSum(
+        out: Out<RedOp>, scalar: In<u8>, dtype: DataType, residence: c_int, comm: Handle
+    ) = {
+        out.set(RedOp::INVALID, "op")?;
+        out.set(comm.get()?.open()?.operators.create(&scalar, dtype.get()?, residence)?, "op")
+    };
+    fn ncclRedOpDestroy(op: RedOp, comm: Handle) = comm.get()?.open()?.operators.destroy(op);
+
     fn ncclGroupStart() = { group::start(); Ok(()) };
     fn ncclGroupEnd() = group::end();
     fn ncclGroupSimulateEnd(_: Memory) = group::simulate_end();
@@ -138,32 +148,25 @@ fallible! {
 }
 
 operations! {
-    fn ncclAllReduce[ncclAllReduceConfig](
-        send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp
-    ) = AllReduce;
-    fn ncclReduce[ncclReduceConfig](
+    fn ncclAllReduce(send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp) =
+        AllReduce, ncclAllReduceConfig;
+    fn ncclReduce(
         send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp, root: c_int
-    ) = Reduce;
-    fn ncclReduceScatter[ncclReduceScatterConfig](
-        send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp
-    ) = ReduceScatter;
-    fn ncclBroadcast[ncclBroadcastConfig](
-        send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int
-    ) = Broadcast;
-    fn ncclAllGather[ncclAllGatherConfig](
-        send: Source, recv: Memory, count: usize, dtype: DataType
-    ) = AllGather;
-    fn ncclAlltoAll[ncclAlltoAllConfig](
-        send: Source, recv: Memory, count: usize, dtype: DataType
-    ) = AllToAll;
+    ) = Reduce, ncclReduceConfig;
+    fn ncclReduceScatter(send: Source, recv: Memory, count: usize, dtype: DataType, op: RedOp) =
+        ReduceScatter, ncclReduceScatterConfig;
+    fn ncclBroadcast(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) =
+        Broadcast, ncclBroadcastConfig;
+    fn ncclAllGather(send: Source, recv: Memory, count: usize, dtype: DataType) =
+        AllGather, ncclAllGatherConfig;
+    fn ncclAlltoAll(send: Source, recv: Memory, count: usize, dtype: DataType) =
+        AllToAll, ncclAlltoAllConfig;
     // This is RCCL's spelling.
     fn ncclAllToAll(send: Source, recv: Memory, count: usize, dtype: DataType) = AllToAll;
-    fn ncclGather[ncclGatherConfig](
-        send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int
-    ) = Gather;
-    fn ncclScatter[ncclScatterConfig](
-        send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int
-    ) = Scatter;
+    fn ncclGather(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) =
+        Gather, ncclGatherConfig;
+    fn ncclScatter(send: Source, recv: Memory, count: usize, dtype: DataType, root: c_int) =
+        Scatter, ncclScatterConfig;
     fn ncclSend(send: Source, count: usize, dtype: DataType, root: c_int) = Send;
     fn ncclRecv(recv: Memory, count: usize, dtype: DataType, root: c_int) = Recv;
 }
@@ -210,7 +213,6 @@ macro_rules! refused {
 }
 
 refused! {
-    "scale the input yourself", Status = identity => ncclRedOpCreatePreMulSum ncclRedOpDestroy;
     "make a new communicator", Status = identity => ncclCommGrow ncclCommGetUniqueId;
     "use ncclSend and ncclRecv", Status = identity => ncclPutSignal ncclSignal ncclWaitSignal;
     "use ncclAllReduce, and add the bias", Status = identity => ncclAllReduceWithBias;

@@ -11,6 +11,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
 use ccl::{AbortHandle, Communicator, Error, FailureCallback, Registration, Result};
 
 use crate::abi::null;
+use crate::operators::Operators;
 use crate::status::{self, Status, misuse};
 use crate::sys::{self, lock};
 
@@ -50,6 +51,7 @@ pub struct Open {
     pub comm: Communicator,
     /// The registered buffers and windows, by their handles.
     pub registered: Mutex<BTreeMap<usize, Registered>>,
+    pub operators: Operators,
     /// Whether the program has suspended the communicator. It orders nothing.
     pub is_suspended: AtomicBool,
 }
@@ -132,8 +134,8 @@ impl Comm {
             Ok(comm) => {
                 // A program that only launches graphs makes no call that could report a failure.
                 let _callback = comm.on_failure(|error| status::log(None, error));
-                let (registered, is_suspended) = Default::default();
-                let open = Arc::new(Open { comm, registered, is_suspended });
+                let (registered, operators, is_suspended) = Default::default();
+                let open = Arc::new(Open { comm, registered, operators, is_suspended });
                 state.phase = Phase::Open { open, usage: Usage::Active, _callback };
             }
             Err(error) => state.phase = Phase::Failed(error),
@@ -218,7 +220,9 @@ impl Comm {
     fn parent_in(&self, state: &State) -> Result<Arc<Open>> {
         match state.phase {
             _ if state.tasks > 0 => Err(not_ready()),
-            Phase::Open { usage: Usage::Finalized, .. } => Err(misuse("the communicator is finalized")),
+            Phase::Open { usage: Usage::Finalized, .. } => {
+                Err(misuse("the communicator is finalized"))
+            }
             _ => self.open_in(state),
         }
     }

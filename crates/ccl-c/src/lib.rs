@@ -4,8 +4,8 @@
 //! `docs/reference/c.md` lists the differences.
 //!
 //! The library uses only the public API of `ccl`. Each module imports only those before it: `sys`,
-//! `abi`, `status`, `handle`, `call`, `all_to_all`, `group`, `lifecycle`, `memory`, `queries`,
-//! `exports`. `dlopen` stands alone.
+//! `abi`, `status`, `operators`, `handle`, `call`, `all_to_all`, `group`, `lifecycle`, `memory`,
+//! `queries`, `exports`. `dlopen` stands alone.
 
 mod abi;
 mod all_to_all;
@@ -17,6 +17,7 @@ mod group;
 mod handle;
 mod lifecycle;
 mod memory;
+mod operators;
 mod queries;
 mod status;
 mod sys;

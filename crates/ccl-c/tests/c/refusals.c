@@ -1,8 +1,7 @@
-// Bad arguments, and the functions that are not implemented.
+// Bad arguments.
 #include "client.h"
 
 #define INVALID(call, text) REFUSED(call, ncclInvalidArgument, text)
-#define LACKING(function, ...) REFUSED(function(__VA_ARGS__), ncclInvalidUsage, #function ": ")
 
 CASE(the_version_and_the_texts_need_no_communicator, ONE_PROCESS) {
     int version = 0, twin = 0;
@@ -92,7 +91,6 @@ CASE(a_refused_call_leaves_the_communicator_as_it_was, EACH_RANK) {
     INVALID(ncclAllReduce(x, x, 8, ncclNumTypes, ncclSum, comm, stream), "ncclDataType_t");
     INVALID(ncclSend(x, 8, -1, other, comm, stream), "ncclDataType_t");
     INVALID(ncclAllReduce(x, x, 8, ncclInt, ncclNumOps, comm, stream), "ncclRedOp_t");
-    INVALID(ncclAllReduce(x, x, 8, ncclFloat8e4m3, ncclSum, comm, stream), "not defined");
     INVALID(ncclBcast(x, 8, ncclInt, world, comm, stream), "root");
     INVALID(ncclSend(x, 8, ncclInt, -1, comm, stream), "peer");
     INVALID(ncclAllReduce(x, x + 1, 8, ncclInt, ncclSum, comm, stream), "overlaps");
@@ -107,8 +105,14 @@ CASE(a_refused_call_leaves_the_communicator_as_it_was, EACH_RANK) {
 
     ncclRedOp_t op;
     INVALID(ncclCommRevoke(comm, 1), "revokeFlags");
-    LACKING(ncclRedOpCreatePreMulSum, &op, &other, ncclInt, ncclScalarHostImmediate, comm);
-    LACKING(ncclRedOpDestroy, ncclNumOps, comm);
+    INVALID(ncclRedOpCreatePreMulSum(NULL, x, ncclInt, ncclScalarDevice, comm), "op is null");
+    INVALID(ncclRedOpCreatePreMulSum(&op, NULL, ncclInt, ncclScalarDevice, comm), "scalar is null");
+    INVALID(ncclRedOpCreatePreMulSum(&op, x, ncclInt, 2, comm), "residence is 2");
+    INVALID(ncclRedOpDestroy(ncclSum, comm), "ncclRedOp_t");
+    OK(ncclRedOpCreatePreMulSum(&op, &other, ncclInt, ncclScalarHostImmediate, comm));
+    INVALID(ncclAllReduce(x, x, 8, ncclFloat, op, comm, stream), "created for i32");
+    OK(ncclRedOpDestroy(op, comm));
+    INVALID(ncclAllReduce(x, x, 8, ncclInt, op, comm, stream), "was destroyed");
 
     // A simulated group is not run.
     ncclSimInfo_t simulation = NCCL_SIM_INFO_INITIALIZER;
