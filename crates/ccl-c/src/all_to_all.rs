@@ -39,7 +39,8 @@ pub unsafe fn calls(
         for (peer, part) in parts.into_iter().enumerate() {
             // A null buffer stays null, so that it is refused unless it is not used.
             let start = buffer.start.map_addr(|start| if start == 0 { 0 } else { part.start });
-            let (send, recv, count, root) = (start, start.cast_mut(), part.len() / size, peer as c_int);
+            let (send, recv, count, root) =
+                (start, start.cast_mut(), part.len() / size, peer as c_int);
             let arguments = Arguments { send, recv, count, dtype, root, ..Arguments::UNUSED };
             // SAFETY: the caller's promise.
             calls.push(unsafe { Call::new(kind, arguments, comm, stream) }?);
@@ -52,13 +53,16 @@ impl Parts {
     /// Returns the addresses of each rank's part, whose elements have `size` bytes. An error calls
     /// the two lists by `names`.
     fn addresses(&self, world: usize, size: usize, names: [&str; 2]) -> Result<Vec<Range<usize>>> {
-        let (counts, displacements) = (self.counts.slice(world, names[0])?, self.displacements.slice(world, names[1])?);
+        let (counts, displacements) =
+            (self.counts.slice(world, names[0])?, self.displacements.slice(world, names[1])?);
         let part = |(&count, &displacement): (&usize, &usize)| {
             let start = self.start.addr().checked_add(displacement.checked_mul(size)?)?;
             Some(start..start.checked_add(count.checked_mul(size)?)?)
         };
         let parts: Option<_> = counts.iter().zip(displacements).map(part).collect();
-        parts.ok_or_else(|| Error::invalid(format!("{} and {} reach beyond memory", names[0], names[1])))
+        parts.ok_or_else(|| {
+            Error::invalid(format!("{} and {} reach beyond memory", names[0], names[1]))
+        })
     }
 }
 

@@ -67,7 +67,9 @@ fn next_dlopen() -> Dlopen {
     // If none comes after this library, the C library comes before it.
     let found = find(libc::RTLD_NEXT).or_else(|| find(libc::RTLD_DEFAULT));
     // SAFETY: this is the function's type.
-    unsafe { std::mem::transmute::<NonNull<c_void>, Dlopen>(found.expect("the C library has dlopen")) }
+    unsafe {
+        std::mem::transmute::<NonNull<c_void>, Dlopen>(found.expect("the C library has dlopen"))
+    }
 }
 
 /// Returns whether the file's name is NCCL's or RCCL's, with or without a version.

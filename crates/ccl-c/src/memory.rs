@@ -84,7 +84,8 @@ pub unsafe fn register_window(
     let kind = if is_symmetric { RegistrationKind::Window } else { RegistrationKind::Buffer };
     let plan = || {
         let comm = comm.get()?;
-        let (open, handle, memory) = (comm.ready()?, new_handle(out)?, (start.expose_provenance(), size));
+        let (open, handle, memory) =
+            (comm.ready()?, new_handle(out)?, (start.expose_provenance(), size));
         // As in NCCL, a null pointer registers nothing.
         let memory = if start.is_null() { (0, 0) } else { memory };
         // SAFETY: the caller's promise.

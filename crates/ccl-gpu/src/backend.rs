@@ -143,7 +143,11 @@ unsafe impl<V: Vendor> Backend for GpuBackend<V> {
         Ok(Arc::new(connect::connect(own::<V>(device)?, self.library()?, setup, rendezvous)?))
     }
 
-    fn alloc_registrable(&self, device: &Arc<dyn Device>, bytes: usize) -> Result<Option<NonNull<u8>>> {
+    fn alloc_registrable(
+        &self,
+        device: &Arc<dyn Device>,
+        bytes: usize,
+    ) -> Result<Option<NonNull<u8>>> {
         window::alloc_registrable(own::<V>(device)?.gpu, self.library()?, bytes)
     }
 

@@ -66,18 +66,19 @@ struct Readme;
 pub use backend::Backend;
 pub use bootstrap::{CommunicatorBuilder, UniqueId};
 pub use ccl_core::fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
-pub use ccl_core::{RegistrationKind, 
+pub use ccl_core::{
     CallSite, Capability, DType, DeviceInfo, DeviceKind, Element, Error, ErrorKind, LibraryInfo,
-    Link, LinkKind, Mapping, MissingFeature, OpKind, Path, Ranks, Record, ReduceOp, Result, Tuning,
+    Link, LinkKind, Mapping, MissingFeature, OpKind, Path, Ranks, Record, ReduceOp,
+    RegistrationKind, Result, Tuning,
 };
 #[cfg(feature = "nccl")]
 pub use ccl_nccl::cudarc;
 pub use ccl_net::release_inherited;
 #[cfg(feature = "hip-sys")]
 pub use ccl_rccl::hip_sys;
-pub use comm::{Registration, 
+pub use comm::{
     AbortHandle, Batch, Communicator, Factor, FailureCallback, Fault, Faults, Graph,
-    MAX_WORLD_SIZE, Operation,
+    MAX_WORLD_SIZE, Operation, Registration,
 };
 pub use config::{Checks, default_timeout, log_filter};
 pub use device::{

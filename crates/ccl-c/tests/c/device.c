@@ -133,10 +133,17 @@ void launch(void *graph) { CALL(hipGraphLaunch, cuGraphLaunch, graph, stream); }
 
 void destroy_graph(void *graph) { CALL(hipGraphExecDestroy, cuGraphExecDestroy, graph); }
 
-// Checks how many registrations have reached the vendor's library, if that is the stand-in.
+// Checks how many registrations have reached the vendor's library, if that is the stand-in. It is
+// loaded as HIP first, so ccl uses a private copy, whose name is that of a descriptor.
 void expect_registrations(int count) {
-    const char *rccl = runtime == HIP ? getenv("CCL_RCCL_LIBRARY") : NULL;
-    int (*registered)(void) = rccl ? dlsym(dlopen(rccl, RTLD_LAZY), "standInRegistrations") : NULL;
-    // Ranks that share a GPU use private copies of the library.
-    if (registered && !getenv("CCL_SHARE_DEVICES")) CHECK(registered() == count);
+    if (runtime != HIP || !getenv("STAND_IN_STRICT")) return;
+    int found = 0;
+    for (int descriptor = 0; descriptor < 256; descriptor++) {
+        char name[32], target[256] = {0};
+        snprintf(name, sizeof name, "/proc/self/fd/%d", descriptor);
+        if (readlink(name, target, sizeof target - 1) < 0 || !strstr(target, "ccl-private")) continue;
+        int (*registered)(void) = dlsym(dlopen(name, RTLD_LAZY), "standInRegistrations");
+        found += registered();
+    }
+    CHECK(found == count);
 }

@@ -58,7 +58,9 @@ fn opened_file(name: &str) -> String {
         if handle.is_null() {
             return "nothing".into();
         }
-        assert!(libc::dladdr(libc::dlsym(handle, c"ncclAllReduce".as_ptr()), info.as_mut_ptr()) != 0);
+        assert!(
+            libc::dladdr(libc::dlsym(handle, c"ncclAllReduce".as_ptr()), info.as_mut_ptr()) != 0
+        );
         CStr::from_ptr(info.assume_init().dli_fname).to_string_lossy().into()
     }
 }

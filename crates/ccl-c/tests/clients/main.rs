@@ -156,7 +156,9 @@ fn vendors_are_covered() -> Result<Completion, Failed> {
     let ours = exported_by(&library()?)?;
     for file in files {
         let mut missing = &exported_by(&file)? - &ours;
-        missing.retain(|name| ["nccl", "pnccl", "rccl", "msccl"].iter().any(|it| name.starts_with(it)));
+        missing.retain(|name| {
+            ["nccl", "pnccl", "rccl", "msccl"].iter().any(|it| name.starts_with(it))
+        });
         assert!(missing.is_empty(), "{} has {missing:?}", file.display());
     }
     Ok(Completion::Completed)

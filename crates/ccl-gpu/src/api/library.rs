@@ -5,11 +5,11 @@ use std::sync::Once;
 
 use ccl_core::{Error, ErrorKind, LibraryInfo, Result};
 
-use crate::api::{ffi, sys};
 use crate::api::nccl::{
     NCCL_UNIQUE_ID_BYTES, Nccl, ncclInProgress, ncclResult_t, ncclSuccess, ncclUniqueId,
 };
 use crate::api::shared_object::SharedObject;
+use crate::api::{ffi, sys};
 
 /// The oldest supported version, which is the first with bf16 and averages.
 const MIN_VERSION: i32 = 21000;

@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 use ccl_core::steps::Inboxes;
 use ccl_core::sync::lock;
 use ccl_core::{
-    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, RegistrationKind, Rendezvous, Replay, Result,
-    SemaphoreWait, Semaphores, Signature, Span,
+    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, RegistrationKind, Rendezvous,
+    Replay, Result, SemaphoreWait, Semaphores, Signature, Span,
 };
 use smallvec::SmallVec;
 

@@ -117,7 +117,8 @@ impl Registrations {
     /// uses that window.
     pub fn find(&self, span: Span) -> Option<(usize, usize)> {
         let address = span.ptr.addr();
-        let mut around = self.live.iter().filter(|it| it.raw != 0 && it.addresses.contains(&address));
+        let mut around =
+            self.live.iter().filter(|it| it.raw != 0 && it.addresses.contains(&address));
         around.find_map(|it| Some((it.window?, address - it.addresses.start)))
     }
 
@@ -160,7 +161,8 @@ impl Memory {
         // SAFETY: the function writes one pointer.
         gpu.enter_relaxed(|_| library.check("ncclMemAlloc", unsafe { alloc(&mut start, bytes) }))?;
         let address = start.expose_provenance();
-        let memory = Self { addresses: address..address + bytes, free: Box::new(move || free(address)) };
+        let memory =
+            Self { addresses: address..address + bytes, free: Box::new(move || free(address)) };
         // SAFETY: the memory has that size, and nobody else has seen it.
         unsafe { gpu.fill_sync(start.cast(), 0, bytes / 4) }?;
         Ok(Some(memory))
@@ -210,9 +212,8 @@ fn add(
                 library.check("ncclCommWindowRegister", status)
             }
             // SAFETY: as above.
-            (false, _, Some(register)) => library.check("ncclCommRegister", unsafe {
-                register(handle.raw(), start, bytes, out)
-            }),
+            (false, _, Some(register)) => library
+                .check("ncclCommRegister", unsafe { register(handle.raw(), start, bytes, out) }),
             _ => Ok(false),
         }
     });

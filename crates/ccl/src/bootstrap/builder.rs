@@ -157,7 +157,8 @@ impl CommunicatorBuilder {
         // Ranks open their devices concurrently, and report a failure to each other once they have
         // reached the store.
         let stream = self.open(local_rank, options.shares_devices());
-        let net = if self.follows_nccl { NetConfig::from_nccl_env() } else { NetConfig::from_env() };
+        let net =
+            if self.follows_nccl { NetConfig::from_nccl_env() } else { NetConfig::from_env() };
         let mut deadline = health.deadline();
         if stream.is_err() || net.is_err() {
             deadline = deadline.min(Instant::now() + FAILURE_REPORT_TIMEOUT);

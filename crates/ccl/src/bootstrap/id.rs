@@ -98,7 +98,8 @@ impl UniqueId {
         };
         let port = self.addr.port().to_be_bytes();
         let origin = [self.origin as u8];
-        let fields = [&MAGIC[..], &ip.octets(), &port, &self.network, &self.secret, &origin].concat();
+        let fields =
+            [&MAGIC[..], &ip.octets(), &port, &self.network, &self.secret, &origin].concat();
         let mut bytes = [0; Self::BYTES];
         bytes[..fields.len()].copy_from_slice(&fields);
         bytes[Self::BYTES - 16..].copy_from_slice(&digest(&fields));
@@ -113,7 +114,8 @@ impl UniqueId {
             let (&network, rest) = rest.split_first_chunk()?;
             let addr = (Ipv6Addr::from(*ip).to_canonical(), u16::from_be_bytes(port)).into();
             let (&secret, rest) = rest.split_first_chunk()?;
-            let origin = *[Origin::Own, Origin::Nccl, Origin::CommId].get(usize::from(*rest.first()?))?;
+            let origin =
+                *[Origin::Own, Origin::Nccl, Origin::CommId].get(usize::from(*rest.first()?))?;
             Some(Self { addr, network, secret, origin })
         };
         read().filter(|id| id.to_bytes() == bytes).ok_or_else(|| {
@@ -166,7 +168,8 @@ impl UniqueId {
             .ok_or_else(|| Error::invalid(format!("{text:?} is not of the form host:port")))?;
         super::port("its port", port)?;
         let found = ccl_net::resolve(text, Health::new(config::default_timeout()?).deadline())?;
-        let mut addr = *found.first().ok_or_else(|| Error::invalid(format!("{host} is unknown")))?;
+        let mut addr =
+            *found.first().ok_or_else(|| Error::invalid(format!("{host} is unknown")))?;
         if addr.ip().is_loopback() && parse_ip(host).is_none() && !host.contains("localhost") {
             // This host's own name resolves to loopback here, as Debian's 127.0.1.1 does.
             addr.set_ip(NetConfig::like_nccl()?.listen.unwrap_or(addr.ip()));

@@ -89,7 +89,12 @@ impl CommunicatorBuilder {
     }
 
     /// Joins the other ranks, which pass the same id and world size.
-    pub fn connect_id(mut self, id: &UniqueId, rank: usize, world_size: usize) -> Result<Communicator> {
+    pub fn connect_id(
+        mut self,
+        id: &UniqueId,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<Communicator> {
         self.follows_nccl = id.origin != Origin::Own;
         if id.origin != Origin::CommId {
             return self.join_at(InitMethod::Id(*id), rank, world_size);

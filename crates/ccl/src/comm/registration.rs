@@ -45,7 +45,11 @@ impl Communicator {
     ///
     /// The memory stays alive until it is deregistered, or the communicator is closed. It is not
     /// deregistered while a call on it is queued, or a graph could replay one.
-    pub unsafe fn register(&self, memory: RawBuffer<'_>, kind: RegistrationKind) -> Result<Registration> {
+    pub unsafe fn register(
+        &self,
+        memory: RawBuffer<'_>,
+        kind: RegistrationKind,
+    ) -> Result<Registration> {
         self.refuse_inherited()?;
         self.require_healthy()?;
         memory.require_device(self.device(), "registered memory")?;

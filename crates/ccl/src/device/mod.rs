@@ -119,7 +119,8 @@ impl Device {
     /// the CPU, and with a library that has no allocator. Dropping it may wait for the whole GPU.
     pub fn registrable_zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         let (backend, bytes) = (&self.0.backend.raw, byte_length(len, T::DTYPE)?);
-        let memory = if bytes == 0 { None } else { backend.alloc_registrable(&self.0.raw, bytes)? };
+        let memory =
+            if bytes == 0 { None } else { backend.alloc_registrable(&self.0.raw, bytes)? };
         let Some(ptr) = memory else { return self.zeros(len) };
         Ok(Buffer::new(Allocation::of(self, ccl_core::Span { ptr: ptr.as_ptr(), bytes })))
     }
