@@ -1,6 +1,5 @@
 //! The trait through which `ccl` finds a backend's devices and makes its communicators.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::ptr::NonNull;
@@ -125,6 +124,9 @@ pub enum DeviceKind {
 pub enum Capability {
     /// Sends and receives may have tags other than 0.
     Tags,
+    /// Sends and receives may be requests, which finish independently: `Communicator::isend` and
+    /// `irecv`. A receive may also be from any rank.
+    Requests,
     /// A stream's work can be captured in a graph.
     Graphs,
     /// Every reduction is deterministic and gives the bits of the ordered reduction, even without
@@ -170,7 +172,7 @@ pub struct Mapping {
 }
 
 /// The settings that the user chose for a communicator.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
 #[non_exhaustive]
 pub struct Setup {
     /// The name of the communicator, for error messages.
@@ -184,18 +186,6 @@ pub struct Setup {
     /// The address to give the peers, if it differs from `listen`.
     pub advertise: Option<IpAddr>,
     /// The secret that connecting peers must prove that they know.
+    #[debug(skip)]
     pub secret: Option<String>,
-}
-
-/// The secret is left out.
-impl fmt::Debug for Setup {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Setup")
-            .field("name", &self.name)
-            .field("share_devices", &self.share_devices)
-            .field("tuning", &self.tuning)
-            .field("listen", &self.listen)
-            .field("advertise", &self.advertise)
-            .finish_non_exhaustive()
-    }
 }

@@ -17,7 +17,7 @@ pub struct Record {
     /// The rank that made the call.
     pub rank: usize,
     /// The call's number, from 0, among the communicator's collectives, its sends to one peer, or
-    /// its receives from one peer.
+    /// its receives from one peer. Requests, such as an `irecv`, are numbered among themselves.
     ///
     /// Bootstrap makes the first one or two collectives. A captured call keeps the number that it
     /// got at capture.
@@ -85,14 +85,8 @@ impl History {
             *state.deadline.get_or_insert_with(|| Instant::now() + Self::COLLECT_TIMEOUT);
         let left = deadline.saturating_duration_since(Instant::now());
         let waited = self.changed.wait_timeout_while(state, left, |state| state.missing > 0);
-        waited
-            .unwrap_or_else(PoisonError::into_inner)
-            .0
-            .received
-            .values()
-            .flatten()
-            .cloned()
-            .collect()
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state.received.values().flatten().cloned().collect()
     }
 }
 

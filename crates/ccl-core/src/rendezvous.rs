@@ -23,6 +23,9 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a wait continues once it has noticed that its deadline has passed.
 const DEADLINE_EXTENSION: Duration = Duration::from_secs(1);
 
+/// Fails if the peers that a wait needs are known to have died.
+type PeerCheck<'a> = &'a mut dyn FnMut() -> Result<()>;
+
 /// One rank's part in setting up one communicator. All ranks take the same steps in the same order.
 #[derive(Debug)]
 pub struct Rendezvous {
@@ -102,7 +105,7 @@ impl Rendezvous {
 
     /// Waits until every rank has arrived. `is_lost` tells which ranks are known to have died.
     #[doc(hidden)]
-    pub fn meet(&mut self, is_lost: impl Fn(usize) -> bool) -> Result<()> {
+    pub fn barrier(&mut self, is_lost: impl Fn(usize) -> bool) -> Result<()> {
         let (ranks, mut first_loss) = (0..self.world_size, None);
         // A rank that fails closes its connections before it reports why, so it gets time to
         // report.
@@ -112,11 +115,8 @@ impl Rendezvous {
                 return Ok(());
             }
             let (since, lost) = first_loss.get_or_insert((Instant::now(), lost));
-            if since.elapsed() < DEADLINE_EXTENSION {
-                Ok(())
-            } else {
-                Err(Absence::Lost.error("set-up", lost))
-            }
+            let is_due = since.elapsed() >= DEADLINE_EXTENSION;
+            if is_due { Err(Absence::Lost.error("set-up", lost)) } else { Ok(()) }
         };
         self.gather(&(), &mut check_peers).map(drop)
     }
@@ -172,22 +172,18 @@ impl Rendezvous {
     pub fn finish(self) {
         let own = (0..self.stored).map(|step| rank_key(step, self.rank));
         let results = (0..self.stored).filter(|_| self.rank == 0).map(result_key);
+        let mut keys = own.chain(results).chain([waiting_key(self.rank), WHO_WAITS_KEY.to_owned()]);
         let deadline = Instant::now() + REPORT_TIMEOUT;
         // A store that is gone holds no keys.
-        let waiting = [waiting_key(self.rank), WHO_WAITS_KEY.to_owned()];
-        let _ = own
-            .chain(results)
-            .chain(waiting)
-            .try_for_each(|key| self.store.delete(&key, deadline).map(drop));
+        let _ = keys.try_for_each(|key| self.store.delete(&key, deadline).map(drop));
     }
 
     /// Takes one step. An error from `check_peers` ends a wait on the store, unless a rank has
     /// reported one.
-    fn gather<T: Serialize + DeserializeOwned>(
-        &mut self,
-        value: &T,
-        check_peers: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<T>> {
+    fn gather<T>(&mut self, value: &T, check_peers: PeerCheck) -> Result<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
         let step = self.steps;
         self.steps += 1;
         if let Some(peers) = self.health.peers() {
@@ -209,12 +205,7 @@ impl Rendezvous {
         Ok(values)
     }
 
-    fn get(
-        &self,
-        key: &str,
-        step: usize,
-        check_peers: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<u8>> {
+    fn get(&self, key: &str, step: usize, check_peers: PeerCheck) -> Result<Vec<u8>> {
         // Each poll costs the store four requests, so more ranks poll less often.
         let interval = POLL_INTERVAL.max(Duration::from_millis(self.world_size as u64));
         let mut extended_deadline = ExtendedDeadline::after(self.deadline);
@@ -230,10 +221,8 @@ impl Rendezvous {
         let missing = self.ranks_without(|rank| rank_key(step, rank))?;
         if missing.is_empty() {
             // Rank 0 may be about to report that it has given up on the last rank to arrive.
-            return self
-                .store
-                .get(key, Instant::now() + DEADLINE_EXTENSION)
-                .or_else(|_| self.check().and(Err(self.timed_out(vec![0]))));
+            let last_try = self.store.get(key, Instant::now() + DEADLINE_EXTENSION);
+            return last_try.or_else(|_| self.check().and(Err(self.timed_out(vec![0]))));
         }
         Err(self.explain(self.timed_out(missing)))
     }
@@ -255,7 +244,7 @@ impl Rendezvous {
 }
 
 const FAILURE_KEY: &str = "failure";
-const WHO_WAITS_KEY: &str = "roll call";
+const WHO_WAITS_KEY: &str = "who waits";
 
 fn waiting_key(rank: usize) -> String {
     format!("waiting/{rank}")

@@ -15,7 +15,8 @@ pub struct Tuning {
 }
 
 /// The implementation that moves a call's data between GPUs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Path {
     /// The kernels of `ccl`, which write into the memory of up to 8 GPUs of one host.
@@ -80,15 +81,6 @@ impl Tuning {
     }
 }
 
-impl fmt::Display for Path {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Peer => "peer",
-            Self::Vendor => "vendor",
-        })
-    }
-}
-
 /// Writes the choices that differ from the default: `{reproducible, peer limit 4096}`.
 impl fmt::Display for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -98,11 +90,7 @@ impl fmt::Display for Tuning {
             self.peer_limit.map(|bytes| format!("peer limit {bytes}")),
             self.workspace_limit.map(|bytes| format!("workspace limit {bytes}")),
         ];
-        let choices: Vec<_> = choices.into_iter().flatten().collect();
-        if choices.is_empty() {
-            f.write_str("the defaults")
-        } else {
-            write!(f, "{{{}}}", choices.join(", "))
-        }
+        let choices = Vec::from_iter(choices.into_iter().flatten()).join(", ");
+        if choices.is_empty() { f.write_str("the defaults") } else { write!(f, "{{{choices}}}") }
     }
 }

@@ -5,18 +5,18 @@
 //! `device` has the memory, streams and graphs that the calls use.
 //!
 //! Each module imports only those before it: `sys`, `span`, `reduce`, `shm`, `host_memory`,
-//! `exchange`, `stream`, `moe`, `device`, `transport`, `collective`, `p2p`, `endpoint`.
+//! `session_pipes`, `stream`, `moe`, `device`, `transport`, `collective`, `p2p`, `endpoint`.
 
 mod collective;
 mod device;
 mod endpoint;
 #[doc(hidden)]
-pub mod exchange;
-#[doc(hidden)]
 pub mod host_memory;
 mod moe;
 mod p2p;
 mod reduce;
+#[doc(hidden)]
+pub mod session_pipes;
 mod shm;
 mod span;
 mod stream;
@@ -25,7 +25,7 @@ mod transport;
 
 use std::sync::Arc;
 
-use ccl_core::{Backend, Collectives, Device, Error, Rendezvous, Result, Setup};
+use ccl_core::{Backend, Collectives, Device, Rendezvous, Result, Setup, ensure};
 
 #[doc(hidden)]
 pub use sys::{allowed_cpus, can_read_process};
@@ -49,7 +49,7 @@ unsafe impl Backend for Cpu {
 
     fn supports(&self, capability: ccl_core::Capability) -> bool {
         use ccl_core::Capability::*;
-        matches!(capability, Tags | Graphs | DeterministicReductions | FaultInjection)
+        matches!(capability, Tags | Requests | Graphs | DeterministicReductions | FaultInjection)
     }
 
     fn device_count(&self) -> Result<usize> {
@@ -57,9 +57,7 @@ unsafe impl Backend for Cpu {
     }
 
     fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>> {
-        if ordinal != 0 {
-            return Err(Error::invalid(format!("there is no cpu:{ordinal}; the CPU is 1 device")));
-        }
+        ensure!(ordinal == 0, "there is no cpu:{ordinal}; the CPU is 1 device");
         Ok(Arc::new(device::HostDevice::new()))
     }
 

@@ -8,10 +8,10 @@ use std::time::Duration;
 use ccl_core::steps::Kernels;
 use ccl_core::{
     Device, DeviceInfo, Error, ErrorKind, LaunchOrder, Link, LinkKind, RawEvent, RawGraph,
-    RawStream, Result, Span, WorkOnCopies,
+    RawStream, Result, Span, WorkOnCopies, bail,
 };
 
-use crate::api::vendor::{CaptureMode, Graph, PER_THREAD_STREAM, Vendor};
+use crate::api::vendor::{CaptureMode, PER_THREAD_STREAM, Vendor};
 use crate::kernels::loaded::GpuKernels;
 use crate::runtime::gpu::{Gpu, HostWork};
 use crate::runtime::launch_order::EventNodes;
@@ -56,11 +56,9 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     fn alloc(&self, bytes: usize) -> Result<NonNull<u8>> {
         let null = || Error::new(ErrorKind::OutOfMemory, "the runtime returned no memory");
-        self.gpu.alloc(bytes).and_then(|memory| NonNull::new(memory).ok_or_else(null)).map_err(
-            |e| {
-                e.context(format_args!("cannot allocate {bytes} bytes on GPU {}", self.gpu.ordinal))
-            },
-        )
+        let memory = self.gpu.alloc(bytes).and_then(|memory| NonNull::new(memory).ok_or_else(null));
+        let ordinal = self.gpu.ordinal;
+        memory.map_err(|e| e.context(format!("cannot allocate {bytes} bytes on GPU {ordinal}")))
     }
 
     unsafe fn free(&self, memory: Span) {
@@ -93,8 +91,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     unsafe fn run_on_host(&self, work: HostWork, stream: RawStream) -> Result<()> {
         // SAFETY: the caller passes a live stream.
         if unsafe { self.is_capturing(stream) }? {
-            let message = "a host function runs once, so it cannot be captured in a graph";
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            bail!(Unsupported, "a host function runs once, so it cannot be captured in a graph");
         }
         // SAFETY: as above.
         unsafe { self.gpu.run_on_host(work, stream) }
@@ -116,7 +113,7 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
     }
 
     fn create_high_priority_stream(&self) -> Result<RawStream> {
-        self.gpu.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))
+        self.gpu.create_high_priority_stream()
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) {
@@ -140,20 +137,17 @@ unsafe impl<V: Vendor> Device for GpuDevice<V> {
 
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
         // SAFETY: the caller's promise.
-        let graph = self.gpu.enter_relaxed(|vendor| unsafe { vendor.end_capture(stream) });
-        graph.map(|graph| RawGraph(graph.0))
+        self.gpu.enter_relaxed(|vendor| unsafe { vendor.end_capture(stream) })
     }
 
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.gpu.enter(|vendor| unsafe { vendor.launch_graph(Graph(graph.0), stream) })
+        self.gpu.enter(|vendor| unsafe { vendor.launch_graph(graph, stream) })
     }
 
     unsafe fn destroy_graph(&self, graph: RawGraph) {
         // SAFETY: the caller's promise.
-        log_failure(
-            self.gpu.enter_relaxed(|vendor| unsafe { vendor.destroy_graph(Graph(graph.0)) }),
-        );
+        log_failure(self.gpu.enter_relaxed(|vendor| unsafe { vendor.destroy_graph(graph) }));
     }
 
     fn create_launch_order(&self) -> Result<Option<Box<dyn LaunchOrder>>> {

@@ -1,6 +1,5 @@
 //! The client of a TCP store, ours or PyTorch's.
 
-use std::fmt;
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Mutex, OnceLock};
@@ -21,6 +20,8 @@ use crate::wire::{NOT_READY, Op, READY, Request, WORKERS_KEY, read_value};
 ///
 /// The server must answer `ping`. It always gets 2 s to answer, so a call whose deadline has passed
 /// still sees the keys that exist.
+#[derive(derive_more::Debug)]
+#[debug("TcpStore {{ server: {server}, .. }}")]
 pub struct TcpStore {
     name: String,
     server: SocketAddr,
@@ -94,12 +95,8 @@ impl TcpStore {
         requests.iter().try_for_each(|request| request.encode(&mut bytes))?;
         let deadline = allow_round_trip(deadline);
         let idle = lock(&self.idle).pop();
-        let stream = idle
-            .map_or_else(
-                || ccl_net::connect(self.server, self.secret.as_ref(), PURPOSE, deadline),
-                Ok,
-            )
-            .map_err(|error| self.failed(error))?;
+        let connect = || ccl_net::connect(self.server, self.secret.as_ref(), PURPOSE, deadline);
+        let stream = idle.map_or_else(connect, Ok).map_err(|error| self.failed(error))?;
         let mut timed = DeadlineStream::new(&stream, deadline);
         let result = timed.write_all(&bytes).and_then(|()| read(&mut timed));
         let reply = result.map_err(connection_error).map_err(|error| match requests[0].op {
@@ -115,11 +112,10 @@ impl TcpStore {
     }
 
     fn failed(&self, error: Error) -> Error {
-        let blame = |error: Error, how: &str| match self.host.get() {
-            Some(&rank) => error
-                .context(format_args!("rank {rank}, which hosts the store, {how}"))
-                .with_ranks([rank]),
-            None => error,
+        let blame = |error: Error, how: &str| {
+            let Some(&rank) = self.host.get() else { return error };
+            let context = format!("rank {rank}, which hosts the store, {how}");
+            error.context(context).with_ranks([rank])
         };
         match error.kind() {
             ErrorKind::PeerLost => {
@@ -131,12 +127,6 @@ impl TcpStore {
             ErrorKind::Timeout => blame(error.context(&self.name), "does not answer"),
             _ => error.context(&self.name),
         }
-    }
-}
-
-impl fmt::Debug for TcpStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TcpStore").field("server", &self.server).finish_non_exhaustive()
     }
 }
 

@@ -25,16 +25,11 @@ pub struct Measured {
     pub wrong: u64,
 }
 
-pub fn measure(
-    comm: &Communicator,
-    case: &Case,
-    memory: MemoryKind,
-    method: Method,
-) -> Result<Measured> {
+pub fn measure(comm: &Communicator, case: &Case, method: Method) -> Result<Measured> {
     let (seconds, wrong_here) = if case.hidden > 0 {
-        norm::measure(comm, case, memory, method)?
+        norm::measure(comm, case, method)?
     } else {
-        let mut trial = Trial::new(comm, case, memory)?;
+        let mut trial = Trial::new(comm, case, method.memory)?;
         let check = |trial: &mut Trial, root| {
             trial.check(root, |input, output| {
                 method.once(comm, || case.call(comm, input, output, root))
@@ -83,11 +78,8 @@ impl<'a> Trial<'a> {
         call(&self.input.view()?.as_raw(), &mut self.output.view()?)?;
 
         let is_exact = self.comm.device().backend().supports(Capability::DeterministicReductions);
-        let tolerance = if is_exact || self.comm.tuning().is_reproducible() {
-            0
-        } else {
-            values.vendor_tolerance()
-        };
+        let is_exact = is_exact || self.comm.tuning().is_reproducible();
+        let tolerance = if is_exact { 0 } else { values.vendor_tolerance() };
         let (output, mut wrong) = (self.output.view()?, 0);
         for range in expected_ranges {
             let expected = values.pattern(range.sender, case.len);

@@ -78,11 +78,10 @@ impl List {
         let hosts = backend.topology.iter().flat_map(|topology| &topology.hosts);
         let mut links = hosts.flat_map(|host| host.links.iter().flatten());
         if links.any(|link| link.peer_access == Some(false)) {
-            self.add(
-                Warning,
-                "some GPUs have no peer access, so their data goes through host memory",
-                "give a group GPUs that have it; on data-centre cards, check ACS and the IOMMU",
-            );
+            let what = "some GPUs have no peer access, so their data goes through host memory";
+            let advice =
+                "give a group GPUs that have it; on data-centre cards, check ACS and the IOMMU";
+            self.add(Warning, what, advice);
         }
     }
 
@@ -163,11 +162,10 @@ impl List {
     fn memory(&mut self, report: &Report, has_gpus: bool) {
         let memory = &report.memory;
         if memory.access.is_some_and(|access| !access.files) {
-            self.add(
-                Warning,
-                "processes may not open each other's /proc/PID/fd, so on the CPU they use TCP",
-                "mount /proc and allow that in any sandbox; or run ranks as threads",
-            );
+            let what =
+                "processes may not open each other's /proc/PID/fd, so on the CPU they use TCP";
+            let advice = "mount /proc and allow that in any sandbox; or run ranks as threads";
+            self.add(Warning, what, advice);
         }
         if memory.access.is_some_and(|access| !access.memory) {
             self.add(
@@ -194,24 +192,18 @@ impl List {
             self.add(Warning, what, "start the container with --shm-size=1g, or enlarge /dev/shm");
         }
         if let Some(limit) = memory.locked_limit.filter(|_| has_gpus && !report.rdma.is_empty()) {
-            self.add(
-                Warning,
-                format_args!(
-                    "locked memory is limited to {}, and RDMA needs it",
-                    HumanBytes(limit)
-                ),
-                "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1",
-            );
+            let what =
+                format!("locked memory is limited to {}, and RDMA needs it", HumanBytes(limit));
+            let advice =
+                "run `ulimit -l unlimited`, or start the container with --ulimit memlock=-1";
+            self.add(Warning, what, advice);
         }
     }
 
     fn rdma(&mut self, report: &Report, has_gpus: bool) {
         if let Some(error) = &report.rdma_error {
-            self.add(
-                Failure,
-                error,
-                "see whether ibstat works, and what dmesg says of the adapter",
-            );
+            let advice = "see whether ibstat works, and what dmesg says of the adapter";
+            self.add(Failure, error, advice);
         }
         let ports = || report.rdma.iter().flat_map(|a| a.ports.iter().map(move |port| (a, port)));
         for (adapter, port) in ports().filter(|(_, port)| port.state == PortState::Init) {

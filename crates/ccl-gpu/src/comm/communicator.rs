@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 use ccl_core::steps::Inboxes;
 use ccl_core::sync::lock;
 use ccl_core::{
-    Call, Collectives, Error, ErrorKind, Op, OpKind, Path, RawStream, RegistrationKind, Rendezvous,
-    Replay, Result, SemaphoreWait, Semaphores, Signature, Span,
+    Call, Collectives, Op, OpKind, Path, RawStream, RegistrationKind, Rendezvous, Replay, Result,
+    SemaphoreWait, Semaphores, Signature, Span, bail, ensure,
 };
 use smallvec::SmallVec;
 
@@ -97,13 +97,8 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             });
             return queued.map_err(|error| Handle::fail_queueing(&handles, error));
         }
-        let mut handles =
-            calls.iter().map(|call| self.handle_for(call)).collect::<Result<List<_>>>()?;
-        handles.sort_unstable_by_key(|&handle| &raw const *handle);
-        handles.dedup_by_key(|handle| &raw const **handle);
         // SAFETY: the caller's promise.
-        let queued = self.owner.gpu.enter(|_| unsafe { batch::enqueue(self, calls, &handles) });
-        queued.map_err(|error| Handle::fail(&handles, error))
+        unsafe { batch::enqueue(self, calls) }
     }
 
     fn exchanges_in_place(&self) -> bool {
@@ -163,7 +158,7 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
         if self.has_shared_context {
             return Ok(None);
         }
-        window::alloc(self.owner.gpu, &self.owner.handle, bytes)
+        window::alloc(&self.owner, bytes)
     }
 
     unsafe fn register(&self, memory: Span, kind: RegistrationKind) -> Result<Option<u64>> {
@@ -171,18 +166,18 @@ unsafe impl<V: Vendor> Collectives for Communicator<V> {
             return Ok(None);
         }
         // SAFETY: the caller's promise.
-        unsafe { window::register(self.owner.gpu, &self.owner.handle, memory, kind) }.map(Some)
+        unsafe { window::register(&self.owner, memory, kind) }.map(Some)
     }
 
     fn deregister(&self, id: u64) -> Result<()> {
-        window::deregister(self.owner.gpu, &self.owner.handle, id)
+        window::deregister(&self.owner, id)
     }
 
     fn open_inboxes(&self, bytes: usize, rendezvous: &mut Rendezvous) -> Result<Option<Inboxes>> {
         inboxes::open(self, bytes, rendezvous)
     }
 
-    fn alarm(&self) -> u64 {
+    fn error_flag(&self) -> u64 {
         self.owner.handle.signals.address() as u64
     }
 
@@ -202,19 +197,21 @@ impl<V: Vendor> Communicator<V> {
     fn other_comm_of<'a>(&self, call: &Call<'a>) -> Result<&'a Self> {
         let library = self.owner.handle.library;
         let other = (call.comm as &dyn Any).downcast_ref::<Self>();
-        other.filter(|other| std::ptr::eq(other.owner.handle.library, library)).ok_or_else(|| {
-            unsupported(format!(
+        match other {
+            Some(other) if std::ptr::eq(other.owner.handle.library, library) => Ok(other),
+            _ => bail!(
+                Unsupported,
                 "a batch cannot span communicators that use different copies of {}; where ranks \
                  share a GPU, split them from one communicator",
                 library.name
-            ))
-        })
+            ),
+        }
     }
 
     /// Returns the handle that `call` is about to be queued with, and tells it if the call is
     /// captured.
     #[inline]
-    fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
+    pub fn handle_for<'a>(&'a self, call: &Call<'a>) -> Result<&'a Handle> {
         let handle = &self.comm_of(call)?.owner.handle;
         if call.captured_op_id.is_some() {
             handle.note_capture();
@@ -228,15 +225,15 @@ impl<V: Vendor> Communicator<V> {
         let (op, handle) = (&call.op, &self.owner.handle);
         if op.tag != 0 && op.signature.kind.is_point_to_point() {
             let name = handle.library.name;
-            return Err(unsupported(format!("{op}: {name} matches messages by order; use tag 0")));
+            bail!(Unsupported, "{op}: {name} matches messages by order; use tag 0");
         }
-        if call.stream == PER_THREAD_STREAM && handle.is_non_blocking() {
-            return Err(unsupported(format!(
-                "{op}: a non-blocking {} communicator cannot use the per-thread default stream; \
-                 use another stream, or unset NCCL_COMM_BLOCKING",
-                handle.library.name
-            )));
-        }
+        ensure!(
+            call.stream != PER_THREAD_STREAM || !handle.is_non_blocking(),
+            Unsupported,
+            "{op}: a non-blocking {} communicator cannot use the per-thread default stream; \
+             use another stream, or unset NCCL_COMM_BLOCKING",
+            handle.library.name
+        );
         Ok(())
     }
 
@@ -287,13 +284,9 @@ impl<V: Vendor> Communicator<V> {
                 Algorithm::Peer(peer_path) => {
                     // The peer kernels publish their op ids themselves, and seldom need a wait.
                     let waiting = if call.then_wait.is_some() { calls } else { &[] };
+                    let op_id = call.captured_op_id.map_or(0, u32::from);
                     let launch = || {
-                        is_normed = peer_path.issue(
-                            gpu,
-                            op,
-                            call.captured_op_id.map_or(0, u32::from),
-                            stream,
-                        )?;
+                        is_normed = peer_path.issue(gpu, op, op_id, stream)?;
                         Ok(false)
                     };
                     self.bracket(waiting, || Handle::call(handles, launch))
@@ -351,13 +344,10 @@ impl<V: Vendor> Communicator<V> {
     /// it.
     #[inline]
     unsafe fn publish_op_id(&self, call: &Call<'_>) -> Result<()> {
-        match (call.captured_op_id, self.op_id_word(call)) {
-            // SAFETY: the word of a captured communicator is never reused, and the stream is live.
-            (Some(op_id), Some(word)) => unsafe {
-                self.kernels.write_word(word, op_id.get(), call.stream)
-            },
-            _ => Ok(()),
-        }
+        let Some(word) = self.op_id_word(call) else { return Ok(()) };
+        let op_id = call.captured_op_id.map_or(0, u32::from);
+        // SAFETY: the word of a captured communicator is never reused, and the stream is live.
+        unsafe { self.kernels.write_word(word, op_id, call.stream) }
     }
 
     /// Queues the semaphore wait that follows `call`, and the clearing of its op id. The thread is
@@ -385,9 +375,4 @@ impl<V: Vendor> Communicator<V> {
         (call.captured_op_id.is_some() && self.info.world_size > 1)
             .then(|| self.owner.handle.signals.op_id_word(is_point_to_point))
     }
-}
-
-#[cold]
-fn unsupported(message: String) -> Error {
-    Error::new(ErrorKind::Unsupported, message)
 }

@@ -12,7 +12,7 @@ use ccl_core::{Error, ErrorKind, RegistrationKind, Result, Span};
 use crate::api::library::Library;
 use crate::api::nccl::NCCL_WIN_COLL_SYMMETRIC;
 use crate::api::vendor::Vendor;
-use crate::comm::handle::Handle;
+use crate::comm::handle::{Handle, Owner};
 use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, log_failure};
 
@@ -60,12 +60,8 @@ pub(crate) fn alloc_registrable<V: Vendor>(
 /// Allocates zeroed memory, and registers it as a window together with the other ranks. The memory
 /// is freed when both its buffer and its communicator are gone. Returns `None` if the library is too
 /// old for that.
-pub(crate) fn alloc<V: Vendor>(
-    gpu: &'static Gpu<V>,
-    handle: &Arc<Handle>,
-    bytes: usize,
-) -> Result<Option<NonNull<u8>>> {
-    let library = handle.library;
+pub(crate) fn alloc<V: Vendor>(owner: &Owner<V>, bytes: usize) -> Result<Option<NonNull<u8>>> {
+    let (gpu, library) = (owner.gpu, owner.handle.library);
     if library.api.ncclCommWindowRegister.is_none() {
         return Ok(None);
     }
@@ -73,7 +69,7 @@ pub(crate) fn alloc<V: Vendor>(
     let free = move |address| {
         log_failure(gpu.spawn("ccl-gpu-free", move || log_failure(release(library, address))));
     };
-    let memory = run_with_timeout(gpu, handle, move |handle| {
+    let memory = run_with_timeout(owner, move |handle| {
         let Some(memory) = Memory::new(gpu, library, bytes, free)?.map(Arc::new) else {
             return Ok(None);
         };
@@ -85,26 +81,22 @@ pub(crate) fn alloc<V: Vendor>(
 
 /// Registers the program's memory, as `Collectives::register` does and with its contract.
 pub(crate) unsafe fn register<V: Vendor>(
-    gpu: &'static Gpu<V>,
-    handle: &Arc<Handle>,
+    owner: &Owner<V>,
     memory: Span,
     kind: RegistrationKind,
 ) -> Result<u64> {
     let start = memory.ptr.expose_provenance();
     let addresses = start..start + memory.bytes;
-    run_with_timeout(gpu, handle, move |handle| add(handle, addresses, kind, None))
+    run_with_timeout(owner, move |handle| add(handle, addresses, kind, None))
 }
 
 /// Ends a registration. That of a failed communicator ends with its abort.
-pub(crate) fn deregister<V: Vendor>(
-    gpu: &'static Gpu<V>,
-    handle: &Arc<Handle>,
-    id: u64,
-) -> Result<()> {
+pub(crate) fn deregister<V: Vendor>(owner: &Owner<V>, id: u64) -> Result<()> {
+    let handle = &owner.handle;
     let found = lock(&handle.registrations).live.extract_if(.., |it| it.id == id).next();
     match found {
         Some(registration) if handle.health.check().is_ok() && !exit::has_begun() => {
-            run_with_timeout(gpu, handle, move |handle| {
+            run_with_timeout(owner, move |handle| {
                 Handle::call(&[handle], || registration.end(handle))
             })
         }
@@ -230,12 +222,12 @@ fn add(
 /// Runs `work` on a thread, since the library may wait there for a rank that never comes. An error
 /// fails the communicator, since the other ranks would wait for this one.
 fn run_with_timeout<V: Vendor, T: Send + 'static>(
-    gpu: &'static Gpu<V>,
-    handle: &Arc<Handle>,
+    owner: &Owner<V>,
     work: impl FnOnce(&Handle) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    let handle = &owner.handle;
     let (theirs, (sender, receiver)) = (handle.clone(), mpsc::channel());
-    gpu.spawn("ccl-gpu-window", move || drop(sender.send(work(&theirs))))?;
+    owner.gpu.spawn("ccl-gpu-window", move || drop(sender.send(work(&theirs))))?;
     let (timeout, library) = (handle.health.timeout(), handle.library.name);
     let result = receiver.recv_timeout(timeout).unwrap_or_else(|_| {
         let message = format!("registering memory timed out after {timeout:?} inside {library}");

@@ -102,14 +102,10 @@ impl<V: Vendor> Workspace<V> {
         let mut spares = lock(&gpu.state(SpareWorkspaces::default).0);
         let spare = spares.iter().position(is_free).map(|index| spares.swap_remove(index).0);
         drop(spares);
-        let fresh = || {
-            gpu.enter_relaxed(|vendor| vendor.malloc_shared(bytes)).map(|ptr| Span { ptr, bytes })
-        };
+        let fresh = || gpu.enter_relaxed(|it| Ok(Span { ptr: it.malloc_shared(bytes)?, bytes }));
         let memory = spare.map_or_else(fresh, Ok).map_err(|error| {
             let ordinal = gpu.ordinal;
-            error.context(format_args!(
-                "cannot allocate a workspace of {bytes} bytes on GPU {ordinal}"
-            ))
+            error.context(format!("cannot allocate a workspace of {bytes} bytes on GPU {ordinal}"))
         })?;
         Ok(Self { gpu, memory, peer_bytes, shared: None, imports: Vec::new() })
     }
@@ -128,18 +124,14 @@ impl<V: Vendor> Workspace<V> {
         // SAFETY: the memory is a whole allocation.
         let handle =
             gpu.enter_relaxed(|vendor| unsafe { vendor.export_memory(start) }).map(Vec::from);
-        Ok(WorkspaceAddress {
-            process: *PROCESS_KEY,
-            ordinal: gpu.ordinal,
-            start: start.expose_provenance(),
-            handle,
-        })
+        let start = start.expose_provenance();
+        Ok(WorkspaceAddress { process: *PROCESS_KEY, ordinal: gpu.ordinal, start, handle })
     }
 
     /// Makes every rank's workspace addressable from this GPU.
     pub fn map(&mut self, rank: usize, addresses: &[WorkspaceAddress]) -> Result<Vec<Span>> {
         let (gpu, own, bytes) = (self.gpu, &addresses[rank], self.memory.bytes);
-        let mut map = |peer: &WorkspaceAddress| {
+        let map = |peer: &WorkspaceAddress| {
             if peer.process == own.process {
                 if peer.ordinal != own.ordinal {
                     gpu.enter_relaxed(|vendor| vendor.enable_access(peer.ordinal))?;
@@ -153,7 +145,7 @@ impl<V: Vendor> Workspace<V> {
             self.imports.push(Span { ptr, bytes });
             Ok(Span { ptr, bytes })
         };
-        addresses.iter().map(&mut map).collect()
+        addresses.iter().map(map).collect()
     }
 
     /// Records that all ranks will run kernels on `all` the workspaces from now on.

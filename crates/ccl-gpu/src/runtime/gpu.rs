@@ -3,17 +3,14 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::ptr::from_mut;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result};
+use ccl_core::{DeviceInfo, Error, RawEvent, RawStream, Result, Span};
 
-use crate::api::vendor::{
-    CaptureMode, Context, Kernel, LaunchConfig, Pool, PoolAccess, PoolProperties, Vendor,
-};
+use crate::api::vendor::{CaptureMode, Context, Pool, Vendor};
 use crate::runtime::block_cache::{self, BlockCache};
 use crate::runtime::exit::{self, ExitGuard};
 use crate::runtime::{log_failure, poll};
@@ -33,6 +30,8 @@ pub(crate) struct Gpu<V: Vendor> {
     pub vendor: &'static V,
     pub ordinal: c_int,
     pub info: DeviceInfo,
+    /// Two zero bytes, for calls that carry no data, such as a barrier.
+    pub scratch: Span,
     /// The cache that buffers come from if there is no pool.
     pub(super) blocks: Mutex<BlockCache>,
     /// The address and the owner of each buffer that another allocator made; see [`Self::adopt`].
@@ -48,8 +47,6 @@ pub(crate) struct Gpu<V: Vendor> {
     /// A memory pool of our own. In the default pool, an allocation could be made to wait for an
     /// engine's streams.
     pool: Option<Pool>,
-    /// The address of two zero bytes, for calls that carry no data, such as a barrier.
-    scratch: usize,
 }
 
 impl<V: Vendor> Gpu<V> {
@@ -191,26 +188,6 @@ impl<V: Vendor> Gpu<V> {
         self.run_sync(|vendor, stream| unsafe { vendor.fill(memory, value, count, stream) })
     }
 
-    /// Queues `kernel`. The thread is in the GPU's context.
-    ///
-    /// # Safety
-    ///
-    /// `argument` is the kernel's one parameter, and the memory that it names and `stream` stay
-    /// alive until the kernel is done.
-    #[inline]
-    pub unsafe fn launch<T>(
-        &self,
-        kernel: Kernel,
-        (blocks, threads): (usize, usize),
-        mut argument: T,
-        stream: RawStream,
-    ) -> Result<()> {
-        let shape =
-            LaunchConfig { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 };
-        // SAFETY: the caller's promise; the runtime copies the argument before it returns.
-        unsafe { self.vendor.launch(kernel, shape, &mut [from_mut(&mut argument).cast()], stream) }
-    }
-
     /// Queues a function that runs once on the host, and does not unwind.
     ///
     /// # Safety
@@ -236,11 +213,13 @@ impl<V: Vendor> Gpu<V> {
         queued.inspect_err(|_| drop(take(key)))
     }
 
+    pub fn create_high_priority_stream(&self) -> Result<RawStream> {
+        self.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))
+    }
+
     /// Returns the stream for copying events: it waits for one event, and then records another.
     pub fn event_stream(&self) -> Result<RawStream> {
-        let create =
-            || self.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1));
-        self.event_stream.get_or_init(create).clone()
+        self.event_stream.get_or_init(|| self.create_high_priority_stream()).clone()
     }
 
     /// Makes later work on `then` wait for what is now on `first`.
@@ -292,22 +271,13 @@ impl<V: Vendor> Gpu<V> {
         self.spawn("ccl-gpu-stream", move || log_failure(destroy(self.vendor)))
     }
 
-    /// Stops returning freed memory to the driver, whose free may wait for a peer's kernel.
-    pub fn keep_memory(&self) -> Result<()> {
-        self.set_reserve(usize::MAX)
-    }
-
-    /// Returns the address of the two scratch bytes.
-    pub fn scratch(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.scratch)
-    }
-
     fn new(vendor: &'static V, ordinal: c_int) -> Result<Self> {
         let (info, context) = (vendor.device_info(ordinal)?, vendor.primary_context(ordinal)?);
         let mut gpu = Self {
             vendor,
             ordinal,
             info,
+            scratch: Span::EMPTY,
             blocks: Mutex::default(),
             adopted: Mutex::default(),
             states: Mutex::default(),
@@ -315,22 +285,18 @@ impl<V: Vendor> Gpu<V> {
             stream: RawStream::NULL,
             event_stream: OnceLock::new(),
             pool: None,
-            scratch: 0,
         };
-        gpu.stream =
-            gpu.enter_relaxed(|vendor| vendor.create_stream(vendor.priority_range()?.1))?;
-        gpu.pool =
-            gpu.enter_relaxed(|vendor| vendor.create_pool(&PoolProperties::on(ordinal))).ok();
+        gpu.stream = gpu.create_high_priority_stream()?;
+        gpu.pool = gpu.enter_relaxed(|vendor| vendor.create_pool(ordinal)).ok();
         gpu.set_reserve(RESERVE_BYTES)?;
-        let scratch = gpu.enter_relaxed(|vendor| vendor.malloc(2))?;
+        gpu.scratch = Span { ptr: gpu.enter_relaxed(|vendor| vendor.malloc(2))?, bytes: 2 };
         // SAFETY: the memory has that size, and nobody else has seen it.
-        gpu.run_sync(|vendor, stream| unsafe { vendor.zero(scratch, 2, stream) })?;
-        gpu.scratch = scratch.expose_provenance();
+        gpu.run_sync(|vendor, stream| unsafe { vendor.zero(gpu.scratch.ptr, 2, stream) })?;
         Ok(gpu)
     }
 
     /// Sets how many unused bytes the pool and the block cache keep.
-    fn set_reserve(&self, bytes: usize) -> Result<()> {
+    pub fn set_reserve(&self, bytes: usize) -> Result<()> {
         lock(&self.blocks).limit = bytes;
         let Some(pool) = self.pool else { return Ok(()) };
         // SAFETY: the pool is never released.
@@ -347,9 +313,7 @@ impl<V: Vendor> Gpu<V> {
             return peer.enter_relaxed(|it| it.enable_access(self.ordinal));
         };
         // SAFETY: the pool is never released.
-        self.enter_relaxed(|vendor| unsafe {
-            vendor.share_pool(pool, &PoolAccess::by(peer.ordinal))
-        })
+        self.enter_relaxed(|vendor| unsafe { vendor.share_pool(pool, peer.ordinal) })
     }
 
     /// Runs `queue` with the private stream, and waits for the work that it has queued there.

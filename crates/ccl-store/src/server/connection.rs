@@ -38,7 +38,7 @@ impl Connection {
 
     /// Returns how much memory the connection holds.
     pub(super) fn bytes(&self) -> usize {
-        self.input.capacity() + self.output.capacity() + self.decoder.bytes()
+        self.input.capacity() + self.output.capacity() + self.decoder.bytes
     }
 
     /// Answers the requests that have arrived, and reads at most once.
@@ -52,8 +52,7 @@ impl Connection {
         let more = self.flush() && self.answer(service, store)?;
         if !self.flush() {
             return Ok(Progress::Blocked);
-        }
-        if more {
+        } else if more {
             return Ok(Progress::Busy);
         }
         match self.stream.read(scratch) {

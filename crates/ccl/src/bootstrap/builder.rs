@@ -3,18 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ccl_core::{Health, Rendezvous, Result, Store, Tuning};
-use ccl_store::{PrefixStore, Secret};
+use ccl_core::{Health, Result, Tuning};
+use ccl_store::Secret;
 
 use super::addresses::choose_addresses;
 use super::init_method::{FAILURE_REPORT_TIMEOUT, InitMethod, JoinRequest};
 use super::launcher::Placement;
 use crate::backend::Backend;
-use crate::comm::{AbortHandle, Communicator, Job, Member, claim_key, first_prefix};
+use crate::comm::{AbortHandle, Communicator, Job, Member};
 use crate::config::Options;
 use crate::config::network::NetConfig;
-use crate::device::Device;
-use crate::device::Stream;
+use crate::device::{Device, Stream};
 
 /// The options of a communicator that is set up by hand.
 ///
@@ -48,11 +47,60 @@ impl Communicator {
     }
 }
 
+/// Writes the setters that [`CommunicatorBuilder`] and [`Launch`](crate::Launch) have in common, for
+/// a type with the fields `backend` and `options`.
+macro_rules! option_setters {
+    () => {
+        /// Sets the backend. The default is [`Backend::from_env`].
+        pub fn backend(self, backend: Backend) -> Self {
+            Self { backend: Some(backend), ..self }
+        }
+
+        /// Sets how long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10
+        /// minutes.
+        ///
+        /// Time during which a rank is suspended counts against set-up. A rank that wakes past the
+        /// deadline gives the others half a second to answer, and a second to arrive.
+        pub fn timeout(mut self, timeout: Duration) -> Self {
+            self.options.timeout = Some(timeout);
+            self
+        }
+
+        /// Lets several ranks use one GPU, which is correct but slow, and meant for development.
+        /// The default is `CCL_SHARE_DEVICES`.
+        ///
+        /// This sets environment variables for the driver at once, so call it before
+        /// [`Backend::auto`] or anything else starts the driver.
+        ///
+        /// `CCL_SHARE_DEVICES` is read before `ccl` starts the driver. A `setenv` that another
+        /// thread makes while the variables are being set may be lost. ROCm 6.0 to 6.3 opens a
+        /// library again by name, so there a process that is killed while it loads its private copy
+        /// of RCCL leaves a symbolic link in `TMPDIR`.
+        pub fn share_devices(mut self, share_devices: bool) -> Self {
+            if share_devices {
+                Backend::prepare_drivers_for_sharing();
+            }
+            self.options.share_devices = Some(share_devices);
+            self
+        }
+
+        /// Sets how GPUs carry out the calls.
+        pub fn tuning(mut self, tuning: Tuning) -> Self {
+            self.options.tuning = tuning;
+            self
+        }
+
+        /// Sets [`Tuning::reproducible`], whatever [`tuning`](Self::tuning) is given before or after.
+        pub fn reproducible(mut self, reproducible: bool) -> Self {
+            self.options.reproducible = Some(reproducible);
+            self
+        }
+    };
+}
+pub(crate) use option_setters;
+
 impl CommunicatorBuilder {
-    /// Sets the backend. The default is [`Backend::from_env`].
-    pub fn backend(self, backend: Backend) -> Self {
-        Self { backend: Some(backend), ..self }
-    }
+    option_setters!();
 
     /// Sets this rank's device, and with it the backend. The default is the device whose ordinal is
     /// the local rank, or the only one visible.
@@ -70,46 +118,6 @@ impl CommunicatorBuilder {
 
     pub(super) fn chosen_name(&self) -> &str {
         self.name.as_deref().unwrap_or("world")
-    }
-
-    /// Sets how long set-up, and then each call, may wait. The default is `CCL_TIMEOUT`, or 10
-    /// minutes.
-    ///
-    /// Time during which a rank is suspended counts against set-up. A rank that wakes past the
-    /// deadline gives the others half a second to answer, and a second to arrive.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.timeout = Some(timeout);
-        self
-    }
-
-    /// Lets several ranks use one GPU, which is correct but slow, and meant for development. The
-    /// default is `CCL_SHARE_DEVICES`.
-    ///
-    /// This sets environment variables for the driver at once, so call it before [`Backend::auto`]
-    /// or anything else starts the driver.
-    ///
-    /// `CCL_SHARE_DEVICES` is read before `ccl` starts the driver. A `setenv` that another thread
-    /// makes while the variables are being set may be lost. ROCm 6.0 to 6.3 opens a library again
-    /// by name, so there a process that is killed while it loads its private copy of RCCL leaves a
-    /// symbolic link in `TMPDIR`.
-    pub fn share_devices(mut self, share_devices: bool) -> Self {
-        if share_devices {
-            Backend::prepare_drivers_for_sharing();
-        }
-        self.options.share_devices = Some(share_devices);
-        self
-    }
-
-    /// Sets how GPUs carry out the calls.
-    pub fn tuning(mut self, tuning: Tuning) -> Self {
-        self.options.tuning = tuning;
-        self
-    }
-
-    /// Sets [`Tuning::reproducible`], whatever [`tuning`](Self::tuning) is given before or after.
-    pub fn reproducible(mut self, reproducible: bool) -> Self {
-        self.options.reproducible = Some(reproducible);
-        self
     }
 
     /// Sets this rank, in place of the launcher's or the URL's. A rank that is also passed with a
@@ -159,43 +167,35 @@ impl CommunicatorBuilder {
         let stream = self.open(local_rank, options.shares_devices());
         let net =
             if self.follows_nccl { NetConfig::from_nccl_env() } else { NetConfig::from_env() };
+        let (secret, net) = (secret.as_ref(), &net);
         let mut deadline = health.deadline();
         if stream.is_err() || net.is_err() {
             deadline = deadline.min(Instant::now() + FAILURE_REPORT_TIMEOUT);
         }
-        let has_begun = |store: &Arc<dyn Store>| {
-            let store = Arc::new(PrefixStore::new(store.clone(), first_prefix(name)));
-            // A reported failure ends the wait too, and set-up then finds that failure again.
-            let rendezvous = Rendezvous::new(store.clone(), health.clone(), rank, world_size);
-            let failed = rendezvous.check().is_err();
-            Ok(store.check(&[&claim_key(0)], deadline)? || failed)
-        };
-        let request = JoinRequest { name, rank, world_size, secret, net: &net, deadline };
-        let session = match method.open_store(&request, has_begun) {
+        let request = JoinRequest { method, name, rank, world_size, secret, net, deadline };
+        let session = match request.open_store(&health) {
             Ok(session) => Arc::new(session),
-            Err(error) => return Err(stream.err().or(net.err()).unwrap_or(error)),
+            Err(error) => return Err(stream.err().or(net.clone().err()).unwrap_or(error)),
         };
-        let mut job = Job::new(session.store.clone(), health, session.secret.clone(), options);
+        let secret = session.secret.clone().or(secret.cloned());
+        let mut job = Job::new(session.store.clone(), health, secret, options);
         let listener = session.clone();
         job.on_communicator = Some(Arc::new(move |health| health.subscribe(&listener)));
+        let connection = session.connection.as_deref();
         let comm = Member::first(job, name, rank, world_size).connect(
             || stream,
-            |setup, rendezvous| {
-                choose_addresses(net?, session.connection.as_deref(), setup, rendezvous)
-            },
+            |setup, rendezvous| choose_addresses(net.clone()?, connection, setup, rendezvous),
         );
         let comm = comm.map_err(|error| session.explain_timeout(error, world_size));
-        method.report_outcome(&session, rank, world_size, comm.as_ref().err());
+        // Nobody is left to tell if the store is gone.
+        let _ = request.report_outcome(&session, comm.as_ref().err());
         comm
     }
 
     /// Opens this rank's device, and returns its default stream.
     fn open(&self, local_rank: usize, share_devices: bool) -> Result<Stream> {
-        let backend = match (&self.device, &self.backend) {
-            (Some(device), _) => device.backend().clone(),
-            (None, Some(backend)) => backend.clone(),
-            (None, None) => Backend::from_env()?,
-        };
+        let chosen = self.device.as_ref().map(Device::backend).or(self.backend.as_ref());
+        let backend = chosen.cloned().map_or_else(Backend::from_env, Ok)?;
         if share_devices {
             backend.raw.prepare_sharing();
         }

@@ -50,8 +50,7 @@ impl Communicator {
         let (store, health) = (shared.job.store.clone(), shared.health.clone());
         let mut rendezvous =
             Rendezvous::new(store, health, self.rank(), self.world_size()).for_later_exchange(nth);
-        let _wait =
-            shared.job.monitor().rank_monitor().untracked_wait(self.job_ranks().iter().copied());
+        let _wait = self.monitor().rank_monitor.untracked_wait(self.job_ranks().iter().copied());
         let opened = shared.backend.open_inboxes(bytes.next_multiple_of(1 << 20), &mut rendezvous);
         let Some(addresses) = opened? else { return Ok((nth, None)) };
         let inbox = Inbox { addresses, fence: self.device().zeros(self.world_size())? };
@@ -83,7 +82,7 @@ impl Communicator {
     /// Lets `step` fail the communicator. A collective must follow it.
     pub(crate) fn attach_health(&self, step: &mut Step) {
         step.health = Some(self.shared.health.clone());
-        step.shape.alarm = self.shared.backend.alarm();
+        step.shape.error_flag = self.shared.backend.error_flag();
     }
 
     /// Issues an in-place all-gather of a [`Buffer`]. If `slabs` have been written to inboxes, the

@@ -10,15 +10,16 @@ pub(crate) mod trace;
 mod track;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{DeviceInfo, Element, Error, Result};
+use ccl_core::{DeviceInfo, Element, Error, Result, ensure};
 
-pub(crate) use buffer::{Allocation, ForeignBuffer, Owner, byte_length, bytes_of, check_bools};
+pub(crate) use buffer::{
+    Allocation, ForeignBuffer, GraphRef, Owner, byte_length, bytes_of, check_bools,
+};
 pub use buffer::{
     AsBuffer, AsBufferMut, Buffer, HostBuffers, RawBuffer, RawBufferMut, View, ViewMut,
 };
@@ -30,16 +31,20 @@ pub(crate) use stream::{
 pub use stream::{Event, OpenSpan, Overlap, Stream, Timing};
 pub(crate) use trace::{CommTracer, Subject, Tracer, is_synchronizing};
 pub(crate) use track::{
-    Access, DRAIN_TIMEOUT, DeferredDrop, FAILURE_POLL_INTERVAL, GraphRef, KeepAlive, Operand,
-    PendingOps, Progress, Purpose, RangeLock, RangeLocks, Region, RegionSet, StreamWork, Verifier,
-    polling, track, unfinished_work, unreported,
+    Access, DRAIN_TIMEOUT, DeferredDrop, FAILURE_POLL_INTERVAL, KeepAlive, Operand, PendingOps,
+    Progress, Purpose, RangeLock, RangeLocks, Region, RegionSet, StreamWork, Verifier, polling,
+    track, unfinished_work, unreported,
 };
 
 use crate::backend::Backend;
 use crate::config;
 
 /// The CPU or one GPU. Clones are cheap, and handles to the same device are equal.
-#[derive(Clone)]
+///
+/// A device displays as a name that [`Device::open`] accepts, such as `cpu:0` or `nccl:1`.
+#[derive(Clone, derive_more::Debug, derive_more::Display)]
+#[debug("{self} ({})", self.info().name)]
+#[display("{}:{}", self.backend().name(), self.ordinal())]
 pub struct Device(Arc<Shared>);
 
 struct Shared {
@@ -70,7 +75,23 @@ struct ProcessWide {
 impl Backend {
     /// Opens the device with this ordinal.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
-        Device::new(self.clone(), ordinal)
+        static OPENED: Mutex<BTreeMap<(String, usize), Arc<ProcessWide>>> =
+            Mutex::new(BTreeMap::new());
+        let raw = self.raw.open(ordinal)?;
+        let process_wide =
+            lock(&OPENED).entry((self.name().to_owned(), ordinal)).or_default().clone();
+        Ok(Device(Arc::new(Shared {
+            is_host: raw.info().host_memory,
+            process_wide,
+            backend: self.clone(),
+            ordinal,
+            timeout: config::default_timeout()?,
+            events: EventPool::new(raw.clone(), false),
+            timed_events: EventPool::new(raw.clone(), true),
+            deferred_drop: DeferredDrop::new(raw.clone()),
+            tracer: Mutex::default(),
+            raw,
+        })))
     }
 }
 
@@ -143,26 +164,6 @@ impl Device {
         Ok(Stream::new(self, self.raw().create_high_priority_stream()?, None))
     }
 
-    pub(crate) fn new(backend: Backend, ordinal: usize) -> Result<Self> {
-        static OPENED: Mutex<BTreeMap<(String, usize), Arc<ProcessWide>>> =
-            Mutex::new(BTreeMap::new());
-        let raw = backend.raw.open(ordinal)?;
-        let process_wide =
-            lock(&OPENED).entry((backend.name().to_owned(), ordinal)).or_default().clone();
-        Ok(Self(Arc::new(Shared {
-            is_host: raw.info().host_memory,
-            process_wide,
-            backend,
-            ordinal,
-            timeout: config::default_timeout()?,
-            events: EventPool::new(raw.clone(), false),
-            timed_events: EventPool::new(raw.clone(), true),
-            deferred_drop: DeferredDrop::new(raw.clone()),
-            tracer: Mutex::default(),
-            raw,
-        })))
-    }
-
     #[inline]
     pub(crate) fn raw(&self) -> &Arc<dyn ccl_core::Device> {
         &self.0.raw
@@ -194,15 +195,6 @@ impl Device {
         self.0.timeout
     }
 
-    #[inline]
-    pub(crate) fn events(&self) -> &Arc<EventPool> {
-        &self.0.events
-    }
-
-    pub(crate) fn timed_events(&self) -> &Arc<EventPool> {
-        &self.0.timed_events
-    }
-
     pub(crate) fn deferred_drop(&self) -> &Arc<DeferredDrop> {
         &self.0.deferred_drop
     }
@@ -226,10 +218,6 @@ impl Device {
         lock(&self.0.tracer).upgrade()
     }
 
-    pub(crate) fn set_tracer(&self, tracer: &Arc<Tracer>) {
-        *lock(&self.0.tracer) = Arc::downgrade(tracer);
-    }
-
     /// Fails unless `other`, where the caller's `what` lives, is this device.
     #[inline]
     pub(crate) fn require(&self, other: &Self, what: &str) -> Result<()> {
@@ -237,10 +225,8 @@ impl Device {
     }
 
     fn require_equal(&self, other: &Self, what: &str) -> Result<()> {
-        if self == other {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("the {what} is on {other}, but the call is on {self}")))
+        ensure!(self == other, "the {what} is on {other}, but the call is on {self}");
+        Ok(())
     }
 }
 
@@ -254,15 +240,20 @@ impl PartialEq for Device {
 
 impl Eq for Device {}
 
-/// Writes a name that [`Device::open`] accepts, such as `cpu:0` or `nccl:1`.
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.backend().name(), self.ordinal())
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self} ({})", self.info().name)
+    #[test]
+    fn handles_display_what_they_stand_for() {
+        let device = Device::open("cpu").unwrap();
+        assert_eq!(format!("{device} {:5?}|", device.backend()), "cpu:0 cpu  |");
+        assert_eq!(format!("{device:?}"), format!("cpu:0 ({})", device.info().name));
+        let stream = Stream::default_for(&device).unwrap();
+        assert_eq!(format!("{stream:?}"), "Stream(0x0 on cpu:0)");
+        let event = stream.record().unwrap();
+        assert_eq!(format!("{event:?}"), format!("Event {{ device: {device:?}, .. }}"));
+        let values = [0f32; 3];
+        assert_eq!(format!("{:?}", values.as_raw()), format!("3 × f32 at {:p}", values.as_ptr()));
     }
 }

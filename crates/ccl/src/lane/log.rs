@@ -27,6 +27,9 @@ pub(crate) struct OpLog {
     pub progress: Arc<Progress>,
     /// Set once an engine has captured one of the lane's calls in a graph of its own.
     pub engine_launches: OnceLock<EngineLaunches>,
+    /// How many [requests](crate::Request) with the lane's peer and direction have been sent or
+    /// received. They are not calls of the lane, but may match the peer's. It orders nothing.
+    pub requests: AtomicU64,
     entries: Ring<WORDS>,
     /// How many calls the backend has run or queued. Release and acquire publish their events.
     enqueued: AtomicU64,
@@ -73,24 +76,13 @@ struct CountLists {
 }
 
 impl OpLog {
-    /// Notes that call `seq` is queued with no wait after it to hold its stream.
-    #[inline]
-    pub fn note_unheld_call(&self, seq: u64) {
-        self.unheld.store(seq + 1, Ordering::Relaxed);
-    }
-
-    /// Returns whether a call may still finish with a failed peer's data, because it was queued
-    /// before the program took its first pointer.
-    pub fn has_unheld_calls(&self) -> bool {
-        self.unheld.load(Ordering::Relaxed) > self.finished().max(self.progress.verified())
-    }
-
     /// Makes an empty log of `length` entries, which is a power of two and at least 4.
     pub fn new(lane: LaneId, progress: Arc<Progress>, length: usize, peers: &[usize]) -> Self {
         Self {
             lane,
             progress,
             engine_launches: OnceLock::new(),
+            requests: AtomicU64::new(0),
             entries: Ring::new(length),
             enqueued: AtomicU64::new(0),
             deferred: AtomicU64::new(0),
@@ -108,6 +100,11 @@ impl OpLog {
         self.entries.len()
     }
 
+    /// Returns how many calls and requests there have been, which the peer must match one for one.
+    pub fn issued_with_requests(&self) -> u64 {
+        self.issued() + self.requests.load(Ordering::Relaxed)
+    }
+
     /// Records the next call. Returns whether it is time to compare calls, before they are
     /// overwritten.
     #[inline(always)]
@@ -120,24 +117,34 @@ impl OpLog {
     /// Records the counts of the next call, a variable-count one that `rank` makes. The result is
     /// as for [`record`](Self::record).
     pub fn record_counts(&self, op: &Op, rank: usize, world_size: usize) -> bool {
-        let (seq, count_history) = (self.issued(), &mut *lock(&self.count_history));
-        let is_full = count_history.calls.len() == MAX_COUNT_LISTS;
-        let mut list =
-            is_full.then(|| count_history.calls.pop_front()).flatten().unwrap_or_default();
-        let (sends, recvs) = (op.send_counts, op.recv_counts);
+        let CountHistory { calls, recorded } = &mut *lock(&self.count_history);
+        let oldest = if calls.len() == MAX_COUNT_LISTS { calls.pop_front() } else { None };
+        let (seq, mut list) = (self.issued(), oldest.unwrap_or_default());
         let common = (op.signature.kind != OpKind::AllToAllV).then(|| common_counts(op));
         let digest = |peer: usize| {
-            let before = mix(count_history.calls.back().map_or(0, |last| last.digests[peer]), seq);
+            let before = mix(calls.back().map_or(0, |last| last.digests[peer]), seq);
             mix(before, common.unwrap_or_else(|| pair_counts(op, rank, peer)))
         };
         list.digests.clear();
         list.digests.extend((0..world_size).map(digest));
         list.seq = seq;
-        sends.clone_into(&mut list.sends);
-        recvs.clone_into(&mut list.recvs);
-        count_history.calls.push_back(list);
-        count_history.recorded += 1;
-        count_history.recorded.is_multiple_of(MAX_COUNT_LISTS / 4)
+        op.send_counts.clone_into(&mut list.sends);
+        op.recv_counts.clone_into(&mut list.recvs);
+        calls.push_back(list);
+        *recorded += 1;
+        recorded.is_multiple_of(MAX_COUNT_LISTS / 4)
+    }
+
+    /// Notes that call `seq` is queued with no wait after it to hold its stream.
+    #[inline]
+    pub fn note_unheld_call(&self, seq: u64) {
+        self.unheld.store(seq + 1, Ordering::Relaxed);
+    }
+
+    /// Returns whether a call may still finish with a failed peer's data, because it was queued
+    /// before the program took its first pointer.
+    pub fn has_unheld_calls(&self) -> bool {
+        self.unheld.load(Ordering::Relaxed) > self.finished().max(self.progress.verified())
     }
 
     /// Returns whether a call is recorded but not enqueued. Its caller has yet to check for a
@@ -169,11 +176,10 @@ impl OpLog {
         entry: &LogEntry,
     ) -> Option<PooledEvent> {
         let events = &mut *lock(&self.events);
+        let has_finished = |(seq, event, _): &(u64, PooledEvent, _)| self.poll_event(*seq, event);
         let is_reusable = events.front().is_some_and(|head| head.0 < self.known_finished())
             || events.len().is_multiple_of(POLL_EVERY)
-                && events
-                    .get(POLL_EVERY / 2)
-                    .is_some_and(|(seq, event, _)| self.poll_event(*seq, event));
+                && events.get(POLL_EVERY / 2).is_some_and(has_finished);
         let reusable = if is_reusable { events.pop_front() } else { None };
         events.push_back((seq, event.clone(), *entry));
         self.deferred.store(seq + 1, Ordering::Relaxed);
@@ -189,23 +195,18 @@ impl OpLog {
             // The event is polled outside the lock: the driver may block, and callers need the
             // lock.
             let head = lock(&self.events).front().filter(|head| head.0 < enqueued).cloned();
-            match head {
-                Some((first, event, _))
-                    if first < self.known_finished()
-                        || event.wait(std::time::Duration::ZERO)? =>
-                {
-                    let events = &mut *lock(&self.events);
-                    if events.front().is_some_and(|head| head.0 == first) {
-                        events.pop_front();
-                    }
+            if let Some((first, event, _)) = &head
+                && (*first < self.known_finished() || event.wait(std::time::Duration::ZERO)?)
+            {
+                let events = &mut *lock(&self.events);
+                if events.front().is_some_and(|head| head.0 == *first) {
+                    events.pop_front();
                 }
-                _ => {
-                    let (finished, event) =
-                        head.map_or((enqueued, None), |(seq, it, _)| (seq, Some(it)));
-                    self.finished.fetch_max(finished, Ordering::Relaxed);
-                    return Ok((finished, event));
-                }
+                continue;
             }
+            let (finished, event) = head.map_or((enqueued, None), |(seq, it, _)| (seq, Some(it)));
+            self.finished.fetch_max(finished, Ordering::Relaxed);
+            return Ok((finished, event));
         }
     }
 

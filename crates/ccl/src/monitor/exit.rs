@@ -11,8 +11,8 @@ use ccl_core::sync::lock;
 use ccl_core::{Error, ErrorKind, LaneId, Peers};
 
 use super::CommMonitor;
-use super::comm_monitor::RESPONSE_TIMEOUT;
-use super::message::{Request, Response};
+use super::diagnose::StuckCall;
+use super::message::{RESPONSE_TIMEOUT, Request, Response};
 use crate::lane::{LogEntry, OpLog};
 
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -37,18 +37,12 @@ enum Need {
 impl CommMonitor {
     /// See [`Peers::finish_for_exit`].
     pub(super) fn report_at_exit(&self, waits: bool) -> Option<String> {
-        let has_lost_calls = waits && self.health.check().is_ok() && !self.wait_for_needed_calls();
+        let has_lost_calls = waits && self.is_healthy() && !self.wait_for_needed_calls();
         let is_unreported = has_lost_calls && self.hold.limit().is_some()
             || self.is_holding() && self.has_unfinished_calls();
         let is_unseen = is_unreported && !self.error_seen.load(Ordering::Relaxed);
-        let error = self.health.check().err()?;
-        let (rank, name) = (self.rank, &self.name);
-        is_unseen.then(|| {
-            format!(
-                "ccl: rank {rank} of {name:?}: {error}\nccl: the process is exiting, and has not \
-                 asked for this error\n"
-            )
-        })
+        let why = "the process is exiting, and has not asked for this error";
+        (is_unseen && !self.is_healthy()).then(|| self.exit_message(why))
     }
 
     /// See [`Peers::abandon_held_calls`].
@@ -57,7 +51,7 @@ impl CommMonitor {
             || self.holds_streams() && !self.delivery.is_delivered() && self.has_unfinished_calls();
         let started = Instant::now();
         while is_held() {
-            if self.health.check().is_err() || started.elapsed() >= UNNEEDED_CALL_TIMEOUT {
+            if !self.is_healthy() || started.elapsed() >= UNNEEDED_CALL_TIMEOUT {
                 let message =
                     format!("the process exited with calls unfinished on {:?}", self.name);
                 self.health.fail(Error::new(ErrorKind::Aborted, message));
@@ -85,9 +79,10 @@ impl CommMonitor {
             let started = Instant::now();
             let before = std::mem::replace(&mut need, needs.max().unwrap_or(Need::None));
             // A failed call ends too, so what counts is the poll before the failure.
-            if self.health.check().is_err() {
+            if !self.is_healthy() {
                 return before.max(need) != Need::Completion;
-            } else if need == Need::None || self.has_left() {
+            } else if need == Need::None || lock(&self.backend).is_none() {
+                // A rank that has left has waited for its calls, and may get no more responses.
                 return true;
             }
             std::thread::sleep(EXIT_POLL_INTERVAL);
@@ -95,7 +90,9 @@ impl CommMonitor {
             let has_moved = std::mem::replace(&mut progress, finished) != finished;
             let elapsed = started.elapsed().min(MAX_COUNTED_INTERVAL);
             stalled = if has_moved { Duration::ZERO } else { stalled + elapsed };
-            let timeout = self.health.timeout();
+            let heads = lanes.iter().map(|(.., log)| StuckCall::at(log, log.finished()));
+            let timeout =
+                heads.map(|it| self.timeout_of(&it)).fold(self.health.timeout(), Ord::max);
             if stalled >= timeout.saturating_add(TIMEOUT_MARGIN) {
                 let message = format!(
                     "the exit timed out after {timeout:?} waiting for all ranks to finish its calls"
@@ -104,12 +101,6 @@ impl CommMonitor {
                 return false;
             }
         }
-    }
-
-    /// Returns whether this rank has left. It has then waited for its calls, and may get no more
-    /// responses.
-    fn has_left(&self) -> bool {
-        lock(&self.backend).is_none()
     }
 
     /// Returns what peers still need of the first `count` calls of a lane.

@@ -2,16 +2,18 @@
 //!
 //! The watchdog polls only events, never a stream, which may be the program's and under capture.
 
+use std::collections::VecDeque;
 use std::io::Write;
+use std::num::NonZeroU32;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ccl_core::sync::lock;
-use ccl_core::{Absence, Error, ErrorKind, LaneId, Peers, Result};
+use ccl_core::{Error, ErrorKind, LaneId, Peers, Result};
 
-use super::comm_monitor::RESPONSE_TIMEOUT;
 use super::diagnose::StuckCall;
+use super::message::RESPONSE_TIMEOUT;
 use super::{CommMonitor, RankMonitor};
 use crate::device::PooledEvent;
 use crate::lane::{LogEntry, OpLog};
@@ -26,17 +28,25 @@ const FIRST_WARNING: [Duration; 2] = [Duration::from_secs(1), Duration::from_sec
 const LOST_PEER_TIMEOUT: Duration = Duration::from_millis(150);
 /// The same limit for a backend that compares calls. Such a backend notices a lost rank by itself,
 /// unless the rank's host has fallen silent.
-const LOST_HOST_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const LOST_HOST_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How much longer a call gets if the ranks that kept it waiting are not those found at its deadline.
 /// They may have just come, or be passing from one wait to the next.
 const TIMEOUT_EXTENSION: Duration = Duration::from_secs(1);
 
+/// How many captured calls can still be named when a graph is stuck in one.
+const MAX_CAPTURED: usize = 1 << 16;
+
+/// The last captured op id, and the captured calls that have the ids up to it, latest first.
+pub(super) type CapturedCalls = (u32, VecDeque<(u64, LogEntry)>);
+
+/// An unfinished call, if one was found, and a number that tells one replay of it from the next.
+type Found = Option<(StuckCall, u64)>;
+
 /// How long the same call has been found unfinished.
 #[derive(Default)]
 pub(super) struct Stall {
-    /// The call, and a number that tells one replay of it from the next.
-    at: Option<(StuckCall, u64)>,
+    at: Found,
     waited: Duration,
     /// How long ago one of the call's peers was found gone.
     since_peer_gone: Option<Duration>,
@@ -54,15 +64,6 @@ impl Stall {
     }
 }
 
-/// A lane as one poll found it.
-struct LaneHead {
-    monitor: Arc<CommMonitor>,
-    lane: LaneId,
-    /// The lane's first unfinished call, and its event if it was queued.
-    call: Option<StuckCall>,
-    event: Option<PooledEvent>,
-}
-
 pub(super) fn run(rank_monitor: &RankMonitor) {
     let mut last = Instant::now();
     while !rank_monitor.stopped.load(Ordering::Relaxed) {
@@ -74,24 +75,26 @@ pub(super) fn run(rank_monitor: &RankMonitor) {
 
 /// Polls each lane of the rank once, and adds `elapsed` to the time of the calls that have not moved.
 pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
+    // The head of a lane is its first unfinished call, with its event if it was queued.
     let (mut heads, mut events) = (Vec::new(), Vec::new());
-    for monitor in rank_monitor.monitors().into_iter().filter(|it| it.health.check().is_ok()) {
+    for monitor in rank_monitor.monitors().into_iter().filter(|it| it.is_healthy()) {
         for log in monitor.logs() {
             match monitor.advance(&log) {
                 Ok((call, event)) => {
                     let is_untimed = call.is_some_and(|it| it.is_untimed());
                     events.extend(event.clone().map(|event| (event, is_untimed)));
-                    heads.push(LaneHead { monitor: monitor.clone(), lane: log.lane, call, event });
+                    heads.push((monitor.clone(), log.lane, call, event));
                 }
                 Err(error) => drop(monitor.health.fail(monitor.health.explain(error))),
             }
         }
         monitor.time_replay(elapsed);
+        monitor.time_request_waits(elapsed);
         monitor.time_setup();
     }
     // Each device is asked about once.
     let mut devices = Vec::new();
-    for LaneHead { monitor, .. } in heads.iter().filter(|head| head.event.is_some()) {
+    for (monitor, ..) in heads.iter().filter(|(.., event)| event.is_some()) {
         if !devices.contains(&monitor.device.get()) {
             devices.push(monitor.device.get());
             events.extend(monitor.oldest_calls_of_other_jobs());
@@ -104,7 +107,7 @@ pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
             event.is_after(other) && (*is_untimed || !other.is_after(event))
         })
     };
-    for LaneHead { monitor, lane, call, event } in heads {
+    for (monitor, lane, call, event) in heads {
         let is_timed =
             !call.is_some_and(|it| it.is_untimed()) && !event.as_ref().is_some_and(is_behind);
         monitor.time_stall(&monitor.stall(lane), call.map(|it| (it, it.seq)), elapsed, is_timed);
@@ -112,13 +115,24 @@ pub(super) fn poll(rank_monitor: &RankMonitor, elapsed: Duration) {
 }
 
 impl CommMonitor {
+    /// Remembers call `seq` of its lane, which is being captured, and returns its captured op id.
+    /// The backend reports that id while a graph is running the call.
+    pub fn captured_op_id(&self, seq: u64, entry: LogEntry) -> Option<NonZeroU32> {
+        let (last, calls) = &mut *lock(&self.captured);
+        *last = *last % (i32::MAX as u32) + 1;
+        calls.truncate(MAX_CAPTURED - 1);
+        calls.push_front((seq, entry));
+        NonZeroU32::new(*last)
+    }
+
     /// Returns the calls that have a deadline, and have not moved between two polls.
     pub(super) fn stalls(&self) -> Vec<StuckCall> {
         let still = |log: &Arc<OpLog>| {
             lock(&self.stall(log.lane)).stuck().filter(|stuck| stuck.seq >= log.finished())
         };
         let replay = lock(&self.replay).stuck();
-        self.logs().iter().filter_map(still).chain(replay).collect()
+        let requests = self.request_waits().into_iter().filter_map(|it| lock(&it.stall).stuck());
+        self.logs().iter().filter_map(still).chain(replay).chain(requests).collect()
     }
 
     /// Returns whether the device is waiting in a call, of any communicator, whose own deadline or
@@ -139,9 +153,7 @@ impl CommMonitor {
     /// with whether that call has no deadline. A C or Python program makes each communicator a job.
     fn oldest_calls_of_other_jobs(&self) -> Vec<(PooledEvent, bool)> {
         let mut others = self.siblings();
-        others.retain(|it| {
-            !Arc::ptr_eq(&it.rank_monitor, &self.rank_monitor) && it.health.check().is_ok()
-        });
+        others.retain(|it| !Arc::ptr_eq(&it.rank_monitor, &self.rank_monitor) && it.is_healthy());
         let oldest = |log: Arc<OpLog>| {
             let (seq, event) = log.poll().ok()?;
             Some((event?, log.entry(seq).is_some_and(|it| it.has(LogEntry::UNTIMED))))
@@ -156,11 +168,8 @@ impl CommMonitor {
         let mut verified = finished;
         if self.compares_calls() {
             self.compare_briefly(log, log.issued());
-            let is_lost = |peer| self.absence(peer) == Some(Absence::Lost);
-            let present = log.matched.iter().filter(|(peer, _)| !is_lost(*peer));
-            verified = present
-                .map(|(_, matched)| matched.load(Ordering::Relaxed))
-                .fold(verified, u64::min);
+            let present = log.matched.iter().filter(|(peer, _)| !self.is_lost(*peer));
+            verified = present.map(|(_, it)| it.load(Ordering::Relaxed)).fold(verified, u64::min);
         }
         if verified > log.progress.verified() {
             self.catch_up();
@@ -174,9 +183,11 @@ impl CommMonitor {
     fn time_replay(&self, elapsed: Duration) {
         let replay = lock(&self.backend).as_ref().and_then(|backend| backend.replay());
         let found = replay.map(|replay| {
-            let (seq, entry) = self.captured(replay.captured_op_id).unzip();
+            let (last, calls) = &*lock(&self.captured);
+            let age = last.checked_sub(replay.captured_op_id.get());
+            let (seq, entry) = age.and_then(|age| calls.get(age as usize).copied()).unzip();
             let lane = entry.map_or(LaneId::Collective, |entry| LaneId::of(&entry.signature));
-            (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.visit)
+            (StuckCall { lane, seq: seq.unwrap_or(0), entry, replayed: true }, replay.execution)
         });
         let is_untimed = found.is_some_and(|(call, _)| call.is_untimed());
         self.time_stall(&self.replay, found, elapsed, !is_untimed);
@@ -187,28 +198,29 @@ impl CommMonitor {
     /// up.
     fn time_setup(&self) {
         let is_overdue =
-            || lock(&self.setup_deadline).is_some_and(|deadline| deadline <= Instant::now());
+            || self.needs_verification.get().is_none() && self.setup_deadline <= Instant::now();
         let silent = if is_overdue() { self.silent() } else { Vec::new() };
         if !silent.is_empty() && is_overdue() {
-            self.health.fail(self.silence_error("set-up", silent));
+            self.health.fail(self.silence_error("set-up", self.health.timeout(), silent));
         }
     }
 
     /// Counts the time that `found` has been unfinished, and then warns or fails the communicator.
-    fn time_stall(
+    pub(super) fn time_stall(
         &self,
         state: &Mutex<Stall>,
-        found: Option<(StuckCall, u64)>,
+        found: Found,
         elapsed: Duration,
         is_timed: bool,
     ) {
         let key = |(stuck, visit): (StuckCall, u64)| (stuck.lane, stuck.seq, visit);
+        let timeout = found.map_or(Duration::MAX, |(stuck, _)| self.timeout_of(&stuck));
         let mut stall = lock(state);
         if stall.at.map(key) != found.map(key) {
             *stall = Stall { at: found, ..Stall::default() };
         } else if is_timed {
             // One pause of this process must not use up a short timeout.
-            stall.waited += elapsed.min((self.health.timeout() / 2).max(WATCHDOG_INTERVAL));
+            stall.waited += elapsed.min((timeout / 2).max(WATCHDOG_INTERVAL));
         }
         let Some((stuck, _)) = found else { return };
         if self.peers_on(stuck.lane).into_iter().any(|peer| self.absence(peer).is_some()) {
@@ -219,8 +231,8 @@ impl CommMonitor {
             if self.needs_verification() { LOST_PEER_TIMEOUT } else { LOST_HOST_TIMEOUT };
         let (waited, suspect) =
             (stall.waited, stall.since_peer_gone.is_some_and(|time| time >= lost_timeout));
-        let (timeout, [least, most]) = (self.health.timeout(), FIRST_WARNING);
-        let warns = waited >= (timeout / 4).clamp(least, most).max(2 * stall.warned_at);
+        let (expected, [least, most]) = (timeout.min(self.health.timeout()), FIRST_WARNING);
+        let warns = waited >= (expected / 4).clamp(least, most).max(2 * stall.warned_at);
         if warns {
             stall.warned_at = waited;
         }
@@ -240,10 +252,10 @@ impl CommMonitor {
         } else if warns && waited < timeout {
             let (what, at_fault, why) = self.diagnose_hang(stuck, RESPONSE_TIMEOUT);
             lock(state).named = Some(at_fault);
-            warn(&format!(
-                "rank {}: {what} has waited {waited:.0?} of {timeout:?}: {why}",
-                self.rank
-            ));
+            let rank = self.rank;
+            let limit =
+                if timeout < Duration::MAX { format!(" of {timeout:?}") } else { String::new() };
+            warn(&format!("rank {rank}: {what} has waited {waited:.0?}{limit}: {why}"));
         }
     }
 }

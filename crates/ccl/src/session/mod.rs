@@ -14,26 +14,24 @@ mod remote;
 mod rpc;
 mod schedule;
 mod serve;
-mod values;
 mod wire;
 mod worker_main;
 
-use std::fmt;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Result, codec};
+use ccl_core::{Result, codec, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::controller::Controller;
 pub use self::pending::Pending;
+use self::remote::Borrow;
 pub use self::remote::Remote;
 use self::rpc::Dependency;
-use self::values::Borrow;
 use self::wire::Work;
 pub use self::worker_main::worker_main;
 use crate::worker::{Remotes, Task, WorkerGroup};
@@ -85,7 +83,10 @@ const DROP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A signal to the controller's process group, such as Ctrl-C, does not reach process workers. A
 /// controller that handles the signal can finish its calls; if the controller ends, so do the
 /// workers.
+#[derive(derive_more::Debug, derive_more::Deref)]
+#[debug("Session({} workers in {} groups)", all.ranks.len(), self.group_count())]
 pub struct Session {
+    #[deref]
     all: Workers,
     /// The workers' threads or processes, until the session is shut down.
     workers: Option<WorkerGroup>,
@@ -94,7 +95,8 @@ pub struct Session {
 }
 
 /// Some of a session's workers: all of them, one group, or one worker.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Workers({ranks:?})")]
 pub struct Workers {
     controller: Arc<Controller>,
     ranks: Range<usize>,
@@ -127,9 +129,8 @@ impl Session {
     /// Waits for all calls so far, and for the collectives that they have queued on the devices.
     /// Returns the oldest of their errors that the program has not been given.
     pub fn synchronize(&self) -> Result<()> {
-        let done = self.controller.call(Work::Sync, self.ranks(), &[], &[]);
-        Pending::new(&self.controller, done.map(|done| vec![Dependency::Result(done)]), |_| Ok(()))
-            .wait()?;
+        let done = self.controller.call(Work::Sync, self.ranks(), &[], &[])?;
+        Pending::new(&self.controller, Ok(vec![Dependency::Result(done)]), |_| Ok(())).wait()?;
         self.controller.with(|schedule| schedule.take_unreported())
     }
 
@@ -149,11 +150,7 @@ impl Session {
 
     fn part(&self, noun: &str, index: usize, size: usize) -> Result<Workers> {
         let count = self.controller.world_size / size;
-        if index >= count {
-            return Err(Error::invalid(format!(
-                "there is no {noun} {index}; the session has {count}"
-            )));
-        }
+        ensure!(index < count, "there is no {noun} {index}; the session has {count}");
         Ok(Workers { ranks: index * size..(index + 1) * size, ..self.each_group() })
     }
 }
@@ -188,27 +185,24 @@ impl Workers {
         A: Serialize + DeserializeOwned,
         S: Remotes,
     {
-        let (borrows, argument) = values::split::<S, A>(arguments);
+        let (slots, argument) = S::split::<A>(arguments);
+        // `Remotes` is defined below this module, and so cannot name `Slot`.
+        let borrows = Vec::from_iter(slots.into_iter().map(|(slot, mutably)| Borrow {
+            slot: slot.downcast_ref().expect("only the tuples in `remote` have remotes"),
+            mutably,
+            ranks: self.ranks(),
+        }));
         let address = std::ptr::from_ref(task).addr();
         lock(&self.controller.tasks).entry(address).or_insert(task);
         let (name, fingerprint) = (task.name().into(), task.fingerprint());
         let work = Work::Task { name, fingerprint, address, in_groups: self.in_groups };
-        self.make(work, borrows, &codec::encode(&argument)?)
+        self.make(work, &borrows, &codec::encode(&argument)?)
     }
 
     /// Queues `work` on each of these workers, and returns the handle on its results.
-    fn make<T>(&self, work: Work, borrows: Vec<Borrow<'_>>, payload: &[u8]) -> Result<Remote<T>> {
-        let borrows: Vec<_> = borrows.into_iter().map(|borrow| (borrow, self.ranks())).collect();
-        let made = self.controller.call(work, self.ranks(), &borrows, payload)?;
+    fn make<T>(&self, work: Work, borrows: &[Borrow<'_>], payload: &[u8]) -> Result<Remote<T>> {
+        let made = self.controller.call(work, self.ranks(), borrows, payload)?;
         Ok(Remote::new(&self.controller, made))
-    }
-}
-
-impl Deref for Session {
-    type Target = Workers;
-
-    fn deref(&self) -> &Workers {
-        &self.all
     }
 }
 
@@ -220,17 +214,5 @@ impl Drop for Session {
         if let Err(error) = self.stop(DROP_TIMEOUT) {
             tracing::warn!(%error, "a dropped session did not end well");
         }
-    }
-}
-
-impl fmt::Debug for Session {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Session({} workers in {} groups)", self.ranks.len(), self.group_count())
-    }
-}
-
-impl fmt::Debug for Workers {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Workers({:?})", self.ranks)
     }
 }

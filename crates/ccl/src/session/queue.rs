@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ccl_core::{Error, Result};
-use ccl_cpu::exchange::{Receiver, Sender};
+use ccl_cpu::session_pipes::{Receiver, Sender};
 use ccl_net::frame;
 
 use super::wire::{self, Reply};
@@ -58,22 +58,19 @@ pub(super) struct Suspension {
 
 impl WorkerQueue {
     pub fn new((sender, receiver): (Sender, Receiver)) -> Self {
-        let (queue, queued, running, suspension, gone, lifeline, sending, inbox, consumed) =
-            Default::default();
-        let progress = Instant::now();
         Self {
-            queue,
-            queued,
-            running,
-            progress,
-            suspension,
-            gone,
-            lifeline,
+            queue: VecDeque::new(),
+            queued: (0, 0),
+            running: VecDeque::new(),
+            progress: Instant::now(),
+            suspension: None,
+            gone: None,
+            lifeline: None,
             sender,
-            sending,
+            sending: None,
             receiver,
-            inbox,
-            consumed,
+            inbox: Vec::new(),
+            consumed: 0,
         }
     }
 

@@ -1,19 +1,21 @@
-//! The controller's handle on a call's results.
+//! The controller's handle on a call's results, and how later calls borrow that handle.
 
-use std::fmt;
+use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Ranks, Result, codec};
+use ccl_core::{Ranks, Result, bail, codec};
 use serde::de::DeserializeOwned;
 
 use super::Pending;
 use super::controller::Controller;
 use super::pending::Decoder;
-use super::rpc::{Dependency, Rpc, overlap};
-use super::wire::Command;
+use super::rpc::{Dependency, Rpc, RpcName, overlap};
+use super::wire::{self, Command};
+use crate::worker::values::{BorrowedValues, Reference};
+use crate::worker::{Remotes, Worker};
 
 /// The results of a call, one on each worker that ran the call. They stay on the workers until this
 /// handle is dropped.
@@ -21,6 +23,8 @@ use super::wire::Command;
 /// A remote exists as soon as its call is queued. Pass it to later calls, or fetch it. A fetch
 /// waits for the call and for the calls that have since borrowed the remote mutably, and returns
 /// their error.
+#[derive(derive_more::Debug)]
+#[debug("Remote(from {}, on ranks {:?})", slot.made.name, slot.made.ranks)]
 pub struct Remote<T> {
     pub(super) slot: Slot,
     value: PhantomData<fn() -> T>,
@@ -33,6 +37,14 @@ pub(super) struct Slot {
     pub made: Arc<Rpc>,
     /// The calls that change the value, unless they are known to have succeeded.
     writers: Mutex<Vec<Arc<Rpc>>>,
+}
+
+/// A remote that a call borrows.
+pub(super) struct Borrow<'a> {
+    pub slot: &'a Slot,
+    pub mutably: bool,
+    /// The workers on which the call uses the remote, and which must therefore hold it.
+    pub ranks: Range<usize>,
 }
 
 impl<T> Remote<T> {
@@ -50,7 +62,7 @@ impl<T> Remote<T> {
     pub fn wait_async(&self) -> Pending<()> {
         let Slot { controller, made, .. } = &self.slot;
         let mut deps = Vec::new();
-        let now = controller.with(|schedule| schedule.next_id());
+        let now = controller.with(|schedule| schedule.next_id);
         self.slot.add_deps(&made.ranks, now, &mut deps);
         Pending::new(controller, Ok(deps), |_| Ok(()))
     }
@@ -85,36 +97,36 @@ impl<T: DeserializeOwned> Remote<T> {
     }
 }
 
-impl<T> fmt::Debug for Remote<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Rpc { name, ranks, .. } = &*self.slot.made;
-        write!(f, "Remote(from {name}, on ranks {ranks:?})")
-    }
-}
-
 impl Slot {
     /// Asks `ranks` for their values.
+    ///
+    /// A fetch is small, and futures must not block, so this does not wait for room in the queues.
     pub fn ask<T>(
         &self,
         command: fn(u64) -> Command,
         ranks: Range<usize>,
         decode: Decoder<T>,
     ) -> Pending<T> {
-        let ask = || self.controller.read(self, command(self.made.id), ranks.clone());
-        Pending::new(&self.controller, self.require(&ranks).and_then(|()| ask()), decode)
+        let frame = self.require(&ranks).and_then(|()| wire::frame(&command(self.made.id), &[]));
+        let add = |frame| {
+            self.controller.with(|schedule| {
+                let mut deps = Vec::with_capacity(2);
+                self.add_deps(&ranks, schedule.next_id, &mut deps);
+                let fetch = schedule.add(RpcName::Other("a fetch"), ranks, frame, None);
+                deps.push(Dependency::Result(fetch));
+                deps
+            })
+        };
+        Pending::new(&self.controller, frame.map(add), decode)
     }
 
     /// Fails unless all of `ranks` hold the value.
     pub fn require(&self, ranks: &Range<usize>) -> Result<()> {
         let Rpc { name, ranks: holders, .. } = &*self.made;
-        let Some(rank) = [ranks.start, ranks.end.saturating_sub(1)]
-            .into_iter()
-            .find(|rank| !holders.contains(rank))
-        else {
-            return Ok(());
-        };
-        let holders = Ranks(&holders.clone().collect::<Vec<_>>()).to_string();
-        Err(Error::invalid(format!("the remote from {name} is on {holders}, not on rank {rank}")))
+        let ends = [ranks.start, ranks.end.saturating_sub(1)];
+        let Some(rank) = ends.iter().find(|rank| !holders.contains(rank)) else { return Ok(()) };
+        let holders = Ranks(&Vec::from_iter(holders.clone()));
+        bail!("the remote from {name} is on {holders}, not on rank {rank}")
     }
 
     /// Adds the dependencies of the RPC with the id `user`, which uses the value on `ranks`.
@@ -139,4 +151,36 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.controller.with(|schedule| schedule.free(&self.made));
     }
+}
+
+macro_rules! remotes {
+    ($($type:ty: $($reference:ident $remote:ident),+;)*) => {$(
+        impl<$($reference: Reference),+> Remotes for $type {
+            type Arguments<'a, A> = ($(&'a Remote<$reference::Target>,)+ A);
+            type Function<A, R> = fn(&Worker, ($($reference::For<'_>,)+ A)) -> Result<R>;
+
+            fn split<A>(
+                ($($remote,)+ argument): Self::Arguments<'_, A>,
+            ) -> (Vec<(&dyn Any, bool)>, A) {
+                (vec![$((&$remote.slot, $reference::MUTABLE)),+], argument)
+            }
+
+            fn run<A, R>(
+                function: &Self::Function<A, R>,
+                worker: &Worker,
+                mut borrowed: BorrowedValues<'_>,
+                argument: A,
+            ) -> Result<R> {
+                function(worker, ($($reference::of(borrowed.next().flatten())?,)+ argument))
+            }
+        }
+    )*};
+}
+remotes! {
+    T: T t;
+    (T, U): T t, U u;
+    (T, U, V): T t, U u, V v;
+    (T, U, V, W): T t, U u, V v, W w;
+    (T, U, V, W, X): T t, U u, V v, W w, X x;
+    (T, U, V, W, X, Y): T t, U u, V v, W w, X x, Y y;
 }

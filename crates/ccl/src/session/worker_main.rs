@@ -4,9 +4,10 @@ use std::io::{Write, stderr};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use ccl_core::{Error, Result};
-use ccl_cpu::exchange::SessionPipes;
+use ccl_core::{Error, Result, bail};
+use ccl_cpu::session_pipes::SessionPipes;
 use ccl_store::{Secret, TcpStore};
+use itertools::Itertools;
 
 use super::nodes::{Role, connect, node_main};
 use super::serve::serve;
@@ -16,7 +17,7 @@ use crate::sys;
 use crate::worker::failure::run_as_rank;
 use crate::worker::protocol::{CommandChannel, WorkerMode, WorkerSpec};
 use crate::worker::values::BorrowedValues;
-use crate::worker::{AnyTask, Lifeline, Worker, take_lifeline};
+use crate::worker::{AnyTask, Call, Lifeline, Worker, take_lifeline};
 
 /// Serves as a process worker, if this process is one. Call this first in `main` if the program
 /// starts process workers.
@@ -99,8 +100,8 @@ fn prepare_work<'a>(
             let task = find(tasks, name)?;
             task.require_same(*fingerprint)?;
             Box::new(move |world| {
-                let worker = Worker::new(world, 1)?;
-                task.run_erased(&worker, world, BorrowedValues::default(), argument)?.encode()
+                let (worker, borrowed) = (&Worker::new(world, 1)?, BorrowedValues::default());
+                task.run_erased(Call { worker, comm: world, borrowed }, argument)?.encode()
             })
         }
         WorkerMode::Session { groups, channel: CommandChannel::SharedMemory(address) } => {
@@ -118,12 +119,8 @@ fn prepare_work<'a>(
 }
 
 fn find<'a>(tasks: &[&'a dyn AnyTask], name: &str) -> Result<&'a dyn AnyTask> {
-    let mut named = tasks.iter().filter(|task| task.task_name() == name);
-    let (Some(&task), None) = (named.next(), named.next()) else {
+    tasks.iter().copied().filter(|task| task.task_name() == name).exactly_one().or_else(|_| {
         let known: Vec<_> = tasks.iter().map(|task| task.task_name()).collect();
-        return Err(Error::invalid(format!(
-            "worker_main must list exactly one task named {name:?}, but lists {known:?}"
-        )));
-    };
-    Ok(task)
+        bail!("worker_main must list exactly one task named {name:?}, but lists {known:?}")
+    })
 }

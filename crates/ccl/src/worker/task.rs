@@ -1,12 +1,11 @@
 //! Tasks: named functions that a worker can be asked to run.
 
 use std::any::type_name;
-use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::marker::PhantomData;
 use std::panic::Location;
 
-use ccl_core::{Error, Result, codec};
+use ccl_core::{Result, codec, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -23,6 +22,8 @@ use crate::comm::Communicator;
 /// them, as in `&Model` or `(&Model, &mut Cache)`; see [`Remotes`].
 ///
 /// `F` follows from the other parameters, and is never written.
+#[derive(derive_more::Debug)]
+#[debug("Task({name:?})")]
 pub struct Task<A, R, S: Remotes = (), F = <S as Remotes>::Function<A, R>> {
     name: &'static str,
     /// Where in the source the task was made.
@@ -38,7 +39,26 @@ enum Function<A, R, F> {
 }
 
 /// A [`Task`] of any argument and result, as the list of tasks holds it.
-pub trait AnyTask: Sync + private::Erased {}
+pub trait AnyTask: Sync {
+    #[doc(hidden)]
+    fn task_name(&self) -> &'static str;
+
+    /// Fails unless this is the task that has `fingerprint`.
+    #[doc(hidden)]
+    fn require_same(&self, fingerprint: u64) -> Result<()>;
+
+    /// Runs the task on an encoded argument. No other crate can name `Value`, which seals the trait.
+    #[doc(hidden)]
+    fn run_erased(&self, call: Call<'_>, argument: &[u8]) -> Result<Value>;
+}
+
+/// What a task runs with, besides its argument.
+pub struct Call<'a> {
+    pub(crate) worker: &'a Worker,
+    /// The communicator of a task that takes only one.
+    pub(crate) comm: &'a Communicator,
+    pub(crate) borrowed: BorrowedValues<'a>,
+}
 
 impl<A, R: Serialize + 'static> Task<A, R> {
     /// Makes a task that gets the communicator of all workers, or its group's if it is called on
@@ -85,13 +105,7 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
         hasher.hash_one((self.site, type_name::<(A, R, S)>()))
     }
 
-    fn run_on(
-        &self,
-        worker: &Worker,
-        comm: &Communicator,
-        borrowed: BorrowedValues<'_>,
-        argument: A,
-    ) -> Result<R> {
+    fn run_on(&self, Call { worker, comm, borrowed }: Call<'_>, argument: A) -> Result<R> {
         match &self.function {
             Function::OfCommunicator(function) => function(comm, argument),
             Function::OfWorker(function) => S::run::<A, R>(function, worker, borrowed, argument),
@@ -102,59 +116,28 @@ impl<A, R, S: Remotes<Function<A, R> = F>, F> Task<A, R, S, F> {
 impl<A, R> Task<A, R> {
     /// Calls the function here, as thread workers would. The ranks of `comm` are one group.
     pub fn run(&self, comm: &Communicator, argument: A) -> Result<R> {
-        self.run_on(&Worker::new(comm, 1)?, comm, BorrowedValues::default(), argument)
+        let (worker, borrowed) = (&Worker::new(comm, 1)?, BorrowedValues::default());
+        self.run_on(Call { worker, comm, borrowed }, argument)
     }
 }
 
-impl<A, R, S: Remotes, F> fmt::Debug for Task<A, R, S, F> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Task({:?})", self.name)
-    }
-}
-
-impl<A: DeserializeOwned, R: 'static, S: Remotes> AnyTask for Task<A, R, S> {}
-
-impl<A: DeserializeOwned, R: 'static, S: Remotes> private::Erased for Task<A, R, S> {
+impl<A: DeserializeOwned, R: 'static, S: Remotes> AnyTask for Task<A, R, S> {
     fn task_name(&self) -> &'static str {
         self.name
     }
 
     fn require_same(&self, fingerprint: u64) -> Result<()> {
-        if fingerprint == self.fingerprint() {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "worker_main lists another task named {:?}, made at {}; give the one that was called \
-             a name of its own, and list it",
-            self.name, self.site
-        )))
+        let Self { name, site, .. } = self;
+        ensure!(
+            fingerprint == self.fingerprint(),
+            "worker_main lists another task named {name:?}, made at {site}; give the one that was \
+             called a name of its own, and list it"
+        );
+        Ok(())
     }
 
-    fn run_erased(
-        &self,
-        worker: &Worker,
-        comm: &Communicator,
-        borrowed: BorrowedValues<'_>,
-        argument: &[u8],
-    ) -> Result<Value> {
-        let result = self.run_on(worker, comm, borrowed, codec::decode(argument)?)?;
-        Ok(Value::new(Box::new(result), self.encoder))
-    }
-}
-
-mod private {
-    use super::{BorrowedValues, Communicator, Result, Value, Worker};
-
-    pub trait Erased {
-        fn task_name(&self) -> &'static str;
-        /// Fails unless this is the task that has `fingerprint`.
-        fn require_same(&self, fingerprint: u64) -> Result<()>;
-        fn run_erased(
-            &self,
-            worker: &Worker,
-            comm: &Communicator,
-            borrowed: BorrowedValues<'_>,
-            argument: &[u8],
-        ) -> Result<Value>;
+    fn run_erased(&self, call: Call<'_>, argument: &[u8]) -> Result<Value> {
+        let result = self.run_on(call, codec::decode(argument)?)?;
+        Ok(Value { any: Box::new(result), encoder: self.encoder })
     }
 }

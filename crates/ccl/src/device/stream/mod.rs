@@ -12,13 +12,11 @@ mod step;
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, Health, RawStream, Result};
+use ccl_core::{Error, Health, RawStream, Result, bail, ensure};
 
 use capture::captured_elsewhere;
 pub(crate) use capture::{
@@ -30,14 +28,12 @@ pub(crate) use event_pool::{EventPool, PooledEvent};
 pub(crate) use host_function::{CurrentRun, HostRun};
 use identity::StreamIdentity;
 pub(crate) use identity::{BorrowedStreams, StreamId, StreamIdentities};
-use mode::DeferredStream;
 pub(crate) use mode::{StreamMode, TraceTrack};
 pub use overlap::Overlap;
 pub use span::{OpenSpan, Timing};
 
-use crate::device::{Access, AsBuffer, AsBufferMut, Device, PendingOps, Progress};
+use crate::device::{Access, AsBuffer, AsBufferMut, Device, PendingOps};
 use crate::fork::Creator;
-use crate::panic::panic_error;
 
 /// A queue of work on one device. Clones are the same stream.
 ///
@@ -52,7 +48,8 @@ use crate::panic::panic_error;
 /// assert_eq!(to.to_vec()?, [1, 2, 3]); // waits for the copy
 /// # Ok::<(), ccl::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Stream({:p} on {})", self.as_raw(), self.device())]
 pub struct Stream(Arc<Shared>);
 
 struct Shared {
@@ -141,17 +138,12 @@ impl Stream {
     /// or the event is of another backend.
     pub fn wait(&self, event: &Event) -> Result<()> {
         let mode = self.refuse_capture("a wait for an event")?;
-        match &event.pooled {
-            Some(pooled)
-                if matches!(mode, StreamMode::Deferred(_))
-                    && event.device.backend() == self.device().backend() =>
-            {
-                self.follow(pooled)?;
-                lock(&self.0.state).pending.merge(&event.pending);
-                Ok(())
-            }
-            _ => event.synchronize(),
-        }
+        let can_queue = matches!(mode, StreamMode::Deferred(..))
+            && event.device.backend() == self.device().backend();
+        let (Some(pooled), true) = (&event.pooled, can_queue) else { return event.synchronize() };
+        self.follow(pooled)?;
+        lock(&self.0.state).pending.merge(&event.pending);
+        Ok(())
     }
 
     /// Queues a copy between buffers of this device that have the same dtype and length.
@@ -163,13 +155,11 @@ impl Stream {
         let (from, to) = (from.as_raw(), to.as_raw_mut().0);
         from.require_device(self.device(), "source")?;
         to.require_device(self.device(), "destination")?;
-        if from.is_host_slice() || to.is_host_slice() {
-            return Err(Error::invalid("a host slice cannot be queued; use upload or to_vec"));
-        } else if (from.dtype(), from.len()) != (to.dtype(), to.len()) {
-            return Err(Error::invalid(format!("cannot copy {from} to {to}")));
-        } else if from.span.overlaps(to.span) {
-            return Err(Error::invalid("the source and destination of a copy overlap"));
-        } else if from.is_empty() {
+        let has_host_slice = from.is_host_slice() || to.is_host_slice();
+        ensure!(!has_host_slice, "a host slice cannot be queued; use upload or to_vec");
+        ensure!((from.dtype(), from.len()) == (to.dtype(), to.len()), "cannot copy {from} to {to}");
+        ensure!(!from.span.overlaps(to.span), "the source and destination of a copy overlap");
+        if from.is_empty() {
             return Ok(());
         }
         // SAFETY: both spans were checked, and tracking keeps them alive until the copy is done.
@@ -179,45 +169,12 @@ impl Stream {
         self.track([(from, Access::Read), (to, Access::Write)].into_iter(), copy).map(drop)
     }
 
-    /// Queues a function that runs on the host, and holds back later work until it returns. On a
-    /// GPU the function must not call the vendor's API, and so not `ccl`'s. If it panics in the
-    /// background, the next synchronisation returns that error. For a function that uses buffers or
-    /// is to be part of a graph, see [`run_with`](Self::run_with).
-    pub fn run(&self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        match self.mode()? {
-            StreamMode::Inline(_) => {
-                work();
-                return Ok(());
-            }
-            StreamMode::Captured(_) => {
-                let message = "a host function that runs once cannot be part of a graph; \
-                               on the CPU, use run_with";
-                return Err(Error::invalid(message));
-            }
-            StreamMode::Deferred(_) => {}
-        }
-        let health = Health::new(self.device().timeout());
-        let progress = Progress::new(health.clone(), Arc::default(), None);
-        let (outcome, before) = (progress.clone(), self.unseen_on_host());
-        let work = Box::new(move || {
-            before.hold_host_reader();
-            match catch_unwind(AssertUnwindSafe(work)) {
-                Ok(()) => outcome.mark_verified(0),
-                Err(panic) => drop(health.fail(panic_error(&*panic).context("a queued function"))),
-            }
-        });
-        // SAFETY: the stream is alive, and the function does not unwind.
-        self.without_capture(|| unsafe { self.device().raw().run_on_host(work, self.0.raw) })?;
-        lock(&self.0.state).pending.add(&progress, 0);
-        Ok(())
-    }
-
     /// Keeps `owner` alive until the work now on the stream is done, and may then drop it on
     /// another thread. Use this for the owner of memory that calls were given by pointer. In a
     /// capture `owner` is dropped at once: whoever launches the graph must keep its memory alive.
     pub fn keep(&self, owner: impl Send + 'static) -> Result<()> {
         let event = self.mode().and_then(|mode| match mode {
-            StreamMode::Deferred(_) => mode.record(None, &PendingOps::default()),
+            StreamMode::Deferred(..) => mode.record(None, &PendingOps::default()),
             _ => Ok(None),
         });
         match &event {
@@ -229,7 +186,7 @@ impl Stream {
 
     /// Returns the stream that a communicator starts with: inline on the CPU, a new one on a GPU.
     pub(crate) fn default_for(device: &Device) -> Result<Self> {
-        if device.info().host_memory {
+        if device.is_host() {
             return Ok(Self::new(device, RawStream::NULL, Some(Box::new(()))));
         }
         device.new_stream()
@@ -260,12 +217,6 @@ impl Stream {
         }))
     }
 
-    /// Returns whether the stream is another library's, through which safe code can queue work
-    /// unseen.
-    fn is_owned_by_library(&self) -> bool {
-        self.0.external_owner.as_ref().is_some_and(|external_owner| !external_owner.is::<()>())
-    }
-
     /// Returns whether work that the stream is given now is done on the calling thread.
     #[inline]
     pub(crate) fn is_inline(&self) -> bool {
@@ -284,19 +235,13 @@ impl Stream {
         self.0.creator.require("stream")?;
         // SAFETY: the stream is alive.
         let capturing = unsafe { self.device().raw().is_capturing(self.0.raw)? };
-        if capturing {
-            self.captured_mode(epoch)
-        } else {
-            Ok(StreamMode::Deferred(DeferredStream { stream: self, epoch }))
-        }
+        if capturing { self.captured_mode(epoch) } else { Ok(StreamMode::Deferred(self, epoch)) }
     }
 
     /// Returns the stream's mode, or refuses `what` if the stream is being captured.
     pub(crate) fn refuse_capture(&self, what: &str) -> Result<StreamMode<'_>> {
         match self.mode()? {
-            StreamMode::Captured(_) => {
-                Err(Error::invalid(format!("{what} cannot be part of a graph")))
-            }
+            StreamMode::Captured(_) => bail!("{what} cannot be part of a graph"),
             mode => Ok(mode),
         }
     }
@@ -306,11 +251,8 @@ impl Stream {
     /// itself.
     #[inline]
     pub(crate) fn unseen_on_host(&self) -> PendingOps {
-        if self.device().is_host() {
-            lock(&self.0.state).pending.unseen()
-        } else {
-            PendingOps::default()
-        }
+        let is_host = self.device().is_host();
+        if is_host { lock(&self.0.state).pending.unseen() } else { PendingOps::default() }
     }
 
     pub(crate) fn note_caller_owned_output(&self) {
@@ -327,11 +269,8 @@ impl Stream {
         // The pending operations are taken before the event is recorded, so that it follows them
         // all.
         let pending = pending(&mut lock(&self.0.state).pending);
-        Ok(Event {
-            device: self.device().clone(),
-            pooled: mode.record(None, &PendingOps::default())?,
-            pending,
-        })
+        let pooled = mode.record(None, &PendingOps::default())?;
+        Ok(Event { device: self.device().clone(), pooled, pending })
     }
 
     #[inline]
@@ -350,7 +289,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the stream is alive and not inline, and callers pass events of its backend.
-        unsafe { pooled.stream_wait(&**self.device().raw(), self.0.raw) }
+        unsafe { pooled.stream_wait(self.device(), self.0.raw) }
     }
 
     fn record_from_pool(
@@ -358,9 +297,7 @@ impl Stream {
         epoch: CaptureEpoch,
         pool: &Arc<EventPool>,
         reusable: Option<PooledEvent>,
-        pending: &PendingOps,
     ) -> Result<PooledEvent> {
-        lock(&self.0.state).pending.merge(pending);
         let mut events = lock(&self.0.identity.events);
         *events += 1;
         // SAFETY: the stream is alive, and callers pass a pool of its device.
@@ -382,12 +319,6 @@ impl PartialEq for Stream {
 }
 
 impl Eq for Stream {}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({:p} on {})", self.as_raw(), self.device())
-    }
-}
 
 impl Drop for Shared {
     fn drop(&mut self) {

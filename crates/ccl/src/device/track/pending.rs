@@ -269,16 +269,15 @@ impl PendingOps {
         self.compare_ahead();
         let timeouts = self.unverified().map(|(progress, _)| progress.health.timeout());
         let timeout = timeouts.max().unwrap_or(otherwise);
-        let (began, mut is_new) = (Instant::now(), true);
+        let (began, mut is_first_wait) = (Instant::now(), true);
         let (mut started, mut failed_at, mut outcome) = (began, None, Ok(()));
         let error = loop {
             let is_monitored =
                 self.monitored().any(|(monitor, lane, seq)| monitor.is_unfinished(lane, seq));
-            let so_far = (!std::mem::take(&mut is_new)).then(|| began.elapsed());
-            let done = so_far.map_or_else(
-                || event.wait(FAILURE_POLL_INTERVAL),
-                |it| event.keep_waiting(it, FAILURE_POLL_INTERVAL),
-            );
+            let done = match std::mem::take(&mut is_first_wait) {
+                true => event.wait(FAILURE_POLL_INTERVAL),
+                false => event.keep_waiting(began.elapsed(), FAILURE_POLL_INTERVAL),
+            };
             match done {
                 Ok(true) => return outcome,
                 Ok(false) if is_monitored => started = Instant::now(),
@@ -336,10 +335,8 @@ impl PendingOps {
 
 /// Returns the error for work that no call's deadline covers.
 pub(crate) fn unfinished_work(timeout: Duration) -> Error {
-    Error::new(
-        ErrorKind::Timeout,
-        format!("the work on a stream did not finish within {timeout:?}"),
-    )
+    let message = format!("the work on a stream did not finish within {timeout:?}");
+    Error::new(ErrorKind::Timeout, message)
 }
 
 #[cfg(test)]

@@ -63,10 +63,6 @@ impl Schedule {
         }
     }
 
-    pub fn is_auditing(&self) -> bool {
-        !self.rpcs.is_empty() && self.suspensions().next().is_some()
-    }
-
     pub(super) fn suspend(&mut self, rank: usize, suspension: Suspension) {
         if self.broken.is_none() && self.workers[rank].suspension.is_none() {
             self.workers[rank].suspension = Some(suspension);
@@ -75,10 +71,8 @@ impl Schedule {
     }
 
     /// Returns why the session cannot go on after an RPC that all its workers have answered.
-    pub(super) fn fatal_cause(
-        &self,
-        OpenRpc { shared, deps, answers, .. }: &OpenRpc,
-    ) -> Option<Error> {
+    pub(super) fn fatal_cause(&self, rpc: &OpenRpc) -> Option<Error> {
+        let OpenRpc { shared, deps, answers, .. } = rpc;
         let failure = answers.failure.as_ref().filter(|_| deps.is_some());
         match failure.map(|failure| failure.cause.error.clone()) {
             Some(error) if answers.fatal => return Some(error),
@@ -92,17 +86,14 @@ impl Schedule {
         // an earlier call has failed to send or to receive.
         let mut earlier = self.failures.iter().rev().filter(|(id, _)| *id < shared.id);
         let (_, cause) = earlier.find(|(_, cause)| !cause.was_reported_by(shared.id))?;
-        let name = &shared.name;
-        Some(cause.error.clone().context(format_args!(
-            "a failed call may have left the messages of {name} out of step"
-        )))
+        let state =
+            format!("a failed call may have left the messages of {} out of step", shared.name);
+        Some(cause.error.clone().context(state))
     }
 
     /// Takes the audit a step further, once nothing else can be done.
     pub(super) fn advance_audit(&mut self) {
-        let Some((_, latest)) = self.suspensions().max_by_key(|(_, it)| it.rpc) else {
-            return;
-        };
+        let Some((_, latest)) = self.suspensions().max_by_key(|(_, it)| it.rpc) else { return };
         let cut = self.suspensions().filter_map(|(rank, _)| self.workers[rank].next_rpc()).min();
         let cut = cut.unwrap_or(u64::MAX);
         if self.rpcs.front().is_some_and(|rpc| rpc.shared.id < cut) {
@@ -120,11 +111,8 @@ impl Schedule {
         }
     }
 
-    fn suspensions(&self) -> impl Iterator<Item = (usize, &Suspension)> {
-        self.workers
-            .iter()
-            .enumerate()
-            .filter_map(|(rank, worker)| Some((rank, worker.suspension.as_ref()?)))
+    pub(super) fn suspensions(&self) -> impl Iterator<Item = (usize, &Suspension)> {
+        (0..).zip(&self.workers).filter_map(|(rank, it)| Some((rank, it.suspension.as_ref()?)))
     }
 
     fn resume(&mut self, cut: u64) {
@@ -151,13 +139,10 @@ impl Schedule {
                 has_replied && *call < cut && own.is_ahead_of(&counts[suspended].0)
             };
             let stranded: Vec<_> = (0..counts.len()).filter(is_stranded).collect();
-            let state = || {
-                format!(
-                    "a failed call has left {} waiting in a collective or message",
-                    Ranks(&stranded)
-                )
-            };
-            (!stranded.is_empty()).then(|| it.cause.clone().context(state()))
+            let ranks = (!stranded.is_empty()).then_some(Ranks(&stranded))?;
+            let state =
+                format!("a failed call has left {ranks} waiting in a collective or message");
+            Some(it.cause.clone().context(state))
         })
     }
 

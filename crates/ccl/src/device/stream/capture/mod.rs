@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
 use ccl_core::sync::lock;
-use ccl_core::{Error, RawGraph, Result, Span};
+use ccl_core::{RawGraph, Result, Span, ensure};
 
 use crate::device::{
     Access, Allocation, CurrentRun, Device, EventPool, GraphRef, KeepAlive, PooledEvent, Region,
@@ -203,11 +203,10 @@ impl Stream {
         let made = graph.map(|graph| (graph, resources));
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(joined)?;
         // A GPU's graph may hold nothing but the program's own kernels.
-        if !has_work && (has_eager_work || device.info().host_memory) {
-            return Err(Error::invalid(
-                "no call went to the stream that was captured; use comm.capture, or comm.on(&stream)",
-            ));
-        }
+        ensure!(
+            has_work || !has_eager_work && !device.is_host(),
+            "no call went to the stream that was captured; use comm.capture, or comm.on(&stream)"
+        );
         made
     }
 
@@ -225,7 +224,7 @@ impl Stream {
     pub(crate) fn follow_captured(&self, event: &PooledEvent) -> Result<()> {
         // SAFETY: the stream is alive and of the event's device; an inline one has a capture
         // stream.
-        unsafe { event.stream_wait(&**self.device().raw(), StreamMode::Captured(self).raw()) }
+        unsafe { event.stream_wait(self.device(), StreamMode::Captured(self).raw()) }
     }
 
     /// Returns the mode of a stream that was found capturing in `epoch`, if this thread may add to

@@ -23,13 +23,13 @@ pub struct SessionPipes {
     _file: Option<SharedFile>,
 }
 
-/// Where a process of this host finds an [`SessionPipes`].
+/// Where a process of this host finds the [`SessionPipes`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Address(FileAddress);
 
 /// One end of one of a worker's pipes.
 struct PipeEnd {
-    exchange: Arc<SessionPipes>,
+    session: Arc<SessionPipes>,
     worker: usize,
     /// Which pipe this is: 0 goes to the worker, and 1 comes from it.
     pipe: usize,
@@ -40,7 +40,7 @@ struct Header {
     /// Notified whenever a worker has read or written.
     progress: Notifier,
     /// Notified when the controller must look, even if none of its threads waits for a worker.
-    alarm: Notifier,
+    attention: Notifier,
     /// Whether the controller has closed the pipes. Its release orders the controller's last bytes.
     closed: AtomicBool,
 }
@@ -104,9 +104,10 @@ impl SessionPipes {
         wait(&self.header().progress, eager, limit, ready)
     }
 
-    /// Waits until `ready`, which is asked only after an alarm or a worker's flush.
-    pub fn wait_for_alarm(&self, ready: impl FnMut() -> bool) {
-        wait(&self.header().alarm, false, Duration::MAX, ready);
+    /// Waits until `ready`, which is asked only after [`request_attention`](Self::request_attention)
+    /// or a worker's flush.
+    pub fn wait_for_attention_request(&self, ready: impl FnMut() -> bool) {
+        wait(&self.header().attention, false, Duration::MAX, ready);
     }
 
     /// Wakes the threads in [`wait_for_progress`](Self::wait_for_progress).
@@ -114,9 +115,9 @@ impl SessionPipes {
         Notifier::notify_all([&self.header().progress]);
     }
 
-    /// Wakes the threads in [`wait_for_alarm`](Self::wait_for_alarm).
-    pub fn alarm(&self) {
-        Notifier::notify_all([&self.header().alarm]);
+    /// Wakes the threads in [`wait_for_attention_request`](Self::wait_for_attention_request).
+    pub fn request_attention(&self) {
+        Notifier::notify_all([&self.header().attention]);
     }
 
     /// Ends the workers' streams, once they have read what is there.
@@ -128,7 +129,7 @@ impl SessionPipes {
     fn take_end(self: &Arc<Self>, worker: usize, pipe: usize, end: usize) -> PipeEnd {
         let taken = self.workers()[worker].pipes[pipe].taken[end].swap(true, Ordering::Relaxed);
         assert!(!taken, "a pipe has one writer and one reader");
-        PipeEnd { exchange: self.clone(), worker, pipe }
+        PipeEnd { session: self.clone(), worker, pipe }
     }
 
     fn header(&self) -> &Header {
@@ -192,7 +193,7 @@ impl Write for Sender {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.exchange.alarm();
+        self.0.session.request_attention();
         Ok(())
     }
 }
@@ -206,7 +207,7 @@ impl Read for Receiver {
 
 impl PipeEnd {
     fn worker_pipes(&self) -> &WorkerPipes {
-        &self.exchange.workers()[self.worker]
+        &self.session.workers()[self.worker]
     }
 
     fn pipe(&self) -> &Pipe {
@@ -214,16 +215,13 @@ impl PipeEnd {
     }
 
     fn notify(&self, to_worker: bool) {
-        Notifier::notify_all([if to_worker {
-            &self.worker_pipes().notifier
-        } else {
-            &self.exchange.header().progress
-        }]);
+        let (worker, controller) = (&self.worker_pipes().notifier, &self.session.header().progress);
+        Notifier::notify_all([if to_worker { worker } else { controller }]);
     }
 
     /// Makes a worker wait until its pipe is `ready`, or the exchange is closed.
     fn wait(&self, ready: impl Fn(&Pipe) -> bool) {
-        let (pipe, closed) = (self.pipe(), &self.exchange.header().closed);
+        let (pipe, closed) = (self.pipe(), &self.session.header().closed);
         let ready = || closed.load(Ordering::Acquire) || ready(pipe);
         wait(&self.worker_pipes().notifier, true, Duration::MAX, ready);
     }
@@ -237,12 +235,7 @@ impl Pipe {
 
 /// Waits at most `limit` for `ready`. An `eager` wait yields rather than spins, since a controller
 /// and its workers often outnumber the cores.
-fn wait(
-    notifier: &Notifier,
-    eager: bool,
-    limit: Duration,
-    mut ready: impl FnMut() -> bool,
-) -> bool {
+fn wait(on: &Notifier, eager: bool, limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
     let (mut start, mut wait_key) = (None, None);
     while !ready() {
         let waited = start.get_or_insert_with(Instant::now).elapsed();
@@ -251,9 +244,9 @@ fn wait(
         } else if eager && waited < YIELD_FOR {
             std::thread::yield_now();
         } else if let Some(wait_key) = wait_key.take() {
-            notifier.wait(wait_key, limit - waited);
+            on.wait(wait_key, limit - waited);
         } else {
-            wait_key = Some(notifier.prepare_wait());
+            wait_key = Some(on.prepare_wait());
         }
     }
     true
