@@ -213,7 +213,8 @@ macro_rules! refused {
 }
 
 refused! {
-    "make a new communicator", Status = identity => ncclCommGrow ncclCommGetUniqueId;
+    "make a new communicator", Status = identity =>
+        ncclCommGrow ncclCommGetUniqueId ncclCommInitRankMulti;
     "use ncclSend and ncclRecv", Status = identity => ncclPutSignal ncclSignal ncclWaitSignal;
     "use ncclAllReduce, and add the bias", Status = identity => ncclAllReduceWithBias;
     "it does not encrypt", Status = identity => ncclSetEncryption;
@@ -235,6 +236,16 @@ refused! {
         ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamCft ncclTeamCftMultimem;
     "it has no device API", c_int = |_| -1 =>
         ncclTeamRankToWorld ncclTeamRankToLsa ncclLLA2ACalcSlots;
+}
+
+/// `ncclCommDump`, a C++ function of later RCCL, which PyTorch's flight recorder calls. It leaves
+/// the caller's map empty.
+#[unsafe(export_name = concat!(
+    "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIcSt11char_traitsIcE",
+    "SaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE"
+))]
+extern "C" fn dump(comm: Handle) -> Status {
+    status::guard("ncclCommDump", || comm.get().map(drop))
 }
 
 fn unsupported(advice: &str) -> Result<Status> {

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock};
+use std::time::Duration;
 
 use ccl::{AbortHandle, Communicator, Error, FailureCallback, Registration, Result};
 
@@ -132,6 +133,7 @@ impl Comm {
             }
             Err(_) if matches!(state.phase, Phase::Gone) => {}
             Ok(comm) => {
+                let comm = if has_deadlines() { comm } else { comm.with_timeout(Duration::MAX) };
                 // A program that only launches graphs makes no call that could report a failure.
                 let _callback = comm.on_failure(|error| status::log(None, error));
                 let (registered, operators, is_suspended) = Default::default();
@@ -268,6 +270,12 @@ impl Open {
         // SAFETY: the caller's promise.
         Ok(self.comm.on(&unsafe { self.comm.borrow_stream(raw) }))
     }
+}
+
+/// Returns whether the user has asked for deadlines. NCCL has none, so its programs may wait in a
+/// call for their next job, and otherwise get only warnings.
+fn has_deadlines() -> bool {
+    std::env::var("CCL_TIMEOUT").is_ok_and(|text| !text.trim().is_empty())
 }
 
 fn not_ready() -> Error {

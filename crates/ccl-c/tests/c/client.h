@@ -42,6 +42,8 @@ _Noreturn void fail(const char *file, int line, const char *what);
 _Noreturn void skip(const char *why);
 _Noreturn void die(void);
 void expect_to_be_ended(const char *diagnosis);
+void capture_stderr(void);
+const char *wait_for_stderr(const char *text);
 void meet(void);
 ncclUniqueId shared_id(void);
 ncclComm_t join(void);

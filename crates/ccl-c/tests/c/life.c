@@ -289,3 +289,23 @@ CASE(a_revoked_communicator_stops_its_calls_and_can_be_shrunk, EACH_RANK) {
     meet();
     OK(ncclCommAbort(same));
 }
+
+// No test can wait for ten minutes, but a warning gives the call's limit if it has one.
+CASE(an_idle_receive_only_warns_unless_a_timeout_is_set, EACH_RANK) {
+    unsetenv("CCL_TIMEOUT");
+    ncclComm_t comm = join();
+    int *x = values(rank, 8), seconds;
+    char next;
+    if (rank == 0) {
+        const char *warning = strstr(wait_for_stderr("has waited"), "has waited");
+        CHECK(sscanf(warning, "has waited %ds%c", &seconds, &next) == 2 && next == ':');
+        OK(ncclSend(x, 8, ncclInt, 1, comm, stream));
+    } else if (rank == 1) {
+        capture_stderr();
+        OK(ncclRecv(x, 8, ncclInt, 0, comm, stream));
+        EXPECT(x, 8, value(0, i));
+    }
+    synchronize(stream);
+    meet();
+    OK(ncclCommDestroy(comm));
+}

@@ -27,8 +27,8 @@ static struct {
     pid_t doomed;
     char diagnosis[100];
 } *shared;
-// What that rank writes to stderr.
-static FILE *doomed_stderr;
+// What a rank has written to stderr since capture_stderr.
+static FILE *captured_stderr;
 
 void add_case(const char *name, void (*run)(void), enum processes processes) {
     CHECK(case_count < MAX_CASES);
@@ -55,12 +55,23 @@ void die(void) {
 void expect_to_be_ended(const char *diagnosis) {
     shared->doomed = getpid();
     snprintf(shared->diagnosis, sizeof shared->diagnosis, "%s", diagnosis);
-    CHECK(dup2(fileno(doomed_stderr), STDERR_FILENO) >= 0);
+    capture_stderr();
+}
+
+void capture_stderr(void) { CHECK(dup2(fileno(captured_stderr), STDERR_FILENO) >= 0); }
+
+// Waits until the rank whose stderr is captured has written `text`, and returns all that it wrote.
+const char *wait_for_stderr(const char *text) {
+    static char said[4096];
+    for (; !strstr(said, text); usleep(100000)) {
+        CHECK(pread(fileno(captured_stderr), said, sizeof said - 1, 0) >= 0);
+    }
+    return said;
 }
 
 static bool was_ended_with_diagnosis(int status) {
     char said[4096] = {0};
-    CHECK(pread(fileno(doomed_stderr), said, sizeof said - 1, 0) >= 0);
+    CHECK(pread(fileno(captured_stderr), said, sizeof said - 1, 0) >= 0);
     if (WIFEXITED(status) && WEXITSTATUS(status) == ENDED && strstr(said, shared->diagnosis)) return true;
     fprintf(stderr, "a rank was to be ended, and got status %#x after:\n%s", status, said);
     return false;
@@ -98,7 +109,7 @@ static enum outcome run(const struct test *test) {
     pid_t ranks[MAX_RANKS] = {0};
     int count = test->processes == EACH_RANK ? world : 1;
     memset(shared, 0, sizeof *shared);
-    CHECK(doomed_stderr = tmpfile());
+    CHECK(captured_stderr = tmpfile());
     fflush(stdout);
     for (int index = 0; index < count; index++) {
         CHECK((ranks[index] = fork()) >= 0);
@@ -123,7 +134,7 @@ static enum outcome run(const struct test *test) {
             if (ranks[index]) kill(ranks[index], SIGKILL);
         }
     }
-    fclose(doomed_stderr);
+    fclose(captured_stderr);
     return outcome;
 }
 

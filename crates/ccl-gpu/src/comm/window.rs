@@ -109,8 +109,9 @@ impl Registrations {
     /// uses that window.
     pub fn find(&self, span: Span) -> Option<(usize, usize)> {
         let address = span.ptr.addr();
+        // A program may free a window without deregistering it, so the latest comes first.
         let mut around =
-            self.live.iter().filter(|it| it.raw != 0 && it.addresses.contains(&address));
+            self.live.iter().rev().filter(|it| it.raw != 0 && it.addresses.contains(&address));
         around.find_map(|it| Some((it.window?, address - it.addresses.start)))
     }
 

@@ -28,6 +28,7 @@ pub use launcher::RUN_STORE_VARIABLE;
 pub(crate) use store_session::is_secondary;
 pub use store_session::secondary_key;
 
+use self::hosted_store::StoreAddress;
 use self::id::Origin;
 use self::init_method::InitMethod;
 use self::launcher::Variables;
@@ -107,8 +108,8 @@ impl CommunicatorBuilder {
         if let Some(secret) = secret {
             self = self.secret(secret);
         }
-        let (host, port) = (addr.ip().to_string(), addr.port());
-        self.join_at(InitMethod::Tcp { host, port, job: String::new() }, rank, world_size)
+        let address = StoreAddress { host: addr.ip().to_string(), port: addr.port() };
+        self.join_at(InitMethod::Tcp { address, job: String::new() }, rank, world_size)
     }
 
     /// Joins the other ranks, which pass the same store and world size.
