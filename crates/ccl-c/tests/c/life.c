@@ -264,3 +264,48 @@ CASE(a_communicator_survives_a_fork_and_may_be_left_to_the_exit, EACH_RANK) {
     REFUSED(ncclGroupEnd(), ncclInvalidUsage, "no group");
     if (rank == 1) atexit(destroy_kept);
 }
+
+CASE(a_revoked_communicator_stops_its_calls_and_can_be_shrunk, EACH_RANK) {
+    ncclComm_t comm = join(), same, rest;
+    int *x = values(rank, 8), last = world - 1;
+
+    // With no call to stop, it can be split too.
+    OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    REFUSED(ncclBcast(x, 8, ncclInt, 0, comm, stream), ncclInvalidUsage, "revoked");
+    OK(ncclCommSplit(comm, 0, rank, &same, NULL));
+    OK(ncclCommDestroy(comm));
+
+    // On a GPU, the last rank leaves the others in a call.
+    if (runtime != HOST && rank != last) OK(ncclAllReduce(x, x, 8, ncclInt, ncclSum, same, stream));
+    meet();
+    OK(ncclCommRevoke(same, NCCL_REVOKE_DEFAULT));
+    OK(settled(same));
+    synchronize(stream);
+    if (rank != last) {
+        OK(ncclCommShrink(same, &last, 1, &rest, NULL, NCCL_SHRINK_DEFAULT));
+        expect_sum(rest);
+        OK(ncclCommDestroy(rest));
+    }
+    meet();
+    OK(ncclCommAbort(same));
+}
+
+// No test can wait for ten minutes, but a warning gives the call's limit if it has one.
+CASE(an_idle_receive_only_warns_unless_a_timeout_is_set, EACH_RANK) {
+    unsetenv("CCL_TIMEOUT");
+    ncclComm_t comm = join();
+    int *x = values(rank, 8), seconds;
+    char next;
+    if (rank == 0) {
+        const char *warning = strstr(wait_for_stderr("has waited"), "has waited");
+        CHECK(sscanf(warning, "has waited %ds%c", &seconds, &next) == 2 && next == ':');
+        OK(ncclSend(x, 8, ncclInt, 1, comm, stream));
+    } else if (rank == 1) {
+        capture_stderr();
+        OK(ncclRecv(x, 8, ncclInt, 0, comm, stream));
+        EXPECT(x, 8, value(0, i));
+    }
+    synchronize(stream);
+    meet();
+    OK(ncclCommDestroy(comm));
+}

@@ -21,5 +21,5 @@ mod setup;
 mod signals;
 mod staged;
 mod teardown;
-mod window;
+pub(crate) mod window;
 mod workspace;

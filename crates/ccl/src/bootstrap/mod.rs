@@ -28,6 +28,8 @@ pub use launcher::RUN_STORE_VARIABLE;
 pub(crate) use store_session::is_secondary;
 pub use store_session::secondary_key;
 
+use self::hosted_store::StoreAddress;
+use self::id::Origin;
 use self::init_method::InitMethod;
 use self::launcher::Variables;
 use self::url::Scheme;
@@ -90,8 +92,24 @@ impl CommunicatorBuilder {
     }
 
     /// Joins the other ranks, which pass the same id and world size.
-    pub fn connect_id(self, id: &UniqueId, rank: usize, world_size: usize) -> Result<Communicator> {
-        self.join_at(InitMethod::Id(*id), rank, world_size)
+    pub fn connect_id(
+        mut self,
+        id: &UniqueId,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<Communicator> {
+        self.follows_nccl = id.origin != Origin::Own;
+        if id.origin != Origin::CommId {
+            return self.join_at(InitMethod::Id(*id), rank, world_size);
+        }
+        // This keeps the variable for the ids that this process makes later.
+        config::nccl::comm_id();
+        let (addr, secret) = id.address_and_secret()?;
+        if let Some(secret) = secret {
+            self = self.secret(secret);
+        }
+        let address = StoreAddress { host: addr.ip().to_string(), port: addr.port() };
+        self.join_at(InitMethod::Tcp { address, job: String::new() }, rank, world_size)
     }
 
     /// Joins the other ranks, which pass the same store and world size.

@@ -15,6 +15,7 @@ mod methods;
 mod norm;
 mod operation;
 mod overlap;
+mod registration;
 mod request;
 mod setup;
 mod shrink;
@@ -46,6 +47,7 @@ pub use faults::{Fault, Faults};
 pub use graph::Graph;
 use lanes::Lanes;
 pub use operation::Operation;
+pub use registration::Registration;
 pub use request::Request;
 pub use setup::MAX_WORLD_SIZE;
 pub(crate) use setup::{Job, Member, check_world_size, claim_key, first_prefix};
@@ -134,7 +136,7 @@ struct Shared {
     health: Arc<Health>,
     backend: Arc<dyn Collectives>,
     lanes: Lanes,
-    /// Whether [`Communicator::window`] has returned registered memory. It orders nothing.
+    /// Whether a window has been registered with the backend. It orders nothing.
     has_windows: AtomicBool,
     splits: AtomicU64,
     shrinks: AtomicU64,

@@ -3,6 +3,7 @@
 //! Every `CCL_` variable of this crate is read through this module. The variables of launchers such
 //! as torchrun are bootstrap's.
 
+pub(crate) mod nccl;
 pub(crate) mod network;
 mod options;
 

@@ -26,7 +26,7 @@ use crate::api::nccl::{ncclComm_t, ncclConfig_t, ncclSuccess, ncclUniqueId};
 use crate::api::vendor::Vendor;
 use crate::comm::signals::Signals;
 use crate::comm::teardown::TeardownGuard;
-use crate::comm::window::Window;
+use crate::comm::window::Registrations;
 use crate::runtime::gpu::Gpu;
 use crate::runtime::{exit, poll};
 
@@ -45,7 +45,7 @@ pub(crate) struct Handle {
     pub library: &'static Library,
     pub health: Arc<Health>,
     pub signals: Signals,
-    pub windows: Mutex<Vec<Window>>,
+    pub registrations: Mutex<Registrations>,
     /// The workspaces. They are dropped after the library's communicator if it is certain that no
     /// kernel is still to come, and are leaked otherwise.
     workspaces: Mutex<Vec<ManuallyDrop<Box<dyn Send>>>>,
@@ -100,7 +100,7 @@ impl Handle {
             library,
             health,
             signals: Signals::new(gpu)?,
-            windows: Mutex::default(),
+            registrations: Mutex::default(),
             workspaces: Mutex::default(),
             free_semaphores: Mutex::default(),
             captured: AtomicBool::new(false),
@@ -294,7 +294,7 @@ impl Handle {
         }
         let finalized = Self::call(&[self], || {
             self.closed.store(true, Ordering::Relaxed);
-            lock(&self.windows).iter().try_for_each(|window| window.deregister(self))?;
+            lock(&self.registrations).end_all(self)?;
             let Some(finalize) = self.library.api.ncclCommFinalize else { return Ok(false) };
             // SAFETY: the handle is live within `call`.
             self.library.check("ncclCommFinalize", unsafe { finalize(self.raw()) })
