@@ -1,5 +1,6 @@
 //! The native communicator, which turns Python's arguments into calls.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,25 +51,31 @@ impl From<Communicator> for Comm {
 
 #[pymethods]
 impl Comm {
+    #[pyo3(signature = (call, stream, side, timeout = None))]
     fn issue(
         &self,
         call: &Bound<PyTuple>,
         stream: StreamArgument,
         side: StreamArgument,
+        timeout: Option<Seconds>,
     ) -> Result<Option<Pending>> {
         let read = |arrays: &mut _| Call::new(call, arrays);
-        run(&self.inner.get()?, call.py(), (stream, side), read, |comm, call| call.issue(comm))
+        let issue = |comm: &_, call: &Call| call.issue(&with_timeout(comm, timeout));
+        run(&self.inner.get()?, call.py(), (stream, side), read, issue)
     }
 
+    #[pyo3(signature = (calls, stream, side, timeout = None))]
     fn batch(
         &self,
         py: Python,
         calls: Vec<Bound<PyTuple>>,
         stream: StreamArgument,
         side: StreamArgument,
+        timeout: Option<Seconds>,
     ) -> Result<Option<Pending>> {
         let read = |arrays: &mut _| calls.iter().map(|call| Call::new(call, arrays)).collect();
-        let issue = |comm: &_, calls: &Vec<_>| Call::issue_together(calls, comm);
+        let issue =
+            |comm: &_, calls: &Vec<_>| Call::issue_together(calls, &with_timeout(comm, timeout));
         run(&self.inner.get()?, py, (stream, side), read, issue)
     }
 
@@ -113,9 +120,11 @@ impl Comm {
         Ok(self.wait(py, |comm| comm.split_by_key(color, key))?.map(Self::from))
     }
 
-    fn shrink(&self, py: Python) -> Result<Self> {
+    #[pyo3(signature = (excluded = Vec::new()))]
+    fn shrink(&self, py: Python, excluded: Vec<usize>) -> Result<Self> {
         let comm = self.inner.get()?;
-        wait::abandonable(py, move || comm.shrink()).map(Self::from)
+        let shrink = move || comm.shrink_without(&excluded, &AbortHandle::default());
+        wait::abandonable(py, shrink).map(Self::from)
     }
 
     fn synchronize(&self, py: Python) -> Result<()> {
@@ -174,6 +183,11 @@ impl Comm {
         let comm = self.inner.get()?;
         wait::abortable(py, comm.abort_handle(), move || work(&comm))
     }
+}
+
+/// Returns a handle whose calls have `timeout`, if there is one, in place of the communicator's.
+pub fn with_timeout(comm: &Communicator, timeout: Option<Seconds>) -> Cow<'_, Communicator> {
+    timeout.map_or(Cow::Borrowed(comm), |_it| Cow::Owned(comm.clone()))
 }
 
 /// Runs `work` on the arrays that `read` finds: on `stream`, or else on the arrays' current stream.

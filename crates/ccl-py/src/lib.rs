@@ -5,7 +5,7 @@
 //!
 //! 1. Support: `sys`, `error`, `fork`, `wait`, `argument`.
 //! 2. Other libraries' arrays and streams: `dlpack`, `torch`, `array`, `export`, `stream`.
-//! 3. Calls: `call`, `pending`, `comm`, `moe`.
+//! 3. Calls: `call`, `pending`, `comm`, `queue`, `moe`.
 //! 4. Bootstrap: `store`, `connect`.
 
 mod argument;
@@ -19,6 +19,7 @@ mod export;
 mod fork;
 mod moe;
 mod pending;
+mod queue;
 mod store;
 mod stream;
 mod sys;
@@ -40,9 +41,13 @@ mod _native {
     #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]
+    use crate::queue::queue;
+    #[pymodule_export]
     use crate::store::{Store, StoreServer};
     #[pymodule_export]
     use crate::stream::{Stream, foreign_stream};
+    #[pymodule_export]
+    use crate::torch::refuse_tracers;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

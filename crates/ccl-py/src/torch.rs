@@ -34,6 +34,12 @@ pub fn imported<'py>(name: &Bound<'py, PyString>) -> PyResult<Option<Bound<'py, 
     Ok(MODULES.import(name.py(), "sys", "modules")?.get_item(name)?.filter(|it| !it.is_none()))
 }
 
+/// Raises if PyTorch is tracing on this thread.
+#[pyfunction]
+pub fn refuse_tracers(py: Python) -> Result<()> {
+    Torch::get(py)?.map_or(Ok(()), |torch| torch.refuse_tracers(py))
+}
+
 impl Torch {
     /// Returns `None` until the program has imported PyTorch.
     pub fn get(py: Python) -> PyResult<Option<&'static Self>> {
@@ -61,8 +67,9 @@ impl Torch {
         if !self.is_jit_tracing.bind(py).call0()?.is_truthy()? && !self.is_fx_tracing(py)? {
             return Ok(());
         }
-        let message = "PyTorch is tracing, and would leave this call out of its graph; use \
-                       torch.compile or the functional collectives, or call outside the trace";
+        let message = "PyTorch is tracing, and would leave this call out of its graph, or the wait \
+                       for it; use torch.compile or the functional collectives, or call outside \
+                       the trace";
         Err(Error::new(ErrorKind::Unsupported, message).into())
     }
 

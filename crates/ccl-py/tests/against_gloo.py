@@ -352,12 +352,15 @@ def check_ddp_gives_the_same_losses(groups: Groups) -> None:
 
 def check_what_is_missing_is_refused(groups: Groups) -> None:
     ours, _ = groups.sides()
-    with raises(ccl.Unsupported, "BXOR"):
-        dist.all_reduce(ours.new(1).int(), ReduceOp.BXOR)
-    with raises(ccl.Unsupported, "any source"):
-        dist.recv(ours.new(1))
+    with raises(ccl.InvalidArgument, "not defined"):
+        dist.all_reduce(ours.new(1), ReduceOp.BXOR)
+    if ours.device.type != "cpu":
+        with raises(ccl.Unsupported, "any source"):
+            dist.recv(ours.new(1))
+    with raises(ccl.Unsupported, "only SUM"):
+        dist.all_reduce(ours.new(1).to_sparse(), ReduceOp.MAX)
     with raises(ccl.Unsupported, "dense"):
-        dist.all_reduce(ours.new(1).to_sparse())
+        dist.broadcast(ours.new(1).to_sparse(), 0)
     with raises(ccl.InvalidArgument, "one dtype"):
         mixed = [ours.new(1), ours.new(1).int()]
         dist.group.WORLD.allgather_coalesced([mixed] * ours.size, mixed)

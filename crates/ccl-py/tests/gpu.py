@@ -25,6 +25,8 @@ if __name__ != "__main__":
     import against_gloo
     import ccl.torch
     import experts
+    import forms
+    import training
 
 TIMEOUT = timedelta(seconds=20)
 LENGTH = 1 << 18
@@ -420,7 +422,7 @@ def rank(comm: ccl.Communicator, folder: str) -> int:
     if comm.rank == 0:
         print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}", flush=True)
     groups = against_gloo.Groups(dist.new_group(backend="gloo", timeout=TIMEOUT), device)
-    failures = run(vars(against_gloo), groups, rank=comm.rank)
+    failures = run(vars(against_gloo) | vars(forms) | vars(training), groups, rank=comm.rank)
     failures += run(vars(experts) | globals(), comm, rank=comm.rank)
     dist.destroy_process_group()
     return failures

@@ -19,10 +19,15 @@ if __name__ != "__main__":
     import torch.distributed as dist
 
     import against_gloo
+    import asynchrony
     import ccl.torch
     import experts
+    import forms
+    import groups
+    import observers
     import tensors
     import tracers
+    import training
     import waits
 
 
@@ -119,17 +124,6 @@ def check_a_failure_that_nobody_waited_for_is_raised_at_the_end(comm: ccl.Commun
     dist.destroy_process_group(group)
 
 
-def check_a_barrier_keeps_its_own_timeout(comm: ccl.Communicator) -> None:
-    options = dist.BarrierOptions()
-    options.asyncOp, options.timeout = False, timedelta(milliseconds=20)
-    if comm.rank == 0:
-        with raises(ccl.Timeout):
-            dist.group.WORLD.barrier(options)
-    comm.barrier()
-    if comm.rank != 0:
-        dist.barrier()
-
-
 def check_a_groups_timeout_names_the_late_rank(comm: ccl.Communicator) -> None:
     group = dist.new_group(timeout=timedelta(seconds=45))
     own = group._get_backend(torch.device("cpu")).communicator("cpu")
@@ -185,11 +179,11 @@ def rank(comm: ccl.Communicator) -> int:
     if comm.rank != 0:
         store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("ccl", store=store, rank=comm.rank, world_size=3, timeout=patience)
-    groups = against_gloo.Groups(
-        dist.new_group(backend="gloo", timeout=patience), torch.device("cpu")
-    )
-    failures = run(vars(against_gloo), groups, rank=comm.rank)
-    checks = vars(experts) | vars(tensors) | vars(tracers) | vars(waits) | globals()
+    gloo = dist.new_group(backend="gloo", timeout=patience)
+    checks = vars(against_gloo) | vars(forms) | vars(training)
+    failures = run(checks, against_gloo.Groups(gloo, torch.device("cpu")), rank=comm.rank)
+    checks = vars(experts) | vars(tensors) | vars(tracers) | vars(waits) | vars(asynchrony)
+    checks |= vars(groups) | vars(observers) | globals()
     failures += run(checks, comm, rank=comm.rank)
     dist.destroy_process_group()
     return failures

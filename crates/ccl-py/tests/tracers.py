@@ -59,21 +59,35 @@ def check_a_tracer_that_would_leave_a_call_out_is_refused(comm: ccl.Communicator
         with comm.overlap() as side:
             side.all_reduce(x)
 
+    def barrier(x: Tensor) -> None:
+        dist.barrier()
+
     codes, scales = torch.empty(4, dtype=torch.float8_e4m3fn), torch.empty(1)
-    # An export turns these into functional collectives.
-    exported = [dist.all_reduce, lambda x: dist.all_gather([x, x + 1, x + 2], x)]
     calls = [
         lambda x: dist.broadcast(x, 0, async_op=True).wait(),
-        lambda x: dist.barrier(),
+        lambda x: dist.group.WORLD.send([x], 1, 0).wait(),
         comm.all_reduce,
         overlapped,
         lambda x: ccl.moe.to_fp8(comm, x, 4, codes, scales),
     ]
     for trace in [*MAKE_FX, jit_trace, export]:
-        for call in calls if trace is export else exported + calls:
+        # An export turns an all-reduce into a functional collective.
+        blocking = {jit_trace: [dist.all_reduce, barrier], export: [barrier]}.get(trace, [])
+        for call in calls + blocking:
             with raises(ccl.Unsupported, "would leave this call out"):
                 trace(around(call), torch.ones(4))
     same(around(dist.all_reduce)(torch.ones(1)), torch.tensor([7.0]))
+
+
+def check_make_fx_traces_blocking_calls(comm: ccl.Communicator) -> None:
+    def function(x: Tensor) -> Tensor:
+        dist.all_reduce(y := x * 2)
+        dist.barrier()
+        dist.all_gather(parts := [torch.empty_like(y) for _ in range(3)], y + comm.rank)
+        return torch.cat(parts)
+
+    for trace in MAKE_FX:
+        same(trace(function, torch.ones(1))(torch.tensor([2.0])), torch.tensor([12.0, 13, 14]))
 
 
 def check_functional_collectives_are_traced(comm: ccl.Communicator) -> None:

@@ -1,7 +1,7 @@
 """Collective communication for inference engines, on NCCL, RCCL or CPUs.
 
-`spawn` starts ranks and `connect` joins them; each gets a `Communicator`. `import ccl.torch`
-registers the backend "ccl" with `torch.distributed`.
+`spawn` starts ranks and `connect` joins them; each gets a `Communicator`. `ccl.torch` is the
+backend "ccl" of `torch.distributed`.
 
     from array import array
     import ccl

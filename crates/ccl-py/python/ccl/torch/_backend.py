@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import warnings
-from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import TypeAlias
+from typing import TYPE_CHECKING, ClassVar, NoReturn, TypeAlias
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input
+from torch._C._distributed_c10d import ErrorType
 
 from .._communicator import Communicator, check_all_on, connect
-from .._errors import Error, InvalidArgument, Timeout, Unsupported
-from .._native import Stream, foreign_stream
-from ._work import DONE, Plan, Work, copy, poll
+from .._errors import Error, InvalidArgument, PeerFailed, PeerLeft, PeerLost, Timeout, Unsupported
+from .._native import foreign_stream, queue
+from ._messages import Messages
+from ._plan import CPU, Plan, copy
+from ._sparse import SparseSums
+from ._work import DONE, Work, poll
+
+if TYPE_CHECKING:
+    from .._native import Stream
 
 AnyDevice: TypeAlias = "torch.device | str | int | None"
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,18 @@ class Options:
     """Whether the communication stream has high priority, and carries every call."""
     reproducible: bool = False
     """Whether reductions on GPUs are deterministic, with the same bits as on the CPU."""
+
+    _timeout: ClassVar[None] = None
+    """A `DeviceMesh` reads this from the options that it is given."""
+
+    @staticmethod
+    def _of(options: object, default: Options) -> Options:
+        """Converts `pg_options`, which are NCCL's if only the backend's name was changed."""
+        if options is None:
+            return default
+        if isinstance(options, Options):
+            return options
+        return Options(getattr(options, "is_high_priority_stream", False))
 
 
 class Backend:
@@ -44,34 +61,29 @@ class Backend:
 
     supports_coalescing = True
     supports_splitting = True
-    """PyTorch tells a backend the `device_id` only if it says this."""
+    supports_shrinking = True
+    supports_time_estimate = False
 
     def __init__(
-        self,
-        store: dist.Store,
-        name: str,
-        rank: int,
-        world_size: int,
-        timeout: timedelta,
-        options: Options,
+        self, store: dist.Store, communicators: dict[torch.device, Communicator], options: Options
     ) -> None:
         self.options = options
         self.bound_device_id: torch.device | None = None
-        self._store, self._timeout = store, timeout
+        self._store, self._communicators, self._cpu = store, communicators, communicators[CPU]
+        self._timeout = timedelta(seconds=self._cpu.timeout)
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._chosen: set[torch.device] = set()
         self._stream_owners: list[object] = []
         """The owners of the streams that were set, which old works may still use long
         afterwards."""
-        self._copying: deque[Work] = deque()
-        """Collectives on the CPU whose outputs may have yet to be copied."""
-        self._receiving: list[Work] = []
-        """Receives on the CPU whose outputs may have yet to be copied. They end in any order."""
-        self._cpu_streams: dict[tuple[str, int], Stream] = {}
-        self._cpu = connect(
-            store, rank=rank, world_size=world_size, device=CPU, name=name, timeout=timeout
-        )
-        self._communicators = {CPU: self._cpu}
+        self._cpu_stream: Stream | None = None
+        """The stream of the CPU's asynchronous collectives, and of their copies."""
+        self._has_queued = False
+        """Whether that stream may have unfinished work."""
+        self._messages = Messages(self._cpu)
+        self._sparse = SparseSums(store, self._cpu)
+        for device in communicators.keys() - {CPU}:
+            self.get_stream(device)
 
     def get_stream(self, device: AnyDevice = None) -> torch.cuda.Stream:
         """Returns the communication stream of a GPU, by default the current GPU."""
@@ -128,36 +140,85 @@ class Backend:
     def name(self) -> str:
         return "ccl"
 
+    _get_backend_name = name
+
+    def rank(self) -> int:
+        return self._cpu.rank
+
+    def size(self) -> int:
+        return self._cpu.world_size
+
     def eager_connect_single_device(self, device: torch.device) -> None:
         self.bound_device_id = device
         self.communicator(device)
 
-    def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return False
+    def set_timeout(self, timeout: timedelta) -> None:
+        for comm in self._communicators.values():
+            comm.timeout = timeout
+        self._timeout = timeout
+
+    _set_default_timeout = set_timeout
+
+    def get_error(self) -> ErrorType:
+        """Returns the kind of the group's failure, or `SUCCESS`. It does not wait."""
+        try:
+            for comm in self._communicators.values():
+                comm.check()
+        except Timeout:
+            return ErrorType.TIMEOUT
+        except (PeerFailed, PeerLeft, PeerLost):
+            return ErrorType.REMOTE_ERROR
+        except Error:
+            return ErrorType.COMM_ERROR
+        return ErrorType.SUCCESS
+
+    def shrink(self, excluded: list[int], flags: int, options: object) -> Backend:
+        """Makes the backend of `shrink_group`, which has every device that this one has."""
+        if flags & dist.distributed_c10d.SHRINK_ABORT:
+            for comm in self._communicators.values():
+                comm.abort("the process group is being shrunk")
+        shrunk = {
+            device: Communicator(comm._native.shrink(excluded))
+            for device, comm in self._communicators.items()
+        }
+        store = dist.PrefixStore("shrunk", self._store)
+        backend = Backend(store, shrunk, Options._of(options, self.options))
+        backend.bound_device_id = self.bound_device_id
+        return backend
 
     def abort(self) -> None:
-        for comm in self._communicators.values():
+        communicators = [*self._communicators.values(), *self._sparse.communicators]
+        for comm in communicators:
             comm.abort("the process group was aborted")
-        for comm in self._communicators.values():
+        for comm in communicators:
             with suppress(Error):
                 comm.close()
 
     def shutdown(self) -> None:
         """Raises the error of a call that has failed unnoticed, whose output may have been used."""
         with ExitStack() as each:
-            each.callback(self._finish_last_copies)
+            each.callback(self._sparse.close)
             for comm in self._communicators.values():
                 each.callback(comm.close)
+            each.callback(self._messages.finish_receives)
+            # The communicator may be closed already.
+            with suppress(InvalidArgument):
+                self._finish_queued()
 
-    def _set_default_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout
-        for comm in self._communicators.values():
-            comm.timeout = timeout
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def register_mem_pool(self, *args: object, **keywords: object) -> NoReturn:
+        raise Unsupported("ccl's backend registers no memory; use ordinary tensors")
+
+    deregister_mem_pool = allocate_tensor = register_mem_pool
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Does nothing, since every rank counts its calls from zero."""
 
     def _drain(self) -> None:
         """Waits for the earlier calls and the current streams, which a barrier must also cover."""
-        self._finish_copies(wait=True)
-        self._finish_receives()
+        self._finish_queued()
         for device, comm in self._communicators.items():
             if device == CPU:
                 continue
@@ -167,84 +228,82 @@ class Backend:
                     raise Timeout(f"a stream of {device} was busy for {self._timeout}")
             comm.synchronize()
 
-    def _run(self, plan: Plan, in_background: bool) -> Work:
+    def _wait_for_gpus_later(self) -> Callable[[], None] | None:
+        """Returns a step that waits for the work which is on the group's GPU streams now."""
+        events = [
+            stream.record_event()
+            for device in self._communicators.keys() - {CPU}
+            for stream in (torch.cuda.current_stream(device), self._streams[device])
+        ]
+        return partial(_wait_for_events, events, self._timeout) if events else None
+
+    def _run(self, plan: Plan, timeout: timedelta | None) -> Work:
+        """Issues the calls of a plan so that the caller, or on a GPU its stream, waits for them."""
         device, calls = plan.device or CPU, plan.calls
-        comm = (self._communicators.get(device) or self._connect_for(device, plan))._native
-        is_p2p = bool(calls) and calls[0][0] in ("send", "recv")
-        stream = side = None
         if device.type == "cpu":
-            if self._copying and not is_p2p:
-                self._finish_copies(wait=not in_background or self._needs_copies(plan))
-            if in_background:
-                side = self._cpu_stream(calls[0][0], calls[0][4]) if is_p2p else self._cpu_stream()
-        elif in_background or device in self._chosen or self.options.is_high_priority_stream:
-            stream = side = self._streams[device]
-        if plan.copies_in:
-            # The source of a copy may be the output of a call that is still under way.
-            if stream is not None:
-                stream.wait_stream(torch.cuda.current_stream(device))
-            elif side is not None and not is_p2p and (earlier := comm.batch([], None, side)):
-                earlier.join()
-            copy(plan.copies_in, stream)
-        single = len(calls) == 1
-        pending = comm.issue(calls[0], None, side) if single else comm.batch(calls, None, side)
-        if side is None:
-            if plan.copies_out:
-                copy(plan.copies_out)
-            return DONE
-        work = plan.handle()
-        work.follow(pending, stream, plan)
-        if not in_background:
+            self._finish_queued()
+        elif device in self._chosen or self.options.is_high_priority_stream:
+            self._start(plan, timeout, work := Work(plan.results))
             work.wait()
             return work
-        if _allow_inflight_collective_as_graph_input():
-            work.register()
-        if stream is None and plan.copies_out:
-            if is_p2p:
-                self._finish_receives()
-            (self._receiving if is_p2p else self._copying).append(work)
-        return work
+        comm = (self._communicators.get(device) or self._connect_for(device, plan))._native
+        plan.prepare()
+        if len(calls) == 1:
+            comm.issue(calls[0], None, None, timeout)
+        else:
+            comm.batch(calls, None, None, timeout)
+        plan.finish()
+        return DONE
+
+    def _start(self, plan: Plan, timeout: timedelta | None, work: Work) -> None:
+        """Issues the calls of a plan in the background, and makes `work` stand for them."""
+        device, calls = plan.device or CPU, plan.calls
+        if device.type == "cpu":
+            return self._start_on_cpu(plan, timeout, work)
+        comm = (self._communicators.get(device) or self._connect_for(device, plan))._native
+        stream = self._streams[device]
+        if plan.copies_in:
+            # The source of a copy may be the output of a call that is still under way.
+            stream.wait_stream(torch.cuda.current_stream(device))
+            copy(plan.copies_in, stream)
+        if len(calls) == 1:
+            pending = comm.issue(calls[0], None, stream, timeout)
+        else:
+            pending = comm.batch(calls, None, stream, timeout)
+        work.follow(pending, stream, plan)
+
+    def _start_on_cpu(self, plan: Plan, timeout: timedelta | None, work: Work) -> None:
+        before = after = None
+        # The source of a copy may be the output of a call that is still queued.
+        if plan.before or (plan.copies_in and self._has_queued):
+            before = partial(work.run_step, plan.prepare)
+        else:
+            plan.prepare()
+        if plan.after or plan.copies_out:
+            after = partial(work.run_step, plan.finish)
+        self._cpu_stream = self._cpu_stream or self._cpu.new_stream()
+        pending = queue(self._cpu._native, self._cpu_stream, before, plan.calls, after, timeout)
+        self._has_queued = True
+        work.follow(pending, None, plan)
+
+    def _finish_queued(self) -> None:
+        if self._has_queued and self._cpu_stream:
+            self._has_queued = False
+            queue(self._cpu._native, self._cpu_stream, None, [], None, None).join()
 
     def _connect_for(self, device: torch.device, plan: Plan) -> Communicator:
         if self._cpu.world_size > 2 and plan.calls[0][0] in ("send", "recv"):
             advice = "pass device_id to init_process_group"
-            warnings.warn(f"a first call on a GPU waits for all ranks; {advice}", stacklevel=6)
+            warnings.warn(f"a first call on a GPU waits for all ranks; {advice}", stacklevel=7)
         return self.communicator(device)
 
-    def _needs_copies(self, plan: Plan) -> bool:
-        """Returns whether a call may use an earlier output that is yet to be copied."""
-        arrays = [it for call in plan.calls for it in call[1:3] if isinstance(it, torch.Tensor)]
-        return bool(plan.copies_in) or any(it.copies_to(arrays) for it in list(self._copying))
 
-    def _finish_receives(self) -> None:
-        for work in list(self._receiving):
-            # Another thread may have removed it.
-            with suppress(ValueError):
-                if work.is_completed():
-                    self._receiving.remove(work)
-
-    def _finish_last_copies(self) -> None:
-        # Closing has waited for the calls, and has raised any error that the program had not seen.
-        for work in [*self._copying, *self._receiving]:
-            with suppress(Error):
-                work.wait()
-        self._copying.clear()
-        self._receiving.clear()
-
-    def _finish_copies(self, *, wait: bool) -> None:
-        with suppress(IndexError):
-            while wait or self._copying[0].is_completed():
-                self._copying.popleft().wait()
-
-    def _cpu_stream(self, operation: str = "collectives", peer: int = 0) -> Stream:
-        """Returns a background stream of the CPU. The collectives have one, and so do the sends to
-        each peer and the receives from each, so that they all make progress independently."""
-        key = (operation, peer)
-        if key not in self._cpu_streams:
-            if not 0 <= peer < self._cpu.world_size:
-                raise InvalidArgument(f"peer {peer} is not one of {self._cpu.world_size} ranks")
-            self._cpu_streams[key] = self._cpu.new_stream()
-        return self._cpu_streams[key]
+def connect_backend(
+    store: dist.Store, name: str, rank: int, size: int, timeout: timedelta, options: Options
+) -> Backend:
+    """Joins the other ranks of a new group. Its GPUs are connected later."""
+    cpu = connect(store, rank=rank, world_size=size, device=CPU, name=name, timeout=timeout)
+    return Backend(store, {CPU: cpu}, options)
 
 
 def _indexed(name: AnyDevice) -> torch.device:
@@ -260,3 +319,8 @@ def _is_idle(stream: torch.cuda.Stream, device: str) -> bool:
         return True
     check_all_on(device)
     return False
+
+
+def _wait_for_events(events: list[torch.cuda.Event], timeout: timedelta) -> None:
+    if not poll(lambda: all(event.query() for event in events), timeout.total_seconds()):
+        raise Timeout(f"the GPU's work before a barrier was not done after {timeout}")

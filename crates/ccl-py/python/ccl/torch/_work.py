@@ -1,111 +1,30 @@
-"""The `Plan` of what a call of `torch.distributed` issues, and the `Work` that it returns."""
+"""The `Work` that a call of `torch.distributed` returns."""
 
 from __future__ import annotations
 
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import WorkResult, _register_work
+from torch._C._distributed_c10d import (
+    WorkResult,
+    _allow_inflight_collective_as_graph_input,
+    _register_work,
+)
 
 from .._errors import Error, InvalidArgument, Timeout, Unsupported
+from ._plan import Plan, copy
 
 if TYPE_CHECKING:
-    from .._native import Call, Pending
+    from .._native import Pending
 
 T = TypeVar("T")
-
-Copies: TypeAlias = list[tuple[Tensor, Tensor]]
-"""Pairs of a destination and its source. A detached destination keeps its memory if the program
-assigns to the tensor's `data` before the copy is made."""
-
-
-class Plan:
-    """The calls for some tensors, with copies for those that `ccl` cannot take as they are."""
-
-    __slots__ = ("calls", "copies_in", "copies_out", "device", "results", "work")
-
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self.copies_in: Copies = []
-        self.copies_out: Copies = []
-        self.results: list[Tensor] = []
-        self.device: torch.device | None = None
-        self.work: Work | None = None
-
-    def read(self, tensor: Tensor) -> Tensor:
-        """Returns the tensor, or a staging tensor that gets its values before the calls."""
-        tensor = self._check(tensor)
-        return tensor if _is_dense(tensor) else self.read_all([tensor])
-
-    def write(self, tensor: Tensor) -> Tensor:
-        """Returns the tensor, or a staging tensor that is filled first and copied back later."""
-        tensor = self._check(tensor)
-        self.results.append(tensor)
-        if _is_dense(tensor):
-            return tensor
-        staging = self.read_all([tensor])
-        self.copies_out.append((tensor.detach(), staging.view(tensor.shape)))
-        return staging
-
-    def read_all(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Returns a staging tensor that gets the tensors' elements, end to end."""
-        whole, parts = self._staging(tensors)
-        self.copies_in += [(part, tensor) for tensor, part in parts]
-        return whole
-
-    def write_all(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Returns a staging tensor whose elements are copied to the tensors afterwards."""
-        whole, parts = self._staging(tensors)
-        self.results += tensors
-        self.copies_out += [(tensor.detach(), part) for tensor, part in parts]
-        return whole
-
-    def handle(self) -> Work:
-        """Returns the work that stands for all the plan's calls."""
-        self.work = self.work or Work(self.results)
-        return self.work
-
-    def _check(self, tensor: Tensor) -> Tensor:
-        if self.device is None:
-            self.device = tensor.device
-        elif tensor.device != self.device:
-            raise InvalidArgument(f"one call has tensors on {self.device} and on {tensor.device}")
-        if tensor.layout is not torch.strided:
-            raise Unsupported(f"ccl takes dense tensors, not {tensor.layout}")
-        # The result of a functional collective wraps the tensor that has the memory.
-        is_wrapped = type(tensor) is not Tensor and hasattr(tensor, "trigger_wait")
-        return tensor.trigger_wait() if is_wrapped else tensor
-
-    def _staging(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Copies]:
-        tensors = [self._check(tensor) for tensor in tensors]
-        if len(dtypes := {tensor.dtype for tensor in tensors}) != 1:
-            raise InvalidArgument(f"a list's tensors must have one dtype, not {dtypes}")
-        counts = [tensor.numel() for tensor in tensors]
-        whole = tensors[0].new_empty(sum(counts))
-        parts = zip(tensors, whole.split(counts), strict=True)
-        return whole, [(tensor, part.view(tensor.shape)) for tensor, part in parts]
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
-
-
-def copy(copies: Copies, stream: torch.cuda.Stream | None = None) -> None:
-    """Makes the copies, on `stream` if there is one."""
-    # No other mode may write both parameters and inference tensors.
-    with torch.inference_mode(), torch.cuda.stream(stream) if stream else nullcontext():
-        for pair in copies:
-            pair[0].copy_(pair[1])
-            for tensor in pair if stream else ():
-                tensor.record_stream(stream)
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -123,55 +42,43 @@ class Work(dist.Work):  # type: ignore[misc]
         self._registered: _Registered | None = None
         self._pending: Pending | None = None
         self._stream: torch.cuda.Stream | None = None
-        self._copies: Copies = []
         self._copied: torch.cuda.Event | None = None
-        self._copying = threading.Lock()
+        self._step_error: Error | None = None
 
-    def follow(
-        self,
-        pending: Pending | None,
-        stream: torch.cuda.Stream | None,
-        plan: Plan,
-    ) -> None:
-        """Makes this stand for `pending`, which on a GPU is on `stream`, and the plan's copies."""
+    def follow(self, pending: Pending | None, stream: torch.cuda.Stream | None, plan: Plan) -> None:
+        """Makes this stand for `pending`. On a GPU that is on `stream`, where this queues the
+        plan's last copies."""
         self._pending, self._stream, self._is_issued = pending, stream, True
         self._sources = [call[4] for call in plan.calls if call[0] == "recv"]
-        copies = plan.copies_out
-        if stream is None:
-            self._copies = copies
-        elif copies:
-            copy(copies, stream)
+        if stream is not None and plan.copies_out:
+            copy(plan.copies_out, stream)
             self._copied = stream.record_event()
 
-    def register(self) -> None:
-        """Makes PyTorch's `wait_tensor` on one of the outputs wait for this."""
-        self._registered = _Registered(self)
-        for tensor in self._results:
-            _register_work(tensor, self._registered)
+    def run_step(self, step: Callable[[], None]) -> None:
+        """Runs a step of the plan on a background stream, and keeps its error for `wait`."""
+        try:
+            step()
+        except Error as error:
+            self._step_error = error
+            raise
+        except Exception as error:
+            self._step_error = Error(f"the call's tensors could not be copied: {error}")
+            raise self._step_error from error
 
-    def copies_to(self, tensors: Sequence[Tensor]) -> bool:
-        """Returns whether a pending copy goes to the storage of one of `tensors`."""
-        storages = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()}
-        return any(it.untyped_storage().data_ptr() in storages for it, _ in self._copies)
+    def register(self) -> None:
+        """Makes PyTorch's `wait_tensor` on an output wait for this, if the program has asked for
+        that."""
+        if _allow_inflight_collective_as_graph_input():
+            self._registered = _Registered(self)
+            for tensor in self._results:
+                _register_work(tensor, self._registered)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not poll(self.is_completed, timeout.total_seconds()):
             raise Timeout(f"the call was not done after {timeout.total_seconds()} s; it goes on")
         if not self._is_issued:
             raise InvalidArgument("the call's batch has not been issued")
-        if self._pending is None:
-            return True
-        if self._stream is None:
-            self._pending.join()
-            with self._copying:
-                if self._copies:
-                    copy(self._copies)
-                    self._copies = []
-        else:
-            current = torch.cuda.current_stream(self._stream.device)
-            self._pending.join(current)
-            if self._copied is not None:
-                current.wait_event(self._copied)
+        self._join()
         self._is_joined = True
         if self._registered is not None:
             self._registered.work = DONE
@@ -215,6 +122,8 @@ class Work(dist.Work):  # type: ignore[misc]
 
         def outcome() -> int:
             try:
+                if self._stream is None:
+                    self.wait()
                 poll(self.is_completed, math.inf)
             except Error as error:
                 is_late = isinstance(error, Timeout)
@@ -243,6 +152,22 @@ class Work(dist.Work):  # type: ignore[misc]
 
     block_current_stream = synchronize
 
+    def _join(self) -> None:
+        if self._pending is None:
+            return
+        if self._stream is not None:
+            current = torch.cuda.current_stream(self._stream.device)
+            self._pending.join(current)
+            if self._copied is not None:
+                current.wait_event(self._copied)
+            return
+        try:
+            self._pending.join()
+        finally:
+            # The step's error is the cause of the abort that the join may have raised.
+            if self._step_error is not None:
+                raise self._step_error
+
 
 class _Done(Work):
     """The one work of all blocking calls. Making one for each would slow the small ones."""
@@ -250,6 +175,9 @@ class _Done(Work):
     def __init__(self) -> None:
         super().__init__([])
         self._is_issued = True
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
 
     def result(self) -> NoReturn:
         raise Unsupported("a blocking call keeps no result; use its tensors, or set asyncOp")
