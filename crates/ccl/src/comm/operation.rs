@@ -2,6 +2,7 @@
 
 use ccl_core::{CallSite, OpKind, ReduceOp};
 
+use super::Factor;
 use crate::device::{RawBuffer, RawBufferMut};
 
 /// A collective, a send or a receive, with its arguments.
@@ -27,8 +28,12 @@ use crate::device::{RawBuffer, RawBufferMut};
 #[must_use = "nothing happens until it is issued"]
 pub struct Operation<'a> {
     pub(super) kind: OpKind,
-    pub(super) buffers: Buffers<'a>,
+    /// In an operation in place, both the input and the output are the whole buffer.
+    pub(super) input: RawBuffer<'a>,
+    pub(super) output: RawBuffer<'a>,
+    pub(super) is_in_place: bool,
     pub(super) reduce: Option<ReduceOp>,
+    pub(super) factor: Option<Factor<'a>>,
     /// The root or the peer.
     pub(super) root: usize,
     pub(super) send_counts: &'a [usize],
@@ -37,18 +42,24 @@ pub struct Operation<'a> {
     pub(super) site: CallSite,
 }
 
-#[derive(Debug)]
-pub(super) enum Buffers<'a> {
-    InPlace(RawBufferMut<'a>),
-    Separate(RawBuffer<'a>, RawBufferMut<'a>),
-}
-
 impl<'a> Operation<'a> {
     /// Makes an operation that reads `input` and writes `output`.
     #[inline]
     #[track_caller]
     pub fn new(kind: OpKind, input: RawBuffer<'a>, output: RawBufferMut<'a>) -> Self {
-        Self::with_buffers(kind, Buffers::Separate(input, output))
+        Self {
+            kind,
+            input,
+            output: output.0,
+            is_in_place: false,
+            reduce: None,
+            factor: None,
+            root: 0,
+            send_counts: &[],
+            recv_counts: &[],
+            tag: 0,
+            site: CallSite::caller(),
+        }
     }
 
     /// Makes an operation on one buffer. If its input and output differ in length, `buffer` is the longer
@@ -56,7 +67,7 @@ impl<'a> Operation<'a> {
     #[inline]
     #[track_caller]
     pub fn in_place(kind: OpKind, buffer: RawBufferMut<'a>) -> Self {
-        Self::with_buffers(kind, Buffers::InPlace(buffer))
+        Self { is_in_place: true, ..Self::new(kind, buffer.0, buffer) }
     }
 
     /// Makes a send of `input` to `peer`.
@@ -84,6 +95,13 @@ impl<'a> Operation<'a> {
     #[inline]
     pub fn reduce(self, op: ReduceOp) -> Self {
         Self { reduce: self.kind.is_reduction().then_some(op), ..self }
+    }
+
+    /// Sets this rank's factor, which a [pre-multiplied sum](ReduceOp::PreMulSum) must have. A reduction
+    /// with another operator refuses it.
+    #[inline]
+    pub fn factor(self, factor: impl Into<Factor<'a>>) -> Self {
+        Self { factor: self.kind.is_reduction().then(|| factor.into()), ..self }
     }
 
     /// Sets the root, or the peer of a send or receive. The default is rank 0.
@@ -118,21 +136,5 @@ impl<'a> Operation<'a> {
     #[inline]
     pub fn site(self, site: CallSite) -> Self {
         Self { site, ..self }
-    }
-
-    #[inline]
-    #[track_caller]
-    fn with_buffers(kind: OpKind, buffers: Buffers<'a>) -> Self {
-        let site = CallSite::caller();
-        Self {
-            kind,
-            buffers,
-            reduce: None,
-            root: 0,
-            send_counts: &[],
-            recv_counts: &[],
-            tag: 0,
-            site,
-        }
     }
 }
