@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 
 import ccl
-import ccl.torch
 
 ROUNDS = 15
 Call = Callable[[], object]

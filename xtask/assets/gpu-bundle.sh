@@ -113,7 +113,7 @@ quick_front_ends() {
         grep -aq "$name.* \.\.\. " "$scratch/c" || fail "the C client has no case $name"
     done
     python all_reduce each_kind_of_stream captured keep_apart layer_of_experts ddp \
-        reader_ends_naming
+        fsdp2 split_group sync_batch_norm reader_ends_naming
 }
 
 touch "$scratch"/{bench,device,matrix,c,failures}

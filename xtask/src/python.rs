@@ -18,7 +18,7 @@ pub struct Args {
     /// Only build the wheel, in target/python
     #[arg(long)]
     no_run: bool,
-    /// A Python with PyTorch and NumPy, in place of the one that is installed under target/tools
+    /// A Python with PyTorch, NumPy, expecttest and transformers, in place of that in target/tools
     #[arg(long, value_name = "PROGRAM")]
     python: Option<PathBuf>,
 }
@@ -40,8 +40,9 @@ pub fn run(sh: &Shell, args: Args) -> Result<()> {
     cmd!(sh, "{python} -m pip --python {bare} install --quiet --no-index {wheel}").run()?;
     let alone = cmd!(sh, "{bare} {TESTS}/package.py").env_remove("PYTHONPATH").run();
     let site = cmd!(sh, "{bare} -c 'import site; print(site.getsitepackages()[0])'").read()?;
-    cmd!(sh, "{python} {TESTS}/manual.py").env("PYTHONPATH", &site).run()?;
-    cmd!(sh, "{python} {TESTS}/pytorch.py").env("PYTHONPATH", site).run()?;
+    for script in ["manual", "pytorch", "pytorch_suite", "tensor_parallel"] {
+        cmd!(sh, "{python} {TESTS}/{script}.py").env("PYTHONPATH", &site).run()?;
+    }
     Ok(alone?)
 }
 

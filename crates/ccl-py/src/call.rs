@@ -2,7 +2,7 @@
 
 use ccl::{Communicator, OpKind, Operation, ReduceOp};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyFloat, PyInt, PyTuple};
 
 use crate::argument::non_negative;
 use crate::array::{Array, Arrays};
@@ -15,6 +15,7 @@ pub struct Call<'a> {
     /// The output, or the only array of an in-place operation.
     output: Array<'a>,
     op: ReduceOp,
+    factor: Option<Factor<'a>>,
     /// The root or the peer.
     root: usize,
     send_counts: Vec<usize>,
@@ -22,12 +23,24 @@ pub struct Call<'a> {
     tag: u32,
 }
 
+/// The factor of a pre-multiplied sum.
+enum Factor<'a> {
+    Integer(i64),
+    Float(f64),
+    /// One element, which is read when the call runs.
+    Array(Array<'a>),
+}
+
 impl<'a> Call<'a> {
     pub fn new(fields: &Bound<PyTuple>, arrays: &mut Arrays<'a>) -> Result<Self> {
         let field = |index| fields.get_borrowed_item(index);
         let (mut input, mut output) = (arrays.input(&*field(1)?)?, arrays.output(&*field(2)?)?);
-        let mut op = ReduceOp::Sum;
-        if let Some(name) = field(3)?.extract::<Option<&str>>()? {
+        let (mut op, mut factor, mut reduction) = (ReduceOp::Sum, None, field(3)?.to_owned());
+        if let Ok(pair) = reduction.cast::<PyTuple>() {
+            factor = Some(Factor::new(&pair.get_item(1)?, arrays)?);
+            reduction = pair.get_item(0)?;
+        }
+        if let Some(name) = reduction.extract::<Option<&str>>()? {
             (op, input, output) = (name.parse()?, input.numeric()?, output.numeric()?);
         }
         let counts = |index, array: &Array| -> Result<Vec<usize>> {
@@ -52,6 +65,7 @@ impl<'a> Call<'a> {
             input,
             output,
             op,
+            factor,
         })
     }
 
@@ -69,6 +83,24 @@ impl<'a> Call<'a> {
             false => Operation::new(self.kind, self.input.read()?, self.output.write()?),
         };
         let operation = operation.send_counts(&self.send_counts).recv_counts(&self.recv_counts);
-        Ok(operation.reduce(self.op).root(self.root).tag(self.tag))
+        let operation = operation.reduce(self.op).root(self.root).tag(self.tag);
+        Ok(match &self.factor {
+            None => operation,
+            Some(Factor::Integer(number)) => operation.factor(*number),
+            Some(Factor::Float(number)) => operation.factor(*number),
+            Some(Factor::Array(array)) => operation.factor(ccl::Factor::element(array.read()?)),
+        })
+    }
+}
+
+impl<'a> Factor<'a> {
+    fn new(object: &Bound<PyAny>, arrays: &mut Arrays<'a>) -> Result<Self> {
+        Ok(if object.is_instance_of::<PyInt>() {
+            Self::Integer(object.extract()?)
+        } else if object.is_instance_of::<PyFloat>() {
+            Self::Float(object.extract()?)
+        } else {
+            Self::Array(arrays.input(object)?.numeric()?)
+        })
     }
 }

@@ -63,7 +63,8 @@ def check_a_group_splits_itself(comm: ccl.Communicator) -> None:
         assert (pair is None) == (comm.rank == 1)
         if pair:
             assert (pair.group_name, pair.group_desc, members(pair)) == ("pair", "two", [0, 2])
-            assert members(alone := pair.split_group([pair.rank()])) == [comm.rank]
+            alone = pair.split_group([pair.rank()])
+            assert members(alone) == [comm.rank]
             pair.shutdown(), alone.shutdown()
     for ranks in ([], [0, 0], [3]):
         with raises(ccl.InvalidArgument, "distinct ranks"):

@@ -1,4 +1,4 @@
-"""Checks of what training uses, each against arithmetic on one rank. They run on the CPU and a GPU."""
+"""Checks of what training uses, each against arithmetic on one rank, on the CPU and a GPU."""
 
 import copy
 from collections.abc import Iterator

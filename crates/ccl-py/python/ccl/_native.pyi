@@ -10,10 +10,13 @@ MAX_WORLD_SIZE: int
 
 Counts: TypeAlias = Iterable[int] | None
 Seconds: TypeAlias = float | timedelta | None
+# A reduction is the name of an operator, or the pair of "premul_sum" and its factor. The factor is
+# a number, or an array with one element of the call's dtype.
+Reduction: TypeAlias = str | tuple[str, object]
 # A call holds the name of the operation, its input and its output, the reduction, the root or peer,
 # the counts sent and received, and the tag. If the name ends in `_in_place`, the output is the only
 # array.
-Call: TypeAlias = tuple[str, object, object, str | None, int, Counts, Counts, int]
+Call: TypeAlias = tuple[str, object, object, Reduction | None, int, Counts, Counts, int]
 
 def after_fork() -> None: ...
 def refuse_tracers() -> None: ...
@@ -70,6 +73,18 @@ class Pending:
     def join(self, stream: object = None) -> None: ...
     def check_storages(self) -> None: ...
     def is_complete(self) -> bool: ...
+
+@final
+class Request:
+    """A send or a receive on the CPU that runs on no stream. Dropping a receive cancels it."""
+
+    @staticmethod
+    def send(comm: Comm, x: object, peer: int, tag: int) -> Request: ...
+    @staticmethod
+    def recv(comm: Comm, out: object, peer: int | None, tag: int) -> Request: ...
+    def join(self) -> None: ...
+    def is_complete(self) -> bool: ...
+    def peer(self) -> int | None: ...
 
 @final
 class Stream:

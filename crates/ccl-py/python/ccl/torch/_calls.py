@@ -8,24 +8,30 @@ import threading
 from collections.abc import Sequence
 from datetime import timedelta
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import InvalidArgument, Unsupported
+from .._errors import InvalidArgument, Timeout, Unsupported
 from ._backend import Backend
 from ._plan import CPU, Plan
 from ._work import DONE, Work
 
+if TYPE_CHECKING:
+    from .._native import Reduction
+
 # A `ReduceOp` hashes to its number. Asking for its `op` takes as long as a small all-reduce.
 _OPS = {
     hash(dist.ReduceOp(getattr(dist.ReduceOp, name.upper()))): name
-    for name in ("sum", "avg", "product", "min", "max")
+    for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 }
 _BATCH = dist.batch_isend_irecv.__code__
 _ZERO = timedelta(0)
+
+_Unissued = tuple[Plan, Work]
+"""A plan that is collecting calls, and the one work that stands for them all."""
 
 
 class Calls:
@@ -37,7 +43,7 @@ class Calls:
         """How many calls the group has made."""
         self._backend, self._rank, self._size = backend, backend.rank(), backend.size()
         self._issue_on_cpu = backend.communicator(CPU)._native.issue
-        self._coalesced: tuple[Plan, Work] | None = None
+        self._coalesced: _Unissued | None = None
         self._thread = threading.local()
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
@@ -54,21 +60,22 @@ class Calls:
         ):
             return self.allreduce_coalesced(tensors, opts)
         # A small call on the CPU takes less time than making a plan.
-        call = ("all_reduce_in_place", None, x, _op(opts), 0, None, None, 0)
+        call = ("all_reduce_in_place", None, x, _reduction(opts, x), 0, None, None, 0)
         self._issue_on_cpu(call, None, None, _timeout(opts))
         self.count += 1
         return DONE
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
-        plan, op = self._plan(), _op(opts)
+        plan = self._plan()
         for tensor in tensors:
+            op = _reduction(opts, tensor)
             out = _real(plan.write(tensor), op)
             plan.calls.append(("all_reduce_in_place", None, out, op, 0, None, None, 0))
         return self._run(plan, opts)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        plan, op = self._plan(), _op(opts)
-        out = _real(plan.write(_only(tensors)), op)
+        plan, op = self._plan(), _reduction(opts, _only(tensors))
+        out = _real(plan.write(tensors[0]), op)
         plan.calls.append(("reduce_in_place", None, out, op, opts.rootRank, None, None, 0))
         return self._run(plan, opts)
 
@@ -105,9 +112,9 @@ class Calls:
         return self._run(plan, opts)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        plan, op = self._plan(), _op(opts)
+        plan, op = self._plan(), _reduction(opts, _only(outputs))
         counts = self._counts(_only(inputs))
-        x, out = _real(plan.read_all(inputs[0]), op), _real(plan.write(_only(outputs)), op)
+        x, out = _real(plan.read_all(inputs[0]), op), _real(plan.write(outputs[0]), op)
         counts = [count * (1 + outputs[0].is_complex()) for count in counts]
         name = "reduce_scatter" if len(set(counts)) == 1 else "reduce_scatter_v"
         plan.calls.append((name, x, out, op, 0, counts, None, 0))
@@ -119,8 +126,9 @@ class Calls:
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any
     ) -> Work:
-        plan, op = self._plan(), _op(opts)
+        plan = self._plan()
         for output, input in zip(outputs, inputs, strict=True):
+            op = _reduction(opts, output)
             x, out = _real(plan.read(input), op), _real(plan.write(output), op)
             plan.calls.append(("reduce_scatter", x, out, op, 0, None, None, 0))
         return self._run(plan, opts)
@@ -168,7 +176,12 @@ class Calls:
             plan.before = self._backend._wait_for_gpus_later()
         else:
             self._backend._drain()
-        work = self._run(plan, opts)
+        try:
+            work = self._run(plan, opts)
+        except Timeout as error:
+            # PyTorch's tests look for the word "timeout".
+            error.args = (f"{error}; if a rank is only slow, raise the timeout of the group",)
+            raise
         self._backend._messages.finish_receives()
         return work
 
@@ -184,8 +197,7 @@ class Calls:
         return self._started(self._backend._messages.recv(tensors[0], None, tag))
 
     def start_coalescing(self) -> None:
-        plan = Plan()
-        self._coalesced = (plan, Work(plan.results))
+        self._coalesced = _new_unissued()
 
     def end_coalescing(self) -> Work:
         if self._coalesced is None:
@@ -195,7 +207,7 @@ class Calls:
         return self._started(work)
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
-        if _op(opts) != "sum":
+        if _reduction(opts, tensor) != "sum":
             raise Unsupported(f"sparse tensors have only SUM, not {opts.reduceOp.op}")
         work = self._run(self._backend._sparse.plan(tensor), opts)
         if not tensor.is_cpu:
@@ -218,17 +230,15 @@ class Calls:
         while caller is not None and caller.f_code is not _BATCH:
             caller = caller.f_back
         begun = vars(self._thread).pop("batch", None)
-        if begun and begun[0] is caller:
-            plan, work = begun[1:]
-        else:
-            plan, work = self._coalesced or (new := Plan(), Work(new.results))
+        together: _Unissued | None = begun[1] if begun and begun[0] is caller else self._coalesced
+        plan, work = together or _new_unissued()
         x, out = (plan.read(tensor), None) if name == "send" else (None, plan.write(tensor))
         # Like NCCL's group, this ignores tags on a GPU.
         plan.calls.append((name, x, out, None, peer, None, None, tag if tensor.is_cpu else 0))
         if self._coalesced:
             return work
         if caller is not None and len(plan.calls) < len(caller.f_locals["p2p_op_list"]):
-            self._thread.batch = (caller, plan, work)
+            self._thread.batch = (caller, (plan, work))
             return work
         self._backend._start(plan, None, work)
         return self._started(work)
@@ -273,6 +283,11 @@ class Calls:
         return [share] * self._size
 
 
+def _new_unissued() -> _Unissued:
+    plan = Plan()
+    return plan, Work(plan.results)
+
+
 def _only(items: list[Any]) -> Any:
     if type(items) not in (list, tuple) or len(items) != 1:
         raise InvalidArgument("a call takes a list of one tensor, or of one list of tensors")
@@ -285,15 +300,23 @@ def _timeout(opts: Any) -> timedelta | None:
     return timeout if timeout > _ZERO else None
 
 
-def _op(opts: Any) -> str:
-    if name := _OPS.get(hash(opts.reduceOp)):
+def _reduction(opts: Any, tensor: Tensor) -> Reduction:
+    """Returns the reduction of a call on `tensor`."""
+    op = opts.reduceOp
+    if name := _OPS.get(hash(op)):
         return name
-    raise Unsupported(f"ccl has SUM, AVG, PRODUCT, MIN and MAX, but not {opts.reduceOp.op}")
+    # PyTorch 2.11 shows the factor only to pickle.
+    kind, factor = op.__getstate__()
+    if kind != dist.ReduceOp.PREMUL_SUM:
+        raise Unsupported(f"ccl does not have {kind}")
+    if isinstance(factor, Tensor):
+        factor = factor.detach().to(tensor.device, tensor.dtype.to_real())
+    return ("premul_sum", factor)
 
 
-def _real(tensor: Tensor, op: str) -> Tensor:
+def _real(tensor: Tensor, op: Reduction) -> Tensor:
     if not tensor.is_complex():
         return tensor
-    if op not in ("sum", "avg"):
+    if isinstance(op, str) and op not in ("sum", "avg"):
         raise InvalidArgument(f"{op} is not defined for complex tensors")
     return torch.view_as_real(tensor)

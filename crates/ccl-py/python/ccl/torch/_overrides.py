@@ -80,7 +80,8 @@ def _create_shrunk_process_group(
 
 
 def _register_builtin_comm_hook(original: Original, self: Any, comm_hook_type: object) -> Any:
-    """The hook in C++ needs a kind of future that Python cannot make, so this registers its twin."""
+    """The FP16 hook in C++ needs a kind of future that Python cannot make, so this registers
+    PyTorch's Python version of it."""
     is_ours = isinstance(self.process_group, ProcessGroup)
     if not is_ours or comm_hook_type != dist.BuiltinCommHookType.FP16_COMPRESS:
         return original(self, comm_hook_type)
