@@ -48,22 +48,21 @@ class Calls:
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
         x = _only(tensors)
+        is_alone = not (opts.asyncOp or self._coalesced or self._backend._has_queued)
+        if is_alone and type(x) is Tensor and x.is_cpu:
+            # A small call on the CPU takes less time than making a plan, or than asking whether the
+            # tensor needs one. If it does, the call is refused before anything is done.
+            call = ("all_reduce_in_place", None, x, _reduction(opts, x), 0, None, None, 0)
+            try:
+                self._issue_on_cpu(call, None, None, _timeout(opts))
+            except InvalidArgument:
+                pass
+            else:
+                self.count += 1
+                return DONE
         if x.is_sparse:
             return self._allreduce_sparse(x, opts)
-        is_plain = type(x) is Tensor and x.is_cpu and x.is_contiguous() and not x.is_neg()
-        if (
-            not is_plain
-            or x.is_complex()
-            or opts.asyncOp
-            or self._coalesced
-            or self._backend._has_queued
-        ):
-            return self.allreduce_coalesced(tensors, opts)
-        # A small call on the CPU takes less time than making a plan.
-        call = ("all_reduce_in_place", None, x, _reduction(opts, x), 0, None, None, 0)
-        self._issue_on_cpu(call, None, None, _timeout(opts))
-        self.count += 1
-        return DONE
+        return self.allreduce_coalesced(tensors, opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
         plan = self._plan()
@@ -209,11 +208,14 @@ class Calls:
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> Work:
         if _reduction(opts, tensor) != "sum":
             raise Unsupported(f"sparse tensors have only SUM, not {opts.reduceOp.op}")
-        work = self._run(self._backend._sparse.plan(tensor), opts)
-        if not tensor.is_cpu:
-            # No stream of the GPU can wait for the host's sum.
-            work.wait()
-        return work
+        plan = self._backend._sparse.plan(tensor)
+        if tensor.is_cpu:
+            return self._run(plan, opts)
+        # The sum returns to the GPU on the current stream, which only this thread has.
+        self._backend._run(plan, _timeout(opts))
+        work = Work(plan.results)
+        work.follow(None, None, plan)
+        return self._started(work)
 
     def _send_or_recv(self, name: str, tensor: Tensor, peer: int, tag: int) -> Work:
         """Issues a send or a receive, or on a GPU adds it to the batch that is being made.
@@ -289,7 +291,7 @@ def _new_unissued() -> _Unissued:
 
 
 def _only(items: list[Any]) -> Any:
-    if type(items) not in (list, tuple) or len(items) != 1:
+    if not isinstance(items, (list, tuple)) or len(items) != 1:
         raise InvalidArgument("a call takes a list of one tensor, or of one list of tensors")
     return items[0]
 

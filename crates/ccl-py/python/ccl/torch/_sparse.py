@@ -54,8 +54,9 @@ class SparseSums:
         comm = self._communicator()
         indices = _gather_rows(comm, own.indices().t(), counts).t()
         values = _gather_rows(comm, own.values(), counts)
-        total = torch.sparse_coo_tensor(
-            indices, values, own.shape, device=CPU, check_invariants=False
+        # In PyTorch 2.11 the public function warns that it does not check the indices.
+        total = torch.ops.aten._sparse_coo_tensor_unsafe(
+            indices, values, own.shape, dtype=own.dtype, layout=own.layout, device=CPU
         )
         # In inference mode the entries would become tensors that autograd refuses.
         with torch.inference_mode(out.is_inference()), torch.no_grad():
