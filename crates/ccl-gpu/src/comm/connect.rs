@@ -15,6 +15,7 @@ use crate::comm::handle::Owner;
 use crate::comm::library_calls::CommInfo;
 use crate::comm::peer::{self, PeerConfig};
 use crate::comm::peer_info::{self, PeerInfo, Placement};
+use crate::comm::reducer::Reducer;
 use crate::comm::setup::{SetupStream, run_on_thread};
 use crate::comm::teardown::TeardownGuard;
 use crate::comm::workspace::WorkspaceLayout;
@@ -56,9 +57,8 @@ pub(crate) fn connect<V: Vendor>(
             let _ = copy.set(take_private_copy(gpu, library, timeout)?);
         }
         if let Some(copy) = copy.get() {
-            copy.note_ranks_on_gpu(placement.ranks_on_gpu);
+            copy.note_sharing(placement.ranks_on_gpu, placement.shares_context);
             if placement.shares_context {
-                copy.mark_shared_context();
                 gpu.keep_memory()?;
                 let peer_ranks = PeerConfig::is_wanted::<V>(&tuning).then_some(world_size);
                 kernels.preload(peer_ranks, own.properties.clusters);
@@ -82,6 +82,7 @@ pub(crate) fn connect<V: Vendor>(
         kernels,
         info,
         id: *comm_id,
+        reducer: Reducer::new(gpu, has_kernels.then(|| kernels.local_kernels()).transpose()?),
         reproducible: tuning.is_reproducible(),
         takes_norms: gathered.iter().all(|&(.., has_kernels)| has_kernels),
         has_shared_context: gathered.iter().any(|&(_, shares_context, ..)| shares_context),

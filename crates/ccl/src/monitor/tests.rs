@@ -3,10 +3,12 @@
 
 use std::time::Duration;
 
-use ccl_core::{CallSite, DType, ErrorKind, Health, LaneId, Op, OpKind, Signature, Span};
+use ccl_core::{CallSite, DType, ErrorKind, Health, LaneId, Op, OpKind, Signature, Span, codec};
 use ccl_store::HashStore;
 
+use super::message::RESPONSE_TIMEOUT;
 use super::*;
+use crate::device::Verifier;
 use crate::lane::LogEntry;
 
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,9 +42,8 @@ impl Job {
         std::array::from_fn(|rank| {
             let health = Health::new(TIMEOUT).child(Some(members.into()));
             let rendezvous = Rendezvous::new(Arc::new(HashStore::new()), health, rank, N);
-            let monitor = self.0[members[rank]].add_communicator(id, name, &members, &rendezvous);
+            let monitor = CommMonitor::new(&self.0[members[rank]], id, name, &members, &rendezvous);
             monitor.needs_verification.get_or_init(|| true);
-            *lock(&monitor.setup_deadline) = None;
             monitor.open();
             monitor
         })
@@ -194,7 +195,7 @@ fn a_silent_peer_is_not_taken_to_match() {
     let [a, _b] = job.communicator("tp", [0, 1]);
     gather(&a, [1]);
     assert_eq!(compare(&a, 1), Ok(vec![0]));
-    assert!(!a.verify_results(LaneId::Collective, 0, false));
+    assert!(!a.verify(LaneId::Collective, 0, false));
 }
 
 #[test]
@@ -304,4 +305,22 @@ fn a_call_without_a_deadline_never_times_out() {
         job.stall();
     }
     assert_eq!(a.health.check(), Ok(()));
+}
+
+#[test]
+fn counts_that_have_been_sent_show_which_rank_is_ahead() {
+    let job = Job::new(2);
+    let [a, b] = job.communicator("pp", [0, 1]);
+    let sent = |monitor: &CommMonitor| -> OpCounts {
+        codec::decode(&codec::encode(&monitor.op_counts()).unwrap()).unwrap()
+    };
+    let ahead = || (sent(&a).is_ahead_of(&sent(&b)), sent(&b).is_ahead_of(&sent(&a)));
+    begin(&b, &op(OpKind::Send, 1));
+    assert_eq!(ahead(), (false, true));
+    let mut recv = op(OpKind::Recv, 1);
+    recv.signature.root = 1;
+    begin(&a, &recv);
+    assert_eq!(ahead(), (false, false));
+    begin_barrier(&a);
+    assert_eq!(ahead(), (true, false));
 }
