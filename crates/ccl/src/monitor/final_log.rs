@@ -21,6 +21,7 @@ pub(super) struct FinalLog(BTreeMap<LaneId, FinalLane>);
 #[derive(Clone, Serialize, Deserialize)]
 struct FinalLane {
     issued: u64,
+    issued_with_requests: u64,
     /// The last calls, latest first, each with the digest up to and including it. A rank may be
     /// done with a call before the peer has made its own, as with a short send.
     last: Vec<(Option<u64>, Option<CallDescription>)>,
@@ -50,16 +51,17 @@ impl CommMonitor {
             let from = matched.saturating_sub(1).max(issued.saturating_sub(MAX_CALLS));
             let call = |seq| (log.digest(seq + 1, peer), log.description(seq, peer));
             let last = (from..issued).rev().filter(|_| self.needs_verification()).map(call);
-            Some((log.lane, FinalLane { issued, last: last.collect() }))
+            let issued_with_requests = log.issued_with_requests();
+            Some((log.lane, FinalLane { issued, issued_with_requests, last: last.collect() }))
         });
         FinalLog(lanes.collect())
     }
 }
 
 impl FinalLog {
-    /// Returns how many calls the rank had made on its `lane`.
+    /// Returns how many calls the rank had made on its `lane`, with the requests that match the same.
     pub(super) fn issued(&self, lane: LaneId) -> u64 {
-        self.0.get(&lane).map_or(0, |it| it.issued)
+        self.0.get(&lane).map_or(0, |it| it.issued_with_requests)
     }
 
     pub(super) fn respond(&self, request: Request) -> Response {
@@ -69,7 +71,7 @@ impl FinalLog {
         };
         match request {
             Request::Digest { lane, count } => {
-                let count = count.min(self.issued(lane));
+                let count = count.min(self.0.get(&lane).map_or(0, |it| it.issued));
                 let digest = count.checked_sub(1).map_or(Some(0), |last| call(lane, last)?.0);
                 Response::Digest { count, digest }
             }
