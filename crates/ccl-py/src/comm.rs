@@ -187,7 +187,7 @@ impl Comm {
 
 /// Returns a handle whose calls have `timeout`, if there is one, in place of the communicator's.
 pub fn with_timeout(comm: &Communicator, timeout: Option<Seconds>) -> Cow<'_, Communicator> {
-    timeout.map_or(Cow::Borrowed(comm), |_it| Cow::Owned(comm.clone()))
+    timeout.map_or(Cow::Borrowed(comm), |it| Cow::Owned(comm.with_timeout(it.into())))
 }
 
 /// Runs `work` on the arrays that `read` finds: on `stream`, or else on the arrays' current stream.

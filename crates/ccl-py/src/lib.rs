@@ -5,7 +5,7 @@
 //!
 //! 1. Support: `sys`, `error`, `fork`, `wait`, `argument`.
 //! 2. Other libraries' arrays and streams: `dlpack`, `torch`, `array`, `export`, `stream`.
-//! 3. Calls: `call`, `pending`, `comm`, `queue`, `moe`.
+//! 3. Calls: `call`, `pending`, `comm`, `queue`, `request`, `moe`.
 //! 4. Bootstrap: `store`, `connect`.
 
 mod argument;
@@ -20,6 +20,7 @@ mod fork;
 mod moe;
 mod pending;
 mod queue;
+mod request;
 mod store;
 mod stream;
 mod sys;
@@ -42,6 +43,8 @@ mod _native {
     use crate::pending::Pending;
     #[pymodule_export]
     use crate::queue::queue;
+    #[pymodule_export]
+    use crate::request::Request;
     #[pymodule_export]
     use crate::store::{Store, StoreServer};
     #[pymodule_export]

@@ -12,7 +12,7 @@ use crate::fork::ProcessOwned;
 use crate::sys::lock;
 use crate::{stream, wait};
 
-const RESIZED: &str =
+pub const RESIZED: &str =
     "a tensor was resized, which freed the memory of a queued call; wait for the call first";
 
 /// Python's handle of such a call. Dropping it joins nothing, and keeps the arrays alive until the

@@ -164,6 +164,8 @@ def check_outputs_that_are_copied_need_no_more_waiting_than_others(comm: ccl.Com
     parts, inbox = gathered(group := dist.new_group()), torch.zeros(4)[::2]
     dist.irecv(inbox, (comm.rank - 1) % 3, group)
     dist.send(torch.ones(2), (comm.rank + 1) % 3, group)
+    # Destroying the group would cancel a receive whose message had not been sent.
+    comm.barrier()
     dist.destroy_process_group(group)
     results += [parts[1].item(), inbox[1].item()]
     assert results == [3, 3, 1, 1, 1], results

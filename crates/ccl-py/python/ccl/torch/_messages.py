@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .._communicator import Communicator
 from .._errors import Error, InvalidArgument
+from .._native import Request
 from ._plan import Plan, copy
 from ._work import Work
-
-if TYPE_CHECKING:
-    from .._native import Request
 
 
 class Messages:
@@ -30,14 +27,15 @@ class Messages:
         plan = Plan()
         x = plan.read(tensor)
         plan.prepare()
-        return _Message(self._comm.isend(x, peer, tag), plan, None)
+        return _Message(Request.send(self._comm, x, peer, tag), plan, None)
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Work:
         """Receives from `peer`, or without one from any rank."""
         if len(self._receives) >= self._next_sweep:
             self.finish_receives()
         plan = Plan()
-        work = _Message(self._comm.irecv(plan.write(tensor), peer, tag), plan, self._receives)
+        request = Request.recv(self._comm, plan.write(tensor), peer, tag)
+        work = _Message(request, plan, self._receives)
         self._receives.add(work)
         return work
 
