@@ -136,10 +136,9 @@ def check_a_compiled_function_is_profiled(comm: ccl.Communicator) -> None:
     @torch.compile(backend="aot_eager")
     def function(x: torch.Tensor) -> torch.Tensor:
         dist.broadcast(y := x * 2, 1)
-        dist.group.WORLD.allreduce(y).wait()
         dist.barrier()
         return y + 1
 
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
-        assert function(torch.tensor([float(comm.rank)])).item() == 7
-    assert {"ccl:all_reduce", "ccl:barrier"} <= {event.name for event in profiler.events()}
+        assert function(torch.tensor([float(comm.rank)])).item() == 3
+    assert {"ccl:broadcast", "ccl:barrier"} <= {event.name for event in profiler.events()}

@@ -30,15 +30,40 @@ if __name__ != "__main__":
     class Case(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
         pass
 
+    # From here on the variable only decides whether the cases for subgroups run. They need three
+    # ranks, but ask for eight unless it says "mpi".
+    os.environ["BACKEND"] = "mpi"
+
 
 LEAST_CASES = {"2.13": 109}
-"""How many cases Gloo passes, so that a run which skips them does not pass."""
+"""At least this many cases pass on Gloo, so that a run which skips them does not pass."""
+
+
+class LikeGloo(str):
+    """A backend's name that equals Gloo's, so that a case takes the branches which are for Gloo."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other == "gloo"
+
+    def __ne__(self, other: object) -> bool:
+        return other != "gloo"
+
+
+def is_marked_skipped(name: str) -> bool:
+    case = getattr(Case, name)
+    if not getattr(case, "__unittest_skip__", False):
+        return False
+    # Gloo has this call too.
+    return "Only MPI supports CPU all_to_all_single" not in case.__unittest_skip_why__
 
 
 def run_case(name: str, backend: str, rank: int, folder: str) -> str:
     """Returns `passed`, `skipped`, or the failure's traceback."""
     os.environ["TEMP_DIR"] = folder
-    distributed_test.BACKEND, distributed_test.INIT_METHOD = backend, f"file://{folder}/again"
+    distributed_test.BACKEND = LikeGloo(backend)
+    distributed_test.INIT_METHOD = f"file://{folder}/again"
     distributed_test.Barrier.barrier_id = 0
     case = Case(name)
     case.rank, case.file_name = rank, f"{folder}/store"
@@ -79,8 +104,7 @@ def rank(comm: ccl.Communicator) -> int:
     for name in unittest.defaultTestLoader.getTestCaseNames(Case):
         if not any(it in name for it in filters or [""]):
             continue
-        is_skipped = getattr(getattr(Case, name), "__unittest_skip__", False)
-        control = "skipped" if is_skipped else run_on_all_ranks(comm, name, "gloo")
+        control = "skipped" if is_marked_skipped(name) else run_on_all_ranks(comm, name, "gloo")
         if control == "skipped":
             kind, details = "skipped on Gloo", ""
         elif control != "passed":
@@ -99,5 +123,6 @@ def rank(comm: ccl.Communicator) -> int:
 
 
 if __name__ == "__main__":
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    # Most cases start the profiler, which would log that each time.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", KINETO_LOG_LEVEL="6")
     finish(sum(ccl.spawn(rank, 3, backend="cpu", timeout=4 * PATIENCE)))
