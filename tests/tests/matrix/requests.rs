@@ -58,7 +58,8 @@ fn a_request_to_this_rank_needs_no_batch(comm: &Communicator) -> Result<()> {
 
 fn a_send_ends_while_its_neighbour_waits_for_a_receive(comm: &Communicator) -> Result<()> {
     let (next, previous) = neighbours(comm);
-    // Nobody waits for the first receive until all sends have ended, and the second is matched last.
+    // Nobody waits for the first receive until all sends have ended, and the second is matched
+    // last.
     let receive = comm.irecv(vec![-1; LARGE], Some(previous), 0)?;
     let answer = comm.irecv([0], Some(next), 1)?;
     let send = comm.isend(ramp(comm.rank(), LARGE), next, 0)?;
@@ -195,6 +196,8 @@ fn a_wait_that_times_out_names_the_late_rank(comm: &Communicator) -> Result<()> 
         assert_eq!(receive.is_complete(), Err(error.clone()));
         let is_listed = |it: &ccl::Record| it.call == "irecv(1 × i32, from 2)" && !it.finished;
         assert!(error.history().iter().any(is_listed), "{:#?}", error.history());
+    } else {
+        eventually("the late rank is told", || twin.check().is_err());
     }
     comm.barrier()?;
     let twin = comm.split(0)?;
@@ -202,6 +205,8 @@ fn a_wait_that_times_out_names_the_late_rank(comm: &Communicator) -> Result<()> 
         let result = twin.with_timeout(SECOND).recv_any(&mut [0], 0);
         let error = expect_error(result, ErrorKind::Timeout, &["have not arrived"]);
         assert_eq!(error.ranks(), Vec::from_iter(1..comm.world_size()));
+    } else {
+        eventually("the late rank is told", || twin.check().is_err());
     }
     comm.barrier()
 }

@@ -10,6 +10,7 @@ use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::queue::{Activity, Queue};
 use super::transfer::{Outcome, Transfer, TransferRef};
+use crate::transport::pipe::Channel;
 use crate::transport::{Comm, Waiter};
 
 pub(super) struct Queues {
@@ -38,7 +39,8 @@ impl Queues {
     ///
     /// # Safety
     ///
-    /// The transfer stays where it is, and its data may be used, until it is [withdrawn](Self::withdraw).
+    /// The transfer stays where it is, and its data may be used, until it is
+    /// [withdrawn](Self::withdraw).
     #[inline]
     pub unsafe fn start(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> Result<()> {
         let (comm, is_request) = (&*self.comm, label.is_request);
@@ -64,8 +66,8 @@ impl Queues {
         Ok(())
     }
 
-    /// Moves the bytes that `transfer` needs, and returns its peer once it has succeeded. An error other
-    /// than a cancellation has failed the communicator.
+    /// Moves the bytes that `transfer` needs, and returns its peer once it has succeeded. An error
+    /// other than a cancellation has failed the communicator.
     #[inline]
     pub fn poll(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> Poll<Result<usize>> {
         if transfer.outcome().is_none() && !self.advance(waiter, transfer) && waiter.is_stalled() {
@@ -126,17 +128,20 @@ impl Queues {
         }
     }
 
-    /// Fails the communicator if `transfer` cannot finish, because a rank has failed or gone. A receive
-    /// from any rank cannot once a rank is lost, which may have been the sender, or all have left.
+    /// Fails the communicator if `transfer` cannot finish, because a rank has failed or gone. A
+    /// receive from any rank cannot once a rank is lost, which may have been the sender, or all
+    /// have left.
     #[inline(never)]
     fn check_stalled(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> Result<()> {
         let (comm, peer) = (&*self.comm, transfer.known_peer());
-        let all_have_gone = peer.is_none() && comm.peers().all(|it| comm.absence(it).is_some());
+        let absence = |rank| comm.absence(rank, Channel::PointToPoint);
+        let all_have_gone = peer.is_none() && comm.peers().all(|it| absence(it).is_some());
         let is_needed = |rank| match peer {
             Some(peer) => rank == peer,
-            None => all_have_gone || comm.absence(rank) == Some(Absence::Lost),
+            None => all_have_gone || absence(rank) == Some(Absence::Lost),
         };
-        let Err(error) = comm.check_peers(|| label.describe(&comm.name), is_needed) else {
+        let what = || label.describe(&comm.name);
+        let Err(error) = comm.check_peers(Channel::PointToPoint, what, is_needed) else {
             return Ok(());
         };
         // What a peer did before it failed or left still counts, whichever thread finds it.
