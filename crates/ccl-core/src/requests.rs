@@ -1,5 +1,7 @@
 //! A backend's side of sends and receives that start at once and finish independently.
 
+use std::time::Duration;
+
 use crate::call_site::CallSite;
 use crate::error::Result;
 use crate::op::Op;
@@ -53,6 +55,9 @@ pub trait RawRequest: Send + Sync {
 
     /// Waits until the request has finished or the communicator has failed, and returns the peer.
     fn wait(&self) -> Result<usize>;
+
+    /// Does what [`wait`](Self::wait) does, but returns `None` after `limit`. The request goes on.
+    fn wait_for(&self, limit: Duration) -> Result<Option<usize>>;
 
     /// Returns the peer if the request has succeeded, and does no work.
     fn finished_with(&self) -> Option<usize>;

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use ccl_core::{CallSite, Health, Op, RawRequest, Result};
 
@@ -69,6 +70,25 @@ impl Request {
         Some(self.result.get_or_init(|| result).clone())
     }
 
+    /// Waits for the result, or until `deadline`.
+    fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<usize>> {
+        self.resolve(|queues| {
+            let waiter = Waiter::until(deadline);
+            waiter.drive(&queues.comm, true, || {
+                let result = queues.poll(&waiter, &self.transfer, self.label());
+                if result.is_ready() || deadline.is_some_and(|it| Instant::now() >= it) {
+                    return Poll::Ready(result);
+                }
+                // The peer may need another request to move first. This thread is quicker to see to
+                // that than the progress thread.
+                if self.health.check().is_ok() {
+                    queues.help_requests(&waiter);
+                }
+                Poll::Pending
+            })
+        })
+    }
+
     /// Returns the error of a request that had not succeeded when its communicator was closed.
     fn ended_early(&self) -> Result<usize> {
         self.health.check().and(Err(self.label().cancelled()))
@@ -86,19 +106,11 @@ impl RawRequest for Request {
     }
 
     fn wait(&self) -> Result<usize> {
-        let wait = |queues: &Queues| {
-            let waiter = Waiter::default();
-            waiter.drive(&queues.comm, true, || {
-                let result = queues.poll(&waiter, &self.transfer, self.label());
-                // The peer may need another request to move first. This thread is quicker to see to
-                // that than the progress thread.
-                if result.is_pending() && self.health.check().is_ok() {
-                    queues.help_requests(&waiter);
-                }
-                result
-            })
-        };
-        self.resolve(|queues| Poll::Ready(wait(queues))).expect("a wait ends with a result")
+        self.wait_until(None).expect("a wait with no deadline ends with a result")
+    }
+
+    fn wait_for(&self, limit: Duration) -> Result<Option<usize>> {
+        self.wait_until(Instant::now().checked_add(limit)).transpose()
     }
 
     fn finished_with(&self) -> Option<usize> {

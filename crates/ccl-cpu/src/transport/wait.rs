@@ -26,12 +26,19 @@ const MAX_BATCH_SLEEP: Duration = Duration::from_millis(10);
 pub(crate) struct Waiter {
     progressed: Cell<bool>,
     stalled: Cell<bool>,
+    /// When a sleep ends at the latest.
+    deadline: Option<Instant>,
 }
 
 impl Waiter {
     /// Makes a waiter that [is stalled](Self::is_stalled) from the start.
     pub fn stalled() -> Self {
-        Self { progressed: Cell::new(false), stalled: Cell::new(true) }
+        Self { stalled: Cell::new(true), ..Self::default() }
+    }
+
+    /// Makes a waiter that does not sleep past `deadline`.
+    pub fn until(deadline: Option<Instant>) -> Self {
+        Self { deadline, ..Self::default() }
     }
 
     /// Notes that something an operation waited for has happened.
@@ -85,10 +92,9 @@ impl Waiter {
             }
             if let Some(wait_key) = wait_key.take() {
                 // A deadline that passes fails the communicator, which notifies this thread.
-                comm.notifier().wait(
-                    wait_key,
-                    if alone { Duration::MAX } else { MAX_BATCH_SLEEP.min(stalled / 8) },
-                );
+                let longest = if alone { Duration::MAX } else { MAX_BATCH_SLEEP.min(stalled / 8) };
+                let left = self.deadline.map(|it| it.saturating_duration_since(Instant::now()));
+                comm.notifier().wait(wait_key, left.map_or(longest, |left| left.min(longest)));
             } else {
                 has_stalled.get_or_insert_with(|| Sleeper::on(comm));
                 wait_key = Some(comm.notifier().prepare_wait());

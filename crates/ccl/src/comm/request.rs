@@ -184,6 +184,24 @@ impl<B> Request<B> {
         self.started.wait(logged)
     }
 
+    /// Waits as [`Overlap::wait_ready`](crate::Overlap::wait_ready) does. The request's timeout runs
+    /// meanwhile.
+    pub fn wait_ready(&self, mut time_left: impl FnMut() -> Duration) -> bool {
+        if self.started.creator.is_ancestor() {
+            return true;
+        }
+        let Started { raw, monitor, logged, .. } = &*self.started;
+        let _wait = monitor.upgrade().map(|it| it.time_request(*logged));
+        loop {
+            let left = time_left();
+            match raw.wait_for(left) {
+                Ok(None) if left.is_zero() => return false,
+                Ok(None) => {}
+                _ => return true,
+            }
+        }
+    }
+
     /// Returns the peer. A receive from any rank has one only once it has finished.
     pub fn peer(&self) -> Option<usize> {
         let entry = &self.started.logged.entry;

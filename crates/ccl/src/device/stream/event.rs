@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ccl_core::{Error, Result};
 
-use crate::device::{Device, PendingOps, PooledEvent, polling};
+use crate::device::{Device, FAILURE_POLL_INTERVAL, PendingOps, PooledEvent, polling, unreported};
 
 /// Stands for the work that was on a stream when [`Stream::record`](crate::Stream::record) was
 /// called.
@@ -48,6 +48,29 @@ impl Event {
         self.synchronize()?;
         // SAFETY: both events are timed, complete, and of one device, as was checked above.
         unsafe { to.since(from) }
+    }
+
+    /// Does the work of [`Overlap::wait_ready`](crate::Overlap::wait_ready).
+    pub(crate) fn wait_ready(&self, mut time_left: impl FnMut() -> Duration) -> bool {
+        let (began, mut unfinished) = (Instant::now(), self.pooled.as_ref());
+        loop {
+            let left = time_left().min(FAILURE_POLL_INTERVAL);
+            match unfinished.map(|pooled| pooled.keep_waiting(began.elapsed(), left)) {
+                Some(Ok(false)) => {}
+                Some(Ok(true)) => unfinished = None,
+                Some(Err(_)) => return true,
+                // Only the comparison with the other ranks' calls is left.
+                None => std::thread::sleep(left.min(began.elapsed() / 8)),
+            }
+            let answer = unreported(|| match unfinished {
+                Some(_) => self.pending.check().map(|()| false),
+                None => self.pending.poll(),
+            });
+            let is_ready = !matches!(answer, Ok(false));
+            if is_ready || left.is_zero() {
+                return is_ready;
+            }
+        }
     }
 
     pub(crate) fn timed_event(&self) -> Result<&PooledEvent> {

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use ccl_core::sync::lock;
 use ccl_core::{Result, bail, ensure};
@@ -48,6 +49,17 @@ impl Overlap {
     /// result is its error.
     pub fn synchronize(&self) -> Result<()> {
         self.event()?.synchronize()
+    }
+
+    /// Waits until the work is done or has failed, and returns whether that is so. It asks `time_left`
+    /// how long it may wait, asks again after that time at the latest, and gives up at zero.
+    ///
+    /// This is for a binding's timed waits, and for a thread that wakes an event loop. The program may
+    /// never hear of such a thread's result, so this returns no error, and releases no
+    /// [held stream](crate::Communicator::set_failure_hold). Call [`synchronize`](Self::synchronize)
+    /// before reading an output.
+    pub fn wait_ready(&self, time_left: impl FnMut() -> Duration) -> bool {
+        self.event().map_or(true, |event| event.wait_ready(time_left))
     }
 
     /// Makes the stream that the work was forked from wait for it. The host waits only if that is
