@@ -25,6 +25,11 @@ impl Seconds {
     /// Longer timeouts are cut to this one, which every clock can add.
     const LONGEST: f64 = 1e9;
 
+    /// Returns whether the timeout stands for none, as `math.inf` does.
+    pub fn is_endless(self) -> bool {
+        self.0.as_secs_f64() >= Self::LONGEST
+    }
+
     /// Returns the deadline of a wait that begins now, and has `timeout` or else `CCL_TIMEOUT`.
     pub fn deadline(timeout: Option<Self>) -> Result<Instant> {
         Ok(Instant::now() + timeout.map_or_else(ccl::default_timeout, |it| Ok(it.0))?)

@@ -4,19 +4,20 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccl::{AbortHandle, Communicator};
+use ccl::{AbortHandle, AsBuffer, Communicator, DType};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::argument::{Seconds, non_negative};
 use crate::array::Arrays;
 use crate::call::Call;
-use crate::error::{Result, invalid};
+use crate::error::{RecordFields, Result, invalid, record_fields};
+use crate::export::{View, ViewOwner};
 use crate::fork::ProcessOwned;
 use crate::pending::{AsyncCall, Pending};
 use crate::stream::{self, Stream};
 use crate::torch::Torch;
-use crate::wait;
+use crate::{tuning, wait};
 
 #[pyclass(frozen, weakref)]
 pub struct Comm {
@@ -81,24 +82,34 @@ impl Comm {
 
     fn all_reduce_rms_norm(
         &self,
-        x: &Bound<PyAny>,
-        residual: &Bound<PyAny>,
-        weight: &Bound<PyAny>,
+        arrays: [Bound<PyAny>; 3],
         epsilon: f32,
         stream: StreamArgument,
-    ) -> Result<()> {
-        let comm = self.inner.get()?;
-        let done = run(
-            &comm,
+        side: StreamArgument,
+        timeout: Option<Seconds>,
+    ) -> Result<Option<Pending>> {
+        let [x, residual, weight] = &arrays;
+        run(
+            &self.inner.get()?,
             x.py(),
-            (stream, None),
+            (stream, side),
             |arrays| Ok((arrays.output(x)?, arrays.output(residual)?, arrays.input(weight)?)),
             |comm, (x, residual, weight)| {
                 let (x, residual) = (&mut x.write()?, &mut residual.write()?);
+                let comm = with_timeout(comm, timeout);
                 comm.all_reduce_rms_norm(x, residual, &weight.read()?, epsilon)
             },
-        );
-        done.map(drop)
+        )
+    }
+
+    fn window(&self, py: Python, shape: Vec<Bound<PyAny>>, dtype: &str) -> Result<View> {
+        let dtype: DType = dtype.parse()?;
+        let shape =
+            shape.iter().map(|it| non_negative("a size", it)).collect::<Result<Vec<_>>>()?;
+        let bytes = shape.iter().fold(dtype.size(), |bytes, &it| bytes.saturating_mul(it));
+        let buffer = Arc::new(self.wait(py, |comm| comm.window::<u8>(bytes))?);
+        let (memory, device) = (buffer.as_raw().reinterpret(dtype)?, buffer.device().clone());
+        Ok(View::new(ViewOwner { exporter: buffer.clone(), device }, memory, shape))
     }
 
     fn new_stream(&self, high_priority: bool) -> Result<Stream> {
@@ -150,8 +161,49 @@ impl Comm {
         Ok(self.inner.get()?.job_ranks().to_vec())
     }
 
-    fn history(&self, py: Python) -> Result<Vec<String>> {
-        self.wait(py, |comm| Ok(comm.history().iter().map(ToString::to_string).collect()))
+    fn checks(&self) -> Result<String> {
+        Ok(self.inner.get()?.checks().to_string())
+    }
+
+    fn set_checks(&self, checks: &str) -> Result<()> {
+        self.inner.get()?.set_checks(checks.parse()?);
+        Ok(())
+    }
+
+    fn failure_hold(&self) -> Result<Option<f64>> {
+        Ok(self.inner.get()?.failure_hold().map(|limit| limit.as_secs_f64()))
+    }
+
+    fn set_failure_hold(&self, limit: Option<Seconds>) -> Result<()> {
+        self.inner.get()?.set_failure_hold(limit.map(Duration::from));
+        Ok(())
+    }
+
+    fn tuning(&self) -> Result<tuning::Fields> {
+        Ok(tuning::fields(self.inner.get()?.tuning()))
+    }
+
+    fn tuned(&self, py: Python, tuning: &Bound<PyAny>) -> Result<Self> {
+        let tuning = tuning::from_object(tuning)?;
+        self.wait(py, |comm| comm.tuned(tuning)).map(Self::from)
+    }
+
+    fn path(&self, operation: &str, dtype: &str, count: &Bound<PyAny>) -> Result<Option<String>> {
+        let count = non_negative("a count", count)?;
+        let path = self.inner.get()?.path(operation.parse()?, dtype.parse()?, count);
+        Ok(path.map(|path| path.to_string()))
+    }
+
+    fn workspace_bytes(&self) -> Result<usize> {
+        Ok(self.inner.get()?.workspace_bytes())
+    }
+
+    fn absent_ranks(&self) -> Result<Vec<usize>> {
+        Ok(self.inner.get()?.absent_ranks())
+    }
+
+    fn history(&self, py: Python) -> Result<Vec<RecordFields>> {
+        self.wait(py, |comm| Ok(record_fields(comm.history())))
     }
 
     /// Aborts the communicator. Like `close`, it does nothing in a forked child.
@@ -185,7 +237,11 @@ impl Comm {
 
 /// Returns a handle whose calls have `timeout`, if there is one, in place of the communicator's.
 pub fn with_timeout(comm: &Communicator, timeout: Option<Seconds>) -> Cow<'_, Communicator> {
-    timeout.map_or(Cow::Borrowed(comm), |it| Cow::Owned(comm.with_timeout(it.into())))
+    match timeout {
+        None => Cow::Borrowed(comm),
+        Some(timeout) if timeout.is_endless() => Cow::Owned(comm.without_timeout()),
+        Some(timeout) => Cow::Owned(comm.with_timeout(timeout.into())),
+    }
 }
 
 /// Runs `work` on the arrays that `read` finds: on `stream`, or else on the arrays' current stream.

@@ -9,7 +9,7 @@ use pyo3::types::PyBytes;
 use crate::argument::{Seconds, non_negative, secret};
 use crate::comm::Comm;
 use crate::error::{Raised, Result, invalid};
-use crate::{fork, store, wait};
+use crate::{fork, store, tuning, wait};
 
 /// The keywords of `ccl.connect`.
 #[derive(FromPyObject)]
@@ -17,6 +17,7 @@ use crate::{fork, store, wait};
 pub struct Options<'py> {
     rank: Option<Bound<'py, PyAny>>,
     world_size: Option<Bound<'py, PyAny>>,
+    local_rank: Option<Bound<'py, PyAny>>,
     backend: Option<String>,
     device: Option<String>,
     name: Option<String>,
@@ -24,6 +25,7 @@ pub struct Options<'py> {
     secret: Option<String>,
     share_devices: Option<bool>,
     reproducible: bool,
+    tuning: Bound<'py, PyAny>,
 }
 
 #[pyfunction]
@@ -33,7 +35,12 @@ pub fn connect(at: &Bound<PyAny>, options: Options) -> Result<Comm> {
     let rank = count("a rank", &options.rank)?;
     let world_size = count("a world size", &options.world_size)?;
     let abort = AbortHandle::default();
-    let mut builder = Communicator::builder().aborted_by(&abort).reproducible(options.reproducible);
+    let tuning = tuning::from_object(&options.tuning)?;
+    let reproducible = options.reproducible || tuning.is_reproducible();
+    let mut builder =
+        Communicator::builder().aborted_by(&abort).tuning(tuning).reproducible(reproducible);
+    let local_rank = count("a local rank", &options.local_rank)?;
+    builder = with(builder, local_rank, CommunicatorBuilder::local_rank);
     let timeout =
         options.timeout.map(|it| it.extract::<Seconds>()).transpose()?.map(Duration::from);
     builder = with(builder, timeout, CommunicatorBuilder::timeout);

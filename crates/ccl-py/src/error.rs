@@ -10,6 +10,29 @@ pub enum Raised {
     Python(PyErr),
 }
 
+/// The fields of `ccl.Record`, in their order.
+pub type RecordFields = (usize, u64, String, f64, bool, String);
+
+/// A function that returns the records of an error. The ranks' records may still be on their way when
+/// the error is raised.
+#[pyclass(frozen)]
+struct History(ccl::Error);
+
+#[pymethods]
+impl History {
+    fn __call__(&self, py: Python) -> Vec<RecordFields> {
+        py.detach(|| record_fields(self.0.history()))
+    }
+}
+
+pub fn record_fields(records: Vec<ccl::Record>) -> Vec<RecordFields> {
+    let fields = |it: ccl::Record| {
+        let text = it.to_string();
+        (it.rank, it.seq, it.call, it.age.as_secs_f64(), it.finished, text)
+    };
+    records.into_iter().map(fields).collect()
+}
+
 /// Refuses an argument.
 pub fn invalid<T>(message: impl Into<String>) -> Result<T> {
     Err(ccl::Error::invalid(message).into())
@@ -33,7 +56,8 @@ impl From<Raised> for PyErr {
             Raised::Python(error) => error,
             Raised::Ccl(error) => Python::attach(|py| {
                 let kind = format!("{:?}", error.kind());
-                let parts = (kind, error.to_string(), error.ranks(), error.code());
+                let history = History(error.clone());
+                let parts = (kind, error.to_string(), error.ranks(), error.code(), history);
                 let make = || py.import("ccl._errors")?.call_method1("from_native", parts);
                 make().map_or_else(|failure| failure, Self::from_value)
             }),

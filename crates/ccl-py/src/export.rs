@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ccl::{DType, RawBuffer};
+use ccl::{Buffer, DType, RawBuffer};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::fork::ProcessOwned;
 
 /// Memory of `ccl`, for `from_dlpack`. An array that is made from the view keeps the memory alive.
-#[pyclass(frozen, module = "ccl.moe")]
+#[pyclass(frozen, module = "ccl")]
 pub struct View {
     owner: ProcessOwned<ViewOwner>,
     address: usize,
@@ -31,6 +31,13 @@ pub trait Exporter: Send + Sync {
     /// Makes the stream with the handle `consumer` wait for the latest write. It may block, so the
     /// caller must not hold the GIL.
     fn order_before(&self, consumer: usize) -> Result<()>;
+}
+
+/// `ccl` queues no work on a window but the program's own calls, which the program orders.
+impl Exporter for Buffer<u8> {
+    fn order_before(&self, _consumer: usize) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl View {

@@ -3,7 +3,7 @@
 //!
 //! The module uses only the public API of `ccl`. Each file imports only those before it:
 //!
-//! 1. Support: `sys`, `error`, `fork`, `wait`, `argument`.
+//! 1. Support: `sys`, `error`, `fork`, `wait`, `argument`, `tuning`.
 //! 2. Other libraries' arrays and streams: `dlpack`, `torch`, `array`, `export`, `stream`.
 //! 3. Calls: `call`, `pending`, `comm`, `queue`, `request`, `moe`.
 //! 4. Bootstrap: `store`, `connect`.
@@ -25,6 +25,7 @@ mod store;
 mod stream;
 mod sys;
 mod torch;
+mod tuning;
 mod wait;
 
 #[pyo3::pymodule]

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use ccl::{AsBuffer, Stream, moe};
 use pyo3::prelude::*;
 
-use crate::comm::{Comm, StreamArgument, run};
+use crate::argument::Seconds;
+use crate::comm::{Comm, StreamArgument, run, with_timeout};
 use crate::error::Result;
 use crate::export::{Exporter, View, ViewOwner};
 use crate::fork::ProcessOwned;
@@ -110,6 +111,7 @@ impl Moe {
         out: &Dispatched,
         stream: StreamArgument,
         side: StreamArgument,
+        timeout: Option<Seconds>,
     ) -> Result<Option<Pending>> {
         let (moe, comm, rows) = (self.moe.get()?, self.comm.get().inner.get()?, out.0.get()?);
         let ([tokens, ids, weights], py) = (&inputs, inputs[0].py());
@@ -121,6 +123,7 @@ impl Moe {
             |arrays| Ok([arrays.input(tokens)?, arrays.input(ids)?, arrays.input(weights)?]),
             |comm, [tokens, ids, weights]| {
                 let inputs = (tokens.read()?, ids.read()?, weights.read()?);
+                let comm = &*with_timeout(comm, timeout);
                 used = Some(comm.stream().clone());
                 rows.with(|it| {
                     // Views are made under this lock.
@@ -148,6 +151,7 @@ impl Moe {
         out: &Object,
         stream: StreamArgument,
         side: StreamArgument,
+        timeout: Option<Seconds>,
     ) -> Result<Option<Pending>> {
         let (moe, comm, rows) =
             (self.moe.get()?, self.comm.get().inner.get()?, dispatched.0.get()?);
@@ -159,6 +163,7 @@ impl Moe {
             |arrays| Ok((arrays.output(out)?, arrays.input(outputs)?)),
             |comm, (sums, outputs)| {
                 let (outputs, sums) = (&outputs.read()?, &mut sums.write()?);
+                let comm = &*with_timeout(comm, timeout);
                 rows.with(|it| moe.combine(comm, outputs, it.dispatched.handle(), sums))
             },
         )

@@ -55,13 +55,10 @@ impl Pending {
     #[pyo3(signature = (stream = None))]
     fn join(&self, py: Python, stream: Option<&Bound<PyAny>>) -> Result<()> {
         let call = &*self.0.get()?;
-        call.check_storages(py)?;
         if call.origin.device().info().host_memory {
-            wait::abortable(py, call.abort.clone(), || call.ask(Overlap::synchronize))?;
-            call.check_storages(py)?;
-            call.release();
-            return Ok(());
+            return self.synchronize(py);
         }
+        call.check_storages(py)?;
         // A communicator that is gone has finished its calls.
         let Some(comm) = call.comm.upgrade() else { return Ok(()) };
         // This is a wait, though another thread may have made the call.
@@ -75,6 +72,30 @@ impl Pending {
             call.release();
         }
         Ok(())
+    }
+
+    /// Blocks until the call is done.
+    fn synchronize(&self, py: Python) -> Result<()> {
+        let call = &*self.0.get()?;
+        call.check_storages(py)?;
+        wait::abortable(py, call.abort.clone(), || call.ask(Overlap::synchronize))?;
+        call.check_storages(py)?;
+        call.release();
+        Ok(())
+    }
+
+    /// Returns whether the call ends within `seconds`. It does not give the program the call's error.
+    #[pyo3(signature = (seconds, is_cancelled = None))]
+    fn wait_ready(
+        &self,
+        py: Python,
+        seconds: f64,
+        is_cancelled: Option<Py<PyAny>>,
+    ) -> Result<bool> {
+        let call = &*self.0.get()?;
+        wait::ready(py, call.abort.clone(), (seconds, is_cancelled), |time_left| {
+            call.ask(|overlap| overlap.wait_ready(time_left))
+        })
     }
 
     /// Raises if one of the call's tensors has been resized. It does not wait.

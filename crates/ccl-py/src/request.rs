@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use ccl::{AbortHandle, Communicator, Error, ErrorKind};
 use pyo3::prelude::*;
 
-use crate::argument::non_negative;
+use crate::argument::{Seconds, non_negative};
 use crate::array::{Array, Arrays, Owners};
-use crate::comm::Comm;
+use crate::comm::{Comm, with_timeout};
 use crate::error::Result;
 use crate::fork::ProcessOwned;
 use crate::pending::RESIZED;
@@ -31,33 +31,37 @@ struct Message {
 #[pymethods]
 impl Request {
     #[staticmethod]
+    #[pyo3(signature = (comm, x, peer, tag, timeout = None))]
     fn send(
         comm: &Comm,
         x: &Bound<PyAny>,
         peer: &Bound<PyAny>,
         tag: &Bound<PyAny>,
+        timeout: Option<Seconds>,
     ) -> Result<Self> {
         let (peer, tag) = (non_negative("a rank", peer)?, non_negative("a tag", tag)?);
         // SAFETY: the message keeps the array's owners for as long as the request may use it.
         let start =
             |comm: &Communicator, x: &Array| unsafe { comm.isend_raw(x.read()?, peer, tag) };
-        Self::start(comm, x, false, start)
+        Self::start(comm, x, false, timeout, start)
     }
 
     /// Receives from `peer`, or without one from any rank.
     #[staticmethod]
+    #[pyo3(signature = (comm, out, peer, tag, timeout = None))]
     fn recv(
         comm: &Comm,
         out: &Bound<PyAny>,
         peer: Option<&Bound<PyAny>>,
         tag: &Bound<PyAny>,
+        timeout: Option<Seconds>,
     ) -> Result<Self> {
         let peer = peer.map(|peer| non_negative("a rank", peer)).transpose()?;
         let tag = non_negative("a tag", tag)?;
         // SAFETY: as in `send`.
         let start =
             |comm: &Communicator, out: &Array| unsafe { comm.irecv_raw(out.write()?, peer, tag) };
-        Self::start(comm, out, true, start)
+        Self::start(comm, out, true, timeout, start)
     }
 
     /// Waits for the call. The communicator's timeout runs only meanwhile.
@@ -66,6 +70,19 @@ impl Request {
         message.check_storage(py)?;
         wait::abortable(py, message.abort.clone(), || message.request.wait())?;
         message.finish(py)
+    }
+
+    /// Returns whether the call ends within `seconds`. It does not give the program the call's error.
+    #[pyo3(signature = (seconds, is_cancelled = None))]
+    fn wait_ready(
+        &self,
+        py: Python,
+        seconds: f64,
+        is_cancelled: Option<Py<PyAny>>,
+    ) -> Result<bool> {
+        let message = &*self.0.get()?;
+        let wait = |time_left: &dyn Fn() -> _| message.request.wait_ready(time_left);
+        wait::ready(py, message.abort.clone(), (seconds, is_cancelled), wait)
     }
 
     fn is_complete(&self, py: Python) -> Result<bool> {
@@ -89,13 +106,14 @@ impl Request {
         comm: &Comm,
         object: &Bound<PyAny>,
         is_output: bool,
+        timeout: Option<Seconds>,
         start: impl FnOnce(&Communicator, &Array) -> ccl::Result<ccl::Request> + Send,
     ) -> Result<Self> {
         let (py, comm) = (object.py(), comm.inner.get()?);
         refuse_tracers(py)?;
         let mut arrays = Arrays::new(comm.device(), Torch::get(py)?, None);
         let array = if is_output { arrays.output(object) } else { arrays.input(object) }?;
-        let request = py.detach(|| start(&comm, &array))?;
+        let request = py.detach(|| start(&with_timeout(&comm, timeout), &array))?;
         let (owners, abort) = (Some(arrays.owners).into(), comm.abort_handle());
         Ok(Self(ProcessOwned::new("call", Arc::new(Message { request, owners, abort }))))
     }

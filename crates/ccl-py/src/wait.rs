@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Condvar, Mutex, Once, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ccl::{AbortHandle, Error};
 use pyo3::prelude::*;
@@ -16,6 +16,8 @@ use crate::error::Result;
 use crate::sys::{self, lock};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a wait may go on after it has been cancelled.
+const CANCEL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// What the main thread is doing.
 struct MainThread {
@@ -69,6 +71,30 @@ pub fn abandonable<T: Send + 'static>(
             Err(RecvTimeoutError::Disconnected) => return Err(Error::other("ccl panicked").into()),
         }
     }
+}
+
+/// Runs `wait`, a `wait_ready` of `ccl`, for `seconds` at most, or until the Python function
+/// `is_cancelled` returns true.
+pub fn ready(
+    py: Python,
+    abort: AbortHandle,
+    (seconds, is_cancelled): (f64, Option<Py<PyAny>>),
+    wait: impl FnOnce(&dyn Fn() -> Duration) -> bool + Send,
+) -> Result<bool> {
+    let began = Instant::now();
+    let limit = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
+    let goes_on = |is_cancelled: &Py<PyAny>| {
+        let answer = Python::try_attach(|py| is_cancelled.call0(py)?.is_truthy(py));
+        matches!(answer, Some(Ok(false)))
+    };
+    let time_left = || match is_cancelled.as_ref().is_none_or(goes_on) {
+        true => limit.saturating_sub(began.elapsed()).min(CANCEL_INTERVAL),
+        false => Duration::ZERO,
+    };
+    let is_ready = abortable(py, abort, || Ok(wait(&time_left)))?;
+    // The wait returns no error, not even that of the abort for Ctrl-C.
+    py.check_signals()?;
+    Ok(is_ready)
 }
 
 /// Drops `value`, which may wait for calls that `abort` can end. Python raises for the signal later.

@@ -11,13 +11,9 @@ from array import array
 from datetime import timedelta
 
 import ccl
-from harness import await_failure, eventually, raises, run
+from harness import await_failure, eventually, raises
 
 RANKS = range(3)
-
-
-def main(comm: ccl.Communicator) -> int:
-    return run(globals(), comm, rank=comm.rank)
 
 
 def values(rank: int, length: int = 6) -> array:
@@ -109,6 +105,66 @@ def check_objects_travel_by_pickle(comm: ccl.Communicator) -> None:
     assert comm.broadcast_object(range(7) if comm.rank == 1 else None, 1) == range(7)
 
 
+def check_all_ranks_raise_if_one_cannot_pickle(comm: ccl.Communicator) -> None:
+    value = threading.Lock() if comm.rank == 1 else comm.rank
+    for call in (lambda: comm.broadcast_object(value, 1), lambda: comm.all_gather_object(value)):
+        with raises(ccl.InvalidArgument, "^rank 1 cannot pickle .*TypeError.*lock") as caught:
+            call()
+        assert caught.error.ranks == (1,)
+        assert isinstance(caught.error.__cause__, TypeError) == (comm.rank == 1)
+        assert comm.broadcast_object(value, 2) == 2
+
+
+def check_a_call_with_no_out_allocates_one(comm: ccl.Communicator) -> None:
+    rank, own, counts = comm.rank, slice(2 * comm.rank, 2 * comm.rank + 2), [1, 0, 5]
+    x, everyone = values(rank), values(0) + values(1) + values(2)
+    assert comm.all_gather(x) == everyone and comm.all_gather(b"abc"[rank:][:1]) == b"abc"
+    assert comm.all_gather(values(rank, counts[rank]), counts=counts) == values(0, 1) + values(2, 5)
+    assert list(comm.reduce_scatter(x, op="max")) == folded(max)[own]
+    assert len(comm.reduce_scatter(x, counts=counts)) == counts[rank]
+    assert comm.gather(x, root=2) == (everyone if rank == 2 else None)
+    assert comm.scatter(x if rank == 1 else None, root=1, like=zeros(2)) == values(1)[own]
+    assert comm.all_to_all(x, in_place=False) == values(0)[own] + values(1)[own] + values(2)[own]
+    uneven = comm.all_to_all(x, send_counts=counts, recv_counts=[counts[rank]] * 3)
+    assert list(uneven) == [[2, 4, 6], [], [*values(0)[1:], *values(1)[1:], *values(2)[1:]]][rank]
+    assert x == values(rank) and comm.all_reduce(x) is x
+    matrix = memoryview(bytes([rank] * 4)).cast("B", (2, 2))
+    assert comm.all_gather(matrix).tolist() == [[it, it] for it in RANKS for _ in range(2)]
+    refusals = {
+        "cannot allocate .* pass `out`": lambda: comm.all_gather((ctypes.c_float * 2)()),
+        "`out` or `like`": lambda: comm.scatter(None),
+        "recv_any": lambda: comm.recv(x),
+    }
+    for message, call in refusals.items():
+        with raises(ccl.InvalidArgument, message):
+            call()
+
+
+def check_a_call_on_numbers_returns_numbers(comm: ccl.Communicator) -> None:
+    rank = comm.rank
+    results = [
+        (comm.all_reduce(3.5), 10.5),
+        (comm.all_reduce(2**60 + rank), 3 * 2**60 + 3),
+        (comm.all_reduce(rank * rank, "avg"), 5 / 3),
+        (comm.all_reduce(rank > 0), 2),
+        (comm.all_reduce(rank > 0, "min"), False),
+        (comm.reduce(rank, 1, "max"), 2 if rank == 1 else None),
+        (comm.broadcast(rank == 2, 2), True),
+        (comm.all_gather(rank / 2), [0.0, 0.5, 1.0]),
+        (comm.gather(rank, root=1), [0, 1, 2] if rank == 1 else None),
+    ]
+    for result, expected in results:
+        assert repr(result) == repr(expected), (result, expected)
+
+
+def check_bitwise_operators_and_factors(comm: ccl.Communicator) -> None:
+    bits = [comm.all_reduce(9 | 1 << comm.rank, op) for op in ("band", "bor", "bxor")]
+    assert bits == [9, 15, 15]
+    for factor in (comm.rank / 2, array("f", [comm.rank / 2])):
+        assert list(comm.all_reduce(array("f", [2, 4]), ccl.premul_sum(factor))) == [3, 6]
+    assert comm.all_reduce(1, ccl.premul_sum(0.5)) == 1.5
+
+
 def check_a_refused_argument_says_why_and_changes_nothing(comm: ccl.Communicator) -> None:
     x = values(comm.rank)
     refusals = {
@@ -191,7 +247,7 @@ def check_a_mismatch_names_the_odd_rank(comm: ccl.Communicator) -> None:
     with raises(ccl.Mismatch, r"rank 2 called all_reduce\(5 × i32, sum\); ranks 0, 1") as caught:
         part.all_reduce(zeros(5 if comm.rank == 2 else 6))
     assert (caught.error.rank, caught.error.ranks) == (2, (2,))
-    assert any("all_reduce(6 × i32" in record for record in part.history())
+    assert any("all_reduce(6 × i32" in record.call for record in part.history())
     comm.barrier()
 
 

@@ -47,6 +47,14 @@ def check_a_layer_of_experts_that_work_in_place(comm: ccl.Communicator) -> None:
         assert moe.layout(ids)[1] == [(ids == expert).sum().item() for expert in range(EXPERTS)]
 
 
+def check_a_dispatch_and_a_combine_have_handles(comm: ccl.Communicator) -> None:
+    tokens, ids, weights = batch(comm, comm.rank)
+    moe = Moe(comm, EXPERTS, HIDDEN, TOP_K, capacity=8)
+    here = moe.dispatch(tokens, ids, weights, timeout=60, async_op=True).wait()
+    work = moe.combine(here.tokens, here, torch.empty_like(tokens), async_op=True)
+    same(work.wait(), (tokens * (weights * (ids >= 0)).sum(1, keepdim=True)).bfloat16())
+
+
 def check_rows_that_are_lent_stay_where_they_are(comm: ccl.Communicator) -> None:
     tokens, ids, weights = batch(comm, comm.rank)
     moe = Moe(comm, EXPERTS, HIDDEN, TOP_K)

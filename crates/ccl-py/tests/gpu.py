@@ -1,5 +1,6 @@
 """Checks on two ranks that share a GPU, with the wheel and PyTorch: `python gpu.py [FILTER]`."""
 
+import asyncio
 import ctypes
 import importlib.util
 import os
@@ -26,6 +27,7 @@ if __name__ != "__main__":
     import ccl.torch
     import experts
     import forms
+    import outputs
     import training
 
 TIMEOUT = timedelta(seconds=20)
@@ -97,6 +99,42 @@ def check_a_call_is_ordered_on_each_kind_of_stream(comm: ccl.Communicator) -> No
                 comm.all_reduce(x, stream=argument)
             with torch.cuda.stream(stream):
                 assert holds(x, 3), argument
+
+
+def check_a_handle_is_polled_waited_for_and_awaited(comm: ccl.Communicator) -> None:
+    async def wait(work: ccl.Work) -> object:
+        return await work
+
+    for length in (64, LENGTH):
+        # A first call may load a kernel, which waits for a stream that is held back.
+        comm.all_gather(x := late(comm.rank + 1, length), async_op=True).wait(TIMEOUT)
+        expected = [1] * length + [2] * length
+        with torch.cuda.stream(stream := torch.cuda.Stream()), held_back(stream):
+            work = comm.all_gather(x, async_op=True)
+            with raises(ccl.Timeout, "it goes on"):
+                work.wait(0.05)
+            with raises(TimeoutError):
+                asyncio.run(asyncio.wait_for(wait(work), 0.05))
+            assert not work.is_completed()
+        assert asyncio.run(wait(work)).tolist() == expected and work.is_completed()
+
+        work = comm.all_gather(late(comm.rank + 1, length), async_op=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert work.wait().tolist() == expected
+        for argument, stream in each_kind_of_stream(comm):
+            out = comm.all_gather(x, stream=argument)
+            with torch.cuda.stream(stream):
+                assert out.tolist() == expected, argument
+    assert comm.all_reduce(comm.rank + 0.5) == 2 and comm.barrier(async_op=True).wait() is None
+
+    with (part := comm.split(0)), raises(ccl.Error, "on purpose"):
+        part.all_reduce(x)
+        part.synchronize()
+        comm.barrier()
+        if comm.rank == 1:
+            threading.Timer(0.5, part.abort, ["on purpose"]).start()
+            eventually(part.check)
+        asyncio.run(wait(part.all_reduce(x, async_op=True)))
 
 
 def check_a_call_on_the_wrong_stream_would_show(comm: ccl.Communicator) -> None:
@@ -423,7 +461,7 @@ def rank(comm: ccl.Communicator, folder: str) -> int:
         print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}", flush=True)
     groups = against_gloo.Groups(dist.new_group(backend="gloo", timeout=TIMEOUT), device)
     failures = run(vars(against_gloo) | vars(forms) | vars(training), groups, rank=comm.rank)
-    failures += run(vars(experts) | globals(), comm, rank=comm.rank)
+    failures += run(vars(experts) | vars(outputs) | globals(), comm, rank=comm.rank)
     dist.destroy_process_group()
     return failures
 

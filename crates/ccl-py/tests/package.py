@@ -19,6 +19,8 @@ from pathlib import Path
 
 import calls
 import ccl
+import handles
+import settings
 from harness import PATIENCE, eventually, finish, raises, run
 
 warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
@@ -164,6 +166,45 @@ def check_spawn_raises_the_first_failure_and_ends_the_others() -> None:
     assert (caught.error.rank, caught.error.code) == (1, 137)
 
 
+def describe(comm: ccl.Communicator) -> tuple[object, ...]:
+    return comm.tuning, comm.device, comm.checks, len(os.sched_getaffinity(0))
+
+
+def survive(comm: ccl.Communicator) -> list[int]:
+    with raises(ccl.PeerLost):
+        die(comm)
+    return comm.shrink().all_gather(comm.rank)
+
+
+def check_spawn_passes_its_settings_on() -> None:
+    options = {"tuning": ccl.Tuning(peer_limit=64), "reproducible": True, "pin_cores": True}
+    results = ccl.spawn(describe, 2, devices=["cpu"] * 2, env={"CCL_CHECKS": "off"}, **options)
+    assert results == [(ccl.Tuning(True, peer_limit=64), "cpu:0", "off", 1)] * 2, results
+    with raises(ccl.InvalidArgument, "1 devices for 2 ranks"):
+        ccl.spawn(describe, 2, devices=["cpu"])
+
+
+def check_spawn_can_keep_going_after_a_failure() -> None:
+    first, dead, last = ccl.spawn(survive, 3, keep_going=True, **CPU)
+    assert first == last == [0, 2] and isinstance(dead, ccl.WorkerError) and dead.code == 137
+
+
+def check_spawn_without_a_script_works_or_says_what_to_do() -> None:
+    start = f"import sys; sys.path += {sys.path}; import package\nclass Own: pass\n"
+    for task, expected in {
+        "package.greet, 1, ['hello']": "[('hello', 0, ",
+        "package.greet, 1, [Own()]": "cannot import `Own`, which was defined in a notebook",
+        "Own, 1": "put it in a module",
+    }.items():
+        program = python(f"{start}print(ccl.spawn({task}))", CCL_BACKEND="cpu")
+        assert expected in (output := "".join(program.communicate(timeout=PATIENCE))), output
+    code = "import ccl; ccl.spawn(print, 1, backend='cpu')"
+    piped = subprocess.run(
+        [sys.executable], input=code, capture_output=True, text=True, check=False
+    )
+    assert "run it from a file" in piped.stderr, piped.stderr
+
+
 def check_workers_die_with_their_parent() -> None:
     code = f"import sys; sys.path += {sys.path}; import package; ccl.spawn(package.linger, 1)"
     with python(code, CCL_BACKEND="cpu") as parent:
@@ -219,5 +260,9 @@ def check_a_forked_child_does_not_keep_a_dead_rank_alive() -> None:
             os.kill(child, signal.SIGKILL)
 
 
+def rank(comm: ccl.Communicator) -> int:
+    return run(vars(calls) | vars(handles) | vars(settings), comm, rank=comm.rank)
+
+
 if __name__ == "__main__":
-    finish(sum(ccl.spawn(calls.main, 3, **CPU)) + run(globals()))
+    finish(sum(ccl.spawn(rank, 3, **CPU)) + run(globals()))

@@ -25,6 +25,7 @@ if __name__ != "__main__":
     import forms
     import groups
     import observers
+    import outputs
     import tensors
     import tracers
     import training
@@ -182,7 +183,14 @@ def rank(comm: ccl.Communicator) -> int:
     gloo = dist.new_group(backend="gloo", timeout=patience)
     checks = vars(against_gloo) | vars(forms) | vars(training)
     failures = run(checks, against_gloo.Groups(gloo, torch.device("cpu")), rank=comm.rank)
-    checks = vars(experts) | vars(tensors) | vars(tracers) | vars(waits) | vars(asynchrony)
+    checks = (
+        vars(experts)
+        | vars(outputs)
+        | vars(tensors)
+        | vars(tracers)
+        | vars(waits)
+        | vars(asynchrony)
+    )
     checks |= vars(groups) | vars(observers) | globals()
     failures += run(checks, comm, rank=comm.rank)
     dist.destroy_process_group()

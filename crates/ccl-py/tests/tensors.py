@@ -169,3 +169,11 @@ def check_a_storage_may_be_resized_once_its_call_is_done(comm: ccl.Communicator)
     assert work.is_completed()
     whole.resize_(1 << 16)
     assert work.wait() and whole[:3].tolist() == [1] * 3
+
+
+def check_numpys_arrays_and_numbers_keep_their_types(comm: ccl.Communicator) -> None:
+    out = comm.all_gather(numpy.full((1, 2), comm.rank, numpy.complex64))
+    assert out.dtype == numpy.complex64 and out.tolist() == [[r, r] for r in range(comm.world_size)]
+    for kind in (numpy.float32, numpy.float64, numpy.uint8):
+        total = comm.all_reduce(kind(2))
+        assert type(total) is kind and total == 2 * comm.world_size

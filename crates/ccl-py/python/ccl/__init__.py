@@ -34,12 +34,16 @@ from ._errors import (
     VendorError,
     WorkerError,
 )
-from ._native import Store, StoreServer, Stream, backends
-from ._operations import Operations
+from ._native import Store, StoreServer, Stream, View, backends
+from ._operations import Batch, Operations, premul_sum
+from ._record import Record
 from ._spawn import spawn
+from ._tuning import Tuning
+from ._work import Work
 
 __all__ = [
     "Aborted",
+    "Batch",
     "Communicator",
     "Error",
     "InvalidArgument",
@@ -49,17 +53,22 @@ __all__ = [
     "PeerFailed",
     "PeerLeft",
     "PeerLost",
+    "Record",
     "Store",
     "StoreServer",
     "Stream",
     "Timeout",
+    "Tuning",
     "Unavailable",
     "Unsupported",
     "VendorError",
+    "View",
+    "Work",
     "WorkerError",
     "backends",
     "connect",
     "moe",
+    "premul_sum",
     "spawn",
     "unique_id",
 ]

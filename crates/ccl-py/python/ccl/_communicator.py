@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import atexit
 import os
-import pickle
 import sys
 import threading
 import weakref
-from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from itertools import accumulate
-from typing import TYPE_CHECKING, Self, TypeVar, final, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, Unpack, final, overload
 
-from . import _native
+from . import _native, _objects
+from ._arrays import AnyStream, Array, current_stream_of, dtype_name
 from ._errors import Error
-from ._operations import AnyStream, Array, Operations, Side
+from ._native import Request
+from ._operations import A, CallOptions, Operations, Runner, Seconds, Side, Start
+from ._record import Record
+from ._scalars import Scalars
+from ._tuning import Path, Tuning
+from ._work import Receives, Sender, Work
 
 if TYPE_CHECKING:
     from ._native import Call
 
 T = TypeVar("T")
+Checks: TypeAlias = Literal["background", "strict", "off"]
 
 
 def connect(
@@ -30,6 +35,7 @@ def connect(
     *,
     rank: int | None = None,
     world_size: int | None = None,
+    local_rank: int | None = None,
     backend: str | None = None,
     device: object = None,
     name: str | None = None,
@@ -37,16 +43,20 @@ def connect(
     secret: str | None = None,
     share_devices: bool | None = None,
     reproducible: bool = False,
+    tuning: Tuning | None = None,
 ) -> Communicator:
     """Joins the other ranks, by default those that torchrun, `ccl run`, mpirun or srun started.
 
     `at` is `env://`, `tcp://host:port`, `file:///path`, a `Store`, a PyTorch store, or a
     `unique_id()`; the last three need `rank` and `world_size`. `device` is a name such as `cpu` or
-    `cuda:1`, or a `torch.device`. What is not given comes from the `CCL_` variables.
+    `cuda:1`, or a `torch.device`; by default it is the one whose ordinal is the `local_rank`.
+    `reproducible=True` sets that of the `tuning`. What is not given comes from the `CCL_`
+    variables.
     """
     options = {
         "rank": rank,
         "world_size": world_size,
+        "local_rank": local_rank,
         "backend": backend,
         "device": None if device is None else str(device),
         "name": name,
@@ -54,6 +64,7 @@ def connect(
         "secret": secret,
         "share_devices": share_devices,
         "reproducible": reproducible,
+        "tuning": tuning or Tuning(),
     }
     return Communicator(_native.connect(at, options))
 
@@ -64,7 +75,7 @@ def unique_id() -> bytes:
 
 
 @final
-class Communicator(Operations):
+class Communicator(Runner):
     """One rank's handle on a group of ranks, from `connect`, `spawn`, `split` or `shrink`.
 
     Every rank makes the same collective calls in the same order. As a context manager it closes at
@@ -74,6 +85,8 @@ class Communicator(Operations):
 
     def __init__(self, native: _native.Comm) -> None:
         self._native = native
+        self._receives = Receives()
+        self._windows: list[_native.View] = []
         _OPEN.add(native)
 
     @property
@@ -113,30 +126,104 @@ class Communicator(Operations):
     def timeout(self, timeout: float | timedelta) -> None:
         self._native.set_timeout(timeout)
 
+    @property
+    def checks(self) -> Checks:
+        """When this rank compares its GPU calls with the other ranks': as each is queued, before it
+        is queued, or never. The default is `CCL_CHECKS`."""
+        return self._native.checks()
+
+    @checks.setter
+    def checks(self, checks: Checks) -> None:
+        self._native.set_checks(checks)
+
+    @property
+    def failure_hold(self) -> float | None:
+        """The seconds for which a failed call of this rank holds its stream, before the process is
+        ended. With None the stream drains with wrong values. The default is `CCL_FAILURE_HOLD`."""
+        return self._native.failure_hold()
+
+    @failure_hold.setter
+    def failure_hold(self, limit: Seconds) -> None:
+        self._native.set_failure_hold(limit)
+
+    @property
+    def tuning(self) -> Tuning:
+        """The communicator's tuning, with what the `CCL_` variables have added."""
+        return Tuning(*self._native.tuning())
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The GPU memory that the communicator keeps for its own work."""
+        return self._native.workspace_bytes()
+
+    @overload
     def all_reduce_rms_norm(
-        self, x: Array, residual: Array, weight: Array, epsilon: float, *, stream: AnyStream = None
-    ) -> None:
+        self,
+        x: A,
+        residual: Array,
+        weight: Array,
+        epsilon: float,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> A: ...
+    @overload
+    def all_reduce_rms_norm(
+        self,
+        x: A,
+        residual: Array,
+        weight: Array,
+        epsilon: float,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[A]: ...
+    def all_reduce_rms_norm(
+        self,
+        x: Array,
+        residual: Array,
+        weight: Array,
+        epsilon: float,
+        *,
+        stream: AnyStream = None,
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
         """Sums `x`, adds that to `residual`, and leaves the RMSNorm of each row in `x`."""
-        self._native.all_reduce_rms_norm(x, residual, weight, epsilon, stream)
+        arrays = (x, residual, weight)
+        if async_op:
+            start = partial(self._native.all_reduce_rms_norm, arrays, epsilon, timeout=timeout)
+            return self._run(start, arrays, x, stream, async_op)
+        self._native.all_reduce_rms_norm(arrays, epsilon, stream, None, timeout)
+        return x
+
+    @overload
+    def recv_any(
+        self, out: Array, *, tag: int = 0, timeout: Seconds = None, async_op: Literal[False] = False
+    ) -> int: ...
+    @overload
+    def recv_any(
+        self, out: Array, *, tag: int = 0, timeout: Seconds = None, async_op: Literal[True]
+    ) -> Work[int]: ...
+    def recv_any(
+        self, out: Array, *, tag: int = 0, timeout: Seconds = None, async_op: bool = False
+    ) -> int | Work[int]:
+        """Receives a send with this tag from any rank, and returns that rank. Only the CPU can."""
+        request = self._receives.add(Request.recv(self._native, out, None, tag, timeout))
+        work: Work[int] = Work(request, Sender(request))
+        return work if async_op else work.wait()
 
     def broadcast_object(self, value: T | None, root: int) -> T:
-        """Gives every rank the `value` of `root`, through pickle. It blocks until done."""
-        data = bytearray(pickle.dumps(value) if self.rank == root else b"")
-        length = array("q", [len(data)])
-        self.broadcast(length, root)
-        data = data or bytearray(length[0])
-        self.broadcast(data, root)
-        result: T = pickle.loads(data)
+        """Gives every rank the `value` of `root`, through pickle. It blocks until done.
+
+        If the value cannot be pickled, every rank raises `InvalidArgument`, and can go on.
+        """
+        result: T = _objects.broadcast_object(self, value, root)
         return result
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Gives every rank all ranks' values, through pickle. It blocks until done."""
-        own, lengths = pickle.dumps(value), array("q", [0] * self.world_size)
-        self.all_gather(array("q", [len(own)]), lengths)
-        data = memoryview(bytearray(sum(lengths)))
-        self.all_gather(own, data, counts=lengths)
-        ends = zip(accumulate(lengths), lengths, strict=True)
-        return [pickle.loads(data[end - length : end]) for end, length in ends]
+        """Gives every rank all ranks' values, as `broadcast_object` gives one."""
+        return _objects.all_gather_object(self, value)
 
     @contextmanager
     def overlap(self, *, side: AnyStream = None, stream: AnyStream = None) -> Iterator[Operations]:
@@ -158,6 +245,26 @@ class Communicator(Operations):
         """Makes a stream of this rank's device. A GPU starts high-priority work first."""
         return self._native.new_stream(high_priority)
 
+    def window(self, shape: int | Sequence[int], dtype: object) -> _native.View:
+        """Allocates zeros, for `from_dlpack`, in memory that is registered with the vendor's
+        library, whose fastest kernels need that. Where the library has none, it is ordinary memory.
+
+        Every rank calls it, with the same size. It is slow, and the memory is kept for as long as
+        the communicator. All ranks of a call must use the same place in the window, or none may.
+        """
+        sizes = shape if isinstance(shape, Sequence) else [shape]
+        self._windows.append(view := self._native.window(sizes, dtype_name(dtype)))
+        return view
+
+    def path(self, operation: str, dtype: object, count: int) -> Path | None:
+        """Returns the path of an `operation` such as "all_reduce", in which one rank gives `count`
+        elements to one rank. On the CPU it is None."""
+        return self._native.path(operation, dtype_name(dtype), count)
+
+    def tuned(self, tuning: Tuning) -> Communicator:
+        """Makes a communicator of the same ranks with another tuning. Every rank calls it."""
+        return Communicator(self._native.tuned(tuning))
+
     @overload
     def split(self, color: int, key: int = 0) -> Communicator: ...
     @overload
@@ -168,21 +275,29 @@ class Communicator(Operations):
         native = self._native.split(color, key)
         return None if native is None else Communicator(native)
 
-    def shrink(self) -> Communicator:
-        """Makes a communicator of the ranks that survive a failure. Every survivor calls it."""
-        return Communicator(self._native.shrink())
+    def shrink(self, exclude: Sequence[int] = ()) -> Communicator:
+        """Makes a communicator of the ranks that survive a failure, without those in `exclude`.
+        Every rank that stays calls it."""
+        return Communicator(self._native.shrink(exclude))
 
     def synchronize(self) -> None:
-        """Waits for every call queued so far, on any stream, and raises if one has failed."""
+        """Waits for every call queued so far, on any stream, and raises if one has failed. That
+        includes asynchronous receives, but on the CPU not asynchronous sends."""
         self._native.synchronize()
+        self._receives.join()
 
     def check(self) -> None:
         """Raises the communicator's error, if it has failed. It does not wait."""
         self._native.check()
 
-    def history(self) -> list[str]:
+    def history(self) -> list[Record]:
         """Returns the last calls of every rank that answers. Any thread may ask at any time."""
-        return self._native.history()
+        return [Record(*fields) for fields in self._native.history()]
+
+    def absent_ranks(self) -> list[int]:
+        """Returns the ranks that are known to have died or left. That is no error until a call
+        needs one of them."""
+        return self._native.absent_ranks()
 
     def abort(self, reason: str = "by the program") -> None:
         """Fails the communicator, from any thread. The other ranks get `PeerFailed`."""
@@ -190,7 +305,8 @@ class Communicator(Operations):
 
     def close(self) -> None:
         """Waits for the queued calls and leaves the group. If a call has failed, this raises its
-        error, unless the program has seen that error already."""
+        error, unless the program has seen that error already. On the CPU it cancels the unfinished
+        asynchronous receives, whose handles then raise `Aborted`."""
         self._native.close()
 
     def __enter__(self) -> Self:
@@ -203,11 +319,25 @@ class Communicator(Operations):
         place = f"rank {self.rank} of {self.world_size}"
         return f"<ccl.Communicator {self.name!r}, {place}, on {self.device}>"
 
-    def _issue(self, call: Call, stream: AnyStream) -> None:
-        self._native.issue(call, stream, None)
+    def _issue(
+        self, call: Call, result: Any, stream: AnyStream, timeout: Seconds, async_op: bool
+    ) -> Any:
+        if not async_op:
+            self._native.issue(call, stream, None, timeout)
+            return result.read() if type(result) is Scalars else result
+        name, x, out, _, peer, _, _, tag = call
+        if name not in ("send", "recv") or stream or not self.device.startswith("cpu:"):
+            start = partial(self._native.issue, call, timeout=timeout)
+            return self._run(start, (x, out), result, stream, async_op)
+        if name == "send":
+            return Work(Request.send(self._native, x, peer, tag, timeout), result)
+        return Work(self._receives.add(Request.recv(self._native, out, peer, tag, timeout)), result)
 
-    def _issue_together(self, calls: list[Call], stream: AnyStream) -> None:
-        self._native.batch(calls, stream, None)
+    def _run(
+        self, start: Start, arrays: Iterable[Array], result: Any, stream: AnyStream, async_op: bool
+    ) -> Any:
+        pending = start(stream, self._native.side_stream() if async_op else None)
+        return result if pending is None else Work(pending, result, current_stream_of(arrays))
 
 
 _OPEN: weakref.WeakSet[_native.Comm] = weakref.WeakSet()

@@ -1,6 +1,9 @@
 """The exceptions: one class for each kind of error that a program may want to handle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ._record import Record
 
 
 class Error(RuntimeError):
@@ -13,11 +16,21 @@ class Error(RuntimeError):
     """Every rank at fault, as the communicator numbers them."""
     code: int | None = None
     """The vendor's status, or a worker's exit code (128 + N for signal N)."""
+    _history: Callable[[], list[Any]] | None = None
 
     @property
     def rank(self) -> int | None:
         """The first rank at fault, if any is known."""
         return self.ranks[0] if self.ranks else None
+
+    def history(self) -> list[Record]:
+        """Returns the ranks' last calls as they stood at the failure, which may take 0.4 s. An
+        error that has failed no communicator has none."""
+        return [Record(*fields) for fields in self._history()] if self._history else []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        records = self._history() if self._history else []
+        return type(self), self.args, vars(self) | {"_history": records.copy}
 
 
 class InvalidArgument(Error, ValueError):
@@ -71,8 +84,14 @@ class WorkerError(Error):
 _KINDS = {kind.__name__: kind for kind in Error.__subclasses__()} | {"Vendor": VendorError}
 
 
-def from_native(kind: str, message: str, ranks: Sequence[int], code: int | None) -> Error:
+def from_native(
+    kind: str,
+    message: str,
+    ranks: Sequence[int],
+    code: int | None,
+    history: Callable[[], list[Any]],
+) -> Error:
     """Makes the exception for an `ErrorKind` of the Rust library."""
     error = _KINDS.get(kind, Error)(message)
-    error.ranks, error.code = tuple(ranks), code
+    error.ranks, error.code, error._history = tuple(ranks), code, history
     return error

@@ -1,19 +1,24 @@
 """Expert parallelism: tokens go to the ranks that hold their experts, and weighted sums come back.
 
-Arrays and streams are as for a communicator's calls. Every backend gives the same bits.
+Arrays, streams, `timeout` and `async_op` are as for a communicator's calls. Every backend gives the
+same bits.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, Literal, Unpack, overload
 
 from . import _native
+from ._arrays import AnyStream, Array, dtype_name
 from ._communicator import Communicator
 from ._errors import InvalidArgument
 from ._native import Dispatched, View
-from ._operations import AnyStream, Array, Operations, Side
+from ._operations import A, CallOptions, Operations, Runner, Seconds, Side
+from ._work import Work
 
 __all__ = ["Dispatched", "Moe", "Router", "View", "from_fp8", "to_fp8"]
 
@@ -50,14 +55,14 @@ class Moe:
             "experts": experts,
             "hidden": hidden,
             "top_k": top_k,
-            "dtype": str(getattr(dtype, "__name__", dtype)).removeprefix("torch."),
+            "dtype": dtype_name(dtype),
             "fp8": fp8,
             "alignment": alignment,
             "placement": placement,
             "capacity": capacity,
             "chunk": chunk,
         }
-        self._native, self._comm = _native.Moe(comm._native, settings), comm._native
+        self._native, self._comm = _native.Moe(comm._native, settings), comm
         self._is_fixed = capacity is not None
 
     @property
@@ -74,6 +79,30 @@ class Moe:
         """Allocates memory for the `out` of `dispatch`. With a capacity it never moves."""
         return self._native.buffers(self._is_fixed)
 
+    @overload
+    def dispatch(
+        self,
+        tokens: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        out: Dispatched | None = None,
+        overlap: Operations | None = None,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> Dispatched: ...
+    @overload
+    def dispatch(
+        self,
+        tokens: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        out: Dispatched | None = None,
+        overlap: Operations | None = None,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[Dispatched]: ...
     def dispatch(
         self,
         tokens: Array,
@@ -83,20 +112,45 @@ class Moe:
         out: Dispatched | None = None,
         overlap: Operations | None = None,
         stream: AnyStream = None,
-    ) -> Dispatched:
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
         """Sends each token to its experts, and returns the tokens for this rank's experts.
 
         A token has `top_k` ids, i32 or i64, where -1 is no expert, and as many f32 weights. `out`
         is from `buffers` or an earlier dispatch. `overlap` is the value of `comm.overlap()`.
+        Without a capacity, even an asynchronous dispatch blocks until it has the counts.
         """
         result = self.buffers() if out is None else out
         if stream is None and type(tokens).__module__ == "cupy":
             # The result must keep its stream alive, and CuPy's end with their objects.
             stream = sys.modules["cupy"].cuda.get_current_stream()
         inputs = (tokens, ids, weights)
-        self._run(lambda *on: self._native.dispatch(inputs, result, *on), overlap, stream)
-        return result
+        start = partial(self._native.dispatch, inputs, result, timeout=timeout)
+        return self._runner(overlap)._run(start, inputs, result, stream, async_op)
 
+    @overload
+    def combine(
+        self,
+        outputs: Array,
+        dispatched: Dispatched,
+        out: A,
+        *,
+        overlap: Operations | None = None,
+        async_op: Literal[False] = False,
+        **options: Unpack[CallOptions],
+    ) -> A: ...
+    @overload
+    def combine(
+        self,
+        outputs: Array,
+        dispatched: Dispatched,
+        out: A,
+        *,
+        overlap: Operations | None = None,
+        async_op: Literal[True],
+        **options: Unpack[CallOptions],
+    ) -> Work[A]: ...
     def combine(
         self,
         outputs: Array,
@@ -105,27 +159,24 @@ class Moe:
         *,
         overlap: Operations | None = None,
         stream: AnyStream = None,
-    ) -> None:
+        timeout: Seconds = None,
+        async_op: bool = False,
+    ) -> Any:
         """Takes a row of the experts' `outputs` for each row of a dispatch, and fills `out` with
         the weighted sum for each token that this rank dispatched."""
-        self._run(lambda *on: self._native.combine(outputs, dispatched, out, *on), overlap, stream)
+        start = partial(self._native.combine, outputs, dispatched, out, timeout=timeout)
+        return self._runner(overlap)._run(start, (out, outputs), out, stream, async_op)
 
     def layout(self, ids: Array, *, stream: AnyStream = None) -> tuple[list[int], list[int]]:
         """Waits for `ids`, and counts their tokens for each rank and for each expert."""
         return self._native.layout(ids, stream)
 
-    def _run(
-        self,
-        call: Callable[[AnyStream, AnyStream], _native.Pending | None],
-        overlap: Operations | None,
-        stream: AnyStream,
-    ) -> None:
+    def _runner(self, overlap: Operations | None) -> Runner:
         if overlap is None:
-            call(stream, None)
-        elif isinstance(overlap, Side) and overlap._comm is self._comm:
-            overlap._fork(call, stream)
-        else:
-            raise InvalidArgument("`overlap` is not from overlap() of this Moe's communicator")
+            return self._comm
+        if isinstance(overlap, Side) and overlap._native is self._comm._native:
+            return overlap
+        raise InvalidArgument("`overlap` is not from overlap() of this Moe's communicator")
 
 
 @dataclass(frozen=True)
