@@ -108,9 +108,10 @@ def check_a_handle_is_polled_waited_for_and_awaited(comm: ccl.Communicator) -> N
     for length in (64, LENGTH):
         # A first call may load a kernel, which waits for a stream that is held back.
         comm.all_gather(x := late(comm.rank + 1, length), async_op=True).wait(TIMEOUT)
-        expected = [1] * length + [2] * length
+        expected, out = [1] * length + [2] * length, late(-1, 2 * length)
+        torch.cuda.synchronize()
         with torch.cuda.stream(stream := torch.cuda.Stream()), held_back(stream):
-            work = comm.all_gather(x, async_op=True)
+            work = comm.all_gather(x, out, async_op=True)
             with raises(ccl.Timeout, "it goes on"):
                 work.wait(0.05)
             with raises(TimeoutError):
@@ -125,6 +126,12 @@ def check_a_handle_is_polled_waited_for_and_awaited(comm: ccl.Communicator) -> N
             out = comm.all_gather(x, stream=argument)
             with torch.cuda.stream(stream):
                 assert out.tolist() == expected, argument
+    if cp := cupy():
+        with cp.cuda.Stream(non_blocking=True):
+            work = comm.all_gather(cp.full(1, comm.rank), async_op=True)
+            assert work.wait().get().tolist() == [0, 1]
+    with raises(ccl.InvalidArgument, "pass an array"):
+        comm.all_reduce(1, async_op=True)
     assert comm.all_reduce(comm.rank + 0.5) == 2 and comm.barrier(async_op=True).wait() is None
 
     with (part := comm.split(0)), raises(ccl.Error, "on purpose"):

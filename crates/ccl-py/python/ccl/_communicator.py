@@ -83,6 +83,8 @@ class Communicator(Runner):
     annotations, not to be subclassed or constructed.
     """
 
+    _is_direct = True
+
     def __init__(self, native: _native.Comm) -> None:
         self._native = native
         self._receives = Receives()
@@ -325,8 +327,9 @@ class Communicator(Runner):
         if not async_op:
             self._native.issue(call, stream, None, timeout)
             return result.read() if type(result) is Scalars else result
+        self._refuse_queued_number(result)
         name, x, out, _, peer, _, _, tag = call
-        if name not in ("send", "recv") or stream or not self.device.startswith("cpu:"):
+        if name not in ("send", "recv") or stream or not self._is_on_cpu:
             start = partial(self._native.issue, call, timeout=timeout)
             return self._run(start, (x, out), result, stream, async_op)
         if name == "send":

@@ -22,7 +22,7 @@ from typing import (
 
 from ._arrays import AnyStream, Array, current_stream_of, new_like, size_of
 from ._errors import InvalidArgument
-from ._scalars import Scalars, is_scalar
+from ._scalars import ARRAY_TYPES, Scalars, is_scalar
 from ._work import Work
 
 if TYPE_CHECKING:
@@ -91,6 +91,8 @@ class Operations(ABC):
     _native: Comm
     _stream: AnyStream = None
     """The stream of the calls that name none."""
+    _is_direct = False
+    """Whether a call goes straight to its stream, rather than to a batch or a side stream."""
 
     @overload
     def all_reduce(
@@ -126,11 +128,15 @@ class Operations(ABC):
         call: Call
         if out is not None:
             call = ("all_reduce", x, out, op, 0, None, None, 0)
-        elif is_scalar(type(x)):
+        elif type(x) not in ARRAY_TYPES and is_scalar(x):
             out = Scalars(x, op)
             call = ("all_reduce_in_place", None, out.array, op, 0, None, None, 0)
         else:
             call, out = ("all_reduce_in_place", None, x, op, 0, None, None, 0), x
+            if self._is_direct and not async_op:
+                # This is the commonest call, and is short enough for one more function to show.
+                self._native.issue(call, stream, None, timeout)
+                return x
         return self._issue(call, out, stream, timeout, async_op)
 
     @overload
@@ -171,7 +177,7 @@ class Operations(ABC):
         call: Call
         if out is not None:
             call, result = ("reduce", x, out, op, root, None, None, 0), out if is_root else None
-        elif is_scalar(type(x)):
+        elif type(x) not in ARRAY_TYPES and is_scalar(x):
             result = Scalars(x, op, is_result=is_root)
             call = ("reduce_in_place", None, result.array, op, root, None, None, 0)
         else:
@@ -214,7 +220,7 @@ class Operations(ABC):
         call: Call
         if out is not None:
             call = ("broadcast", x, out, None, root, None, None, 0)
-        elif is_scalar(type(x)):
+        elif type(x) not in ARRAY_TYPES and is_scalar(x):
             out = Scalars(x)
             call = ("broadcast_in_place", None, out.array, None, root, None, None, 0)
         else:
@@ -262,7 +268,7 @@ class Operations(ABC):
         """Fills `out` with all ranks' `x` in rank order: `counts[r]` elements from rank `r`, by
         default the same number. `x` may be this rank's part of `out`. A number gives a list."""
         result = out
-        if out is None and is_scalar(type(x)):
+        if out is None and type(x) not in ARRAY_TYPES and is_scalar(x):
             result = Scalars(x, count=self._native.world_size)
             x, out = Scalars(x).array, result.array
         elif out is None:
@@ -413,7 +419,7 @@ class Operations(ABC):
         number gives a list."""
         is_root, world_size = root == self._native.rank, self._native.world_size
         result = out if is_root else None
-        if out is None and is_scalar(type(x)):
+        if out is None and type(x) not in ARRAY_TYPES and is_scalar(x):
             result = Scalars(x, count=world_size, is_result=is_root)
             x, out = Scalars(x).array, result.array if is_root else None
         elif out is None and is_root:
@@ -617,6 +623,14 @@ class Runner(Operations):
     ) -> Any:
         """Does what `_issue` does, for any work on `arrays`."""
 
+    @property
+    def _is_on_cpu(self) -> bool:
+        return self._native.device.startswith("cpu:")
+
+    def _refuse_queued_number(self, result: Any) -> None:
+        if isinstance(result, Scalars) and not self._is_on_cpu:
+            raise InvalidArgument("on a GPU, a call on a number blocks; pass an array on the GPU")
+
 
 @final
 class Batch(Operations):
@@ -671,6 +685,7 @@ class Side(Runner):
     ) -> Any:
         if not self._is_open:
             raise InvalidArgument("the overlap has ended; make its calls inside the `with` block")
+        self._refuse_queued_number(result)
         if isinstance(result, Scalars) and not async_op:
             raise InvalidArgument("a call in an overlap returns a number only with async_op=True")
         pending = start(self._stream if stream is None else stream, self._side)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import struct
 import sys
-from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, Literal
 
 
-def _is_scalar(kind: type) -> bool:
-    """Returns whether `kind` is a number of Python or NumPy."""
-    return issubclass(kind, (int, float, getattr(sys.modules.get("numpy"), "generic", float)))
+ARRAY_TYPES: set[type] = set()
+"""The types that `is_scalar` has ruled out. Looking here first is quicker than calling it."""
 
 
-is_scalar: Callable[[type], bool] = lru_cache(maxsize=64)(_is_scalar)
+def is_scalar(x: object) -> bool:
+    """Returns whether `x` is a number of Python or NumPy."""
+    if isinstance(x, (int, float, getattr(sys.modules.get("numpy"), "generic", float))):
+        return True
+    ARRAY_TYPES.add(type(x))
+    return False
 
 
 class Scalars:

@@ -28,7 +28,7 @@ class Work(Generic[T_co]):
 
     Nothing but a failure, or closing the communicator, cancels a call. If you cancel an `await`,
     the call goes on, and you can wait for it again. If you drop the handle, the call goes on and
-    keeps its arrays alive; `comm.synchronize()` then waits for it, and raises its error.
+    keeps its arrays alive; `comm.synchronize()` then waits for its output, and raises its error.
 
     The class is for annotations, not to be constructed.
     """
