@@ -6,7 +6,6 @@ import struct
 import sys
 from typing import Any, Literal
 
-
 ARRAY_TYPES: set[type] = set()
 """The types that `is_scalar` has ruled out. Looking here first is quicker than calling it."""
 
