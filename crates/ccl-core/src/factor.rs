@@ -1,13 +1,12 @@
 //! The factor of a pre-multiplied sum, as a backend receives it.
 
 use crate::dtype::DType;
-use crate::scalar::{Accumulator, Reducible};
-use crate::with_reducible;
+use crate::scalar;
 
 /// This rank's factor in a [pre-multiplied sum](crate::ReduceOp::PreMulSum).
 #[derive(Clone, Copy, Debug)]
 pub enum RawFactor {
-    /// A number of the type in which the dtype is [accumulated](Reducible::Wide), so an f32 for f16, bf16
+    /// A number of the type in which the dtype is [accumulated](scalar::Reducible::Wide), so an f32 for f16, bf16
     /// and FP8. Its bits are the low bits of this word.
     Bits(u64),
     /// The address of one element of the dtype in the device's memory, which is read in stream order. It
@@ -29,10 +28,8 @@ impl RawFactor {
     pub unsafe fn read(self, dtype: DType) -> u64 {
         match self {
             Self::Bits(bits) => bits,
-            Self::Element(element) => with_reducible!(dtype, T => {
-                // SAFETY: the caller's contract, and any bits are valid for the type.
-                unsafe { element.cast::<T>().read_unaligned() }.widen().to_factor()
-            }),
+            // SAFETY: the caller's contract.
+            Self::Element(element) => unsafe { scalar::read_factor(dtype, element) },
         }
     }
 }

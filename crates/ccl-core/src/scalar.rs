@@ -6,7 +6,7 @@
 use half::{bf16, f16};
 
 use self::sealed::Sealed;
-use crate::dtype::ReduceOp;
+use crate::dtype::{DType, ReduceOp};
 use crate::fp8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 
 /// A number that can be reduced. Bool reduces as `u8`, with [`bool_op`].
@@ -89,6 +89,18 @@ macro_rules! with_reducible {
             }
         }
     };
+}
+
+/// Widens the element of `dtype` at `element`, and returns its bits as a factor.
+///
+/// # Safety
+///
+/// The element may be read. It need not be aligned.
+pub(crate) unsafe fn read_factor(dtype: DType, element: *const u8) -> u64 {
+    with_reducible!(dtype, T => {
+        // SAFETY: the caller's contract, and any bits are valid for the type.
+        unsafe { element.cast::<T>().read_unaligned() }.widen().to_factor()
+    })
 }
 
 /// The size in bytes of the segments whose squares [`rms_norm`] adds up as a tree.
