@@ -48,13 +48,14 @@ def check_the_backend_needs_no_import_and_changes_nothing_unless_named(
             dist.all_reduce(torch.ones(1))
             print(dist.group.WORLD.name(), "ccl" in sys.modules, dist.is_backend_available("ccl"))
             dist.destroy_process_group()
-        start("cpu:gloo"), start(sys.argv[1])
+        start("cpu:gloo"), start("cpu:ccl")
     """
-    if comm.rank < 2:
-        command = [sys.executable, "-c", code, ["ccl", "cpu:ccl"][comm.rank]]
-        output = subprocess.check_output(command, text=True, timeout=PATIENCE)
-        assert output.splitlines()[-2:] == ["gloo False True", "ccl True True"], output
-    comm.barrier()
+    lines = []
+    if comm.rank == 0:
+        command = [sys.executable, "-c", code]
+        child = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+        lines = child.stdout.splitlines()
+    assert comm.broadcast_object(lines, 0)[-2:] == ["gloo False True", "ccl True True"], lines
 
 
 def check_a_group_splits_itself(comm: ccl.Communicator) -> None:

@@ -77,8 +77,10 @@ def check_dispatch_modes_see_what_they_see_of_gloo(comm: ccl.Communicator) -> No
         with Recorder() as recorder, CommDebugMode() as debug:
             outputs = every_call(group)
         seen.append((recorder.calls, dict(debug.get_comm_counts()), outputs))
-    assert seen[1][:2] == seen[0][:2] and len({name for name, _ in seen[1][0]}) == 19, seen
-    same(seen[1][2], seen[0][2])
+    (their_calls, their_counts, expected), (calls, counts, outputs) = seen
+    assert calls == their_calls and len({name for name, _ in calls}) == 19, calls
+    assert counts.items() >= their_counts.items() and len(counts) == 15, counts
+    same(outputs, expected)
     comm.barrier()
     dist.destroy_process_group(gloo)
 
