@@ -13,8 +13,8 @@ pub enum Raised {
 /// The fields of `ccl.Record`, in their order.
 pub type RecordFields = (usize, u64, String, f64, bool, String);
 
-/// A function that returns the records of an error. The ranks' records may still be on their way when
-/// the error is raised.
+/// A function that returns the records of an error. The ranks' records may still be on their way
+/// when the error is raised.
 #[pyclass(frozen)]
 struct History(ccl::Error);
 

@@ -84,7 +84,8 @@ impl Pending {
         Ok(())
     }
 
-    /// Returns whether the call ends within `seconds`. It does not give the program the call's error.
+    /// Returns whether the call ends within `seconds`. It does not give the program the call's
+    /// error.
     #[pyo3(signature = (seconds, is_cancelled = None))]
     fn wait_ready(
         &self,

@@ -134,7 +134,7 @@ class Operations(ABC):
         else:
             call, out = ("all_reduce_in_place", None, x, op, 0, None, None, 0), x
             if self._is_direct and not async_op:
-                # This is the commonest call, and is short enough for one more function to show.
+                # This is the most common call, and going through `_issue` would slow it.
                 self._native.issue(call, stream, None, timeout)
                 return x
         return self._issue(call, out, stream, timeout, async_op)

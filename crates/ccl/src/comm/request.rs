@@ -184,8 +184,8 @@ impl<B> Request<B> {
         self.started.wait(logged)
     }
 
-    /// Waits as [`Overlap::wait_ready`](crate::Overlap::wait_ready) does. The request's timeout runs
-    /// meanwhile.
+    /// Waits as [`Overlap::wait_ready`](crate::Overlap::wait_ready) does. The request's timeout
+    /// runs meanwhile.
     pub fn wait_ready(&self, mut time_left: impl FnMut() -> Duration) -> bool {
         if self.started.creator.is_ancestor() {
             return true;

@@ -51,13 +51,14 @@ impl Overlap {
         self.event()?.synchronize()
     }
 
-    /// Waits until the work is done or has failed, and returns whether that is so. It asks `time_left`
-    /// how long it may wait, asks again after that time at the latest, and gives up at zero.
+    /// Waits until the work is done or has failed, and returns whether that is so. It asks
+    /// `time_left` how long it may wait, asks again after that time at the latest, and gives up at
+    /// zero.
     ///
-    /// This is for a binding's timed waits, and for a thread that wakes an event loop. The program may
-    /// never hear of such a thread's result, so this returns no error, and releases no
-    /// [held stream](crate::Communicator::set_failure_hold). Call [`synchronize`](Self::synchronize)
-    /// before reading an output.
+    /// This is for a binding's timed waits, and for a thread that wakes an event loop. The program
+    /// may never hear of such a thread's result, so this returns no error, and releases no
+    /// [held stream](crate::Communicator::set_failure_hold). Call
+    /// [`synchronize`](Self::synchronize) before reading an output.
     pub fn wait_ready(&self, time_left: impl FnMut() -> Duration) -> bool {
         self.event().map_or(true, |event| event.wait_ready(time_left))
     }
