@@ -75,7 +75,7 @@ fn a_graph_keeps_the_timeout_of_its_calls(comm: &Communicator) -> Result<()> {
 }
 
 fn a_new_timeout_reaches_a_call_that_is_under_way(comm: &Communicator) -> Result<()> {
-    let (twin, mut buffer) = (comm.split(0)?, comm.device().zeros::<f32>(4)?);
+    let (twin, mut buffer) = (queued_twin(comm)?, comm.device().zeros::<f32>(4)?);
     twin.side_stream()?;
     meet_in_store(comm)?;
     if comm.rank() == 0 {

@@ -132,7 +132,7 @@ fn an_old_library_loads_and_says_what_it_lacks() {
     assert_eq!(info.version, "2.13.4");
     assert_eq!(
         info.missing.iter().map(|it| &it.since).collect::<Vec<_>>(),
-        ["2.14", "2.14", "2.27"]
+        ["2.14", "2.14", "2.19", "2.27"]
     );
 }
 
