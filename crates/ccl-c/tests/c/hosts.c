@@ -22,20 +22,20 @@ int one_rank(const char *id_file) {
     return 0;
 }
 
-// Returns a port of loopback that was free just now.
-static int free_port(void) {
+// Returns a port of loopback at which nothing can listen while this process lives.
+static int occupied_port(void) {
     struct sockaddr_in at = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t length = sizeof at;
     int probe = socket(AF_INET, SOCK_STREAM, 0);
     CHECK(!bind(probe, (void *)&at, length) && !getsockname(probe, (void *)&at, &length));
-    close(probe);
     return ntohs(at.sin_port);
 }
 
-// The vendor's library reads the variable too, and must not listen at the same port.
+// Nothing may listen at the address: neither a store of ours, which would have no secret, nor the
+// vendor's library, which reads the variable too.
 CASE(with_a_comm_id_each_rank_makes_the_id_for_itself, EACH_RANK) {
     ncclComm_t first = join(), comms[2];
-    int port = free_port(), *shared = upload(&port, sizeof port);
+    int port = occupied_port(), *shared = upload(&port, sizeof port);
     OK(ncclBcast(shared, 1, ncclInt, 0, first, stream));
     char address[32];
     snprintf(address, sizeof address, "127.0.0.1:%d", *(int *)download(shared, sizeof port));

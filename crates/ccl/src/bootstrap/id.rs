@@ -16,7 +16,8 @@ use crate::{config, sys};
 /// Rank 0 sets this key once set-up has succeeded.
 pub(super) const USED_KEY: &str = "ccl/used";
 const MAGIC: &[u8; 4] = b"ccl1";
-/// An id has this in place of a secret if its store admits every process of the host.
+/// An id has this in place of a secret if its ranks fetch one from rank 0, which gives it only to
+/// processes of the same user on its host.
 const NO_SECRET: [u8; 32] = [0; 32];
 
 /// The address of the store through which the ranks of one communicator meet, and their secret, in
@@ -75,6 +76,7 @@ impl UniqueId {
     /// If `NCCL_COMM_ID` gives an address, rank 0 hosts the store there when it joins. Each rank may
     /// then make the id for itself, provided that the address is loopback or all ranks have the same
     /// `CCL_SECRET`. Otherwise the id has a secret of this process, and must be carried to them.
+    /// Without `CCL_SECRET` a loopback address only names the job, whose ranks must be of one user.
     pub fn for_nccl() -> Result<Self> {
         match nccl::comm_id() {
             Some(text) => Self::for_comm_id(text).map_err(|error| error.context("NCCL_COMM_ID")),

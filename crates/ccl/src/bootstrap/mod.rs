@@ -105,11 +105,14 @@ impl CommunicatorBuilder {
         // This keeps the variable for the ids that this process makes later.
         config::nccl::comm_id();
         let (addr, secret) = id.address_and_secret()?;
-        if let Some(secret) = secret {
-            self = self.secret(secret);
-        }
+        let Some(secret) = secret else {
+            // A store at the address would admit every user of this host.
+            let job = format!("NCCL_COMM_ID {addr}");
+            return self.join_at(InitMethod::Local { job }, rank, world_size);
+        };
         let address = StoreAddress { host: addr.ip().to_string(), port: addr.port() };
-        self.join_at(InitMethod::Tcp { address, job: String::new() }, rank, world_size)
+        let method = InitMethod::Tcp { address, job: String::new() };
+        self.secret(secret).join_at(method, rank, world_size)
     }
 
     /// Joins the other ranks, which pass the same store and world size.
