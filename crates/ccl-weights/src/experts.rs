@@ -45,12 +45,20 @@ impl Experts {
     /// Returns the part of a tensor that `rank` [holds](Self::holds).
     pub(crate) fn select(
         &self,
-        (name, shape): (&str, &[usize]),
+        module: &str,
+        name: &str,
+        shape: &[usize],
         rank: usize,
         ranks: usize,
     ) -> Result<Selection> {
+        // The module ends with a dot. Its last part is a number if the pattern has taken the expert's.
+        let mut parts = module.rsplit('.').skip(1).take(1).chain(name.split('.'));
         if expert_number(name).is_some() {
             return Selection::whole(shape);
+        } else if parts.any(|part| expert_number(part).is_some()) {
+            return Err(Error::invalid(
+                "the plan's pattern must end just before the expert's number",
+            ));
         } else if shape.first() != Some(&self.count) {
             return Err(Error::invalid(format!(
                 "it has neither an expert's number in its name, nor the {} experts on its first axis",

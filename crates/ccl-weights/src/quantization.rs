@@ -102,7 +102,9 @@ impl Quantization {
     /// Returns the size of the groups, if a split of `axis` relies on each being a run of inputs.
     pub(crate) fn consecutive_groups(self, axis: usize) -> Option<usize> {
         match self {
-            Self::Gptq { group_size, desc_act: false, .. } if axis == INPUTS => group_size,
+            Self::Gptq { group_size, desc_act: false, .. } if axis == INPUTS => {
+                group_size.filter(|&size| size > 0)
+            }
             _ => None,
         }
     }

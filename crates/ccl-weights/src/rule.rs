@@ -84,7 +84,9 @@ impl Match<'_> {
                 *axis,
                 |len| split.ranges(len, rank, ranks),
             ),
-            Division::Experts(experts) => experts.select((self.name, shape), rank, ranks),
+            Division::Experts(experts) => {
+                experts.select(self.module, self.name, shape, rank, ranks)
+            }
         }
     }
 

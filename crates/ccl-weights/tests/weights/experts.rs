@@ -57,6 +57,10 @@ fn experts_that_the_plan_does_not_expect_are_refused() {
     assert_refused(plan.select("experts.4.weight", &[1], 0, 2), &["expert 4", "has 4 experts"]);
     assert_refused(plan.select("experts.down", &[8, 2], 0, 2), &["[8, 2]", "the 4 experts"]);
     assert_refused(plan.check(["mlp.experts.0.weight"]), &["no tensor experts"]);
+    for pattern in ["mlp", "mlp.experts.*"] {
+        let plan = Plan::new().experts(pattern, Experts::consecutive(4));
+        assert_refused(plan.select("mlp.experts.1.weight", &[4, 2], 0, 2), &["just before"]);
+    }
     let plan = Plan::new().experts("experts", Experts::placed(&[0, 2]));
     assert_refused(plan.select("experts.0.weight", &[1], 0, 2), &["expert 1", "rank 2, of 2"]);
 }
