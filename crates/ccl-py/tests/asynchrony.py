@@ -130,3 +130,13 @@ def check_a_tensor_that_is_resized_under_a_receive_fails_it(comm: ccl.Communicat
             x.resize_(1 << 16)
             with raises(ccl.Aborted, "resized"):
                 work.wait()
+
+
+def check_a_receive_whose_copy_fails_leaves_later_calls_alone(comm: ccl.Communicator) -> None:
+    with new_group(comm) as group:
+        if comm.rank == 0:
+            with raises(RuntimeError, "single memory location"):
+                dist.recv(torch.zeros(1).expand(2), 1, group)
+        elif comm.rank == 1:
+            dist.send(torch.ones(2), 0, group)
+        dist.barrier(group)

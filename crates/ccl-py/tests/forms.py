@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import time
 from datetime import timedelta
 
 import torch
@@ -132,3 +133,28 @@ def check_functional_collectives_write_into_an_output(groups: Groups) -> None:
         return ops.wait_tensor(ops.all_gather_into_tensor_out(x, side.size, name, out=whole))
 
     groups.compare(case)
+
+
+def check_a_sparse_sum_reads_the_output_of_the_one_before(groups: Groups) -> None:
+    size = dist.get_world_size()
+    for async_op in (False, True):
+        x = torch.eye(2, device=groups.device).to_sparse()
+        # The delay keeps rank 0's first sum unfinished while it issues the second.
+        time.sleep(0.2 * (dist.get_rank() > 0))
+        first = dist.all_reduce(x, async_op=True)
+        Side(dist.group.WORLD, groups.device, async_op=async_op).call(dist.all_reduce, x)
+        first.wait()
+        same(x.to_dense(), torch.eye(2) * size * size)
+
+
+def check_parts_that_would_be_cut_in_the_wrong_places_are_refused(groups: Groups) -> None:
+    ours, _ = groups.sides()
+    inputs = [ours.new(1), ours.new(2)]
+    by_tensor = [[torch.empty_like(x) for _ in range(ours.size)] for x in inputs]
+    swapped = [[ours.new(2), ours.new(1)] for _ in range(ours.size)]
+    for outputs in (by_tensor, swapped):
+        with raises(ccl.InvalidArgument, "a list for each rank"):
+            dist.all_gather_coalesced(outputs, inputs)
+    x = torch.ones(ours.size + 1, ours.size, device=groups.device)
+    with raises(ccl.InvalidArgument, "cannot share"):
+        dist.all_to_all_single(torch.empty_like(x), x)

@@ -95,6 +95,11 @@ class Calls:
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
     ) -> Work:
         plan = self._plan()
+        counts = [tensor.numel() for tensor in inputs]
+        if [[tensor.numel() for tensor in part] for part in outputs] != [counts] * self._size:
+            raise InvalidArgument(
+                f"the outputs must be a list for each rank, with tensors of {counts} elements"
+            )
         x, out = plan.read_all(inputs), plan.write_all([it for part in outputs for it in part])
         plan.calls.append(("all_gather", x, out, None, 0, None, None, 0))
         return self._run(plan, opts)
@@ -279,10 +284,9 @@ class Calls:
         if rows:
             row = math.prod(tensor.shape[1:])
             return [count * row for count in rows]
-        share, rest = divmod(tensor.numel(), self._size)
-        if rest:
-            raise InvalidArgument(f"{self._size} ranks cannot share {tensor.numel()} elements")
-        return [share] * self._size
+        if (length := math.prod(tensor.shape[:1])) % self._size:
+            raise InvalidArgument(f"{self._size} ranks cannot share {length} rows")
+        return [tensor.numel() // self._size] * self._size
 
 
 def _new_unissued() -> _Unissued:

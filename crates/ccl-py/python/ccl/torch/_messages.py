@@ -71,8 +71,11 @@ class _Message(Work):
     def _join(self) -> None:
         self._request.join()
         if self._receives is not None:
-            with self._copying:
-                if self._copies:
-                    copy(self._copies)
-                    self._copies = []
-            self._receives.discard(self)
+            try:
+                with self._copying:
+                    if self._copies:
+                        copy(self._copies)
+                        self._copies = []
+            finally:
+                # If it stayed, a copy that has failed would fail every later barrier.
+                self._receives.discard(self)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from .._communicator import Communicator, connect
 from .._errors import Mismatch
-from ._plan import CPU, Plan
+from ._plan import CPU, Plan, copy
 
 
 class SparseSums:
@@ -30,13 +29,20 @@ class SparseSums:
 
     def plan(self, tensor: Tensor) -> Plan:
         """Returns the plan of a sum in place. It runs on the CPU, wherever the tensor is."""
-        plan, own = Plan(), tensor.detach().coalesce().cpu()
-        kind = hash((*own.shape, own.sparse_dim()))
-        header = torch.tensor([own._nnz(), kind], device=CPU)
+        plan, header = Plan(), torch.zeros(2, dtype=torch.int64, device=CPU)
         headers = header.new_full((self._cpu.world_size, 2), -1)
+        own = tensor
+
+        def read() -> None:
+            # This is a step, because the tensor may be the output of a call that is still queued.
+            nonlocal own
+            own = tensor.detach().coalesce().cpu()
+            kind = hash((*own.shape, own.sparse_dim()))
+            copy([(header, header.new_tensor([own._nnz(), kind]))])
+
         plan.calls.append(("all_gather", header, headers, None, 0, None, None, 0))
         plan.results.append(tensor)
-        plan.after = partial(self._add_up, own, headers, tensor)
+        plan.before, plan.after = read, lambda: self._add_up(own, headers, tensor)
         return plan
 
     def close(self) -> None:
