@@ -155,6 +155,8 @@ def check_a_call_on_numbers_returns_numbers(comm: ccl.Communicator) -> None:
     ]
     for result, expected in results:
         assert repr(result) == repr(expected), (result, expected)
+    with raises(ccl.InvalidArgument, "64 bits"):
+        comm.all_reduce(2**63)
 
 
 def check_bitwise_operators_and_factors(comm: ccl.Communicator) -> None:

@@ -63,7 +63,7 @@ def check_a_group_splits_itself(comm: ccl.Communicator) -> None:
         pair = dist.group.WORLD.split_group([2, 0], group_name="pair", group_desc="two")
         assert (pair is None) == (comm.rank == 1)
         if pair:
-            assert (pair.group_name, pair.group_desc, members(pair)) == ("pair", "two", [0, 2])
+            assert (pair.group_name, pair.group_desc, members(pair)) == ("pair", "two", [2, 0])
             alone = pair.split_group([pair.rank()])
             assert members(alone) == [comm.rank]
             pair.shutdown(), alone.shutdown()

@@ -6,6 +6,8 @@ import struct
 import sys
 from typing import Any, Literal
 
+from ._errors import InvalidArgument
+
 ARRAY_TYPES: set[type] = set()
 """The types that `is_scalar` has ruled out. Looking here first is quicker than calling it."""
 
@@ -36,6 +38,8 @@ class Scalars:
             self.array = sys.modules["numpy"].full(length, value)
         else:
             code = _format(value, op)
+            if code == "q" and not -(2**63) <= value < 2**63:
+                raise InvalidArgument(f"{value} does not fit in a signed integer of 64 bits")
             self.array = memoryview(bytearray(struct.calcsize(code) * length)).cast(code)
             self.array[0] = value
 

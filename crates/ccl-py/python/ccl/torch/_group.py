@@ -48,8 +48,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         group_desc: str | None = None,
         device_types: object = None,
     ) -> ProcessGroup | None:
-        """Makes a group of these ranks of this one, and returns None on the others."""
-        members, parent = tuple(sorted(ranks)), self._backend
+        """Makes a group of these ranks of this one, in this order. The others get None."""
+        members, parent = tuple(ranks), self._backend
         if not members or len(set(members) & set(range(self.size()))) < len(members):
             raise InvalidArgument(f"{list(ranks)} are not distinct ranks of {self.size()}")
         if self.rank() not in members:
