@@ -66,8 +66,15 @@ impl<T: Transfers> Queue<T> {
         self.advance_locked(comm, waiter, lock(&self.transfers))
     }
 
-    /// Does what [`advance`](Self::advance) does, if there are requests and no other thread is at
-    /// work on them.
+    /// Does what [`advance`](Self::advance) does, if there are requests. The caller's own may have
+    /// just finished, and a call that has the queue to itself is not woken by another thread.
+    pub fn advance_requests(&self, comm: &Comm, waiter: &Waiter) -> bool {
+        let transfers = lock(&self.transfers);
+        self.has_requests.load(Ordering::Relaxed) && self.advance_locked(comm, waiter, transfers)
+    }
+
+    /// Does what [`advance_requests`](Self::advance_requests) does, if no other thread is at work
+    /// on them.
     pub fn help(&self, comm: &Comm, waiter: &Waiter) -> Activity {
         if !self.has_requests.load(Ordering::Relaxed) {
             return Activity::Idle;
@@ -77,7 +84,10 @@ impl<T: Transfers> Queue<T> {
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return Activity::Attended,
         };
-        if self.advance_locked(comm, waiter, transfers) {
+        // The last request may have finished before the lock was taken.
+        if !self.has_requests.load(Ordering::Relaxed) {
+            Activity::Idle
+        } else if self.advance_locked(comm, waiter, transfers) {
             Activity::Moved
         } else {
             Activity::Waiting

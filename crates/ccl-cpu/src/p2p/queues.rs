@@ -70,7 +70,10 @@ impl Queues {
     /// other than a cancellation has failed the communicator.
     #[inline]
     pub fn poll(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> Poll<Result<usize>> {
-        if transfer.outcome().is_none() && !self.advance(waiter, transfer) && waiter.is_stalled() {
+        if transfer.outcome().is_none()
+            && !self.advance(waiter, transfer, label)
+            && waiter.is_stalled()
+        {
             self.check_stalled(waiter, transfer, label)?;
         }
         let Some(outcome) = transfer.outcome() else { return Poll::Pending };
@@ -118,12 +121,15 @@ impl Queues {
 
     /// Moves the bytes of the queues that `transfer` is in. Returns whether there were any.
     #[inline]
-    fn advance(&self, waiter: &Waiter, transfer: &Transfer) -> bool {
-        match transfer.known_peer() {
-            Some(peer) if transfer.is_send => self.outboxes[peer].advance(&self.comm, waiter),
-            Some(peer) => self.inboxes[peer].advance(&self.comm, waiter),
-            None => {
-                self.inboxes.iter().fold(false, |moved, it| it.advance(&self.comm, waiter) | moved)
+    fn advance(&self, waiter: &Waiter, transfer: &Transfer, label: Label) -> bool {
+        let Self { comm, inboxes, outboxes } = self;
+        match (transfer.known_peer(), label.is_request) {
+            (Some(peer), false) if transfer.is_send => outboxes[peer].advance(comm, waiter),
+            (Some(peer), false) => inboxes[peer].advance(comm, waiter),
+            (Some(peer), true) if transfer.is_send => outboxes[peer].advance_requests(comm, waiter),
+            (Some(peer), true) => inboxes[peer].advance_requests(comm, waiter),
+            (None, _) => {
+                inboxes.iter().fold(false, |moved, it| it.advance_requests(comm, waiter) | moved)
             }
         }
     }
@@ -145,7 +151,7 @@ impl Queues {
             return Ok(());
         };
         // What a peer did before it failed or left still counts, whichever thread finds it.
-        if self.advance(waiter, transfer)
+        if self.advance(waiter, transfer, label)
             || transfer.outcome().is_some()
             || transfer.known_peer() != peer
         {

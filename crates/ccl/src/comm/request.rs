@@ -121,7 +121,9 @@ impl Communicator {
     /// # Safety
     ///
     /// The memory stays alive and unwritten until the request has ended or has been dropped. A
-    /// request has ended once a poll has returned true or an error, or a wait has returned.
+    /// request has ended once [`Request::is_complete`] has returned true or an error, or
+    /// [`Request::wait`] or [`Request::wait_timeout`] has returned. [`Request::wait_ready`] does
+    /// not end it.
     #[track_caller]
     pub unsafe fn isend_raw(&self, input: RawBuffer<'_>, peer: usize, tag: u32) -> Result<Request> {
         // SAFETY: the caller's contract.
