@@ -37,7 +37,8 @@ pub unsafe trait Requests: Send + Sync {
     /// Cancels the unfinished receives. No call or request will follow.
     fn cancel_receives(&self);
 
-    /// Returns the peer of some send that has not finished.
+    /// Returns the peer of some send that has not finished, or that the communicator's failure has
+    /// cancelled.
     fn unfinished_send(&self) -> Option<usize>;
 
     /// Waits for the sends to `peer`, and cancels them if that rank leaves first. It follows

@@ -219,7 +219,7 @@ impl Comm {
     fn close(&self, py: Python) -> Result<()> {
         let Some(comm) = self.inner.take() else { return Ok(()) };
         let abort = comm.abort_handle();
-        let leave = || Arc::into_inner(comm).map_or(Ok(()), |comm| comm.finish());
+        let leave = || Arc::into_inner(comm).map_or(Ok(()), Communicator::leave);
         wait::abortable(py, abort, leave)
     }
 }

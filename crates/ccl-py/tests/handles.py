@@ -13,6 +13,9 @@ import ccl
 from calls import RANKS, folded, press_ctrl_c, values, zeros
 from harness import await_failure, eventually, raises
 
+LARGE = 12_000_000
+"""More bytes than can be sent before the receive has started."""
+
 
 async def awaited(work: ccl.Work) -> object:
     return await work
@@ -236,3 +239,30 @@ def check_ctrl_c_ends_a_timed_wait(comm: ccl.Communicator) -> None:
         with raises(KeyboardInterrupt):
             part.barrier(async_op=True).wait(600)
     await_failure(part)
+
+
+def check_closing_raises_if_a_send_is_lost(comm: ccl.Communicator) -> None:
+    part = comm.split(0)
+    if comm.rank == 0:
+        part.timeout = 0.2
+        part.send(bytearray(LARGE), 1, async_op=True)
+        with raises(ccl.Timeout, "isend"):
+            part.close()
+    else:
+        await_failure(part)
+    # The failure may also come first, before or after the handle is dropped.
+    for is_kept in (False, True):
+        part = comm.split(0)
+        works = [] if comm.rank else [part.send(bytearray(LARGE), 1, async_op=True)]
+        if not is_kept:
+            works.clear()
+        comm.barrier()
+        if comm.rank == 1:
+            part.abort("on purpose")
+            part.close()
+        elif comm.rank == 0:
+            eventually(part.absent_ranks)
+            works.clear()
+            with raises(ccl.PeerFailed, "on purpose"):
+                part.close()
+        comm.barrier()

@@ -61,6 +61,11 @@ impl<T> ProcessArc<T> {
         Self { value: ManuallyDrop::new(Arc::new(value)), creator: Creator::this_process() }
     }
 
+    /// Returns whether the value has no other handle.
+    pub fn is_last_handle(&self) -> bool {
+        Arc::strong_count(&self.value) == 1
+    }
+
     /// Returns the value, if this is its last handle and this process made it.
     pub fn into_inner(self) -> Option<T> {
         let value = (!self.creator.is_ancestor()).then(|| Arc::clone(&self.value));

@@ -97,7 +97,7 @@ unsafe impl Requests for PointToPoint {
     }
 
     fn unfinished_send(&self) -> Option<usize> {
-        self.queues.outboxes.iter().position(|outbox| !outbox.inspect(Outbox::is_idle))
+        self.queues.outboxes.iter().position(|outbox| outbox.inspect(Outbox::has_unsent))
     }
 
     fn finish_sends(&self, peer: usize) -> Result<()> {

@@ -16,6 +16,8 @@ pub(super) struct Outbox {
     /// Whether sends were cancelled. The pipe may end within a message, so nothing more can be
     /// sent.
     is_closed: bool,
+    /// Whether the communicator's failure has cancelled a send.
+    has_lost_sends: bool,
 }
 
 /// A message that is not yet all in the pipe.
@@ -60,6 +62,17 @@ impl Outbox {
         outgoing.rest = span_of(&mut copy);
         outgoing.owner = Owner::Copy { _bytes: copy };
         Ok(())
+    }
+
+    /// Returns whether a send is unfinished, or was when the communicator failed.
+    pub fn has_unsent(&self) -> bool {
+        self.has_lost_sends || !self.sends.is_empty()
+    }
+
+    /// Closes the outbox because the communicator has failed.
+    pub fn fail(&mut self) {
+        self.has_lost_sends = self.has_unsent();
+        self.close();
     }
 
     /// Cancels the unfinished sends, and all later ones.

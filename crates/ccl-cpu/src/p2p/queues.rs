@@ -115,7 +115,7 @@ impl Queues {
             comm.fail(Error::new(ErrorKind::OutOfMemory, message));
         }
         if comm.health.check().is_err() {
-            outbox.change(comm, Outbox::close);
+            outbox.change(comm, Outbox::fail);
         }
     }
 

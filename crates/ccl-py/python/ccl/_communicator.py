@@ -307,8 +307,9 @@ class Communicator(Runner):
 
     def close(self) -> None:
         """Waits for the queued calls and leaves the group. If a call has failed, this raises its
-        error, unless the program has seen that error already. On the CPU it cancels the unfinished
-        asynchronous receives, whose handles then raise `Aborted`."""
+        error, unless the program has seen that error already. On the CPU it waits for the
+        asynchronous sends too, unless their peers leave. It cancels the unfinished asynchronous
+        receives, whose handles then raise `Aborted`."""
         self._native.close()
 
     def __enter__(self) -> Self:

@@ -358,6 +358,22 @@ impl Communicator {
         finished.and(released)
     }
 
+    /// Does what [`finish`](Self::finish) does, and drops the handle. The last handle first waits
+    /// for the unfinished sends of [requests](Request), and returns the error if one is lost. Unlike
+    /// [`close`](Self::close), this does not wait for the backend's teardown.
+    pub fn leave(self) -> Result<()> {
+        self.finish_before_drop()
+    }
+
+    /// Does the waits of [`leave`](Self::leave). No call of this handle may follow.
+    pub(crate) fn finish_before_drop(&self) -> Result<()> {
+        self.finish()?;
+        if !self.shared.is_last_handle() {
+            return Ok(());
+        }
+        self.monitor().finish_requests().inspect_err(|_| self.monitor().note_error_seen())
+    }
+
     /// Fails in a forked child. Call it before taking any lock, which a thread of the parent may
     /// hold.
     #[inline]

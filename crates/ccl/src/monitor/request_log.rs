@@ -116,12 +116,16 @@ impl CommMonitor {
     }
 
     /// Cancels the unfinished receives, and waits for the unfinished sends. The rank is about to
-    /// leave.
+    /// leave. If an earlier failure has cost a send, this returns that error, unless the program has
+    /// been given it.
     pub fn finish_requests(&self) -> Result<()> {
         let backend = self.backend_with_requests();
         let Some(requests) = backend.as_ref().and_then(|it| it.requests()) else { return Ok(()) };
         requests.cancel_receives();
-        while let Some(peer) = requests.unfinished_send().filter(|_| self.health.check().is_ok()) {
+        while let Some(peer) = requests.unfinished_send() {
+            if let Err(error) = self.health.check() {
+                return if self.error_seen.load(Ordering::Relaxed) { Ok(()) } else { Err(error) };
+            }
             let last = lock(&self.requests).last_sends.get(&peer).copied();
             let _wait = last.map(|request| self.time_request(request));
             requests.finish_sends(peer)?;

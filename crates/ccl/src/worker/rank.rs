@@ -55,7 +55,7 @@ impl RankSpec {
                 None => Ok(()),
             })?);
             let value = work(comm)?;
-            comm.finish().map(|()| value)
+            comm.finish_before_drop().map(|()| value)
         });
         if let (Err(_), Some(comm)) = (&result, &comm) {
             comm.monitor().release_all();
