@@ -96,6 +96,11 @@ impl Request {
         Ok(is_complete)
     }
 
+    /// Returns whether the call is known to have succeeded. It never fails the communicator.
+    fn has_succeeded(&self) -> Result<bool> {
+        Ok(self.0.get()?.request.has_succeeded())
+    }
+
     /// Returns the peer, which a receive from any rank knows once it is done.
     fn peer(&self) -> Result<Option<usize>> {
         Ok(self.0.get()?.request.peer())

@@ -266,3 +266,16 @@ def check_closing_raises_if_a_send_is_lost(comm: ccl.Communicator) -> None:
             with raises(ccl.PeerFailed, "on purpose"):
                 part.close()
         comm.barrier()
+
+
+def check_a_receive_ignores_an_older_one_whose_peer_has_left(comm: ccl.Communicator) -> None:
+    with comm.split(0) as part:
+        if comm.rank == 0:
+            part.recv(zeros(1), 2, async_op=True)
+            eventually(lambda: 2 in part.absent_ranks())
+            for tag in range(1, 5):
+                assert part.recv(zeros(6), 1, tag=tag, async_op=True).wait() == values(tag)
+                assert part.recv_any(zeros(6), tag=tag) == 1
+        elif comm.rank == 1:
+            for tag in sorted([*range(1, 5)] * 2):
+                part.send(values(tag), 0, tag=tag)

@@ -133,7 +133,8 @@ class Receives:
         self._requests.add(request)
         if len(self._requests) > self._next_sweep:
             for other in list(self._requests):
-                if other.is_complete():
+                # Polling an unfinished receive would fail the communicator if its peer had left.
+                if other.has_succeeded() and other.is_complete():
                     self._requests.discard(other)
             self._next_sweep = 2 * len(self._requests) + 1
         return request

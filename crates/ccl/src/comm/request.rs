@@ -169,6 +169,13 @@ impl<B> Request<B> {
         self.started.poll().map(|peer| peer.is_some())
     }
 
+    /// Returns whether the request is known to have succeeded. Unlike
+    /// [`is_complete`](Self::is_complete) it does no work, and so never fails the communicator, not
+    /// even if the peer has left.
+    pub fn has_succeeded(&self) -> bool {
+        self.started.raw.finished_with().is_some()
+    }
+
     /// Waits until the request has finished, and returns the peer. It has the timeout of the handle
     /// that started it, counted from now.
     pub fn wait(&self) -> Result<usize> {
