@@ -279,3 +279,12 @@ def check_a_receive_ignores_an_older_one_whose_peer_has_left(comm: ccl.Communica
         elif comm.rank == 1:
             for tag in sorted([*range(1, 5)] * 2):
                 part.send(values(tag), 0, tag=tag)
+
+
+def check_the_shortest_wait_notices_a_peer_that_has_left(comm: ccl.Communicator) -> None:
+    with comm.split(0) as part:
+        if comm.rank == 0:
+            work = part.recv(zeros(1), 1, async_op=True)
+            eventually(lambda: 1 in part.absent_ranks())
+            with raises(ccl.PeerLeft):
+                work.wait(0)

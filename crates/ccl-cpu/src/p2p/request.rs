@@ -76,8 +76,13 @@ impl Request {
             let waiter = Waiter::until(deadline);
             waiter.drive(&queues.comm, true, || {
                 let result = queues.poll(&waiter, &self.transfer, self.label());
-                if result.is_ready() || deadline.is_some_and(|it| Instant::now() >= it) {
+                if result.is_ready() {
                     return Poll::Ready(result);
+                }
+                if deadline.is_some_and(|it| Instant::now() >= it) {
+                    // A short wait never stalls, and so has not yet looked for a failed peer.
+                    let stalled = Waiter::stalled();
+                    return Poll::Ready(queues.poll(&stalled, &self.transfer, self.label()));
                 }
                 // The peer may need another request to move first. This thread is quicker to see to
                 // that than the progress thread.

@@ -199,12 +199,18 @@ impl<B> Request<B> {
         if self.started.creator.is_ancestor() {
             return true;
         }
-        let Started { raw, monitor, logged, .. } = &*self.started;
+        let Started { raw, monitor, logged, lost_at, .. } = &*self.started;
         let _wait = monitor.upgrade().map(|it| it.time_request(*logged));
         loop {
             let left = time_left();
             match raw.wait_for(left) {
-                Ok(None) if left.is_zero() => return false,
+                Ok(None) if left.is_zero() => {
+                    // The wait may have been too short for the watchdog to see.
+                    if let Some(monitor) = monitor.upgrade() {
+                        monitor.check_polled_request(*logged, lost_at);
+                    }
+                    return false;
+                }
                 Ok(None) => {}
                 _ => return true,
             }
