@@ -284,7 +284,7 @@ pub fn run<'a, A: Sync>(
     on_origin.set_side_stream(&side)?;
     let fork = || on_origin.overlap(|side| work(side, operands));
     let overlap = match wait::abortable(py, abort.clone(), fork) {
-        Ok(overlap) => overlap.into(),
+        Ok(overlap) => overlap,
         // Some of the work may have been queued. If the stream refuses, the arrays are leaked.
         Err(error) => {
             let _ = side.keep(owners);

@@ -1,7 +1,7 @@
 //! A call that is running on a side stream.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use ccl::{AbortHandle, Communicator, Overlap, Stream};
 use pyo3::prelude::*;
@@ -21,7 +21,7 @@ pub const RESIZED: &str =
 pub struct Pending(ProcessOwned<AsyncCall>);
 
 pub struct AsyncCall {
-    pub overlap: RwLock<Overlap>,
+    pub overlap: Overlap,
     /// The owners of the arrays and the streams, until the work no longer needs them to be kept.
     pub owners: Mutex<Option<Owners>>,
     /// See [`Arrays::uses_other_stream`](crate::array::Arrays::uses_other_stream).
@@ -64,8 +64,7 @@ impl Pending {
         // This is a wait, though another thread may have made the call.
         comm.check().or_else(|_| py.detach(|| comm.synchronize()))?;
         let stream = stream.map_or(Ok(call.origin.clone()), |it| stream::from_object(&comm, it))?;
-        let overlap = || call.overlap.write().unwrap_or_else(PoisonError::into_inner);
-        py.detach(|| overlap().join_into(&stream))?;
+        py.detach(|| call.overlap.join_into(&stream))?;
         call.is_joined.store(true, Ordering::Relaxed);
         // An allocator reuses memory in the order of the stream that the arrays were used on.
         if stream == call.origin && !call.uses_other_stream {
@@ -78,7 +77,7 @@ impl Pending {
     fn synchronize(&self, py: Python) -> Result<()> {
         let call = &*self.0.get()?;
         call.check_storages(py)?;
-        wait::abortable(py, call.abort.clone(), || call.ask(Overlap::synchronize))?;
+        wait::abortable(py, call.abort.clone(), || call.overlap.synchronize())?;
         call.check_storages(py)?;
         call.release();
         Ok(())
@@ -95,7 +94,7 @@ impl Pending {
     ) -> Result<bool> {
         let call = &*self.0.get()?;
         wait::ready(py, call.abort.clone(), (seconds, is_cancelled), |time_left| {
-            call.ask(|overlap| overlap.wait_ready(time_left))
+            call.overlap.wait_ready(time_left)
         })
     }
 
@@ -107,17 +106,13 @@ impl Pending {
     fn is_complete(&self, py: Python) -> Result<bool> {
         let call = &*self.0.get()?;
         call.check_storages(py)?;
-        let is_complete = py.detach(|| call.ask(Overlap::is_complete))?;
+        let is_complete = py.detach(|| call.overlap.is_complete())?;
         call.is_seen_complete.fetch_or(is_complete, Ordering::Relaxed);
         Ok(is_complete)
     }
 }
 
 impl AsyncCall {
-    fn ask<T>(&self, question: impl FnOnce(&Overlap) -> T) -> T {
-        question(&self.overlap.read().unwrap_or_else(PoisonError::into_inner))
-    }
-
     /// Fails the communicator if a tensor was resized before the program had waited for the call.
     /// An input may be resized once the call is done, since a reply from the peer can tell the
     /// program so.
@@ -127,7 +122,7 @@ impl AsyncCall {
         }
         let moved =
             |outputs| lock(&self.owners).as_ref().is_some_and(|it| it.have_moved(py, outputs));
-        let is_done = || py.detach(|| self.ask(Overlap::is_complete)).unwrap_or(false);
+        let is_done = || py.detach(|| self.overlap.is_complete()).unwrap_or(false);
         if !moved(true) && (!moved(false) || is_done()) {
             return Ok(());
         }
@@ -147,14 +142,13 @@ impl AsyncCall {
 
 impl Drop for AsyncCall {
     fn drop(&mut self) {
-        let overlap = self.overlap.get_mut().unwrap_or_else(PoisonError::into_inner);
         if !*self.is_joined.get_mut() {
             // Without a join, dropping the overlap would wait. The side stream has nothing to wait
             // for, and refuses only if a capture has ended without the join.
-            let _ = overlap.join_into(&self.side);
+            let _ = self.overlap.join_into(&self.side);
         }
         if let Some(owners) = lock(&self.owners).take() {
-            overlap.keep(owners);
+            self.overlap.keep(owners);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Work that was forked onto a side stream, and how it is joined.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -24,7 +24,8 @@ use crate::device::{
 pub struct Overlap {
     origin: Stream,
     end: End,
-    joined: bool,
+    /// Whether a stream has been made to wait for the work. It orders nothing.
+    joined: AtomicBool,
     /// Whether the work writes host memory that the program reads without asking `ccl`.
     has_caller_owned_output: bool,
     /// The values of [`keep`](Self::keep). The lock is never contended; it makes the handle `Sync`.
@@ -35,7 +36,7 @@ pub struct Overlap {
 enum End {
     Queued(Event),
     /// An engine's [`Capture`] is released at the join, or it would outlast the engine's capture.
-    Captured(Option<Arc<Capture>>, PooledEvent),
+    Captured(Mutex<Option<Arc<Capture>>>, PooledEvent),
 }
 
 impl Overlap {
@@ -65,15 +66,17 @@ impl Overlap {
 
     /// Makes the stream that the work was forked from wait for it. The host waits only if that is
     /// the CPU's default stream.
-    pub fn join(mut self) -> Result<()> {
-        self.join_into(&self.origin.clone())
+    pub fn join(self) -> Result<()> {
+        self.join_into(&self.origin)
     }
 
-    /// Makes `stream` wait for the work, as [`join`](Self::join) does. It may be called many times.
-    pub fn join_into(&mut self, stream: &Stream) -> Result<()> {
-        match &mut self.end {
+    /// Makes `stream` wait for the work, as [`join`](Self::join) does. It may be called many times,
+    /// also while another thread waits for the work.
+    pub fn join_into(&self, stream: &Stream) -> Result<()> {
+        match &self.end {
             End::Queued(event) => stream.wait(event)?,
             End::Captured(capture, pooled) => {
+                let mut capture = lock(capture);
                 self.origin.device().require(stream.device(), "stream")?;
                 let within = matches!(stream.mode()?, StreamMode::Captured(_))
                     && capture.as_ref().is_none_or(|it| !it.is_ours() || stream.is_in(it));
@@ -82,7 +85,7 @@ impl Overlap {
                 capture.take_if(|capture| !capture.is_ours());
             }
         }
-        self.joined = true;
+        self.joined.store(true, Ordering::Relaxed);
         Ok(())
     }
 
@@ -92,15 +95,18 @@ impl Overlap {
     /// Inside [`Stream::capture`] the graph takes `extra` over; once that capture has ended,
     /// `extra` is leaked. Inside an engine's own capture it is dropped with the handle.
     pub fn keep(&mut self, extra: impl Send + 'static) {
-        match &self.end {
-            End::Captured(Some(it), _) if it.is_ours() && !self.origin.is_in(it) => {
-                std::mem::forget(extra);
-            }
-            End::Captured(Some(capture), _) if capture.is_ours() => {
+        match self.capture() {
+            Some(it) if it.is_ours() && !self.origin.is_in(&it) => std::mem::forget(extra),
+            Some(capture) if capture.is_ours() => {
                 capture.with_resources(|resources| resources.extras.push(Box::new(extra)));
             }
             _ => lock(&self.extras).push(Box::new(extra)),
         }
+    }
+
+    fn capture(&self) -> Option<Arc<Capture>> {
+        let End::Captured(capture, _) = &self.end else { return None };
+        lock(capture).clone()
     }
 
     fn event(&self) -> Result<&Event> {
@@ -133,7 +139,7 @@ impl Stream {
 
         let end = match capture {
             Some(capture) => {
-                capture.record_event(side).map(|pooled| End::Captured(Some(capture), pooled))
+                capture.record_event(side).map(|pooled| End::Captured(Some(capture).into(), pooled))
             }
             None => side.record().map(|mut end| {
                 end.pending.remove(&stale);
@@ -142,8 +148,9 @@ impl Stream {
             }),
         };
         let (origin, extras) = (self.clone(), Mutex::default());
+        let joined = AtomicBool::new(false);
         let overlap =
-            end.map(|end| Overlap { origin, end, joined: false, has_caller_owned_output, extras });
+            end.map(|end| Overlap { origin, end, joined, has_caller_owned_output, extras });
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(overlap)
     }
 }
@@ -151,7 +158,7 @@ impl Stream {
 impl Drop for Overlap {
     fn drop(&mut self) {
         let joined = match &self.end {
-            _ if self.joined => Ok(()),
+            _ if self.joined.load(Ordering::Relaxed) => Ok(()),
             // Peers may be waiting for the notice of the panic.
             End::Queued(_) if self.origin.is_inline() && std::thread::panicking() => Ok(()),
             // A failure stays with the communicator, as one that the program has yet to see.
@@ -163,8 +170,8 @@ impl Drop for Overlap {
                 drained
             }
             // Our capture has ended, and has joined the work.
-            End::Captured(Some(capture), _) if !self.origin.is_in(capture) => Ok(()),
-            _ => self.join_into(&self.origin.clone()),
+            _ if self.capture().is_some_and(|it| !self.origin.is_in(&it)) => Ok(()),
+            _ => self.join_into(&self.origin),
         };
         if let Err(error) = joined {
             tracing::warn!(%error, "cannot join a dropped overlap");
