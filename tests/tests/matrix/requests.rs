@@ -312,6 +312,14 @@ fn a_request_of_another_length_is_a_mismatch(comm: &Communicator) -> Result<()> 
         assert_eq!((error.ranks(), output), (&[0, last][..], [7; 3]));
         assert_eq!(twin.check(), Err(error));
     }
+    // A receive that is dropped unpolled has no other way to report it.
+    let twin = comm.split(0)?;
+    comm.barrier()?;
+    if comm.rank() == 0 {
+        twin.isend([1u8; 12], 0, 5)?.wait()?;
+        drop(twin.irecv([7; 3], Some(0), 5)?);
+        expect_error(twin.check(), ErrorKind::Mismatch, &["rank 0 sent 12 × u8"]);
+    }
     comm.barrier()
 }
 

@@ -128,6 +128,10 @@ impl Drop for Request {
     fn drop(&mut self) {
         if let Some(queues) = self.queues.upgrade().filter(|_| self.result.get().is_none()) {
             queues.withdraw(&self.transfer);
+            if self.transfer.outcome() == Some(Outcome::Mismatch) {
+                // The poll fails the communicator, whose next call returns the error.
+                let _ = queues.poll(&Waiter::default(), &self.transfer, self.label());
+            }
         }
     }
 }

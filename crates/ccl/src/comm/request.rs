@@ -27,7 +27,9 @@ use crate::monitor::{CommMonitor, LoggedRequest};
 /// returns has failed the communicator, unless it is a cancellation.
 ///
 /// Dropping a request does not wait. An unfinished send goes on from a copy of its input. An
-/// unfinished receive is cancelled, and a message that it had begun to take is lost.
+/// unfinished receive is cancelled, and a message that it had begun to take is lost. A message of
+/// another length or type fails the communicator once its receive is polled, waited for or dropped,
+/// and goes unreported if the rank leaves before that.
 ///
 /// A request does not keep its communicator alive, and [`synchronize`](Communicator::synchronize)
 /// does not wait for it. When the rank leaves, unfinished receives are cancelled, and then return
