@@ -108,6 +108,22 @@ def check_a_receive_has_no_deadline_until_it_is_waited_for(comm: ccl.Communicato
         assert work.wait() and x.item() == 1
 
 
+def check_an_irecv_ignores_an_older_one_whose_peer_has_left(comm: ccl.Communicator) -> None:
+    group = dist.new_group()
+    if comm.rank == 0:
+        dist.irecv(torch.zeros(1), 2, group)
+    elif comm.rank == 2:
+        dist.destroy_process_group(group)
+    comm.barrier()
+    for tag in range(20):
+        if comm.rank == 0:
+            assert dist.irecv(x := torch.zeros(1), 1, group, tag).wait() and x.item() == tag
+        elif comm.rank == 1:
+            dist.send(torch.full((1,), float(tag)), 0, group, tag)
+    if comm.rank != 2:
+        dist.destroy_process_group(group)
+
+
 def check_a_group_is_destroyed_with_a_receive_unmatched(comm: ccl.Communicator) -> None:
     group = dist.new_group()
     work = dist.irecv(torch.zeros(1), (comm.rank - 1) % 3, group)

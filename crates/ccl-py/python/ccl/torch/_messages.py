@@ -32,19 +32,21 @@ class Messages:
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Work:
         """Receives from `peer`, or without one from any rank."""
         if len(self._receives) >= self._next_sweep:
-            self.finish_receives()
+            # Polling an unfinished receive would fail the communicator if its peer had left.
+            self.finish_receives(polls=False)
         plan = Plan()
         request = Request.recv(self._comm, plan.write(tensor), peer, tag)
         work = _Message(request, plan, self._receives)
         self._receives.add(work)
         return work
 
-    def finish_receives(self) -> None:
+    def finish_receives(self, *, polls: bool = True) -> None:
         """Makes the copies of the receives that are done, and lets go of those."""
         for work in list(self._receives):
             # The communicator keeps the error for its next call.
             with suppress(Error):
-                work.is_completed()
+                if polls or work._request.has_succeeded():
+                    work.is_completed()
         self._next_sweep = 2 * len(self._receives) + 1
 
 
