@@ -359,8 +359,8 @@ impl Communicator {
     }
 
     /// Does what [`finish`](Self::finish) does, and drops the handle. The last handle first waits
-    /// for the unfinished sends of [requests](Request), and returns the error if one is lost. Unlike
-    /// [`close`](Self::close), this does not wait for the backend's teardown.
+    /// for the unfinished sends of [requests](Request), and returns the error if one is lost.
+    /// Unlike [`close`](Self::close), this does not wait for the backend's teardown.
     pub fn leave(self) -> Result<()> {
         self.finish_before_drop()
     }

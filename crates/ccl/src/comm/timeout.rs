@@ -37,8 +37,8 @@ impl Communicator {
     /// It applies to calls, [requests](crate::Request) and the launches of a graph that has
     /// captured such a call, but not to a split, a shrink or closing. Ranks need not agree on it.
     /// Calls of one batch can end together, so the shortest timeout among them may apply to all.
-    /// A CPU batch with calls on both the default stream and others first waits for the earlier work
-    /// of those others, and that wait has the communicator's timeout.
+    /// A CPU batch with calls on both the default stream and others first waits for the earlier
+    /// work of those others, and that wait has the communicator's timeout.
     ///
     /// ```
     /// # ccl::launch().workers(2).threads(|comm| {

@@ -116,8 +116,8 @@ impl CommMonitor {
     }
 
     /// Cancels the unfinished receives, and waits for the unfinished sends. The rank is about to
-    /// leave. If an earlier failure has cost a send, this returns that error, unless the program has
-    /// been given it.
+    /// leave. If an earlier failure has cost a send, this returns that error, unless the program
+    /// has been given it.
     pub fn finish_requests(&self) -> Result<()> {
         let backend = self.backend_with_requests();
         let Some(requests) = backend.as_ref().and_then(|it| it.requests()) else { return Ok(()) };
