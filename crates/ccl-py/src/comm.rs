@@ -219,7 +219,7 @@ impl Comm {
     fn close(&self, py: Python) -> Result<()> {
         let Some(comm) = self.inner.take() else { return Ok(()) };
         let abort = comm.abort_handle();
-        let leave = || Arc::into_inner(comm).map_or(Ok(()), |comm| comm.finish());
+        let leave = || Arc::into_inner(comm).map_or(Ok(()), Communicator::leave);
         wait::abortable(py, abort, leave)
     }
 }
@@ -284,7 +284,7 @@ pub fn run<'a, A: Sync>(
     on_origin.set_side_stream(&side)?;
     let fork = || on_origin.overlap(|side| work(side, operands));
     let overlap = match wait::abortable(py, abort.clone(), fork) {
-        Ok(overlap) => overlap.into(),
+        Ok(overlap) => overlap,
         // Some of the work may have been queued. If the stream refuses, the arrays are leaked.
         Err(error) => {
             let _ = side.keep(owners);

@@ -13,6 +13,9 @@ import ccl
 from calls import RANKS, folded, press_ctrl_c, values, zeros
 from harness import await_failure, eventually, raises
 
+LARGE = 12_000_000
+"""More bytes than can be sent before the receive has started."""
+
 
 async def awaited(work: ccl.Work) -> object:
     return await work
@@ -236,3 +239,52 @@ def check_ctrl_c_ends_a_timed_wait(comm: ccl.Communicator) -> None:
         with raises(KeyboardInterrupt):
             part.barrier(async_op=True).wait(600)
     await_failure(part)
+
+
+def check_closing_raises_if_a_send_is_lost(comm: ccl.Communicator) -> None:
+    part = comm.split(0)
+    if comm.rank == 0:
+        part.timeout = 0.2
+        part.send(bytearray(LARGE), 1, async_op=True)
+        with raises(ccl.Timeout, "isend"):
+            part.close()
+    else:
+        await_failure(part)
+    # The failure may also come first, before or after the handle is dropped.
+    for is_kept in (False, True):
+        part = comm.split(0)
+        works = [] if comm.rank else [part.send(bytearray(LARGE), 1, async_op=True)]
+        if not is_kept:
+            works.clear()
+        comm.barrier()
+        if comm.rank == 1:
+            part.abort("on purpose")
+            part.close()
+        elif comm.rank == 0:
+            eventually(part.absent_ranks)
+            works.clear()
+            with raises(ccl.PeerFailed, "on purpose"):
+                part.close()
+        comm.barrier()
+
+
+def check_a_receive_ignores_an_older_one_whose_peer_has_left(comm: ccl.Communicator) -> None:
+    with comm.split(0) as part:
+        if comm.rank == 0:
+            part.recv(zeros(1), 2, async_op=True)
+            eventually(lambda: 2 in part.absent_ranks())
+            for tag in range(1, 5):
+                assert part.recv(zeros(6), 1, tag=tag, async_op=True).wait() == values(tag)
+                assert part.recv_any(zeros(6), tag=tag) == 1
+        elif comm.rank == 1:
+            for tag in sorted([*range(1, 5)] * 2):
+                part.send(values(tag), 0, tag=tag)
+
+
+def check_the_shortest_wait_notices_a_peer_that_has_left(comm: ccl.Communicator) -> None:
+    with comm.split(0) as part:
+        if comm.rank == 0:
+            work = part.recv(zeros(1), 1, async_op=True)
+            eventually(lambda: 1 in part.absent_ranks())
+            with raises(ccl.PeerLeft):
+                work.wait(0)

@@ -27,7 +27,9 @@ use crate::monitor::{CommMonitor, LoggedRequest};
 /// returns has failed the communicator, unless it is a cancellation.
 ///
 /// Dropping a request does not wait. An unfinished send goes on from a copy of its input. An
-/// unfinished receive is cancelled, and a message that it had begun to take is lost.
+/// unfinished receive is cancelled, and a message that it had begun to take is lost. A message of
+/// another length or type fails the communicator once its receive is polled, waited for or dropped,
+/// and goes unreported if the rank leaves before that.
 ///
 /// A request does not keep its communicator alive, and [`synchronize`](Communicator::synchronize)
 /// does not wait for it. When the rank leaves, unfinished receives are cancelled, and then return
@@ -121,7 +123,9 @@ impl Communicator {
     /// # Safety
     ///
     /// The memory stays alive and unwritten until the request has ended or has been dropped. A
-    /// request has ended once a poll has returned true or an error, or a wait has returned.
+    /// request has ended once [`Request::is_complete`] has returned true or an error, or
+    /// [`Request::wait`] or [`Request::wait_timeout`] has returned. [`Request::wait_ready`] does
+    /// not end it.
     #[track_caller]
     pub unsafe fn isend_raw(&self, input: RawBuffer<'_>, peer: usize, tag: u32) -> Result<Request> {
         // SAFETY: the caller's contract.
@@ -167,6 +171,13 @@ impl<B> Request<B> {
         self.started.poll().map(|peer| peer.is_some())
     }
 
+    /// Returns whether the request is known to have succeeded. Unlike
+    /// [`is_complete`](Self::is_complete) it does no work, and so never fails the communicator, not
+    /// even if the peer has left.
+    pub fn has_succeeded(&self) -> bool {
+        self.started.raw.finished_with().is_some()
+    }
+
     /// Waits until the request has finished, and returns the peer. It has the timeout of the handle
     /// that started it, counted from now.
     pub fn wait(&self) -> Result<usize> {
@@ -190,12 +201,18 @@ impl<B> Request<B> {
         if self.started.creator.is_ancestor() {
             return true;
         }
-        let Started { raw, monitor, logged, .. } = &*self.started;
+        let Started { raw, monitor, logged, lost_at, .. } = &*self.started;
         let _wait = monitor.upgrade().map(|it| it.time_request(*logged));
         loop {
             let left = time_left();
             match raw.wait_for(left) {
-                Ok(None) if left.is_zero() => return false,
+                Ok(None) if left.is_zero() => {
+                    // The wait may have been too short for the watchdog to see.
+                    if let Some(monitor) = monitor.upgrade() {
+                        monitor.check_polled_request(*logged, lost_at);
+                    }
+                    return false;
+                }
                 Ok(None) => {}
                 _ => return true,
             }
