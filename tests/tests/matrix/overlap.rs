@@ -56,7 +56,7 @@ fn each_way_of_joining_holds_back_the_stream(comm: &Communicator) -> Result<()> 
         for way in ["join", "drop", "join_into", "synchronize", "poll"] {
             let mut passed = Arc::default();
             let flag = |side: &Communicator| delay_and_flag(side.stream()).map(|it| passed = it);
-            let (mut pending, mut stream) = (origin.overlap(flag)?, origin.stream());
+            let (pending, mut stream) = (origin.overlap(flag)?, origin.stream());
             match way {
                 "join" => pending.join()?,
                 "drop" => drop(pending),
