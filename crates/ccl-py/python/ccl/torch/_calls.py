@@ -47,14 +47,16 @@ class Calls:
         self._thread = threading.local()
 
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        x = _only(tensors)
+        x = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
         is_alone = not (opts.asyncOp or self._coalesced or self._backend._has_queued)
         if is_alone and type(x) is Tensor and x.is_cpu:
             # A small call on the CPU takes less time than making a plan, or than asking whether the
             # tensor needs one. If it does, the call is refused before anything is done.
-            call = ("all_reduce_in_place", None, x, _reduction(opts, x), 0, None, None, 0)
+            # The common cases of the helpers are spelled out here for the same reason.
+            op, timeout = _OPS.get(hash(opts.reduceOp)) or _reduction(opts, x), opts.timeout
+            call = ("all_reduce_in_place", None, x, op, 0, None, None, 0)
             try:
-                self._issue_on_cpu(call, None, None, _timeout(opts))
+                self._issue_on_cpu(call, None, None, timeout if timeout > _ZERO else None)
             except InvalidArgument:
                 pass
             else:
