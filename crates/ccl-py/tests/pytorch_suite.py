@@ -59,16 +59,18 @@ def is_marked_skipped(name: str) -> bool:
     return "Only MPI supports CPU all_to_all_single" not in case.__unittest_skip_why__
 
 
-def run_case(name: str, backend: str, rank: int, folder: str) -> str:
+def run_case(comm: ccl.Communicator, name: str, backend: str, folder: str) -> str:
     """Returns `passed`, `skipped`, or the failure's traceback."""
     os.environ["TEMP_DIR"] = folder
     distributed_test.BACKEND = LikeGloo(backend)
     distributed_test.INIT_METHOD = f"file://{folder}/again"
     distributed_test.Barrier.barrier_id = 0
     case = Case(name)
-    case.rank, case.file_name = rank, f"{folder}/store"
+    case.rank, case.file_name = comm.rank, f"{folder}/store"
     seconds = distributed_test.CUSTOM_PG_TIMEOUT.get(name, distributed_test.default_pg_timeout)
-    dist.init_process_group(backend, case.init_method, timedelta(seconds=seconds), 3, rank)
+    dist.init_process_group(backend, case.init_method, timedelta(seconds=seconds), 3, comm.rank)
+    # Some cases begin by destroying the group, which fails a Gloo rank that is still connecting.
+    comm.barrier()
     common_utils.set_rng_seed()
     try:
         getattr(case, name)()
@@ -88,7 +90,7 @@ def run_on_all_ranks(comm: ccl.Communicator, name: str, backend: str) -> str:
     with tempfile.TemporaryDirectory() as own:
         for part in ("barrier", "test_dir"):
             Path(own, part).mkdir()
-        outcome = run_case(name, backend, comm.rank, comm.broadcast_object(own, 0))
+        outcome = run_case(comm, name, backend, comm.broadcast_object(own, 0))
         outcomes = comm.all_gather_object(outcome)
         dist.destroy_process_group()
         dist.set_debug_level(dist.DebugLevel.OFF)
